@@ -1,0 +1,41 @@
+"""The Transformer of "Attention Is All You Need" in Keras 3: train, export and serve a translator."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Importing Keras takes seconds and half a gigabyte, so each name is imported on first use.
+_HOMES = {
+    "Client": "client",
+    "ParallelCorpus": "data.corpus",
+    "SequenceLoss": "optimization.losses",
+    "Tokenizer": "text.tokenizer",
+    "Transformer": "models.transformer",
+    "TransformerConfig": "models.config",
+    "Translator": "translator",
+    "WarmupSchedule": "optimization.schedules",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from keras_transformer.client import Client as Client
+    from keras_transformer.data.corpus import ParallelCorpus as ParallelCorpus
+    from keras_transformer.models.config import TransformerConfig as TransformerConfig
+    from keras_transformer.models.transformer import Transformer as Transformer
+    from keras_transformer.optimization.losses import SequenceLoss as SequenceLoss
+    from keras_transformer.optimization.schedules import WarmupSchedule as WarmupSchedule
+    from keras_transformer.text.tokenizer import Tokenizer as Tokenizer
+    from keras_transformer.translator import Translator as Translator
+
+
+def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return import_module(f"{__name__}.layers")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "layers"]

@@ -1,0 +1,3 @@
+from keras_transformer.cli.main import main
+
+main()
