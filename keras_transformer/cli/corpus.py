@@ -1,0 +1,38 @@
+"""The `corpus` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from keras_transformer.cli import options
+from keras_transformer.cli.output import json_line, utf8_stdout
+from keras_transformer.cli.startup import import_frameworks
+from keras_transformer.data.report import Report
+
+
+def corpus(
+    source: options.Source = None,
+    target: options.Target = None,
+    corpora: options.Corpora = None,
+    dataset: options.Dataset = None,
+    languages: options.Languages = None,
+    encoding: options.Encoding = None,
+    columns: options.Columns = None,
+    split: Annotated[str, typer.Option(help="The split of a --dataset.")] = "train",
+) -> None:
+    """Print a corpus's pairs as they are read, as JSON Lines. What was skipped, and why, goes to stderr."""
+    if dataset:
+        import_frameworks()
+    opened = options.open_corpora(source, target, corpora, dataset, languages, encoding, columns, split=split)
+    with utf8_stdout() as stdout:
+        for parallel in opened:
+            report, count = Report(), 0
+            for pair in parallel.read(report):
+                stdout.write(json_line({"source": pair.source, "target": pair.target}))
+                count += 1
+            stdout.flush()
+            direction = ", {} to {}".format(*parallel.languages) if parallel.languages else ""
+            print(f"{parallel.name}: {count:,} pair{'s' * (count != 1)}{direction}", file=sys.stderr)
+            for line in report.lines():
+                print(f"  {line}", file=sys.stderr)

@@ -1,0 +1,109 @@
+"""Dropping pairs that would harm training or flatter a score."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import blake2b
+from types import MappingProxyType
+from unicodedata import normalize
+
+from keras_transformer.data.corpus import ParallelCorpus
+from keras_transformer.data.readers.base import Languages
+from keras_transformer.data.readers.formats import is_plain_text
+from keras_transformer.data.report import Pair, Report
+from keras_transformer.text.archives import InputFile
+from keras_transformer.text.files import read_lines
+
+MAX_CHARACTERS = 5000
+MAX_RATIO = 3
+_RATIO_SLACK = 20  # a short phrase can rightly have a translation many times as long
+
+# Han, kana and Hangul syllables: one of them says as much as two or three Latin letters.
+_DENSE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U0003ffff]+")
+_DENSE_WEIGHT = 2.5
+_BREAKS = re.compile("[\t-\r\x1c-\x1e\x85\u2028\u2029]+")
+
+
+def clean(
+    pairs: Iterable[Pair],
+    report: Report,
+    exclude: Mapping[str, Iterable[tuple[str, str]]] = MappingProxyType({}),
+) -> Iterator[Pair]:
+    """The pairs fit to train on, each side on one line. The others are counted in `report`.
+
+    `exclude` maps a reason to the pairs to drop for it, in either direction. An excluded pair with one blank
+    side drops every pair that has its other side.
+    """
+    banned_pairs, banned_sides = _index(exclude)
+    seen: set[int] = set()
+    for pair in pairs:
+        source, target, line = pair
+        if not (source.isprintable() and target.isprintable()):
+            source, target = _one_line(source), _one_line(target)
+            pair = Pair(source, target, line)
+        reason = _flaw(source, target)
+        if not reason:
+            key = _key(source, target)
+            reason = banned_pairs.get(key)
+            if banned_sides and not reason:
+                reason = banned_sides.get(_key(source)) or banned_sides.get(_key(target))
+            if not reason and key in seen:
+                reason = "duplicate"
+        if reason:
+            report.skip(reason, pair)
+        else:
+            seen.add(key)
+            yield pair
+
+
+def read_exclusions(
+    path: str | os.PathLike[str], languages: Languages | None = None, encoding: str | None = None
+) -> Iterable[tuple[str, str]]:
+    """The pairs of a corpus file, or the lines of a text in one language as pairs with a blank side."""
+    file = InputFile.at(path)
+    if is_plain_text(file, encoding):
+        return [(line, "") for line in read_lines(file, encoding)]
+    return ParallelCorpus.from_file(path, languages=languages, encoding=encoding)
+
+
+def _flaw(source: str, target: str) -> str | None:
+    if not source or not target or source.isspace() or target.isspace():
+        return "blank on one or both sides"
+    if len(source) > MAX_CHARACTERS or len(target) > MAX_CHARACTERS:
+        return f"longer than {MAX_CHARACTERS:,} characters"
+    first, second = _length(source), _length(target)
+    if first > MAX_RATIO * second + _RATIO_SLACK or second > MAX_RATIO * first + _RATIO_SLACK:
+        return f"lengths mismatched, with a ratio above {MAX_RATIO}"
+    return None
+
+
+def _length(text: str) -> float:
+    """The length in Latin letters, roughly."""
+    if text.isascii() or not _DENSE.search(text):
+        return len(text)
+    others = len(_DENSE.sub("", text))
+    return others + _DENSE_WEIGHT * (len(text) - others)
+
+
+def _index(exclude: Mapping[str, Iterable[tuple[str, str]]]) -> tuple[dict[int, str], dict[int, str]]:
+    pairs: dict[int, str] = {}
+    sides: dict[int, str] = {}
+    for reason, excluded in exclude.items():
+        for pair in excluded:
+            source, target = (_one_line(normalize("NFC", side)) for side in pair[:2])
+            if source and target:
+                pairs.setdefault(_key(source, target), reason)
+                pairs.setdefault(_key(target, source), reason)
+            elif source or target:
+                sides.setdefault(_key(source or target), reason)
+    return pairs, sides
+
+
+def _one_line(text: str) -> str:
+    return _BREAKS.sub(" ", text).strip()
+
+
+def _key(source: str, target: str = "") -> int:
+    """60 bits, the most that fit Python's 32-byte integer. `hash` would differ between processes."""
+    digest = blake2b(f"{source}\n{target}".encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest) >> 4

@@ -1,0 +1,131 @@
+"""A parallel corpus, read lazily from wherever it is kept."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unicodedata import normalize
+
+from keras_transformer.data.readers.base import Languages, Options, Reader
+from keras_transformer.data.readers.formats import open_file
+from keras_transformer.data.readers.memory import GivenPairs
+from keras_transformer.data.readers.parallel import ParallelText
+from keras_transformer.data.report import Pair, Report
+from keras_transformer.errors import UserError
+from keras_transformer.text.archives import InputFile
+from keras_transformer.text.encodings import check_encoding
+
+_Path = str | os.PathLike[str]
+
+
+class ParallelCorpus:
+    """Pairs of source and target text, in NFC and without surrounding space. Each iteration reads afresh.
+
+    Attributes:
+        name: A short name for messages.
+        files: The files it is read from, if any.
+        identity: How it is read, without paths. With the files' content it determines the pairs.
+        languages: The source and target language, if they were given or the files declare them.
+    """
+
+    def __init__(self, reader: Reader, name: str, files: tuple[Path, ...], options: Options) -> None:
+        """Use one of the `from_` constructors."""
+        self._reader = reader
+        self._length: int | None = None
+        self.name = name
+        self.files = files
+        self.languages = reader.languages
+        self.identity = f"{reader.kind}; {replace(options, languages=self.languages)}"
+
+    @classmethod
+    def from_files(
+        cls, source: _Path, target: _Path, *, languages: Languages | None = None, encoding: str | None = None
+    ) -> "ParallelCorpus":
+        """Two text files, plain or compressed, in which line N of one translates line N of the other."""
+        first, second = InputFile.at(source), InputFile.at(target)
+        options = _options(languages, encoding)
+        name = f"{first.path.name} + {second.path.name}"
+        return cls(ParallelText(first, second, options), name, (first.path, second.path), options)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: _Path,
+        *,
+        languages: Languages | None = None,
+        encoding: str | None = None,
+        columns: Sequence[str | int] | None = None,
+    ) -> "ParallelCorpus":
+        """A TSV, CSV, XLSX, JSON Lines, TMX, XLIFF or PO file, or a zip.
+
+        `columns` picks the source and target of a table or of JSON Lines, by name or by number from 1.
+        """
+        file = InputFile.at(path)
+        options = _options(languages, encoding, columns)
+        return cls(open_file(file, options), file.path.name, (file.path,), options)
+
+    @classmethod
+    def from_pairs(
+        cls, pairs: Iterable[tuple[str, str]], *, languages: Languages | None = None
+    ) -> "ParallelCorpus":
+        """Pairs from Python. An iterator, which can be read only once, is kept as a list."""
+        kept = list(pairs) if isinstance(pairs, Iterator) else pairs
+        options = _options(languages)
+        return cls(GivenPairs("pairs", lambda: kept, options.languages), "pairs", (), options)
+
+    @classmethod
+    def from_dataset(
+        cls, name: str, split: str = "train", *, languages: Languages | None = None
+    ) -> "ParallelCorpus":
+        """One split of a named dataset."""
+        from keras_transformer.data.datasets import open_dataset
+
+        options = _options(languages)
+        dataset = open_dataset(name, split, options.languages)
+        reader = GivenPairs(f"dataset {dataset.identity}; split={split}", dataset.pairs, dataset.languages)
+        return cls(reader, f"{name} ({split})", (), options)
+
+    def read(self, report: Report) -> Iterator[Pair]:
+        """The pairs with their line numbers. What the file holds besides is counted in `report`."""
+        for source, target, line in self._reader.rows(report):
+            yield Pair(normalize("NFC", source).strip(), normalize("NFC", target).strip(), line)
+
+    def batches(
+        self, tokenizer: Any, tokens: int = 2048, *, target_tokenizer: Any = None, seed: int = 0
+    ) -> Any:
+        """Shuffled batches of about `tokens` tokens for `Transformer.fit`, one pass an epoch."""
+        from keras_transformer.data.batching import corpus_batches
+
+        return corpus_batches(self, tokenizer, target_tokenizer, tokens, seed)
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return (pair[:2] for pair in self.read(Report()))
+
+    def __len__(self) -> int:
+        if self._length is None:
+            self._length = sum(1 for _ in self._reader.rows(Report()))
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<ParallelCorpus {self.name}>"
+
+
+def _options(
+    languages: Sequence[str] | None, encoding: str | None = None, columns: Sequence[str | int] | None = None
+) -> Options:
+    return Options(
+        _two("languages", languages, "en de"),
+        check_encoding(encoding) if encoding else None,
+        _two("columns", columns, "1 2"),
+    )
+
+
+def _two(what: str, values: Sequence[str | int] | None, example: str) -> tuple[str, str] | None:
+    if values is None:
+        return None
+    if isinstance(values, str) or len(values) != 2 or not all(str(value).strip() for value in values):
+        raise UserError(
+            f"Give two {what}, the source's and the target's (--{what} {example}), not {values!r}."
+        )
+    return str(values[0]).strip(), str(values[1]).strip()
