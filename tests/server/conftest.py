@@ -1,0 +1,52 @@
+from contextlib import ExitStack
+
+import pytest
+
+from keras_transformer.server.app import Server
+from tests.server.support import connect, publish, save_model
+
+
+@pytest.fixture(scope="session")
+def exclaiming(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("exclaiming"), "!")
+
+
+@pytest.fixture(scope="session")
+def asking(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("asking"), "?")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, exclaiming, asking):
+    """Serves version 7 as `ende`, for tests that change nothing."""
+    base_path = tmp_path_factory.mktemp("base")
+    publish(asking, base_path, "2")
+    publish(exclaiming, base_path, "007")
+    publish(asking, base_path, "9.partial")
+    with Server("ende", base_path) as server:
+        yield server
+
+
+@pytest.fixture
+def base_path(tmp_path, exclaiming):
+    publish(exclaiming, tmp_path / "base", 1)
+    return tmp_path / "base"
+
+
+@pytest.fixture
+def gate(tmp_path):
+    (tmp_path / "gate").mkdir()
+    yield tmp_path / "gate"
+    (tmp_path / "gate" / "open").touch()
+
+
+@pytest.fixture
+def start(base_path):
+    """Starts a server on `base_path` and returns stubs connected to it."""
+    with ExitStack() as stack:
+
+        def start(**options):
+            server = stack.enter_context(Server("ende", base_path, **{"poll_seconds": 0.01, **options}))
+            return stack.enter_context(connect(server.address))
+
+        yield start

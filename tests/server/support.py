@@ -1,0 +1,145 @@
+"""A small hand-made SavedModel, and the stock stubs to call it with."""
+
+import shutil
+import time
+from contextlib import contextmanager
+
+import grpc
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest
+from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, ModelVersionStatus
+from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
+from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
+
+PATIENCE = 120  # seconds; reached only when a test is failing
+NUMBERS = (
+    "int8",
+    "uint16",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    "float16",
+    "bfloat16",
+    "float64",
+    "complex64",
+)
+
+
+def _rows(dtype=tf.string):
+    return tf.TensorSpec([None], dtype)
+
+
+class Shouter(tf.Module):
+    """Translates into capitals, and ends with a mark that tells versions apart."""
+
+    def __init__(self, mark):
+        self.mark = tf.Variable(mark)
+
+    @tf.function(input_signature=[_rows()])
+    def serving_default(self, text):
+        length = tf.strings.length(text)
+        return {
+            "translation": tf.strings.upper(text, "utf-8") + self.mark,
+            "score": -tf.cast(length, tf.float32),
+            "truncated": length > 10,
+        }
+
+    @tf.function(input_signature=[_rows(), _rows(tf.float32)])
+    def numbers(self, text, scale):
+        value = tf.strings.to_number(text) * scale
+        return {name: tf.cast(value, name) for name in NUMBERS}
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.string)])
+    def gated(self, gate):
+        """Says that it has begun, then runs until a file lets it finish."""
+        with tf.control_dependencies([tf.io.write_file(gate + "/entered", "")]):
+            exit_ = tf.identity(gate + "/open")
+        while tf.size(tf.io.matching_files(exit_)) == 0:
+            exit_ = tf.identity(exit_)
+        with tf.control_dependencies([exit_]):
+            return {"mark": tf.identity(self.mark)}
+
+
+def save_model(folder, mark):
+    model = Shouter(mark)
+    names = ("serving_default", "numbers", "gated")
+    tf.saved_model.save(model, str(folder), signatures={name: getattr(model, name) for name in names})
+    return folder
+
+
+def publish(model, base_path, name, change=lambda folder: None):
+    """Copy `model` in as a version, atomically, after `change` has had its way with the copy."""
+    scratch = shutil.copytree(model, base_path / "incoming")
+    change(scratch)
+    return scratch.rename(base_path / str(name))
+
+
+def write_warmup(folder, requests):
+    path = folder / "assets.extra" / "tf_serving_warmup_requests"
+    path.parent.mkdir()
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for each in requests:
+            writer.write(PredictionLog(predict_log={"request": each}).SerializeToString())
+    return path
+
+
+def request(signature="", *, spec=None, output_filter=(), **inputs):
+    protos = {
+        name: tf.make_tensor_proto(value) if isinstance(value, str | list | np.ndarray) else value
+        for name, value in inputs.items()
+    }
+    model_spec = {"name": "ende", "signature_name": signature, **(spec or {})}
+    return PredictRequest(model_spec=model_spec, inputs=protos, output_filter=output_filter)
+
+
+def wait_until(condition):
+    give_up = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < give_up, "the condition never came true"
+        time.sleep(0.01)
+
+
+@contextmanager
+def fails_with(code, text=""):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield caught
+    assert caught.value.code().name == code, caught.value.details()
+    assert text in caught.value.details()
+
+
+class Stubs(PredictionServiceStub, ModelServiceStub):
+    def __init__(self, channel):
+        PredictionServiceStub.__init__(self, channel)
+        ModelServiceStub.__init__(self, channel)
+
+    def translate(self, text, **spec):
+        return self.Predict(request(text=[text], spec=spec)).outputs["translation"].string_val[0].decode()
+
+    def metadata(self, fields=("signature_def",), **spec):
+        model_spec = {"name": "ende", **spec}
+        return self.GetModelMetadata(GetModelMetadataRequest(model_spec=model_spec, metadata_field=fields))
+
+    def statuses(self, **spec):
+        message = GetModelStatusRequest(model_spec={"name": "ende", **spec})
+        return self.GetModelStatus(message).model_version_status
+
+    def states(self, **spec):
+        return [(each.version, ModelVersionStatus.State.Name(each.state)) for each in self.statuses(**spec)]
+
+    def enter_gate(self, gate, **options):
+        """Start a call that stays in the graph until `gate / "open"` exists."""
+        call = self.Predict.future(request("gated", gate=str(gate)), **options)
+        wait_until((gate / "entered").exists)
+        return call
+
+
+@contextmanager
+def connect(address):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+    with grpc.insecure_channel(address, options) as channel:
+        yield Stubs(channel)
