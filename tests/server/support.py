@@ -49,6 +49,18 @@ class Shouter(tf.Module):
             "truncated": length > 10,
         }
 
+    @tf.function(input_signature=[_rows(), _rows(tf.int32), _rows(tf.int32), _rows(tf.float32)])
+    def beam_search(self, text, beam_size, max_length, length_penalty):
+        """Its second-best translation is the options that it was given."""
+        best = self.serving_default(text)
+        options = [tf.as_string(beam_size), tf.as_string(max_length), tf.as_string(length_penalty, 1)]
+        return {
+            "translations": tf.stack([best["translation"], tf.strings.join(options, " ")], 1),
+            "scores": tf.stack([best["score"], best["score"] - 1], 1),
+            "count": tf.fill(tf.shape(text), 2),
+            "truncated": best["truncated"],
+        }
+
     @tf.function(input_signature=[_rows(), _rows(tf.float32)])
     def numbers(self, text, scale):
         value = tf.strings.to_number(text) * scale
@@ -67,7 +79,7 @@ class Shouter(tf.Module):
 
 def save_model(folder, mark):
     model = Shouter(mark)
-    names = ("serving_default", "numbers", "gated")
+    names = ("serving_default", "beam_search", "numbers", "gated")
     tf.saved_model.save(model, str(folder), signatures={name: getattr(model, name) for name in names})
     return folder
 
