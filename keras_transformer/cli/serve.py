@@ -41,7 +41,10 @@ def serve(
         ),
     ] = "true",
 ) -> None:
-    """Serve an exported model over TF Serving's gRPC protocol."""
+    """Serve an exported model over TF Serving's gRPC protocol.
+
+    The highest version is served, and --file_system_poll_wait_seconds says how soon a new one is noticed.
+    """
     # These are checked before TensorFlow's slow import.
     if warm_up.lower() not in _BOOLEANS:
         raise UserError(f"--enable_model_warmup takes =true or =false, not '{warm_up}'.")
