@@ -27,11 +27,18 @@ def corpus(
     opened = options.open_corpora(source, target, corpora, dataset, languages, encoding, columns, split=split)
     with utf8_stdout() as stdout:
         for parallel in opened:
-            report, count = Report(), 0
+            report = Report()
+            count = blank = first_blank = 0
             for pair in parallel.read(report):
                 stdout.write(json_line({"source": pair.source, "target": pair.target}))
                 count += 1
+                if not (pair.source and pair.target):
+                    blank, first_blank = blank + 1, first_blank or pair.line
             stdout.flush()
+            if blank:
+                report.note(
+                    f"Blank on a side, so dropped in training: {blank:,}, first on line {first_blank}."
+                )
             direction = ", {} to {}".format(*parallel.languages) if parallel.languages else ""
             print(f"{parallel.name}: {count:,} pair{'s' * (count != 1)}{direction}", file=sys.stderr)
             for line in report.lines():

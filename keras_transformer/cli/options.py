@@ -83,7 +83,12 @@ def open_corpora(
     if source is not None and target is not None:
         opened.append(ParallelCorpus.from_files(source, target, languages=languages, encoding=encoding))
     for path in corpora or ():
-        opened.append(ParallelCorpus.from_file(path, languages=languages, encoding=encoding, columns=columns))
+        corpus = ParallelCorpus.from_file(path, languages=languages, encoding=encoding, columns=columns)
+        first = next((earlier.languages for earlier in opened if earlier.languages), None)
+        if first and first != corpus.languages and first[::-1] == corpus.languages and not columns:
+            # The first corpus sets the direction, whatever order a later file lists its languages in.
+            corpus = ParallelCorpus.from_file(path, languages=first, encoding=encoding)
+        opened.append(corpus)
     if dataset:
         opened.append(ParallelCorpus.from_dataset(dataset, split, languages=languages))
     return opened

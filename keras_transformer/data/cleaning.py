@@ -21,7 +21,7 @@ _RATIO_SLACK = 20  # a short phrase can rightly have a translation many times as
 # Han, kana and Hangul syllables: one of them says as much as two or three Latin letters.
 _DENSE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U0003ffff]+")
 _DENSE_WEIGHT = 2.5
-_BREAKS = re.compile("[\t-\r\x1c-\x1e\x85\u2028\u2029]+")
+_BREAKS = re.compile("[\0\t-\r\x1c-\x1e\x85\u2028\u2029]+")
 
 
 def clean(
@@ -62,7 +62,7 @@ def read_exclusions(
     """The pairs of a corpus file, or the lines of a text in one language as pairs with a blank side."""
     file = InputFile.at(path)
     if is_plain_text(file, encoding):
-        return [(line, "") for line in read_lines(file, encoding)]
+        return [(line, "") for line in read_lines(file.unzipped(), encoding)]
     return ParallelCorpus.from_file(path, languages=languages, encoding=encoding)
 
 

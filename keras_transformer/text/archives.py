@@ -85,6 +85,18 @@ class InputFile:
             names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
         return [InputFile(self.path, name) for name in names if not _PACKAGING.search(name)]
 
+    def unzipped(self) -> "InputFile":
+        """The only file in this zip, or this file if it is no zip."""
+        if self.member or not self.is_zip():
+            return self
+        members = self.members()
+        if len(members) != 1:
+            raise UserError(
+                f"{self} is a zip of {len(members)} files, where one text file is needed. "
+                "Unpack it, or if it is a whole corpus pass it with --corpus."
+            )
+        return members[0]
+
     def chunks(self) -> Iterator[bytes]:
         """The content, decompressed. Compression is told by the first bytes, since names lie."""
         with self._explained(), ExitStack() as stack:

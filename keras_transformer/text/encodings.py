@@ -61,6 +61,13 @@ def decode(
             yield text
 
 
+def sniff(head: bytes) -> str:
+    """The start of a file with its ASCII right, which is enough to tell its format and declared encoding."""
+    marked = next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), None)
+    wide = _unmarked_utf16(head) if b"\0" in head else None
+    return head.decode(marked or wide or "utf-8", "replace").lstrip("\ufeff")
+
+
 def _choose(head: bytes, name: object, encoding: str | None, declared: str | None) -> str:
     given = check_encoding(encoding) if encoding else None
     for mark, marked in _MARKS.items():

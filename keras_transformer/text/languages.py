@@ -22,6 +22,13 @@ def primary(tag: str) -> str:
     return normal_tag(tag).partition("-")[0]
 
 
+def short_tags(source: str, target: str) -> tuple[str, str]:
+    """The two tags without their regions, unless only those tell them apart."""
+    if primary(source) == primary(target):
+        return normal_tag(source), normal_tag(target)
+    return primary(source), primary(target)
+
+
 @lru_cache(maxsize=1024)
 def compatible(first: str, second: str) -> bool:
     """True for en and en-US; false for zh-CN and zh-TW."""

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from keras_transformer.data.report import Report
 
+MAX_DEPTH = 100  # of XML elements and JSON values
+
 Languages = tuple[str, str]
 Row = tuple[str, str, int]  # source and target as the file has them, and their line
 

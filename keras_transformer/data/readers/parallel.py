@@ -8,17 +8,17 @@ from keras_transformer.data.report import Report
 from keras_transformer.errors import UserError
 from keras_transformer.text.archives import InputFile
 from keras_transformer.text.files import read_lines
-from keras_transformer.text.languages import known_tag, primary
+from keras_transformer.text.languages import known_tag, short_tags
 
 
 class ParallelText:
     kind = "parallel text"
 
     def __init__(self, source: InputFile, target: InputFile, options: Options) -> None:
-        self._files = source, target
+        self._files = source.unzipped(), target.unzipped()
         self._encoding = options.encoding
         self._aligned = False
-        self.languages = options.languages or _named_languages(source, target)
+        self.languages = options.languages or _named_languages(*self._files)
 
     def rows(self, report: Report) -> Iterator[Row]:
         self._check_alignment()
@@ -53,6 +53,4 @@ def _named_languages(source: InputFile, target: InputFile) -> tuple[str, str] | 
         known_tag(file.plain_name.lower().removesuffix(".txt").rpartition(".")[2])
         for file in (source, target)
     )
-    if not first or not second or first == second:
-        return None
-    return (first, second) if primary(first) == primary(second) else (primary(first), primary(second))
+    return short_tags(first, second) if first and second and first != second else None

@@ -1,0 +1,128 @@
+"""Pairs from rows of cells, whatever held them: finding the header, then reading two columns."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from keras_transformer.data.readers.base import Options, Row
+from keras_transformer.data.readers.headings import (
+    Columns,
+    ambiguous_columns,
+    choose_columns,
+    find_column,
+    holds_prose,
+    names_two_sides,
+    read_headings,
+)
+from keras_transformer.data.report import Pair, Report, excerpt
+from keras_transformer.errors import UserError
+
+Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+SAMPLE_ROWS = 200
+_MAX_TITLE_ROWS = 20
+_MAX_WIDE_TITLE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: Columns
+    width: int
+    header: Record | None
+    note: str | None = None
+
+
+def is_filled(record: Record) -> bool:
+    return any(cell.strip() for cell in record[1])
+
+
+def usual_width(sample: Sequence[Record]) -> int:
+    """The commonest number of cells, among the rows that have two or more."""
+    widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def find_header(sample: Sequence[Record], options: Options) -> int | None:
+    """The header's place in `sample`, the first filled rows of a table."""
+    names = [column for column in options.columns or () if not column.isdecimal()]
+    rows = [cells for _, cells in sample]
+    wide_rows = 0
+    for place, cells in enumerate(rows[:_MAX_TITLE_ROWS]):
+        if names and all(find_column(cells, name) is not None for name in names):
+            return place
+        if not names and _is_header(cells, rows[place + 1 :], options):
+            # Group names can stand above the column names.
+            again = place + 1 < len(rows) and _is_header(rows[place + 1], rows[place + 2 :], options)
+            return place + again
+        wide_rows += sum(bool(cell.strip()) for cell in cells) > 1
+        if wide_rows > _MAX_WIDE_TITLE_ROWS:
+            break
+    return None
+
+
+def find_layout(where: str, sample: Sequence[Record], options: Options) -> Layout:
+    rows = [cells for _, cells in sample]
+    place = find_header(sample, options)
+    if place is not None:
+        headings = read_headings(rows[place], rows[place + 1 :], options.languages)
+        width = max(len(rows[place]), _width_of_all(rows[place + 1 :]))
+        return Layout(choose_columns(where, rows[place], headings, options), width, sample[place])
+    width = usual_width(sample)
+    first = next((cells for cells in rows if len(cells) == width), [])
+    if options.columns:
+        named = find_header(sample, Options(options.languages))
+        names = first if named is None else rows[named]
+        return Layout(choose_columns(where, names, read_headings(names, rows, None), options), width, None)
+    filled = [index for index in range(width) if any(row[index].strip() for row in rows if index < len(row))]
+    if len(filled) < 2:
+        raise UserError(f"{where} has fewer than two columns of text. A corpus needs a source and a target.")
+    prose = [index for index in filled if holds_prose(rows, index)]
+    if len(prose) >= 2 and prose[:2] != filled[:2]:
+        raise ambiguous_columns(where, first)
+    note = (
+        f"{where} has no header, so its first two columns are read as source and target. "
+        "--columns SRC TGT picks others."
+    )
+    return Layout(Columns(filled[0], filled[1], options.languages), width, None, note)
+
+
+def table_rows(
+    records: Iterable[Record], layout: Layout, report: Report, *, delimited: bool
+) -> Iterator[Row]:
+    """In `delimited` text, a row with too many cells has a separator inside a sentence."""
+    if layout.note:
+        report.note(layout.note)
+    first, second, _ = layout.columns
+    header_line, header = layout.header or (0, None)
+    needed = max(first, second) + 1
+    for line, cells in records:
+        if cells == header:  # joined files repeat it
+            continue
+        if line < header_line:
+            if is_filled((line, cells)):
+                report.skip("above the header", f"line {line}: {excerpt(' '.join(cells).strip())}")
+            continue
+        if len(cells) < needed:
+            cells = cells + [""] * needed
+        elif delimited and len(cells) > layout.width and any(cell.strip() for cell in cells[layout.width :]):
+            reason = f"more than the table's {layout.width} columns; put quotes around text with a separator"
+            report.skip(reason, Pair(cells[first], cells[second], line))
+            continue
+        source, target = cells[first], cells[second]
+        if source.strip() and target.strip():
+            yield source, target, line
+        elif is_filled((line, cells)):
+            report.skip("source or target missing", Pair(source, target, line))
+
+
+def _is_header(cells: list[str], below: Sequence[list[str]], options: Options) -> bool:
+    headings = read_headings(cells, below, options.languages)
+    named = [index for index, heading in enumerate(headings) if any(heading)]
+    # Some tables give the two language codes on every row.
+    repeated = bool(below) and all(row[i : i + 1] == [cells[i]] for row in below[:3] for i in named)
+    return names_two_sides(headings) and not repeated
+
+
+def _width_of_all(rows: Sequence[list[str]]) -> int:
+    """The width that every row has, which exceeds the header's if a column has no heading."""
+    return min(map(len, rows)) if len(rows) > 2 else 0
