@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from keras_transformer.decoding.results import Hypothesis, Translation
+from keras_transformer.decoding.results import Hypothesis, PairScore, Translation
 from keras_transformer.decoding.settings import check_option
 from keras_transformer.errors import UserError
 
@@ -58,6 +58,17 @@ class Frontend(ABC):
                 found += self._beam_search(chunk, given, n_best)
             else:
                 found += self._serving_default(chunk)
+        return found
+
+    def score(self, texts: Iterable[str], targets: Iterable[str]) -> list[PairScore]:
+        """How likely the model finds each target as the translation of its text."""
+        sources, wanted = encode_texts(texts), encode_texts(targets)
+        if len(sources) != len(wanted):
+            raise UserError(f"There are {len(sources)} texts and {len(wanted)} targets; give one of each.")
+        found: list[PairScore] = []
+        for text, target in zip(self._chunks(sources), self._chunks(wanted), strict=True):
+            out = self._run("score", {"text": text, "target": target})
+            found += map(PairScore, *(out[name].tolist() for name in ("log_probability", "length", "truncated")))
         return found
 
     def _chunks(self, rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,0 +1,161 @@
+"""Batches by token count (section 5.1), as a function of the seed and the batch's number."""
+
+import copy
+import math
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from keras_transformer.data.encoded import EncodedCorpus, Encoding, Side, encode_corpus
+from keras_transformer.data.packing import pack
+from keras_transformer.data.report import Report
+from keras_transformer.errors import Adapted, UserError
+from keras_transformer.layers.common import check_size
+from keras_transformer.models.config import TransformerConfig
+from keras_transformer.optimization.batch_source import Batch, BatchSource
+from keras_transformer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from keras_transformer.data.corpus import ParallelCorpus
+
+MAX_LENGTH = 256
+
+
+class _Rows:
+    """One corpus as an endless series of packed rows, shuffled anew for each pass."""
+
+    def __init__(self, corpus: EncodedCorpus, width: int, seed: int) -> None:
+        self.corpus = corpus
+        self._seed = seed
+        row_of = pack(corpus.source.lengths + 1, corpus.target.lengths + 1, width, seed)
+        self._pairs = np.argsort(row_of, kind="stable")
+        self._bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
+        self._order = -1, np.empty(0, "int64")
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def pairs_in(self, number: int) -> np.ndarray:
+        epoch, index = divmod(number, len(self))
+        known, order = self._order
+        if known != epoch:
+            order = np.random.default_rng([self._seed, epoch]).permutation(len(self))
+            self._order = epoch, order
+        return self._pairs[self._bounds[order[index]] : self._bounds[order[index] + 1]]
+
+
+class Batches(BatchSource):
+    """Packed rows from one corpus or several, at most `tokens` a side, padding included.
+
+    Each corpus supplies a share of the rows in proportion to its weight, or without weights to its size.
+    """
+
+    def __init__(
+        self,
+        corpora: Sequence[EncodedCorpus],
+        tokens: int,
+        seed: int = 0,
+        weights: Sequence[float] | None = None,
+    ) -> None:
+        sides = [side for corpus in corpora for side in (corpus.source, corpus.target)]
+        self._longest = 1 + max(int(side.lengths.max()) for side in sides)
+        self._largest_ids = [
+            max(int(side.ids.max(initial=0)) for side in sides[first::2]) for first in (0, 1)
+        ]
+        self.width = _row_width(self._longest, max(side.lengths.mean() + 1 for side in sides), tokens)
+        self._streams = [_Rows(corpus, self.width, seed + index) for index, corpus in enumerate(corpora)]
+        self._weights = [Fraction(weight) for weight in weights or map(len, self._streams)]
+        self._rows_per_pass = sum(map(len, self._streams))
+        self._count = math.ceil(self._rows_per_pass / (tokens // self.width))
+        self.rows = math.ceil(self._rows_per_pass / self._count)
+        self._config = TransformerConfig()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def for_model(self, config: TransformerConfig) -> "Batches":
+        for largest, size in zip(self._largest_ids, (config.vocab_size, config.output_size), strict=True):
+            if largest >= size:
+                raise UserError(
+                    f"The batches hold the id {largest}, but the model has a vocabulary of {size}. "
+                    "Build it with vocab_size=tokenizer.vocab_size."
+                )
+        bound = copy.copy(self)
+        bound._config = config
+        if config.position_limit is not None and self._longest > config.position_limit:
+            raise UserError(f"A sentence has {self._longest} pieces; max_positions is {config.max_positions}.")
+        return bound
+
+    def batch(self, number: int, part: int = 0, parts: int = 1) -> Batch:
+        config = self._config
+        shape = (math.ceil(self.rows / parts), self.width)
+        source, target, shifted = (np.full(shape, config.pad_id, "int32") for _ in range(3))
+        source_segments, target_segments = np.zeros(shape, "int32"), np.zeros(shape, "int32")
+        for row, (stream, index) in enumerate(self._rows_of(number)[part::parts]):
+            pairs = stream.pairs_in(index)
+            _fill(source[row], source_segments[row], stream.corpus.source, pairs, config.eos_id)
+            _fill(target[row], target_segments[row], stream.corpus.target, pairs, config.eos_id)
+        shifted[:, 1:] = target[:, :-1]
+        shifted[np.diff(target_segments, prepend=0) > 0] = config.bos_id
+        shifted[target_segments == 0] = config.pad_id
+        return (source, shifted, source_segments, target_segments), target
+
+    def _rows_of(self, number: int) -> list[tuple[_Rows, int]]:
+        # Spreading a pass evenly over its batches avoids a nearly empty last one.
+        before, after = (self._shares(n * self._rows_per_pass // self._count) for n in (number, number + 1))
+        spans = zip(self._streams, before, after, strict=True)
+        return [(stream, index) for stream, first, last in spans for index in range(first, last)]
+
+    def _shares(self, rows: int) -> list[int]:
+        """How many of the first `rows` rows each corpus supplies. No share falls as `rows` grows."""
+        shares = []
+        for index, weight in enumerate(self._weights):
+            shares.append(int(rows * weight / sum(self._weights[index:])))
+            rows -= shares[-1]
+        return shares
+
+
+def corpus_batches(
+    corpus: "ParallelCorpus", tokenizer: Tokenizer, target_tokenizer: Tokenizer | None, tokens: int, seed: int
+) -> Batches:
+    """`ParallelCorpus.batches`."""
+    check_size("tokens", tokens, smallest=2)
+    check_size("seed", seed, smallest=0)
+    folder, report = Path(tempfile.mkdtemp(prefix="keras-transformer-")), Report()
+    try:
+        encoding = Encoding(tokenizer, target_tokenizer or tokenizer, min(MAX_LENGTH, tokens))
+        encode_corpus(corpus.read(report), encoding, folder, report)
+        encoded = EncodedCorpus(folder)
+        if not len(encoded):
+            raise UserError("\n".join([f"{corpus.name} has no pair to make batches of.", *report.lines()]))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(encoded, shutil.rmtree, folder, ignore_errors=True)
+    if report.skipped:
+        warnings.warn("\n".join([f"{corpus.name}:", *report.lines()]), Adapted, stacklevel=3)
+    return Batches([encoded], tokens, seed)
+
+
+def _row_width(longest: int, mean: float, tokens: int) -> int:
+    """Attention costs more in wide rows, and narrow ones pack badly. Wide enough, with few tokens left over."""
+    narrowest = min(tokens, max(longest, round(3 * mean)))
+    widths = [width for width in range(narrowest, min(tokens, narrowest + 16) + 1) if width % 8 == 0]
+    return min(widths or [narrowest], key=lambda width: (tokens % width > tokens // 32, width))
+
+
+def _fill(ids: np.ndarray, segments: np.ndarray, side: Side, pairs: np.ndarray, eos_id: int) -> None:
+    at = 0
+    spans = zip(side.starts[pairs].tolist(), side.lengths[pairs].tolist(), strict=True)
+    for segment, (start, length) in enumerate(spans, 1):
+        ids[at : at + length] = side.ids[start : start + length]
+        ids[at + length] = eos_id
+        segments[at : at + length + 1] = segment
+        at += length + 1

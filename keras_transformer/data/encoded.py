@@ -1,0 +1,85 @@
+"""A corpus tokenised once, into files that are memory-mapped."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from keras_transformer.data.report import Pair, Report
+from keras_transformer.text.tokenizer import Tokenizer
+
+Item = TypeVar("Item")
+
+_SIDES = ("source", "target")
+_DTYPE = "<i4"
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a pair of texts becomes two lists of ids."""
+
+    source: Tokenizer
+    target: Tokenizer
+    max_length: int  # pieces a side, with the end mark
+    prefix: str = ""  # goes before every source
+
+
+class Side:
+    """All sentences of one language, end to end and without marks."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        ids = folder / f"{name}.ids"
+        self.lengths = np.fromfile(folder / f"{name}.lengths", _DTYPE)
+        self.starts = np.cumsum(self.lengths, dtype="int64") - self.lengths
+        if ids.stat().st_size != 4 * self.lengths.sum(dtype="int64"):
+            raise OSError(f"{ids} is damaged")
+        self.ids = np.asarray(np.memmap(ids, _DTYPE, mode="r")) if ids.stat().st_size else np.zeros(0, _DTYPE)
+
+
+class EncodedCorpus:
+    def __init__(self, folder: Path) -> None:
+        self.source, self.target = (Side(folder, name) for name in _SIDES)
+
+    def __len__(self) -> int:
+        return len(self.source.lengths)
+
+
+def encode_corpus(pairs: Iterable[Pair], encoding: Encoding, folder: Path, report: Report) -> None:
+    """Write what `EncodedCorpus(folder)` reads. Blank and over-long pairs are left out, and reported."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        files = [
+            [stack.enter_context((folder / f"{name}.{kind}").open("wb")) for kind in ("ids", "lengths")]
+            for name in _SIDES
+        ]
+        for chunk in chunks(_not_blank(pairs, report), 10_000):
+            sides = (
+                encoding.source.encode([encoding.prefix + pair.source for pair in chunk]),
+                encoding.target.encode([pair.target for pair in chunk]),
+            )
+            lengths = np.array([[len(ids) for ids in side] for side in sides], _DTYPE)
+            fits = lengths.max(axis=0) < encoding.max_length
+            for index in np.flatnonzero(~fits):
+                report.skip(f"longer than {encoding.max_length} pieces", chunk[index])
+            for side, side_lengths, (ids_file, lengths_file) in zip(sides, lengths, files, strict=True):
+                kept = itertools.chain.from_iterable(itertools.compress(side, fits))
+                ids_file.write(np.fromiter(kept, _DTYPE).tobytes())
+                lengths_file.write(side_lengths[fits].tobytes())
+
+
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+def _not_blank(pairs: Iterable[Pair], report: Report) -> Iterator[Pair]:
+    for pair in pairs:
+        if pair.source and pair.target:
+            yield pair
+        else:
+            report.skip("blank on one or both sides", pair)

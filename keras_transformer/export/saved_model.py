@@ -1,0 +1,50 @@
+"""A numbered SavedModel version, as TF Serving loads it."""
+
+import dataclasses
+from pathlib import Path
+
+import tensorflow as tf
+from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
+
+from keras_transformer import atomic, store
+from keras_transformer.decoding.graph import SIGNATURES, TranslationGraph
+from keras_transformer.export.versions import next_version
+from keras_transformer.models.weights import plain_copy
+
+FORMAT = "keras-transformer export"
+FORMAT_VERSION = 1
+
+_WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
+
+
+def export_saved_model(bundle: store.Bundle, base_path: Path) -> Path:
+    """Write the next version under `base_path`. A server that watches the folder never sees half of it."""
+    version = next_version(base_path)
+    model = bundle.model
+    if model.compute_dtype != "float32" or model._distribute_strategy is not None:
+        bundle = dataclasses.replace(bundle, model=plain_copy(model))
+    graph = TranslationGraph(bundle)
+    root = tf.Module()
+    root.resources = graph.resources()
+    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "model": store.describe(bundle)[0]}
+    with atomic.writing(version) as scratch:
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(root, str(scratch), graph.signatures, options)
+        extra = scratch / "assets.extra"
+        extra.mkdir()
+        (extra / store.MANIFEST).write_bytes(store.to_json(manifest))
+        _write_warm_up(extra / "tf_serving_warmup_requests")
+    return version
+
+
+def _write_warm_up(path: Path) -> None:
+    """One request a signature: each is optimised on its first call."""
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for signature, inputs in SIGNATURES.items():
+            request = predict_pb2.PredictRequest()
+            request.model_spec.signature_name = signature
+            for name, dtype in inputs.items():
+                values = _WARM_UP_TEXTS if dtype == "string" else [-1] * len(_WARM_UP_TEXTS)
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(values, dtype))
+            log = prediction_log_pb2.PredictionLog(predict_log=prediction_log_pb2.PredictLog(request=request))
+            writer.write(log.SerializeToString())

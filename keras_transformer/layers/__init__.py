@@ -1,0 +1,38 @@
+"""The layers of "Attention Is All You Need", in `keras.ops`.
+
+Shapes, here and in the rest of the package:
+
+    B  batch           T  query (target) length    S  key (source) length
+    D  d_model         H  heads                    V  vocabulary
+    K  beam size       N  hypotheses, B * K
+
+In every mask, true means "real" or "may attend".
+"""
+
+from importlib import import_module
+
+from keras_transformer.layers.attention import MultiHeadAttention, ScaledDotProductAttention
+from keras_transformer.layers.decoder import Decoder, DecoderLayer
+from keras_transformer.layers.dropout import Dropout
+from keras_transformer.layers.embedding import TokenEmbedding
+from keras_transformer.layers.encoder import Encoder, EncoderLayer
+from keras_transformer.layers.feed_forward import FeedForward
+from keras_transformer.layers.normalization import LayerNormalization
+from keras_transformer.layers.positions import PositionalEncoding
+
+__all__ = [
+    "Decoder",
+    "DecoderLayer",
+    "Dropout",
+    "Encoder",
+    "EncoderLayer",
+    "FeedForward",
+    "LayerNormalization",
+    "MultiHeadAttention",
+    "PositionalEncoding",
+    "ScaledDotProductAttention",
+    "TokenEmbedding",
+]
+
+# Importing any Keras class of ours imports this package, and must let `load_model` find all the others.
+import_module("keras_transformer.models")

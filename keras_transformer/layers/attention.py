@@ -1,0 +1,234 @@
+"""Scaled dot-product attention and multi-head attention (section 3.2)."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_transformer.layers.common import Shape, Tensor, both, check_size, over_keys, register
+from keras_transformer.layers.dropout import Dropout
+
+Positions = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
+
+_MASKED = -1e9  # not -inf: a row with nothing to attend to must stay finite
+
+
+@register
+class ScaledDotProductAttention(keras.layers.Layer):
+    """Equation 1: softmax(Q Kᵀ / sqrt(d_k)) V, over any leading dimensions.
+
+    Args:
+        dropout: rate on the attention weights. The paper has none.
+        scale: whether to divide by sqrt(d_k).
+    """
+
+    def __init__(self, dropout: float = 0.0, scale: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.scale = scale
+        self.dropout = Dropout(dropout, dtype=self.dtype_policy, name="dropout")
+        self.supports_masking = True
+        self.built = True
+
+    def call(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Tensor:
+        """`[..., T, d_k]`, `[..., S, d_k]`, `[..., S, d_v]` to `[..., T, d_v]`.
+
+        `attention_mask` and `bias`, which is added to the scores, broadcast to `[..., T, S]`.
+        """
+        if self.scale:
+            query = query * query.shape[-1] ** -0.5
+        scores = ops.cast(ops.matmul(query, ops.swapaxes(key, -1, -2)), _softmax_dtype(query))
+        if bias is not None:
+            scores = scores + ops.cast(bias, scores.dtype)
+        mask = both(attention_mask, None if key_mask is None else ops.expand_dims(key_mask, -2))
+        if mask is None:
+            weights = _softmax(scores)
+        else:
+            weights = ops.where(mask, _softmax(ops.where(mask, scores, _MASKED)), 0.0)
+        weights = ops.cast(weights, value.dtype)
+        output = ops.matmul(self.dropout(weights, training=training), value)
+        return (output, weights) if return_attention_scores else output
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "dropout": self.dropout.rate, "scale": self.scale}
+
+
+@register
+class MultiHeadAttention(keras.layers.Layer):
+    """Section 3.2.2, called like `keras.layers.MultiHeadAttention`. To change it, override `attend`.
+
+    Args:
+        num_heads: h.
+        key_dim: d_k, the width of one head's queries and keys.
+        value_dim: d_v, the width of one head's values; d_k if not given.
+        dropout: rate on the attention weights. The paper has none.
+        use_bias: whether the four projections have biases.
+        scale: whether to divide the scores by sqrt(d_k).
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int | None = None,
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        scale: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.num_heads = num_heads
+        self.key_dim = key_dim
+        self.value_dim = key_dim if value_dim is None else value_dim
+        self.use_bias = use_bias
+        for name in ("num_heads", "key_dim", "value_dim"):
+            check_size(name, getattr(self, name))
+        self.dot_product = ScaledDotProductAttention(
+            dropout, scale, dtype=self.dtype_policy, name="dot_product"
+        )
+        self.supports_masking = True
+
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        def projection(name: str, inputs: int | None, outputs: int | None) -> keras.layers.Dense:
+            dense = keras.layers.Dense(outputs, use_bias=self.use_bias, dtype=self.dtype_policy, name=name)
+            dense.build((None, inputs))
+            return dense
+
+        keys, values = self.num_heads * self.key_dim, self.num_heads * self.value_dim
+        self.query_dense = projection("query", query_shape[-1], keys)
+        self.key_dense = projection("key", (key_shape or value_shape)[-1], keys)
+        self.value_dense = projection("value", value_shape[-1], values)
+        self.output_dense = projection("output", values, query_shape[-1])
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        *,
+        bias: Tensor | None = None,
+        positions: Positions | None = None,
+        training: bool | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """What every head does. Training, cached decoding and the export all come through here.
+
+        Args:
+            query: `[B, H, T, d_k]`.
+            key: `[B, H, S, d_k]`.
+            value: `[B, H, S, d_v]`.
+            mask: None, or booleans that broadcast to `[B, H, T, S]`.
+            bias: None, or floats to add to the scores, that broadcast likewise.
+            positions: where each query and key stands in its sentence. An override must use these, not
+                indices: rows may hold several sentences in training, and one step's queries in decoding.
+
+        Returns:
+            The heads' outputs `[B, H, T, d_v]` and the attention weights `[B, H, T, S]`.
+        """
+        return self.dot_product(
+            query, key, value, attention_mask=mask, bias=bias, return_attention_scores=True, training=training
+        )
+
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+        bias: Tensor | None = None,
+        positions: Positions | None = None,
+    ) -> Tensor:
+        """`[B, T, D]` attends to `[B, S, D']`. `attention_mask` is `[T, S]`, `[B, T, S]` or `[B, H, T, S]`."""
+        rows, columns = _indices(query), _indices(value)
+        masks = [
+            None if query_mask is None else ops.expand_dims(query_mask, -1),
+            over_keys(value_mask),
+            over_keys(key_mask),
+            attention_mask,
+            ops.expand_dims(rows, -1) >= over_keys(columns) if use_causal_mask else None,
+        ]
+        output, weights = self._attend_to(
+            query,
+            *self._keys_and_values(value, key),
+            both(*map(_over_heads, masks)),
+            bias=bias,
+            positions=positions or (rows, columns),
+            training=training,
+        )
+        return (output, weights) if return_attention_scores else output
+
+    def _keys_and_values(self, value: Tensor, key: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The projections that a decoder caches, `[B, H, S, d_k]` and `[B, H, S, d_v]`."""
+        rows = ops.shape(value)[0]
+        return (
+            self._split_heads(self.key_dense(value if key is None else key), rows, self.key_dim),
+            self._split_heads(self.value_dense(value), rows, self.value_dim),
+        )
+
+    def _attend_to(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **context: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Attend from `query` to projected keys and values.
+
+        In decoding `query` is `[N, D]`, and is dealt out evenly over the rows of `keys`. A sentence's beams
+        thus become its queries, and the encoder's keys and values are never copied per beam.
+        """
+        queries = self._split_heads(self.query_dense(query), ops.shape(keys)[0], self.key_dim)
+        heads, weights = self.attend(queries, keys, values, mask, **context)
+        joined = (*ops.shape(query)[:-1], self.num_heads * self.value_dim)
+        return self.output_dense(ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), joined)), weights
+
+    def _split_heads(self, x: Tensor, rows: Tensor, width: int) -> Tensor:
+        # An explicit length, where there is one: -1 cannot be solved for a replica that got no rows.
+        length = ops.shape(x)[1] if len(x.shape) == 3 else -1
+        return ops.transpose(ops.reshape(x, (rows, length, self.num_heads, width)), (0, 2, 1, 3))
+
+    def compute_output_spec(
+        self, query: Tensor, value: Tensor, *args: Any, return_attention_scores: bool = False, **kwargs: Any
+    ) -> Any:
+        output = keras.KerasTensor(query.shape, self.compute_dtype)
+        scores = (query.shape[0], self.num_heads, query.shape[1], value.shape[1])
+        return (output, keras.KerasTensor(scores, self.compute_dtype)) if return_attention_scores else output
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "num_heads": self.num_heads,
+            "key_dim": self.key_dim,
+            "value_dim": self.value_dim,
+            "dropout": self.dot_product.dropout.rate,
+            "use_bias": self.use_bias,
+            "scale": self.dot_product.scale,
+        }
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    # Keras takes a softmax over one element for a mistake, and warns.
+    return ops.ones_like(scores) if scores.shape[-1] == 1 else ops.softmax(scores)
+
+
+def _softmax_dtype(x: Tensor) -> str:
+    return keras.backend.result_type(x.dtype, "float32")
+
+
+def _indices(sequence: Tensor) -> Tensor:
+    return ops.expand_dims(ops.arange(ops.shape(sequence)[1], dtype="int32"), 0)
+
+
+def _over_heads(mask: Tensor | None) -> Tensor | None:
+    return ops.expand_dims(mask, 1) if mask is not None and len(mask.shape) == 3 else mask

@@ -1,0 +1,45 @@
+"""Small things that every layer needs."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+from keras_transformer.errors import UserError
+
+Tensor: TypeAlias = Any  # of whichever backend Keras runs on
+Shape: TypeAlias = tuple[int | None, ...]
+
+register = keras.saving.register_keras_serializable(package="keras_transformer")
+
+
+def both(*masks: Tensor | None) -> Tensor | None:
+    """The logical and of the masks that are given."""
+    combined = None
+    for mask in masks:
+        if mask is not None:
+            mask = ops.cast(mask, "bool")
+            combined = mask if combined is None else ops.logical_and(combined, mask)
+    return combined
+
+
+def over_keys(padding_mask: Tensor | None) -> Tensor | None:
+    """A padding mask `[B, S]` as an attention mask `[B, 1, S]`."""
+    return None if padding_mask is None else ops.expand_dims(padding_mask, 1)
+
+
+def check_size(name: str, value: object, smallest: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < smallest:
+        raise UserError(f"{name} is {value!r}; it must be a whole number, at least {smallest}.")
+
+
+def check_rate(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise UserError(f"{name} is {value!r}; it must be at least 0 and below 1.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise UserError(f"{name} is {value!r}; it must be one of {', '.join(choices)}.")

@@ -1,0 +1,62 @@
+"""The encoder (section 3.1)."""
+
+from keras_transformer.layers.common import Shape, Tensor, register
+from keras_transformer.layers.stacking import Configured, Stack
+
+
+@register
+class EncoderLayer(Configured):
+    """Self-attention, then a feed-forward network. Takes `attention` and the fields of `LayerOptions`."""
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.self_attention = self._attention("self_attention", inputs_shape, inputs_shape)
+        self.self_attention_residual = self._residual("self_attention", inputs_shape)
+        self.feed_forward = self._feed_forward(inputs_shape)
+        self.feed_forward_residual = self._residual("feed_forward", inputs_shape)
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        training: bool | None = None,
+    ) -> Tensor:
+        """`mask` `[B, T]` marks padding, `attention_mask` is `[B, T, T]`, `positions` `[B, T]` go to `attend`."""
+        x = self.self_attention_residual.branch(inputs)
+        update = self.self_attention(
+            x,
+            x,
+            value_mask=mask,
+            attention_mask=attention_mask,
+            positions=None if positions is None else (positions, positions),
+            training=training,
+        )
+        x = self.self_attention_residual(inputs, update, training=training)
+        update = self.feed_forward(self.feed_forward_residual.branch(x), training=training)
+        return self.feed_forward_residual(x, update, training=training)
+
+
+@register
+class Encoder(Stack):
+    """A stack of `num_layers` `EncoderLayer`s, with their options, called like one."""
+
+    layer_class = EncoderLayer
+
+    def build(self, inputs_shape: Shape) -> None:
+        self._build_layers(inputs_shape)
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        training: bool | None = None,
+    ) -> Tensor:
+        x = inputs
+        for layer in self.layers:
+            x = layer(x, mask=mask, attention_mask=attention_mask, positions=positions, training=training)
+        return self._finish(x)

@@ -1,0 +1,69 @@
+"""Positional encoding (section 3.5)."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_transformer.errors import UserError
+from keras_transformer.layers.common import Shape, Tensor, check_choice, check_size, register
+
+KINDS = ("sinusoidal", "learned")
+
+
+@register
+class PositionalEncoding(keras.layers.Layer):
+    """Adds each position's encoding to `[B, T, D]`.
+
+    Args:
+        kind: "sinusoidal", which serves any length, or "learned" (row E of Table 3).
+        max_positions: how many positions are learned.
+    """
+
+    def __init__(self, kind: str = "sinusoidal", max_positions: int = 512, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_choice("kind", kind, KINDS)
+        check_size("max_positions", max_positions)
+        self.kind = kind
+        self.max_positions = max_positions
+        self.supports_masking = True
+
+    def build(self, input_shape: Shape) -> None:
+        if self.kind == "learned":
+            # As strong as the sinusoids would be, beside embeddings of deviation 1.
+            self.table = self.add_weight(
+                shape=(self.max_positions, input_shape[-1]),
+                initializer=keras.initializers.RandomNormal(stddev=0.5**0.5),
+                name="table",
+            )
+
+    def call(self, inputs: Tensor, positions: Tensor | None = None, start: Tensor = 0) -> Tensor:
+        """Positions count up from `start`, unless `positions` `[B, T]` picks one of those for each element."""
+        indices = ops.arange(ops.shape(inputs)[1], dtype="int32") + start
+        if self.kind == "learned":
+            encoding = self._learned(indices, inputs.shape[1])
+        else:
+            encoding = _sinusoids(indices, inputs.shape[-1])
+        if positions is not None:
+            encoding = ops.take(encoding, positions, axis=0)
+        return inputs + ops.cast(encoding, inputs.dtype)
+
+    def _learned(self, indices: Tensor, length: int | None) -> Tensor:
+        if isinstance(length, int) and length > self.max_positions:
+            raise UserError(f"A sequence of {length} exceeds the {self.max_positions} learned positions.")
+        return ops.take(self.table, indices, axis=0)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return inputs_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "kind": self.kind, "max_positions": self.max_positions}
+
+
+def _sinusoids(positions: Tensor, d_model: int) -> Tensor:
+    """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)) and PE(pos, 2i + 1) = its cosine, as `[T, D]`."""
+    dimensions = np.arange(d_model)
+    rates = (10000.0 ** (-2 * (dimensions // 2) / d_model)).astype("float32")
+    angles = ops.expand_dims(ops.cast(positions, "float32"), -1) * rates
+    return ops.where(dimensions % 2 == 0, ops.sin(angles), ops.cos(angles))

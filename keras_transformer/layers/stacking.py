@@ -1,0 +1,190 @@
+"""What the encoder and the decoder share (section 3.1): options, residual connections, stacking."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import keras
+
+from keras_transformer.errors import UserError
+from keras_transformer.layers.attention import MultiHeadAttention
+from keras_transformer.layers.common import Shape, Tensor, check_choice, check_rate, check_size
+from keras_transformer.layers.dropout import Dropout
+from keras_transformer.layers.feed_forward import FeedForward
+from keras_transformer.layers.normalization import LayerNormalization
+
+AttentionClass = type[MultiHeadAttention]
+
+NORMS = ("post", "pre")
+ACTIVATIONS = ("relu", "gelu", "swish")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerOptions:
+    """The keyword arguments of encoder and decoder layers and stacks. The defaults are the base model's."""
+
+    d_model: int | None = None  # the input's width, which is checked if given
+    d_ff: int = 2048
+    num_heads: int = 8
+    d_k: int | None = None  # d_model / num_heads if not given
+    d_v: int | None = None  # likewise
+    dropout: float = 0.1  # on each sub-layer's output
+    # The rest departs from the paper unless left alone.
+    norm: str = "post"  # "pre" normalises each sub-layer's input, and the stack's output
+    norm_epsilon: float = 1e-6
+    activation: str = "relu"
+    use_bias: bool = True
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("d_ff", "num_heads"):
+            check_size(name, getattr(self, name))
+        for name in ("d_model", "d_k", "d_v"):
+            if getattr(self, name) is not None:
+                check_size(name, getattr(self, name))
+        for name in ("dropout", "attention_dropout", "activation_dropout", "norm_epsilon"):
+            check_rate(name, getattr(self, name))
+        check_choice("norm", self.norm, NORMS)
+        check_choice("activation", self.activation, ACTIVATIONS)
+        if self.d_model is not None:
+            self.head_widths(self.d_model)
+
+    def head_widths(self, d_model: int) -> tuple[int, int]:
+        """d_k and d_v."""
+        share, left_over = divmod(d_model, self.num_heads)
+        if left_over and None in (self.d_k, self.d_v):
+            raise UserError(
+                f"d_model {d_model} is not a multiple of num_heads {self.num_heads}. "
+                "Change one of them, or give d_k and d_v."
+            )
+        return self.d_k or share, self.d_v or share
+
+
+OPTION_NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
+
+
+def attention_name(attention: AttentionClass) -> str:
+    return str(keras.saving.get_registered_name(attention))
+
+
+def attention_class(attention: AttentionClass | str | None) -> AttentionClass:
+    """Resolve an `attention=` argument: a class, or the name that it was saved under."""
+    if isinstance(attention, str):
+        name, attention = attention, keras.saving.get_registered_object(attention)
+        if attention is None:
+            raise UserError(
+                f"This model uses the attention class {name!r}, which is not registered. Decorate it with "
+                "@keras.saving.register_keras_serializable() and import it before loading the model."
+            )
+    attention = attention or MultiHeadAttention
+    if not (isinstance(attention, type) and issubclass(attention, MultiHeadAttention)):
+        raise UserError(f"attention is {attention!r}; it must be a subclass of MultiHeadAttention.")
+    return attention
+
+
+class Residual(keras.layers.Layer):
+    """LayerNorm(x + Dropout(Sublayer(x))), or with pre-norm x + Dropout(Sublayer(LayerNorm(x)))."""
+
+    def __init__(self, norm: LayerNormalization, options: LayerOptions, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.norm = norm
+        self.pre_norm = options.norm == "pre"
+        self.dropout = Dropout(options.dropout, dtype=self.dtype_policy, name="dropout")
+        self.supports_masking = True
+        self.built = True
+
+    def branch(self, x: Tensor) -> Tensor:
+        """The sub-layer's input."""
+        return self.norm(x) if self.pre_norm else x
+
+    def call(self, x: Tensor, update: Tensor, training: bool | None = None) -> Tensor:
+        x = x + self.dropout(update, training=training)
+        return x if self.pre_norm else self.norm(x)
+
+
+class Configured(keras.layers.Layer):
+    """A layer from `[B, T, D]` to `[B, T, D]` that takes `LayerOptions` and makes its parts from them."""
+
+    def __init__(self, *, attention: AttentionClass | str | None = None, **kwargs: Any) -> None:
+        options = {name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs}
+        super().__init__(**kwargs)
+        self.options = LayerOptions(**options)
+        self.attention_class = attention_class(attention)
+        self.supports_masking = True
+
+    def _width(self, shape: Shape) -> int:
+        width = shape[-1]
+        if len(shape) != 3 or width is None or self.options.d_model not in (None, width):
+            wanted = self.options.d_model or "d_model"
+            raise UserError(f"{self.name} takes floats of shape (batch, length, {wanted}), not {shape}.")
+        return width
+
+    def _attention(self, name: str, shape: Shape, memory_shape: Shape) -> MultiHeadAttention:
+        d_k, d_v = self.options.head_widths(self._width(shape))
+        layer = self.attention_class(
+            num_heads=self.options.num_heads,
+            key_dim=d_k,
+            value_dim=d_v,
+            dropout=self.options.attention_dropout,
+            use_bias=self.options.use_bias,
+            dtype=self.dtype_policy,
+            name=name,
+        )
+        layer.build(shape, memory_shape)
+        return layer
+
+    def _feed_forward(self, shape: Shape) -> FeedForward:
+        options = self.options
+        layer = FeedForward(
+            options.d_ff,
+            options.activation,
+            options.activation_dropout,
+            options.use_bias,
+            dtype=self.dtype_policy,
+            name="feed_forward",
+        )
+        layer.build(shape)
+        return layer
+
+    def _norm(self, name: str, shape: Shape) -> LayerNormalization:
+        layer = LayerNormalization(self.options.norm_epsilon, dtype=self.dtype_policy, name=name)
+        layer.build(shape)
+        return layer
+
+    def _residual(self, name: str, shape: Shape) -> Residual:
+        norm = self._norm(f"{name}_norm", shape)
+        return Residual(norm, self.options, dtype=self.dtype_policy, name=f"{name}_residual")
+
+    def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(inputs.shape, self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        attention = attention_name(self.attention_class)
+        return {**super().get_config(), **dataclasses.asdict(self.options), "attention": attention}
+
+
+class Stack(Configured):
+    """`num_layers` identical layers; after pre-norm layers, one more normalisation."""
+
+    layer_class: ClassVar[type[Configured]]
+
+    def __init__(self, num_layers: int = 6, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_size("num_layers", num_layers)
+        self.num_layers = num_layers
+
+    def _build_layers(self, shape: Shape, *more_shapes: Shape | None) -> None:
+        options = {**dataclasses.asdict(self.options), "attention": self.attention_class}
+        self.layers = [
+            self.layer_class(**options, dtype=self.dtype_policy, name=f"layer_{index}")
+            for index in range(self.num_layers)
+        ]
+        for layer in self.layers:
+            layer.build(shape, *more_shapes)
+        self.final_norm = self._norm("final_norm", shape) if self.options.norm == "pre" else None
+
+    def _finish(self, x: Tensor) -> Tensor:
+        return x if self.final_norm is None else self.final_norm(x)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "num_layers": self.num_layers}

@@ -1,0 +1,70 @@
+"""The Transformer's sizes and options, under the paper's names."""
+
+import dataclasses
+from typing import Any
+
+from keras_transformer.errors import UserError, check_names
+from keras_transformer.layers.common import check_choice, check_rate, check_size
+from keras_transformer.layers.positions import KINDS
+from keras_transformer.layers.stacking import OPTION_NAMES, LayerOptions
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {"num_layers": 3, "d_model": 128, "d_ff": 512, "num_heads": 4, "norm": "pre"},
+    "small": {"num_layers": 4, "d_model": 256, "d_ff": 1024, "num_heads": 4, "norm": "pre", "dropout": 0.3},
+    "base": {},
+    "big": {"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3},
+}
+VOCAB_SIZES = {"tiny": 4000, "small": 8000, "base": 37000, "big": 37000}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformerConfig(LayerOptions):
+    """The fields of `LayerOptions`, and those below. The defaults are the paper's base model."""
+
+    vocab_size: int = 37000
+    target_vocab_size: int | None = None  # if given, the target has a vocabulary and an embedding of its own
+    num_layers: int = 6
+    num_decoder_layers: int | None = None  # num_layers if not given
+    d_model: int = 512
+    label_smoothing: float = 0.1
+    positions: str = "sinusoidal"
+    max_positions: int = 512  # how many are learned; sinusoids have no limit
+    pad_id: int = 0
+    bos_id: int = 2  # the decoder's first input
+    eos_id: int = 3  # ends every source and target
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("vocab_size", "num_layers", "d_model", "max_positions"):
+            check_size(name, getattr(self, name))
+        for name in ("target_vocab_size", "num_decoder_layers"):
+            if getattr(self, name) is not None:
+                check_size(name, getattr(self, name))
+        check_rate("label_smoothing", self.label_smoothing)
+        check_choice("positions", self.positions, KINDS)
+        for name in ("pad_id", "bos_id", "eos_id"):
+            check_size(name, getattr(self, name), smallest=0)
+            if getattr(self, name) >= min(self.vocab_size, self.output_size):
+                raise UserError(f"{name} is {getattr(self, name)}, outside the vocabulary.")
+        if self.pad_id == self.eos_id:
+            raise UserError(f"pad_id and eos_id are both {self.pad_id}; they must differ.")
+
+    @classmethod
+    def preset(cls, name: str, **overrides: Any) -> "TransformerConfig":
+        """`tiny`, `small`, or the paper's `base` or `big`, with any field overridden."""
+        check_choice("preset", name, PRESETS)
+        check_names(overrides, [field.name for field in dataclasses.fields(cls)], "model setting")
+        return cls(**{"vocab_size": VOCAB_SIZES[name], **PRESETS[name], **overrides})
+
+    @property
+    def output_size(self) -> int:
+        """V of the logits."""
+        return self.target_vocab_size or self.vocab_size
+
+    @property
+    def position_limit(self) -> int | None:
+        """The longest sequence that the model can take, if there is one."""
+        return self.max_positions if self.positions == "learned" else None
+
+    def _layer_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTION_NAMES}

@@ -1,0 +1,65 @@
+"""The label-smoothed loss (section 5.4), and R-Drop's consistency term."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_transformer.layers.common import Tensor, check_rate, register
+from keras_transformer.optimization import replicas
+
+
+@register
+class SequenceLoss(keras.losses.Loss):
+    """Cross-entropy of logits `[B, T, V]` against ids `[B, T]`, averaged over the real tokens of all replicas.
+
+    Keras's own losses average each replica apart, which gives a wrong update when their token counts differ.
+
+    Args:
+        label_smoothing: the share of probability that is spread evenly over the vocabulary.
+        pad_id: the target that does not count; None counts all.
+    """
+
+    def __init__(
+        self, label_smoothing: float = 0.1, pad_id: int | None = 0, name: str = "sequence_loss"
+    ) -> None:
+        super().__init__(name=name, dtype="float32")
+        check_rate("label_smoothing", label_smoothing)
+        self.label_smoothing = label_smoothing
+        self.pad_id = pad_id
+
+    def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None) -> Tensor:
+        losses = self.call(y_true, y_pred)
+        if sample_weight is not None:
+            losses = losses * per_token(sample_weight)
+        real = real_tokens(y_true, self.pad_id)
+        return ops.sum(losses * real) / ops.maximum(replicas.total(ops.sum(real)), 1.0)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        """Each position's loss, `[B, T]`."""
+        logits = ops.cast(y_pred, "float32")
+        vocab_size = logits.shape[-1]
+        correct = ops.expand_dims(ops.cast(y_true, "int32"), -1) == ops.arange(vocab_size, dtype="int32")
+        share = self.label_smoothing / vocab_size
+        wanted = ops.where(correct, 1 - self.label_smoothing + share, share)
+        return ops.logsumexp(logits, axis=-1) - ops.sum(wanted * logits, axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"label_smoothing": self.label_smoothing, "pad_id": self.pad_id, "name": self.name}
+
+
+def real_tokens(targets: Tensor, pad_id: int | None) -> Tensor:
+    """1.0 where a target counts, else 0.0."""
+    return ops.cast(ops.not_equal(targets, -1 if pad_id is None else pad_id), "float32")
+
+
+def per_token(sample_weight: Tensor) -> Tensor:
+    """Weights `[B]` or `[B, T]`, so that they broadcast to `[B, T]`."""
+    weights = ops.cast(sample_weight, "float32")
+    return ops.expand_dims(weights, -1) if len(weights.shape) == 1 else weights
+
+
+def disagreement(first: Tensor, second: Tensor) -> Tensor:
+    """KL(p || q) + KL(q || p) at each position of two sets of logits (R-Drop, Liang et al. 2021)."""
+    log_p, log_q = (ops.log_softmax(ops.cast(logits, "float32")) for logits in (first, second))
+    return ops.sum((ops.exp(log_p) - ops.exp(log_q)) * (log_p - log_q), axis=-1)

@@ -1,0 +1,31 @@
+"""Accuracy over real tokens."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_transformer.layers.common import Tensor, register
+from keras_transformer.optimization.losses import per_token, real_tokens
+
+
+@register
+class TokenAccuracy(keras.metrics.Mean):
+    """The share of real target tokens that have the highest logit."""
+
+    def __init__(self, pad_id: int | None = 0, name: str = "accuracy", dtype: str = "float32") -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.pad_id = pad_id
+        self._direction = "up"  # tells EarlyStopping and its kin which way is better
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None) -> None:
+        weights = real_tokens(y_true, self.pad_id)
+        if sample_weight is not None:
+            weights = weights * per_token(sample_weight)
+        # Not argmax, which XLA does not vectorise on a CPU.
+        chosen = ops.take_along_axis(y_pred, ops.expand_dims(ops.cast(y_true, "int32"), -1), axis=-1)
+        right = ops.sum(ops.cast(y_pred >= chosen, "float32"), axis=-1) == 1
+        super().update_state(ops.cast(right, "float32"), sample_weight=weights)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "pad_id": self.pad_id}

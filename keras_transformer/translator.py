@@ -1,0 +1,113 @@
+"""`Translator`: a model and its tokenizer, to translate with, save and export."""
+
+import dataclasses
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from keras_transformer import store
+from keras_transformer.decoding.frontend import Arrays, Frontend
+from keras_transformer.decoding.settings import SearchSettings
+from keras_transformer.errors import UserError
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.runtime import require_decoding
+from keras_transformer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from keras_transformer.decoding.graph import TranslationGraph
+
+
+class Translator(Frontend):
+    """Text to text, with the model's weights as they are at each call.
+
+    Args:
+        model: a trained `Transformer`.
+        tokenizer: the one that it was trained with.
+        target_tokenizer: the target's own, if it has one.
+        beam_size: the default for `translate` and for the export.
+        length_penalty: likewise; the paper's alpha.
+        languages: the source's and the target's codes, which `evaluate` uses.
+        prefix: goes before every input.
+    """
+
+    _rows_per_call = 1024  # the more rows the graph sorts by length, the less it pads
+
+    def __init__(
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer,
+        *,
+        target_tokenizer: Tokenizer | None = None,
+        beam_size: int = SearchSettings.beam_size,
+        length_penalty: float = SearchSettings.length_penalty,
+        languages: tuple[str, str] | None = None,
+        prefix: str = "",
+    ) -> None:
+        search = dataclasses.asdict(SearchSettings(beam_size, length_penalty))
+        self._bundle = store.Bundle(model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix)
+        _check_fit(self._bundle)
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str]) -> "Translator":
+        """Open a folder that `train` or `save` wrote."""
+        return cls._of(store.load(Path(folder)))
+
+    @classmethod
+    def _of(cls, bundle: store.Bundle) -> "Translator":
+        translator = cls(bundle.model, bundle.tokenizer, target_tokenizer=bundle.target_tokenizer)
+        translator._bundle = bundle
+        return translator
+
+    @property
+    def model(self) -> Transformer:
+        return self._bundle.model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._bundle.tokenizer
+
+    @property
+    def target_tokenizer(self) -> Tokenizer:
+        return self._bundle.target_tokenizer
+
+    @property
+    def languages(self) -> tuple[str, str] | None:
+        return self._bundle.languages
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write a model folder, atomically. Other files in it are left alone."""
+        store.save(Path(folder), self._bundle)
+
+    def export(self, base_path: str | PathLike[str]) -> Path:
+        """Write the next numbered SavedModel version under `base_path`, and return its folder."""
+        require_decoding()
+        from keras_transformer.export.saved_model import export_saved_model
+
+        return export_saved_model(self._bundle, Path(base_path))
+
+    @cached_property
+    def _graph(self) -> "TranslationGraph":
+        require_decoding()
+        from keras_transformer.decoding.graph import TranslationGraph
+
+        return TranslationGraph(self._bundle)
+
+    def _run(self, signature: str, inputs: Arrays) -> Arrays:
+        return {name: value.numpy() for name, value in self._graph.signatures[signature](**inputs).items()}
+
+
+def _check_fit(bundle: store.Bundle) -> None:
+    if not isinstance(bundle.model, Transformer) or not isinstance(bundle.tokenizer, Tokenizer):
+        raise UserError("Translator takes a Transformer and a Tokenizer. To open a folder, use Translator.load.")
+    config = bundle.model.config
+    for tokenizer, size in (bundle.tokenizer, config.vocab_size), (bundle.target_tokenizer, config.output_size):
+        if tokenizer.vocab_size > size:
+            raise UserError(
+                f"The tokenizer has {tokenizer.vocab_size} pieces and the model only {size}. "
+                "Build the model with vocab_size=tokenizer.vocab_size."
+            )
+        for name in ("pad_id", "bos_id", "eos_id"):
+            special = getattr(config, name)
+            if special < tokenizer.vocab_size and tokenizer._pieces[special]:
+                raise UserError(f"The model's {name} is {special}, which the tokenizer uses for text.")
