@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from keras_transformer.data.readers.base import Options, Row
 from keras_transformer.data.readers.table import (
@@ -103,7 +104,7 @@ def _sample(lines: list[str], separator: str) -> list[Record]:
     return sample
 
 
-def _reader(lines: Iterable[str], separator: str, *, skip_space: bool) -> "csv.Reader":
+def _reader(lines: Iterable[str], separator: str, *, skip_space: bool) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     ended = (line.replace("\r", _STRAY_CR) + "\n" for line in lines)
     return csv.reader(ended, delimiter=separator, strict=True, skipinitialspace=skip_space)

@@ -1,0 +1,200 @@
+"""The `translate` command."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+from keras_transformer.cli import options
+from keras_transformer.cli.output import json_line
+from keras_transformer.cli.startup import import_frameworks
+from keras_transformer.cli.streams import Input, check_output, open_output
+from keras_transformer.data.report import excerpt
+from keras_transformer.errors import UserError
+from keras_transformer.text.documents.document import MAX_SEGMENT, Document, document_kind, read_document
+from keras_transformer.text.encodings import check_encoding, decode
+from keras_transformer.text.files import line_batches
+
+if TYPE_CHECKING:
+    from keras_transformer.decoding.results import Translation
+
+_Search = Callable[[list[str]], "list[Translation]"]
+
+_BATCH_LINES = 512
+_BATCH_CHARACTERS = 200_000  # well inside a gRPC message
+_LOG_SECONDS = 10
+_CUT_SHORT = "the translation is cut short at a length limit"
+
+
+def translate(
+    model: Annotated[str, typer.Argument(help="A model folder; with --server, a served model's name.")],
+    file: Annotated[
+        Path | None, typer.Argument(help="Text, SRT, WebVTT or PO. By default, standard input.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="F", help="Write here, not to standard output.")
+    ] = None,
+    beam: Annotated[int | None, typer.Option(min=1, help="Beam size. By default, the model's.")] = None,
+    n_best: Annotated[
+        int | None, typer.Option(min=1, help="Give this many translations of each line, tab-separated.")
+    ] = None,
+    length_penalty: Annotated[
+        float | None, typer.Option(min=0, help="The paper's alpha. By default, the model's.")
+    ] = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=1, help="Longest translation, in pieces. By default, the input's + 50.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Write JSON Lines with translation, score and truncated.")
+    ] = False,
+    encoding: options.Encoding = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Translate on a running server, over gRPC.")
+    ] = None,
+) -> None:
+    """Translate text line for line, or subtitles or a gettext catalogue in their own format."""
+    if encoding:
+        check_encoding(encoding)
+    source = Input(file)
+    output = None if str(output) == "-" else output
+    check_output(output, source)
+    settings = {"beam_size": beam, "length_penalty": length_penalty, "max_length": max_length}
+
+    def load() -> _Search:
+        return partial(_translator(model, server).search, n_best=n_best or 1, **settings)
+
+    # A file's faults are found before the slow load; a stream may stay silent until the model is ready.
+    search = None if source.file else load()
+    if kind := document_kind(source.name, source.suffix, source.head()):
+        if as_json or n_best:
+            raise UserError(
+                f"{source.name} is {kind}, but --json and --n-best are for plain text. Drop them."
+            )
+        document = read_document(kind, source.chunks(), source.name, encoding)
+        search = search or load()
+        with open_output(output) as stream:
+            _translate_document(document, source.name, search, stream)
+    else:
+        total = sum(map(len, _lines(source, encoding))) if source.file else None
+        search = search or load()
+        on_screen = output is None and sys.stdout.isatty()  # then the results are the progress
+        with open_output(output) as stream, _progress(None if on_screen else total) as advance:
+            show = partial(_json if as_json else _plain, alternatives=n_best is not None)
+            for results in _translate_lines(_lines(source, encoding), source.name, search):
+                stream.writelines(map(show, results))
+                stream.flush()
+                advance(len(results))
+
+
+def _translator(model: str, server: str | None) -> Any:
+    if not server and not Path(model).is_dir():
+        raise UserError(f"{model} is not a model folder. Name a folder that `train` wrote.")
+    import_frameworks()
+    if server:
+        from keras_transformer.client import Client
+
+        return Client(server, model)
+    from keras_transformer.translator import Translator
+
+    return Translator.load(model)
+
+
+def _lines(source: Input, encoding: str | None) -> Iterator[list[str]]:
+    return line_batches(decode(source.chunks(), source.name, encoding), source.name, cut=True)
+
+
+def _translate_lines(
+    arriving: Iterator[list[str]], name: str, search: _Search
+) -> "Iterator[list[Translation]]":
+    number = 0
+    for lines in arriving:
+        for batch in _batches(lines):
+            results = search([line[:MAX_SEGMENT] for line in batch])
+            for line, result in zip(batch, results, strict=True):
+                number += 1
+                if len(line) > MAX_SEGMENT:
+                    _warn(name, number, f"only the first {MAX_SEGMENT:,} characters are translated")
+                elif result.truncated:
+                    _warn(name, number, _CUT_SHORT)
+            yield results
+
+
+def _translate_document(document: Document, name: str, search: _Search, stream: TextIO) -> None:
+    truncated: set[str] = set()
+
+    def translate_all(texts: list[str]) -> list[str]:
+        results: list[Translation] = []
+        with _progress(len(texts)) as advance:
+            for batch in _batches(texts):
+                results += search(batch)
+                advance(len(batch))
+        truncated.update(text for text, result in zip(texts, results, strict=True) if result.truncated)
+        return [result.text for result in results]
+
+    outcome = document.translate(translate_all)
+    stream.write(outcome.text)
+    for line in sorted({line for line, text in outcome.inputs if text in truncated}):
+        _warn(name, line, _CUT_SHORT)
+    for line, texts in outcome.untranslated:
+        _warn(
+            name, line, f"left untranslated, as its placeholders or tags did not survive: {excerpt(texts[0])}"
+        )
+    left = len(outcome.untranslated)
+    print(f"{name}: {outcome.translated:,} translated, {left:,} left untranslated", file=sys.stderr)
+
+
+def _batches(lines: list[str]) -> Iterator[list[str]]:
+    start = size = 0
+    for stop, line in enumerate(lines, 1):
+        size += len(line)
+        if stop - start == _BATCH_LINES or size >= _BATCH_CHARACTERS or stop == len(lines):
+            yield lines[start:stop]
+            start, size = stop, 0
+
+
+def _plain(result: "Translation", alternatives: bool) -> str:
+    if not alternatives:
+        return result.text + "\n"
+    return "\t".join(hypothesis.text.replace("\t", " ") for hypothesis in result.alternatives) + "\n"
+
+
+def _json(result: "Translation", alternatives: bool) -> str:
+    record = {"translation": result.text, "score": result.score, "truncated": result.truncated}
+    if alternatives:
+        record["alternatives"] = [
+            {"translation": one.text, "score": one.score} for one in result.alternatives
+        ]
+    return json_line(record)
+
+
+def _warn(name: str, line: int, problem: str) -> None:
+    print(f"warning: {name}, line {line}: {problem}", file=sys.stderr)
+
+
+@contextmanager
+def _progress(total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal; in a log, a line now and then."""
+    if total is None:
+        yield lambda count: None
+    elif sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            yield partial(bar.advance, bar.add_task("Translating", total=total))
+    else:
+        done, logged = 0, time.monotonic()
+
+        def advance(count: int) -> None:
+            nonlocal done, logged
+            done += count
+            if done == total or time.monotonic() - logged > _LOG_SECONDS:
+                print(f"Translated {done:,} of {total:,} lines", file=sys.stderr)
+                logged = time.monotonic()
+
+        yield advance
