@@ -22,7 +22,7 @@ def line_batches(texts: Iterable[str], name: object, *, cut: bool = False) -> It
     ends_in_cr: bool | None = None
     after_cr = False
     for text in texts:
-        if ends_in_cr is None and ("\n" in text or "\r" in text.removesuffix("\r")):
+        if ends_in_cr is None and ("\n" in text or "\r" in tail[-1:] + text[:-1]):
             ends_in_cr = line_end(tail + text) == "\r"
             text, tail = tail + text, ""
         if ends_in_cr:

@@ -73,10 +73,10 @@ def find_separator(file: InputFile, options: Options) -> str | None:
         punctuation = separator != "\t" and 2 * text.count(f"{separator} ") > text.count(separator)
         if separator == "\t":
             plausible = 2 * sum(len(cells) > 1 for _, cells in sample) >= len(sample)
-        elif file.suffix in (".csv", ".tsv"):
-            plausible = steadiness >= 0.5
         else:
-            plausible = steadiness >= 0.9 and len(body) > len(sample) / 2 and _divides(sample)
+            steady = steadiness >= 0.9 and len(body) > len(sample) / 2
+            signs = steady + _divides(sample) + (file.suffix in (".csv", ".tsv"))
+            plausible = signs >= 2 and steadiness >= 0.5
         if has_header or plausible:
             rows = fitting / len(sample)
             scores[separator] = (has_header, round(rows - 0.2 * punctuation, 2))
@@ -85,7 +85,8 @@ def find_separator(file: InputFile, options: Options) -> str | None:
 
 def _divides(sample: list[Record]) -> bool:
     """Whether the separators are more than the commas of sentences, which a space follows."""
-    return 2 * sum(cells[1].startswith(" ") for _, cells in sample if len(cells) > 1) < len(sample)
+    spaced = [cells[1].startswith(" ") for _, cells in sample if len(cells) > 1]
+    return 2 * sum(spaced) < len(spaced)
 
 
 def _sample(lines: list[str], separator: str) -> list[Record]:

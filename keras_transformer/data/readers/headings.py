@@ -25,7 +25,7 @@ _WEAK_ROLES = {"text": "source", "sentence": "source", "reference": "target"}
 _FILLERS = {"text", "texte", "texto", "sentence", "sentences", "segment", "string", "term", "phrase", "words"}
 # Codes of languages that more often head a column of keys or time stamps.
 _KEY_HEADINGS = {"id", "no", "nr", "ts", "cat"}
-_NOT_PROSE = re.compile(r"[\W\d_]*|(?=[!-~]+$)(.*[\d_].*|.*\w[./]\w.*)")
+_NOT_PROSE = re.compile(r"[\W\d_]*|CC[- ]BY.*|(?=[!-~]+$)(.*[\d_].*|.*\w[./]\w.*)")
 
 
 class Heading(NamedTuple):
@@ -45,8 +45,11 @@ def read_headings(
     """What each of `names` says of its column. `rows` are some of those below."""
     headings = [_heading(name, wanted) for name in names]
     for index, name in enumerate(names):
-        if name.strip().lower() in _KEY_HEADINGS and not holds_prose(rows, index):
-            headings[index] = Heading()
+        if _folded(name) in _KEY_HEADINGS and not any(compatible(name, tag) for tag in wanted or ()):
+            needed = not names_two_sides(headings[:index] + headings[index + 1 :])
+            sentences = any(" " in row[index].strip() for row in rows if index < len(row))
+            if not (holds_prose(rows, index) and (needed or sentences)):
+                headings[index] = Heading()
     roles = {heading.role for heading in headings}
     for index, name in enumerate(names):
         if (role := _WEAK_ROLES.get(name.strip().lower())) and role not in roles:
@@ -59,9 +62,9 @@ def names_two_sides(headings: Sequence[Heading]) -> bool:
 
 
 def holds_prose(rows: Sequence[Sequence[str]], index: int) -> bool:
-    """False for a column of numbers, identifiers or language codes."""
+    """False for a column of numbers, identifiers, language codes or licence notices."""
     values = [row[index].strip()[:200] for row in rows if index < len(row) and row[index].strip()]
-    if len(values) > 1 and len(set(values)) == 1 and known_tag(values[0]):
+    if len(values) > 1 and len(set(values)) == 1 and not values[0].istitle() and known_tag(values[0]):
         return False
     return 2 * sum(not _NOT_PROSE.fullmatch(value) for value in values) >= max(len(values), 1)
 

@@ -50,10 +50,12 @@ def find_header(sample: Sequence[Record], options: Options) -> int | None:
     for place, cells in enumerate(rows[:_MAX_TITLE_ROWS]):
         if names and all(find_column(cells, name) is not None for name in names):
             return place
-        if not names and _is_header(cells, rows[place + 1 :], options):
+        if not names and (named := _named_columns(cells, rows[place + 1 :], options)):
+            below = rows[place + 1 :]
+            if below and all(below[0][index : index + 1] == [cells[index]] for index in named[:2]):
+                return None  # a table that gives the two language codes on every row
             # Group names can stand above the column names.
-            again = place + 1 < len(rows) and _is_header(rows[place + 1], rows[place + 2 :], options)
-            return place + again
+            return place + bool(below and _named_columns(below[0], below[1:], options))
         wide_rows += sum(bool(cell.strip()) for cell in cells) > 1
         if wide_rows > _MAX_WIDE_TITLE_ROWS:
             break
@@ -115,12 +117,10 @@ def table_rows(
             report.skip("source or target missing", Pair(source, target, line))
 
 
-def _is_header(cells: list[str], below: Sequence[list[str]], options: Options) -> bool:
+def _named_columns(cells: list[str], below: Sequence[list[str]], options: Options) -> list[int]:
+    """The places of the cells that name a language or a side, if there are enough to make a header."""
     headings = read_headings(cells, below, options.languages)
-    named = [index for index, heading in enumerate(headings) if any(heading)]
-    # Some tables give the two language codes on every row.
-    repeated = bool(below) and all(row[i : i + 1] == [cells[i]] for row in below[:3] for i in named)
-    return names_two_sides(headings) and not repeated
+    return [i for i, heading in enumerate(headings) if any(heading)] if names_two_sides(headings) else []
 
 
 def _width_of_all(rows: Sequence[list[str]]) -> int:

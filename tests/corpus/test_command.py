@@ -1,0 +1,55 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from keras_transformer.cli.options import open_corpora
+from keras_transformer.errors import UserError
+from tests.corpus.support import save
+
+
+def run(*arguments):
+    return subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "keras_transformer", "corpus", *arguments],
+        capture_output=True,
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+        encoding="utf-8",
+    )
+
+
+def test_prints_pairs_in_utf8_and_skips_on_stderr_without_the_frameworks(tmp_path):
+    first = save(tmp_path / "a.csv", "en,ko\nHi\u2028there,안녕\nAlone,\n")
+    second = save(tmp_path / "b.csv", "ko,en\n가,Go\n")
+    result = run("--corpus", first, "--corpus", second)
+    assert [json.loads(line) for line in result.stdout.splitlines()] == [
+        {"source": "Hi\u2028there", "target": "안녕"},
+        {"source": "Go", "target": "가"},
+    ]
+    assert "a.csv: 1 pair, en to ko" in result.stderr
+    assert "Skipped 1: source or target missing. For example, line 3" in result.stderr
+    imported = {line.split()[-1] for line in result.stderr.splitlines() if line.startswith("import time")}
+    assert not imported & {"keras", "tensorflow"}
+
+
+def test_a_mistake_is_one_message(tmp_path):
+    result = run("--source", save(tmp_path / "a", "1\n2\n3\n"), "--target", save(tmp_path / "b", "1\n2\n"))
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "has 3 lines" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        (None, None, "No corpus"),
+        ("a", None, "--source needs --target"),
+        (None, "a", "--target needs --source"),
+    ],
+)
+def test_incomplete_options(source, target, message):
+    with pytest.raises(UserError, match=message):
+        open_corpora(source, target, None, None, None, None, None, split="train")

@@ -1,0 +1,36 @@
+import gzip
+
+import pytest
+
+from keras_transformer.errors import UserError
+from keras_transformer.text.files import MAX_LINE
+from tests.corpus.support import read, save, tmx_file, tmx_unit, zipped
+
+HUGE = MAX_LINE + 600_000
+TOO_MUCH = {
+    "line.tsv": (lambda: "a\tb\nc\t" + "x" * HUGE, "line 2: a line is longer"),
+    "field.csv": (lambda: 'en,de\na,"' + ("x" * 9999 + "\n") * (HUGE // 10_000), "line 2: a quoted field"),
+    "unit.tmx": (lambda: tmx_file(tmx_unit(("en", "x" * HUGE))), "line 5: a unit or tag is longer"),
+    "tag.tmx": (lambda: tmx_file("", source="x" * HUGE), "line 3: a unit or tag is longer"),
+    "deep.tmx": (lambda: tmx_file(tmx_unit(("en", "<hi>" * 5000))), "line 5: .*limit of 100 levels"),
+    "deep.jsonl": (lambda: '{"en": ' + "[" * 50_000, "line 1: .*limit of 100 levels"),
+    "bomb.tmx.gz": (lambda: gzip.compress(b"<tmx>" + b" " * 40_000_000), "250 times"),
+    "bomb.zip": (lambda: zipped({"a.tsv": bytes(40_000_000)}), "250 times"),
+    "bomb.xlsx": (lambda: zipped({"xl/workbook.xml": bytes(40_000_000)}), "250 times"),
+    "nested.zip": (lambda: zipped({"a.zip": zipped({"a.tsv": "a\tb"})}), "zip inside a zip"),
+    "broken.xlsx": (lambda: zipped({"a": "b"}), "not a readable workbook"),
+    "old.xls": (lambda: b"\xd0\xcf\x11\xe0\xa1\xb1", r"Save it as \.xlsx"),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MUCH)
+def test_past_a_limit_the_message_names_it(tmp_path, name):
+    content, message = TOO_MUCH[name]
+    with pytest.raises(UserError, match=message):
+        read(save(tmp_path / name, content()))
+
+
+def test_long_but_real_input_is_read(tmp_path):
+    text = "[word] " * 50_000 + "end"
+    assert read(save(tmp_path / "a.csv", f'en,de\n"{text}",b\n')) == [(text, "b")]
+    assert read(save(tmp_path / "a.jsonl", f'{{"en": "{text}", "de": "b"}}')) == [(text, "b")]

@@ -1,0 +1,107 @@
+import gzip
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keras_transformer import ParallelCorpus
+from keras_transformer.errors import UserError
+from keras_transformer.text.encodings import decode
+from keras_transformer.text.files import line_batches
+from tests.corpus.support import read, read_reported, save, zipped
+
+
+def parallel(folder, source, target, **options):
+    return ParallelCorpus.from_files(save(folder / "a.en", source), save(folder / "a.de", target), **options)
+
+
+@pytest.mark.parametrize("stray", "\r\v\f\x1c\x85\u2028\u2029")
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_stray_line_break_keeps_the_sides_aligned(tmp_path, stray, end):
+    corpus = parallel(tmp_path, f"one{stray}two{end}three{end}", "eins zwei\ndrei\n")
+    assert list(corpus) == [(f"one{stray}two", "eins zwei"), ("three", "drei")]
+
+
+def test_unequal_counts_are_refused_before_any_pair(tmp_path):
+    with pytest.raises(UserError, match=r"a\.en has 3 lines but .*a\.de has 2"):
+        next(iter(parallel(tmp_path, "a\nb\nc\n", "x\ny\n")))
+
+
+def test_blank_lines_are_kept_in_place_but_not_at_the_end_of_one_file(tmp_path):
+    corpus = parallel(tmp_path, "a\n\nc\n\n\n", "x\ny\nz")
+    assert list(corpus) == list(corpus) == [("a", "x"), ("", "y"), ("c", "z")]
+    assert len(corpus) == 3
+
+
+def test_each_side_has_its_own_encoding_and_line_ends(tmp_path):
+    source = "\ufeffcafé\r\n\ufeffnaïve\r\n"  # two files joined
+    corpus = parallel(tmp_path, source, "süß\rÖl\r".encode("cp1252"), encoding="latin-1")
+    assert list(corpus) == [("café", "süß"), ("naïve", "Öl")]
+    corpus = parallel(tmp_path, "café\n", "süß\n".encode("cp1252"), encoding="windows-1252")
+    assert list(corpus) == [("café", "süß")]
+
+
+@pytest.mark.parametrize(
+    ("names", "languages"),
+    [
+        (("train.en", "train.de.gz"), ("en", "de")),
+        (("x.EN.txt", "x.zh_CN.txt"), ("en", "zh")),
+        (("x.zh-CN", "x.zh-TW"), ("zh-cn", "zh-tw")),
+        (("train.src", "train.tgt"), None),
+    ],
+)
+def test_languages_from_file_names(tmp_path, names, languages):
+    assert ParallelCorpus.from_files(*(save(tmp_path / name, "a\n") for name in names)).languages == languages
+
+
+def test_identity_follows_options_but_not_paths(tmp_path):
+    (tmp_path / "moved").mkdir()
+    here, there = parallel(tmp_path, "a", "b"), parallel(tmp_path / "moved", "a", "b")
+    assert here.identity == there.identity != parallel(tmp_path, "a", "b", encoding="cp949").identity
+
+
+def test_unusable_files_are_refused(tmp_path):
+    good = save(tmp_path / "good", "a\n")
+    with pytest.raises(UserError, match="absent does not exist"):
+        ParallelCorpus.from_files(good, tmp_path / "absent")
+    with pytest.raises(UserError, match="is a folder"):
+        ParallelCorpus.from_files(tmp_path, good)
+    with pytest.raises(UserError, match="base64 is not a known text encoding"):
+        ParallelCorpus.from_files(good, good, encoding="base64")
+    with pytest.raises(UserError, match="cut short"):
+        list(parallel(tmp_path, gzip.compress(b"a\n" * 99)[:-9], "b\n"))
+    with pytest.raises(UserError, match="not a text file"):
+        list(parallel(tmp_path, b"\x7fELF" + bytes(99), "b\n"))
+
+
+def test_from_pairs_keeps_a_generator_and_composes():
+    corpus = ParallelCorpus.from_pairs(pair for pair in [(" e\u0301", "\u1112\u1161\u11ab")])
+    assert list(corpus) == list(corpus) == [("é", "한")]
+    with pytest.raises(UserError, match="Pair 2 is 'ab'"):
+        list(ParallelCorpus.from_pairs([("a", "b"), "ab"]))
+
+
+def test_opus_zip_says_which_way_it_was_read(tmp_path):
+    members = {"README": "x", "B.en-kab.kab": "Azul\n", "B.en-kab.en": "Hi\n", "B.en-kab.ids": "1\n"}
+    pairs, report = read_reported(save(tmp_path / "en-kab.txt.zip", zipped(members)))
+    assert pairs == [("Hi", "Azul")]
+    assert "--languages kab en" in report.lines()[0]
+
+
+def test_zip_of_two_corpora_lists_them(tmp_path):
+    members = dict.fromkeys(["train.en", "train.de", "test.en", "test.de"], "a\n")
+    with pytest.raises(UserError, match=r"train\.en, train\.de, test\.en, test\.de"):
+        read(save(tmp_path / "all.zip", zipped(members)))
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(
+    lines=st.lists(st.text("aé 한😀", min_size=1), min_size=2, max_size=6),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    size=st.integers(1, 9),
+)
+def test_lines_do_not_depend_on_how_a_pipe_cuts_them(lines, end, encoding, size):
+    data = "".join(line + end for line in lines).encode(encoding)
+    chunks = [data[start : start + size] for start in range(0, len(data), size)]
+    assert [line for batch in line_batches(decode(chunks, "pipe"), "pipe") for line in batch] == lines
