@@ -111,13 +111,18 @@ class InputFile:
                 if re.match(magic, stream.peek(16)):
                     stream = stack.enter_context(decompressor(stream))
                     break
-            size = 0
+            size, held = 0, []
             while chunk := stream.read(_CHUNK):
                 if not size:
                     self._refuse_unsupported(chunk)
                 size += len(chunk)
                 check_expansion(self, raw.tell() - start, size)
-                yield chunk
+                # Hold back what may prove too much, so that the refusal does not wait for a parser.
+                held.append(chunk)
+                if size <= MAX_EXPANSION * (raw.tell() - start):
+                    yield from held
+                    held = []
+            yield from held
 
     def _refuse_unsupported(self, head: bytes) -> None:
         for magic, description in _UNSUPPORTED.items():

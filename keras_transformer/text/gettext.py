@@ -17,7 +17,7 @@ from keras_transformer.text.files import MAX_LINE, too_long
 
 _MAX_PLURAL_FORMS = 20
 _STATEMENT = re.compile(r'(msgctxt|msgid|msgid_plural|msgstr(?:\[\d\d?\])?)?\s*("(?:[^"\\]++|\\.)*+")')
-_CHARSET = re.compile(r'^\s*"Content-Type:[^"]*charset=([\w-]+)', re.IGNORECASE | re.MULTILINE)
+_CHARSET = re.compile(r'^[ \t]*"Content-Type:[^"]*charset=([\w-]+)', re.IGNORECASE | re.MULTILINE)
 
 # polib would end a line at each of these. Decoded text never holds a lone surrogate, so those stand in.
 _BREAKS = "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"

@@ -1,10 +1,12 @@
 import gzip
+import io
+import zipfile
 
 import pytest
 
 from keras_transformer.errors import UserError
 from keras_transformer.text.files import MAX_LINE
-from tests.corpus.support import read, save, tmx_file, tmx_unit, zipped
+from tests.corpus.support import read, save, tmx_file, tmx_unit, workbook, zipped
 
 HUGE = MAX_LINE + 600_000
 TOO_MUCH = {
@@ -15,6 +17,7 @@ TOO_MUCH = {
     "deep.tmx": (lambda: tmx_file(tmx_unit(("en", "<hi>" * 5000))), "line 5: .*limit of 100 levels"),
     "deep.jsonl": (lambda: '{"en": ' + "[" * 50_000, "line 1: .*limit of 100 levels"),
     "bomb.tmx.gz": (lambda: gzip.compress(b"<tmx>" + b" " * 40_000_000), "250 times"),
+    "wide.csv": (lambda: "a," * 100_000, "limit of 1,000 columns"),
     "bomb.zip": (lambda: zipped({"a.tsv": bytes(40_000_000)}), "250 times"),
     "bomb.xlsx": (lambda: zipped({"xl/workbook.xml": bytes(40_000_000)}), "250 times"),
     "nested.zip": (lambda: zipped({"a.zip": zipped({"a.tsv": "a\tb"})}), "zip inside a zip"),
@@ -34,3 +37,13 @@ def test_long_but_real_input_is_read(tmp_path):
     text = "[word] " * 50_000 + "end"
     assert read(save(tmp_path / "a.csv", f'en,de\n"{text}",b\n')) == [(text, "b")]
     assert read(save(tmp_path / "a.jsonl", f'{{"en": "{text}", "de": "b"}}')) == [(text, "b")]
+
+
+def test_entities_in_a_workbook_are_not_expanded(tmp_path):
+    book = zipfile.ZipFile(io.BytesIO(workbook(Sheet=[("Yes", "Ja")])))
+    parts = {name: book.read(name) for name in book.namelist()}
+    for name, part in parts.items():
+        if b">Yes<" in part:
+            parts[name] = b'<!DOCTYPE x [<!ENTITY e "ha">]>' + part.replace(b">Yes<", b">&e;<")
+    with pytest.raises(UserError, match="not a readable workbook"):
+        read(save(tmp_path / "a.xlsx", zipped(parts)))

@@ -57,6 +57,7 @@ def test_line_breaks_and_tabs_in_cells(tmp_path, name):
         [('"Go."', '"Geh."'), ("two", "zwei")],
         [('"Go, Tom."', '"Geh, Tom."'), ("Yes, sir.", "Ja.")],
         [("Hi.", "No."), ("it is", "to be"), ("no", "no")],
+        [("the", "der"), ("to", "zu"), ("it", "es")],
         [("one\rtwo", "eins"), ("three", "drei")],
     ],
 )
@@ -115,6 +116,10 @@ def test_columns_by_any_name(tmp_path):
 def test_indonesian_is_told_from_a_key_column(tmp_path):
     assert ParallelCorpus.from_file(save(tmp_path / "a.csv", "id,en\nAnjing,Dog\n")).languages == ("id", "en")
     assert read(save(tmp_path / "a.csv", "id,en,de\ndog,Dog,Hund\n")) == [("Dog", "Hund")]
+
+
+def test_words_below_a_header_are_not_another_header(tmp_path):
+    assert read(save(tmp_path / "a.csv", "en,fr\nto,de\nyes,oui\n")) == [("to", "de"), ("yes", "oui")]
 
 
 def test_running_text_is_not_a_table(tmp_path):

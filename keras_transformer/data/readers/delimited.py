@@ -13,6 +13,8 @@ from keras_transformer.data.readers.table import (
     Record,
     find_header,
     find_layout,
+    first_few,
+    first_rows,
     is_filled,
     table_rows,
     usual_width,
@@ -41,7 +43,7 @@ class DelimitedText:
             )
         self._separator = separator
         self._quoted = separator != "\t" or _tabs_are_quoted(file, options.encoding)
-        sample = list(itertools.islice(filter(is_filled, self._records()), SAMPLE_ROWS))
+        sample = first_rows(self._records())
         self._layout = find_layout(str(file), sample, options)
         self.languages = self._layout.columns.languages
 
@@ -57,7 +59,7 @@ class DelimitedText:
 
 def find_separator(file: InputFile, options: Options) -> str | None:
     """The separator that gives a header, or else the steadiest number of cells. None for running text."""
-    lines = list(itertools.islice(read_lines(file, options.encoding), _SAMPLE_LINES))
+    lines = first_few(read_lines(file, options.encoding), len, _SAMPLE_LINES)
     text = "\n".join(lines)
     scores = {}
     for separator in _SEPARATORS:
@@ -132,7 +134,7 @@ def _tabs_are_quoted(file: InputFile, encoding: str | None) -> bool:
 
     They are a spreadsheet's only if all of them, in the whole file, are where a spreadsheet puts them.
     """
-    first = enumerate(itertools.islice(read_lines(file, encoding), SAMPLE_ROWS))
+    first = enumerate(first_few(read_lines(file, encoding), len))
     width = usual_width([(number, line.split("\t")) for number, line in first])
     lines = read_lines(file, encoding)
     escaped = needless = bare_text = bare_comma = any_quote = False

@@ -14,7 +14,7 @@ from keras_transformer.data.readers.headings import (
     names_two_sides,
     read_headings,
 )
-from keras_transformer.data.readers.table import SAMPLE_ROWS
+from keras_transformer.data.readers.table import check_width, first_few
 from keras_transformer.data.report import Pair, Report
 from keras_transformer.errors import UserError
 from keras_transformer.text.archives import InputFile
@@ -31,8 +31,9 @@ class JsonLines:
 
     def __init__(self, file: InputFile, options: Options) -> None:
         self._file, self._encoding = file, options.encoding
-        sample = [record for _, record in itertools.islice(self._records(), SAMPLE_ROWS)]
+        sample = first_few((record for _, record in self._records()), lambda record: len(str(record)))
         keys = list(dict.fromkeys(key for record in sample for key in record))
+        check_width(file, len(keys))
         rows = [[record.get(key, "") for key in keys] for record in sample]
         headings = read_headings(keys, rows, options.languages)
         self._note = None

@@ -1,8 +1,10 @@
 """Pairs from rows of cells, whatever held them: finding the header, then reading two columns."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from keras_transformer.data.readers.base import Options, Row
 from keras_transformer.data.readers.headings import (
@@ -16,10 +18,15 @@ from keras_transformer.data.readers.headings import (
 )
 from keras_transformer.data.report import Pair, Report, excerpt
 from keras_transformer.errors import UserError
+from keras_transformer.text.files import MAX_LINE
+from keras_transformer.text.languages import primary
 
+_T = TypeVar("_T")
 Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
 SAMPLE_ROWS = 200
+MAX_COLUMNS = 1000
+_UNMISTAKABLE = {None, "en", "fr", "ko", "ru", "zh"}
 _MAX_TITLE_ROWS = 20
 _MAX_WIDE_TITLE_ROWS = 8
 
@@ -32,8 +39,30 @@ class Layout:
     note: str | None = None
 
 
+def first_few(items: Iterable[_T], size: Callable[[_T], int], count: int = SAMPLE_ROWS) -> list[_T]:
+    """Up to `count` items, or fewer if they are huge."""
+    kept, total = [], 0
+    for item in itertools.islice(items, count):
+        kept.append(item)
+        total += size(item)
+        if total > MAX_LINE:
+            break
+    return kept
+
+
+def first_rows(records: Iterable[Record]) -> list[Record]:
+    return first_few(filter(is_filled, records), lambda record: sum(len(cell) + 1 for cell in record[1]))
+
+
+def check_width(where: object, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise UserError(
+            f"{where} has more than the limit of {MAX_COLUMNS:,} columns. Remove the unused ones."
+        )
+
+
 def is_filled(record: Record) -> bool:
-    return any(cell.strip() for cell in record[1])
+    return bool("".join(record[1]).strip())
 
 
 def usual_width(sample: Sequence[Record]) -> int:
@@ -50,12 +79,14 @@ def find_header(sample: Sequence[Record], options: Options) -> int | None:
     for place, cells in enumerate(rows[:_MAX_TITLE_ROWS]):
         if names and all(find_column(cells, name) is not None for name in names):
             return place
-        if not names and (named := _named_columns(cells, rows[place + 1 :], options)):
+        if not names and (named := _named_columns(rows[place:], options, first=not wide_rows)):
             below = rows[place + 1 :]
-            if below and all(below[0][index : index + 1] == [cells[index]] for index in named[:2]):
+            if below and all(below[0][index : index + 1] == [cells[index]] for index in list(named)[:2]):
                 return None  # a table that gives the two language codes on every row
-            # Group names can stand above the column names.
-            return place + bool(below and _named_columns(below[0], below[1:], options))
+            # "Source" and "Target", or the languages' names, can stand above their codes.
+            again = _named_columns(below, options, first=False)
+            upper, lower = ({primary(tag) for tag in row.values() if tag} for row in (named, again))
+            return place + bool(lower and upper <= lower)
         wide_rows += sum(bool(cell.strip()) for cell in cells) > 1
         if wide_rows > _MAX_WIDE_TITLE_ROWS:
             break
@@ -63,6 +94,7 @@ def find_header(sample: Sequence[Record], options: Options) -> int | None:
 
 
 def find_layout(where: str, sample: Sequence[Record], options: Options) -> Layout:
+    check_width(where, usual_width(sample))
     rows = [cells for _, cells in sample]
     place = find_header(sample, options)
     if place is not None:
@@ -117,10 +149,16 @@ def table_rows(
             report.skip("source or target missing", Pair(source, target, line))
 
 
-def _named_columns(cells: list[str], below: Sequence[list[str]], options: Options) -> list[int]:
-    """The places of the cells that name a language or a side, if there are enough to make a header."""
-    headings = read_headings(cells, below, options.languages)
-    return [i for i, heading in enumerate(headings) if any(heading)] if names_two_sides(headings) else []
+def _named_columns(rows: Sequence[list[str]], options: Options, *, first: bool) -> dict[int, str | None]:
+    """If the top row is a header, the place and language of each cell that names a language or a side."""
+    if not rows or len(rows[0]) > MAX_COLUMNS:
+        return {}
+    headings = read_headings(rows[0], rows[1:], options.languages)
+    named = {index: heading.language for index, heading in enumerate(headings) if any(heading)}
+    # Further down a word list, "to, zu" is English and German, not Tongan and Zulu.
+    likely = _UNMISTAKABLE | set(map(primary, options.languages or ()))
+    convincing = first or any(len(rows[0][index].strip()) > 3 or named[index] in likely for index in named)
+    return named if convincing and names_two_sides(headings) else {}
 
 
 def _width_of_all(rows: Sequence[list[str]]) -> int:

@@ -14,12 +14,12 @@ from typing import IO, Any
 from keras_transformer.data.readers.base import Options, Row
 from keras_transformer.data.readers.choices import listing
 from keras_transformer.data.readers.table import (
-    SAMPLE_ROWS,
+    MAX_COLUMNS,
     Layout,
     Record,
     find_header,
     find_layout,
-    is_filled,
+    first_rows,
     table_rows,
 )
 from keras_transformer.data.report import Report
@@ -39,7 +39,7 @@ class Workbook:
         with self._open() as book:
             self._titles = [sheet.title for sheet in book.worksheets]
             samples = {
-                sheet.title: list(itertools.islice(filter(is_filled, _records(sheet)), SAMPLE_ROWS))
+                sheet.title: first_rows(_records(sheet))
                 for sheet in book.worksheets
                 if sheet.sheet_state == "visible"
             }
@@ -84,13 +84,14 @@ class Workbook:
     def _open(self) -> Iterator[Any]:
         import openpyxl
 
+        # Its warnings are about styles and other things that we do not read.
+        warnings.filterwarnings("ignore", category=UserWarning, module=r"openpyxl\.")
         with ExitStack() as stack:
             stream = stack.enter_context(self._seekable())
             try:
                 entries = zipfile.ZipFile(stream).infolist()
                 check_expansion(self._file, stream.seek(0, 2), sum(entry.file_size for entry in entries))
-                with warnings.catch_warnings(action="ignore"):  # about styles and other things we do not read
-                    book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+                book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
                 stack.callback(book.close)
                 yield book
             except UserError:
@@ -120,7 +121,8 @@ def _is_table(sample: list[Record]) -> bool:
 def _records(sheet: Any) -> Iterator[Record]:
     sheet.reset_dimensions()  # many programs record a wrong size, which would cut the sheet short
     for number, row in enumerate(itertools.islice(sheet.iter_rows(), _EXCEL_ROWS), 1):
-        yield number, [_text(cell) for cell in row]
+        # A formatted but empty cell far to the right does not widen the table.
+        yield number, [_text(cell) for cell in row[:MAX_COLUMNS]]
 
 
 def _text(cell: Any) -> str:

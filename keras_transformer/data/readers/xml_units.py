@@ -15,6 +15,7 @@ from keras_transformer.text.files import MAX_LINE, too_long
 # These hold the original document's formatting codes, not text. Other inline elements, such as <hi>, <g>,
 # <pc> and <mrk>, wrap text.
 _CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}
+_INHERITED = ("srclang", "source-language", "target-language", "srcLang", "trgLang", "translate")
 _SEAM = "\0"  # where a code stood; XML cannot hold this character
 _SPACED_SEAM = re.compile(r"(?<= )\0[\0 ]*")
 _INDENTATION = re.compile(r"\n(?:\t|  )\s*")
@@ -28,7 +29,7 @@ _DECLARED = re.compile(r"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
 class Unit(NamedTuple):
     element: Element
     line: int
-    context: dict[str, str]  # the attributes of the elements around it, and of the file's header
+    context: dict[str, str]  # what the file's header and the elements around it declare
 
 
 def read_units(file: InputFile, encoding: str | None, tags: Collection[str]) -> Iterator[Unit]:
@@ -114,6 +115,7 @@ class _Scanner:
         name = name.rpartition(":")[2]
         if self._builder is None:
             if name not in self._tags:
+                attributes = {key: attributes[key] for key in _INHERITED if key in attributes}
                 if name == "header":
                     self._contexts[-1].update(attributes)
                 self._contexts.append(self._contexts[-1] | attributes)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 Translate = Callable[[list[str]], list[str]]
 
-_PRINTF = r"%(?:\(\w+\)|\d+\$)?[-+#0']*(?:\d+|\*)?(?:\.(?:\d+|\*))?(?:hh|ll|[hlLqjzt])?[a-zA-Z@]"
+_PRINTF = r"%(?:\(\w+\)|\d+\$)?[-+#0']*+(?:\d+|\*)?(?:\.(?:\d+|\*))?(?:hh|ll|[hlLqjzt])?[a-zA-Z@]"
 _PLACEHOLDER = "|".join(
     [
         r"%%",

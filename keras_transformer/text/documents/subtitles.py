@@ -7,10 +7,11 @@ from keras_transformer.errors import UserError
 from keras_transformer.text.documents.base import Segment
 from keras_transformer.text.documents.markup import spaces_outside_markup
 
+_MAX_WRAPPED_LINES = 10
 _TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[,.:]\d+)?"
 TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}")
 _BROKEN_TIMING = re.compile(r"\s*\d+:\d+:\d+[,.]\d|\s*\d[\d:,.\s]*-+>")
-_NEW_SPEAKER = re.compile(r"\s*(?:<[^<>]*>|\{\\[^{}]*\})*\s*(?:[-–—♪♫\[(]|>>|<v[ .])")
+_NEW_SPEAKER = re.compile(r"\s*+(?:<[^<>]*+>|\{\\[^{}]*+\})*\s*+(?:[-–—♪♫\[(]|>>|<v[ .])")
 _VTT_BLOCK = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
 _BARE_AMPERSAND = re.compile(r"&(?!#?\w+;)")
 
@@ -37,7 +38,7 @@ class Subtitles:
         for (start, stop), segment, texts in zip(self._spans, self.segments, translations, strict=True):
             if texts is not None and tuple(texts) != segment.texts:
                 text = _BARE_AMPERSAND.sub("&amp;", texts[0]) if self._webvtt else texts[0]
-                lines += self._lines[position:start] + _wrap(text, stop - start)
+                lines += self._lines[position:start] + _wrap(text, min(stop - start, _MAX_WRAPPED_LINES))
                 position = stop
         return lines + self._lines[position:]
 
