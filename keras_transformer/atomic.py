@@ -13,13 +13,24 @@ _SUFFIX = ".partial"
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield a scratch name beside `path`. The file or folder made there becomes `path` if the block succeeds."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}{_SUFFIX}")
+    scratch = _scratch_name(path.parent)
     try:
         yield scratch
         for part in [*scratch.rglob("*"), scratch]:
             _flush(part)
         scratch.replace(path)
         _flush(path.parent)
+    finally:
+        _remove(scratch)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A temporary folder in `parent`, which `remove_leftovers` finds if the process is killed."""
+    scratch = _scratch_name(parent)
+    scratch.mkdir()
+    try:
+        yield scratch
     finally:
         _remove(scratch)
 
@@ -33,6 +44,10 @@ def remove_leftovers(folder: Path) -> None:
     """Delete what killed writers left in `folder`. The caller must be its only writer."""
     for path in folder.glob(f".{'?' * 32}{_SUFFIX}"):
         _remove(path)
+
+
+def _scratch_name(parent: Path) -> Path:
+    return parent / f".{uuid.uuid4().hex}{_SUFFIX}"
 
 
 def _remove(path: Path) -> None:

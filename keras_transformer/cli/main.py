@@ -1,30 +1,52 @@
 """The `keras-transformer` command."""
 
 import sys
+import warnings
+from typing import Annotated, Any
 
 import typer
 
-from keras_transformer.errors import UserError
+from keras_transformer import __version__
+from keras_transformer.cli.corpus import corpus
+from keras_transformer.cli.demo import demo
+from keras_transformer.cli.evaluate import evaluate
+from keras_transformer.cli.export import export
+from keras_transformer.cli.score import score
+from keras_transformer.cli.serve import serve
+from keras_transformer.cli.train import train
+from keras_transformer.cli.translate import translate
+from keras_transformer.errors import Adapted, UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for _command in (demo, train, translate, evaluate, score, corpus, export, serve):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
 
 
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """Train, export and serve the Transformer of "Attention Is All You Need"."""
 
 
-# Each command is the function of the same name in the module of the same name.
-for _name in ("demo", "train", "translate", "evaluate", "score", "corpus", "export", "serve"):
-    try:
-        app.command(_name)(getattr(__import__(f"keras_transformer.cli.{_name}", fromlist=[_name]), _name))
-    except ModuleNotFoundError:
-        continue
-
-
 def main() -> None:
+    usual_format = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
+        return f"{message}\n" if issubclass(category, Adapted) else usual_format(message, category, *place, **more)
+
+    warnings.formatwarning = format_warning  # type: ignore[assignment]
     try:
         app(prog_name="keras-transformer")
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(f"error: {error}")
+    except OSError as error:  # a folder that cannot be written, a full disk
+        sys.exit(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")

@@ -5,10 +5,13 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 def import_frameworks() -> None:
     """Import Keras and its backend quietly. Set TF_CPP_MIN_LOG_LEVEL=0 to see TensorFlow's log."""
+    if not find_spec("tensorflow") and find_spec("jax"):
+        os.environ.setdefault("KERAS_BACKEND", "jax")
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
         return
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -80,6 +80,12 @@ class Batches(BatchSource):
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def mean_tokens(self) -> float:
+        """Real target tokens in a batch."""
+        per_row = [(rows.corpus.target.lengths + 1).sum() / len(rows) for rows in self._streams]
+        return float(np.average(per_row, weights=list(map(float, self._weights)))) * self._rows_per_pass / len(self)
+
     def for_model(self, config: TransformerConfig) -> "Batches":
         for largest, size in zip(self._largest_ids, (config.vocab_size, config.output_size), strict=True):
             if largest >= size:
@@ -128,9 +134,14 @@ def corpus_batches(
     """`ParallelCorpus.batches`."""
     check_size("tokens", tokens, smallest=2)
     check_size("seed", seed, smallest=0)
+    encoding = Encoding(tokenizer, target_tokenizer or tokenizer, min(MAX_LENGTH, tokens))
+    return batches_of(corpus, encoding, tokens, seed)
+
+
+def batches_of(corpus: "ParallelCorpus", encoding: Encoding, tokens: int, seed: int) -> Batches:
+    """Tokenise into a temporary folder, which lasts as long as the batches."""
     folder, report = Path(tempfile.mkdtemp(prefix="keras-transformer-")), Report()
     try:
-        encoding = Encoding(tokenizer, target_tokenizer or tokenizer, min(MAX_LENGTH, tokens))
         encode_corpus(corpus.read(report), encoding, folder, report)
         encoded = EncodedCorpus(folder)
         if not len(encoded):
@@ -140,7 +151,7 @@ def corpus_batches(
         raise
     weakref.finalize(encoded, shutil.rmtree, folder, ignore_errors=True)
     if report.skipped:
-        warnings.warn("\n".join([f"{corpus.name}:", *report.lines()]), Adapted, stacklevel=3)
+        warnings.warn("\n".join([f"{corpus.name}:", *report.lines()]), Adapted, stacklevel=4)
     return Batches([encoded], tokens, seed)
 
 

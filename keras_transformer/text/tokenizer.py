@@ -76,6 +76,9 @@ class Tokenizer:
 
         return [spelling(piece_id) for piece_id in range(processor.get_piece_size())]
 
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return type(self), (self._model,)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self._model == other._model
 

@@ -50,9 +50,10 @@ def learn_vocabulary(texts: list[str], vocab_size: int) -> bytes:
         raise UserError("There is no text to learn a vocabulary from.")
     model = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder:
-        # One rule that changes nothing. With none at all, tensorflow-text logs a line at every load.
+        # With no rule at all, tensorflow-text logs a line at every load. This one never applies, as
+        # U+2581 is escaped first.
         rules = Path(folder, "identity.tsv")
-        rules.write_text("E000\tE000\n")
+        rules.write_text("2581\t20\n")
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(_without_rare_characters(texts, vocab_size)),
             model_writer=model,

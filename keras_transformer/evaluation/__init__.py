@@ -1,0 +1,1 @@
+"""Scores, the comparison of two models, and pictures."""

@@ -1,0 +1,65 @@
+"""Messages and progress, on stderr: a bar at a terminal, a line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Self, TypeVar
+
+from rich import progress
+from rich.console import Console
+
+Item = TypeVar("Item")
+
+_LOG_INTERVAL = 15  # seconds
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class Progress:
+    def __init__(self, title: str, total: int | None = None) -> None:
+        self._title, self._total = title, total
+        self._logged = time.monotonic()
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=16),
+            progress.TextColumn("{task.fields[status]}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task(title, total=total, status="")
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, done: int, detail: str = "", total: int | None = None, log: bool = False) -> None:
+        """`log` writes the line to a log now, however recent the last one is."""
+        self._total = total or self._total
+        status = f"{done:,}" + (f"/{self._total:,}" if self._total else "") + (f"  {detail}" if detail else "")
+        self._bar.update(self._task, completed=done, total=self._total, status=status)
+        if self._bar.disable and (log or time.monotonic() - self._logged >= _LOG_INTERVAL):
+            say(f"{self._title} {status}")
+            self._logged = time.monotonic()
+
+
+def tracked(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:
+    """`items`, which may be millions, with their count shown."""
+    with Progress(title, total) as shown:
+        for count, item in enumerate(items):
+            if count % 2048 == 0:
+                shown.update(count)
+            yield item
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(max(seconds, 0))))

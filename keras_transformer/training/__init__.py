@@ -1,0 +1,1 @@
+"""The `train` command's run: recipes, data preparation, checkpoints and validation."""

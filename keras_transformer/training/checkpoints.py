@@ -1,0 +1,155 @@
+"""Checkpoints: one file each, written atomically, with a checksum, holding all that a resume needs."""
+
+import dataclasses
+import json
+import re
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from keras_transformer import atomic, store
+from keras_transformer.errors import UserError
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.models.weights import Arrays, assign_weights, named_weights
+from keras_transformer.progress import say
+
+FORMAT_VERSION = 1
+
+_NAME = re.compile(r"step-(\d+)\.safetensors")
+_WEIGHTS = "weights/"
+
+
+@dataclass
+class State:
+    """The run's own state. The data position and the dropout masks follow from the step."""
+
+    step: int = 0
+    seconds: float = 0.0  # spent so far, over all starts
+    best: dict[str, Any] | None = None  # the validation result of the model in the folder
+    stale: int = 0  # validations since the best
+    ended: bool = False  # steps, time or patience ran out at this step
+    minutes: float | None = None  # the time that was given
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: State
+    arrays: Arrays
+
+    @classmethod
+    def of(cls, model: Transformer, state: State) -> "Checkpoint":
+        return cls(state, {name: np.array(variable.numpy()) for name, variable in _variables(model).items()})
+
+    @property
+    def weights(self) -> Arrays:
+        return {name.removeprefix(_WEIGHTS): a for name, a in self.arrays.items() if name.startswith(_WEIGHTS)}
+
+    def restore(self, model: Transformer) -> None:
+        variables = _variables(model)
+        # A run may change precision when it resumes, and only float16 has a loss scale.
+        scale = {name: v.numpy() for name, v in variables.items() if name.startswith("loss_scale/")}
+        kept = {name: a for name, a in self.arrays.items() if name in scale or not name.startswith("loss_scale/")}
+        assign_weights(variables, {**scale, **kept})
+
+    def write(self, folder: Path) -> None:
+        state = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self.state)})
+        content = safetensors.numpy.save(self.arrays, {"state": state, "crc32": _checksum(state, self.arrays)})
+        folder.mkdir(exist_ok=True)
+        atomic.write_bytes(folder / f"step-{self.state.step:08d}.safetensors", content)
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint | None":
+        """None, with a message, if the file is damaged."""
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = file.metadata()
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if _checksum(metadata["state"], arrays) != metadata["crc32"]:
+                raise ValueError("its checksum is wrong")
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            say(f"The checkpoint {path} is damaged ({error}), and is passed over.")
+            return None
+        state = json.loads(metadata["state"])
+        store.check_version(path, state, FORMAT_VERSION)
+        del state["format_version"]
+        return cls(State(**state), arrays)
+
+
+def saved(folder: Path) -> dict[int, Path]:
+    """Each checkpoint's file by its step, oldest first."""
+    matches = [(_NAME.fullmatch(path.name), path) for path in folder.glob("step-*")]
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def newest_good(folder: Path) -> Checkpoint | None:
+    for path in reversed(saved(folder).values()):
+        if checkpoint := Checkpoint.read(path):
+            return checkpoint
+        path.replace(path.with_suffix(".damaged"))  # or it would count as the newest until overtaken
+    return None
+
+
+def to_average(folder: Path, every: int, count: int) -> list[Path]:
+    """The newest, and the regular ones before it. One saved on Ctrl-C must not change the result."""
+    files = saved(folder)
+    return [path for step, path in files.items() if step % every == 0 or step == max(files)][-count:]
+
+
+def prune(folder: Path, every: int, count: int) -> None:
+    """Keep those that may yet be averaged, and at least two, in case the newest is damaged."""
+    files = list(saved(folder).values())
+    for path in set(files) - {*to_average(folder, every, count + 1), *files[-2:]}:
+        path.unlink()
+
+
+def average(paths: Iterable[Path]) -> tuple[Arrays, list[int]]:
+    """The mean weights (section 6.1) of those files that are whole, and their steps."""
+    sums: Arrays = {}
+    steps = []
+    for checkpoint in filter(None, map(Checkpoint.read, paths)):
+        for name, array in checkpoint.weights.items():
+            sums[name] = array.astype("float64") + sums.get(name, 0)
+        steps.append(checkpoint.state.step)
+    return {name: (total / len(steps)).astype("float32") for name, total in sums.items()}, steps
+
+
+def check_finite(weights: Arrays, step: int) -> None:
+    if not all(np.isfinite(array).all() for array in weights.values()):
+        raise diverged(step)
+
+
+def diverged(step: int) -> UserError:
+    return UserError(
+        f"Training diverged by step {step:,}; the earlier checkpoints and the best model are kept. "
+        "Run the command again with a lower --set peak_rate, or with --set clip_norm=1."
+    )
+
+
+def _variables(model: Transformer) -> dict[str, keras.Variable]:
+    """Adam's moments go under their weights' names, not under their places in a list of Keras's."""
+    weights, adam = named_weights(model), model._inner_optimizer
+    variables = {"iterations": adam.iterations, **{_WEIGHTS + name: v for name, v in weights.items()}}
+    for name, weight in weights.items():
+        if weight.trainable:
+            index = adam._get_variable_index(weight)
+            variables[f"momentum/{name}"] = adam._momentums[index]
+            variables[f"velocity/{name}"] = adam._velocities[index]
+    if model.optimizer is not adam:
+        variables["loss_scale/scale"] = model.optimizer.dynamic_scale
+        variables["loss_scale/good_steps"] = model.optimizer.step_counter
+    return variables
+
+
+def _checksum(state: str, arrays: Arrays) -> str:
+    checksum = zlib.crc32(state.encode())
+    for name in sorted(arrays):
+        described = f"{name}{arrays[name].shape}{arrays[name].dtype}".encode()
+        checksum = zlib.crc32(arrays[name].reshape(-1).data, zlib.crc32(described, checksum))
+    return f"{checksum:08x}"

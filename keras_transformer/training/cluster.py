@@ -1,0 +1,141 @@
+"""The devices and workers that a run uses, and what they need to tell each other."""
+
+import json
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from keras_transformer.errors import UserError
+
+Value = TypeVar("Value")
+
+_MESSAGE_BYTES = 1 << 24
+
+
+class Cluster:
+    """Every GPU of this machine, or of all the workers in TF_CONFIG; without any, the CPU."""
+
+    def __init__(self) -> None:
+        self.workers, self.is_chief = _workers(), True
+        self._strategy: Any = None
+        if keras.backend.backend() == "tensorflow":
+            self._find_tensorflow_devices()
+        else:
+            self._find_jax_devices()
+
+    def _find_tensorflow_devices(self) -> None:
+        import tensorflow as tf
+
+        if self.workers > 1:
+            self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
+            self.is_chief = self._strategy.extended.should_checkpoint
+        gpus = tf.config.list_physical_devices("GPU")
+        local = tf.config.list_logical_devices("GPU" if gpus else "CPU")
+        if self._strategy is None and len(local) > 1:
+            self._strategy = tf.distribute.MirroredStrategy(local)
+        self.devices = 1 if self._strategy is None else self._strategy.num_replicas_in_sync
+        self.has_gpu = bool(gpus)
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        self._capabilities = [detail.get("compute_capability", (0,))[0] for detail in details]
+
+    def _find_jax_devices(self) -> None:
+        if keras.backend.backend() != "jax":
+            raise UserError(f"Training needs KERAS_BACKEND=tensorflow or jax, not {keras.backend.backend()}.")
+        if self.workers > 1:
+            raise UserError("TF_CONFIG names several workers, which needs KERAS_BACKEND=tensorflow.")
+        import jax
+
+        devices = jax.devices()
+        self.devices, self.has_gpu = len(devices), devices[0].platform != "cpu"
+        self._capabilities = [float(getattr(device, "compute_capability", 8)) for device in devices]
+        if self.devices > 1:
+            keras.distribution.set_distribution(keras.distribution.DataParallel())
+
+    @property
+    def best_precision(self) -> str:
+        return "bfloat16" if self.has_gpu and min(self._capabilities) >= 8 else "float32"
+
+    def __str__(self) -> str:
+        kind = "GPU" if self.has_gpu else "CPU"
+        devices = f"{self.devices} {kind}s" if self.devices > 1 else f"1 {kind}"
+        return devices + (f" of {self.workers} workers" if self.workers > 1 else "")
+
+    def scope(self) -> AbstractContextManager:
+        return nullcontext() if self._strategy is None else self._strategy.scope()
+
+    def total(self, numbers: Any) -> np.ndarray:
+        """The float32 sum of `numbers` over the workers, all of which must call this."""
+        values = np.asarray(numbers, "float32")
+        if self.workers == 1:
+            return values
+        import tensorflow as tf
+
+        local = self.devices // self.workers
+        once = self._strategy.experimental_distribute_values_from_function(
+            lambda replica: tf.constant(values * (replica.replica_id_in_sync_group % local == 0))
+        )
+        return self._strategy.reduce("SUM", once, axis=None).numpy()
+
+    def from_chief(self, action: Callable[[], Value]) -> Value:
+        """Run `action` on the chief alone. Every worker gets its result, or its UserError."""
+        if self.workers == 1:
+            return action()
+        outcome: Any = None
+        if self.is_chief:
+            try:
+                outcome = action()
+            except UserError as error:
+                outcome = error
+        outcome = pickle.loads(self._broadcast(pickle.dumps(outcome) if self.is_chief else b""))
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def _broadcast(self, message: bytes) -> bytes:
+        """Sums are all that every kind of collective offers, and small whole numbers are exact in float32."""
+        whole, rest = self.total(divmod(len(message), _MESSAGE_BYTES)).astype(int)
+        received = bytearray()
+        for size in [_MESSAGE_BYTES] * whole + [rest] * bool(rest):
+            part = np.frombuffer(message, "uint8", size, len(received)) if self.is_chief else np.zeros(size)
+            received += self.total(part).astype("uint8").tobytes()
+        return bytes(received)
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        """Turn TensorFlow's errors for a lost worker and for a full device into messages."""
+        if keras.backend.backend() != "tensorflow":
+            yield
+            return
+        import tensorflow as tf
+
+        try:
+            yield
+        except tf.errors.ResourceExhaustedError as error:
+            raise UserError("A batch does not fit the device's memory. Raise --set accumulate=N.") from error
+        except tf.errors.OpError as error:
+            if self.workers == 1:
+                raise
+            raise UserError(
+                "The workers lost touch. Start them all again, and the run resumes from its last checkpoint. "
+                f"({type(error).__name__}: {error.message.strip().splitlines()[-1][:200]})"
+            ) from error
+
+
+def _workers() -> int:
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        jobs = config.get("cluster", {})
+        count = len(jobs.get("chief", ())) + len(jobs.get("worker", ()))
+        if count > 1:
+            jobs[config["task"]["type"]][int(config["task"]["index"])]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"TF_CONFIG is malformed ({type(error).__name__}: {error}). It should look like "
+            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}.'
+        ) from None
+    return max(count, 1)

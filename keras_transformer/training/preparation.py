@@ -1,0 +1,188 @@
+"""From corpora to token arrays, once: clean, hold out, learn the vocabulary from a sample, tokenise."""
+
+import hashlib
+import heapq
+import json
+import marshal
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from keras_transformer import atomic, store
+from keras_transformer.data.cleaning import clean, read_exclusions
+from keras_transformer.data.corpus import ParallelCorpus
+from keras_transformer.data.encoded import EncodedCorpus, Encoding, chunks, encode_corpus
+from keras_transformer.data.report import Pair, Report
+from keras_transformer.errors import UserError
+from keras_transformer.progress import say, tracked
+from keras_transformer.text.languages import short_tags
+from keras_transformer.text.vocabulary import Sample
+
+Pairs = list[tuple[str, str]]
+
+_MOST_HELD_OUT = 10_000  # kept for scoring, from each corpus
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The data of a run."""
+
+    corpora: Sequence[ParallelCorpus]
+    weights: Sequence[float] | None = None
+    validation: Sequence[ParallelCorpus] = ()
+    hold_out_of: Sequence[ParallelCorpus] = ()  # those of `corpora` that have no validation set
+    exclude: Sequence[Path] = ()
+    encoding: str | None = None  # of the excluded files
+
+    @property
+    def languages(self) -> tuple[str, str] | None:
+        declared = next((corpus.languages for corpus in self.corpora if corpus.languages), None)
+        return short_tags(*declared) if declared else None
+
+    def fingerprint(self) -> dict[str, list[dict[str, Any]]]:
+        """Names and content hashes. A run may resume wherever the files have moved."""
+        return {
+            "training": [_fingerprint(corpus) for corpus in self.corpora],
+            "validation": [_fingerprint(corpus) for corpus in self.validation],
+            "excluded": [{"name": path.name, "sha256": [_file_hash(path)]} for path in self.exclude],
+        }
+
+
+@dataclass
+class Cleaned:
+    """The corpora after one reading, parked on disk until the vocabulary is known."""
+
+    folder: Path
+    counts: list[int] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    validation: dict[str, Pairs] = field(default_factory=dict)
+    sample: Sample[tuple[str, str]] = field(default_factory=Sample)
+
+    def pairs(self, index: int) -> Iterator[Pair]:
+        with (self.folder / str(index)).open("rb") as spool:
+            while spool.peek(1):
+                size = int.from_bytes(spool.read(8))
+                yield from map(Pair._make, marshal.loads(spool.read(size)))
+
+
+class Prepared:
+    """A folder that `write_prepared` finished."""
+
+    def __init__(self, folder: Path) -> None:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        self.key: str = summary["key"]
+        self.corpora = [EncodedCorpus(folder / f"corpus-{index}") for index in range(summary["corpora"])]
+        self.validation: dict[str, Pairs] = {
+            name: [(row["source"], row["target"]) for row in map(json.loads, _lines(folder / file))]
+            for name, file in summary["validation"].items()
+        }
+
+    @classmethod
+    def find(cls, folder: Path, key: str) -> "Prepared | None":
+        try:
+            prepared = cls(folder)
+        except (OSError, ValueError, KeyError):
+            return None
+        return prepared if prepared.key == key else None
+
+
+def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
+    cleaned = Cleaned(scratch)
+    for corpus in inputs.validation:
+        pairs = [pair for pair in corpus if all(pair)]
+        if not pairs:
+            raise UserError(f"The validation set {corpus.name} has no pairs.")
+        cleaned.validation[_unused(corpus.name, cleaned.validation)] = pairs
+    exclude: dict[str, Iterable[tuple[str, str]]] = {
+        "also in the validation set": [pair for pairs in cleaned.validation.values() for pair in pairs]
+    }
+    for path in inputs.exclude:
+        exclude[_unused(f"excluded by {path.name}", exclude)] = read_exclusions(
+            path, inputs.languages, inputs.encoding
+        )
+
+    # If one corpus gives a slice, that slice leaves all of them, or it would be trained on after all.
+    share = holdout if inputs.hold_out_of else 0.0
+    for index, corpus in enumerate(inputs.corpora):
+        report, count = Report(), 0
+        held: list[tuple[int, str, str]] = []
+        pairs_in = clean(tracked(corpus.read(report), f"Reading {corpus.name}"), report, exclude)
+        with (cleaned.folder / str(index)).open("wb") as spool:
+            for chunk in chunks(_without_slice(pairs_in, share, held, report), 10_000):
+                packed = marshal.dumps(list(map(tuple, chunk)))
+                spool.write(len(packed).to_bytes(8) + packed)
+                cleaned.sample.extend(pair[:2] for pair in chunk)
+                count += len(chunk)
+        if not count:
+            raise _nothing_left(corpus, report)
+        if held and corpus in inputs.hold_out_of:
+            name = _unused(f"{corpus.name} (held out)", cleaned.validation)
+            cleaned.validation[name] = [pair[1:] for pair in sorted(held, reverse=True)]
+        cleaned.counts.append(count)
+        cleaned.reports.append(report)
+    return cleaned
+
+
+def write_prepared(inputs: Inputs, cleaned: Cleaned, encoding: Encoding, folder: Path, key: str) -> Prepared:
+    shutil.rmtree(folder, ignore_errors=True)
+    with atomic.writing(folder) as scratch:
+        for index, (corpus, report) in enumerate(zip(inputs.corpora, cleaned.reports, strict=True)):
+            pairs = tracked(cleaned.pairs(index), f"Tokenising {corpus.name}", cleaned.counts[index])
+            encode_corpus(pairs, encoding, scratch / f"corpus-{index}", report)
+            kept = len(EncodedCorpus(scratch / f"corpus-{index}"))
+            if not kept:
+                raise _nothing_left(corpus, report)
+            say("\n  ".join([f"{corpus.name}: {kept:,} pairs to train on.", *report.lines()]))
+        files = {name: f"validation-{index}.jsonl" for index, name in enumerate(cleaned.validation)}
+        for name, file in files.items():
+            rows = ({"source": source, "target": target} for source, target in cleaned.validation[name])
+            (scratch / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        summary = {"key": key, "corpora": len(inputs.corpora), "validation": files}
+        (scratch / "summary.json").write_bytes(store.to_json(summary))
+    return Prepared(folder)
+
+
+def _without_slice(
+    pairs: Iterable[Pair], share: float, held: list[tuple[int, str, str]], report: Report
+) -> Iterator[Pair]:
+    """Whether a pair is held out depends on its source text alone, so it stays so as the corpus grows."""
+    threshold = share * 2**32
+    for pair in pairs:
+        # CRC-32 is linear, so the multiplication breaks up what similar sentences have in common.
+        rank = zlib.crc32(pair.source.encode(errors="replace")) * 0x9E3779B1 % 2**32
+        if rank >= threshold:
+            yield pair
+            continue
+        report.skip("held out for validation", pair)
+        keep = heapq.heappush if len(held) < _MOST_HELD_OUT else heapq.heappushpop
+        keep(held, (-rank, pair.source, pair.target))
+
+
+def _nothing_left(corpus: ParallelCorpus, report: Report) -> UserError:
+    return UserError("\n  ".join([f"{corpus.name} has no pair to train on.", *report.lines()]))
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    taken, number = set(taken), 1
+    while (candidate := name if number == 1 else f"{name} #{number}") in taken:
+        number += 1
+    return candidate
+
+
+def _lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines()
+
+
+def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:
+    hashes = [_file_hash(path) for path in corpus.files]
+    return {"name": corpus.name, "read_as": corpus.identity, "sha256": hashes}
+
+
+def _file_hash(path: Path) -> str:
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Training reads its data again on a resume, so save it to one.")
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,163 @@
+"""The settings of a run: what the user gave, completed from a preset."""
+
+import dataclasses
+import math
+import tomllib
+import typing
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from keras_transformer.decoding.settings import SearchSettings
+from keras_transformer.errors import UserError, check_names
+from keras_transformer.layers.common import check_choice, check_rate, check_size
+from keras_transformer.models.config import PRESETS, TransformerConfig
+from keras_transformer.text.archives import InputFile
+from keras_transformer.text.files import read_lines
+
+FORMAT_VERSION = 1
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How to train. The defaults are the paper's, for the base model; docs/training.md explains each."""
+
+    preset: str | None = None  # None after --from
+    seed: int = 0
+    steps: int | None = 100_000
+    minutes: float | None = None
+    tokens: int = 25_000
+    accumulate: int = 1
+    max_length: int = 256
+    holdout: float = 0.02
+    peak_rate: float | None = None
+    warmup_steps: int = 4000
+    decay: str = "inverse_sqrt"
+    r_drop: float = 0.0
+    clip_norm: float | None = None
+    precision: str = "float32"
+    xla: bool = True
+    save_every: int = 1500
+    average: int = 5
+    validate_every: int = 6000
+    valid_size: int = 3000
+    patience: int | None = None
+    beam_size: int = 4
+    length_penalty: float = 0.6
+
+    def __post_init__(self) -> None:
+        for name, kinds in typing.get_type_hints(type(self)).items():
+            value = getattr(self, name)
+            if value is None and type(None) in typing.get_args(kinds):
+                continue
+            if kinds in (int, int | None):
+                check_size(name, value, smallest=0 if name == "seed" else 1)
+            elif kinds in (float, float | None):
+                _check_amount(name, value, zero=name in ("holdout", "r_drop", "length_penalty"))
+            elif kinds is bool and not isinstance(value, bool):
+                raise UserError(f"{name} is {value!r}; it must be true or false.")
+        if self.seed >= 2**31:
+            raise UserError(f"seed is {self.seed}; it must be below {2**31}.")
+        if self.steps is None and self.minutes is None:
+            raise UserError("Give --steps N or --minutes M.")
+        check_size("tokens per accumulated batch", self.tokens // self.accumulate, smallest=8)
+        check_rate("holdout", self.holdout)
+        check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
+        check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
+        SearchSettings(self.beam_size, self.length_penalty)
+
+
+_SHORT_RUN = {"decay": "linear", "beam_size": 5, "length_penalty": 1.0}
+RECIPES: dict[str, Settings] = {
+    "tiny": {
+        **_SHORT_RUN,
+        **{"steps": 4000, "tokens": 2048, "peak_rate": 0.005, "warmup_steps": 200},
+        **{"save_every": 100, "validate_every": 500},
+    },
+    "small": {
+        **_SHORT_RUN,
+        **{"steps": 10_000, "tokens": 8192, "peak_rate": 0.003, "warmup_steps": 600},
+        **{"save_every": 200, "validate_every": 1000},
+    },
+    "base": {},
+    "big": {"steps": 300_000, "save_every": 600, "average": 20},  # the paper saved every ten minutes
+}
+
+RECIPE_NAMES = tuple(field.name for field in dataclasses.fields(Recipe))
+MODEL_NAMES = tuple(field.name for field in dataclasses.fields(TransformerConfig) if not field.name.endswith("_id"))
+
+
+def gather(recipe_file: Path | None, assignments: Iterable[str], flags: Settings) -> Settings:
+    """What the user asked for. `--set` overrides the recipe file, and a flag overrides both."""
+    given: Settings = {}
+    layers = _read_file(recipe_file) if recipe_file else {}, dict(map(_parse_assignment, assignments))
+    for layer in (*layers, {name: value for name, value in flags.items() if value is not None}):
+        check_names(layer, RECIPE_NAMES + MODEL_NAMES, "setting")
+        if layer.get("steps") is not None and layer.get("minutes") is not None:
+            raise UserError("Give steps or minutes, not both.")
+        if layer.keys() & {"steps", "minutes"}:
+            given.update(steps=None, minutes=None)
+        given.update(layer)
+    if "preset" in given:
+        check_choice("preset", given["preset"], PRESETS)
+    Recipe(**pick(given, RECIPE_NAMES))  # a wrong value should not have to wait for the corpus to be read
+    if "preset" in given:
+        TransformerConfig.preset(given["preset"], **pick(given, MODEL_NAMES))
+    return given
+
+
+def pick(settings: Settings, names: Iterable[str]) -> Settings:
+    return {name: settings[name] for name in names if name in settings}
+
+
+def choose_preset(pairs: int, has_gpu: bool) -> str:
+    """The largest model that the corpus can fill and the hardware can finish."""
+    if pairs < (20_000 if has_gpu else 200_000):
+        return "tiny"
+    return "base" if has_gpu and pairs >= 1_000_000 else "small"
+
+
+def complete(given: Settings, defaults: Settings, devices: int, has_gpu: bool, precision: str) -> Recipe:
+    recipe = Recipe(**{"precision": precision, **defaults, **pick(given, RECIPE_NAMES)})
+    if "accumulate" in given:
+        return recipe
+    at_once = devices * (8192 if has_gpu else 4096)  # tokens whose activations fit any likely device
+    return dataclasses.replace(recipe, accumulate=math.ceil(recipe.tokens / at_once))
+
+
+def _check_amount(name: str, value: object, zero: bool) -> None:
+    number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (number and math.isfinite(value) and (value > 0 or (zero and value == 0))):  # type: ignore[arg-type, operator]
+        raise UserError(f"{name} is {value!r}; it must be a number {'of at least' if zero else 'above'} 0.")
+
+
+def _read_file(path: Path) -> Settings:
+    try:
+        settings = tomllib.loads("\n".join(read_lines(InputFile.at(path), None)))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}. A line looks like: preset = \"small\"") from None
+    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}.")
+    try:
+        check_names(settings, RECIPE_NAMES + MODEL_NAMES, "setting")
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return settings
+
+
+def _parse_assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise UserError(f"--set takes key=value, as in dropout=0.2, not {text!r}.")
+    words = {"none": None, "true": True, "false": False}
+    if value.lower() in words:
+        return name, words[value.lower()]
+    for kind in (int, float):
+        try:
+            return name, kind(value)
+        except ValueError:
+            continue
+    return name, value.strip("\"'")

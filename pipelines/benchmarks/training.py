@@ -1,0 +1,124 @@
+"""Training speed beside PyTorch's `nn.Transformer`: real target tokens a second.
+
+    python pipelines/benchmarks/training.py train.en train.de [--preset base --precision bfloat16 --tokens 25000]
+
+All contestants get the same text, vocabulary, architecture, precision, loss, optimizer and token budget.
+Each lives in a process of its own; they take turns, so that a slow minute slows them all.
+"""
+
+import argparse
+import dataclasses
+import multiprocessing
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from keras_transformer import ParallelCorpus, Tokenizer
+
+Train = Callable[[int], int]  # takes that many steps, and returns the real target tokens that they held
+
+
+def ours(args: argparse.Namespace, config: dict[str, Any], tokenizer: Tokenizer) -> Train:
+    import keras
+
+    from keras_transformer import Transformer, TransformerConfig
+
+    batches = ParallelCorpus.from_files(args.source, args.target).batches(tokenizer, args.tokens)
+    policy = "float32" if args.precision == "float32" else f"mixed_{args.precision}"
+    model = Transformer(TransformerConfig(**config), dtype=keras.DTypePolicy(policy))
+    model.compile()
+    # Counted beforehand, so that the timed part is `fit` alone, as its users run it.
+    steps = args.warm_up + args.rounds * args.steps
+    counts = iter([int((batches.batch(number)[1] != 0).sum()) for number in range(steps)])
+
+    def train(steps: int) -> int:
+        model.fit(batches, steps_per_epoch=steps, verbose=0)
+        return sum(next(counts) for _ in range(steps))
+
+    return train
+
+
+def pytorch(args: argparse.Namespace, config: dict[str, Any], tokenizer: Tokenizer, compiled: bool) -> Train:
+    from pytorch_peer import trainer
+
+    sources, targets = zip(*ParallelCorpus.from_files(args.source, args.target), strict=True)
+    pairs = list(zip(tokenizer.encode(sources), tokenizer.encode(targets), strict=True))
+    return trainer(config, pairs, args.tokens, args.precision, compiled)
+
+
+CONTESTANTS = {
+    "keras_transformer": ours,
+    "PyTorch eager": lambda *setup: pytorch(*setup, compiled=False),
+    "PyTorch compiled": lambda *setup: pytorch(*setup, compiled=True),
+}
+
+
+def contestant(name: str, pipe: Connection, *setup: Any) -> None:
+    train = CONTESTANTS[name](*setup)
+    while steps := pipe.recv():
+        start = time.perf_counter()
+        tokens = train(steps)
+        pipe.send(tokens / (time.perf_counter() - start))
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("source")
+    parser.add_argument("target")
+    parser.add_argument("--preset", default="tiny")
+    parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--warm-up", type=int, default=20, help="untimed steps, in which all compile")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=30, help="in each round")
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    args = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the contestants share a GPU
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+    import keras
+
+    from keras_transformer import TransformerConfig
+
+    config = TransformerConfig.preset(args.preset)
+    tokenizer = Tokenizer.train(ParallelCorpus.from_files(args.source, args.target), config.vocab_size)
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name in args.only:
+        pipes[name], far_end = context.Pipe()
+        setup = name, far_end, args, dataclasses.asdict(config), tokenizer
+        context.Process(target=contestant, args=setup, daemon=True).start()
+        far_end.close()
+        pipes[name].send(args.warm_up)
+        pipes[name].recv()
+
+    speeds: dict[str, list[float]] = {name: [] for name in pipes}
+    for number in range(args.rounds):
+        for name, pipe in pipes.items():
+            pipe.send(args.steps)
+            speeds[name].append(pipe.recv())
+        print(f"round {number + 1}:", *(f"{name} {found[-1]:,.0f};" for name, found in speeds.items()), flush=True)
+    for pipe in pipes.values():
+        pipe.send(0)
+
+    print(f"\n{args.preset}, {args.precision}, {args.tokens} tokens a batch, {keras.backend.backend()} backend")
+    print(f"{os.cpu_count()} cores of {processor()}\n")
+    print("| Contestant | Target tokens a second (median) | First row's ratio to it: median (range) |\n|---|---|---|")
+    for name, found in speeds.items():
+        ratios = [first / this for first, this in zip(speeds[args.only[0]], found, strict=True)]
+        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {name} | {statistics.median(found):,.0f} | {spread} |")
+
+
+if __name__ == "__main__":
+    main()

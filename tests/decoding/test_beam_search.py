@@ -1,0 +1,80 @@
+"""The search alone, over tables of made-up probabilities, against enumeration and against plain Python."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_transformer.decoding.beam_search import IMPOSSIBLE, Options, Scores, beam_search
+
+V, EOS, ROWS, CONTEXTS = 4, 1, 12, 97
+
+
+@tf.function(autograph=False)
+def search(tables, beam_size, options):
+    """A hypothesis's logits are picked by a hash of all its tokens, which the search must carry along."""
+
+    def step(tokens, contexts, tables):
+        newest = tf.pad(tokens, [[0, 0], [1, 0]])[:, -1:]
+        contexts = (contexts * 5 + newest + 1) % CONTEXTS
+        logits = tf.reshape(tf.gather(tables, tf.reshape(contexts, [tf.shape(tables)[0], -1]), batch_dims=1), [-1, V])
+        allowed = logits + tf.one_hot(EOS, V, IMPOSSIBLE)
+        return Scores(allowed, logits[:, EOS], tf.reduce_logsumexp(logits, 1)), contexts
+
+    return beam_search(step, tf.zeros([ROWS, 1], "int32"), tables, beam_size, options, EOS)
+
+
+def following(table, tokens):
+    context = 0
+    for token in (0, *tokens):
+        context = (context * 5 + token + 1) % CONTEXTS
+    return table[context] - np.log(np.exp(table[context]).sum())
+
+
+def final_score(table, tokens, alpha):
+    total = sum(following(table, tokens[:i])[token] for i, token in enumerate((*tokens, EOS)))
+    return total / ((5 + len(tokens) + 1) / 6) ** alpha
+
+
+def found(seed, beam_size, n_best, longest):
+    rng = np.random.default_rng(seed)
+    tables = rng.normal(0, 1.5, (ROWS, CONTEXTS, V)).astype("float32")
+    limits, alphas = rng.integers(1, longest + 1, ROWS), rng.choice([0, 0.6, 1, 2.5], ROWS)
+    options = Options(tf.constant(limits, "int32"), tf.constant(alphas, "float32"), tf.fill([ROWS], n_best))
+    scores, tokens, cut = (part.numpy() for part in search(tables, tf.constant(beam_size), options))
+    for row in range(ROWS):
+        best = [tuple(int(t) for t in tokens[row, k] if t != EOS) for k in range(n_best)]
+        yield tables[row], limits[row], alphas[row], best, scores[row, :n_best], cut[row, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("n_best", [1, 4])
+def test_a_wide_beam_equals_exhaustive_search(seed, n_best):
+    for table, limit, alpha, best, scores, _ in found(seed, 4 * 3**4, n_best, longest=4):
+        everything = [seq for length in range(limit + 1) for seq in itertools.product([0, 2, 3], repeat=length)]
+        ranked = sorted(everything, key=lambda tokens: -final_score(table, tokens, alpha))[:n_best]
+        assert best == ranked
+        assert scores == pytest.approx([final_score(table, tokens, alpha) for tokens in ranked], abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_beam_of_one_is_greedy(seed):
+    for table, limit, _, best, _, cut in found(seed, 1, 1, longest=6):
+        tokens = ()
+        while (token := following(table, tokens).argmax()) != EOS and len(tokens) < limit:
+            tokens += (token,)
+        assert (best[0], cut) == (tokens, token != EOS)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("beam_size", [2, 3])
+def test_stopping_early_loses_nothing(seed, beam_size):
+    for table, limit, alpha, best, _, _ in found(seed, beam_size, 1, longest=12):
+        live, ended = [(0.0, ())], []
+        for length in range(limit + 1):  # always to the limit
+            grown = [(p + following(table, seq)[t], (*seq, t)) for p, seq in live for t in (0, 2, 3)]
+            kept = sorted(grown, reverse=True)[:beam_size]
+            ended += [seq for p, seq in live if length == limit or p + following(table, seq)[EOS] >= kept[-1][0]]
+            live = kept
+        assert best[0] == max(ended, key=lambda tokens: final_score(table, tokens, alpha))

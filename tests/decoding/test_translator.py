@@ -1,0 +1,179 @@
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_transformer import Tokenizer, Translator
+from keras_transformer.data.generated import generated_pairs
+from keras_transformer.errors import UserError
+from tests.model.support import NearbyAttention, small_model
+from tests.support import lines
+
+SHORT, LONG = "She has counted two birds.", "We sold nine hundred twelve books on May 4. " * 6
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.train(generated_pairs(200), 330)
+
+
+def log_probs(translator, source, target_ids):
+    """By the whole, uncached pass: `[len(target_ids) + 1, V]`."""
+    source_ids = np.array([[*translator.tokenizer.encode([source])[0], 3]])
+    return tf.nn.log_softmax(translator.model((source_ids, np.array([[2, *target_ids]])))[0]).numpy()
+
+
+def test_blank_in_blank_out_in_place(translator):
+    assert translator.translate([]) == []
+    assert translator.translate([""]) == [""]
+    one = translator.translate([SHORT])[0]
+    assert one.startswith("Sie hat")
+    for options in {}, {"beam_size": 2}:
+        assert translator.translate([SHORT, " \u3000\n", SHORT], **options) == [one, "", one]
+
+
+def test_a_row_does_not_depend_on_its_neighbours_or_their_options(translator, trained):
+    draw = random.Random(0)
+    texts = [*lines(trained / "test.en")[:20], LONG, "", "dog"]
+    columns = {
+        "text": np.array([text.encode() for text in texts], object),
+        "beam_size": np.array(draw.choices([-1, 1, 2, 7], k=len(texts)), "int32"),
+        "max_length": np.array(draw.choices([-1, 3, 90], k=len(texts)), "int32"),
+        "length_penalty": np.array(draw.choices([-1, 0, 2], k=len(texts)), "float32"),
+    }
+    together = translator._run("beam_search", columns)
+    for row in range(len(texts)):
+        alone = translator._run("beam_search", {name: column[row : row + 1] for name, column in columns.items()})
+        for name in ("translations", "count", "truncated"):
+            assert np.array_equal(alone[name][0], together[name][row])
+        assert alone["scores"][0] == pytest.approx(together["scores"][row], abs=1e-4)
+
+
+def test_n_best_keeps_the_first_and_ranks_the_rest(translator, trained):
+    texts = lines(trained / "test.en")[:30]
+    for one, four in zip(translator.search(texts), translator.search(texts, n_best=4), strict=True):
+        assert (one.text, one.score) == (four.text, pytest.approx(four.score, abs=1e-5))
+        scores = [hypothesis.score for hypothesis in four.alternatives]
+        assert scores == sorted(scores, reverse=True)
+        assert len({hypothesis.text for hypothesis in four.alternatives}) == len(scores) > 1
+
+
+def test_scores_are_the_models_log_probabilities(translator):
+    best = translator.search([SHORT], length_penalty=0.6)[0]
+    ids = translator.tokenizer.encode([best.text])[0]
+    wanted = log_probs(translator, SHORT, ids)[np.arange(len(ids) + 1), [*ids, 3]].sum()
+    assert best.score == pytest.approx(wanted / ((5 + len(ids) + 1) / 6) ** 0.6, abs=1e-4)
+    scored = translator.score([LONG, SHORT], ["", best.text])[1]
+    assert (scored.log_probability, scored.length) == (pytest.approx(wanted, abs=1e-4), len(ids) + 1)
+
+
+def test_an_enormous_line_is_cut_and_flagged_and_spares_its_neighbours(translator):
+    found = translator.search([SHORT, "twelve books " * 400_000, SHORT], beam_size=1)
+    assert [one.truncated for one in found] == [False, True, False]
+    assert found[0].text == found[2].text == translator.translate([SHORT], beam_size=1)[0]
+    assert translator.search([SHORT], max_length=2)[0].truncated
+
+
+def test_a_model_that_wants_to_say_nothing_or_break_the_line_still_gives_one_line_of_text(tokenizer):
+    model = small_model(vocab_size=tokenizer.vocab_size + 5, norm="pre", positions="learned", max_positions=12)
+    translator = Translator(model, tokenizer)
+    # The output is now the same at every step, and the first column of the embedding is the logits.
+    model.decoder.final_norm.set_weights([np.zeros(8), np.eye(8)[0]])
+    space, newline, half_a_character = 4 + 0x20, 4 + 0x0A, 4 + 0xE2
+    for favourites in [3], [space, 3], [newline], [half_a_character], [0, 1, 2, tokenizer.vocab_size + 2]:
+        table = model.embedding.table.numpy()
+        table[:, 0] = np.linspace(0, 1, len(table))
+        table[favourites, 0] = 9
+        model.embedding.table.assign(table)
+        for options in {"beam_size": 1}, {"beam_size": 3, "max_length": 1}, {"max_length": 1000}:
+            for found in translator.search(["dog", LONG], **options):
+                assert found.text.strip() == found.text != ""
+                assert found.text.splitlines() == [found.text]
+                assert np.isfinite(found.score)
+    assert translator.search(["dog"], beam_size=1)[0].truncated  # it never ended, and says so
+
+
+def test_a_subclass_decodes_as_it_trains_after_reloading_and_in_the_export(tokenizer, tmp_path):
+    target_tokenizer = Tokenizer.train([target for _, target in generated_pairs(200)], 320)
+    model = small_model(vocab_size=330, target_vocab_size=320, attention=NearbyAttention)
+    Translator(model, tokenizer, target_tokenizer=target_tokenizer, beam_size=1).save(tmp_path / "model")
+    loaded = Translator.load(tmp_path / "model")
+    exported = tf.saved_model.load(str(loaded.export(tmp_path / "export"))).signatures["beam_search"]
+    found = exported(text=tf.constant([SHORT]), beam_size=[-1], max_length=[4], length_penalty=[0.0])
+
+    original, ids, total = Translator(model, tokenizer, target_tokenizer=target_tokenizer), [], 0.0
+    for _ in range(4):
+        following = log_probs(original, SHORT, ids)[-1]
+        ids.append(37 + following[37:].argmax())  # before 37 come marks, control bytes and the space
+        total += following[ids[-1]]
+    total += log_probs(original, SHORT, ids)[-1, 3]
+    assert found["translations"][0, 0].numpy().decode() == target_tokenizer.decode([ids])[0].strip()
+    assert found["scores"][0, 0].numpy() == pytest.approx(total, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"texts": SHORT}, "a list of texts"),
+        ({"texts": [SHORT, None]}, "Text 1 is NoneType"),
+        ({"beam_size": 17}, "beam_size is 17; it must be a whole number from 1 to 16"),
+        ({"length_penalty": float("nan")}, "length_penalty is nan"),
+        ({"n_best": 3, "beam_size": 2}, "more than the beam size"),
+    ],
+)
+def test_mistakes_are_named(translator, arguments, message):
+    with pytest.raises(UserError, match=message):
+        translator.search(**{"texts": [SHORT], **arguments})
+
+
+def test_a_tokenizer_must_fit_its_model(tokenizer):
+    with pytest.raises(UserError, match="330 pieces and the model only 20"):
+        Translator(small_model(), tokenizer)
+    with pytest.raises(UserError, match="eos_id is 300, which the tokenizer uses for text"):
+        Translator(small_model(vocab_size=330, eos_id=300), tokenizer)
+
+
+def test_saving_replaces_only_the_model(tokenizer, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for seed in (0, 1):
+        Translator(small_model(seed, vocab_size=330), tokenizer, languages=("en", "de")).save(tmp_path)
+    loaded = Translator.load(tmp_path)
+    assert np.array_equal(loaded.model.embedding.table, small_model(1, vocab_size=330).embedding.table)
+    assert loaded.languages == ("en", "de")
+    assert len(list(tmp_path.iterdir())) == 4
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+    (tmp_path / "manifest.json").write_text('{"name": "my web app"}')
+    with pytest.raises(UserError, match="another program's"):
+        loaded.save(tmp_path)
+
+
+def edit_manifest(**changes):
+    def edit(folder):
+        path = folder / "manifest.json"
+        path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: next(folder.glob("weights-*")).write_bytes(b"half"), "safetensors is damaged"),
+        (lambda folder: next(folder.glob("tokenizer-*")).unlink(), "model is missing"),
+        (lambda folder: (folder / "manifest.json").write_text("{"), "manifest.json is damaged"),
+        (edit_manifest(format_version=2), "format version 2, and this release reads 1"),
+        (edit_manifest(attention="os>system"), "'os>system', which is not registered"),
+        (edit_manifest(files={"weights": {"name": "../secret", "sha256": ""}}), "no file of a model"),
+        (edit_manifest(config={"vocab_size": 400, "num_layers": 1}), "do not fit the model"),
+        (shutil.rmtree, "There is no folder"),
+    ],
+)
+def test_a_damaged_folder_is_named(trained, tmp_path, damage, message):
+    folder = shutil.copytree(trained / "model", tmp_path / "model")
+    damage(folder)
+    with pytest.raises(UserError, match=message):
+        Translator.load(folder)

@@ -1,0 +1,45 @@
+import keras
+import numpy as np
+from keras import ops
+
+from keras_transformer import Transformer, TransformerConfig
+from keras_transformer.layers import MultiHeadAttention
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class NearbyAttention(MultiHeadAttention):
+    """Prefers near positions, by a learned amount: it has a weight of its own and depends on `positions`."""
+
+    def build(self, query_shape, value_shape, key_shape=None):
+        super().build(query_shape, value_shape, key_shape)
+        self.slope = self.add_weight(shape=(), initializer="ones", name="slope")
+
+    def attend(self, query, key, value, mask=None, *, bias=None, positions=None, training=None):
+        distance = ops.cast(ops.abs(positions[0][:, None, :, None] - positions[1][:, None, None, :]), "float32")
+        return super().attend(query, key, value, mask, bias=-self.slope * distance, training=training)
+
+
+def small_model(seed=0, attention=None, dtype=None, **overrides):
+    """With every weight random: a zero bias or a gamma of one would hide a mistake."""
+    sizes = {"vocab_size": 20, "num_layers": 1, "d_model": 8, "d_ff": 12, "num_heads": 2, "dropout": 0.0}
+    model = Transformer(TransformerConfig(**{**sizes, **overrides}), attention=attention, dtype=dtype, seed=seed)
+    randomise(model, seed)
+    return model
+
+
+def randomise(layer, seed=0):
+    rng = np.random.default_rng(seed)
+    layer.set_weights([rng.normal(w.name == "gamma", 0.4, w.shape).astype("float32") for w in layer.weights])
+
+
+def uneven_batch(seed=0):
+    """Four rows, of which the first two hold many more real tokens than the last two."""
+    rng = np.random.default_rng(seed)
+    source, target = rng.integers(4, 20, (4, 5)), rng.integers(4, 20, (4, 7))
+    source[2:, 3:] = target[2, 1:] = target[3, 2:] = 0
+    shifted = np.where(target != 0, np.concatenate([np.full((4, 1), 2), target[:, :-1]], axis=1), 0)
+    return (source.astype("int32"), shifted.astype("int32")), target.astype("int32")
+
+
+def flat_weights(model):
+    return np.concatenate([np.ravel(weight) for weight in model.get_weights()])

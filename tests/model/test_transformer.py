@@ -1,0 +1,126 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from keras_transformer import Transformer, TransformerConfig, WarmupSchedule
+from keras_transformer.errors import UserError
+from keras_transformer.models.weights import read_weights
+from tests.model import paper
+from tests.model.support import NearbyAttention, flat_weights, small_model, uneven_batch
+from tests.support import python
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+VARIANTS = {
+    "paper": {"num_layers": 2},
+    "pre_norm": {"norm": "pre", "num_decoder_layers": 2},
+    "other_widths": {"d_k": 3, "d_v": 5, "positions": "learned", "target_vocab_size": 23},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_equal_the_papers_equations(variant):
+    model = small_model(**VARIANTS[variant])
+    (source, shifted), _ = uneven_batch()
+    got = model((source, shifted)).numpy()
+    for row in range(4):
+        wanted = paper.logits(model.config, read_weights(model), *(np.trim_zeros(x[row]) for x in (source, shifted)))
+        assert_allclose(got[row, : len(wanted)], wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize("variant", [*VARIANTS.values(), {"attention": NearbyAttention}])
+def test_cached_steps_equal_the_whole_pass_with_several_beams_a_sentence(variant):
+    model = small_model(**variant)
+    (source, _), _ = uneven_batch()
+    shifted = np.random.default_rng(1).integers(1, 20, (12, 6))
+    wanted = model((np.repeat(source, 3, axis=0), shifted))
+    cache = model._start(source)
+    cache = cache._replace(past=[tuple(np.repeat(x, 3, axis=0) for x in pair) for pair in cache.past])
+    for position in range(6):
+        logits, cache = model._step(shifted[:, position], cache)
+        assert_allclose(logits, wanted[:, position], atol=2e-5)
+
+
+@pytest.mark.parametrize("variant", [{}, {"positions": "learned"}, {"attention": NearbyAttention}])
+def test_packed_sentences_do_not_see_each_other(variant):
+    model = small_model(**variant)
+    rows = [[5, 6, 3, 7, 3, 0]], [[2, 8, 2, 9, 4, 0]], [[1, 1, 1, 2, 2, 0]], [[1, 1, 2, 2, 2, 0]]
+    packed = model(tuple(map(np.array, rows)))[0]
+    assert_allclose(packed[:2], model((np.array([[5, 6, 3]]), np.array([[2, 8]])))[0], atol=1e-5)
+    assert_allclose(packed[2:5], model((np.array([[7, 3]]), np.array([[2, 9, 4]])))[0], atol=1e-5)
+
+
+def test_a_later_target_does_not_move_earlier_logits():
+    model, source = small_model(), np.array([[5, 6]])
+    first, second = (model((source, np.array([[2, 7, last]])))[0] for last in (8, 9))
+    assert_allclose(first[:2], second[:2], atol=0)
+    assert np.abs(first[2] - second[2]).max() > 0.01
+
+
+def test_padding_may_be_the_last_id_and_the_start():
+    model = small_model(pad_id=19, bos_id=19, eos_id=0)
+    padded = model((np.array([[5, 0, 19, 19]]), np.array([[19, 7, 19]])))
+    assert_allclose(padded[0, :2], paper.logits(model.config, read_weights(model), [5, 0], [19, 7]), atol=2e-5)
+    assert padded._keras_mask.numpy().tolist() == [[True, True, False]]
+
+
+def test_the_base_models_parameters_add_up():
+    d, d_ff = 512, 2048
+    attention, feed_forward, norm = 4 * (d * d + d), 2 * d * d_ff + d_ff + d, 2 * d
+    wanted = 37000 * d + 6 * (attention + feed_forward + 2 * norm) + 6 * (2 * attention + feed_forward + 3 * norm)
+    assert Transformer(TransformerConfig.preset("base")).count_params() == wanted == 63_082_496
+
+
+def test_the_schedule_is_equation_3():
+    for iterations in (0, 1, 3999, 4000, 99_999):
+        step = iterations + 1
+        wanted = 512**-0.5 * min(step**-0.5, step * 4000**-1.5)
+        assert float(WarmupSchedule(512)(iterations)) == pytest.approx(wanted, rel=1e-5)
+    linear = WarmupSchedule(512, warmup_steps=2, peak_rate=0.6, total_steps=4)
+    assert [float(linear(i)) for i in range(6)] == pytest.approx([0.3, 0.6, 0.4, 0.2, 0, 0])
+
+
+def test_configs_are_frozen_and_validated():
+    config = TransformerConfig.preset("big", dropout=0.2)
+    assert (config.d_model, config.d_ff, config.num_heads, config.dropout) == (1024, 4096, 16, 0.2)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.d_model = 1
+    for overrides, message in [
+        ({"d_modle": 8}, "Did you mean 'd_model'"),
+        ({"num_layers": 0}, "num_layers is 0"),
+        ({"label_smoothing": "0.1"}, "label_smoothing is '0.1'"),
+        ({"pad_id": 4000}, "outside the vocabulary"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            TransformerConfig.preset("tiny", **overrides)
+
+
+def test_a_compiled_model_goes_on_in_a_new_process_as_if_it_had_not_stopped(tmp_path):
+    model = small_model(dropout=0.2, attention=NearbyAttention)
+    model.compile()
+    model.fit(*uneven_batch(), epochs=2, shuffle=False, verbose=0)
+    model.save(tmp_path / "model.keras")
+    before = flat_weights(model)
+    script = """
+import json, keras
+from tests.model.support import flat_weights, uneven_batch
+model = keras.models.load_model("model.keras")
+model.fit(*uneven_batch(), epochs=2, shuffle=False, verbose=0)
+print(json.dumps([flat_weights(model).tolist(), type(model.encoder.layers[0].self_attention).__name__]))
+"""
+    weights, attention = json.loads(python("-c", script, cwd=tmp_path).stdout)
+    model.fit(*uneven_batch(), epochs=2, shuffle=False, verbose=0)
+    assert attention == "NearbyAttention"
+    assert np.abs(flat_weights(model) - before).max() > 1e-5
+    assert_allclose(weights, flat_weights(model), rtol=0, atol=1e-7)
+
+
+def test_any_one_class_registers_all_the_others(tmp_path):
+    model = small_model()
+    model.compile()
+    model.save(tmp_path / "model.keras")
+    script = "from keras_transformer import WarmupSchedule; import keras; keras.models.load_model('model.keras')"
+    assert "Warning" not in python("-c", script, cwd=tmp_path).stderr

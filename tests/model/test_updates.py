@@ -1,0 +1,248 @@
+"""However a batch is split, the update is one device's. SGD at rate 1 shows any difference at full size."""
+
+import contextlib
+import json
+import socket
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+from keras_transformer import SequenceLoss, layers
+from tests.model import paper
+from tests.model.support import flat_weights, randomise, small_model, uneven_batch
+from tests.support import python, start
+
+X, Y = uneven_batch()
+
+
+def scope(replicas):
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope() if replicas == 2 else contextlib.nullcontext()
+
+
+def fitted(replicas=1, batch_size=4, rows=4, sgd=None, model=None, loss=None, **compile_options):
+    with scope(replicas):
+        model = small_model(**(model or {}))
+        optimizer = keras.optimizers.SGD(1.0, **(sgd or {}))
+        model.compile(optimizer, loss and loss(), **compile_options)
+    x = tuple(ids[:rows] for ids in X)
+    return model, model.fit(x, Y[:rows], batch_size=batch_size, shuffle=False, verbose=0).history
+
+
+def by_hand(rows=4, smoothing=0.1, clip=None):
+    """The weights after one step, and the loss, with none of our training code."""
+    model = small_model()
+    with tf.GradientTape() as tape:
+        labels = tf.one_hot(Y[:rows], 20) * (1 - smoothing) + smoothing / 20
+        losses = tf.nn.softmax_cross_entropy_with_logits(labels, model(tuple(ids[:rows] for ids in X)))
+        loss = tf.reduce_mean(tf.boolean_mask(losses, Y[:rows] != 0))
+    gradient = np.concatenate([np.ravel(tf.convert_to_tensor(g)) for g in tape.gradient(loss, model.weights)])
+    if clip:
+        assert np.linalg.norm(gradient) > clip
+        gradient *= clip / np.linalg.norm(gradient)
+    return flat_weights(model) - gradient, float(loss)
+
+
+ACCUMULATE = {"gradient_accumulation_steps": 2}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"run_eagerly": True},
+        {"replicas": 2},
+        {"replicas": 2, "jit_compile": True},
+        {"batch_size": 2, "sgd": ACCUMULATE},
+        {"replicas": 2, "batch_size": 2, "sgd": ACCUMULATE, "steps_per_execution": 2},
+    ],
+    ids=str,
+)
+def test_the_update_is_one_devices(options):
+    model, history = fitted(**options)
+    weights, loss = by_hand()
+    assert_allclose(flat_weights(model), weights, atol=1e-5, rtol=0)
+    assert history["loss"] == [pytest.approx(loss, abs=1e-5)]
+    assert int(model.optimizer.iterations.numpy()) == 1
+
+
+def test_a_replica_may_get_no_rows():
+    assert_allclose(flat_weights(fitted(replicas=2, rows=1)[0]), by_hand(rows=1)[0], atol=1e-5, rtol=0)
+
+
+def test_clipping_sees_the_whole_gradient():
+    model, _ = fitted(replicas=2, sgd={"global_clipnorm": 0.2})
+    assert_allclose(flat_weights(model), by_hand(clip=0.2)[0], atol=1e-5, rtol=0)
+
+
+def test_kerass_own_loss_and_metric_count_real_tokens_on_replicas():
+    right = small_model()(X).numpy().argmax(-1)[Y != 0] == Y[Y != 0]
+    model, history = fitted(
+        replicas=2,
+        loss=lambda: keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["sparse_top_k_categorical_accuracy", "accuracy"],
+    )
+    assert_allclose(flat_weights(model), by_hand(smoothing=0)[0], atol=1e-5, rtol=0)
+    assert history["accuracy"] == [pytest.approx(right.mean())]
+    top = np.argsort(-small_model()(X).numpy())[..., :5]
+    assert history["sparse_top_k_categorical_accuracy"] == [pytest.approx((top == Y[..., None]).any(-1)[Y != 0].mean())]
+
+
+def test_evaluate_weighs_batches_by_their_tokens():
+    with scope(2):
+        model = small_model()
+        model.compile()
+    targets = np.where((Y != 0) & (np.arange(7) % 2 == 0), np.maximum(model(X).numpy().argmax(-1), 1), Y)
+    logits = model(X).numpy()[Y != 0]
+    wanted = np.eye(20)[targets[Y != 0]] * 0.9 + 0.1 / 20
+    found = model.evaluate(X, targets, batch_size=2, verbose=0, return_dict=True)
+    assert found["loss"] == pytest.approx(-(wanted * np.log(paper.softmax(logits))).sum(-1).mean(), abs=1e-5)
+    assert 0 < found["accuracy"] == pytest.approx((logits.argmax(-1) == targets[Y != 0]).mean())
+
+
+def test_sequence_loss_makes_a_users_own_model_exact_under_stock_fit():
+    def weights_after(replicas):
+        with scope(replicas):
+            model = keras.Sequential([keras.Input((7,), dtype="int32"), layers.TokenEmbedding(20, 8)])
+            model.add(layers.Decoder(1, d_ff=8, num_heads=2, dropout=0.0))
+            model.add(keras.layers.Dense(20))
+            randomise(model)
+            model.compile(keras.optimizers.SGD(1.0), SequenceLoss())
+        model.fit(X[1], Y, shuffle=False, verbose=0)
+        return flat_weights(model)
+
+    assert_allclose(weights_after(2), weights_after(1), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(("policy", "tolerance"), [("mixed_float16", 0.01), ("mixed_bfloat16", 0.1)])
+def test_half_precision_is_close_to_float32(policy, tolerance, replicas):
+    model, _ = fitted(replicas, model={"dtype": policy})
+    wanted, start = by_hand()[0], flat_weights(small_model())
+    assert 0 < np.linalg.norm(flat_weights(model) - wanted) < tolerance * np.linalg.norm(wanted - start)
+    empty = model((np.zeros((1, 3), "int32"),) * 2)
+    assert empty.dtype == "float32"
+    assert np.isfinite(empty).all()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_overflow_skips_the_step_and_halves_the_loss_scale(replicas):
+    with scope(replicas):
+        model = small_model(dtype="mixed_float16")
+        adam = keras.optimizers.Adam()
+        model.compile(keras.optimizers.LossScaleOptimizer(adam, initial_scale=2.0**30))
+    before = flat_weights(model)
+    model.fit(X, Y, epochs=2, verbose=0)
+    assert_array_equal(flat_weights(model), before)
+    assert not any(np.any(moment.numpy()) for moment in adam._momentums)
+    assert model.optimizer.dynamic_scale.numpy() == 2.0**28
+    model.fit(X, Y, epochs=20, verbose=0)
+    assert np.isfinite(flat_weights(model)).all()
+    assert np.abs(flat_weights(model) - before).max() > 1e-4
+
+
+def test_one_replicas_nan_skips_the_step_on_both():
+    with scope(2):
+        model = small_model()
+        model.compile("sgd")
+    before = flat_weights(model)
+    model.fit(X, Y, sample_weight=np.array([1, 1, 1, np.nan], "float32"), verbose=0)
+    assert_array_equal(flat_weights(model), before)
+
+
+def test_r_drop_adds_the_symmetric_divergence_of_two_passes():
+    def start():
+        model = small_model(dropout=0.3)
+        model.compile(keras.optimizers.SGD(0.0), r_drop=5.0)
+        return model
+
+    loss = start().fit(X, Y, shuffle=False, verbose=0).history["loss"][0]
+    model = start()
+    model.fit(X, Y, epochs=0, verbose=0)  # seeks to the same masks
+    logits = model(tuple(np.concatenate([ids, ids]) for ids in X), training=True).numpy()
+    p, q = (paper.softmax(half[Y != 0]) for half in np.split(logits, 2))
+    wanted = np.eye(20)[Y[Y != 0]] * 0.9 + 0.1 / 20
+    cross_entropy = -(wanted * (np.log(p) + np.log(q))).sum(-1)
+    divergence = (p * np.log(p / q) + q * np.log(q / p)).sum(-1)
+    assert divergence.mean() > 0.01
+    assert loss == pytest.approx((cross_entropy + 5.0 / 2 * divergence).mean() / 2, abs=1e-4)
+
+
+def test_batches_of_many_lengths_are_traced_a_fixed_number_of_times():
+    traces = []
+
+    def loss(y_true, y_pred):
+        traces.append(1)
+        return keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
+
+    def batches():
+        for length in range(1, 201):
+            ids = np.full((2, length), 5, "int32")
+            yield (ids, ids), ids
+
+    spec = tf.TensorSpec([None, None], "int32")
+    data = tf.data.Dataset.from_generator(batches, output_signature=((spec, spec), spec))
+    model = small_model()
+    model.compile(loss=loss)
+    model.fit(data.apply(tf.data.experimental.assert_cardinality(200)), validation_data=data.take(9), epochs=2, verbose=0)
+    assert len(traces) <= 5  # one to build, and two each for training and validation
+
+
+def free_addresses(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+
+
+def worker_configs():
+    cluster = {"worker": free_addresses(2)}
+    return [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in (0, 1)]
+
+
+def test_two_worker_processes_make_one_devices_update(tmp_path):
+    script = """
+import sys, tensorflow as tf
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+import keras, numpy as np
+from tests.model.support import flat_weights, small_model, uneven_batch
+with strategy.scope():
+    model = small_model()
+    model.compile(keras.optimizers.SGD(1.0))
+model.fit(tf.data.Dataset.from_tensor_slices(uneven_batch()).batch(4), verbose=0)
+np.save(sys.argv[1], flat_weights(model))
+"""
+    workers = [start("-c", script, tmp_path / f"{i}.npy", TF_CONFIG=c) for i, c in enumerate(worker_configs())]
+    try:
+        logs = [worker.communicate(timeout=300)[1] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert [worker.returncode for worker in workers] == [0, 0], logs
+    for index in (0, 1):
+        assert_allclose(np.load(tmp_path / f"{index}.npy"), by_hand()[0], atol=1e-5, rtol=0)
+
+
+def test_jax_makes_the_same_updates(tmp_path):
+    script = """
+import keras, numpy as np
+from tests.model.support import flat_weights, small_model, uneven_batch
+found = {}
+def fit(name, model, sgd={}, **options):
+    model.compile(keras.optimizers.SGD(1.0, **sgd))
+    model.fit(*uneven_batch(), shuffle=False, verbose=0, **options)
+    found[name] = flat_weights(model)
+fit("accumulated", small_model(), {"gradient_accumulation_steps": 2}, batch_size=2)
+fit("skipped", small_model(), sample_weight=np.array([1, 1, 1, np.nan], "float32"))
+fit("float16", small_model(dtype="mixed_float16"))
+keras.distribution.set_distribution(keras.distribution.DataParallel())
+fit("two devices", small_model())
+np.savez("found.npz", **found)
+"""
+    python("-c", script, cwd=tmp_path, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES=2)
+    found, wanted = np.load(tmp_path / "found.npz"), by_hand()[0]
+    assert_allclose(found["accumulated"], wanted, atol=1e-5, rtol=0)
+    assert_allclose(found["two devices"], wanted, atol=1e-5, rtol=0)
+    assert_allclose(found["float16"], wanted, atol=1e-2, rtol=0)
+    assert_array_equal(found["skipped"], flat_weights(small_model()))
