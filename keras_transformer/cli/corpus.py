@@ -1,6 +1,5 @@
 """The `corpus` command."""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -9,6 +8,7 @@ from keras_transformer.cli import options
 from keras_transformer.cli.output import json_line, utf8_stdout
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.report import Report
+from keras_transformer.progress import say
 
 
 def corpus(
@@ -40,6 +40,6 @@ def corpus(
                     f"Blank on a side, so dropped in training: {blank:,}, first on line {first_blank}."
                 )
             direction = ", {} to {}".format(*parallel.languages) if parallel.languages else ""
-            print(f"{parallel.name}: {count:,} pair{'s' * (count != 1)}{direction}", file=sys.stderr)
+            say(f"{parallel.name}: {count:,} pair{'s' * (count != 1)}{direction}")
             for line in report.lines():
-                print(f"  {line}", file=sys.stderr)
+                say(f"  {line}")

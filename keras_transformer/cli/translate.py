@@ -1,9 +1,8 @@
 """The `translate` command."""
 
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
@@ -16,6 +15,7 @@ from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import Input, check_output, open_output
 from keras_transformer.data.report import excerpt
 from keras_transformer.errors import UserError
+from keras_transformer.progress import Progress, say
 from keras_transformer.text.documents.document import MAX_SEGMENT, Document, document_kind, read_document
 from keras_transformer.text.encodings import check_encoding, decode
 from keras_transformer.text.files import line_batches
@@ -27,7 +27,7 @@ _Search = Callable[[list[str]], "list[Translation]"]
 
 _BATCH_LINES = 512
 _BATCH_CHARACTERS = 200_000  # well inside a gRPC message
-_LOG_SECONDS = 10
+_TITLE = "Translating"
 _CUT_SHORT = "the translation is cut short at a length limit"
 
 
@@ -83,12 +83,16 @@ def translate(
         total = sum(map(len, _lines(source, encoding))) if source.file else None
         search = search or load()
         on_screen = output is None and sys.stdout.isatty()  # then the results are the progress
-        with open_output(output) as stream, _progress(None if on_screen else total) as advance:
-            show = partial(_json if as_json else _plain, alternatives=n_best is not None)
+        progress = Progress(_TITLE, total) if total and not on_screen else None
+        show = partial(_json if as_json else _plain, alternatives=n_best is not None)
+        done = 0
+        with open_output(output) as stream, progress or nullcontext():
             for results in _translate_lines(_lines(source, encoding), source.name, search):
                 stream.writelines(map(show, results))
                 stream.flush()
-                advance(len(results))
+                done += len(results)
+                if progress:
+                    progress.update(done, log=done == total)
 
 
 def _translator(model: str, server: str | None) -> Any:
@@ -129,10 +133,10 @@ def _translate_document(document: Document, name: str, search: _Search, stream: 
 
     def translate_all(texts: list[str]) -> list[str]:
         results: list[Translation] = []
-        with _progress(len(texts)) as advance:
+        with Progress(_TITLE, len(texts)) as progress:
             for batch in _batches(texts):
                 results += search(batch)
-                advance(len(batch))
+                progress.update(len(results))
         truncated.update(text for text, result in zip(texts, results, strict=True) if result.truncated)
         return [result.text for result in results]
 
@@ -145,7 +149,7 @@ def _translate_document(document: Document, name: str, search: _Search, stream: 
             name, line, f"left untranslated, as its placeholders or tags did not survive: {excerpt(texts[0])}"
         )
     left = len(outcome.untranslated)
-    print(f"{name}: {outcome.translated:,} translated, {left:,} left untranslated", file=sys.stderr)
+    say(f"{name}: {outcome.translated:,} translated, {left:,} left untranslated")
 
 
 def _batches(lines: list[str]) -> Iterator[list[str]]:
@@ -173,28 +177,4 @@ def _json(result: "Translation", alternatives: bool) -> str:
 
 
 def _warn(name: str, line: int, problem: str) -> None:
-    print(f"warning: {name}, line {line}: {problem}", file=sys.stderr)
-
-
-@contextmanager
-def _progress(total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal; in a log, a line now and then."""
-    if total is None:
-        yield lambda count: None
-    elif sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            yield partial(bar.advance, bar.add_task("Translating", total=total))
-    else:
-        done, logged = 0, time.monotonic()
-
-        def advance(count: int) -> None:
-            nonlocal done, logged
-            done += count
-            if done == total or time.monotonic() - logged > _LOG_SECONDS:
-                print(f"Translated {done:,} of {total:,} lines", file=sys.stderr)
-                logged = time.monotonic()
-
-        yield advance
+    say(f"warning: {name}, line {line}: {problem}")

@@ -70,7 +70,7 @@ def test_file_to_file(run):
     Path("in.txt").write_bytes("é\n".encode("cp1252") * 1500)
     result = run("in.txt", "-o", "out.txt", "--encoding", "cp1252")
     assert Path("out.txt").read_bytes() == "É\n".encode() * 1500
-    assert (result.stdout, "1,500 of 1,500" in result.stderr) == ("", True)
+    assert (result.stdout, "1,500/1,500" in result.stderr) == ("", True)
 
 
 def test_a_document_reports_its_lines(run):
