@@ -45,5 +45,11 @@ def test_entities_in_a_workbook_are_not_expanded(tmp_path):
     for name, part in parts.items():
         if b">Yes<" in part:
             parts[name] = b'<!DOCTYPE x [<!ENTITY e "ha">]>' + part.replace(b">Yes<", b">&e;<")
-    with pytest.raises(UserError, match="not a readable workbook"):
+    with pytest.raises(UserError, match="declares the XML entity 'e'"):
         read(save(tmp_path / "a.xlsx", zipped(parts)))
+
+
+def test_parts_of_a_workbook_that_are_not_xml_do_no_harm(tmp_path):
+    book = zipfile.ZipFile(io.BytesIO(workbook(Sheet=[("Yes", "Ja")])))
+    parts = {name: book.read(name) for name in book.namelist()} | {"xl/media/logo.png": b"\x89PNG\r\n\0"}
+    assert read(save(tmp_path / "a.xlsx", zipped(parts))) == [("Yes", "Ja")]

@@ -7,9 +7,10 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import IO, Any
+from xml.parsers import expat
 
 from keras_transformer.data.readers.base import Options, Row
 from keras_transformer.data.readers.choices import listing
@@ -75,8 +76,11 @@ class Workbook:
             else:
                 options = replace(options, languages=layouts[title].columns.languages)
         if not layouts:
-            raise (
-                refusals[0] if refusals else UserError(f"{self._file} has no sheet with two columns of text.")
+            if refusals:
+                raise refusals[0]
+            raise UserError(
+                f"{self._file} has no visible sheet with two columns of text. "
+                "Put the source in one column and the target in the next."
             )
         return layouts
 
@@ -89,8 +93,12 @@ class Workbook:
         with ExitStack() as stack:
             stream = stack.enter_context(self._seekable())
             try:
-                entries = zipfile.ZipFile(stream).infolist()
+                archive = stack.enter_context(zipfile.ZipFile(stream))
+                entries = archive.infolist()
                 check_expansion(self._file, stream.seek(0, 2), sum(entry.file_size for entry in entries))
+                for entry in entries:
+                    with archive.open(entry) as part:
+                        _refuse_entities(part)
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
                 stack.callback(book.close)
                 yield book
@@ -111,6 +119,21 @@ class Workbook:
         with tempfile.TemporaryFile() as copy:
             copy.writelines(self._file.chunks())
             yield copy
+
+
+def _refuse_entities(part: IO[bytes]) -> None:
+    """openpyxl expands them, unless defusedxml happens to be installed. No spreadsheet program writes any."""
+
+    def refuse(name: str, *_: object) -> None:
+        raise ValueError(f"it declares the XML entity {name!r}")
+
+    elements: list[str] = []
+    parser = expat.ParserCreate()
+    parser.EntityDeclHandler = refuse
+    parser.StartElementHandler = lambda name, _: elements.append(name)
+    with suppress(expat.ExpatError):  # a picture, say
+        while not elements and (data := part.read(1 << 14)):  # declarations precede the first element
+            parser.Parse(data)
 
 
 def _is_table(sample: list[Record]) -> bool:
