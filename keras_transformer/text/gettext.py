@@ -17,6 +17,7 @@ from keras_transformer.text.files import MAX_LINE, too_long
 
 _MAX_PLURAL_FORMS = 20
 _STATEMENT = re.compile(r'(msgctxt|msgid|msgid_plural|msgstr(?:\[\d\d?\])?)?\s*("(?:[^"\\]++|\\.)*+")')
+_ESCAPE = re.compile(r"(?P<bytes>(?:\\[0-7]{1,3}|\\x[\da-fA-F]{1,2})+)|\\.")
 _CHARSET = re.compile(r'^[ \t]*"Content-Type:[^"]*charset=([\w-]+)', re.IGNORECASE | re.MULTILINE)
 
 # polib would end a line at each of these. Decoded text never holds a lone surrogate, so those stand in.
@@ -92,11 +93,29 @@ def read_entries(lines: Iterable[str], name: object) -> Iterator[Entry]:
             match = _STATEMENT.fullmatch(text)
             if not match or (match[1] == "msgid" and number != start) or (complete and not start):
                 raise _malformed(name, number)
-            statements.append(f"{match[1] or ''} {match[2]}")
+            statements.append(f"{match[1] or ''} {_without_rare_escapes(match[2], name, number)}")
     if start and not complete:
         raise _malformed(name, start)
     if own:
         yield _parse(own, statements, start, obsolete, name)
+
+
+def _without_rare_escapes(string: str, name: object, line: int) -> str:
+    """polib would keep C's octal and hexadecimal escapes, and the bell's, as text."""
+
+    def replace(escape: re.Match[str]) -> str:
+        if not escape["bytes"]:
+            return "\a" if escape[0] == "\\a" else escape[0]
+        codes = escape[0].split("\\")[1:]
+        return polib.escape(bytes(int(c[1:], 16) if c[0] == "x" else int(c, 8) for c in codes).decode())
+
+    try:
+        return _ESCAPE.sub(replace, string)
+    except ValueError:
+        raise UserError(
+            f"{name}, line {line}: the escaped bytes here are not UTF-8. Write the characters themselves, "
+            "or convert the file with `msgconv --to-code=UTF-8 --no-escape`."
+        ) from None
 
 
 def _parse(lines: list[str], statements: list[str], start: int, obsolete: bool, name: object) -> Entry:

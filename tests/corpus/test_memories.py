@@ -33,6 +33,11 @@ def test_tmx_direction_is_the_headers_and_lacking_units_are_counted(tmp_path):
     ]
 
 
+def test_a_lacking_first_unit_does_not_turn_the_direction(tmp_path):
+    text = tmx_file(tmx_unit(("de", "Allein")) + YES, source="*all*")
+    assert read(save(tmp_path / "a.tmx", text)) == [("Yes", "Ja")]
+
+
 def test_tmx_with_more_languages_asks(tmp_path):
     path = save(tmp_path / "a.tmx", tmx_file(tmx_unit(("en", "Car"), ("zh-CN", "车"), ("zh-TW", "車"))))
     with pytest.raises(UserError, match=r"3 languages: en, zh-cn, zh-tw.*--languages"):
@@ -142,6 +147,13 @@ def test_po(tmp_path):
         ("Last", "Letzte"),
     ]
     assert report.skipped == {"fuzzy": 1, "untranslated": 1, "obsolete": 1}
+
+
+def test_po_escapes_are_cs(tmp_path):
+    text = r'msgid "\042a\a\x22 \\303"' + "\n" + r'msgstr "caf\303\251"'
+    assert read(save(tmp_path / "a.po", text)) == [('"a\a" \\303', "café")]
+    with pytest.raises(UserError, match="line 2: the escaped bytes here are not UTF-8"):
+        read(save(tmp_path / "a.po", text.replace(r"\303\251", r"\351")))
 
 
 @pytest.mark.parametrize(

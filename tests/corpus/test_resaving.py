@@ -83,6 +83,12 @@ def test_declared_encoding_is_believed_unless_the_file_was_resaved(tmp_path, nam
     assert read(save(tmp_path / name, text, "utf-8")) == PAIRS
 
 
+@pytest.mark.parametrize("name", TEXT_FORMATS)
+def test_a_file_of_blank_lines_is_called_empty(tmp_path, name):
+    with pytest.raises(UserError, match="is empty"):
+        read(save(tmp_path / name, "\r\n \r\n"))
+
+
 def test_seven_bit_japanese_is_not_taken_for_utf8(tmp_path):
     path = save(tmp_path / "a.tsv", "Cat\t猫です\n", "iso2022_jp")
     with pytest.raises(UserError, match="--encoding iso2022_jp"):

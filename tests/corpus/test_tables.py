@@ -1,5 +1,6 @@
 import csv
 import datetime
+import json
 
 import openpyxl
 import pytest
@@ -153,6 +154,17 @@ def test_json_values_stay_text_and_gaps_are_counted(tmp_path):
     lines = ['{"src": 1.50, "tgt": "x"}', '{"src": null, "tgt": "y"}', '{"src": "\\ud83d", "tgt": "z"}']
     pairs, report = read_reported(save(tmp_path / "a.jsonl", "\n".join(lines)))
     assert (pairs, report.skipped.total()) == ([("1.50", "x")], 2)
+
+
+@pytest.mark.parametrize("keys", [("en", "de"), ("left", "right")])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("gap", [None, "", "absent"])
+def test_a_gap_in_the_first_record_does_not_turn_the_direction(tmp_path, keys, nested, gap):
+    records = [dict(zip(keys, pair, strict=True)) for pair in [(gap, "Nein"), ("Yes", "Ja")]]
+    if gap == "absent":
+        del records[0][keys[0]]
+    lines = [json.dumps({"translation": record} if nested else record) for record in records]
+    assert read(save(tmp_path / "a.jsonl", "\n".join(lines))) == [("Yes", "Ja")]
 
 
 @pytest.mark.parametrize(

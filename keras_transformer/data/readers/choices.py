@@ -16,7 +16,9 @@ def listing(choices: Iterable[object]) -> str:
 
 def only_languages(name: object, units: Sequence[Collection[str]], source: str | None = None) -> Languages:
     """The two languages among the tags of a file's `units`. A declared `source` comes first."""
-    tags = list(dict.fromkeys(normal_tag(tag) for unit in units for tag in unit))
+    # Their order can set the direction, so a unit that lacks one must not decide it.
+    fullest_first = sorted(units, key=len, reverse=True)
+    tags = list(dict.fromkeys(normal_tag(tag) for unit in fullest_first for tag in unit))
     # en-US here and en-GB there are one language. zh-CN beside zh-TW in one unit are two.
     side_by_side = any(len(set(map(primary, unit))) < len(set(map(normal_tag, unit))) for unit in units)
     found = tags if side_by_side else list(dict.fromkeys(map(primary, tags)))

@@ -58,10 +58,9 @@ def _identify(file: InputFile) -> tuple[InputFile, _Format | None]:
         if names & {"content.xml", "word/document.xml"}:
             raise UserError(f"{file} is an OpenDocument or Word file. Save its table as .xlsx or .csv.")
         return _identify(members[0]) if len(members) == 1 else (file, ZippedText)
-    text = sniff(file.head())
-    if not text:
+    if not any(sniff(chunk).strip() for chunk in file.chunks()):
         return file, None
-    text = text.lstrip()
+    text = sniff(file.head()).lstrip()
     if text.startswith("<") and (root := _ROOT.search(text)):
         return file, Tmx if root[1] == "tmx" else Xliff
     if text.lower().startswith(("<?xml", "<!doctype", "<html")):

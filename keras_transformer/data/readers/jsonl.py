@@ -32,7 +32,9 @@ class JsonLines:
     def __init__(self, file: InputFile, options: Options) -> None:
         self._file, self._encoding = file, options.encoding
         sample = first_few((record for _, record in self._records()), lambda record: len(str(record)))
-        keys = list(dict.fromkeys(key for record in sample for key in record))
+        # The keys' order can set the direction, so a record that lacks one must not decide it.
+        fullest_first = sorted(sample, key=len, reverse=True)
+        keys = list(dict.fromkeys(key for record in fullest_first for key in record))
         check_width(file, len(keys))
         rows = [[record.get(key, "") for key in keys] for record in sample]
         headings = read_headings(keys, rows, options.languages)
