@@ -12,7 +12,7 @@ _SUFFIX = ".partial"
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Yield a scratch name beside `path`. The file or folder made there becomes `path` if the block succeeds."""
+    """Yield a scratch name beside `path`. What is made there becomes `path` if the block succeeds."""
     scratch = _scratch_name(path.parent)
     try:
         yield scratch

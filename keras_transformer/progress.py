@@ -45,7 +45,9 @@ class Progress:
     def update(self, done: int, detail: str = "", total: int | None = None, log: bool = False) -> None:
         """`log` writes the line to a log now, however recent the last one is."""
         self._total = total or self._total
-        status = f"{done:,}" + (f"/{self._total:,}" if self._total else "") + (f"  {detail}" if detail else "")
+        status = (
+            f"{done:,}" + (f"/{self._total:,}" if self._total else "") + (f"  {detail}" if detail else "")
+        )
         self._bar.update(self._task, completed=done, total=self._total, status=status)
         if self._bar.disable and (log or time.monotonic() - self._logged >= _LOG_INTERVAL):
             say(f"{self._title} {status}")

@@ -147,7 +147,9 @@ def _read_file(folder: Path, entry: dict[str, str]) -> bytes:
         raise UserError(f"{folder / MANIFEST} names {entry['name']!r}, which is no file of a model.")
     content = (folder / entry["name"]).read_bytes()
     if hashlib.sha256(content).hexdigest() != entry["sha256"]:
-        raise UserError(f"{folder / entry['name']} is damaged: its hash is not the manifest's. Copy it again.")
+        raise UserError(
+            f"{folder / entry['name']} is damaged: its hash is not the manifest's. Copy it again."
+        )
     return content
 
 

@@ -45,7 +45,9 @@ class Translator(Frontend):
         prefix: str = "",
     ) -> None:
         search = dataclasses.asdict(SearchSettings(beam_size, length_penalty))
-        self._bundle = store.Bundle(model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix)
+        self._bundle = store.Bundle(
+            model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix
+        )
         _check_fit(self._bundle)
 
     @classmethod
@@ -99,9 +101,14 @@ class Translator(Frontend):
 
 def _check_fit(bundle: store.Bundle) -> None:
     if not isinstance(bundle.model, Transformer) or not isinstance(bundle.tokenizer, Tokenizer):
-        raise UserError("Translator takes a Transformer and a Tokenizer. To open a folder, use Translator.load.")
+        raise UserError(
+            "Translator takes a Transformer and a Tokenizer. To open a folder, use Translator.load."
+        )
     config = bundle.model.config
-    for tokenizer, size in (bundle.tokenizer, config.vocab_size), (bundle.target_tokenizer, config.output_size):
+    for tokenizer, size in (
+        (bundle.tokenizer, config.vocab_size),
+        (bundle.target_tokenizer, config.output_size),
+    ):
         if tokenizer.vocab_size > size:
             raise UserError(
                 f"The tokenizer has {tokenizer.vocab_size} pieces and the model only {size}. "

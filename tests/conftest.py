@@ -47,8 +47,19 @@ def trained(once):
         write_pairs(folder / "valid", pairs[100:200])
         write_pairs(folder / "test", pairs[:100])
         valid = ["--valid-source", folder / "valid.en", "--valid-target", folder / "valid.de"]
-        sizes = ["--set", "d_model=64", "--set", "d_ff=128", "--set", "tokens=1024", "--set", "peak_rate=0.01"]
-        done = command("train", *corpus, *valid, *SMALL_MODEL, *sizes, "--steps", 700, "--out", folder / "model")
+        sizes = [
+            "--set",
+            "d_model=64",
+            "--set",
+            "d_ff=128",
+            "--set",
+            "tokens=1024",
+            "--set",
+            "peak_rate=0.01",
+        ]
+        done = command(
+            "train", *corpus, *valid, *SMALL_MODEL, *sizes, "--steps", 700, "--out", folder / "model"
+        )
         (folder / "train.log").write_text(done.stderr)
         command("export", folder / "model", folder / "export")
 

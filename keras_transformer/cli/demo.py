@@ -52,10 +52,12 @@ def demo(
             say(f"Using Multi30k, English to German, from {copy}.")
             dataset = "multi30k/en-de"
         else:
-            say("Using a generated corpus of numbers and dates, English to German, as there is no local Multi30k.")
+            say("No local Multi30k: using a generated corpus of numbers and dates, English to German.")
             corpora, languages = [_write_generated(out / "generated.jsonl")], ("en", "de")
             given["vocab_size"] = 500
-    opened = options.open_corpora(source, target, corpora, dataset, languages, encoding, columns, split="train")
+    opened = options.open_corpora(
+        source, target, corpora, dataset, languages, encoding, columns, split="train"
+    )
 
     say("\n1. Train")
     if stopped_by := run.train(training_inputs(opened, [], dataset), given, model_folder):
@@ -69,7 +71,11 @@ def demo(
         sources, references = zip(*pairs, strict=True)
         bleu = bleu_metric(translator.languages and translator.languages[1], references)
         scores = score(translate_all(translator, sources, "Translating"), references, bleu)
-        print(f"BLEU {scores.bleu:.2f}  chrF {scores.chrf:.2f}  on {len(pairs):,} {name}", file=stdout, flush=True)
+        print(
+            f"BLEU {scores.bleu:.2f}  chrF {scores.chrf:.2f}  on {len(pairs):,} {name}",
+            file=stdout,
+            flush=True,
+        )
 
         say("\n3. Export")
         say(f"Wrote {translator.export(base_path)}.")
@@ -103,7 +109,9 @@ def _unseen(
             return f"test pairs of {dataset}", list(test)
     except MissingSplit:
         pass
-    held_out = [pair for pairs in Prepared(RunFolder(model_folder).data).validation.values() for pair in pairs]
+    held_out = [
+        pair for pairs in Prepared(RunFolder(model_folder).data).validation.values() for pair in pairs
+    ]
     if held_out:
         return "pairs held out of training", held_out
     return "training pairs, as the corpus is too small to hold any out", list(opened[0])
@@ -112,7 +120,10 @@ def _unseen(
 def _next_steps(model_folder: Path, base_path: Path, sentence: str) -> str:
     script = Path(sys.argv[0]).name != "__main__.py"
     command = shlex.quote(sys.argv[0]) if script else f"{shlex.quote(sys.executable)} -m keras_transformer"
-    echo, model, base = f"echo {shlex.quote(sentence)} |", *map(shlex.quote, (str(model_folder), str(base_path)))
+    echo, model, base = (
+        f"echo {shlex.quote(sentence)} |",
+        *map(shlex.quote, (str(model_folder), str(base_path))),
+    )
     return f"""
 Next, translate with this model:
   {echo} {command} translate {model}

@@ -34,7 +34,8 @@ def evaluate(
         str | None, typer.Option(metavar="NAME", help="sacreBLEU's tokeniser. By default, the language's.")
     ] = None,
     against: Annotated[
-        str | None, typer.Option(metavar="OTHER", help="Compare with a model folder, export or HOST:PORT/NAME.")
+        str | None,
+        typer.Option(metavar="OTHER", help="Compare with a model folder, export or HOST:PORT/NAME."),
     ] = None,
     max_drop: Annotated[
         float | None, typer.Option(metavar="X", help=f"Exit with {NO_GO} if BLEU falls by more. Default: 0.")
@@ -49,7 +50,9 @@ def evaluate(
     from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
 
     candidate, baseline = open_model(model), open_model(against) if against else None
-    pairs, language = read_pairs(candidate, source, target, corpora, dataset, languages, encoding, columns, split)
+    pairs, language = read_pairs(
+        candidate, source, target, corpora, dataset, languages, encoding, columns, split
+    )
     sources, references = zip(*pairs, strict=True)
     bleu = bleu_metric(language, references, tokenize)
     search = {"beam_size": beam, "length_penalty": length_penalty}
@@ -63,7 +66,9 @@ def evaluate(
             more = {"comparison": dataclasses.asdict(comparison)} if comparison else {}
             stdout.write(json_line({**dataclasses.asdict(scores), **more}))
         else:
-            print(f"BLEU {scores.bleu:.2f}  chrF {scores.chrf:.2f}  on {scores.sentences:,} lines", file=stdout)
+            print(
+                f"BLEU {scores.bleu:.2f}  chrF {scores.chrf:.2f}  on {scores.sentences:,} lines", file=stdout
+            )
             print(scores.signature, file=stdout)
             if comparison:
                 print(_verdict(comparison, str(against)), file=stdout)
@@ -81,6 +86,6 @@ def _verdict(comparison: "Comparison", against: str) -> str:
         ]
     lines.append(
         f"\n{'GO' if comparison.go else 'NO-GO'}: BLEU changed by {comparison.bleu_change:+.2f} "
-        f"(paired bootstrap p = {comparison.p_value:.3f}); the largest drop allowed is {comparison.max_drop:g}."
+        f"(paired bootstrap p = {comparison.p_value:.3f}); the drop allowed is {comparison.max_drop:g}."
     )
     return "\n".join(lines)

@@ -30,7 +30,9 @@ def read_pairs(
     """All pairs, and the target language if anything declares it."""
 
     def opened(direction: tuple[str, str] | None) -> list[ParallelCorpus]:
-        return options.open_corpora(source, target, corpora, dataset, direction, encoding, columns, split=split)
+        return options.open_corpora(
+            source, target, corpora, dataset, direction, encoding, columns, split=split
+        )
 
     stored = getattr(model, "languages", None)
     try:

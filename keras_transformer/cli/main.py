@@ -41,9 +41,13 @@ def main() -> None:
     usual_format = warnings.formatwarning
 
     def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
-        return f"{message}\n" if issubclass(category, Adapted) else usual_format(message, category, *place, **more)
+        return (
+            f"{message}\n"
+            if issubclass(category, Adapted)
+            else usual_format(message, category, *place, **more)
+        )
 
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    warnings.formatwarning = format_warning
     try:
         app(prog_name="keras-transformer")
     except UserError as error:

@@ -41,4 +41,6 @@ def score(
             for number, one in enumerate(found, start + 1):
                 if one.truncated:
                     say(f"warning: pair {number} is too long, and only its beginning is scored")
-                stdout.write(json_line(dataclasses.asdict(one)) if as_json else f"{one.log_probability:.4f}\n")
+                stdout.write(
+                    json_line(dataclasses.asdict(one)) if as_json else f"{one.log_probability:.4f}\n"
+                )

@@ -33,7 +33,9 @@ def train(
     ] = None,
     exclude: Annotated[
         list[Path] | None,
-        typer.Option(metavar="F", help="Never train on this file's pairs or lines.", rich_help_panel="Corpus"),
+        typer.Option(
+            metavar="F", help="Never train on this file's pairs or lines.", rich_help_panel="Corpus"
+        ),
     ] = None,
     valid_source: Annotated[Path | None, typer.Option(metavar="F", rich_help_panel=_VALIDATION)] = None,
     valid_target: Annotated[Path | None, typer.Option(metavar="F", rich_help_panel=_VALIDATION)] = None,
@@ -58,14 +60,16 @@ def train(
         raise UserError("--valid-source and --valid-target go together. For one file, use --valid-corpus.")
     if dataset:
         import_frameworks()
-    opened = options.open_corpora(source, target, corpora, dataset, languages, encoding, columns, split="train")
+    opened = options.open_corpora(
+        source, target, corpora, dataset, languages, encoding, columns, split="train"
+    )
     validation = []
     if valid_source or valid_corpus:
         direction = languages or next((corpus.languages for corpus in opened if corpus.languages), None)
+        picked = columns if valid_corpus else None
         validation = options.open_corpora(
-            valid_source, valid_target, valid_corpus, None, direction, encoding, columns if valid_corpus else None,
-            split="",
-        )  # fmt: skip
+            valid_source, valid_target, valid_corpus, None, direction, encoding, picked, split=""
+        )
     if weight and (len(weight) != len(opened) or not all(0 < share < math.inf for share in weight)):
         raise UserError(f"Give one positive --weight for each corpus ({len(opened)}), or none.")
 
@@ -88,7 +92,7 @@ def training_inputs(
     exclude: list[Path] | None = None,
     encoding: str | None = None,
 ) -> "Inputs":
-    """Without validation files, a data set (the last corpus) brings its own split, and the rest give a slice."""
+    """Without validation files, a data set (the last corpus) brings its split; the rest give a slice."""
     from keras_transformer.training.preparation import Inputs
 
     hold_out_of = [] if validation else list(corpora)

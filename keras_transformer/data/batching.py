@@ -84,7 +84,11 @@ class Batches(BatchSource):
     def mean_tokens(self) -> float:
         """Real target tokens in a batch."""
         per_row = [(rows.corpus.target.lengths + 1).sum() / len(rows) for rows in self._streams]
-        return float(np.average(per_row, weights=list(map(float, self._weights)))) * self._rows_per_pass / len(self)
+        return (
+            float(np.average(per_row, weights=list(map(float, self._weights))))
+            * self._rows_per_pass
+            / len(self)
+        )
 
     def for_model(self, config: TransformerConfig) -> "Batches":
         for largest, size in zip(self._largest_ids, (config.vocab_size, config.output_size), strict=True):
@@ -96,7 +100,9 @@ class Batches(BatchSource):
         bound = copy.copy(self)
         bound._config = config
         if config.position_limit is not None and self._longest > config.position_limit:
-            raise UserError(f"A sentence has {self._longest} pieces; max_positions is {config.max_positions}.")
+            raise UserError(
+                f"A sentence has {self._longest} pieces; max_positions is {config.max_positions}."
+            )
         return bound
 
     def batch(self, number: int, part: int = 0, parts: int = 1) -> Batch:
@@ -156,7 +162,7 @@ def batches_of(corpus: "ParallelCorpus", encoding: Encoding, tokens: int, seed: 
 
 
 def _row_width(longest: int, mean: float, tokens: int) -> int:
-    """Attention costs more in wide rows, and narrow ones pack badly. Wide enough, with few tokens left over."""
+    """Attention costs more in wide rows, and narrow ones pack badly. Few tokens should be left over."""
     narrowest = min(tokens, max(longest, round(3 * mean)))
     widths = [width for width in range(narrowest, min(tokens, narrowest + 16) + 1) if width % 8 == 0]
     return min(widths or [narrowest], key=lambda width: (tokens % width > tokens // 32, width))

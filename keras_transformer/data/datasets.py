@@ -62,7 +62,9 @@ def open_dataset(name: str, split: str, languages: tuple[str, str] | None) -> Da
     try:
         with redirect_stdout(sys.stderr):
             if not builder.is_prepared():
-                builder.download_and_prepare(**({} if find_spec("tensorflow") else {"file_format": "array_record"}))
+                builder.download_and_prepare(
+                    **({} if find_spec("tensorflow") else {"file_format": "array_record"})
+                )
     except UserError:
         raise
     except Exception as error:  # each builder has its own ways to fail

@@ -38,7 +38,9 @@ class Multi30k(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
     @property
     def url_infos(self) -> dict[str, Any]:
         info = tfds.download.checksums.UrlInfo
-        return {_url(name): info(tfds.core.utils.Size(size), sha, name) for name, (size, sha) in _FILES.items()}
+        return {
+            _url(name): info(tfds.core.utils.Size(size), sha, name) for name, (size, sha) in _FILES.items()
+        }
 
     def _info(self) -> Any:
         languages = tuple(self.builder_config.name.split("-"))
@@ -56,7 +58,9 @@ class Multi30k(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
         if folder := local_copy():
             paths = {split: [folder / name for name in pair] for split, pair in names.items()}
         else:
-            paths = dl_manager.download({split: [_url(name) for name in pair] for split, pair in names.items()})
+            paths = dl_manager.download(
+                {split: [_url(name) for name in pair] for split, pair in names.items()}
+            )
         return {split: self._generate_examples(*pair) for split, pair in paths.items()}
 
     def _generate_examples(self, source: Path, target: Path) -> Iterator[tuple[int, dict[str, str]]]:

@@ -20,7 +20,7 @@ class Scores(NamedTuple):
     normalizer: tf.Tensor  # [N]; log-probability = logit - normalizer
 
 
-# (tokens so far [N, t], state per hypothesis [N, ...], state per row [B, ...]) -> scores, state per hypothesis
+# (tokens [N, t], state per hypothesis [N, ...], state per row [B, ...]) -> scores, state per hypothesis
 Step = Callable[[tf.Tensor, Any, Any], tuple[Scores, Any]]
 
 
@@ -69,12 +69,20 @@ def beam_search(
     )
     index = tf.range(batch)
     start = _Rows(
-        index, options, empty, row_state, tf.zeros([batch, 1, 0], "int32"), tf.zeros([batch, 1]), index[:, None]
+        index,
+        options,
+        empty,
+        row_state,
+        tf.zeros([batch, 1, 0], "int32"),
+        tf.zeros([batch, 1]),
+        index[:, None],
     )
 
     def advance(rows: _Rows, beam_state: Any, results: Pool) -> tuple[_Rows, Any, Pool]:
         shape = tf.shape(rows.tokens)
-        scores, beam_state = step(tf.reshape(rows.tokens, [shape[0] * shape[1], shape[2]]), beam_state, rows.state)
+        scores, beam_state = step(
+            tf.reshape(rows.tokens, [shape[0] * shape[1], shape[2]]), beam_state, rows.state
+        )
         rows = _extend(rows, scores, beam_size, eos_id)
         done = _is_done(rows, beam_size)
         rows, results = tf.cond(

@@ -68,7 +68,9 @@ class Frontend(ABC):
         found: list[PairScore] = []
         for text, target in zip(self._chunks(sources), self._chunks(wanted), strict=True):
             out = self._run("score", {"text": text, "target": target})
-            found += map(PairScore, *(out[name].tolist() for name in ("log_probability", "length", "truncated")))
+            found += map(
+                PairScore, *(out[name].tolist() for name in ("log_probability", "length", "truncated"))
+            )
         return found
 
     def _chunks(self, rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -22,12 +22,19 @@ from keras_transformer.text.graph_tokenizer import GraphTokenizer, valid_utf8
 
 SIGNATURES = {
     "serving_default": {"text": "string"},
-    "beam_search": {"text": "string", "beam_size": "int32", "max_length": "int32", "length_penalty": "float32"},
+    "beam_search": {
+        "text": "string",
+        "beam_size": "int32",
+        "max_length": "int32",
+        "length_penalty": "float32",
+    },
     "score": {"text": "string", "target": "string"},
 }
 
 _MAX_TEXT_BYTES = 32_768  # more than the longest input that is not cut anyway
-_SEARCH_BUDGET = 32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
+_SEARCH_BUDGET = (
+    32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
+)
 _SCORE_BUDGET = 2_048  # positions in a chunk, each with a full row of logits
 
 _LINE_BREAKS = r"[\n\r\v\f\x{85}\x{2028}\x{2029}]+"
@@ -48,7 +55,9 @@ class TranslationGraph:
 
         search_inputs = {**SIGNATURES["beam_search"], "n_best": "int32"}
         self._search_function = _function(self._search, search_inputs)  # traced once for both signatures
-        self.signatures = {name: _function(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()}
+        self.signatures = {
+            name: _function(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
+        }
 
     def resources(self) -> list[Any]:
         """What a SavedModel must track. Keras's wrappers would not load in a TF1 session, as TF Serving's."""
@@ -73,7 +82,9 @@ class TranslationGraph:
 
     def score(self, text: tf.Tensor, target: tf.Tensor) -> Tensors:
         text = tf.reshape(text, [-1])
-        source, source_lengths, source_cut = self._encode(self._source, text, self._source_limit, self._prefix)
+        source, source_lengths, source_cut = self._encode(
+            self._source, text, self._source_limit, self._prefix
+        )
         target, lengths, cut = self._encode(
             self._target, _one_per_row(target, text, ""), self._target_limit, ""
         )
@@ -135,7 +146,7 @@ class TranslationGraph:
     def _encode(
         self, tokenizer: GraphTokenizer, text: tf.Tensor, limit: int, prefix: str
     ) -> tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]:
-        """Each text's ids, at most `limit` of them; their number, 0 if it is blank; and whether it was cut."""
+        """Each text's ids, at most `limit` of them; their number, 0 if it is blank; whether it was cut."""
         kept = _one_line(valid_utf8(tf.strings.substr(text, 0, _MAX_TEXT_BYTES)))
         if prefix:
             kept = tf.where(tf.strings.length(kept) > 0, tf.strings.join([prefix, kept]), "")

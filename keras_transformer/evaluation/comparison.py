@@ -42,7 +42,9 @@ def compare(
     before, after = score(baseline, references, bleu), score(candidate, references, bleu)
     p_value = 1.0  # for equal outputs sacreBLEU would report its smallest value, as no resample differs more
     if after.bleu != before.bleu:
-        test = PairedTest([("baseline", baseline), ("candidate", candidate)], {"BLEU": bleu}, [references], "bs")
+        test = PairedTest(
+            [("baseline", baseline), ("candidate", candidate)], {"BLEU": bleu}, [references], "bs"
+        )
         p_value = float(test()[1]["BLEU"][1].p_value or 0)  # type: ignore[union-attr]
 
     chrf, regressions = CHRF(), []

@@ -5,7 +5,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.layers.common import Shape, Tensor, both, check_size, over_keys, register
+from keras_transformer.layers.common import (
+    Shape,
+    Tensor,
+    both,
+    check_size,
+    over_keys,
+    position_wise,
+    register,
+)
 from keras_transformer.layers.dropout import Dropout
 
 Positions = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
@@ -153,7 +161,7 @@ class MultiHeadAttention(keras.layers.Layer):
         bias: Tensor | None = None,
         positions: Positions | None = None,
     ) -> Tensor:
-        """`[B, T, D]` attends to `[B, S, D']`. `attention_mask` is `[T, S]`, `[B, T, S]` or `[B, H, T, S]`."""
+        """`[B, T, D]` attends to `[B, S, D']`. `attention_mask` is `[T, S]` or `[B, (H,) T, S]`."""
         rows, columns = _indices(query), _indices(value)
         masks = [
             None if query_mask is None else ops.expand_dims(query_mask, -1),
@@ -176,8 +184,8 @@ class MultiHeadAttention(keras.layers.Layer):
         """The projections that a decoder caches, `[B, H, S, d_k]` and `[B, H, S, d_v]`."""
         rows = ops.shape(value)[0]
         return (
-            self._split_heads(self.key_dense(value if key is None else key), rows, self.key_dim),
-            self._split_heads(self.value_dense(value), rows, self.value_dim),
+            self._split_heads(self.key_dense, value if key is None else key, rows, self.key_dim),
+            self._split_heads(self.value_dense, value, rows, self.value_dim),
         )
 
     def _attend_to(
@@ -188,15 +196,18 @@ class MultiHeadAttention(keras.layers.Layer):
         In decoding `query` is `[N, D]`, and is dealt out evenly over the rows of `keys`. A sentence's beams
         thus become its queries, and the encoder's keys and values are never copied per beam.
         """
-        queries = self._split_heads(self.query_dense(query), ops.shape(keys)[0], self.key_dim)
+        queries = self._split_heads(self.query_dense, query, ops.shape(keys)[0], self.key_dim)
         heads, weights = self.attend(queries, keys, values, mask, **context)
         joined = (*ops.shape(query)[:-1], self.num_heads * self.value_dim)
-        return self.output_dense(ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), joined)), weights
+        return position_wise(
+            self.output_dense, ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), joined)
+        ), weights
 
-    def _split_heads(self, x: Tensor, rows: Tensor, width: int) -> Tensor:
+    def _split_heads(self, projection: keras.layers.Dense, x: Tensor, rows: Tensor, width: int) -> Tensor:
         # An explicit length, where there is one: -1 cannot be solved for a replica that got no rows.
         length = ops.shape(x)[1] if len(x.shape) == 3 else -1
-        return ops.transpose(ops.reshape(x, (rows, length, self.num_heads, width)), (0, 2, 1, 3))
+        heads = ops.reshape(position_wise(projection, x), (rows, length, self.num_heads, width))
+        return ops.transpose(heads, (0, 2, 1, 3))
 
     def compute_output_spec(
         self, query: Tensor, value: Tensor, *args: Any, return_attention_scores: bool = False, **kwargs: Any

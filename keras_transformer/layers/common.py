@@ -1,6 +1,6 @@
 """Small things that every layer needs."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -28,6 +28,14 @@ def both(*masks: Tensor | None) -> Tensor | None:
 def over_keys(padding_mask: Tensor | None) -> Tensor | None:
     """A padding mask `[B, S]` as an attention mask `[B, 1, S]`."""
     return None if padding_mask is None else ops.expand_dims(padding_mask, 1)
+
+
+def position_wise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function` on `[..., D]` as one matrix `[rows, D]`, whose products and gradients are the fastest."""
+    if len(x.shape) == 2:
+        return function(x)
+    y = function(ops.reshape(x, (-1, x.shape[-1])))
+    return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
 
 
 def check_size(name: str, value: object, smallest: int = 1) -> None:

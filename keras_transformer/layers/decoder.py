@@ -85,7 +85,7 @@ class DecoderLayer(Configured):
     def _step(
         self, inputs: Tensor, past: KeysAndValues, memory: KeysAndValues, memory_mask: Tensor
     ) -> tuple[Tensor, KeysAndValues]:
-        """`call` for the newest position alone, `[N, D]`. The cache holds only the past, so it needs no mask."""
+        """`call` for the newest position alone, `[N, D]`. The cache is all past, and needs no mask."""
         now = ops.shape(past[0])[2]
         beams = ops.shape(inputs)[0] // ops.shape(memory_mask)[0]
 

@@ -23,7 +23,7 @@ class EncoderLayer(Configured):
         positions: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        """`mask` `[B, T]` marks padding, `attention_mask` is `[B, T, T]`, `positions` `[B, T]` go to `attend`."""
+        """`mask` `[B, T]` marks padding, `attention_mask` is `[B, T, T]`, `positions` go to `attend`."""
         x = self.self_attention_residual.branch(inputs)
         update = self.self_attention(
             x,

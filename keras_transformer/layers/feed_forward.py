@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_transformer.layers.common import Shape, Tensor, check_size, register
+from keras_transformer.layers.common import Shape, Tensor, check_size, position_wise, register
 from keras_transformer.layers.dropout import Dropout
 
 
@@ -38,7 +38,7 @@ class FeedForward(keras.layers.Layer):
         self.outer.build((None, self.inner.units))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        return self.outer(self.dropout(self.inner(inputs), training=training))
+        return position_wise(lambda x: self.outer(self.dropout(self.inner(x), training=training)), inputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

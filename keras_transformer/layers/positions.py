@@ -39,7 +39,7 @@ class PositionalEncoding(keras.layers.Layer):
             )
 
     def call(self, inputs: Tensor, positions: Tensor | None = None, start: Tensor = 0) -> Tensor:
-        """Positions count up from `start`, unless `positions` `[B, T]` picks one of those for each element."""
+        """Positions count up from `start`, unless `positions` `[B, T]` picks one of those per element."""
         indices = ops.arange(ops.shape(inputs)[1], dtype="int32") + start
         if self.kind == "learned":
             encoding = self._learned(indices, inputs.shape[1])

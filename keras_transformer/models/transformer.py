@@ -106,7 +106,9 @@ class Transformer(SequenceModel):
         )
         return self._logits(x)
 
-    def _encode(self, source: Tensor, mask: Tensor, positions: Tensor | None, training: bool | None) -> Tensor:
+    def _encode(
+        self, source: Tensor, mask: Tensor, positions: Tensor | None, training: bool | None
+    ) -> Tensor:
         x = self.source_dropout(self.source_positions(self.embedding(source), positions), training=training)
         return self.encoder(x, attention_mask=mask, positions=positions, training=training)
 

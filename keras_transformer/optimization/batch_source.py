@@ -49,14 +49,18 @@ class BatchSource(ABC):
         signature = tf.nest.map_structure(
             lambda array: tf.TensorSpec(array.shape, array.dtype), self.batch(0, 0, replicas)
         )
+        # There is nothing to tune, and the end of `fit` would wait up to a minute for the tuner to wake.
+        options = tf.data.Options()
+        options.autotune.enabled = False
 
         def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
             local = replicas // context.num_input_pipelines
             mine = range(context.input_pipeline_id * local, (context.input_pipeline_id + 1) * local)
-            return tf.data.Dataset.from_generator(
+            batches = tf.data.Dataset.from_generator(
                 lambda: (self.batch(number, part, replicas) for number in series() for part in mine),
                 output_signature=signature,
-            ).prefetch(2 * local)
+            )
+            return batches.prefetch(2 * local).with_options(options)
 
         if replicas == 1:
             return dataset(tf.distribute.InputContext())

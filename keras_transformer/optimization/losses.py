@@ -1,5 +1,6 @@
 """The label-smoothed loss (section 5.4), and R-Drop's consistency term."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ from keras_transformer.optimization import replicas
 
 @register
 class SequenceLoss(keras.losses.Loss):
-    """Cross-entropy of logits `[B, T, V]` against ids `[B, T]`, averaged over the real tokens of all replicas.
+    """Cross-entropy of logits `[B, T, V]` against ids `[B, T]`, averaged over all replicas' real tokens.
 
     Keras's own losses average each replica apart, which gives a wrong update when their token counts differ.
 
@@ -37,15 +38,35 @@ class SequenceLoss(keras.losses.Loss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         """Each position's loss, `[B, T]`."""
-        logits = ops.cast(y_pred, "float32")
-        vocab_size = logits.shape[-1]
-        correct = ops.expand_dims(ops.cast(y_true, "int32"), -1) == ops.arange(vocab_size, dtype="int32")
-        share = self.label_smoothing / vocab_size
-        wanted = ops.where(correct, 1 - self.label_smoothing + share, share)
-        return ops.logsumexp(logits, axis=-1) - ops.sum(wanted * logits, axis=-1)
+        smoothing, vocab_size = self.label_smoothing, y_pred.shape[-1]
+        labels = ops.expand_dims(ops.cast(y_true, "int32"), -1)
+
+        # The logits are the largest tensor of a step. Derived by hand, the gradient is one pass over them.
+        @ops.custom_gradient
+        def cross_entropy(logits: Tensor) -> tuple[Tensor, Callable]:
+            top = ops.max(logits, axis=-1, keepdims=True)
+            odds = ops.exp(logits - top)
+            total = ops.sum(odds, axis=-1, keepdims=True)
+            expected = (1 - smoothing) * logit_of(labels, logits) + smoothing * ops.mean(logits, -1, True)
+
+            def gradient(upstream: Tensor) -> Tensor:
+                share = smoothing / vocab_size
+                wanted = ops.where(
+                    labels == ops.arange(vocab_size, dtype="int32"), 1 - smoothing + share, share
+                )
+                return (odds * (1 / total) - wanted) * upstream
+
+            return top + ops.log(total) - expected, gradient
+
+        return ops.squeeze(cross_entropy(ops.cast(y_pred, "float32")), -1)
 
     def get_config(self) -> dict[str, Any]:
         return {"label_smoothing": self.label_smoothing, "pad_id": self.pad_id, "name": self.name}
+
+
+def logit_of(labels: Tensor, logits: Tensor) -> Tensor:
+    """Each position's logit for `labels` `[B, T, 1]`. Padding may lie outside the vocabulary, as -1 does."""
+    return ops.take_along_axis(logits, ops.clip(labels, 0, logits.shape[-1] - 1), axis=-1)
 
 
 def real_tokens(targets: Tensor, pad_id: int | None) -> Tensor:

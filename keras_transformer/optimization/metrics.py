@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_transformer.layers.common import Tensor, register
-from keras_transformer.optimization.losses import per_token, real_tokens
+from keras_transformer.optimization.losses import logit_of, per_token, real_tokens
 
 
 @register
@@ -23,8 +23,8 @@ class TokenAccuracy(keras.metrics.Mean):
         if sample_weight is not None:
             weights = weights * per_token(sample_weight)
         # Not argmax, which XLA does not vectorise on a CPU.
-        chosen = ops.take_along_axis(y_pred, ops.expand_dims(ops.cast(y_true, "int32"), -1), axis=-1)
-        right = ops.sum(ops.cast(y_pred >= chosen, "float32"), axis=-1) == 1
+        labels = ops.expand_dims(ops.cast(y_true, "int32"), -1)
+        right = ops.squeeze(logit_of(labels, y_pred) >= ops.max(y_pred, axis=-1, keepdims=True), -1)
         super().update_state(ops.cast(right, "float32"), sample_weight=weights)
 
     def get_config(self) -> dict[str, Any]:

@@ -22,13 +22,14 @@ class Sums(NamedTuple):
 class TensorFlowSteps:
     """Each replica sums its gradients by itself, under XLA; only the update synchronises.
 
-    Whether to update, accumulate or skip is decided in Python between two graphs, because a strategy cannot
-    all-reduce inside `tf.cond`.
+    Among replicas, whether to update or skip is decided in Python between two graphs, because a strategy
+    cannot all-reduce inside `tf.cond`.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.strategy = model.distribute_strategy
+        self._alone = self.strategy.num_replicas_in_sync == 1
         self.pending = 0  # batches since the last update
         self.skipped = 0  # updates left out because their gradient was not finite
         self._sums: Sums | None = None
@@ -36,12 +37,17 @@ class TensorFlowSteps:
 
     def train(self, iterator: Iterator) -> Logs:
         for data in self._take(iterator):
-            self._sums, finite, logs = self._graph(self._accumulate)(data, self._sums)
-            self.pending += 1
-            if self.pending == self.model._batches_per_update:
-                self.skipped += not finite
-                self._graph(self._update if finite else self._skip)(self._sums)
-                self._sums, self.pending = None, 0
+            self.pending = (self.pending + 1) % self.model._batches_per_update
+            if self.pending:
+                self._sums, _, logs = self._graph(self._accumulate)(data, self._sums)
+                continue
+            if self._alone:
+                finite, logs = self._graph(self._whole_step)(data, self._sums)
+            else:
+                sums, finite, logs = self._graph(self._accumulate)(data, self._sums)
+                self._graph(self._update if finite else self._skip)(sums)
+            self.skipped += not finite
+            self._sums = None
         return logs
 
     def test(self, iterator: Iterator) -> Logs:
@@ -71,6 +77,12 @@ class TensorFlowSteps:
         # The lambda hides a tf.function from `run`, which would wrap it and lose its XLA setting.
         return self.strategy.run(tf.autograph.experimental.do_not_convert(lambda *a: function(*a)), args)
 
+    def _whole_step(self, data: Any, sums: Sums | None) -> tuple[Tensor, Logs]:
+        """On one device the gradients need not pass through Python, which a small model would feel."""
+        found, finite, logs = self._accumulate(data, sums)
+        tf.cond(finite, lambda: self._update(found), lambda: self._skip(found))
+        return finite, logs
+
     def _accumulate(self, data: Any, sums: Sums | None) -> tuple[Sums, Tensor, Logs]:
         sums, faults = self._run(self._graph(self._gradients, compiled=True), data, sums)
         return sums, self.strategy.reduce("SUM", faults, axis=None) == 0, self.model.get_metrics_result()
@@ -92,12 +104,12 @@ class TensorFlowSteps:
         return sums, tf.cast(~all_finite(sums.gradients), "float32")
 
     def _update(self, sums: Sums) -> None:
-        alone = self.strategy.num_replicas_in_sync == 1
-        self._run(self._graph(self._apply, compiled=True) if alone else self._apply, sums)
+        self._run(self._graph(self._apply, compiled=True) if self._alone else self._apply, sums)
 
     def _apply(self, sums: Sums) -> None:
         context, optimizer = tf.distribute.get_replica_context(), self.model._inner_optimizer
-        divisor = self.model._divisor(context.all_reduce("SUM", sums.tokens))
+        tokens = tf.identity(sums.tokens)  # a graph's argument is on no device, and a collective needs one
+        divisor = self.model._divisor(context.all_reduce("SUM", tokens))
         gradients = [gradient / divisor for gradient in sums.gradients]
         if optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue:
             # Keras clips each replica's gradient and then sums them. Give one replica the whole.

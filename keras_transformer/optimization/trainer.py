@@ -71,15 +71,16 @@ class SequenceModel(keras.Model):
     def get_compile_config(self) -> dict[str, Any]:
         if not self.compiled:
             return {}
-        ours = {"jit_compile": self._xla, "r_drop": self._r_drop}
+        ours = {"jit_compile": self._xla, "r_drop": self._r_drop, "optimizer_built": self.optimizer.built}
         return {**super().get_compile_config(), **ours, "batches_per_update": self._batches_per_update}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         arguments = keras.saving.deserialize_keras_object(config)
-        batches_per_update = arguments.pop("batches_per_update")
+        batches_per_update, built = arguments.pop("batches_per_update"), arguments.pop("optimizer_built")
         self.compile(**arguments)
         self._inner_optimizer.batches_per_update = batches_per_update
-        self._maybe_symbolic_build()
+        if built:
+            self._maybe_symbolic_build()
 
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras's `fit`, which also takes `corpus.batches(...)` as `x` and as `validation_data`.
@@ -149,7 +150,7 @@ class SequenceModel(keras.Model):
         return (ids, ids), ids
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        # Keras builds from the mean of the replicas' first batches, which fails on uneven ones and on workers.
+        # Keras builds from the mean of the replicas' first batches, which fails on uneven ones and workers.
         with self._scope():
             self._symbolic_build(data_batch=self._sample_batch())
 

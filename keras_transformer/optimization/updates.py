@@ -12,7 +12,7 @@ def all_finite(gradients: list[Tensor]) -> Tensor:
 
 
 def loss_scale(optimizer: keras.optimizers.Optimizer) -> Tensor:
-    """The factor that the step must divide out again. A static `loss_scale_factor` the optimizer does itself."""
+    """The factor that the step must divide out again. The optimizer undoes a static one itself."""
     return ops.convert_to_tensor(optimizer.dynamic_scale) if _is_dynamic(optimizer) else 1.0
 
 

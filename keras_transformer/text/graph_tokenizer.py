@@ -23,7 +23,9 @@ class GraphTokenizer(tf.Module):
     def decode(self, ids: tf.Tensor) -> tf.Tensor:
         """Ids `[..., T]` to valid UTF-8 `[...]`. Padding and marks leave no trace."""
         # SentencePiece's own detokeniser prints a mark for the unknown piece, and crashes on a stray id.
-        texts = tf.strings.reduce_join(tf.gather(self._pieces, tf.minimum(ids, len(self._pieces) - 1)), axis=-1)
+        texts = tf.strings.reduce_join(
+            tf.gather(self._pieces, tf.minimum(ids, len(self._pieces) - 1)), axis=-1
+        )
         texts = tf.strings.regex_replace(valid_utf8(texts), "^ ", "", replace_global=False)
         for plain, escaped in reversed(ESCAPES):
             texts = tf.strings.regex_replace(texts, escaped, plain)

@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 
 
 class Sample(Generic[Item]):
-    """Evenly spaced items from a stream of unknown length: all of them, or from half of `limit` to `limit`."""
+    """Evenly spaced items from a stream of unknown length: all, or from half of `limit` to `limit`."""
 
     def __init__(self, limit: int = 500_000) -> None:
         self.items: list[Item] = []
@@ -42,9 +42,7 @@ class Sample(Generic[Item]):
 def learn_vocabulary(texts: list[str], vocab_size: int) -> bytes:
     """A SentencePiece model that changes no character, and spells in bytes what it has no piece for."""
     if not isinstance(vocab_size, int) or vocab_size < _SMALLEST:
-        raise UserError(
-            f"vocab_size is {vocab_size!r}; it must be at least {_SMALLEST}, as bytes and marks take {_RESERVED}."
-        )
+        raise UserError(f"vocab_size is {vocab_size!r}; it must be at least {_SMALLEST}: bytes take 256.")
     texts = [text[:_LONGEST_WORD] for text in texts if text.strip()]
     if not texts:
         raise UserError("There is no text to learn a vocabulary from.")
@@ -71,7 +69,7 @@ def learn_vocabulary(texts: list[str], vocab_size: int) -> bytes:
             minloglevel=2,
         )
     # The model records that temporary name, and the same texts must give the same bytes.
-    proto = sentencepiece_model_pb2.ModelProto.FromString(model.getvalue())
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model.getvalue())  # type: ignore[attr-defined]
     proto.normalizer_spec.ClearField("normalization_rule_tsv")
     learned = len(proto.pieces)
     if learned < vocab_size:

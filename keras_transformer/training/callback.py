@@ -42,7 +42,9 @@ class Supervisor(keras.callbacks.Callback):
             self._asked_to_stop = number
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
 
-        names = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        names = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
         before = {name: signal.signal(name, ask_to_stop) for name in names}
         try:
             with Progress("Step", self._recipe.steps) as self._progress:
@@ -111,5 +113,9 @@ class Supervisor(keras.callbacks.Callback):
         if step % _LOG_EVERY == 0 or last:
             self.model.reset_metrics()
             if self._keeper:
-                more = {"learning_rate": self._rate, "tokens_per_second": speed, "skipped_steps": self._skipped}
+                more = {
+                    "learning_rate": self._rate,
+                    "tokens_per_second": speed,
+                    "skipped_steps": self._skipped,
+                }
                 self._keeper.logbook.training(step, **figures, **more)

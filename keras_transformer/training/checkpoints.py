@@ -49,18 +49,24 @@ class Checkpoint:
 
     @property
     def weights(self) -> Arrays:
-        return {name.removeprefix(_WEIGHTS): a for name, a in self.arrays.items() if name.startswith(_WEIGHTS)}
+        return {
+            name.removeprefix(_WEIGHTS): a for name, a in self.arrays.items() if name.startswith(_WEIGHTS)
+        }
 
     def restore(self, model: Transformer) -> None:
         variables = _variables(model)
         # A run may change precision when it resumes, and only float16 has a loss scale.
         scale = {name: v.numpy() for name, v in variables.items() if name.startswith("loss_scale/")}
-        kept = {name: a for name, a in self.arrays.items() if name in scale or not name.startswith("loss_scale/")}
+        kept = {
+            name: a for name, a in self.arrays.items() if name in scale or not name.startswith("loss_scale/")
+        }
         assign_weights(variables, {**scale, **kept})
 
     def write(self, folder: Path) -> None:
         state = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self.state)})
-        content = safetensors.numpy.save(self.arrays, {"state": state, "crc32": _checksum(state, self.arrays)})
+        content = safetensors.numpy.save(
+            self.arrays, {"state": state, "crc32": _checksum(state, self.arrays)}
+        )
         folder.mkdir(exist_ok=True)
         atomic.write_bytes(folder / f"step-{self.state.step:08d}.safetensors", content)
 

@@ -24,7 +24,9 @@ class RunFolder:
         self.checkpoints = self.training / "checkpoints"
         self.data = self.training / "data"
         self._record = self.training / "run.json"
-        self._mark = self.training / ".keras-transformer"  # says that the names above are ours, and is the lock
+        self._mark = (
+            self.training / ".keras-transformer"
+        )  # says that the names above are ours, and is the lock
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -36,7 +38,9 @@ class RunFolder:
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise UserError(f"{self.root} is in use by another `train`. Stop it, or pick another --out.") from None
+            raise UserError(
+                f"{self.root} is in use by another `train`. Stop it, or pick another --out."
+            ) from None
         try:
             for folder in (self.root, self.training, self.checkpoints):
                 atomic.remove_leftovers(folder)
@@ -55,7 +59,9 @@ class RunFolder:
             return
         for path in (self.metrics, self.curves, self.tensorboard, self.training):
             if path.is_file() or (path.is_dir() and any(path.iterdir())):
-                raise UserError(f"{path} exists, and `train` needs that name. Move it, or pick another --out.")
+                raise UserError(
+                    f"{path} exists, and `train` needs that name. Move it, or pick another --out."
+                )
 
     def not_resumable(self) -> UserError:
         return UserError(
@@ -69,7 +75,9 @@ class RunFolder:
         try:
             record = dict(json.loads(self._record.read_bytes()))
         except (ValueError, TypeError) as error:
-            raise UserError(f"{self._record} is damaged ({error}). Restore it, or pick another --out.") from None
+            raise UserError(
+                f"{self._record} is damaged ({error}). Restore it, or pick another --out."
+            ) from None
         store.check_version(self._record, record, FORMAT_VERSION)
         del record["format_version"]
         return record

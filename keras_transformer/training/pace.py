@@ -54,4 +54,6 @@ class Pace:
         warmup = recipe.warmup_steps
         if linear or recipe.minutes is not None:  # a run too short for its warm-up would never reach the peak
             warmup = min(warmup, max(1, self.last_step // 4))
-        return float(WarmupSchedule(self._d_model, warmup, peak, self.last_step if linear else None)(steps_done))
+        return float(
+            WarmupSchedule(self._d_model, warmup, peak, self.last_step if linear else None)(steps_done)
+        )

@@ -122,7 +122,7 @@ def _begin(inputs: Inputs, data: dict, given: Settings, folder: RunFolder, clust
         cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), scratch)
         preset = given.get("preset") or choose_preset(sum(cleaned.counts), cluster.has_gpu)
         if not given.get("preset"):
-            say(f"Chose the preset {preset} for {sum(cleaned.counts):,} pairs on {cluster}; --preset overrides it.")
+            say(f"Chose the preset {preset} for {sum(cleaned.counts):,} pairs on {cluster}.")
         defaults = {"preset": preset, **RECIPES[preset]}
         recipe = complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
         asked = TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))

@@ -183,6 +183,8 @@ def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:
 
 def _file_hash(path: Path) -> str:
     if not path.is_file():
-        raise UserError(f"{path} is not a file. Training reads its data again on a resume, so save it to one.")
+        raise UserError(
+            f"{path} is not a file. Training reads its data again on a resume, so save it to one."
+        )
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

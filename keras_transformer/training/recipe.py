@@ -87,7 +87,9 @@ RECIPES: dict[str, Settings] = {
 }
 
 RECIPE_NAMES = tuple(field.name for field in dataclasses.fields(Recipe))
-MODEL_NAMES = tuple(field.name for field in dataclasses.fields(TransformerConfig) if not field.name.endswith("_id"))
+MODEL_NAMES = tuple(
+    field.name for field in dataclasses.fields(TransformerConfig) if not field.name.endswith("_id")
+)
 
 
 def gather(recipe_file: Path | None, assignments: Iterable[str], flags: Settings) -> Settings:
@@ -138,7 +140,7 @@ def _read_file(path: Path) -> Settings:
     try:
         settings = tomllib.loads("\n".join(read_lines(InputFile.at(path), None)))
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}. A line looks like: preset = \"small\"") from None
+        raise UserError(f'{path} is not valid TOML: {error}. A line looks like: preset = "small"') from None
     if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}.")
     try:

@@ -56,12 +56,18 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
         steps = checkpoints.saved(folder.checkpoints)
         resume = f"resume from the checkpoint of step {max(steps):,}" if steps else "start again"
         raise UserError(
-            f"Could not write to {out}: {error.strerror}. Free some space, and run the same command to {resume}."
+            f"Could not write to {out}: {error.strerror}. "
+            f"Free some space, and run the same command to {resume}."
         ) from None
 
 
 def _run(
-    plan: Plan, data: Prepared, checkpoint: Checkpoint | None, folder: RunFolder, cluster: Cluster, started: float
+    plan: Plan,
+    data: Prepared,
+    checkpoint: Checkpoint | None,
+    folder: RunFolder,
+    cluster: Cluster,
+    started: float,
 ) -> int:
     recipe = plan.recipe
     state = checkpoint.state if checkpoint else State()
@@ -82,7 +88,9 @@ def _run(
             model.fit(batches, steps_per_epoch=_ENDLESS, callbacks=[supervisor], verbose=0)
         if supervisor.stopped_by:
             # No worker may leave while the chief is still saving.
-            cluster.from_chief(lambda: say(f"Saved at step {state.step:,}. The same command resumes the run."))
+            cluster.from_chief(
+                lambda: say(f"Saved at step {state.step:,}. The same command resumes the run.")
+            )
             return supervisor.stopped_by
     elif finished and cluster.is_chief:
         say(f"This run ended at step {state.step:,}. To go on, raise --steps or --minutes, or patience.")
@@ -133,7 +141,7 @@ def _announcement(model: Transformer, recipe: Recipe, state: State, cluster: Clu
     pieces = f" in {recipe.accumulate} parts" if recipe.accumulate > 1 else ""
     return (
         (f"Resuming from step {state.step:,}. " if state.step else "")
-        + f"Training {model.count_params():,} parameters for {length}, {recipe.tokens:,} tokens a step{pieces}, "
-        + f"in {recipe.precision} on {cluster}."
+        + f"Training {model.count_params():,} parameters for {length}, "
+        + f"{recipe.tokens:,} tokens a step{pieces}, in {recipe.precision} on {cluster}."
         + " The first step compiles, and takes longer." * recipe.xla
     )

@@ -26,7 +26,7 @@ _SAMPLES = 4
 
 
 class Validator:
-    """Works on a float32 copy on one device, which is traced once and is the same however training is spread."""
+    """Works on a float32 copy on one device, traced once, and the same however training is spread."""
 
     def __init__(self, plan: Plan, sets: dict[str, Pairs], folder: Path) -> None:
         recipe = plan.recipe
@@ -48,9 +48,13 @@ class Validator:
         encoding = self._plan.encoding
         with warnings.catch_warnings(action="ignore", category=Adapted):  # BLEU still counts over-long pairs
             try:
-                return batches_of(ParallelCorpus.from_pairs(pairs), encoding, max(2048, encoding.max_length), 0)
+                return batches_of(
+                    ParallelCorpus.from_pairs(pairs), encoding, max(2048, encoding.max_length), 0
+                )
             except UserError:
-                raise UserError(f"Every pair of {name} is longer than max_length. Raise that setting.") from None
+                raise UserError(
+                    f"Every pair of {name} is longer than max_length. Raise that setting."
+                ) from None
 
     def validate(self, weights: Arrays, step: int) -> Result:
         assign_weights(named_weights(self._model), weights)

@@ -38,7 +38,9 @@ class Peer(nn.Module):
         self.register_buffer("positions", torch.stack([angles.sin(), angles.cos()], -1).flatten(1))
 
     def embed(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.dropout(self.embedding(ids) * self.config["d_model"] ** 0.5 + self.positions[: ids.shape[1]])
+        return self.dropout(
+            self.embedding(ids) * self.config["d_model"] ** 0.5 + self.positions[: ids.shape[1]]
+        )
 
     def forward(self, source: torch.Tensor, shifted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         length, padding = shifted.shape[1], source == self.config["pad_id"]

@@ -1,6 +1,6 @@
 """Training speed beside PyTorch's `nn.Transformer`: real target tokens a second.
 
-    python pipelines/benchmarks/training.py train.en train.de [--preset base --precision bfloat16 --tokens 25000]
+    python pipelines/benchmarks/training.py train.en train.de [--preset base --precision bfloat16]
 
 All contestants get the same text, vocabulary, architecture, precision, loss, optimizer and token budget.
 Each lives in a process of its own; they take turns, so that a slow minute slows them all.
@@ -107,13 +107,20 @@ def main() -> None:
         for name, pipe in pipes.items():
             pipe.send(args.steps)
             speeds[name].append(pipe.recv())
-        print(f"round {number + 1}:", *(f"{name} {found[-1]:,.0f};" for name, found in speeds.items()), flush=True)
+        print(
+            f"round {number + 1}:",
+            *(f"{name} {found[-1]:,.0f};" for name, found in speeds.items()),
+            flush=True,
+        )
     for pipe in pipes.values():
         pipe.send(0)
 
-    print(f"\n{args.preset}, {args.precision}, {args.tokens} tokens a batch, {keras.backend.backend()} backend")
+    print(
+        f"\n{args.preset}, {args.precision}, {args.tokens} tokens a batch, {keras.backend.backend()} backend"
+    )
     print(f"{os.cpu_count()} cores of {processor()}\n")
-    print("| Contestant | Target tokens a second (median) | First row's ratio to it: median (range) |\n|---|---|---|")
+    print("| Contestant | Target tokens a second (median) | First row's ratio to it: median (range) |")
+    print("|---|---|---|")
     for name, found in speeds.items():
         ratios = [first / this for first, this in zip(speeds[args.only[0]], found, strict=True)]
         spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"

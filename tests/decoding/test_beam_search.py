@@ -16,9 +16,11 @@ def search(tables, beam_size, options):
     """A hypothesis's logits are picked by a hash of all its tokens, which the search must carry along."""
 
     def step(tokens, contexts, tables):
-        newest = tf.pad(tokens, [[0, 0], [1, 0]])[:, -1:]
+        newest = tf.pad(tokens, [[0, 0], [1, 0]])[:, -1, None]
         contexts = (contexts * 5 + newest + 1) % CONTEXTS
-        logits = tf.reshape(tf.gather(tables, tf.reshape(contexts, [tf.shape(tables)[0], -1]), batch_dims=1), [-1, V])
+        logits = tf.reshape(
+            tf.gather(tables, tf.reshape(contexts, [tf.shape(tables)[0], -1]), batch_dims=1), [-1, V]
+        )
         allowed = logits + tf.one_hot(EOS, V, IMPOSSIBLE)
         return Scores(allowed, logits[:, EOS], tf.reduce_logsumexp(logits, 1)), contexts
 
@@ -52,7 +54,9 @@ def found(seed, beam_size, n_best, longest):
 @pytest.mark.parametrize("n_best", [1, 4])
 def test_a_wide_beam_equals_exhaustive_search(seed, n_best):
     for table, limit, alpha, best, scores, _ in found(seed, 4 * 3**4, n_best, longest=4):
-        everything = [seq for length in range(limit + 1) for seq in itertools.product([0, 2, 3], repeat=length)]
+        everything = [
+            seq for length in range(limit + 1) for seq in itertools.product([0, 2, 3], repeat=length)
+        ]
         ranked = sorted(everything, key=lambda tokens: -final_score(table, tokens, alpha))[:n_best]
         assert best == ranked
         assert scores == pytest.approx([final_score(table, tokens, alpha) for tokens in ranked], abs=1e-4)
@@ -75,6 +79,8 @@ def test_stopping_early_loses_nothing(seed, beam_size):
         for length in range(limit + 1):  # always to the limit
             grown = [(p + following(table, seq)[t], (*seq, t)) for p, seq in live for t in (0, 2, 3)]
             kept = sorted(grown, reverse=True)[:beam_size]
-            ended += [seq for p, seq in live if length == limit or p + following(table, seq)[EOS] >= kept[-1][0]]
+            ended += [
+                seq for p, seq in live if length == limit or p + following(table, seq)[EOS] >= kept[-1][0]
+            ]
             live = kept
         assert best[0] == max(ended, key=lambda tokens: final_score(table, tokens, alpha))

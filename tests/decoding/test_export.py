@@ -15,11 +15,7 @@ from tests.support import command, lines, python
 
 # Core ops, all years older than TF Serving 2.20, and the ops of tensorflow-text that it links. A new op
 # belongs here only once that is known to be true of it too.
-ALLOWED_OPS = set(
-    """
-    @@OPS@@
-    """.split()
-)
+ALLOWED_OPS = set(["@@OPS@@"])
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +39,14 @@ sys.modules["keras_transformer"] = None
 import tensorflow as tf, tensorflow_text
 with tf.compat.v1.Session(graph=tf.Graph()) as session:
     signature = tf.compat.v1.saved_model.load(session, ["serve"], "moved").signature_def["serving_default"]
-    found = session.run(signature.outputs["translation"].name, {signature.inputs["text"].name: json.load(sys.stdin)})
+    feed = {signature.inputs["text"].name: json.load(sys.stdin)}
+    found = session.run(signature.outputs["translation"].name, feed)
 print(json.dumps([text.decode() for text in found]))
 """
     texts = [*lines(trained / "test.en"), "", "🦘"]
-    assert json.loads(python("-c", script, cwd=tmp_path, stdin=json.dumps(texts)).stdout) == translator.translate(texts)
+    assert json.loads(
+        python("-c", script, cwd=tmp_path, stdin=json.dumps(texts)).stdout
+    ) == translator.translate(texts)
 
 
 def test_grpc_gives_what_python_gives(server, trained, translator):

@@ -11,8 +11,29 @@ from keras_transformer.text.graph_tokenizer import GraphTokenizer
 from keras_transformer.text.vocabulary import Sample
 
 HARD = [
-    *["", " ", "  two  spaces ", "tab\tand\nnewline\r", "\0", "🦘 never seen", "한국어", "がぎ", "你好，世界！", "½ ﬁ"],
-    *["▁", "a▁b ▁", "\ue000", "\ue000\ue001", "\ue000▁\ue002", "<s></s><unk><pad><0x41>", "\ufeffx", "\ufffd", "▅"],
+    *[
+        "",
+        " ",
+        "  two  spaces ",
+        "tab\tand\nnewline\r",
+        "\0",
+        "🦘 never seen",
+        "한국어",
+        "がぎ",
+        "你好，世界！",
+        "½ ﬁ",
+    ],
+    *[
+        "▁",
+        "a▁b ▁",
+        "\ue000",
+        "\ue000\ue001",
+        "\ue000▁\ue002",
+        "<s></s><unk><pad><0x41>",
+        "\ufeffx",
+        "\ufffd",
+        "▅",
+    ],
     unicodedata.normalize("NFD", "한국어 がぎ Müller"),
 ]
 ASSIGNED = [c for c in map(chr, range(0x110000)) if unicodedata.category(c) not in ("Cn", "Cs", "Co")]

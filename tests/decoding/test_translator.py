@@ -46,7 +46,9 @@ def test_a_row_does_not_depend_on_its_neighbours_or_their_options(translator, tr
     }
     together = translator._run("beam_search", columns)
     for row in range(len(texts)):
-        alone = translator._run("beam_search", {name: column[row : row + 1] for name, column in columns.items()})
+        alone = translator._run(
+            "beam_search", {name: column[row : row + 1] for name, column in columns.items()}
+        )
         for name in ("translations", "count", "truncated"):
             assert np.array_equal(alone[name][0], together[name][row])
         assert alone["scores"][0] == pytest.approx(together["scores"][row], abs=1e-4)
@@ -78,7 +80,9 @@ def test_an_enormous_line_is_cut_and_flagged_and_spares_its_neighbours(translato
 
 
 def test_a_model_that_wants_to_say_nothing_or_break_the_line_still_gives_one_line_of_text(tokenizer):
-    model = small_model(vocab_size=tokenizer.vocab_size + 5, norm="pre", positions="learned", max_positions=12)
+    model = small_model(
+        vocab_size=tokenizer.vocab_size + 5, norm="pre", positions="learned", max_positions=12
+    )
     translator = Translator(model, tokenizer)
     # The output is now the same at every step, and the first column of the embedding is the logits.
     model.decoder.final_norm.set_weights([np.zeros(8), np.eye(8)[0]])

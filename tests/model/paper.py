@@ -28,7 +28,10 @@ def logits(config, weights, source, decoder_input):
         return normal * w[f"{name}.gamma"] + w[f"{name}.beta"]
 
     def multi_head(x, memory, name, causal):
-        projected = linear(x, f"{name}.query_dense"), *(linear(memory, f"{name}.{p}_dense") for p in ("key", "value"))
+        projected = (
+            linear(x, f"{name}.query_dense"),
+            *(linear(memory, f"{name}.{p}_dense") for p in ("key", "value")),
+        )
         heads = []
         for q, k, v in zip(*(np.split(p, config.num_heads, axis=-1) for p in projected), strict=True):
             scores = q @ k.T / np.sqrt(q.shape[-1])

@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 from keras import ops
@@ -15,14 +17,26 @@ class NearbyAttention(MultiHeadAttention):
         self.slope = self.add_weight(shape=(), initializer="ones", name="slope")
 
     def attend(self, query, key, value, mask=None, *, bias=None, positions=None, training=None):
-        distance = ops.cast(ops.abs(positions[0][:, None, :, None] - positions[1][:, None, None, :]), "float32")
+        distance = ops.cast(
+            ops.abs(positions[0][:, None, :, None] - positions[1][:, None, None, :]), "float32"
+        )
         return super().attend(query, key, value, mask, bias=-self.slope * distance, training=training)
+
+
+@functools.cache
+def two_replicas():
+    """One for all tests: the collectives of two strategies in one process share keys, and collide."""
+    import tensorflow as tf
+
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 def small_model(seed=0, attention=None, dtype=None, **overrides):
     """With every weight random: a zero bias or a gamma of one would hide a mistake."""
     sizes = {"vocab_size": 20, "num_layers": 1, "d_model": 8, "d_ff": 12, "num_heads": 2, "dropout": 0.0}
-    model = Transformer(TransformerConfig(**{**sizes, **overrides}), attention=attention, dtype=dtype, seed=seed)
+    model = Transformer(
+        TransformerConfig(**{**sizes, **overrides}), attention=attention, dtype=dtype, seed=seed
+    )
     randomise(model, seed)
     return model
 

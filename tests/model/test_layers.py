@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from keras_transformer import layers
 from keras_transformer.errors import UserError
 from tests.model import paper
-from tests.model.support import NearbyAttention, randomise
+from tests.model.support import NearbyAttention, randomise, two_replicas
 from tests.support import python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -75,7 +75,9 @@ def test_a_dtype_policy_reaches_the_inner_layers(policy):
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_equals_keras(causal):
     rng = np.random.default_rng(0)
-    query, value, key = (rng.normal(size=shape).astype("float32") for shape in [(2, 4, 6), (2, 4, 7), (2, 4, 9)])
+    query, value, key = (
+        rng.normal(size=shape).astype("float32") for shape in [(2, 4, 6), (2, 4, 7), (2, 4, 9)]
+    )
     mask = rng.random((2, 4, 4)) < 0.6
     mask[:, :, 0] = True
     arguments = {"attention_mask": mask, "use_causal_mask": causal, "return_attention_scores": True}
@@ -86,7 +88,9 @@ def test_attention_equals_keras(causal):
         mine = getattr(ours, part)
         copied = zip(getattr(theirs, part).get_weights(), mine.weights, strict=True)
         mine.set_weights([array.reshape(weight.shape) for array, weight in copied])
-    for got, wanted in zip(ours(query, value, key, **arguments), theirs(query, value, key, **arguments), strict=True):
+    for got, wanted in zip(
+        ours(query, value, key, **arguments), theirs(query, value, key, **arguments), strict=True
+    ):
         assert_allclose(got, wanted, atol=1e-5)
 
 
@@ -119,7 +123,7 @@ def test_dropout_is_unbiased_and_its_masks_are_independent():
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_replicas_draw_different_masks(xla):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = two_replicas()
     with strategy.scope():
         layer = layers.Dropout(0.5, seed=1)
     draw = tf.function(lambda: layer(tf.ones([1000]), training=True), jit_compile=xla)

@@ -27,7 +27,9 @@ def test_logits_equal_the_papers_equations(variant):
     (source, shifted), _ = uneven_batch()
     got = model((source, shifted)).numpy()
     for row in range(4):
-        wanted = paper.logits(model.config, read_weights(model), *(np.trim_zeros(x[row]) for x in (source, shifted)))
+        wanted = paper.logits(
+            model.config, read_weights(model), *(np.trim_zeros(x[row]) for x in (source, shifted))
+        )
         assert_allclose(got[row, : len(wanted)], wanted, atol=2e-5)
 
 
@@ -63,14 +65,18 @@ def test_a_later_target_does_not_move_earlier_logits():
 def test_padding_may_be_the_last_id_and_the_start():
     model = small_model(pad_id=19, bos_id=19, eos_id=0)
     padded = model((np.array([[5, 0, 19, 19]]), np.array([[19, 7, 19]])))
-    assert_allclose(padded[0, :2], paper.logits(model.config, read_weights(model), [5, 0], [19, 7]), atol=2e-5)
+    assert_allclose(
+        padded[0, :2], paper.logits(model.config, read_weights(model), [5, 0], [19, 7]), atol=2e-5
+    )
     assert padded._keras_mask.numpy().tolist() == [[True, True, False]]
 
 
 def test_the_base_models_parameters_add_up():
     d, d_ff = 512, 2048
     attention, feed_forward, norm = 4 * (d * d + d), 2 * d * d_ff + d_ff + d, 2 * d
-    wanted = 37000 * d + 6 * (attention + feed_forward + 2 * norm) + 6 * (2 * attention + feed_forward + 3 * norm)
+    wanted = (
+        37000 * d + 6 * (attention + feed_forward + 2 * norm) + 6 * (2 * attention + feed_forward + 3 * norm)
+    )
     assert Transformer(TransformerConfig.preset("base")).count_params() == wanted == 63_082_496
 
 
@@ -100,7 +106,7 @@ def test_configs_are_frozen_and_validated():
 
 def test_a_compiled_model_goes_on_in_a_new_process_as_if_it_had_not_stopped(tmp_path):
     model = small_model(dropout=0.2, attention=NearbyAttention)
-    model.compile()
+    model.compile(keras.optimizers.Adam(WarmupSchedule(8, warmup_steps=50)))
     model.fit(*uneven_batch(), epochs=2, shuffle=False, verbose=0)
     model.save(tmp_path / "model.keras")
     before = flat_weights(model)
@@ -114,7 +120,7 @@ print(json.dumps([flat_weights(model).tolist(), type(model.encoder.layers[0].sel
     weights, attention = json.loads(python("-c", script, cwd=tmp_path).stdout)
     model.fit(*uneven_batch(), epochs=2, shuffle=False, verbose=0)
     assert attention == "NearbyAttention"
-    assert np.abs(flat_weights(model) - before).max() > 1e-5
+    assert np.abs(flat_weights(model) - before).max() > 1e-3
     assert_allclose(weights, flat_weights(model), rtol=0, atol=1e-7)
 
 
@@ -122,5 +128,7 @@ def test_any_one_class_registers_all_the_others(tmp_path):
     model = small_model()
     model.compile()
     model.save(tmp_path / "model.keras")
-    script = "from keras_transformer import WarmupSchedule; import keras; keras.models.load_model('model.keras')"
+    script = (
+        "from keras_transformer import WarmupSchedule; import keras; keras.models.load_model('model.keras')"
+    )
     assert "Warning" not in python("-c", script, cwd=tmp_path).stderr

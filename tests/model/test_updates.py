@@ -19,7 +19,11 @@ X, Y = uneven_batch()
 
 
 def scope(replicas):
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope() if replicas == 2 else contextlib.nullcontext()
+    return (
+        tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+        if replicas == 2
+        else contextlib.nullcontext()
+    )
 
 
 def fitted(replicas=1, batch_size=4, rows=4, sgd=None, model=None, loss=None, **compile_options):
@@ -87,7 +91,9 @@ def test_kerass_own_loss_and_metric_count_real_tokens_on_replicas():
     assert_allclose(flat_weights(model), by_hand(smoothing=0)[0], atol=1e-5, rtol=0)
     assert history["accuracy"] == [pytest.approx(right.mean())]
     top = np.argsort(-small_model()(X).numpy())[..., :5]
-    assert history["sparse_top_k_categorical_accuracy"] == [pytest.approx((top == Y[..., None]).any(-1)[Y != 0].mean())]
+    assert history["sparse_top_k_categorical_accuracy"] == [
+        pytest.approx((top == Y[..., None]).any(-1)[Y != 0].mean())
+    ]
 
 
 def test_evaluate_weighs_batches_by_their_tokens():
@@ -186,7 +192,12 @@ def test_batches_of_many_lengths_are_traced_a_fixed_number_of_times():
     data = tf.data.Dataset.from_generator(batches, output_signature=((spec, spec), spec))
     model = small_model()
     model.compile(loss=loss)
-    model.fit(data.apply(tf.data.experimental.assert_cardinality(200)), validation_data=data.take(9), epochs=2, verbose=0)
+    model.fit(
+        data.apply(tf.data.experimental.assert_cardinality(200)),
+        validation_data=data.take(9),
+        epochs=2,
+        verbose=0,
+    )
     assert len(traces) <= 5  # one to build, and two each for training and validation
 
 
@@ -213,7 +224,9 @@ with strategy.scope():
 model.fit(tf.data.Dataset.from_tensor_slices(uneven_batch()).batch(4), verbose=0)
 np.save(sys.argv[1], flat_weights(model))
 """
-    workers = [start("-c", script, tmp_path / f"{i}.npy", TF_CONFIG=c) for i, c in enumerate(worker_configs())]
+    workers = [
+        start("-c", script, tmp_path / f"{i}.npy", TF_CONFIG=c) for i, c in enumerate(worker_configs())
+    ]
     try:
         logs = [worker.communicate(timeout=300)[1] for worker in workers]
     finally:
