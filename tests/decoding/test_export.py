@@ -3,19 +3,15 @@ import shutil
 
 import pytest
 import tensorflow as tf
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from keras_transformer import Client, Translator
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
-from tests.model.support import small_model
+from tests.decoding.allow_list import forbidden_ops
+from tests.model.support import small_model, two_replicas
 from tests.server.support import connect
 from tests.support import command, lines, python
-
-# Core ops, all years older than TF Serving 2.20, and the ops of tensorflow-text that it links. A new op
-# belongs here only once that is known to be true of it too.
-ALLOWED_OPS = set(["@@OPS@@"])
 
 
 @pytest.fixture(scope="module")
@@ -25,10 +21,7 @@ def server(trained):
 
 
 def test_it_uses_only_ops_that_tf_serving_has(trained):
-    graph = SavedModel.FromString((trained / "export/1/saved_model.pb").read_bytes()).meta_graphs[0].graph_def
-    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    assert {node.op for node in nodes} - ALLOWED_OPS == set()
-    assert not any(node.attr["_XlaMustCompile"].b for node in nodes)
+    assert forbidden_ops(trained / "export/1") == set()
 
 
 def test_it_runs_in_a_tf1_session_elsewhere_without_our_package(trained, translator, tmp_path):
@@ -96,7 +89,7 @@ def test_options_out_of_range_are_clamped(server, translator):
 
 
 def test_versions_count_up_from_a_model_trained_on_replicas_in_half_precision(translator, tmp_path):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         model = small_model(vocab_size=400, dtype="mixed_bfloat16")
     (tmp_path / "007").mkdir()
     version = Translator(model, translator.tokenizer).export(tmp_path)

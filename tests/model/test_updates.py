@@ -12,18 +12,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_transformer import SequenceLoss, layers
 from tests.model import paper
-from tests.model.support import flat_weights, randomise, small_model, uneven_batch
+from tests.model.support import flat_weights, randomise, small_model, two_replicas, uneven_batch
 from tests.support import python, start
 
 X, Y = uneven_batch()
 
 
 def scope(replicas):
-    return (
-        tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
-        if replicas == 2
-        else contextlib.nullcontext()
-    )
+    return two_replicas().scope() if replicas == 2 else contextlib.nullcontext()
 
 
 def fitted(replicas=1, batch_size=4, rows=4, sgd=None, model=None, loss=None, **compile_options):

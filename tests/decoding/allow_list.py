@@ -1,0 +1,22 @@
+"""The ops that an export may use."""
+
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+# Core ops, all older than TF Serving 2.20, and the ops of tensorflow-text that it links. A new op belongs
+# here only once that is known to be true of it too.
+ALLOWED = """
+AddV2 All Any AssignVariableOp BatchMatMulV2 BiasAdd Cast ConcatV2 Const Cos DisableCopyOnRead Equal Exp
+ExpandDims Fill FloorDiv GatherV2 Greater GreaterEqual Identity Less LessEqual Log LogSoftmax LogicalAnd
+LogicalNot LogicalOr MatMul Max Maximum Mean MergeV2Checkpoints Minimum Mul Neg NoOp NormalizeUTF8 NotEqual
+OnesLike Pack Pad PadV2 PartitionedCall Placeholder Pow Prod RaggedRange Range ReadVariableOp RealDiv
+ReduceJoin Relu Reshape RestoreV2 Rsqrt SaveV2 Select SelectV2 SentencepieceOp SentencepieceTokenizeOp Shape
+ShardedFilename Sin Size Softmax Square Squeeze StatefulPartitionedCall StatelessIf StaticRegexFullMatch
+StaticRegexReplace StridedSlice StringJoin StringLength Sub Substr Sum TensorScatterUpdate Tile TopKV2
+Transpose UnicodeTranscode Unpack VarHandleOp Where While ZerosLike
+"""
+
+
+def forbidden_ops(version):
+    graph = SavedModel.FromString((version / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    return {"XLA" if node.attr["_XlaMustCompile"].b else node.op for node in nodes} - set(ALLOWED.split())
