@@ -81,7 +81,7 @@ def builder(config: str, **options: Any) -> Multi30k:
             # Kept apart, so that it is never mistaken for the published corpus.
             say(f"{folder / changed[0]} is not the published file; scores will not be comparable.")
             key = hashlib.sha256(str(found).encode()).hexdigest()[:16]
-            options["data_dir"] = Path(tfds.core.constants.get_default_data_dir(), f"multi30k-local-{key}")
+            options["data_dir"] = Path(tfds.core.constants.DATA_DIR, f"multi30k-local-{key}")
     return Multi30k(config=config, **options)
 
 
