@@ -19,7 +19,8 @@ from keras_transformer.errors import UserError
 from keras_transformer.layers.stacking import attention_name
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.models.weights import assign_weights, named_weights, read_weights
+from keras_transformer.models.weights import assign_weights, named_weights, plain_weights
+from keras_transformer.text.published import load_tokenizer
 from keras_transformer.text.tokenizer import Tokenizer
 
 FORMAT = "keras-transformer model"
@@ -45,7 +46,7 @@ class Bundle:
 def describe(bundle: Bundle) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest, and the content of each file that it names."""
     contents = {
-        "weights.safetensors": safetensors.numpy.save(read_weights(bundle.model)),
+        "weights.safetensors": safetensors.numpy.save(plain_weights(bundle.model)),
         "tokenizer.model": bundle.tokenizer._model,
     }
     if bundle.target_tokenizer != bundle.tokenizer:
@@ -130,11 +131,11 @@ def _load(folder: Path, manifest: dict[str, Any]) -> Bundle:
     config = TransformerConfig(**manifest["config"])
     model = Transformer(config, attention=manifest["attention"], dtype="float32")
     assign_weights(named_weights(model), safetensors.numpy.load(contents["weights"]))
-    tokenizer = Tokenizer(contents["tokenizer"])
+    tokenizer = load_tokenizer(contents["tokenizer"])
     return Bundle(
         model,
         tokenizer,
-        Tokenizer(contents["target_tokenizer"]) if "target_tokenizer" in contents else tokenizer,
+        load_tokenizer(contents["target_tokenizer"]) if "target_tokenizer" in contents else tokenizer,
         manifest["search"],
         tuple(manifest["languages"]) if manifest["languages"] else None,
         manifest["prefix"],
@@ -155,7 +156,7 @@ def _read_file(folder: Path, entry: dict[str, str]) -> bytes:
 
 def _why_no_model(folder: Path) -> str:
     if not folder.is_dir():
-        return f"There is no folder {folder}. Name one that `train` or `Translator.save` wrote."
+        return f"There is no folder {folder}. Name one that `train`, `import` or `Translator.save` wrote."
     if (folder / "saved_model.pb").exists() or any(folder.glob("*/saved_model.pb")):
         return f"{folder} is an export, not a model folder. Name the folder that it was exported from."
     if (folder / "training").is_dir():

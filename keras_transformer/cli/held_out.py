@@ -1,5 +1,6 @@
 """What `evaluate` and `score` share: a model, and pairs read in its direction with none dropped."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.progress import say
 from keras_transformer.text.languages import compatible
 
+Languages = tuple[str, str] | None
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, an export or HOST:PORT/NAME.")]
 Split = Annotated[str, typer.Option(help="The split of a --dataset.", rich_help_panel="Corpus")]
 
@@ -35,18 +37,8 @@ def read_pairs(
         )
 
     stored = getattr(model, "languages", None)
-    try:
-        found = opened(languages)
-    except UserError:  # a file with three languages, say, of which the model names two
-        if languages or not stored:
-            raise
-        found = opened(stored)
+    found = in_direction(opened, stored, languages, pinned=bool(columns or source))
     declared = next((corpus.languages for corpus in found if corpus.languages), None)
-    if stored and declared and not all(map(compatible, stored, declared)):
-        if not (languages or columns or source) and all(map(compatible, stored, declared[::-1])):
-            found, declared = opened(stored), stored
-        else:
-            say("Note: the model translates {} to {}, and the corpus is {} to {}.".format(*stored, *declared))
 
     pairs: list[tuple[str, str]] = []
     for corpus in found:
@@ -57,3 +49,21 @@ def read_pairs(
     if not pairs:
         raise UserError(f"{found[0].name} has no pairs.")
     return pairs, (declared or stored or (None, None))[1]
+
+
+def in_direction(
+    opened: Callable[[Languages], list[ParallelCorpus]], stored: Languages, languages: Languages, pinned: bool
+) -> list[ParallelCorpus]:
+    """The corpora in the model's `stored` direction, unless `languages` or `pinned` sides say otherwise."""
+    try:
+        found = opened(languages)
+    except UserError:  # a file with three languages, say, of which the model names two
+        if languages or not stored:
+            raise
+        found = opened(stored)
+    declared = next((corpus.languages for corpus in found if corpus.languages), None)
+    if stored and declared and not all(map(compatible, stored, declared)):
+        if not (languages or pinned) and all(map(compatible, stored, declared[::-1])):
+            return opened(stored)
+        say("Note: the model translates {} to {}, and the corpus is {} to {}.".format(*stored, *declared))
+    return found

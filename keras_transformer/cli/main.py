@@ -11,6 +11,7 @@ from keras_transformer.cli.corpus import corpus
 from keras_transformer.cli.demo import demo
 from keras_transformer.cli.evaluate import evaluate
 from keras_transformer.cli.export import export
+from keras_transformer.cli.importing import import_
 from keras_transformer.cli.score import score
 from keras_transformer.cli.serve import serve
 from keras_transformer.cli.train import train
@@ -20,6 +21,7 @@ from keras_transformer.errors import Adapted, UserError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (demo, train, translate, evaluate, score, corpus, export, serve):
     app.command()(_command)
+app.command("import")(import_)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """`keras-transformer train`."""
 
+import dataclasses
 import math
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keras_transformer.cli import options
+from keras_transformer.cli.held_out import in_direction
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.errors import UserError
@@ -45,6 +47,9 @@ def train(
     preset: Annotated[
         str | None, typer.Option(metavar="NAME", help="tiny, small, base or big. By default, one that suits.")
     ] = None,
+    parent: Annotated[
+        Path | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this model folder.")
+    ] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="How many updates to make.")] = None,
     minutes: Annotated[float | None, typer.Option(metavar="M", help="Fit the run to this time.")] = None,
     save_every: Annotated[int | None, typer.Option(metavar="N", help="Steps between checkpoints.")] = None,
@@ -58,11 +63,20 @@ def train(
     started = time.monotonic()
     if (valid_source is None) != (valid_target is None):
         raise UserError("--valid-source and --valid-target go together. For one file, use --valid-corpus.")
-    if dataset:
+    stored = None
+    if dataset or parent:
         import_frameworks()
-    opened = options.open_corpora(
-        source, target, corpora, dataset, languages, encoding, columns, split="train"
-    )
+    if parent:
+        from keras_transformer.store import read_manifest
+
+        stored = tuple(read_manifest(parent).get("languages") or ()) or None
+
+    def open_in(direction: tuple[str, str] | None) -> list[ParallelCorpus]:
+        return options.open_corpora(
+            source, target, corpora, dataset, direction, encoding, columns, split="train"
+        )
+
+    opened = in_direction(open_in, stored, languages, pinned=bool(columns or source))
     validation = []
     if valid_source or valid_corpus:
         direction = languages or next((corpus.languages for corpus in opened if corpus.languages), None)
@@ -80,7 +94,7 @@ def train(
     flags = {"preset": preset, "steps": steps, "minutes": minutes, "save_every": save_every, "seed": seed}
     given = gather(recipe, assignments or (), flags)
     inputs = training_inputs(opened, validation, dataset, weight, exclude or [], encoding)
-    if stopped_by := run.train(inputs, given, out, started):
+    if stopped_by := run.train(dataclasses.replace(inputs, parent=parent), given, out, started):
         raise typer.Exit(128 + stopped_by)
 
 

@@ -18,7 +18,7 @@ from keras_transformer.decoding.settings import (
 )
 from keras_transformer.layers.decoder import Cache
 from keras_transformer.store import Bundle
-from keras_transformer.text.graph_tokenizer import GraphTokenizer, valid_utf8
+from keras_transformer.text.graph_tokenizer import GraphTokenizer, in_graph, valid_utf8
 
 SIGNATURES = {
     "serving_default": {"text": "string"},
@@ -47,9 +47,9 @@ class TranslationGraph:
         self._settings = SearchSettings(**bundle.search)
         self._prefix = bundle.prefix
         self._rules = Rules(bundle.target_tokenizer, self._config.output_size, self._config.eos_id)
-        self._source = GraphTokenizer(bundle.tokenizer)
+        self._source = in_graph(bundle.tokenizer)
         shared = bundle.target_tokenizer == bundle.tokenizer
-        self._target = self._source if shared else GraphTokenizer(bundle.target_tokenizer)
+        self._target = self._source if shared else in_graph(bundle.target_tokenizer)
         room = (self._config.position_limit or MAX_OUTPUT_PIECES + 1) - 1  # a mark takes one position
         self._source_limit, self._target_limit = min(MAX_SOURCE_PIECES, room), min(MAX_OUTPUT_PIECES, room)
 

@@ -14,8 +14,7 @@ class Rules:
         pieces = [*tokenizer._pieces, *[b""] * (output_size - tokenizer.vocab_size)]
         # Half a character decodes to U+FFFD, which is not blank.
         self._blank = np.array([not piece.decode(errors="replace").strip() for piece in pieces])
-        never = np.array([not piece or (min(piece) < 0x20 and piece != b"\t") for piece in pieces])
-        self._always = np.where(never, IMPOSSIBLE, 0.0).astype("float32")
+        self._always = np.where(tokenizer._never_written(output_size), IMPOSSIBLE, 0.0).astype("float32")
         self._eos_id = eos_id
 
     def apply(self, logits: tf.Tensor, tokens: tf.Tensor, limits: tf.Tensor) -> Scores:

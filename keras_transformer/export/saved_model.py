@@ -8,11 +8,8 @@ from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
 from keras_transformer import atomic, store
 from keras_transformer.decoding.graph import SIGNATURES, TranslationGraph
-from keras_transformer.export.versions import next_version
-from keras_transformer.models.weights import plain_copy
-
-FORMAT = "keras-transformer export"
-FORMAT_VERSION = 1
+from keras_transformer.export.versions import manifest_of, next_version
+from keras_transformer.models.weights import named_weights, plain_copy
 
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
 
@@ -21,18 +18,18 @@ def export_saved_model(bundle: store.Bundle, base_path: Path) -> Path:
     """Write the next version under `base_path`. A server that watches the folder never sees half of it."""
     version = next_version(base_path)
     model = bundle.model
-    if model.compute_dtype != "float32" or model._distribute_strategy is not None:
+    adapted = any(".lora_kernel_" in name for name in named_weights(model))
+    if model.compute_dtype != "float32" or model._distribute_strategy is not None or adapted:
         bundle = dataclasses.replace(bundle, model=plain_copy(model))
     graph = TranslationGraph(bundle)
     root = tf.Module()
     root.resources = graph.resources()
-    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "model": store.describe(bundle)[0]}
     with atomic.writing(version) as scratch:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(root, str(scratch), graph.signatures, options)
         extra = scratch / "assets.extra"
         extra.mkdir()
-        (extra / store.MANIFEST).write_bytes(store.to_json(manifest))
+        (extra / store.MANIFEST).write_bytes(manifest_of(bundle))
         _write_warm_up(extra / "tf_serving_warmup_requests")
     return version
 

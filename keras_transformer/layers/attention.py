@@ -15,6 +15,7 @@ from keras_transformer.layers.common import (
     register,
 )
 from keras_transformer.layers.dropout import Dropout
+from keras_transformer.layers.linear import Linear
 
 Positions = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
 
@@ -106,8 +107,8 @@ class MultiHeadAttention(keras.layers.Layer):
         self.supports_masking = True
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        def projection(name: str, inputs: int | None, outputs: int | None) -> keras.layers.Dense:
-            dense = keras.layers.Dense(outputs, use_bias=self.use_bias, dtype=self.dtype_policy, name=name)
+        def projection(name: str, inputs: int | None, outputs: int | None) -> Linear:
+            dense = Linear(outputs, use_bias=self.use_bias, dtype=self.dtype_policy, name=name)
             dense.build((None, inputs))
             return dense
 
@@ -203,7 +204,7 @@ class MultiHeadAttention(keras.layers.Layer):
             self.output_dense, ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), joined)
         ), weights
 
-    def _split_heads(self, projection: keras.layers.Dense, x: Tensor, rows: Tensor, width: int) -> Tensor:
+    def _split_heads(self, projection: Linear, x: Tensor, rows: Tensor, width: int) -> Tensor:
         # An explicit length, where there is one: -1 cannot be solved for a replica that got no rows.
         length = ops.shape(x)[1] if len(x.shape) == 3 else -1
         heads = ops.reshape(position_wise(projection, x), (rows, length, self.num_heads, width))

@@ -48,6 +48,11 @@ def check_rate(name: str, value: object) -> None:
         raise UserError(f"{name} is {value!r}; it must be at least 0 and below 1.")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UserError(f"{name} is {value!r}; it must be true or false.")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise UserError(f"{name} is {value!r}; it must be one of {', '.join(choices)}.")

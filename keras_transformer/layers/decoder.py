@@ -48,12 +48,13 @@ class DecoderLayer(Configured):
         cross_attention_mask: Tensor | None = None,
         positions: Tensor | None = None,
         memory_positions: Tensor | None = None,
+        bias: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
         """`mask` `[B, T]` and `memory_mask` `[B, S]` mark padding.
 
         `attention_mask` `[B, T, T]` narrows the causal mask, and `cross_attention_mask` is `[B, T, S]`.
-        `positions` `[B, T]` and `memory_positions` `[B, S]` go to `attend`.
+        `positions` `[B, T]` and `memory_positions` `[B, S]` go to `attend`, as does self-attention's `bias`.
         """
         if self.has_memory != (memory is not None):
             built = "with" if self.has_memory else "without"
@@ -65,6 +66,7 @@ class DecoderLayer(Configured):
             value_mask=mask,
             attention_mask=attention_mask,
             use_causal_mask=True,
+            bias=bias,
             positions=None if positions is None else (positions, positions),
             training=training,
         )
@@ -83,7 +85,12 @@ class DecoderLayer(Configured):
         return self._feed(x, training)
 
     def _step(
-        self, inputs: Tensor, past: KeysAndValues, memory: KeysAndValues, memory_mask: Tensor
+        self,
+        inputs: Tensor,
+        past: KeysAndValues,
+        memory: KeysAndValues,
+        memory_mask: Tensor,
+        bias: Tensor | None,
     ) -> tuple[Tensor, KeysAndValues]:
         """`call` for the newest position alone, `[N, D]`. The cache is all past, and needs no mask."""
         now = ops.shape(past[0])[2]
@@ -93,7 +100,9 @@ class DecoderLayer(Configured):
         key, value = self.self_attention._keys_and_values(x)
         past = ops.concatenate([past[0], key], axis=2), ops.concatenate([past[1], value], axis=2)
         positions = _at(now, 1), _up_to(now + 1)
-        update, _ = self.self_attention._attend_to(x, *past, None, positions=positions, training=False)
+        update, _ = self.self_attention._attend_to(
+            x, *past, None, bias=bias, positions=positions, training=False
+        )
         inputs = self.self_attention_residual(inputs, update, training=False)
 
         x = self.cross_attention_residual.branch(inputs)
@@ -113,6 +122,7 @@ class Decoder(Stack):
     """A stack of `num_layers` `DecoderLayer`s, with their options, called like one."""
 
     layer_class = DecoderLayer
+    causal = True
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
         self._build_layers(inputs_shape, memory_shape)
@@ -130,7 +140,7 @@ class Decoder(Stack):
         memory_positions: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        x = inputs
+        x, bias = inputs, self._bias(ops.shape(inputs)[1])
         for layer in self.layers:
             x = layer(
                 x,
@@ -141,6 +151,7 @@ class Decoder(Stack):
                 cross_attention_mask=cross_attention_mask,
                 positions=positions,
                 memory_positions=memory_positions,
+                bias=bias,
                 training=training,
             )
         return self._finish(x)
@@ -153,9 +164,10 @@ class Decoder(Stack):
 
     def _step(self, x: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """One more position `[N, D]`. A sentence's hypotheses are neighbours, and all have equally many."""
-        longer = []
+        now = ops.shape(cache.past[0][0])[2]
+        longer, bias = [], self._bias(now + 1, first_query=now)
         for layer, past, memory in zip(self.layers, cache.past, cache.memory, strict=True):
-            x, past = layer._step(x, past, memory, cache.memory_mask)
+            x, past = layer._step(x, past, memory, cache.memory_mask, bias)
             longer.append(past)
         return self._finish(x), cache._replace(past=longer)
 

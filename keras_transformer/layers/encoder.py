@@ -1,5 +1,7 @@
 """The encoder (section 3.1)."""
 
+from keras import ops
+
 from keras_transformer.layers.common import Shape, Tensor, register
 from keras_transformer.layers.stacking import Configured, Stack
 
@@ -21,15 +23,17 @@ class EncoderLayer(Configured):
         mask: Tensor | None = None,
         attention_mask: Tensor | None = None,
         positions: Tensor | None = None,
+        bias: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        """`mask` `[B, T]` marks padding, `attention_mask` is `[B, T, T]`, `positions` go to `attend`."""
+        """`mask` `[B, T]` marks padding, `attention_mask` is `[B, T, T]`, the rest goes to `attend`."""
         x = self.self_attention_residual.branch(inputs)
         update = self.self_attention(
             x,
             x,
             value_mask=mask,
             attention_mask=attention_mask,
+            bias=bias,
             positions=None if positions is None else (positions, positions),
             training=training,
         )
@@ -43,6 +47,7 @@ class Encoder(Stack):
     """A stack of `num_layers` `EncoderLayer`s, with their options, called like one."""
 
     layer_class = EncoderLayer
+    causal = False
 
     def build(self, inputs_shape: Shape) -> None:
         self._build_layers(inputs_shape)
@@ -56,7 +61,9 @@ class Encoder(Stack):
         positions: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        x = inputs
+        x, bias = inputs, self._bias(ops.shape(inputs)[1])
         for layer in self.layers:
-            x = layer(x, mask=mask, attention_mask=attention_mask, positions=positions, training=training)
+            x = layer(
+                x, mask=mask, attention_mask=attention_mask, positions=positions, bias=bias, training=training
+            )
         return self._finish(x)

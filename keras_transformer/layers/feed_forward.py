@@ -6,6 +6,7 @@ import keras
 
 from keras_transformer.layers.common import Shape, Tensor, check_size, position_wise, register
 from keras_transformer.layers.dropout import Dropout
+from keras_transformer.layers.linear import Linear
 
 
 @register
@@ -24,14 +25,14 @@ class FeedForward(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         check_size("d_ff", d_ff)
-        self.inner = keras.layers.Dense(
+        self.inner = Linear(
             d_ff, activation=activation, use_bias=use_bias, dtype=self.dtype_policy, name="inner"
         )
         self.dropout = Dropout(dropout, dtype=self.dtype_policy, name="dropout")
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
-        self.outer = keras.layers.Dense(
+        self.outer = Linear(
             input_shape[-1], use_bias=self.inner.use_bias, dtype=self.dtype_policy, name="outer"
         )
         self.inner.build((None, input_shape[-1]))

@@ -9,7 +9,7 @@ from keras import ops
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Shape, Tensor, check_choice, check_size, register
 
-KINDS = ("sinusoidal", "learned")
+KINDS = ("sinusoidal", "learned", "sines_then_cosines")
 
 
 @register
@@ -17,7 +17,8 @@ class PositionalEncoding(keras.layers.Layer):
     """Adds each position's encoding to `[B, T, D]`.
 
     Args:
-        kind: "sinusoidal", which serves any length, or "learned" (row E of Table 3).
+        kind: "sinusoidal", which serves any length; "learned" (row E of Table 3); or
+            "sines_then_cosines", the same sinusoids in Marian's order.
         max_positions: how many positions are learned.
     """
 
@@ -44,7 +45,7 @@ class PositionalEncoding(keras.layers.Layer):
         if self.kind == "learned":
             encoding = self._learned(indices, inputs.shape[1])
         else:
-            encoding = _sinusoids(indices, inputs.shape[-1])
+            encoding = _sinusoids(indices, inputs.shape[-1], interleaved=self.kind == "sinusoidal")
         if positions is not None:
             encoding = ops.take(encoding, positions, axis=0)
         return inputs + ops.cast(encoding, inputs.dtype)
@@ -61,9 +62,9 @@ class PositionalEncoding(keras.layers.Layer):
         return {**super().get_config(), "kind": self.kind, "max_positions": self.max_positions}
 
 
-def _sinusoids(positions: Tensor, d_model: int) -> Tensor:
+def _sinusoids(positions: Tensor, d_model: int, interleaved: bool) -> Tensor:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)) and PE(pos, 2i + 1) = its cosine, as `[T, D]`."""
-    dimensions = np.arange(d_model)
+    dimensions = np.arange(d_model) if interleaved else np.r_[0:d_model:2, 1:d_model:2]
     rates = (10000.0 ** (-2 * (dimensions // 2) / d_model)).astype("float32")
     angles = ops.expand_dims(ops.cast(positions, "float32"), -1) * rates
     return ops.where(dimensions % 2 == 0, ops.sin(angles), ops.cos(angles))

@@ -4,13 +4,15 @@ import dataclasses
 from typing import Any, ClassVar
 
 import keras
+from keras import ops
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.attention import MultiHeadAttention
-from keras_transformer.layers.common import Shape, Tensor, check_choice, check_rate, check_size
+from keras_transformer.layers.common import Shape, Tensor, check_choice, check_flag, check_rate, check_size
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
+from keras_transformer.layers.relative_positions import RelativeBias, check_buckets
 
 AttentionClass = type[MultiHeadAttention]
 
@@ -31,6 +33,7 @@ class LayerOptions:
     # The rest departs from the paper unless left alone.
     norm: str = "post"  # "pre" normalises each sub-layer's input, and the stack's output
     norm_epsilon: float = 1e-6
+    rms_norm: bool = False
     activation: str = "relu"
     use_bias: bool = True
     attention_dropout: float = 0.0
@@ -44,6 +47,8 @@ class LayerOptions:
                 check_size(name, getattr(self, name))
         for name in ("dropout", "attention_dropout", "activation_dropout", "norm_epsilon"):
             check_rate(name, getattr(self, name))
+        for name in ("rms_norm", "use_bias"):
+            check_flag(name, getattr(self, name))
         check_choice("norm", self.norm, NORMS)
         check_choice("activation", self.activation, ACTIVATIONS)
         if self.d_model is not None:
@@ -147,7 +152,9 @@ class Configured(keras.layers.Layer):
         return layer
 
     def _norm(self, name: str, shape: Shape) -> LayerNormalization:
-        layer = LayerNormalization(self.options.norm_epsilon, dtype=self.dtype_policy, name=name)
+        layer = LayerNormalization(
+            self.options.norm_epsilon, self.options.rms_norm, dtype=self.dtype_policy, name=name
+        )
         layer.build(shape)
         return layer
 
@@ -164,14 +171,32 @@ class Configured(keras.layers.Layer):
 
 
 class Stack(Configured):
-    """`num_layers` identical layers; after pre-norm layers, one more normalisation."""
+    """`num_layers` identical layers; after pre-norm layers, one more normalisation.
+
+    With `relative_buckets`, all layers' self-attention shares a bias by distance, as in T5.
+    """
 
     layer_class: ClassVar[type[Configured]]
+    causal: ClassVar[bool]
 
-    def __init__(self, num_layers: int = 6, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        num_layers: int = 6,
+        *,
+        relative_buckets: int | None = None,
+        max_distance: int = 128,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         check_size("num_layers", num_layers)
-        self.num_layers = num_layers
+        self.num_layers, self.relative_buckets, self.max_distance = num_layers, relative_buckets, max_distance
+        self.relative_bias = None
+        if relative_buckets is not None:
+            check_buckets(relative_buckets, max_distance)
+            sizes = self.options.num_heads, relative_buckets, max_distance
+            self.relative_bias = RelativeBias(
+                *sizes, self.causal, dtype=self.dtype_policy, name="relative_bias"
+            )
 
     def _build_layers(self, shape: Shape, *more_shapes: Shape | None) -> None:
         options = {**dataclasses.asdict(self.options), "attention": self.attention_class}
@@ -183,8 +208,16 @@ class Stack(Configured):
             layer.build(shape, *more_shapes)
         self.final_norm = self._norm("final_norm", shape) if self.options.norm == "pre" else None
 
+    def _bias(self, length: Tensor, first_query: Tensor = 0) -> Tensor | None:
+        """A packed sentence's tokens are neighbours, so their indices give their distances."""
+        if self.relative_bias is None:
+            return None
+        indices = ops.arange(length, dtype="int32")
+        return self.relative_bias(indices[first_query:], indices)
+
     def _finish(self, x: Tensor) -> Tensor:
         return x if self.final_norm is None else self.final_norm(x)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "num_layers": self.num_layers}
+        names = ("num_layers", "relative_buckets", "max_distance")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 from keras_transformer.errors import UserError, check_names
-from keras_transformer.layers.common import check_choice, check_rate, check_size
+from keras_transformer.layers.common import check_choice, check_flag, check_rate, check_size
 from keras_transformer.layers.positions import KINDS
+from keras_transformer.layers.relative_positions import check_buckets
 from keras_transformer.layers.stacking import OPTION_NAMES, LayerOptions
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -27,8 +28,11 @@ class TransformerConfig(LayerOptions):
     num_decoder_layers: int | None = None  # num_layers if not given
     d_model: int = 512
     label_smoothing: float = 0.1
-    positions: str = "sinusoidal"
+    positions: str = "sinusoidal"  # a kind of `PositionalEncoding`, or T5's "relative"
     max_positions: int = 512  # how many are learned; sinusoids have no limit
+    relative_buckets: int = 32
+    max_distance: int = 128  # from here on, all relative positions share a bucket
+    output_bias: bool = False
     pad_id: int = 0
     bos_id: int = 2  # the decoder's first input
     eos_id: int = 3  # ends every source and target
@@ -41,7 +45,9 @@ class TransformerConfig(LayerOptions):
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
         check_rate("label_smoothing", self.label_smoothing)
-        check_choice("positions", self.positions, KINDS)
+        check_choice("positions", self.positions, (*KINDS, "relative"))
+        check_buckets(self.relative_buckets, self.max_distance)
+        check_flag("output_bias", self.output_bias)
         for name in ("pad_id", "bos_id", "eos_id"):
             check_size(name, getattr(self, name), smallest=0)
             if getattr(self, name) >= min(self.vocab_size, self.output_size):

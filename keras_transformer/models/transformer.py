@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -33,6 +34,8 @@ class Transformer(SequenceModel):
     """
 
     config: TransformerConfig
+    source_positions: Callable
+    target_positions: Callable
 
     def __init__(
         self,
@@ -56,8 +59,12 @@ class Transformer(SequenceModel):
         self.embedding = TokenEmbedding(config.vocab_size, **embedding, name="embedding")
         if config.target_vocab_size:
             self.target_embedding = TokenEmbedding(config.output_size, **embedding, name="target_embedding")
-        self.source_positions = PositionalEncoding(**positions, name="source_positions")
-        self.target_positions = PositionalEncoding(**positions, name="target_positions")
+        if config.positions == "relative":
+            stack.update(relative_buckets=config.relative_buckets, max_distance=config.max_distance)
+            self.source_positions = self.target_positions = _no_positions
+        else:
+            self.source_positions = PositionalEncoding(**positions, name="source_positions")
+            self.target_positions = PositionalEncoding(**positions, name="target_positions")
         self.source_dropout = Dropout(config.dropout, dtype=dtype, name="source_dropout")
         self.target_dropout = Dropout(config.dropout, dtype=dtype, name="target_dropout")
         self.encoder = Encoder(config.num_layers, **stack, name="encoder")
@@ -71,8 +78,13 @@ class Transformer(SequenceModel):
         self.embedding.build()
         if self.config.target_vocab_size:
             self.target_embedding.build()
-        self.source_positions.build(shape)
-        self.target_positions.build(shape)
+        for positions in (self.source_positions, self.target_positions):
+            if isinstance(positions, PositionalEncoding):
+                positions.build(shape)
+        if self.config.output_bias:
+            self.output_bias = self.add_weight(
+                shape=(self.config.output_size,), initializer="zeros", autocast=False, name="output_bias"
+            )
         self.encoder.build(shape)
         self.decoder.build(shape, shape)
 
@@ -113,7 +125,8 @@ class Transformer(SequenceModel):
         return self.encoder(x, attention_mask=mask, positions=positions, training=training)
 
     def _logits(self, x: Tensor) -> Tensor:
-        return ops.cast(self._decoder_embedding(x, reverse=True), self.variable_dtype)
+        logits = ops.cast(self._decoder_embedding(x, reverse=True), self.variable_dtype)
+        return logits + self.output_bias if self.config.output_bias else logits
 
     def _start(self, source: Tensor) -> Cache:
         """Encode `[B, S]`, ready for `_step`."""
@@ -163,6 +176,10 @@ class Transformer(SequenceModel):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Transformer":
         return cls(**{**config, "config": TransformerConfig(**config["config"])})
+
+
+def _no_positions(x: Tensor, positions: Tensor | None = None, start: Tensor = 0) -> Tensor:
+    return x
 
 
 def _same_sentence(queries: Tensor, keys: Tensor) -> Tensor:

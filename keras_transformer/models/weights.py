@@ -45,6 +45,14 @@ def read_weights(model: keras.Layer) -> Arrays:
     return {name: np.array(variable.numpy()) for name, variable in named_weights(model).items()}
 
 
+def plain_weights(model: keras.Layer) -> Arrays:
+    """As an ordinary model holds them: what `enable_lora` added is merged into the kernels."""
+    adapted = [layer for layer in model._flatten_layers() if getattr(layer, "lora_enabled", False)]
+    merged = {id(layer._kernel): layer.kernel for layer in adapted}
+    named = {name: weight for name, weight in named_weights(model).items() if ".lora_kernel_" not in name}
+    return {name: np.array(merged.get(id(weight), weight)) for name, weight in named.items()}
+
+
 def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:
     """Set every variable, from every array: nothing is skipped and nothing keeps its initial value."""
     if odd := sorted(set(variables) ^ set(arrays)):
@@ -59,5 +67,5 @@ def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str,
 def plain_copy(model: Transformer) -> Transformer:
     """The same model in float32, uncompiled, and on one device unless a strategy's scope is open."""
     copy = Transformer(model.config, attention=model.attention_class, seed=model.seed, dtype="float32")
-    assign_weights(named_weights(copy), read_weights(model))
+    assign_weights(named_weights(copy), plain_weights(model))
     return copy

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import sentencepiece
 
 from keras_transformer.errors import UserError
@@ -22,7 +23,7 @@ class Tokenizer:
 
     def __init__(self, model: bytes) -> None:
         """`model` is a serialised SentencePiece model, as `train` makes it."""
-        self._model = model
+        self._model = self._sentencepiece = model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
 
     @classmethod
@@ -46,8 +47,11 @@ class Tokenizer:
         """The ids of each text, without start or end marks."""
         if isinstance(texts, str):
             raise UserError("Pass a list of texts, not one string: ['A dog runs.'].")
-        escaped = [_escape(text) for text in texts]
-        return self._processor.encode(escaped) if escaped else []
+        texts = list(texts)
+        return self._encode(texts) if texts else []
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return self._processor.encode([_escape(text) for text in texts])
 
     def decode(self, ids: Iterable[Iterable[int]]) -> list[str]:
         """The text of each list of ids. Padding and marks leave no trace."""
@@ -56,7 +60,10 @@ class Tokenizer:
     def _decode(self, ids: list[int]) -> str:
         if wrong := [piece for piece in ids if not 0 <= piece < self.vocab_size]:
             raise UserError(f"The id {wrong[0]} is outside the vocabulary of {self.vocab_size} pieces.")
-        text = b"".join(self._pieces[piece] for piece in ids).decode(errors="replace").removeprefix(" ")
+        spelled = b"".join(self._pieces[piece] for piece in ids)
+        return self._restore(spelled.decode(errors="replace").removeprefix(" "))
+
+    def _restore(self, text: str) -> str:
         for plain, escaped in reversed(ESCAPES):
             text = text.replace(escaped, plain)
         return text
@@ -75,6 +82,16 @@ class Tokenizer:
             return piece.replace(SPACE_MARK, " ").encode()
 
         return [spelling(piece_id) for piece_id in range(processor.get_piece_size())]
+
+    @cached_property
+    def _vocabulary(self) -> list[str]:
+        """Each id's piece, as SentencePiece writes it."""
+        return self._processor.id_to_piece(list(range(self.vocab_size)))
+
+    def _never_written(self, size: int) -> np.ndarray:
+        """Which of a model's `size` ids no translation holds: marks, spare ids and control characters."""
+        pieces = [*self._pieces, *[b""] * (size - self.vocab_size)]
+        return np.array([not piece or (min(piece) < 0x20 and piece != b"\t") for piece in pieces])
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return type(self), (self._model,)

@@ -33,6 +33,7 @@ class State:
     step: int = 0
     seconds: float = 0.0  # spent so far, over all starts
     best: dict[str, Any] | None = None  # the validation result of the model in the folder
+    before: dict[str, Any] | None = None  # and that of the parent model, if there is one
     stale: int = 0  # validations since the best
     ended: bool = False  # steps, time or patience ran out at this step
     minutes: float | None = None  # the time that was given

@@ -27,6 +27,11 @@ class Keeper:
         improved = self._consider(result, f"Step {self._state.step:,}")
         self._state.stale = 0 if improved else self._state.stale + 1
 
+    def validate_parent(self, model: Transformer) -> None:
+        """The parent competes too, so fine-tuning never leaves a model that validates worse."""
+        self._state.before = self._validator.validate(read_weights(model), 0)
+        self._consider(self._state.before, "Before fine-tuning")
+
     def save(self, model: Transformer) -> None:
         recipe, checkpoint = self._plan.recipe, Checkpoint.of(model, self._state)
         checkpoints.check_finite(checkpoint.weights, self._state.step)

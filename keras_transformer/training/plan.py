@@ -12,13 +12,16 @@ from keras_transformer.data.encoded import Encoding
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import say
+from keras_transformer.text.published import load_tokenizer
 from keras_transformer.text.tokenizer import Tokenizer
 from keras_transformer.training import checkpoints
 from keras_transformer.training.cluster import Cluster
+from keras_transformer.training.fine_tuning import Parent, frozen_weights
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.preparation import Cleaned, Inputs, Prepared, read_and_clean, write_prepared
 from keras_transformer.training.recipe import (
     MODEL_NAMES,
+    RATE_NAMES,
     RECIPE_NAMES,
     RECIPES,
     Recipe,
@@ -29,8 +32,8 @@ from keras_transformer.training.recipe import (
 )
 
 # These shaped the weights or the prepared data. Any other setting may change when a run resumes.
-_RATES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing")
-_FIXED = ("preset", "seed", "max_length", "holdout", *(name for name in MODEL_NAMES if name not in _RATES))
+_SIZES = tuple(name for name in MODEL_NAMES if name not in RATE_NAMES)
+_FIXED = ("preset", "seed", "max_length", "holdout", "freeze", "lora_rank", *_SIZES)
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,21 @@ class Plan:
     data: dict[str, list[dict[str, Any]]]
     weights: list[float] | None
     languages: tuple[str, str] | None
+    prefix: str = ""
+    parent: dict[str, Any] | None = None  # the identity of the model that the run started from
     finished: dict[str, Any] | None = None  # the step at which the run ended, and its best result
 
     @property
     def encoding(self) -> Encoding:
         recipe = self.recipe
         longest = min(recipe.max_length, self.config.position_limit or recipe.max_length)
-        return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate))
+        return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate), self.prefix)
 
     @property
     def data_key(self) -> str:
-        parts = json.dumps([_contents(self.data), self.recipe.holdout, self.encoding.max_length]).encode()
+        parts = json.dumps(
+            [_contents(self.data), self.recipe.holdout, self.encoding.max_length, self.prefix]
+        ).encode()
         return hashlib.sha256(parts + b"".join(tokenizer._model for tokenizer in self.tokenizers)).hexdigest()
 
     def write(self, folder: RunFolder) -> None:
@@ -76,7 +83,9 @@ class Plan:
             raise UserError(f"The run's record in {folder.training} is damaged: {error!r}.") from None
 
 
-def settle(inputs: Inputs, given: Settings, folder: RunFolder, cluster: Cluster) -> Plan:
+def settle(
+    inputs: Inputs, parent: Parent | None, given: Settings, folder: RunFolder, cluster: Cluster
+) -> Plan:
     """The chief's part: the plan, with the record and the prepared data in the folder."""
     data, plan = inputs.fingerprint(), Plan.read(folder)
     has_model = (folder.root / store.MANIFEST).exists()
@@ -84,12 +93,12 @@ def settle(inputs: Inputs, given: Settings, folder: RunFolder, cluster: Cluster)
         if has_model and plan.finished:
             raise folder.not_resumable()
         # A run that never reached a checkpoint binds nobody, but its prepared data may still serve.
-        if not has_model and (_difference(plan, data, given) or _changes(plan, given)):
+        if not has_model and (_difference(plan, data, parent, given) or _changes(plan, given)):
             plan = None
     if plan is None:
-        return _begin(inputs, data, given, folder, cluster)
+        return _begin(inputs, data, parent, given, folder, cluster)
 
-    if difference := _difference(plan, data, given):
+    if difference := _difference(plan, data, parent, given):
         raise UserError(
             f"{folder.root} holds a run with {difference}. "
             "Repeat its command to resume it, or pick another --out."
@@ -117,27 +126,49 @@ def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> P
         return write_prepared(inputs, cleaned, plan.encoding, fallback, plan.data_key)
 
 
-def _begin(inputs: Inputs, data: dict, given: Settings, folder: RunFolder, cluster: Cluster) -> Plan:
+def _begin(
+    inputs: Inputs, data: dict, parent: Parent | None, given: Settings, folder: RunFolder, cluster: Cluster
+) -> Plan:
+    if parent is None and (given.get("freeze") or given.get("lora_rank")):
+        raise UserError("freeze and lora_rank are for fine-tuning. Give the model to start from with --from.")
+    inherited = (
+        _inherit(parent, given, cluster) if parent else None
+    )  # its refusals need not wait for the corpus
     with atomic.scratch_folder(folder.training) as scratch:
         cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), scratch)
-        preset = given.get("preset") or choose_preset(sum(cleaned.counts), cluster.has_gpu)
-        if not given.get("preset"):
-            say(f"Chose the preset {preset} for {sum(cleaned.counts):,} pairs on {cluster}.")
-        defaults = {"preset": preset, **RECIPES[preset]}
-        recipe = complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
-        asked = TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))
-        source, target = _learn_vocabularies(cleaned, asked)
-        config = dataclasses.replace(
-            asked,
-            vocab_size=source.vocab_size,
-            target_vocab_size=target.vocab_size if asked.target_vocab_size else None,
-        )
-        sizes = {"vocab_size": asked.vocab_size, "target_vocab_size": asked.target_vocab_size}
+        if parent:
+            parent.check_spelling(cleaned.sample.items)
+        plan = inherited or _from_nothing(cleaned, given, cluster)
         weights = list(inputs.weights) if inputs.weights else None
-        plan = Plan(recipe, config, (source, target), sizes, data, weights, inputs.languages)
+        plan = dataclasses.replace(
+            plan, data=data, weights=weights, languages=inputs.languages or plan.languages
+        )
         write_prepared(inputs, cleaned, plan.encoding, folder.data, plan.data_key)
     plan.write(folder)
     return plan
+
+
+def _from_nothing(cleaned: Cleaned, given: Settings, cluster: Cluster) -> Plan:
+    preset = given.get("preset") or choose_preset(sum(cleaned.counts), cluster.has_gpu)
+    if not given.get("preset"):
+        say(f"Chose the preset {preset} for {sum(cleaned.counts):,} pairs on {cluster}.")
+    defaults = {"preset": preset, **RECIPES[preset]}
+    recipe = complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
+    asked = TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))
+    source, target = _learn_vocabularies(cleaned, asked)
+    target_size = target.vocab_size if asked.target_vocab_size else None
+    config = dataclasses.replace(asked, vocab_size=source.vocab_size, target_vocab_size=target_size)
+    sizes = {"vocab_size": asked.vocab_size, "target_vocab_size": asked.target_vocab_size}
+    return Plan(recipe, config, (source, target), sizes, {}, None, None)
+
+
+def _inherit(parent: Parent, given: Settings, cluster: Cluster) -> Plan:
+    bundle, config = parent.bundle, parent.config(given)
+    defaults = parent.defaults(given, cluster.has_gpu)
+    recipe = complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
+    frozen_weights(bundle.model, recipe)
+    tokenizers = bundle.tokenizer, bundle.target_tokenizer
+    return Plan(recipe, config, tokenizers, {}, {}, None, bundle.languages, bundle.prefix, parent.identity)
 
 
 def _learn_vocabularies(cleaned: Cleaned, config: TransformerConfig) -> tuple[Tokenizer, Tokenizer]:
@@ -158,7 +189,9 @@ def _changes(plan: Plan, given: Settings) -> Settings:
     return {name: value for name, value in given.items() if value != _settings(plan)[name]}
 
 
-def _difference(plan: Plan, data: dict, given: Settings) -> str | None:
+def _difference(plan: Plan, data: dict, parent: Parent | None, given: Settings) -> str | None:
+    if (plan.parent and plan.parent["sha256"]) != (parent and parent.identity["sha256"]):
+        return f"--from {plan.parent['name']}, as it was then" if plan.parent else "no --from"
     for role, entries in plan.data.items():
         if _contents(data)[role] != _contents(plan.data)[role]:
             names = ", ".join(entry["name"] for entry in entries) or "none"
@@ -180,4 +213,4 @@ def _read_tokenizer(path: Path, sha256: str) -> Tokenizer:
     content = path.read_bytes() if path.is_file() else b""
     if hashlib.sha256(content).hexdigest() != sha256:
         raise UserError(f"{path} is missing or damaged, so the run cannot resume. Restore it from a copy.")
-    return Tokenizer(content)
+    return load_tokenizer(content)

@@ -36,6 +36,7 @@ class Inputs:
     hold_out_of: Sequence[ParallelCorpus] = ()  # those of `corpora` that have no validation set
     exclude: Sequence[Path] = ()
     encoding: str | None = None  # of the excluded files
+    parent: Path | None = None  # the model folder to start from
 
     @property
     def languages(self) -> tuple[str, str] | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from keras_transformer.decoding.settings import SearchSettings
 from keras_transformer.errors import UserError, check_names
-from keras_transformer.layers.common import check_choice, check_rate, check_size
+from keras_transformer.layers.common import check_choice, check_flag, check_rate, check_size
 from keras_transformer.models.config import PRESETS, TransformerConfig
 from keras_transformer.text.archives import InputFile
 from keras_transformer.text.files import read_lines
@@ -47,6 +47,8 @@ class Recipe:
     patience: int | None = None
     beam_size: int = 4
     length_penalty: float = 0.6
+    freeze: str | None = None  # parts, with commas between
+    lora_rank: int | None = None
 
     def __post_init__(self) -> None:
         for name, kinds in typing.get_type_hints(type(self)).items():
@@ -57,8 +59,12 @@ class Recipe:
                 check_size(name, value, smallest=0 if name == "seed" else 1)
             elif kinds in (float, float | None):
                 _check_amount(name, value, zero=name in ("holdout", "r_drop", "length_penalty"))
-            elif kinds is bool and not isinstance(value, bool):
-                raise UserError(f"{name} is {value!r}; it must be true or false.")
+            elif kinds is bool:
+                check_flag(name, value)
+        if not isinstance(self.freeze, str | None):
+            raise UserError(
+                f'freeze is {self.freeze!r}; name parts in one string, as in "embedding,encoder".'
+            )
         if self.seed >= 2**31:
             raise UserError(f"seed is {self.seed}; it must be below {2**31}.")
         if self.steps is None and self.minutes is None:
@@ -86,6 +92,7 @@ RECIPES: dict[str, Settings] = {
     "big": {"steps": 300_000, "save_every": 600, "average": 20},  # the paper saved every ten minutes
 }
 
+RATE_NAMES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing")
 RECIPE_NAMES = tuple(field.name for field in dataclasses.fields(Recipe))
 MODEL_NAMES = tuple(
     field.name for field in dataclasses.fields(TransformerConfig) if not field.name.endswith("_id")

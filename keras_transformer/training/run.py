@@ -1,6 +1,7 @@
 """One `train` command, from the files to the model folder. The same command again resumes it."""
 
 import errno
+import math
 import tempfile
 import time
 from contextlib import ExitStack
@@ -11,12 +12,14 @@ import keras
 from keras_transformer.data.batching import Batches
 from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
+from keras_transformer.models.weights import Arrays, assign_weights, named_weights, read_weights
 from keras_transformer.optimization.schedules import paper_adam
 from keras_transformer.progress import clock, say
 from keras_transformer.training import checkpoints
 from keras_transformer.training.callback import Supervisor
 from keras_transformer.training.checkpoints import Checkpoint, State
 from keras_transformer.training.cluster import Cluster
+from keras_transformer.training.fine_tuning import Parent, adapt
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.keeper import Keeper
 from keras_transformer.training.pace import Pace
@@ -38,18 +41,20 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
     try:
         with ExitStack() as stack, cluster.explaining_failures():
 
-            def begin() -> tuple[Plan, Checkpoint | None]:
+            def begin() -> tuple[Plan, Checkpoint | Arrays | None]:
+                parent = Parent.open(inputs.parent) if inputs.parent else None
                 stack.enter_context(folder.claimed())
-                plan = settle(inputs, given, folder, cluster)
+                plan = settle(inputs, parent, given, folder, cluster)
                 prepared_data(inputs, plan, folder.data, folder.data)
-                return plan, checkpoints.newest_good(folder.checkpoints)
+                checkpoint = checkpoints.newest_good(folder.checkpoints)
+                return plan, checkpoint or (read_weights(parent.bundle.model) if parent else None)
 
-            plan, checkpoint = cluster.from_chief(begin)
+            plan, origin = cluster.from_chief(begin)
             data = Prepared.find(folder.data, plan.data_key)
             if data is None or not cluster.is_chief:  # a worker may not share the chief's disk
                 own = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
                 data = prepared_data(inputs, plan, folder.data, own / "data")
-            return _run(plan, data, checkpoint, folder, cluster, started)
+            return _run(plan, data, origin, folder, cluster, started)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -64,13 +69,14 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
 def _run(
     plan: Plan,
     data: Prepared,
-    checkpoint: Checkpoint | None,
+    origin: Checkpoint | Arrays | None,
     folder: RunFolder,
     cluster: Cluster,
     started: float,
 ) -> int:
+    """`origin` is where to resume, or else the parent model's weights."""
     recipe = plan.recipe
-    state = checkpoint.state if checkpoint else State()
+    state = origin.state if isinstance(origin, Checkpoint) else State()
     finished = plan.finished is not None and plan.finished["step"] == state.step
     if plan.finished is not None and finished:
         state.best = plan.finished["best"]  # which may be an average, made after the checkpoint
@@ -78,7 +84,9 @@ def _run(
     keeper = None
     if not _is_over(recipe, state):
         keeper = Keeper(plan, folder, data.validation, state) if cluster.is_chief else None
-        model = _compiled_model(plan, checkpoint, cluster)
+        model = _compiled_model(plan, origin, cluster)
+        if plan.parent and not state.step:
+            cluster.from_chief(lambda: keeper and keeper.validate_parent(model))
         batches = Batches(data.corpora, recipe.tokens // recipe.accumulate, recipe.seed, plan.weights)
         if cluster.is_chief:
             say(_announcement(model, recipe, state, cluster))
@@ -98,6 +106,10 @@ def _run(
     def finish() -> None:
         if keeper is not None or not finished:
             (keeper or Keeper(plan, folder, data.validation, state)).finish()
+        if state.before and state.before["validation"]:
+            say(f"Before fine-tuning: {summary(state.before)}.")
+            if state.best == state.before:
+                say("Fine-tuning did not improve on that, so the folder keeps the parent's weights.")
         scores = f": {summary(state.best)}" if state.best and state.best["validation"] else ""
         say(f"The model is in {folder.root}, after {clock(state.seconds)}{scores}.")
 
@@ -117,12 +129,16 @@ def _is_over(recipe: Recipe, state: State) -> bool:
     return state.minutes is not None and (recipe.minutes or 0) <= state.minutes
 
 
-def _compiled_model(plan: Plan, checkpoint: Checkpoint | None, cluster: Cluster) -> Transformer:
+def _compiled_model(plan: Plan, origin: Checkpoint | Arrays | None, cluster: Cluster) -> Transformer:
     recipe = plan.recipe
     keras.utils.set_random_seed(recipe.seed)
     with cluster.scope():
         policy = "float32" if recipe.precision == "float32" else f"mixed_{recipe.precision}"
         model = Transformer(plan.config, seed=recipe.seed, dtype=policy)
+        if isinstance(origin, dict):
+            assign_weights(named_weights(model), origin)
+            origin.clear()
+        adapt(model, recipe)
         optimizer = paper_adam(
             0.0,  # the supervisor sets each step's rate
             global_clipnorm=recipe.clip_norm,
@@ -130,18 +146,20 @@ def _compiled_model(plan: Plan, checkpoint: Checkpoint | None, cluster: Cluster)
         )
         model.compile(optimizer, jit_compile=recipe.xla, r_drop=recipe.r_drop)
     model._maybe_symbolic_build()
-    if checkpoint is not None:
-        checkpoint.restore(model)
-        checkpoint.arrays.clear()  # three times the model's size
+    if isinstance(origin, Checkpoint):
+        origin.restore(model)
+        origin.arrays.clear()  # three times the model's size
     return model
 
 
 def _announcement(model: Transformer, recipe: Recipe, state: State, cluster: Cluster) -> str:
+    trained = sum(math.prod(weight.shape) for weight in model.trainable_weights)
     length = f"{recipe.steps:,} steps" if recipe.steps else f"{recipe.minutes:g} minutes"
     pieces = f" in {recipe.accumulate} parts" if recipe.accumulate > 1 else ""
     return (
         (f"Resuming from step {state.step:,}. " if state.step else "")
-        + f"Training {model.count_params():,} parameters for {length}, "
+        + f"Training {trained:,} parameters for {length}, "
         + f"{recipe.tokens:,} tokens a step{pieces}, in {recipe.precision} on {cluster}."
+        + f" The rate peaks at {recipe.peak_rate}." * (recipe.preset is None)
         + " The first step compiles, and takes longer." * recipe.xla
     )

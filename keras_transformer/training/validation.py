@@ -15,6 +15,7 @@ from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
 from keras_transformer.progress import say
 from keras_transformer.runtime import decoding_obstacle
+from keras_transformer.training.fine_tuning import merge_adapters
 from keras_transformer.training.plan import Plan
 from keras_transformer.training.preparation import Pairs
 from keras_transformer.translator import Translator
@@ -34,7 +35,7 @@ class Validator:
         self._model = Transformer(plan.config, dtype="float32")
         self._model.compile("sgd")  # never used, and has no state to allocate
         search = {"beam_size": recipe.beam_size, "length_penalty": recipe.length_penalty}
-        self._bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages)
+        self._bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix)
         self._translator = Translator._of(self._bundle) if decoding_obstacle() is None else None
         self._sets = {name: pairs[: recipe.valid_size] for name, pairs in sets.items()}
         self._batches = {name: self._batches_of(name, pairs) for name, pairs in self._sets.items()}
@@ -57,7 +58,7 @@ class Validator:
                 ) from None
 
     def validate(self, weights: Arrays, step: int) -> Result:
-        assign_weights(named_weights(self._model), weights)
+        assign_weights(named_weights(self._model), merge_adapters(weights))
         self.samples = []
         return {"step": step, "validation": {name: self._scores(name) for name in self._sets}}
 
@@ -76,6 +77,7 @@ class Validator:
         """Save the weights that `validate` saw last, as the folder's model."""
         plan = self._plan
         self._bundle.history = {
+            "parent": plan.parent,
             "settings": dataclasses.asdict(plan.recipe),
             "data": {**plan.data, "weights": plan.weights},
             "scores": result,

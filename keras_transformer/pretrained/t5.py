@@ -1,0 +1,79 @@
+"""T5 (Raffel et al. 2020): pre-norm with RMS normalisation, relative positions, no biases."""
+
+from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.weights import named_weights
+from keras_transformer.pretrained.checkpoint import Checkpoint
+from keras_transformer.pretrained.family import assemble, read_sentencepiece, required, supported, take_tied
+from keras_transformer.store import Bundle
+from keras_transformer.text.published import PublishedTokenizer
+
+_RENAMES = {
+    r"\.layers\.": ".block.",
+    r"(encoder.*)\.feed_forward": r"\1.layer.1.feed_forward",
+    r"(decoder.*)\.feed_forward": r"\1.layer.2.feed_forward",
+    r"\.self_attention": ".layer.0.self_attention",
+    r"\.cross_attention": ".layer.1.cross_attention",
+    r"\w+_residual\.norm": "layer_norm",
+    "self_attention": "SelfAttention",
+    "cross_attention": "EncDecAttention",
+    r"\.([qkvo])[a-z]+_dense": r".\1",
+    r"feed_forward\.inner": "DenseReluDense.wi",
+    r"feed_forward\.outer": "DenseReluDense.wo",
+    "final_norm": "final_layer_norm",
+    r"relative_bias\.table": "block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+    "(kernel|gamma)$": "weight",
+}
+_EMBEDDINGS = [
+    "shared.weight",
+    "encoder.embed_tokens.weight",
+    "decoder.embed_tokens.weight",
+    "lm_head.weight",
+]
+
+
+def read_t5(checkpoint: Checkpoint) -> Bundle:
+    config = _config(checkpoint)
+    content, pieces = read_sentencepiece(checkpoint, "spiece.model")
+    vocabulary = [pieces.id_to_piece(index) for index in range(len(pieces))]
+    marks = [index for index in range(len(pieces)) if pieces.is_control(index)]
+    tokenizer = PublishedTokenizer.of(content, vocabulary, pieces.unk_id(), marks)
+
+    tensors = checkpoint.tensors()
+    # The first T5 checkpoints hold this table, which T5 itself never reads.
+    tensors.ignore(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight")
+    # T5 scales neither its embeddings nor its attention scores, but divides its output by sqrt(d_model).
+    # That is the paper's model, with the first two factors folded into the weights.
+    table = take_tied(tensors, _EMBEDDINGS) * config.d_model**-0.5
+    model = assemble(config, tensors, _RENAMES, {"embedding.table": table})
+    for name, weight in named_weights(model).items():
+        if name.endswith("query_dense.kernel"):
+            weight.assign(weight * config.head_widths(config.d_model)[0] ** 0.5)
+    return Bundle(model, tokenizer, tokenizer, {"beam_size": 4, "length_penalty": 1.0})
+
+
+def _config(checkpoint: Checkpoint) -> TransformerConfig:
+    theirs = checkpoint.config
+    supported(checkpoint, "feed_forward_proj", "relu", ["relu"])  # not T5 1.1, FLAN-T5 or mT5
+    for name in ("tie_word_embeddings", "scale_decoder_outputs"):
+        supported(checkpoint, name, True, [True])
+    dropout, pad_id = theirs.get("dropout_rate", 0.1), theirs.get("pad_token_id", 0)
+    return TransformerConfig(
+        **{name: required(checkpoint, name) for name in ("vocab_size", "num_layers", "d_model", "d_ff")},
+        num_decoder_layers=theirs.get("num_decoder_layers"),
+        num_heads=required(checkpoint, "num_heads"),
+        d_k=required(checkpoint, "d_kv"),
+        d_v=theirs["d_kv"],
+        dropout=dropout,
+        attention_dropout=dropout,
+        activation_dropout=dropout,
+        norm="pre",
+        rms_norm=True,
+        norm_epsilon=theirs.get("layer_norm_epsilon", 1e-6),
+        use_bias=False,
+        positions="relative",
+        relative_buckets=theirs.get("relative_attention_num_buckets", 32),
+        max_distance=theirs.get("relative_attention_max_distance", 128),
+        pad_id=pad_id,
+        bos_id=theirs.get("decoder_start_token_id") or pad_id,
+        eos_id=theirs.get("eos_token_id", 1),
+    )
