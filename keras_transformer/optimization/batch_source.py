@@ -2,7 +2,6 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -25,14 +24,10 @@ class BatchSource(ABC):
     def for_model(self, config: Any) -> "BatchSource":
         """The same batches, with the special ids of that model."""
 
-    def feed(self, strategy: Any, numbers: range | None = None, start: int = 0) -> Any:
-        """What Keras takes as `x`: the batches with these `numbers`, or all from `start` on."""
-
-        def series() -> Iterator[int]:
-            return itertools.count(start) if numbers is None else iter(numbers)
-
+    def feed(self, strategy: Any, start: int = 0) -> Any:
+        """What Keras takes as `x`: all batches from number `start` on."""
         if keras.backend.backend() == "tensorflow":
-            return self._distributed_dataset(strategy, series)
+            return self._distributed_dataset(strategy, start)
         distribution = keras.distribution.distribution()
         devices = 1 if distribution is None else distribution.device_mesh.devices.size
 
@@ -40,27 +35,35 @@ class BatchSource(ABC):
             shares = [self.batch(number, part, devices) for part in range(devices)]
             return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *shares)
 
-        return (join(number) for number in series())
+        return (join(number) for number in itertools.count(start))
 
-    def _distributed_dataset(self, strategy: Any, series: Any) -> Any:
+    def _distributed_dataset(self, strategy: Any, start: int) -> Any:
         import tensorflow as tf
 
         replicas = strategy.num_replicas_in_sync
-        signature = tf.nest.map_structure(
-            lambda array: tf.TensorSpec(array.shape, array.dtype), self.batch(0, 0, replicas)
-        )
+        sample = self.batch(0, 0, replicas)
+        arrays = tf.nest.flatten(sample)
         # There is nothing to tune, and the end of `fit` would wait up to a minute for the tuner to wake.
         options = tf.data.Options()
         options.autotune.enabled = False
 
         def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
             local = replicas // context.num_input_pipelines
-            mine = range(context.input_pipeline_id * local, (context.input_pipeline_id + 1) * local)
-            batches = tf.data.Dataset.from_generator(
-                lambda: (self.batch(number, part, replicas) for number in series() for part in mine),
-                output_signature=signature,
-            )
-            return batches.prefetch(2 * local).with_options(options)
+
+            def share(index: int) -> list[np.ndarray]:
+                number, part = divmod(int(index), local)
+                return tf.nest.flatten(
+                    self.batch(start + number, context.input_pipeline_id * local + part, replicas)
+                )
+
+            @tf.autograph.experimental.do_not_convert
+            def as_tensors(index: tf.Tensor) -> Any:
+                found = tf.numpy_function(share, [index], [array.dtype for array in arrays])
+                shaped = map(tf.ensure_shape, found, (array.shape for array in arrays))
+                return tf.nest.pack_sequence_as(sample, list(shaped))
+
+            # Not `from_generator`, which makes the whole process hand freed memory back to the system at once.
+            return tf.data.Dataset.range(2**62).map(as_tensors).prefetch(2 * local).with_options(options)
 
         if replicas == 1:
             return dataset(tf.distribute.InputContext())

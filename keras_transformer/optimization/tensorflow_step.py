@@ -22,14 +22,14 @@ class Sums(NamedTuple):
 class TensorFlowSteps:
     """Each replica sums its gradients by itself, under XLA; only the update synchronises.
 
-    Among replicas, whether to update or skip is decided in Python between two graphs, because a strategy
+    Under a strategy, whether to update or skip is decided in Python between two graphs, because it
     cannot all-reduce inside `tf.cond`.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.strategy = model.distribute_strategy
-        self._alone = self.strategy.num_replicas_in_sync == 1
+        self._alone = model._distribute_strategy is None  # a strategy synchronises even one replica
         self.pending = 0  # batches since the last update
         self.skipped = 0  # updates left out because their gradient was not finite
         self._sums: Sums | None = None
@@ -78,7 +78,7 @@ class TensorFlowSteps:
         return self.strategy.run(tf.autograph.experimental.do_not_convert(lambda *a: function(*a)), args)
 
     def _whole_step(self, data: Any, sums: Sums | None) -> tuple[Tensor, Logs]:
-        """On one device the gradients need not pass through Python, which a small model would feel."""
+        """With no strategy the gradients need not pass through Python, which a small model would feel."""
         found, finite, logs = self._accumulate(data, sums)
         tf.cond(finite, lambda: self._update(found), lambda: self._skip(found))
         return finite, logs

@@ -61,7 +61,7 @@ def test_the_readmes_commands_run(run, installed, tmp_path):
         port = str(free.getsockname()[1])
     script = "".join(block for block in blocks("README.md", "bash") if "mine" in block).replace("8500", port)
     train, *others, serve, ask = script.splitlines()
-    run("sh", "-c", f"{train} --steps 3 --set num_layers=1 --set xla=false")
+    run("sh", "-c", f"{train} --steps 3 --set num_layers=1 --set xla=false --set valid_size=2")
     scores, translation, version = (run("sh", "-c", line) for line in others)
     assert scores.startswith("BLEU")
     assert version == "models/mine/1\n"
