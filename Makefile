@@ -29,5 +29,6 @@ $(BIN)/python:
 	@touch $@
 
 .venv/test.done: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[test]'
 	@touch $@ .venv/install.done

@@ -17,10 +17,10 @@ def train(tmp_path, capsys, monkeypatch):
     first = tf.config.list_logical_devices("CPU")[:1]
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: first * (kind != "GPU"))
 
-    def run(*args, out="model", **settings):
+    def run(*args, out="model", small=True, **settings):
         capsys.readouterr()
         more = [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
-        words = ["train", *SMALL_MODEL, "--set", "xla=false", *args, *more, "--out", tmp_path / out]
+        words = ["train", *SMALL_MODEL * small, "--set", "xla=false", *args, *more, "--out", tmp_path / out]
         app(list(map(str, words)), standalone_mode=False)
         return capsys.readouterr().err
 

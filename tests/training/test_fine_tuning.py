@@ -1,0 +1,98 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from keras_transformer import Translator
+from keras_transformer.data.generated import generated_pairs
+from keras_transformer.errors import Adapted, UserError
+from keras_transformer.models.weights import read_weights
+from keras_transformer.pretrained.importing import import_model
+from tests.model.support import randomise, small_model, uneven_batch
+from tests.pretrained import models
+from tests.support import write_pairs
+
+
+@pytest.fixture
+def tune(train, trained, tmp_path):
+    """On a new house style: every sentence ends in an exclamation mark."""
+    corpus = write_pairs(tmp_path / "style", [(en, de[:-1] + "!") for en, de in generated_pairs(600)])
+
+    def run(*args, parent=trained / "model", **settings):
+        return train(
+            *corpus, "--from", parent, *args, small=False, **{"tokens": 256, "valid_size": 5, **settings}
+        )
+
+    return run
+
+
+def changed(folder, parent):
+    before, after = read_weights(parent.model), read_weights(Translator.load(folder).model)
+    assert before.keys() == after.keys()
+    return {
+        name: after[name] - before[name] for name in before if not np.array_equal(before[name], after[name])
+    }
+
+
+def test_frozen_parts_stay_and_the_rest_learns_the_new_style(tune, trained, translator, tmp_path):
+    log = tune("--steps", 80, freeze="encoder", peak_rate=0.01)
+    assert "Before fine-tuning: validation loss" in log
+    assert {name.split(".")[0] for name in changed(tmp_path / "model", translator)} == {
+        "decoder",
+        "embedding",
+    }
+    assert Translator.load(tmp_path / "model").translate(["She has counted two birds."])[0].endswith("!")
+    child, parent = (
+        json.loads((folder / "model/manifest.json").read_text()) for folder in (tmp_path, trained)
+    )
+    assert child["history"]["parent"]["sha256"] == parent["files"]["weights"]["sha256"]
+
+
+def test_lora_resumes_and_is_merged_into_an_ordinary_model(tune, translator, tmp_path):
+    tune("--steps", 10, lora_rank=2)
+    assert "Resuming from step 10" in tune("--steps", 20, lora_rank=2)
+    differences = changed(tmp_path / "model", translator)
+    assert len(differences) == 16  # the four projections of three attentions, and two of each network
+    assert {np.linalg.matrix_rank(difference, tol=1e-5) for difference in differences.values()} == {2}
+    with pytest.raises(UserError, match="lora_rank=2, not 4"):
+        tune("--steps", 30, lora_rank=4)
+    with pytest.raises(UserError, match="a run with --from"):
+        tune("--steps", 30, parent=tmp_path / "model")
+
+
+def test_an_imported_model_keeps_its_prefix_and_tokenizer(tune, tmp_path):
+    models.t5(tmp_path / "t5")
+    parent = import_model(str(tmp_path / "t5"), tmp_path / "parent", "two: ")
+    with pytest.warns(Adapted, match="cannot spell"):  # it has no exclamation mark
+        tune("--steps", 5, parent=tmp_path / "parent", beam_size=1)
+    child = Translator.load(tmp_path / "model")._bundle
+    assert (child.prefix, child.tokenizer) == ("two: ", parent.tokenizer)
+    assert child.history["scores"]["step"] == 5
+    stored = np.fromfile(tmp_path / "model/training/data/corpus-0/source.ids", "<i4")
+    prefix = parent.tokenizer.encode(["two:"])[0]
+    assert stored[: len(prefix)].tolist() == prefix
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"d_model": 32}, "fixes d_model"),
+        ({"preset": "big"}, "fixes preset"),
+        ({"freeze": "encodr"}, "mean 'encoder'"),
+    ],
+)
+def test_mistakes_are_named(tune, settings, message):
+    with pytest.raises(UserError, match=message):
+        tune(**settings)
+
+
+def test_adapters_enabled_by_hand_are_merged_on_saving(translator, tmp_path):
+    model, inputs = small_model(vocab_size=400), uneven_batch()[0]
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Dense):
+            layer.enable_lora(2, lora_alpha=3)
+    randomise(model)
+    Translator(model, translator.tokenizer).save(tmp_path)
+    assert_allclose(Translator.load(tmp_path).model(inputs), model(inputs), atol=1e-4)
