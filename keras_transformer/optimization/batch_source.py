@@ -62,7 +62,7 @@ class BatchSource(ABC):
                 shaped = map(tf.ensure_shape, found, (array.shape for array in arrays))
                 return tf.nest.pack_sequence_as(sample, list(shaped))
 
-            # Not `from_generator`, which makes the whole process hand freed memory back to the system at once.
+            # Not `from_generator`, which sets malloc to hand freed memory back at once, process-wide.
             return tf.data.Dataset.range(2**62).map(as_tensors).prefetch(2 * local).with_options(options)
 
         if replicas == 1:
