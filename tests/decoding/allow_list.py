@@ -13,7 +13,7 @@ ReduceJoin Relu Reshape RestoreV2 Rsqrt SaveV2 Select SelectV2 SentencepieceOp S
 ShardedFilename Sin Size Softmax Square Squeeze StatefulPartitionedCall StatelessIf StaticRegexFullMatch
 StaticRegexReplace StridedSlice StringJoin StringLength Sub Substr Sum TensorScatterUpdate Tile TopKV2
 Transpose UnicodeTranscode Unpack VarHandleOp Where While ZerosLike
-HashTableV2 LookupTableFindV2 LookupTableImportV2
+Assert Cumsum Erfc If RaggedGather HashTableV2 LookupTableFindV2 LookupTableImportV2
 """
 
 

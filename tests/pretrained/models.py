@@ -56,6 +56,7 @@ def real_marian(folder, name):
     shutil.copytree(OPUS / name, folder, copy_function=shutil.copyfile)
     folder.chmod(0o755)
     config = json.loads((folder / "config.json").read_text())
+    config.pop("num_hidden_layers")  # another name for encoder_layers
     model = saved(transformers.MarianMTModel(transformers.MarianConfig(**config | SIZES)), folder / "made")
     (folder / "made/model.safetensors").rename(folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config | SIZES))

@@ -150,9 +150,9 @@ def test_the_real_t5_small_imports_without_pytorch_and_agrees(tmp_path):
         pytest.skip(f"needs Hugging Face: {error}")
     script = """
 import sys
-sys.modules.update(torch=None, transformers=None)
-from keras_transformer.cli.main import main
-main()
+from keras_transformer.cli.main import app
+app(standalone_mode=False)
+assert not {"torch", "transformers"} & set(sys.modules)
 """
     python("-c", script, "import", name, "--prefix", PREFIX, "--out", tmp_path)
     ours, theirs = Translator.load(tmp_path), transformers.T5ForConditionalGeneration.from_pretrained(name)
