@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 # Importing Keras takes seconds and half a gigabyte, so each name is imported on first use.
 _HOMES = {
+    "Bert": "bert.model",
     "Client": "client",
     "ParallelCorpus": "data.corpus",
     "SequenceLoss": "optimization.losses",
@@ -19,6 +20,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from keras_transformer.bert.model import Bert as Bert
     from keras_transformer.client import Client as Client
     from keras_transformer.data.corpus import ParallelCorpus as ParallelCorpus
     from keras_transformer.models.config import TransformerConfig as TransformerConfig

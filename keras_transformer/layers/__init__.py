@@ -36,3 +36,4 @@ __all__ = [
 
 # Importing any Keras class of ours imports this package, and must let `load_model` find all the others.
 import_module("keras_transformer.models")
+import_module("keras_transformer.bert.model")

@@ -14,6 +14,11 @@ ShardedFilename Sin Size Softmax Square Squeeze StatefulPartitionedCall Stateles
 StaticRegexReplace StridedSlice StringJoin StringLength Sub Substr Sum TensorScatterUpdate Tile TopKV2
 Transpose UnicodeTranscode Unpack VarHandleOp Where While ZerosLike
 """
+# What only a Bert uses.
+ALLOWED += """
+ArgMax Assert Erfc HashTableV2 If LookupTableFindV2 LookupTableImportV2 PlaceholderWithDefault
+RegexSplitWithOffsets StringLower Tanh WordpieceTokenizeWithOffsets
+"""
 
 
 def forbidden_ops(version):

@@ -1,0 +1,69 @@
+"""BERT's sizes, heads and text settings."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from keras_transformer.errors import UserError
+from keras_transformer.layers.common import check_size
+from keras_transformer.layers.stacking import OPTION_NAMES, LayerOptions
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BertConfig(LayerOptions):
+    """The fields of `LayerOptions`, and those below. The defaults are uncased BERT-base."""
+
+    vocab_size: int
+    num_layers: int = 12
+    d_model: int = 768
+    d_ff: int = 3072
+    num_heads: int = 12
+    activation: str = "gelu"
+    attention_dropout: float = 0.1
+    norm_epsilon: float = 1e-12
+    max_positions: int = 512
+    num_segments: int = 2
+
+    labels: tuple[str, ...] = ()  # the classes' names; with any, the model is a classifier
+    masked_words: bool = True
+    next_sentence: bool = True
+    pooler: bool = True
+
+    lower_case: bool = True
+    strip_accents: bool | None = None  # as lower_case if not given
+    split_chinese: bool = True  # each Chinese character is a word
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("vocab_size", "num_layers", "d_model", "num_segments"):
+            check_size(name, getattr(self, name))
+        check_size("max_positions", self.max_positions, smallest=5)
+        switches = ["masked_words", "next_sentence", "pooler", "lower_case", "split_chinese"]
+        for name in switches if self.strip_accents is None else [*switches, "strip_accents"]:
+            if not isinstance(getattr(self, name), bool):
+                raise UserError(f"{name} is {getattr(self, name)!r}; it must be true or false.")
+        object.__setattr__(self, "labels", _names(self.labels))
+        if self.labels:  # a classifier has no other head
+            for name, value in {"masked_words": False, "next_sentence": False, "pooler": True}.items():
+                object.__setattr__(self, name, value)
+        if self.next_sentence and not (self.pooler and self.num_segments > 1):
+            raise UserError(
+                "The next-sentence head needs the pooler and two segments: set next_sentence=False."
+            )
+
+    def _layer_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTION_NAMES}
+
+
+SETTINGS = tuple(field.name for field in dataclasses.fields(BertConfig))
+
+
+def _names(labels: object) -> tuple[str, ...]:
+    # A set has no order, so its classes would get other numbers in another process.
+    if isinstance(labels, Iterable) and not isinstance(labels, str | set | frozenset):
+        names = tuple(map(str, labels))
+        if len(set(names)) == len(names) != 1:
+            return names
+    raise UserError(
+        f'labels is {labels!r:.80}; it must list two or more different names, as ["bad", "good"].'
+    )
