@@ -87,9 +87,10 @@ class Bert(BertObjective):
             self.next_sentence_head = dense(width, 2, dtype=dtype, name="next_sentence_head")
         if config.labels:
             self.classifier = dense(width, len(config.labels), dtype=dtype, name="classifier")
+        rng = np.random.default_rng(random.getrandbits(64))  # follows keras.utils.set_random_seed
         for weight in self.weights:
             if weight.ndim == 2:
-                weight.assign(keras.initializers.RandomNormal(stddev=_DEVIATION)(weight.shape, weight.dtype))
+                weight.assign(_DEVIATION * rng.standard_normal(weight.shape, np.float32))
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | PathLike, **settings: Any) -> "Bert":
@@ -115,10 +116,10 @@ class Bert(BertObjective):
                 weight.assign(ours[name].numpy())
         return copy
 
-    def _announce_new(self, parts: list[str], origin: str) -> None:
+    def _announce_new(self, parts: list[str], origin: str, stacklevel: int = 3) -> None:
         names = " and the ".join(part.replace("_", " ") for part in parts)
         message = f"New and random, not from {origin}: the {names}. Train the model before you use it."
-        warnings.warn(message, Adapted, stacklevel=3)
+        warnings.warn(message, Adapted, stacklevel=stacklevel)
 
     @property
     def vocabulary(self) -> tuple[str, ...]:

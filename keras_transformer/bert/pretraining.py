@@ -37,6 +37,7 @@ class PretrainingBatches(BatchSource):
         self._room = max_length - (3 if self._paired else 2)
         self._marks = [vocabulary.ids[mark] for mark in MARKS]
         self._words = np.setdiff1d(np.arange(len(vocabulary.pieces)), self._marks)
+        self._starts_word = np.array([not piece.startswith("##") for piece in vocabulary.pieces])
 
         sentences = _sentences_of(documents)
         self._ids, self._bounds = vocabulary.wordpiece.pieces_of_many([*itertools.chain(*sentences)])
@@ -100,9 +101,11 @@ class PretrainingBatches(BatchSource):
         return [first, second[: self._room - len(first)]], _UNRELATED
 
     def _halves(self, passage: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Cut between two sentences, or anywhere if there is only one."""
+        """Cut between two sentences; failing that, between two words; failing that, anywhere."""
         start, end = self._start[passage], self._end[passage]
         inner = self._bounds[slice(*np.searchsorted(self._bounds, [start + 1, end]))]
+        if not len(inner):
+            inner = start + 1 + np.flatnonzero(self._starts_word[self._ids[start + 1 : end]])
         cut = rng.choice(inner) if len(inner) else rng.integers(start + 1, end)
         return self._ids[start:cut], self._ids[cut:end]
 

@@ -86,7 +86,7 @@ def load(cls: type[Bert], name_or_folder: str | PathLike, overrides: dict[str, A
     tensors.ignore(*(pattern for head, pattern in _HEADS.items() if head in new or head not in wanted))
     tensors.finish()
     if new:
-        bert._announce_new(new, checkpoint.name)
+        bert._announce_new(new, checkpoint.name, stacklevel=4)
     if len(pieces) < bert.config.vocab_size:
         message = f"{checkpoint.name} has {bert.config.vocab_size:,} embeddings, but {len(pieces):,} pieces."
         warnings.warn(f"{message} Check that the vocabulary is this model's.", Adapted, stacklevel=3)

@@ -81,7 +81,7 @@ def test_the_example_learns_and_exports(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     rows = [
         f"{word}\t{' '.join(rng.permutation([word, *rng.choice(PIECES[5:13], 3)]))}\n"
-        for word in ["good", "bad"] * 200
+        for word in ["good", "bad"] * 160
     ]
     (tmp_path / "reviews.tsv").write_text("".join(rows))
     arguments = [tmp_path / "reviews.tsv", tmp_path / "out", "--model", tmp_path / "bert", "--rate", 0.01]

@@ -21,10 +21,10 @@ DOCUMENTS = [
 ]
 
 
-def sgd_steps(bert, *data, **options):
-    """SGD at rate 1, because Adam hides a wrongly scaled gradient."""
-    bert.compile(keras.optimizers.SGD(1.0), jit_compile=False)
-    return bert.fit(*data, **options, shuffle=False, verbose=0).history
+def sgd_steps(bert, *data, eagerly=True):
+    """SGD at rate 1, because Adam hides a wrongly scaled gradient. A step or two is quickest untraced."""
+    bert.compile(keras.optimizers.SGD(1.0), jit_compile=False, run_eagerly=eagerly)
+    return bert.fit(*data, shuffle=False, verbose=0).history
 
 
 def test_pre_training_makes_the_update_of_pytorch(tmp_path):
@@ -52,7 +52,7 @@ def test_two_replicas_pre_train_as_one_device_does():
     batches = alone.pretraining_batches(DOCUMENTS, batch_size=5, max_length=20)
     counts = [(batches.batch(0, part, 2)[1]["masked_words"] >= 0).sum() for part in range(2)]
     assert counts[0] != counts[1]
-    wanted, found = sgd_steps(alone, batches), sgd_steps(mirrored, batches)
+    wanted, found = sgd_steps(alone, batches), sgd_steps(mirrored, batches, eagerly=False)
     assert set(found) == {"loss", "masked_words_accuracy", "next_sentence_accuracy"}
     for name in wanted:
         assert_close(found[name], wanted[name])
@@ -128,6 +128,11 @@ def test_a_long_sentence_is_not_lost():
     assert sorted((ids != PAD).sum(axis=1))[-4:] == [0, 8, 12, 12]
 
 
+def test_a_lone_sentence_is_cut_between_words():
+    batches = small_bert().pretraining_batches(["bcdefg hijklm"] * 32)
+    assert set(batches.batch(0)[0][1].argmax(axis=1)) == {8}
+
+
 def test_with_labels_keeps_the_encoder_and_says_what_is_new():
     bert = small_bert(labels=["a", "b"])
     with pytest.warns(Adapted, match=r": the classifier\."):
@@ -149,7 +154,7 @@ def test_it_is_a_layer_of_other_models_and_padding_changes_nothing():
 def test_a_saved_model_goes_on_in_a_new_process_on_jax_without_tensorflow(tmp_path):
     bert = small_bert(dropout=0.1, lower_case=False)
     x, y = bert.pretraining_batches(DOCUMENTS, max_length=20).batch(0)
-    bert.compile(keras.optimizers.SGD(0.5, momentum=0.9))
+    bert.compile(keras.optimizers.SGD(0.5, momentum=0.9), run_eagerly=True)
     bert.fit(x, y, shuffle=False, verbose=0)
     bert.save(tmp_path / "bert.keras")
     np.savez(tmp_path / "batch.npz", *x, **y)
@@ -159,6 +164,7 @@ sys.modules["tensorflow"] = None
 import keras, numpy as np
 from keras_transformer import WarmupSchedule
 bert = keras.models.load_model("bert.keras")
+bert.run_eagerly, bert.jit_compile = False, True
 y = dict(np.load("batch.npz"))
 bert.fit(tuple(y.pop(f"arr_{n}") for n in range(3)), y, shuffle=False, verbose=0)
 np.save("weights.npy", np.concatenate([np.ravel(weight) for weight in bert.get_weights()]))
@@ -167,9 +173,8 @@ try:
 except ValueError as error:
     print(json.dumps([bert.vocabulary, bert.config.lower_case, str(error)]))
 """
-    vocabulary, lower_case, complaint = json.loads(
-        python("-c", script, cwd=tmp_path, KERAS_BACKEND="jax").stdout
-    )
+    done = python("-c", script, cwd=tmp_path, KERAS_BACKEND="jax", JAX_DISABLE_MOST_OPTIMIZATIONS=1)
+    vocabulary, lower_case, complaint = json.loads(done.stdout)
     assert (vocabulary, lower_case) == (PIECES, False) and "needs TensorFlow" in complaint
     bert.fit(x, y, shuffle=False, verbose=0)
     assert_close(np.load(tmp_path / "weights.npy"), flat_weights(bert))
