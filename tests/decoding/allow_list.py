@@ -15,6 +15,11 @@ StaticRegexReplace StridedSlice StringJoin StringLength Sub Substr Sum TensorSca
 Transpose UnicodeTranscode Unpack VarHandleOp Where While ZerosLike
 Assert Cumsum Erfc If RaggedGather HashTableV2 LookupTableFindV2 LookupTableImportV2
 """
+# What only a Bert uses.
+ALLOWED += """
+ArgMax Assert Erfc HashTableV2 If LookupTableFindV2 LookupTableImportV2 PlaceholderWithDefault
+RegexSplitWithOffsets StringLower Tanh WordpieceTokenizeWithOffsets
+"""
 
 
 def forbidden_ops(version):
