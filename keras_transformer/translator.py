@@ -27,6 +27,7 @@ class Translator(Frontend):
         target_tokenizer: the target's own, if it has one.
         beam_size: the default for `translate` and for the export.
         length_penalty: likewise; the paper's alpha.
+        split: whether texts may be translated sentence by sentence.
         languages: the source's and the target's codes, which `evaluate` uses.
         prefix: goes before every input.
     """
@@ -41,10 +42,11 @@ class Translator(Frontend):
         target_tokenizer: Tokenizer | None = None,
         beam_size: int = SearchSettings.beam_size,
         length_penalty: float = SearchSettings.length_penalty,
+        split: bool = True,
         languages: tuple[str, str] | None = None,
         prefix: str = "",
     ) -> None:
-        search = dataclasses.asdict(SearchSettings(beam_size, length_penalty))
+        search = dataclasses.asdict(SearchSettings(beam_size, length_penalty, split))
         self._bundle = store.Bundle(
             model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix
         )
@@ -96,7 +98,11 @@ class Translator(Frontend):
         return TranslationGraph(self._bundle)
 
     def _run(self, signature: str, inputs: Arrays) -> Arrays:
-        return {name: value.numpy() for name, value in self._graph.signatures[signature](**inputs).items()}
+        return {name: value.numpy() for name, value in self._graph.signatures[signature](inputs).items()}
+
+    def _run_search(self, inputs: Arrays, n_best: int, align: bool) -> Arrays:
+        found = self._graph.search({**inputs, "n_best": n_best, "align": bool(align)})
+        return {name: value.numpy() for name, value in found.items()}
 
 
 def _check_fit(bundle: store.Bundle) -> None:

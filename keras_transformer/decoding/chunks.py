@@ -6,8 +6,6 @@ import tensorflow as tf
 
 Tensors = dict[str, tf.Tensor]
 
-_MOST_ROWS = 256
-
 
 def in_chunks(
     run: Callable[[tf.Tensor], Tensors],
@@ -16,6 +14,7 @@ def in_chunks(
     groups: tf.Tensor,
     sizes: tf.Tensor,
     budget: int,
+    most_rows: int = 256,
 ) -> Tensors:
     """Replace the `wanted` rows of `defaults` by `run(row_indices)`.
 
@@ -27,7 +26,7 @@ def in_chunks(
         rows = tf.gather(rows, tf.argsort(tf.gather(key, rows), stable=True))
 
     def next_chunk(start: tf.Tensor, outputs: Tensors) -> tuple[tf.Tensor, Tensors]:
-        ahead = rows[start : start + _MOST_ROWS]
+        ahead = rows[start : start + most_rows]
         group, size = tf.gather(groups, ahead), tf.gather(sizes, ahead)
         fits = tf.equal(group, group[0]) & (tf.range(1, tf.size(ahead) + 1) * size <= budget)
         chunk = ahead[: tf.maximum(1, tf.reduce_sum(tf.cast(fits, "int32")))]

@@ -5,196 +5,186 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_transformer.decoding.beam_search import IMPOSSIBLE, Options, Pool, Scores, beam_search
+from keras_transformer.decoding import alignment, settings
+from keras_transformer.decoding.candidates import IMPOSSIBLE
 from keras_transformer.decoding.chunks import Tensors, in_chunks
-from keras_transformer.decoding.rules import Rules
+from keras_transformer.decoding.scorer import Scorer
+from keras_transformer.decoding.searcher import Searcher
 from keras_transformer.decoding.settings import (
-    EXTRA_LENGTH,
+    INPUTS,
     MAX_BEAM_SIZE,
-    MAX_OUTPUT_PIECES,
-    MAX_SOURCE_PIECES,
+    MAX_TEXT_BYTES,
     RANGES,
-    SearchSettings,
+    SIGNATURES,
+    UNSET,
 )
-from keras_transformer.layers.decoder import Cache
+from keras_transformer.decoding.sides import Side
 from keras_transformer.store import Bundle
-from keras_transformer.text.graph_tokenizer import GraphTokenizer, in_graph, valid_utf8
+from keras_transformer.text import sentences as paragraphs
+from keras_transformer.text.graph_tokenizer import in_graph, valid_utf8
+from keras_transformer.text.words import one_line
 
-SIGNATURES = {
-    "serving_default": {"text": "string"},
-    "beam_search": {
-        "text": "string",
-        "beam_size": "int32",
-        "max_length": "int32",
-        "length_penalty": "float32",
-    },
-    "score": {"text": "string", "target": "string"},
-}
-
-_MAX_TEXT_BYTES = 32_768  # more than the longest input that is not cut anyway
-_SEARCH_BUDGET = (
-    32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
-)
-_SCORE_BUDGET = 2_048  # positions in a chunk, each with a full row of logits
-
-_LINE_BREAKS = r"[\n\r\v\f\x{85}\x{2028}\x{2029}]+"
-_OUTER_SPACE = r"^[\s\p{Z}\x{FEFF}]+|[\s\p{Z}]+$"
+_TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # split and tokenised at a time
+_LONG_SENTENCE = 256  # pieces; few models have been trained on longer ones
 
 
 class TranslationGraph:
     def __init__(self, bundle: Bundle) -> None:
-        self._model, self._config = bundle.model, bundle.model.config
-        self._settings = SearchSettings(**bundle.search)
-        self._prefix = bundle.prefix
-        self._rules = Rules(bundle.target_tokenizer, self._config.output_size, self._config.eos_id)
-        self._source = in_graph(bundle.tokenizer)
-        shared = bundle.target_tokenizer == bundle.tokenizer
-        self._target = self._source if shared else in_graph(bundle.target_tokenizer)
-        room = (self._config.position_limit or MAX_OUTPUT_PIECES + 1) - 1  # a mark takes one position
-        self._source_limit, self._target_limit = min(MAX_SOURCE_PIECES, room), min(MAX_OUTPUT_PIECES, room)
+        self._model, self._settings = bundle.model, settings.SearchSettings(**bundle.search)
+        source = in_graph(bundle.tokenizer)
+        target = source if bundle.target_tokenizer == bundle.tokenizer else in_graph(bundle.target_tokenizer)
+        self._source = Side(source, bundle.model.config, settings.MAX_SOURCE_PIECES, bundle.prefix)
+        self._target = Side(target, bundle.model.config, settings.MAX_OUTPUT_PIECES)
+        self._searcher = Searcher(bundle, self._source, self._target)
+        self._scorer = Scorer(bundle.model, self._source, self._target)
+        self._long = min(_LONG_SENTENCE, self._source.limit)
+        self._room = max(1, self._long - 1 - len(bundle.tokenizer.encode([bundle.prefix])[0]))
 
-        search_inputs = {**SIGNATURES["beam_search"], "n_best": "int32"}
-        self._search_function = _function(self._search, search_inputs)  # traced once for both signatures
+        # Traced once, for all three signatures that search.
+        specs = {name: tf.TensorSpec([None], dtype) for name, dtype in INPUTS.items() if name != "target"}
+        self._search = tf.function(self._search_rows, input_signature=[specs], autograph=False)
+        self._specs = specs
         self.signatures = {
-            name: _function(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
+            name: _signature(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
         }
 
     def resources(self) -> list[Any]:
         """What a SavedModel must track. Keras's wrappers would not load in a TF1 session, as TF Serving's."""
-        return [self._source, self._target, *(weight.value for weight in self._model.weights)]
+        tokenizers = self._source.tokenizer, self._target.tokenizer
+        return [*tokenizers, *(weight.value for weight in self._model.weights)]
 
-    def serving_default(self, text: tf.Tensor) -> Tensors:
-        text = tf.reshape(text, [-1])
-        unset = tf.fill(tf.shape(text), -1)
-        found = self._search_function(text, unset, unset, tf.cast(unset, "float32"), -unset)
-        return {
-            "translation": found["translations"][:, 0],
-            "score": found["scores"][:, 0],
-            "truncated": found["truncated"],
+    def serving_default(self, inputs: Tensors) -> Tensors:
+        found = self.search(inputs)
+        best = {"translation": found["translations"][:, 0], "score": found["scores"][:, 0]}
+        return {**best, "truncated": found["truncated"]}
+
+    def beam_search(self, inputs: Tensors) -> Tensors:
+        return self.search({**inputs, "n_best": MAX_BEAM_SIZE, "align": True})
+
+    def sample(self, inputs: Tensors) -> Tensors:
+        temperature = tf.maximum(_clamp("temperature", inputs["temperature"], 1.0), 1e-4)  # 0 would be off
+        return self.serving_default({**inputs, "temperature": temperature, "beam_size": 1})
+
+    def score(self, inputs: Tensors) -> Tensors:
+        texts, targets = inputs["text"], inputs["target"]
+        sizes = tf.maximum(tf.strings.length(texts), tf.strings.length(targets))
+
+        def run(rows: tf.Tensor) -> Tensors:
+            return self._scorer.score(
+                *(_bounded(tf.gather(side, rows), MAX_TEXT_BYTES) for side in (texts, targets))
+            )
+
+        none = tf.zeros_like(sizes)
+        blank = {"log_probability": tf.cast(none, "float32"), "length": none, "truncated": none > 0}
+        found = in_chunks(run, blank, sizes >= 0, none, sizes, _TEXT_BUDGET, most_rows=1024)
+        return {**found, "truncated": found["truncated"] | (sizes > MAX_TEXT_BYTES)}
+
+    def search(self, inputs: dict[str, Any]) -> Tensors:
+        """`inputs` holds `text` and any others of `INPUTS`, each as one value or one a row."""
+        rows = tf.shape(inputs["text"])
+        given = {name: inputs.get(name, UNSET[spec.dtype.name]) for name, spec in self._specs.items()}
+        given.update(split=inputs.get("split", True))
+        return self._search({name: tf.broadcast_to(value, rows) for name, value in given.items()})
+
+    def _search_rows(self, inputs: Tensors) -> Tensors:
+        defaults = {
+            "beam_size": self._settings.beam_size,
+            "length_penalty": float(self._settings.length_penalty),
         }
-
-    def beam_search(
-        self, text: tf.Tensor, beam_size: tf.Tensor, max_length: tf.Tensor, length_penalty: tf.Tensor
-    ) -> Tensors:
-        text = tf.reshape(text, [-1])
-        options = [_one_per_row(option, text, -1) for option in (beam_size, max_length, length_penalty)]
-        return self._search_function(text, *options, tf.fill(tf.shape(text), MAX_BEAM_SIZE))
-
-    def score(self, text: tf.Tensor, target: tf.Tensor) -> Tensors:
-        text = tf.reshape(text, [-1])
-        source, source_lengths, source_cut = self._encode(
-            self._source, text, self._source_limit, self._prefix
+        defaults.update(n_best=1, no_repeat_ngram=0, temperature=0.0, top_k=0, top_p=1.0, seed=0)
+        asked = {**inputs, **{name: _clamp(name, inputs[name], value) for name, value in defaults.items()}}
+        asked["max_length"] = tf.where(
+            inputs["max_length"] < 0, 0, _clamp("max_length", inputs["max_length"], 1)
         )
-        target, lengths, cut = self._encode(
-            self._target, _one_per_row(target, text, ""), self._target_limit, ""
-        )
+        sizes = {name: tf.strings.length(inputs[name]) for name in ("text", "target_prefix", "glossary")}
 
         def run(rows: tf.Tensor) -> Tensors:
-            wanted = self._padded(target, rows)
-            start = tf.fill([tf.size(rows), 1], self._config.bos_id)
-            shifted = tf.concat([start, wanted[:, :-1]], axis=1)
-            logits = self._model((self._padded(source, rows), shifted), training=False)
-            log_probs = tf.gather(tf.nn.log_softmax(tf.cast(logits, "float32")), wanted, batch_dims=2)
-            real = tf.not_equal(wanted, self._config.pad_id)
-            return {"log_probability": tf.reduce_sum(tf.where(real, log_probs, 0.0), axis=1)}
+            own = {name: tf.gather(values, rows) for name, values in asked.items()}
+            return self._paragraphs({**own, **{name: _bounded(own[name], MAX_TEXT_BYTES) for name in sizes}})
 
-        sizes = tf.maximum(source_lengths, lengths) + 1
-        defaults = {"log_probability": tf.zeros(tf.shape(text))}
-        found = in_chunks(run, defaults, sizes > 0, tf.zeros_like(sizes), sizes, _SCORE_BUDGET)
-        return {**found, "length": lengths + 1, "truncated": source_cut | cut}
-
-    def _search(
-        self,
-        text: tf.Tensor,
-        beam_size: tf.Tensor,
-        max_length: tf.Tensor,
-        length_penalty: tf.Tensor,
-        n_best: tf.Tensor,
-    ) -> Tensors:
-        source, lengths, cut = self._encode(self._source, text, self._source_limit, self._prefix)
-        beam_size = _clamp("beam_size", beam_size, self._settings.beam_size)
-        options = Options(
-            limit=tf.minimum(_clamp("max_length", max_length, lengths + EXTRA_LENGTH), self._target_limit),
-            alpha=_clamp("length_penalty", length_penalty, float(self._settings.length_penalty)),
-            n_best=tf.minimum(n_best, beam_size),
-        )
-
-        def run(rows: tf.Tensor) -> Tensors:
-            own = tf.nest.map_structure(lambda option: tf.gather(option, rows), options)
-            cache = self._model._start(self._padded(source, rows))
-            memory = cache.memory, cache.memory_mask, own.limit
-            pool = beam_search(self._step, cache.past, memory, beam_size[rows[0]], own, self._config.eos_id)
-            return self._read_out(pool)
-
-        batch = tf.size(text)
+        batch = tf.size(inputs["text"])
         blank = {
             "translations": tf.fill([batch, MAX_BEAM_SIZE], ""),
-            "scores": tf.tile([[0.0] + [IMPOSSIBLE] * (MAX_BEAM_SIZE - 1)], [batch, 1]),
+            "scores": tf.zeros([batch, MAX_BEAM_SIZE]),
             "count": tf.ones([batch], "int32"),
             "truncated": tf.zeros([batch], "bool"),
+            "words": tf.fill([batch], ""),
         }
-        sizes = beam_size * tf.maximum(options.limit, lengths)
-        found = in_chunks(run, blank, lengths > 0, beam_size, sizes, _SEARCH_BUDGET)
-        return {**found, "truncated": found["truncated"] | cut}
-
-    def _step(self, tokens: tf.Tensor, past: Any, state: Any) -> tuple[Scores, Any]:
-        memory, memory_mask, limits = state
-        newest = tf.pad(tokens[:, -1:], [[0, 0], [1, 0]], constant_values=self._config.bos_id)[:, -1]
-        logits, cache = self._model._step(newest, Cache(past, memory, memory_mask))
-        return self._rules.apply(tf.cast(logits, "float32"), tokens, limits), cache.past
-
-    def _encode(
-        self, tokenizer: GraphTokenizer, text: tf.Tensor, limit: int, prefix: str
-    ) -> tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]:
-        """Each text's ids, at most `limit` of them; their number, 0 if it is blank; whether it was cut."""
-        kept = _one_line(valid_utf8(tf.strings.substr(text, 0, _MAX_TEXT_BYTES)))
-        if prefix:
-            kept = tf.where(tf.strings.length(kept) > 0, tf.strings.join([prefix, kept]), "")
-        ids = tokenizer.encode(kept).with_row_splits_dtype("int32")
-        cut = (ids.row_lengths() > limit) | (tf.strings.length(text) > _MAX_TEXT_BYTES)
-        return ids[:, :limit], tf.minimum(ids.row_lengths(), limit), cut
-
-    def _padded(self, ids: tf.RaggedTensor, rows: tf.Tensor) -> tf.Tensor:
-        """Those rows as the model takes them: pieces, the end mark, padding."""
-        starts = tf.gather(ids.row_starts(), rows)[:, None]
-        lengths = tf.gather(ids.row_lengths(), rows)[:, None]
-        columns = tf.range(tf.reduce_max(lengths) + 1)[None]
-        marks = tf.size(ids.values) + tf.cast(columns > lengths, "int32")
-        values = tf.concat([ids.values, [self._config.eos_id, self._config.pad_id]], axis=0)
-        return tf.gather(values, tf.where(columns < lengths, starts + columns, marks))
-
-    def _read_out(self, pool: Pool) -> Tensors:
-        """Texts and scores `[B, MAX_BEAM_SIZE]`. Of equal texts in different pieces, the best one stays."""
-        texts = _one_line(self._target.decode(pool.tokens))
-        ranks = tf.range(tf.shape(texts)[1])
-        repeats = tf.equal(texts[:, :, None], texts[:, None, :]) & (ranks[:, None] > ranks[None, :])
-        kept = (pool.scores > IMPOSSIBLE / 2) & ~tf.reduce_any(repeats, axis=2)
-        scores, order = tf.math.top_k(tf.where(kept, pool.scores, IMPOSSIBLE), tf.size(ranks))
-        texts = tf.gather(tf.where(kept, texts, ""), order, batch_dims=1)
-        padding = [[0, 0], [0, MAX_BEAM_SIZE - tf.size(ranks)]]
+        size = tf.reduce_max(list(sizes.values()), axis=0)
+        found = in_chunks(
+            run, blank, sizes["text"] > 0, tf.zeros_like(size), size, _TEXT_BUDGET, most_rows=1024
+        )
+        real = tf.range(MAX_BEAM_SIZE) < found["count"][:, None]
         return {
-            "translations": tf.pad(texts, padding, constant_values=""),
-            "scores": tf.pad(scores, padding, constant_values=IMPOSSIBLE),
-            "count": tf.maximum(1, tf.reduce_sum(tf.cast(kept, "int32"), axis=1)),
-            "truncated": pool.cut[:, 0] | ~kept[:, 0],
+            "translations": tf.where(real, found["translations"], ""),
+            "scores": tf.where(real, found["scores"], IMPOSSIBLE),
+            "count": found["count"],
+            "truncated": found["truncated"] | (size > MAX_TEXT_BYTES),
+            **alignment.as_tensors(found["words"], settings.MAX_ALIGNED_WORDS),
         }
 
+    def _paragraphs(self, asked: Tensors) -> Tensors:
+        """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
+        count = tf.size(asked["text"])
+        # A prefix belongs to the text as a whole.
+        split = asked["split"] & tf.equal(asked["target_prefix"], "") & self._settings.split
+        split &= tf.not_equal(one_line(asked["text"]), "")
+        sentences = paragraphs.split(asked["text"], split, self._too_long, self._room)
+        texts, rows = sentences.values, tf.cast(sentences.value_rowids(), "int32")
+        source = self._source.encode(texts)
+        own = {
+            name: tf.gather(values, rows)
+            for name, values in asked.items()
+            if name not in ("text", "glossary")
+        }
+        found = self._searcher.search(
+            texts, source, own, self._searcher.find_terms(texts, rows, asked["glossary"])
+        )
+        parts = paragraphs.with_gaps(sentences, found["translations"], split)
 
-def _function(method: Callable, inputs: dict[str, str]) -> Any:
-    specs = [tf.TensorSpec([None], dtype, name=name) for name, dtype in inputs.items()]
-    return tf.function(method, input_signature=specs, autograph=False)
+        def offsets(strings: tf.Tensor) -> tf.Tensor:
+            before = tf.cumsum(tf.strings.length(strings, "UTF8_CHAR"), exclusive=True)
+            return before - tf.gather(before, tf.gather(sentences.row_starts(), rows))
+
+        def describe() -> tf.Tensor:
+            pair = texts, parts[:, 0]
+            return self._scorer.describe(source, found["tokens"], pair, (offsets(pair[0]), offsets(pair[1])))
+
+        described = tf.cond(tf.reduce_any(asked["align"]), describe, lambda: tf.fill(tf.shape(texts), ""))
+        spoken = tf.math.unsorted_segment_sum(tf.cast(source.lengths > 0, "float32"), rows, count)
+        return {
+            "translations": tf.strings.unsorted_segment_join(parts, rows, count),
+            "scores": tf.math.unsorted_segment_sum(found["scores"], rows, count)
+            / tf.maximum(spoken, 1)[:, None],
+            "count": tf.math.unsorted_segment_max(found["count"], rows, count),
+            "truncated": tf.math.unsorted_segment_max(tf.cast(found["truncated"], "int32"), rows, count) > 0,
+            "words": tf.strings.unsorted_segment_join(described, rows, count),
+        }
+
+    def _too_long(self, texts: tf.Tensor) -> tf.Tensor:
+        return self._source.encode(texts).ids.row_lengths() > self._long
 
 
-def _one_per_row(values: tf.Tensor, text: tf.Tensor, unset: Any) -> tf.Tensor:
+def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> Any:
     """TF Serving does not check shapes, so an input may come with any rank and any number of values."""
-    filler = tf.fill(tf.shape(text), tf.constant(unset, values.dtype))
-    return tf.concat([tf.reshape(values, [-1]), filler], axis=0)[: tf.size(text)]
+
+    def signature(inputs: Tensors) -> Tensors:
+        rows = tf.size(inputs["text"])
+
+        def one_per_row(values: tf.Tensor) -> tf.Tensor:
+            filler = tf.fill([rows], tf.constant(UNSET[values.dtype.name], values.dtype))
+            return tf.concat([tf.reshape(values, [-1]), filler], axis=0)[:rows]
+
+        return method({name: one_per_row(values) for name, values in inputs.items()})
+
+    specs = {name: tf.TensorSpec([None], INPUTS[name], name=name) for name in names}
+    return tf.function(signature, input_signature=[specs], autograph=False)
+
+
+def _bounded(texts: tf.Tensor, most: int) -> tf.Tensor:
+    return valid_utf8(tf.strings.substr(texts, 0, most))
 
 
 def _clamp(name: str, values: tf.Tensor, default: Any) -> tf.Tensor:
     """A negative number, or NaN, means the default."""
     return tf.clip_by_value(tf.where(values >= 0, values, default), *RANGES[name])
-
-
-def _one_line(text: tf.Tensor) -> tf.Tensor:
-    return tf.strings.regex_replace(tf.strings.regex_replace(text, _LINE_BREAKS, " "), _OUTER_SPACE, "")

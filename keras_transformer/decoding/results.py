@@ -10,11 +10,23 @@ class Hypothesis:
 
 
 @dataclass(frozen=True)
+class Word:
+    """`translation.text[start:end]`, which comes from `text[source_start:source_end]`."""
+
+    start: int
+    end: int
+    source_start: int
+    source_end: int
+    confidence: float  # the model's probability of its pieces
+
+
+@dataclass(frozen=True)
 class Translation:
     text: str
     score: float
-    truncated: bool  # the input was cut to the model's limit, or the output at the length limit
+    truncated: bool  # an input was cut at a limit, or the output was
     alternatives: tuple[Hypothesis, ...]  # the n best, best first: the first is `text`
+    words: tuple[Word, ...] = ()  # of `text`, if asked for
 
 
 @dataclass(frozen=True)

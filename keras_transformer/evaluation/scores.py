@@ -56,13 +56,15 @@ def score(translations: Sequence[str], references: Sequence[str], bleu: BLEU) ->
 
 
 def translate_all(model: Frontend, sources: Sequence[str], title: str, **options: Any) -> list[str]:
-    """Each line's translation, with progress. Lines of like length go together, which is faster."""
+    """Each line's translation as given, with progress. Lines of like length go together, which is faster."""
     translations = [""] * len(sources)
     with Progress(title, len(sources)) as shown:
         for number, rows in enumerate(
             chunks(sorted(range(len(sources)), key=lambda i: len(sources[i])), 256)
         ):
             shown.update(256 * number)
-            for row, text in zip(rows, model.translate([sources[i] for i in rows], **options), strict=True):
+            for row, text in zip(
+                rows, model.translate([sources[i] for i in rows], split=False, **options), strict=True
+            ):
                 translations[row] = text
     return translations

@@ -7,7 +7,8 @@ import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
 from keras_transformer import atomic, store
-from keras_transformer.decoding.graph import SIGNATURES, TranslationGraph
+from keras_transformer.decoding.graph import TranslationGraph
+from keras_transformer.decoding.settings import INPUTS, SIGNATURES, UNSET
 from keras_transformer.export.versions import manifest_of, next_version
 from keras_transformer.models.weights import named_weights, plain_copy
 
@@ -40,8 +41,9 @@ def _write_warm_up(path: Path) -> None:
         for signature, inputs in SIGNATURES.items():
             request = predict_pb2.PredictRequest()
             request.model_spec.signature_name = signature
-            for name, dtype in inputs.items():
-                values = _WARM_UP_TEXTS if dtype == "string" else [-1] * len(_WARM_UP_TEXTS)
+            for name in inputs:
+                dtype = INPUTS[name]
+                values = _WARM_UP_TEXTS if name == "text" else [UNSET[dtype]] * len(_WARM_UP_TEXTS)
                 request.inputs[name].CopyFrom(tf.make_tensor_proto(values, dtype))
             log = prediction_log_pb2.PredictionLog(predict_log=prediction_log_pb2.PredictLog(request=request))
             writer.write(log.SerializeToString())

@@ -1,5 +1,8 @@
 """Scaled dot-product attention and multi-head attention (section 3.2)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -20,6 +23,18 @@ from keras_transformer.layers.linear import Linear
 Positions = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
 
 _MASKED = -1e9  # not -inf: a row with nothing to attend to must stay finite
+_recorded: ContextVar[dict[int, Tensor] | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording_weights() -> Iterator[dict[int, Tensor]]:
+    """Collect the weights `[B, H, T, S]` of every `MultiHeadAttention` called inside, under its `id`."""
+    weights: dict[int, Tensor] = {}
+    token = _recorded.set(weights)
+    try:
+        yield weights
+    finally:
+        _recorded.reset(token)
 
 
 @register
@@ -179,11 +194,15 @@ class MultiHeadAttention(keras.layers.Layer):
             positions=positions or (rows, columns),
             training=training,
         )
+        if (recorded := _recorded.get()) is not None:
+            recorded[id(self)] = weights
         return (output, weights) if return_attention_scores else output
 
-    def _keys_and_values(self, value: Tensor, key: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The projections that a decoder caches, `[B, H, S, d_k]` and `[B, H, S, d_v]`."""
-        rows = ops.shape(value)[0]
+    def _keys_and_values(
+        self, value: Tensor, key: Tensor | None = None, rows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The projections that a decoder caches, `[B, H, S, d]`. `[N, D]` is dealt out over `rows`."""
+        rows = ops.shape(value)[0] if rows is None else rows
         return (
             self._split_heads(self.key_dense, value if key is None else key, rows, self.key_dim),
             self._split_heads(self.value_dense, value, rows, self.value_dim),

@@ -1,6 +1,6 @@
 """The decoder (section 3.1): over a whole target at once, or a step at a time with a cache."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras import ops
 
@@ -11,12 +11,28 @@ from keras_transformer.layers.stacking import Configured, Stack
 KeysAndValues = tuple[Tensor, Tensor]
 
 
-class Cache(NamedTuple):
-    """What the decoder keeps between steps. It is passed in and returned: a layer holds no state."""
+_GROWTH = 8  # steps that the cache makes room for at a time
 
-    past: list[KeysAndValues]  # per layer, of the steps so far: `[N, H, t, d]`
+
+class Cache(NamedTuple):
+    """What the decoder keeps between steps. It is passed in and returned: a layer holds no state.
+
+    A sentence's K hypotheses write their keys and values side by side, K slots a step, and attend to their
+    ancestors' through a mask. Reordering the beam thus copies that mask, and never the keys and values.
+    """
+
+    lineage: Tensor  # `[N, slots]`: which slots are each hypothesis's own past
+    past: list[KeysAndValues]  # per layer: `[B, H, slots, d]`
     memory: list[KeysAndValues]  # per layer, of the encoder's output: `[B, H, S, d]`
     memory_mask: Tensor  # `[B, 1, 1, S]`
+
+
+class _Step(NamedTuple):
+    """What all layers share in one step."""
+
+    places: Tensor  # where the new keys and values go, `[B * H * K, 1]`, in the cache as a matrix
+    to_past: dict[str, Any]  # the arguments of self-attention
+    to_memory: dict[str, Any]  # and of cross-attention
 
 
 @register
@@ -85,31 +101,17 @@ class DecoderLayer(Configured):
         return self._feed(x, training)
 
     def _step(
-        self,
-        inputs: Tensor,
-        past: KeysAndValues,
-        memory: KeysAndValues,
-        memory_mask: Tensor,
-        bias: Tensor | None,
+        self, inputs: Tensor, past: KeysAndValues, memory: KeysAndValues, step: _Step
     ) -> tuple[Tensor, KeysAndValues]:
-        """`call` for the newest position alone, `[N, D]`. The cache is all past, and needs no mask."""
-        now = ops.shape(past[0])[2]
-        beams = ops.shape(inputs)[0] // ops.shape(memory_mask)[0]
-
+        """`call` for the newest position alone, `[N, D]`."""
         x = self.self_attention_residual.branch(inputs)
-        key, value = self.self_attention._keys_and_values(x)
-        past = ops.concatenate([past[0], key], axis=2), ops.concatenate([past[1], value], axis=2)
-        positions = _at(now, 1), _up_to(now + 1)
-        update, _ = self.self_attention._attend_to(
-            x, *past, None, bias=bias, positions=positions, training=False
-        )
+        key, value = self.self_attention._keys_and_values(x, rows=ops.shape(past[0])[0])
+        past = _write(past[0], step.places, key), _write(past[1], step.places, value)
+        update, _ = self.self_attention._attend_to(x, *past, **step.to_past, training=False)
         inputs = self.self_attention_residual(inputs, update, training=False)
 
         x = self.cross_attention_residual.branch(inputs)
-        positions = _at(now, beams), _up_to(ops.shape(memory_mask)[-1])
-        update, _ = self.cross_attention._attend_to(
-            x, *memory, memory_mask, positions=positions, training=False
-        )
+        update, _ = self.cross_attention._attend_to(x, *memory, **step.to_memory, training=False)
         return self._feed(self.cross_attention_residual(inputs, update, training=False), False), past
 
     def _feed(self, x: Tensor, training: bool | None) -> Tensor:
@@ -156,25 +158,54 @@ class Decoder(Stack):
             )
         return self._finish(x)
 
-    def _start(self, memory: Tensor, memory_mask: Tensor) -> Cache:
-        """The cache before the first step, for one hypothesis a sentence."""
+    def _start(self, memory: Tensor, memory_mask: Tensor, beams: Tensor) -> Cache:
+        """The cache before the first step, for that many hypotheses a sentence."""
         projected = [layer.cross_attention._keys_and_values(memory) for layer in self.layers]
         past = [(keys[:, :, :0], values[:, :, :0]) for keys, values in projected]
-        return Cache(past, projected, memory_mask[:, None, None, :])
+        lineage = ops.zeros((ops.shape(memory)[0] * beams, 0), "bool")
+        return Cache(lineage, past, projected, memory_mask[:, None, None, :])
 
-    def _step(self, x: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-        """One more position `[N, D]`. A sentence's hypotheses are neighbours, and all have equally many."""
-        now = ops.shape(cache.past[0][0])[2]
-        longer, bias = [], self._bias(now + 1, first_query=now)
-        for layer, past, memory in zip(self.layers, cache.past, cache.memory, strict=True):
-            x, past = layer._step(x, past, memory, cache.memory_mask, bias)
-            longer.append(past)
-        return self._finish(x), cache._replace(past=longer)
+    def _step(self, x: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
+        """Position `now` of each hypothesis, `[N, D]`. A sentence's hypotheses are neighbours."""
+        batch, heads = ops.shape(cache.memory_mask)[0], self.options.num_heads
+        beams = ops.shape(x)[0] // batch
+        lineage, past = ops.cond(
+            now % _GROWTH == 0, lambda: _grown(cache, _GROWTH * beams), lambda: (cache.lineage, cache.past)
+        )
+        slots = ops.shape(lineage)[1]
+        own = now * beams + _up_to(beams)
+        mask = ops.reshape(lineage, (batch, 1, beams, slots)) | ops.equal(own[:, None], _up_to(slots))
+        queries, keys = ops.zeros((1, beams), "int32") + now, _up_to(slots) // beams
+        bias = None if self.relative_bias is None else self.relative_bias(queries[0, :1], keys)
+        step = _Step(
+            ops.reshape(_up_to(batch * heads)[:, None] * slots + own, (-1, 1)),
+            {"mask": mask, "bias": bias, "positions": (queries, keys[None])},
+            {
+                "mask": cache.memory_mask,
+                "positions": (queries, _up_to(ops.shape(cache.memory_mask)[-1])[None]),
+            },
+        )
+        written = []
+        for layer, earlier, memory in zip(self.layers, past, cache.memory, strict=True):
+            x, longer = layer._step(x, earlier, memory, step)
+            written.append(longer)
+        return self._finish(x), cache._replace(lineage=ops.reshape(mask, (-1, slots)), past=written)
 
 
-def _at(position: Tensor, count: Tensor) -> Tensor:
-    return ops.zeros((1, count), "int32") + position
+def _grown(cache: Cache, slots: Tensor) -> tuple[Tensor, list[KeysAndValues]]:
+    def longer(x: Tensor, axis: int) -> Tensor:
+        shape = [slots if index == axis else size for index, size in enumerate(ops.shape(x))]
+        return ops.concatenate([x, ops.zeros(shape, x.dtype)], axis)
+
+    return longer(cache.lineage, 1), [(longer(keys, 2), longer(values, 2)) for keys, values in cache.past]
+
+
+def _write(past: Tensor, places: Tensor, new: Tensor) -> Tensor:
+    """In a graph this reuses the memory of `past`, which concatenating would copy at every step."""
+    width = past.shape[-1]
+    written = ops.scatter_update(ops.reshape(past, (-1, width)), places, ops.reshape(new, (-1, width)))
+    return ops.reshape(written, ops.shape(past))
 
 
 def _up_to(length: Tensor) -> Tensor:
-    return ops.expand_dims(ops.arange(length, dtype="int32"), 0)
+    return ops.arange(length, dtype="int32")

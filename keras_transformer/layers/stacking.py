@@ -208,12 +208,12 @@ class Stack(Configured):
             layer.build(shape, *more_shapes)
         self.final_norm = self._norm("final_norm", shape) if self.options.norm == "pre" else None
 
-    def _bias(self, length: Tensor, first_query: Tensor = 0) -> Tensor | None:
+    def _bias(self, length: Tensor) -> Tensor | None:
         """A packed sentence's tokens are neighbours, so their indices give their distances."""
         if self.relative_bias is None:
             return None
         indices = ops.arange(length, dtype="int32")
-        return self.relative_bias(indices[first_query:], indices)
+        return self.relative_bias(indices, indices)
 
     def _finish(self, x: Tensor) -> Tensor:
         return x if self.final_norm is None else self.final_norm(x)

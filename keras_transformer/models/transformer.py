@@ -128,16 +128,16 @@ class Transformer(SequenceModel):
         logits = ops.cast(self._decoder_embedding(x, reverse=True), self.variable_dtype)
         return logits + self.output_bias if self.config.output_bias else logits
 
-    def _start(self, source: Tensor) -> Cache:
+    def _start(self, source: Tensor, beams: Tensor) -> Cache:
         """Encode `[B, S]`, ready for `_step`."""
         mask = ops.not_equal(source, self.config.pad_id)
-        return self.decoder._start(self._encode(source, over_keys(mask), None, False), mask)
+        return self.decoder._start(self._encode(source, over_keys(mask), None, False), mask, beams)
 
-    def _step(self, tokens: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-        """The logits `[N, V]` that follow each hypothesis's newest token `[N]`, and the longer cache."""
+    def _step(self, tokens: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
+        """The logits `[N, V]` that follow each hypothesis's token `[N]` at position `now`, and the new cache."""
         x = self._decoder_embedding(ops.expand_dims(tokens, 1))
-        x = self.target_positions(x, start=ops.shape(cache.past[0][0])[2])
-        x, cache = self.decoder._step(ops.squeeze(x, 1), cache)
+        x = self.target_positions(x, start=now)
+        x, cache = self.decoder._step(ops.squeeze(x, 1), now, cache)
         return self._logits(x), cache
 
     def compute_mask(self, inputs: tuple[Tensor, ...], previous_mask: Any = None) -> Tensor | None:

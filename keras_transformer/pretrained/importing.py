@@ -31,6 +31,8 @@ def import_model(
         )
     bundle = _READERS[family](checkpoint)
     bundle.prefix = _checked_prefix(bundle, family, prefix)
+    if not prefix and (family == "t5" or getattr(bundle.tokenizer, "_language_tokens", None)):
+        bundle.search["split"] = False  # each input begins with its task, which later sentences would lack
     bundle.languages = short_tags(*languages) if languages else bundle.languages or _languages_in(prefix)
     bundle.history = {"parent": {"name": checkpoint.name, "revision": checkpoint.revision}}
     Translator._of(bundle).save(out)

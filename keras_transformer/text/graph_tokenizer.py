@@ -16,17 +16,28 @@ class GraphTokenizer(tf.Module):
 
     def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
         """Valid UTF-8 `[B]` to ids `[B, None]`."""
+        return self._sentencepiece.tokenize(self._escape(texts))
+
+    def piece_ends(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.RaggedTensor]:
+        """The texts as they are tokenised, and the byte of those at which each piece of `encode` ends."""
+        texts = self._escape(texts)
+        return texts, self._sentencepiece.tokenize_with_offsets(texts)[2]
+
+    def _escape(self, texts: tf.Tensor) -> tf.Tensor:
         texts = tensorflow_text.normalize_utf8(texts, "NFC")
         for plain, escaped in ESCAPES:
             texts = tf.strings.regex_replace(texts, plain, escaped)
-        return self._sentencepiece.tokenize(texts)
+        return texts
+
+    def spell(self, ids: tf.Tensor) -> tf.Tensor:
+        """The bytes that each id adds to a text."""
+        nothing = len(self._pieces) - 1
+        return tf.gather(self._pieces, tf.where(ids < 0, nothing, tf.minimum(ids, nothing)))
 
     def decode(self, ids: tf.Tensor) -> tf.Tensor:
         """Ids `[..., T]` to valid UTF-8 `[...]`. Padding and marks leave no trace."""
         # SentencePiece's own detokeniser prints a mark for the unknown piece, and crashes on a stray id.
-        texts = tf.strings.reduce_join(
-            tf.gather(self._pieces, tf.minimum(ids, len(self._pieces) - 1)), axis=-1
-        )
+        texts = tf.strings.reduce_join(self.spell(ids), axis=-1)
         return self._restore(tf.strings.regex_replace(valid_utf8(texts), "^ ", "", replace_global=False))
 
     def _restore(self, texts: tf.Tensor) -> tf.Tensor:
@@ -44,17 +55,34 @@ class PublishedGraphTokenizer(GraphTokenizer):
         self._multilingual = bool(tokenizer._language_tokens)
 
     def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        if not self._multilingual:
-            pieces = self._sentencepiece.tokenize(texts)
-        else:
-            rests = tf.strings.regex_replace(texts, LANGUAGE_TOKEN, "", replace_global=False)
-            lengths = tf.strings.length(texts) - tf.strings.length(rests)
-            leads = tf.strings.substr(texts, tf.zeros_like(lengths), lengths)
-            leads = tf.RaggedTensor.from_row_lengths(
-                leads[lengths > 0], tf.cast(lengths > 0, "int64"), validate=False
-            )
-            pieces = tf.concat([leads, self._sentencepiece.tokenize(rests)], axis=1)
+        leads, rests = self._language_tokens(texts)
+        pieces = self._after(leads, leads, self._sentencepiece.tokenize(rests))
         return pieces.with_values(self._ids.lookup(pieces.values))
+
+    def piece_ends(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.RaggedTensor]:
+        leads, rests = self._language_tokens(texts)
+        ends, sizes = self._sentencepiece.tokenize_with_offsets(rests)[2], tf.strings.length(leads)
+        shifted = tf.cast(ends.values, "int32") + tf.gather(sizes, ends.value_rowids())
+        return texts, self._after(leads, sizes, ends.with_values(shifted))
+
+    def _language_tokens(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each text's leading token or "", and the rest."""
+        rests = (
+            tf.strings.regex_replace(texts, LANGUAGE_TOKEN, "", replace_global=False)
+            if self._multilingual
+            else texts
+        )
+        sizes = tf.strings.length(texts) - tf.strings.length(rests)
+        return tf.strings.substr(texts, tf.zeros_like(sizes), sizes), rests
+
+    def _after(self, leads: tf.Tensor, firsts: tf.Tensor, rests: tf.RaggedTensor) -> tf.RaggedTensor:
+        """`rests`, with `firsts` before the rows that have a language token."""
+        if not self._multilingual:
+            return rests
+        led = tf.not_equal(leads, "")
+        return tf.concat(
+            [tf.RaggedTensor.from_row_lengths(firsts[led], tf.cast(led, "int64"), validate=False), rests], 1
+        )
 
     def _restore(self, texts: tf.Tensor) -> tf.Tensor:
         return texts

@@ -47,6 +47,7 @@ class Recipe:
     patience: int | None = None
     beam_size: int = 4
     length_penalty: float = 0.6
+    split: bool = True
     freeze: str | None = None  # parts, with commas between
     lora_rank: int | None = None
 

@@ -34,7 +34,11 @@ class Validator:
         self._plan, self._folder = plan, folder
         self._model = Transformer(plan.config, dtype="float32")
         self._model.compile("sgd")  # never used, and has no state to allocate
-        search = {"beam_size": recipe.beam_size, "length_penalty": recipe.length_penalty}
+        search = {
+            "beam_size": recipe.beam_size,
+            "length_penalty": recipe.length_penalty,
+            "split": recipe.split,
+        }
         self._bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix)
         self._translator = Translator._of(self._bundle) if decoding_obstacle() is None else None
         self._sets = {name: pairs[: recipe.valid_size] for name, pairs in sets.items()}

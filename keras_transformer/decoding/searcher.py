@@ -1,0 +1,160 @@
+"""Sentences to their translations: the model, the search and each sentence's options, brought together."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_transformer.decoding import settings
+from keras_transformer.decoding.beam_search import Options, Pool, beam_search
+from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores
+from keras_transformer.decoding.chunks import Tensors, in_chunks
+from keras_transformer.decoding.controls import Controls, control
+from keras_transformer.decoding.glossary import called_for
+from keras_transformer.decoding.rules import Rules
+from keras_transformer.decoding.settings import MAX_BEAM_SIZE
+from keras_transformer.decoding.sides import Encoded, Side
+from keras_transformer.layers.decoder import Cache
+from keras_transformer.store import Bundle
+from keras_transformer.text.words import SPACE, UNSPACED, one_line
+
+_BUDGET = 32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
+_CONTROLLED_ROWS = 32  # in a chunk with controls, each of which may compare the whole vocabulary's spelling
+
+
+class Searcher:
+    def __init__(self, bundle: Bundle, source: Side, target: Side) -> None:
+        self._model, self._config = bundle.model, bundle.model.config
+        self._source, self._target = source, target
+        self._rules = Rules(bundle.target_tokenizer, self._config.output_size, self._config.eos_id)
+
+    def search(
+        self, sentences: tf.Tensor, source: Encoded, asked: Tensors, terms: tuple[tf.Tensor, ...]
+    ) -> Tensors:
+        """`asked` holds each sentence's options, within their ranges. `terms` is what `find_terms` gave."""
+        controls, lost = self._controls(sentences, asked)
+        term_ids, terms_lost = terms
+        given = [
+            tf.reduce_sum(tf.cast(x >= 0, "int32"), axis)
+            for x, axis in ((term_ids, [1, 2]), (controls.forced, 1))
+        ]
+        has_terms = given[0] > 0
+        # Each degree of progress through the terms needs its share of the beam.
+        beam_size = tf.where(has_terms, MAX_BEAM_SIZE, asked["beam_size"])
+        limit = tf.where(
+            asked["max_length"] > 0, asked["max_length"], source.lengths + settings.EXTRA_LENGTH + sum(given)
+        )
+        limit = tf.minimum(limit, self._target.limit)
+        options = Options(
+            limit, asked["length_penalty"], tf.minimum(asked["n_best"], asked["beam_size"]), term_ids
+        )
+        longest = tf.reduce_max(limit)
+
+        def run(rows: tf.Tensor) -> Tensors:
+            own, own_controls = tf.nest.map_structure(lambda x: tf.gather(x, rows), (options, controls))
+            pool = self._search(self._source.padded(source, rows), beam_size[rows[0]], own, own_controls)
+            padding = [[0, 0], [0, longest - tf.shape(pool.tokens)[2]]]
+            best = tf.pad(pool.tokens[:, 0], padding, constant_values=self._config.eos_id)
+            return {**self._read_out(pool, own.n_best), "tokens": best}
+
+        count = tf.size(sentences)
+        blank = {
+            "translations": tf.fill([count, MAX_BEAM_SIZE], ""),
+            "scores": tf.zeros([count, MAX_BEAM_SIZE]),
+            "count": tf.ones([count], "int32"),
+            "truncated": tf.zeros([count], "bool"),
+            "tokens": tf.fill([count, longest], self._config.eos_id),
+        }
+        sizes = beam_size * tf.maximum(limit, source.lengths)
+        sizes = tf.where(tf.equal(controls.stem, ""), sizes, tf.maximum(sizes, _BUDGET // _CONTROLLED_ROWS))
+        groups = 2 * beam_size + tf.cast(has_terms, "int32")
+        found = in_chunks(run, blank, source.lengths > 0, groups, sizes, _BUDGET)
+        return {**found, "truncated": found["truncated"] | source.cut | lost | terms_lost}
+
+    def _search(self, source: tf.Tensor, beam_size: tf.Tensor, options: Options, controls: Controls) -> Pool:
+        real = options.terms >= 0
+        used = [tf.reduce_sum(tf.cast(tf.reduce_any(real, axes), "int32")) for axes in ([0, 2], [0, 1])]
+        options = options._replace(terms=options.terms[:, : used[0], : used[1]])
+        controlled, pieces = controls.any_in_use(), tf.constant(self._rules.pieces)
+
+        def step(tokens: tf.Tensor, lineage: tf.Tensor, state: Any) -> tuple[Scores, tf.Tensor, Any]:
+            cached, limits, own = state
+            newest = tf.pad(tokens[:, -1:], [[0, 0], [1, 0]], constant_values=self._config.bos_id)[:, -1]
+            logits, cache = self._model._step(newest, tf.shape(tokens)[1], Cache(lineage, *cached))
+            scores = self._rules.apply(tf.cast(logits, "float32"), tokens, limits)
+            narrowed = tf.cond(controlled, lambda: control(scores, tokens, own, pieces), lambda: scores)
+            return narrowed, cache.lineage, (tuple(cache[1:]), limits, own)
+
+        cache = self._model._start(source, beam_size)
+        state = tuple(cache[1:]), options.limit, controls
+        return beam_search(step, cache.lineage, state, beam_size, options, self._config.eos_id)
+
+    def _controls(self, sentences: tf.Tensor, asked: Tensors) -> tuple[Controls, tf.Tensor]:
+        """And whether the target prefix holds what the model cannot write, and so was not kept whole."""
+        text, count = asked["target_prefix"], tf.size(sentences)
+
+        def beginnings() -> tuple[tf.Tensor, ...]:
+            encoded = self._target.encode(text)
+            ids, lost = self._writable(encoded.ids)
+            ids = tf.pad(ids[:, : self._target.limit].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1)
+            last = tf.reduce_sum(tf.cast(ids >= 0, "int32"), axis=1) - 1
+            spaced = tf.strings.regex_full_match(text, rf"(?s).*[{SPACE}]") & (last >= 0)
+            stem = self._target.tokenizer.spell(tf.gather(ids, tf.maximum(last, 0), batch_dims=1))
+            kept = tf.range(tf.shape(ids)[1]) < (last + tf.cast(spaced, "int32"))[:, None]
+            return tf.where(kept, ids, -1), tf.where(spaced, " ", stem), lost | encoded.cut
+
+        def none() -> tuple[tf.Tensor, ...]:
+            return tf.zeros([count, 0], "int32"), text, tf.zeros([count], "bool")
+
+        forced, stem, lost = tf.cond(tf.reduce_any(tf.not_equal(text, "")), beginnings, none)
+        key = tf.strings.join([tf.as_string(asked["seed"]), one_line(sentences)], " ")
+        sampling = (asked[name] for name in ("temperature", "top_k", "top_p"))
+        return Controls(asked["no_repeat_ngram"], forced, stem, *sampling, key), lost
+
+    def find_terms(
+        self, sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
+        """Each sentence's terms as ids `[sentences, C, L]`, and whether one had to be left out."""
+        count = tf.size(sentences)
+
+        def find() -> tuple[tf.Tensor, tf.Tensor]:
+            terms, owners = called_for(sentences, rows, glossaries)
+            ids, lost = self._writable(self._target.encode(terms).ids)
+            ids = tf.pad(
+                ids[:, : settings.MAX_TERM_PIECES + 1].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1
+            )
+            # In a script without spaces, a term need not follow one.
+            unspaced = tf.strings.regex_full_match(terms, rf"(?s)[{UNSPACED}].*")
+            unspaced &= tf.equal(self._target.tokenizer.spell(ids[:, 0]), " ")
+            ids = tf.where(unspaced[:, None], ids[:, 1:], ids[:, :-1])
+            lost |= tf.reduce_any(ids[:, settings.MAX_TERM_PIECES :] >= 0, axis=1)
+            dense = tf.RaggedTensor.from_value_rowids(ids[~lost], owners[~lost], count, validate=False)
+            lost = tf.math.unsorted_segment_sum(tf.cast(lost, "int32"), owners, count) > 0
+            return dense[:, : settings.MAX_TERMS].to_tensor(-1), lost | (
+                dense.row_lengths() > settings.MAX_TERMS
+            )
+
+        def none() -> tuple[tf.Tensor, tf.Tensor]:
+            return tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool")
+
+        return tf.cond(tf.reduce_any(tf.not_equal(glossaries, "")), find, none)
+
+    def _writable(self, ids: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
+        """Each row without the pieces that no translation may hold, and whether it had any."""
+        kept = tf.ragged.boolean_mask(ids, ids.with_values(~tf.gather(self._rules.never, ids.values)))
+        return kept, kept.row_lengths() < ids.row_lengths()
+
+    def _read_out(self, pool: Pool, n_best: tf.Tensor) -> Tensors:
+        """Texts and scores `[B, MAX_BEAM_SIZE]`, in which the last of the `count` distinct ones repeats."""
+        texts = one_line(self._target.tokenizer.decode(pool.tokens))
+        ranks = tf.range(tf.shape(texts)[1])
+        repeats = tf.equal(texts[:, :, None], texts[:, None, :]) & (ranks[:, None] > ranks[None, :])
+        kept = (pool.scores > IMPOSSIBLE / 2) & ~tf.reduce_any(repeats, axis=2)
+        count = tf.clip_by_value(tf.reduce_sum(tf.cast(kept, "int32"), axis=1), 1, n_best)
+        order = tf.math.top_k(tf.where(kept, pool.scores, IMPOSSIBLE), tf.size(ranks)).indices
+        order = tf.gather(order, tf.minimum(tf.range(MAX_BEAM_SIZE), count[:, None] - 1), batch_dims=1)
+        return {
+            "translations": tf.gather(texts, order, batch_dims=1),
+            "scores": tf.gather(pool.scores, order, batch_dims=1),
+            "count": count,
+            "truncated": pool.cut[:, 0] | ~kept[:, 0],
+        }
