@@ -1,5 +1,6 @@
 """The `translate` command."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from keras_transformer.cli import options
+from keras_transformer.cli.glossary import read_glossary
 from keras_transformer.cli.output import json_line
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import Input, check_output, open_output
 from keras_transformer.data.report import excerpt
+from keras_transformer.decoding.settings import checked_options
 from keras_transformer.errors import UserError
 from keras_transformer.progress import Progress, say
 from keras_transformer.text.documents.document import MAX_SEGMENT, Document, document_kind, read_document
@@ -27,8 +30,9 @@ _Search = Callable[[list[str]], "list[Translation]"]
 
 _BATCH_LINES = 512
 _BATCH_CHARACTERS = 200_000  # well inside a gRPC message
+_SAMPLING = "Sampling"
 _TITLE = "Translating"
-_CUT_SHORT = "the translation is cut short at a length limit"
+_CUT_SHORT = "the text, its translation or a glossary term is cut short at a limit"
 
 
 def translate(
@@ -49,6 +53,31 @@ def translate(
     max_length: Annotated[
         int | None, typer.Option(min=1, help="Longest translation, in pieces. By default, the input's + 50.")
     ] = None,
+    no_repeat_ngram: Annotated[
+        int | None, typer.Option(metavar="N", help="Never repeat a run of N pieces in a sentence.")
+    ] = None,
+    split: Annotated[bool, typer.Option(help="Translate a line sentence by sentence.")] = True,
+    glossary: Annotated[
+        Path | None, typer.Option(metavar="F", help="Two columns: source terms, and their translations.")
+    ] = None,
+    target_prefix: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="How every translation begins.")
+    ] = None,
+    align: Annotated[
+        bool, typer.Option("--align", help="Add each word's confidence and source to --json.")
+    ] = False,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Draw a random translation.", rich_help_panel=_SAMPLING)
+    ] = False,
+    temperature: Annotated[float | None, typer.Option(help="Default: 1.", rich_help_panel=_SAMPLING)] = None,
+    top_k: Annotated[
+        int | None, typer.Option(help="Draw from this many best pieces.", rich_help_panel=_SAMPLING)
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(help="Draw from the best pieces with this share.", rich_help_panel=_SAMPLING),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Default: 0.", rich_help_panel=_SAMPLING)] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Write JSON Lines with translation, score and truncated.")
     ] = False,
@@ -63,17 +92,31 @@ def translate(
     source = Input(file)
     output = None if str(output) == "-" else output
     check_output(output, source)
-    settings = {"beam_size": beam, "length_penalty": length_penalty, "max_length": max_length}
+    drawing = checked_options(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    settings = checked_options(
+        beam_size=beam, length_penalty=length_penalty, max_length=max_length, no_repeat_ngram=no_repeat_ngram
+    )
+    checked_options(n_best=n_best)
+    if drawing and not sample:
+        raise UserError("--temperature, --top-k, --top-p and --seed need --sample.")
+    if sample and (settings or n_best or glossary or target_prefix or align or not split):
+        raise UserError("--sample takes only --temperature, --top-k, --top-p and --seed. Drop the others.")
+    as_json |= align
 
     def load() -> _Search:
-        return partial(_translator(model, server).search, n_best=n_best or 1, **settings)
+        translator = _translator(model, server)
+        if sample:
+            return partial(translator.sample, **drawing)
+        terms = glossary and read_glossary(glossary, encoding, getattr(translator, "languages", None))
+        controls = {"split": split, "glossary": terms, "target_prefix": target_prefix, "align": align}
+        return partial(translator.search, n_best=n_best or 1, **settings, **controls)
 
     # A file's faults are found before the slow load; a stream may stay silent until the model is ready.
     search = None if source.file else load()
     if kind := document_kind(source.name, source.suffix, source.head()):
-        if as_json or n_best:
+        if as_json or n_best or target_prefix:
             raise UserError(
-                f"{source.name} is {kind}, but --json and --n-best are for plain text. Drop them."
+                f"{source.name} is {kind}, but --json, --align, --n-best and --target-prefix are for text."
             )
         document = read_document(kind, source.chunks(), source.name, encoding)
         search = search or load()
@@ -97,7 +140,7 @@ def translate(
 
 def _translator(model: str, server: str | None) -> Any:
     if not server and not Path(model).is_dir():
-        raise UserError(f"{model} is not a model folder. Name a folder that `train` wrote.")
+        raise UserError(f"{model} is not a model folder. Name a folder that `train` or `import` wrote.")
     import_frameworks()
     if server:
         from keras_transformer.client import Client
@@ -173,6 +216,8 @@ def _json(result: "Translation", alternatives: bool) -> str:
         record["alternatives"] = [
             {"translation": one.text, "score": one.score} for one in result.alternatives
         ]
+    if result.words:
+        record["words"] = list(map(dataclasses.asdict, result.words))
     return json_line(record)
 
 

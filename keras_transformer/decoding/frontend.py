@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.decoding.results import Hypothesis, PairScore, Translation, Word
-from keras_transformer.decoding.settings import INPUTS, SIGNATURES, UNSET, check_option
+from keras_transformer.decoding.settings import INPUTS, SIGNATURES, UNSET, check_option, checked_options
 from keras_transformer.errors import UserError
 
 Arrays = dict[str, np.ndarray]
@@ -59,7 +59,7 @@ class Frontend(ABC):
         check_option("n_best", n_best)
         rows = encode_texts(texts)
         numbers = {"beam_size": beam_size, "length_penalty": length_penalty, "max_length": max_length}
-        given = _checked({**numbers, "no_repeat_ngram": no_repeat_ngram})
+        given = checked_options(**numbers, no_repeat_ngram=no_repeat_ngram)
         if beam_size is not None and n_best > beam_size:
             raise UserError(f"n_best is {n_best}, more than the beam size {beam_size}. Widen the beam.")
         if target_prefix:
@@ -86,7 +86,7 @@ class Frontend(ABC):
         seed: int = 0,
     ) -> list[Translation]:
         """A random translation of each text, which depends only on that text and these options."""
-        given = _checked({"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed})
+        given = checked_options(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         found = self._best_only("sample", encode_texts(texts), given)
         return [Translation(best.text, best.score, truncated, (best,)) for best, truncated in found]
 
@@ -128,13 +128,6 @@ def encode_texts(texts: Iterable[str]) -> np.ndarray:
         if not isinstance(text, str):
             raise UserError(f"Text {index} is {type(text).__name__}, not str.")
     return np.array([text.encode(errors="replace") for text in rows], dtype=object)
-
-
-def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
-    for name, value in given.items():
-        check_option(name, value)
-    return given
 
 
 def _beside(rows: np.ndarray, texts: Iterable[str], what: str) -> np.ndarray:

@@ -49,7 +49,7 @@ class Scorer:
         texts: tuple[tf.Tensor, tf.Tensor],
         offsets: tuple[tf.Tensor, tf.Tensor],
     ) -> tf.Tensor:
-        """`describe_words` for each sentence and the `tokens` of its translation, padded with the end mark."""
+        """`describe_words` for each sentence and its translation's `tokens`, padded with the end mark."""
         lengths = tf.reduce_sum(tf.cast(tf.not_equal(tokens, self._config.eos_id), "int32"), axis=1)
 
         def run(rows: tf.Tensor) -> Tensors:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from keras_transformer.errors import UserError
 
@@ -49,6 +50,14 @@ def check_option(name: str, value: object) -> None:
     kind, words = (Integral, "a whole number") if isinstance(low, int) else (Real, "a number")
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= float(value) <= high:
         raise UserError(f"{name} is {value!r}; it must be {words} from {low} to {high}.")
+
+
+def checked_options(**options: Any) -> dict[str, Any]:
+    """Those that are given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        check_option(name, value)
+    return given
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ def split(
     def shorten() -> tuple[tf.Tensor, tf.Tensor]:
         parts = sentences
         for most in (room, max(room // 4, 1)):  # in characters, of which each takes up to four bytes
-            cuts = rf".{{1,{most}}}$|.{{{most // 3},{most}}}[,;:，、；][{SPACE}]*|.{{1,{most}}}[{SPACE}]+|.{{{most}}}"
+            at_clause = rf".{{{most // 3},{most}}}[,;:，、；][{SPACE}]*"
+            cuts = rf".{{1,{most}}}$|{at_clause}|.{{1,{most}}}[{SPACE}]+|.{{{most}}}"
             cut = tf.strings.regex_replace(parts.values, f"(?s:{cuts})", rf"\0{_END}")
             long = too_long(parts.values) & tf.gather(wanted, parts.value_rowids())
             finer = _at_ends(tf.where(long, tf.strings.regex_replace(cut, f"{_END}$", ""), parts.values))

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_transformer.decoding.beam_search import IMPOSSIBLE, Options, Scores, beam_search
+from keras_transformer.decoding.beam_search import HORIZON, Options, beam_search
+from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores
 
 V, EOS, ROWS, CONTEXTS = 4, 1, 12, 97
 
 
-@tf.function(autograph=False)
+@tf.function(autograph=False, reduce_retracing=True)
 def search(tables, beam_size, options):
     """A hypothesis's logits are picked by a hash of all its tokens, which the search must carry along."""
 
@@ -22,9 +23,13 @@ def search(tables, beam_size, options):
             tf.gather(tables, tf.reshape(contexts, [tf.shape(tables)[0], -1]), batch_dims=1), [-1, V]
         )
         allowed = logits + tf.one_hot(EOS, V, IMPOSSIBLE)
-        return Scores(allowed, logits[:, EOS], tf.reduce_logsumexp(logits, 1)), contexts
+        return (
+            Scores(allowed, logits[:, EOS], contexts[:, 0] >= 0, tf.reduce_logsumexp(logits, 1)),
+            contexts,
+            tables,
+        )
 
-    return beam_search(step, tf.zeros([ROWS, 1], "int32"), tables, beam_size, options, EOS)
+    return beam_search(step, tf.zeros([ROWS * beam_size, 1], "int32"), tables, beam_size, options, EOS)
 
 
 def following(table, tokens):
@@ -39,11 +44,14 @@ def final_score(table, tokens, alpha):
     return total / ((5 + len(tokens) + 1) / 6) ** alpha
 
 
-def found(seed, beam_size, n_best, longest):
+def found(seed, beam_size, n_best, longest, terms=()):
     rng = np.random.default_rng(seed)
     tables = rng.normal(0, 1.5, (ROWS, CONTEXTS, V)).astype("float32")
     limits, alphas = rng.integers(1, longest + 1, ROWS), rng.choice([0, 0.6, 1, 2.5], ROWS)
-    options = Options(tf.constant(limits, "int32"), tf.constant(alphas, "float32"), tf.fill([ROWS], n_best))
+    wanted = tf.constant([terms] * ROWS) if terms else tf.zeros([ROWS, 0, 0], "int32")
+    options = Options(
+        tf.constant(limits, "int32"), tf.constant(alphas, "float32"), tf.fill([ROWS], n_best), wanted
+    )
     scores, tokens, cut = (part.numpy() for part in search(tables, tf.constant(beam_size), options))
     for row in range(ROWS):
         best = [tuple(int(t) for t in tokens[row, k] if t != EOS) for k in range(n_best)]
@@ -73,8 +81,8 @@ def test_a_beam_of_one_is_greedy(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("beam_size", [2, 3])
-def test_stopping_early_loses_nothing(seed, beam_size):
-    for table, limit, alpha, best, _, _ in found(seed, beam_size, 1, longest=12):
+def test_stopping_early_loses_nothing_within_the_horizon(seed, beam_size):
+    for table, limit, alpha, best, _, _ in found(seed, beam_size, 1, longest=HORIZON + 1):
         live, ended = [(0.0, ())], []
         for length in range(limit + 1):  # always to the limit
             grown = [(p + following(table, seq)[t], (*seq, t)) for p, seq in live for t in (0, 2, 3)]
@@ -84,3 +92,25 @@ def test_stopping_early_loses_nothing(seed, beam_size):
             ]
             live = kept
         assert best[0] == max(ended, key=lambda tokens: final_score(table, tokens, alpha))
+
+
+@pytest.mark.parametrize("terms", [[[2, 2, 3]], [[0, 3], [2, -1]]], ids=str)
+def test_with_terms_a_wide_beam_finds_the_best_that_holds_them(terms):
+    def holds(tokens):
+        return all(bytes(token for token in term if token >= 0) in bytes(tokens) for term in terms)
+
+    for table, limit, alpha, best, _, cut in found(0, 3**4, 1, longest=4, terms=terms):
+        everything = [
+            seq for length in range(limit + 1) for seq in itertools.product([0, 2, 3], repeat=length)
+        ]
+        if limit < 3:
+            assert cut
+        else:
+            assert best[0] == max(
+                filter(holds, everything), key=lambda tokens: final_score(table, tokens, alpha)
+            )
+
+
+def test_more_alternatives_never_change_the_best_however_long_the_limit():
+    one, four = (found(0, 4, n_best, longest=60) for n_best in (1, 4))
+    assert [row[3][0] for row in one] == [row[3][0] for row in four]

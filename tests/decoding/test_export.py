@@ -47,6 +47,13 @@ def test_grpc_gives_what_python_gives(server, trained, translator):
     with Client(server.address, "ende") as client:
         assert client.translate(texts) == translator.translate(texts)
         assert client.translate(texts, beam_size=2) == translator.translate(texts, beam_size=2)
+        controls = {"glossary": {"birds": "Katzen"}, "align": True, "n_best": 2}
+        theirs, ours = (
+            one.search(["She has counted two birds."], **controls)[0] for one in (client, translator)
+        )
+        assert (theirs.text, theirs.words[-1].source_end) == (ours.text, ours.words[-1].source_end)
+        theirs, ours = ([drawn.text for drawn in one.sample(texts, seed=3)] for one in (client, translator))
+        assert theirs == ours
         assert client.score(texts[:1], ["Hund"])[0].length == translator.score(texts[:1], ["Hund"])[0].length
     piped = command("translate", "ende", "--server", server.address, stdin="\n".join(texts))
     assert piped.stdout.splitlines() == translator.translate(texts)
@@ -78,6 +85,10 @@ def test_options_out_of_range_are_clamped(server, translator):
         beam_size=[0, 2**31 - 1],  # and one too few
         max_length=[0, 2**31 - 1, -5],
         length_penalty=[float("inf"), 0.0, float("nan")],
+        no_repeat_ngram=[2**31 - 1],
+        split=True,
+        target_prefix=tf.zeros([0], "string"),
+        glossary=[b"\xff\t\n\t\tno tab", b"\tx"],
     )
     assert found["translations"].shape == found["scores"].shape == (3, 16)
     assert [best.decode() for best in found["translations"][:, 0]] == [
@@ -105,4 +116,4 @@ def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained
     extra = trained / "export/1/assets.extra"
     manifest = json.loads((extra / "manifest.json").read_text())
     assert manifest["model"] == json.loads((trained / "model/manifest.json").read_text())
-    assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 3
+    assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 4

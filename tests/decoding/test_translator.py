@@ -43,6 +43,12 @@ def test_a_row_does_not_depend_on_its_neighbours_or_their_options(translator, tr
         "beam_size": np.array(draw.choices([-1, 1, 2, 7], k=len(texts)), "int32"),
         "max_length": np.array(draw.choices([-1, 3, 90], k=len(texts)), "int32"),
         "length_penalty": np.array(draw.choices([-1, 0, 2], k=len(texts)), "float32"),
+        "no_repeat_ngram": np.array(draw.choices([-1, -1, 1, 3], k=len(texts)), "int32"),
+        "split": np.array(draw.choices([True, False], k=len(texts))),
+        "target_prefix": np.array(draw.choices([b"", b"", b"Wir", b"Am 3. M"], k=len(texts)), object),
+        "glossary": np.array(
+            draw.choices([b"", b"the\tKatze", b"on\tHaus\nhas\tzehn"], k=len(texts)), object
+        ),
     }
     together = translator._run("beam_search", columns)
     for row in range(len(texts)):
@@ -52,6 +58,8 @@ def test_a_row_does_not_depend_on_its_neighbours_or_their_options(translator, tr
         for name in ("translations", "count", "truncated"):
             assert np.array_equal(alone[name][0], together[name][row])
         assert alone["scores"][0] == pytest.approx(together["scores"][row], abs=1e-4)
+        count = alone["confidences"].shape[1]
+        assert alone["confidences"][0] == pytest.approx(together["confidences"][row, :count], abs=1e-3)
 
 
 def test_n_best_keeps_the_first_and_ranks_the_rest(translator, trained):
@@ -93,7 +101,7 @@ def test_a_model_that_wants_to_say_nothing_or_break_the_line_still_gives_one_lin
         table[favourites, 0] = 9
         model.embedding.table.assign(table)
         for options in {"beam_size": 1}, {"beam_size": 3, "max_length": 1}, {"max_length": 1000}:
-            for found in translator.search(["dog", LONG], **options):
+            for found in translator.search(["dog", LONG], split=False, **options):
                 assert found.text.strip() == found.text != ""
                 assert found.text.splitlines() == [found.text]
                 assert np.isfinite(found.score)
@@ -106,7 +114,8 @@ def test_a_subclass_decodes_as_it_trains_after_reloading_and_in_the_export(token
     Translator(model, tokenizer, target_tokenizer=target_tokenizer, beam_size=1).save(tmp_path / "model")
     loaded = Translator.load(tmp_path / "model")
     exported = tf.saved_model.load(str(loaded.export(tmp_path / "export"))).signatures["beam_search"]
-    found = exported(text=tf.constant([SHORT]), beam_size=[-1], max_length=[4], length_penalty=[0.0])
+    off = {"no_repeat_ngram": [-1], "split": [False], "target_prefix": [""], "glossary": [""]}
+    found = exported(text=tf.constant([SHORT]), beam_size=[-1], max_length=[4], length_penalty=[0.0], **off)
 
     original, ids, total = Translator(model, tokenizer, target_tokenizer=target_tokenizer), [], 0.0
     for _ in range(4):
@@ -125,6 +134,9 @@ def test_a_subclass_decodes_as_it_trains_after_reloading_and_in_the_export(token
         ({"texts": [SHORT, None]}, "Text 1 is NoneType"),
         ({"beam_size": 17}, "beam_size is 17; it must be a whole number from 1 to 16"),
         ({"length_penalty": float("nan")}, "length_penalty is nan"),
+        ({"no_repeat_ngram": 9}, "no_repeat_ngram is 9"),
+        ({"glossary": {"dog": " "}}, "needs text on both sides"),
+        ({"target_prefix": ["a", "b"]}, "1 texts and 2 target prefixes"),
         ({"n_best": 3, "beam_size": 2}, "more than the beam size"),
     ],
 )

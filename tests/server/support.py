@@ -15,6 +15,8 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
+from keras_transformer.decoding.settings import INPUTS, SIGNATURES
+
 PATIENCE = 120  # seconds; reached only when a test is failing
 NUMBERS = (
     "int8",
@@ -49,8 +51,10 @@ class Shouter(tf.Module):
             "truncated": length > 10,
         }
 
-    @tf.function(input_signature=[_rows(), _rows(tf.int32), _rows(tf.int32), _rows(tf.float32)])
-    def beam_search(self, text, beam_size, max_length, length_penalty):
+    @tf.function(input_signature=[_rows(INPUTS[name]) for name in SIGNATURES["beam_search"]])
+    def beam_search(
+        self, text, beam_size, max_length, no_repeat_ngram, length_penalty, split, target_prefix, glossary
+    ):
         """Its second-best translation is the options that it was given."""
         best = self.serving_default(text)
         options = [tf.as_string(beam_size), tf.as_string(max_length), tf.as_string(length_penalty, 1)]

@@ -1,0 +1,186 @@
+"""Decoding speed beside CTranslate2 and `transformers`, text to text.
+
+    python pipelines/benchmarks/decoding.py runs/t5 test.en test.de --transformers google-t5/t5-small
+
+Ours is the exported graph, in a TF1 session as TF Serving runs it. Each contestant lives in a process of its
+own, with all cores, and gets the same batches in the file's order. They take turns, so that a slow minute
+slows them all. Tokens are those of each one's own output, under the model's tokenizer.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import sacrebleu
+from training import processor
+
+from keras_transformer import ParallelCorpus
+
+Engine = Callable[[list[str], int], list[str]]  # texts and beam size to translations
+LONGEST = 256
+
+
+def ours(folder: Path) -> Engine:
+    import tensorflow as tf
+    import tensorflow_text  # noqa: F401
+
+    sessions = {}
+    for version in folder.glob("*/1"):  # one export for each beam size, which is stored in it
+        session = tf.compat.v1.Session(graph=tf.Graph())
+        signature = tf.compat.v1.saved_model.load(session, ["serve"], str(version)).signature_def[
+            "serving_default"
+        ]
+        fetch, feed = signature.outputs["translation"].name, signature.inputs["text"].name
+        sessions[int(version.parent.name)] = session.make_callable(fetch, [feed])
+    return lambda texts, beam: [text.decode() for text in sessions[beam](texts)]
+
+
+def ctranslate2(folder: Path, prefix: str, alpha: float) -> Engine:
+    sys.modules["torch"] = None  # which it would import, for its converters, and count in its memory
+    import ctranslate2
+    from sentencepiece import SentencePieceProcessor
+
+    source, target = (SentencePieceProcessor(str(folder / f"{side}.spm")) for side in ("source", "target"))
+    engine = ctranslate2.Translator(str(folder), intra_threads=os.cpu_count())
+
+    def translate(texts: list[str], beam: int) -> list[str]:
+        pieces = source.encode([prefix + text for text in texts], out_type=str)
+        found = engine.translate_batch(
+            pieces, beam_size=beam, length_penalty=alpha, max_decoding_length=LONGEST
+        )
+        return [target.decode(one.hypotheses[0]) for one in found]
+
+    return translate
+
+
+def transformers(name: str, prefix: str) -> Engine:
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForSeq2SeqLM.from_pretrained(name)
+
+    def translate(texts: list[str], beam: int) -> list[str]:
+        batch = tokenizer([prefix + text for text in texts], padding=True, return_tensors="pt")
+        ids = model.generate(**batch, num_beams=beam, max_new_tokens=LONGEST)
+        return tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    return translate
+
+
+def contestant(pipe: Connection, load: Callable[..., Engine], *setup: object) -> None:
+    engine = load(*setup)
+    while work := pipe.recv():
+        batches, beam = work
+        times, texts = [], []
+        for batch in batches:
+            start = time.perf_counter()
+            texts += engine(batch, beam)
+            times.append(time.perf_counter() - start)
+        pipe.send((times, texts))
+    status = Path("/proc/self/status")  # on Linux, getrusage would count the parent's peak
+    peak = status.read_text().split("VmHWM:")[1].split()[0] if status.exists() else None
+    pipe.send(int(peak) * 1024 if peak else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def prepare(args: argparse.Namespace, work: Path) -> tuple[dict[str, tuple], Callable[[list[str]], int]]:
+    """Each contestant's loader and its arguments, and a counter of tokens."""
+    from keras_transformer import Translator
+    from keras_transformer.cli.main import app
+
+    manifest, loaded = json.loads((args.model / "manifest.json").read_bytes()), Translator.load(args.model)
+    prefix, alpha = manifest["prefix"], manifest["search"]["length_penalty"]
+    for beam in args.beams:
+        options = {"target_tokenizer": loaded.target_tokenizer, "length_penalty": alpha, "prefix": prefix}
+        Translator(loaded.model, loaded.tokenizer, beam_size=beam, **options).save(work / f"model-{beam}")
+
+    def export(model: Path, name: str, *flags: str) -> None:
+        app(["export", str(model), str(work / name), *flags], standalone_mode=False)
+
+    contestants: dict[str, tuple] = {}
+    for name, flags in {"ours": (), "ours --fast": ("--fast",)}.items():
+        if not args.only or name in args.only:
+            for beam in args.beams:
+                export(work / f"model-{beam}", f"{name}/{beam}", *flags)
+            contestants[name] = ours, work / name
+    for precision in ("float32", "int8"):
+        if not args.only or f"CTranslate2 {precision}" in args.only:
+            export(args.model, precision, "--format=ctranslate2", f"--quantization={precision}")
+            contestants[f"CTranslate2 {precision}"] = ctranslate2, work / precision / "1", prefix, alpha
+    if args.transformers:
+        contestants["transformers"] = transformers, args.transformers, prefix
+    return contestants, lambda texts: sum(len(ids) + 1 for ids in loaded.target_tokenizer.encode(texts))
+
+
+def race(pipes: dict[str, Connection], pairs: list, batch: int, beam: int, count: Callable) -> None:
+    sources, references = zip(*pairs, strict=True)
+    batches = [list(sources[start : start + batch]) for start in range(0, len(sources), batch)]
+    times, texts, turn = {name: [] for name in pipes}, {name: [] for name in pipes}, max(1, 8 // batch)
+    for pipe in pipes.values():
+        pipe.send(([batches[0][:2]], beam))  # untimed
+        pipe.recv()
+    for start, name in itertools.product(range(0, len(batches), turn), pipes):
+        time.sleep(0.25)  # until the last contestant's threads have stopped spinning
+        pipes[name].send((batches[start : start + turn], beam))
+        new_times, new_texts = pipes[name].recv()
+        times[name] += new_times
+        texts[name] += new_texts
+    speeds = {name: count(texts[name]) / sum(times[name]) for name in pipes}
+    for name, speed in speeds.items():
+        median, slow = (
+            statistics.median(times[name]),
+            statistics.quantiles(times[name], n=20, method="inclusive")[-1],
+        )
+        bleu, ratio = (
+            sacrebleu.corpus_bleu(texts[name], [references]).score,
+            next(iter(speeds.values())) / speed,
+        )
+        figures = f"{speed:,.0f} | {ratio:.2f} | {1000 * median:,.0f} | {1000 * slow:,.0f} | {bleu:.1f}"
+        print(f"| {beam} | {batch} | {name} | {figures} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("source")
+    parser.add_argument("target")
+    parser.add_argument("--transformers", metavar="NAME", help="the checkpoint that MODEL was imported from")
+    parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
+    parser.add_argument(
+        "--lines", type=int, nargs=2, default=[32, 160], help="evenly spaced, at batch 1 and 32"
+    )
+    parser.add_argument("--only", nargs="+", metavar="CONTESTANT")
+    args = parser.parse_args()
+    pairs = list(ParallelCorpus.from_files(args.source, args.target))
+    with tempfile.TemporaryDirectory() as work:
+        contestants, count = prepare(args, Path(work))
+        context, pipes, ready = multiprocessing.get_context("spawn"), {}, {}
+        for name, setup in contestants.items():
+            start = time.perf_counter()
+            pipes[name], far_end = context.Pipe()
+            context.Process(target=contestant, args=(far_end, *setup), daemon=True).start()
+            far_end.close()
+            pipes[name].send(([[pairs[0][0]]], args.beams[0]))
+            pipes[name].recv()
+            ready[name] = time.perf_counter() - start
+        print(f"\n{os.cpu_count()} cores of {processor()}\n")
+        print("| Beam | Batch | Contestant | Tokens a second | First's ratio | Median ms | 95th ms | BLEU |")
+        print("|---|---|---|---|---|---|---|---|")
+        for beam, (batch, lines) in itertools.product(args.beams, zip((1, 32), args.lines, strict=True)):
+            race(pipes, pairs[:: max(1, len(pairs) // lines)][:lines], batch, beam, count)
+        print("\n| Contestant | Seconds to the first translation | Peak MB |\n|---|---|---|")
+        for name, pipe in pipes.items():
+            pipe.send(None)
+            print(f"| {name} | {ready[name]:.1f} | {pipe.recv() / 1e6:,.0f} |")
+
+
+if __name__ == "__main__":
+    main()
