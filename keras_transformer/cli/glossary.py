@@ -21,7 +21,7 @@ def read_glossary(path: Path, encoding: str | None, stored: Languages) -> dict[s
             report.skip("blank on one or both sides", pair)
         elif glossary.setdefault(pair.source, pair.target) != pair.target:
             raise UserError(
-                f"{path} translates {pair.source!r} both as {glossary[pair.source]!r} and as {pair.target!r}. "
+                f"{path} translates {pair.source!r} as {glossary[pair.source]!r} and as {pair.target!r}. "
                 "Keep one."
             )
     if not glossary:

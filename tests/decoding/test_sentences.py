@@ -45,12 +45,7 @@ def test_a_long_sentence_is_cut_at_clauses_then_spaces_then_anywhere():
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
-@given(
-    st.lists(
-        st.sampled_from([*['A', 'a', '.', '.', '!', '。', '」', '"', '3', 'Mr', '犬', '🦘', ','], " ", " ", "\n", "\0", "x" * 70]),
-        max_size=30,
-    )
-)
+@given(st.lists(st.sampled_from([*'Aa..!。」"3犬🦘,  \n\0', "Mr", "x" * 70]), max_size=30))
 def test_no_character_is_lost(parts):
     assert "".join(split("".join(parts))) == "".join(parts)
 

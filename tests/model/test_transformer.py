@@ -38,13 +38,14 @@ def test_logits_equal_the_papers_equations(variant):
 def test_cached_steps_equal_the_whole_pass_with_several_beams_a_sentence(variant):
     model = small_model(**variant)
     (source, _), _ = uneven_batch()
-    shifted = np.random.default_rng(1).integers(1, 20, (12, 6))
-    wanted = model((np.repeat(source, 3, axis=0), shifted))
-    cache = model._start(source)
-    cache = cache._replace(past=[tuple(np.repeat(x, 3, axis=0) for x in pair) for pair in cache.past])
-    for position in range(6):
-        logits, cache = model._step(shifted[:, position], cache)
-        assert_allclose(logits, wanted[:, position], atol=2e-5)
+    rng, cache, shifted = np.random.default_rng(1), model._start(source, 3), np.zeros((12, 0), "int32")
+    for position in range(10):  # past the cache's first block
+        parents = np.arange(12) // 3 * 3 + rng.integers(0, 3, 12)
+        shifted = np.concatenate([shifted[parents], rng.integers(1, 20, (12, 1))], axis=1)
+        cache = cache._replace(lineage=np.asarray(cache.lineage)[parents])
+        logits, cache = model._step(shifted[:, -1], position, cache)
+        if position in (0, 3, 9):
+            assert_allclose(logits, model((np.repeat(source, 3, axis=0), shifted))[:, -1], atol=2e-5)
 
 
 @pytest.mark.parametrize("variant", [{}, {"positions": "learned"}, {"attention": NearbyAttention}])
