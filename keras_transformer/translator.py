@@ -101,7 +101,10 @@ class Translator(Frontend):
         return {name: value.numpy() for name, value in self._graph.signatures[signature](inputs).items()}
 
     def _run_search(self, inputs: Arrays, n_best: int, align: bool) -> Arrays:
-        found = self._graph.search({**inputs, "n_best": n_best, "align": bool(align)})
+        used = {
+            name: rows for name, rows in inputs.items() if name in ("text", "split") or set(rows) - {-1, b""}
+        }
+        found = self._graph.search({**used, "n_best": n_best, **({"align": True} if align else {})})
         return {name: value.numpy() for name, value in found.items()}
 
 

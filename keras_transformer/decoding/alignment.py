@@ -7,9 +7,11 @@ from keras_transformer.text.words import words
 
 def pieces_in_words(texts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
     """1.0 where a piece overlaps a word, `[B, pieces, words]`. `ends` `[B, pieces]` are offsets in bytes."""
-    word_starts, word_ends = (tf.cast(part.to_tensor(), "int32")[:, None] for part in words(texts)[1:])
-    starts = tf.pad(ends, [[0, 0], [1, 0]])[:, :-1]
-    return tf.cast((starts[:, :, None] < word_ends) & (ends[:, :, None] > word_starts), "float32")
+    word_ends = tf.cast(words(texts)[2].to_tensor(), "int32")
+    # A word takes in the space before it, which may be a piece of its own.
+    starts, word_starts = (tf.pad(x, [[0, 0], [1, 0]])[:, :-1] for x in (ends, word_ends))
+    overlap = (starts[:, :, None] < word_ends[:, None]) & (ends[:, :, None] > word_starts[:, None])
+    return tf.cast(overlap, "float32")
 
 
 def describe_words(

@@ -5,6 +5,7 @@ batch.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -31,7 +32,7 @@ class Options(NamedTuple):
     limit: tf.Tensor  # [B]; most tokens before the end mark
     alpha: tf.Tensor  # [B]
     n_best: tf.Tensor  # [B]; how many of the pool must be final before the row stops; at most K
-    terms: tf.Tensor  # [B, C, L]; sequences that must occur, padded with -1. All rows have some, or C is 0
+    terms: Any = ()  # [B, C, L]; sequences that must occur, padded with -1. All rows have some, or C is 0
 
 
 class _Rows(NamedTuple):
@@ -93,11 +94,9 @@ def _extend(rows: _Rows, scores: Scores, eos_id: int) -> _Rows:
     batch, beam_size, length = tf.unstack(tf.shape(rows.tokens))
     so_far = rows.log_probs - tf.reshape(scores.normalizer, [batch, beam_size])
     endings = so_far + tf.reshape(scores.end_logit, [batch, beam_size])
-    choice: Choice = tf.cond(
-        tf.size(rows.options.terms) > 0,
-        lambda: with_terms(so_far, scores.logits, rows.tokens, rows.options.terms),
-        lambda: most_likely(so_far, scores.logits, endings),
-    )
+    plain, terms = partial(most_likely, so_far, scores.logits, endings), rows.options.terms
+    constrained = partial(with_terms, so_far, scores.logits, rows.tokens, terms)
+    choice: Choice = tf.cond(tf.size(terms) > 0, constrained, plain) if tf.is_tensor(terms) else plain()
     parents = choice.parents + tf.range(batch)[:, None] * beam_size
     history = tf.gather(tf.reshape(rows.tokens, [batch * beam_size, length]), parents)
     may_end = choice.may_end & tf.reshape(scores.may_end, [batch, beam_size])

@@ -1,5 +1,6 @@
 """The one decoding graph, text in and text out. `Translator` calls it and the SavedModel holds it."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,14 @@ from keras_transformer.text.words import one_line
 _TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # split and tokenised at a time
 _LONG_SENTENCE = 256  # pieces; few models have been trained on longer ones
 
+_ALWAYS = ("text", "beam_size", "length_penalty", "max_length", "n_best", "split")
+# A group of inputs that a call leaves out is not traced, so it costs nothing, not even at start-up.
+_OPTIONAL = (
+    ("no_repeat_ngram", "target_prefix", "temperature", "top_k", "top_p", "seed"),
+    ("glossary",),
+    ("align",),
+)
+
 
 class TranslationGraph:
     def __init__(self, bundle: Bundle) -> None:
@@ -39,11 +48,7 @@ class TranslationGraph:
         self._scorer = Scorer(bundle.model, self._source, self._target)
         self._long = min(_LONG_SENTENCE, self._source.limit)
         self._room = max(1, self._long - 1 - len(bundle.tokenizer.encode([bundle.prefix])[0]))
-
-        # Traced once, for all three signatures that search.
-        specs = {name: tf.TensorSpec([None], dtype) for name, dtype in INPUTS.items() if name != "target"}
-        self._search = tf.function(self._search_rows, input_signature=[specs], autograph=False)
-        self._specs = specs
+        self._traced: dict[tuple[str, ...], Any] = {}
         self.signatures = {
             name: _signature(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
         }
@@ -81,22 +86,24 @@ class TranslationGraph:
 
     def search(self, inputs: dict[str, Any]) -> Tensors:
         """`inputs` holds `text` and any others of `INPUTS`, each as one value or one a row."""
+        names = _ALWAYS + tuple(name for group in _OPTIONAL if inputs.keys() & set(group) for name in group)
+        if names not in self._traced:
+            specs = {name: tf.TensorSpec([None], INPUTS[name]) for name in names}
+            self._traced[names] = tf.function(self._search_rows, input_signature=[specs], autograph=False)
+        given = {**{name: UNSET[INPUTS[name]] for name in names}, "split": True, **inputs}
         rows = tf.shape(inputs["text"])
-        given = {name: inputs.get(name, UNSET[spec.dtype.name]) for name, spec in self._specs.items()}
-        given.update(split=inputs.get("split", True))
-        return self._search({name: tf.broadcast_to(value, rows) for name, value in given.items()})
+        return self._traced[names]({name: tf.broadcast_to(given[name], rows) for name in names})
 
     def _search_rows(self, inputs: Tensors) -> Tensors:
-        defaults = {
-            "beam_size": self._settings.beam_size,
-            "length_penalty": float(self._settings.length_penalty),
+        defaults = {**dataclasses.asdict(self._settings), "n_best": 1, "max_length": 1, "top_p": 1}
+        asked = {
+            name: _clamp(name, values, defaults.get(name, 0)) if name in RANGES else values
+            for name, values in inputs.items()
         }
-        defaults.update(n_best=1, no_repeat_ngram=0, temperature=0.0, top_k=0, top_p=1.0, seed=0)
-        asked = {**inputs, **{name: _clamp(name, inputs[name], value) for name, value in defaults.items()}}
-        asked["max_length"] = tf.where(
-            inputs["max_length"] < 0, 0, _clamp("max_length", inputs["max_length"], 1)
-        )
-        sizes = {name: tf.strings.length(inputs[name]) for name in ("text", "target_prefix", "glossary")}
+        asked["max_length"] = tf.where(inputs["max_length"] < 0, 0, asked["max_length"])
+        sizes = {
+            name: tf.strings.length(values) for name, values in inputs.items() if values.dtype == tf.string
+        }
 
         def run(rows: tf.Tensor) -> Tensors:
             own = {name: tf.gather(values, rows) for name, values in asked.items()}
@@ -120,15 +127,14 @@ class TranslationGraph:
             "scores": tf.where(real, found["scores"], IMPOSSIBLE),
             "count": found["count"],
             "truncated": found["truncated"] | (size > MAX_TEXT_BYTES),
-            **alignment.as_tensors(found["words"], settings.MAX_ALIGNED_WORDS),
+            **(alignment.as_tensors(found["words"], settings.MAX_ALIGNED_WORDS) if "align" in inputs else {}),
         }
 
     def _paragraphs(self, asked: Tensors) -> Tensors:
         """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
         count = tf.size(asked["text"])
-        # A prefix belongs to the text as a whole.
-        split = asked["split"] & tf.equal(asked["target_prefix"], "") & self._settings.split
-        split &= tf.not_equal(one_line(asked["text"]), "")
+        split = asked["split"] & self._settings.split & tf.not_equal(one_line(asked["text"]), "")
+        split &= tf.equal(asked.get("target_prefix", ""), "")  # a prefix belongs to the text as a whole
         sentences = paragraphs.split(asked["text"], split, self._too_long, self._room)
         texts, rows = sentences.values, tf.cast(sentences.value_rowids(), "int32")
         source = self._source.encode(texts)
@@ -137,20 +143,19 @@ class TranslationGraph:
             for name, values in asked.items()
             if name not in ("text", "glossary")
         }
-        found = self._searcher.search(
-            texts, source, own, self._searcher.find_terms(texts, rows, asked["glossary"])
-        )
+        terms = self._searcher.find_terms(texts, rows, asked["glossary"]) if "glossary" in asked else None
+        found = self._searcher.search(texts, source, own, terms)
         parts = paragraphs.with_gaps(sentences, found["translations"], split)
 
         def offsets(strings: tf.Tensor) -> tf.Tensor:
             before = tf.cumsum(tf.strings.length(strings, "UTF8_CHAR"), exclusive=True)
             return before - tf.gather(before, tf.gather(sentences.row_starts(), rows))
 
-        def describe() -> tf.Tensor:
-            pair = texts, parts[:, 0]
-            return self._scorer.describe(source, found["tokens"], pair, (offsets(pair[0]), offsets(pair[1])))
-
-        described = tf.cond(tf.reduce_any(asked["align"]), describe, lambda: tf.fill(tf.shape(texts), ""))
+        described, pair = tf.fill(tf.shape(texts), ""), (texts, parts[:, 0])
+        if "align" in asked:
+            described = self._scorer.describe(
+                source, found["tokens"], pair, (offsets(pair[0]), offsets(pair[1]))
+            )
         spoken = tf.math.unsorted_segment_sum(tf.cast(source.lengths > 0, "float32"), rows, count)
         return {
             "translations": tf.strings.unsorted_segment_join(parts, rows, count),
@@ -187,4 +192,4 @@ def _bounded(texts: tf.Tensor, most: int) -> tf.Tensor:
 
 def _clamp(name: str, values: tf.Tensor, default: Any) -> tf.Tensor:
     """A negative number, or NaN, means the default."""
-    return tf.clip_by_value(tf.where(values >= 0, values, default), *RANGES[name])
+    return tf.clip_by_value(tf.where(values >= 0, values, tf.cast(default, values.dtype)), *RANGES[name])

@@ -1,6 +1,6 @@
 """Sentences to their translations: the model, the search and each sentence's options, brought together."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -18,7 +18,12 @@ from keras_transformer.store import Bundle
 from keras_transformer.text.words import SPACE, UNSPACED, one_line
 
 _BUDGET = 32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
-_CONTROLLED_ROWS = 32  # in a chunk with controls, each of which may compare the whole vocabulary's spelling
+_PREFIXED_ROWS = 32  # in a chunk, as each compares the whole vocabulary's spelling
+
+
+class Terms(NamedTuple):
+    ids: tf.Tensor  # [sentences, C, L], padded with -1
+    lost: tf.Tensor  # whether one had to be left out
 
 
 class Searcher:
@@ -27,26 +32,26 @@ class Searcher:
         self._source, self._target = source, target
         self._rules = Rules(bundle.target_tokenizer, self._config.output_size, self._config.eos_id)
 
-    def search(
-        self, sentences: tf.Tensor, source: Encoded, asked: Tensors, terms: tuple[tf.Tensor, ...]
-    ) -> Tensors:
-        """`asked` holds each sentence's options, within their ranges. `terms` is what `find_terms` gave."""
-        controls, lost = self._controls(sentences, asked)
-        term_ids, terms_lost = terms
-        given = [
-            tf.reduce_sum(tf.cast(x >= 0, "int32"), axis)
-            for x, axis in ((term_ids, [1, 2]), (controls.forced, 1))
-        ]
-        has_terms = given[0] > 0
-        # Each degree of progress through the terms needs its share of the beam.
-        beam_size = tf.where(has_terms, MAX_BEAM_SIZE, asked["beam_size"])
-        limit = tf.where(
-            asked["max_length"] > 0, asked["max_length"], source.lengths + settings.EXTRA_LENGTH + sum(given)
-        )
-        limit = tf.minimum(limit, self._target.limit)
-        options = Options(
-            limit, asked["length_penalty"], tf.minimum(asked["n_best"], asked["beam_size"]), term_ids
-        )
+    def search(self, sentences: tf.Tensor, source: Encoded, asked: Tensors, terms: Terms | None) -> Tensors:
+        """`asked` holds each sentence's options, within their ranges. The controls among them are optional."""
+        beam_size, limit, cut = asked["beam_size"], source.lengths + settings.EXTRA_LENGTH, source.cut
+        groups, least_size = beam_size, 0
+        controls: Controls | tuple = ()
+        if "target_prefix" in asked:
+            controls, lost = self._controls(sentences, asked)
+            limit, cut = limit + tf.reduce_sum(tf.cast(controls.forced >= 0, "int32"), axis=1), cut | lost
+            least_size = tf.where(tf.equal(controls.stem, ""), 0, _BUDGET // _PREFIXED_ROWS)
+        if terms is not None:
+            pieces = tf.reduce_sum(tf.cast(terms.ids >= 0, "int32"), axis=[1, 2])
+            limit, cut = limit + pieces, cut | terms.lost
+            # Each degree of progress through the terms needs its share of the beam.
+            beam_size, groups = (
+                tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size),
+                tf.where(pieces > 0, 0, groups),
+            )
+        limit = tf.minimum(tf.where(asked["max_length"] > 0, asked["max_length"], limit), self._target.limit)
+        n_best = tf.minimum(asked["n_best"], asked["beam_size"])
+        options = Options(limit, asked["length_penalty"], n_best, () if terms is None else terms.ids)
         longest = tf.reduce_max(limit)
 
         def run(rows: tf.Tensor) -> Tensors:
@@ -64,24 +69,28 @@ class Searcher:
             "truncated": tf.zeros([count], "bool"),
             "tokens": tf.fill([count, longest], self._config.eos_id),
         }
-        sizes = beam_size * tf.maximum(limit, source.lengths)
-        sizes = tf.where(tf.equal(controls.stem, ""), sizes, tf.maximum(sizes, _BUDGET // _CONTROLLED_ROWS))
-        groups = 2 * beam_size + tf.cast(has_terms, "int32")
+        sizes = tf.maximum(beam_size * tf.maximum(limit, source.lengths), least_size)
         found = in_chunks(run, blank, source.lengths > 0, groups, sizes, _BUDGET)
-        return {**found, "truncated": found["truncated"] | source.cut | lost | terms_lost}
+        return {**found, "truncated": found["truncated"] | cut}
 
-    def _search(self, source: tf.Tensor, beam_size: tf.Tensor, options: Options, controls: Controls) -> Pool:
-        real = options.terms >= 0
-        used = [tf.reduce_sum(tf.cast(tf.reduce_any(real, axes), "int32")) for axes in ([0, 2], [0, 1])]
-        options = options._replace(terms=options.terms[:, : used[0], : used[1]])
-        controlled, pieces = controls.any_in_use(), tf.constant(self._rules.pieces)
+    def _search(self, source: tf.Tensor, beam_size: tf.Tensor, options: Options, controls: Any) -> Pool:
+        if tf.is_tensor(options.terms):
+            real = options.terms >= 0
+            used = [tf.reduce_sum(tf.cast(tf.reduce_any(real, axes), "int32")) for axes in ([0, 2], [0, 1])]
+            options = options._replace(terms=options.terms[:, : used[0], : used[1]])
+        if controls:
+            controlled, pieces = controls.any_in_use(), tf.constant(self._rules.pieces)
 
         def step(tokens: tf.Tensor, lineage: tf.Tensor, state: Any) -> tuple[Scores, tf.Tensor, Any]:
             cached, limits, own = state
             newest = tf.pad(tokens[:, -1:], [[0, 0], [1, 0]], constant_values=self._config.bos_id)[:, -1]
             logits, cache = self._model._step(newest, tf.shape(tokens)[1], Cache(lineage, *cached))
             scores = self._rules.apply(tf.cast(logits, "float32"), tokens, limits)
-            narrowed = tf.cond(controlled, lambda: control(scores, tokens, own, pieces), lambda: scores)
+            narrowed = (
+                tf.cond(controlled, lambda: control(scores, tokens, own, pieces), lambda: scores)
+                if controls
+                else scores
+            )
             return narrowed, cache.lineage, (tuple(cache[1:]), limits, own)
 
         cache = self._model._start(source, beam_size)
@@ -110,10 +119,7 @@ class Searcher:
         sampling = (asked[name] for name in ("temperature", "top_k", "top_p"))
         return Controls(asked["no_repeat_ngram"], forced, stem, *sampling, key), lost
 
-    def find_terms(
-        self, sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor
-    ) -> tuple[tf.Tensor, ...]:
-        """Each sentence's terms as ids `[sentences, C, L]`, and whether one had to be left out."""
+    def find_terms(self, sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor) -> Terms:
         count = tf.size(sentences)
 
         def find() -> tuple[tf.Tensor, tf.Tensor]:
@@ -136,7 +142,7 @@ class Searcher:
         def none() -> tuple[tf.Tensor, tf.Tensor]:
             return tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool")
 
-        return tf.cond(tf.reduce_any(tf.not_equal(glossaries, "")), find, none)
+        return Terms(*tf.cond(tf.reduce_any(tf.not_equal(glossaries, "")), find, none))
 
     def _writable(self, ids: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
         """Each row without the pieces that no translation may hold, and whether it had any."""

@@ -32,7 +32,7 @@ INPUTS = {
     **{name: "int32" if isinstance(low, int) else "float32" for name, (low, _) in RANGES.items()},
     **dict.fromkeys(("split", "align"), "bool"),
 }
-UNSET = {"string": "", "int32": -1, "float32": -1.0, "bool": False}
+UNSET = {"string": b"", "int32": -1, "float32": -1.0, "bool": False}
 # REST clients must send every input, so a released signature never gains one.
 SIGNATURES = {
     "serving_default": ("text",),

@@ -85,7 +85,8 @@ def test_words_have_confidences_and_point_into_the_users_own_string(translator):
 def test_samples_follow_the_models_distribution(translator, temperature, top_k, top_p):
     tokenizer, count = translator.tokenizer, 3000
     one_piece = Translator(small_model(vocab_size=400, positions="learned", max_positions=2), tokenizer)
-    odds = np.exp(log_probs(one_piece, "The", [])[0] / temperature)
+    word = next(piece for piece in tokenizer._pieces[260:] if piece.startswith(b" ")).decode().strip()
+    odds = np.exp(log_probs(one_piece, word, [])[0] / temperature)
     odds[
         tokenizer._never_written(400)
         | [not piece.decode(errors="replace").strip() for piece in tokenizer._pieces]
@@ -98,7 +99,7 @@ def test_samples_follow_the_models_distribution(translator, temperature, top_k, 
         wanted[tokenizer.decode([[piece]])[0].strip()] += odds[piece] / odds[order].sum()
 
     options = {
-        "text": b"The",
+        "text": word.encode(),
         "temperature": np.float32(temperature),
         "top_k": np.int32(top_k),
         "top_p": np.float32(top_p),

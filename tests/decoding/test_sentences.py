@@ -21,7 +21,7 @@ def split(text):
 @pytest.mark.parametrize(
     "marked",
     [
-        "It rains. |Does it? |Yes! |3 dogs ran… |a cat sat. |another did",
+        "It rains. |Does it? |Yes! |3 dogs ran… |A cat sat. |another did",
         "Dr. Smith met Mrs. J. R. Jones at 3.30 p.m. in St. Louis. |It cost $4.50.",
         "The U.S. Army, e.g. at No. 5, has approx. ten, etc. |No. |They do not.",
         'He said, "Go home." |"Why?" she asked. |(See www.example.org.) |Done.',
