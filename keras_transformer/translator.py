@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keras_transformer import store
-from keras_transformer.decoding.frontend import Arrays, Frontend
+from keras_transformer.decoding.in_process import InProcess
 from keras_transformer.decoding.settings import SearchSettings
 from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from keras_transformer.decoding.graph import TranslationGraph
 
 
-class Translator(Frontend):
+class Translator(InProcess):
     """Text to text, with the model's weights as they are at each call.
 
     Args:
@@ -31,8 +31,6 @@ class Translator(Frontend):
         languages: the source's and the target's codes, which `evaluate` uses.
         prefix: goes before every input.
     """
-
-    _rows_per_call = 1024  # the more rows the graph sorts by length, the less it pads
 
     def __init__(
         self,
@@ -91,21 +89,15 @@ class Translator(Frontend):
         return export_saved_model(self._bundle, Path(base_path))
 
     @cached_property
-    def _graph(self) -> "TranslationGraph":
+    def _own_graph(self) -> "TranslationGraph":
         require_decoding()
         from keras_transformer.decoding.graph import TranslationGraph
 
         return TranslationGraph(self._bundle)
 
-    def _run(self, signature: str, inputs: Arrays) -> Arrays:
-        return {name: value.numpy() for name, value in self._graph.signatures[signature](inputs).items()}
-
-    def _run_search(self, inputs: Arrays, n_best: int, align: bool) -> Arrays:
-        used = {
-            name: rows for name, rows in inputs.items() if name in ("text", "split") or set(rows) - {-1, b""}
-        }
-        found = self._graph.search({**used, "n_best": n_best, **({"align": True} if align else {})})
-        return {name: value.numpy() for name, value in found.items()}
+    def _graph(self) -> "TranslationGraph":
+        self._own_graph.stepper.refresh()
+        return self._own_graph
 
 
 def _check_fit(bundle: store.Bundle) -> None:

@@ -1,13 +1,17 @@
 """`keras-transformer export`."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from keras_transformer.cli import options
+from keras_transformer.cli.held_out import read_pairs
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.errors import UserError
 from keras_transformer.progress import say
+from keras_transformer.runtime import require_decoding
 
 
 def export(
@@ -17,10 +21,22 @@ def export(
     quantization: Annotated[
         Literal["float32", "int8"], typer.Option(help="Of the weights, for ctranslate2.")
     ] = "float32",
+    fast: Annotated[
+        bool, typer.Option("--fast", help="Multiply in bfloat16, and print the cost in BLEU on the corpus.")
+    ] = False,
+    source: options.Source = None,
+    target: options.Target = None,
+    corpora: options.Corpora = None,
+    languages: options.Languages = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Write the next numbered version, for TF Serving, `serve` or CTranslate2, and print its folder."""
     if kind == "savedmodel" and quantization != "float32":
-        raise UserError("--quantization needs --format ctranslate2.")
+        raise UserError("--quantization needs --format ctranslate2. For a SavedModel, there is --fast.")
+    if fast and kind != "savedmodel":
+        raise UserError("--fast is for a SavedModel. For CTranslate2, there is --quantization int8.")
+    if (source or target or corpora) and not fast:
+        raise UserError("A corpus only serves to measure --fast. Add that flag, or drop the corpus.")
     import_frameworks()
     from keras_transformer.export.ctranslate2_model import export_ctranslate2
     from keras_transformer.translator import Translator
@@ -29,5 +45,29 @@ def export(
     say(f"Exporting {model}.")
     if kind == "ctranslate2":
         print(export_ctranslate2(translator._bundle, base_path, quantization))
+    elif fast:
+        require_decoding()
+        from keras_transformer.evaluation.fast_export import check_fast
+        from keras_transformer.export.saved_model import export_saved_model
+
+        pairs, language = _own_pairs(model, translator)
+        if source or target or corpora:
+            pairs, language = read_pairs(
+                translator, source, target, corpora, None, languages, encoding, None, ""
+            )
+        check = partial(check_fast, translator, pairs=pairs, language=language)
+        print(export_saved_model(translator._bundle, base_path, check))
     else:
         print(translator.export(base_path))
+
+
+def _own_pairs(model: Path, translator: Any) -> tuple[list, str | None]:
+    """The run's validation pairs if the folder still has them, else texts with no reference."""
+    from keras_transformer.export.samples import sample_texts
+    from keras_transformer.training.folder import RunFolder
+    from keras_transformer.training.preparation import Prepared
+
+    prepared = Prepared.find(RunFolder(model).data)
+    pairs = [pair for own in prepared.validation.values() for pair in own] if prepared else []
+    language = translator.languages and translator.languages[1]
+    return pairs or [(text, None) for text in sample_texts(translator.tokenizer)], language

@@ -161,5 +161,5 @@ def _translation(out: Arrays, row: int, n_best: int, align: bool) -> Translation
     described = (
         zip(out["alignments"][row].tolist(), out["confidences"][row].tolist(), strict=True) if align else ()
     )
-    words = tuple(Word(*spans, confidence) for spans, confidence in described if confidence >= 0)
+    words = tuple(Word(*[*spans, confidence]) for spans, confidence in described if confidence >= 0)
     return Translation(ranked[0].text, ranked[0].score, bool(out["truncated"][row]), ranked, words)

@@ -20,6 +20,7 @@ from keras_transformer.decoding.settings import (
     UNSET,
 )
 from keras_transformer.decoding.sides import Side
+from keras_transformer.decoding.stepper import Stepper
 from keras_transformer.store import Bundle
 from keras_transformer.text import sentences as paragraphs
 from keras_transformer.text.graph_tokenizer import in_graph, valid_utf8
@@ -38,13 +39,14 @@ _OPTIONAL = (
 
 
 class TranslationGraph:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, frozen: str | None = None) -> None:
+        self.stepper = Stepper(bundle.model, frozen)
         self._model, self._settings = bundle.model, settings.SearchSettings(**bundle.search)
         source = in_graph(bundle.tokenizer)
         target = source if bundle.target_tokenizer == bundle.tokenizer else in_graph(bundle.target_tokenizer)
         self._source = Side(source, bundle.model.config, settings.MAX_SOURCE_PIECES, bundle.prefix)
         self._target = Side(target, bundle.model.config, settings.MAX_OUTPUT_PIECES)
-        self._searcher = Searcher(bundle, self._source, self._target)
+        self._searcher = Searcher(bundle, self.stepper, self._source, self._target)
         self._scorer = Scorer(bundle.model, self._source, self._target)
         self._long = min(_LONG_SENTENCE, self._source.limit)
         self._room = max(1, self._long - 1 - len(bundle.tokenizer.encode([bundle.prefix])[0]))
@@ -56,7 +58,7 @@ class TranslationGraph:
     def resources(self) -> list[Any]:
         """What a SavedModel must track. Keras's wrappers would not load in a TF1 session, as TF Serving's."""
         tokenizers = self._source.tokenizer, self._target.tokenizer
-        return [*tokenizers, *(weight.value for weight in self._model.weights)]
+        return [*tokenizers, *self.stepper.variables, *(weight.value for weight in self._model.weights)]
 
     def serving_default(self, inputs: Tensors) -> Tensors:
         found = self.search(inputs)

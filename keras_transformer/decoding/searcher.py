@@ -13,6 +13,7 @@ from keras_transformer.decoding.glossary import called_for
 from keras_transformer.decoding.rules import Rules
 from keras_transformer.decoding.settings import MAX_BEAM_SIZE
 from keras_transformer.decoding.sides import Encoded, Side
+from keras_transformer.decoding.stepper import Stepper
 from keras_transformer.layers.decoder import Cache
 from keras_transformer.store import Bundle
 from keras_transformer.text.words import SPACE, UNSPACED, one_line
@@ -27,13 +28,14 @@ class Terms(NamedTuple):
 
 
 class Searcher:
-    def __init__(self, bundle: Bundle, source: Side, target: Side) -> None:
+    def __init__(self, bundle: Bundle, stepper: Stepper, source: Side, target: Side) -> None:
         self._model, self._config = bundle.model, bundle.model.config
         self._source, self._target = source, target
-        self._rules = Rules(bundle.target_tokenizer, self._config.output_size, self._config.eos_id)
+        self._rules = Rules(bundle.target_tokenizer, stepper.size, self._config.eos_id)
+        self._step = stepper.step
 
     def search(self, sentences: tf.Tensor, source: Encoded, asked: Tensors, terms: Terms | None) -> Tensors:
-        """`asked` holds each sentence's options, within their ranges. The controls among them are optional."""
+        """`asked` holds each sentence's options, within their ranges. The controls are optional."""
         beam_size, limit, cut = asked["beam_size"], source.lengths + settings.EXTRA_LENGTH, source.cut
         groups, least_size = beam_size, 0
         controls: Controls | tuple = ()
@@ -84,8 +86,8 @@ class Searcher:
         def step(tokens: tf.Tensor, lineage: tf.Tensor, state: Any) -> tuple[Scores, tf.Tensor, Any]:
             cached, limits, own = state
             newest = tf.pad(tokens[:, -1:], [[0, 0], [1, 0]], constant_values=self._config.bos_id)[:, -1]
-            logits, cache = self._model._step(newest, tf.shape(tokens)[1], Cache(lineage, *cached))
-            scores = self._rules.apply(tf.cast(logits, "float32"), tokens, limits)
+            logits, cache = self._step(newest, tf.shape(tokens)[1], Cache(lineage, *cached))
+            scores = self._rules.apply(logits, tokens, limits)
             narrowed = (
                 tf.cond(controlled, lambda: control(scores, tokens, own, pieces), lambda: scores)
                 if controls
@@ -116,7 +118,7 @@ class Searcher:
 
         forced, stem, lost = tf.cond(tf.reduce_any(tf.not_equal(text, "")), beginnings, none)
         key = tf.strings.join([tf.as_string(asked["seed"]), one_line(sentences)], " ")
-        sampling = (asked[name] for name in ("temperature", "top_k", "top_p"))
+        sampling = asked["temperature"], asked["top_k"], asked["top_p"]
         return Controls(asked["no_repeat_ngram"], forced, stem, *sampling, key), lost
 
     def find_terms(self, sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor) -> Terms:

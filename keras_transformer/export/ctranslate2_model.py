@@ -1,6 +1,5 @@
 """A numbered CTranslate2 version, compared with its source before it is written."""
 
-import random
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from keras_transformer import atomic, store
 from keras_transformer.errors import UserError
+from keras_transformer.export.samples import sample_texts
 from keras_transformer.export.versions import manifest_of, next_version
 from keras_transformer.progress import say
 
@@ -16,7 +16,7 @@ from keras_transformer.progress import say
 TOLERANCES = {"float32": 0.001, "int8": 0.25}
 
 _FORBIDDEN = -1e4
-_SENTENCES, _WORDS = 32, 12
+_LONGEST = 24  # pieces of a sample's translation
 
 
 def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) -> Path:
@@ -37,12 +37,12 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
         spec.save(str(scratch))
         (scratch / "source.spm").write_bytes(bundle.tokenizer._sentencepiece)
         (scratch / "target.spm").write_bytes(bundle.target_tokenizer._sentencepiece)
-        (scratch / store.MANIFEST).write_bytes(manifest_of(bundle))
+        (scratch / store.MANIFEST).write_bytes(manifest_of(bundle, quantization=precision))
         difference = _difference(bundle, scratch, bias)
         found = f"A piece's log-probability differs from the source model's by {difference:.2g} on average"
         if not difference <= TOLERANCES[precision]:
             raise UserError(f"{found}, more than {TOLERANCES[precision]}, so nothing was written.")
-    say(f"{found}, over {_SENTENCES} sample sentences.")
+    say(f"{found} over sample texts.")
     return version
 
 
@@ -52,10 +52,12 @@ def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray) -> float:
 
     from keras_transformer.export.ctranslate2_spec import vocabulary
 
-    config, sources = bundle.model.config, _samples(bundle)
+    config = bundle.model.config
+    encoded = bundle.tokenizer.encode([bundle.prefix + text for text in sample_texts(bundle.tokenizer)])
+    sources = [ids[: (config.position_limit or 512) - 1] for ids in encoded]
     engine = ctranslate2.Translator(str(folder))
     pieces = [[bundle.tokenizer._vocabulary[index] for index in ids] for ids in sources]
-    longest = min(2 * _WORDS, (config.position_limit or 2 * _WORDS) - 1)
+    longest = min(_LONGEST, (config.position_limit or _LONGEST) - 1)
     targets = [
         one.hypotheses[0] for one in engine.translate_batch(pieces, beam_size=1, max_decoding_length=longest)
     ]
@@ -72,12 +74,3 @@ def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray) -> float:
     logits = bundle.model((padded([[*ids, config.eos_id] for ids in sources]), shifted))
     ours = np.take_along_axis(np.asarray(keras.ops.log_softmax(logits + bias)), wanted[..., None], axis=-1)
     return float(np.abs(ours[wanted != config.pad_id, 0] - theirs).mean())
-
-
-def _samples(bundle: store.Bundle) -> list[list[int]]:
-    """Strings of the vocabulary's own words, which suit a model of any language."""
-    spelled = [piece.decode(errors="ignore") for piece in bundle.tokenizer._pieces]
-    words = [word for word in spelled if word.startswith(" ") and word.strip()][:2000] or ["a"]
-    rng, limit = random.Random(0), (bundle.model.config.position_limit or 512) - 1
-    texts = ["".join(rng.choices(words, k=rng.randint(1, _WORDS))).strip() for _ in range(_SENTENCES)]
-    return [ids[:limit] for ids in bundle.tokenizer.encode([bundle.prefix + text for text in texts])]

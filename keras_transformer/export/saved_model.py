@@ -1,28 +1,45 @@
 """A numbered SavedModel version, as TF Serving loads it."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
 from keras_transformer import atomic, store
+from keras_transformer.decoding.frontend import Frontend
 from keras_transformer.decoding.graph import TranslationGraph
+from keras_transformer.decoding.in_process import InProcess
 from keras_transformer.decoding.settings import INPUTS, SIGNATURES, UNSET
+from keras_transformer.errors import UserError
 from keras_transformer.export.versions import manifest_of, next_version
 from keras_transformer.models.weights import named_weights, plain_copy
 
+_MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
 
 
-def export_saved_model(bundle: store.Bundle, base_path: Path) -> Path:
-    """Write the next version under `base_path`. A server that watches the folder never sees half of it."""
+def export_saved_model(
+    bundle: store.Bundle, base_path: Path, check_fast: Callable[[Frontend], None] | None = None
+) -> Path:
+    """Write the next version under `base_path`. A server that watches the folder never sees half of it.
+
+    With `check_fast`, the decoder multiplies in bfloat16, and that function sees it first and may refuse it.
+    """
     version = next_version(base_path)
     model = bundle.model
     adapted = any(".lora_kernel_" in name for name in named_weights(model))
     if model.compute_dtype != "float32" or model._distribute_strategy is not None or adapted:
         bundle = dataclasses.replace(bundle, model=plain_copy(model))
-    graph = TranslationGraph(bundle)
+    if (
+        check_fast
+        and model.decoder.count_params() + model._decoder_embedding.count_params() > _MOST_CONSTANTS
+    ):
+        raise UserError("This model's decoder is too large for --fast. Export it as it is.")
+    graph = TranslationGraph(bundle, "bfloat16" if check_fast else "float32")
+    if check_fast:
+        check_fast(InProcess(graph))
     root = tf.Module()
     root.resources = graph.resources()
     with atomic.writing(version) as scratch:
@@ -30,7 +47,7 @@ def export_saved_model(bundle: store.Bundle, base_path: Path) -> Path:
         tf.saved_model.save(root, str(scratch), graph.signatures, options)
         extra = scratch / "assets.extra"
         extra.mkdir()
-        (extra / store.MANIFEST).write_bytes(manifest_of(bundle))
+        (extra / store.MANIFEST).write_bytes(manifest_of(bundle, fast=bool(check_fast)))
         _write_warm_up(extra / "tf_serving_warmup_requests")
     return version
 

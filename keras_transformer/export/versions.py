@@ -14,11 +14,11 @@ FORMAT_VERSION = 1
 _MAIN_FILES = ("saved_model.pb", "model.bin")
 
 
-def manifest_of(bundle: "Bundle") -> bytes:
+def manifest_of(bundle: "Bundle", **options: object) -> bytes:
     from keras_transformer import store  # which loads Keras
 
     return store.to_json(
-        {"format": FORMAT, "format_version": FORMAT_VERSION, "model": store.describe(bundle)[0]}
+        {"format": FORMAT, "format_version": FORMAT_VERSION, **options, "model": store.describe(bundle)[0]}
     )
 
 

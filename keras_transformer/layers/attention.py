@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -13,6 +13,7 @@ from keras_transformer.layers.common import (
     Tensor,
     both,
     check_size,
+    gather,
     over_keys,
     position_wise,
     register,
@@ -24,6 +25,23 @@ Positions = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the key
 
 _MASKED = -1e9  # not -inf: a row with nothing to attend to must stay finite
 _recorded: ContextVar[dict[int, Tensor] | None] = ContextVar("recorded", default=None)
+
+
+class Layout(NamedTuple):
+    """Row orders that turn `[B, K, H]` into `[B, H, K]` and back: in a step, cheaper than transposing."""
+
+    shape: tuple[Tensor, int, Tensor]  # B, H, K
+    by_head: Tensor
+    by_hypothesis: Tensor
+
+    @classmethod
+    def of(cls, batch: Tensor, heads: int, beams: Tensor) -> "Layout":
+        index = ops.arange(batch * heads * beams, dtype="int32")
+        first, rest = index - index % (heads * beams), index % (heads * beams)
+        by_head, by_hypothesis = (
+            first + rest % a * b + rest // a for a, b in ((beams, heads), (heads, beams))
+        )
+        return cls((batch, heads, beams), by_head, by_hypothesis)
 
 
 @contextmanager
@@ -186,48 +204,41 @@ class MultiHeadAttention(keras.layers.Layer):
             attention_mask,
             ops.expand_dims(rows, -1) >= over_keys(columns) if use_causal_mask else None,
         ]
-        output, weights = self._attend_to(
-            query,
+        heads, weights = self.attend(
+            self._split_heads(self.query_dense, query, self.key_dim),
             *self._keys_and_values(value, key),
             both(*map(_over_heads, masks)),
             bias=bias,
             positions=positions or (rows, columns),
             training=training,
         )
+        joined = (*ops.shape(query)[:-1], self.num_heads * self.value_dim)
+        output = position_wise(self.output_dense, ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), joined))
         if (recorded := _recorded.get()) is not None:
             recorded[id(self)] = weights
         return (output, weights) if return_attention_scores else output
 
-    def _keys_and_values(
-        self, value: Tensor, key: Tensor | None = None, rows: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The projections that a decoder caches, `[B, H, S, d]`. `[N, D]` is dealt out over `rows`."""
-        rows = ops.shape(value)[0] if rows is None else rows
-        return (
-            self._split_heads(self.key_dense, value if key is None else key, rows, self.key_dim),
-            self._split_heads(self.value_dense, value, rows, self.value_dim),
-        )
+    def _keys_and_values(self, value: Tensor, key: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`[B, H, S, d_k]` and `[B, H, S, d_v]`."""
+        keys = self._split_heads(self.key_dense, value if key is None else key, self.key_dim)
+        return keys, self._split_heads(self.value_dense, value, self.value_dim)
 
-    def _attend_to(
-        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **context: Any
-    ) -> tuple[Tensor, Tensor]:
-        """Attend from `query` to projected keys and values.
-
-        In decoding `query` is `[N, D]`, and is dealt out evenly over the rows of `keys`. A sentence's beams
-        thus become its queries, and the encoder's keys and values are never copied per beam.
-        """
-        queries = self._split_heads(self.query_dense, query, ops.shape(keys)[0], self.key_dim)
-        heads, weights = self.attend(queries, keys, values, mask, **context)
-        joined = (*ops.shape(query)[:-1], self.num_heads * self.value_dim)
-        return position_wise(
-            self.output_dense, ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), joined)
-        ), weights
-
-    def _split_heads(self, projection: Linear, x: Tensor, rows: Tensor, width: int) -> Tensor:
-        # An explicit length, where there is one: -1 cannot be solved for a replica that got no rows.
-        length = ops.shape(x)[1] if len(x.shape) == 3 else -1
-        heads = ops.reshape(position_wise(projection, x), (rows, length, self.num_heads, width))
+    def _split_heads(self, projection: Linear, x: Tensor, width: int) -> Tensor:
+        heads = ops.reshape(position_wise(projection, x), (*ops.shape(x)[:2], self.num_heads, width))
         return ops.transpose(heads, (0, 2, 1, 3))
+
+    def _step(self, query: Tensor, keys: Tensor, values: Tensor, layout: Layout, **context: Any) -> Tensor:
+        """`call` in decoding, for one position `[N, D]` of each hypothesis, and projected keys and values.
+
+        A sentence's K hypotheses are its queries, so keys and values are never copied per hypothesis.
+        """
+        queries = ops.reshape(self.query_dense(query), (-1, self.key_dim))
+        queries = ops.reshape(gather(queries, layout.by_head), (*layout.shape, self.key_dim))
+        heads = ops.reshape(
+            self.attend(queries, keys, values, **context, training=False)[0], (-1, self.value_dim)
+        )
+        joined = ops.reshape(gather(heads, layout.by_hypothesis), (-1, self.num_heads * self.value_dim))
+        return self.output_dense(joined)
 
     def compute_output_spec(
         self, query: Tensor, value: Tensor, *args: Any, return_attention_scores: bool = False, **kwargs: Any

@@ -38,6 +38,15 @@ def position_wise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
 
 
+def gather(rows: Tensor, indices: Tensor) -> Tensor:
+    """`ops.take` along the first axis, without its extra ops for negative indices."""
+    if keras.backend.backend() != "tensorflow":
+        return ops.take(rows, indices, axis=0)
+    import tensorflow as tf
+
+    return tf.gather(rows, indices)
+
+
 def check_size(name: str, value: object, smallest: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < smallest:
         raise UserError(f"{name} is {value!r}; it must be a whole number, at least {smallest}.")

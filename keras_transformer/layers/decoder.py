@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import Shape, Tensor, register
+from keras_transformer.layers.attention import Layout
+from keras_transformer.layers.common import Shape, Tensor, gather, register
 from keras_transformer.layers.stacking import Configured, Stack
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -30,7 +31,9 @@ class Cache(NamedTuple):
 class _Step(NamedTuple):
     """What all layers share in one step."""
 
-    places: Tensor  # where the new keys and values go, `[B * H * K, 1]`, in the cache as a matrix
+    layout: Layout
+    slots: Tensor
+    places: Tensor  # where the new keys and values go, `[B * H, 1]`, in the cache as rows of K slots
     to_past: dict[str, Any]  # the arguments of self-attention
     to_memory: dict[str, Any]  # and of cross-attention
 
@@ -105,13 +108,13 @@ class DecoderLayer(Configured):
     ) -> tuple[Tensor, KeysAndValues]:
         """`call` for the newest position alone, `[N, D]`."""
         x = self.self_attention_residual.branch(inputs)
-        key, value = self.self_attention._keys_and_values(x, rows=ops.shape(past[0])[0])
-        past = _write(past[0], step.places, key), _write(past[1], step.places, value)
-        update, _ = self.self_attention._attend_to(x, *past, **step.to_past, training=False)
+        new = self.self_attention.key_dense(x), self.self_attention.value_dense(x)
+        past = _write(past[0], new[0], step), _write(past[1], new[1], step)
+        update = self.self_attention._step(x, *past, step.layout, **step.to_past)
         inputs = self.self_attention_residual(inputs, update, training=False)
 
         x = self.cross_attention_residual.branch(inputs)
-        update, _ = self.cross_attention._attend_to(x, *memory, **step.to_memory, training=False)
+        update = self.cross_attention._step(x, *memory, step.layout, **step.to_memory)
         return self._feed(self.cross_attention_residual(inputs, update, training=False), False), past
 
     def _feed(self, x: Tensor, training: bool | None) -> Tensor:
@@ -177,8 +180,11 @@ class Decoder(Stack):
         mask = ops.reshape(lineage, (batch, 1, beams, slots)) | ops.equal(own[:, None], _up_to(slots))
         queries, keys = ops.zeros((1, beams), "int32") + now, _up_to(slots) // beams
         bias = None if self.relative_bias is None else self.relative_bias(queries[0, :1], keys)
+        layout = Layout.of(batch, heads, beams)
         step = _Step(
-            ops.reshape(_up_to(batch * heads)[:, None] * slots + own, (-1, 1)),
+            layout,
+            slots,
+            _up_to(batch * heads)[:, None] * (slots // beams) + now,
             {"mask": mask, "bias": bias, "positions": (queries, keys[None])},
             {
                 "mask": cache.memory_mask,
@@ -200,11 +206,12 @@ def _grown(cache: Cache, slots: Tensor) -> tuple[Tensor, list[KeysAndValues]]:
     return longer(cache.lineage, 1), [(longer(keys, 2), longer(values, 2)) for keys, values in cache.past]
 
 
-def _write(past: Tensor, places: Tensor, new: Tensor) -> Tensor:
+def _write(past: Tensor, new: Tensor, step: _Step) -> Tensor:
     """In a graph this reuses the memory of `past`, which concatenating would copy at every step."""
-    width = past.shape[-1]
-    written = ops.scatter_update(ops.reshape(past, (-1, width)), places, ops.reshape(new, (-1, width)))
-    return ops.reshape(written, ops.shape(past))
+    (batch, heads, beams), width = step.layout.shape, past.shape[-1]
+    rows = ops.reshape(gather(ops.reshape(new, (-1, width)), step.layout.by_head), (-1, beams * width))
+    written = ops.scatter_update(ops.reshape(past, (-1, beams * width)), step.places, rows)
+    return ops.reshape(written, (batch, heads, step.slots, width))
 
 
 def _up_to(length: Tensor) -> Tensor:

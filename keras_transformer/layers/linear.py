@@ -1,9 +1,27 @@
 """The learned projection that attention and the feed-forward network are made of."""
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import keras
 from keras import ops
 
 from keras_transformer.layers.common import Tensor
+
+Product = Callable[[Tensor], Tensor]
+
+_substitutes: ContextVar[Mapping[int, Product] | None] = ContextVar("substitutes", default=None)
+
+
+@contextmanager
+def substituting(products: Mapping[int, Product]) -> Iterator[None]:
+    """Inside, the layers with these `id`s compute x W + b by those functions, as an export does for speed."""
+    token = _substitutes.set(products)
+    try:
+        yield
+    finally:
+        _substitutes.reset(token)
 
 
 class Linear(keras.layers.Dense):
@@ -13,6 +31,8 @@ class Linear(keras.layers.Dense):
     """
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        if product := (_substitutes.get() or {}).get(id(self)):
+            return self.activation(product(inputs))
         if not self.lora_enabled:
             return super().call(inputs, training)
         down, up = (ops.cast(part, inputs.dtype) for part in (self.lora_kernel_a, self.lora_kernel_b))

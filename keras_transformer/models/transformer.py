@@ -134,11 +134,10 @@ class Transformer(SequenceModel):
         return self.decoder._start(self._encode(source, over_keys(mask), None, False), mask, beams)
 
     def _step(self, tokens: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-        """The logits `[N, V]` after each hypothesis's token `[N]` at position `now`, and the new cache."""
+        """The decoder's output `[N, D]` for the tokens `[N]` at position `now`, and the new cache."""
         x = self._decoder_embedding(ops.expand_dims(tokens, 1))
         x = self.target_positions(x, start=now)
-        x, cache = self.decoder._step(ops.squeeze(x, 1), now, cache)
-        return self._logits(x), cache
+        return self.decoder._step(ops.squeeze(x, 1), now, cache)
 
     def compute_mask(self, inputs: tuple[Tensor, ...], previous_mask: Any = None) -> Tensor | None:
         # Some models start with the padding id, which is then no padding.

@@ -82,12 +82,12 @@ class Prepared:
         }
 
     @classmethod
-    def find(cls, folder: Path, key: str) -> "Prepared | None":
+    def find(cls, folder: Path, key: str | None = None) -> "Prepared | None":
         try:
             prepared = cls(folder)
         except (OSError, ValueError, KeyError):
             return None
-        return prepared if prepared.key == key else None
+        return prepared if key in (None, prepared.key) else None
 
 
 def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:

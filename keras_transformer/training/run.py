@@ -86,7 +86,7 @@ def _run(
         keeper = Keeper(plan, folder, data.validation, state) if cluster.is_chief else None
         model = _compiled_model(plan, origin, cluster)
         if plan.parent and not state.step:
-            cluster.from_chief(lambda: keeper and keeper.validate_parent(model))
+            cluster.from_chief(lambda: keeper.validate_parent(model) if keeper else None)
         batches = Batches(data.corpora, recipe.tokens // recipe.accumulate, recipe.seed, plan.weights)
         if cluster.is_chief:
             say(_announcement(model, recipe, state, cluster))

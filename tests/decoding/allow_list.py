@@ -12,9 +12,9 @@ LookupTableFindV2 LookupTableImportV2 MatMul Max Maximum Mean MergeV2Checkpoints
 NormalizeUTF8 NotEqual OnesLike Pack Pad PadV2 PartitionedCall Placeholder Pow Prod RaggedGather RaggedRange
 RaggedTensorToTensor Range ReadVariableOp RealDiv ReduceJoin Relu Reshape RestoreV2 Rsqrt SaveV2 Select
 SelectV2 SentencepieceOp SentencepieceTokenizeOp SentencepieceTokenizeWithOffsetsOp Shape ShardedFilename
-Sin Size Softmax Square Squeeze StatefulPartitionedCall StatelessIf StaticRegexFullMatch StaticRegexReplace
-StridedSlice StringJoin StringLength StringSplitV2 StringToHashBucketFast StringToNumber Sub Substr Sum
-TensorScatterUpdate Tile TopKV2 Transpose UnicodeTranscode Unique Unpack UnsortedSegmentJoin
+Sin Size Softmax SplitV Square Squeeze StatefulPartitionedCall StatelessIf StaticRegexFullMatch
+StaticRegexReplace StridedSlice StringJoin StringLength StringSplitV2 StringToHashBucketFast StringToNumber
+Sub Substr Sum TensorScatterUpdate Tile TopKV2 Transpose UnicodeTranscode Unique Unpack UnsortedSegmentJoin
 UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum VarHandleOp Where While ZerosLike
 """
 # What only a Bert uses.

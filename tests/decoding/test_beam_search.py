@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer.decoding.beam_search import HORIZON, Options, beam_search
-from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores
+from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores, _top_k
 
 V, EOS, ROWS, CONTEXTS = 4, 1, 12, 97
 
@@ -114,3 +114,10 @@ def test_with_terms_a_wide_beam_finds_the_best_that_holds_them(terms):
 def test_more_alternatives_never_change_the_best_however_long_the_limit():
     one, four = (found(0, 4, n_best, longest=60) for n_best in (1, 4))
     assert [row[3][0] for row in one] == [row[3][0] for row in four]
+
+
+@pytest.mark.parametrize("k", [1, 5, 16])
+def test_searching_by_blocks_finds_the_largest_logits(k):
+    logits = np.random.default_rng(k).normal(size=(9, 20 * 128)).astype("float32")
+    logits[0, 130:140] += 9  # all in one block
+    assert np.array_equal(_top_k(tf.constant(logits), tf.constant(k))[1], np.argsort(-logits)[:, :k])

@@ -7,6 +7,8 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from keras_transformer import Client, Translator
 from keras_transformer.errors import UserError
+from keras_transformer.evaluation.fast_export import check_fast
+from keras_transformer.export.loading import Export
 from keras_transformer.server.app import Server
 from tests.decoding.allow_list import forbidden_ops
 from tests.model.support import small_model, two_replicas
@@ -117,3 +119,21 @@ def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained
     manifest = json.loads((extra / "manifest.json").read_text())
     assert manifest["model"] == json.loads((trained / "model/manifest.json").read_text())
     assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 4
+
+
+def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, tmp_path):
+    log = command("export", trained / "model", tmp_path, "--fast").stderr
+    assert "--fast changes BLEU by" in log
+    assert "on 100 lines" in log
+    assert forbidden_ops(tmp_path / "1") == set()
+    texts = lines(trained / "test.en")
+    pairs = list(zip(Export(tmp_path / "1").search(texts), translator.search(texts), strict=True))
+    assert sum(fast.text == exact.text for fast, exact in pairs) >= 95
+    assert 1e-4 < max(abs(fast.score - exact.score) for fast, exact in pairs) < 0.2
+
+    class Broken:
+        def translate(self, texts, **options):
+            return ["Nichts."] * len(texts)
+
+    with pytest.raises(UserError, match="not written"):
+        check_fast(translator, Broken(), [(text, None) for text in texts], "de")

@@ -43,9 +43,11 @@ def test_cached_steps_equal_the_whole_pass_with_several_beams_a_sentence(variant
         parents = np.arange(12) // 3 * 3 + rng.integers(0, 3, 12)
         shifted = np.concatenate([shifted[parents], rng.integers(1, 20, (12, 1))], axis=1)
         cache = cache._replace(lineage=np.asarray(cache.lineage)[parents])
-        logits, cache = model._step(shifted[:, -1], position, cache)
+        x, cache = model._step(shifted[:, -1], position, cache)
         if position in (0, 3, 9):
-            assert_allclose(logits, model((np.repeat(source, 3, axis=0), shifted))[:, -1], atol=2e-5)
+            assert_allclose(
+                model._logits(x), model((np.repeat(source, 3, axis=0), shifted))[:, -1], atol=2e-5
+            )
 
 
 @pytest.mark.parametrize("variant", [{}, {"positions": "learned"}, {"attention": NearbyAttention}])

@@ -1,0 +1,13 @@
+"""Texts on which to compare an export with its source, when there is no corpus."""
+
+import random
+
+from keras_transformer.text.tokenizer import Tokenizer
+
+
+def sample_texts(tokenizer: Tokenizer, count: int = 32) -> list[str]:
+    """Strings of the vocabulary's own words, which suit a model of any language."""
+    spelled = [piece.decode(errors="ignore") for piece in tokenizer._pieces]
+    words = [word for word in spelled if word.startswith(" ") and word.strip()][:2000] or ["a"]
+    rng = random.Random(0)
+    return ["".join(rng.choices(words, k=rng.randint(1, 12))).strip() for _ in range(count)]
