@@ -29,8 +29,8 @@ def check_fast(
         raise UserError(f"--fast scores BLEU {agreement:.1f} against the exact model, so was not written.")
     if references[0] is None:
         say(
-            f"On {len(sources)} strings of the vocabulary's words, --fast scores BLEU {agreement:.1f} against the "
-            "exact model. Give --source and --target, or --corpus, for its cost on real text."
+            f"On {len(sources)} strings of the vocabulary's words, --fast scores BLEU {agreement:.1f} "
+            "against the exact model. Give --source and --target, or --corpus, for its cost on real text."
         )
     else:
         before, after = (score(texts, references, bleu).bleu for texts in outputs)
