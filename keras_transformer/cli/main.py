@@ -17,6 +17,7 @@ from keras_transformer.cli.serve import serve
 from keras_transformer.cli.train import train
 from keras_transformer.cli.translate import translate
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.progress import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (demo, train, translate, evaluate, score, corpus, export, serve):
@@ -53,6 +54,11 @@ def main() -> None:
     try:
         app(prog_name="keras-transformer")
     except UserError as error:
-        sys.exit(f"error: {error}")
+        _fail(str(error))
     except OSError as error:  # a folder that cannot be written, a full disk
-        sys.exit(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+        _fail(f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+
+
+def _fail(message: str) -> None:
+    say(f"error: {message}")
+    sys.exit(1)

@@ -60,6 +60,12 @@ def translate(
     glossary: Annotated[
         Path | None, typer.Option(metavar="F", help="Two columns: source terms, and their translations.")
     ] = None,
+    languages: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="SRC TGT", help="The glossary's direction.")
+    ] = None,
+    columns: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="SRC TGT", help="The glossary's columns.")
+    ] = None,
     target_prefix: Annotated[
         str | None, typer.Option(metavar="TEXT", help="How every translation begins.")
     ] = None,
@@ -92,6 +98,10 @@ def translate(
     source = Input(file)
     output = None if str(output) == "-" else output
     check_output(output, source)
+    if output and glossary and output.exists() and glossary.exists() and output.samefile(glossary):
+        raise UserError(f"{output} is the glossary. Name another file with -o.")
+    if (languages or columns) and not glossary:
+        raise UserError("--languages and --columns describe a --glossary. A model has one direction.")
     drawing = checked_options(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     settings = checked_options(
         beam_size=beam, length_penalty=length_penalty, max_length=max_length, no_repeat_ngram=no_repeat_ngram
@@ -107,7 +117,8 @@ def translate(
         translator = _translator(model, server)
         if sample:
             return partial(translator.sample, **drawing)
-        terms = glossary and read_glossary(glossary, encoding, getattr(translator, "languages", None))
+        stored = getattr(translator, "languages", None)
+        terms = glossary and read_glossary(glossary, encoding, stored, languages, columns)
         controls = {"split": split, "glossary": terms, "target_prefix": target_prefix, "align": align}
         return partial(translator.search, n_best=n_best or 1, **settings, **controls)
 
@@ -116,7 +127,7 @@ def translate(
     if kind := document_kind(source.name, source.suffix, source.head()):
         if as_json or n_best or target_prefix:
             raise UserError(
-                f"{source.name} is {kind}, but --json, --align, --n-best and --target-prefix are for text."
+                f"{source.name} is {kind}, but --json, --align, --n-best and --target-prefix need plain text."
             )
         document = read_document(kind, source.chunks(), source.name, encoding)
         search = search or load()
@@ -127,7 +138,12 @@ def translate(
         search = search or load()
         on_screen = output is None and sys.stdout.isatty()  # then the results are the progress
         progress = Progress(_TITLE, total) if total and not on_screen else None
-        show = partial(_json if as_json else _plain, alternatives=n_best is not None)
+        ranked = n_best is not None
+        show = (
+            partial(_json, alternatives=ranked, words=align)
+            if as_json
+            else partial(_plain, alternatives=ranked)
+        )
         done = 0
         with open_output(output) as stream, progress or nullcontext():
             for results in _translate_lines(_lines(source, encoding), source.name, search):
@@ -140,7 +156,10 @@ def translate(
 
 def _translator(model: str, server: str | None) -> Any:
     if not server and not Path(model).is_dir():
-        raise UserError(f"{model} is not a model folder. Name a folder that `train` or `import` wrote.")
+        raise UserError(
+            f"{model} is not a model folder. Name a folder that `train` or `import` wrote, "
+            "or a served model with --server HOST:PORT."
+        )
     import_frameworks()
     if server:
         from keras_transformer.client import Client
@@ -210,13 +229,13 @@ def _plain(result: "Translation", alternatives: bool) -> str:
     return "\t".join(hypothesis.text.replace("\t", " ") for hypothesis in result.alternatives) + "\n"
 
 
-def _json(result: "Translation", alternatives: bool) -> str:
+def _json(result: "Translation", alternatives: bool, words: bool) -> str:
     record = {"translation": result.text, "score": result.score, "truncated": result.truncated}
     if alternatives:
         record["alternatives"] = [
             {"translation": one.text, "score": one.score} for one in result.alternatives
         ]
-    if result.words:
+    if words:
         record["words"] = list(map(dataclasses.asdict, result.words))
     return json_line(record)
 

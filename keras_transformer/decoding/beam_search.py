@@ -32,6 +32,7 @@ class Options(NamedTuple):
     limit: tf.Tensor  # [B]; most tokens before the end mark
     alpha: tf.Tensor  # [B]
     n_best: tf.Tensor  # [B]; how many of the pool must be final before the row stops; at most K
+    rewarded: tf.Tensor  # [B]; the length past which the penalty rewards no more; at most the limit
     terms: Any = ()  # [B, C, L]; sequences that must occur, padded with -1. All rows have some, or C is 0
 
 
@@ -103,7 +104,11 @@ def _extend(rows: _Rows, scores: Scores, eos_id: int) -> _Rows:
     at_limit = (length >= rows.options.limit)[:, None]
 
     def pool_endings() -> Pool:
-        pool, found = rows.pool, endings / length_penalty(length + 1, rows.options.alpha)[:, None]
+        pool, found = (
+            rows.pool,
+            endings
+            / length_penalty(tf.minimum(length, rows.options.rewarded) + 1, rows.options.alpha)[:, None],
+        )
         possible = (endings > IMPOSSIBLE / 2) & (found < rows.roof[:, None])
         # The limit ends all hypotheses, but one that lacks its terms is only a last resort.
         has_none = (pool.scores[:, :1] <= IMPOSSIBLE) & ~tf.reduce_any(choice.complete & possible, 1, True)
@@ -133,7 +138,7 @@ def _close(rows: _Rows) -> _Rows:
     """
     options, scores = rows.options, rows.pool.scores
     _, beam_size, length = tf.unstack(tf.shape(rows.tokens))
-    longest = tf.minimum(options.limit, length + HORIZON)
+    longest = tf.minimum(options.rewarded, length + HORIZON)
     hope = rows.log_probs[:, 0] / length_penalty(longest + 1, options.alpha)
     final = (scores > IMPOSSIBLE / 2) & ((scores >= hope[:, None]) | (beam_size < 2))
     done = (tf.reduce_sum(tf.cast(final, "int32"), axis=1) >= options.n_best) | (length > options.limit)

@@ -62,6 +62,8 @@ class Frontend(ABC):
         given = checked_options(**numbers, no_repeat_ngram=no_repeat_ngram)
         if beam_size is not None and n_best > beam_size:
             raise UserError(f"n_best is {n_best}, more than the beam size {beam_size}. Widen the beam.")
+        if not (isinstance(split, bool | np.bool_) and isinstance(align, bool | np.bool_)):
+            raise UserError(f"split is {split!r} and align is {align!r}; each must be True or False.")
         if target_prefix:
             one_each = [target_prefix] * len(rows) if isinstance(target_prefix, str) else target_prefix
             given["target_prefix"] = _beside(rows, one_each, "target prefixes")
@@ -119,19 +121,19 @@ class Frontend(ABC):
                 yield Hypothesis(text.decode(), float(score)), bool(truncated)
 
 
-def encode_texts(texts: Iterable[str]) -> np.ndarray:
+def encode_texts(texts: Iterable[str], what: str = "texts") -> np.ndarray:
     """A string tensor's worth of UTF-8."""
     if isinstance(texts, str | bytes):
-        raise UserError("Pass a list of texts, not one string: ['A dog runs.'].")
+        raise UserError(f"Pass a list of {what}, not one string: ['A dog runs.'].")
     rows = list(texts)
     for index, text in enumerate(rows):
         if not isinstance(text, str):
-            raise UserError(f"Text {index} is {type(text).__name__}, not str.")
+            raise UserError(f"Item {index} of the {what} is {type(text).__name__}, not str.")
     return np.array([text.encode(errors="replace") for text in rows], dtype=object)
 
 
 def _beside(rows: np.ndarray, texts: Iterable[str], what: str) -> np.ndarray:
-    others = encode_texts(texts)
+    others = encode_texts(texts, what)
     if len(others) != len(rows):
         raise UserError(f"There are {len(rows)} texts and {len(others)} {what}; give one of each.")
     return others
@@ -152,7 +154,7 @@ def _glossaries(rows: np.ndarray, glossary: Mapping[str, str]) -> np.ndarray:
 
 
 def _folded(text: str) -> str:
-    return re.sub(r"\s", "", unicodedata.normalize("NFC", text).casefold())
+    return re.sub(r"\s", "", unicodedata.normalize("NFC", text).casefold().replace("’", "'"))
 
 
 def _translation(out: Arrays, row: int, n_best: int, align: bool) -> Translation:

@@ -49,4 +49,5 @@ def called_for(sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor) -> 
 
 def _words(texts: tf.Tensor) -> tf.RaggedTensor:
     # Korean writes particles onto its nouns, so a term may end after any syllable.
-    return words(tensorflow_text.normalize_utf8(texts, "NFC"), UNSPACED + r"\p{Hangul}")[0]
+    texts = tf.strings.regex_replace(tensorflow_text.normalize_utf8(texts, "NFC"), "’", "'")
+    return words(texts, UNSPACED + r"\p{Hangul}")[0]

@@ -44,12 +44,13 @@ class TranslationGraph:
         self._model, self._settings = bundle.model, settings.SearchSettings(**bundle.search)
         source = in_graph(bundle.tokenizer)
         target = source if bundle.target_tokenizer == bundle.tokenizer else in_graph(bundle.target_tokenizer)
-        self._source = Side(source, bundle.model.config, settings.MAX_SOURCE_PIECES, bundle.prefix)
+        in_prefix = len(bundle.tokenizer.encode([bundle.prefix.rstrip()])[0])
+        self._source = Side(source, bundle.model.config, settings.MAX_SOURCE_PIECES, bundle.prefix, in_prefix)
         self._target = Side(target, bundle.model.config, settings.MAX_OUTPUT_PIECES)
         self._searcher = Searcher(bundle, self.stepper, self._source, self._target)
         self._scorer = Scorer(bundle.model, self._source, self._target)
         self._long = min(_LONG_SENTENCE, self._source.limit)
-        self._room = max(1, self._long - 1 - len(bundle.tokenizer.encode([bundle.prefix])[0]))
+        self._room = max(1, self._long - 1 - in_prefix)
         self._traced: dict[tuple[str, ...], Any] = {}
         self.signatures = {
             name: _signature(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()

@@ -37,7 +37,7 @@ class Searcher:
     def search(self, sentences: tf.Tensor, source: Encoded, asked: Tensors, terms: Terms | None) -> Tensors:
         """`asked` holds each sentence's options, within their ranges. The controls are optional."""
         beam_size, limit, cut = asked["beam_size"], source.lengths + settings.EXTRA_LENGTH, source.cut
-        groups, least_size = beam_size, 0
+        groups, least_size, rewarded = beam_size, 0, self._target.limit
         controls: Controls | tuple = ()
         if "target_prefix" in asked:
             controls, lost = self._controls(sentences, asked)
@@ -46,6 +46,9 @@ class Searcher:
         if terms is not None:
             pieces = tf.reduce_sum(tf.cast(terms.ids >= 0, "int32"), axis=[1, 2])
             limit, cut = limit + pieces, cut | terms.lost
+            # An unlikely term costs much, and the length penalty would pay for babble that dilutes the cost.
+            natural = (source.lengths - self._source.prefix_length) * 5 // 4 + pieces
+            rewarded = tf.where(pieces > 0, natural, rewarded)
             # Each degree of progress through the terms needs its share of the beam.
             beam_size, groups = (
                 tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size),
@@ -53,7 +56,13 @@ class Searcher:
             )
         limit = tf.minimum(tf.where(asked["max_length"] > 0, asked["max_length"], limit), self._target.limit)
         n_best = tf.minimum(asked["n_best"], asked["beam_size"])
-        options = Options(limit, asked["length_penalty"], n_best, () if terms is None else terms.ids)
+        options = Options(
+            limit,
+            asked["length_penalty"],
+            n_best,
+            tf.minimum(rewarded, limit),
+            () if terms is None else terms.ids,
+        )
         longest = tf.reduce_max(limit)
 
         def run(rows: tf.Tensor) -> Tensors:

@@ -17,9 +17,15 @@ class Encoded(NamedTuple):
 
 class Side:
     def __init__(
-        self, tokenizer: GraphTokenizer, config: TransformerConfig, limit: int, prefix: str = ""
+        self,
+        tokenizer: GraphTokenizer,
+        config: TransformerConfig,
+        limit: int,
+        prefix: str = "",
+        prefix_length: int = 0,
     ) -> None:
         self.tokenizer, self.prefix, self._config = tokenizer, prefix, config
+        self.prefix_length = prefix_length  # in pieces
         self.limit = min(limit, (config.position_limit or limit + 1) - 1)  # a mark takes one position
 
     def prepare(self, texts: tf.Tensor) -> tf.Tensor:

@@ -54,7 +54,7 @@ def check_size(name: str, value: object, smallest: int = 1) -> None:
 
 def check_rate(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
-        raise UserError(f"{name} is {value!r}; it must be at least 0 and below 1.")
+        raise UserError(f"{name} is {value!r}; it must be a number, at least 0 and below 1.")
 
 
 def check_flag(name: str, value: object) -> None:

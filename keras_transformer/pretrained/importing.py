@@ -21,7 +21,9 @@ def import_model(
 ) -> store.Bundle:
     if (out / store.MANIFEST).exists() or (out / "training").exists():
         raise UserError(f"{out} already holds a model or a run. Pick another --out.")
-    checkpoint = Checkpoint.open(name)
+    if (Path(name) / store.MANIFEST).is_file() and not (Path(name) / "config.json").exists():
+        raise UserError(f"{name} is a model folder already. Use it as it is.")
+    checkpoint = Checkpoint.open(name.removeprefix("https://huggingface.co/"))
     family = checkpoint.config.get("model_type")
     if family == "bert":
         raise UserError(f"{name} is a BERT, which does not translate. Load it with Bert.from_pretrained.")

@@ -1,16 +1,30 @@
 """A `Tokenizer` as TensorFlow ops, all of which stock TF Serving has."""
 
+import hashlib
+
 import tensorflow as tf
 import tensorflow_text
+from tensorflow_text.python.ops import sentencepiece_tokenizer as sentencepiece_ops
 
 from keras_transformer.text.published import LANGUAGE_TOKEN, PublishedTokenizer
 from keras_transformer.text.tokenizer import ESCAPES, Tokenizer
+
+
+class _SharedModel(sentencepiece_ops._SentencepieceModelResource):
+    """The stock resource belongs to its kernel, and dies when `set_random_seed` clears the kernel cache."""
+
+    def _create_resource(self) -> tf.Tensor:
+        name = f"sentencepiece-{hashlib.sha256(self._model).hexdigest()}"
+        return sentencepiece_ops.gen_sentencepiece_tokenizer.sentencepiece_op(
+            model=self._model, shared_name=name
+        )
 
 
 class GraphTokenizer(tf.Module):
     def __init__(self, tokenizer: Tokenizer, out_type: tf.DType = tf.int32) -> None:
         super().__init__()
         self._sentencepiece = tensorflow_text.SentencepieceTokenizer(tokenizer._sentencepiece, out_type)
+        self._sentencepiece._model_resource = _SharedModel(tokenizer._sentencepiece, None)
         # Ids past the vocabulary, as in a model with more rows than pieces, all spell nothing.
         self._pieces = tf.constant([*tokenizer._pieces, b""])
 

@@ -31,7 +31,7 @@ _SHIELDED = (  # before the shield, after it
     (r"(?i:\b(?:am|im|de[rmns]|die|das|zu[mr]|vom|beim)) \d{1,3}\.", ""),  # German ordinals
     (r"\b\d{1,2}\.", rf" (?:{_MONTHS})"),
 )
-_CLOSE, _OPEN = r"[\p{Pe}\p{Pf}\p{Pi}\"']", r"[\p{Ps}\p{Pi}\p{Pf}\"'¿¡-]"
+_CLOSE, _OPEN = r"[\p{Pe}\p{Pf}\p{Pi}\"']", r"(?:[\p{Ps}\p{Pi}\p{Pf}\"'¿¡]|[\p{Sc}\p{Pd}#•] ?)"
 _ENDS = (  # before the end, after it
     (rf"[.!?…؟।۔։።]{_CLOSE}*[{SPACE}]+", rf"{_OPEN}*[\p{{Lu}}\p{{Lt}}\p{{Lo}}\p{{N}}]"),
     (rf"\p{{L}}\p{{Ll}}[.!?][{SPACE}]+", r"\p{Ll}"),  # for those who write without capitals

@@ -50,7 +50,11 @@ def found(seed, beam_size, n_best, longest, terms=()):
     limits, alphas = rng.integers(1, longest + 1, ROWS), rng.choice([0, 0.6, 1, 2.5], ROWS)
     wanted = tf.constant([terms] * ROWS) if terms else tf.zeros([ROWS, 0, 0], "int32")
     options = Options(
-        tf.constant(limits, "int32"), tf.constant(alphas, "float32"), tf.fill([ROWS], n_best), wanted
+        tf.constant(limits, "int32"),
+        tf.constant(alphas, "float32"),
+        tf.fill([ROWS], n_best),
+        tf.constant(limits, "int32"),
+        wanted,
     )
     scores, tokens, cut = (part.numpy() for part in search(tables, tf.constant(beam_size), options))
     for row in range(ROWS):

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer import Translator
+from keras_transformer.cli.glossary import read_glossary
 from keras_transformer.decoding.glossary import called_for
 from tests.decoding.test_translator import SHORT, log_probs
 from tests.model.support import small_model
@@ -15,7 +16,7 @@ from tests.support import command, lines
 
 def test_which_terms_a_sentence_calls_for():
     glossaries = [
-        "dog\tHund\r\nhot  dog\tHotdog\nUS\tUSA\nbroken\nday\t\ncafé\tCafé\n犬\tHund\n개\tHund",
+        "dog\tHund\r\nhot  dog\tHotdog\nUS\tUSA\nbroken\nday\t\ncafé\tCafé\n犬\tHund\n개\tHund\nJo's\tJos",
         "dog\tchien",
     ]
     cases = [
@@ -23,6 +24,7 @@ def test_which_terms_a_sentence_calls_for():
         ("Dogs, hotdog, us, broken day, hot", 0, []),
         ("dog US cafe\u0301", 0, ["Hund", "USA", "Café"]),
         ("大きな犬が 개가", 0, ["Hund", "Hund"]),
+        ("At Jo’s", 0, ["Jos"]),
         ("", 1, []),
         ("hot dog", 1, ["chien"]),
     ]
@@ -111,7 +113,7 @@ def test_samples_follow_the_models_distribution(translator, temperature, top_k, 
     found = Counter(text.decode() for text in one_piece._run("sample", inputs)["translation"])
     assert all(wanted[text] > 0 for text in found)
     for text, share in wanted.most_common(5):
-        assert found[text] / count == pytest.approx(share, abs=4 * (share / count) ** 0.5)
+        assert found[text] / count == pytest.approx(share, abs=4 * math.sqrt(share / count))
 
 
 def test_a_sample_depends_on_its_text_and_seed_alone(translator, trained):
@@ -132,3 +134,16 @@ def test_the_command_takes_a_termbase_as_it_was_saved(trained, tmp_path):
     assert "Katzen" in found["translation"]
     assert found["words"][0]["end"] == 3
     assert "top_p is 2.0" in command("translate", "m", "--sample", "--top-p", 2, status=1).stderr
+
+
+def test_a_glossary_file_says_how_it_was_read_and_is_never_overwritten(tmp_path, capsys):
+    for name, text, options in [
+        ("a.json", '{"dog": "Köter", "ball": "Kugel"}', {}),
+        ("b.csv", "id,term,translation\n1,dog,Köter\n2,ball,Kugel\n", {"columns": ("term", "translation")}),
+        ("c.csv", "de,en\nKöter,dog\nKugel,ball\n", {"languages": ("en", "de")}),
+    ]:
+        (tmp_path / name).write_text(text, encoding="utf-8")
+        assert read_glossary(tmp_path / name, None, None, **options) == {"dog": "Köter", "ball": "Kugel"}
+        assert "The first is 'dog' -> 'Köter'" in capsys.readouterr().err
+    flags = "--glossary", tmp_path / "c.csv", "-o", tmp_path / "c.csv"
+    assert "is the glossary" in command("translate", "m", *flags, status=1).stderr

@@ -22,7 +22,7 @@ def split(text):
     "marked",
     [
         "It rains. |Does it? |Yes! |3 dogs ran… |A cat sat. |another did",
-        "Dr. Smith met Mrs. J. R. Jones at 3.30 p.m. in St. Louis. |It cost $4.50.",
+        "Dr. Smith met Mrs. J. R. Jones at 3.30 p.m. in St. Louis. |It cost $4.50. |# 8 paid. |- Why?",
         "The U.S. Army, e.g. at No. 5, has approx. ten, etc. |No. |They do not.",
         'He said, "Go home." |"Why?" she asked. |(See www.example.org.) |Done.',
         "Am 3. Oktober kam z. B. Prof. Meier. |Er war 25. |Sie nicht.",

@@ -35,6 +35,12 @@ def test_blank_in_blank_out_in_place(translator):
         assert translator.translate([SHORT, " \u3000\n", SHORT], **options) == [one, "", one]
 
 
+def test_it_survives_reseeding_which_clears_tensorflows_kernels(translator):
+    before = translator.translate([SHORT])
+    tf.random.set_seed(0)
+    assert translator.translate([SHORT]) == before
+
+
 def test_a_row_does_not_depend_on_its_neighbours_or_their_options(translator, trained):
     draw = random.Random(0)
     texts = [*lines(trained / "test.en")[:20], LONG, "", "dog"]
@@ -131,7 +137,7 @@ def test_a_subclass_decodes_as_it_trains_after_reloading_and_in_the_export(token
     ("arguments", "message"),
     [
         ({"texts": SHORT}, "a list of texts"),
-        ({"texts": [SHORT, None]}, "Text 1 is NoneType"),
+        ({"texts": [SHORT, None]}, "Item 1 of the texts is NoneType"),
         ({"beam_size": 17}, "beam_size is 17; it must be a whole number from 1 to 16"),
         ({"length_penalty": float("nan")}, "length_penalty is nan"),
         ({"no_repeat_ngram": 9}, "no_repeat_ngram is 9"),

@@ -79,7 +79,7 @@ def test_a_document_reports_its_lines(run):
     assert result.stdout == '#, fuzzy\nmsgid "endless"\nmsgstr "ENDLESS"\n\nmsgid "a %s%d b"\nmsgstr ""\n'
     assert "line 1: the text, its translation or a glossary term is cut short" in result.stderr
     assert "line 4: left untranslated" in result.stderr
-    with pytest.raises(UserError, match="for plain text"):
+    with pytest.raises(UserError, match="need plain text"):
         run("a.PO", "--json")
 
 

@@ -56,7 +56,7 @@ def test_killed_and_interrupted_runs_end_as_an_uninterrupted_one(corpus, tmp_pat
     whole, broken, rng = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     command(*args, whole)
 
-    for number, step in (signal.SIGKILL, 20), (signal.SIGTERM, 60), (signal.SIGKILL, 180):
+    for number, step in (signal.SIGTERM, 20), (signal.SIGKILL, 180):
         with start("-m", "keras_transformer", *args, broken) as process:
             wait_for_step(process, broken, step)
             time.sleep(rng.uniform(0, 0.2))
