@@ -9,11 +9,6 @@ from tests.support import SMALL_MODEL, command, write_pairs
 
 gc.set_threshold(50_000)  # as the command does
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-for name in (
-    "TF_NUM_INTRAOP_THREADS",
-    "OMP_NUM_THREADS",
-):  # tests run side by side, on models too small to share
-    os.environ.setdefault(name, "1")
 for name in ("KERAS_TRANSFORMER_DATA", "TF_CONFIG"):
     os.environ.pop(name, None)
 

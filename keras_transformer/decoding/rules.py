@@ -4,15 +4,20 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores
+from keras_transformer.text.published import PublishedTokenizer
 from keras_transformer.text.tokenizer import Tokenizer
 
 
 class Rules:
-    """No marks, unknown pieces or control characters, and never a translation without text."""
+    """No marks or control characters, and never a translation without text."""
 
     def __init__(self, tokenizer: Tokenizer, output_size: int, eos_id: int) -> None:
         self.pieces = [*tokenizer._pieces, *[b""] * (output_size - tokenizer.vocab_size)]
         self.never = tokenizer._never_written(output_size)
+        self._forbidden = self.never.copy()
+        if isinstance(tokenizer, PublishedTokenizer):
+            # T5 has no Ö. Forbidden its unknown piece there, it says something else altogether, or loops.
+            self._forbidden[tokenizer._unknown_id] = False
         # Half a character decodes to U+FFFD, which is not blank.
         self.blank = np.array([not piece.decode(errors="replace").strip() for piece in self.pieces])
         self._eos_id = eos_id
@@ -21,7 +26,7 @@ class Rules:
         """`logits` `[N, V]` follow `tokens` `[N, t]`, in rows with the length limits `[B]`."""
         top = tf.reduce_max(logits, axis=1, keepdims=True)
         normalizer = top[:, 0] + tf.math.log(tf.reduce_sum(tf.exp(logits - top), axis=1))
-        allowed = logits + np.where(self.never, IMPOSSIBLE, 0.0).astype("float32")
+        allowed = logits + np.where(self._forbidden, IMPOSSIBLE, 0.0).astype("float32")
         scores = Scores(allowed, logits[:, self._eos_id], tf.ones_like(normalizer, "bool"), normalizer)
         return tf.cond(tf.shape(tokens)[1] < 2, lambda: self._opening(scores, tokens, limits), lambda: scores)
 

@@ -50,7 +50,7 @@ def main() -> None:
     with (gzip.open if args.text.suffix == ".gz" else open)(args.text, "rt", encoding="utf-8") as file:
         texts = sorted([line.strip() for line in file][:: args.every], key=len)
 
-    ours = Translator.load(args.model).translate(texts, beam_size=1, max_length=LONGEST)
+    ours = Translator.load(args.model).translate(texts, beam_size=1, max_length=LONGEST, split=False)
     prefix = json.loads((args.model / "manifest.json").read_bytes())["prefix"]
     other = by_transformers if args.transformers else by_ctranslate2
     theirs = other(args.transformers or args.ctranslate2, [prefix + text for text in texts])

@@ -88,7 +88,9 @@ def test_a_multilingual_model_takes_its_language_token_and_serves(tmp_path):
     wanted = [ids[:-1] for ids in reference(texts).input_ids]
     assert both_encodings(ours.tokenizer, texts) == (wanted, wanted)
 
-    never = np.flatnonzero(ours.target_tokenizer._never_written(ours.tokenizer.vocab_size)).tolist()
+    never = np.flatnonzero(ours.target_tokenizer._never_written(ours.tokenizer.vocab_size)).tolist()[
+        1:
+    ]  # not <unk>
     greedy = theirs.generate(
         torch.tensor([[*wanted[0], 1]]), max_new_tokens=6, suppress_tokens=never, forced_eos_token_id=None
     )
@@ -162,7 +164,11 @@ assert not {"torch", "transformers"} & set(sys.modules)
     assert_allclose(*models.logits_of_both(ours.model, theirs), atol=1e-3)
 
     reference = transformers.AutoTokenizer.from_pretrained(name)
-    texts = ["The house is wonderful.", "Two dogs are playing in the snow, and a child watches them."]
+    texts = [
+        "The house is wonderful.",
+        "The oil price fell on Friday.",
+        "Two dogs are playing in the snow, and a child watches them.",
+    ]
     batch = reference([PREFIX + text for text in texts], padding=True, return_tensors="pt")
     wanted = reference.batch_decode(theirs.generate(**batch, max_new_tokens=60), skip_special_tokens=True)
     assert ours.translate(texts, beam_size=1) == wanted
