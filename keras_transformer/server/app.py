@@ -46,7 +46,8 @@ class Server:
         self._model = ModelVersions(model_name, path, partial(loading.load, warm_up=warm_up))
         self._model.start()
 
-        self._grpc = rpc.create_server(Service([self._model]))
+        self.service = Service([self._model])
+        self._grpc = rpc.create_server(self.service)
         try:
             self.address = ports.join(host, self._grpc.add_insecure_port(ports.join(host, port)))
         except RuntimeError:

@@ -1,6 +1,11 @@
 """Failures that a client is told about, in gRPC's status codes whatever the transport."""
 
+import logging
+import traceback
+
 from grpc import StatusCode
+
+logger = logging.getLogger(__name__)
 
 _BY_NUMBER = {code.value[0]: code for code in StatusCode}
 
@@ -21,3 +26,10 @@ def invalid(message: str) -> ServingError:
 def from_tensorflow(number: int, message: str) -> ServingError:
     """TensorFlow numbers its error codes as gRPC does."""
     return ServingError(_BY_NUMBER.get(number, StatusCode.UNKNOWN), message)
+
+
+def unexpected(error: Exception, doing: str) -> ServingError:
+    """Log a bug of ours, with its place and without its message, which may quote the user's text."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s while %s:\n%s", type(error).__name__, doing, frames)
+    return ServingError(StatusCode.INTERNAL, f"{type(error).__name__}: {error}")

@@ -1,0 +1,55 @@
+"""Prometheus metrics, under TF Serving's names where it has them."""
+
+from collections.abc import Iterator
+
+from grpc import StatusCode
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.process_collector import ProcessCollector
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_PREFIX = ":tensorflow:serving:"
+_MICROSECONDS = [1000 * 2**power for power in range(18)]  # from 1 ms to 2 minutes
+_ROWS = [2**power for power in range(11)]
+
+
+class Metrics:
+    """One server's figures. A label's value must never be a client's choice: each makes a series for ever."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self._requests = Counter(
+            f"{_PREFIX}request_count", "Predict requests.", ["model_name", "status"], registry=self._registry
+        )
+        self._request_latency = self._histogram(
+            f"{_PREFIX}request_latency", "Microseconds to answer.", _MICROSECONDS, "API", "entrypoint"
+        )
+        self._runtime_latency = self._histogram(
+            f"{_PREFIX}runtime_latency", "Microseconds of a run.", _MICROSECONDS, "API", "runtime"
+        )
+        self._batch_size = self._histogram("keras_transformer_batch_size", "Rows in a run.", _ROWS)
+        self.queue_depth = Gauge(
+            "keras_transformer_queue_depth", "Requests waiting for a run.", registry=self._registry
+        )
+
+    def count_request(self, model: str, entrypoint: str, code: StatusCode, seconds: float) -> None:
+        self._requests.labels(model, code.name).inc()
+        if code == StatusCode.OK:  # as in TF Serving; quick refusals would flatter the latency
+            self._request_latency.labels(model, "Predict", entrypoint).observe(seconds * 1e6)
+
+    def count_run(self, model: str, rows: int, seconds: float) -> None:
+        self._runtime_latency.labels(model, "Predict", "TF1").observe(seconds * 1e6)
+        self._batch_size.labels(model).observe(rows)
+
+    def text(self) -> bytes:
+        """In the format that `CONTENT_TYPE` names. The library ends a counter's name in `_total`."""
+        return generate_latest(self).replace(b":request_count_total", b":request_count")
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
+
+    def _histogram(self, name: str, meaning: str, buckets: list[int], *labels: str) -> Histogram:
+        return Histogram(name, meaning, ["model_name", *labels], buckets=buckets, registry=self._registry)
