@@ -20,6 +20,7 @@ from keras_transformer.layers.common import (
 )
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.linear import Linear
+from keras_transformer.layers.window import Blocks, within
 
 Positions = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
 
@@ -115,6 +116,8 @@ class MultiHeadAttention(keras.layers.Layer):
         dropout: rate on the attention weights. The paper has none.
         use_bias: whether the four projections have biases.
         scale: whether to divide the scores by sqrt(d_k).
+        window: if given, a query attends only to keys at most this many places before or after it
+            (section 4), and time and memory are linear in length.
     """
 
     def __init__(
@@ -125,6 +128,7 @@ class MultiHeadAttention(keras.layers.Layer):
         dropout: float = 0.0,
         use_bias: bool = True,
         scale: bool = True,
+        window: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -134,6 +138,9 @@ class MultiHeadAttention(keras.layers.Layer):
         self.use_bias = use_bias
         for name in ("num_heads", "key_dim", "value_dim"):
             check_size(name, getattr(self, name))
+        if window is not None:
+            check_size("window", window)
+        self.window = window
         self.dot_product = ScaledDotProductAttention(
             dropout, scale, dtype=self.dtype_policy, name="dot_product"
         )
@@ -163,6 +170,8 @@ class MultiHeadAttention(keras.layers.Layer):
         training: bool | None = None,
     ) -> tuple[Tensor, Tensor]:
         """What every head does. Training, cached decoding and the export all come through here.
+
+        With a `window`, each row is a block of neighbouring queries with the keys in their reach.
 
         Args:
             query: `[B, H, T, d_k]`.
@@ -202,19 +211,32 @@ class MultiHeadAttention(keras.layers.Layer):
             over_keys(value_mask),
             over_keys(key_mask),
             attention_mask,
-            ops.expand_dims(rows, -1) >= over_keys(columns) if use_causal_mask else None,
         ]
-        heads, weights = self.attend(
-            self._split_heads(self.query_dense, query, self.key_dim),
-            *self._keys_and_values(value, key),
-            both(*map(_over_heads, masks)),
-            bias=bias,
-            positions=positions or (rows, columns),
-            training=training,
-        )
+        queries = self._split_heads(self.query_dense, query, self.key_dim)
+        keys, values = self._keys_and_values(value, key)
+        positions, recorded = positions or (rows, columns), _recorded.get()
+        if self.window is None:
+            masks.append(ops.expand_dims(rows, -1) >= over_keys(columns) if use_causal_mask else None)
+            mask = both(*map(_over_heads, masks))
+            heads, weights = self.attend(
+                queries, keys, values, mask, bias=bias, positions=positions, training=training
+            )
+        else:
+            blocks = Blocks(query, value, self.window, use_causal_mask)
+            heads, weights = self.attend(
+                blocks.queries(queries),
+                blocks.keys(keys),
+                blocks.keys(values),
+                blocks.mask(map(_over_heads, masks)),
+                bias=blocks.bias(bias),
+                positions=blocks.positions(*positions),
+                training=training,
+            )
+            heads = blocks.join(heads)
+            weights = blocks.spread(weights) if return_attention_scores or recorded is not None else None
         joined = (*ops.shape(query)[:-1], self.num_heads * self.value_dim)
         output = position_wise(self.output_dense, ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), joined))
-        if (recorded := _recorded.get()) is not None:
+        if recorded is not None:
             recorded[id(self)] = weights
         return (output, weights) if return_attention_scores else output
 
@@ -232,6 +254,8 @@ class MultiHeadAttention(keras.layers.Layer):
 
         A sentence's K hypotheses are its queries, so keys and values are never copied per hypothesis.
         """
+        if self.window is not None:
+            context["mask"] = both(context["mask"], within(self.window, *context["positions"])[:, None])
         queries = ops.reshape(self.query_dense(query), (-1, self.key_dim))
         queries = ops.reshape(gather(queries, layout.by_head), (*layout.shape, self.key_dim))
         heads = ops.reshape(
@@ -256,6 +280,7 @@ class MultiHeadAttention(keras.layers.Layer):
             "dropout": self.dot_product.dropout.rate,
             "use_bias": self.use_bias,
             "scale": self.dot_product.scale,
+            **({} if self.window is None else {"window": self.window}),
         }
 
 

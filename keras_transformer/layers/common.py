@@ -30,6 +30,10 @@ def over_keys(padding_mask: Tensor | None) -> Tensor | None:
     return None if padding_mask is None else ops.expand_dims(padding_mask, 1)
 
 
+def up_to(length: Tensor) -> Tensor:
+    return ops.arange(length, dtype="int32")
+
+
 def position_wise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`function` on `[..., D]` as one matrix `[rows, D]`, whose products and gradients are the fastest."""
     if len(x.shape) == 2:

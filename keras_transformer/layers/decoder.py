@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.attention import Layout
-from keras_transformer.layers.common import Shape, Tensor, gather, register
+from keras_transformer.layers.common import Shape, Tensor, gather, register, up_to
 from keras_transformer.layers.stacking import Configured, Stack
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -47,7 +47,7 @@ class DecoderLayer(Configured):
     """
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.self_attention = self._attention("self_attention", inputs_shape, inputs_shape)
+        self.self_attention = self._self_attention(inputs_shape)
         self.self_attention_residual = self._residual("self_attention", inputs_shape)
         self.has_memory = memory_shape is not None
         if memory_shape is not None:
@@ -176,19 +176,19 @@ class Decoder(Stack):
             now % _GROWTH == 0, lambda: _grown(cache, _GROWTH * beams), lambda: (cache.lineage, cache.past)
         )
         slots = ops.shape(lineage)[1]
-        own = now * beams + _up_to(beams)
-        mask = ops.reshape(lineage, (batch, 1, beams, slots)) | ops.equal(own[:, None], _up_to(slots))
-        queries, keys = ops.zeros((1, beams), "int32") + now, _up_to(slots) // beams
-        bias = None if self.relative_bias is None else self.relative_bias(queries[0, :1], keys)
+        own = now * beams + up_to(beams)
+        mask = ops.reshape(lineage, (batch, 1, beams, slots)) | ops.equal(own[:, None], up_to(slots))
+        queries, keys = ops.zeros((1, beams), "int32") + now, up_to(slots) // beams
+        bias = None if self.relative_bias is None else self.relative_bias(queries[:, :1], keys[None])
         layout = Layout.of(batch, heads, beams)
         step = _Step(
             layout,
             slots,
-            _up_to(batch * heads)[:, None] * (slots // beams) + now,
+            up_to(batch * heads)[:, None] * (slots // beams) + now,
             {"mask": mask, "bias": bias, "positions": (queries, keys[None])},
             {
                 "mask": cache.memory_mask,
-                "positions": (queries, _up_to(ops.shape(cache.memory_mask)[-1])[None]),
+                "positions": (queries, up_to(ops.shape(cache.memory_mask)[-1])[None]),
             },
         )
         written = []
@@ -212,7 +212,3 @@ def _write(past: Tensor, new: Tensor, step: _Step) -> Tensor:
     rows = ops.reshape(gather(ops.reshape(new, (-1, width)), step.layout.by_head), (-1, beams * width))
     written = ops.scatter_update(ops.reshape(past, (-1, beams * width)), step.places, rows)
     return ops.reshape(written, (batch, heads, step.slots, width))
-
-
-def _up_to(length: Tensor) -> Tensor:
-    return ops.arange(length, dtype="int32")

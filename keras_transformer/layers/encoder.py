@@ -11,7 +11,7 @@ class EncoderLayer(Configured):
     """Self-attention, then a feed-forward network. Takes `attention` and the fields of `LayerOptions`."""
 
     def build(self, inputs_shape: Shape) -> None:
-        self.self_attention = self._attention("self_attention", inputs_shape, inputs_shape)
+        self.self_attention = self._self_attention(inputs_shape)
         self.self_attention_residual = self._residual("self_attention", inputs_shape)
         self.feed_forward = self._feed_forward(inputs_shape)
         self.feed_forward_residual = self._residual("feed_forward", inputs_shape)

@@ -25,10 +25,10 @@ class RelativeBias(keras.layers.Layer):
         self.built = True
 
     def call(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Indices `[T]` and `[S]` to biases `[1, H, T, S]`."""
-        offsets = ops.clip(keys[None, :] - queries[:, None], -self.max_distance, self.max_distance)
+        """Indices `[B, T]` and `[B, S]` to biases `[B, H, T, S]`."""
+        offsets = ops.clip(keys[:, None, :] - queries[:, :, None], -self.max_distance, self.max_distance)
         buckets = ops.take(self._bucket_of, offsets + self.max_distance)
-        return ops.transpose(ops.take(self.table, buckets, axis=0), (2, 0, 1))[None]
+        return ops.transpose(ops.take(self.table, buckets, axis=0), (0, 3, 1, 2))
 
 
 def _buckets(offsets: np.ndarray, count: int, max_distance: int, causal: bool) -> np.ndarray:

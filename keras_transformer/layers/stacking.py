@@ -16,7 +16,7 @@ from keras_transformer.layers.relative_positions import RelativeBias, check_buck
 
 AttentionClass = type[MultiHeadAttention]
 
-NORMS = ("post", "pre")
+NORMS = ("post", "pre", "absent")
 ACTIVATIONS = ("relu", "gelu", "swish")
 
 
@@ -31,18 +31,19 @@ class LayerOptions:
     d_v: int | None = None  # likewise
     dropout: float = 0.1  # on each sub-layer's output
     # The rest departs from the paper unless left alone.
-    norm: str = "post"  # "pre" normalises each sub-layer's input, and the stack's output
+    norm: str = "post"  # "pre" normalises each sub-layer's input, and the stack's output; "absent", nothing
     norm_epsilon: float = 1e-6
     rms_norm: bool = False
     activation: str = "relu"
     use_bias: bool = True
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
+    window: int | None = None  # restricts self-attention to keys at most this far away (section 4)
 
     def __post_init__(self) -> None:
         for name in ("d_ff", "num_heads"):
             check_size(name, getattr(self, name))
-        for name in ("d_model", "d_k", "d_v"):
+        for name in ("d_model", "d_k", "d_v", "window"):
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
         for name in ("dropout", "attention_dropout", "activation_dropout", "norm_epsilon"):
@@ -90,7 +91,7 @@ def attention_class(attention: AttentionClass | str | None) -> AttentionClass:
 class Residual(keras.layers.Layer):
     """LayerNorm(x + Dropout(Sublayer(x))), or with pre-norm x + Dropout(Sublayer(LayerNorm(x)))."""
 
-    def __init__(self, norm: LayerNormalization, options: LayerOptions, **kwargs: Any) -> None:
+    def __init__(self, norm: LayerNormalization | None, options: LayerOptions, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.norm = norm
         self.pre_norm = options.norm == "pre"
@@ -100,11 +101,11 @@ class Residual(keras.layers.Layer):
 
     def branch(self, x: Tensor) -> Tensor:
         """The sub-layer's input."""
-        return self.norm(x) if self.pre_norm else x
+        return self.norm(x) if self.norm is not None and self.pre_norm else x
 
     def call(self, x: Tensor, update: Tensor, training: bool | None = None) -> Tensor:
         x = x + self.dropout(update, training=training)
-        return x if self.pre_norm else self.norm(x)
+        return x if self.norm is None or self.pre_norm else self.norm(x)
 
 
 class Configured(keras.layers.Layer):
@@ -124,7 +125,12 @@ class Configured(keras.layers.Layer):
             raise UserError(f"{self.name} takes floats of shape (batch, length, {wanted}), not {shape}.")
         return width
 
-    def _attention(self, name: str, shape: Shape, memory_shape: Shape) -> MultiHeadAttention:
+    def _self_attention(self, shape: Shape) -> MultiHeadAttention:
+        # A subclass need not take `window` unless it is used.
+        restricted = {} if self.options.window is None else {"window": self.options.window}
+        return self._attention("self_attention", shape, shape, **restricted)
+
+    def _attention(self, name: str, shape: Shape, memory_shape: Shape, **more: Any) -> MultiHeadAttention:
         d_k, d_v = self.options.head_widths(self._width(shape))
         layer = self.attention_class(
             num_heads=self.options.num_heads,
@@ -134,6 +140,7 @@ class Configured(keras.layers.Layer):
             use_bias=self.options.use_bias,
             dtype=self.dtype_policy,
             name=name,
+            **more,
         )
         layer.build(shape, memory_shape)
         return layer
@@ -159,7 +166,7 @@ class Configured(keras.layers.Layer):
         return layer
 
     def _residual(self, name: str, shape: Shape) -> Residual:
-        norm = self._norm(f"{name}_norm", shape)
+        norm = None if self.options.norm == "absent" else self._norm(f"{name}_norm", shape)
         return Residual(norm, self.options, dtype=self.dtype_policy, name=f"{name}_residual")
 
     def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
@@ -212,7 +219,9 @@ class Stack(Configured):
         """A packed sentence's tokens are neighbours, so their indices give their distances."""
         if self.relative_bias is None:
             return None
-        indices = ops.arange(length, dtype="int32")
+        if self.options.window is not None:
+            return self.relative_bias.__call__  # attention asks it for the pairs in each block alone
+        indices = ops.arange(length, dtype="int32")[None]
         return self.relative_bias(indices, indices)
 
     def _finish(self, x: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class TransformerConfig(LayerOptions):
     num_decoder_layers: int | None = None  # num_layers if not given
     d_model: int = 512
     label_smoothing: float = 0.1
-    positions: str = "sinusoidal"  # a kind of `PositionalEncoding`, or T5's "relative"
+    positions: str = "sinusoidal"  # a kind of `PositionalEncoding`, T5's "relative", or "absent"
     max_positions: int = 512  # how many are learned; sinusoids have no limit
     relative_buckets: int = 32
     max_distance: int = 128  # from here on, all relative positions share a bucket
@@ -45,7 +45,7 @@ class TransformerConfig(LayerOptions):
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
         check_rate("label_smoothing", self.label_smoothing)
-        check_choice("positions", self.positions, (*KINDS, "relative"))
+        check_choice("positions", self.positions, (*KINDS, "relative", "absent"))
         check_buckets(self.relative_buckets, self.max_distance)
         check_flag("output_bias", self.output_bias)
         for name in ("pad_id", "bos_id", "eos_id"):

@@ -61,6 +61,7 @@ class Transformer(SequenceModel):
             self.target_embedding = TokenEmbedding(config.output_size, **embedding, name="target_embedding")
         if config.positions == "relative":
             stack.update(relative_buckets=config.relative_buckets, max_distance=config.max_distance)
+        if config.positions in ("relative", "absent"):
             self.source_positions = self.target_positions = _no_positions
         else:
             self.source_positions = PositionalEncoding(**positions, name="source_positions")

@@ -24,6 +24,8 @@ def logits(config, weights, source, decoder_input):
         return x @ w[f"{name}.kernel"] + w[f"{name}.bias"]
 
     def layer_norm(x, name):
+        if config.norm == "absent":
+            return x
         normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + config.norm_epsilon)
         return normal * w[f"{name}.gamma"] + w[f"{name}.beta"]
 
@@ -37,6 +39,8 @@ def logits(config, weights, source, decoder_input):
             scores = q @ k.T / np.sqrt(q.shape[-1])
             if causal:
                 scores[np.triu_indices(len(q), 1)] = -np.inf
+            if config.window and name.endswith("self_attention"):
+                scores[np.abs(np.subtract.outer(range(len(q)), range(len(q)))) > config.window] = -np.inf
             heads.append(softmax(scores) @ v)
         return linear(np.concatenate(heads, axis=-1), f"{name}.output_dense")
 
@@ -49,6 +53,8 @@ def logits(config, weights, source, decoder_input):
         return x if config.norm == "pre" else layer_norm(x, f"{name}_residual.norm")
 
     def embed(ids, table, side):
+        if config.positions == "absent":
+            return table[ids] * np.sqrt(config.d_model)
         learned = config.positions == "learned"
         positions = w[f"{side}_positions.table"] if learned else positional_encoding(len(ids), config.d_model)
         return table[ids] * np.sqrt(config.d_model) + positions[: len(ids)]

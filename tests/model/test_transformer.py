@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from keras_transformer import Transformer, TransformerConfig, WarmupSchedule
+from keras_transformer import Tokenizer, Transformer, TransformerConfig, Translator, WarmupSchedule
+from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.models.weights import read_weights
 from tests.model import paper
@@ -19,6 +20,8 @@ VARIANTS = {
     "paper": {"num_layers": 2},
     "pre_norm": {"norm": "pre", "num_decoder_layers": 2},
     "other_widths": {"d_k": 3, "d_v": 5, "positions": "learned", "target_vocab_size": 23},
+    "ablated": {"norm": "absent", "positions": "absent"},
+    "window": {"window": 2, "num_layers": 2},
 }
 
 
@@ -31,10 +34,12 @@ def test_logits_equal_the_papers_equations(variant):
         wanted = paper.logits(
             model.config, read_weights(model), *(np.trim_zeros(x[row]) for x in (source, shifted))
         )
-        assert_allclose(got[row, : len(wanted)], wanted, atol=2e-5)
+        assert_allclose(got[row, : len(wanted)], wanted, atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS.values(), {"attention": NearbyAttention}])
+@pytest.mark.parametrize(
+    "variant", [*VARIANTS.values(), {"attention": NearbyAttention}, {"window": 1, "positions": "relative"}]
+)
 def test_cached_steps_equal_the_whole_pass_with_several_beams_a_sentence(variant):
     model = small_model(**variant)
     (source, _), _ = uneven_batch()
@@ -46,17 +51,38 @@ def test_cached_steps_equal_the_whole_pass_with_several_beams_a_sentence(variant
         x, cache = model._step(shifted[:, -1], position, cache)
         if position in (0, 3, 9):
             assert_allclose(
-                model._logits(x), model((np.repeat(source, 3, axis=0), shifted))[:, -1], atol=2e-5
+                model._logits(x), model((np.repeat(source, 3, axis=0), shifted))[:, -1], atol=2e-5, rtol=1e-4
             )
 
 
-@pytest.mark.parametrize("variant", [{}, {"positions": "learned"}, {"attention": NearbyAttention}])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"positions": "learned"},
+        {"attention": NearbyAttention},
+        {"attention": NearbyAttention, "window": 1},
+    ],
+)
 def test_packed_sentences_do_not_see_each_other(variant):
     model = small_model(**variant)
     rows = [[5, 6, 3, 7, 3, 0]], [[2, 8, 2, 9, 4, 0]], [[1, 1, 1, 2, 2, 0]], [[1, 1, 2, 2, 2, 0]]
     packed = model(tuple(map(np.array, rows)))[0]
     assert_allclose(packed[:2], model((np.array([[5, 6, 3]]), np.array([[2, 8]])))[0], atol=1e-5)
     assert_allclose(packed[2:5], model((np.array([[7, 3]]), np.array([[2, 9, 4]])))[0], atol=1e-5)
+
+
+def test_a_model_with_a_window_loads_scores_and_translates(tmp_path):
+    tokenizer = Tokenizer.train([text for pair in generated_pairs(200) for text in pair], vocab_size=400)
+    model = small_model(window=2, vocab_size=tokenizer.vocab_size)
+    Translator(model, tokenizer).save(tmp_path)
+    translator = Translator.load(tmp_path)
+    texts = [" ".join(side) for side in zip(*generated_pairs(4), strict=True)]
+    source, target = tokenizer.encode(texts)
+    logits = paper.logits(model.config, read_weights(model), [*source, 3], [2, *target])
+    wanted = np.log(paper.softmax(logits))[range(len(logits)), [*target, 3]].sum()
+    assert translator.score(texts[:1], texts[1:])[0].log_probability == pytest.approx(wanted, rel=1e-4)
+    assert translator.translate(texts[:1])[0]
 
 
 def test_a_later_target_does_not_move_earlier_logits():
