@@ -1,70 +1,140 @@
 """The `serve` command."""
 
+import gc
 import logging
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from keras_transformer.cli.serve_flags import boolean, channel_arguments
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.errors import UserError
-from keras_transformer.server.layout import check_base_path
-from keras_transformer.server.ports import check_address
+from keras_transformer.progress import say
+from keras_transformer.server.limits import Limits
 
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+if TYPE_CHECKING:
+    from keras_transformer.server.settings import Batching
+
+_MODELS, _NETWORK, _SPEED = "Models", "Network", "Speed"
+
+
+def _flag(name: str, metavar: str, panel: str, meaning: str) -> Any:
+    """With underscores, as TF Serving spells it."""
+    return typer.Option(f"--{name}", metavar=metavar, help=meaning, rich_help_panel=panel)
 
 
 def serve(
-    model_base_path: Annotated[
-        str, typer.Option("--model_base_path", metavar="PATH", help="The folder that `export` wrote to.")
-    ],
-    model_name: Annotated[
-        str, typer.Option("--model_name", metavar="NAME", help="The name that clients ask for.")
-    ] = "default",
-    port: Annotated[int, typer.Option(metavar="N", help="The gRPC port; 0 picks a free one.")] = 8500,
-    host: Annotated[
-        str, typer.Option(metavar="HOST", help="Where to listen; 0.0.0.0 lets other machines in.")
-    ] = "127.0.0.1",
-    poll_seconds: Annotated[
-        int,
-        typer.Option(
-            "--file_system_poll_wait_seconds",
-            metavar="N",
-            help="Seconds between looks for new versions; 0 looks once.",
-        ),
+    base_path: Annotated[str, _flag("model_base_path", "PATH", _MODELS, "Where `export` wrote to.")] = "",
+    name: Annotated[str, _flag("model_name", "NAME", _MODELS, "The name that clients ask for.")] = "default",
+    config_file: Annotated[
+        str, _flag("model_config_file", "FILE", _MODELS, "Several models, version policies and labels.")
+    ] = "",
+    config_poll: Annotated[
+        int, _flag("model_config_file_poll_wait_seconds", "N", _MODELS, "0 reads that file once.")
+    ] = 0,
+    early_labels: Annotated[
+        str, _flag("allow_version_labels_for_unavailable_models", "BOOL", _MODELS, "For labels at start-up.")
+    ] = "false",
+    poll: Annotated[
+        int, _flag("file_system_poll_wait_seconds", "N", _MODELS, "0 looks for versions once.")
     ] = 1,
     warm_up: Annotated[
-        str,
-        typer.Option(
-            "--enable_model_warmup",
-            metavar="BOOL",
-            help="Run a version's warm-up requests before serving it.",
-        ),
+        str, _flag("enable_model_warmup", "BOOL", _MODELS, "Run a version's warm-up requests first.")
     ] = "true",
+    host: Annotated[str, _flag("host", "HOST", _NETWORK, "0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, _flag("port", "N", _NETWORK, "The gRPC port; 0 picks a free one.")] = 8500,
+    rest_port: Annotated[
+        int, _flag("rest_api_port", "N", _NETWORK, "The port of REST and the playground; 0 is off.")
+    ] = 0,
+    rest_timeout: Annotated[
+        int, _flag("rest_api_timeout_in_ms", "N", _NETWORK, "The deadline of a REST request; 0 is none.")
+    ] = 30000,
+    monitoring_file: Annotated[
+        str, _flag("monitoring_config_file", "FILE", _NETWORK, "Turns on Prometheus metrics.")
+    ] = "",
+    ssl_file: Annotated[str, _flag("ssl_config_file", "FILE", _NETWORK, "Turns on TLS for gRPC.")] = "",
+    grpc_arguments: Annotated[
+        str, _flag("grpc_channel_arguments", "A=1,B=2", _NETWORK, "Settings of the gRPC library.")
+    ] = "",
+    batch: Annotated[str, _flag("enable_batching", "BOOL", _SPEED, "Batch across clients.")] = "true",
+    batching_file: Annotated[
+        str, _flag("batching_parameters_file", "FILE", _SPEED, "The sizes of batches and of the queue.")
+    ] = "",
+    intra_op: Annotated[
+        int, _flag("tensorflow_intra_op_parallelism", "N", _SPEED, "Threads for one op; 0 is all cores.")
+    ] = 0,
+    inter_op: Annotated[
+        int, _flag("tensorflow_inter_op_parallelism", "N", _SPEED, "Ops at a time; 0 is one a core.")
+    ] = 0,
+    both_ops: Annotated[int, _flag("tensorflow_session_parallelism", "N", _SPEED, "Sets those two.")] = 0,
 ) -> None:
-    """Serve an exported model over TF Serving's gRPC protocol.
+    """Serve exported models over TF Serving's gRPC and REST protocols, with its flags."""
+    from keras_transformer.server import model_config, ports, settings
 
-    The highest version is served, and --file_system_poll_wait_seconds says how soon a new one is noticed.
-    """
-    # These are checked before TensorFlow's slow import.
-    if warm_up.lower() not in _BOOLEANS:
-        raise UserError(f"--enable_model_warmup takes =true or =false, not '{warm_up}'.")
-    if poll_seconds < 0:
-        raise UserError(f"--file_system_poll_wait_seconds is {poll_seconds}. Give 0 (look once) or more.")
-    check_base_path(model_base_path)
-    check_address(host, port)
+    # All this is checked before TensorFlow's slow import.
+    _check_counts(
+        file_system_poll_wait_seconds=poll,
+        model_config_file_poll_wait_seconds=config_poll,
+        rest_api_timeout_in_ms=rest_timeout,
+        tensorflow_intra_op_parallelism=intra_op,
+        tensorflow_inter_op_parallelism=inter_op,
+        tensorflow_session_parallelism=both_ops,
+    )
+    batching = _batching(boolean("--enable_batching", batch), batching_file)
+    options: dict[str, Any] = {
+        "config_file": config_file,
+        "config_poll_seconds": config_poll,
+        "allow_early_labels": boolean("--allow_version_labels_for_unavailable_models", early_labels),
+        "poll_seconds": poll,
+        "warm_up": boolean("--enable_model_warmup", warm_up),
+        "batching": batching,
+        "limits": Limits(rows=max(Limits.rows, batching.request_rows or 0)),
+        "credentials": settings.read_credentials(ssl_file) if ssl_file else None,
+        "channel_arguments": channel_arguments(grpc_arguments),
+        "rest_port": rest_port or None,
+        "rest_timeout_seconds": rest_timeout / 1000,
+        "metrics_path": settings.read_metrics_path(monitoring_file) if monitoring_file else None,
+    }
+    if options["metrics_path"] and not rest_port:
+        say("Metrics are served on the REST port, which is off. Turn it on with --rest_api_port=8501.")
+    if config_file and base_path:
+        say("--model_config_file takes the place of --model_base_path and --model_name.")
+    model_config.check_start(
+        model_config.configured(name, base_path, config_file), options["allow_early_labels"]
+    )
+    ports.check_ports(host, port, rest_port or None)
 
-    import_frameworks()
+    _start_tensorflow(intra_op or both_ops, inter_op or both_ops)
     from keras_transformer.server.app import Server
 
+    gc.freeze()  # a collection holds up every request, and need not go through all that was imported
     _log_to_stderr()
-    Server(
-        model_name,
-        model_base_path,
-        host=host,
-        port=port,
-        poll_seconds=poll_seconds,
-        warm_up=_BOOLEANS[warm_up.lower()],
-    ).run_until_signalled()
+    Server(name, base_path, host=host, port=port, **options).run_until_signalled()
+
+
+def _check_counts(**counts: int) -> None:
+    for name, value in counts.items():
+        if not 0 <= value < 2**31:
+            raise UserError(f"--{name} is {value}. Give 0 or more, up to {2**31 - 1}.")
+
+
+def _batching(enabled: bool, path: str) -> "Batching":
+    from keras_transformer.server.settings import Batching, read_batching
+
+    if path and not enabled:
+        raise UserError("--batching_parameters_file contradicts --enable_batching=false. Leave one out.")
+    return read_batching(path) if path else Batching(enabled)
+
+
+def _start_tensorflow(intra_op: int, inter_op: int) -> None:
+    import_frameworks()
+    import tensorflow as tf
+
+    # The process has one pool of each kind, which its first op sizes.
+    if intra_op:
+        tf.config.threading.set_intra_op_parallelism_threads(intra_op)
+    if inter_op:
+        tf.config.threading.set_inter_op_parallelism_threads(inter_op)
 
 
 def _log_to_stderr() -> None:

@@ -1,1 +1,1 @@
-"""The embedded model server: TF Serving's gRPC protocol, for machines without Docker."""
+"""The embedded model server: TF Serving's gRPC and REST protocols, for machines without Docker."""

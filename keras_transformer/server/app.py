@@ -1,67 +1,80 @@
-"""The running server: its port, the thread that watches for versions, and shutdown."""
+"""The running server: its models, its ports, and shutdown."""
 
 import logging
 import signal
-import threading
 import time
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Self
 
-from keras_transformer.errors import UserError
+import grpc
+
 from keras_transformer.runtime import load_text_ops
-from keras_transformer.server import layout, loading, ports, rpc
+from keras_transformer.server import loading, model_config, ports
+from keras_transformer.server.limits import Limits
+from keras_transformer.server.models import Models
+from keras_transformer.server.rest import RestServer
+from keras_transformer.server.rpc import RpcServer
 from keras_transformer.server.service import Service
-from keras_transformer.server.versions import ModelVersions
+from keras_transformer.server.settings import Batching
 
 logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 30
+_LINGER_SECONDS = 3  # after the last prediction, for answers that are still on their way
 
 
 class Server:
-    """Serves the highest version under `base_path` at `address`, from construction until `close`.
+    """Serves at `address` and `rest_address`, from construction until `close`.
 
-    Port 0 picks a free one. The base path is read again every `poll_seconds`, or never if that is 0.
+    A `config_file` takes the place of `model_name` and `base_path`. Port 0 picks a free one. Base paths are
+    read again every `poll_seconds` and the file every `config_poll_seconds`, or never if that is 0.
     """
 
     def __init__(
         self,
-        model_name: str,
-        base_path: str | Path,
+        model_name: str = "default",
+        base_path: str | Path = "",
         *,
-        host: str = "127.0.0.1",
-        port: int = 0,
+        config_file: str | Path | None = None,
+        config_poll_seconds: float = 0,
+        allow_early_labels: bool = False,
         poll_seconds: float = 1,
         warm_up: bool = True,
+        batching: Batching | None = None,
+        limits: Limits | None = None,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        credentials: grpc.ServerCredentials | None = None,
+        channel_arguments: Mapping[str, int | str] | None = None,
+        rest_port: int | None = None,
+        rest_timeout_seconds: float = 30,
+        metrics_path: str | None = None,
     ) -> None:
-        if not model_name:
-            raise UserError(
-                "The model's name is empty. Give the one that clients will ask for in --model_name."
-            )
-        path = layout.check_base_path(base_path)
-        # Check the port now, but open it after loading: an open port tells a probe that the model is ready.
-        host = ports.check_address(host, port)
+        configs = model_config.configured(model_name, base_path, config_file)
+        # Check the ports now, but open them after loading: an open port tells a probe that all is ready.
+        host = ports.check_ports(host, port, rest_port)
         load_text_ops()
-        self._model = ModelVersions(model_name, path, partial(loading.load, warm_up=warm_up))
-        self._model.start()
-
-        self.service = Service([self._model])
-        self._grpc = rpc.create_server(self.service)
+        self._models = Models(configs, partial(loading.load, warm_up=warm_up), allow_early_labels)
+        self.service = Service(self._models, limits or Limits(), batching or Batching())
+        self._grpc = RpcServer(self.service, channel_arguments or {})
+        self._secure = credentials is not None
+        self._rest: RestServer | None = None
+        self.rest_address: str | None = None
         try:
-            self.address = ports.join(host, self._grpc.add_insecure_port(ports.join(host, port)))
-        except RuntimeError:
-            self._model.close()
-            raise UserError(
-                f"Port {port} was taken while the model loaded. Choose another with --port."
-            ) from None
-        self._grpc.start()
-
-        self._closing = threading.Event()
-        self._watcher = threading.Thread(
-            target=self._watch, args=(poll_seconds,), name="versions", daemon=True
-        )
-        self._watcher.start()
+            if rest_port is not None:
+                self._rest = RestServer(self.service, host, rest_port, rest_timeout_seconds, metrics_path)
+                self.rest_address = ports.join(host, self._rest.port)
+            self.address = ports.join(host, self._grpc.listen(ports.join(host, port), credentials))
+            if self._rest:
+                self._rest.start()
+        except BaseException:
+            self.close()
+            raise
+        self._models.watch_versions(poll_seconds)
+        if config_file and config_poll_seconds:
+            self._models.watch_config(config_file, config_poll_seconds)
 
     def run_until_signalled(self) -> None:
         """Serve until SIGTERM or Ctrl-C, then close. A second signal ends the process at once."""
@@ -75,25 +88,33 @@ class Server:
 
         for each in signals:
             signal.signal(each, note)
-        logger.info("Serving '%s' over gRPC at %s", self._model.name, self.address)
+        names = ", ".join(f"'{name}'" for name in self.service.model_names()) or "no model yet"
+        logger.info("Serving %s over gRPC at %s%s", names, self.address, " with TLS" if self._secure else "")
+        if self.rest_address:
+            caution = ", without TLS" if self._secure else ""
+            logger.info("REST and the playground are at http://%s/%s", self.rest_address, caution)
         while not received:
             time.sleep(0.1)
         logger.info("Stopping: requests in progress have %d seconds to finish", _DRAIN_SECONDS)
         self.close()
 
     def close(self) -> None:
-        """Refuse new requests, let those in progress finish, and unload the model."""
-        self._closing.set()
-        self._grpc.stop(_DRAIN_SECONDS).wait()
-        self._watcher.join()
-        self._model.close()
+        """Refuse new requests, let those in progress finish, and unload the models."""
+        self._models.stop_watching()
+        stopped = self._grpc.stop(_DRAIN_SECONDS)
+        if rest := self._rest:
+            self._rest = None
+            rest.stop(_DRAIN_SECONDS)
+        busy = time.monotonic()
+        while not stopped.wait(0.1):
+            if self.service.in_progress:
+                busy = time.monotonic()
+            elif time.monotonic() - busy > _LINGER_SECONDS:  # a stream that watches health never ends
+                self._grpc.stop(0)
+        self.service.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _watch(self, poll_seconds: float) -> None:
-        while poll_seconds > 0 and not self._closing.wait(poll_seconds):
-            self._model.refresh()

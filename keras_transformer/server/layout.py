@@ -26,11 +26,15 @@ def fingerprint(folder: Path) -> frozenset[tuple[Path, int, int]]:
     return frozenset((path, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items())
 
 
+def local_path(base_path: str | Path) -> Path:
+    if "://" in str(base_path) or "\0" in str(base_path):
+        raise UserError(f"{base_path} is not a local folder. Copy or mount the model on this machine.")
+    return Path(base_path).expanduser()
+
+
 def check_base_path(base_path: str | Path) -> Path:
     """Return `base_path` as an absolute path, if it holds a version."""
-    if "://" in str(base_path):
-        raise UserError(f"{base_path} is not a local folder. Copy or mount the model on this machine.")
-    path = Path(base_path).expanduser()
+    path = local_path(base_path)
     try:
         if path.is_dir() and list_versions(path):
             return path.absolute()

@@ -38,7 +38,8 @@ def _warm_up(servable: Servable, path: Path) -> None:
         if not log.HasField("predict_log"):
             continue  # for a method that this server does not have
         try:
-            servable.predict(log.predict_log.request)
+            call = servable.read(log.predict_log.request)
+            servable.run(call.signature, call.inputs, None)
         except ServingError as error:
             raise ServingError(error.code, f"request {number} of {_WARMUP_FILE} failed: {error}") from None
 

@@ -1,8 +1,10 @@
 """TF Serving's three methods, from request message to response message, whatever the transport."""
 
+import math
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 from grpc import StatusCode
@@ -11,25 +13,32 @@ from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, 
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
+from keras_transformer.server import tensors
+from keras_transformer.server.batching import Batcher
 from keras_transformer.server.cancellation import Cancellation
 from keras_transformer.server.limits import Limits
 from keras_transformer.server.metrics import Metrics
+from keras_transformer.server.models import Models
 from keras_transformer.server.servable import Servable
+from keras_transformer.server.settings import Batching
 from keras_transformer.server.status import ServingError, invalid
-from keras_transformer.server.versions import ModelVersions
+from keras_transformer.server.versions import unknown_label
 
 
 class Service:
     """Each method raises `ServingError` with the code that TF Serving answers."""
 
-    def __init__(self, models: Sequence[ModelVersions], limits: Limits | None = None) -> None:
-        self.limits = limits or Limits()
-        self._models = {model.name: model for model in models}
+    def __init__(self, models: Models, limits: Limits, batching: Batching) -> None:
+        self.limits = limits
+        self._models = models
         self._metrics = Metrics()
+        self._batcher = Batcher(batching, self._metrics)
+        self._lock = threading.Lock()
+        self.in_progress = 0
 
     def model_names(self) -> list[str]:
         """The models that this server is configured with, in the configuration's order."""
-        return list(self._models)
+        return self._models.names()
 
     def metrics_text(self) -> bytes:
         """The page that Prometheus reads, of type `metrics.CONTENT_TYPE`."""
@@ -45,19 +54,23 @@ class Service:
     ) -> PredictResponse:
         """Block until the answer is there, `timeout` seconds have passed, or `cancellation` is cancelled."""
         name, began, code = request.model_spec.name, time.monotonic(), StatusCode.INTERNAL
+        deadline = math.inf if timeout is None else began + timeout
         try:
-            with self._resolve(request.model_spec) as (version, servable):
-                response = servable.predict(request, timeout)
+            with self._place(), self._resolve(request.model_spec) as (version, servable):
+                call = servable.read(request, self.limits)
+                found = self._batcher.run(name, servable, call, deadline, cancellation or Cancellation())
+            response = PredictResponse(
+                model_spec={"name": name, "version": {"value": version}, "signature_name": call.signature},
+                outputs={key: tensors.to_proto(found[key]) for key in call.outputs},
+            )
             code = StatusCode.OK
+            return response
         except ServingError as error:
             code = error.code
             raise
         finally:
-            known = name if name in self._models else ""
+            known = name if name in self._models.names() else ""
             self._metrics.count_request(known, entrypoint, code, time.monotonic() - began)
-        response.model_spec.name = name
-        response.model_spec.version.value = version
-        return response
 
     def metadata(self, request: GetModelMetadataRequest) -> GetModelMetadataResponse:
         if set(request.metadata_field) != {"signature_def"}:
@@ -74,7 +87,7 @@ class Service:
         if not request.HasField("model_spec"):
             raise invalid("Missing ModelSpec: set model_spec.name.")
         spec = request.model_spec
-        statuses = self._model(spec.name).statuses()
+        statuses = self._models.get(spec.name).statuses()
         if spec.HasField("version"):
             statuses = [status for status in statuses if status.version == spec.version.value]
             if not statuses:
@@ -82,17 +95,28 @@ class Service:
                 raise ServingError(StatusCode.NOT_FOUND, message)
         return GetModelStatusResponse(model_version_status=statuses)
 
+    def close(self) -> None:
+        """Fail what is queued, cancel what is running, and unload the models."""
+        self._batcher.scheduler.stop()
+        self._models.close()
+        self._batcher.scheduler.join()
+
     @contextmanager
-    def _resolve(self, spec: ModelSpec) -> Iterator[tuple[int, Servable]]:
+    def _place(self) -> Iterator[None]:
+        with self._lock:
+            if self.in_progress >= self.limits.requests:
+                message = f"The queue is full, with {self.in_progress} requests. Try again later."
+                raise ServingError(StatusCode.UNAVAILABLE, message)
+            self.in_progress += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.in_progress -= 1
+
+    def _resolve(self, spec: ModelSpec) -> AbstractContextManager[tuple[int, Servable]]:
         if not spec.name:
             raise invalid("Missing ModelSpec name: set model_spec.name.")
-        if spec.HasField("version_label"):
-            raise invalid(f"Unrecognized servable version label: {spec.version_label}")
-        with self._model(spec.name).use(spec.version.value if spec.HasField("version") else None) as held:
-            yield held
-
-    def _model(self, name: str) -> ModelVersions:
-        if name not in self._models:
-            message = f"No model is named '{name}'. This server has: {', '.join(self._models)}."
-            raise ServingError(StatusCode.NOT_FOUND, message)
-        return self._models[name]
+        if spec.HasField("version_label") and spec.name not in self._models.names():
+            raise unknown_label(spec)
+        return self._models.get(spec.name).use(spec)

@@ -1,4 +1,4 @@
-"""The versions of one model: which is served, and the hand-over from one to the next."""
+"""The versions of one model: which are served, and the hand-over from one to the next."""
 
 import logging
 import threading
@@ -9,18 +9,21 @@ from pathlib import Path
 
 from grpc import StatusCode
 from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus as Status
+from tensorflow_serving.apis.model_pb2 import ModelSpec
 
 from keras_transformer.errors import UserError
-from keras_transformer.server import layout
+from keras_transformer.server import layout, memory
+from keras_transformer.server.model_config import ModelConfig
 from keras_transformer.server.servable import Servable
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.status import ServingError, invalid
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Version:
     number: int
+    folder: Path
     fingerprint: object
     state: int = Status.LOADING
     servable: Servable | None = None
@@ -29,123 +32,178 @@ class _Version:
 
 
 class ModelVersions:
-    """Serves the highest version under a base path. One thread calls `refresh`; any may call the rest."""
+    """Serves what `config` asks for, which may be replaced. One thread calls `refresh`; any, the rest."""
 
-    def __init__(self, name: str, base_path: Path, load: Callable[[Path], Servable]) -> None:
-        self.name = name
-        self._base_path = base_path
+    def __init__(self, config: ModelConfig, load: Callable[[Path], Servable]) -> None:
+        self.config = config
         self._load = load
-        self._lock = threading.Lock()
-        self._versions: dict[int, _Version] = {}
-        self._unreadable = False
+        self._changed = threading.Condition()
+        self._tried: dict[int, _Version] = {}  # the last attempt at each number
+        self._available: dict[int, _Version] = {}
+        self._retired: set[_Version] = set()  # still loaded, for the requests that hold them
+        self._stopped = False
+        self._complaint = ""
 
     def start(self) -> None:
-        """Load the highest version. As in TF Serving, there is no fallback if it is broken."""
-        folders = layout.list_versions(layout.check_base_path(self._base_path))
-        number = max(folders)
-        try:
-            self._switch_to(number, folders[number])
-        except ServingError as error:
-            raise UserError(
-                f"Cannot load {folders[number]}: {error.message.rstrip('. ')}. "
-                "Export the model again, or delete that version."
-            ) from None
+        """Load the first versions. As in TF Serving, there is no fallback if one is broken."""
+        folders = layout.list_versions(layout.check_base_path(self.config.base_path))
+        for number in self.config.candidates(folders)[: self.config.latest]:
+            if error := self._try(number, folders[number]):
+                raise UserError(
+                    f"Cannot load {folders[number]}: {error.rstrip('. ')}. "
+                    "Export the model again, or delete that version."
+                )
 
     def refresh(self) -> None:
-        """Look at the base path once, and follow what changed."""
-        folders = self._scan()
+        """Look at the base path once. Load the best versions that are whole, and only then drop others."""
+        config = self.config
+        folders = self._scan(config)
         if folders is None:
             return
-        if not folders:
-            with self._lock:
-                self._retire_available()
-            return
-        number = max(folders)
-        if self._should_load(number, folders[number]):
-            try:
-                self._switch_to(number, folders[number])
-            except ServingError as error:
-                logger.error("Cannot load version %d of '%s': %s", number, self.name, error.message)
+        candidates, wanted = config.candidates(folders), set[int]()
+        for number in candidates:
+            if len(wanted) == config.latest or self._stopped:
+                break
+            if self._ensure(number, folders[number]):
+                wanted.add(number)
+        with self._changed:
+            if (wanted or not candidates) and config is self.config and not self._stopped:
+                for number in self._available.keys() - wanted:
+                    self._retire(self._available.pop(number))
 
     @contextmanager
-    def use(self, number: int | None) -> Iterator[tuple[int, Servable]]:
+    def use(self, spec: ModelSpec) -> Iterator[tuple[int, Servable]]:
         """Hold a version, by default the highest available, so that it is not unloaded under a request."""
-        with self._lock:
-            available = {v.number: v for v in self._versions.values() if v.state == Status.AVAILABLE}
-            version = available.get(max(available, default=0) if number is None else number)
-            if version is None or version.servable is None:
-                wanted = "no version" if number is None else f"no version {number}"
-                others = f" Available: {', '.join(map(str, sorted(available)))}." if available else ""
-                raise ServingError(StatusCode.NOT_FOUND, f"Model '{self.name}' has {wanted} loaded.{others}")
+        with self._changed:
+            version = self._find(spec)
             version.requests += 1
         try:
+            assert version.servable is not None
             yield version.number, version.servable
         finally:
-            with self._lock:
+            with self._changed:
                 version.requests -= 1
-                if version.state == Status.UNLOADING and not version.requests:
-                    self._unload(version)
+                if version.state == Status.UNLOADING:
+                    self._changed.notify_all()
+
+    def is_available(self, number: int) -> bool:
+        return number in self._available
 
     def statuses(self) -> list[Status]:
         """Every version that was ever tried, highest first."""
-        with self._lock:
-            return [_status(self._versions[number]) for number in sorted(self._versions, reverse=True)]
+        with self._changed:
+            versions = self._tried | self._available
+            return [_status(versions[number]) for number in sorted(versions, reverse=True)]
+
+    def stop(self) -> None:
+        """Load nothing more, and unload each version once its requests have finished."""
+        with self._changed:
+            self._stopped = True
+            while self._available:
+                self._retire(self._available.popitem()[1])
 
     def close(self) -> None:
-        """Unload everything, cancelling the runs still in progress."""
-        with self._lock:
-            for version in self._versions.values():
-                self._unload(version)
+        """Unload everything now, cancelling the runs still in progress."""
+        self.stop()
+        with self._changed:
+            for version in self._retired:
+                if version.servable is not None:
+                    version.servable.close()
+            self._changed.wait_for(lambda: not self._retired)
 
-    def _scan(self) -> dict[int, Path] | None:
+    def _find(self, spec: ModelSpec) -> _Version:
+        number = spec.version.value if spec.HasField("version") else None
+        if spec.HasField("version_label"):
+            number = self.config.labels.get(spec.version_label)
+            if number is None:
+                raise unknown_label(spec)
+        version = self._available.get(max(self._available, default=0) if number is None else number)
+        if version is None:
+            wanted = "no version" if number is None else f"no version {number}"
+            others = f" Available: {', '.join(map(str, sorted(self._available)))}." if self._available else ""
+            raise ServingError(StatusCode.NOT_FOUND, f"Model '{spec.name}' has {wanted} loaded.{others}")
+        return version
+
+    def _scan(self, config: ModelConfig) -> dict[int, Path] | None:
         try:
-            folders = layout.list_versions(self._base_path)
+            folders = layout.list_versions(config.base_path)
         except OSError as error:
             # A volume that drops out for a moment must not take the model down.
-            if not self._unreadable:
-                logger.error("Cannot read %s: %s. Serving what is loaded.", self._base_path, error.strerror)
-            self._unreadable = True
+            self._complain(f"Cannot read {config.base_path}: {error.strerror}. Serving what is loaded.")
             return None
-        self._unreadable = False
+        missing = ", ".join(map(str, sorted((config.specific or frozenset()) - folders.keys())))
+        self._complain(
+            f"Waiting for {f'version {missing}' if missing else 'a version'} in {config.base_path}"
+            if missing or not folders
+            else ""
+        )
         return folders
 
-    def _should_load(self, number: int, folder: Path) -> bool:
-        version = self._versions.get(number)
-        if version is None:
+    def _complain(self, message: str) -> None:
+        """Once, not at every look."""
+        if message and message != self._complaint:
+            logger.error("%s", message)
+        self._complaint = message
+
+    def _ensure(self, number: int, folder: Path) -> bool:
+        """Whether this version is available, after loading it if that is worth a try."""
+        serving, last = self._available.get(number), self._tried.get(number)
+        if serving and serving.folder == folder:
             return True
-        if version.error:  # it may have been half copied
-            return version.fingerprint != layout.fingerprint(folder)
-        return version.state == Status.END
+        if last and last.error and (last.folder, last.fingerprint) == (folder, layout.fingerprint(folder)):
+            return False  # until its files change: it may have been half copied
+        if error := self._try(number, folder):
+            logger.error("Cannot load version %d of '%s': %s", number, self.config.name, error)
+        return not error
 
-    def _switch_to(self, number: int, folder: Path) -> None:
-        version = _Version(number, layout.fingerprint(folder))
-        with self._lock:
-            self._versions[number] = version
-        logger.info("Loading version %d of '%s' from %s", number, self.name, folder)
+    def _try(self, number: int, folder: Path) -> str | None:
+        """Load a version and serve it, or say why not."""
+        version = _Version(number, folder, layout.fingerprint(folder))
+        with self._changed:
+            self._tried[number] = version
+        logger.info("Loading version %d of '%s' from %s", number, self.config.name, folder)
         try:
-            servable = self._load(folder)
+            version.servable = self._load(folder)
         except ServingError as error:
-            with self._lock:
-                # Not the exception itself, whose traceback holds the half-loaded model.
-                version.state, version.error = Status.END, (error.code, error.message)
-            raise
-        with self._lock:
-            logger.info("Version %d of '%s' is available", number, self.name)
-            self._retire_available()
-            version.state, version.servable = Status.AVAILABLE, servable
+            # Not the exception itself, whose traceback holds the half-loaded model.
+            with self._changed:
+                version.state, version.error = Status.END, (error.code, error.message or error.code.name)
+        else:
+            self._publish(version)
+        memory.release()  # what optimising the graph took, or all of a failed load
+        return version.error[1] if version.error else None
 
-    def _retire_available(self) -> None:
-        for version in self._versions.values():
-            if version.state == Status.AVAILABLE:
-                version.state = Status.UNLOADING
-                if not version.requests:  # otherwise the last request to finish unloads it
-                    self._unload(version)
+    def _publish(self, version: _Version) -> None:
+        with self._changed:
+            if self._stopped:
+                self._retire(version)
+                return
+            if version.number in self._available:  # from a former base path
+                self._retire(self._available[version.number])
+            version.state, self._available[version.number] = Status.AVAILABLE, version
+            logger.info("Version %d of '%s' is available", version.number, self.config.name)
+
+    def _retire(self, version: _Version) -> None:
+        version.state = Status.UNLOADING
+        self._retired.add(version)
+        threading.Thread(target=self._unload, args=(version,), name="unload", daemon=True).start()
 
     def _unload(self, version: _Version) -> None:
-        if version.servable is not None:
-            version.servable.close()
-            version.state, version.servable = Status.END, None
-            logger.info("Unloaded version %d of '%s'", version.number, self.name)
+        with self._changed:
+            self._changed.wait_for(lambda: not version.requests)
+            servable, version.servable = version.servable, None
+        if servable is not None:
+            servable.close()
+        memory.release()
+        with self._changed:
+            version.state = Status.END
+            self._retired.remove(version)
+            logger.info("Unloaded version %d of '%s'", version.number, self.config.name)
+            self._changed.notify_all()
+
+
+def unknown_label(spec: ModelSpec) -> ServingError:
+    return invalid(f"Unrecognized servable version label: {spec.version_label}")
 
 
 def _status(version: _Version) -> Status:

@@ -1,9 +1,19 @@
+import gc
 from contextlib import ExitStack
 
 import pytest
 
 from keras_transformer.server.app import Server
+from keras_transformer.server.settings import METRICS_PATH
 from tests.server.support import connect, publish, save_model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """As the command does. The server collects garbage after every load and unload."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
@@ -18,12 +28,12 @@ def asking(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, exclaiming, asking):
-    """Serves version 7 as `ende`, for tests that change nothing."""
+    """Serves version 7 as `ende` at `address` and `rest_address`, for tests that change nothing."""
     base_path = tmp_path_factory.mktemp("base")
     publish(asking, base_path, "2")
     publish(exclaiming, base_path, "007")
     publish(asking, base_path, "9.partial")
-    with Server("ende", base_path) as server:
+    with Server("ende", base_path, rest_port=0, metrics_path=METRICS_PATH) as server:
         yield server
 
 
@@ -42,11 +52,13 @@ def gate(tmp_path):
 
 @pytest.fixture
 def start(base_path):
-    """Starts a server on `base_path` and returns stubs connected to it."""
+    """Starts a server on `base_path` and returns stubs connected to it, with the server as `.server`."""
     with ExitStack() as stack:
 
         def start(**options):
             server = stack.enter_context(Server("ende", base_path, **{"poll_seconds": 0.01, **options}))
-            return stack.enter_context(connect(server.address))
+            stubs = stack.enter_context(connect(server.address))
+            stubs.server = server
+            return stubs
 
         yield start

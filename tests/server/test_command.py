@@ -92,7 +92,7 @@ def test_a_port_that_another_grpc_server_has_is_refused(server, base_path, refus
 
 
 def test_a_shareable_port_taken_during_the_load_is_not_shared(base_path, monkeypatch):
-    monkeypatch.setattr("keras_transformer.server.ports.check_address", lambda host, port: host)
+    monkeypatch.setattr("keras_transformer.server.ports.check_ports", lambda host, *_: host)
     with (
         socket.create_server(("127.0.0.1", 0), reuse_port=True) as rival,
         pytest.raises(UserError, match="taken"),

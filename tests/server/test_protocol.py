@@ -113,7 +113,7 @@ BAD_REQUESTS = {
         "INVALID_ARGUMENT",
         "cannot be parsed",
     ),
-    "vast shape": (request(text=strings([10**12], string_val=[b"a"])), "INVALID_ARGUMENT", "fewer values"),
+    "vast shape": (request(text=strings([10**12], string_val=[b"a"])), "INVALID_ARGUMENT", "more rows"),
     "unknown output": (request(text=["a"], output_filter=["x"]), "INVALID_ARGUMENT", "['x']"),
     "repeated output": (request(text=["a"], output_filter=["score"] * 2), "INVALID_ARGUMENT", "twice"),
 }
@@ -159,10 +159,10 @@ def test_the_deadline_stops_the_graph(stubs, gate, monkeypatch):
 
 
 def test_an_unexpected_error_is_logged_without_its_message(stubs, monkeypatch, caplog):
-    def fail(_self, message, _timeout):
+    def fail(_self, message, _limits):
         raise KeyError(message.inputs["text"].string_val[0])
 
-    monkeypatch.setattr(Servable, "predict", fail)
+    monkeypatch.setattr(Servable, "read", fail)
     with fails_with("INTERNAL", "KeyError"):
         stubs.translate("my diary")
     assert "KeyError" in caplog.text

@@ -72,7 +72,7 @@ def test_a_request_finishes_on_its_version_which_is_then_freed(base_path, start,
 
     (gate / "open").touch()
     assert call.result().outputs["mark"].string_val == [b"!"]
-    assert stubs.states() == [(2, "AVAILABLE"), (1, "END")]
+    wait_until(lambda: stubs.states() == [(2, "AVAILABLE"), (1, "END")])
     assert len(sessions) == 1
 
 
