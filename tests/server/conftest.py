@@ -1,11 +1,12 @@
 import gc
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from keras_transformer.server.app import Server
 from keras_transformer.server.settings import METRICS_PATH
-from tests.server.support import connect, publish, save_model
+from tests.server.support import OTHER_REST, OTHER_SERVER, connect, publish, publish_fixed, save_model
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -29,10 +30,10 @@ def asking(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, exclaiming, asking):
     """Serves version 7 as `ende` at `address` and `rest_address`, for tests that change nothing."""
-    base_path = tmp_path_factory.mktemp("base")
-    publish(asking, base_path, "2")
-    publish(exclaiming, base_path, "007")
-    publish(asking, base_path, "9.partial")
+    if OTHER_SERVER:
+        yield SimpleNamespace(address=OTHER_SERVER, rest_address=OTHER_REST)
+        return
+    base_path = publish_fixed(exclaiming, asking, tmp_path_factory.mktemp("base"))
     with Server("ende", base_path, rest_port=0, metrics_path=METRICS_PATH) as server:
         yield server
 

@@ -1,13 +1,18 @@
 """A small hand-made SavedModel, and the stock stubs to call it with."""
 
+import os
 import shutil
+import sys
+import tempfile
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, ModelVersionStatus
 from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
@@ -16,6 +21,10 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 from keras_transformer.decoding.settings import INPUTS, SIGNATURES
+
+# With these, the protocol tests call a server that has the models of `python -m tests.server.support FOLDER`.
+OTHER_SERVER, OTHER_REST = os.environ.get("TEST_GRPC_ADDRESS"), os.environ.get("TEST_REST_ADDRESS")
+embedded_only = pytest.mark.skipif(bool(OTHER_SERVER), reason="it is about the embedded server")
 
 PATIENCE = 120  # seconds; reached only when a test is failing
 NUMBERS = (
@@ -70,6 +79,15 @@ class Shouter(tf.Module):
         value = tf.strings.to_number(text) * scale
         return {name: tf.cast(value, name) for name in NUMBERS}
 
+    @tf.function(input_signature=[_rows()])
+    def distinct(self, text):
+        """Declares a row for each row, and may give fewer."""
+        return {"text": tf.unique(text).y}
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None], tf.string)])
+    def table(self, text):
+        return {"text": text + self.mark}
+
     @tf.function(input_signature=[tf.TensorSpec([], tf.string)])
     def gated(self, gate):
         """Says that it has begun, then runs until a file lets it finish."""
@@ -83,7 +101,7 @@ class Shouter(tf.Module):
 
 def save_model(folder, mark):
     model = Shouter(mark)
-    names = ("serving_default", "beam_search", "numbers", "gated")
+    names = ("serving_default", "beam_search", "numbers", "distinct", "table", "gated")
     tf.saved_model.save(model, str(folder), signatures={name: getattr(model, name) for name in names})
     return folder
 
@@ -93,6 +111,14 @@ def publish(model, base_path, name, change=lambda folder: None):
     scratch = shutil.copytree(model, base_path / "incoming")
     change(scratch)
     return scratch.rename(base_path / str(name))
+
+
+def publish_fixed(exclaiming, asking, base_path):
+    """Version 7 is served, beside a lower one and a folder that is no version."""
+    publish(asking, base_path, "2")
+    publish(exclaiming, base_path, "007")
+    publish(asking, base_path, "9.partial")
+    return base_path
 
 
 def write_warmup(folder, requests):
@@ -113,6 +139,10 @@ def request(signature="", *, spec=None, output_filter=(), **inputs):
     return PredictRequest(model_spec=model_spec, inputs=protos, output_filter=output_filter)
 
 
+def strings(shape, **fields):
+    return TensorProto(dtype="DT_STRING", tensor_shape={"dim": [{"size": n} for n in shape]}, **fields)
+
+
 def wait_until(condition):
     give_up = time.monotonic() + PATIENCE
     while not condition():
@@ -125,16 +155,20 @@ def fails_with(code, text=""):
     with pytest.raises(grpc.RpcError) as caught:
         yield caught
     assert caught.value.code().name == code, caught.value.details()
-    assert text in caught.value.details()
+    assert OTHER_SERVER or text in caught.value.details()  # the wording is each server's own
 
 
 class Stubs(PredictionServiceStub, ModelServiceStub):
     def __init__(self, channel):
         PredictionServiceStub.__init__(self, channel)
         ModelServiceStub.__init__(self, channel)
+        self.channel = channel
 
     def translate(self, text, **spec):
         return self.Predict(request(text=[text], spec=spec)).outputs["translation"].string_val[0].decode()
+
+    def send(self, *texts, **options):
+        return self.Predict.future(request(text=list(texts)), **options)
 
     def metadata(self, fields=("signature_def",), **spec):
         model_spec = {"name": "ende", **spec}
@@ -155,7 +189,18 @@ class Stubs(PredictionServiceStub, ModelServiceStub):
 
 
 @contextmanager
-def connect(address):
+def connect(address, credentials=None):
     options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-    with grpc.insecure_channel(address, options) as channel:
+    if credentials is None:
+        channel = grpc.insecure_channel(address, options)
+    else:
+        channel = grpc.secure_channel(address, credentials, options)
+    with channel:
         yield Stubs(channel)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        models = [save_model(Path(scratch, name), mark) for name, mark in {"a": "!", "b": "?"}.items()]
+        Path(sys.argv[1], "monitoring.config").write_text("prometheus_config { enable: true }")
+        publish_fixed(*models, Path(sys.argv[1], "ende"))

@@ -1,19 +1,29 @@
 """Starting and stopping, as a user does."""
 
+import json
 import re
 import signal
 import socket
 import subprocess
 import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
 import pytest
+import typer
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from keras_transformer.cli.main import main
+from keras_transformer.cli.serve import serve
+from keras_transformer.cli.serve_flags import ServeCommand
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
+from keras_transformer.server.settings import Batching
 from tests.server.support import PATIENCE, connect, fails_with, request, wait_until, write_warmup
+from tests.support import python
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +42,30 @@ def refusal(monkeypatch, capsys):
     return refusal
 
 
+@pytest.fixture
+def options(base_path, monkeypatch):
+    """What `serve` starts the server with, given these flags."""
+
+    def options(*flags):
+        given = {}
+        monkeypatch.setattr(Server, "__init__", lambda _self, *_model, **options: given.update(options))
+        monkeypatch.setattr(Server, "run_until_signalled", lambda _self: None)
+        for name in ("_start_tensorflow", "_log_to_stderr"):
+            monkeypatch.setattr(f"keras_transformer.cli.serve.{name}", lambda *_: None)
+        app = typer.Typer()
+        app.command(cls=ServeCommand)(serve)
+        app([*flags, f"--model_base_path={base_path}", "--port=0"], standalone_mode=False)
+        return given
+
+    return options
+
+
+def over_http(port, path, body=None):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://127.0.0.1:{port}{path}", body, PATIENCE) as response:
+        return response.read().decode()
+
+
 def is_refusing(stubs):
     try:
         stubs.statuses()
@@ -43,6 +77,10 @@ def is_refusing(stubs):
 def test_serve_answers_logs_no_text_and_drains_on_sigterm(base_path, gate, monkeypatch):
     write_warmup(base_path / "1", [request("a signature that is not there")])
     flags = "--model_name=ende --model_base_path=base --port=0 --file_system_poll_wait_seconds=0"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        rest = free.getsockname()[1]
+    (base_path.parent / "monitoring").write_text('prometheus_config { enable: true path: "/metrics" }')
+    flags += f" --rest_api_port={rest} --monitoring_config_file=monitoring --tensorflow_session_parallelism=2"
     command = [
         sys.executable,
         "-m",
@@ -63,17 +101,27 @@ def test_serve_answers_logs_no_text_and_drains_on_sigterm(base_path, gate, monke
                 with fails_with("INVALID_ARGUMENT", "my diary"):
                     stubs.Predict(request("numbers", text=["my diary"], scale=[1.0]))
 
+                assert 'model_name="ende",status="OK"} 1' in over_http(rest, "/metrics")
+
+                health = HealthStub(stubs.channel).Watch(HealthCheckRequest())  # left open: it never ends
+                assert next(health).status == HealthCheckResponse.SERVING
                 call = stubs.enter_gate(gate)
+                (gate / "entered").unlink()
+                body = json.dumps({"signature_name": "gated", "inputs": str(gate)}).encode()
+                posted = ThreadPoolExecutor(1).submit(over_http, rest, "/v1/models/ende:predict", body)
+                wait_until((gate / "entered").exists)
                 process.send_signal(signal.SIGTERM)
+                assert next(health).status == HealthCheckResponse.NOT_SERVING
                 wait_until(lambda: is_refusing(stubs))
                 (gate / "open").touch()
                 assert call.result().outputs["mark"].string_val == [b"!"]
-            assert process.wait(PATIENCE) == 0
+                assert json.loads(posted.result()) == {"outputs": "!"}
+                assert process.wait(PATIENCE) == 0
         finally:
             process.kill()
 
     first_words = [line.split()[2] for line in log.read_text().splitlines()]
-    assert first_words == ["Loading", "Version", "Serving", "Stopping:", "Unloaded"]
+    assert first_words == ["Loading", "Version", "Serving", "REST", "Stopping:", "Unloaded"]
     assert "diary" not in log.read_text().lower()
 
 
@@ -125,5 +173,57 @@ def test_bad_flag_values(base_path, refusal):
     assert "=true or =false" in refusal(path, "--port=0", "--enable_model_warmup=maybe")
     assert "Give 0" in refusal(path, "--port=0", "--file_system_poll_wait_seconds=-1")
     assert "no port 70000" in refusal(path, "--port=70000")
-    with pytest.raises(UserError, match="name is empty"):
-        Server("", base_path)
+    assert "name is empty" in refusal(path, "--port=0", "--model_name=")
+    assert "--model_base_path or --model_config_file" in refusal("--port=0")
+    assert "both 8500" in refusal(path, "--rest_api_port=8500")
+    assert "NAME=VALUE" in refusal(path, "--port=0", "--grpc_channel_arguments=a=1,b")
+    assert "contradicts" in refusal(path, "--enable_batching=false", "--batching_parameters_file=any")
+    assert "Cannot read missing" in refusal("--model_config_file=missing")
+
+
+def test_a_rest_port_in_use(base_path, refusal):
+    with socket.create_server(("127.0.0.1", 0)) as rival:
+        flags = f"--model_base_path={base_path}", "--port=0", f"--rest_api_port={rival.getsockname()[1]}"
+        assert re.search("already in use.*--rest_api_port", refusal(*flags))
+
+
+def test_the_defaults(options):
+    given = options()
+    assert (given["host"], given["rest_port"], given["metrics_path"]) == ("127.0.0.1", None, None)
+    assert given["batching"] == Batching(enabled=True)
+
+
+def test_flags_are_read_as_tf_serving_reads_them(options, tmp_path, capsys):
+    (tmp_path / "batching").write_text("max_batch_size { value: 2000 }")
+    given = options(
+        "--allow_version_labels_for_unavailable_models",
+        *("--enable_model_warmup", "false"),
+        "--enable_batching",
+        f"--batching_parameters_file={tmp_path / 'batching'}",
+        "--grpc_channel_arguments=grpc.max_connection_age_ms=60000,grpc.primary_user_agent=x",
+        "--rest_api_timeout_in_ms=1500",
+        "--saved_model_tags=serve",
+        "--num_load_threads=4",
+    )
+    assert (given["allow_early_labels"], given["warm_up"], given["rest_timeout_seconds"]) == (
+        True,
+        False,
+        1.5,
+    )
+    assert given["batching"].batch_rows == given["limits"].rows == 2000
+    assert given["channel_arguments"] == {"grpc.max_connection_age_ms": 60000, "grpc.primary_user_agent": "x"}
+    assert capsys.readouterr().err == "--num_load_threads has no effect on this server.\n"
+    for flag in ("--saved_model_tags=gpu", "--use_alts_credentials", "--grpc_socket_path=socket"):
+        with pytest.raises(UserError, match="not supported"):
+            options(flag)
+
+
+def test_help_and_mistakes_need_no_tensorflow(tmp_path):
+    script = (
+        "import sys; sys.modules['tensorflow'] = None; from keras_transformer.cli.main import main; main()"
+    )
+    assert "--ssl_config_file" in python("-c", script, "serve", "--help", NO_COLOR=1, COLUMNS=200).stdout
+    (tmp_path / "models").write_text("models {}")
+    assert (
+        "line 1" in python("-c", script, "serve", f"--model_config_file={tmp_path}/models", status=1).stderr
+    )

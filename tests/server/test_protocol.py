@@ -1,10 +1,15 @@
-"""TF Serving's gRPC contract, through the stock stubs."""
+"""TF Serving's gRPC contract, through the stock stubs. `make protocol-test` runs it against the real one."""
 
 import threading
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow_serving.apis.classification_pb2 import ClassificationRequest
@@ -13,17 +18,13 @@ from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from keras_transformer.server.servable import Servable
-from tests.server.support import NUMBERS, PATIENCE, connect, fails_with, request
+from tests.server.support import NUMBERS, PATIENCE, connect, embedded_only, fails_with, request, strings
 
 
 @pytest.fixture(scope="module")
 def stubs(server):
     with connect(server.address) as stubs:
         yield stubs
-
-
-def strings(shape, **fields):
-    return TensorProto(dtype="DT_STRING", tensor_shape={"dim": [{"size": n} for n in shape]}, **fields)
 
 
 def test_predict_answers_in_repeated_fields_and_names_what_answered(stubs):
@@ -74,6 +75,7 @@ def test_a_version_can_be_asked_for(stubs):
     assert stubs.translate("a", version={"value": 7}) == "A!"
 
 
+@embedded_only
 def test_signature_defaults_fill_in_missing_inputs(base_path, start):
     path = base_path / "1" / "saved_model.pb"
     model = SavedModel.FromString(path.read_bytes())
@@ -102,7 +104,6 @@ BAD_REQUESTS = {
         "label",
     ),
     "unknown signature": (request("sing", text=["a"]), "FAILED_PRECONDITION", "serving_default"),
-    "the loader's signature": (request("__saved_model_init_op"), "INVALID_ARGUMENT", "dense"),
     "missing input": (request(), "INVALID_ARGUMENT", "Missing: ['text']"),
     "extra input": (request(text=["a"], beam=[1]), "INVALID_ARGUMENT", "Extra: ['beam']"),
     "mistyped input": (request(text=[1]), "INVALID_ARGUMENT", "DT_STRING, not DT_INT32"),
@@ -113,7 +114,6 @@ BAD_REQUESTS = {
         "INVALID_ARGUMENT",
         "cannot be parsed",
     ),
-    "vast shape": (request(text=strings([10**12], string_val=[b"a"])), "INVALID_ARGUMENT", "more rows"),
     "unknown output": (request(text=["a"], output_filter=["x"]), "INVALID_ARGUMENT", "['x']"),
     "repeated output": (request(text=["a"], output_filter=["score"] * 2), "INVALID_ARGUMENT", "twice"),
 }
@@ -125,6 +125,40 @@ def test_bad_requests(stubs, message, code, text):
         stubs.Predict(message)
 
 
+def test_a_run_that_outlasts_the_deadline(stubs, gate):
+    with fails_with("DEADLINE_EXCEEDED"):
+        stubs.Predict(request("gated", gate=str(gate)), timeout=0.2)
+    assert stubs.translate("a") == "A!"
+
+
+OVER_THE_LIMITS = {
+    "rows": (lambda: request(text=["a"] * 1001), "INVALID_ARGUMENT", "limit of 1,000"),
+    "rows of the wrong rank": (lambda: request(text=[["a"] * 1001]), "INVALID_ARGUMENT", "limit of 1,000"),
+    "repeated rows": (lambda: request(text=strings([10**12])), "INVALID_ARGUMENT", "limit of 1,000"),
+    "repeated columns": (lambda: request("table", text=strings([1, 10**12])), "INVALID_ARGUMENT", "fewer"),
+    "text": (lambda: request(text=["a" * (8 * 2**20 + 1)]), "INVALID_ARGUMENT", "8,388,608 bytes"),
+    "message": (lambda: request(text=["a" * 2**20] * 32), "RESOURCE_EXHAUSTED", "33554432"),
+}
+
+
+@embedded_only
+@pytest.mark.parametrize(("make", "code", "text"), OVER_THE_LIMITS.values(), ids=OVER_THE_LIMITS)
+def test_limits(stubs, make, code, text):
+    with fails_with(code, text):
+        stubs.Predict(make())
+    assert len(stubs.Predict(request(text=["a"] * 1000)).outputs["score"].float_val) == 1000
+
+
+@embedded_only
+def test_what_no_client_should_send_is_refused_and_not_logged(stubs, caplog):
+    with fails_with("INVALID_ARGUMENT", "not a PredictRequest"):
+        stubs.channel.unary_unary("/tensorflow.serving.PredictionService/Predict")(b"\xff my diary")
+    with fails_with("INVALID_ARGUMENT", "dense"):
+        stubs.Predict(request("__saved_model_init_op"))
+    assert not caplog.text
+
+
+@embedded_only
 def test_graph_errors_keep_their_code_and_hold_no_stack_trace(stubs, tmp_path):
     with fails_with("INVALID_ARGUMENT", "could not correctly convert string: three") as caught:
         stubs.Predict(request("numbers", text=["three"], scale=[1.0]))
@@ -134,6 +168,7 @@ def test_graph_errors_keep_their_code_and_hold_no_stack_trace(stubs, tmp_path):
         stubs.Predict(request("gated", gate=str(tmp_path / "file")), timeout=PATIENCE)
 
 
+@embedded_only
 def test_long_errors_are_cut_between_characters(stubs):
     with fails_with("NOT_FOUND") as caught:
         stubs.translate("a", name="€" * 5000)
@@ -143,6 +178,7 @@ def test_long_errors_are_cut_between_characters(stubs):
     assert caught.value.details() == "No model is named 'x" + "€" * 334 + "...TRUNCATED"
 
 
+@embedded_only
 def test_the_deadline_stops_the_graph(stubs, gate, monkeypatch):
     ended, run = threading.Event(), Servable.run
 
@@ -158,6 +194,7 @@ def test_the_deadline_stops_the_graph(stubs, gate, monkeypatch):
     assert ended.wait(PATIENCE)
 
 
+@embedded_only
 def test_an_unexpected_error_is_logged_without_its_message(stubs, monkeypatch, caplog):
     def fail(_self, message, _limits):
         raise KeyError(message.inputs["text"].string_val[0])
@@ -204,6 +241,35 @@ def test_status_errors(stubs):
             stubs.statuses(**spec)
 
 
+@embedded_only
 def test_other_methods_are_unimplemented(stubs):
     with fails_with("UNIMPLEMENTED"):
         stubs.Classify(ClassificationRequest())
+
+
+@embedded_only
+def test_health(stubs):
+    check = HealthStub(stubs.channel).Check
+    for service in ("", "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService"):
+        assert check(HealthCheckRequest(service=service)).status == HealthCheckResponse.SERVING
+    with fails_with("NOT_FOUND"):
+        check(HealthCheckRequest(service="other"))
+
+
+@embedded_only
+def test_reflection_is_enough_to_call_predict(stubs):
+    database = ProtoReflectionDescriptorDatabase(stubs.channel)
+    pool = DescriptorPool(database)
+    assert {pool.FindServiceByName(name).name for name in database.get_services()} == {
+        *("PredictionService", "ModelService", "Health", "ServerReflection")
+    }
+
+    method = pool.FindServiceByName("tensorflow.serving.PredictionService").methods_by_name["Predict"]
+    sent, received = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+    assert sent is not PredictRequest
+    predict = stubs.channel.unary_unary(
+        f"/{method.containing_service.full_name}/Predict", sent.SerializeToString, received.FromString
+    )
+    text = {"dtype": "DT_STRING", "string_val": [b"a"]}
+    response = predict(sent(model_spec={"name": "ende"}, inputs={"text": text}))
+    assert response.outputs["translation"].string_val == [b"A!"]

@@ -1,10 +1,13 @@
 """Loading, swapping and rolling back versions under a running server."""
 
+import platform
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 
@@ -98,6 +101,30 @@ def test_a_broken_version_is_reported_while_the_old_serves(base_path, start, ask
     assert reason in status.error_message
     assert stubs.translate("a") == "A!"
     assert caplog.text.count("Cannot load") == 1
+
+
+def test_a_rollback_passes_over_a_broken_version(base_path, start, asking):
+    stubs = start()
+    publish(asking, base_path, 2, DAMAGE["cut graph"][0])
+    publish(asking, base_path, 3)
+    wait_until(lambda: stubs.states()[-1] == (1, "END"))
+    withdraw(base_path / "3")
+    wait_until(lambda: stubs.translate("a") == "A!")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators return memory when they like")
+def test_unloading_gives_the_weights_back_to_the_system(base_path, start):
+    model = tf.Module()
+    model.weights = [tf.Variable(np.ones(5_000_000, np.float32)) for _ in range(5)]
+    add = tf.function(lambda: {"sum": tf.add_n([tf.reduce_sum(each) for each in model.weights])})
+    tf.saved_model.save(model, str(base_path / "2"), signatures=add.get_concrete_function())
+    stubs = start()
+    assert stubs.Predict(request()).outputs["sum"].float_val == [25_000_000]
+    loaded = psutil.Process().memory_info().rss
+
+    withdraw(base_path / "2")
+    wait_until(lambda: stubs.states() == [(2, "END"), (1, "AVAILABLE")])
+    assert loaded - psutil.Process().memory_info().rss > 80e6
 
 
 def test_a_half_copied_version_loads_once_it_is_whole(base_path, start, asking):
