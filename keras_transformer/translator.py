@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keras_transformer import store
+from keras_transformer.decoding.attention import Attention, check_texts
 from keras_transformer.decoding.in_process import InProcess
 from keras_transformer.decoding.settings import SearchSettings
 from keras_transformer.errors import UserError
@@ -15,6 +16,7 @@ from keras_transformer.runtime import require_decoding
 from keras_transformer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from keras_transformer.decoding.attention_reader import AttentionReader
     from keras_transformer.decoding.graph import TranslationGraph
 
 
@@ -77,6 +79,15 @@ class Translator(InProcess):
     def languages(self) -> tuple[str, str] | None:
         return self._bundle.languages
 
+    def attention(self, text: str, target: str | None = None) -> Attention:
+        """Every head's weights as the model translates `text`, or reads `target` as its translation.
+
+        The text is taken whole, as with `split=False`.
+        """
+        check_texts(text, target)
+        self._graph()  # brings the search's copy of the weights up to date
+        return self._attention_reader.read(text, target)
+
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder, atomically. Other files in it are left alone."""
         store.save(Path(folder), self._bundle)
@@ -94,6 +105,12 @@ class Translator(InProcess):
         from keras_transformer.decoding.graph import TranslationGraph
 
         return TranslationGraph(self._bundle)
+
+    @cached_property
+    def _attention_reader(self) -> "AttentionReader":
+        from keras_transformer.decoding.attention_reader import AttentionReader
+
+        return AttentionReader(self._bundle, self._own_graph)
 
     def _graph(self) -> "TranslationGraph":
         self._own_graph.stepper.refresh()

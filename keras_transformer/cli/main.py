@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from keras_transformer import __version__
+from keras_transformer.cli.attention import attention
 from keras_transformer.cli.corpus import corpus
 from keras_transformer.cli.demo import demo
 from keras_transformer.cli.evaluate import evaluate
@@ -20,7 +21,7 @@ from keras_transformer.errors import Adapted, UserError
 from keras_transformer.progress import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo, train, translate, evaluate, score, corpus, export, serve):
+for _command in (demo, train, translate, evaluate, score, corpus, attention, export, serve):
     app.command()(_command)
 app.command("import")(import_)
 
