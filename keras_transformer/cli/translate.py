@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from keras_transformer.cli import options
+from keras_transformer.cli import options, remote
 from keras_transformer.cli.glossary import read_glossary
 from keras_transformer.cli.output import json_line
 from keras_transformer.cli.startup import import_frameworks
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _Search = Callable[[list[str]], "list[Translation]"]
 
 _BATCH_LINES = 512
-_BATCH_CHARACTERS = 200_000  # well inside a gRPC message
+_BATCH_CHARACTERS = 200_000
 _SAMPLING = "Sampling"
 _TITLE = "Translating"
 _CUT_SHORT = "the text, its translation or a glossary term is cut short at a limit"
@@ -88,9 +88,13 @@ def translate(
         bool, typer.Option("--json", help="Write JSON Lines with translation, score and truncated.")
     ] = False,
     encoding: options.Encoding = None,
-    server: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Translate on a running server, over gRPC.")
-    ] = None,
+    server: remote.Address = None,
+    model_version: remote.Version = None,
+    timeout: remote.Timeout = None,
+    tls: remote.Tls = False,
+    cacert: remote.Authority = None,
+    cert: remote.Certificate = None,
+    key: remote.Key = None,
 ) -> None:
     """Translate text line for line, or subtitles or a gettext catalogue in their own format."""
     if encoding:
@@ -112,9 +116,12 @@ def translate(
     if sample and (settings or n_best or glossary or target_prefix or align or not split):
         raise UserError("--sample takes only --temperature, --top-k, --top-p and --seed. Drop the others.")
     as_json |= align
+    if not server and (model_version or timeout is not None or tls or cacert or cert or key):
+        raise UserError("--model-version, --timeout, --tls, --cacert, --cert and --key need --server.")
+    connection = remote.client_options(model_version, timeout, tls, cacert, cert, key)
 
     def load() -> _Search:
-        translator = _translator(model, server)
+        translator = _translator(model, server, connection)
         if sample:
             return partial(translator.sample, **drawing)
         stored = getattr(translator, "languages", None)
@@ -154,7 +161,7 @@ def translate(
                     progress.update(done, log=done == total)
 
 
-def _translator(model: str, server: str | None) -> Any:
+def _translator(model: str, server: str | None, connection: dict[str, Any]) -> Any:
     if not server and not Path(model).is_dir():
         raise UserError(
             f"{model} is not a model folder. Name a folder that `train` or `import` wrote, "
@@ -164,7 +171,7 @@ def _translator(model: str, server: str | None) -> Any:
     if server:
         from keras_transformer.client import Client
 
-        return Client(server, model)
+        return Client(server, model, **connection)
     from keras_transformer.translator import Translator
 
     return Translator.load(model)

@@ -1,17 +1,25 @@
 """`Client`, against the embedded server and against one that misbehaves."""
 
+import shutil
 import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
+import tensorflow as tf
 from grpc import StatusCode
 from tensorflow_serving.apis import prediction_service_pb2_grpc as prediction
 
 from keras_transformer import Client
+from keras_transformer.cli.remote import client_options
 from keras_transformer.errors import UserError
-from tests.server.support import PATIENCE, connect
+from keras_transformer.server.app import Server
+from keras_transformer.server.settings import Batching
+from tests.server.support import PATIENCE, connect, publish, wait_until
+from tests.support import command
 
 
 class Relay(prediction.PredictionServiceServicer):
@@ -27,9 +35,20 @@ class Relay(prediction.PredictionServiceServicer):
     def Predict(self, request, context):
         self.requests.append(request)
         self.answering.wait(PATIENCE)
-        if self.refusals:
-            context.abort(self.refusals.pop(), "not now")
-        return self.upstream.Predict(request)
+        if self.refusals and (code := self.refusals.pop()):
+            context.abort(code, "not now")
+        try:
+            response = self.upstream.Predict(request)
+        except grpc.RpcError as error:
+            context.abort(error.code(), error.details())
+        self.amend(response, [len(text) for text in request.inputs["text"].string_val])
+        return response
+
+    def amend(self, response, lengths):
+        pass
+
+    def rows(self):
+        return [len(request.inputs["text"].string_val) for request in self.requests]
 
 
 @pytest.fixture
@@ -62,7 +81,6 @@ def test_translate(server):
         assert client.translate(["süd", ""]) == ["SÜD!", "!"]
         assert client.search(["a\0"])[0].score == -2  # NumPy's own string types would drop the NUL
         assert client.translate([]) == []
-        assert client.translate(["a" * 5_000_000]) == ["A" * 5_000_000 + "!"]
 
 
 def test_search_sends_its_options(server):
@@ -75,7 +93,50 @@ def test_search_sends_its_options(server):
 def test_a_long_list_goes_in_several_requests_and_keeps_its_order(relay):
     with Client(relay.address, "ende") as client:
         assert client.translate(map(str, range(600))) == [f"{n}!" for n in range(600)]
-    assert len(relay.requests) > 1
+    assert relay.rows() == [256, 256, 88]
+
+
+def test_long_texts_stay_inside_the_server_s_limits(relay):
+    with Client(relay.address, "ende") as client:
+        found = client.translate(["a" * 30_000] * 3 + ["b" * 40_000_000, "c"])
+    assert found == ["A" * 30_000 + "!"] * 3 + ["B" * 2**20 + "!", "C!"]
+    assert relay.rows() == [2, 1, 1, 1]
+
+
+def test_alignments_of_different_widths_are_joined(relay):
+    def one_word_a_letter(response, lengths):
+        real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        response.outputs["confidences"].CopyFrom(tf.make_tensor_proto(np.where(real, 0.5, -1)))
+        response.outputs["alignments"].CopyFrom(tf.make_tensor_proto(np.zeros((*real.shape, 4), "int32")))
+
+    relay.amend = one_word_a_letter
+    with Client(relay.address, "ende") as client:
+        found = client.search(["a", "ab", "a" * 70_000, "abc"], align=True)
+    assert ([len(each.words) for each in found], relay.rows()) == ([1, 2, 70_000, 3], [2, 1, 1])
+
+
+def test_the_server_s_batch_limit_is_found_and_kept(relay, start):
+    relay.upstream = start(batching=Batching(strict=True, request_rows=40))
+    with Client(relay.address, "ende") as client:
+        for _ in range(2):
+            assert client.translate(map(str, range(70))) == [f"{n}!" for n in range(70)]
+    assert relay.rows() == [70, 64, 32, 32, 6, 32, 32, 6]
+
+
+def test_a_refusal_for_another_cause_ends_and_leaves_the_size_alone(relay):
+    relay.refusals = [StatusCode.INVALID_ARGUMENT] * 2 + [None, StatusCode.INVALID_ARGUMENT]  # last first
+    with Client(relay.address, "ende") as client:
+        with pytest.raises(UserError, match="refused the request"):
+            client.translate(["a"] * 4)
+        client.translate(["a"] * 4)
+    assert relay.rows() == [4, 2, 2, 1, 4]
+
+
+def test_requests_are_spread_over_a_name_s_addresses(relay, server, monkeypatch):
+    monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
+    monkeypatch.setenv("grpc_proxy", "")
+    with Client(f"ipv4:{server.address},{relay.address}", "ende") as client:
+        wait_until(lambda: client.translate(["a"]) and relay.requests)
 
 
 def test_unavailable_is_retried_a_bounded_number_of_times(relay):
@@ -151,3 +212,70 @@ def test_bad_arguments(dead_address):
         Client(dead_address, "ende", timeout=0)
     with pytest.raises(UserError, match="name is empty"):
         Client(dead_address, "")
+    for options, cause in [
+        ({"version": "stable"}, "as `label`"),
+        ({"version": 2**63}, "version's number"),
+        ({"label": 2}, "version_labels"),
+        ({"version": 1, "label": "stable"}, "not both"),
+        ({"credentials": "ca.pem"}, "ssl_channel_credentials"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            Client(dead_address, "ende", **options)
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """A self-signed certificate for 127.0.0.1, and its key."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    folder = tmp_path_factory.mktemp("pem")
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key.pem -out cert.pem"
+    subprocess.run([*make.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True)
+    return folder / "cert.pem", folder / "key.pem"
+
+
+def test_a_label_over_mutual_tls(pem, base_path, asking, tmp_path):
+    cert, key = pem
+    publish(asking, base_path, 2)
+    (tmp_path / "models.config").write_text(
+        f'model_config_list {{ config {{ name: "ende" base_path: "{base_path}" model_platform: "tensorflow" '
+        'model_version_policy { all {} } version_labels { key: "stable" value: 1 } } }'
+    )
+    mutual = grpc.ssl_server_credentials([(key.read_bytes(), cert.read_bytes())], cert.read_bytes(), True)
+    with Server(
+        config_file=tmp_path / "models.config", allow_early_labels=True, credentials=mutual
+    ) as server:
+        flags = ["--cacert", cert, "--cert", cert, "--key", key, "--model-version", "stable"]
+        assert command("translate", "ende", "--server", server.address, *flags, stdin="a").stdout == "A!\n"
+
+        def translate(version=None, tls=False, cacert=cert, cert=cert, key=key):
+            options = client_options(version, None, tls, cacert, cert, key)
+            with Client(server.address, "ende", **options) as client:
+                return client.translate(["a"])
+
+        (tmp_path / "notepad.pem").write_text(cert.read_text(), "utf-8-sig", newline="\r\n")
+        assert (translate(), translate("1", cacert=tmp_path / "notepad.pem")) == (["A?"], ["A!"])
+        with pytest.raises(UserError, match="with the label 'canary'"):
+            translate("canary")
+        anonymous = {"cert": None, "key": None}
+        for lacking in (anonymous, {"cacert": None}, {"cacert": None, **anonymous}):
+            with pytest.raises(UserError, match="TLS settings"):
+                translate(**lacking)
+
+
+def test_the_wrong_tls_files(pem, tmp_path):
+    cert, key = pem
+    (tmp_path / "binary").write_bytes(b"0\x82\x03\xff")
+    lock = ["openssl", "pkey", "-in", key, "-out", tmp_path / "locked", "-aes128", "-passout", "pass:word"]
+    subprocess.run(lock, check=True)
+    for files, cause in [
+        ((key, None, None), "holds no certificate"),
+        ((tmp_path / "binary", None, None), "holds no certificate"),
+        ((tmp_path / "absent", None, None), "Cannot read"),
+        ((None, cert, cert), "holds no private key"),
+        ((None, cert, tmp_path / "locked"), "passphrase"),
+        ((None, cert, None), "go together"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            client_options(None, None, False, *files)
+    assert "need --server" in command("translate", tmp_path, "--tls", status=1).stderr

@@ -1,0 +1,65 @@
+"""The flags that say how to reach a running server."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from keras_transformer.errors import UserError
+from keras_transformer.text.encodings import decode
+
+_MAX_PEM_BYTES = 4 * 2**20
+
+
+def _option(meaning: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, metavar=metavar, help=meaning, rich_help_panel="On a server")
+
+
+Address = Annotated[str | None, _option("Translate on a running server, over gRPC.", metavar="HOST:PORT")]
+Version = Annotated[str | None, _option("A version's number or label. By default, the highest.", metavar="V")]
+Timeout = Annotated[float | None, _option("Seconds for each request. Default: 120.", metavar="S")]
+Tls = Annotated[bool, _option("Use TLS, trusting the public authorities.", "--tls")]
+Authority = Annotated[Path | None, _option("Use TLS, trusting this PEM certificate.", metavar="F")]
+Certificate = Annotated[Path | None, _option("Use TLS, showing this PEM certificate.", metavar="F")]
+Key = Annotated[Path | None, _option("The private key of --cert.", metavar="F")]
+
+
+def client_options(
+    version: str | None,
+    timeout: float | None,
+    tls: bool,
+    cacert: Path | None,
+    cert: Path | None,
+    key: Path | None,
+) -> dict[str, Any]:
+    """`Client`'s keyword arguments."""
+    given: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
+    if version:
+        given |= {"version": int(version)} if version.isdecimal() else {"label": version}
+    if bool(cert) != bool(key):
+        raise UserError("--cert and --key go together. Give both, even if they name one file.")
+    if tls or cacert or cert:
+        import grpc
+
+        given["credentials"] = grpc.ssl_channel_credentials(
+            _pem(cacert, "CERTIFICATE"), _pem(key, "PRIVATE KEY"), _pem(cert, "CERTIFICATE")
+        )
+    return given
+
+
+def _pem(path: Path | None, kind: str) -> bytes | None:
+    """Given the wrong file, gRPC would only say that it cannot connect."""
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            text = "".join(decode(iter([file.read(_MAX_PEM_BYTES)]), str(path), None))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UserError:  # binary, as DER and PKCS #12 are
+        text = ""
+    if f"{kind}-----" not in text:
+        raise UserError(f"{path} holds no {kind.lower()} in PEM form, which starts with -----BEGIN.")
+    if kind == "PRIVATE KEY" and "ENCRYPTED" in text:
+        raise UserError(f"{path} needs a passphrase. Remove it with `openssl pkey -in {path} -out NEW`.")
+    return text.encode()
