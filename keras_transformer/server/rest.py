@@ -23,6 +23,7 @@ from keras_transformer.server.status import ServingError
 logger = logging.getLogger(__name__)
 
 _BODIES_IN_MEMORY = 8  # times the largest allowed
+_SPARE_WORKERS = 32  # so that it is the service that refuses the excess, and counts it in the metrics
 _IDLE_SECONDS = 620  # longer than load balancers keep a connection, so that they close it first
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -106,8 +107,9 @@ class _Site:
     def __init__(self, service: Service, timeout: float | None, metrics_path: str | None) -> None:
         self._service, self._timeout, self._metrics_path = service, timeout, metrics_path
         self._files = _playground_files()
-        self._workers = ThreadPoolExecutor(service.limits.requests, thread_name_prefix="rest")
-        self._free_workers = threading.BoundedSemaphore(service.limits.requests)
+        workers = service.limits.requests + _SPARE_WORKERS
+        self._workers = ThreadPoolExecutor(workers, thread_name_prefix="rest")
+        self._free_workers = threading.BoundedSemaphore(workers)
         self._free_bytes = _BODIES_IN_MEMORY * service.limits.request_bytes
         self._in_progress: set[asyncio.Task[Any]] = set()
         self._draining = False

@@ -26,7 +26,8 @@ export function buildRequest(model, text, glossary, beamSize) {
   };
   return {
     url: new URL(`v1/models/${encodeURIComponent(model)}:predict`, document.baseURI).href,
-    body: JSON.stringify({ signature_name: "beam_search", instances: [instance] }),
+    // One line, with spaces for the `curl` line to wrap at.
+    body: JSON.stringify({ signature_name: "beam_search", instances: [instance] }, null, 1).replace(/\n */g, " "),
   };
 }
 

@@ -89,6 +89,8 @@ export function showPrediction(text, prediction) {
   byId("truncated").hidden = !prediction.truncated;
   byId("ranking").hidden = false;
   byId("alignment").hidden = !words.length;
+  const frame = byId("map").parentElement; // phones show no scroll bar
+  byId("map-scrolls").hidden = frame.scrollWidth <= frame.clientWidth;
 }
 
 export function clearPrediction() {
