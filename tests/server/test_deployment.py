@@ -1,14 +1,22 @@
 """The files in serving/. The real TF Serving image is not run."""
 
 import ast
+import json
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from google.protobuf import text_format
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
+
+from keras_transformer import Client
+from keras_transformer.server.app import Server
+from keras_transformer.server.settings import read_batching, read_metrics_path
+from tests.server.plain_http import fetch
+from tests.server.support import publish, wait_until
 
 SERVING = Path(__file__).parents[2] / "serving"
 SCRIPT = SERVING / "grpc_client.py"
@@ -24,15 +32,105 @@ def run_script(server, monkeypatch):
     return run_script
 
 
-def test_the_config_parses_and_agrees_with_the_dockerfile():
-    config = text_format.Parse((SERVING / "models.config").read_text(), ModelServerConfig())
-    (model,) = config.model_config_list.config
-    dockerfile = (SERVING / "Dockerfile").read_text()
-    copies = dict(re.findall(r"^COPY (\S+) (\S+)$", dockerfile, re.MULTILINE))
+@pytest.fixture(scope="module")
+def cluster():
+    documents = yaml.safe_load_all((SERVING / "kubernetes" / "serving.yaml").read_text())
+    return {(each["kind"], each["metadata"]["name"]): each for each in documents}
 
-    assert (model.name, model.model_platform) == ("ende", "tensorflow")
-    assert model.base_path == copies["${BASE_PATH}"]
-    assert f'"--model_config_file={copies["serving/models.config"]}"' in dockerfile
+
+@pytest.fixture(scope="module")
+def pod(cluster):
+    return cluster["Deployment", "translator"]["spec"]["template"]
+
+
+@pytest.fixture
+def configure(base_path, tmp_path):
+    """Writes serving/models.config for a base path of ours, with other version settings if given."""
+
+    def configure(versions=None):
+        text = (SERVING / "models.config").read_text().replace('"/models/ende"', f'"{base_path}"')
+        (tmp_path / "next").write_text(re.sub("model_version_policy.*", versions or r"\g<0>", text))
+        return (tmp_path / "next").replace(tmp_path / "models.config")
+
+    return configure
+
+
+def test_the_three_ways_to_run_the_image_agree(pod):
+    dockerfile = (SERVING / "Dockerfile").read_text().replace("\\\n", "")
+    built = set(json.loads(re.search("^CMD (.*)", dockerfile, re.MULTILINE)[1]))
+    composed = yaml.safe_load((SERVING / "compose.yaml").read_text())["services"]["serving"]
+    (container,) = pod["spec"]["containers"]
+    assert built <= set(composed["command"]) <= set(container["args"])
+    assert f"FROM {container['image']}\n" in dockerfile and composed["image"] == container["image"]
+
+    paths = [Path(flag.partition("=")[2]) for flag in built if "_file=" in flag]
+    (folder,) = {str(path.parent) for path in paths}
+    (config_map,) = yaml.safe_load((SERVING / "kustomization.yaml").read_text())["configMapGenerator"]
+    assert (
+        {path.name for path in paths}
+        == set(config_map["files"])
+        == {p.name for p in SERVING.glob("*.config")}
+    )
+    assert f"COPY serving/*.config {folder}/" in dockerfile and f".:{folder}:ro" in composed["volumes"]
+    assert {"name": "config", "mountPath": folder, "readOnly": True} in container["volumeMounts"]
+    assert {"name": "config", "configMap": {"name": config_map["name"]}} in pod["spec"]["volumes"]
+
+    config = text_format.Parse((SERVING / "models.config").read_text(), ModelServerConfig())
+    assert f"${{BASE_PATH}} {config.model_config_list.config[0].base_path}\n" in dockerfile
+
+
+def test_the_services_and_the_autoscaler_find_the_pods(cluster, pod):
+    ports = {port["name"]: port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]}
+    for name in ("translator", "translator-pods"):
+        service = cluster["Service", name]["spec"]
+        assert service["selector"] == pod["metadata"]["labels"]
+        assert all(ports[port["targetPort"]] == port["port"] for port in service["ports"])
+    target = cluster["HorizontalPodAutoscaler", "translator"]["spec"]["scaleTargetRef"]
+    assert "replicas" not in cluster[target["kind"], target["name"]]["spec"]
+
+
+def test_the_configs_and_the_probes_on_our_server(pod, configure, base_path):
+    readiness = pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"]
+    with Server(
+        config_file=configure(),
+        batching=read_batching(SERVING / "batching.config"),
+        metrics_path=read_metrics_path(SERVING / "monitoring.config"),
+        rest_port=0,
+        poll_seconds=0.01,
+    ) as server:
+        with Client(server.address, "ende") as client:
+            assert client.translate(["a"] * 600) == ["A!"] * 600
+        page = fetch(server.rest_address, pod["metadata"]["annotations"]["prometheus.io/path"]).body
+        assert b'status="OK"} 3' in page and b"INVALID_ARGUMENT" not in page  # the client's requests fit
+
+        assert fetch(server.rest_address, readiness).status == 200
+        (base_path / "1").rename(base_path / "gone")
+        wait_until(lambda: fetch(server.rest_address, readiness).status == 404)
+
+
+def test_the_manual_s_canary_and_rollback(configure, base_path, asking):
+    manual = (SERVING.parent / "docs" / "deployment.md").read_text()
+    pin, canary, promote, finish = re.findall("```protobuf(.*?)```", manual, re.DOTALL)
+    options = {"config_poll_seconds": 0.01, "poll_seconds": 0.01, "allow_early_labels": True, "rest_port": 0}
+    with Server(config_file=configure(pin), **options) as server:
+
+        def translate(which):
+            path = f"/v1/models/ende/{which}:predict"
+            response = fetch(server.rest_address, path, {"inputs": ["a"]})
+            assert response.status == 200 or which != "labels/stable"
+            return response.status == 200 and response.json["outputs"]["translation"][0]
+
+        publish(asking, base_path, 2)
+        for step, expected in [
+            (pin, ["A!", False, "A!"]),
+            (canary, ["A!", "A?", "A!"]),
+            (promote, ["A?", "A?", "A!"]),
+            (canary, ["A!", "A?", "A!"]),
+            (finish, ["A?", False, False]),
+        ]:
+            configure(step)
+            routes = ("labels/stable", "labels/canary", "versions/1")
+            wait_until(lambda routes=routes, expected=expected: list(map(translate, routes)) == expected)
 
 
 def test_the_plain_client_translates(run_script, capsys):
