@@ -121,7 +121,7 @@ def translate(
     connection = remote.client_options(model_version, timeout, tls, cacert, cert, key)
 
     def load() -> _Search:
-        translator = _translator(model, server, connection)
+        translator = _translator(model, server, **connection)
         if sample:
             return partial(translator.sample, **drawing)
         stored = getattr(translator, "languages", None)
@@ -161,7 +161,7 @@ def translate(
                     progress.update(done, log=done == total)
 
 
-def _translator(model: str, server: str | None, connection: dict[str, Any]) -> Any:
+def _translator(model: str, server: str | None, **connection: Any) -> Any:
     if not server and not Path(model).is_dir():
         raise UserError(
             f"{model} is not a model folder. Name a folder that `train` or `import` wrote, "
