@@ -80,7 +80,7 @@ def _cost_panel(axes: Axes, results: Results, axis: str, measure: str, title: st
         axes.plot(sizes, [point[measure] for point in points], marker=marker, fillstyle="none", label=label)
     (other,) = _AXES.keys() - {axis}
     _frame(axes, f"{title}, at {_AXES[other]} = {points[0][other]}", f"{axis} {_AXES[axis]}", sizes)
-    axes.legend(title="exponent", fontsize=9, loc="upper left")
+    axes.legend(title="exponent", fontsize=9)
 
 
 def _recall_panel(axes: Axes, results: Results) -> None:
