@@ -12,3 +12,4 @@ class Limits:
     text_bytes: int = 8 * 2**20  # of one string; an exported translator reads its first 32 KB
     # Predict calls waiting or running. Each blocks a thread, so a transport needs more threads than this.
     requests: int = 256
+    held_bytes: int = 256 * 2**20  # of the inputs of all those calls

@@ -32,6 +32,11 @@ class Call:
     by_rows: bool  # every input and output is declared [batch, ...], and the inputs have their declared ranks
     fixed_width: bool  # and no output's other dimensions vary, so those of several runs can be joined
 
+    def size(self) -> int:
+        """About how many bytes the inputs take."""
+        arrays = self.inputs.values()
+        return sum(each.nbytes + (sum(map(len, each.flat)) if each.dtype == object else 0) for each in arrays)
+
 
 class Servable:
     """A SavedModel in a TF1 session, as in TF Serving. That refuses some that `tf.saved_model.load` takes."""

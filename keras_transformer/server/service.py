@@ -25,6 +25,28 @@ from keras_transformer.server.status import ServingError, invalid
 from keras_transformer.server.versions import unknown_label
 
 
+class _Budget:
+    """An amount that the requests in progress share."""
+
+    def __init__(self, most: int, unit: str) -> None:
+        self._most, self._unit = most, unit
+        self._lock = threading.Lock()
+        self.used = 0
+
+    @contextmanager
+    def taking(self, amount: int) -> Iterator[None]:
+        with self._lock:
+            if self.used + amount > self._most:
+                message = f"The queue is full: it holds {self._most:,} {self._unit}. Try again later."
+                raise ServingError(StatusCode.UNAVAILABLE, message)
+            self.used += amount
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.used -= amount
+
+
 class Service:
     """Each method raises `ServingError` with the code that TF Serving answers."""
 
@@ -33,8 +55,12 @@ class Service:
         self._models = models
         self._metrics = Metrics()
         self._batcher = Batcher(batching, self._metrics)
-        self._lock = threading.Lock()
-        self.in_progress = 0
+        self._places, self._bytes = _Budget(limits.requests, "requests"), _Budget(limits.held_bytes, "bytes")
+
+    @property
+    def in_progress(self) -> int:
+        """Predictions that are waiting or running."""
+        return self._places.used
 
     def model_names(self) -> list[str]:
         """The models that this server is configured with, in the configuration's order."""
@@ -56,9 +82,10 @@ class Service:
         name, began, code = request.model_spec.name, time.monotonic(), StatusCode.INTERNAL
         deadline = math.inf if timeout is None else began + timeout
         try:
-            with self._place(), self._resolve(request.model_spec) as (version, servable):
+            with self._places.taking(1), self._resolve(request.model_spec) as (version, servable):
                 call = servable.read(request, self.limits)
-                found = self._batcher.run(name, servable, call, deadline, cancellation or Cancellation())
+                with self._bytes.taking(call.size()):
+                    found = self._batcher.run(name, servable, call, deadline, cancellation or Cancellation())
             response = PredictResponse(
                 model_spec={"name": name, "version": {"value": version}, "signature_name": call.signature},
                 outputs={key: tensors.to_proto(found[key]) for key in call.outputs},
@@ -100,19 +127,6 @@ class Service:
         self._batcher.scheduler.stop()
         self._models.close()
         self._batcher.scheduler.join()
-
-    @contextmanager
-    def _place(self) -> Iterator[None]:
-        with self._lock:
-            if self.in_progress >= self.limits.requests:
-                message = f"The queue is full, with {self.in_progress} requests. Try again later."
-                raise ServingError(StatusCode.UNAVAILABLE, message)
-            self.in_progress += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self.in_progress -= 1
 
     def _resolve(self, spec: ModelSpec) -> AbstractContextManager[tuple[int, Servable]]:
         if not spec.name:

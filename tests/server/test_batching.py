@@ -255,6 +255,14 @@ def test_a_full_queue_refuses_and_then_recovers(held, runs):
     assert stubs.translate("e") == "E!"
 
 
+def test_queued_inputs_take_bounded_memory(held, runs):
+    stubs = held(Limits(held_bytes=1000))
+    first, second, small = enqueue(stubs, "a" * 600, "b" * 600, "c")
+    runs.release.set()
+    assert [call.code().name for call in (first, second, small)] == ["OK", "UNAVAILABLE", "OK"]
+    assert stubs.send("b" * 600).code().name == "OK"
+
+
 def test_a_flood_is_refused_while_every_place_is_taken_and_probes_still_answer(held, runs):
     stubs, places = held(), Limits().requests - 1
     calls = [stubs.send("a") for _ in range(1000)]
