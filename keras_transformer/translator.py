@@ -85,7 +85,6 @@ class Translator(InProcess):
         The text is taken whole, as with `split=False`.
         """
         check_texts(text, target)
-        self._graph()  # brings the search's copy of the weights up to date
         return self._attention_reader.read(text, target)
 
     def save(self, folder: str | PathLike[str]) -> None:
@@ -100,7 +99,7 @@ class Translator(InProcess):
         return export_saved_model(self._bundle, Path(base_path))
 
     @cached_property
-    def _own_graph(self) -> "TranslationGraph":
+    def _graph(self) -> "TranslationGraph":  # type: ignore[override]
         require_decoding()
         from keras_transformer.decoding.graph import TranslationGraph
 
@@ -110,11 +109,7 @@ class Translator(InProcess):
     def _attention_reader(self) -> "AttentionReader":
         from keras_transformer.decoding.attention_reader import AttentionReader
 
-        return AttentionReader(self._bundle, self._own_graph)
-
-    def _graph(self) -> "TranslationGraph":
-        self._own_graph.stepper.refresh()
-        return self._own_graph
+        return AttentionReader(self._bundle, self._graph)
 
 
 def _check_fit(bundle: store.Bundle) -> None:

@@ -19,10 +19,13 @@ def export(
     base_path: Annotated[Path, typer.Argument(metavar="BASE_PATH", help="The folder of numbered versions.")],
     kind: Annotated[Literal["savedmodel", "ctranslate2"], typer.Option("--format")] = "savedmodel",
     quantization: Annotated[
-        Literal["float32", "int8"], typer.Option(help="Of the weights, for ctranslate2.")
-    ] = "float32",
+        Literal["float32", "bfloat16", "int8"] | None,
+        typer.Option(
+            help="Of the weights: int8 for ctranslate2; bfloat16 for --fast, which picks it where it pays."
+        ),
+    ] = None,
     fast: Annotated[
-        bool, typer.Option("--fast", help="Multiply in bfloat16, and print the cost in BLEU on the corpus.")
+        bool, typer.Option("--fast", help="Trade a little exactness for speed, and print the cost in BLEU.")
     ] = False,
     source: options.Source = None,
     target: options.Target = None,
@@ -31,8 +34,10 @@ def export(
     encoding: options.Encoding = None,
 ) -> None:
     """Write the next numbered version, for TF Serving, `serve` or CTranslate2, and print its folder."""
-    if kind == "savedmodel" and quantization != "float32":
-        raise UserError("--quantization needs --format ctranslate2. For a SavedModel, there is --fast.")
+    if kind == "savedmodel" and quantization == "int8":
+        raise UserError("--quantization int8 needs --format ctranslate2. For a SavedModel, there is --fast.")
+    if quantization == "bfloat16" and not fast:
+        raise UserError("--quantization bfloat16 is for a SavedModel, and needs --fast.")
     if fast and kind != "savedmodel":
         raise UserError("--fast is for a SavedModel. For CTranslate2, there is --quantization int8.")
     if (source or target or corpora) and not fast:
@@ -44,19 +49,20 @@ def export(
     translator = Translator.load(model)
     say(f"Exporting {model}.")
     if kind == "ctranslate2":
-        print(export_ctranslate2(translator._bundle, base_path, quantization))
+        print(export_ctranslate2(translator._bundle, base_path, quantization or "float32"))
     elif fast:
         require_decoding()
         from keras_transformer.evaluation.fast_export import check_fast
         from keras_transformer.export.saved_model import export_saved_model
 
-        pairs, language = _own_pairs(model, translator)
         if source or target or corpora:
             pairs, language = read_pairs(
                 translator, source, target, corpora, None, languages, encoding, None, ""
             )
+        else:
+            pairs, language = _own_pairs(model, translator)
         check = partial(check_fast, translator, pairs=pairs, language=language)
-        print(export_saved_model(translator._bundle, base_path, check))
+        print(export_saved_model(translator._bundle, base_path, check, quantization))
     else:
         print(translator.export(base_path))
 

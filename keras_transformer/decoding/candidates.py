@@ -84,20 +84,20 @@ def with_terms(so_far: tf.Tensor, logits: tf.Tensor, history: tf.Tensor, terms: 
 def _best_children(so_far: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Each hypothesis's K likeliest continuations `[B, K, K]`: log-probabilities and tokens."""
     batch, beam_size = tf.unstack(tf.shape(so_far))
-    best, tokens = _top_k(logits, tf.minimum(beam_size, tf.shape(logits)[1]))
+    best, tokens = top_k(logits, tf.minimum(beam_size, tf.shape(logits)[1]))
     shape = [batch, beam_size, -1]
     return so_far[:, :, None] + tf.reshape(best, shape), tf.reshape(tokens, shape)
 
 
-def _top_k(logits: tf.Tensor, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def top_k(logits: tf.Tensor, k: tf.Tensor, block: int = BLOCK) -> tuple[tf.Tensor, tf.Tensor]:
     """The k largest lie in the k blocks with the largest maxima, which are far cheaper than a ranking."""
-    count, rest = divmod(logits.shape[1] or 0, BLOCK)
-    if rest or count < MAX_BEAM_SIZE:
+    count, rest = divmod(logits.shape[1] or 0, block)
+    if rest or count < (k if isinstance(k, int) else MAX_BEAM_SIZE):
         return tf.math.top_k(logits, k)
-    blocks = tf.reshape(logits, [-1, count, BLOCK])
+    blocks = tf.reshape(logits, [-1, count, block])
     chosen = tf.math.top_k(tf.reduce_max(blocks, axis=2), k).indices
-    best, places = tf.math.top_k(tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [-1, k * BLOCK]), k)
-    return best, tf.gather(chosen, places // BLOCK, batch_dims=1) * BLOCK + places % BLOCK
+    best, places = tf.math.top_k(tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [-1, k * block]), k)
+    return best, tf.gather(chosen, places // block, batch_dims=1) * block + places % block
 
 
 def _progress(history: tf.Tensor, terms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -20,7 +20,7 @@ from keras_transformer.decoding.settings import (
     UNSET,
 )
 from keras_transformer.decoding.sides import Side
-from keras_transformer.decoding.stepper import Stepper
+from keras_transformer.decoding.stepper import Frozen, Stepper
 from keras_transformer.store import Bundle
 from keras_transformer.text import sentences as paragraphs
 from keras_transformer.text.graph_tokenizer import in_graph, valid_utf8
@@ -39,15 +39,15 @@ _OPTIONAL = (
 
 
 class TranslationGraph:
-    def __init__(self, bundle: Bundle, frozen: str | None = None) -> None:
-        self.stepper = Stepper(bundle.model, frozen)
+    def __init__(self, bundle: Bundle, frozen: Frozen | None = None) -> None:
+        self._stepper = Stepper(bundle.model, frozen)
         self._model, self._settings = bundle.model, settings.SearchSettings(**bundle.search)
         source = in_graph(bundle.tokenizer)
         target = source if bundle.target_tokenizer == bundle.tokenizer else in_graph(bundle.target_tokenizer)
         in_prefix = len(bundle.tokenizer.encode([bundle.prefix.rstrip()])[0])
         self._source = Side(source, bundle.model.config, settings.MAX_SOURCE_PIECES, bundle.prefix, in_prefix)
         self._target = Side(target, bundle.model.config, settings.MAX_OUTPUT_PIECES)
-        self._searcher = Searcher(bundle, self.stepper, self._source, self._target)
+        self._searcher = Searcher(bundle, self._stepper, self._source, self._target)
         self._scorer = Scorer(bundle.model, self._source, self._target)
         self._long = min(_LONG_SENTENCE, self._source.limit)
         self._room = max(1, self._long - 1 - in_prefix)
@@ -59,7 +59,7 @@ class TranslationGraph:
     def resources(self) -> list[Any]:
         """What a SavedModel must track. Keras's wrappers would not load in a TF1 session, as TF Serving's."""
         tokenizers = self._source.tokenizer, self._target.tokenizer
-        return [*tokenizers, *self.stepper.variables, *(weight.value for weight in self._model.weights)]
+        return [*tokenizers, *self._stepper.variables, *(weight.value for weight in self._model.weights)]
 
     def serving_default(self, inputs: Tensors) -> Tensors:
         found = self.search(inputs)
@@ -78,9 +78,7 @@ class TranslationGraph:
         sizes = tf.maximum(tf.strings.length(texts), tf.strings.length(targets))
 
         def run(rows: tf.Tensor) -> Tensors:
-            return self._scorer.score(
-                *(_bounded(tf.gather(side, rows), MAX_TEXT_BYTES) for side in (texts, targets))
-            )
+            return self._scorer.score(*(_bounded(tf.gather(side, rows)) for side in (texts, targets)))
 
         none = tf.zeros_like(sizes)
         blank = {"log_probability": tf.cast(none, "float32"), "length": none, "truncated": none > 0}
@@ -110,7 +108,7 @@ class TranslationGraph:
 
         def run(rows: tf.Tensor) -> Tensors:
             own = {name: tf.gather(values, rows) for name, values in asked.items()}
-            return self._paragraphs({**own, **{name: _bounded(own[name], MAX_TEXT_BYTES) for name in sizes}})
+            return self._paragraphs({**own, **{name: _bounded(own[name]) for name in sizes}})
 
         batch = tf.size(inputs["text"])
         blank = {
@@ -189,8 +187,8 @@ def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> 
     return tf.function(signature, input_signature=[specs], autograph=False)
 
 
-def _bounded(texts: tf.Tensor, most: int) -> tf.Tensor:
-    return valid_utf8(tf.strings.substr(texts, 0, most))
+def _bounded(texts: tf.Tensor) -> tf.Tensor:
+    return valid_utf8(tf.strings.substr(texts, 0, MAX_TEXT_BYTES))
 
 
 def _clamp(name: str, values: tf.Tensor, default: Any) -> tf.Tensor:

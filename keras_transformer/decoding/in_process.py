@@ -12,15 +12,12 @@ class InProcess(Frontend):
     _rows_per_call = 1024  # the more rows the graph sorts by length, the less it pads
 
     def __init__(self, graph: "TranslationGraph") -> None:
-        self._made = graph
-
-    def _graph(self) -> "TranslationGraph":
-        return self._made
+        self._graph = graph
 
     def _run(self, signature: str, inputs: Arrays) -> Arrays:
-        return {name: value.numpy() for name, value in self._graph().signatures[signature](inputs).items()}
+        return {name: value.numpy() for name, value in self._graph.signatures[signature](inputs).items()}
 
     def _run_search(self, inputs: Arrays, n_best: int, align: bool) -> Arrays:
         used = {name: rows for name, rows in inputs.items() if name == "text" or set(rows) - {-1, b""}}
-        found = self._graph().search({**used, "n_best": n_best, **({"align": True} if align else {})})
+        found = self._graph.search({**used, "n_best": n_best, **({"align": True} if align else {})})
         return {name: value.numpy() for name, value in found.items()}

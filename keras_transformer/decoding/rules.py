@@ -4,7 +4,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores
-from keras_transformer.text.published import PublishedTokenizer
 from keras_transformer.text.tokenizer import Tokenizer
 
 
@@ -14,10 +13,7 @@ class Rules:
     def __init__(self, tokenizer: Tokenizer, output_size: int, eos_id: int) -> None:
         self.pieces = [*tokenizer._pieces, *[b""] * (output_size - tokenizer.vocab_size)]
         self.never = tokenizer._never_written(output_size)
-        self._forbidden = self.never.copy()
-        if isinstance(tokenizer, PublishedTokenizer):
-            # T5 has no Ö. Forbidden its unknown piece there, it says something else altogether, or loops.
-            self._forbidden[tokenizer._unknown_id] = False
+        self._forbidden = tokenizer._never_chosen(output_size)
         # Half a character decodes to U+FFFD, which is not blank.
         self.blank = np.array([not piece.decode(errors="replace").strip() for piece in self.pieces])
         self._eos_id = eos_id
@@ -26,8 +22,10 @@ class Rules:
         """`logits` `[N, V]` follow `tokens` `[N, t]`, in rows with the length limits `[B]`."""
         top = tf.reduce_max(logits, axis=1, keepdims=True)
         normalizer = top[:, 0] + tf.math.log(tf.reduce_sum(tf.exp(logits - top), axis=1))
-        allowed = logits + np.where(self._forbidden, IMPOSSIBLE, 0.0).astype("float32")
-        scores = Scores(allowed, logits[:, self._eos_id], tf.ones_like(normalizer, "bool"), normalizer)
+        end_logit = logits[:, self._eos_id]
+        with tf.control_dependencies([normalizer, end_logit]):  # as their last reader, this needs no copy
+            allowed = logits + np.where(self._forbidden, IMPOSSIBLE, 0.0).astype("float32")
+        scores = Scores(allowed, end_logit, tf.ones_like(normalizer, "bool"), normalizer)
         return tf.cond(tf.shape(tokens)[1] < 2, lambda: self._opening(scores, tokens, limits), lambda: scores)
 
     def _opening(self, scores: Scores, tokens: tf.Tensor, limits: tf.Tensor) -> Scores:

@@ -19,6 +19,7 @@ from keras_transformer.store import Bundle
 from keras_transformer.text.words import SPACE, UNSPACED, one_line
 
 _BUDGET = 32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
+_ENCODED_AT_ONCE = 384  # positions; enough for matrix products to reach their full speed
 _PREFIXED_ROWS = 32  # in a chunk, as each compares the whole vocabulary's spelling
 
 
@@ -104,9 +105,22 @@ class Searcher:
             )
             return narrowed, cache.lineage, (tuple(cache[1:]), limits, own)
 
-        cache = self._model._start(source, beam_size)
+        cache = self._model._start(source, beam_size, self._encode(source))
         state = tuple(cache[1:]), options.limit, controls
         return beam_search(step, cache.lineage, state, beam_size, options, self._config.eos_id)
+
+    def _encode(self, source: tf.Tensor) -> tf.Tensor:
+        """A few rows at a time: in a batch of real sentences, half of all positions would be padding."""
+        lengths = tf.reduce_sum(tf.cast(tf.not_equal(source, self._config.pad_id), "int32"), axis=1)
+        rows, width = tf.unstack(tf.shape(source))
+
+        def run(chunk: tf.Tensor) -> Tensors:
+            longest = tf.reduce_max(tf.gather(lengths, chunk))
+            memory = self._model._memory(tf.gather(source, chunk)[:, :longest])
+            return {"memory": tf.pad(memory, [[0, 0], [0, width - longest], [0, 0]])}
+
+        blank = {"memory": tf.zeros([rows, width, self._config.d_model], self._model.compute_dtype)}
+        return in_chunks(run, blank, lengths > 0, tf.zeros_like(lengths), lengths, _ENCODED_AT_ONCE)["memory"]
 
     def _controls(self, sentences: tf.Tensor, asked: Tensors) -> tuple[Controls, tf.Tensor]:
         """And whether the target prefix holds what the model cannot write, and so was not kept whole."""

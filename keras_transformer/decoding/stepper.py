@@ -1,40 +1,49 @@
 """The model's step, with its weights laid out for products with few rows."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding.candidates import BLOCK
+from keras_transformer.decoding.products import by_rows, in_bfloat16, on_eigen, with_table
+from keras_transformer.decoding.shortlist import corrected, fit_estimate, shortlist
 from keras_transformer.layers.decoder import Cache
-from keras_transformer.layers.linear import Linear, Product, substituting
+from keras_transformer.layers.linear import Linear, Product, matmul, substituting
 from keras_transformer.models.transformer import Transformer
 
 _SPARE = -1e4  # the logit of the columns that round the vocabulary up to whole blocks
 
 
+class Frozen(NamedTuple):
+    """How a step may work on copies of the weights, as an export does. The defaults are exact."""
+
+    dtype: str = "float32"  # or bfloat16
+    states: np.ndarray | None = None  # typical outputs of the decoder `[n, D]`, to fit a shortlist to
+
+
 class Stepper:
     """`step(tokens, now, cache)` gives float32 logits `[N, size]` and the new cache.
 
-    With `frozen`, "float32" or "bfloat16", it works on copies of the weights in that type, and multiplies
-    queries, keys and values at once. Without, `refresh` makes it follow the model.
+    Unless `frozen`, it reads the model's weights as they are at each call.
     """
 
-    def __init__(self, model: Transformer, frozen: str | None = None) -> None:
-        self._model, self._dtype, config = model, frozen or "float32", model.config
+    def __init__(self, model: Transformer, frozen: Frozen | None = None) -> None:
+        self._model, config = model, model.config
+        self._dtype, states = frozen or Frozen()
         self.size = -(-config.output_size // BLOCK) * BLOCK
         self.variables: list[tf.Variable] = []
-        self._probe = np.random.default_rng(0).normal(size=(config.d_model, 1)).astype("float32")
-        self._fingerprint = self._take_fingerprint()
-        self._project = self._product(
-            *self._output_layer(), config.output_bias or self.size > config.output_size
-        )
-        self._substitutes: dict[int, Product] = {}
+        self._table = model._decoder_embedding.table.value
+        self._bias = model.output_bias.value if config.output_bias else None
+        self._project = self._output_layer(states)
+        self._substitutes: dict[int, Callable] = {id(matmul): by_rows} if on_eigen() else {}
         for layer in model.decoder.layers if frozen else ():
             own, cross, network = layer.self_attention, layer.cross_attention, layer.feed_forward
             self._substitute(own.query_dense, own.key_dense, own.value_dense)
             others = own.output_dense, cross.query_dense, cross.output_dense, network.inner, network.outer
-            for linear in others if frozen == "bfloat16" else ():
+            for linear in others if self._dtype == "bfloat16" or on_eigen() else ():
                 self._substitute(linear)
 
         def heads(width: int) -> tf.TensorSpec:
@@ -48,36 +57,38 @@ class Stepper:
     def _step(self, tokens: tf.Tensor, now: tf.Tensor, cache: Cache) -> tuple[tf.Tensor, Cache]:
         with substituting(self._substitutes):
             x, cache = self._model._step(tokens, now, cache)
-        return self._project(x), cache
+        return self._project(tf.cast(x, "float32")), cache
 
-    def refresh(self) -> None:
-        """Copy the output layer again if it has changed, which is far cheaper to check than to do."""
-        if not np.array_equal(fingerprint := self._take_fingerprint(), self._fingerprint):
-            for variable, array in zip(self.variables, self._output_layer(), strict=True):
-                variable.assign(array)
-            self._fingerprint = fingerprint
+    def _output_layer(self, states: np.ndarray | None) -> Product:
+        if states is None and self._dtype == "float32":
+            return lambda x: self._in_blocks(with_table(x, tf.cast(self._table, "float32")), self._bias)
+        table = self._table.numpy()
+        bias = np.zeros(len(table), "float32") if self._bias is None else self._bias.numpy()
+        if states is None:
+            # This shifts all logits alike, so probabilities stay, and small numbers lose less to rounding.
+            return self._long_product(table - table.mean(axis=0), bias)
+        estimate = fit_estimate(table, bias, states)
+        down, shift, up = self._keep(estimate.down), estimate.shift, self._long_product(*estimate[1:3])
 
-    def _take_fingerprint(self) -> np.ndarray:
-        rows = tf.matmul(self._model._decoder_embedding.table.value, self._probe).numpy()
-        return np.stack([rows[:, 0], self._output_bias()])
+        def project(x: tf.Tensor) -> tf.Tensor:
+            estimates = up(x @ down)
+            ids = shortlist(estimates, always=self._model.config.eos_id)
+            exact = tf.linalg.matvec(_rows(self._table, ids), x) - tf.reduce_sum(x * shift, 1, True)
+            return corrected(estimates, ids, exact if self._bias is None else exact + _rows(self._bias, ids))
 
-    def _output_bias(self) -> np.ndarray:
-        config = self._model.config
-        return np.array(
-            self._model.output_bias if config.output_bias else [0.0] * config.output_size, "float32"
-        )
+        return project
 
-    def _output_layer(self) -> tuple[np.ndarray, np.ndarray]:
-        """A transposed copy of the embedding: using the table as it lies is up to ten times slower."""
-        table, spare = (
-            np.array(self._model._decoder_embedding.table),
-            self.size - self._model.config.output_size,
-        )
-        # This shifts all logits alike, so probabilities stay, and small numbers lose less to rounding.
-        centred = table - table.mean(axis=0)
-        return np.pad(centred.T, ((0, 0), (0, spare))), np.pad(
-            self._output_bias(), (0, spare), constant_values=_SPARE
-        )
+    def _long_product(self, table: np.ndarray, bias: np.ndarray) -> Product:
+        spare = self.size - len(table)
+        table, bias = np.pad(table, ((0, spare), (0, 0))), np.pad(bias, (0, spare), constant_values=_SPARE)
+        if self._dtype == "bfloat16":
+            return in_bfloat16(table.T, bias)
+        rows, offset = self._keep(table), self._keep(bias)
+        return lambda x: with_table(x, rows) + offset
+
+    def _in_blocks(self, logits: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+        logits, spare = logits if bias is None else logits + bias, self.size - logits.shape[1]
+        return tf.pad(logits, [[0, 0], [0, spare]], constant_values=_SPARE) if spare else logits
 
     def _substitute(self, *layers: Linear) -> None:
         """Stand in for `layers`, which share one multiplication when they get the same input."""
@@ -97,15 +108,17 @@ class Stepper:
         self._substitutes.update({id(layer): functools.partial(part, i) for i, layer in enumerate(layers)})
 
     def _product(self, kernel: np.ndarray, bias: np.ndarray, biased: bool) -> Product:
-        if self._dtype == "float32":
-            matrix, offset = (tf.Variable(array, trainable=False) for array in (kernel, bias))
-            self.variables += [matrix, offset]
-            return lambda x: (
-                tf.cast(x, "float32") @ matrix + offset if biased else tf.cast(x, "float32") @ matrix
-            )
-        # oneDNN packs a matrix once, and not at every step, only if it is a constant and has a bias, and
-        # TensorFlow drops a bias of zeros. In float32, constants gain too little for their slow loading.
-        constants = [array.astype(tf.bfloat16.as_numpy_dtype) for array in (kernel, bias + 1e-30)]
-        return lambda x: tf.cast(
-            tf.nn.bias_add(tf.cast(x, "bfloat16") @ constants[0], constants[1]), "float32"
-        )
+        if self._dtype == "bfloat16":
+            return in_bfloat16(kernel, bias)
+        product = with_table if on_eigen() else tf.matmul
+        matrix, offset = self._keep(kernel.T if on_eigen() else kernel), self._keep(bias)
+        return lambda x: product(x, matrix) + offset if biased else product(x, matrix)
+
+    def _keep(self, array: np.ndarray) -> tf.Variable:
+        self.variables.append(tf.Variable(array, trainable=False))
+        return self.variables[-1]
+
+
+def _rows(variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
+    """Once gathered from directly, a variable is copied whenever it is read."""
+    return tf.gather(tf.convert_to_tensor(variable), ids)

@@ -36,4 +36,4 @@ def check_fast(
         before, after = (score(texts, references, bleu).bleu for texts in outputs)
         change = f"{after - before:+.2f}, from {before:.2f} to {after:.2f}"
         say(f"--fast changes BLEU by {change}, on {len(sources):,} lines.")
-    say(f"Here it ran at {seconds[0] / seconds[1]:.2f} times the speed. It gains only on CPUs with bfloat16.")
+    say(f"Here it ran at {seconds[0] / seconds[1]:.2f} times the speed.")

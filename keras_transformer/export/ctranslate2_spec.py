@@ -21,6 +21,10 @@ def describe(bundle: Bundle, output_bias: np.ndarray) -> Any:
         raise UserError(f"CTranslate2 cannot run {model.attention_class.__name__}. Export a SavedModel.")
     if set(config.head_widths(config.d_model)) != {config.d_model / config.num_heads}:
         raise UserError("CTranslate2 needs d_k = d_v = d_model / num_heads. Export a SavedModel.")
+    if config.window is not None or config.norm == "absent":
+        raise UserError(
+            "CTranslate2 cannot run a window or a model without normalisation. Export a SavedModel."
+        )
     spec = specs.TransformerSpec.from_config(
         (len(model.encoder.layers), len(model.decoder.layers)),
         config.num_heads,

@@ -12,32 +12,30 @@ from keras_transformer.decoding.frontend import Frontend
 from keras_transformer.decoding.graph import TranslationGraph
 from keras_transformer.decoding.in_process import InProcess
 from keras_transformer.decoding.settings import INPUTS, SIGNATURES, UNSET
-from keras_transformer.errors import UserError
+from keras_transformer.decoding.stepper import Frozen
+from keras_transformer.export.fast import fast_form
 from keras_transformer.export.versions import manifest_of, next_version
 from keras_transformer.models.weights import named_weights, plain_copy
 
-_MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
 
 
 def export_saved_model(
-    bundle: store.Bundle, base_path: Path, check_fast: Callable[[Frontend], None] | None = None
+    bundle: store.Bundle,
+    base_path: Path,
+    check_fast: Callable[[Frontend], None] | None = None,
+    fast_dtype: str | None = None,
 ) -> Path:
     """Write the next version under `base_path`. A server that watches the folder never sees half of it.
 
-    With `check_fast`, the decoder multiplies in bfloat16, and that function sees it first and may refuse it.
+    With `check_fast`, it is a fast export, and that function sees it first and may refuse it.
     """
     version = next_version(base_path)
     model = bundle.model
     adapted = any(".lora_kernel_" in name for name in named_weights(model))
     if model.compute_dtype != "float32" or model._distribute_strategy is not None or adapted:
         bundle = dataclasses.replace(bundle, model=plain_copy(model))
-    if (
-        check_fast
-        and model.decoder.count_params() + model._decoder_embedding.count_params() > _MOST_CONSTANTS
-    ):
-        raise UserError("This model's decoder is too large for --fast. Export it as it is.")
-    graph = TranslationGraph(bundle, "bfloat16" if check_fast else "float32")
+    graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else Frozen())
     if check_fast:
         check_fast(InProcess(graph))
     root = tf.Module()

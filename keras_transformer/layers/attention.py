@@ -19,7 +19,7 @@ from keras_transformer.layers.common import (
     register,
 )
 from keras_transformer.layers.dropout import Dropout
-from keras_transformer.layers.linear import Linear
+from keras_transformer.layers.linear import Linear, matmul
 from keras_transformer.layers.window import Blocks, within
 
 Positions = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
@@ -89,7 +89,7 @@ class ScaledDotProductAttention(keras.layers.Layer):
         """
         if self.scale:
             query = query * query.shape[-1] ** -0.5
-        scores = ops.cast(ops.matmul(query, ops.swapaxes(key, -1, -2)), _softmax_dtype(query))
+        scores = ops.cast(matmul(query, key, transposed=True), _softmax_dtype(query))
         if bias is not None:
             scores = scores + ops.cast(bias, scores.dtype)
         mask = both(attention_mask, None if key_mask is None else ops.expand_dims(key_mask, -2))
@@ -98,7 +98,7 @@ class ScaledDotProductAttention(keras.layers.Layer):
         else:
             weights = ops.where(mask, _softmax(ops.where(mask, scores, _MASKED)), 0.0)
         weights = ops.cast(weights, value.dtype)
-        output = ops.matmul(self.dropout(weights, training=training), value)
+        output = matmul(self.dropout(weights, training=training), value)
         return (output, weights) if return_attention_scores else output
 
     def get_config(self) -> dict[str, Any]:

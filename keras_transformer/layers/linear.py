@@ -1,4 +1,4 @@
-"""The learned projection that attention and the feed-forward network are made of."""
+"""The products that attention and the feed-forward network are made of."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,17 +11,24 @@ from keras_transformer.layers.common import Tensor
 
 Product = Callable[[Tensor], Tensor]
 
-_substitutes: ContextVar[Mapping[int, Product] | None] = ContextVar("substitutes", default=None)
+_substitutes: ContextVar[Mapping[int, Callable] | None] = ContextVar("substitutes", default=None)
 
 
 @contextmanager
-def substituting(products: Mapping[int, Product]) -> Iterator[None]:
-    """Inside, the layers with these `id`s compute x W + b by those functions, as an export does for speed."""
+def substituting(products: Mapping[int, Callable]) -> Iterator[None]:
+    """Inside, these functions stand in for `matmul` or a `Linear`, by its `id`: decoding has faster forms."""
     token = _substitutes.set(products)
     try:
         yield
     finally:
         _substitutes.reset(token)
+
+
+def matmul(a: Tensor, b: Tensor, transposed: bool = False) -> Tensor:
+    """a b, or a bᵀ, over any leading dimensions."""
+    if product := (_substitutes.get() or {}).get(id(matmul)):
+        return product(a, b, transposed)
+    return ops.matmul(a, ops.swapaxes(b, -1, -2) if transposed else b)
 
 
 class Linear(keras.layers.Dense):

@@ -97,6 +97,10 @@ class Transformer(SequenceModel):
         """Two more inputs, if given, number the sentences packed into each row from 1, with 0 for padding."""
         if not isinstance(inputs, tuple | list) or len(inputs) not in (2, 4):
             raise UserError("A Transformer takes one argument, the pair (source_ids, decoder_input_ids).")
+        return self._logits(self._states(inputs, training))
+
+    def _states(self, inputs: tuple[Tensor, ...], training: bool | None) -> Tensor:
+        """The decoder's output `[B, T, D]`."""
         source, target, *segments = inputs
         if segments:
             source_mask, target_mask = (_same_sentence(side, side) for side in segments)
@@ -108,7 +112,7 @@ class Transformer(SequenceModel):
 
         memory = self._encode(source, source_mask, source_positions, training)
         x = self.target_positions(self._decoder_embedding(target), target_positions)
-        x = self.decoder(
+        return self.decoder(
             self.target_dropout(x, training=training),
             memory,
             attention_mask=target_mask,
@@ -117,7 +121,6 @@ class Transformer(SequenceModel):
             memory_positions=source_positions,
             training=training,
         )
-        return self._logits(x)
 
     def _encode(
         self, source: Tensor, mask: Tensor, positions: Tensor | None, training: bool | None
@@ -129,10 +132,14 @@ class Transformer(SequenceModel):
         logits = ops.cast(self._decoder_embedding(x, reverse=True), self.variable_dtype)
         return logits + self.output_bias if self.config.output_bias else logits
 
-    def _start(self, source: Tensor, beams: Tensor) -> Cache:
-        """Encode `[B, S]`, ready for `_step`."""
-        mask = ops.not_equal(source, self.config.pad_id)
-        return self.decoder._start(self._encode(source, over_keys(mask), None, False), mask, beams)
+    def _memory(self, source: Tensor) -> Tensor:
+        """The encoder's output for `[B, S]`, outside training."""
+        return self._encode(source, over_keys(ops.not_equal(source, self.config.pad_id)), None, False)
+
+    def _start(self, source: Tensor, beams: Tensor, memory: Tensor | None = None) -> Cache:
+        """The cache for the first `_step`."""
+        memory = self._memory(source) if memory is None else memory
+        return self.decoder._start(memory, ops.not_equal(source, self.config.pad_id), beams)
 
     def _step(self, tokens: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """The decoder's output `[N, D]` for the tokens `[N]` at position `now`, and the new cache."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
 import sentencepiece
 
 from keras_transformer.text.tokenizer import SPACE_MARK, Tokenizer
@@ -55,6 +56,10 @@ class PublishedTokenizer(Tokenizer):
             [self._ids.get(piece, self._unknown_id) for piece in lead + pieces]
             for lead, pieces in zip(leads, self._processor.encode(rests, out_type=str), strict=True)
         ]
+
+    def _never_chosen(self, size: int) -> np.ndarray:
+        # T5 has no Ö. Forbidden its unknown piece there, it says something else altogether, or loops.
+        return self._never_written(size) & (np.arange(size) != self._unknown_id)
 
     def _restore(self, text: str) -> str:
         return text

@@ -93,6 +93,10 @@ class Tokenizer:
         pieces = [*self._pieces, *[b""] * (size - self.vocab_size)]
         return np.array([not piece or (min(piece) < 0x20 and piece != b"\t") for piece in pieces])
 
+    def _never_chosen(self, size: int) -> np.ndarray:
+        """Which ids a search may not pick."""
+        return self._never_written(size)
+
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return type(self), (self._model,)
 

@@ -122,7 +122,7 @@ def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained
 
 
 def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, tmp_path):
-    log = command("export", trained / "model", tmp_path, "--fast").stderr
+    log = command("export", trained / "model", tmp_path, "--fast", "--quantization", "bfloat16").stderr
     assert "--fast changes BLEU by" in log
     assert "on 100 lines" in log
     assert forbidden_ops(tmp_path / "1") == set()

@@ -1,0 +1,53 @@
+"""What `export --fast` gives up for speed: float32 where bfloat16 is faster, and most of the exact logits."""
+
+import numpy as np
+from keras.utils import pad_sequences
+
+from keras_transformer.decoding.graph import TranslationGraph
+from keras_transformer.decoding.in_process import InProcess
+from keras_transformer.decoding.products import faster_dtype
+from keras_transformer.decoding.shortlist import LEAST_PIECES
+from keras_transformer.decoding.stepper import Frozen
+from keras_transformer.errors import UserError
+from keras_transformer.export.samples import sample_texts
+from keras_transformer.progress import say
+from keras_transformer.store import Bundle
+
+_MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
+_SAMPLES, _SAMPLE_LENGTH, _BATCH = 256, 32, 32
+
+
+def fast_form(bundle: Bundle, dtype: str | None) -> Frozen:
+    """Without a `dtype`, the one that is faster on this machine."""
+    model = bundle.model
+    fits = model.decoder.count_params() + model._decoder_embedding.count_params() <= _MOST_CONSTANTS
+    if dtype == "bfloat16" and not fits:
+        raise UserError("This model's decoder is too large for bfloat16. Add --quantization float32.")
+    dtype = dtype or (faster_dtype() if fits else "float32")
+    if dtype == "bfloat16":
+        say("The decoder multiplies in bfloat16: serve this export on CPUs that have it.")
+    if model.config.output_size >= LEAST_PIECES:
+        say("Fitting a shortlist to the output layer.")
+        return Frozen(dtype, typical_states(bundle))
+    if dtype == "float32":
+        say("In float32, --fast has nothing to gain with so small a vocabulary: this export is exact.")
+    return Frozen(dtype)
+
+
+def typical_states(bundle: Bundle) -> np.ndarray:
+    """The decoder's outputs `[n, D]` on made-up texts: the corpus that measures the cost stays unseen."""
+    config, graph = bundle.model.config, TranslationGraph(bundle)
+    texts = sample_texts(bundle.tokenizer, _SAMPLES, commonest=None)
+    translations = InProcess(graph).translate(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    sources = bundle.tokenizer.encode([bundle.prefix + text for text in texts])
+    sources = [[*ids[: graph._source.limit], config.eos_id] for ids in sources]
+    targets = [
+        [config.bos_id, *ids[: graph._target.limit]] for ids in bundle.target_tokenizer.encode(translations)
+    ]
+    states = []
+    for start in range(0, len(texts), _BATCH):
+        batch = sources[start : start + _BATCH], targets[start : start + _BATCH]
+        ids = tuple(pad_sequences(side, padding="post", value=config.pad_id) for side in batch)
+        rows = np.array(bundle.model._states(ids, training=False))
+        states += [row[: len(target)] for row, target in zip(rows, batch[1], strict=True)]
+    return np.concatenate(states)
