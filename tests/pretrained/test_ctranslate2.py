@@ -59,7 +59,13 @@ def test_every_family_passes_the_comparison_and_a_misplaced_tensor_does_not(
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"attention": NearbyAttention}, "NearbyAttention"), ({"d_v": 3}, "d_v")]
+    ("options", "message"),
+    [
+        ({"attention": NearbyAttention}, "NearbyAttention"),
+        ({"d_v": 3}, "d_v"),
+        ({"window": 2}, "window"),
+        ({"norm": "absent"}, "normalisation"),
+    ],
 )
 def test_what_it_cannot_run_is_refused(translator, tmp_path, options, message):
     bundle = Translator(small_model(vocab_size=400, **options), translator.tokenizer)._bundle

@@ -47,7 +47,7 @@ def run(installed, tmp_path):
 
 
 def test_the_python_examples_run(run, installed, tmp_path):
-    pages = "README.md", "docs/decoding.md", "docs/export.md", "docs/layers.md"
+    pages = "README.md", "docs/decoding.md", "docs/export.md", "docs/layers.md", "docs/attention.md"
     script = "\n".join(block for page in pages for block in blocks(page, "python"))
     printed = run(
         sys.executable, "-c", f"{script}\nimport keras_transformer; print(keras_transformer.__file__)"
