@@ -1,0 +1,38 @@
+"""What is done to a fixture, alike when it is recorded and when it is tested."""
+
+import json
+
+import keras
+import numpy as np
+
+import keras_transformer.layers  # noqa: F401 (registers our classes)
+from tests.support import command, lines
+
+# Relative names, so that no path of the machine is stored.
+TRAIN = ["train", "--source", "train.en", "--target", "train.de", "--recipe", "recipe.toml", "--out", "run"]
+
+
+def resume(folder, steps):
+    """What `train` said, and its figures at the last step."""
+    said = command(*TRAIN, "--steps", steps, cwd=folder).stderr
+    rows = [row for row in map(json.loads, lines(folder / "run/metrics.jsonl")) if row["step"] == steps]
+    training, validation = rows[:2]
+    (scores,) = validation["validation"].values()
+    return said, {
+        "loss": training["loss"],
+        "learning_rate": training["learning_rate"],
+        "validation_loss": scores["loss"],
+    }
+
+
+def step_keras_file(path, rows):
+    """The logits as loaded, and after one more update, which needs Adam's moments and the schedule."""
+    model = keras.models.load_model(path)
+    source, decoder_input, target = np.array(rows)
+    before = np.array(model((source, decoder_input)))
+    model.fit((source, decoder_input), target, shuffle=False, verbose=0)
+    return {
+        "logits": before[:, -1].tolist(),
+        "logits_after_a_step": np.array(model((source, decoder_input)))[:, -1].tolist(),
+        "iterations": int(model.optimizer.iterations),
+    }
