@@ -1,0 +1,145 @@
+"""The reference pages against the code: commands and flags, public names and signatures, settings."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+import typer
+
+import keras_transformer
+from keras_transformer import Client, TransformerConfig, Translator, errors, layers
+from keras_transformer.cli.main import app
+from keras_transformer.decoding import attention, results
+from keras_transformer.training.recipe import RECIPE_NAMES
+from tests.support import ROOT
+
+COMMANDS = typer.main.get_command(app).commands
+EXPORTED = {name: getattr(home, name) for home in (keras_transformer, layers) for name in home.__all__}
+EXPORTED |= {
+    name: value
+    for name, value in vars(errors).items()
+    if getattr(value, "__base__", None) in (ValueError, UserWarning)
+}
+
+# These have no underscore only because other modules of ours use them.
+INTERNAL = {
+    "ParallelCorpus.read",
+    "Dropout.seek",
+    *(f"TransformerConfig.{name}" for name in ("output_size", "position_limit", "head_widths")),
+    *(f"{stack}.{name}" for stack in ("Encoder", "Decoder") for name in ("layer_class", "causal")),
+}
+WITHOUT_CONSTRUCTOR = {"ParallelCorpus", "Tokenizer", "TransformerConfig", "UserError", "Adapted"}
+
+
+def sections(page):
+    _, *parts = re.split(
+        r"^## (.*)\n", (ROOT / "docs" / page).read_text(encoding="utf-8"), flags=re.MULTILINE
+    )
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def rows(text):
+    return [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("| ")]
+
+
+def code(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+def first_column(text):
+    return [span for row in rows(text) for span in code(row[0])]
+
+
+def flags_in(text):
+    return {span.split()[0] for span in first_column(text)}
+
+
+def flags_of(command):
+    names = (name for one in COMMANDS[command].params for name in (*one.opts, *one.secondary_opts))
+    return {name for name in names if name.startswith("-")}
+
+
+def signature(function):
+    """As the page writes it: no `self`, no annotations, double quotes."""
+    found = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters
+    kept = [one.replace(annotation=one.empty) for name, one in found.items() if name != "self"]
+    return str(inspect.Signature(kept)).replace("'", '"')
+
+
+@pytest.fixture(scope="module")
+def listed():
+    """Each name of the API page, and its signature if the page gives one."""
+    text = "".join(text for title, text in sections("api.md").items() if title != "Results")
+    return dict(re.fullmatch(r"([\w.]+)(.*)", span).groups() for span in first_column(text))
+
+
+def test_every_command_has_a_section():
+    assert {name for title in sections("commands.md") for name in code(title)} == set(COMMANDS)
+
+
+@pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"serve"}))
+def test_a_commands_table_has_exactly_its_flags(command):
+    page = sections("commands.md")
+    text = page[f"`{command}`"]
+    assert flags_in(text.replace("| CORPUS |", page["Naming a corpus"] + "|")) == flags_of(command)
+
+
+def test_the_serving_page_has_exactly_the_servers_flags():
+    text = sections("serving.md")["Flags"]
+    assert flags_in(text) <= flags_of("serve") <= set(code(text))
+
+
+def test_the_api_page_lists_exactly_the_exported_names(listed):
+    assert {name for name in listed if "." not in name} == set(EXPORTED)
+
+
+def test_the_api_page_gives_the_real_signatures(listed):
+    for name, written in listed.items():
+        owner, _, member = name.partition(".")
+        cls = EXPORTED[owner]
+        if not member:
+            assert written == ("" if name in WITHOUT_CONSTRUCTOR else signature(cls)), name
+        elif cls is Client and not written:
+            assert getattr(Client, member) is getattr(Translator, member)
+        elif callable(found := getattr(cls, member, None)):
+            assert written == signature(found), name
+        else:
+            assert not written, name
+            assert isinstance(found, property) or f"self.{member} = " in inspect.getsource(cls), name
+
+
+def test_every_method_and_property_is_listed_or_known_to_be_internal(listed):
+    unlisted = set()
+    for name, cls in EXPORTED.items():
+        ours = [base for base in cls.__mro__ if base.__module__.startswith("keras_transformer")]
+        inherited = {member for base in cls.__mro__ if base not in ours for member in vars(base)}
+        members = {member for base in ours for member in vars(base) if not member.startswith("_")}
+        members -= inherited | set(getattr(cls, "__dataclass_fields__", ()))
+        unlisted |= {f"{name}.{member}" for member in members} - set(listed)
+    assert unlisted <= INTERNAL
+
+
+def test_the_api_page_gives_the_results_fields():
+    real = {
+        name: [field.name for field in dataclasses.fields(value)]
+        for name, value in {**vars(results), **vars(attention)}.items()
+        if dataclasses.is_dataclass(value)
+    }
+    assert {
+        code(name)[0]: code(fields) for name, fields, _ in rows(sections("api.md")["Results"])[1:]
+    } == real
+
+
+def test_the_tables_of_settings_are_whole():
+    fields = {field.name for field in dataclasses.fields(TransformerConfig)}
+    assert set(first_column(sections("layers.md")["TransformerConfig"])) == fields
+    tables = sections("training.md")["Settings"] + sections("fine-tuning.md")["Settings"]
+    assert set(first_column(tables)) - fields == set(RECIPE_NAMES)
+
+
+def test_the_architecture_page_names_real_files():
+    page = sections("architecture.md")
+    text = page["A training step"] + page["A request"]
+    names = first_column(page["Layout"]) + [span for span in code(text) if span.endswith(".py")]
+    assert [name for name in names if not (ROOT / "keras_transformer" / name).exists()] == []
