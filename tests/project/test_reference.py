@@ -60,6 +60,10 @@ def flags_of(command):
     return {name for name in names if name.startswith("-")}
 
 
+def own_classes(cls):
+    return [base for base in cls.__mro__ if base.__module__.startswith("keras_transformer")]
+
+
 def signature(function):
     """As the page writes it: no `self`, no annotations, double quotes."""
     found = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters
@@ -106,13 +110,14 @@ def test_the_api_page_gives_the_real_signatures(listed):
             assert written == signature(found), name
         else:
             assert not written, name
-            assert isinstance(found, property) or f"self.{member} = " in inspect.getsource(cls), name
+            source = "".join(map(inspect.getsource, own_classes(cls)))
+            assert isinstance(found, property) or f"self.{member} = " in source, name
 
 
 def test_every_method_and_property_is_listed_or_known_to_be_internal(listed):
     unlisted = set()
     for name, cls in EXPORTED.items():
-        ours = [base for base in cls.__mro__ if base.__module__.startswith("keras_transformer")]
+        ours = own_classes(cls)
         inherited = {member for base in cls.__mro__ if base not in ours for member in vars(base)}
         members = {member for base in ours for member in vars(base) if not member.startswith("_")}
         members -= inherited | set(getattr(cls, "__dataclass_fields__", ()))
