@@ -1,13 +1,12 @@
 """`keras-transformer attention`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from keras_transformer.cli.startup import import_frameworks
-from keras_transformer.cli.streams import Input, check_output, open_output
+from keras_transformer.cli.streams import check_output, open_output
 from keras_transformer.errors import UserError
 from keras_transformer.progress import say
 
@@ -23,7 +22,7 @@ def attention(
     """Draw every layer and head of the three attentions, for one sentence and its translation."""
     from keras_transformer.decoding.attention import check_texts
 
-    check_output(output, Input(Path(os.devnull)))
+    check_output(output)
     suffix = output.suffix.lower()
     if suffix not in (".html", ".htm", ".png"):
         raise UserError(f"The name {output} does not tell the format. End it in .html or .png.")

@@ -109,10 +109,7 @@ def _unseen(
             return f"test pairs of {dataset}", list(test)
     except MissingSplit:
         pass
-    held_out = [
-        pair for pairs in Prepared(RunFolder(model_folder).data).validation.values() for pair in pairs
-    ]
-    if held_out:
+    if held_out := Prepared(RunFolder(model_folder).data).all_validation():
         return "pairs held out of training", held_out
     return "training pairs, as the corpus is too small to hold any out", list(opened[0])
 

@@ -74,6 +74,6 @@ def _own_pairs(model: Path, translator: Any) -> tuple[list, str | None]:
     from keras_transformer.training.preparation import Prepared
 
     prepared = Prepared.find(RunFolder(model).data)
-    pairs = [pair for own in prepared.validation.values() for pair in own] if prepared else []
+    pairs = prepared.all_validation() if prepared else []
     language = translator.languages and translator.languages[1]
     return pairs or [(text, None) for text in sample_texts(translator.tokenizer)], language

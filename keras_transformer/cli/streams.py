@@ -55,8 +55,8 @@ class Input:
                 yield chunk
 
 
-def check_output(output: Path | None, source: Input) -> None:
-    if source.is_same_as(output):
+def check_output(output: Path | None, source: Input | None = None) -> None:
+    if source and source.is_same_as(output):
         raise UserError(f"{output or 'Standard output'} is the input file. Write to another file with -o.")
     if output is None or _is_stream(output):
         return

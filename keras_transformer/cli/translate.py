@@ -19,7 +19,13 @@ from keras_transformer.data.report import excerpt
 from keras_transformer.decoding.settings import checked_options
 from keras_transformer.errors import UserError
 from keras_transformer.progress import Progress, say
-from keras_transformer.text.documents.document import MAX_SEGMENT, Document, document_kind, read_document
+from keras_transformer.text.documents.document import (
+    MAX_SEGMENT,
+    Document,
+    check_output_kind,
+    document_kind,
+    read_document,
+)
 from keras_transformer.text.encodings import check_encoding, decode
 from keras_transformer.text.files import line_batches
 
@@ -136,6 +142,8 @@ def translate(
             raise UserError(
                 f"{source.name} is {kind}, but --json, --align, --n-best and --target-prefix need plain text."
             )
+        if output:
+            check_output_kind(kind, output, output.suffix)
         document = read_document(kind, source.chunks(), source.name, encoding)
         search = search or load()
         with open_output(output) as stream:

@@ -81,6 +81,9 @@ class Prepared:
             for name, file in summary["validation"].items()
         }
 
+    def all_validation(self) -> Pairs:
+        return [pair for pairs in self.validation.values() for pair in pairs]
+
     @classmethod
     def find(cls, folder: Path, key: str | None = None) -> "Prepared | None":
         try:

@@ -44,6 +44,13 @@ def run(monkeypatch, tmp_path):
     )
 
 
+def test_an_output_named_as_another_format_is_refused(run):
+    Path("film.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\nHello\n")
+    with pytest.raises(UserError, match="named as WebVTT, but the output is SRT"):
+        run("film.srt", "-o", "film.VTT")
+    assert not Path("film.VTT").exists()
+
+
 def test_one_line_for_one_line(run):
     result = run(stdin="\ufeffé\r\n\r\na\u2028b\r\nendless\r\n" + "x" * 200_000 + "\r\nlast")
     assert result.stdout == "É\n\nA\u2028B\nENDLESS\n" + "X" * 100_000 + "\nLAST\n"

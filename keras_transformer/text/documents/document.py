@@ -72,6 +72,12 @@ def document_kind(name: object, suffix: str, head: bytes) -> str | None:
     return "PO" if text.startswith(("#", "msg")) and looks_like_catalogue(text) else None
 
 
+def check_output_kind(kind: str, name: object, suffix: str) -> None:
+    """A player would refuse subtitles whose name promises another format."""
+    if (named := _KINDS.get(suffix.lower(), kind)) != kind:
+        raise UserError(f"{name} is named as {named}, but the output is {kind}, like the input. Rename it.")
+
+
 def read_document(kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None) -> Document:
     chunks = iter(chunks)
     head = next(chunks, b"")
