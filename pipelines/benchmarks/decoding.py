@@ -103,7 +103,8 @@ def prepare(args: argparse.Namespace, work: Path) -> tuple[dict[str, tuple], Cal
         Translator(loaded.model, loaded.tokenizer, beam_size=beam, **options).save(work / f"model-{beam}")
 
     def export(model: Path, name: str, *flags: str) -> None:
-        app(["export", str(model), str(work / name), *flags], standalone_mode=False)
+        if not (work / name / "1").exists():
+            app(["export", str(model), str(work / name), *flags], standalone_mode=False)
 
     contestants: dict[str, tuple] = {}
     for name, flags in {"ours": (), "ours --fast": ("--fast",)}.items():
@@ -158,10 +159,11 @@ def main() -> None:
         "--lines", type=int, nargs=2, default=[32, 160], help="evenly spaced, at batch 1 and 32"
     )
     parser.add_argument("--only", nargs="+", metavar="CONTESTANT")
+    parser.add_argument("--exports", type=Path, metavar="FOLDER", help="keep MODEL's exports here, for reuse")
     args = parser.parse_args()
     pairs = list(ParallelCorpus.from_files(args.source, args.target))
     with tempfile.TemporaryDirectory() as work:
-        contestants, count = prepare(args, Path(work))
+        contestants, count = prepare(args, args.exports or Path(work))
         context, pipes, ready = multiprocessing.get_context("spawn"), {}, {}
         for name, setup in contestants.items():
             start = time.perf_counter()
