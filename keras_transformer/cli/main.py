@@ -15,14 +15,16 @@ from keras_transformer.cli.export import export
 from keras_transformer.cli.importing import import_
 from keras_transformer.cli.score import score
 from keras_transformer.cli.serve import serve
+from keras_transformer.cli.serve_flags import ServeCommand
 from keras_transformer.cli.train import train
 from keras_transformer.cli.translate import translate
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.progress import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo, train, translate, evaluate, score, corpus, attention, export, serve):
+for _command in (demo, train, translate, evaluate, score, corpus, attention, export):
     app.command()(_command)
+app.command(cls=ServeCommand)(serve)
 app.command("import")(import_)
 
 

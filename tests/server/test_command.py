@@ -12,13 +12,10 @@ from pathlib import Path
 
 import grpc
 import pytest
-import typer
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from keras_transformer.cli.main import main
-from keras_transformer.cli.serve import serve
-from keras_transformer.cli.serve_flags import ServeCommand
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
 from keras_transformer.server.settings import Batching
@@ -52,9 +49,7 @@ def options(base_path, monkeypatch):
         monkeypatch.setattr(Server, "run_until_signalled", lambda _self: None)
         for name in ("_start_tensorflow", "_log_to_stderr"):
             monkeypatch.setattr(f"keras_transformer.cli.serve.{name}", lambda *_: None)
-        app = typer.Typer()
-        app.command(cls=ServeCommand)(serve)
-        app([*flags, f"--model_base_path={base_path}", "--port=0"], standalone_mode=False)
+        app(["serve", *flags, f"--model_base_path={base_path}", "--port=0"], standalone_mode=False)
         return given
 
     return options
