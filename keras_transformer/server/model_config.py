@@ -87,5 +87,5 @@ def _model(entry: protos.ModelConfig) -> ModelConfig:
         layout.local_path(entry.base_path).absolute(),
         latest=None if kind in ("all", "specific") else max(1, policy.latest.num_versions),
         specific=frozenset(policy.specific.versions) if kind == "specific" else None,
-        labels=dict(entry.version_labels),
+        labels=dict(sorted(entry.version_labels.items())),
     )
