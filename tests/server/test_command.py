@@ -15,7 +15,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from keras_transformer.cli.main import main
+from keras_transformer.cli.main import app, main
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
 from keras_transformer.server.settings import Batching
