@@ -115,17 +115,18 @@ def test_a_rollback_passes_over_a_broken_version(base_path, start, asking):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators return memory when they like")
 def test_unloading_gives_the_weights_back_to_the_system(base_path, start):
     model = tf.Module()
-    model.weights = [tf.Variable(np.ones(1_000_000, np.float32)) for _ in range(25)]
-    add = tf.function(lambda: {"sum": tf.add_n([tf.reduce_sum(each) for each in model.weights])})
+    # One block of 100 MB: of smaller ones, glibc may keep up to 64 MB for reuse in each thread's heap.
+    model.weights = tf.Variable(np.ones(25_000_000, np.int32))
+    add = tf.function(lambda: {"sum": tf.reduce_sum(model.weights)})
     tf.saved_model.save(model, str(base_path / "2"), signatures=add.get_concrete_function())
     stubs = start()
-    assert stubs.Predict(request()).outputs["sum"].float_val == [25_000_000]
+    assert stubs.Predict(request()).outputs["sum"].int_val == [25_000_000]
     loaded = psutil.Process().memory_info().rss
 
     withdraw(base_path / "1")  # or the rollback would take memory of its own
     withdraw(base_path / "2")
     wait_until(lambda: stubs.states() == [(2, "END")])
-    assert loaded - psutil.Process().memory_info().rss > 70e6  # glibc may keep the free end of a heap
+    assert loaded - psutil.Process().memory_info().rss > 80e6
 
 
 def test_a_half_copied_version_loads_once_it_is_whole(base_path, start, asking):
