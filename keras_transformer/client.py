@@ -4,7 +4,7 @@ import ipaddress
 import math
 import random
 import time
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Self
 
 import grpc
@@ -48,13 +48,13 @@ class Client(Frontend):
             raise UserError(
                 f"'{address}' is not a server's gRPC address. Give HOST:PORT, as in localhost:8500."
             )
-        if not 0 < timeout < math.inf:
-            raise UserError(f"timeout is {timeout}. Give a positive number of seconds.")
+        if not (isinstance(timeout, Real) and 0 < float(timeout) < math.inf):
+            raise UserError(f"timeout is {timeout!r}. Give a positive number of seconds.")
         if not isinstance(credentials, grpc.ChannelCredentials | None):
             raise UserError("credentials takes what grpc.ssl_channel_credentials() returns.")
         self._address = address
         self._spec = _model_spec(model_name, version, label)
-        self._timeout = timeout
+        self._timeout, self._closed = timeout, False
         self._most_rows = self._rows_per_call
         options = [
             ("grpc.max_receive_message_length", -1),
@@ -73,6 +73,7 @@ class Client(Frontend):
         self._stub = PredictionServiceStub(self._channel)
 
     def close(self) -> None:
+        self._closed = True
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -83,6 +84,8 @@ class Client(Frontend):
 
     def _run(self, signature: str, inputs: Arrays) -> Arrays:
         """A server does not tell its `max_batch_size`, so a refused request is sent again in halves."""
+        if self._closed:
+            raise UserError("This client is closed. Make a new one.")
         inputs = {name: _clipped(column) for name, column in inputs.items()}
         sizes = np.sum([list(map(len, column)) for column in inputs.values() if column.dtype == object], 0)
         parts, start, most_rows = [], 0, self._most_rows
@@ -125,7 +128,15 @@ class Client(Frontend):
             model += f" version {self._spec.version.value}"
         elif self._spec.version_label:
             model += f" with the label '{self._spec.version_label}'"
+        said = details or ""
         match code:
+            case grpc.StatusCode.UNAVAILABLE if "CERTIFICATE_VERIFY_FAILED" in said:
+                advice = (
+                    f"The certificate of {self._address} is not trusted. "
+                    "Give the one that signed it, with --cacert or in `credentials`."
+                )
+            case grpc.StatusCode.UNAVAILABLE if "Hostname Verification" in said:
+                advice = f"The certificate of {self._address} is for another host. Use the name in it."
             case grpc.StatusCode.UNAVAILABLE:
                 advice = (
                     f"The server at {self._address} is unreachable or overloaded. Check that it is running "
@@ -133,7 +144,10 @@ class Client(Frontend):
                     "both sides agree."
                 )
             case grpc.StatusCode.NOT_FOUND:
-                advice = f"The server at {self._address} does not serve {model}. Check the name and version."
+                advice = (
+                    f"The server at {self._address} does not serve {model}. "
+                    "Check the name and version, and that it has finished loading."
+                )
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 advice = (
                     f"The server at {self._address} did not answer within {self._timeout:g} seconds. "

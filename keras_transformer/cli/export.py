@@ -35,13 +35,14 @@ def export(
 ) -> None:
     """Write the next numbered version, for TF Serving, `serve` or CTranslate2, and print its folder."""
     if kind == "savedmodel" and quantization == "int8":
-        raise UserError("--quantization int8 needs --format ctranslate2. For a SavedModel, there is --fast.")
+        raise UserError("--quantization int8 is for --format ctranslate2. A SavedModel cannot have it.")
     if quantization == "bfloat16" and not fast:
         raise UserError("--quantization bfloat16 is for a SavedModel, and needs --fast.")
     if fast and kind != "savedmodel":
         raise UserError("--fast is for a SavedModel. For CTranslate2, there is --quantization int8.")
     if (source or target or corpora) and not fast:
         raise UserError("A corpus only serves to measure --fast. Add that flag, or drop the corpus.")
+    options.check_sides(source, target)
     import_frameworks()
     from keras_transformer.export.ctranslate2_model import export_ctranslate2
     from keras_transformer.translator import Translator

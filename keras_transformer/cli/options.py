@@ -60,6 +60,12 @@ Columns = Annotated[
 ]
 
 
+def check_sides(source: Path | None, target: Path | None) -> None:
+    if (source is None) != (target is None):
+        given, missing = ("--source", "--target") if target is None else ("--target", "--source")
+        raise UserError(f"{given} needs {missing} too. For one file with both languages, use --corpus.")
+
+
 def open_corpora(
     source: Path | None,
     target: Path | None,
@@ -72,9 +78,7 @@ def open_corpora(
     split: str,
 ) -> list[ParallelCorpus]:
     """The --source and --target pair, then each --corpus, then `split` of the --dataset."""
-    if (source is None) != (target is None):
-        given, missing = ("--source", "--target") if target is None else ("--target", "--source")
-        raise UserError(f"{given} needs {missing} too. For one file with both languages, use --corpus.")
+    check_sides(source, target)
     if source is None and not corpora and not dataset:
         raise UserError("No corpus given. Pass --source F --target F, or --corpus F, or --dataset NAME.")
     if columns and not corpora:

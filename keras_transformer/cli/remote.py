@@ -59,7 +59,7 @@ def _pem(path: Path | None, kind: str) -> bytes | None:
     except UserError:  # binary, as DER and PKCS #12 are
         text = ""
     if f"{kind}-----" not in text:
-        raise UserError(f"{path} holds no {kind.lower()} in PEM form, which starts with -----BEGIN.")
+        raise UserError(f"{path} holds no {kind.lower()} in PEM form (-----BEGIN {kind}-----).")
     if kind == "PRIVATE KEY" and "ENCRYPTED" in text:
         raise UserError(f"{path} needs a passphrase. Remove it with `openssl pkey -in {path} -out NEW`.")
     return text.encode()

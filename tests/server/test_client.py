@@ -210,6 +210,12 @@ def test_bad_arguments(dead_address):
             Client(address, "ende")
     with pytest.raises(UserError, match="positive"):
         Client(dead_address, "ende", timeout=0)
+    with pytest.raises(UserError, match="timeout is None"):
+        Client(dead_address, "ende", timeout=None)
+    with Client(dead_address, "ende") as client:
+        pass
+    with pytest.raises(UserError, match="closed"):
+        client.translate(["a"])
     with pytest.raises(UserError, match="name is empty"):
         Client(dead_address, "")
     for options, cause in [
@@ -257,8 +263,10 @@ def test_a_label_over_mutual_tls(pem, base_path, asking, tmp_path):
         assert (translate(), translate("1", cacert=tmp_path / "notepad.pem")) == (["A?"], ["A!"])
         with pytest.raises(UserError, match="with the label 'canary'"):
             translate("canary")
+        with pytest.raises(UserError, match="not trusted"):
+            translate(cacert=None)
         anonymous = {"cert": None, "key": None}
-        for lacking in (anonymous, {"cacert": None}, {"cacert": None, **anonymous}):
+        for lacking in (anonymous, {"cacert": None, **anonymous}):
             with pytest.raises(UserError, match="TLS settings"):
                 translate(**lacking)
 
