@@ -15,58 +15,54 @@ from keras_transformer.server.limits import Limits
 if TYPE_CHECKING:
     from keras_transformer.server.settings import Batching
 
-_MODELS, _NETWORK, _SPEED = "Models", "Network", "Speed"
 
-
-def _flag(name: str, metavar: str, panel: str, meaning: str) -> Any:
+def _flag(name: str, metavar: str, meaning: str) -> Any:
     """With underscores, as TF Serving spells it."""
-    return typer.Option(f"--{name}", metavar=metavar, help=meaning, rich_help_panel=panel)
+    return typer.Option(f"--{name}", metavar=metavar, help=meaning)
 
 
 def serve(
-    base_path: Annotated[str, _flag("model_base_path", "PATH", _MODELS, "Where `export` wrote to.")] = "",
-    name: Annotated[str, _flag("model_name", "NAME", _MODELS, "The name that clients ask for.")] = "default",
+    base_path: Annotated[str, _flag("model_base_path", "PATH", "Where `export` wrote to.")] = "",
+    name: Annotated[str, _flag("model_name", "NAME", "The name that clients ask for.")] = "default",
     config_file: Annotated[
-        str, _flag("model_config_file", "FILE", _MODELS, "Several models, version policies and labels.")
+        str, _flag("model_config_file", "FILE", "Several models, version policies and labels.")
     ] = "",
     config_poll: Annotated[
-        int, _flag("model_config_file_poll_wait_seconds", "N", _MODELS, "0 reads that file once.")
+        int, _flag("model_config_file_poll_wait_seconds", "N", "0 reads that file once.")
     ] = 0,
     early_labels: Annotated[
-        str, _flag("allow_version_labels_for_unavailable_models", "BOOL", _MODELS, "For labels at start-up.")
+        str, _flag("allow_version_labels_for_unavailable_models", "BOOL", "For labels at start-up.")
     ] = "false",
-    poll: Annotated[
-        int, _flag("file_system_poll_wait_seconds", "N", _MODELS, "0 looks for versions once.")
-    ] = 1,
+    poll: Annotated[int, _flag("file_system_poll_wait_seconds", "N", "0 looks for versions once.")] = 1,
     warm_up: Annotated[
-        str, _flag("enable_model_warmup", "BOOL", _MODELS, "Run a version's warm-up requests first.")
+        str, _flag("enable_model_warmup", "BOOL", "Run a version's warm-up requests first.")
     ] = "true",
-    host: Annotated[str, _flag("host", "HOST", _NETWORK, "0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, _flag("port", "N", _NETWORK, "The gRPC port; 0 picks a free one.")] = 8500,
+    host: Annotated[str, _flag("host", "HOST", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, _flag("port", "N", "The gRPC port; 0 picks a free one.")] = 8500,
     rest_port: Annotated[
-        int, _flag("rest_api_port", "N", _NETWORK, "The port of REST and the playground; 0 is off.")
+        int, _flag("rest_api_port", "N", "The port of REST and the playground; 0 is off.")
     ] = 0,
     rest_timeout: Annotated[
-        int, _flag("rest_api_timeout_in_ms", "N", _NETWORK, "The deadline of a REST request; 0 is none.")
+        int, _flag("rest_api_timeout_in_ms", "N", "The deadline of a REST request; 0 is none.")
     ] = 30000,
     monitoring_file: Annotated[
-        str, _flag("monitoring_config_file", "FILE", _NETWORK, "Turns on Prometheus metrics.")
+        str, _flag("monitoring_config_file", "FILE", "Turns on Prometheus metrics.")
     ] = "",
-    ssl_file: Annotated[str, _flag("ssl_config_file", "FILE", _NETWORK, "Turns on TLS for gRPC.")] = "",
+    ssl_file: Annotated[str, _flag("ssl_config_file", "FILE", "Turns on TLS for gRPC.")] = "",
     grpc_arguments: Annotated[
-        str, _flag("grpc_channel_arguments", "A=1,B=2", _NETWORK, "Settings of the gRPC library.")
+        str, _flag("grpc_channel_arguments", "A=1,B=2", "Settings of the gRPC library.")
     ] = "",
-    batch: Annotated[str, _flag("enable_batching", "BOOL", _SPEED, "Batch across clients.")] = "true",
+    batch: Annotated[str, _flag("enable_batching", "BOOL", "Batch across clients.")] = "true",
     batching_file: Annotated[
-        str, _flag("batching_parameters_file", "FILE", _SPEED, "The sizes of batches and of the queue.")
+        str, _flag("batching_parameters_file", "FILE", "The sizes of batches and of the queue.")
     ] = "",
     intra_op: Annotated[
-        int, _flag("tensorflow_intra_op_parallelism", "N", _SPEED, "Threads for one op; 0 is all cores.")
+        int, _flag("tensorflow_intra_op_parallelism", "N", "Threads for one op; 0 is all cores.")
     ] = 0,
     inter_op: Annotated[
-        int, _flag("tensorflow_inter_op_parallelism", "N", _SPEED, "Ops at a time; 0 is one a core.")
+        int, _flag("tensorflow_inter_op_parallelism", "N", "Ops at a time; 0 is one a core.")
     ] = 0,
-    both_ops: Annotated[int, _flag("tensorflow_session_parallelism", "N", _SPEED, "Sets those two.")] = 0,
+    both_ops: Annotated[int, _flag("tensorflow_session_parallelism", "N", "Sets those two.")] = 0,
 ) -> None:
     """Serve exported models over TF Serving's gRPC and REST protocols, with its flags."""
     from keras_transformer.server import model_config, ports, settings

@@ -33,6 +33,10 @@ _REFUSED = {
 class ServeCommand(TyperCommand):
     """Lets a boolean flag stand alone, and answers for the flags of TF Serving that `serve` does not have."""
 
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.rich_markup_mode = None  # its tables cut TF Serving's long flag names short
+        super().format_help(ctx, formatter)
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         switches = {param.opts[0] for param in self.params if param.metavar == "BOOL"}
         kept = []

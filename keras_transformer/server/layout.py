@@ -61,4 +61,6 @@ def _why_no_versions(path: Path) -> str:
             f"{path} is a training folder, which cannot be served as it is. "
             f"Run `keras-transformer export {path} BASE_PATH`, then serve BASE_PATH."
         )
+    if below := sorted({found.parents[1] for found in path.glob("*/*/saved_model.pb")}):
+        return f"{path} holds models, not versions. Give one model's folder: {', '.join(map(str, below))}"
     return f"{path} holds no model version (a folder named 1, 2, ...). {export}"

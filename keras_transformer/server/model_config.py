@@ -57,16 +57,31 @@ def read_models(path: str | Path) -> list[ModelConfig]:
 def check_start(models: Collection[ModelConfig], allow_early_labels: bool) -> None:
     """Refuse what can be seen to fail before anything is loaded."""
     for model in models:
-        on_disk = layout.list_versions(layout.check_base_path(model.base_path))
-        if not model.candidates(on_disk):
-            raise UserError(
-                f"{model.base_path} has none of the versions that the policy of '{model.name}' names. "
-                f"It has {', '.join(map(str, sorted(on_disk)))}."
-            )
+        layout.check_base_path(model.base_path)
+        check_policy(model)
         if model.labels and not allow_early_labels:
             raise UserError(
                 f"'{model.name}' has version_labels, and no version is available yet at start-up. "
                 "Pass --allow_version_labels_for_unavailable_models=true, as TF Serving also requires."
+            )
+
+
+def check_policy(model: ModelConfig) -> None:
+    """Refuse a policy that would leave the model, or one of its labels, with nothing to answer."""
+    try:
+        on_disk = layout.list_versions(model.base_path)
+    except OSError:  # a volume may come later, and until then nothing is unloaded
+        on_disk = {}
+    if on_disk and not model.candidates(on_disk):
+        raise UserError(
+            f"{model.base_path} has none of the versions that the policy of '{model.name}' names. "
+            f"It has {', '.join(map(str, sorted(on_disk)))}."
+        )
+    for label, number in model.labels.items():
+        if not model.candidates([number]):
+            raise UserError(
+                f"The label '{label}' of '{model.name}' names version {number}, which its policy leaves out. "
+                "Move the label, or add that version to model_version_policy."
             )
 
 

@@ -104,6 +104,7 @@ class Models:
         if list(configs) == [model.config for model in before.values()]:
             return
         for config in configs:
+            model_config.check_policy(config)
             self._check_labels(config, before.get(config.name))
         logger.info("Following the change in %s", path)
         after = {}

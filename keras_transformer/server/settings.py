@@ -72,6 +72,7 @@ def read_metrics_path(path: str | Path) -> str | None:
 def read_credentials(path: str | Path) -> grpc.ServerCredentials:
     example = (
         r'server_key: "-----BEGIN PRIVATE KEY-----\n..." server_cert: "-----BEGIN CERTIFICATE-----\n..."'
+        r", with \n in place of each line break"
     )
     config = text_protos.read(path, text_protos.new_message("SSLConfig"), example, secret=True)
     for name in ("server_key", "server_cert", *(["custom_ca"] if config.client_verify else [])):

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,7 +116,7 @@ class ModelVersions:
         if spec.HasField("version_label"):
             number = self.config.labels.get(spec.version_label)
             if number is None:
-                raise unknown_label(spec)
+                raise unknown_label(spec, self.config.labels)
         version = self._available.get(max(self._available, default=0) if number is None else number)
         if version is None:
             wanted = "no version" if number is None else f"no version {number}"
@@ -202,8 +202,9 @@ class ModelVersions:
             self._changed.notify_all()
 
 
-def unknown_label(spec: ModelSpec) -> ServingError:
-    return invalid(f"Unrecognized servable version label: {spec.version_label}")
+def unknown_label(spec: ModelSpec, labels: Collection[str] = ()) -> ServingError:
+    known = f". The labels are: {', '.join(labels)}." if labels else ""
+    return invalid(f"Unrecognized servable version label: {spec.version_label}{known}")
 
 
 def _status(version: _Version) -> Status:

@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from keras_transformer.errors import UserError
+from keras_transformer.server.layout import check_base_path
 from keras_transformer.server.model_config import read_models
 from keras_transformer.server.settings import (
     METRICS_PATH,
@@ -96,6 +97,23 @@ def test_a_canary_is_promoted_and_rolled_back_by_label(start, models, base_path,
         wait_until(lambda answer=answer: stubs.translate("a", version_label="stable") == answer)
     with fails_with("INVALID_ARGUMENT", "canary"):
         stubs.translate("a", version_label="canary")
+
+
+def test_a_policy_may_not_strand_the_model_or_a_label(start, models, base_path, asking, caplog):
+    publish(asking, base_path, 2)
+    path = models(model("ende", base_path, ALL, label("stable", 1)))
+    stubs = start(config_file=path, config_poll_seconds=0.01, allow_early_labels=True)
+    for version, complaint in ((11, "has none of the versions"), (2, "its policy leaves out")):
+        models(model("ende", base_path, only(version), label("stable", 1)))
+        wait_until(lambda complaint=complaint: complaint in caplog.text)
+        assert stubs.translate("a", version_label="stable") == "A!"
+    with fails_with("INVALID_ARGUMENT", "The labels are: stable"):
+        stubs.translate("a", version_label="stabel")
+
+
+def test_a_base_path_one_level_too_high_names_the_right_one(base_path):
+    with pytest.raises(UserError, match=f"one model's folder: .*{base_path.name}"):
+        check_base_path(base_path.parent)
 
 
 def test_without_the_flag_a_new_label_needs_an_available_version(start, models, base_path, caplog):
