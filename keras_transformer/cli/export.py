@@ -62,7 +62,7 @@ def export(
             )
         else:
             pairs, language = _own_pairs(model, translator)
-        check = partial(check_fast, translator, pairs=pairs, language=language)
+        check = partial(check_fast, pairs=pairs, language=language)
         print(export_saved_model(translator._bundle, base_path, check, quantization))
     else:
         print(translator.export(base_path))

@@ -23,12 +23,12 @@ _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before an
 def export_saved_model(
     bundle: store.Bundle,
     base_path: Path,
-    check_fast: Callable[[Frontend], None] | None = None,
+    check_fast: Callable[[Frontend, Frontend], None] | None = None,
     fast_dtype: str | None = None,
 ) -> Path:
     """Write the next version under `base_path`. A server that watches the folder never sees half of it.
 
-    With `check_fast`, it is a fast export, and that function sees it first and may refuse it.
+    With `check_fast`, it is a fast export, which that function sees beside the exact one and may refuse.
     """
     version = next_version(base_path)
     model = bundle.model
@@ -37,7 +37,7 @@ def export_saved_model(
         bundle = dataclasses.replace(bundle, model=plain_copy(model))
     graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else Frozen())
     if check_fast:
-        check_fast(InProcess(graph))
+        check_fast(InProcess(TranslationGraph(bundle, Frozen())), InProcess(graph))
     root = tf.Module()
     root.resources = graph.resources()
     with atomic.writing(version) as scratch:
