@@ -61,6 +61,15 @@ def test_a_shortlist_gives_the_best_pieces_and_the_end_mark_their_exact_odds():
     assert set((np.abs(error) < 1e-4).sum(-1).ravel()) <= set(range(48, 53))  # the rest are estimates
 
 
+def test_a_shortlist_works_in_bfloat16_too():
+    model, ids = small_model(vocab_size=2000, d_model=32), random_ids(2)
+    states = np.reshape(model._states(random_ids(200), False), (-1, 32))
+    rounded, plain = (
+        stepwise(model, Frozen(dtype, states), *ids).max(-1) for dtype in ("bfloat16", "float32")
+    )
+    assert 0 < np.abs(rounded - plain).max() < 0.3
+
+
 def test_typical_states_cover_the_decoders_outputs(translator):
     states = typical_states(translator._bundle)
     width = translator.model.config.d_model
