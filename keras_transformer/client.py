@@ -48,7 +48,7 @@ class Client(Frontend):
             raise UserError(
                 f"'{address}' is not a server's gRPC address. Give HOST:PORT, as in localhost:8500."
             )
-        if not (isinstance(timeout, Real) and 0 < float(timeout) < math.inf):
+        if not (isinstance(timeout, float | Real) and 0 < float(timeout) < math.inf):
             raise UserError(f"timeout is {timeout!r}. Give a positive number of seconds.")
         if not isinstance(credentials, grpc.ChannelCredentials | None):
             raise UserError("credentials takes what grpc.ssl_channel_credentials() returns.")
