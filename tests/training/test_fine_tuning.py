@@ -37,7 +37,8 @@ def changed(folder, parent):
 
 
 def test_frozen_parts_stay_and_the_rest_learns_the_new_style(tune, trained, translator, tmp_path):
-    log = tune("--steps", 80, freeze="encoder", peak_rate=0.01)
+    # On few pairs, one wrong sentence outweighs the new style, and the parent rightly stays the model.
+    log = tune("--steps", 300, freeze="encoder", peak_rate=0.003, valid_size=50)
     assert "Before fine-tuning: validation loss" in log
     assert {name.split(".")[0] for name in changed(tmp_path / "model", translator)} == {
         "decoder",
