@@ -60,7 +60,9 @@ class Batcher:
 
     def _refuse_as_tf_serving(self, rows: int | None) -> None:
         if rows is None:
-            raise invalid("With batching, send every input as a list, all with the same first dimension.")
+            raise invalid(
+                "With batching, send every input as a list, all of the same size in the first dimension."
+            )
         most = self._settings.request_rows
         if most is not None and rows > most:
             raise invalid(f"The request has {rows} rows, and max_batch_size is {most}. Send fewer at a time.")

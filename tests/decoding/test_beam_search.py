@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer.decoding.beam_search import HORIZON, Options, beam_search
-from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores, _top_k
+from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores, top_k
 
 V, EOS, ROWS, CONTEXTS = 4, 1, 12, 97
 
@@ -124,4 +124,4 @@ def test_more_alternatives_never_change_the_best_however_long_the_limit():
 def test_searching_by_blocks_finds_the_largest_logits(k):
     logits = np.random.default_rng(k).normal(size=(9, 20 * 128)).astype("float32")
     logits[0, 130:140] += 9  # all in one block
-    assert np.array_equal(_top_k(tf.constant(logits), tf.constant(k))[1], np.argsort(-logits)[:, :k])
+    assert np.array_equal(top_k(tf.constant(logits), tf.constant(k))[1], np.argsort(-logits)[:, :k])
