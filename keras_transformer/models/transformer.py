@@ -136,9 +136,8 @@ class Transformer(SequenceModel):
         """The encoder's output for `[B, S]`, outside training."""
         return self._encode(source, over_keys(ops.not_equal(source, self.config.pad_id)), None, False)
 
-    def _start(self, source: Tensor, beams: Tensor, memory: Tensor | None = None) -> Cache:
+    def _start(self, source: Tensor, beams: Tensor, memory: Tensor) -> Cache:
         """The cache for the first `_step`."""
-        memory = self._memory(source) if memory is None else memory
         return self.decoder._start(memory, ops.not_equal(source, self.config.pad_id), beams)
 
     def _step(self, tokens: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:

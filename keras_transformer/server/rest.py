@@ -4,7 +4,6 @@ import asyncio
 import logging
 import socket
 import threading
-import traceback
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
@@ -18,9 +17,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.server import metrics, rest_api
 from keras_transformer.server.cancellation import Cancellation
 from keras_transformer.server.service import Service
-from keras_transformer.server.status import ServingError
-
-logger = logging.getLogger(__name__)
+from keras_transformer.server.status import ServingError, unexpected
 
 _BODIES_IN_MEMORY = 8  # times the largest allowed
 _SPARE_WORKERS = 32  # so that it is the service that refuses the excess, and counts it in the metrics
@@ -125,10 +122,7 @@ class _Site:
         except ServingError as error:
             response = _json(rest_api.error(error.message), rest_api.HTTP_STATUS.get(error.code, 500))
         except Exception as error:
-            # The message may quote the user's text, so only the client sees it.
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("%s while answering over HTTP:\n%s", type(error).__name__, frames)
-            response = _json(rest_api.error(f"{type(error).__name__}: {error}"), 500)
+            response = _json(rest_api.error(unexpected(error, "answering over HTTP").message), 500)
         response.headers.update(_HEADERS)
         if self._draining or not request.content.is_eof():
             response.force_close()

@@ -24,7 +24,7 @@ def test_a_table_of_any_length_multiplies_as_in_numpy(size, rows):
 def stepwise(model, frozen, source, target):
     """Log-probabilities `[B, T, V]`."""
     step, found = Stepper(model, frozen).step, []
-    cache = model._start(tf.constant(source), tf.constant(1))
+    cache = model._start(tf.constant(source), tf.constant(1), model._memory(source))
     for now in range(target.shape[1]):
         logits, cache = step(target[:, now], now, cache)
         found.append(tf.nn.log_softmax(logits)[:, : model.config.output_size])

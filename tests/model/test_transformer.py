@@ -43,7 +43,8 @@ def test_logits_equal_the_papers_equations(variant):
 def test_cached_steps_equal_the_whole_pass_with_several_beams_a_sentence(variant):
     model = small_model(**variant)
     (source, _), _ = uneven_batch()
-    rng, cache, shifted = np.random.default_rng(1), model._start(source, 3), np.zeros((12, 0), "int32")
+    rng, shifted = np.random.default_rng(1), np.zeros((12, 0), "int32")
+    cache = model._start(source, 3, model._memory(source))
     for position in range(10):  # past the cache's first block
         parents = np.arange(12) // 3 * 3 + rng.integers(0, 3, 12)
         shifted = np.concatenate([shifted[parents], rng.integers(1, 20, (12, 1))], axis=1)
