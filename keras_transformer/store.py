@@ -15,6 +15,7 @@ from typing import Any
 import safetensors.numpy
 
 from keras_transformer import __version__, atomic
+from keras_transformer.checks import check_version
 from keras_transformer.errors import UserError
 from keras_transformer.layers.stacking import attention_name
 from keras_transformer.models.config import TransformerConfig
@@ -64,7 +65,7 @@ def describe(bundle: Bundle) -> tuple[dict[str, Any], dict[str, bytes]]:
         "languages": bundle.languages,
         "prefix": bundle.prefix,
         "config": dataclasses.asdict(bundle.model.config),
-        "attention": attention_name(bundle.model.attention_class),
+        "attention": attention_name(bundle.model._attention_class),
         "search": bundle.search,
         "files": entries,
         "history": {"parent": None, **bundle.history},
@@ -102,16 +103,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged, or is another program's: {error}.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise UserError(f"{path} is another program's, so {folder} cannot be a model folder.")
-    check_version(path, manifest, FORMAT_VERSION)
+    check_version(path, manifest.get("format_version"), FORMAT_VERSION)
     return manifest
-
-
-def check_version(path: Path, stored: dict[str, Any], known: int) -> None:
-    if stored.get("format_version") != known:
-        raise UserError(
-            f"{path} has format version {stored.get('format_version')}, and this release reads {known}. "
-            "Upgrade keras_transformer."
-        )
 
 
 def load(folder: Path) -> Bundle:

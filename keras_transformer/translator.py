@@ -120,7 +120,7 @@ def _check_fit(bundle: store.Bundle) -> None:
     config = bundle.model.config
     for tokenizer, size in (
         (bundle.tokenizer, config.vocab_size),
-        (bundle.target_tokenizer, config.output_size),
+        (bundle.target_tokenizer, config._output_size),
     ):
         if tokenizer.vocab_size > size:
             raise UserError(

@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
+from keras_transformer.checks import check_flag, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import check_size
-from keras_transformer.layers.stacking import OPTION_NAMES, LayerOptions
+from keras_transformer.layers.options import LayerOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,8 +39,7 @@ class BertConfig(LayerOptions):
         check_size("max_positions", self.max_positions, smallest=5)
         switches = ["masked_words", "next_sentence", "pooler", "lower_case", "split_chinese"]
         for name in switches if self.strip_accents is None else [*switches, "strip_accents"]:
-            if not isinstance(getattr(self, name), bool):
-                raise UserError(f"{name} is {getattr(self, name)!r}; it must be true or false.")
+            check_flag(name, getattr(self, name))
         object.__setattr__(self, "labels", _names(self.labels))
         if self.labels:  # a classifier has no other head
             for name, value in {"masked_words": False, "next_sentence": False, "pooler": True}.items():
@@ -50,9 +48,6 @@ class BertConfig(LayerOptions):
             raise UserError(
                 "The next-sentence head needs the pooler and two segments: set next_sentence=False."
             )
-
-    def _layer_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in OPTION_NAMES}
 
 
 SETTINGS = tuple(field.name for field in dataclasses.fields(BertConfig))

@@ -16,9 +16,10 @@ from keras_transformer.bert.config import SETTINGS, BertConfig
 from keras_transformer.bert.heads import WordHead, dense
 from keras_transformer.bert.objective import NEXT, WORDS, BertObjective
 from keras_transformer.bert.pretraining import PretrainingBatches
-from keras_transformer.bert.vocabulary import PAD, Vocabulary, as_texts, read_pieces
-from keras_transformer.errors import Adapted, UserError, check_names
-from keras_transformer.layers.common import Tensor, check_size, over_keys, position_wise, register
+from keras_transformer.bert.vocabulary import PAD, Vocabulary, read_pieces
+from keras_transformer.checks import as_texts, check_names, check_size, check_version
+from keras_transformer.errors import Adapted, UserError
+from keras_transformer.layers.common import Tensor, over_keys, position_wise, register
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
@@ -136,7 +137,7 @@ class Bert(BertObjective):
         wordpiece, max_length = self._vocabulary.wordpiece, self._length(max_length)
         from keras_transformer.bert.wordpiece import as_tensor
 
-        first = as_tensor(as_texts(texts, "texts"))
+        first = as_tensor(as_texts(texts))
         second = None if seconds is None else as_tensor(as_texts(seconds, "seconds"))
         if second is not None and len(second) != len(first):
             raise UserError(
@@ -245,11 +246,7 @@ class Bert(BertObjective):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Bert":
         settings = dict(config)
-        if (version := settings.pop("format_version", None)) != FORMAT_VERSION:
-            raise UserError(
-                f"This Bert has format version {version}, and this release reads {FORMAT_VERSION}. "
-                "Upgrade keras_transformer."
-            )
+        check_version("This Bert", settings.pop("format_version", None), FORMAT_VERSION)
         return cls(**settings)
 
 

@@ -123,16 +123,13 @@ class BertObjective(SequenceModel):
                     f"This Bert pre-trains, on targets named {' and '.join(self._trained_heads)}, as from "
                     "pretraining_batches(documents). To classify, use with_labels([...])."
                 )
-            y = {
-                head: ops.maximum(ops.cast(ids, "int32"), -1) for head, ids in y.items()
-            }  # others write -100
+            # Other libraries write -100 for a target that does not count.
+            y = {head: ops.maximum(ops.cast(ids, "int32"), -1) for head, ids in y.items()}
             count = ops.sum(real_tokens(y[WORDS], None))
         predictions = self._predictions(self(x, training=training))
         with replicas.isolated():
             loss = self._compute_loss(x, y, predictions, sample_weight, training)
-        if getattr(self.loss, "reduction", None) != "sum":
-            loss = ops.where(count > 0, loss, 0.0) * count * replicas.count()
-        return loss, count, (x, y, predictions, sample_weight)
+        return self._as_sum(loss, count), count, (x, y, predictions, sample_weight)
 
 
 def _check_takes_logits(loss: Any) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from keras_transformer.bert.config import BertConfig
 from keras_transformer.bert.objective import NEXT, WORDS
-from keras_transformer.bert.vocabulary import CLS, MARKS, MASK, PAD, SEP, Vocabulary, as_texts
+from keras_transformer.bert.vocabulary import CLS, MARKS, MASK, PAD, SEP, Vocabulary
+from keras_transformer.checks import as_texts, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import check_size
 from keras_transformer.optimization.batch_source import BatchSource
 
 _PREDICTED = 0.15  # of a row's pieces
@@ -122,7 +122,7 @@ def _sentences_of(documents: Iterable[Iterable[str] | str]) -> list[list[str]]:
     if isinstance(documents, str | bytes) or not isinstance(documents, Iterable):
         raise UserError("documents must be a list, in which each is a list of sentences or one string.")
     return [
-        [document] if isinstance(document, str) else as_texts(document, f"documents[{index}]")
+        [document] if isinstance(document, str) else as_texts(document, f"sentences of document {index}")
         for index, document in enumerate(documents)
     ]
 

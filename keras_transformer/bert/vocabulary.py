@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keras_transformer.bert.config import BertConfig
+from keras_transformer.checks import as_texts
 from keras_transformer.errors import UserError
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Vocabulary:
 def read_pieces(source: Iterable[str] | str | PathLike) -> tuple[str, ...]:
     """The pieces themselves, or a `vocab.txt` with one on each line."""
     if not isinstance(source, str | PathLike):
-        return tuple(as_texts(source, "vocabulary"))
+        return tuple(as_texts(source, "pieces"))
     try:
         text = Path(source).read_bytes().decode("utf-8-sig")
     except OSError as error:
@@ -56,13 +57,3 @@ def read_pieces(source: Iterable[str] | str | PathLike) -> tuple[str, ...]:
         raise UserError(f"The vocabulary {source} is not text in UTF-8. Save it in that encoding.") from None
     # Not splitlines: U+2028 and its kin can be pieces.
     return tuple(line.removesuffix("\r") for line in text.removesuffix("\n").split("\n"))
-
-
-def as_texts(texts: object, name: str) -> list[str]:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise UserError(f"{name} must be a list of strings, not one {type(texts).__name__}.")
-    listed = list(texts)
-    for index, text in enumerate(listed):
-        if not isinstance(text, str):
-            raise UserError(f"{name}[{index}] is {text!r:.40}; it must be a string.")
-    return listed

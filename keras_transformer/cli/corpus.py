@@ -29,7 +29,7 @@ def corpus(
         for parallel in opened:
             report = Report()
             count = blank = first_blank = 0
-            for pair in parallel.read(report):
+            for pair in parallel._read(report):
                 stdout.write(json_line({"source": pair.source, "target": pair.target}))
                 count += 1
                 if not (pair.source and pair.target):
@@ -40,6 +40,6 @@ def corpus(
                     f"Blank on a side, so dropped in training: {blank:,}, first on line {first_blank}."
                 )
             direction = ", {} to {}".format(*parallel.languages) if parallel.languages else ""
-            say(f"{parallel.name}: {count:,} pair{'s' * (count != 1)}{direction}")
+            say(f"{parallel._name}: {count:,} pair{'s' * (count != 1)}{direction}")
             for line in report.lines():
                 say(f"  {line}")

@@ -28,7 +28,7 @@ def read_glossary(
 
     corpus = in_direction(opened, stored, languages, pinned=bool(columns))[0]
     glossary, report = dict[str, str](), Report()
-    for pair in corpus.read(report):
+    for pair in corpus._read(report):
         if not (pair.source and pair.target):
             report.skip("blank on one or both sides", pair)
         elif glossary.setdefault(pair.source, pair.target) != pair.target:

@@ -43,11 +43,11 @@ def read_pairs(
     pairs: list[tuple[str, str]] = []
     for corpus in found:
         report = Report()
-        pairs += (pair[:2] for pair in corpus.read(report))
+        pairs += (pair[:2] for pair in corpus._read(report))
         for line in report.lines():
-            say(f"{corpus.name}: {line}")
+            say(f"{corpus._name}: {line}")
     if not pairs:
-        raise UserError(f"{found[0].name} has no pairs.")
+        raise UserError(f"{found[0]._name} has no pairs.")
     return pairs, (declared or stored or (None, None))[1]
 
 

@@ -22,21 +22,18 @@ _Path = str | os.PathLike[str]
 class ParallelCorpus:
     """Pairs of source and target text, in NFC and without surrounding space. Each iteration reads afresh.
 
-    Attributes:
-        name: A short name for messages.
-        files: The files it is read from, if any.
-        identity: How it is read, without paths. With the files' content it determines the pairs.
-        languages: The source and target language, if they were given or the files declare them.
+    `languages` are the source's and the target's, if they were given or the files declare them.
     """
 
     def __init__(self, reader: Reader, name: str, files: tuple[Path, ...], options: Options) -> None:
         """Use one of the `from_` constructors."""
         self._reader = reader
         self._length: int | None = None
-        self.name = name
-        self.files = files
+        self._name = name
+        self._files = files
         self.languages = reader.languages
-        self.identity = f"{reader.kind}; {replace(options, languages=self.languages)}"
+        # With the files' content, this determines the pairs. A run's record stores it, so it must not change.
+        self._identity = f"{reader.kind}; {replace(options, languages=self.languages)}"
 
     @classmethod
     def from_files(
@@ -86,7 +83,7 @@ class ParallelCorpus:
         reader = GivenPairs(f"dataset {dataset.identity}; split={split}", dataset.pairs, dataset.languages)
         return cls(reader, f"{name} ({split})", (), options)
 
-    def read(self, report: Report) -> Iterator[Pair]:
+    def _read(self, report: Report) -> Iterator[Pair]:
         """The pairs with their line numbers. What the file holds besides is counted in `report`."""
         for source, target, line in self._reader.rows(report):
             yield Pair(normalize("NFC", source).strip(), normalize("NFC", target).strip(), line)
@@ -100,7 +97,7 @@ class ParallelCorpus:
         return corpus_batches(self, tokenizer, target_tokenizer, tokens, seed)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        return (pair[:2] for pair in self.read(Report()))
+        return (pair[:2] for pair in self._read(Report()))
 
     def __len__(self) -> int:
         if self._length is None:
@@ -108,7 +105,7 @@ class ParallelCorpus:
         return self._length
 
     def __repr__(self) -> str:
-        return f"<ParallelCorpus {self.name}>"
+        return f"<ParallelCorpus {self._name}>"
 
 
 def _options(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_transformer.checks import as_texts
 from keras_transformer.decoding.results import Hypothesis, PairScore, Translation, Word
 from keras_transformer.decoding.settings import INPUTS, SIGNATURES, UNSET, check_option, checked_options
 from keras_transformer.errors import UserError
@@ -123,13 +124,7 @@ class Frontend(ABC):
 
 def encode_texts(texts: Iterable[str], what: str = "texts") -> np.ndarray:
     """A string tensor's worth of UTF-8."""
-    if isinstance(texts, str | bytes):
-        raise UserError(f"Pass a list of {what}, not one string: ['A dog runs.'].")
-    rows = list(texts)
-    for index, text in enumerate(rows):
-        if not isinstance(text, str):
-            raise UserError(f"Item {index} of the {what} is {type(text).__name__}, not str.")
-    return np.array([text.encode(errors="replace") for text in rows], dtype=object)
+    return np.array([text.encode(errors="replace") for text in as_texts(texts, what)], dtype=object)
 
 
 def _beside(rows: np.ndarray, texts: Iterable[str], what: str) -> np.ndarray:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from keras_transformer.checks import check_flag
 from keras_transformer.errors import UserError
 
 MAX_BEAM_SIZE = 16  # also N, the width of the `beam_search` signature's outputs
@@ -71,5 +72,4 @@ class SearchSettings:
     def __post_init__(self) -> None:
         check_option("beam_size", self.beam_size)
         check_option("length_penalty", self.length_penalty)
-        if not isinstance(self.split, bool):
-            raise UserError(f"split is {self.split!r}; it must be true or false.")
+        check_flag("split", self.split)

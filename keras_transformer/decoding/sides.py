@@ -26,7 +26,7 @@ class Side:
     ) -> None:
         self.tokenizer, self.prefix, self._config = tokenizer, prefix, config
         self.prefix_length = prefix_length  # in pieces
-        self.limit = min(limit, (config.position_limit or limit + 1) - 1)  # a mark takes one position
+        self.limit = min(limit, (config._position_limit or limit + 1) - 1)  # a mark takes one position
 
     def prepare(self, texts: tf.Tensor) -> tf.Tensor:
         """Valid UTF-8 as the tokenizer gets it."""

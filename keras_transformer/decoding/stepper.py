@@ -33,7 +33,7 @@ class Stepper:
     def __init__(self, model: Transformer, frozen: Frozen | None = None) -> None:
         self._model, config = model, model.config
         self._dtype, states = frozen or Frozen()
-        self.size = -(-config.output_size // BLOCK) * BLOCK
+        self.size = -(-config._output_size // BLOCK) * BLOCK
         self.variables: list[tf.Variable] = []
         self._table = model._decoder_embedding.table.value
         self._bias = model.output_bias.value if config.output_bias else None
@@ -49,7 +49,7 @@ class Stepper:
         def heads(width: int) -> tf.TensorSpec:
             return tf.TensorSpec([None, None, None, width], model.compute_dtype)
 
-        layers = [tuple(map(heads, config.head_widths(config.d_model)))] * len(model.decoder.layers)
+        layers = [tuple(map(heads, config._head_widths(config.d_model)))] * len(model.decoder.layers)
         state = Cache(tf.TensorSpec([None, None], "bool"), layers, layers, tf.TensorSpec([None] * 4, "bool"))
         specs = [tf.TensorSpec([None], "int32"), tf.TensorSpec([], "int32"), state]
         self.step = tf.function(self._step, input_signature=specs, autograph=False)

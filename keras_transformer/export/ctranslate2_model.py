@@ -26,7 +26,7 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
 
     config = bundle.model.config
     # CTranslate2 stores no list of pieces to suppress, so the output layer does it.
-    never = bundle.target_tokenizer._never_written(config.output_size)
+    never = bundle.target_tokenizer._never_written(config._output_size)
     never[config.eos_id] = False
     bias = np.where(never, _FORBIDDEN, 0).astype("float32")
     spec = describe(bundle, bias)
@@ -54,10 +54,10 @@ def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray) -> float:
 
     config = bundle.model.config
     encoded = bundle.tokenizer.encode([bundle.prefix + text for text in sample_texts(bundle.tokenizer)])
-    sources = [ids[: (config.position_limit or 512) - 1] for ids in encoded]
+    sources = [ids[: (config._position_limit or 512) - 1] for ids in encoded]
     engine = ctranslate2.Translator(str(folder))
     pieces = [[bundle.tokenizer._vocabulary[index] for index in ids] for ids in sources]
-    longest = min(_LONGEST, (config.position_limit or _LONGEST) - 1)
+    longest = min(_LONGEST, (config._position_limit or _LONGEST) - 1)
     targets = [
         one.hypotheses[0] for one in engine.translate_batch(pieces, beam_size=1, max_decoding_length=longest)
     ]
@@ -67,7 +67,7 @@ def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray) -> float:
         return keras.utils.pad_sequences(rows, padding="post", value=config.pad_id)
 
     id_of = {
-        piece: index for index, piece in enumerate(vocabulary(bundle.target_tokenizer, config.output_size))
+        piece: index for index, piece in enumerate(vocabulary(bundle.target_tokenizer, config._output_size))
     }
     wanted = padded([[*map(id_of.__getitem__, row), config.eos_id] for row in targets])
     shifted = np.pad(wanted[:, :-1], ((0, 0), (1, 0)), constant_values=config.bos_id)

@@ -17,9 +17,9 @@ _ACTIVATIONS = {"relu": specs.Activation.RELU, "gelu": specs.Activation.GELU, "s
 def describe(bundle: Bundle, output_bias: np.ndarray) -> Any:
     """`output_bias` is added to the model's own."""
     model, config = bundle.model, bundle.model.config
-    if model.attention_class is not MultiHeadAttention:
-        raise UserError(f"CTranslate2 cannot run {model.attention_class.__name__}. Export a SavedModel.")
-    if set(config.head_widths(config.d_model)) != {config.d_model / config.num_heads}:
+    if model._attention_class is not MultiHeadAttention:
+        raise UserError(f"CTranslate2 cannot run {model._attention_class.__name__}. Export a SavedModel.")
+    if set(config._head_widths(config.d_model)) != {config.d_model / config.num_heads}:
         raise UserError("CTranslate2 needs d_k = d_v = d_model / num_heads. Export a SavedModel.")
     if config.window is not None or config.norm == "absent":
         raise UserError(
@@ -39,11 +39,11 @@ def describe(bundle: Bundle, output_bias: np.ndarray) -> Any:
     _stack(spec.encoder, model.encoder)
     _stack(spec.decoder, model.decoder)
     if config.positions != "relative":
-        zeros = np.zeros((1, config.position_limit or MAX_OUTPUT_PIECES + 1, config.d_model), "float32")
+        zeros = np.zeros((1, config._position_limit or MAX_OUTPUT_PIECES + 1, config.d_model), "float32")
         spec.encoder.position_encodings.encodings = _array(model.source_positions(zeros))[0]
         spec.decoder.position_encodings.encodings = _array(model.target_positions(zeros))[0]
 
-    target = vocabulary(bundle.target_tokenizer, config.output_size)
+    target = vocabulary(bundle.target_tokenizer, config._output_size)
     spec.register_source_vocabulary(vocabulary(bundle.tokenizer, config.vocab_size))
     spec.register_target_vocabulary(target)
     spec.config.bos_token = spec.config.decoder_start_token = target[config.bos_id]

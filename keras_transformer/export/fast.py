@@ -26,7 +26,7 @@ def fast_form(bundle: Bundle, dtype: str | None) -> Frozen:
     dtype = dtype or (faster_dtype() if fits else "float32")
     if dtype == "bfloat16":
         say("The decoder multiplies in bfloat16: serve this export on CPUs that have it.")
-    if model.config.output_size >= LEAST_PIECES:
+    if model.config._output_size >= LEAST_PIECES:
         say("Fitting a shortlist to the output layer.")
         return Frozen(dtype, typical_states(bundle))
     if dtype == "float32":

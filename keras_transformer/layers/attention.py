@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_transformer.checks import check_size
 from keras_transformer.layers.common import (
     Shape,
     Tensor,
     both,
-    check_size,
     gather,
     over_keys,
     position_wise,
     register,
+    up_to,
 )
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.linear import Linear, matmul
@@ -37,7 +38,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, batch: Tensor, heads: int, beams: Tensor) -> "Layout":
-        index = ops.arange(batch * heads * beams, dtype="int32")
+        index = up_to(batch * heads * beams)
         first, rest = index - index % (heads * beams), index % (heads * beams)
         by_head, by_hypothesis = (
             first + rest % a * b + rest // a for a, b in ((beams, heads), (heads, beams))
@@ -294,7 +295,7 @@ def _softmax_dtype(x: Tensor) -> str:
 
 
 def _indices(sequence: Tensor) -> Tensor:
-    return ops.expand_dims(ops.arange(ops.shape(sequence)[1], dtype="int32"), 0)
+    return ops.expand_dims(up_to(ops.shape(sequence)[1]), 0)
 
 
 def _over_heads(mask: Tensor | None) -> Tensor | None:

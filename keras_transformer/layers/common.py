@@ -1,13 +1,10 @@
 """Small things that every layer needs."""
 
-from collections.abc import Callable, Collection
-from numbers import Integral, Real
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
 from keras import ops
-
-from keras_transformer.errors import UserError
 
 Tensor: TypeAlias = Any  # of whichever backend Keras runs on
 Shape: TypeAlias = tuple[int | None, ...]
@@ -49,23 +46,3 @@ def gather(rows: Tensor, indices: Tensor) -> Tensor:
     import tensorflow as tf
 
     return tf.gather(rows, indices)
-
-
-def check_size(name: str, value: object, smallest: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < smallest:
-        raise UserError(f"{name} is {value!r}; it must be a whole number, at least {smallest}.")
-
-
-def check_rate(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
-        raise UserError(f"{name} is {value!r}; it must be a number, at least 0 and below 1.")
-
-
-def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise UserError(f"{name} is {value!r}; it must be true or false.")
-
-
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise UserError(f"{name} is {value!r}; it must be one of {', '.join(choices)}.")

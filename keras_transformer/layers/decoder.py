@@ -49,7 +49,7 @@ class DecoderLayer(Configured):
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
         self.self_attention = self._self_attention(inputs_shape)
         self.self_attention_residual = self._residual("self_attention", inputs_shape)
-        self.has_memory = memory_shape is not None
+        self._has_memory = memory_shape is not None
         if memory_shape is not None:
             self.cross_attention = self._attention("cross_attention", inputs_shape, memory_shape)
             self.cross_attention_residual = self._residual("cross_attention", inputs_shape)
@@ -75,8 +75,8 @@ class DecoderLayer(Configured):
         `attention_mask` `[B, T, T]` narrows the causal mask, and `cross_attention_mask` is `[B, T, S]`.
         `positions` `[B, T]` and `memory_positions` `[B, S]` go to `attend`, as does self-attention's `bias`.
         """
-        if self.has_memory != (memory is not None):
-            built = "with" if self.has_memory else "without"
+        if self._has_memory != (memory is not None):
+            built = "with" if self._has_memory else "without"
             raise UserError(f"{self.name} was built {built} `memory`, and must always be called {built} it.")
         x = self.self_attention_residual.branch(inputs)
         update = self.self_attention(
@@ -126,8 +126,8 @@ class DecoderLayer(Configured):
 class Decoder(Stack):
     """A stack of `num_layers` `DecoderLayer`s, with their options, called like one."""
 
-    layer_class = DecoderLayer
-    causal = True
+    _layer_class = DecoderLayer
+    _causal = True
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
         self._build_layers(inputs_shape, memory_shape)
@@ -170,7 +170,7 @@ class Decoder(Stack):
 
     def _step(self, x: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """Position `now` of each hypothesis, `[N, D]`. A sentence's hypotheses are neighbours."""
-        batch, heads = ops.shape(cache.memory_mask)[0], self.options.num_heads
+        batch, heads = ops.shape(cache.memory_mask)[0], self._options.num_heads
         beams = ops.shape(x)[0] // batch
         lineage, past = ops.cond(
             now % _GROWTH == 0, lambda: _grown(cache, _GROWTH * beams), lambda: (cache.lineage, cache.past)

@@ -5,7 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.layers.common import Shape, Tensor, check_rate, register
+from keras_transformer.checks import check_rate
+from keras_transformer.layers.common import Shape, Tensor, register
 
 
 @register
@@ -26,7 +27,7 @@ class Dropout(keras.layers.Layer):
             self.seed_generator = keras.random.SeedGenerator(seed)  # holds (seed, calls so far)
         self.built = True
 
-    def seek(self, seed: int, step: int) -> None:
+    def _seek(self, seed: int, step: int) -> None:
         """Make the next mask the one that `seed` gives at `step`."""
         if self.rate:
             self.seed_generator.state.assign([seed, step])

@@ -5,7 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.layers.common import Shape, Tensor, check_size, register
+from keras_transformer.checks import check_size
+from keras_transformer.layers.common import Shape, Tensor, register
 
 
 @register

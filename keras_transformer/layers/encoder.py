@@ -46,8 +46,8 @@ class EncoderLayer(Configured):
 class Encoder(Stack):
     """A stack of `num_layers` `EncoderLayer`s, with their options, called like one."""
 
-    layer_class = EncoderLayer
-    causal = False
+    _layer_class = EncoderLayer
+    _causal = False
 
     def build(self, inputs_shape: Shape) -> None:
         self._build_layers(inputs_shape)

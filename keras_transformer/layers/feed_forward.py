@@ -4,7 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_transformer.layers.common import Shape, Tensor, check_size, position_wise, register
+from keras_transformer.checks import check_size
+from keras_transformer.layers.common import Shape, Tensor, position_wise, register
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.linear import Linear
 

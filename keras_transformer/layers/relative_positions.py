@@ -6,7 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.layers.common import Tensor, check_size
+from keras_transformer.checks import check_size
+from keras_transformer.layers.common import Tensor
 
 
 def check_buckets(buckets: int, max_distance: int) -> None:

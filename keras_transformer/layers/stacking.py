@@ -1,72 +1,21 @@
-"""What the encoder and the decoder share (section 3.1): options, residual connections, stacking."""
+"""What the encoder and the decoder share (section 3.1): residual connections and stacking."""
 
 import dataclasses
 from typing import Any, ClassVar
 
 import keras
-from keras import ops
 
+from keras_transformer.checks import check_size
 from keras_transformer.errors import UserError
 from keras_transformer.layers.attention import MultiHeadAttention
-from keras_transformer.layers.common import Shape, Tensor, check_choice, check_flag, check_rate, check_size
+from keras_transformer.layers.common import Shape, Tensor, up_to
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
+from keras_transformer.layers.options import OPTION_NAMES, LayerOptions
 from keras_transformer.layers.relative_positions import RelativeBias, check_buckets
 
 AttentionClass = type[MultiHeadAttention]
-
-NORMS = ("post", "pre", "absent")
-ACTIVATIONS = ("relu", "gelu", "swish")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LayerOptions:
-    """The keyword arguments of encoder and decoder layers and stacks. The defaults are the base model's."""
-
-    d_model: int | None = None  # the input's width, which is checked if given
-    d_ff: int = 2048
-    num_heads: int = 8
-    d_k: int | None = None  # d_model / num_heads if not given
-    d_v: int | None = None  # likewise
-    dropout: float = 0.1  # on each sub-layer's output
-    # The rest departs from the paper unless left alone.
-    norm: str = "post"  # "pre" normalises each sub-layer's input, and the stack's output; "absent", nothing
-    norm_epsilon: float = 1e-6
-    rms_norm: bool = False
-    activation: str = "relu"
-    use_bias: bool = True
-    attention_dropout: float = 0.0
-    activation_dropout: float = 0.0
-    window: int | None = None  # restricts self-attention to keys at most this far away (section 4)
-
-    def __post_init__(self) -> None:
-        for name in ("d_ff", "num_heads"):
-            check_size(name, getattr(self, name))
-        for name in ("d_model", "d_k", "d_v", "window"):
-            if getattr(self, name) is not None:
-                check_size(name, getattr(self, name))
-        for name in ("dropout", "attention_dropout", "activation_dropout", "norm_epsilon"):
-            check_rate(name, getattr(self, name))
-        for name in ("rms_norm", "use_bias"):
-            check_flag(name, getattr(self, name))
-        check_choice("norm", self.norm, NORMS)
-        check_choice("activation", self.activation, ACTIVATIONS)
-        if self.d_model is not None:
-            self.head_widths(self.d_model)
-
-    def head_widths(self, d_model: int) -> tuple[int, int]:
-        """d_k and d_v."""
-        share, left_over = divmod(d_model, self.num_heads)
-        if left_over and None in (self.d_k, self.d_v):
-            raise UserError(
-                f"d_model {d_model} is not a multiple of num_heads {self.num_heads}. "
-                "Change one of them, or give d_k and d_v."
-            )
-        return self.d_k or share, self.d_v or share
-
-
-OPTION_NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
 
 
 def attention_name(attention: AttentionClass) -> str:
@@ -114,30 +63,30 @@ class Configured(keras.layers.Layer):
     def __init__(self, *, attention: AttentionClass | str | None = None, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs}
         super().__init__(**kwargs)
-        self.options = LayerOptions(**options)
-        self.attention_class = attention_class(attention)
+        self._options = LayerOptions(**options)
+        self._attention_class = attention_class(attention)
         self.supports_masking = True
 
     def _width(self, shape: Shape) -> int:
         width = shape[-1]
-        if len(shape) != 3 or width is None or self.options.d_model not in (None, width):
-            wanted = self.options.d_model or "d_model"
+        if len(shape) != 3 or width is None or self._options.d_model not in (None, width):
+            wanted = self._options.d_model or "d_model"
             raise UserError(f"{self.name} takes floats of shape (batch, length, {wanted}), not {shape}.")
         return width
 
     def _self_attention(self, shape: Shape) -> MultiHeadAttention:
         # A subclass need not take `window` unless it is used.
-        restricted = {} if self.options.window is None else {"window": self.options.window}
+        restricted = {} if self._options.window is None else {"window": self._options.window}
         return self._attention("self_attention", shape, shape, **restricted)
 
     def _attention(self, name: str, shape: Shape, memory_shape: Shape, **more: Any) -> MultiHeadAttention:
-        d_k, d_v = self.options.head_widths(self._width(shape))
-        layer = self.attention_class(
-            num_heads=self.options.num_heads,
+        d_k, d_v = self._options._head_widths(self._width(shape))
+        layer = self._attention_class(
+            num_heads=self._options.num_heads,
             key_dim=d_k,
             value_dim=d_v,
-            dropout=self.options.attention_dropout,
-            use_bias=self.options.use_bias,
+            dropout=self._options.attention_dropout,
+            use_bias=self._options.use_bias,
             dtype=self.dtype_policy,
             name=name,
             **more,
@@ -146,7 +95,7 @@ class Configured(keras.layers.Layer):
         return layer
 
     def _feed_forward(self, shape: Shape) -> FeedForward:
-        options = self.options
+        options = self._options
         layer = FeedForward(
             options.d_ff,
             options.activation,
@@ -160,21 +109,21 @@ class Configured(keras.layers.Layer):
 
     def _norm(self, name: str, shape: Shape) -> LayerNormalization:
         layer = LayerNormalization(
-            self.options.norm_epsilon, self.options.rms_norm, dtype=self.dtype_policy, name=name
+            self._options.norm_epsilon, self._options.rms_norm, dtype=self.dtype_policy, name=name
         )
         layer.build(shape)
         return layer
 
     def _residual(self, name: str, shape: Shape) -> Residual:
-        norm = None if self.options.norm == "absent" else self._norm(f"{name}_norm", shape)
-        return Residual(norm, self.options, dtype=self.dtype_policy, name=f"{name}_residual")
+        norm = None if self._options.norm == "absent" else self._norm(f"{name}_norm", shape)
+        return Residual(norm, self._options, dtype=self.dtype_policy, name=f"{name}_residual")
 
     def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        attention = attention_name(self.attention_class)
-        return {**super().get_config(), **dataclasses.asdict(self.options), "attention": attention}
+        attention = attention_name(self._attention_class)
+        return {**super().get_config(), **dataclasses.asdict(self._options), "attention": attention}
 
 
 class Stack(Configured):
@@ -183,8 +132,8 @@ class Stack(Configured):
     With `relative_buckets`, all layers' self-attention shares a bias by distance, as in T5.
     """
 
-    layer_class: ClassVar[type[Configured]]
-    causal: ClassVar[bool]
+    _layer_class: ClassVar[type[Configured]]
+    _causal: ClassVar[bool]
 
     def __init__(
         self,
@@ -200,28 +149,28 @@ class Stack(Configured):
         self.relative_bias = None
         if relative_buckets is not None:
             check_buckets(relative_buckets, max_distance)
-            sizes = self.options.num_heads, relative_buckets, max_distance
+            sizes = self._options.num_heads, relative_buckets, max_distance
             self.relative_bias = RelativeBias(
-                *sizes, self.causal, dtype=self.dtype_policy, name="relative_bias"
+                *sizes, self._causal, dtype=self.dtype_policy, name="relative_bias"
             )
 
     def _build_layers(self, shape: Shape, *more_shapes: Shape | None) -> None:
-        options = {**dataclasses.asdict(self.options), "attention": self.attention_class}
+        options = {**dataclasses.asdict(self._options), "attention": self._attention_class}
         self.layers = [
-            self.layer_class(**options, dtype=self.dtype_policy, name=f"layer_{index}")
+            self._layer_class(**options, dtype=self.dtype_policy, name=f"layer_{index}")
             for index in range(self.num_layers)
         ]
         for layer in self.layers:
             layer.build(shape, *more_shapes)
-        self.final_norm = self._norm("final_norm", shape) if self.options.norm == "pre" else None
+        self.final_norm = self._norm("final_norm", shape) if self._options.norm == "pre" else None
 
     def _bias(self, length: Tensor) -> Tensor | None:
         """A packed sentence's tokens are neighbours, so their indices give their distances."""
         if self.relative_bias is None:
             return None
-        if self.options.window is not None:
+        if self._options.window is not None:
             return self.relative_bias.__call__  # attention asks it for the pairs in each block alone
-        indices = ops.arange(length, dtype="int32")[None]
+        indices = up_to(length)[None]
         return self.relative_bias(indices, indices)
 
     def _finish(self, x: Tensor) -> Tensor:

@@ -45,9 +45,8 @@ class Blocks:
 
     def positions(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """`[B or 1, T]` and `[B or 1, S]` to `[B * C, L]` and `[B * C, W]`."""
-        return self.queries(queries[:, None, :, None])[:, 0, :, 0], self.keys(keys[:, None, :, None])[
-            :, 0, :, 0
-        ]
+        queries, keys = self.queries(queries[:, None, :, None]), self.keys(keys[:, None, :, None])
+        return queries[:, 0, :, 0], keys[:, 0, :, 0]
 
     def mask(self, masks: Iterable[Tensor | None]) -> Tensor:
         """The band, and each mask cut by itself: two padding masks would join into `[T, S]`."""

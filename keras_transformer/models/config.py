@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from keras_transformer.errors import UserError, check_names
-from keras_transformer.layers.common import check_choice, check_flag, check_rate, check_size
+from keras_transformer.checks import check_choice, check_flag, check_names, check_rate, check_size
+from keras_transformer.errors import UserError
+from keras_transformer.layers.options import LayerOptions
 from keras_transformer.layers.positions import KINDS
 from keras_transformer.layers.relative_positions import check_buckets
-from keras_transformer.layers.stacking import OPTION_NAMES, LayerOptions
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"num_layers": 3, "d_model": 128, "d_ff": 512, "num_heads": 4, "norm": "pre"},
@@ -50,7 +50,7 @@ class TransformerConfig(LayerOptions):
         check_flag("output_bias", self.output_bias)
         for name in ("pad_id", "bos_id", "eos_id"):
             check_size(name, getattr(self, name), smallest=0)
-            if getattr(self, name) >= min(self.vocab_size, self.output_size):
+            if getattr(self, name) >= min(self.vocab_size, self._output_size):
                 raise UserError(f"{name} is {getattr(self, name)}, outside the vocabulary.")
         if self.pad_id == self.eos_id:
             raise UserError(f"pad_id and eos_id are both {self.pad_id}; they must differ.")
@@ -63,14 +63,11 @@ class TransformerConfig(LayerOptions):
         return cls(**{"vocab_size": VOCAB_SIZES[name], **PRESETS[name], **overrides})
 
     @property
-    def output_size(self) -> int:
+    def _output_size(self) -> int:
         """V of the logits."""
         return self.target_vocab_size or self.vocab_size
 
     @property
-    def position_limit(self) -> int | None:
+    def _position_limit(self) -> int | None:
         """The longest sequence that the model can take, if there is one."""
         return self.max_positions if self.positions == "learned" else None
-
-    def _layer_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in OPTION_NAMES}

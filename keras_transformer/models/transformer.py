@@ -8,8 +8,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_transformer.checks import check_version
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import Tensor, over_keys, register
+from keras_transformer.layers.common import Tensor, over_keys, register, up_to
 from keras_transformer.layers.decoder import Cache, Decoder
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
@@ -21,6 +22,8 @@ from keras_transformer.optimization.losses import SequenceLoss
 from keras_transformer.optimization.metrics import TokenAccuracy
 from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
 from keras_transformer.optimization.trainer import SequenceModel
+
+FORMAT_VERSION = 1  # of its config in a `.keras` file
 
 
 @register
@@ -50,15 +53,15 @@ class Transformer(SequenceModel):
             raise UserError(f"config is {config!r}; pass a TransformerConfig, as from its preset().")
         self.config = config
         self.seed = random.getrandbits(31) if seed is None else seed
-        self.attention_class = attention_class(attention)
+        self._attention_class = attention_class(attention)
 
         dtype = self.dtype_policy
-        stack = {**config._layer_options(), "attention": self.attention_class, "dtype": dtype}
+        stack = {**config._layer_options(), "attention": self._attention_class, "dtype": dtype}
         positions = {"kind": config.positions, "max_positions": config.max_positions, "dtype": dtype}
         embedding = {"d_model": config.d_model, "pad_id": None, "dtype": dtype}
         self.embedding = TokenEmbedding(config.vocab_size, **embedding, name="embedding")
         if config.target_vocab_size:
-            self.target_embedding = TokenEmbedding(config.output_size, **embedding, name="target_embedding")
+            self.target_embedding = TokenEmbedding(config._output_size, **embedding, name="target_embedding")
         if config.positions == "relative":
             stack.update(relative_buckets=config.relative_buckets, max_distance=config.max_distance)
         if config.positions in ("relative", "absent"):
@@ -84,7 +87,7 @@ class Transformer(SequenceModel):
                 positions.build(shape)
         if self.config.output_bias:
             self.output_bias = self.add_weight(
-                shape=(self.config.output_size,), initializer="zeros", autocast=False, name="output_bias"
+                shape=(self.config._output_size,), initializer="zeros", autocast=False, name="output_bias"
             )
         self.encoder.build(shape)
         self.decoder.build(shape, shape)
@@ -94,7 +97,7 @@ class Transformer(SequenceModel):
         return self.target_embedding if self.config.target_vocab_size else self.embedding
 
     def call(self, inputs: tuple[Tensor, ...], training: bool | None = None) -> Tensor:
-        """Two more inputs, if given, number the sentences packed into each row from 1, with 0 for padding."""
+        # `corpus.batches` adds two inputs, which number the sentences in each row from 1; padding is 0.
         if not isinstance(inputs, tuple | list) or len(inputs) not in (2, 4):
             raise UserError("A Transformer takes one argument, the pair (source_ids, decoder_input_ids).")
         return self._logits(self._states(inputs, training))
@@ -152,7 +155,7 @@ class Transformer(SequenceModel):
         return ops.concatenate([ops.ones_like(real[:, :1]), real[:, 1:]], axis=1)
 
     def compute_output_spec(self, inputs: tuple[Tensor, ...], **kwargs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor((*inputs[1].shape, self.config.output_size), self.variable_dtype)
+        return keras.KerasTensor((*inputs[1].shape, self.config._output_size), self.variable_dtype)
 
     def compile(self, optimizer: Any = None, loss: Any = None, metrics: Any = None, **kwargs: Any) -> None:
         """Keras's `compile`. What is left out is the paper's: Adam with warm-up, label smoothing, accuracy.
@@ -171,8 +174,9 @@ class Transformer(SequenceModel):
 
     def get_config(self) -> dict[str, Any]:
         return {
+            "format_version": FORMAT_VERSION,
             "config": dataclasses.asdict(self.config),
-            "attention": attention_name(self.attention_class),
+            "attention": attention_name(self._attention_class),
             "seed": self.seed,
             "name": self.name,
             "trainable": self.trainable,
@@ -181,7 +185,9 @@ class Transformer(SequenceModel):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Transformer":
-        return cls(**{**config, "config": TransformerConfig(**config["config"])})
+        arguments = dict(config)
+        check_version("This Transformer", arguments.pop("format_version", 1), FORMAT_VERSION)
+        return cls(TransformerConfig(**arguments.pop("config")), **arguments)
 
 
 def _no_positions(x: Tensor, positions: Tensor | None = None, start: Tensor = 0) -> Tensor:
@@ -194,6 +200,6 @@ def _same_sentence(queries: Tensor, keys: Tensor) -> Tensor:
 
 def _positions(same_sentence: Tensor) -> Tensor:
     """How many tokens of its own sentence come before each token."""
-    index = ops.arange(ops.shape(same_sentence)[1], dtype="int32")
+    index = up_to(ops.shape(same_sentence)[1])
     earlier = ops.expand_dims(index, 1) > ops.expand_dims(index, 0)
     return ops.sum(ops.cast(ops.logical_and(same_sentence, earlier), "int32"), axis=-1)

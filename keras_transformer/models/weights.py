@@ -66,6 +66,6 @@ def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str,
 
 def plain_copy(model: Transformer) -> Transformer:
     """The same model in float32, uncompiled, and on one device unless a strategy's scope is open."""
-    copy = Transformer(model.config, attention=model.attention_class, seed=model.seed, dtype="float32")
+    copy = Transformer(model.config, attention=model._attention_class, seed=model.seed, dtype="float32")
     assign_weights(named_weights(copy), plain_weights(model))
     return copy

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.layers.common import Tensor, check_rate, register
+from keras_transformer.checks import check_rate
+from keras_transformer.layers.common import Tensor, register
 from keras_transformer.optimization import replicas
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.layers.common import Tensor, check_size, register
+from keras_transformer.checks import check_amount, check_size
+from keras_transformer.layers.common import Tensor, register
 
 
 @register
@@ -29,6 +30,8 @@ class WarmupSchedule(keras.optimizers.schedules.LearningRateSchedule):
     ) -> None:
         check_size("d_model", d_model)
         check_size("warmup_steps", warmup_steps)
+        if peak_rate is not None:
+            check_amount("peak_rate", peak_rate, zero=True)
         if total_steps is not None:
             check_size("total_steps", total_steps, smallest=warmup_steps)
         self.d_model = d_model

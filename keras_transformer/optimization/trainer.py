@@ -13,6 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_transformer.checks import check_amount
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor
 from keras_transformer.layers.dropout import Dropout
@@ -36,8 +37,7 @@ class SequenceModel(keras.Model):
         r_drop: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        if not r_drop >= 0:
-            raise UserError(f"r_drop is {r_drop!r}; it must be at least 0.")
+        check_amount("r_drop", r_drop, zero=True)
         on_tensorflow = keras.backend.backend() == "tensorflow"
         with self._scope():
             # Keras would turn XLA off under a strategy. Our step compiles each replica's part by itself.
@@ -93,7 +93,7 @@ class SequenceModel(keras.Model):
         done = int(self._inner_optimizer.iterations.numpy()) * self._batches_per_update + steps.pending
         dropouts = [layer for layer in self._flatten_layers() if isinstance(layer, Dropout)]
         for index, layer in enumerate(dropouts):
-            layer.seek(zlib.crc32(f"{self.seed} {index}".encode()) >> 1, done)
+            layer._seek(zlib.crc32(f"{self.seed} {index}".encode()) >> 1, done)
 
         self._fixed_shape = isinstance(x, BatchSource)
         if isinstance(x, BatchSource):
@@ -172,14 +172,21 @@ class SequenceModel(keras.Model):
         for logits in passes:
             with replicas.isolated():
                 loss += self._compute_loss(x, y, logits, sample_weight, training) / len(passes)
-        if getattr(self.loss, "reduction", None) != "sum":
-            loss = ops.where(tokens > 0, loss, 0.0) * tokens * replicas.count()
+        loss = self._as_sum(loss, tokens)
         if len(passes) == 2:
             loss += self._r_drop / 4 * ops.sum(disagreement(*passes) * real)
         return loss, tokens, (x, y, passes[0], sample_weight)
 
+    @property
+    def _loss_is_sum(self) -> bool:
+        return getattr(self.loss, "reduction", None) == "sum"
+
+    def _as_sum(self, loss: Tensor, tokens: Tensor) -> Tensor:
+        """Undo the mean, and Keras's division by the number of replicas."""
+        return loss if self._loss_is_sum else ops.where(tokens > 0, loss, 0.0) * tokens * replicas.count()
+
     def _divisor(self, tokens: Tensor) -> Tensor:
-        return 1.0 if getattr(self.loss, "reduction", None) == "sum" else ops.maximum(tokens, 1.0)
+        return 1.0 if self._loss_is_sum else ops.maximum(tokens, 1.0)
 
     def _measure(self, loss: Tensor, tokens: Tensor, seen: tuple) -> None:
         """Update the metrics, which the caller reads once all replicas are done."""

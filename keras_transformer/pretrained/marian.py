@@ -37,7 +37,7 @@ def read_marian(checkpoint: Checkpoint) -> Bundle:
     settings = _optional_json(checkpoint, "tokenizer_config.json")
     own = "target_vocab.json" if settings.get("separate_vocabs") else "vocab.json"
     source = _tokenizer(checkpoint, "source.spm", "vocab.json", config.vocab_size, config)
-    target = _tokenizer(checkpoint, "target.spm", own, config.output_size, config)
+    target = _tokenizer(checkpoint, "target.spm", own, config._output_size, config)
     beams = {**checkpoint.config, **_optional_json(checkpoint, "generation_config.json")}.get("num_beams")
     search = {"beam_size": beams if beams in range(1, 17) else 4, "length_penalty": 1.0}
     tags = [known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang")]

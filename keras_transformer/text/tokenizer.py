@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
+from keras_transformer.checks import as_texts
 from keras_transformer.errors import UserError
 from keras_transformer.text.vocabulary import Sample, learn_vocabulary
 
@@ -23,6 +24,8 @@ class Tokenizer:
 
     def __init__(self, model: bytes) -> None:
         """`model` is a serialised SentencePiece model, as `train` makes it."""
+        if not isinstance(model, bytes):
+            raise UserError("Get a tokenizer from Tokenizer.train(corpus), or from a Translator.")
         self._model = self._sentencepiece = model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
 
@@ -45,9 +48,7 @@ class Tokenizer:
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         """The ids of each text, without start or end marks."""
-        if isinstance(texts, str):
-            raise UserError("Pass a list of texts, not one string: ['A dog runs.'].")
-        texts = list(texts)
+        texts = as_texts(texts)
         return self._encode(texts) if texts else []
 
     def _encode(self, texts: list[str]) -> list[list[int]]:

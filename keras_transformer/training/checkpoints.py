@@ -14,7 +14,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from keras_transformer import atomic, store
+from keras_transformer import atomic
+from keras_transformer.checks import check_version
 from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
@@ -84,8 +85,7 @@ class Checkpoint:
             say(f"The checkpoint {path} is damaged ({error}), and is passed over.")
             return None
         state = json.loads(metadata["state"])
-        store.check_version(path, state, FORMAT_VERSION)
-        del state["format_version"]
+        check_version(path, state.pop("format_version", None), FORMAT_VERSION)
         return cls(State(**state), arrays)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from keras_transformer import store
-from keras_transformer.errors import Adapted, UserError, check_names
+from keras_transformer.checks import check_names
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.layers.linear import Linear
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer

@@ -9,6 +9,7 @@ from typing import Any
 import filelock
 
 from keras_transformer import atomic, store
+from keras_transformer.checks import check_version
 from keras_transformer.errors import UserError
 
 FORMAT_VERSION = 1
@@ -24,9 +25,8 @@ class RunFolder:
         self.checkpoints = self.training / "checkpoints"
         self.data = self.training / "data"
         self._record = self.training / "run.json"
-        self._mark = (
-            self.training / ".keras-transformer"
-        )  # says that the names above are ours, and is the lock
+        # This says that the names above are ours, and holds the lock.
+        self._mark = self.training / ".keras-transformer"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -78,8 +78,7 @@ class RunFolder:
             raise UserError(
                 f"{self._record} is damaged ({error}). Restore it, or pick another --out."
             ) from None
-        store.check_version(self._record, record, FORMAT_VERSION)
-        del record["format_version"]
+        check_version(self._record, record.pop("format_version", None), FORMAT_VERSION)
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:

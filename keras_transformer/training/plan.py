@@ -52,7 +52,7 @@ class Plan:
     @property
     def encoding(self) -> Encoding:
         recipe = self.recipe
-        longest = min(recipe.max_length, self.config.position_limit or recipe.max_length)
+        longest = min(recipe.max_length, self.config._position_limit or recipe.max_length)
         return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate), self.prefix)
 
     @property

@@ -9,9 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from keras_transformer.checks import (
+    check_amount,
+    check_choice,
+    check_flag,
+    check_names,
+    check_rate,
+    check_size,
+    check_version,
+)
 from keras_transformer.decoding.settings import SearchSettings
-from keras_transformer.errors import UserError, check_names
-from keras_transformer.layers.common import check_choice, check_flag, check_rate, check_size
+from keras_transformer.errors import UserError
 from keras_transformer.models.config import PRESETS, TransformerConfig
 from keras_transformer.text.archives import InputFile
 from keras_transformer.text.files import read_lines
@@ -59,7 +67,7 @@ class Recipe:
             if kinds in (int, int | None):
                 check_size(name, value, smallest=0 if name == "seed" else 1)
             elif kinds in (float, float | None):
-                _check_amount(name, value, zero=name in ("holdout", "r_drop", "length_penalty"))
+                check_amount(name, value, zero=name in ("holdout", "r_drop", "length_penalty"))
             elif kinds is bool:
                 check_flag(name, value)
         if not isinstance(self.freeze, str | None):
@@ -138,21 +146,15 @@ def complete(given: Settings, defaults: Settings, devices: int, has_gpu: bool, p
     return dataclasses.replace(recipe, accumulate=math.ceil(recipe.tokens / at_once))
 
 
-def _check_amount(name: str, value: object, zero: bool) -> None:
-    number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (number and math.isfinite(value) and (value > 0 or (zero and value == 0))):  # type: ignore[arg-type, operator]
-        raise UserError(f"{name} is {value!r}; it must be a number {'of at least' if zero else 'above'} 0.")
-
-
 def _read_file(path: Path) -> Settings:
     try:
         settings = tomllib.loads("\n".join(read_lines(InputFile.at(path), None)))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f'{path} is not valid TOML: {error}. A line looks like: preset = "small"') from None
-    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}.")
+    check_version(path, settings.pop("format_version", 1), FORMAT_VERSION)
     try:
         check_names(settings, RECIPE_NAMES + MODEL_NAMES, "setting")
+        Recipe(**pick(settings, RECIPE_NAMES))
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return settings

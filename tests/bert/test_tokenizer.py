@@ -55,8 +55,8 @@ def test_no_texts_blank_texts_and_half_a_character():
 @pytest.mark.parametrize(
     ("mistake", "complaint"),
     [
-        (lambda: small_bert().tokenize("a dog"), "list of strings, not one str"),
-        (lambda: small_bert().tokenize(["a", float("nan")]), r"texts\[1\] is nan"),
+        (lambda: small_bert().tokenize("a dog"), "list of texts, not one str"),
+        (lambda: small_bert().tokenize(["a", float("nan")]), "Item 1 of the texts is float"),
         (lambda: small_bert().tokenize(["a"], []), "1 texts and 0 seconds"),
         (lambda: small_bert().tokenize(["a"], max_length=33), "only 32 positions"),
         (lambda: small_bert(num_segments=1, next_sentence=False).tokenize(["a"], ["b"]), "no pairs"),

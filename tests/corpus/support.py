@@ -33,7 +33,7 @@ def read(path, **options):
 
 def read_reported(path, **options):
     report = Report()
-    return [pair[:2] for pair in ParallelCorpus.from_file(path, **options).read(report)], report
+    return [pair[:2] for pair in ParallelCorpus.from_file(path, **options)._read(report)], report
 
 
 def table(rows, **dialect):

@@ -13,7 +13,7 @@ DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 def cleaned(corpus, **exclude):
     report = Report()
     corpus = ParallelCorpus.from_pairs(corpus) if isinstance(corpus, list) else corpus
-    return [pair[:2] for pair in clean(corpus.read(report), report, exclude)], report
+    return [pair[:2] for pair in clean(corpus._read(report), report, exclude)], report
 
 
 def test_each_reason_is_counted_with_an_example():

@@ -27,7 +27,7 @@ def stepwise(model, frozen, source, target):
     cache = model._start(tf.constant(source), tf.constant(1), model._memory(source))
     for now in range(target.shape[1]):
         logits, cache = step(target[:, now], now, cache)
-        found.append(tf.nn.log_softmax(logits)[:, : model.config.output_size])
+        found.append(tf.nn.log_softmax(logits)[:, : model.config._output_size])
     return np.stack(found, axis=1)
 
 

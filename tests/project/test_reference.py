@@ -22,13 +22,6 @@ EXPORTED |= {
     if getattr(value, "__base__", None) in (ValueError, UserWarning)
 }
 
-# These have no underscore only because other modules of ours use them.
-INTERNAL = {
-    "ParallelCorpus.read",
-    "Dropout.seek",
-    *(f"TransformerConfig.{name}" for name in ("output_size", "position_limit", "head_widths")),
-    *(f"{stack}.{name}" for stack in ("Encoder", "Decoder") for name in ("layer_class", "causal")),
-}
 WITHOUT_CONSTRUCTOR = {"ParallelCorpus", "Tokenizer", "TransformerConfig", "UserError", "Adapted"}
 
 
@@ -114,7 +107,7 @@ def test_the_api_page_gives_the_real_signatures(listed):
             assert isinstance(found, property) or f"self.{member} = " in source, name
 
 
-def test_every_method_and_property_is_listed_or_known_to_be_internal(listed):
+def test_every_method_and_property_is_listed(listed):
     unlisted = set()
     for name, cls in EXPORTED.items():
         ours = own_classes(cls)
@@ -122,7 +115,7 @@ def test_every_method_and_property_is_listed_or_known_to_be_internal(listed):
         members = {member for base in ours for member in vars(base) if not member.startswith("_")}
         members -= inherited | set(getattr(cls, "__dataclass_fields__", ()))
         unlisted |= {f"{name}.{member}" for member in members} - set(listed)
-    assert unlisted <= INTERNAL
+    assert unlisted == set()
 
 
 def test_the_api_page_gives_the_results_fields():

@@ -1,0 +1,63 @@
+"""The sizes and options that every encoder and decoder layer takes."""
+
+import dataclasses
+from typing import Any
+
+from keras_transformer.checks import check_choice, check_flag, check_rate, check_size
+from keras_transformer.errors import UserError
+
+NORMS = ("post", "pre", "absent")
+ACTIVATIONS = ("relu", "gelu", "swish")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerOptions:
+    """The keyword arguments of encoder and decoder layers and stacks. The defaults are the base model's."""
+
+    d_model: int | None = None  # the input's width, which is checked if given
+    d_ff: int = 2048
+    num_heads: int = 8
+    d_k: int | None = None  # d_model / num_heads if not given
+    d_v: int | None = None  # likewise
+    dropout: float = 0.1  # on each sub-layer's output
+    # The rest departs from the paper unless left alone.
+    norm: str = "post"  # "pre" normalises each sub-layer's input, and the stack's output; "absent", nothing
+    norm_epsilon: float = 1e-6
+    rms_norm: bool = False
+    activation: str = "relu"
+    use_bias: bool = True
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    window: int | None = None  # restricts self-attention to keys at most this far away (section 4)
+
+    def __post_init__(self) -> None:
+        for name in ("d_ff", "num_heads"):
+            check_size(name, getattr(self, name))
+        for name in ("d_model", "d_k", "d_v", "window"):
+            if getattr(self, name) is not None:
+                check_size(name, getattr(self, name))
+        for name in ("dropout", "attention_dropout", "activation_dropout", "norm_epsilon"):
+            check_rate(name, getattr(self, name))
+        for name in ("rms_norm", "use_bias"):
+            check_flag(name, getattr(self, name))
+        check_choice("norm", self.norm, NORMS)
+        check_choice("activation", self.activation, ACTIVATIONS)
+        if self.d_model is not None:
+            self._head_widths(self.d_model)
+
+    def _head_widths(self, d_model: int) -> tuple[int, int]:
+        """d_k and d_v."""
+        share, left_over = divmod(d_model, self.num_heads)
+        if left_over and None in (self.d_k, self.d_v):
+            raise UserError(
+                f"d_model {d_model} is not a multiple of num_heads {self.num_heads}. "
+                "Change one of them, or give d_k and d_v."
+            )
+        return self.d_k or share, self.d_v or share
+
+    def _layer_options(self) -> dict[str, Any]:
+        """These fields alone, also of a config that adds others."""
+        return {name: getattr(self, name) for name in OPTION_NAMES}
+
+
+OPTION_NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
