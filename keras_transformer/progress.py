@@ -63,5 +63,9 @@ def tracked(items: Iterable[Item], title: str, total: int | None = None) -> Iter
             yield item
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(max(seconds, 0))))

@@ -46,6 +46,7 @@ class Translator(InProcess):
         languages: tuple[str, str] | None = None,
         prefix: str = "",
     ) -> None:
+        _check_labels(languages, prefix)
         search = dataclasses.asdict(SearchSettings(beam_size, length_penalty, split))
         self._bundle = store.Bundle(
             model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix
@@ -110,6 +111,17 @@ class Translator(InProcess):
         from keras_transformer.decoding.attention_reader import AttentionReader
 
         return AttentionReader(self._bundle, self._graph)
+
+
+def _check_labels(languages: object, prefix: object) -> None:
+    """They are stored as given, so a wrong one would show only after loading."""
+    match languages:
+        case None | (str(), str()):
+            pass
+        case _:
+            raise UserError(f"languages is {languages!r}; give the source's and the target's: ('en', 'de').")
+    if not isinstance(prefix, str):
+        raise UserError(f"prefix is {prefix!r}; it must be a string.")
 
 
 def _check_fit(bundle: store.Bundle) -> None:

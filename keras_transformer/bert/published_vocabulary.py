@@ -17,13 +17,13 @@ _CLASSES = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")  # three
 def read_tokenizer(checkpoint: Checkpoint) -> tuple[tuple[str, ...], dict[str, Any]]:
     """The pieces and the text settings. A tokenizer that ours would not equal is refused."""
 
-    def optional(name: str) -> dict[str, Any]:
-        return checkpoint.json(name) if checkpoint.optional_file(name) else {}
-
     def unsupported(what: str) -> UserError:
         return UserError(f"The tokenizer of {checkpoint.name} is not supported: {what}.")
 
-    options, whole = optional("tokenizer_config.json"), optional("tokenizer.json")
+    options, whole = (
+        checkpoint.optional_json("tokenizer_config.json"),
+        checkpoint.optional_json("tokenizer.json"),
+    )
     kind = str(options.get("tokenizer_class") or checkpoint.config.get("tokenizer_class") or _CLASSES[0])
     if kind.removesuffix("Fast") not in _CLASSES:
         raise unsupported(f"it is a {kind}, not BERT's WordPiece")
@@ -36,7 +36,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> tuple[tuple[str, ...], dict[str, A
         pieces = tuple(sorted(ids, key=ids.__getitem__))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise unsupported(f"its JSON files are not laid out as BERT's are ({error!r})") from None
-    if extra := sorted({*added, *optional("added_tokens.json")} - set(MARKS)):
+    if extra := sorted({*added, *checkpoint.optional_json("added_tokens.json")} - set(MARKS)):
         raise unsupported(f"it has added tokens, such as {extra[0]}")
 
     if not whole:

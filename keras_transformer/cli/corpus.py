@@ -1,14 +1,11 @@
 """The `corpus` command."""
 
-from typing import Annotated
-
-import typer
-
 from keras_transformer.cli import options
+from keras_transformer.cli.corpora import CorpusFlags, direction
 from keras_transformer.cli.output import json_line, utf8_stdout
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.report import Report
-from keras_transformer.progress import say
+from keras_transformer.progress import counted, say
 
 
 def corpus(
@@ -19,12 +16,12 @@ def corpus(
     languages: options.Languages = None,
     encoding: options.Encoding = None,
     columns: options.Columns = None,
-    split: Annotated[str, typer.Option(help="The split of a --dataset.")] = "train",
+    split: options.Split = "train",
 ) -> None:
     """Print a corpus's pairs as they are read, as JSON Lines. What was skipped, and why, goes to stderr."""
     if dataset:
         import_frameworks()
-    opened = options.open_corpora(source, target, corpora, dataset, languages, encoding, columns, split=split)
+    opened = CorpusFlags(source, target, corpora, dataset, languages, encoding, columns).open(split)
     with utf8_stdout() as stdout:
         for parallel in opened:
             report = Report()
@@ -39,7 +36,6 @@ def corpus(
                 report.note(
                     f"Blank on a side, so dropped in training: {blank:,}, first on line {first_blank}."
                 )
-            direction = ", {} to {}".format(*parallel.languages) if parallel.languages else ""
-            say(f"{parallel._name}: {count:,} pair{'s' * (count != 1)}{direction}")
+            say(f"{parallel._name}: {counted(count, 'pair')}{direction(parallel.languages)}")
             for line in report.lines():
                 say(f"  {line}")

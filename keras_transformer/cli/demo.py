@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from keras_transformer.cli import options
+from keras_transformer.cli.corpora import CorpusFlags
 from keras_transformer.cli.output import json_line, utf8_stdout
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.train import training_inputs
@@ -55,9 +56,7 @@ def demo(
             say("No local Multi30k: using a generated corpus of numbers and dates, English to German.")
             corpora, languages = [_write_generated(out / "generated.jsonl")], ("en", "de")
             given["vocab_size"] = 500
-    opened = options.open_corpora(
-        source, target, corpora, dataset, languages, encoding, columns, split="train"
-    )
+    opened = CorpusFlags(source, target, corpora, dataset, languages, encoding, columns).open()
 
     say("\n1. Train")
     if stopped_by := run.train(training_inputs(opened, [], dataset), given, model_folder):
@@ -71,11 +70,7 @@ def demo(
         sources, references = zip(*pairs, strict=True)
         bleu = bleu_metric(translator.languages and translator.languages[1], references)
         scores = score(translate_all(translator, sources, "Translating"), references, bleu)
-        print(
-            f"BLEU {scores.bleu:.2f}  chrF {scores.chrf:.2f}  on {len(pairs):,} {name}",
-            file=stdout,
-            flush=True,
-        )
+        print(f"{scores}  on {len(pairs):,} {name}", file=stdout, flush=True)
 
         say("\n3. Export")
         say(f"Wrote {translator.export(base_path)}.")
@@ -117,10 +112,8 @@ def _unseen(
 def _next_steps(model_folder: Path, base_path: Path, sentence: str) -> str:
     script = Path(sys.argv[0]).name != "__main__.py"
     command = shlex.quote(sys.argv[0]) if script else f"{shlex.quote(sys.executable)} -m keras_transformer"
-    echo, model, base = (
-        f"echo {shlex.quote(sentence)} |",
-        *map(shlex.quote, (str(model_folder), str(base_path))),
-    )
+    echo = f"echo {shlex.quote(sentence)} |"
+    model, base = shlex.quote(str(model_folder)), shlex.quote(str(base_path))
     return f"""
 Next, translate with this model:
   {echo} {command} translate {model}

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keras_transformer.cli import options
-from keras_transformer.cli.held_out import Model, Split, read_pairs
+from keras_transformer.cli.corpora import CorpusFlags
 from keras_transformer.cli.output import json_line, utf8_stdout
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.errors import UserError
+from keras_transformer.progress import counted
 
 if TYPE_CHECKING:
     from keras_transformer.evaluation.comparison import Comparison
@@ -19,7 +20,7 @@ NO_GO = 3  # 1 is an error, and 2 a mistake in the arguments
 
 
 def evaluate(
-    model: Model,
+    model: options.AnyModel,
     source: options.Source = None,
     target: options.Target = None,
     corpora: options.Corpora = None,
@@ -27,7 +28,7 @@ def evaluate(
     languages: options.Languages = None,
     encoding: options.Encoding = None,
     columns: options.Columns = None,
-    split: Split = "test",
+    split: options.Split = "test",
     beam: Annotated[int | None, typer.Option(metavar="N", help="Beam size. By default, the model's.")] = None,
     length_penalty: Annotated[float | None, typer.Option(help="Alpha. By default, the model's.")] = None,
     tokenize: Annotated[
@@ -45,14 +46,14 @@ def evaluate(
     """Score a model's translations with sacreBLEU and chrF, and say go or no-go against another's."""
     if max_drop is not None and (against is None or not math.isfinite(max_drop)):
         raise UserError("--max-drop takes a number of BLEU points, and needs --against OTHER.")
+    flags = CorpusFlags(source, target, corpora, dataset, languages, encoding, columns)
     import_frameworks()
-    from keras_transformer.evaluation.comparison import compare, open_model
+    from keras_transformer.evaluation.comparison import compare
+    from keras_transformer.evaluation.opening import open_model
     from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
 
     candidate, baseline = open_model(model), open_model(against) if against else None
-    pairs, language = read_pairs(
-        candidate, source, target, corpora, dataset, languages, encoding, columns, split
-    )
+    pairs, language = flags.all_pairs(candidate, split)
     sources, references = zip(*pairs, strict=True)
     bleu = bleu_metric(language, references, tokenize)
     search = {"beam_size": beam, "length_penalty": length_penalty}
@@ -66,9 +67,7 @@ def evaluate(
             more = {"comparison": dataclasses.asdict(comparison)} if comparison else {}
             stdout.write(json_line({**dataclasses.asdict(scores), **more}))
         else:
-            print(
-                f"BLEU {scores.bleu:.2f}  chrF {scores.chrf:.2f}  on {scores.sentences:,} lines", file=stdout
-            )
+            print(f"{scores}  on {counted(scores.sentences, 'line')}", file=stdout)
             print(scores.signature, file=stdout)
             if comparison:
                 print(_verdict(comparison, str(against)), file=stdout)
@@ -77,8 +76,7 @@ def evaluate(
 
 
 def _verdict(comparison: "Comparison", against: str) -> str:
-    baseline = comparison.baseline
-    lines = [f"\n{against}: BLEU {baseline.bleu:.2f}  chrF {baseline.chrf:.2f}"]
+    lines = [f"\n{against}: {comparison.baseline}"]
     for worse in comparison.regressions:
         lines += [
             f"\nPair {worse.line}, chrF {worse.chrf_change:+.1f}: {worse.source}",

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from keras_transformer.cli import options
-from keras_transformer.cli.held_out import read_pairs
+from keras_transformer.cli.corpora import CorpusFlags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.errors import UserError
 from keras_transformer.progress import say
@@ -40,9 +40,9 @@ def export(
         raise UserError("--quantization bfloat16 is for a SavedModel, and needs --fast.")
     if fast and kind != "savedmodel":
         raise UserError("--fast is for a SavedModel. For CTranslate2, there is --quantization int8.")
-    if (source or target or corpora) and not fast:
+    flags = CorpusFlags(source, target, corpora, None, languages, encoding)
+    if flags.given and not fast:
         raise UserError("A corpus only serves to measure --fast. Add that flag, or drop the corpus.")
-    options.check_sides(source, target)
     import_frameworks()
     from keras_transformer.export.ctranslate2_model import export_ctranslate2
     from keras_transformer.translator import Translator
@@ -56,12 +56,7 @@ def export(
         from keras_transformer.evaluation.fast_export import check_fast
         from keras_transformer.export.saved_model import export_saved_model
 
-        if source or target or corpora:
-            pairs, language = read_pairs(
-                translator, source, target, corpora, None, languages, encoding, None, ""
-            )
-        else:
-            pairs, language = _own_pairs(model, translator)
+        pairs, language = flags.all_pairs(translator) if flags.given else _own_pairs(model, translator)
         check = partial(check_fast, pairs=pairs, language=language)
         print(export_saved_model(translator._bundle, base_path, check, quantization))
     else:

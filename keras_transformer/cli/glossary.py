@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from keras_transformer.cli.held_out import Languages, in_direction
+from keras_transformer.cli.corpora import Languages, direction, in_direction
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.report import Report, excerpt
 from keras_transformer.errors import UserError
@@ -21,10 +21,10 @@ def read_glossary(
 ) -> dict[str, str]:
     """Any corpus format will do. One that names its languages is read in the model's `stored` direction."""
 
-    def opened(direction: Languages) -> list[ParallelCorpus]:
+    def opened(wanted: Languages) -> list[ParallelCorpus]:
         if path.suffix.lower() == ".json":
             return [ParallelCorpus.from_pairs(_json_object(path, encoding).items())]
-        return [ParallelCorpus.from_file(path, languages=direction, encoding=encoding, columns=columns)]
+        return [ParallelCorpus.from_file(path, languages=wanted, encoding=encoding, columns=columns)]
 
     corpus = in_direction(opened, stored, languages, pinned=bool(columns))[0]
     glossary, report = dict[str, str](), Report()
@@ -38,12 +38,8 @@ def read_glossary(
         raise UserError(f"{path} has no terms. Give two columns: a source term, and its translation.")
     # A term that never matches makes no noise, so show how the file was read.
     first = " -> ".join(map(excerpt, next(iter(glossary.items()))))
-    direction = ", {} to {}".format(*corpus.languages) if corpus.languages else ""
-    say(
-        "\n  ".join(
-            [f"Glossary entries: {len(glossary):,}{direction}. The first is {first}.", *report.lines()]
-        )
-    )
+    summary = f"Glossary entries: {len(glossary):,}{direction(corpus.languages)}. The first is {first}."
+    say("\n  ".join([summary, *report.lines()]))
     return glossary
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from keras_transformer.cli.corpora import direction
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.progress import say
 
@@ -25,5 +26,4 @@ def import_(
 
     say(f"Importing {name}.")
     bundle = import_model(name, out, prefix, languages)
-    direction = ", {} to {}".format(*bundle.languages) if bundle.languages else ""
-    say(f"The model is in {out}: {bundle.model.count_params():,} parameters{direction}.")
+    say(f"The model is in {out}: {bundle.model.count_params():,} parameters{direction(bundle.languages)}.")

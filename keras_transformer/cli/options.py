@@ -1,15 +1,16 @@
-"""The options that name a corpus, shared by every command that reads one."""
+"""The arguments that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from keras_transformer.data.corpus import ParallelCorpus
-from keras_transformer.errors import UserError
-
 _PANEL = "Corpus"
 
+AnyModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model folder, an export or HOST:PORT/NAME.")
+]
+Split = Annotated[str, typer.Option(help="The split of a --dataset.", rich_help_panel=_PANEL)]
 Source = Annotated[
     Path | None,
     typer.Option("--source", metavar="F", help="Source text, one sentence a line.", rich_help_panel=_PANEL),
@@ -58,41 +59,3 @@ Columns = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
-
-
-def check_sides(source: Path | None, target: Path | None) -> None:
-    if (source is None) != (target is None):
-        given, missing = ("--source", "--target") if target is None else ("--target", "--source")
-        raise UserError(f"{given} needs {missing} too. For one file with both languages, use --corpus.")
-
-
-def open_corpora(
-    source: Path | None,
-    target: Path | None,
-    corpora: list[Path] | None,
-    dataset: str | None,
-    languages: tuple[str, str] | None,
-    encoding: str | None,
-    columns: tuple[str, str] | None,
-    *,
-    split: str,
-) -> list[ParallelCorpus]:
-    """The --source and --target pair, then each --corpus, then `split` of the --dataset."""
-    check_sides(source, target)
-    if source is None and not corpora and not dataset:
-        raise UserError("No corpus given. Pass --source F --target F, or --corpus F, or --dataset NAME.")
-    if columns and not corpora:
-        raise UserError("--columns picks the columns of a table. Pass the table with --corpus.")
-    opened = []
-    if source is not None and target is not None:
-        opened.append(ParallelCorpus.from_files(source, target, languages=languages, encoding=encoding))
-    for path in corpora or ():
-        corpus = ParallelCorpus.from_file(path, languages=languages, encoding=encoding, columns=columns)
-        first = next((earlier.languages for earlier in opened if earlier.languages), None)
-        if first and first != corpus.languages and first[::-1] == corpus.languages and not columns:
-            # The first corpus sets the direction, whatever order a later file lists its languages in.
-            corpus = ParallelCorpus.from_file(path, languages=first, encoding=encoding)
-        opened.append(corpus)
-    if dataset:
-        opened.append(ParallelCorpus.from_dataset(dataset, split, languages=languages))
-    return opened

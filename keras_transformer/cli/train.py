@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keras_transformer.cli import options
-from keras_transformer.cli.held_out import in_direction
+from keras_transformer.cli.corpora import CorpusFlags
 from keras_transformer.cli.startup import import_frameworks
-from keras_transformer.data.corpus import ParallelCorpus
+from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.errors import UserError
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def train(
     started = time.monotonic()
     if (valid_source is None) != (valid_target is None):
         raise UserError("--valid-source and --valid-target go together. For one file, use --valid-corpus.")
-    stored = None
+    corpus_flags, stored = CorpusFlags(source, target, corpora, dataset, languages, encoding, columns), None
     if dataset or parent:
         import_frameworks()
     if parent:
@@ -71,19 +71,12 @@ def train(
 
         stored = tuple(read_manifest(parent).get("languages") or ()) or None
 
-    def open_in(direction: tuple[str, str] | None) -> list[ParallelCorpus]:
-        return options.open_corpora(
-            source, target, corpora, dataset, direction, encoding, columns, split="train"
-        )
-
-    opened = in_direction(open_in, stored, languages, pinned=bool(columns or source))
-    validation = []
+    opened, validation = corpus_flags.open_for(stored), []
     if valid_source or valid_corpus:
-        direction = languages or next((corpus.languages for corpus in opened if corpus.languages), None)
-        picked = columns if valid_corpus else None
-        validation = options.open_corpora(
-            valid_source, valid_target, valid_corpus, None, direction, encoding, picked, split=""
-        )
+        direction, picked = languages or declared_languages(opened), columns if valid_corpus else None
+        validation = CorpusFlags(
+            valid_source, valid_target, valid_corpus, None, direction, encoding, picked
+        ).open()
     if weight and (len(weight) != len(opened) or not all(0 < share < math.inf for share in weight)):
         raise UserError(f"Give one positive --weight for each corpus ({len(opened)}), or none.")
 

@@ -1,44 +1,30 @@
 """The `translate` command."""
 
-import dataclasses
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import typer
 
 from keras_transformer.cli import options, remote
 from keras_transformer.cli.glossary import read_glossary
-from keras_transformer.cli.output import json_line
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import Input, check_output, open_output
-from keras_transformer.data.report import excerpt
+from keras_transformer.cli.translating import (
+    Search,
+    count_lines,
+    json_result,
+    plain_result,
+    translate_document,
+    translate_lines,
+)
 from keras_transformer.decoding.settings import checked_options
 from keras_transformer.errors import UserError
-from keras_transformer.progress import Progress, say
-from keras_transformer.text.documents.document import (
-    MAX_SEGMENT,
-    Document,
-    check_output_kind,
-    document_kind,
-    read_document,
-)
-from keras_transformer.text.encodings import check_encoding, decode
-from keras_transformer.text.files import line_batches
+from keras_transformer.text.documents.document import check_output_kind, document_kind, read_document
+from keras_transformer.text.encodings import check_encoding
 
-if TYPE_CHECKING:
-    from keras_transformer.decoding.results import Translation
-
-_Search = Callable[[list[str]], "list[Translation]"]
-
-_BATCH_LINES = 512
-_BATCH_CHARACTERS = 200_000
 _SAMPLING = "Sampling"
-_TITLE = "Translating"
-_CUT_SHORT = "the text, its translation or a glossary term is cut short at a limit"
 
 
 def translate(
@@ -126,7 +112,7 @@ def translate(
         raise UserError("--model-version, --timeout, --tls, --cacert, --cert and --key need --server.")
     connection = remote.client_options(model_version, timeout, tls, cacert, cert, key)
 
-    def load() -> _Search:
+    def load() -> Search:
         translator = _translator(model, server, **connection)
         if sample:
             return partial(translator.sample, **drawing)
@@ -147,26 +133,15 @@ def translate(
         document = read_document(kind, source.chunks(), source.name, encoding)
         search = search or load()
         with open_output(output) as stream:
-            _translate_document(document, source.name, search, stream)
+            translate_document(document, source.name, search, stream)
     else:
-        total = sum(map(len, _lines(source, encoding))) if source.file else None
+        total = count_lines(source, encoding) if source.file else None
         search = search or load()
-        on_screen = output is None and sys.stdout.isatty()  # then the results are the progress
-        progress = Progress(_TITLE, total) if total and not on_screen else None
         ranked = n_best is not None
-        show = (
-            partial(_json, alternatives=ranked, words=align)
-            if as_json
-            else partial(_plain, alternatives=ranked)
-        )
-        done = 0
-        with open_output(output) as stream, progress or nullcontext():
-            for results in _translate_lines(_lines(source, encoding), source.name, search):
-                stream.writelines(map(show, results))
-                stream.flush()
-                done += len(results)
-                if progress:
-                    progress.update(done, log=done == total)
+        show = partial(json_result, ranked, align) if as_json else partial(plain_result, ranked)
+        on_screen = output is None and sys.stdout.isatty()  # then the results are the progress
+        with open_output(output) as stream:
+            translate_lines(source, encoding, search, show, stream, None if on_screen else total)
 
 
 def _translator(model: str, server: str | None, **connection: Any) -> Any:
@@ -183,77 +158,3 @@ def _translator(model: str, server: str | None, **connection: Any) -> Any:
     from keras_transformer.translator import Translator
 
     return Translator.load(model)
-
-
-def _lines(source: Input, encoding: str | None) -> Iterator[list[str]]:
-    return line_batches(decode(source.chunks(), source.name, encoding), source.name, cut=True)
-
-
-def _translate_lines(
-    arriving: Iterator[list[str]], name: str, search: _Search
-) -> "Iterator[list[Translation]]":
-    number = 0
-    for lines in arriving:
-        for batch in _batches(lines):
-            results = search([line[:MAX_SEGMENT] for line in batch])
-            for line, result in zip(batch, results, strict=True):
-                number += 1
-                if len(line) > MAX_SEGMENT:
-                    _warn(name, number, f"only the first {MAX_SEGMENT:,} characters are translated")
-                elif result.truncated:
-                    _warn(name, number, _CUT_SHORT)
-            yield results
-
-
-def _translate_document(document: Document, name: str, search: _Search, stream: TextIO) -> None:
-    truncated: set[str] = set()
-
-    def translate_all(texts: list[str]) -> list[str]:
-        results: list[Translation] = []
-        with Progress(_TITLE, len(texts)) as progress:
-            for batch in _batches(texts):
-                results += search(batch)
-                progress.update(len(results))
-        truncated.update(text for text, result in zip(texts, results, strict=True) if result.truncated)
-        return [result.text for result in results]
-
-    outcome = document.translate(translate_all)
-    stream.write(outcome.text)
-    for line in sorted({line for line, text in outcome.inputs if text in truncated}):
-        _warn(name, line, _CUT_SHORT)
-    for line, texts in outcome.untranslated:
-        _warn(
-            name, line, f"left untranslated, as its placeholders or tags did not survive: {excerpt(texts[0])}"
-        )
-    left = len(outcome.untranslated)
-    say(f"{name}: {outcome.translated:,} translated, {left:,} left untranslated")
-
-
-def _batches(lines: list[str]) -> Iterator[list[str]]:
-    start = size = 0
-    for stop, line in enumerate(lines, 1):
-        size += len(line)
-        if stop - start == _BATCH_LINES or size >= _BATCH_CHARACTERS or stop == len(lines):
-            yield lines[start:stop]
-            start, size = stop, 0
-
-
-def _plain(result: "Translation", alternatives: bool) -> str:
-    if not alternatives:
-        return result.text + "\n"
-    return "\t".join(hypothesis.text.replace("\t", " ") for hypothesis in result.alternatives) + "\n"
-
-
-def _json(result: "Translation", alternatives: bool, words: bool) -> str:
-    record = {"translation": result.text, "score": result.score, "truncated": result.truncated}
-    if alternatives:
-        record["alternatives"] = [
-            {"translation": one.text, "score": one.score} for one in result.alternatives
-        ]
-    if words:
-        record["words"] = list(map(dataclasses.asdict, result.words))
-    return json_line(record)
-
-
-def _warn(name: str, line: int, problem: str) -> None:
-    say(f"warning: {name}, line {line}: {problem}")

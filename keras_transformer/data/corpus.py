@@ -108,6 +108,11 @@ class ParallelCorpus:
         return f"<ParallelCorpus {self._name}>"
 
 
+def declared_languages(corpora: Iterable[ParallelCorpus]) -> Languages | None:
+    """The first that has any sets the direction."""
+    return next((corpus.languages for corpus in corpora if corpus.languages), None)
+
+
 def _options(
     languages: Sequence[str] | None, encoding: str | None = None, columns: Sequence[str | int] | None = None
 ) -> Options:

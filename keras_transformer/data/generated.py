@@ -5,63 +5,24 @@ German names the ones before the tens and puts the day before the month, so a mo
 
 import random
 
-_ONES = [
-    pair.split(":")
-    for pair in [
-        ":",
-        "one:ein",
-        "two:zwei",
-        "three:drei",
-        "four:vier",
-        "five:fünf",
-        "six:sechs",
-        "seven:sieben",
-        "eight:acht",
-        "nine:neun",
-        "ten:zehn",
-        "eleven:elf",
-        "twelve:zwölf",
-        "thirteen:dreizehn",
-        "fourteen:vierzehn",
-        "fifteen:fünfzehn",
-        "sixteen:sechzehn",
-        "seventeen:siebzehn",
-        "eighteen:achtzehn",
-        "nineteen:neunzehn",
-    ]
-]
-_TENS = [
-    pair.split(":")
-    for pair in [
-        ":",
-        ":",
-        "twenty:zwanzig",
-        "thirty:dreißig",
-        "forty:vierzig",
-        "fifty:fünfzig",
-        "sixty:sechzig",
-        "seventy:siebzig",
-        "eighty:achtzig",
-        "ninety:neunzig",
-    ]
-]
-_MONTHS = [
-    pair.split(":")
-    for pair in [
-        "January:Januar",
-        "February:Februar",
-        "March:März",
-        "April:April",
-        "May:Mai",
-        "June:Juni",
-        "July:Juli",
-        "August:August",
-        "September:September",
-        "October:Oktober",
-        "November:November",
-        "December:Dezember",
-    ]
-]
+
+def _words(pairs: str) -> list[list[str]]:
+    return [pair.split(":") for pair in pairs.split()]
+
+
+_ONES = _words(
+    ": one:ein two:zwei three:drei four:vier five:fünf six:sechs seven:sieben eight:acht nine:neun ten:zehn "
+    "eleven:elf twelve:zwölf thirteen:dreizehn fourteen:vierzehn fifteen:fünfzehn sixteen:sechzehn "
+    "seventeen:siebzehn eighteen:achtzehn nineteen:neunzehn"
+)
+_TENS = _words(
+    ": : twenty:zwanzig thirty:dreißig forty:vierzig fifty:fünfzig sixty:sechzig seventy:siebzig "
+    "eighty:achtzig ninety:neunzig"
+)
+_MONTHS = _words(
+    "January:Januar February:Februar March:März April:April May:Mai June:Juni July:Juli August:August "
+    "September:September October:Oktober November:November December:Dezember"
+)
 _SENTENCES = [
     ("We sold {number} books on {date}.", "Wir haben am {date} {number} Bücher verkauft."),
     ("On {date} the ticket cost {number} euros.", "Am {date} kostete die Karte {number} Euro."),

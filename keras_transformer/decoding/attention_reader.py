@@ -20,19 +20,20 @@ class AttentionReader:
 
     def __init__(self, bundle: Bundle, graph: TranslationGraph) -> None:
         self._bundle, self._graph = bundle, graph
+        # The ids themselves: the translation's text, tokenised again, may give other pieces.
         self._search = tf.function(
-            self._best_pieces, input_signature=[tf.TensorSpec([1], "string")], autograph=False
+            graph.best_pieces, input_signature=[tf.TensorSpec([1], "string")], autograph=False
         )
 
     def read(self, text: str, target: str | None) -> Attention:
         bundle, graph = self._bundle, self._graph
         text = text.encode(errors="replace").decode()
-        source_ids, truncated = _ids(graph._source, text, "text"), False
+        source_ids, truncated = _ids(graph.source, text, "text"), False
         if target is None:
             tokens, truncated = (found.numpy()[0] for found in self._search(tf.constant([text])))
             target_ids = tokens[tokens != bundle.model.config.eos_id].tolist()
         else:
-            target_ids = _ids(graph._target, target.encode(errors="replace").decode(), "target")
+            target_ids = _ids(graph.target, target.encode(errors="replace").decode(), "target")
         written = labels(bundle.target_tokenizer, target_ids)
         return Attention(
             text=text,
@@ -43,18 +44,6 @@ class AttentionReader:
             decoder_input=(START, *written),
             **self._weights(source_ids, target_ids),
         )
-
-    def _best_pieces(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The ids themselves: the translation's text, tokenised again, may give other pieces."""
-        graph = self._graph
-        asked = {
-            "beam_size": tf.constant([graph._settings.beam_size], "int32"),
-            "length_penalty": tf.constant([graph._settings.length_penalty], "float32"),
-            "max_length": tf.constant([0]),
-            "n_best": tf.constant([1]),
-        }
-        found = graph._searcher.search(texts, graph._source.encode(texts), asked, None)
-        return found["tokens"], found["truncated"]
 
     def _weights(self, source: list[int], target: list[int]) -> dict[str, np.ndarray]:
         model, config = self._bundle.model, self._bundle.model.config

@@ -104,11 +104,8 @@ def _extend(rows: _Rows, scores: Scores, eos_id: int) -> _Rows:
     at_limit = (length >= rows.options.limit)[:, None]
 
     def pool_endings() -> Pool:
-        pool, found = (
-            rows.pool,
-            endings
-            / length_penalty(tf.minimum(length, rows.options.rewarded) + 1, rows.options.alpha)[:, None],
-        )
+        penalty = length_penalty(tf.minimum(length, rows.options.rewarded) + 1, rows.options.alpha)
+        pool, found = rows.pool, endings / penalty[:, None]
         possible = (endings > IMPOSSIBLE / 2) & (found < rows.roof[:, None])
         # The limit ends all hypotheses, but one that lacks its terms is only a last resort.
         has_none = (pool.scores[:, :1] <= IMPOSSIBLE) & ~tf.reduce_any(choice.complete & possible, 1, True)

@@ -45,11 +45,11 @@ class TranslationGraph:
         source = in_graph(bundle.tokenizer)
         target = source if bundle.target_tokenizer == bundle.tokenizer else in_graph(bundle.target_tokenizer)
         in_prefix = len(bundle.tokenizer.encode([bundle.prefix.rstrip()])[0])
-        self._source = Side(source, bundle.model.config, settings.MAX_SOURCE_PIECES, bundle.prefix, in_prefix)
-        self._target = Side(target, bundle.model.config, settings.MAX_OUTPUT_PIECES)
-        self._searcher = Searcher(bundle, self._stepper, self._source, self._target)
-        self._scorer = Scorer(bundle.model, self._source, self._target)
-        self._long = min(_LONG_SENTENCE, self._source.limit)
+        self.source = Side(source, bundle.model.config, settings.MAX_SOURCE_PIECES, bundle.prefix, in_prefix)
+        self.target = Side(target, bundle.model.config, settings.MAX_OUTPUT_PIECES)
+        self._searcher = Searcher(bundle, self._stepper, self.source, self.target)
+        self._scorer = Scorer(bundle.model, self.source, self.target)
+        self._long = min(_LONG_SENTENCE, self.source.limit)
         self._room = max(1, self._long - 1 - in_prefix)
         self._traced: dict[tuple[str, ...], Any] = {}
         self.signatures = {
@@ -58,7 +58,7 @@ class TranslationGraph:
 
     def resources(self) -> list[Any]:
         """What a SavedModel must track. Keras's wrappers would not load in a TF1 session, as TF Serving's."""
-        tokenizers = self._source.tokenizer, self._target.tokenizer
+        tokenizers = self.source.tokenizer, self.target.tokenizer
         return [*tokenizers, *self._stepper.variables, *(weight.value for weight in self._model.weights)]
 
     def serving_default(self, inputs: Tensors) -> Tensors:
@@ -94,6 +94,15 @@ class TranslationGraph:
         given = {**{name: UNSET[INPUTS[name]] for name in names}, "split": True, **inputs}
         rows = tf.shape(inputs["text"])
         return self._traced[names]({name: tf.broadcast_to(given[name], rows) for name in names})
+
+    def best_pieces(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The ids of each whole text's translation, with the stored settings, and whether it was cut."""
+        stored = {**dataclasses.asdict(self._settings), "max_length": 0, "n_best": 1}
+        asked = {
+            name: tf.fill(tf.shape(texts), tf.cast(value, INPUTS[name])) for name, value in stored.items()
+        }
+        found = self._searcher.search(texts, self.source.encode(texts), asked, None)
+        return found["tokens"], found["truncated"]
 
     def _search_rows(self, inputs: Tensors) -> Tensors:
         defaults = {**dataclasses.asdict(self._settings), "n_best": 1, "max_length": 1, "top_p": 1}
@@ -138,7 +147,7 @@ class TranslationGraph:
         split &= tf.equal(asked.get("target_prefix", ""), "")  # a prefix belongs to the text as a whole
         sentences = paragraphs.split(asked["text"], split, self._too_long, self._room)
         texts, rows = sentences.values, tf.cast(sentences.value_rowids(), "int32")
-        source = self._source.encode(texts)
+        source = self.source.encode(texts)
         own = {
             name: tf.gather(values, rows)
             for name, values in asked.items()
@@ -168,7 +177,7 @@ class TranslationGraph:
         }
 
     def _too_long(self, texts: tf.Tensor) -> tf.Tensor:
-        return self._source.encode(texts).ids.row_lengths() > self._long
+        return self.source.encode(texts).ids.row_lengths() > self._long
 
 
 def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> Any:

@@ -51,10 +51,8 @@ class Searcher:
             natural = (source.lengths - self._source.prefix_length) * 5 // 4 + pieces
             rewarded = tf.where(pieces > 0, natural, rewarded)
             # Each degree of progress through the terms needs its share of the beam.
-            beam_size, groups = (
-                tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size),
-                tf.where(pieces > 0, 0, groups),
-            )
+            beam_size = tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size)
+            groups = tf.where(pieces > 0, 0, groups)
         limit = tf.minimum(tf.where(asked["max_length"] > 0, asked["max_length"], limit), self._target.limit)
         n_best = tf.minimum(asked["n_best"], asked["beam_size"])
         options = Options(
@@ -160,9 +158,8 @@ class Searcher:
             lost |= tf.reduce_any(ids[:, settings.MAX_TERM_PIECES :] >= 0, axis=1)
             dense = tf.RaggedTensor.from_value_rowids(ids[~lost], owners[~lost], count, validate=False)
             lost = tf.math.unsorted_segment_sum(tf.cast(lost, "int32"), owners, count) > 0
-            return dense[:, : settings.MAX_TERMS].to_tensor(-1), lost | (
-                dense.row_lengths() > settings.MAX_TERMS
-            )
+            too_many = dense.row_lengths() > settings.MAX_TERMS
+            return dense[:, : settings.MAX_TERMS].to_tensor(-1), lost | too_many
 
         def none() -> tuple[tf.Tensor, tf.Tensor]:
             return tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool")

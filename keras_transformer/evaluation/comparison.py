@@ -2,15 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
-from keras_transformer.decoding.frontend import Frontend
-from keras_transformer.errors import UserError
 from keras_transformer.evaluation.scores import Scores, score
-from keras_transformer.export.versions import versions
 
 _SHOWN = 5
 
@@ -56,25 +52,3 @@ def compare(
     worst = sorted(regressions, key=lambda regression: regression.chrf_change)[:_SHOWN]
     change = after.bleu - before.bleu
     return Comparison(before, change, p_value, max_drop, change >= -max_drop, worst)
-
-
-def open_model(name: str) -> Frontend:
-    """A model folder, an export (a version, or a base path's highest), or `HOST:PORT/NAME` on a server."""
-    path = Path(name)
-    address, _, served = name.partition("/")
-    if not path.exists() and address.rpartition(":")[2].isdigit() and ":" in address:
-        if not served:
-            raise UserError(f"Add the served model's name: {address}/NAME.")
-        from keras_transformer.client import Client
-
-        return Client(address, served)
-    numbered = versions(path)
-    if numbered and not (path / "manifest.json").exists():
-        path = numbered[max(numbered)]
-    if (path / "saved_model.pb").exists():
-        from keras_transformer.export.loading import Export
-
-        return Export(path)
-    from keras_transformer.translator import Translator
-
-    return Translator.load(path)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from keras_transformer.decoding.frontend import Frontend
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
-from keras_transformer.progress import say
+from keras_transformer.progress import counted, say
 
 _MOST_LINES = 3003
 _LEAST_AGREEMENT = 50  # BLEU against the exact model; rounding alone leaves far more
@@ -35,5 +35,5 @@ def check_fast(
     else:
         before, after = (score(texts, references, bleu).bleu for texts in outputs)
         change = f"{after - before:+.2f}, from {before:.2f} to {after:.2f}"
-        say(f"--fast changes BLEU by {change}, on {len(sources):,} lines.")
+        say(f"--fast changes BLEU by {change}, on {counted(len(sources), 'line')}.")
     say(f"Here it ran at {seconds[0] / seconds[1]:.2f} times the speed.")

@@ -17,6 +17,7 @@ from keras_transformer.text.languages import primary
 # that may or may not be installed, so characters keep the score the same on every machine.
 _TOKENIZERS = {"zh": "zh", "yue": "zh", **dict.fromkeys(("ja", "ko", "th", "km", "lo", "my"), "char")}
 _BY_CHARACTER = regex.compile(r"[\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Khmer}\p{Lao}\p{Myanmar}]")
+_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Scores:
     chrf: float
     signature: str  # of BLEU: what sacreBLEU needs to give the same figure
     sentences: int
+
+    def __str__(self) -> str:
+        return f"BLEU {self.bleu:.2f}  chrF {self.chrf:.2f}"
 
 
 def bleu_metric(language: str | None, references: Sequence[str], tokenize: str | None = None) -> BLEU:
@@ -58,13 +62,11 @@ def score(translations: Sequence[str], references: Sequence[str], bleu: BLEU) ->
 def translate_all(model: Frontend, sources: Sequence[str], title: str, **options: Any) -> list[str]:
     """Each line's translation as given, with progress. Lines of like length go together, which is faster."""
     translations = [""] * len(sources)
+    by_length = sorted(range(len(sources)), key=lambda row: len(sources[row]))
     with Progress(title, len(sources)) as shown:
-        for number, rows in enumerate(
-            chunks(sorted(range(len(sources)), key=lambda i: len(sources[i])), 256)
-        ):
-            shown.update(256 * number)
-            for row, text in zip(
-                rows, model.translate([sources[i] for i in rows], split=False, **options), strict=True
-            ):
+        for number, rows in enumerate(chunks(by_length, _AT_ONCE)):
+            shown.update(_AT_ONCE * number)
+            found = model.translate([sources[row] for row in rows], split=False, **options)
+            for row, text in zip(rows, found, strict=True):
                 translations[row] = text
     return translations

@@ -1,1 +1,1 @@
-"""Exports: the SavedModel for TF Serving."""
+"""Exports: the SavedModel for TF Serving, and CTranslate2."""

@@ -40,9 +40,9 @@ def typical_states(bundle: Bundle) -> np.ndarray:
     texts = sample_texts(bundle.tokenizer, _SAMPLES, commonest=None)
     translations = InProcess(graph).translate(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
     sources = bundle.tokenizer.encode([bundle.prefix + text for text in texts])
-    sources = [[*ids[: graph._source.limit], config.eos_id] for ids in sources]
+    sources = [[*ids[: graph.source.limit], config.eos_id] for ids in sources]
     targets = [
-        [config.bos_id, *ids[: graph._target.limit]] for ids in bundle.target_tokenizer.encode(translations)
+        [config.bos_id, *ids[: graph.target.limit]] for ids in bundle.target_tokenizer.encode(translations)
     ]
     states = []
     for start in range(0, len(texts), _BATCH):

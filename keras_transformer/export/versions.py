@@ -1,5 +1,6 @@
 """The numbered versions under a base path."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 FORMAT = "keras-transformer export"
 FORMAT_VERSION = 1
 
+VERSION_NAME = re.compile(r"[+-]?[0-9]+")
 _MAIN_FILES = ("saved_model.pb", "model.bin")
 
 
@@ -22,10 +24,13 @@ def manifest_of(bundle: "Bundle", **options: object) -> bytes:
     )
 
 
-def versions(base_path: Path) -> dict[int, Path]:
-    """TF Serving takes every child whose name is a number for a version."""
-    children = base_path.iterdir() if base_path.is_dir() else ()
-    return {int(child.name): child for child in children if child.name.isascii() and child.name.isdigit()}
+def list_versions(base_path: Path) -> dict[int, Path]:
+    """As TF Serving sees them: the children whose names are 64-bit integers (`007` is 7), whole or not."""
+    return {
+        int(child.name): child
+        for child in sorted(base_path.iterdir())
+        if VERSION_NAME.fullmatch(child.name) and abs(int(child.name)) < 2**63
+    }
 
 
 def next_version(base_path: Path, main_file: str = "saved_model.pb") -> Path:
@@ -37,4 +42,4 @@ def next_version(base_path: Path, main_file: str = "saved_model.pb") -> Path:
     if any((base_path / name).exists() for name in _MAIN_FILES):
         raise UserError(f"{base_path} is one version of an export. Name the folder above it.")
     base_path.mkdir(parents=True, exist_ok=True)
-    return base_path / str(max(versions(base_path), default=0) + 1)
+    return base_path / str(max([0, *list_versions(base_path)]) + 1)

@@ -84,6 +84,9 @@ class Checkpoint:
             raise UserError(f"{path} must hold one JSON object, in braces.")
         return content
 
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return self.json(name) if self.optional_file(name) else {}
+
     @cached_property
     def config(self) -> dict[str, Any]:
         return self.json(CONFIG)

@@ -34,11 +34,11 @@ _MOST_UNKNOWN = 0.005  # of running text; sound checkpoints miss a tenth of that
 
 def read_marian(checkpoint: Checkpoint) -> Bundle:
     config = _config(checkpoint)
-    settings = _optional_json(checkpoint, "tokenizer_config.json")
+    settings = checkpoint.optional_json("tokenizer_config.json")
     own = "target_vocab.json" if settings.get("separate_vocabs") else "vocab.json"
     source = _tokenizer(checkpoint, "source.spm", "vocab.json", config.vocab_size, config)
     target = _tokenizer(checkpoint, "target.spm", own, config._output_size, config)
-    beams = {**checkpoint.config, **_optional_json(checkpoint, "generation_config.json")}.get("num_beams")
+    beams = {**checkpoint.config, **checkpoint.optional_json("generation_config.json")}.get("num_beams")
     search = {"beam_size": beams if beams in range(1, 17) else 4, "length_penalty": 1.0}
     tags = [known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang")]
     languages = (tags[0], tags[1]) if tags[0] and tags[1] else None
@@ -88,9 +88,8 @@ def _model(checkpoint: Checkpoint, config: TransformerConfig) -> Transformer:
     model = assemble(config, tensors, _RENAMES, ready)
     for name, table in stored.items():
         ours = np.asarray(model.source_positions(np.zeros((1, len(table), config.d_model), "float32")))[0]
-        if table.shape != ours.shape or not np.allclose(
-            table, ours, atol=5e-3
-        ):  # as rounded to half precision
+        # They may have been rounded to half precision.
+        if table.shape != ours.shape or not np.allclose(table, ours, atol=5e-3):
             raise UserError(f"The tensor {name} of {checkpoint.name} does not hold Marian's sinusoids.")
     return model
 
@@ -125,7 +124,3 @@ def _check_coverage(pieces: Any, ids: dict[str, int], title: str, model_file: st
             Adapted,
             stacklevel=2,
         )
-
-
-def _optional_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    return checkpoint.json(name) if checkpoint.optional_file(name) else {}

@@ -1,20 +1,9 @@
 """The base path on disk: a folder of numbered versions. Needs no TensorFlow, so mistakes show at once."""
 
-import re
 from pathlib import Path
 
 from keras_transformer.errors import UserError
-
-_INTEGER = re.compile(r"[+-]?[0-9]+")
-
-
-def list_versions(base_path: Path) -> dict[int, Path]:
-    """The children whose names are 64-bit integers (`007` is 7), complete or not."""
-    return {
-        int(child.name): child
-        for child in sorted(base_path.iterdir())
-        if _INTEGER.fullmatch(child.name) and abs(int(child.name)) < 2**63
-    }
+from keras_transformer.export.versions import VERSION_NAME, list_versions
 
 
 def fingerprint(folder: Path) -> frozenset[tuple[Path, int, int]]:
@@ -53,7 +42,7 @@ def _why_no_versions(path: Path) -> str:
         return f"{path} is a file. Give the folder that holds the numbered versions (1, 2, ...)."
     if (path / "saved_model.pb").exists():
         whole = path.resolve()
-        if _INTEGER.fullmatch(whole.name):
+        if VERSION_NAME.fullmatch(whole.name):
             return f"{path} is one version of a model. Give the folder above it: {whole.parent}"
         return f"{path} is a SavedModel with no version number. Move it to BASE_PATH/1 and serve BASE_PATH."
     if (path / "manifest.json").exists():

@@ -7,6 +7,7 @@ from pathlib import Path
 from tensorflow_serving.config import model_server_config_pb2 as protos
 
 from keras_transformer.errors import UserError
+from keras_transformer.export.versions import list_versions
 from keras_transformer.server import layout, text_protos
 
 _EXAMPLE = (
@@ -69,7 +70,7 @@ def check_start(models: Collection[ModelConfig], allow_early_labels: bool) -> No
 def check_policy(model: ModelConfig) -> None:
     """Refuse a policy that would leave the model, or one of its labels, with nothing to answer."""
     try:
-        on_disk = layout.list_versions(model.base_path)
+        on_disk = list_versions(model.base_path)
     except OSError:  # a volume may come later, and until then nothing is unloaded
         on_disk = {}
     if on_disk and not model.candidates(on_disk):

@@ -71,8 +71,9 @@ def status(service: Service, spec: ModelSpec) -> bytes:
 
 
 def metadata(service: Service, spec: ModelSpec) -> bytes:
-    resolved, signatures = _signatures(service, spec)
-    return _encode({"model_spec": _as_dict(resolved), "metadata": {"signature_def": _as_dict(signatures)}})
+    found = service.metadata(GetModelMetadataRequest(model_spec=spec, metadata_field=["signature_def"]))
+    signatures = _as_dict(SignatureDefMap.FromString(found.metadata["signature_def"].value))
+    return _encode({"model_spec": _as_dict(found.model_spec), "metadata": {"signature_def": signatures}})
 
 
 def predict(
@@ -110,17 +111,12 @@ def error(message: str) -> bytes:
     return _encode({"error": message})
 
 
-def _signatures(service: Service, spec: ModelSpec) -> tuple[ModelSpec, SignatureDefMap]:
-    response = service.metadata(GetModelMetadataRequest(model_spec=spec, metadata_field=["signature_def"]))
-    return response.model_spec, SignatureDefMap.FromString(response.metadata["signature_def"].value)
-
-
 def _input_types(service: Service, spec: ModelSpec, signature: str) -> dict[str, tf.DType]:
-    known = {key: each.inputs for key, each in _signatures(service, spec)[1].signature_def.items()}
-    if not known.get(signature):
-        names = ", ".join(sorted(key for key, inputs in known.items() if inputs))
+    known = service.input_types(spec)
+    if signature not in known:
+        names = ", ".join(sorted(known))
         raise invalid(f'Serving signature name: "{signature[:100]}" not found. This model has: {names}.')
-    return {key: tf.as_dtype(info.dtype) for key, info in known[signature].items()}
+    return {key: tf.as_dtype(dtype) for key, dtype in known[signature].items()}
 
 
 def _unquote(segment: str) -> str:

@@ -109,6 +109,15 @@ class Service:
         response.model_spec.version.value = version
         return response
 
+    def input_types(self, spec: ModelSpec) -> dict[str, dict[str, int]]:
+        """For each signature that has inputs, their `DataType`s. JSON does not say which it means."""
+        with self._resolve(spec) as (_, servable):
+            return {
+                name: {key: info.dtype for key, info in signature.inputs.items()}
+                for name, signature in servable.signatures.signature_def.items()
+                if signature.inputs
+            }
+
     def status(self, request: GetModelStatusRequest) -> GetModelStatusResponse:
         """Unlike the other two, this ignores labels and takes an empty name for an unknown one."""
         if not request.HasField("model_spec"):

@@ -12,6 +12,7 @@ from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus as S
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 
 from keras_transformer.errors import UserError
+from keras_transformer.export.versions import list_versions
 from keras_transformer.server import layout, memory
 from keras_transformer.server.model_config import ModelConfig
 from keras_transformer.server.servable import Servable
@@ -46,7 +47,7 @@ class ModelVersions:
 
     def start(self) -> None:
         """Load the first versions. As in TF Serving, there is no fallback if one is broken."""
-        folders = layout.list_versions(layout.check_base_path(self.config.base_path))
+        folders = list_versions(layout.check_base_path(self.config.base_path))
         for number in self.config.candidates(folders)[: self.config.latest]:
             if error := self._try(number, folders[number]):
                 raise UserError(
@@ -126,7 +127,7 @@ class ModelVersions:
 
     def _scan(self, config: ModelConfig) -> dict[int, Path] | None:
         try:
-            folders = layout.list_versions(config.base_path)
+            folders = list_versions(config.base_path)
         except OSError as error:
             # A volume that drops out for a moment must not take the model down.
             self._complain(f"Cannot read {config.base_path}: {error.strerror}. Serving what is loaded.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_transformer.progress import Progress, clock, say
+from keras_transformer.progress import Progress, clock, counted, say
 from keras_transformer.training.checkpoints import State, diverged
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.keeper import Keeper
@@ -91,7 +91,7 @@ class Supervisor(keras.callbacks.Callback):
         patience = self._recipe.patience
         if patience is None or self._state.stale < patience:
             return False
-        say(f"Stopping early: {patience} validation{'s' * (patience > 1)} in a row brought no better model.")
+        say(f"Stopping early: {counted(patience, 'validation')} in a row brought no better model.")
         return True
 
     def _count_skipped(self) -> None:

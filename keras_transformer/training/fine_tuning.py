@@ -53,13 +53,14 @@ class Parent:
         return {
             **self.bundle.search,
             "peak_rate": float(f"{rate * (_LORA_FACTOR if given.get('lora_rank') else 1):.1g}"),
-            **{"steps": 1000, "tokens": 8192 if has_gpu else 2048, "warmup_steps": 100, "decay": "linear"},
-            **{
-                "save_every": 250,
-                "validate_every": 250,
-                "average": 1,
-                "valid_size": 3000 if has_gpu else 200,
-            },
+            "steps": 1000,
+            "tokens": 8192 if has_gpu else 2048,
+            "warmup_steps": 100,
+            "decay": "linear",
+            "save_every": 250,
+            "validate_every": 250,
+            "average": 1,
+            "valid_size": 3000 if has_gpu else 200,
         }
 
     def check_spelling(self, pairs: Sequence[tuple[str, str]]) -> None:

@@ -131,9 +131,8 @@ def _begin(
 ) -> Plan:
     if parent is None and (given.get("freeze") or given.get("lora_rank")):
         raise UserError("freeze and lora_rank are for fine-tuning. Give the model to start from with --from.")
-    inherited = (
-        _inherit(parent, given, cluster) if parent else None
-    )  # its refusals need not wait for the corpus
+    # First, so that its refusals need not wait for the corpus.
+    inherited = _inherit(parent, given, cluster) if parent else None
     with atomic.scratch_folder(folder.training) as scratch:
         cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), scratch)
         if parent:

@@ -13,11 +13,11 @@ from typing import Any
 
 from keras_transformer import atomic, store
 from keras_transformer.data.cleaning import clean, read_exclusions
-from keras_transformer.data.corpus import ParallelCorpus
+from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, chunks, encode_corpus
 from keras_transformer.data.report import Pair, Report
 from keras_transformer.errors import UserError
-from keras_transformer.progress import say, tracked
+from keras_transformer.progress import counted, say, tracked
 from keras_transformer.text.languages import short_tags
 from keras_transformer.text.vocabulary import Sample
 
@@ -40,7 +40,7 @@ class Inputs:
 
     @property
     def languages(self) -> tuple[str, str] | None:
-        declared = next((corpus.languages for corpus in self.corpora if corpus.languages), None)
+        declared = declared_languages(self.corpora)
         return short_tags(*declared) if declared else None
 
     def fingerprint(self) -> dict[str, list[dict[str, Any]]]:
@@ -139,7 +139,7 @@ def write_prepared(inputs: Inputs, cleaned: Cleaned, encoding: Encoding, folder:
             kept = len(EncodedCorpus(scratch / f"corpus-{index}"))
             if not kept:
                 raise _nothing_left(corpus, report)
-            say("\n  ".join([f"{corpus._name}: {kept:,} pairs to train on.", *report.lines()]))
+            say("\n  ".join([f"{corpus._name}: {counted(kept, 'pair')} to train on.", *report.lines()]))
         files = {name: f"validation-{index}.jsonl" for index, name in enumerate(cleaned.validation)}
         for name, file in files.items():
             rows = ({"source": source, "target": target} for source, target in cleaned.validation[name])

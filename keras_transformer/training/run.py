@@ -14,7 +14,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights, read_weights
 from keras_transformer.optimization.schedules import paper_adam
-from keras_transformer.progress import clock, say
+from keras_transformer.progress import clock, counted, say
 from keras_transformer.training import checkpoints
 from keras_transformer.training.callback import Supervisor
 from keras_transformer.training.checkpoints import Checkpoint, State
@@ -154,7 +154,7 @@ def _compiled_model(plan: Plan, origin: Checkpoint | Arrays | None, cluster: Clu
 
 def _announcement(model: Transformer, recipe: Recipe, state: State, cluster: Cluster) -> str:
     trained = sum(math.prod(weight.shape) for weight in model.trainable_weights)
-    length = f"{recipe.steps:,} steps" if recipe.steps else f"{recipe.minutes:g} minutes"
+    length = counted(recipe.steps, "step") if recipe.steps else f"{recipe.minutes:g} minutes"
     pieces = f" in {recipe.accumulate} parts" if recipe.accumulate > 1 else ""
     return (
         (f"Resuming from step {state.step:,}. " if state.step else "")

@@ -18,7 +18,8 @@ import numpy as np
 
 from keras_transformer import Transformer, TransformerConfig, Translator, WarmupSchedule
 from keras_transformer.data.generated import generated_pairs
-from tests.compatibility.support import TRAIN, resume, step_keras_file
+from tests.bert.support import small_bert
+from tests.compatibility.support import TRAIN, classify, resume, step_keras_file
 from tests.support import environment, write_pairs
 
 
@@ -65,18 +66,31 @@ def record_keras_file(folder):
     model.compile(keras.optimizers.Adam(WarmupSchedule(4, warmup_steps=10)), jit_compile=False)
     rows = np.random.default_rng(0).integers(4, 8, (3, 2, 3))
     model.fit((rows[0], rows[1]), rows[2], epochs=3, verbose=0)
+    packed = save_packed(model, folder / "model.keras.gz")
+    return {"rows": rows.tolist(), **step_keras_file(packed, rows.tolist())}
+
+
+def record_bert(folder):
+    bert = small_bert(d_model=4, d_ff=4, max_positions=8, labels=["bad", "good"])
+    return classify(save_packed(bert, folder / "bert.keras.gz"))
+
+
+def save_packed(model, packed):
+    """Nearly all of a small `.keras` file is HDF5's padding."""
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch) / "model.keras"
-        model.save(path)
-        # Nearly all of it is HDF5's padding.
-        (folder / "model.keras.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
-        return {"rows": rows.tolist(), **step_keras_file(path, rows.tolist())}
+        model.save(path := Path(scratch) / packed.stem)
+        packed.write_bytes(gzip.compress(path.read_bytes(), mtime=0))
+    return packed
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     if [path.name for path in folder.iterdir()] != ["recipe.toml"]:
         sys.exit(__doc__)
-    recorded = {"keras_file": record_keras_file(folder), "run": record_run(folder)}
+    recorded = {
+        "keras_file": record_keras_file(folder),
+        "run": record_run(folder),
+        "bert": record_bert(folder),
+    }
     entries = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in recorded.items())
     (folder / "recorded.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")

@@ -1,6 +1,9 @@
 """What is done to a fixture, alike when it is recorded and when it is tested."""
 
+import gzip
 import json
+import tempfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -25,9 +28,22 @@ def resume(folder, steps):
     }
 
 
-def step_keras_file(path, rows):
+def load_packed(packed):
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / packed.stem
+        path.write_bytes(gzip.decompress(packed.read_bytes()))
+        return keras.models.load_model(path)
+
+
+def classify(packed):
+    bert = load_packed(packed)
+    logits = np.array(bert(bert.tokenize(["A dog runs.", "dogs"])))
+    return {"labels": list(bert.config.labels), "logits": logits.tolist()}
+
+
+def step_keras_file(packed, rows):
     """The logits as loaded, and after one more update, which needs Adam's moments and the schedule."""
-    model = keras.models.load_model(path)
+    model = load_packed(packed)
     source, decoder_input, target = np.array(rows)
     before = np.array(model((source, decoder_input)))
     model.fit((source, decoder_input), target, shuffle=False, verbose=0)

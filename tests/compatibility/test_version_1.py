@@ -1,6 +1,5 @@
 """What was stored in format version 1 still opens. If one of these fails, mend the code, not the fixture."""
 
-import gzip
 import json
 import re
 import shutil
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 from keras_transformer import Translator
-from tests.compatibility.support import resume, step_keras_file
+from tests.compatibility.support import classify, resume, step_keras_file
 
 FIXTURE = Path(__file__).parent / "version_1"
 RECORDED = json.loads((FIXTURE / "recorded.json").read_bytes())
@@ -39,10 +38,14 @@ def test_the_run_resumes_with_its_recipe_as_it_did(moved):
     assert figures == pytest.approx(RUN["resumed"], rel=1e-3)
 
 
-def test_the_keras_file_predicts_and_trains_on_as_it_did(tmp_path):
-    path = tmp_path / "model.keras"
-    path.write_bytes(gzip.decompress((FIXTURE / "model.keras.gz").read_bytes()))
-    found = step_keras_file(path, KERAS_FILE["rows"])
+def test_the_keras_file_predicts_and_trains_on_as_it_did():
+    found = step_keras_file(FIXTURE / "model.keras.gz", KERAS_FILE["rows"])
     assert found["iterations"] == KERAS_FILE["iterations"]
     for name in ("logits", "logits_after_a_step"):
         np.testing.assert_allclose(found[name], KERAS_FILE[name], atol=1e-3)
+
+
+def test_the_bert_classifies_as_it_did():
+    found = classify(FIXTURE / "bert.keras.gz")
+    assert found["labels"] == RECORDED["bert"]["labels"]
+    np.testing.assert_allclose(found["logits"], RECORDED["bert"]["logits"], atol=1e-4)

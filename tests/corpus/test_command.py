@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_transformer.cli.options import open_corpora
+from keras_transformer.cli.corpora import CorpusFlags
 from keras_transformer.errors import UserError
 from tests.corpus.support import save
 
@@ -52,4 +52,4 @@ def test_a_mistake_is_one_message(tmp_path):
 )
 def test_incomplete_options(source, target, message):
     with pytest.raises(UserError, match=message):
-        open_corpora(source, target, None, None, None, None, None, split="train")
+        CorpusFlags(source, target).open()

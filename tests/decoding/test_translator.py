@@ -158,6 +158,12 @@ def test_a_tokenizer_must_fit_its_model(tokenizer):
         Translator(small_model(vocab_size=330, eos_id=300), tokenizer)
 
 
+@pytest.mark.parametrize("wrong", [{"languages": "en-de"}, {"languages": ("en",)}, {"prefix": None}], ids=str)
+def test_what_would_be_stored_wrong_is_refused(tokenizer, wrong):
+    with pytest.raises(UserError, match=f"{next(iter(wrong))} is"):
+        Translator(small_model(vocab_size=330), tokenizer, **wrong)
+
+
 def test_saving_replaces_only_the_model(tokenizer, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for seed in (0, 1):

@@ -155,6 +155,13 @@ print(json.dumps([flat_weights(model).tolist(), type(model.encoder.layers[0].sel
     assert_allclose(weights, flat_weights(model), rtol=0, atol=1e-7)
 
 
+def test_a_newer_keras_file_is_refused():
+    config = small_model().get_config()
+    assert config["format_version"] == 1
+    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+        Transformer.from_config(config | {"format_version": 2})
+
+
 def test_any_one_class_registers_all_the_others(tmp_path):
     model = small_model()
     model.compile()

@@ -1,14 +1,13 @@
 """The HTML page, in a real browser."""
 
 import re
-import shutil
 
 import numpy as np
 import pytest
 from matplotlib import colormaps
-from playwright.sync_api import sync_playwright
 
 from keras_transformer.evaluation.attention_page import attention_page
+from tests.browser import chromium
 from tests.pictures.support import made_up
 
 TEXT = "</script><!-- <b>$x$ &amp; {{data}} {{script}}"
@@ -19,10 +18,7 @@ FOUND = made_up(
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not path:
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as browser:
+    with chromium() as browser:
         yield browser
 
 

@@ -6,14 +6,14 @@ import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from keras_transformer import Client
 from keras_transformer.server.app import Server
+from tests.browser import chromium, needs_chromium
 from tests.server.support import PATIENCE, publish, wait_until
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium or google-chrome on PATH")
+pytestmark = needs_chromium
 
 PREDICT = "**/*:predict"
 
@@ -35,8 +35,8 @@ def server(trained, exclaiming, tmp_path_factory):
 @pytest.fixture(scope="module")
 def browser():
     expect.set_options(timeout=1000 * PATIENCE)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--no-proxy-server"])
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

@@ -141,6 +141,13 @@ def test_a_wrong_setting_is_named_before_anything_is_written(train, corpus, tmp_
     assert not (tmp_path / "model").exists()
 
 
+@pytest.mark.parametrize("line", ['steps = "5"', "stps = 5", "format_version = 2", "decay = true"])
+def test_a_recipes_mistake_names_the_file(tmp_path, line):
+    (tmp_path / "mine.toml").write_text(line)
+    with pytest.raises(UserError, match=r"mine\.toml"):
+        recipe.gather(tmp_path / "mine.toml", (), {})
+
+
 def test_a_flag_overrides_set_which_overrides_the_recipe(tmp_path):
     path = tmp_path / "recipe.toml"
     path.write_text('preset = "small"\r\nsteps = 5\r\nseed = 1\r\ndropout = 0.2\r\n', encoding="utf-16")

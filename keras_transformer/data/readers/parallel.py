@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from keras_transformer.data.readers.base import Options, Row
 from keras_transformer.data.report import Report
 from keras_transformer.errors import UserError
+from keras_transformer.progress import counted
 from keras_transformer.text.archives import InputFile
 from keras_transformer.text.files import read_lines
 from keras_transformer.text.languages import known_tag, short_tags
@@ -33,7 +34,7 @@ class ParallelText:
         # Editors leave blank lines at the end of one file and not the other.
         if max(last_source, last_target) > min(sources, targets):
             raise UserError(
-                f"{self._files[0]} has {sources:,} lines but {self._files[1]} has {targets:,}. "
+                f"{self._files[0]} has {counted(sources, 'line')} but {self._files[1]} has {targets:,}. "
                 "Line N of one must translate line N of the other: find the missing or extra lines."
             )
         self._aligned = True

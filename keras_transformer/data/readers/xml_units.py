@@ -75,9 +75,8 @@ class _Scanner:
         self._contexts: list[dict[str, str]] = [{}]
         self._builder: TreeBuilder | None = None
         self._units: list[Unit] = []
-        self._depth = self._unit_depth = self._unit_line = self._unit_start = self._fed = (
-            self._blank_lines
-        ) = 0
+        self._depth = self._fed = self._blank_lines = 0
+        self._unit_depth = self._unit_line = self._unit_start = 0
         parser = self._parser = expat.ParserCreate("utf-8")
         parser.buffer_text = parser.specified_attributes = True
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end

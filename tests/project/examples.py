@@ -1,0 +1,95 @@
+"""The manual's examples, and a reader who types them in."""
+
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+# Every other command of every page is run.
+NOT_RUN = {
+    r"make |\.venv/bin/|source \.venv|python3 -m venv|pip install|sudo apt": "installs, or runs these tests",
+    r"docker |kubectl ": "needs Docker or a cluster",
+    r".* --dataset ": "downloads a corpus; tests/training/test_datasets.py does, from a local server",
+    r"python pipelines/benchmarks/(?!tmx_memory)": "takes minutes of an idle machine",
+} | ({} if shutil.which("grpcurl") else {"grpcurl ": "needs grpcurl on PATH"})
+
+# What makes an example quick. Of two equal flags, the later counts.
+_QUICKER = {
+    r"--minutes \d+ ": "",
+    r"(keras-transformer train .*)": r"\1 --steps 2 --set xla=false --set valid_size=2 --set tokens=256",
+    r"(keras-transformer train (?!--from).*)": r"\1 --set num_layers=1",
+    r"(keras-transformer serve .*)": r"\1 --enable_model_warmup=false",
+    r"--megabytes \d+": "--megabytes 1",
+    r"(experiments\.why_self_attention .*)": r"\1 --redraw",
+    r"^curl ": "curl --silent --fail-with-body --noproxy '*' ",
+}
+
+
+def blocks(page, language):
+    """The page's fenced blocks in languages that match, as (language, text)."""
+    found = re.findall(
+        r"^( *)```(\w*)\n(.*?)^\1```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+    return [(name, textwrap.dedent(text)) for _, name, text in found if re.fullmatch(language, name)]
+
+
+def commands(script):
+    """An indented line goes on with the command above it."""
+    return [" ".join(one.split()) for one in re.split(r"\n(?=\S)", script.replace("\\\n", "").strip())]
+
+
+def to_run(script):
+    return [one for one in commands(script) if not any(re.match(pattern, one) for pattern in NOT_RUN)]
+
+
+class Reader:
+    """Works in `folder`. Free ports stand for 8500 and 8501, and `serve` runs on, as in another terminal."""
+
+    def __init__(self, folder, environment):
+        self._where = {"cwd": folder, "env": environment, "text": True}
+        self._server = None
+        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+            self._ports = {"8500": one.getsockname()[1], "8501": other.getsockname()[1]}
+
+    def type(self, command):
+        """What it printed on stdout and on stderr."""
+        for pattern, replacement in _QUICKER.items():
+            command = re.sub(pattern, replacement, command)
+        if command.startswith("keras-transformer serve "):
+            return self._serve(f"exec {command} --port=8500")
+        return self._run("bash", "-e", "-o", "pipefail", "-c", command)
+
+    def python(self, script):
+        return self._run(sys.executable, "-c", script)
+
+    def stop_serving(self):
+        if self._server:
+            with self._server:
+                self._server.terminate()
+            self._server = None
+
+    def _with_ports(self, text):
+        return re.sub(r"\b850[01]\b", lambda port: str(self._ports[port[0]]), text)
+
+    def _run(self, *words):
+        done = subprocess.run(
+            [*map(self._with_ports, words)], capture_output=True, timeout=900, **self._where
+        )
+        assert done.returncode == 0, f"{words[-1]}\n{done.stdout[-1000:]}{done.stderr[-4000:]}"
+        return done.stdout, done.stderr
+
+    def _serve(self, command):
+        self.stop_serving()
+        words = "bash", "-c", self._with_ports(command)
+        self._server, said = subprocess.Popen(words, stderr=subprocess.PIPE, **self._where), ""
+        for line in self._server.stderr:
+            said += line
+            if "over gRPC at" in line:
+                return "", said
+        raise AssertionError(f"{command}\n{said}")
