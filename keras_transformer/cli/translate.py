@@ -1,5 +1,6 @@
 """The `translate` command."""
 
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from keras_transformer.cli.translating import (
     translate_document,
     translate_lines,
 )
+from keras_transformer.data.report import excerpt
 from keras_transformer.decoding.settings import checked_options
 from keras_transformer.errors import UserError
 from keras_transformer.text.documents.document import check_output_kind, document_kind, read_document
@@ -91,6 +93,8 @@ def translate(
     """Translate text line for line, or subtitles or a gettext catalogue in their own format."""
     if encoding:
         check_encoding(encoding)
+    if file and " " in str(file) and not os.path.exists(file):  # noqa: PTH110 (a long text is no valid name)
+        raise UserError(f"There is no file {excerpt(str(file))}. To translate a text, pipe it in with echo.")
     source = Input(file)
     output = None if str(output) == "-" else output
     check_output(output, source)

@@ -113,7 +113,10 @@ def _transpose(instances: Any, names: list[str]) -> dict[str, Any]:
         return {_only_input(names, "each instance"): instances}
     for index, instance in enumerate(instances):
         if not (_is_named(instance) and instance.keys() == set(names)):
-            raise invalid(f"Instance {index} must be an object with exactly the keys {names}.")
+            raise invalid(
+                f"Instance {index} must be an object with exactly the keys {names}. "
+                'Other inputs need their own "signature_name".'
+            )
     return {name: [instance[name] for instance in instances] for name in names}
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,10 @@ def write(path: Path, results: dict[str, dict[str, Any]]) -> None:
     scratch = path.with_suffix(".partial")
     scratch.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
     scratch.replace(path)
+
+
+def announce(path: Path) -> None:
+    print(f"The results are in {path}, with the table and the picture beside it.", file=sys.stderr)
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -51,6 +51,12 @@ def test_an_output_named_as_another_format_is_refused(run):
     assert not Path("film.VTT").exists()
 
 
+@pytest.mark.parametrize("text", ["A dog runs.", "A dog runs. " * 100], ids=["short", "long"])
+def test_a_text_in_place_of_the_file_is_told_to_be_piped(run, text):
+    with pytest.raises(UserError, match="pipe it in"):
+        run(text)
+
+
 def test_one_line_for_one_line(run):
     result = run(stdin="\ufeffé\r\n\r\na\u2028b\r\nendless\r\n" + "x" * 200_000 + "\r\nlast")
     assert result.stdout == "É\n\nA\u2028B\nENDLESS\n" + "X" * 100_000 + "\nLAST\n"

@@ -33,6 +33,14 @@ def test_every_network_can_see_the_symbol_and_only_that_tells_the_answer(kind):
     assert np.abs(network(ids) - network(other)).max() > 1e-4
 
 
+def test_the_control_differs_from_restricted_attention_only_in_its_path():
+    control, restricted = (
+        recall.network(kind, 32, 0) for kind in (kinds.CONTROL, "Restricted self-attention")
+    )
+    assert control.count_params() == restricted.count_params()
+    assert [layer.window for layer in control.layers if hasattr(layer, "window")] == [None] * 4
+
+
 def test_exponents_and_the_better_rate():
     points = [{"length": n, "seconds": 100 if n == 1 else 3 * n**1.5} for n in (1, 2, 4, 8)]
     assert report.exponent(points, "length", "seconds") == 1.5

@@ -99,6 +99,7 @@ def main() -> None:
     failed = in_processes(runs, path, arguments.jobs) if runs else []
     if report.read(path):
         print(report.write(path))
+        files.announce(path)
     elif not failed:
         raise SystemExit(f"{path} holds no runs yet. Run this without --redraw and --only.")
     if failed:

@@ -6,6 +6,7 @@ Writes why_self_attention.json, and why_self_attention.md and why_self_attention
 """
 
 import itertools
+import logging
 import os
 import sys
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 
 from pipelines.experiments import files
 from pipelines.experiments.why_self_attention import report
-from pipelines.experiments.why_self_attention.kinds import KINDS
+from pipelines.experiments.why_self_attention.kinds import CONTROL, KINDS
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,13 @@ def main() -> None:
     if not arguments.redraw:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ["KERAS_BACKEND"] = "tensorflow"  # whose ops are counted
-        results = {kind: measure_costs(kind, sizes) for kind in KINDS}
+        logging.getLogger("tensorflow").addFilter(lambda record: "retracing" not in record.getMessage())
+        results = {kind: measure_costs(kind, sizes) for kind in KINDS} | {CONTROL: {}}
         for kind, result in results.items():
             result["recall"] = [measure_recall(kind, distance, sizes) for distance in sizes.distances]
         files.write(path, results)
     print(report.write(path))
+    files.announce(path)
 
 
 if __name__ == "__main__":

@@ -11,17 +11,18 @@ HEADS = 4
 @dataclass(frozen=True)
 class Kind:
     complexity: str  # as the paper gives it
-    exponents: dict[str, int]  # of that
-    sequential: int  # the exponent of n in its sequential operations
+    sequential: str  # its sequential operations
     local: bool = False
 
 
 KINDS = {
-    "Self-attention": Kind("n² d", {"length": 2, "width": 1}, 0),
-    "Restricted self-attention": Kind("r n d", {"length": 1, "width": 1}, 0, local=True),
-    "Recurrent": Kind("n d²", {"length": 1, "width": 2}, 1),
-    "Convolution": Kind("k n d²", {"length": 1, "width": 2}, 0, local=True),
+    "Self-attention": Kind("n² d", "1"),
+    "Restricted self-attention": Kind("r n d", "1", local=True),
+    "Recurrent": Kind("n d²", "n"),
+    "Convolution": Kind("k n d²", "1", local=True),
 }
+# A local layer needs more layers for a longer path. This one gets as many, with a path of 1.
+CONTROL = "Self-attention, as deep as restricted"
 
 
 def layer(kind: str, width: int) -> Callable[[Any], Any]:
@@ -33,14 +34,15 @@ def layer(kind: str, width: int) -> Callable[[Any], Any]:
         return keras.layers.LSTM(width, return_sequences=True)
     if kind == "Convolution":
         return keras.layers.Conv1D(width, REACH + 1, padding="causal", activation="relu")
-    attention = MultiHeadAttention(HEADS, width // HEADS, window=REACH if KINDS[kind].local else None)
+    window = REACH if kind != CONTROL and KINDS[kind].local else None
+    attention = MultiHeadAttention(HEADS, width // HEADS, window=window)
     return lambda x: attention(x, x, use_causal_mask=True)
 
 
 def depth(kind: str, distance: int) -> int:
     """The fewest layers that connect two positions so far apart."""
-    return -(-distance // REACH) if KINDS[kind].local else 1
+    return -(-distance // REACH) if kind == CONTROL or KINDS[kind].local else 1
 
 
 def path_length(kind: str, distance: int) -> int:
-    return distance if kind == "Recurrent" else depth(kind, distance)
+    return {"Recurrent": distance, CONTROL: 1}.get(kind, depth(kind, distance))

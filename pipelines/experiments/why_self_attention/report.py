@@ -10,13 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pipelines.experiments import files
-from pipelines.experiments.why_self_attention.kinds import KINDS, path_length
+from pipelines.experiments.why_self_attention.kinds import CONTROL, KINDS, path_length
 
 Results = dict[str, dict[str, Any]]
 
 _FITTED = 3  # the largest sizes: at small ones, fixed costs hide the growth
 _AXES = {"length": "n", "width": "d"}
 _MARKERS = "os^D"
+_LEARNERS = [*KINDS, CONTROL]
 
 
 def exponent(points: list[dict[str, float]], axis: str, measure: str) -> float:
@@ -29,20 +30,19 @@ def cost_table(results: Results) -> str:
     def both(result: dict[str, Any], measure: str) -> str:
         if not result["length"][0][measure]:
             return ""
-        return ", ".join(f"{exponent(result[axis], axis, measure):.2f}" for axis in _AXES)
+        return " ".join(f"{_AXES[axis]}^{exponent(result[axis], axis, measure):.2f}" for axis in _AXES)
 
-    header = ["Layer", "The paper", "Its exponents of n, d", "Operations", "Without projections", "Time"]
+    header = ["Layer", "The paper", "Operations", "Without projections", "Time"]
     rows = [
         [
             name,
             kind.complexity,
-            ", ".join(str(kind.exponents[axis]) for axis in _AXES),
             *(both(results[name], measure) for measure in ("operations", "mixing", "seconds")),
-            f"{exponent(results[name]['length'], 'length', 'sequential'):.2f} ({kind.sequential})",
+            f"n^{exponent(results[name]['length'], 'length', 'sequential'):.2f} ({kind.sequential})",
         ]
         for name, kind in KINDS.items()
     ]
-    return files.markdown([*header, "Sequential products, exponent of n (the paper's)"], rows)
+    return files.markdown([*header, "Sequential products (the paper)"], rows)
 
 
 def best_steps(recall: dict[str, Any]) -> list[float]:
@@ -57,8 +57,8 @@ def recall_table(results: Results) -> str:
         return f"{', '.join(seeds)} (path {path_length(kind, recall['distance'])})"
 
     distances = [f"Distance {recall['distance']}" for recall in results["Recurrent"]["recall"]]
-    rows = [[kind, *(cell(kind, recall) for recall in results[kind]["recall"])] for kind in KINDS]
-    return files.markdown(["Steps to learn, for each seed", *distances], rows)
+    rows = [[kind, *(cell(kind, recall) for recall in results[kind]["recall"])] for kind in _LEARNERS]
+    return files.markdown(["Steps to learn, best seed first", *distances], rows)
 
 
 def picture(results: Results) -> Figure:
@@ -69,7 +69,7 @@ def picture(results: Results) -> Figure:
         _cost_panel(panels[1], results, axis, "seconds", "Seconds")
     _cost_panel(top[2], results, "length", "sequential", "Products in sequence")
     _recall_panel(bottom[2], results)
-    figure.legend(bottom[2].lines[: len(KINDS)], KINDS, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(bottom[2].lines, _LEARNERS, loc="outside upper center", ncols=5, frameon=False)
     return figure
 
 
@@ -84,15 +84,14 @@ def _cost_panel(axes: Axes, results: Results, axis: str, measure: str, title: st
 
 
 def _recall_panel(axes: Axes, results: Results) -> None:
-    """Lines join the medians, and bars span the seeds."""
     first = results["Recurrent"]["recall"]
     distances, never = [recall["distance"] for recall in first], 1.5 * first[0]["most_steps"]
-    for index, (kind, marker) in enumerate(zip(KINDS, _MARKERS, strict=True)):
+    for index, (kind, marker) in enumerate(zip(_LEARNERS, _MARKERS + "x", strict=True)):
         steps = np.minimum([best_steps(recall) for recall in results[kind]["recall"]], never)
-        places = np.array(distances) * 1.04 ** (index - 1.5)  # side by side, so that none hides another
+        places = np.array(distances) * 1.04 ** (index - 2)  # side by side, so that none hides another
         axes.plot(places, np.median(steps, axis=1), marker=marker, fillstyle="none")
         axes.vlines(places, steps[:, 0], steps[:, -1], color=f"C{index}", alpha=0.5)
-    _frame(axes, "Steps to learn recall", "distance", distances)
+    _frame(axes, "Steps to learn recall: median and range", "distance", distances)
     ticks = [tick for tick in (20, 50, 100, 200, 500, 1000) if tick <= first[0]["most_steps"]]
     axes.set_yticks([*ticks, never], [*map(str, ticks), "not learned"])
 
@@ -107,7 +106,8 @@ def _frame(axes: Axes, title: str, label: str, sizes: list[int]) -> None:
 def write(path: Path) -> str:
     """Writes the tables and the picture beside the results, and returns the tables."""
     results = files.read(path)
-    if any(not results.get(kind, {}).keys() >= {*_AXES, "recall"} for kind in KINDS):
+    measured = all(results.get(kind, {}).keys() >= {*_AXES, "recall"} for kind in KINDS)
+    if not (measured and "recall" in results.get(CONTROL, {})):
         raise SystemExit(f"{path} is missing or incomplete. Run this without --redraw.")
     path.with_suffix(".md").write_text(text := f"{cost_table(results)}\n{recall_table(results)}", "utf-8")
     picture(results).savefig(path.with_suffix(".png"), dpi=90)
