@@ -1,13 +1,10 @@
-from pathlib import Path
-
 import pytest
 
 from keras_transformer import ParallelCorpus
 from keras_transformer.data.cleaning import clean, read_exclusions
 from keras_transformer.data.report import Report
 from tests.corpus.support import save
-
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+from tests.support import DATA, needs_data
 
 
 def cleaned(corpus, **exclude):
@@ -59,6 +56,7 @@ def test_exclusion_files(tmp_path, name, text, kept):
     assert cleaned([("Yes, sir", "Ja"), ("No", "Nein"), ("Go", "Geh")], test=excluded)[0] == kept
 
 
+@needs_data
 @pytest.mark.parametrize(
     ("name", "count", "dropped", "first"),
     [
@@ -68,8 +66,6 @@ def test_exclusion_files(tmp_path, name, text, kept):
     ],
 )
 def test_real_corpora_need_no_flags_and_keep_their_pairs(name, count, dropped, first):
-    if not (DATA / name).exists():
-        pytest.skip(f"{DATA / name} is absent")
     corpus = ParallelCorpus.from_file(DATA / name)
     kept, report = cleaned(corpus)
     assert (len(corpus), kept[0][0]) == (count, first)
