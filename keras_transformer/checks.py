@@ -2,8 +2,10 @@
 
 import difflib
 import math
+import os
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
+from pathlib import Path
 
 from keras_transformer.errors import UserError
 
@@ -58,6 +60,11 @@ def as_texts(texts: object, name: str = "texts") -> list[str]:
         if not isinstance(text, str):
             raise UserError(f"Item {index} of the {name} is {type(text).__name__}, not str.")
     return listed
+
+
+def as_path(name: str | os.PathLike) -> Path:
+    """`Path.expanduser` would raise for a name such as Excel's `~$memory.xlsx`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _number(value: object) -> float:

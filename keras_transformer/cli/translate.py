@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from keras_transformer.checks import as_path
 from keras_transformer.cli import options, remote
 from keras_transformer.cli.glossary import read_glossary
 from keras_transformer.cli.startup import import_frameworks
@@ -93,7 +94,7 @@ def translate(
     """Translate text line for line, or subtitles or a gettext catalogue in their own format."""
     if encoding:
         check_encoding(encoding)
-    if file and " " in str(file) and not os.path.exists(file):  # noqa: PTH110 (a long text is no valid name)
+    if file and " " in str(file) and not os.path.exists(as_path(file)):  # noqa: PTH110 (takes any length)
         raise UserError(f"There is no file {excerpt(str(file))}. To translate a text, pipe it in with echo.")
     source = Input(file)
     output = None if str(output) == "-" else output

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
 from keras_transformer.pretrained import hub
 from keras_transformer.pretrained.h5_file import read_h5
@@ -35,7 +36,7 @@ class Checkpoint:
     @classmethod
     def open(cls, name_or_folder: str | PathLike) -> "Checkpoint":
         """A folder, or else a repository on the hub, whose files are downloaded as they are asked for."""
-        path = Path(name_or_folder).expanduser()
+        path = as_path(name_or_folder)
         if name_or_folder and path.is_dir():
             return cls(str(path))
         if path.is_file():

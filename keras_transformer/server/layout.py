@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
 from keras_transformer.export.versions import VERSION_NAME, list_versions
 
@@ -18,7 +19,7 @@ def fingerprint(folder: Path) -> frozenset[tuple[Path, int, int]]:
 def local_path(base_path: str | Path) -> Path:
     if "://" in str(base_path) or "\0" in str(base_path):
         raise UserError(f"{base_path} is not a local folder. Copy or mount the model on this machine.")
-    return Path(base_path).expanduser()
+    return as_path(base_path)
 
 
 def check_base_path(base_path: str | Path) -> Path:

@@ -7,6 +7,7 @@ from google.protobuf import descriptor_pool, message_factory, text_format, wrapp
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
+from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
 
 _MAX_BYTES = 2**20
@@ -69,7 +70,7 @@ def read(path: str | Path, message: Any, example: str, *, secret: bool = False) 
 
 def _text(path: str | Path) -> str:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with as_path(path).open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise UserError(f"{path} is over 1 MiB, so it is not a configuration file. Check the name.")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
 
 # Text shrinks 3 to 30 times. Small files are let through whatever their ratio.
@@ -48,7 +49,7 @@ class InputFile:
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "InputFile":
-        file = cls(Path(path).expanduser())
+        file = cls(as_path(path))
         try:
             if file.path.is_dir():
                 raise UserError(f"{path} is a folder. Name a file inside it.")

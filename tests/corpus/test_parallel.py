@@ -105,3 +105,11 @@ def test_lines_do_not_depend_on_how_a_pipe_cuts_them(lines, end, encoding, size)
     data = "".join(line + end for line in lines).encode(encoding)
     chunks = [data[start : start + size] for start in range(0, len(data), size)]
     assert [line for batch in line_batches(decode(chunks, "pipe"), "pipe") for line in batch] == lines
+
+
+def test_a_tilde_is_home_or_else_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("~$train.en", "train.de"):
+        (tmp_path / name).write_text("a\n")
+    assert list(ParallelCorpus.from_files("~$train.en", "~/train.de")) == [("a", "a")]
