@@ -13,7 +13,6 @@ import json
 import multiprocessing
 import os
 import resource
-import statistics
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import numpy as np
 import sacrebleu
 from training import processor
 
@@ -136,10 +136,7 @@ def race(pipes: dict[str, Connection], pairs: list, batch: int, beam: int, count
         texts[name] += new_texts
     speeds = {name: count(texts[name]) / sum(times[name]) for name in pipes}
     for name, speed in speeds.items():
-        median, slow = (
-            statistics.median(times[name]),
-            statistics.quantiles(times[name], n=20, method="inclusive")[-1],
-        )
+        median, slow = np.percentile(times[name], [50, 95])
         bleu, ratio = (
             sacrebleu.corpus_bleu(texts[name], [references]).score,
             next(iter(speeds.values())) / speed,
