@@ -20,10 +20,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> tuple[tuple[str, ...], dict[str, A
     def unsupported(what: str) -> UserError:
         return UserError(f"The tokenizer of {checkpoint.name} is not supported: {what}.")
 
-    options, whole = (
-        checkpoint.optional_json("tokenizer_config.json"),
-        checkpoint.optional_json("tokenizer.json"),
-    )
+    options = checkpoint.optional_json("tokenizer_config.json")
+    whole = checkpoint.optional_json("tokenizer.json")
     kind = str(options.get("tokenizer_class") or checkpoint.config.get("tokenizer_class") or _CLASSES[0])
     if kind.removesuffix("Fast") not in _CLASSES:
         raise unsupported(f"it is a {kind}, not BERT's WordPiece")

@@ -57,8 +57,8 @@ class CorpusFlags:
     def open_for(self, stored: Languages, split: str = "train") -> list[ParallelCorpus]:
         """The same, for a model with that `stored` direction."""
 
-        def opened(direction: Languages) -> list[ParallelCorpus]:
-            return replace(self, languages=direction).open(split)
+        def opened(wanted: Languages) -> list[ParallelCorpus]:
+            return replace(self, languages=wanted).open(split)
 
         return in_direction(opened, stored, self.languages, pinned=bool(self.columns or self.source))
 

@@ -67,7 +67,8 @@ def follow(installed, trained, tmp_path):
         if page.name in ASSUME_A_SERVER:
             reader.type(SERVE)
         printed = {}
-        for _, config in blocks(page, "")[:1] if page.name == "serving.md" else ():
+        if page.name == "serving.md":
+            _, config = blocks(page, "")[0]
             (tmp_path / "models.config").write_text(config.replace('"/models/', '"models/'))
             shutil.copytree(trained / "export", tmp_path / "models/enfr")
         for language, text in examples:
@@ -102,7 +103,8 @@ def provide(folder, text, trained):
             (folder / name).mkdir(parents=True)
             write(folder / name)
     for name in ("runs/ablations", "runs/why"):  # so the experiments have nothing left to train
-        shutil.copytree(ROOT / "pipelines/experiments/results", folder / name)
+        if name in text:
+            shutil.copytree(ROOT / "pipelines/experiments/results", folder / name)
 
 
 def output(printed, words):

@@ -12,14 +12,13 @@ HEADS = 4
 class Kind:
     complexity: str  # as the paper gives it
     sequential: str  # its sequential operations
-    local: bool = False
 
 
 KINDS = {
     "Self-attention": Kind("n² d", "1"),
-    "Restricted self-attention": Kind("r n d", "1", local=True),
+    "Restricted self-attention": Kind("r n d", "1"),
     "Recurrent": Kind("n d²", "n"),
-    "Convolution": Kind("k n d²", "1", local=True),
+    "Convolution": Kind("k n d²", "1"),
 }
 # A local layer needs more layers for a longer path. This one gets as many, with a path of 1.
 CONTROL = "Self-attention, as deep as restricted"
@@ -34,14 +33,14 @@ def layer(kind: str, width: int) -> Callable[[Any], Any]:
         return keras.layers.LSTM(width, return_sequences=True)
     if kind == "Convolution":
         return keras.layers.Conv1D(width, REACH + 1, padding="causal", activation="relu")
-    window = REACH if kind != CONTROL and KINDS[kind].local else None
+    window = REACH if kind == "Restricted self-attention" else None
     attention = MultiHeadAttention(HEADS, width // HEADS, window=window)
     return lambda x: attention(x, x, use_causal_mask=True)
 
 
 def depth(kind: str, distance: int) -> int:
-    """The fewest layers that connect two positions so far apart."""
-    return -(-distance // REACH) if kind == CONTROL or KINDS[kind].local else 1
+    """The fewest layers that connect two positions so far apart; for the control, a local layer's."""
+    return 1 if kind in ("Self-attention", "Recurrent") else -(-distance // REACH)
 
 
 def path_length(kind: str, distance: int) -> int:
