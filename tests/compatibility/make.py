@@ -1,6 +1,6 @@
 """Writes the fixture of a format version: `python -m tests.compatibility.make FOLDER`.
 
-FOLDER must hold a recipe.toml and nothing else. A released version's fixture is never written again.
+FOLDER must hold a recipe.toml. Only the parts that it lacks are written: a released one never changes.
 """
 
 import gzip
@@ -16,19 +16,24 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_transformer import Transformer, TransformerConfig, Translator, WarmupSchedule
+from keras_transformer import SequenceLoss, Transformer, TransformerConfig, Translator, WarmupSchedule, layers
 from keras_transformer.data.generated import generated_pairs
 from tests.bert.support import small_bert
-from tests.compatibility.support import TRAIN, classify, resume, step_keras_file
-from tests.support import environment, write_pairs
+from tests.compatibility.support import LORA, TRAIN, classify, outputs, resume, step_keras_file
+from tests.support import command, environment, lines, write_pairs
 
 
-def interrupted_run(folder):
+def interrupted_run(folder, train=TRAIN):
     """Trains until the first validation has saved a model, and presses Ctrl-C. Returns the step."""
-    run = folder / "run"
-    words = [sys.executable, "-m", "keras_transformer", *TRAIN]
+    run = folder / train[-1]
+
+    def validated():
+        rows = lines(run / "metrics.jsonl") if (run / "manifest.json").exists() else []
+        return any('"validation"' in row and '"step": 0,' not in row for row in rows)
+
+    words = [sys.executable, "-m", "keras_transformer", *train]
     with subprocess.Popen(words, cwd=folder, env=environment()) as process:
-        while process.poll() is None and not (run / "manifest.json").exists():
+        while process.poll() is None and not validated():
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
     assert process.returncode == 130
@@ -75,6 +80,62 @@ def record_bert(folder):
     return classify(save_packed(bert, folder / "bert.keras.gz"))
 
 
+def record_own_model(folder):
+    """A user's functional model of our layers, with Keras masks."""
+    keras.utils.set_random_seed(0)
+    source, target = (keras.Input((None,), dtype="int32") for _ in range(2))
+    embed, positions = layers.TokenEmbedding(8, 4), layers.PositionalEncoding("learned", 4)
+    memory = layers.Encoder(2, d_ff=8, num_heads=2, dropout=0.0, window=1)(positions(embed(source)))
+    decoder = layers.Decoder(2, d_ff=8, num_heads=2, dropout=0.0, norm="pre", relative_buckets=4)
+    model = keras.Model((source, target), embed(decoder(embed(target), memory), reverse=True))
+    model.compile(keras.optimizers.Adam(WarmupSchedule(4, warmup_steps=10)), SequenceLoss())
+    rows = np.random.default_rng(0).integers(4, 8, (3, 2, 3))
+    rows[0, 0, -1] = 0
+    model.fit((rows[0], rows[1]), rows[2], epochs=3, verbose=0)
+    packed = save_packed(model, folder / "own_model/model.keras.gz")
+    return {"rows": rows.tolist(), **step_keras_file(packed, rows.tolist())}
+
+
+def record_export(folder):
+    translator = Translator.load(folder / "run")
+    with tempfile.TemporaryDirectory() as scratch:
+        translator.export(scratch)
+        shutil.make_archive(folder / "export/versions", "xztar", scratch)
+    return outputs(translator, *unseen_pairs())
+
+
+def record_relative(folder):
+    """A model folder with T5's options."""
+    settings = [
+        "positions=relative",
+        "relative_buckets=8",
+        "max_distance=16",
+        "rms_norm=true",
+        "use_bias=false",
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = (word for setting in settings for word in ("--set", setting))
+        command(*TRAIN[:-1], scratch, *flags, "--steps", 500, cwd=folder)
+        translator = Translator.load(scratch)
+    translator.save(folder / "relative/model")
+    return outputs(translator, *unseen_pairs())
+
+
+def record_lora(folder):
+    settings = "lora_rank = 2", "steps = 100_000", "tokens = 512", "xla = false", "holdout = 0.05"
+    schedule = "peak_rate = 0.005", 'decay = "inverse_sqrt"', "validate_every = 100", "save_every = 100_000"
+    (folder / "lora/recipe.toml").write_text("".join(f"{line}\n" for line in (*settings, *schedule)))
+    step = interrupted_run(folder, LORA)
+    with tempfile.TemporaryDirectory() as scratch:
+        _, resumed = resume(shutil.copytree(folder, Path(scratch) / "copy"), step + 10, LORA)
+    translator = Translator.load(folder / "lora/run")
+    return {"step": step, "resumed": resumed, "outputs": outputs(translator, *unseen_pairs())}
+
+
+def unseen_pairs():
+    return map(list, zip(*generated_pairs(166)[:6], strict=True))
+
+
 def save_packed(model, packed):
     """Nearly all of a small `.keras` file is HDF5's padding."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -83,14 +144,20 @@ def save_packed(model, packed):
     return packed
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    if [path.name for path in folder.iterdir()] != ["recipe.toml"]:
-        sys.exit(__doc__)
-    recorded = {
-        "keras_file": record_keras_file(folder),
-        "run": record_run(folder),
-        "bert": record_bert(folder),
-    }
+def write_record(folder, recorded):
     entries = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in recorded.items())
     (folder / "recorded.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).resolve()
+    if not (folder / "recipe.toml").exists():
+        sys.exit(__doc__)
+    if not (folder / "recorded.json").exists():
+        first = {"keras_file": record_keras_file, "run": record_run, "bert": record_bert}
+        write_record(folder, {name: record(folder) for name, record in first.items()})
+    for record in (record_own_model, record_export, record_relative, record_lora):
+        part = folder / record.__name__.removeprefix("record_")
+        if not part.exists():
+            part.mkdir()
+            write_record(part, record(folder))

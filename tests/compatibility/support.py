@@ -13,12 +13,14 @@ from tests.support import command, lines
 
 # Relative names, so that no path of the machine is stored.
 TRAIN = ["train", "--source", "train.en", "--target", "train.de", "--recipe", "recipe.toml", "--out", "run"]
+LORA = [*TRAIN[:5], "--from", "run", "--recipe", "lora/recipe.toml", "--out", "lora/run"]
 
 
-def resume(folder, steps):
+def resume(folder, steps, train=TRAIN):
     """What `train` said, and its figures at the last step."""
-    said = command(*TRAIN, "--steps", steps, cwd=folder).stderr
-    rows = [row for row in map(json.loads, lines(folder / "run/metrics.jsonl")) if row["step"] == steps]
+    said = command(*train, "--steps", steps, cwd=folder).stderr
+    rows = map(json.loads, lines(folder / train[-1] / "metrics.jsonl"))
+    rows = [row for row in rows if row["step"] == steps]
     training, validation = rows[:2]
     (scores,) = validation["validation"].values()
     return said, {
@@ -51,4 +53,16 @@ def step_keras_file(packed, rows):
         "logits": before[:, -1].tolist(),
         "logits_after_a_step": np.array(model((source, decoder_input)))[:, -1].tolist(),
         "iterations": int(model.optimizer.iterations),
+    }
+
+
+def outputs(translator, sources, targets):
+    """One use of each signature."""
+    ranked = translator.search(sources, n_best=2, align=True)
+    return {
+        "translations": translator.translate(sources),
+        "alternatives": [[one.text for one in found.alternatives] for found in ranked],
+        "aligned_to": [[word.source_start for word in found.words] for found in ranked],
+        "samples": [found.text for found in translator.sample(sources, top_k=2, seed=1)],
+        "log_probabilities": [pair.log_probability for pair in translator.score(sources, targets)],
     }

@@ -8,12 +8,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from keras_transformer import Translator
-from tests.compatibility.support import classify, resume, step_keras_file
+from keras_transformer import Client, Translator
+from keras_transformer.evaluation.opening import open_model
+from keras_transformer.server.app import Server
+from tests.compatibility.support import LORA, classify, outputs, resume, step_keras_file
 
 FIXTURE = Path(__file__).parent / "version_1"
 RECORDED = json.loads((FIXTURE / "recorded.json").read_bytes())
-RUN, KERAS_FILE = RECORDED["run"], RECORDED["keras_file"]
+RUN = RECORDED["run"]
+
+
+def recorded(part):
+    return json.loads((FIXTURE / part / "recorded.json").read_bytes())
+
+
+def assert_translates_as(translator, wanted):
+    found = outputs(translator, RUN["sources"], RUN["targets"])
+    assert found == {**wanted, "log_probabilities": pytest.approx(wanted["log_probabilities"], rel=1e-4)}
 
 
 @pytest.fixture
@@ -38,11 +49,36 @@ def test_the_run_resumes_with_its_recipe_as_it_did(moved):
     assert figures == pytest.approx(RUN["resumed"], rel=1e-3)
 
 
-def test_the_keras_file_predicts_and_trains_on_as_it_did():
-    found = step_keras_file(FIXTURE / "model.keras.gz", KERAS_FILE["rows"])
-    assert found["iterations"] == KERAS_FILE["iterations"]
+def test_the_lora_run_translates_and_resumes_as_it_did(moved):
+    wanted = recorded("lora")
+    assert_translates_as(Translator.load(moved / "lora/run"), wanted["outputs"])
+    said, figures = resume(moved, wanted["step"] + 10, LORA)
+    assert f"Resuming from step {wanted['step']:,}." in said
+    assert figures == pytest.approx(wanted["resumed"], rel=1e-3)
+
+
+def test_the_model_with_relative_positions_translates_as_it_did():
+    assert_translates_as(Translator.load(FIXTURE / "relative/model"), recorded("relative"))
+
+
+def test_the_export_opens_and_is_served_as_it_was(tmp_path):
+    shutil.unpack_archive(FIXTURE / "export/versions.tar.xz", tmp_path, filter="data")
+    assert open_model(str(tmp_path)).translate(RUN["sources"]) == recorded("export")["translations"]
+    with Server("old", tmp_path) as server, Client(server.address, "old") as client:
+        assert_translates_as(client, recorded("export"))
+
+
+def test_the_exports_model_still_gives_what_the_export_gave():
+    assert_translates_as(Translator.load(FIXTURE / "run"), recorded("export"))
+
+
+@pytest.mark.parametrize("part", ["", "own_model"])
+def test_a_keras_file_predicts_and_trains_on_as_it_did(part):
+    wanted = recorded(part) if part else RECORDED["keras_file"]
+    found = step_keras_file(FIXTURE / part / "model.keras.gz", wanted["rows"])
+    assert found["iterations"] == wanted["iterations"]
     for name in ("logits", "logits_after_a_step"):
-        np.testing.assert_allclose(found[name], KERAS_FILE[name], atol=1e-3)
+        np.testing.assert_allclose(found[name], wanted[name], atol=1e-3)
 
 
 def test_the_bert_classifies_as_it_did():
