@@ -44,13 +44,6 @@ def check_names(given: Iterable[str], known: Collection[str], kind: str) -> None
             raise UserError(f"There is no {kind} {name!r}. {hint}")
 
 
-def check_version(what: object, found: object, known: int) -> None:
-    if found != known:
-        raise UserError(
-            f"{what} has format version {found!r}, and this release reads {known}. Upgrade keras_transformer."
-        )
-
-
 def as_texts(texts: object, name: str = "texts") -> list[str]:
     """One string would pass for a list of its characters."""
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):

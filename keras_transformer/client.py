@@ -14,8 +14,8 @@ from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
-from keras_transformer.decoding.frontend import Arrays, Frontend
 from keras_transformer.errors import UserError
+from keras_transformer.inference.base import Arrays, BaseTranslator, RunOptions
 
 # The longest wait, in seconds, before each retry. Together they outlast a brief restart or a full queue.
 _BACKOFF = (0.2, 0.4, 0.8, 1.6)
@@ -23,13 +23,15 @@ _REQUEST_BYTES = 2**16  # of text, unless one row has more: about as much work a
 _STRING_BYTES = 2**20  # far more than a model reads, so it still sets `truncated`; less than servers refuse
 
 
-class Client(Frontend):
+class Client(BaseTranslator):
     """`Translator`'s methods, run by `keras-transformer serve` or TF Serving at `address` ("host:8500").
 
     Long lists are sent in several requests. Each has `timeout` seconds, its retries included. Without a
     `version` or a `label`, the highest version that the server has loaded answers. For TLS, pass
     `credentials=grpc.ssl_channel_credentials(...)`. Threads may share a client.
     """
+
+    _rows_per_call = 256
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class Client(Frontend):
             raise UserError(f"timeout is {timeout!r}. Give a positive number of seconds.")
         if not isinstance(credentials, grpc.ChannelCredentials | None):
             raise UserError("credentials takes what grpc.ssl_channel_credentials() returns.")
+        super().__init__(self)
         self._address = address
         self._spec = _model_spec(model_name, version, label)
         self._timeout, self._closed = timeout, False
@@ -82,7 +85,7 @@ class Client(Frontend):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, signature: str, inputs: Arrays) -> Arrays:
+    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
         """A server does not tell its `max_batch_size`, so a refused request is sent again in halves."""
         if self._closed:
             raise UserError("This client is closed. Make a new one.")

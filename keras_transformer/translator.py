@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keras_transformer import store
-from keras_transformer.decoding.attention import Attention, check_texts
-from keras_transformer.decoding.in_process import InProcess
-from keras_transformer.decoding.settings import SearchSettings
 from keras_transformer.errors import UserError
+from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.inference.options import SearchDefaults, check_attention_texts
+from keras_transformer.inference.results import Attention
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.runtime import require_decoding
 from keras_transformer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from keras_transformer.decoding.attention_reader import AttentionReader
-    from keras_transformer.decoding.graph import TranslationGraph
+    from keras_transformer.engines.tensorflow.attention_reader import AttentionReader
+    from keras_transformer.engines.tensorflow.graph import TranslationGraph
 
 
-class Translator(InProcess):
+class Translator(BaseTranslator):
     """Text to text, with the model's weights as they are at each call.
 
     Args:
@@ -40,77 +40,75 @@ class Translator(InProcess):
         tokenizer: Tokenizer,
         *,
         target_tokenizer: Tokenizer | None = None,
-        beam_size: int = SearchSettings.beam_size,
-        length_penalty: float = SearchSettings.length_penalty,
+        beam_size: int = SearchDefaults.beam_size,
+        length_penalty: float = SearchDefaults.length_penalty,
         split: bool = True,
         languages: tuple[str, str] | None = None,
         prefix: str = "",
     ) -> None:
         _check_labels(languages, prefix)
-        search = dataclasses.asdict(SearchSettings(beam_size, length_penalty, split))
-        self._bundle = store.Bundle(
-            model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix
-        )
-        _check_fit(self._bundle)
+        search = dataclasses.asdict(SearchDefaults(beam_size, length_penalty, split))
+        self.bundle = store.Bundle(model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix)
+        _check_fit(self.bundle)
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> "Translator":
         """Open a folder that `train` or `save` wrote."""
-        return cls._of(store.load(Path(folder)))
+        return cls.from_bundle(store.load(Path(folder)))
 
     @classmethod
-    def _of(cls, bundle: store.Bundle) -> "Translator":
+    def from_bundle(cls, bundle: store.Bundle) -> "Translator":
         translator = cls(bundle.model, bundle.tokenizer, target_tokenizer=bundle.target_tokenizer)
-        translator._bundle = bundle
+        translator.bundle = bundle
         return translator
 
     @property
     def model(self) -> Transformer:
-        return self._bundle.model
+        return self.bundle.model
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._bundle.tokenizer
+        return self.bundle.tokenizer
 
     @property
     def target_tokenizer(self) -> Tokenizer:
-        return self._bundle.target_tokenizer
+        return self.bundle.target_tokenizer
 
     @property
     def languages(self) -> tuple[str, str] | None:
-        return self._bundle.languages
+        return self.bundle.languages
 
     def attention(self, text: str, target: str | None = None) -> Attention:
         """Every head's weights as the model translates `text`, or reads `target` as its translation.
 
         The text is taken whole, as with `split=False`.
         """
-        check_texts(text, target)
+        check_attention_texts(text, target)
         return self._attention_reader.read(text, target)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder, atomically. Other files in it are left alone."""
-        store.save(Path(folder), self._bundle)
+        store.save(Path(folder), self.bundle)
 
     def export(self, base_path: str | PathLike[str]) -> Path:
         """Write the next numbered SavedModel version under `base_path`, and return its folder."""
         require_decoding()
         from keras_transformer.export.saved_model import export_saved_model
 
-        return export_saved_model(self._bundle, Path(base_path))
+        return export_saved_model(self.bundle, Path(base_path))
 
     @cached_property
-    def _graph(self) -> "TranslationGraph":  # type: ignore[override]
+    def runner(self) -> "TranslationGraph":  # type: ignore[override]
         require_decoding()
-        from keras_transformer.decoding.graph import TranslationGraph
+        from keras_transformer.engines.tensorflow.graph import TranslationGraph
 
-        return TranslationGraph(self._bundle)
+        return TranslationGraph(self.bundle)
 
     @cached_property
     def _attention_reader(self) -> "AttentionReader":
-        from keras_transformer.decoding.attention_reader import AttentionReader
+        from keras_transformer.engines.tensorflow.attention_reader import AttentionReader
 
-        return AttentionReader(self._bundle, self._graph)
+        return AttentionReader(self.bundle, self.runner)
 
 
 def _check_labels(languages: object, prefix: object) -> None:
@@ -132,7 +130,7 @@ def _check_fit(bundle: store.Bundle) -> None:
     config = bundle.model.config
     for tokenizer, size in (
         (bundle.tokenizer, config.vocab_size),
-        (bundle.target_tokenizer, config._output_size),
+        (bundle.target_tokenizer, config.output_size),
     ):
         if tokenizer.vocab_size > size:
             raise UserError(
@@ -141,5 +139,5 @@ def _check_fit(bundle: store.Bundle) -> None:
             )
         for name in ("pad_id", "bos_id", "eos_id"):
             special = getattr(config, name)
-            if special < tokenizer.vocab_size and tokenizer._pieces[special]:
+            if special < tokenizer.vocab_size and tokenizer.pieces[special]:
                 raise UserError(f"The model's {name} is {special}, which the tokenizer uses for text.")

@@ -6,13 +6,10 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from keras_transformer import __version__, store
+from keras_transformer import artifacts
+from keras_transformer.artifacts import next_version
 from keras_transformer.bert.model import Bert
-from keras_transformer.export.versions import next_version
-from keras_transformer.export.writing import write_version
-
-FORMAT = "keras-transformer bert export"
-FORMAT_VERSION = 1
+from keras_transformer.export.saved_model import write_version
 
 _SIGNATURES = {"serving_default": ("text",), "pair": ("text", "second")}
 
@@ -26,14 +23,8 @@ def export_saved_model(bert: Bert, base_path: Path, max_length: int) -> Path:
         for name, inputs in _SIGNATURES.items()
         if len(inputs) <= bert.config.num_segments
     }
-    manifest = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "written_by": __version__,
-        "max_length": max_length,
-        "config": dataclasses.asdict(bert.config),
-    }
-    write_version(version, signatures, resources, store.to_json(manifest))
+    manifest = {"max_length": max_length, "config": dataclasses.asdict(bert.config)}
+    write_version(version, signatures, resources, artifacts.BERT_EXPORT_FORMAT.stamp(manifest))
     return version
 
 

@@ -12,12 +12,13 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_transformer import artifacts
 from keras_transformer.bert.config import SETTINGS, BertConfig
 from keras_transformer.bert.heads import WordHead, dense
 from keras_transformer.bert.objective import NEXT, WORDS, BertObjective
 from keras_transformer.bert.pretraining import PretrainingBatches
 from keras_transformer.bert.vocabulary import PAD, Vocabulary, read_pieces
-from keras_transformer.checks import as_texts, check_names, check_size, check_version
+from keras_transformer.checks import as_texts, check_names, check_size
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.layers.common import Tensor, over_keys, position_wise, register
 from keras_transformer.layers.dropout import Dropout
@@ -27,8 +28,6 @@ from keras_transformer.layers.normalization import LayerNormalization
 from keras_transformer.layers.positions import PositionalEncoding
 from keras_transformer.models.weights import named_weights
 from keras_transformer.optimization.batch_source import BatchSource
-
-FORMAT_VERSION = 1
 
 _DEVIATION = 0.02  # of the initial matrices
 
@@ -77,7 +76,7 @@ class Bert(BertObjective):
         self.positions = PositionalEncoding("learned", config.max_positions, dtype=dtype, name="positions")
         self.norm = LayerNormalization(config.norm_epsilon, dtype=dtype, name="norm")
         self.dropout = Dropout(config.dropout, dtype=dtype, name="dropout")
-        self.encoder = Encoder(config.num_layers, **config._layer_options(), dtype=dtype, name="encoder")
+        self.encoder = Encoder(config.num_layers, **config.layer_options(), dtype=dtype, name="encoder")
         for layer in (self.embedding, self.segments, self.positions, self.norm, self.encoder):
             layer.build((None, None, width))
         if config.pooler:
@@ -233,7 +232,7 @@ class Bert(BertObjective):
 
     def get_config(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": artifacts.BERT_FORMAT.version,
             **dataclasses.asdict(self.config),
             "labels": list(self.config.labels),
             "seed": self.seed,
@@ -245,9 +244,7 @@ class Bert(BertObjective):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Bert":
-        settings = dict(config)
-        check_version("This Bert", settings.pop("format_version", None), FORMAT_VERSION)
-        return cls(**settings)
+        return cls(**artifacts.BERT_FORMAT.upgrade(config, "This Bert"))
 
 
 def _unpack(inputs: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -20,19 +20,19 @@ def attention(
     ] = None,
 ) -> None:
     """Draw every layer and head of the three attentions, for one sentence and its translation."""
-    from keras_transformer.decoding.attention import check_texts
+    from keras_transformer.inference.options import check_attention_texts
 
     check_output(output)
     suffix = output.suffix.lower()
     if suffix not in (".html", ".htm", ".png"):
         raise UserError(f"The name {output} does not tell the format. End it in .html or .png.")
-    check_texts(text, target)
+    check_attention_texts(text, target)
 
     say(f"Loading {model}")
     import_frameworks()
-    from keras_transformer.evaluation.attention_page import attention_page
-    from keras_transformer.evaluation.attention_sheet import attention_sheet
     from keras_transformer.translator import Translator
+    from keras_transformer.visualization.attention_page import attention_page
+    from keras_transformer.visualization.attention_sheet import attention_sheet
 
     found = Translator.load(model).attention(text, target)
     if found.truncated:

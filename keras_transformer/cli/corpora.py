@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
-from keras_transformer.data.report import Report
 from keras_transformer.errors import UserError
+from keras_transformer.formats.languages import compatible
+from keras_transformer.formats.report import Report
 from keras_transformer.progress import say
-from keras_transformer.text.languages import compatible
 
 Languages = tuple[str, str] | None
 
@@ -69,11 +69,11 @@ class CorpusFlags:
         pairs: list[tuple[str, str]] = []
         for corpus in found:
             report = Report()
-            pairs += (pair[:2] for pair in corpus._read(report))
+            pairs += (pair[:2] for pair in corpus.read(report))
             for line in report.lines():
-                say(f"{corpus._name}: {line}")
+                say(f"{corpus.name}: {line}")
         if not pairs:
-            raise UserError(f"{found[0]._name} has no pairs.")
+            raise UserError(f"{found[0].name} has no pairs.")
         return pairs, (declared_languages(found) or stored or (None, None))[1]
 
 

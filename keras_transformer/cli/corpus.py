@@ -4,7 +4,7 @@ from keras_transformer.cli import options
 from keras_transformer.cli.corpora import CorpusFlags, direction
 from keras_transformer.cli.output import json_line, utf8_stdout
 from keras_transformer.cli.startup import import_frameworks
-from keras_transformer.data.report import Report
+from keras_transformer.formats.report import Report
 from keras_transformer.progress import counted, say
 
 
@@ -26,7 +26,7 @@ def corpus(
         for parallel in opened:
             report = Report()
             count = blank = first_blank = 0
-            for pair in parallel._read(report):
+            for pair in parallel.read(report):
                 stdout.write(json_line({"source": pair.source, "target": pair.target}))
                 count += 1
                 if not (pair.source and pair.target):
@@ -36,6 +36,6 @@ def corpus(
                 report.note(
                     f"Blank on a side, so dropped in training: {blank:,}, first on line {first_blank}."
                 )
-            say(f"{parallel._name}: {counted(count, 'pair')}{direction(parallel.languages)}")
+            say(f"{parallel.name}: {counted(count, 'pair')}{direction(parallel.languages)}")
             for line in report.lines():
                 say(f"  {line}")

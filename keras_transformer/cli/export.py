@@ -50,7 +50,7 @@ def export(
     translator = Translator.load(model)
     say(f"Exporting {model}.")
     if kind == "ctranslate2":
-        print(export_ctranslate2(translator._bundle, base_path, quantization or "float32"))
+        print(export_ctranslate2(translator.bundle, base_path, quantization or "float32"))
     elif fast:
         require_decoding()
         from keras_transformer.evaluation.fast_export import check_fast
@@ -58,7 +58,7 @@ def export(
 
         pairs, language = flags.all_pairs(translator) if flags.given else _own_pairs(model, translator)
         check = partial(check_fast, pairs=pairs, language=language)
-        print(export_saved_model(translator._bundle, base_path, check, quantization))
+        print(export_saved_model(translator.bundle, base_path, check, quantization))
     else:
         print(translator.export(base_path))
 

@@ -5,11 +5,10 @@ from pathlib import Path
 
 from keras_transformer.cli.corpora import Languages, direction, in_direction
 from keras_transformer.data.corpus import ParallelCorpus
-from keras_transformer.data.report import Report, excerpt
 from keras_transformer.errors import UserError
+from keras_transformer.formats.files import InputFile, read_lines
+from keras_transformer.formats.report import Report, excerpt
 from keras_transformer.progress import say
-from keras_transformer.text.archives import InputFile
-from keras_transformer.text.files import read_lines
 
 
 def read_glossary(
@@ -28,7 +27,7 @@ def read_glossary(
 
     corpus = in_direction(opened, stored, languages, pinned=bool(columns))[0]
     glossary, report = dict[str, str](), Report()
-    for pair in corpus._read(report):
+    for pair in corpus.read(report):
         if not (pair.source and pair.target):
             report.skip("blank on one or both sides", pair)
         elif glossary.setdefault(pair.source, pair.target) != pair.target:

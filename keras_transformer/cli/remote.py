@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from keras_transformer.errors import UserError
-from keras_transformer.text.encodings import decode
+from keras_transformer.formats.files import decode
 
 _MAX_PEM_BYTES = 4 * 2**20
 

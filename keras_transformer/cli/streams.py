@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from keras_transformer import atomic
 from keras_transformer.cli.output import utf8_stdout
 from keras_transformer.errors import UserError
-from keras_transformer.text.archives import InputFile
+from keras_transformer.formats.files import InputFile
 
 _PIPE_CHUNK = 1 << 16
 

@@ -67,7 +67,7 @@ def train(
     if dataset or parent:
         import_frameworks()
     if parent:
-        from keras_transformer.store import read_manifest
+        from keras_transformer.artifacts import read_manifest
 
         stored = tuple(read_manifest(parent).get("languages") or ()) or None
 

@@ -21,11 +21,11 @@ from keras_transformer.cli.translating import (
     translate_document,
     translate_lines,
 )
-from keras_transformer.data.report import excerpt
-from keras_transformer.decoding.settings import checked_options
 from keras_transformer.errors import UserError
-from keras_transformer.text.documents.document import check_output_kind, document_kind, read_document
-from keras_transformer.text.encodings import check_encoding
+from keras_transformer.formats.documents import check_output_kind, document_kind, read_document
+from keras_transformer.formats.files import check_encoding
+from keras_transformer.formats.report import excerpt
+from keras_transformer.inference.options import SamplingOptions, SearchOptions
 
 _SAMPLING = "Sampling"
 
@@ -103,11 +103,12 @@ def translate(
         raise UserError(f"{output} is the glossary. Name another file with -o.")
     if (languages or columns) and not glossary:
         raise UserError("--languages and --columns describe a --glossary. A model has one direction.")
-    drawing = checked_options(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    settings = checked_options(
+    drawing = _given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    settings = _given(
         beam_size=beam, length_penalty=length_penalty, max_length=max_length, no_repeat_ngram=no_repeat_ngram
     )
-    checked_options(n_best=n_best)
+    SamplingOptions(**drawing)  # a wrong value should not have to wait for the model
+    SearchOptions(**settings, n_best=n_best or 1)
     if drawing and not sample:
         raise UserError("--temperature, --top-k, --top-p and --seed need --sample.")
     if sample and (settings or n_best or glossary or target_prefix or align or not split):
@@ -147,6 +148,10 @@ def translate(
         on_screen = output is None and sys.stdout.isatty()  # then the results are the progress
         with open_output(output) as stream:
             translate_lines(source, encoding, search, show, stream, None if on_screen else total)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _translator(model: str, server: str | None, **connection: Any) -> Any:

@@ -7,12 +7,11 @@ from typing import TextIO
 
 from keras_transformer.cli.output import json_line
 from keras_transformer.cli.streams import Input
-from keras_transformer.data.report import excerpt
-from keras_transformer.decoding.results import Translation
+from keras_transformer.formats.documents import MAX_SEGMENT, Document
+from keras_transformer.formats.files import decode, line_batches
+from keras_transformer.formats.report import excerpt
+from keras_transformer.inference.results import Translation
 from keras_transformer.progress import Progress, say
-from keras_transformer.text.documents.document import MAX_SEGMENT, Document
-from keras_transformer.text.encodings import decode
-from keras_transformer.text.files import line_batches
 
 Search = Callable[[list[str]], list[Translation]]
 

@@ -16,8 +16,8 @@ import numpy as np
 from keras_transformer.checks import check_size
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, Side, encode_corpus
 from keras_transformer.data.packing import pack
-from keras_transformer.data.report import Report
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.formats.report import Report
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.optimization.batch_source import Batch, BatchSource
 from keras_transformer.text.tokenizer import Tokenizer
@@ -91,7 +91,7 @@ class Batches(BatchSource):
         )
 
     def for_model(self, config: TransformerConfig) -> "Batches":
-        for largest, size in zip(self._largest_ids, (config.vocab_size, config._output_size), strict=True):
+        for largest, size in zip(self._largest_ids, (config.vocab_size, config.output_size), strict=True):
             if largest >= size:
                 raise UserError(
                     f"The batches hold the id {largest}, but the model has a vocabulary of {size}. "
@@ -99,7 +99,7 @@ class Batches(BatchSource):
                 )
         bound = copy.copy(self)
         bound._config = config
-        if config._position_limit is not None and self._longest > config._position_limit:
+        if config.position_limit is not None and self._longest > config.position_limit:
             raise UserError(
                 f"A sentence has {self._longest} pieces; max_positions is {config.max_positions}."
             )
@@ -148,16 +148,16 @@ def batches_of(corpus: "ParallelCorpus", encoding: Encoding, tokens: int, seed: 
     """Tokenise into a temporary folder, which lasts as long as the batches."""
     folder, report = Path(tempfile.mkdtemp(prefix="keras-transformer-")), Report()
     try:
-        encode_corpus(corpus._read(report), encoding, folder, report)
+        encode_corpus(corpus.read(report), encoding, folder, report)
         encoded = EncodedCorpus(folder)
         if not len(encoded):
-            raise UserError("\n".join([f"{corpus._name} has no pair to make batches of.", *report.lines()]))
+            raise UserError("\n".join([f"{corpus.name} has no pair to make batches of.", *report.lines()]))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     weakref.finalize(encoded, shutil.rmtree, folder, ignore_errors=True)
     if report.skipped:
-        warnings.warn("\n".join([f"{corpus._name}:", *report.lines()]), Adapted, stacklevel=4)
+        warnings.warn("\n".join([f"{corpus.name}:", *report.lines()]), Adapted, stacklevel=4)
     return Batches([encoded], tokens, seed)
 
 

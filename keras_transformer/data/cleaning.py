@@ -8,11 +8,10 @@ from types import MappingProxyType
 from unicodedata import normalize
 
 from keras_transformer.data.corpus import ParallelCorpus
-from keras_transformer.data.readers.base import Languages
-from keras_transformer.data.readers.formats import is_plain_text
-from keras_transformer.data.report import Pair, Report
-from keras_transformer.text.archives import InputFile
-from keras_transformer.text.files import read_lines
+from keras_transformer.formats.base import Languages
+from keras_transformer.formats.corpora import is_plain_text
+from keras_transformer.formats.files import InputFile, read_lines
+from keras_transformer.formats.report import Pair, Report
 
 MAX_CHARACTERS = 5000
 MAX_RATIO = 3

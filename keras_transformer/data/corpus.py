@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from keras_transformer.data.readers.base import Languages, Options, Reader
-from keras_transformer.data.readers.formats import open_file
-from keras_transformer.data.readers.memory import GivenPairs
-from keras_transformer.data.readers.parallel import ParallelText
-from keras_transformer.data.report import Pair, Report
 from keras_transformer.errors import UserError
-from keras_transformer.text.archives import InputFile
-from keras_transformer.text.encodings import check_encoding
+from keras_transformer.formats.base import Languages, Options, Reader
+from keras_transformer.formats.corpora import open_file
+from keras_transformer.formats.files import InputFile, check_encoding
+from keras_transformer.formats.memory import GivenPairs
+from keras_transformer.formats.parallel import ParallelText
+from keras_transformer.formats.report import Pair, Report
 
 _Path = str | os.PathLike[str]
 
@@ -29,11 +28,11 @@ class ParallelCorpus:
         """Use one of the `from_` constructors."""
         self._reader = reader
         self._length: int | None = None
-        self._name = name
-        self._files = files
+        self.name = name
+        self.files = files
         self.languages = reader.languages
         # With the files' content, this determines the pairs. A run's record stores it, so it must not change.
-        self._identity = f"{reader.kind}; {replace(options, languages=self.languages)}"
+        self.identity = f"{reader.kind}; {replace(options, languages=self.languages)}"
 
     @classmethod
     def from_files(
@@ -83,7 +82,7 @@ class ParallelCorpus:
         reader = GivenPairs(f"dataset {dataset.identity}; split={split}", dataset.pairs, dataset.languages)
         return cls(reader, f"{name} ({split})", (), options)
 
-    def _read(self, report: Report) -> Iterator[Pair]:
+    def read(self, report: Report) -> Iterator[Pair]:
         """The pairs with their line numbers. What the file holds besides is counted in `report`."""
         for source, target, line in self._reader.rows(report):
             yield Pair(normalize("NFC", source).strip(), normalize("NFC", target).strip(), line)
@@ -97,7 +96,7 @@ class ParallelCorpus:
         return corpus_batches(self, tokenizer, target_tokenizer, tokens, seed)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        return (pair[:2] for pair in self._read(Report()))
+        return (pair[:2] for pair in self.read(Report()))
 
     def __len__(self) -> int:
         if self._length is None:
@@ -105,7 +104,7 @@ class ParallelCorpus:
         return self._length
 
     def __repr__(self) -> str:
-        return f"<ParallelCorpus {self._name}>"
+        return f"<ParallelCorpus {self.name}>"
 
 
 def declared_languages(corpora: Iterable[ParallelCorpus]) -> Languages | None:

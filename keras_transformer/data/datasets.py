@@ -11,7 +11,7 @@ import tensorflow_datasets as tfds
 
 from keras_transformer.data import multi30k
 from keras_transformer.errors import UserError
-from keras_transformer.text.languages import compatible
+from keras_transformer.formats.languages import compatible
 
 
 @dataclass(frozen=True)

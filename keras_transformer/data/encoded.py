@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from keras_transformer.data.report import Pair, Report
+from keras_transformer.formats.report import Pair, Report
 from keras_transformer.text.tokenizer import Tokenizer
 
 Item = TypeVar("Item")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_transformer.decoding.settings import MAX_BEAM_SIZE
+from keras_transformer.inference.options import MAX_BEAM_SIZE
 
 IMPOSSIBLE = -1e9  # the log-probability of what must not happen; finite, so that no sum is NaN
 BLOCK = 128  # logits are searched in blocks of so many

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores
 from keras_transformer.decoding.rules import per_hypothesis
-from keras_transformer.decoding.settings import RANGES
+from keras_transformer.inference.options import RANGES
 
 
 class Controls(NamedTuple):

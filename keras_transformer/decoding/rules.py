@@ -11,9 +11,9 @@ class Rules:
     """No marks or control characters, and never a translation without text."""
 
     def __init__(self, tokenizer: Tokenizer, output_size: int, eos_id: int) -> None:
-        self.pieces = [*tokenizer._pieces, *[b""] * (output_size - tokenizer.vocab_size)]
-        self.never = tokenizer._never_written(output_size)
-        self._forbidden = tokenizer._never_chosen(output_size)
+        self.pieces = [*tokenizer.pieces, *[b""] * (output_size - tokenizer.vocab_size)]
+        self.never = tokenizer.never_written(output_size)
+        self._forbidden = tokenizer.never_chosen(output_size)
         # Half a character decodes to U+FFFD, which is not blank.
         self.blank = np.array([not piece.decode(errors="replace").strip() for piece in self.pieces])
         self._eos_id = eos_id

@@ -1,1 +1,1 @@
-"""Scores, the comparison of two models, and pictures."""
+"""Scores, and the comparison of two models."""

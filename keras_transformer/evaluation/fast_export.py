@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from keras_transformer.decoding.frontend import Frontend
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
+from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.progress import counted, say
 
 _MOST_LINES = 3003
@@ -13,7 +13,7 @@ _LEAST_AGREEMENT = 50  # BLEU against the exact model; rounding alone leaves far
 
 
 def check_fast(
-    exact: Frontend, fast: Frontend, pairs: Sequence[tuple[str, str | None]], language: str | None
+    exact: BaseTranslator, fast: BaseTranslator, pairs: Sequence[tuple[str, str | None]], language: str | None
 ) -> None:
     """Say what `fast` costs. Without references, say how far it strays from `exact`."""
     sources, references = zip(*pairs[:_MOST_LINES], strict=True)

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from keras_transformer.decoding.frontend import Frontend
+from keras_transformer.artifacts import list_versions
 from keras_transformer.errors import UserError
-from keras_transformer.export.versions import list_versions
+from keras_transformer.inference.base import BaseTranslator
 
 
-def open_model(name: str) -> Frontend:
+def open_model(name: str) -> BaseTranslator:
     """A model folder, an export (a version, or a base path's highest), or `HOST:PORT/NAME` on a server."""
     path = Path(name)
     address, _, served = name.partition("/")
@@ -21,9 +21,9 @@ def open_model(name: str) -> Frontend:
     if numbered and not (path / "manifest.json").exists():
         path = numbered[max(numbered)]
     if (path / "saved_model.pb").exists():
-        from keras_transformer.export.loading import Export
+        from keras_transformer.export.loading import SavedModelRunner
 
-        return Export(path)
+        return BaseTranslator(SavedModelRunner(path))
     from keras_transformer.translator import Translator
 
     return Translator.load(path)

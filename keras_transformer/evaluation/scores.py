@@ -8,10 +8,10 @@ import regex
 from sacrebleu.metrics import BLEU, CHRF
 
 from keras_transformer.data.encoded import chunks
-from keras_transformer.decoding.frontend import Frontend
 from keras_transformer.errors import UserError
+from keras_transformer.formats.languages import primary
+from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.progress import Progress
-from keras_transformer.text.languages import primary
 
 # Languages whose spaces, if they have any, do not part words. sacreBLEU's MeCab tokenisers need dictionaries
 # that may or may not be installed, so characters keep the score the same on every machine.
@@ -59,7 +59,7 @@ def score(translations: Sequence[str], references: Sequence[str], bleu: BLEU) ->
     )
 
 
-def translate_all(model: Frontend, sources: Sequence[str], title: str, **options: Any) -> list[str]:
+def translate_all(model: BaseTranslator, sources: Sequence[str], title: str, **options: Any) -> list[str]:
     """Each line's translation as given, with progress. Lines of like length go together, which is faster."""
     translations = [""] * len(sources)
     by_length = sorted(range(len(sources)), key=lambda row: len(sources[row]))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from ctranslate2 import specs
 
-from keras_transformer.decoding.settings import MAX_OUTPUT_PIECES
 from keras_transformer.errors import UserError
+from keras_transformer.inference.options import MAX_OUTPUT_PIECES
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.store import Bundle
 from keras_transformer.text.tokenizer import Tokenizer
@@ -17,9 +17,9 @@ _ACTIVATIONS = {"relu": specs.Activation.RELU, "gelu": specs.Activation.GELU, "s
 def describe(bundle: Bundle, output_bias: np.ndarray) -> Any:
     """`output_bias` is added to the model's own."""
     model, config = bundle.model, bundle.model.config
-    if model._attention_class is not MultiHeadAttention:
-        raise UserError(f"CTranslate2 cannot run {model._attention_class.__name__}. Export a SavedModel.")
-    if set(config._head_widths(config.d_model)) != {config.d_model / config.num_heads}:
+    if model.attention_class is not MultiHeadAttention:
+        raise UserError(f"CTranslate2 cannot run {model.attention_class.__name__}. Export a SavedModel.")
+    if set(config.head_widths(config.d_model)) != {config.d_model / config.num_heads}:
         raise UserError("CTranslate2 needs d_k = d_v = d_model / num_heads. Export a SavedModel.")
     if config.window is not None or config.norm == "absent":
         raise UserError(
@@ -34,16 +34,16 @@ def describe(bundle: Bundle, output_bias: np.ndarray) -> Any:
         rms_norm=config.rms_norm,
     )
     spec.encoder.embeddings[0].weight = _array(model.embedding.table)
-    spec.decoder.embeddings.weight = spec.decoder.projection.weight = _array(model._decoder_embedding.table)
+    spec.decoder.embeddings.weight = spec.decoder.projection.weight = _array(model.output_embedding.table)
     spec.decoder.projection.bias = output_bias + (_array(model.output_bias) if config.output_bias else 0)
     _stack(spec.encoder, model.encoder)
     _stack(spec.decoder, model.decoder)
     if config.positions != "relative":
-        zeros = np.zeros((1, config._position_limit or MAX_OUTPUT_PIECES + 1, config.d_model), "float32")
+        zeros = np.zeros((1, config.position_limit or MAX_OUTPUT_PIECES + 1, config.d_model), "float32")
         spec.encoder.position_encodings.encodings = _array(model.source_positions(zeros))[0]
         spec.decoder.position_encodings.encodings = _array(model.target_positions(zeros))[0]
 
-    target = vocabulary(bundle.target_tokenizer, config._output_size)
+    target = vocabulary(bundle.target_tokenizer, config.output_size)
     spec.register_source_vocabulary(vocabulary(bundle.tokenizer, config.vocab_size))
     spec.register_target_vocabulary(target)
     spec.config.bos_token = spec.config.decoder_start_token = target[config.bos_id]
@@ -54,7 +54,7 @@ def describe(bundle: Bundle, output_bias: np.ndarray) -> Any:
 
 
 def vocabulary(tokenizer: Tokenizer, size: int) -> list[str]:
-    return [*tokenizer._vocabulary, *(f"<unused {index}>" for index in range(tokenizer.vocab_size, size))]
+    return [*tokenizer.piece_names, *(f"<unused {index}>" for index in range(tokenizer.vocab_size, size))]
 
 
 def _stack(spec: Any, stack: Any) -> None:

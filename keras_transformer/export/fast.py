@@ -3,13 +3,13 @@
 import numpy as np
 from keras.utils import pad_sequences
 
-from keras_transformer.decoding.graph import TranslationGraph
-from keras_transformer.decoding.in_process import InProcess
-from keras_transformer.decoding.products import faster_dtype
-from keras_transformer.decoding.shortlist import LEAST_PIECES
-from keras_transformer.decoding.stepper import Frozen
+from keras_transformer.engines.tensorflow.graph import TranslationGraph
+from keras_transformer.engines.tensorflow.products import faster_dtype
+from keras_transformer.engines.tensorflow.shortlist import LEAST_PIECES
+from keras_transformer.engines.tensorflow.stepper import Frozen
 from keras_transformer.errors import UserError
 from keras_transformer.export.samples import sample_texts
+from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.progress import say
 from keras_transformer.store import Bundle
 
@@ -20,13 +20,13 @@ _SAMPLES, _SAMPLE_LENGTH, _BATCH = 256, 32, 32
 def fast_form(bundle: Bundle, dtype: str | None) -> Frozen:
     """Without a `dtype`, the one that is faster on this machine."""
     model = bundle.model
-    fits = model.decoder.count_params() + model._decoder_embedding.count_params() <= _MOST_CONSTANTS
+    fits = model.decoder.count_params() + model.output_embedding.count_params() <= _MOST_CONSTANTS
     if dtype == "bfloat16" and not fits:
         raise UserError("This model's decoder is too large for bfloat16. Add --quantization float32.")
     dtype = dtype or (faster_dtype() if fits else "float32")
     if dtype == "bfloat16":
         say("The decoder multiplies in bfloat16: serve this export on CPUs that have it.")
-    if model.config._output_size >= LEAST_PIECES:
+    if model.config.output_size >= LEAST_PIECES:
         say("Fitting a shortlist to the output layer.")
         return Frozen(dtype, typical_states(bundle))
     if dtype == "float32":
@@ -38,7 +38,7 @@ def typical_states(bundle: Bundle) -> np.ndarray:
     """The decoder's outputs `[n, D]` on made-up texts: the corpus that measures the cost stays unseen."""
     config, graph = bundle.model.config, TranslationGraph(bundle)
     texts = sample_texts(bundle.tokenizer, _SAMPLES, commonest=None)
-    translations = InProcess(graph).translate(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    translations = BaseTranslator(graph).translate(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
     sources = bundle.tokenizer.encode([bundle.prefix + text for text in texts])
     sources = [[*ids[: graph.source.limit], config.eos_id] for ids in sources]
     targets = [

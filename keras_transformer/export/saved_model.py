@@ -1,24 +1,56 @@
 """A translator as a numbered SavedModel version."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
-from keras_transformer import store
-from keras_transformer.decoding.frontend import Frontend
-from keras_transformer.decoding.graph import TranslationGraph
-from keras_transformer.decoding.in_process import InProcess
-from keras_transformer.decoding.stepper import Frozen
+import tensorflow as tf
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
+
+from keras_transformer import artifacts, atomic, store
+from keras_transformer.artifacts import next_version
+from keras_transformer.engines.tensorflow.graph import TranslationGraph
+from keras_transformer.engines.tensorflow.stepper import Frozen
 from keras_transformer.export.fast import fast_form
-from keras_transformer.export.versions import manifest_of, next_version
-from keras_transformer.export.writing import write_version
-from keras_transformer.models.weights import named_weights, plain_copy
+from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.inference.options import UNSET
+from keras_transformer.models.weights import plain_model
+
+_WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
+
+
+def write_version(
+    version: Path, signatures: Mapping[str, Any], resources: list, manifest: artifacts.Record
+) -> None:
+    """A server that watches the folder never sees half of it. `resources` are what the signatures use."""
+    root = tf.Module()
+    root.resources = resources
+    with atomic.writing(version) as scratch:
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(root, str(scratch), signatures, options)
+        extra = scratch / "assets.extra"
+        extra.mkdir()
+        (extra / artifacts.MANIFEST).write_bytes(artifacts.to_json(manifest))
+        with tf.io.TFRecordWriter(str(extra / "tf_serving_warmup_requests")) as writer:
+            for name, function in signatures.items():  # each is optimised on its first call
+                writer.write(_warm_up(name, tf.nest.flatten(function.input_signature)).SerializeToString())
+
+
+def _warm_up(signature: str, specs: list[tf.TensorSpec]) -> PredictionLog:
+    def column(spec: tf.TensorSpec) -> list:
+        return _WARM_UP_TEXTS if spec.name == "text" else [UNSET[spec.dtype.name]] * len(_WARM_UP_TEXTS)
+
+    inputs = {spec.name: tf.make_tensor_proto(column(spec), spec.dtype) for spec in specs}
+    request = PredictRequest(model_spec={"signature_name": signature}, inputs=inputs)
+    return PredictionLog(predict_log={"request": request})
 
 
 def export_saved_model(
     bundle: store.Bundle,
     base_path: Path,
-    check_fast: Callable[[Frontend, Frontend], None] | None = None,
+    check_fast: Callable[[BaseTranslator, BaseTranslator], None] | None = None,
     fast_dtype: str | None = None,
 ) -> Path:
     """Write the next version under `base_path`.
@@ -26,12 +58,11 @@ def export_saved_model(
     With `check_fast`, it is a fast export, which that function sees beside the exact one and may refuse.
     """
     version = next_version(base_path)
-    model = bundle.model
-    adapted = any(".lora_kernel_" in name for name in named_weights(model))
-    if model.compute_dtype != "float32" or model._distribute_strategy is not None or adapted:
-        bundle = dataclasses.replace(bundle, model=plain_copy(model))
+    bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
     graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else Frozen())
     if check_fast:
-        check_fast(InProcess(TranslationGraph(bundle, Frozen())), InProcess(graph))
-    write_version(version, graph.signatures, graph.resources(), manifest_of(bundle, fast=bool(check_fast)))
+        check_fast(BaseTranslator(TranslationGraph(bundle, Frozen())), BaseTranslator(graph))
+    write_version(
+        version, graph.signatures, graph.resources(), store.export_manifest(bundle, fast=bool(check_fast))
+    )
     return version

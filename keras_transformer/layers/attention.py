@@ -12,12 +12,12 @@ from keras_transformer.checks import check_size
 from keras_transformer.layers.common import (
     Shape,
     Tensor,
-    both,
+    arange,
+    combine_masks,
     gather,
     over_keys,
     position_wise,
     register,
-    up_to,
 )
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.linear import Linear, matmul
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, batch: Tensor, heads: int, beams: Tensor) -> "Layout":
-        index = up_to(batch * heads * beams)
+        index = arange(batch * heads * beams)
         first, rest = index - index % (heads * beams), index % (heads * beams)
         by_head, by_hypothesis = (
             first + rest % a * b + rest // a for a, b in ((beams, heads), (heads, beams))
@@ -93,7 +93,7 @@ class ScaledDotProductAttention(keras.layers.Layer):
         scores = ops.cast(matmul(query, key, transposed=True), _softmax_dtype(query))
         if bias is not None:
             scores = scores + ops.cast(bias, scores.dtype)
-        mask = both(attention_mask, None if key_mask is None else ops.expand_dims(key_mask, -2))
+        mask = combine_masks(attention_mask, None if key_mask is None else ops.expand_dims(key_mask, -2))
         if mask is None:
             weights = _softmax(scores)
         else:
@@ -218,7 +218,7 @@ class MultiHeadAttention(keras.layers.Layer):
         positions, recorded = positions or (rows, columns), _recorded.get()
         if self.window is None:
             masks.append(ops.expand_dims(rows, -1) >= over_keys(columns) if use_causal_mask else None)
-            mask = both(*map(_over_heads, masks))
+            mask = combine_masks(*map(_over_heads, masks))
             heads, weights = self.attend(
                 queries, keys, values, mask, bias=bias, positions=positions, training=training
             )
@@ -256,7 +256,9 @@ class MultiHeadAttention(keras.layers.Layer):
         A sentence's K hypotheses are its queries, so keys and values are never copied per hypothesis.
         """
         if self.window is not None:
-            context["mask"] = both(context["mask"], within(self.window, *context["positions"])[:, None])
+            context["mask"] = combine_masks(
+                context["mask"], within(self.window, *context["positions"])[:, None]
+            )
         queries = ops.reshape(self.query_dense(query), (-1, self.key_dim))
         queries = ops.reshape(gather(queries, layout.by_head), (*layout.shape, self.key_dim))
         heads = ops.reshape(
@@ -295,7 +297,7 @@ def _softmax_dtype(x: Tensor) -> str:
 
 
 def _indices(sequence: Tensor) -> Tensor:
-    return ops.expand_dims(up_to(ops.shape(sequence)[1]), 0)
+    return ops.expand_dims(arange(ops.shape(sequence)[1]), 0)
 
 
 def _over_heads(mask: Tensor | None) -> Tensor | None:

@@ -12,7 +12,7 @@ Shape: TypeAlias = tuple[int | None, ...]
 register = keras.saving.register_keras_serializable(package="keras_transformer")
 
 
-def both(*masks: Tensor | None) -> Tensor | None:
+def combine_masks(*masks: Tensor | None) -> Tensor | None:
     """The logical and of the masks that are given."""
     combined = None
     for mask in masks:
@@ -27,7 +27,7 @@ def over_keys(padding_mask: Tensor | None) -> Tensor | None:
     return None if padding_mask is None else ops.expand_dims(padding_mask, 1)
 
 
-def up_to(length: Tensor) -> Tensor:
+def arange(length: Tensor) -> Tensor:
     return ops.arange(length, dtype="int32")
 
 

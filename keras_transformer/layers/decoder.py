@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.attention import Layout
-from keras_transformer.layers.common import Shape, Tensor, gather, register, up_to
+from keras_transformer.layers.common import Shape, Tensor, arange, gather, register
 from keras_transformer.layers.stacking import Configured, Stack
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -176,19 +176,19 @@ class Decoder(Stack):
             now % _GROWTH == 0, lambda: _grown(cache, _GROWTH * beams), lambda: (cache.lineage, cache.past)
         )
         slots = ops.shape(lineage)[1]
-        own = now * beams + up_to(beams)
-        mask = ops.reshape(lineage, (batch, 1, beams, slots)) | ops.equal(own[:, None], up_to(slots))
-        queries, keys = ops.zeros((1, beams), "int32") + now, up_to(slots) // beams
+        own = now * beams + arange(beams)
+        mask = ops.reshape(lineage, (batch, 1, beams, slots)) | ops.equal(own[:, None], arange(slots))
+        queries, keys = ops.zeros((1, beams), "int32") + now, arange(slots) // beams
         bias = None if self.relative_bias is None else self.relative_bias(queries[:, :1], keys[None])
         layout = Layout.of(batch, heads, beams)
         step = _Step(
             layout,
             slots,
-            up_to(batch * heads)[:, None] * (slots // beams) + now,
+            arange(batch * heads)[:, None] * (slots // beams) + now,
             {"mask": mask, "bias": bias, "positions": (queries, keys[None])},
             {
                 "mask": cache.memory_mask,
-                "positions": (queries, up_to(ops.shape(cache.memory_mask)[-1])[None]),
+                "positions": (queries, arange(ops.shape(cache.memory_mask)[-1])[None]),
             },
         )
         written = []

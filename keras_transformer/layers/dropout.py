@@ -27,7 +27,7 @@ class Dropout(keras.layers.Layer):
             self.seed_generator = keras.random.SeedGenerator(seed)  # holds (seed, calls so far)
         self.built = True
 
-    def _seek(self, seed: int, step: int) -> None:
+    def seek(self, seed: int, step: int) -> None:
         """Make the next mask the one that `seed` gives at `step`."""
         if self.rate:
             self.seed_generator.state.assign([seed, step])

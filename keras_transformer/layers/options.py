@@ -43,9 +43,9 @@ class LayerOptions:
         check_choice("norm", self.norm, NORMS)
         check_choice("activation", self.activation, ACTIVATIONS)
         if self.d_model is not None:
-            self._head_widths(self.d_model)
+            self.head_widths(self.d_model)
 
-    def _head_widths(self, d_model: int) -> tuple[int, int]:
+    def head_widths(self, d_model: int) -> tuple[int, int]:
         """d_k and d_v."""
         share, left_over = divmod(d_model, self.num_heads)
         if left_over and None in (self.d_k, self.d_v):
@@ -55,7 +55,7 @@ class LayerOptions:
             )
         return self.d_k or share, self.d_v or share
 
-    def _layer_options(self) -> dict[str, Any]:
+    def layer_options(self) -> dict[str, Any]:
         """These fields alone, also of a config that adds others."""
         return {name: getattr(self, name) for name in OPTION_NAMES}
 

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import Shape, Tensor, register, up_to
+from keras_transformer.layers.common import Shape, Tensor, arange, register
 
 KINDS = ("sinusoidal", "learned", "sines_then_cosines")
 
@@ -42,7 +42,7 @@ class PositionalEncoding(keras.layers.Layer):
 
     def call(self, inputs: Tensor, positions: Tensor | None = None, start: Tensor = 0) -> Tensor:
         """Positions count up from `start`, unless `positions` `[B, T]` picks one of those per element."""
-        indices = up_to(ops.shape(inputs)[1]) + start
+        indices = arange(ops.shape(inputs)[1]) + start
         if self.kind == "learned":
             encoding = self._learned(indices, inputs.shape[1])
         else:

@@ -8,7 +8,7 @@ import keras
 from keras_transformer.checks import check_size
 from keras_transformer.errors import UserError
 from keras_transformer.layers.attention import MultiHeadAttention
-from keras_transformer.layers.common import Shape, Tensor, up_to
+from keras_transformer.layers.common import Shape, Tensor, arange
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
@@ -64,7 +64,7 @@ class Configured(keras.layers.Layer):
         options = {name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs}
         super().__init__(**kwargs)
         self._options = LayerOptions(**options)
-        self._attention_class = attention_class(attention)
+        self.attention_class = attention_class(attention)
         self.supports_masking = True
 
     def _width(self, shape: Shape) -> int:
@@ -80,8 +80,8 @@ class Configured(keras.layers.Layer):
         return self._attention("self_attention", shape, shape, **restricted)
 
     def _attention(self, name: str, shape: Shape, memory_shape: Shape, **more: Any) -> MultiHeadAttention:
-        d_k, d_v = self._options._head_widths(self._width(shape))
-        layer = self._attention_class(
+        d_k, d_v = self._options.head_widths(self._width(shape))
+        layer = self.attention_class(
             num_heads=self._options.num_heads,
             key_dim=d_k,
             value_dim=d_v,
@@ -122,7 +122,7 @@ class Configured(keras.layers.Layer):
         return keras.KerasTensor(inputs.shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        attention = attention_name(self._attention_class)
+        attention = attention_name(self.attention_class)
         return {**super().get_config(), **dataclasses.asdict(self._options), "attention": attention}
 
 
@@ -155,7 +155,7 @@ class Stack(Configured):
             )
 
     def _build_layers(self, shape: Shape, *more_shapes: Shape | None) -> None:
-        options = {**dataclasses.asdict(self._options), "attention": self._attention_class}
+        options = {**dataclasses.asdict(self._options), "attention": self.attention_class}
         self.layers = [
             self._layer_class(**options, dtype=self.dtype_policy, name=f"layer_{index}")
             for index in range(self.num_layers)
@@ -170,7 +170,7 @@ class Stack(Configured):
             return None
         if self._options.window is not None:
             return self.relative_bias.__call__  # attention asks it for the pairs in each block alone
-        indices = up_to(length)[None]
+        indices = arange(length)[None]
         return self.relative_bias(indices, indices)
 
     def _finish(self, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_transformer.layers.common import Tensor, both, up_to
+from keras_transformer.layers.common import Tensor, arange, combine_masks
 
 _SMALLEST_BLOCK = 16  # below this, copying each block's keys costs more than the smaller products save
 
@@ -27,10 +27,10 @@ class Blocks:
         self._count = abs(self._queries - 1) // max(window, _SMALLEST_BLOCK) + 1  # 1 for no queries too
         self._length = (self._queries + self._count - 1) // self._count
         self._width = _smaller(self._length + window * (1 if causal else 2), self._keys)
-        firsts = up_to(self._count)[:, None] * self._length
+        firsts = arange(self._count)[:, None] * self._length
         # The last block repeats the last query to fill up. At either end the keys slide inwards.
-        self._rows = ops.minimum(firsts + up_to(self._length), self._queries - 1)  # [C, L]
-        self._columns = ops.clip(firsts - window, 0, self._keys - self._width) + up_to(self._width)  # [C, W]
+        self._rows = ops.minimum(firsts + arange(self._length), self._queries - 1)  # [C, L]
+        self._columns = ops.clip(firsts - window, 0, self._keys - self._width) + arange(self._width)  # [C, W]
         self._band = within(window, self._rows, self._columns)
         if causal:
             self._band = ops.logical_and(self._band, self._rows[:, :, None] >= self._columns[:, None, :])
@@ -51,7 +51,7 @@ class Blocks:
     def mask(self, masks: Iterable[Tensor | None]) -> Tensor:
         """The band, and each mask cut by itself: two padding masks would join into `[T, S]`."""
         cut = (self._pairs(mask) for mask in masks if mask is not None)
-        return self._as_rows(both(self._band[None, None], *cut))
+        return self._as_rows(combine_masks(self._band[None, None], *cut))
 
     def bias(self, bias: Tensor | Callable[[Tensor, Tensor], Tensor] | None) -> Tensor | None:
         """A function, from indices `[C, L]` and `[C, W]` to `[C, H, L, W]`, spares the whole `[T, S]`."""
@@ -68,8 +68,8 @@ class Blocks:
 
     def spread(self, weights: Tensor) -> Tensor:
         """`[B * C, H, L, W]` to `[B, H, T, S]`, only for a caller who asks to see the weights."""
-        rows = up_to(self._queries)
-        offsets = up_to(self._keys) - ops.take(self._columns[:, :1], rows // self._length, axis=0)
+        rows = arange(self._queries)
+        offsets = arange(self._keys) - ops.take(self._columns[:, :1], rows // self._length, axis=0)
         inside = ops.logical_and(offsets >= 0, offsets < self._width)
         picked = _pick(self.join(weights), rows[:, None], ops.maximum(offsets, 0))
         return ops.where(inside, picked, ops.zeros((), picked.dtype))

@@ -50,7 +50,7 @@ class TransformerConfig(LayerOptions):
         check_flag("output_bias", self.output_bias)
         for name in ("pad_id", "bos_id", "eos_id"):
             check_size(name, getattr(self, name), smallest=0)
-            if getattr(self, name) >= min(self.vocab_size, self._output_size):
+            if getattr(self, name) >= min(self.vocab_size, self.output_size):
                 raise UserError(f"{name} is {getattr(self, name)}, outside the vocabulary.")
         if self.pad_id == self.eos_id:
             raise UserError(f"pad_id and eos_id are both {self.pad_id}; they must differ.")
@@ -63,11 +63,11 @@ class TransformerConfig(LayerOptions):
         return cls(**{"vocab_size": VOCAB_SIZES[name], **PRESETS[name], **overrides})
 
     @property
-    def _output_size(self) -> int:
+    def output_size(self) -> int:
         """V of the logits."""
         return self.target_vocab_size or self.vocab_size
 
     @property
-    def _position_limit(self) -> int | None:
+    def position_limit(self) -> int | None:
         """The longest sequence that the model can take, if there is one."""
         return self.max_positions if self.positions == "learned" else None

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.checks import check_version
+from keras_transformer.artifacts import TRANSFORMER_FORMAT
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import Tensor, over_keys, register, up_to
+from keras_transformer.layers.common import Tensor, arange, over_keys, register
 from keras_transformer.layers.decoder import Cache, Decoder
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
@@ -22,8 +22,6 @@ from keras_transformer.optimization.losses import SequenceLoss
 from keras_transformer.optimization.metrics import TokenAccuracy
 from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
 from keras_transformer.optimization.trainer import SequenceModel
-
-FORMAT_VERSION = 1  # of its config in a `.keras` file
 
 
 @register
@@ -53,15 +51,15 @@ class Transformer(SequenceModel):
             raise UserError(f"config is {config!r}; pass a TransformerConfig, as from its preset().")
         self.config = config
         self.seed = random.getrandbits(31) if seed is None else seed
-        self._attention_class = attention_class(attention)
+        self.attention_class = attention_class(attention)
 
         dtype = self.dtype_policy
-        stack = {**config._layer_options(), "attention": self._attention_class, "dtype": dtype}
+        stack = {**config.layer_options(), "attention": self.attention_class, "dtype": dtype}
         positions = {"kind": config.positions, "max_positions": config.max_positions, "dtype": dtype}
         embedding = {"d_model": config.d_model, "pad_id": None, "dtype": dtype}
         self.embedding = TokenEmbedding(config.vocab_size, **embedding, name="embedding")
         if config.target_vocab_size:
-            self.target_embedding = TokenEmbedding(config._output_size, **embedding, name="target_embedding")
+            self.target_embedding = TokenEmbedding(config.output_size, **embedding, name="target_embedding")
         if config.positions == "relative":
             stack.update(relative_buckets=config.relative_buckets, max_distance=config.max_distance)
         if config.positions in ("relative", "absent"):
@@ -87,13 +85,13 @@ class Transformer(SequenceModel):
                 positions.build(shape)
         if self.config.output_bias:
             self.output_bias = self.add_weight(
-                shape=(self.config._output_size,), initializer="zeros", autocast=False, name="output_bias"
+                shape=(self.config.output_size,), initializer="zeros", autocast=False, name="output_bias"
             )
         self.encoder.build(shape)
         self.decoder.build(shape, shape)
 
     @property
-    def _decoder_embedding(self) -> TokenEmbedding:
+    def output_embedding(self) -> TokenEmbedding:
         return self.target_embedding if self.config.target_vocab_size else self.embedding
 
     def call(self, inputs: tuple[Tensor, ...], training: bool | None = None) -> Tensor:
@@ -114,7 +112,7 @@ class Transformer(SequenceModel):
             target_mask = source_positions = target_positions = None  # the causal mask hides padding
 
         memory = self._encode(source, source_mask, source_positions, training)
-        x = self.target_positions(self._decoder_embedding(target), target_positions)
+        x = self.target_positions(self.output_embedding(target), target_positions)
         return self.decoder(
             self.target_dropout(x, training=training),
             memory,
@@ -132,7 +130,7 @@ class Transformer(SequenceModel):
         return self.encoder(x, attention_mask=mask, positions=positions, training=training)
 
     def _logits(self, x: Tensor) -> Tensor:
-        logits = ops.cast(self._decoder_embedding(x, reverse=True), self.variable_dtype)
+        logits = ops.cast(self.output_embedding(x, reverse=True), self.variable_dtype)
         return logits + self.output_bias if self.config.output_bias else logits
 
     def _memory(self, source: Tensor) -> Tensor:
@@ -145,7 +143,7 @@ class Transformer(SequenceModel):
 
     def _step(self, tokens: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """The decoder's output `[N, D]` for the tokens `[N]` at position `now`, and the new cache."""
-        x = self._decoder_embedding(ops.expand_dims(tokens, 1))
+        x = self.output_embedding(ops.expand_dims(tokens, 1))
         x = self.target_positions(x, start=now)
         return self.decoder._step(ops.squeeze(x, 1), now, cache)
 
@@ -155,7 +153,7 @@ class Transformer(SequenceModel):
         return ops.concatenate([ops.ones_like(real[:, :1]), real[:, 1:]], axis=1)
 
     def compute_output_spec(self, inputs: tuple[Tensor, ...], **kwargs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor((*inputs[1].shape, self.config._output_size), self.variable_dtype)
+        return keras.KerasTensor((*inputs[1].shape, self.config.output_size), self.variable_dtype)
 
     def compile(self, optimizer: Any = None, loss: Any = None, metrics: Any = None, **kwargs: Any) -> None:
         """Keras's `compile`. What is left out is the paper's: Adam with warm-up, label smoothing, accuracy.
@@ -174,9 +172,9 @@ class Transformer(SequenceModel):
 
     def get_config(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": TRANSFORMER_FORMAT.version,
             "config": dataclasses.asdict(self.config),
-            "attention": attention_name(self._attention_class),
+            "attention": attention_name(self.attention_class),
             "seed": self.seed,
             "name": self.name,
             "trainable": self.trainable,
@@ -185,8 +183,7 @@ class Transformer(SequenceModel):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Transformer":
-        arguments = dict(config)
-        check_version("This Transformer", arguments.pop("format_version", 1), FORMAT_VERSION)
+        arguments = TRANSFORMER_FORMAT.upgrade(config, "This Transformer")
         return cls(TransformerConfig(**arguments.pop("config")), **arguments)
 
 
@@ -200,6 +197,6 @@ def _same_sentence(queries: Tensor, keys: Tensor) -> Tensor:
 
 def _positions(same_sentence: Tensor) -> Tensor:
     """How many tokens of its own sentence come before each token."""
-    index = up_to(ops.shape(same_sentence)[1])
+    index = arange(ops.shape(same_sentence)[1])
     earlier = ops.expand_dims(index, 1) > ops.expand_dims(index, 0)
     return ops.sum(ops.cast(ops.logical_and(same_sentence, earlier), "int32"), axis=-1)

@@ -1,14 +1,17 @@
 """A model's weights under names that are the same in every process."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
+from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
-from keras_transformer.models.transformer import Transformer
+from keras_transformer.models.lora import is_adapter, merge_adapters
+from keras_transformer.optimization.keras_compat import own_strategy
 
-Arrays = dict[str, np.ndarray]
+AnyModel = TypeVar("AnyModel", bound=keras.Model)
 
 
 def named_weights(model: keras.Layer) -> dict[str, keras.Variable]:
@@ -47,10 +50,7 @@ def read_weights(model: keras.Layer) -> Arrays:
 
 def plain_weights(model: keras.Layer) -> Arrays:
     """As an ordinary model holds them: what `enable_lora` added is merged into the kernels."""
-    adapted = [layer for layer in model._flatten_layers() if getattr(layer, "lora_enabled", False)]
-    merged = {id(layer._kernel): layer.kernel for layer in adapted}
-    named = {name: weight for name, weight in named_weights(model).items() if ".lora_kernel_" not in name}
-    return {name: np.array(merged.get(id(weight), weight)) for name, weight in named.items()}
+    return merge_adapters(read_weights(model))
 
 
 def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:
@@ -64,8 +64,20 @@ def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str,
         variable.assign(arrays[name])
 
 
-def plain_copy(model: Transformer) -> Transformer:
-    """The same model in float32, uncompiled, and on one device unless a strategy's scope is open."""
-    copy = Transformer(model.config, attention=model._attention_class, seed=model.seed, dtype="float32")
+def plain_model(model: AnyModel) -> AnyModel:
+    """A `Transformer` or `Bert` as an export needs it: in float32, on one device and without adapters.
+
+    That is a copy, unless `model` is already so.
+    """
+    adapted = any(map(is_adapter, named_weights(model)))
+    if model.compute_dtype == "float32" and own_strategy(model) is None and not adapted:
+        return model
+    # A user's subclass may have a constructor that we cannot call, so build our class and add their methods.
+    ours: Any = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("keras_transformer."))
+    config = {**ours.get_config(model), "dtype": "float32"}
+    if "attention" in config:
+        config["attention"] = model.attention_class  # which need not be registered under its name
+    copy = ours.from_config(config)
+    copy.__class__ = type(model)
     assign_weights(named_weights(copy), plain_weights(model))
     return copy

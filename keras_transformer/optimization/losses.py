@@ -81,7 +81,7 @@ def per_token(sample_weight: Tensor) -> Tensor:
     return ops.expand_dims(weights, -1) if len(weights.shape) == 1 else weights
 
 
-def disagreement(first: Tensor, second: Tensor) -> Tensor:
+def symmetric_kl(first: Tensor, second: Tensor) -> Tensor:
     """KL(p || q) + KL(q || p) at each position of two sets of logits (R-Drop, Liang et al. 2021)."""
     log_p, log_q = (ops.log_softmax(ops.cast(logits, "float32")) for logits in (first, second))
     return ops.sum((ops.exp(log_p) - ops.exp(log_q)) * (log_p - log_q), axis=-1)

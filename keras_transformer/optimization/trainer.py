@@ -19,7 +19,7 @@ from keras_transformer.layers.common import Tensor
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.optimization import replicas
 from keras_transformer.optimization.batch_source import BatchSource
-from keras_transformer.optimization.losses import disagreement, real_tokens
+from keras_transformer.optimization.losses import real_tokens, symmetric_kl
 
 
 class SequenceModel(keras.Model):
@@ -93,7 +93,7 @@ class SequenceModel(keras.Model):
         done = int(self._inner_optimizer.iterations.numpy()) * self._batches_per_update + steps.pending
         dropouts = [layer for layer in self._flatten_layers() if isinstance(layer, Dropout)]
         for index, layer in enumerate(dropouts):
-            layer._seek(zlib.crc32(f"{self.seed} {index}".encode()) >> 1, done)
+            layer.seek(zlib.crc32(f"{self.seed} {index}".encode()) >> 1, done)
 
         self._fixed_shape = isinstance(x, BatchSource)
         if isinstance(x, BatchSource):
@@ -174,7 +174,7 @@ class SequenceModel(keras.Model):
                 loss += self._compute_loss(x, y, logits, sample_weight, training) / len(passes)
         loss = self._as_sum(loss, tokens)
         if len(passes) == 2:
-            loss += self._r_drop / 4 * ops.sum(disagreement(*passes) * real)
+            loss += self._r_drop / 4 * ops.sum(symmetric_kl(*passes) * real)
         return loss, tokens, (x, y, passes[0], sample_weight)
 
     @property

@@ -4,13 +4,13 @@ import re
 import warnings
 from pathlib import Path
 
-from keras_transformer import store
+from keras_transformer import artifacts, store
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.formats.languages import named_language, short_tags
 from keras_transformer.pretrained.checkpoint import Checkpoint
 from keras_transformer.pretrained.marian import read_marian
 from keras_transformer.pretrained.t5 import read_t5
-from keras_transformer.text.languages import named_language, short_tags
-from keras_transformer.text.published import LANGUAGE_TOKEN
+from keras_transformer.text.tokenizer import LANGUAGE_TOKEN
 from keras_transformer.translator import Translator
 
 _READERS = {"marian": read_marian, "t5": read_t5}
@@ -19,9 +19,9 @@ _READERS = {"marian": read_marian, "t5": read_t5}
 def import_model(
     name: str, out: Path, prefix: str = "", languages: tuple[str, str] | None = None
 ) -> store.Bundle:
-    if (out / store.MANIFEST).exists() or (out / "training").exists():
+    if (out / artifacts.MANIFEST).exists() or (out / "training").exists():
         raise UserError(f"{out} already holds a model or a run. Pick another --out.")
-    if (Path(name) / store.MANIFEST).is_file() and not (Path(name) / "config.json").exists():
+    if (Path(name) / artifacts.MANIFEST).is_file() and not (Path(name) / "config.json").exists():
         raise UserError(f"{name} is a model folder already. Use it as it is.")
     checkpoint = Checkpoint.open(name.removeprefix("https://huggingface.co/"))
     family = checkpoint.config.get("model_type")
@@ -37,7 +37,7 @@ def import_model(
         bundle.search["split"] = False  # each input begins with its task, which later sentences would lack
     bundle.languages = short_tags(*languages) if languages else bundle.languages or _languages_in(prefix)
     bundle.history = {"parent": {"name": checkpoint.name, "revision": checkpoint.revision}}
-    Translator._of(bundle).save(out)
+    Translator.from_bundle(bundle).save(out)
     return bundle
 
 

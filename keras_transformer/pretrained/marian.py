@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.formats.languages import known_tag
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.pretrained.checkpoint import Checkpoint
 from keras_transformer.pretrained.family import assemble, read_sentencepiece, required, supported, take_tied
 from keras_transformer.store import Bundle
-from keras_transformer.text.languages import known_tag
-from keras_transformer.text.published import PublishedTokenizer
+from keras_transformer.text.tokenizer import PublishedTokenizer
 
 _RENAMES = {
     "^": "model.",
@@ -37,7 +37,7 @@ def read_marian(checkpoint: Checkpoint) -> Bundle:
     settings = checkpoint.optional_json("tokenizer_config.json")
     own = "target_vocab.json" if settings.get("separate_vocabs") else "vocab.json"
     source = _tokenizer(checkpoint, "source.spm", "vocab.json", config.vocab_size, config)
-    target = _tokenizer(checkpoint, "target.spm", own, config._output_size, config)
+    target = _tokenizer(checkpoint, "target.spm", own, config.output_size, config)
     beams = {**checkpoint.config, **checkpoint.optional_json("generation_config.json")}.get("num_beams")
     search = {"beam_size": beams if beams in range(1, 17) else 4, "length_penalty": 1.0}
     tags = [known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang")]

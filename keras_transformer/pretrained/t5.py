@@ -5,7 +5,7 @@ from keras_transformer.models.weights import named_weights
 from keras_transformer.pretrained.checkpoint import Checkpoint
 from keras_transformer.pretrained.family import assemble, read_sentencepiece, required, supported, take_tied
 from keras_transformer.store import Bundle
-from keras_transformer.text.published import PublishedTokenizer
+from keras_transformer.text.tokenizer import PublishedTokenizer
 
 _RENAMES = {
     r"\.layers\.": ".block.",
@@ -47,7 +47,7 @@ def read_t5(checkpoint: Checkpoint) -> Bundle:
     model = assemble(config, tensors, _RENAMES, {"embedding.table": table})
     for name, weight in named_weights(model).items():
         if name.endswith("query_dense.kernel"):
-            weight.assign(weight * config._head_widths(config.d_model)[0] ** 0.5)
+            weight.assign(weight * config.head_widths(config.d_model)[0] ** 0.5)
     return Bundle(model, tokenizer, tokenizer, {"beam_size": 4, "length_penalty": 1.0})
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from keras_transformer.artifacts import VERSION_NAME, list_versions
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
-from keras_transformer.export.versions import VERSION_NAME, list_versions
 
 
 def fingerprint(folder: Path) -> frozenset[tuple[Path, int, int]]:

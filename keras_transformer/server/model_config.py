@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tensorflow_serving.config import model_server_config_pb2 as protos
 
+from keras_transformer.artifacts import list_versions
 from keras_transformer.errors import UserError
-from keras_transformer.export.versions import list_versions
 from keras_transformer.server import layout, text_protos
 
 _EXAMPLE = (

@@ -11,8 +11,8 @@ from grpc import StatusCode
 from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus as Status
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 
+from keras_transformer.artifacts import list_versions
 from keras_transformer.errors import UserError
-from keras_transformer.export.versions import list_versions
 from keras_transformer.server import layout, memory
 from keras_transformer.server.model_config import ModelConfig
 from keras_transformer.server.servable import Servable

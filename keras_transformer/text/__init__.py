@@ -1,1 +1,1 @@
-"""Text: the tokenizer, files and document formats."""
+"""Text: tokenizers, and the rules for words and sentences."""

@@ -14,11 +14,11 @@ _BASE = "\u25cc"  # the dotted circle, on which a lone accent or vowel sign is s
 def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """One for each id. The pieces of a character spelled in bytes are `한 1/3`, `한 2/3`, `한 3/3`."""
     found: list[str] = []
-    for in_bytes, run in groupby(ids, lambda piece: _is_part(tokenizer._pieces[piece])):
+    for in_bytes, run in groupby(ids, lambda piece: _is_part(tokenizer.pieces[piece])):
         if in_bytes:
-            found += _byte_labels(b"".join(tokenizer._pieces[piece] for piece in run))
+            found += _byte_labels(b"".join(tokenizer.pieces[piece] for piece in run))
         else:  # a piece that spells nothing, such as <unk>, goes by its name
-            found += (_visible(tokenizer._pieces[i].decode()) or tokenizer._vocabulary[i] for i in run)
+            found += (_visible(tokenizer.pieces[i].decode()) or tokenizer.piece_names[i] for i in run)
     return found
 
 

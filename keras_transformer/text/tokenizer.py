@@ -1,7 +1,10 @@
 """A lossless SentencePiece vocabulary. `graph_tokenizer` does the same inside a TensorFlow graph."""
 
+import base64
+import json
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +29,7 @@ class Tokenizer:
         """`model` is a serialised SentencePiece model, as `train` makes it."""
         if not isinstance(model, bytes):
             raise UserError("Get a tokenizer from Tokenizer.train(corpus), or from a Translator.")
-        self._model = self._sentencepiece = model
+        self.serialized = self.sentencepiece_model = model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
 
     @classmethod
@@ -44,7 +47,7 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
-        return len(self._pieces)
+        return len(self.pieces)
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         """The ids of each text, without start or end marks."""
@@ -61,7 +64,7 @@ class Tokenizer:
     def _decode(self, ids: list[int]) -> str:
         if wrong := [piece for piece in ids if not 0 <= piece < self.vocab_size]:
             raise UserError(f"The id {wrong[0]} is outside the vocabulary of {self.vocab_size} pieces.")
-        spelled = b"".join(self._pieces[piece] for piece in ids)
+        spelled = b"".join(self.pieces[piece] for piece in ids)
         return self._restore(spelled.decode(errors="replace").removeprefix(" "))
 
     def _restore(self, text: str) -> str:
@@ -70,7 +73,7 @@ class Tokenizer:
         return text
 
     @cached_property
-    def _pieces(self) -> list[bytes]:
+    def pieces(self) -> list[bytes]:
         """What each id adds to the text. For padding, marks and the unknown piece, that is nothing."""
         processor = self._processor
 
@@ -85,27 +88,27 @@ class Tokenizer:
         return [spelling(piece_id) for piece_id in range(processor.get_piece_size())]
 
     @cached_property
-    def _vocabulary(self) -> list[str]:
+    def piece_names(self) -> list[str]:
         """Each id's piece, as SentencePiece writes it."""
         return self._processor.id_to_piece(list(range(self.vocab_size)))
 
-    def _never_written(self, size: int) -> np.ndarray:
+    def never_written(self, size: int) -> np.ndarray:
         """Which of a model's `size` ids no translation holds: marks, spare ids and control characters."""
-        pieces = [*self._pieces, *[b""] * (size - self.vocab_size)]
+        pieces = [*self.pieces, *[b""] * (size - self.vocab_size)]
         return np.array([not piece or (min(piece) < 0x20 and piece != b"\t") for piece in pieces])
 
-    def _never_chosen(self, size: int) -> np.ndarray:
+    def never_chosen(self, size: int) -> np.ndarray:
         """Which ids a search may not pick."""
-        return self._never_written(size)
+        return self.never_written(size)
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
-        return type(self), (self._model,)
+        return type(self), (self.serialized,)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tokenizer) and self._model == other._model
+        return isinstance(other, Tokenizer) and self.serialized == other.serialized
 
     def __hash__(self) -> int:
-        return hash(self._model)
+        return hash(self.serialized)
 
 
 def _escape(text: str) -> str:
@@ -113,3 +116,73 @@ def _escape(text: str) -> str:
     for plain, escaped in ESCAPES:
         text = text.replace(plain, escaped)
     return text
+
+
+LANGUAGE_TOKEN = r"^>>[^<]*<<"  # as in >>fra<<, by which a multilingual OPUS-MT model picks its target
+
+
+class PublishedTokenizer(Tokenizer):
+    """Not lossless: it normalises as its makers chose, and has an unknown piece."""
+
+    def __init__(self, model: bytes) -> None:
+        """`model` is what `of` serialised."""
+        self.serialized = model
+        stored = json.loads(model)
+        self.sentencepiece_model = base64.b64decode(stored["sentencepiece"])
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=self.sentencepiece_model)
+        self.piece_names: list[str] = stored["vocabulary"]
+        self._marks: list[int] = stored["marks"]
+        self.unknown_id: int = stored["unknown_id"]
+
+    @classmethod
+    def of(
+        cls, sentencepiece_model: bytes, vocabulary: Sequence[str], unknown_id: int, marks: Sequence[int]
+    ) -> "PublishedTokenizer":
+        """`marks` are the ids that stand for no text, such as padding."""
+        stored = {
+            "sentencepiece": base64.b64encode(sentencepiece_model).decode(),
+            "vocabulary": list(vocabulary),
+            "unknown_id": unknown_id,
+            "marks": sorted({unknown_id, *marks}),
+        }
+        return cls(json.dumps(stored).encode())
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """By spelling, since SentencePiece gives an unknown character as itself, which may have an id."""
+        return {piece: index for index, piece in enumerate(self.piece_names) if index not in self._marks}
+
+    @cached_property
+    def language_tokens(self) -> list[str]:
+        return [piece for piece in self.piece_names if re.fullmatch(LANGUAGE_TOKEN, piece)]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        leads = [re.findall(LANGUAGE_TOKEN, text) if self.language_tokens else [] for text in texts]
+        rests = [text.removeprefix("".join(lead)) for lead, text in zip(leads, texts, strict=True)]
+        return [
+            [self.ids.get(piece, self.unknown_id) for piece in lead + pieces]
+            for lead, pieces in zip(leads, self._processor.encode(rests, out_type=str), strict=True)
+        ]
+
+    def never_chosen(self, size: int) -> np.ndarray:
+        # T5 has no Ö. Forbidden its unknown piece there, it says something else altogether, or loops.
+        return self.never_written(size) & (np.arange(size) != self.unknown_id)
+
+    def _restore(self, text: str) -> str:
+        return text
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        silent = {*(self.piece_names[mark] for mark in self._marks), *self.language_tokens}
+
+        def spelling(piece: str) -> bytes:
+            if self._processor.is_byte(self._processor.piece_to_id(piece)):
+                return bytes.fromhex(piece[3:5])
+            return b"" if piece in silent else piece.replace(SPACE_MARK, " ").encode()
+
+        return list(map(spelling, self.piece_names))
+
+
+def load_tokenizer(model: bytes) -> Tokenizer:
+    """Either kind, from its `serialized`. Ours is a protocol buffer, and a published one is JSON."""
+    return PublishedTokenizer(model) if model.startswith(b"{") else Tokenizer(model)

@@ -14,14 +14,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from keras_transformer import atomic
-from keras_transformer.checks import check_version
+from keras_transformer import artifacts, atomic
 from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
 from keras_transformer.progress import say
-
-FORMAT_VERSION = 1
 
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 _WEIGHTS = "weights/"
@@ -65,7 +62,7 @@ class Checkpoint:
         assign_weights(variables, {**scale, **kept})
 
     def write(self, folder: Path) -> None:
-        state = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self.state)})
+        state = json.dumps(artifacts.CHECKPOINT_FORMAT.stamp(dataclasses.asdict(self.state)))
         content = safetensors.numpy.save(
             self.arrays, {"state": state, "crc32": _checksum(state, self.arrays)}
         )
@@ -84,8 +81,7 @@ class Checkpoint:
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             say(f"The checkpoint {path} is damaged ({error}), and is passed over.")
             return None
-        state = json.loads(metadata["state"])
-        check_version(path, state.pop("format_version", None), FORMAT_VERSION)
+        state = artifacts.CHECKPOINT_FORMAT.upgrade(json.loads(metadata["state"]), path)
         return cls(State(**state), arrays)
 
 

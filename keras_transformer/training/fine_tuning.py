@@ -1,4 +1,4 @@
-"""Training that starts from another model: its settings, frozen parts and LoRA (Hu et al. 2021)."""
+"""Training that starts from another model: its settings, frozen parts and LoRA."""
 
 import dataclasses
 import statistics
@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_transformer import store
+from keras_transformer import artifacts, store
 from keras_transformer.checks import check_names
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.layers.linear import Linear
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.lora import enable_lora
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.models.weights import Arrays, named_weights, read_weights
+from keras_transformer.models.weights import named_weights, read_weights
 from keras_transformer.training.recipe import MODEL_NAMES, RATE_NAMES, Recipe, Settings, pick
 
 _STEP_SIZE = 0.003  # of the typical weight: 1e-4 for weights of 0.03, 1e-3 for T5's of 0.3
@@ -34,7 +34,7 @@ class Parent:
     @classmethod
     def open(cls, folder: Path) -> "Parent":
         bundle = store.load(folder)
-        sha256 = store.read_manifest(folder)["files"]["weights"]["sha256"]
+        sha256 = artifacts.read_manifest(folder)["files"]["weights"]["sha256"]
         return cls(bundle, {"name": str(folder), "sha256": sha256, "parent": bundle.history.get("parent")})
 
     def config(self, given: Settings) -> TransformerConfig:
@@ -68,7 +68,7 @@ class Parent:
         tokenizers = {"source": self.bundle.tokenizer, "target": self.bundle.target_tokenizer}
         sides = zip(*pairs[:: len(pairs) // 2000 + 1], strict=True)
         for (side, tokenizer), texts in zip(tokenizers.items(), sides, strict=True):
-            unknown = [not tokenizer._pieces[piece] for ids in tokenizer.encode(texts) for piece in ids]
+            unknown = [not tokenizer.pieces[piece] for ids in tokenizer.encode(texts) for piece in ids]
             if unknown and (share := statistics.fmean(unknown)) > _MOST_UNKNOWN:
                 message = f"The parent's vocabulary cannot spell {share:.0%} of the {side}'s pieces."
                 warnings.warn(f"{message} Start from a model of these languages.", Adapted, stacklevel=2)
@@ -77,11 +77,7 @@ class Parent:
 def adapt(model: Transformer, recipe: Recipe) -> None:
     """Leave trainable only what the recipe trains."""
     if recipe.lora_rank:
-        for weight in model.weights:
-            weight.trainable = False
-        for layer in model._flatten_layers():
-            if isinstance(layer, Linear):
-                layer.enable_lora(recipe.lora_rank)
+        enable_lora(model, recipe.lora_rank)
     weights = named_weights(model)
     for name in frozen_weights(model, recipe):
         weights[name].trainable = False
@@ -96,15 +92,3 @@ def frozen_weights(model: Transformer, recipe: Recipe) -> list[str]:
     if wrong := [part for part in parts if not any(f"{name}.".startswith(f"{part}.") for name in names)]:
         check_names(wrong, {name.split(".")[0] for name in names}, "part to freeze called")
     return [name for name in names if any(f"{name}.".startswith(f"{part}.") for part in parts)]
-
-
-def merge_adapters(weights: Arrays) -> Arrays:
-    """The weights of the ordinary model that computes the same."""
-    merged = {name: array for name, array in weights.items() if ".lora_kernel_" not in name}
-    for name in weights:
-        if name.endswith(".lora_kernel_a"):
-            layer = name.removesuffix(".lora_kernel_a")
-            merged[f"{layer}.kernel"] = (
-                merged[f"{layer}.kernel"] + weights[name] @ weights[f"{layer}.lora_kernel_b"]
-            )
-    return merged

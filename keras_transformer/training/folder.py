@@ -8,11 +8,8 @@ from typing import Any
 
 import filelock
 
-from keras_transformer import atomic, store
-from keras_transformer.checks import check_version
+from keras_transformer import artifacts, atomic
 from keras_transformer.errors import UserError
-
-FORMAT_VERSION = 1
 
 
 class RunFolder:
@@ -21,7 +18,7 @@ class RunFolder:
         self.metrics = root / "metrics.jsonl"
         self.curves = root / "curves.png"
         self.tensorboard = root / "tensorboard"
-        self.training = root / "training"
+        self.training = root / artifacts.TRAINING
         self.checkpoints = self.training / "checkpoints"
         self.data = self.training / "data"
         self._record = self.training / "run.json"
@@ -51,8 +48,8 @@ class RunFolder:
     def _check_free(self) -> None:
         if self.root.exists() and not self.root.is_dir():
             raise UserError(f"{self.root} is a file. Name a folder with --out.")
-        if (self.root / store.MANIFEST).exists():
-            store.read_manifest(self.root)
+        if (self.root / artifacts.MANIFEST).exists():
+            artifacts.read_manifest(self.root)
             if not self._record.exists():
                 raise self.not_resumable()
         if self._mark.is_dir() or self._record.exists():  # a copy may have lost the empty folder
@@ -78,8 +75,7 @@ class RunFolder:
             raise UserError(
                 f"{self._record} is damaged ({error}). Restore it, or pick another --out."
             ) from None
-        check_version(self._record, record.pop("format_version", None), FORMAT_VERSION)
-        return record
+        return artifacts.RUN_FORMAT.upgrade(record, self._record)
 
     def write_record(self, record: dict[str, Any]) -> None:
-        atomic.write_bytes(self._record, store.to_json({"format_version": FORMAT_VERSION, **record}))
+        atomic.write_bytes(self._record, artifacts.to_json(artifacts.RUN_FORMAT.stamp(record)))

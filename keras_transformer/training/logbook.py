@@ -13,9 +13,9 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from keras_transformer import atomic
-from keras_transformer.evaluation.curves import learning_curves
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.validation import Result, Samples
+from keras_transformer.visualization.curves import learning_curves
 
 
 class Logbook:

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keras_transformer import atomic, store
+from keras_transformer import artifacts, atomic
 from keras_transformer.data.encoded import Encoding
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import say
-from keras_transformer.text.published import load_tokenizer
-from keras_transformer.text.tokenizer import Tokenizer
+from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 from keras_transformer.training import checkpoints
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.fine_tuning import Parent, frozen_weights
@@ -52,7 +51,7 @@ class Plan:
     @property
     def encoding(self) -> Encoding:
         recipe = self.recipe
-        longest = min(recipe.max_length, self.config._position_limit or recipe.max_length)
+        longest = min(recipe.max_length, self.config.position_limit or recipe.max_length)
         return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate), self.prefix)
 
     @property
@@ -60,14 +59,18 @@ class Plan:
         parts = json.dumps(
             [_contents(self.data), self.recipe.holdout, self.encoding.max_length, self.prefix]
         ).encode()
-        return hashlib.sha256(parts + b"".join(tokenizer._model for tokenizer in self.tokenizers)).hexdigest()
+        return hashlib.sha256(
+            parts + b"".join(tokenizer.serialized for tokenizer in self.tokenizers)
+        ).hexdigest()
 
     def write(self, folder: RunFolder) -> None:
         for tokenizer, path in zip(self.tokenizers, _tokenizer_paths(folder), strict=True):
-            atomic.write_bytes(path, tokenizer._model)
+            atomic.write_bytes(path, tokenizer.serialized)
         record = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         record.update(recipe=dataclasses.asdict(self.recipe), config=dataclasses.asdict(self.config))
-        record["tokenizers"] = [hashlib.sha256(tokenizer._model).hexdigest() for tokenizer in self.tokenizers]
+        record["tokenizers"] = [
+            hashlib.sha256(tokenizer.serialized).hexdigest() for tokenizer in self.tokenizers
+        ]
         folder.write_record(record)
 
     @classmethod
@@ -88,7 +91,7 @@ def settle(
 ) -> Plan:
     """The chief's part: the plan, with the record and the prepared data in the folder."""
     data, plan = inputs.fingerprint(), Plan.read(folder)
-    has_model = (folder.root / store.MANIFEST).exists()
+    has_model = (folder.root / artifacts.MANIFEST).exists()
     if plan is not None and not checkpoints.saved(folder.checkpoints):
         if has_model and plan.finished:
             raise folder.not_resumable()

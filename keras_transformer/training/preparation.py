@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from keras_transformer import atomic, store
+from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import clean, read_exclusions
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, chunks, encode_corpus
-from keras_transformer.data.report import Pair, Report
 from keras_transformer.errors import UserError
+from keras_transformer.formats.languages import short_tags
+from keras_transformer.formats.report import Pair, Report
 from keras_transformer.progress import counted, say, tracked
-from keras_transformer.text.languages import short_tags
 from keras_transformer.text.vocabulary import Sample
 
 Pairs = list[tuple[str, str]]
@@ -98,8 +98,8 @@ def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
     for corpus in inputs.validation:
         pairs = [pair for pair in corpus if all(pair)]
         if not pairs:
-            raise UserError(f"The validation set {corpus._name} has no pairs.")
-        cleaned.validation[_unused(corpus._name, cleaned.validation)] = pairs
+            raise UserError(f"The validation set {corpus.name} has no pairs.")
+        cleaned.validation[_unused(corpus.name, cleaned.validation)] = pairs
     exclude: dict[str, Iterable[tuple[str, str]]] = {
         "also in the validation set": [pair for pairs in cleaned.validation.values() for pair in pairs]
     }
@@ -113,7 +113,7 @@ def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
     for index, corpus in enumerate(inputs.corpora):
         report, count = Report(), 0
         held: list[tuple[int, str, str]] = []
-        pairs_in = clean(tracked(corpus._read(report), f"Reading {corpus._name}"), report, exclude)
+        pairs_in = clean(tracked(corpus.read(report), f"Reading {corpus.name}"), report, exclude)
         with (cleaned.folder / str(index)).open("wb") as spool:
             for chunk in chunks(_without_slice(pairs_in, share, held, report), 10_000):
                 packed = marshal.dumps(list(map(tuple, chunk)))
@@ -123,7 +123,7 @@ def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
         if not count:
             raise _nothing_left(corpus, report)
         if held and corpus in inputs.hold_out_of:
-            name = _unused(f"{corpus._name} (held out)", cleaned.validation)
+            name = _unused(f"{corpus.name} (held out)", cleaned.validation)
             cleaned.validation[name] = [pair[1:] for pair in sorted(held, reverse=True)]
         cleaned.counts.append(count)
         cleaned.reports.append(report)
@@ -134,18 +134,18 @@ def write_prepared(inputs: Inputs, cleaned: Cleaned, encoding: Encoding, folder:
     shutil.rmtree(folder, ignore_errors=True)
     with atomic.writing(folder) as scratch:
         for index, (corpus, report) in enumerate(zip(inputs.corpora, cleaned.reports, strict=True)):
-            pairs = tracked(cleaned.pairs(index), f"Tokenising {corpus._name}", cleaned.counts[index])
+            pairs = tracked(cleaned.pairs(index), f"Tokenising {corpus.name}", cleaned.counts[index])
             encode_corpus(pairs, encoding, scratch / f"corpus-{index}", report)
             kept = len(EncodedCorpus(scratch / f"corpus-{index}"))
             if not kept:
                 raise _nothing_left(corpus, report)
-            say("\n  ".join([f"{corpus._name}: {counted(kept, 'pair')} to train on.", *report.lines()]))
+            say("\n  ".join([f"{corpus.name}: {counted(kept, 'pair')} to train on.", *report.lines()]))
         files = {name: f"validation-{index}.jsonl" for index, name in enumerate(cleaned.validation)}
         for name, file in files.items():
             rows = ({"source": source, "target": target} for source, target in cleaned.validation[name])
             (scratch / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
         summary = {"key": key, "corpora": len(inputs.corpora), "validation": files}
-        (scratch / "summary.json").write_bytes(store.to_json(summary))
+        (scratch / "summary.json").write_bytes(artifacts.to_json(summary))
     return Prepared(folder)
 
 
@@ -166,7 +166,7 @@ def _without_slice(
 
 
 def _nothing_left(corpus: ParallelCorpus, report: Report) -> UserError:
-    return UserError("\n  ".join([f"{corpus._name} has no pair to train on.", *report.lines()]))
+    return UserError("\n  ".join([f"{corpus.name} has no pair to train on.", *report.lines()]))
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:
@@ -181,8 +181,8 @@ def _lines(path: Path) -> list[bytes]:
 
 
 def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:
-    hashes = [_file_hash(path) for path in corpus._files]
-    return {"name": corpus._name, "read_as": corpus._identity, "sha256": hashes}
+    hashes = [_file_hash(path) for path in corpus.files]
+    return {"name": corpus.name, "read_as": corpus.identity, "sha256": hashes}
 
 
 def _file_hash(path: Path) -> str:

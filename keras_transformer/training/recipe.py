@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from keras_transformer import artifacts
 from keras_transformer.checks import (
     check_amount,
     check_choice,
@@ -16,15 +17,11 @@ from keras_transformer.checks import (
     check_names,
     check_rate,
     check_size,
-    check_version,
 )
-from keras_transformer.decoding.settings import SearchSettings
 from keras_transformer.errors import UserError
+from keras_transformer.formats.files import InputFile, read_lines
+from keras_transformer.inference.options import SearchDefaults
 from keras_transformer.models.config import PRESETS, TransformerConfig
-from keras_transformer.text.archives import InputFile
-from keras_transformer.text.files import read_lines
-
-FORMAT_VERSION = 1
 
 Settings = dict[str, Any]
 
@@ -82,7 +79,7 @@ class Recipe:
         check_rate("holdout", self.holdout)
         check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
         check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
-        SearchSettings(self.beam_size, self.length_penalty)
+        SearchDefaults(self.beam_size, self.length_penalty)
 
 
 _SHORT_RUN = {"decay": "linear", "beam_size": 5, "length_penalty": 1.0}
@@ -151,7 +148,7 @@ def _read_file(path: Path) -> Settings:
         settings = tomllib.loads("\n".join(read_lines(InputFile.at(path), None)))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f'{path} is not valid TOML: {error}. A line looks like: preset = "small"') from None
-    check_version(path, settings.pop("format_version", 1), FORMAT_VERSION)
+    settings = artifacts.RECIPE_FORMAT.upgrade(settings, path)
     try:
         check_names(settings, RECIPE_NAMES + MODEL_NAMES, "setting")
         Recipe(**pick(settings, RECIPE_NAMES))

@@ -11,11 +11,11 @@ from keras_transformer.data.batching import Batches, batches_of
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
+from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
 from keras_transformer.progress import say
 from keras_transformer.runtime import decoding_obstacle
-from keras_transformer.training.fine_tuning import merge_adapters
 from keras_transformer.training.plan import Plan
 from keras_transformer.training.preparation import Pairs
 from keras_transformer.translator import Translator
@@ -39,8 +39,8 @@ class Validator:
             "length_penalty": recipe.length_penalty,
             "split": recipe.split,
         }
-        self._bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix)
-        self._translator = Translator._of(self._bundle) if decoding_obstacle() is None else None
+        self.bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix)
+        self._translator = Translator.from_bundle(self.bundle) if decoding_obstacle() is None else None
         self._sets = {name: pairs[: recipe.valid_size] for name, pairs in sets.items()}
         self._batches = {name: self._batches_of(name, pairs) for name, pairs in self._sets.items()}
         self.samples: Samples = []
@@ -80,13 +80,13 @@ class Validator:
     def keep(self, result: Result) -> None:
         """Save the weights that `validate` saw last, as the folder's model."""
         plan = self._plan
-        self._bundle.history = {
+        self.bundle.history = {
             "parent": plan.parent,
             "settings": dataclasses.asdict(plan.recipe),
             "data": {**plan.data, "weights": plan.weights},
             "scores": result,
         }
-        store.save(self._folder, self._bundle)
+        store.save(self._folder, self.bundle)
 
 
 def is_better(result: Result, best: Result | None) -> bool:

@@ -10,7 +10,7 @@ import openpyxl
 import polib
 
 from keras_transformer import ParallelCorpus
-from keras_transformer.data.report import Report
+from keras_transformer.formats.report import Report
 
 PAIRS = [
     ("A dog runs.", "Ein Hund läuft."),
@@ -33,7 +33,7 @@ def read(path, **options):
 
 def read_reported(path, **options):
     report = Report()
-    return [pair[:2] for pair in ParallelCorpus.from_file(path, **options)._read(report)], report
+    return [pair[:2] for pair in ParallelCorpus.from_file(path, **options).read(report)], report
 
 
 def table(rows, **dialect):

@@ -2,7 +2,7 @@ import pytest
 
 from keras_transformer import ParallelCorpus
 from keras_transformer.data.cleaning import clean, read_exclusions
-from keras_transformer.data.report import Report
+from keras_transformer.formats.report import Report
 from tests.corpus.support import save
 from tests.support import DATA, needs_data
 
@@ -10,7 +10,7 @@ from tests.support import DATA, needs_data
 def cleaned(corpus, **exclude):
     report = Report()
     corpus = ParallelCorpus.from_pairs(corpus) if isinstance(corpus, list) else corpus
-    return [pair[:2] for pair in clean(corpus._read(report), report, exclude)], report
+    return [pair[:2] for pair in clean(corpus.read(report), report, exclude)], report
 
 
 def test_each_reason_is_counted_with_an_example():

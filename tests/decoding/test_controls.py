@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from keras_transformer import Translator
 from keras_transformer.cli.glossary import read_glossary
-from keras_transformer.decoding.glossary import called_for
+from keras_transformer.engines.tensorflow.glossary import called_for
+from keras_transformer.inference.base import RunOptions
 from tests.decoding.test_translator import SHORT, log_probs
 from tests.model.support import small_model
 from tests.support import command, lines
@@ -57,7 +58,7 @@ def test_a_prefix_is_kept_and_completed_from_any_letter(translator):
 
 def test_blocking_ngrams_equals_greedy_decoding_that_skips_them(translator):
     looping = Translator(small_model(vocab_size=400), translator.tokenizer, beam_size=1)
-    never = translator.tokenizer._never_written(400)
+    never = translator.tokenizer.never_written(400)
     for size in (1, 3):
         ids = []
         while len(ids) < 12:
@@ -87,11 +88,11 @@ def test_words_have_confidences_and_point_into_the_users_own_string(translator):
 def test_samples_follow_the_models_distribution(translator, temperature, top_k, top_p):
     tokenizer, count = translator.tokenizer, 3000
     one_piece = Translator(small_model(vocab_size=400, positions="learned", max_positions=2), tokenizer)
-    word = next(piece for piece in tokenizer._pieces[260:] if piece.startswith(b" ")).decode().strip()
+    word = next(piece for piece in tokenizer.pieces[260:] if piece.startswith(b" ")).decode().strip()
     odds = np.exp(log_probs(one_piece, word, [])[0] / temperature)
     odds[
-        tokenizer._never_written(400)
-        | [not piece.decode(errors="replace").strip() for piece in tokenizer._pieces]
+        tokenizer.never_written(400)
+        | [not piece.decode(errors="replace").strip() for piece in tokenizer.pieces]
     ] = 0
     order = np.argsort(-odds)[: top_k if top_k > 0 else None]
     if top_p > 0:
@@ -110,7 +111,9 @@ def test_samples_follow_the_models_distribution(translator, temperature, top_k, 
         **{name: np.full(count, value) for name, value in options.items()},
         "seed": np.arange(count, dtype="int32"),
     }
-    found = Counter(text.decode() for text in one_piece._run("sample", inputs)["translation"])
+    found = Counter(
+        text.decode() for text in one_piece.runner.run("sample", inputs, RunOptions())["translation"]
+    )
     assert all(wanted[text] > 0 for text in found)
     for text, share in wanted.most_common(5):
         assert found[text] / count == pytest.approx(share, abs=4 * math.sqrt(share / count))

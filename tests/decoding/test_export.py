@@ -8,7 +8,7 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from keras_transformer import Client, Translator
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.fast_export import check_fast
-from keras_transformer.export.loading import Export
+from keras_transformer.evaluation.opening import open_model
 from keras_transformer.server.app import Server
 from tests.decoding.allow_list import forbidden_ops
 from tests.model.support import small_model, two_replicas
@@ -127,7 +127,7 @@ def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, t
     assert "on 100 lines" in log
     assert forbidden_ops(tmp_path / "1") == set()
     texts = lines(trained / "test.en")
-    pairs = list(zip(Export(tmp_path / "1").search(texts), translator.search(texts), strict=True))
+    pairs = list(zip(open_model(str(tmp_path / "1")).search(texts), translator.search(texts), strict=True))
     assert sum(fast.text == exact.text for fast, exact in pairs) >= 95
     assert 1e-4 < max(abs(fast.score - exact.score) for fast, exact in pairs) < 0.2
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_transformer.decoding import stepper
-from keras_transformer.decoding.products import with_table
-from keras_transformer.decoding.shortlist import fit_estimate
-from keras_transformer.decoding.stepper import Frozen, Stepper
+from keras_transformer.engines.tensorflow import stepper
+from keras_transformer.engines.tensorflow.products import with_table
+from keras_transformer.engines.tensorflow.shortlist import fit_estimate
+from keras_transformer.engines.tensorflow.stepper import Frozen, Stepper
 from keras_transformer.export.fast import typical_states
 from tests.model.support import small_model
 
@@ -27,7 +27,7 @@ def stepwise(model, frozen, source, target):
     cache = model._start(tf.constant(source), tf.constant(1), model._memory(source))
     for now in range(target.shape[1]):
         logits, cache = step(target[:, now], now, cache)
-        found.append(tf.nn.log_softmax(logits)[:, : model.config._output_size])
+        found.append(tf.nn.log_softmax(logits)[:, : model.config.output_size])
     return np.stack(found, axis=1)
 
 
@@ -71,7 +71,7 @@ def test_a_shortlist_works_in_bfloat16_too():
 
 
 def test_typical_states_cover_the_decoders_outputs(translator):
-    states = typical_states(translator._bundle)
+    states = typical_states(translator.bundle)
     width = translator.model.config.d_model
     assert states.shape[1] == width
     assert np.linalg.matrix_rank(states) >= width - 1

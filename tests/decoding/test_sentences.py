@@ -3,7 +3,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_transformer.text import sentences
+from keras_transformer.engines.tensorflow import text as sentences
 from tests.support import lines
 
 

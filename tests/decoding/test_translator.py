@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_transformer import Tokenizer, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
+from keras_transformer.inference.base import RunOptions
 from tests.model.support import NearbyAttention, small_model
 from tests.support import lines
 
@@ -56,10 +57,10 @@ def test_a_row_does_not_depend_on_its_neighbours_or_their_options(translator, tr
             draw.choices([b"", b"the\tKatze", b"on\tHaus\nhas\tzehn"], k=len(texts)), object
         ),
     }
-    together = translator._run("beam_search", columns)
+    together = translator.runner.run("beam_search", columns, RunOptions())
     for row in range(len(texts)):
-        alone = translator._run(
-            "beam_search", {name: column[row : row + 1] for name, column in columns.items()}
+        alone = translator.runner.run(
+            "beam_search", {name: column[row : row + 1] for name, column in columns.items()}, RunOptions()
         )
         for name in ("translations", "count", "truncated"):
             assert np.array_equal(alone[name][0], together[name][row])

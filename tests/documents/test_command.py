@@ -11,8 +11,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from keras_transformer.decoding.results import Hypothesis, Translation
 from keras_transformer.errors import UserError
+from keras_transformer.inference.results import Hypothesis, Translation
 
 command = importlib.import_module("keras_transformer.cli.translate")
 app = typer.Typer()

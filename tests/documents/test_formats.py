@@ -4,7 +4,7 @@ import polib
 import pytest
 
 from keras_transformer.errors import UserError
-from keras_transformer.text.documents.document import document_kind, read_document
+from keras_transformer.formats.documents import document_kind, read_document
 
 SRT = """7
 00:00:01,000 --> 00:00:02,500 X1:10 X2:20

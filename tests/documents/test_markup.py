@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from keras_transformer.text.documents.markup import translate_marked
+from keras_transformer.formats.markup import translate_marked
 
 
 def one(text, model):

@@ -116,7 +116,7 @@ def test_dropout_is_unbiased_and_its_masks_are_independent():
     assert (first == 0).mean() == pytest.approx(0.3, abs=0.005)
     for a, b in (first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1]):
         assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.012
-    layer._seek(1, 1)
+    layer.seek(1, 1)
     assert_array_equal(layer(ones, training=True), second)
     assert_array_equal(layer(ones), ones)
 

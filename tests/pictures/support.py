@@ -1,6 +1,6 @@
 import numpy as np
 
-from keras_transformer.decoding.attention import Attention
+from keras_transformer.inference.results import Attention
 
 
 def made_up(source, target=("▁Ein", "▁Hund"), text="A dog", layers=2, heads=3):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from matplotlib import colormaps
 
-from keras_transformer.evaluation.attention_page import attention_page
+from keras_transformer.visualization.attention_page import attention_page
 from tests.browser import chromium
 from tests.pictures.support import made_up
 

@@ -10,8 +10,8 @@ from matplotlib import colormaps, font_manager
 from PIL import Image
 
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.evaluation.attention_sheet import attention_sheet
-from keras_transformer.evaluation.lettering import Lettering
+from keras_transformer.visualization.attention_sheet import attention_sheet
+from keras_transformer.visualization.lettering import Lettering
 from tests.pictures.support import made_up
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -45,7 +45,7 @@ def test_weights_agree_with_transformers(tmp_path, family):
         )
     for name in ("encoder", "decoder", "cross"):
         assert_allclose(getattr(found, name), torch.cat(wanted[f"{name}_attentions"]), atol=1e-4)
-    assert found.source == tuple(ours.tokenizer._vocabulary[piece] for piece in source)
+    assert found.source == tuple(ours.tokenizer.piece_names[piece] for piece in source)
     assert "".join(found.target) == f" {TARGET}</s>".replace(" ", "▁")
     assert found.decoder_input == ("<s>", *found.target[:-1])
     assert "<unk>" in labels(ours.tokenizer, ours.tokenizer.encode(["한"])[0])
@@ -55,7 +55,7 @@ def test_rows_are_the_pieces_that_the_search_chose(tokenizer):
     """This model can only write "i", and so writes it as bytes, which no tokenizer would."""
     ours = untrained(tokenizer, output_bias=True)
     bias = np.zeros(tokenizer.vocab_size, "float32")
-    bias[tokenizer._vocabulary.index("<0x69>")] = 100
+    bias[tokenizer.piece_names.index("<0x69>")] = 100
     ours.model.output_bias.assign(bias)
     found = ours.attention("two")
     assert found.truncated

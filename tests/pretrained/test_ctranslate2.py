@@ -27,7 +27,7 @@ def greedy(version, texts):
 def test_a_trained_model_translates_the_same(trained, translator, tmp_path):
     texts = lines(trained / "test.en")
     wanted = translator.translate(texts, beam_size=1)
-    exact = export_ctranslate2(translator._bundle, tmp_path, "float32")
+    exact = export_ctranslate2(translator.bundle, tmp_path, "float32")
     assert greedy(exact, texts) == wanted
     printed = command(
         "export", trained / "model", tmp_path, "--format", "ctranslate2", "--quantization", "int8"
@@ -45,7 +45,7 @@ def test_every_family_passes_the_comparison_and_a_misplaced_tensor_does_not(
 ):
     if family == "own":
         model = small_model(vocab_size=400, positions="learned", max_positions=20, use_bias=False)
-        bundle = Translator(model, translator.tokenizer)._bundle
+        bundle = Translator(model, translator.tokenizer).bundle
     else:
         getattr(models, family)(tmp_path / family)
         bundle = import_model(str(tmp_path / family), tmp_path / "ours", "say: ")
@@ -68,6 +68,6 @@ def test_every_family_passes_the_comparison_and_a_misplaced_tensor_does_not(
     ],
 )
 def test_what_it_cannot_run_is_refused(translator, tmp_path, options, message):
-    bundle = Translator(small_model(vocab_size=400, **options), translator.tokenizer)._bundle
+    bundle = Translator(small_model(vocab_size=400, **options), translator.tokenizer).bundle
     with pytest.raises(UserError, match=message):
         export_ctranslate2(bundle, tmp_path, "float32")

@@ -13,10 +13,10 @@ import transformers
 from numpy.testing import assert_allclose
 
 from keras_transformer import Client, Translator
+from keras_transformer.engines.tensorflow.tokenizer import in_graph
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.pretrained.importing import import_model
 from keras_transformer.server.app import Server
-from keras_transformer.text.graph_tokenizer import in_graph
 from tests.decoding.allow_list import forbidden_ops
 from tests.pretrained import models
 from tests.support import DATA, needs_data, python
@@ -88,7 +88,7 @@ def test_a_multilingual_model_takes_its_language_token_and_serves(tmp_path):
     wanted = [ids[:-1] for ids in reference(texts).input_ids]
     assert both_encodings(ours.tokenizer, texts) == (wanted, wanted)
 
-    never = np.flatnonzero(ours.target_tokenizer._never_written(ours.tokenizer.vocab_size)).tolist()[
+    never = np.flatnonzero(ours.target_tokenizer.never_written(ours.tokenizer.vocab_size)).tolist()[
         1:
     ]  # not <unk>
     greedy = theirs.generate(

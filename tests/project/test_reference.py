@@ -10,7 +10,7 @@ import typer
 import keras_transformer
 from keras_transformer import Client, TransformerConfig, Translator, errors, layers
 from keras_transformer.cli.main import app
-from keras_transformer.decoding import attention, results
+from keras_transformer.inference import results
 from keras_transformer.training.recipe import RECIPE_NAMES
 from tests.support import ROOT
 
@@ -121,7 +121,7 @@ def test_every_method_and_property_is_listed(listed):
 def test_the_api_page_gives_the_results_fields():
     real = {
         name: [field.name for field in dataclasses.fields(value)]
-        for name, value in {**vars(results), **vars(attention)}.items()
+        for name, value in vars(results).items()
         if dataclasses.is_dataclass(value)
     }
     assert {

@@ -20,7 +20,7 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
-from keras_transformer.decoding.settings import INPUTS, SIGNATURES
+from keras_transformer.inference.options import INPUTS, SIGNATURES
 
 # With these, the protocol tests call a server that has the models of `python -m tests.server.support FOLDER`.
 OTHER_SERVER, OTHER_REST = os.environ.get("TEST_GRPC_ADDRESS"), os.environ.get("TEST_REST_ADDRESS")

@@ -68,7 +68,7 @@ def test_an_imported_model_keeps_its_prefix_and_tokenizer(tune, tmp_path):
     parent = import_model(str(tmp_path / "t5"), tmp_path / "parent", "two: ")
     with pytest.warns(Adapted, match="cannot spell"):  # it has no exclamation mark
         tune("--steps", 5, parent=tmp_path / "parent", beam_size=1)
-    child = Translator.load(tmp_path / "model")._bundle
+    child = Translator.load(tmp_path / "model").bundle
     assert (child.prefix, child.tokenizer) == ("two: ", parent.tokenizer)
     assert child.history["scores"]["step"] == 5
     stored = np.fromfile(tmp_path / "model/training/data/corpus-0/source.ids", "<i4")

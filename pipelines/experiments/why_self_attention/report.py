@@ -27,7 +27,7 @@ def exponent(points: list[dict[str, float]], axis: str, measure: str) -> float:
 
 
 def cost_table(results: Results) -> str:
-    def both(result: dict[str, Any], measure: str) -> str:
+    def combine_masks(result: dict[str, Any], measure: str) -> str:
         if not result["length"][0][measure]:
             return ""
         return " ".join(f"{_AXES[axis]}^{exponent(result[axis], axis, measure):.2f}" for axis in _AXES)
@@ -37,7 +37,7 @@ def cost_table(results: Results) -> str:
         [
             name,
             kind.complexity,
-            *(both(results[name], measure) for measure in ("operations", "mixing", "seconds")),
+            *(combine_masks(results[name], measure) for measure in ("operations", "mixing", "seconds")),
             f"n^{exponent(results[name]['length'], 'length', 'sequential'):.2f} ({kind.sequential})",
         ]
         for name, kind in KINDS.items()

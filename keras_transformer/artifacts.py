@@ -1,0 +1,221 @@
+"""What we store on disk: formats and their migrations, the kinds of folder, and numbered versions.
+
+Nothing here needs Keras or TensorFlow, so a wrong path is reported at once.
+"""
+
+import enum
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_transformer import __version__, atomic
+from keras_transformer.errors import UserError
+
+Record = dict[str, Any]  # a JSON object
+Arrays = dict[str, np.ndarray]
+
+MANIFEST = "manifest.json"
+TRAINING = "training"  # the folder, inside a model folder, from which `train` resumes
+VERSION_NAME = re.compile(r"[+-]?[0-9]+")
+
+_DATA_FILE = re.compile(r"(weights|tokenizer|target_tokenizer)-[0-9a-f]{16}\.(safetensors|model)")
+
+
+@dataclass(frozen=True)
+class Format:
+    """A stored format. To change one, append a migration to it below, and add a fixture.
+
+    Attributes:
+        name: written into a manifest, to tell it from another program's.
+        migrations: the first turns a record of version 1 into one of version 2, and so on.
+        version_if_missing: for the formats whose records need not state a version.
+    """
+
+    name: str | None = None
+    migrations: tuple[Callable[[Record], Record], ...] = ()
+    version_if_missing: int | None = None
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
+
+    def stamp(self, record: Record) -> Record:
+        """`record`, marked as being of the current version."""
+        origin = {"format": self.name, "written_by": __version__} if self.name else {}
+        return {"format_version": self.version, **origin, **record}
+
+    def upgrade(self, stored: Record, where: object) -> Record:
+        """A stored record in the current format, without its version. `where` names it in an error."""
+        record = dict(stored)
+        found = record.pop("format_version", self.version_if_missing)
+        if type(found) is not int or found < 1:
+            raise UserError(f"{where} has format version {found!r}, which no release writes. Correct it.")
+        if found > self.version:
+            raise UserError(
+                f"{where} has format version {found}, and this release reads {self.version}. "
+                "Upgrade keras_transformer."
+            )
+        for migrate in self.migrations[found - 1 :]:
+            record = migrate(record)
+        return record
+
+
+MODEL_FORMAT = Format("keras-transformer model")
+EXPORT_FORMAT = Format("keras-transformer export")
+BERT_EXPORT_FORMAT = Format("keras-transformer bert export")
+RUN_FORMAT = Format()
+CHECKPOINT_FORMAT = Format()
+RECIPE_FORMAT = Format(version_if_missing=1)
+TRANSFORMER_FORMAT = Format(version_if_missing=1)  # its config in a `.keras` file
+BERT_FORMAT = Format()  # likewise
+
+
+def to_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+class Kind(enum.Enum):
+    """What a path holds."""
+
+    MISSING = enum.auto()
+    FILE = enum.auto()
+    SAVED_MODEL = enum.auto()  # one version of an export
+    CTRANSLATE2 = enum.auto()  # likewise
+    MODEL = enum.auto()  # a model folder, going by its manifest's name; `read_manifest` makes sure
+    VERSIONS = enum.auto()  # a base path: exports, in numbered folders
+    UNFINISHED_RUN = enum.auto()  # `train` has begun here, and has not saved a model yet
+    OTHER = enum.auto()
+
+
+EXPORT_KINDS = (Kind.SAVED_MODEL, Kind.CTRANSLATE2)
+
+# In order of precedence: a CTranslate2 export has a manifest too.
+_MARKS = {
+    "saved_model.pb": Kind.SAVED_MODEL,
+    "saved_model.pbtxt": Kind.SAVED_MODEL,
+    "model.bin": Kind.CTRANSLATE2,
+    MANIFEST: Kind.MODEL,
+}
+
+
+def kind_of(path: Path) -> Kind:
+    if not path.is_dir():
+        return Kind.FILE if path.exists() else Kind.MISSING
+    if any(_DATA_FILE.fullmatch(child.name) for child in path.iterdir()) and (path / MANIFEST).is_file():
+        return Kind.MODEL  # whatever else the user keeps beside the model
+    for name, kind in _MARKS.items():
+        if (path / name).is_file():
+            return kind
+    if list_versions(path):
+        return Kind.VERSIONS
+    return Kind.UNFINISHED_RUN if (path / TRAINING).is_dir() else Kind.OTHER
+
+
+def list_versions(base_path: Path) -> dict[int, Path]:
+    """As TF Serving sees them: the children whose names are 64-bit integers (`007` is 7), whole or not."""
+    return {
+        int(child.name): child
+        for child in sorted(base_path.iterdir())
+        if VERSION_NAME.fullmatch(child.name) and abs(int(child.name)) < 2**63
+    }
+
+
+def next_version(base_path: Path, kind: Kind = Kind.SAVED_MODEL) -> Path:
+    """Where the next export of that kind goes. `base_path` exists afterwards."""
+    if (found := kind_of(base_path)) is Kind.FILE:
+        raise UserError(f"{base_path} is a file. Name a folder to hold the numbered versions.")
+    if found in EXPORT_KINDS:
+        raise UserError(f"{base_path} is one version of an export. Name the folder above it.")
+    base_path.mkdir(parents=True, exist_ok=True)
+    versions = list_versions(base_path)
+    if {kind_of(version) for version in versions.values()} & (set(EXPORT_KINDS) - {kind}):
+        raise UserError(f"{base_path} holds exports of another format. Name another folder.")
+    return base_path / str(max([0, *versions]) + 1)
+
+
+def model_manifest(settings: Record, files: Mapping[str, bytes]) -> Record:
+    """The manifest of a model folder. `files` holds the content of each role, such as `weights`."""
+    entries = {}
+    for role, content in files.items():
+        digest, suffix = hashlib.sha256(content).hexdigest(), "safetensors" if role == "weights" else "model"
+        entries[role] = {"name": f"{role}-{digest[:16]}.{suffix}", "sha256": digest}
+    return MODEL_FORMAT.stamp({**settings, "files": entries})
+
+
+def write_model(folder: Path, settings: Record, files: Mapping[str, bytes]) -> None:
+    """Write or replace the model in `folder`. Files that are not the model's stay as they are.
+
+    Each data file has its hash in its name, and the manifest is replaced last. A reader therefore finds the
+    old model or the new one, whenever the writer dies.
+    """
+    if kind_of(folder) is Kind.FILE:
+        raise UserError(f"{folder} is a file. Name a folder for the model.")
+    if (folder / MANIFEST).exists():
+        read_manifest(folder)  # never overwrite another program's manifest, or a newer format
+    manifest = model_manifest(settings, files)
+    contents = {entry["name"]: files[role] for role, entry in manifest["files"].items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in contents.items():
+        atomic.write_bytes(folder / name, content)
+    atomic.write_bytes(folder / MANIFEST, to_json(manifest))
+    for path in folder.iterdir():
+        if _DATA_FILE.fullmatch(path.name) and path.name not in contents:
+            path.unlink()
+
+
+def read_manifest(folder: Path) -> Record:
+    """A model folder's manifest, in the current format."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise UserError(_why_no_model(folder))
+    try:
+        manifest = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged, or is another program's: {error}.") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != MODEL_FORMAT.name:
+        raise UserError(f"{path} is another program's, so {folder} cannot be a model folder.")
+    return MODEL_FORMAT.upgrade(manifest, path)
+
+
+def read_model(folder: Path) -> tuple[Record, dict[str, bytes]]:
+    """A model folder's manifest, and the checked content of each file by its role."""
+    manifest = read_manifest(folder)
+    try:
+        return manifest, {role: _read_file(folder, entry) for role, entry in manifest["files"].items()}
+    except FileNotFoundError as error:
+        if read_manifest(folder) != manifest:  # training has just saved a better model
+            return read_model(folder)
+        raise UserError(f"{error.filename} is missing. Copy the whole model folder again.") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise damaged_manifest(folder, error) from None
+
+
+def damaged_manifest(folder: Path, error: Exception) -> UserError:
+    return UserError(f"{folder / MANIFEST} is damaged: {type(error).__name__}: {error}.")
+
+
+def _read_file(folder: Path, entry: dict[str, str]) -> bytes:
+    if not _DATA_FILE.fullmatch(entry["name"]):
+        raise UserError(f"{folder / MANIFEST} names {entry['name']!r}, which is no file of a model.")
+    path = folder / entry["name"]
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
+        raise UserError(f"{path} is damaged: its hash is not the manifest's. Copy it again.")
+    return content
+
+
+def _why_no_model(folder: Path) -> str:
+    match kind_of(folder):
+        case Kind.MISSING | Kind.FILE:
+            return f"There is no folder {folder}. Name one that `train`, `import` or `Translator.save` wrote."
+        case Kind.SAVED_MODEL | Kind.CTRANSLATE2 | Kind.VERSIONS:
+            return f"{folder} is an export, not a model folder. Name the folder that it was exported from."
+        case Kind.UNFINISHED_RUN:
+            return f"{folder} holds a run that has not saved a model yet. Run its `train` command again."
+    return f"{folder} has no {MANIFEST}. Name a folder that `train` or `Translator.save` wrote."

@@ -1,1 +1,0 @@
-"""One reader for each corpus format. `formats.open_file` picks among them."""

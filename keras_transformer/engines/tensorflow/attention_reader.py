@@ -1,0 +1,78 @@
+"""Reading the attention weights out of a model."""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_transformer.engines.tensorflow.graph import TranslationGraph
+from keras_transformer.engines.tensorflow.sides import Side
+from keras_transformer.errors import UserError
+from keras_transformer.inference.options import MAX_ATTENTION_PIECES, check_attention_length
+from keras_transformer.inference.results import Attention
+from keras_transformer.layers.attention import MultiHeadAttention, recording_weights
+from keras_transformer.store import Bundle
+from keras_transformer.text.labels import END, START, labels
+
+
+class AttentionReader:
+    """Searches as the decoding graph does, then reads the chosen pieces in one pass of the model.
+
+    A step sees only the pieces before it, so that pass has the weights that the search had.
+    """
+
+    def __init__(self, bundle: Bundle, graph: TranslationGraph) -> None:
+        self.bundle, self._graph = bundle, graph
+        # The ids themselves: the translation's text, tokenised again, may give other pieces.
+        self._search = tf.function(
+            graph.best_pieces, input_signature=[tf.TensorSpec([1], "string")], autograph=False
+        )
+
+    def read(self, text: str, target: str | None) -> Attention:
+        bundle, graph = self.bundle, self._graph
+        text = text.encode(errors="replace").decode()
+        source_ids, truncated = _ids(graph.source, text, "text"), False
+        if target is None:
+            tokens, truncated = (found.numpy()[0] for found in self._search(tf.constant([text])))
+            target_ids = tokens[tokens != bundle.model.config.eos_id].tolist()
+        else:
+            target_ids = _ids(graph.target, target.encode(errors="replace").decode(), "target")
+        written = labels(bundle.target_tokenizer, target_ids)
+        return Attention(
+            text=text,
+            translation=bundle.target_tokenizer.decode([target_ids])[0].strip(),
+            truncated=bool(truncated),
+            source=(*labels(bundle.tokenizer, source_ids), END),
+            target=(*written, END),
+            decoder_input=(START, *written),
+            **self._weights(source_ids, target_ids),
+        )
+
+    def _weights(self, source: list[int], target: list[int]) -> dict[str, np.ndarray]:
+        model, config = self.bundle.model, self.bundle.model.config
+        inputs = tf.constant([[*source, config.eos_id]]), tf.constant([[config.bos_id, *target]])
+        with recording_weights() as recorded:
+            model(inputs, training=False)
+
+        def stack(layers: list[MultiHeadAttention], rows: int, columns: int) -> np.ndarray:
+            found = [recorded[id(layer)] for layer in layers]
+            shape = (1, config.num_heads, rows, columns)
+            if any(weights is None or tuple(weights.shape) != shape for weights in found):
+                raise UserError(
+                    f"{type(layers[0]).__name__}.attend does not return weights [B, H, T, S], "
+                    "so there are none to show. Return them beside its output."
+                )
+            return np.concatenate(found).astype("float32")
+
+        s, t = len(source) + 1, len(target) + 1
+        return {
+            "encoder": stack([layer.self_attention for layer in model.encoder.layers], s, s),
+            "decoder": stack([layer.self_attention for layer in model.decoder.layers], t, t),
+            "cross": stack([layer.cross_attention for layer in model.decoder.layers], t, s),
+        }
+
+
+def _ids(side: Side, text: str, name: str) -> list[int]:
+    ids = side.encode(tf.constant([text])).ids.values.numpy().tolist()
+    check_attention_length(name, len(ids), min(MAX_ATTENTION_PIECES[name], side.limit), "pieces")
+    if not ids:
+        raise UserError(f"The {name} holds nothing that the model's tokenizer keeps. Give one sentence.")
+    return ids

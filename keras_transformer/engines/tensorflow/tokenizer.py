@@ -1,0 +1,112 @@
+"""A `Tokenizer` as TensorFlow ops, all of which stock TF Serving has."""
+
+import hashlib
+
+import tensorflow as tf
+import tensorflow_text
+from tensorflow_text.python.ops import sentencepiece_tokenizer as sentencepiece_ops
+
+from keras_transformer.text.tokenizer import ESCAPES, LANGUAGE_TOKEN, PublishedTokenizer, Tokenizer
+
+
+class _SharedModel(sentencepiece_ops._SentencepieceModelResource):
+    """The stock resource belongs to its kernel, and dies when `set_random_seed` clears the kernel cache."""
+
+    def _create_resource(self) -> tf.Tensor:
+        name = f"sentencepiece-{hashlib.sha256(self._model).hexdigest()}"
+        return sentencepiece_ops.gen_sentencepiece_tokenizer.sentencepiece_op(
+            model=self._model, shared_name=name
+        )
+
+
+class GraphTokenizer(tf.Module):
+    def __init__(self, tokenizer: Tokenizer, out_type: tf.DType = tf.int32) -> None:
+        super().__init__()
+        self._sentencepiece = tensorflow_text.SentencepieceTokenizer(tokenizer.sentencepiece_model, out_type)
+        self._sentencepiece._model_resource = _SharedModel(tokenizer.sentencepiece_model, None)
+        # Ids past the vocabulary, as in a model with more rows than pieces, all spell nothing.
+        self._pieces = tf.constant([*tokenizer.pieces, b""])
+
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        """Valid UTF-8 `[B]` to ids `[B, None]`."""
+        return self._sentencepiece.tokenize(self._escape(texts))
+
+    def piece_ends(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.RaggedTensor]:
+        """The texts as they are tokenised, and the byte of those at which each piece of `encode` ends."""
+        texts = self._escape(texts)
+        return texts, self._sentencepiece.tokenize_with_offsets(texts)[2]
+
+    def _escape(self, texts: tf.Tensor) -> tf.Tensor:
+        texts = tensorflow_text.normalize_utf8(texts, "NFC")
+        for plain, escaped in ESCAPES:
+            texts = tf.strings.regex_replace(texts, plain, escaped)
+        return texts
+
+    def spell(self, ids: tf.Tensor) -> tf.Tensor:
+        """The bytes that each id adds to a text."""
+        nothing = len(self._pieces) - 1
+        return tf.gather(self._pieces, tf.where(ids < 0, nothing, tf.minimum(ids, nothing)))
+
+    def decode(self, ids: tf.Tensor) -> tf.Tensor:
+        """Ids `[..., T]` to valid UTF-8 `[...]`. Padding and marks leave no trace."""
+        # SentencePiece's own detokeniser prints a mark for the unknown piece, and crashes on a stray id.
+        texts = tf.strings.reduce_join(self.spell(ids), axis=-1)
+        return self._restore(tf.strings.regex_replace(valid_utf8(texts), "^ ", "", replace_global=False))
+
+    def _restore(self, texts: tf.Tensor) -> tf.Tensor:
+        for plain, escaped in reversed(ESCAPES):
+            texts = tf.strings.regex_replace(texts, escaped, plain)
+        return texts
+
+
+class PublishedGraphTokenizer(GraphTokenizer):
+    def __init__(self, tokenizer: PublishedTokenizer) -> None:
+        super().__init__(tokenizer, tf.string)
+        pieces, ids = tf.constant(list(tokenizer.ids)), tf.constant(list(tokenizer.ids.values()))
+        initializer = tf.lookup.KeyValueTensorInitializer(pieces, ids)
+        self._ids = tf.lookup.StaticHashTable(initializer, tokenizer.unknown_id)
+        self._multilingual = bool(tokenizer.language_tokens)
+
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        leads, rests = self._language_tokens(texts)
+        pieces = self._after(leads, leads, self._sentencepiece.tokenize(rests))
+        return pieces.with_values(self._ids.lookup(pieces.values))
+
+    def piece_ends(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.RaggedTensor]:
+        leads, rests = self._language_tokens(texts)
+        ends, sizes = self._sentencepiece.tokenize_with_offsets(rests)[2], tf.strings.length(leads)
+        shifted = tf.cast(ends.values, "int32") + tf.gather(sizes, ends.value_rowids())
+        return texts, self._after(leads, sizes, ends.with_values(shifted))
+
+    def _language_tokens(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each text's leading token or "", and the rest."""
+        rests = (
+            tf.strings.regex_replace(texts, LANGUAGE_TOKEN, "", replace_global=False)
+            if self._multilingual
+            else texts
+        )
+        sizes = tf.strings.length(texts) - tf.strings.length(rests)
+        return tf.strings.substr(texts, tf.zeros_like(sizes), sizes), rests
+
+    def _after(self, leads: tf.Tensor, firsts: tf.Tensor, rests: tf.RaggedTensor) -> tf.RaggedTensor:
+        """`rests`, with `firsts` before the rows that have a language token."""
+        if not self._multilingual:
+            return rests
+        led = tf.not_equal(leads, "")
+        return tf.concat(
+            [tf.RaggedTensor.from_row_lengths(firsts[led], tf.cast(led, "int64"), validate=False), rests], 1
+        )
+
+    def _restore(self, texts: tf.Tensor) -> tf.Tensor:
+        return texts
+
+
+def in_graph(tokenizer: Tokenizer) -> GraphTokenizer:
+    if isinstance(tokenizer, PublishedTokenizer):
+        return PublishedGraphTokenizer(tokenizer)
+    return GraphTokenizer(tokenizer)
+
+
+def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
+    """Bytes that are no UTF-8 become U+FFFD."""
+    return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")

@@ -1,0 +1,182 @@
+"""`translate`, `search`, `sample` and `score` on top of the serving signatures, wherever those run."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from keras_transformer.artifacts import Arrays
+from keras_transformer.checks import as_texts
+from keras_transformer.errors import UserError
+from keras_transformer.inference.options import (
+    INPUT_TYPES,
+    MAX_BEAM_SIZE,
+    SIGNATURES,
+    UNSET,
+    SamplingOptions,
+    SearchOptions,
+)
+from keras_transformer.inference.results import Hypothesis, PairScore, Translation, Word
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What a caller needs of one run. A runner may use these to stop early, and may ignore them."""
+
+    n_best: int = MAX_BEAM_SIZE  # how many of the `beam_search` signature's alternatives will be read
+    align: bool = True  # whether its alignments and confidences will be read
+    timeout: float | None = None  # seconds, after which the caller no longer wants the result
+
+
+class Runner(Protocol):
+    """Whatever runs signatures: an engine in this process, a loaded export, or a connection to a server."""
+
+    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
+        """`inputs` holds all of the signature's inputs. Strings are object arrays of bytes, both ways."""
+
+
+class BaseTranslator:
+    """The methods that `Translator`, `Client` and a loaded export share."""
+
+    _rows_per_call = 1024  # the more rows an engine can sort by length, the less it pads
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+
+    def translate(self, texts: Iterable[str], **options: Any) -> list[str]:
+        """The best translation of each text, with the options of `search`."""
+        return [translation.text for translation in self.search(texts, **options)]
+
+    def search(
+        self,
+        texts: Iterable[str],
+        *,
+        n_best: int = 1,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
+        max_length: int | None = None,
+        no_repeat_ngram: int | None = None,
+        split: bool = True,
+        target_prefix: str | Sequence[str] | None = None,
+        glossary: Mapping[str, str] | None = None,
+        align: bool = False,
+    ) -> list[Translation]:
+        """Translations with scores. An option left out takes the value stored with the model.
+
+        Args:
+            n_best: how many alternatives to give. A search finds no more than its beam is wide.
+            no_repeat_ngram: forbids any run of so many pieces to occur twice in a sentence.
+            split: whether to translate sentence by sentence, if the model's own setting allows it.
+            target_prefix: how the translations begin; one for all texts, or one each.
+            glossary: source terms, and the translations that must then appear.
+            align: whether to fill `words`, with confidences and alignments.
+        """
+        options = SearchOptions(
+            n_best=n_best,
+            beam_size=beam_size,
+            length_penalty=length_penalty,
+            max_length=max_length,
+            no_repeat_ngram=no_repeat_ngram,
+            split=split,
+            target_prefix=target_prefix or None,
+            glossary=glossary or None,
+            align=align,
+        )
+        rows = _encode(texts)
+        if options == SearchOptions():
+            return self._best_only("serving_default", {"text": rows})
+        values = {**vars(options), "text": rows}
+        if target_prefix:
+            one_each = [target_prefix] * len(rows) if isinstance(target_prefix, str) else target_prefix
+            values["target_prefix"] = _one_per_row(rows, one_each, "target prefixes")
+        if glossary:
+            values["glossary"] = _glossaries(rows, glossary)
+        wanted = RunOptions(n_best=n_best, align=bool(align))
+        return [_translation(row, wanted) for row in self._rows("beam_search", values, wanted)]
+
+    def sample(
+        self,
+        texts: Iterable[str],
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> list[Translation]:
+        """A random translation of each text, which depends only on that text and these options."""
+        options = SamplingOptions(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+        return self._best_only("sample", {**vars(options), "text": _encode(texts)})
+
+    def score(self, texts: Iterable[str], targets: Iterable[str]) -> list[PairScore]:
+        """How likely the model finds each target as the translation of its text."""
+        rows = _encode(texts)
+        values = {"text": rows, "target": _one_per_row(rows, targets, "targets")}
+        return [
+            PairScore(float(row["log_probability"]), int(row["length"]), bool(row["truncated"]))
+            for row in self._rows("score", values, RunOptions())
+        ]
+
+    def _best_only(self, signature: str, values: dict[str, Any]) -> list[Translation]:
+        found = []
+        for row in self._rows(signature, values, RunOptions()):
+            best = Hypothesis(row["translation"].decode(), float(row["score"]))
+            found.append(Translation(best.text, best.score, bool(row["truncated"]), (best,)))
+        return found
+
+    def _rows(self, signature: str, values: dict[str, Any], options: RunOptions) -> Iterator[dict[str, Any]]:
+        """Each row's outputs. An input's value is one for all rows, one a row, or None for the default."""
+        count, columns = len(values["text"]), {}
+        for name in SIGNATURES[signature]:
+            kind = INPUT_TYPES[name]
+            dtype = object if kind == "string" else kind
+            value = UNSET[kind] if values[name] is None else values[name]
+            columns[name] = np.full(count, np.array(value, dtype), dtype)
+        for start in range(0, count, self._rows_per_call):
+            inputs = {name: column[start : start + self._rows_per_call] for name, column in columns.items()}
+            outputs = self.runner.run(signature, inputs, options)
+            for row in zip(*outputs.values(), strict=True):
+                yield dict(zip(outputs, row, strict=True))
+
+
+def _encode(texts: Iterable[str], what: str = "texts") -> np.ndarray:
+    return np.array([text.encode(errors="replace") for text in as_texts(texts, what)], dtype=object)
+
+
+def _one_per_row(rows: np.ndarray, texts: Iterable[str], what: str) -> np.ndarray:
+    others = _encode(texts, what)
+    if len(others) != len(rows):
+        raise UserError(f"There are {len(rows)} texts and {len(others)} {what}; give one of each.")
+    return others
+
+
+def _glossaries(rows: np.ndarray, glossary: Mapping[str, str]) -> np.ndarray:
+    """For each row, only the entries that could match, so that a large glossary makes small requests."""
+    if not isinstance(glossary, Mapping):
+        raise UserError("glossary takes a dict from source terms to their translations: {'dog': 'Hund'}.")
+    entries = []
+    for pair in glossary.items():
+        if not all(isinstance(term, str) and term.strip() for term in pair):
+            raise UserError(f"The glossary entry {pair!r} needs text on both sides.")
+        source, target = (" ".join(term.split()) for term in pair)
+        entries.append((_folded(source), f"{source}\t{target}\n"))
+    texts = (_folded(row.decode()) for row in rows)
+    return _encode("".join(line for term, line in entries if term in text) for text in texts)
+
+
+def _folded(text: str) -> str:
+    return re.sub(r"\s", "", unicodedata.normalize("NFC", text).casefold().replace("’", "'"))
+
+
+def _translation(row: dict[str, Any], wanted: RunOptions) -> Translation:
+    """One row of the `beam_search` signature's outputs."""
+    texts, scores = row["translations"], row["scores"].tolist()
+    ranked = tuple(Hypothesis(texts[k].decode(), scores[k]) for k in range(min(row["count"], wanted.n_best)))
+    found = Translation(ranked[0].text, ranked[0].score, bool(row["truncated"]), ranked)
+    if not wanted.align:
+        return found
+    padded = zip(row["alignments"].tolist(), row["confidences"].tolist(), strict=True)
+    words = tuple(Word(*[*spans, confidence]) for spans, confidence in padded if confidence >= 0)
+    return replace(found, words=words)

@@ -1,0 +1,141 @@
+"""The options of a search, the limits on it, and the signatures that carry both."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from keras_transformer.checks import check_flag
+from keras_transformer.errors import UserError
+
+MAX_BEAM_SIZE = 16  # also the width of the `beam_search` signature's outputs
+MAX_SOURCE_PIECES = 512
+MAX_OUTPUT_PIECES = 1024
+MAX_TEXT_BYTES = 32_768  # of a text, a target prefix and a row's glossary
+MAX_ALIGNED_WORDS = 4096
+MAX_TERMS = 16  # glossary terms in one sentence
+MAX_TERM_WORDS = 12  # of a source term
+MAX_TERM_PIECES = 32  # of its translation
+EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
+
+# Attention weights grow with the square of the length, so they are shown for short texts only.
+MAX_ATTENTION_PIECES = {"text": 100, "target": 100 + EXTRA_LENGTH}
+MAX_ATTENTION_CHARACTERS = 2000  # which can be checked before a model is loaded
+
+# Python refuses a value outside its range. The graph clamps it, so that one client cannot fail another.
+RANGES: dict[str, tuple[float, float]] = {
+    "beam_size": (1, MAX_BEAM_SIZE),
+    "n_best": (1, MAX_BEAM_SIZE),
+    "length_penalty": (0.0, 5.0),
+    "max_length": (1, MAX_OUTPUT_PIECES),
+    "no_repeat_ngram": (0, 8),
+    "temperature": (0.0, 10.0),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (0.0, 1.0),
+    "seed": (0, 2**31 - 1),
+}
+
+# Each signature's inputs. REST clients must send them all, so a released signature never gains one.
+SIGNATURES = {
+    "serving_default": ("text",),
+    "beam_search": (
+        *("text", "beam_size", "max_length", "no_repeat_ngram", "length_penalty"),
+        *("split", "target_prefix", "glossary"),
+    ),
+    "sample": ("text", "temperature", "top_k", "top_p", "seed"),
+    "score": ("text", "target"),
+}
+INPUT_TYPES = {
+    **dict.fromkeys(("text", "target", "target_prefix", "glossary"), "string"),
+    **{name: "int32" if isinstance(low, int) else "float32" for name, (low, _) in RANGES.items()},
+    "split": "bool",
+}
+UNSET = {"string": b"", "int32": -1, "float32": -1.0, "bool": False}  # asks for an input's default
+
+
+@dataclass(frozen=True)
+class SearchDefaults:
+    """The defaults that are stored with a model. These are the paper's (section 6.1)."""
+
+    beam_size: int = 4
+    length_penalty: float = 0.6
+    split: bool = True  # whether texts may be translated sentence by sentence
+
+    def __post_init__(self) -> None:
+        check_option("beam_size", self.beam_size)
+        check_option("length_penalty", self.length_penalty)
+        check_flag("split", self.split)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    """The checked arguments of `Translator.search`. None stands for the model's default."""
+
+    n_best: int = 1
+    beam_size: int | None = None
+    length_penalty: float | None = None
+    max_length: int | None = None
+    no_repeat_ngram: int | None = None
+    split: bool = True
+    target_prefix: str | Sequence[str] | None = None
+    glossary: Mapping[str, str] | None = None
+    align: bool = False
+
+    def __post_init__(self) -> None:
+        check_option("n_best", self.n_best)
+        _check_numbers(self)
+        if self.beam_size is not None and self.n_best > self.beam_size:
+            raise UserError(
+                f"n_best is {self.n_best}, more than the beam size {self.beam_size}. Widen the beam."
+            )
+        if not all(isinstance(flag, bool | np.bool_) for flag in (self.split, self.align)):
+            raise UserError(
+                f"split is {self.split!r} and align is {self.align!r}; each must be True or False."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    """The checked arguments of `Translator.sample`."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+
+
+def check_option(name: str, value: Any) -> None:
+    low, high = RANGES[name]
+    kind, words = (Integral, "a whole number") if isinstance(low, int) else (Real, "a number")
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= float(value) <= high:
+        raise UserError(f"{name} is {value!r}; it must be {words} from {low} to {high}.")
+
+
+def _check_numbers(options: SearchOptions | SamplingOptions) -> None:
+    for field in dataclasses.fields(options):
+        if field.name in RANGES and (value := getattr(options, field.name)) is not None:
+            check_option(field.name, value)
+
+
+def check_attention_texts(text: str, target: str | None) -> None:
+    """Refuse what `Translator.attention` can refuse before any slow work."""
+    texts = {"text": text} if target is None else {"text": text, "target": target}
+    for name, value in texts.items():
+        if not isinstance(value, str):
+            raise UserError(f"The {name} is {type(value).__name__}. Pass one string: 'A dog runs.'.")
+        check_attention_length(name, len(value), MAX_ATTENTION_CHARACTERS, "characters")
+        if not value.strip():
+            raise UserError(f"The {name} is blank. Give one sentence.")
+
+
+def check_attention_length(name: str, size: int, most: int, unit: str) -> None:
+    if size > most:
+        raise UserError(
+            f"The {name} has {size:,} {unit}; attention is shown for at most {most:,}. Give a shorter one."
+        )

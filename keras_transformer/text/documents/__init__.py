@@ -1,1 +1,0 @@
-"""Subtitles and gettext catalogues, translated in place. Start at `document.read_document`."""
