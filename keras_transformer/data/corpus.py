@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -31,8 +30,12 @@ class ParallelCorpus:
         self.name = name
         self.files = files
         self.languages = reader.languages
-        # With the files' content, this determines the pairs. A run's record stores it, so it must not change.
-        self.identity = f"{reader.kind}; {replace(options, languages=self.languages)}"
+        # Together with the files' content, this determines the pairs. A run stores it as `read_as` and
+        # compares it on resuming, so not one character of it may change.
+        self.identity = (
+            f"{reader.kind}; Options(languages={self.languages!r}, encoding={options.encoding!r}, "
+            f"columns={options.columns!r})"
+        )
 
     @classmethod
     def from_files(

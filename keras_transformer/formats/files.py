@@ -301,6 +301,18 @@ def read_lines(file: InputFile, encoding: str | None = None, declared: str | Non
     return itertools.chain.from_iterable(line_batches(texts, file))
 
 
+def read_text(path: str | os.PathLike[str], *, max_bytes: int | None = None) -> str:
+    """The whole of a small text file in UTF-8, UTF-16 or UTF-32, with its line ends as \\n."""
+    try:
+        with as_path(path).open("rb") as file:
+            data = file.read(-1 if max_bytes is None else max_bytes + 1)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    if max_bytes is not None and len(data) > max_bytes:
+        raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
+    return re.sub("\r\n?", "\n", "".join(decode([data], path)))
+
+
 def line_batches(texts: Iterable[str], name: object, *, cut: bool = False) -> Iterator[list[str]]:
     """The lines that each piece of text ends. An over-long line is refused, or with `cut` shortened."""
     tail, count = "", 0

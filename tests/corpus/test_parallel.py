@@ -56,7 +56,7 @@ def test_languages_from_file_names(tmp_path, names, languages):
 def test_identity_follows_options_but_not_paths(tmp_path):
     (tmp_path / "moved").mkdir()
     here, there = parallel(tmp_path, "a", "b"), parallel(tmp_path / "moved", "a", "b")
-    assert here._identity == there._identity != parallel(tmp_path, "a", "b", encoding="cp949").identity
+    assert here.identity == there.identity != parallel(tmp_path, "a", "b", encoding="cp949").identity
 
 
 def test_unusable_files_are_refused(tmp_path):
