@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import sys
@@ -5,12 +6,11 @@ import sys
 import filelock
 import pytest
 
-from tests.support import SMALL_MODEL, command, write_pairs
+from tests import trained_model
+from tests.support import ROOT, command
 
 gc.set_threshold(50_000)  # as the command does
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-for name in ("KERAS_TRANSFORMER_DATA", "TF_CONFIG"):
-    os.environ.pop(name, None)
 
 
 def pytest_collection_finish():
@@ -37,39 +37,46 @@ def once(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def trained(once):
-    """A folder with train, valid and test files, `model` that the real command trained, and its `export`."""
+class TrainedFolder:
+    """Stands for a folder's path in `trained / name`, and exports the model when a name first leads there."""
 
-    def make(folder):
-        from keras_transformer.data.generated import generated_pairs
+    def __init__(self, folder, once):
+        self.folder, self.once = folder, once
 
-        pairs = generated_pairs(6200)
-        corpus = write_pairs(folder / "train", pairs[200:])
-        write_pairs(folder / "valid", pairs[100:200])
-        write_pairs(folder / "test", pairs[:100])
-        valid = ["--valid-source", folder / "valid.en", "--valid-target", folder / "valid.de"]
-        sizes = [
-            "--set",
-            "d_model=64",
-            "--set",
-            "d_ff=128",
-            "--set",
-            "tokens=1024",
-            "--set",
-            "peak_rate=0.01",
-        ]
-        done = command(
-            "train", *corpus, *valid, *SMALL_MODEL, *sizes, "--steps", 700, "--out", folder / "model"
-        )
-        (folder / "train.log").write_text(done.stderr)
-        command("export", folder / "model", folder / "export")
+    def __truediv__(self, name):
+        if name.split("/")[0] == "export":
+            self.once(f"{self.folder.name}-exported", lambda _: self.export())
+        return self.folder / name
 
-    return once("trained", make)
+    def export(self):
+        command("export", self.folder / "model", self.folder / "export")
 
 
 @pytest.fixture(scope="session")
-def translator(trained):
+def freshly_trained(once):
+    """As `trained`, but the code under test trains the model, and leaves its whole run and train.log."""
+    return TrainedFolder(once("freshly-trained", trained_model.train), once)
+
+
+@pytest.fixture(scope="module")
+def trained(once, request):
+    """A folder with train, valid and test files, a `model` that has learned them, and its `export`.
+
+    The model is a stored one, except in tests/training, where training is what is tested.
+    """
+    if request.path.is_relative_to(ROOT / "tests/training"):
+        return request.getfixturevalue("freshly_trained")
+    return TrainedFolder(once("trained", trained_model.unpack), once)
+
+
+@pytest.fixture(scope="session")
+def shared_translators():
+    """Loads each folder once, because a new Translator traces its graphs anew."""
     from keras_transformer import Translator
 
-    return Translator.load(trained / "model")
+    return functools.cache(Translator.load)
+
+
+@pytest.fixture(scope="module")
+def translator(trained, shared_translators):
+    return shared_translators(trained / "model")

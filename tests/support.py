@@ -1,11 +1,18 @@
 """What tests of several areas share."""
 
+import atexit
+import functools
 import os
+import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+
+from tests import fork_server
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT.parent / "shared" / "data"
@@ -24,9 +31,47 @@ def environment(**more):
     return {**inherited, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in more.items()}}
 
 
-def python(*args, status=0, stdin="", cwd=None, **env):
+for _name in ("KERAS_TRANSFORMER_DATA", "TF_CONFIG"):  # a developer's own must not reach the tests
+    os.environ.pop(_name, None)
+_SERVER_ENVIRONMENT = environment(PYTHONPATH="")  # taken now, before any test can change it
+
+
+@functools.cache
+def forking_python():
+    """The start of a command line that does what `python` does, without importing the frameworks anew."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    address = f"{folder}/socket"
+    server = subprocess.Popen(
+        [sys.executable, fork_server.__file__, "serve", address],
+        env=_SERVER_ENVIRONMENT,
+        # Pipes, because Python sets up its streams by their kind, and the programs' will be pipes.
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+    atexit.register(server.communicate)  # closing its stdin stops it
+    assert server.stdout.readline() == b"ready\n", server.stderr.read().decode()
+    return sys.executable, "-I", "-S", fork_server.__file__, "run", address
+
+
+def forking_program(script, folder):
+    """Writes to `folder` a program with the name of the Python `script`, which runs it in a fork."""
+    program = folder / script.name
+    program.write_text(f'#!/bin/sh\nexec {shlex.join([*forking_python(), str(script)])} "$@"\n')
+    program.chmod(0o755)
+
+
+def python(*args, status=0, stdin="", cwd=None, fresh=False, **env):
+    """Runs `python ARGS` to its end, and checks the exit status.
+
+    It runs in a fork that has the frameworks loaded, unless it is given variables or `fork_server.can_fork`
+    objects. Pass `fresh=True` to test anything else about start-up, such as that it prints nothing.
+    """
+    args = list(map(str, args))
+    forks = not fresh and not env and fork_server.can_fork(args)
     done = subprocess.run(
-        [sys.executable, *map(str, args)],
+        [*forking_python(), *args] if forks else [sys.executable, *args],
         input=stdin,
         capture_output=True,
         text=True,
@@ -45,6 +90,7 @@ def command(*args, **options):
 
 
 def start(*args, **env):
+    """Starts `python ARGS` in a new interpreter, which unlike a fork has a hash seed of its own."""
     return subprocess.Popen(
         [sys.executable, *map(str, args)], stderr=subprocess.PIPE, text=True, env=environment(**env)
     )
