@@ -16,6 +16,7 @@ _HOMES = {
     "TransformerConfig": "models.config",
     "Translator": "translator",
     "WarmupSchedule": "optimization.schedules",
+    "beam_search": "decoding.beam_search",
 }
 __all__ = list(_HOMES)
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from keras_transformer.bert.model import Bert as Bert
     from keras_transformer.client import Client as Client
     from keras_transformer.data.corpus import ParallelCorpus as ParallelCorpus
+    from keras_transformer.decoding.beam_search import beam_search as beam_search
     from keras_transformer.models.config import TransformerConfig as TransformerConfig
     from keras_transformer.models.transformer import Transformer as Transformer
     from keras_transformer.optimization.losses import SequenceLoss as SequenceLoss

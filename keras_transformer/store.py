@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from keras_transformer import artifacts
 from keras_transformer.artifacts import Record
-from keras_transformer.layers.stacking import attention_name
+from keras_transformer.layers.blocks import attention_name
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights, plain_weights

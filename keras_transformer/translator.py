@@ -16,7 +16,7 @@ from keras_transformer.runtime import require_decoding
 from keras_transformer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from keras_transformer.engines.tensorflow.attention_reader import AttentionReader
+    from keras_transformer.engines.tensorflow.attention import AttentionReader
     from keras_transformer.engines.tensorflow.graph import TranslationGraph
 
 
@@ -106,7 +106,7 @@ class Translator(BaseTranslator):
 
     @cached_property
     def _attention_reader(self) -> "AttentionReader":
-        from keras_transformer.engines.tensorflow.attention_reader import AttentionReader
+        from keras_transformer.engines.tensorflow.attention import AttentionReader
 
         return AttentionReader(self.bundle, self.runner)
 

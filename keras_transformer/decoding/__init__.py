@@ -1,1 +1,1 @@
-"""Decoding: beam search and the text-to-text graph."""
+"""Beam search, constraints and sampling, over ids and in TensorFlow ops. It knows no model and no text."""

@@ -1,154 +1,326 @@
 """Beam search (section 6.1) over any step function, as one TensorFlow loop.
 
-A row's result depends on that row alone: limits and stopping are per row, and rows that are done leave the
-batch.
+Each of the B rows keeps K live hypotheses and, apart from them, its K best finished ones. A row's result
+depends on that row alone: limits and stopping are per row, and rows that are done leave the batch.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_transformer.decoding.candidates import IMPOSSIBLE, Choice, Scores, most_likely, with_terms
+from keras_transformer.checks import check_amount, check_size
+from keras_transformer.errors import UserError
 
-# A length penalty rewards every further token, so in theory a hypothesis could win by going on to the limit
-# with certainty at each step. Only loops do that. The search gives each this many free tokens, and no more.
-HORIZON = 6
-
-# (tokens [N, t], state per hypothesis [N, ...], state per row [B, ...]) -> scores, and both states
-Step = Callable[[tf.Tensor, Any, Any], tuple[Scores, Any, Any]]
+IMPOSSIBLE = -1e9  # the log-probability of what must not happen; finite, so that no sum is NaN
 
 
-class Pool(NamedTuple):
+class Finished(NamedTuple):
     """Each row's K best finished hypotheses, best first."""
 
-    scores: tf.Tensor  # [B, K]; IMPOSSIBLE or less where there is none
-    tokens: tf.Tensor  # [B, K, longest limit], padded with the end mark
-    cut: tf.Tensor  # [B, K]; ended by the limit, against the model's choice
+    ids: tf.Tensor  # [B, K, T], padded with the end mark
+    scores: tf.Tensor  # [B, K]; IMPOSSIBLE where there is no hypothesis
+    cut: tf.Tensor  # [B, K]; whether the length limit ended it, against the model's choice
 
 
-class Options(NamedTuple):
-    limit: tf.Tensor  # [B]; most tokens before the end mark
-    alpha: tf.Tensor  # [B]
-    n_best: tf.Tensor  # [B]; how many of the pool must be final before the row stops; at most K
-    rewarded: tf.Tensor  # [B]; the length past which the penalty rewards no more; at most the limit
-    terms: Any = ()  # [B, C, L]; sequences that must occur, padded with -1. All rows have some, or C is 0
+class Beams(NamedTuple):
+    """The state of the search, for the rows that are still in the batch."""
 
-
-class _Rows(NamedTuple):
-    """The rows that are still in the batch."""
-
-    index: tf.Tensor  # [B], in the caller's batch
-    options: Options
-    pool: Pool
-    roof: tf.Tensor  # [B]; only lower scores may still enter the pool. IMPOSSIBLE once the row is done
-    state: Any
-    tokens: tf.Tensor  # [B, K, t]
+    rows: tf.Tensor  # [B]: their places in the caller's batch
+    ids: tf.Tensor  # [B, K, t]: the live hypotheses, without the start mark
     log_probs: tf.Tensor  # [B, K], best first
-    parents: tf.Tensor  # [B, K], the row of the state per hypothesis that each one continues
+    finished: Finished
+    score_ceiling: tf.Tensor  # [B]: only lower scores may still join `finished`. IMPOSSIBLE once done
 
 
-def length_penalty(length: tf.Tensor, alpha: tf.Tensor) -> tf.Tensor:
-    """Wu et al. 2016, equation 14. The length counts the end mark."""
-    return tf.pow((5.0 + tf.cast(length, "float32")) / 6.0, alpha)
+class Selection(NamedTuple):
+    """How the beam goes on. Each is `[B, K]`; the first three describe the new beam, the rest the old."""
+
+    log_probs: tf.Tensor
+    parents: tf.Tensor  # which of its row's old hypotheses each new one continues
+    ids: tf.Tensor  # and with which token
+    end_log_probs: tf.Tensor  # of each old hypothesis, if it ends here
+    may_end: tf.Tensor  # whether it may end here; the length limit ends it even so
+    prefers_end: tf.Tensor  # whether ending is likelier than each of its continuations
+
+
+Step = Callable[[tf.Tensor, Any], tuple[tf.Tensor, Any]]  # ids [N, 1] and cache to [N, V] and the next cache
+Select = Callable[[Beams, tf.Tensor], Selection]  # from the log-probabilities [N, V] of the next token
 
 
 def beam_search(
-    step: Step, beam_state: Any, row_state: Any, beam_size: tf.Tensor, options: Options, eos_id: int
-) -> Pool:
-    """Search from K empty hypotheses a row, of which one is possible. A beam of 1 is greedy decoding."""
-    batch = tf.shape(options.limit)[0]
-    beams = tf.zeros([batch, beam_size], "int32")
-    empty = Pool(
-        tf.fill([batch, beam_size], IMPOSSIBLE),
-        tf.fill([batch, beam_size, tf.reduce_max(options.limit)], eos_id),
-        tf.cast(beams, "bool"),
-    )
-    log_probs = tf.where(beams + tf.range(beam_size) > 0, IMPOSSIBLE, 0.0)
-    roof, tokens = tf.fill([batch], -IMPOSSIBLE), tf.zeros([batch, beam_size, 0], "int32")
-    start = _Rows(tf.range(batch), options, empty, roof, row_state, tokens, log_probs, beams)
+    step: Step,
+    cache: Any,
+    start_ids: Any,
+    eos_id: int,
+    max_length: Any,
+    beam_size: int = 4,
+    length_penalty: float = 0.6,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The best sequences of any model that gives logits one step at a time. It runs in `tf.function` too.
 
-    def advance(rows: _Rows, beam_state: Any, results: Pool) -> tuple[_Rows, Any, Pool]:
-        shape = tf.shape(rows.tokens)
-        tokens = tf.reshape(rows.tokens, [shape[0] * shape[1], shape[2]])
-        scores, beam_state, state = step(tokens, beam_state, rows.state)
-        rows = _close(_extend(rows._replace(state=state), scores, eos_id))
-        done = rows.roof <= IMPOSSIBLE
-        # Leaving copies the others' caches, so rows that are done wait until they are a few.
-        enough = 8 * tf.reduce_sum(tf.cast(done, "int32")) >= shape[0]
-        rows, results = tf.cond(enough, lambda: _retire(rows, results, done), lambda: (rows, results))
-        parents = tf.reshape(rows.parents, [-1])
-        return rows, tf.nest.map_structure(lambda x: tf.gather(x, parents), beam_state), results
+    Args:
+        step: takes each hypothesis's newest id `[N, 1]` and the cache, and returns logits `[N, V]` and the
+            next cache. N falls as rows finish, so whatever differs by row must travel in the cache.
+        cache: from `Decoder.new_cache(B)`, or tensors with one row each, or a tuple or dict of those.
+        start_ids: `[B]`, the first input of each row.
+        eos_id: the end mark.
+        max_length: the most ids before the end mark, which is then forced. One number, or one for each row.
+        beam_size: K. A beam of 1 is greedy decoding.
+        length_penalty: the paper's alpha. A score is the log-probability over ((5 + length) / 6) ** alpha,
+            both with the end mark.
 
-    def invariant(x: tf.Tensor) -> tf.TensorShape:
-        width = x.shape[-1] if x.shape.rank > 2 and x.dtype.is_floating else None  # a cache keeps its width
-        return tf.TensorShape([*[None] * (x.shape.rank - 1), width])
-
-    initial = start, beam_state, empty
-    invariants = tf.nest.map_structure(invariant, initial)
-    return tf.while_loop(lambda rows, *_: tf.size(rows.index) > 0, advance, initial, invariants)[2]
-
-
-def _extend(rows: _Rows, scores: Scores, eos_id: int) -> _Rows:
-    """Keep K continuations alive, and pool the hypotheses that end here."""
-    batch, beam_size, length = tf.unstack(tf.shape(rows.tokens))
-    so_far = rows.log_probs - tf.reshape(scores.normalizer, [batch, beam_size])
-    endings = so_far + tf.reshape(scores.end_logit, [batch, beam_size])
-    plain, terms = partial(most_likely, so_far, scores.logits, endings), rows.options.terms
-    constrained = partial(with_terms, so_far, scores.logits, rows.tokens, terms)
-    choice: Choice = tf.cond(tf.size(terms) > 0, constrained, plain) if tf.is_tensor(terms) else plain()
-    parents = choice.parents + tf.range(batch)[:, None] * beam_size
-    history = tf.gather(tf.reshape(rows.tokens, [batch * beam_size, length]), parents)
-    may_end = choice.may_end & tf.reshape(scores.may_end, [batch, beam_size])
-    at_limit = (length >= rows.options.limit)[:, None]
-
-    def pool_endings() -> Pool:
-        penalty = length_penalty(tf.minimum(length, rows.options.rewarded) + 1, rows.options.alpha)
-        pool, found = rows.pool, endings / penalty[:, None]
-        possible = (endings > IMPOSSIBLE / 2) & (found < rows.roof[:, None])
-        # The limit ends all hypotheses, but one that lacks its terms is only a last resort.
-        has_none = (pool.scores[:, :1] <= IMPOSSIBLE) & ~tf.reduce_any(choice.complete & possible, 1, True)
-        counts = possible & (may_end | (at_limit & (choice.complete | has_none)))
-        padding = [[0, 0], [0, 0], [0, tf.shape(pool.tokens)[2] - length]]
-        ended = Pool(
-            tf.where(counts, found, IMPOSSIBLE),
-            tf.pad(rows.tokens, padding, constant_values=eos_id),
-            at_limit & (~may_end | (endings < choice.best_child)),
-        )
-        merged = Pool(*(tf.concat(pair, axis=1) for pair in zip(pool, ended, strict=True)))
-        order = tf.math.top_k(merged.scores, beam_size).indices
-        return Pool(*(tf.gather(part, order, batch_dims=1) for part in merged))
-
-    return rows._replace(
-        pool=tf.cond(tf.reduce_any(may_end | at_limit), pool_endings, lambda: rows.pool),
-        tokens=tf.concat([history, choice.tokens[:, :, None]], axis=2),
-        log_probs=choice.log_probs,
-        parents=parents,
-    )
-
-
-def _close(rows: _Rows) -> _Rows:
-    """Lower the roof as live hypotheses, whose log-probability can only fall, lose their chances.
-
-    The best is final first, so that asking for more alternatives never changes it.
+    Returns:
+        Ids `[B, K, max_length]`, best first, without the start mark and padded with `eos_id`, and scores
+        `[B, K]`. Where a row has fewer than K possible sequences, the other scores are -1e9.
     """
-    options, scores = rows.options, rows.pool.scores
-    _, beam_size, length = tf.unstack(tf.shape(rows.tokens))
-    longest = tf.minimum(options.rewarded, length + HORIZON)
-    hope = rows.log_probs[:, 0] / length_penalty(longest + 1, options.alpha)
-    final = (scores > IMPOSSIBLE / 2) & ((scores >= hope[:, None]) | (beam_size < 2))
-    done = (tf.reduce_sum(tf.cast(final, "int32"), axis=1) >= options.n_best) | (length > options.limit)
-    roof = tf.where(done, IMPOSSIBLE, tf.where(final[:, 0], scores[:, 0], -IMPOSSIBLE))
-    return rows._replace(roof=tf.minimum(rows.roof, roof))
+    start_ids = _check_arguments(start_ids, eos_id, max_length, beam_size, length_penalty)
 
+    def log_probs_step(ids: tf.Tensor, cache: Any) -> tuple[tf.Tensor, Any]:
+        logits, cache = step(ids, cache)
+        logits = tf.cast(logits, "float32")
+        if logits.shape.rank not in (2, None):
+            raise UserError(f"step returned logits of shape {logits.shape}, not [N, V]. Take logits[:, -1].")
+        if logits.shape.rank and logits.shape[1] is not None and eos_id >= logits.shape[1]:
+            raise UserError(f"eos_id is {eos_id}, but step returned logits for only {logits.shape[1]} ids.")
+        return tf.nn.log_softmax(logits), cache
 
-def _retire(rows: _Rows, results: Pool, done: tf.Tensor) -> tuple[_Rows, Pool]:
-    going, staying = tf.where(done)[:, 0], tf.where(~done)[:, 0]
-    places = tf.gather(rows.index, going)[:, None]
-    results = tf.nest.map_structure(
-        lambda result, part: tf.tensor_scatter_nd_update(result, places, tf.gather(part, going)),
-        results,
-        rows.pool,
+    def for_each_row(value: Any, dtype: str) -> tf.Tensor:
+        return tf.broadcast_to(tf.cast(value, dtype), tf.shape(start_ids))
+
+    found = search(
+        log_probs_step,
+        () if cache is None else cache,
+        start_ids,
+        eos_id=eos_id,
+        beam_size=beam_size,
+        max_length=for_each_row(max_length, "int32"),
+        alpha=for_each_row(length_penalty, "float32"),
+        n_best=for_each_row(beam_size, "int32"),
     )
-    return tf.nest.map_structure(lambda x: tf.gather(x, staying), rows), results
+    return found.ids, found.scores
+
+
+def search(
+    step: Step,
+    cache: Any,
+    start_ids: tf.Tensor,
+    *,
+    eos_id: int,
+    beam_size: tf.Tensor | int,
+    max_length: tf.Tensor,
+    alpha: tf.Tensor,
+    n_best: tf.Tensor,
+    penalty_length_cap: tf.Tensor | None = None,
+    horizon: int | None = None,
+    select: Select | None = None,
+) -> Finished:
+    """The search itself. `step` gives log-probabilities, and the options that are tensors are `[B]`.
+
+    Args:
+        n_best: a row stops once this many of its finished hypotheses cannot be beaten.
+        penalty_length_cap: past this length, the length penalty favours no further tokens.
+        horizon: stop sooner, by assuming that no live hypothesis gains from more than this many more tokens.
+        select: chooses the next beam, in place of the K likeliest continuations.
+    """
+    cap = max_length if penalty_length_cap is None else tf.minimum(penalty_length_cap, max_length)
+    select = select or partial(_select_likeliest, eos_id)
+
+    def advance(beams: Beams, newest: tf.Tensor, cache: Any, results: Finished) -> tuple:
+        batch, _, length = tf.unstack(tf.shape(beams.ids))
+        own_limit, own_cap, own_alpha, own_n_best = (
+            tf.gather(option, beams.rows) for option in (max_length, cap, alpha, n_best)
+        )
+        log_probs, cache = step(tf.reshape(newest, [-1, 1]), cache)
+        selection = select(beams, log_probs)
+
+        # Hypotheses that end here compete with those that finished earlier.
+        penalty = _length_penalty(tf.minimum(length, own_cap), own_alpha)
+        finished = _add_finished(beams, selection, penalty, length >= own_limit, eos_id)
+
+        # The others grow by a token.
+        parents = selection.parents + tf.range(batch)[:, None] * beam_size
+        history = tf.gather(tf.reshape(beams.ids, [batch * beam_size, length]), parents)
+        ids = tf.concat([history, selection.ids[:, :, None]], axis=2)
+        cache = _reorder(cache, parents)
+
+        # A log-probability can only fall, so a live hypothesis does best by going on at no further cost.
+        longest = own_cap if horizon is None else tf.minimum(own_cap, length + 1 + horizon)
+        best_possible = selection.log_probs[:, 0] / _length_penalty(longest, own_alpha)
+        ceiling = _score_ceiling(finished.scores, best_possible, own_n_best, length >= own_limit)
+
+        beams = Beams(
+            beams.rows, ids, selection.log_probs, finished, tf.minimum(beams.score_ceiling, ceiling)
+        )
+        return _retire_done_rows(beams, selection.ids, cache, results)
+
+    # Each row starts with K empty hypotheses. Only one is possible, or all K would choose alike.
+    batch = tf.size(start_ids)
+    zeros = tf.zeros([batch, beam_size], "int32")
+    nothing = Finished(
+        tf.fill([batch, beam_size, tf.maximum(tf.reduce_max(max_length), 0)], eos_id),
+        tf.fill([batch, beam_size], IMPOSSIBLE),
+        tf.cast(zeros, "bool"),
+    )
+    beams = Beams(
+        tf.range(batch),
+        tf.zeros([batch, beam_size, 0], "int32"),
+        tf.where(zeros + tf.range(beam_size) > 0, IMPOSSIBLE, 0.0),
+        nothing,
+        tf.fill([batch], -IMPOSSIBLE),
+    )
+    newest, cache = zeros + start_ids[:, None], _reorder(cache, zeros + tf.range(batch)[:, None])
+    shapes = _any_size(beams), _any_size(newest), cache_shapes(cache), _any_size(nothing)
+    state = beams, newest, cache, nothing
+    return tf.while_loop(lambda beams, *_: tf.size(beams.rows) > 0, advance, state, shapes)[-1]
+
+
+def likeliest_children(
+    beams: Beams, log_probs: tf.Tensor, top_k: Callable = tf.math.top_k
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each hypothesis's K likeliest continuations `[B, K, K]`: their log-probabilities and last ids."""
+    batch, beam_size = tf.unstack(tf.shape(beams.log_probs))
+    best, ids = top_k(log_probs, tf.minimum(beam_size, tf.shape(log_probs)[1]))
+    shape = [batch, beam_size, -1]
+    return beams.log_probs[:, :, None] + tf.reshape(best, shape), tf.reshape(ids, shape)
+
+
+def most_likely(children: tf.Tensor, ids: tf.Tensor, end_log_probs: tf.Tensor) -> Selection:
+    """The K best of `likeliest_children`. A hypothesis may end if its ending would be among them."""
+    batch, beam_size, each = tf.unstack(tf.shape(children))
+    log_probs, best = tf.math.top_k(tf.reshape(children, [batch, -1]), beam_size)
+    return Selection(
+        log_probs,
+        parents=best // each,
+        ids=tf.gather(tf.reshape(ids, [batch, -1]), best, batch_dims=1),
+        end_log_probs=end_log_probs,
+        may_end=end_log_probs >= log_probs[:, -1:],
+        prefers_end=end_log_probs >= children[:, :, 0],
+    )
+
+
+def _select_likeliest(eos_id: int, beams: Beams, log_probs: tf.Tensor) -> Selection:
+    end_log_probs = beams.log_probs + tf.reshape(log_probs[:, eos_id], tf.shape(beams.log_probs))
+    going_on = tf.where(tf.equal(tf.range(tf.shape(log_probs)[1]), eos_id), IMPOSSIBLE, log_probs)
+    return most_likely(*likeliest_children(beams, going_on), end_log_probs)
+
+
+def _length_penalty(length: tf.Tensor, alpha: tf.Tensor) -> tf.Tensor:
+    """Wu et al. 2016, equation 14, for `length` tokens and the end mark."""
+    return tf.pow((5.0 + tf.cast(length + 1, "float32")) / 6.0, alpha)
+
+
+def _add_finished(
+    beams: Beams, selection: Selection, penalty: tf.Tensor, at_limit: tf.Tensor, eos_id: int
+) -> Finished:
+    ends = selection.may_end | at_limit[:, None]
+
+    def merge() -> Finished:
+        scores = selection.end_log_probs / penalty[:, None]
+        counts = ends & (selection.end_log_probs > IMPOSSIBLE / 2) & (scores < beams.score_ceiling[:, None])
+        padding = [[0, 0], [0, 0], [0, tf.shape(beams.finished.ids)[2] - tf.shape(beams.ids)[2]]]
+        new = Finished(
+            tf.pad(beams.ids, padding, constant_values=eos_id),
+            tf.where(counts, scores, IMPOSSIBLE),
+            at_limit[:, None] & ~(selection.may_end & selection.prefers_end),
+        )
+        both = Finished(*(tf.concat(pair, axis=1) for pair in zip(beams.finished, new, strict=True)))
+        best = tf.math.top_k(both.scores, tf.shape(scores)[1]).indices
+        return Finished(*(tf.gather(part, best, batch_dims=1) for part in both))
+
+    return tf.cond(tf.reduce_any(ends), merge, lambda: beams.finished)
+
+
+def _score_ceiling(
+    scores: tf.Tensor, best_possible: tf.Tensor, n_best: tf.Tensor, at_limit: tf.Tensor
+) -> tf.Tensor:
+    """Mark a row done once `n_best` finished hypotheses beat the best score that a live one can reach.
+
+    While the search goes on for the others, nothing may overtake a best hypothesis that is already settled.
+    Asking for more alternatives therefore never changes the first, even with a `horizon`.
+    """
+    greedy = tf.shape(scores)[1] < 2  # it stops at its first end mark
+    settled = (scores > IMPOSSIBLE / 2) & ((scores >= best_possible[:, None]) | greedy)
+    done = at_limit | (tf.reduce_sum(tf.cast(settled, "int32"), axis=1) >= n_best)
+    return tf.where(done, IMPOSSIBLE, tf.where(settled[:, 0], scores[:, 0], -IMPOSSIBLE))
+
+
+def _retire_done_rows(beams: Beams, newest: tf.Tensor, cache: Any, results: Finished) -> tuple:
+    """Move the rows that are done from the batch to `results`."""
+    done = beams.score_ceiling <= IMPOSSIBLE
+
+    def retire() -> tuple:
+        going, staying = (tf.cast(tf.where(rows)[:, 0], "int32") for rows in (done, ~done))
+        places = tf.gather(beams.rows, going)[:, None]
+        with_them = tf.nest.map_structure(
+            lambda result, part: tf.tensor_scatter_nd_update(result, places, tf.gather(part, going)),
+            results,
+            beams.finished,
+        )
+        rest = tf.nest.map_structure(lambda x: tf.gather(x, staying), (beams, newest))
+        return *rest, _keep_rows(cache, staying, tf.shape(newest)[1]), with_them
+
+    # Removing rows copies the whole cache, so wait until 1/8 of the batch is done.
+    enough = 8 * tf.reduce_sum(tf.cast(done, "int32")) >= tf.size(done)
+    return tf.cond(enough, retire, lambda: (beams, newest, cache, results))
+
+
+def _reorder(cache: Any, parents: tf.Tensor) -> Any:
+    """The cache of a new beam. `parents` `[B, K]` numbers the old hypotheses across all rows."""
+    return _map_cache(cache, lambda part: part.reorder(parents), tf.reshape(parents, [-1]))
+
+
+def _keep_rows(cache: Any, rows: tf.Tensor, beam_size: tf.Tensor) -> Any:
+    hypotheses = tf.reshape(rows[:, None] * beam_size + tf.range(beam_size), [-1])
+    return _map_cache(cache, lambda part: part.keep_rows(rows), hypotheses)
+
+
+def _map_cache(cache: Any, by_itself: Callable[[Any], Any], hypotheses: tf.Tensor) -> Any:
+    """A decoder's cache rearranges itself. Any other tensor has a row for each hypothesis, or is a scalar."""
+
+    def visit(part: Any) -> Any:
+        if hasattr(part, "reorder"):
+            return by_itself(part)
+        if keras.tree.is_nested(part):
+            return None  # which makes `traverse` look inside
+        part = tf.convert_to_tensor(part)
+        return part if part.shape.rank == 0 else tf.gather(part, hypotheses)
+
+    return keras.tree.traverse(visit, cache)
+
+
+def _any_size(tensors: Any) -> Any:
+    return tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), tensors)
+
+
+def cache_shapes(cache: Any) -> Any:
+    """What stays the same from step to step: only the width of the cache's vectors, which layers need."""
+
+    def shape(x: tf.Tensor) -> tf.TensorShape:
+        is_vectors = x.dtype.is_floating and x.shape.rank > 1
+        return _any_size(x)[:-1] + x.shape[-1:] if is_vectors else _any_size(x)
+
+    return tf.nest.map_structure(shape, cache)
+
+
+def _check_arguments(start_ids: Any, eos_id: int, max_length: Any, beam_size: Any, alpha: Any) -> tf.Tensor:
+    """Returns `start_ids` as a tensor. Other arguments that are tensors have no value to check in a graph."""
+    if keras.backend.backend() != "tensorflow":
+        raise UserError(f"beam_search needs KERAS_BACKEND=tensorflow, not {keras.backend.backend()}.")
+    check_size("eos_id", eos_id, smallest=0)
+    if not tf.is_tensor(beam_size):
+        check_size("beam_size", beam_size)
+    if not tf.is_tensor(alpha):
+        check_amount("length_penalty", alpha, zero=True)
+    if (limits := tf.get_static_value(max_length)) is not None:
+        for limit in np.ravel(limits).tolist():
+            check_size("max_length", limit)
+    start_ids = tf.convert_to_tensor(start_ids)
+    if start_ids.shape.rank != 1 or not start_ids.dtype.is_integer:
+        raise UserError(
+            f"start_ids is {start_ids.dtype.name} of shape {start_ids.shape}; give one whole number a row."
+        )
+    return tf.cast(start_ids, "int32")

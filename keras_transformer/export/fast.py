@@ -4,12 +4,13 @@ import numpy as np
 from keras.utils import pad_sequences
 
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
-from keras_transformer.engines.tensorflow.products import faster_dtype
+from keras_transformer.engines.tensorflow.kernels import faster_dtype
 from keras_transformer.engines.tensorflow.shortlist import LEAST_PIECES
-from keras_transformer.engines.tensorflow.stepper import Frozen
+from keras_transformer.engines.tensorflow.step import InferenceOptions
 from keras_transformer.errors import UserError
 from keras_transformer.export.samples import sample_texts
 from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
 from keras_transformer.progress import say
 from keras_transformer.store import Bundle
 
@@ -17,7 +18,7 @@ _MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
 _SAMPLES, _SAMPLE_LENGTH, _BATCH = 256, 32, 32
 
 
-def fast_form(bundle: Bundle, dtype: str | None) -> Frozen:
+def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
     """Without a `dtype`, the one that is faster on this machine."""
     model = bundle.model
     fits = model.decoder.count_params() + model.output_embedding.count_params() <= _MOST_CONSTANTS
@@ -28,10 +29,10 @@ def fast_form(bundle: Bundle, dtype: str | None) -> Frozen:
         say("The decoder multiplies in bfloat16: serve this export on CPUs that have it.")
     if model.config.output_size >= LEAST_PIECES:
         say("Fitting a shortlist to the output layer.")
-        return Frozen(dtype, typical_states(bundle))
+        return InferenceOptions(dtype, typical_states(bundle))
     if dtype == "float32":
         say("In float32, --fast has nothing to gain with so small a vocabulary: this export is exact.")
-    return Frozen(dtype)
+    return InferenceOptions(dtype)
 
 
 def typical_states(bundle: Bundle) -> np.ndarray:
@@ -44,10 +45,12 @@ def typical_states(bundle: Bundle) -> np.ndarray:
     targets = [
         [config.bos_id, *ids[: graph.target.limit]] for ids in bundle.target_tokenizer.encode(translations)
     ]
+    model = copy_sharing_weights(bundle.model)
+    replace_part(model, "logits", lambda x: x)  # so that it stops before the output layer
     states = []
     for start in range(0, len(texts), _BATCH):
         batch = sources[start : start + _BATCH], targets[start : start + _BATCH]
         ids = tuple(pad_sequences(side, padding="post", value=config.pad_id) for side in batch)
-        rows = np.array(bundle.model._states(ids, training=False))
+        rows = np.array(model(ids, training=False))
         states += [row[: len(target)] for row, target in zip(rows, batch[1], strict=True)]
     return np.concatenate(states)

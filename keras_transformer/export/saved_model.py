@@ -12,7 +12,7 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from keras_transformer import artifacts, atomic, store
 from keras_transformer.artifacts import next_version
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
-from keras_transformer.engines.tensorflow.stepper import Frozen
+from keras_transformer.engines.tensorflow.step import InferenceOptions
 from keras_transformer.export.fast import fast_form
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.options import UNSET
@@ -59,9 +59,9 @@ def export_saved_model(
     """
     version = next_version(base_path)
     bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
-    graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else Frozen())
+    graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else InferenceOptions())
     if check_fast:
-        check_fast(BaseTranslator(TranslationGraph(bundle, Frozen())), BaseTranslator(graph))
+        check_fast(BaseTranslator(TranslationGraph(bundle, InferenceOptions())), BaseTranslator(graph))
     write_version(
         version, graph.signatures, graph.resources(), store.export_manifest(bundle, fast=bool(check_fast))
     )

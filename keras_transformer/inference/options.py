@@ -21,6 +21,10 @@ MAX_TERM_WORDS = 12  # of a source term
 MAX_TERM_PIECES = 32  # of its translation
 EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
 
+# A length penalty favours every further token, so in theory a hypothesis could win by going on to the limit,
+# with certainty at each step. In practice only loops do. The search assumes at most this many such tokens.
+HORIZON = 6
+
 # Attention weights grow with the square of the length, so they are shown for short texts only.
 MAX_ATTENTION_PIECES = {"text": 100, "target": 100 + EXTRA_LENGTH}
 MAX_ATTENTION_CHARACTERS = 2000  # which can be checked before a model is loaded

@@ -9,8 +9,6 @@ Shapes, here and in the rest of the package:
 In every mask, true means "real" or "may attend".
 """
 
-from importlib import import_module
-
 from keras_transformer.layers.attention import MultiHeadAttention, ScaledDotProductAttention
 from keras_transformer.layers.decoder import Decoder, DecoderLayer
 from keras_transformer.layers.dropout import Dropout
@@ -33,7 +31,3 @@ __all__ = [
     "ScaledDotProductAttention",
     "TokenEmbedding",
 ]
-
-# Importing any Keras class of ours imports this package, and must let `load_model` find all the others.
-import_module("keras_transformer.models")
-import_module("keras_transformer.bert.model")

@@ -1,6 +1,7 @@
-"""Small things that every layer needs."""
+"""Small things that every layer needs: registration with Keras, and masks."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import keras
@@ -8,8 +9,41 @@ from keras import ops
 
 Tensor: TypeAlias = Any  # of whichever backend Keras runs on
 Shape: TypeAlias = tuple[int | None, ...]
+Positions: TypeAlias = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
 
 register = keras.saving.register_keras_serializable(package="keras_transformer")
+
+
+def _register_on_demand(**homes: str) -> None:
+    """Let `load_model` find the classes that are not imported yet: a stand-in imports each when asked."""
+
+    def stand_in(name: str, home: str) -> type:
+        def from_config(config: dict[str, Any]) -> Any:
+            return getattr(import_module(f"keras_transformer.{home}"), name).from_config(config)
+
+        return type(name, (), {"from_config": staticmethod(from_config)})
+
+    for name, home in homes.items():
+        keras.saving.get_custom_objects().setdefault(f"keras_transformer>{name}", stand_in(name, home))
+
+
+_register_on_demand(
+    Transformer="models.transformer",
+    Bert="bert.model",
+    SequenceLoss="optimization.losses",
+    TokenAccuracy="optimization.metrics",
+    WarmupSchedule="optimization.schedules",
+)
+
+
+def arange(length: Tensor) -> Tensor:
+    return ops.arange(length, dtype="int32")
+
+
+def position_wise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply `function`, which takes a matrix with one row a position, to `[..., D]`."""
+    y = function(ops.reshape(x, (-1, x.shape[-1])))
+    return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
 
 
 def combine_masks(*masks: Tensor | None) -> Tensor | None:
@@ -27,22 +61,36 @@ def over_keys(padding_mask: Tensor | None) -> Tensor | None:
     return None if padding_mask is None else ops.expand_dims(padding_mask, 1)
 
 
-def arange(length: Tensor) -> Tensor:
-    return ops.arange(length, dtype="int32")
+def over_queries(padding_mask: Tensor | None) -> Tensor | None:
+    """A padding mask `[B, T]` as an attention mask `[B, T, 1]`."""
+    return None if padding_mask is None else ops.expand_dims(padding_mask, 2)
 
 
-def position_wise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`function` on `[..., D]` as one matrix `[rows, D]`, whose products and gradients are the fastest."""
-    if len(x.shape) == 2:
-        return function(x)
-    y = function(ops.reshape(x, (-1, x.shape[-1])))
-    return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
+class _MaskWriter(keras.layers.Layer):
+    """Keras has no public function to set a tensor's mask, but sets that of a layer's output."""
+
+    def call(self, inputs: tuple[Tensor, Tensor]) -> Tensor:
+        return inputs[0] + 0  # a new tensor: Keras never replaces a mask
+
+    def compute_mask(self, inputs: tuple[Tensor, Tensor], previous_mask: Any = None) -> Tensor:
+        return inputs[1]
 
 
-def gather(rows: Tensor, indices: Tensor) -> Tensor:
-    """`ops.take` along the first axis, without its extra ops for negative indices."""
-    if keras.backend.backend() != "tensorflow":
-        return ops.take(rows, indices, axis=0)
-    import tensorflow as tf
+class _MaskReader(keras.layers.Layer):
+    """Keras has no public function to get a tensor's mask, but passes it to a layer's `call`."""
 
-    return tf.gather(rows, indices)
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        return mask
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Any = None) -> None:
+        return None
+
+
+def with_keras_mask(x: Tensor, mask: Tensor) -> Tensor:
+    """`x`, carrying `mask` to the layers, losses and metrics that it goes to."""
+    return _MaskWriter(autocast=False, name="mask_writer")((x, mask))
+
+
+def keras_mask(x: Tensor) -> Tensor | None:
+    """The mask that `x` carries, as from a `TokenEmbedding`."""
+    return _MaskReader(autocast=False, name="mask_reader")(x)

@@ -1,49 +1,20 @@
-"""The decoder (section 3.1): over a whole target at once, or a step at a time with a cache."""
+"""The decoder (section 3.1, and the right half of figure 1)."""
 
-from typing import Any, NamedTuple
+import inspect
 
 from keras import ops
 
 from keras_transformer.errors import UserError
-from keras_transformer.layers.attention import Layout
-from keras_transformer.layers.common import Shape, Tensor, arange, gather, register
-from keras_transformer.layers.stacking import Configured, Stack
-
-KeysAndValues = tuple[Tensor, Tensor]
-
-
-_GROWTH = 8  # steps that the cache makes room for at a time
-
-
-class Cache(NamedTuple):
-    """What the decoder keeps between steps. It is passed in and returned: a layer holds no state.
-
-    A sentence's K hypotheses write their keys and values side by side, K slots a step, and attend to their
-    ancestors' through a mask. Reordering the beam thus copies that mask, and never the keys and values.
-    """
-
-    lineage: Tensor  # `[N, slots]`: which slots are each hypothesis's own past
-    past: list[KeysAndValues]  # per layer: `[B, H, slots, d]`
-    memory: list[KeysAndValues]  # per layer, of the encoder's output: `[B, H, S, d]`
-    memory_mask: Tensor  # `[B, 1, 1, S]`
-
-
-class _Step(NamedTuple):
-    """What all layers share in one step."""
-
-    layout: Layout
-    slots: Tensor
-    places: Tensor  # where the new keys and values go, `[B * H, 1]`, in the cache as rows of K slots
-    to_past: dict[str, Any]  # the arguments of self-attention
-    to_memory: dict[str, Any]  # and of cross-attention
+from keras_transformer.layers.blocks import Stack, TransformerBlock
+from keras_transformer.layers.cache import AttentionCache, Cache, KeyValues, LayerCache, Memory, PrefixCache
+from keras_transformer.layers.common import Shape, Tensor, arange, keras_mask, over_keys, register
 
 
 @register
-class DecoderLayer(Configured):
+class DecoderLayer(TransformerBlock):
     """Causal self-attention, attention over `memory`, then a feed-forward network.
 
-    Takes `attention` and the fields of `LayerOptions`. If first called without `memory`, it has no
-    cross-attention, as in a language model.
+    If first called without `memory`, it has no cross-attention, as in a language model.
     """
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
@@ -68,16 +39,16 @@ class DecoderLayer(Configured):
         positions: Tensor | None = None,
         memory_positions: Tensor | None = None,
         bias: Tensor | None = None,
+        cache: LayerCache | None = None,
         training: bool | None = None,
     ) -> Tensor:
         """`mask` `[B, T]` and `memory_mask` `[B, S]` mark padding.
 
         `attention_mask` `[B, T, T]` narrows the causal mask, and `cross_attention_mask` is `[B, T, S]`.
         `positions` `[B, T]` and `memory_positions` `[B, S]` go to `attend`, as does self-attention's `bias`.
+        `cache` is this layer's part of the `Decoder`'s.
         """
-        if self._has_memory != (memory is not None):
-            built = "with" if self._has_memory else "without"
-            raise UserError(f"{self.name} was built {built} `memory`, and must always be called {built} it.")
+        _check_memory(self.name, self._has_memory, memory)
         x = self.self_attention_residual.branch(inputs)
         update = self.self_attention(
             x,
@@ -88,6 +59,7 @@ class DecoderLayer(Configured):
             bias=bias,
             positions=None if positions is None else (positions, positions),
             training=training,
+            **({"cache": cache.self_attention} if cache else {}),  # a user's `call` may not take it
         )
         x = self.self_attention_residual(inputs, update, training=training)
         if memory is not None:
@@ -99,37 +71,22 @@ class DecoderLayer(Configured):
                 attention_mask=cross_attention_mask,
                 positions=(positions, memory_positions) if given else None,
                 training=training,
+                **({"cache": cache.cross_attention} if cache else {}),
             )
             x = self.cross_attention_residual(x, update, training=training)
-        return self._feed(x, training)
-
-    def _step(
-        self, inputs: Tensor, past: KeysAndValues, memory: KeysAndValues, step: _Step
-    ) -> tuple[Tensor, KeysAndValues]:
-        """`call` for the newest position alone, `[N, D]`."""
-        x = self.self_attention_residual.branch(inputs)
-        new = self.self_attention.key_dense(x), self.self_attention.value_dense(x)
-        past = _write(past[0], new[0], step), _write(past[1], new[1], step)
-        update = self.self_attention._step(x, *past, step.layout, **step.to_past)
-        inputs = self.self_attention_residual(inputs, update, training=False)
-
-        x = self.cross_attention_residual.branch(inputs)
-        update = self.cross_attention._step(x, *memory, step.layout, **step.to_memory)
-        return self._feed(self.cross_attention_residual(inputs, update, training=False), False), past
-
-    def _feed(self, x: Tensor, training: bool | None) -> Tensor:
         update = self.feed_forward(self.feed_forward_residual.branch(x), training=training)
         return self.feed_forward_residual(x, update, training=training)
 
 
 @register
 class Decoder(Stack):
-    """A stack of `num_layers` `DecoderLayer`s, with their options, called like one."""
+    """A stack of `num_layers` `DecoderLayer`s, called like one, or a step at a time with a cache."""
 
     _layer_class = DecoderLayer
     _causal = True
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
+        self._d_model, self._has_memory = inputs_shape[-1], memory_shape is not None
         self._build_layers(inputs_shape, memory_shape)
 
     def call(
@@ -143,72 +100,89 @@ class Decoder(Stack):
         cross_attention_mask: Tensor | None = None,
         positions: Tensor | None = None,
         memory_positions: Tensor | None = None,
+        cache: Cache | PrefixCache | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        x, bias = inputs, self._bias(ops.shape(inputs)[1])
-        for layer in self.layers:
-            x = layer(
-                x,
-                memory,
-                mask=mask,
-                memory_mask=memory_mask,
-                attention_mask=attention_mask,
-                cross_attention_mask=cross_attention_mask,
-                positions=positions,
-                memory_positions=memory_positions,
-                bias=bias,
-                training=training,
-            )
-        return self._finish(x)
+        """With a `cache`, `inputs` are the next positions, and the result is `(outputs, longer cache)`."""
+        context = {
+            "memory_mask": memory_mask,
+            "attention_mask": attention_mask,
+            "cross_attention_mask": cross_attention_mask,
+            "positions": positions,
+            "memory_positions": memory_positions,
+        }
+        x, step = inputs, None
+        if cache is not None:
+            _check_cached_call(cache, memory=memory, **context)
+            step = cache.begin_step(inputs, mask)
+            x, memory, mask = step.inputs, step.memory, None
 
-    def _start(self, memory: Tensor, memory_mask: Tensor, beams: Tensor) -> Cache:
-        """The cache before the first step, for that many hypotheses a sentence."""
-        projected = [layer.cross_attention._keys_and_values(memory) for layer in self.layers]
-        past = [(keys[:, :, :0], values[:, :, :0]) for keys, values in projected]
-        lineage = ops.zeros((ops.shape(memory)[0] * beams, 0), "bool")
-        return Cache(lineage, past, projected, memory_mask[:, None, None, :])
+        bias = self._bias(x, step.positions if step else None)
+        for index, layer in enumerate(self.layers):
+            own_cache = step.layers[index] if step and step.layers else None
+            x = layer(x, memory, mask=mask, **context, bias=bias, cache=own_cache, training=training)
+        x = self._finish(x)
+        return step.finish(x) if step else x
 
-    def _step(self, x: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-        """Position `now` of each hypothesis, `[N, D]`. A sentence's hypotheses are neighbours."""
-        batch, heads = ops.shape(cache.memory_mask)[0], self._options.num_heads
-        beams = ops.shape(x)[0] // batch
-        lineage, past = ops.cond(
-            now % _GROWTH == 0, lambda: _grown(cache, _GROWTH * beams), lambda: (cache.lineage, cache.past)
+    def new_cache(
+        self, batch_size: Tensor, memory: Tensor | None = None, memory_mask: Tensor | None = None
+    ) -> Cache | PrefixCache:
+        """The cache before the first step. It holds `memory` `[B, S, D]` and its padding mask, if given."""
+        if not self.built:
+            self._build_for(memory)
+        _check_memory(self.name, self._has_memory, memory)
+        held = () if memory is None else _as_memory(batch_size, memory, memory_mask, self.compute_dtype)
+
+        # As with Keras's own `mask` and `training`, a layer is given a cache only if its `call` names one.
+        if "cache" not in inspect.signature(self.attention_class.call).parameters:
+            nothing = ops.zeros((batch_size, 0, self._d_model), self.compute_dtype)
+            return PrefixCache(nothing, ops.zeros((batch_size, 0), "bool"), held)
+
+        past = tuple(self._no_keys(batch_size, layer) for layer in self.layers)
+        if held:
+            held = held._replace(projected=tuple(self._project(held, layer) for layer in self.layers))
+        return Cache(ops.zeros((), "int32"), arange(0), ops.zeros((batch_size, 1, 0), "bool"), past, held)
+
+    def _build_for(self, memory: Tensor | None) -> None:
+        d_model = self._options.d_model or (None if memory is None else memory.shape[-1])
+        if d_model is None:
+            raise UserError(f"{self.name} does not know its width yet. Give it d_model, or call it once.")
+        self.build((None, None, d_model), None if memory is None else tuple(memory.shape))
+
+    def _no_keys(self, batch_size: Tensor, layer: DecoderLayer) -> KeyValues:
+        attention = layer.self_attention
+        shapes = ((batch_size, attention.num_heads, 0, d) for d in (attention.key_dim, attention.value_dim))
+        return KeyValues(*(ops.zeros(shape, self.compute_dtype) for shape in shapes))
+
+    def _project(self, memory: Memory, layer: DecoderLayer) -> KeyValues:
+        """The memory's keys and values. They come from `call`, with a blank query, so an override applies."""
+        batch, length = ops.shape(memory.mask)
+        cache = AttentionCache(None, False, over_keys(memory.mask), (arange(1)[None], arange(length)[None]))
+        blank = ops.zeros((batch, 1, self._d_model), self.compute_dtype)
+        layer.cross_attention(blank, memory.states, cache=cache, training=False)
+        return cache.result()
+
+
+def _as_memory(batch_size: Tensor, states: Tensor, mask: Tensor | None, dtype: str) -> Memory:
+    rows = states.shape[0]
+    if len(states.shape) != 3 or (isinstance(batch_size, int) and rows not in (None, batch_size)):
+        raise UserError(f"memory has shape {tuple(states.shape)}; it must be ({batch_size}, length, width).")
+    mask = keras_mask(states) if mask is None else mask
+    mask = ops.ones(ops.shape(states)[:2], "bool") if mask is None else ops.cast(mask, "bool")
+    return Memory(ops.cast(states, dtype), mask, ())
+
+
+def _check_memory(name: str, expected: bool, memory: Tensor | None) -> None:
+    if expected != (memory is not None):
+        built = "with" if expected else "without"
+        raise UserError(f"{name} was built {built} `memory`, and must always be called {built} it.")
+
+
+def _check_cached_call(cache: object, **others: Tensor | None) -> None:
+    if not isinstance(cache, Cache | PrefixCache):
+        raise UserError(f"cache is a {type(cache).__name__}. Get one from the decoder's new_cache().")
+    if given := [name for name, value in others.items() if value is not None]:
+        raise UserError(
+            f"`{given[0]}` cannot go with `cache`, which holds the memory, the masks and the positions. "
+            "Give the memory and its mask to new_cache()."
         )
-        slots = ops.shape(lineage)[1]
-        own = now * beams + arange(beams)
-        mask = ops.reshape(lineage, (batch, 1, beams, slots)) | ops.equal(own[:, None], arange(slots))
-        queries, keys = ops.zeros((1, beams), "int32") + now, arange(slots) // beams
-        bias = None if self.relative_bias is None else self.relative_bias(queries[:, :1], keys[None])
-        layout = Layout.of(batch, heads, beams)
-        step = _Step(
-            layout,
-            slots,
-            arange(batch * heads)[:, None] * (slots // beams) + now,
-            {"mask": mask, "bias": bias, "positions": (queries, keys[None])},
-            {
-                "mask": cache.memory_mask,
-                "positions": (queries, arange(ops.shape(cache.memory_mask)[-1])[None]),
-            },
-        )
-        written = []
-        for layer, earlier, memory in zip(self.layers, past, cache.memory, strict=True):
-            x, longer = layer._step(x, earlier, memory, step)
-            written.append(longer)
-        return self._finish(x), cache._replace(lineage=ops.reshape(mask, (-1, slots)), past=written)
-
-
-def _grown(cache: Cache, slots: Tensor) -> tuple[Tensor, list[KeysAndValues]]:
-    def longer(x: Tensor, axis: int) -> Tensor:
-        shape = [slots if index == axis else size for index, size in enumerate(ops.shape(x))]
-        return ops.concatenate([x, ops.zeros(shape, x.dtype)], axis)
-
-    return longer(cache.lineage, 1), [(longer(keys, 2), longer(values, 2)) for keys, values in cache.past]
-
-
-def _write(past: Tensor, new: Tensor, step: _Step) -> Tensor:
-    """In a graph this reuses the memory of `past`, which concatenating would copy at every step."""
-    (batch, heads, beams), width = step.layout.shape, past.shape[-1]
-    rows = ops.reshape(gather(ops.reshape(new, (-1, width)), step.layout.by_head), (-1, beams * width))
-    written = ops.scatter_update(ops.reshape(past, (-1, beams * width)), step.places, rows)
-    return ops.reshape(written, (batch, heads, step.slots, width))

@@ -1,14 +1,12 @@
-"""The encoder (section 3.1)."""
+"""The encoder (section 3.1, and the left half of figure 1)."""
 
-from keras import ops
-
+from keras_transformer.layers.blocks import Stack, TransformerBlock
 from keras_transformer.layers.common import Shape, Tensor, register
-from keras_transformer.layers.stacking import Configured, Stack
 
 
 @register
-class EncoderLayer(Configured):
-    """Self-attention, then a feed-forward network. Takes `attention` and the fields of `LayerOptions`."""
+class EncoderLayer(TransformerBlock):
+    """Self-attention, then a feed-forward network."""
 
     def build(self, inputs_shape: Shape) -> None:
         self.self_attention = self._self_attention(inputs_shape)
@@ -44,7 +42,7 @@ class EncoderLayer(Configured):
 
 @register
 class Encoder(Stack):
-    """A stack of `num_layers` `EncoderLayer`s, with their options, called like one."""
+    """A stack of `num_layers` `EncoderLayer`s, called like one."""
 
     _layer_class = EncoderLayer
     _causal = False
@@ -61,7 +59,7 @@ class Encoder(Stack):
         positions: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        x, bias = inputs, self._bias(ops.shape(inputs)[1])
+        x, bias = inputs, self._bias(inputs)
         for layer in self.layers:
             x = layer(
                 x, mask=mask, attention_mask=attention_mask, positions=positions, bias=bias, training=training

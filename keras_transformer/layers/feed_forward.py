@@ -7,7 +7,6 @@ import keras
 from keras_transformer.checks import check_size
 from keras_transformer.layers.common import Shape, Tensor, position_wise, register
 from keras_transformer.layers.dropout import Dropout
-from keras_transformer.layers.linear import Linear
 
 
 @register
@@ -26,14 +25,14 @@ class FeedForward(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         check_size("d_ff", d_ff)
-        self.inner = Linear(
+        self.inner = keras.layers.Dense(
             d_ff, activation=activation, use_bias=use_bias, dtype=self.dtype_policy, name="inner"
         )
         self.dropout = Dropout(dropout, dtype=self.dtype_policy, name="dropout")
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
-        self.outer = Linear(
+        self.outer = keras.layers.Dense(
             input_shape[-1], use_bias=self.inner.use_bias, dtype=self.dtype_policy, name="outer"
         )
         self.inner.build((None, input_shape[-1]))

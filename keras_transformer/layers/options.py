@@ -12,23 +12,22 @@ ACTIVATIONS = ("relu", "gelu", "swish")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerOptions:
-    """The keyword arguments of encoder and decoder layers and stacks. The defaults are the base model's."""
+    """The checked arguments of a `TransformerBlock`, which explains them. A model's config has more."""
 
-    d_model: int | None = None  # the input's width, which is checked if given
+    d_model: int | None = None
     d_ff: int = 2048
     num_heads: int = 8
-    d_k: int | None = None  # d_model / num_heads if not given
-    d_v: int | None = None  # likewise
-    dropout: float = 0.1  # on each sub-layer's output
-    # The rest departs from the paper unless left alone.
-    norm: str = "post"  # "pre" normalises each sub-layer's input, and the stack's output; "absent", nothing
+    d_k: int | None = None
+    d_v: int | None = None
+    dropout: float = 0.1
+    norm: str = "post"
     norm_epsilon: float = 1e-6
     rms_norm: bool = False
     activation: str = "relu"
     use_bias: bool = True
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
-    window: int | None = None  # restricts self-attention to keys at most this far away (section 4)
+    window: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("d_ff", "num_heads"):

@@ -6,8 +6,7 @@ from typing import Any
 from keras_transformer.checks import check_choice, check_flag, check_names, check_rate, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.layers.options import LayerOptions
-from keras_transformer.layers.positions import KINDS
-from keras_transformer.layers.relative_positions import check_buckets
+from keras_transformer.layers.positions import KINDS, check_buckets
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"num_layers": 3, "d_model": 128, "d_ff": 512, "num_heads": 4, "norm": "pre"},

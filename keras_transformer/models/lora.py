@@ -22,7 +22,7 @@ def enable_lora(model: keras.Layer, rank: int) -> None:
     for weight in model.weights:
         weight.trainable = False
     for layer in all_layers(model):
-        if isinstance(layer, keras.layers.Dense):
+        if type(layer) is keras.layers.Dense:
             layer.enable_lora(rank)
             layer.__class__ = AdaptedDense  # a built model cannot take a new layer in this one's place
 

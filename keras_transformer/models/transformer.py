@@ -10,18 +10,21 @@ from keras import ops
 
 from keras_transformer.artifacts import TRANSFORMER_FORMAT
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import Tensor, arange, over_keys, register
-from keras_transformer.layers.decoder import Cache, Decoder
+from keras_transformer.layers.blocks import AttentionClass, attention_class, attention_name
+from keras_transformer.layers.cache import Cache, PrefixCache
+from keras_transformer.layers.common import Tensor, arange, over_keys, register, with_keras_mask
+from keras_transformer.layers.decoder import Decoder
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
 from keras_transformer.layers.positions import PositionalEncoding
-from keras_transformer.layers.stacking import AttentionClass, attention_class, attention_name
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.optimization.losses import SequenceLoss
 from keras_transformer.optimization.metrics import TokenAccuracy
 from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
 from keras_transformer.optimization.trainer import SequenceModel
+
+EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
 
 
 @register
@@ -92,60 +95,105 @@ class Transformer(SequenceModel):
 
     @property
     def output_embedding(self) -> TokenEmbedding:
+        """The decoder's embedding, which is also the output layer (section 3.4)."""
         return self.target_embedding if self.config.target_vocab_size else self.embedding
 
     def call(self, inputs: tuple[Tensor, ...], training: bool | None = None) -> Tensor:
-        # `corpus.batches` adds two inputs, which number the sentences in each row from 1; padding is 0.
         if not isinstance(inputs, tuple | list) or len(inputs) not in (2, 4):
             raise UserError("A Transformer takes one argument, the pair (source_ids, decoder_input_ids).")
-        return self._logits(self._states(inputs, training))
-
-    def _states(self, inputs: tuple[Tensor, ...], training: bool | None) -> Tensor:
-        """The decoder's output `[B, T, D]`."""
-        source, target, *segments = inputs
-        if segments:
-            source_mask, target_mask = (_same_sentence(side, side) for side in segments)
-            cross_mask = _same_sentence(segments[1], segments[0])
-            source_positions, target_positions = _positions(source_mask), _positions(target_mask)
-        else:
-            source_mask = cross_mask = over_keys(ops.not_equal(source, self.config.pad_id))
-            target_mask = source_positions = target_positions = None  # the causal mask hides padding
-
-        memory = self._encode(source, source_mask, source_positions, training)
-        x = self.target_positions(self.output_embedding(target), target_positions)
-        return self.decoder(
-            self.target_dropout(x, training=training),
-            memory,
-            attention_mask=target_mask,
-            cross_attention_mask=cross_mask,
-            positions=target_positions,
-            memory_positions=source_positions,
-            training=training,
+        # `corpus.batches` packs several pairs into each row, and adds the segments of both sides.
+        source, target, source_segments, target_segments = (*inputs, None, None)[:4]
+        memory = self.encode(source, segments=source_segments, training=training)
+        return self.decode(
+            target, memory, segments=target_segments, memory_segments=source_segments, training=training
         )
 
-    def _encode(
-        self, source: Tensor, mask: Tensor, positions: Tensor | None, training: bool | None
+    def encode(
+        self, source_ids: Tensor, *, segments: Tensor | None = None, training: bool | None = None
     ) -> Tensor:
-        x = self.source_dropout(self.source_positions(self.embedding(source), positions), training=training)
-        return self.encoder(x, attention_mask=mask, positions=positions, training=training)
+        """The left half of figure 1: ids `[B, S]` to the memory `[B, S, D]`, with padding as its Keras mask.
 
-    def _logits(self, x: Tensor) -> Tensor:
+        In packed rows, `segments` `[B, S]` numbers each token's sentence from 1, and is 0 for padding.
+        """
+        real = ops.not_equal(source_ids, self.config.pad_id)
+        mask = over_keys(real) if segments is None else _same_sentence(segments, segments)
+        positions = _positions(segments)
+        x = self.source_positions(self.embedding(source_ids), positions)
+        x = self.source_dropout(x, training=training)
+        memory = self.encoder(x, attention_mask=mask, positions=positions, training=training)
+        return with_keras_mask(memory, real) if segments is None else memory
+
+    def decode(
+        self,
+        ids: Tensor,
+        memory: Tensor | None = None,
+        *,
+        memory_mask: Tensor | None = None,
+        cache: Cache | PrefixCache | None = None,
+        segments: Tensor | None = None,
+        memory_segments: Tensor | None = None,
+        training: bool | None = None,
+    ) -> Tensor:
+        """The right half of figure 1: ids `[B, T]` and the memory to logits `[B, T, V]`.
+
+        With a `cache` from `decoder.new_cache` in place of the memory, `ids` are the next positions, and the
+        result is `(logits, longer cache)`. Padding in `ids` needs no mask: the causal mask hides it.
+        """
+        positions, start = _positions(segments), 0 if cache is None else cache.length
+        x = self.target_positions(self.output_embedding(ids), positions, start=start)
+        output = self.decoder(
+            self.target_dropout(x, training=training),
+            memory,
+            memory_mask=memory_mask,
+            attention_mask=_same_sentence(segments, segments),
+            cross_attention_mask=_same_sentence(segments, memory_segments),
+            positions=positions,
+            memory_positions=_positions(memory_segments),
+            cache=cache,
+            training=training,
+        )
+        return self.logits(output) if cache is None else (self.logits(output[0]), output[1])
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The linear layer at the top of figure 1: the decoder's output `[B, T, D]` to `[B, T, V]`."""
         logits = ops.cast(self.output_embedding(x, reverse=True), self.variable_dtype)
         return logits + self.output_bias if self.config.output_bias else logits
 
-    def _memory(self, source: Tensor) -> Tensor:
-        """The encoder's output for `[B, S]`, outside training."""
-        return self._encode(source, over_keys(ops.not_equal(source, self.config.pad_id)), None, False)
+    def generate(
+        self,
+        source_ids: Tensor,
+        *,
+        max_length: Tensor | None = None,
+        beam_size: int = 4,
+        length_penalty: float = 0.6,
+    ) -> tuple[Tensor, Tensor]:
+        """Beam search (section 6.1): ids `[B, S]` to ids `[B, K, T]` and scores `[B, K]`, best first.
 
-    def _start(self, source: Tensor, beams: Tensor, memory: Tensor) -> Cache:
-        """The cache for the first `_step`."""
-        return self.decoder._start(memory, ops.not_equal(source, self.config.pad_id), beams)
+        By default an output is at most 50 tokens longer than its source. See `beam_search` for the rest.
+        """
+        from keras_transformer import beam_search  # on first use, since only this method needs TensorFlow
 
-    def _step(self, tokens: Tensor, now: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-        """The decoder's output `[N, D]` for the tokens `[N]` at position `now`, and the new cache."""
-        x = self.output_embedding(ops.expand_dims(tokens, 1))
-        x = self.target_positions(x, start=now)
-        return self.decoder._step(ops.squeeze(x, 1), now, cache)
+        config, source_ids = self.config, ops.convert_to_tensor(source_ids, "int32")
+        batch = ops.shape(source_ids)[0]
+        if max_length is None:
+            is_text = ops.not_equal(source_ids, config.pad_id) & ops.not_equal(source_ids, config.eos_id)
+            max_length = ops.sum(ops.cast(is_text, "int32"), axis=1) + EXTRA_LENGTH
+        if config.position_limit is not None:
+            max_length = ops.minimum(max_length, config.position_limit - 1)  # the start mark takes one
+
+        def step(ids: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
+            logits, cache = self.decode(ids, cache=cache, training=False)
+            return logits[:, -1], cache
+
+        return beam_search(
+            step,
+            self.decoder.new_cache(batch, self.encode(source_ids, training=False)),
+            ops.full((batch,), config.bos_id, "int32"),
+            eos_id=config.eos_id,
+            max_length=max_length,
+            beam_size=beam_size,
+            length_penalty=length_penalty,
+        )
 
     def compute_mask(self, inputs: tuple[Tensor, ...], previous_mask: Any = None) -> Tensor | None:
         # Some models start with the padding id, which is then no padding.
@@ -191,12 +239,17 @@ def _no_positions(x: Tensor, positions: Tensor | None = None, start: Tensor = 0)
     return x
 
 
-def _same_sentence(queries: Tensor, keys: Tensor) -> Tensor:
+def _same_sentence(queries: Tensor | None, keys: Tensor | None) -> Tensor | None:
+    """Segments `[B, T]` and `[B, S]` to the mask `[B, T, S]` that keeps packed sentences apart."""
+    if queries is None or keys is None:
+        return None
     return ops.equal(ops.expand_dims(queries, 2), ops.expand_dims(keys, 1))
 
 
-def _positions(same_sentence: Tensor) -> Tensor:
-    """How many tokens of its own sentence come before each token."""
-    index = arange(ops.shape(same_sentence)[1])
+def _positions(segments: Tensor | None) -> Tensor | None:
+    """In packed rows, how many tokens of its own sentence come before each token."""
+    if segments is None:
+        return None
+    index = arange(ops.shape(segments)[1])
     earlier = ops.expand_dims(index, 1) > ops.expand_dims(index, 0)
-    return ops.sum(ops.cast(ops.logical_and(same_sentence, earlier), "int32"), axis=-1)
+    return ops.sum(ops.cast(ops.logical_and(_same_sentence(segments, segments), earlier), "int32"), axis=-1)

@@ -6,30 +6,45 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_transformer.decoding.beam_search import HORIZON, Options, beam_search
-from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores, top_k
+from keras_transformer import beam_search
+from keras_transformer.decoding.beam_search import IMPOSSIBLE, likeliest_children, search
+from keras_transformer.decoding.required_terms import select_with_terms
+from keras_transformer.errors import UserError
+from keras_transformer.inference.options import HORIZON
 
 V, EOS, ROWS, CONTEXTS = 4, 1, 12, 97
 
 
-@tf.function(autograph=False, reduce_retracing=True)
-def search(tables, beam_size, options):
+def step(ids, cache):
     """A hypothesis's logits are picked by a hash of all its tokens, which the search must carry along."""
+    contexts = (cache["context"] * 5 + ids[:, 0] + 1) % CONTEXTS
+    return tf.nn.log_softmax(tf.gather(cache["table"], contexts, batch_dims=1)), {
+        **cache,
+        "context": contexts,
+    }
 
-    def step(tokens, contexts, tables):
-        newest = tf.pad(tokens, [[0, 0], [1, 0]])[:, -1, None]
-        contexts = (contexts * 5 + newest + 1) % CONTEXTS
-        logits = tf.reshape(
-            tf.gather(tables, tf.reshape(contexts, [tf.shape(tables)[0], -1]), batch_dims=1), [-1, V]
-        )
-        allowed = logits + tf.one_hot(EOS, V, IMPOSSIBLE)
-        return (
-            Scores(allowed, logits[:, EOS], contexts[:, 0] >= 0, tf.reduce_logsumexp(logits, 1)),
-            contexts,
-            tables,
-        )
 
-    return beam_search(step, tf.zeros([ROWS * beam_size, 1], "int32"), tables, beam_size, options, EOS)
+@tf.function(autograph=False, reduce_retracing=True)
+def search_tables(tables, beam_size, limits, alphas, n_best, terms, horizon):
+    def with_terms(beams, log_probs):
+        going_on = log_probs + tf.one_hot(EOS, V, IMPOSSIBLE)
+        endings = beams.log_probs + tf.reshape(log_probs[:, EOS], tf.shape(beams.log_probs))
+        own = tf.gather(terms, beams.rows)
+        return select_with_terms(beams, *likeliest_children(beams, going_on), endings, going_on, own)
+
+    zeros = tf.zeros([ROWS], "int32")
+    return search(
+        step,
+        {"table": tables, "context": zeros},
+        zeros,
+        eos_id=EOS,
+        beam_size=beam_size,
+        max_length=limits,
+        alpha=alphas,
+        n_best=zeros + n_best,
+        horizon=horizon,
+        select=None if terms is None else with_terms,
+    )
 
 
 def following(table, tokens):
@@ -44,19 +59,19 @@ def final_score(table, tokens, alpha):
     return total / ((5 + len(tokens) + 1) / 6) ** alpha
 
 
-def found(seed, beam_size, n_best, longest, terms=()):
+def found(seed, beam_size, n_best, longest, terms=(), horizon=HORIZON):
     rng = np.random.default_rng(seed)
     tables = rng.normal(0, 1.5, (ROWS, CONTEXTS, V)).astype("float32")
     limits, alphas = rng.integers(1, longest + 1, ROWS), rng.choice([0, 0.6, 1, 2.5], ROWS)
-    wanted = tf.constant([terms] * ROWS) if terms else tf.zeros([ROWS, 0, 0], "int32")
-    options = Options(
+    wanted = tf.constant([terms] * ROWS) if terms else None
+    options = (
         tf.constant(limits, "int32"),
         tf.constant(alphas, "float32"),
-        tf.fill([ROWS], n_best),
-        tf.constant(limits, "int32"),
+        tf.constant(n_best),
         wanted,
+        horizon,
     )
-    scores, tokens, cut = (part.numpy() for part in search(tables, tf.constant(beam_size), options))
+    tokens, scores, cut = (part.numpy() for part in search_tables(tables, tf.constant(beam_size), *options))
     for row in range(ROWS):
         best = [tuple(int(t) for t in tokens[row, k] if t != EOS) for k in range(n_best)]
         yield tables[row], limits[row], alphas[row], best, scores[row, :n_best], cut[row, 0]
@@ -85,8 +100,9 @@ def test_a_beam_of_one_is_greedy(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("beam_size", [2, 3])
-def test_stopping_early_loses_nothing_within_the_horizon(seed, beam_size):
-    for table, limit, alpha, best, _, _ in found(seed, beam_size, 1, longest=HORIZON + 1):
+@pytest.mark.parametrize(("horizon", "longest"), [(HORIZON, HORIZON + 1), (None, 25)])
+def test_stopping_early_loses_nothing_within_the_horizon_or_without_one(seed, beam_size, horizon, longest):
+    for table, limit, alpha, best, _, _ in found(seed, beam_size, 1, longest, horizon=horizon):
         live, ended = [(0.0, ())], []
         for length in range(limit + 1):  # always to the limit
             grown = [(p + following(table, seq)[t], (*seq, t)) for p, seq in live for t in (0, 2, 3)]
@@ -120,8 +136,20 @@ def test_more_alternatives_never_change_the_best_however_long_the_limit():
     assert [row[3][0] for row in one] == [row[3][0] for row in four]
 
 
-@pytest.mark.parametrize("k", [1, 5, 16])
-def test_searching_by_blocks_finds_the_largest_logits(k):
-    logits = np.random.default_rng(k).normal(size=(9, 20 * 128)).astype("float32")
-    logits[0, 130:140] += 9  # all in one block
-    assert np.array_equal(top_k(tf.constant(logits), tf.constant(k))[1], np.argsort(-logits)[:, :k])
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"beam_size": 0}, "beam_size is 0"),
+        ({"max_length": 0}, "max_length is 0"),
+        ({"max_length": 2.5}, "max_length is 2.5"),
+        ({"length_penalty": -1}, "length_penalty is -1"),
+        ({"eos_id": V}, "logits for only 4 ids"),
+        ({"start_ids": [[0]]}, "one whole number a row"),
+        ({"step": lambda ids, cache: (tf.zeros([4, 1, V]), cache)}, r"Take logits\[:, -1\]"),
+    ],
+)
+def test_mistakes_are_named(wrong, message):
+    cache = {"table": tf.zeros([1, CONTEXTS, V]), "context": tf.constant([0])}
+    right = {"step": step, "cache": cache, "start_ids": [0], "eos_id": EOS}
+    with pytest.raises(UserError, match=message):
+        beam_search(**{**right, "max_length": 3, **wrong})

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_transformer import Translator
 from keras_transformer.cli.glossary import read_glossary
-from keras_transformer.engines.tensorflow.glossary import called_for
+from keras_transformer.engines.tensorflow.text import match_glossary
 from keras_transformer.inference.base import RunOptions
 from tests.decoding.test_translator import SHORT, log_probs
 from tests.model.support import small_model
@@ -30,7 +30,9 @@ def test_which_terms_a_sentence_calls_for():
         ("hot dog", 1, ["chien"]),
     ]
     sentences, rows, wanted = zip(*cases, strict=True)
-    terms, owners = (part.numpy() for part in called_for(*map(tf.constant, (sentences, rows, glossaries))))
+    terms, owners = (
+        part.numpy() for part in match_glossary(*map(tf.constant, (sentences, rows, glossaries)))
+    )
     assert [[term.decode() for term in terms[owners == index]] for index in range(len(cases))] == list(wanted)
 
 

@@ -3,13 +3,13 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_transformer.engines.tensorflow import text as sentences
+from keras_transformer.engines.tensorflow.text import split_sentences
 from tests.support import lines
 
 
 @tf.function(input_signature=[tf.TensorSpec([None], "string")], autograph=False)
 def _split(texts):
-    return sentences.split(
+    return split_sentences(
         texts, tf.ones_like(texts, "bool"), lambda parts: tf.strings.length(parts) > 100, 100
     )
 

@@ -10,7 +10,7 @@ from keras_transformer import Tokenizer, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import RunOptions
-from tests.model.support import NearbyAttention, small_model
+from tests.model.support import NearbyAttention, ScaledAttention, SmearedAttention, small_model
 from tests.support import lines
 
 SHORT, LONG = "She has counted two birds.", "We sold nine hundred twelve books on May 4. " * 6
@@ -115,9 +115,10 @@ def test_a_model_that_wants_to_say_nothing_or_break_the_line_still_gives_one_lin
     assert translator.search(["dog"], beam_size=1)[0].truncated  # it never ended, and says so
 
 
-def test_a_subclass_decodes_as_it_trains_after_reloading_and_in_the_export(tokenizer, tmp_path):
+@pytest.mark.parametrize("attention", [NearbyAttention, SmearedAttention])
+def test_a_subclass_decodes_as_it_trains_after_reloading_and_in_the_export(tokenizer, tmp_path, attention):
     target_tokenizer = Tokenizer.train([target for _, target in generated_pairs(200)], 320)
-    model = small_model(vocab_size=330, target_vocab_size=320, attention=NearbyAttention)
+    model = small_model(vocab_size=330, target_vocab_size=320, attention=attention)
     Translator(model, tokenizer, target_tokenizer=target_tokenizer, beam_size=1).save(tmp_path / "model")
     loaded = Translator.load(tmp_path / "model")
     exported = tf.saved_model.load(str(loaded.export(tmp_path / "export"))).signatures["beam_search"]
@@ -132,6 +133,22 @@ def test_a_subclass_decodes_as_it_trains_after_reloading_and_in_the_export(token
     total += log_probs(original, SHORT, ids)[-1, 3]
     assert found["translations"][0, 0].numpy().decode() == target_tokenizer.decode([ids])[0].strip()
     assert found["scores"][0, 0].numpy() == pytest.approx(total, abs=1e-4)
+
+
+@pytest.mark.parametrize("attention", [SmearedAttention, ScaledAttention])
+def test_an_override_of_call_is_what_translate_and_attention_run(tokenizer, attention):
+    ours, plain = (
+        Translator(small_model(vocab_size=330, attention=one), tokenizer) for one in (attention, None)
+    )
+    for text, found in zip([SHORT, "dog"], ours.search([SHORT, "dog"], max_length=1), strict=True):
+        alike = [i for i in range(330) if tokenizer.decode([[i]])[0].strip() == found.text]
+
+        def scores(translator, text=text, alike=alike):
+            return [log_probs(translator, text, [i])[[0, 1], [i, 3]].sum() / (7 / 6) ** 0.6 for i in alike]
+
+        assert found.score == pytest.approx(max(scores(ours)), abs=1e-4)
+        assert found.score != pytest.approx(max(scores(plain)), abs=1e-2)
+    assert ours.attention("dog", "Hund").cross.sum(-1) == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,23 @@ class NearbyAttention(MultiHeadAttention):
         return super().attend(query, key, value, mask, bias=-self.slope * distance, training=training)
 
 
+@keras.saving.register_keras_serializable(package="tests")
+class SmearedAttention(MultiHeadAttention):
+    """Overrides `call`, and mixes each position with the one before: no cache of keys could serve it."""
+
+    def call(self, query, value, **kwargs):
+        query, value = (x + ops.pad(x, [(0, 0), (1, 0), (0, 0)])[:, :-1] for x in (query, value))
+        return 0.5 * super().call(query, value, **kwargs)
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class ScaledAttention(MultiHeadAttention):
+    """Overrides `call` position by position, and takes the cache."""
+
+    def call(self, query, value, cache=None, **kwargs):
+        return 0.5 * super().call(query, ops.tanh(3 * value), cache=cache, **kwargs)
+
+
 @functools.cache
 def two_replicas():
     """One for all tests: the collectives of two strategies in one process share keys, and collide."""

@@ -44,16 +44,22 @@ def test_cached_steps_equal_the_whole_pass_with_several_beams_a_sentence(variant
     model = small_model(**variant)
     (source, _), _ = uneven_batch()
     rng, shifted = np.random.default_rng(1), np.zeros((12, 0), "int32")
-    cache = model._start(source, 3, model._memory(source))
-    for position in range(10):  # past the cache's first block
+    cache = model.decoder.new_cache(4, model.encode(source)).reorder(np.arange(4).repeat(3).reshape(4, 3))
+    for position in range(10):
         parents = np.arange(12) // 3 * 3 + rng.integers(0, 3, 12)
         shifted = np.concatenate([shifted[parents], rng.integers(1, 20, (12, 1))], axis=1)
-        cache = cache._replace(lineage=np.asarray(cache.lineage)[parents])
-        x, cache = model._step(shifted[:, -1], position, cache)
+        logits, cache = model.decode(shifted[:, -1:], cache=cache.reorder(parents.reshape(4, 3)))
         if position in (0, 3, 9):
-            assert_allclose(
-                model._logits(x), model((np.repeat(source, 3, axis=0), shifted))[:, -1], atol=2e-5, rtol=1e-4
-            )
+            wanted = model((np.repeat(source, 3, axis=0), shifted))[:, -1:]
+            assert_allclose(logits, wanted, atol=2e-5, rtol=1e-4)
+
+
+def test_the_two_halves_make_the_model_and_the_memory_carries_its_padding():
+    model, ((source, shifted), _) = small_model(), uneven_batch()
+    memory, wanted = model.encode(source), model((source, shifted))
+    assert_allclose(model.decode(shifted, memory), wanted, atol=1e-6)
+    assert_allclose(model.decode(shifted, np.array(memory), memory_mask=source != 0), wanted, atol=1e-6)
+    assert np.abs(model.decode(shifted, np.array(memory)) - wanted).max() > 0.01
 
 
 @pytest.mark.parametrize(

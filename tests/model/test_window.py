@@ -7,8 +7,8 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 from keras_transformer import layers
+from keras_transformer.engines.tensorflow.swaps import record_weights
 from keras_transformer.errors import UserError
-from keras_transformer.layers.attention import recording_weights
 from tests.model.support import NearbyAttention, randomise
 from tests.support import python
 
@@ -125,9 +125,9 @@ def test_no_tensor_grows_faster_than_the_length(stack):
 def test_recorded_weights_are_whole():
     x = floats(1, 40, 6)
     layer = layers.MultiHeadAttention(2, 3, window=2)
-    with recording_weights() as recorded:
-        layer(x, x)
-    assert ((recorded[id(layer)].numpy() > 0) == band(40, 40, 2)).all()
+    recorded = record_weights(layer)
+    layer(x, x)
+    assert ((recorded[0].numpy() > 0) == band(40, 40, 2)).all()
 
 
 def test_an_empty_batch_or_sequence_and_half_precision():

@@ -1,41 +1,70 @@
 """Running a batch as chunks of similar rows: less padding, and memory that does not grow with the batch."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-Tensors = dict[str, tf.Tensor]
+Outputs = TypeVar("Outputs")
+
+
+class Table(NamedTuple):
+    """An output of which a row may have any number. Padded instead, one long row would widen all others."""
+
+    rows: tf.Tensor  # [n]: the row that each entry belongs to
+    values: tf.Tensor  # [n, width]
+
+    def by_row(self) -> "Table":
+        """Sorted by row. A row's own entries keep their order."""
+        return take_rows(self, tf.argsort(self.rows, stable=True))
+
+
+def take_rows(tensors: Outputs, rows: tf.Tensor) -> Outputs:
+    return tf.nest.map_structure(lambda x: tf.gather(x, rows), tensors)
 
 
 def in_chunks(
-    run: Callable[[tf.Tensor], Tensors],
-    defaults: Tensors,
-    wanted: tf.Tensor,
-    groups: tf.Tensor,
+    run: Callable[[tf.Tensor], Outputs],
+    defaults: Outputs,
     sizes: tf.Tensor,
     budget: int,
+    *,
+    wanted: tf.Tensor | None = None,
+    groups: tf.Tensor | None = None,
     most_rows: int = 256,
-) -> Tensors:
-    """Replace the `wanted` rows of `defaults` by `run(row_indices)`.
+) -> Outputs:
+    """Replace rows of `defaults`, a tensor or a named tuple of tensors and `Table`s, by `run(row_indices)`.
 
-    A chunk's rows are of one group, and their number times the largest size is within `budget`, unless the
-    chunk is a single row.
+    Args:
+        sizes: each row's. A chunk's rows times its largest size stay within `budget`, unless it is one row.
+        wanted: which rows to run; by default, those of a size above 0.
+        groups: rows with different values here never share a chunk.
     """
-    rows = tf.cast(tf.where(wanted)[:, 0], "int32")
+    groups = tf.zeros_like(sizes) if groups is None else groups
+    rows = tf.cast(tf.where(sizes > 0 if wanted is None else wanted)[:, 0], "int32")
     for key in (sizes, groups):
         rows = tf.gather(rows, tf.argsort(tf.gather(key, rows), stable=True))
 
-    def next_chunk(start: tf.Tensor, outputs: Tensors) -> tuple[tf.Tensor, Tensors]:
+    def next_chunk(start: tf.Tensor, outputs: Outputs) -> tuple[tf.Tensor, Outputs]:
         ahead = rows[start : start + most_rows]
         group, size = tf.gather(groups, ahead), tf.gather(sizes, ahead)
         fits = tf.equal(group, group[0]) & (tf.range(1, tf.size(ahead) + 1) * size <= budget)
         chunk = ahead[: tf.maximum(1, tf.reduce_sum(tf.cast(fits, "int32")))]
-        found = run(chunk)
-        outputs = {
-            name: tf.tensor_scatter_nd_update(outputs[name], chunk[:, None], found[name]) for name in outputs
-        }
-        return start + tf.size(chunk), outputs
+        return start + tf.size(chunk), _fill_in(outputs, run(chunk), chunk)
 
+    shapes = (
+        tf.TensorShape([]),
+        tf.nest.map_structure(lambda x: tf.TensorShape([None, *x.shape[1:]]), defaults),
+    )
     return tf.while_loop(
-        lambda start, _: start < tf.size(rows), next_chunk, (0, defaults), parallel_iterations=1
+        lambda start, _: start < tf.size(rows), next_chunk, (0, defaults), shapes, parallel_iterations=1
     )[1]
+
+
+def _fill_in(outputs: Any, found: Any, chunk: tf.Tensor) -> Any:
+    if isinstance(outputs, Table):
+        rows = tf.concat([outputs.rows, tf.gather(chunk, found.rows)], axis=0)
+        return Table(rows, tf.concat([outputs.values, found.values], axis=0))
+    if isinstance(outputs, tuple):
+        return type(outputs)(*(_fill_in(*pair, chunk) for pair in zip(outputs, found, strict=True)))
+    return tf.tensor_scatter_nd_update(outputs, chunk[:, None], found)

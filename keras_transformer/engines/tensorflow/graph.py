@@ -1,70 +1,74 @@
-"""The one decoding graph, text in and text out. `Translator` calls it and the SavedModel holds it."""
+"""The decoding graph, text in and text out. `Translator` runs it, and the SavedModel holds it."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.decoding.candidates import IMPOSSIBLE
-from keras_transformer.engines.tensorflow import alignment
-from keras_transformer.engines.tensorflow import text as paragraphs
-from keras_transformer.engines.tensorflow.chunks import Tensors, in_chunks
-from keras_transformer.engines.tensorflow.scorer import Scorer
-from keras_transformer.engines.tensorflow.searcher import Searcher
-from keras_transformer.engines.tensorflow.sides import Side
-from keras_transformer.engines.tensorflow.stepper import Frozen, Stepper
-from keras_transformer.engines.tensorflow.text import one_line
-from keras_transformer.engines.tensorflow.tokenizer import in_graph, valid_utf8
-from keras_transformer.inference import options as settings
+from keras_transformer.decoding.beam_search import IMPOSSIBLE
+from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
+from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer, no_words
+from keras_transformer.engines.tensorflow.searcher import Ranked, RowOptions, Searcher
+from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
+from keras_transformer.engines.tensorflow.text import one_line, split_sentences, valid_utf8, with_gaps
+from keras_transformer.engines.tensorflow.tokenizer import TextEncoder, in_graph
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     INPUT_TYPES,
+    MAX_ALIGNED_WORDS,
     MAX_BEAM_SIZE,
+    MAX_OUTPUT_PIECES,
+    MAX_SOURCE_PIECES,
     MAX_TEXT_BYTES,
     RANGES,
     SIGNATURES,
     UNSET,
+    SearchDefaults,
 )
 from keras_transformer.store import Bundle
 
-INPUTS = {**INPUT_TYPES, "align": "bool"}
+Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
+
 _TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # split and tokenised at a time
 _LONG_SENTENCE = 256  # pieces; few models have been trained on longer ones
 
-_ALWAYS = ("text", "beam_size", "length_penalty", "max_length", "n_best", "split")
-# A group of inputs that a call leaves out is not traced, so it costs nothing, not even at start-up.
-_OPTIONAL = (
-    ("no_repeat_ngram", "target_prefix", "temperature", "top_k", "top_p", "seed"),
-    ("glossary",),
-    ("align",),
-)
+
+class Features(NamedTuple):
+    """The optional parts of a search. One that is off is not traced, so it costs no time at all."""
+
+    constraints: bool = False  # n-gram blocking, a target prefix, sampling
+    glossary: bool = False
+    align: bool = False
 
 
 class TranslationGraph:
-    def __init__(self, bundle: Bundle, frozen: Frozen | None = None) -> None:
-        self._stepper = Stepper(bundle.model, frozen)
-        self._model, self._settings = bundle.model, settings.SearchDefaults(**bundle.search)
+    """The four signatures as `tf.function`s, and a `Runner` of them.
+
+    Without `frozen`, it reads the model's weights as they are at each call.
+    """
+
+    def __init__(self, bundle: Bundle, frozen: InferenceOptions | None = None) -> None:
+        self._model, self._defaults = bundle.model, SearchDefaults(**bundle.search)
+        self._step = DecoderStep(bundle.model, frozen)
         source = in_graph(bundle.tokenizer)
         target = source if bundle.target_tokenizer == bundle.tokenizer else in_graph(bundle.target_tokenizer)
         in_prefix = len(bundle.tokenizer.encode([bundle.prefix.rstrip()])[0])
-        self.source = Side(source, bundle.model.config, settings.MAX_SOURCE_PIECES, bundle.prefix, in_prefix)
-        self.target = Side(target, bundle.model.config, settings.MAX_OUTPUT_PIECES)
-        self._searcher = Searcher(bundle, self._stepper, self.source, self.target)
+        self.source = TextEncoder(source, bundle.model.config, MAX_SOURCE_PIECES, bundle.prefix, in_prefix)
+        self.target = TextEncoder(target, bundle.model.config, MAX_OUTPUT_PIECES)
+        self._searcher = Searcher(bundle, self._step, self.source, self.target)
         self._scorer = Scorer(bundle.model, self.source, self.target)
-        self._long = min(_LONG_SENTENCE, self.source.limit)
-        self._room = max(1, self._long - 1 - in_prefix)
-        self._traced: dict[tuple[str, ...], Any] = {}
+        self._traced: dict[Features, Callable] = {}
         self.signatures = {
             name: _signature(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
         }
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        if signature == "beam_search":
-            used = {name: rows for name, rows in inputs.items() if name == "text" or set(rows) - {-1, b""}}
-            align = {"align": True} if options.align else {}
-            found = self.search({**used, "n_best": options.n_best, **align})
+        if signature == "beam_search":  # which would trace and compute all features, wanted or not
+            constrained = np.any(inputs["no_repeat_ngram"] > 0) or any(inputs["target_prefix"])
+            features = Features(bool(constrained), any(inputs["glossary"]), options.align)
+            found = self._search({**inputs, "n_best": options.n_best}, features)
         else:
             found = self.signatures[signature](inputs)
         return {name: value.numpy() for name, value in found.items()}
@@ -72,125 +76,127 @@ class TranslationGraph:
     def resources(self) -> list[Any]:
         """What a SavedModel must track. Keras's wrappers would not load in a TF1 session, as TF Serving's."""
         tokenizers = self.source.tokenizer, self.target.tokenizer
-        return [*tokenizers, *self._stepper.variables, *(weight.value for weight in self._model.weights)]
+        return [*tokenizers, *self._step.variables, *(weight.value for weight in self._model.weights)]
 
     def serving_default(self, inputs: Tensors) -> Tensors:
-        found = self.search(inputs)
-        best = {"translation": found["translations"][:, 0], "score": found["scores"][:, 0]}
-        return {**best, "truncated": found["truncated"]}
+        return _best_only(self._search(inputs, Features()))
 
     def beam_search(self, inputs: Tensors) -> Tensors:
-        return self.search({**inputs, "n_best": MAX_BEAM_SIZE, "align": True})
+        features = Features(constraints=True, glossary=True, align=True)
+        return self._search({**inputs, "n_best": MAX_BEAM_SIZE}, features)
 
     def sample(self, inputs: Tensors) -> Tensors:
         temperature = tf.maximum(_clamp("temperature", inputs["temperature"], 1.0), 1e-4)  # 0 would be off
-        return self.serving_default({**inputs, "temperature": temperature, "beam_size": 1})
+        inputs = {**inputs, "temperature": temperature, "beam_size": 1}
+        return _best_only(self._search(inputs, Features(constraints=True)))
 
     def score(self, inputs: Tensors) -> Tensors:
-        texts, targets = inputs["text"], inputs["target"]
-        sizes = tf.maximum(tf.strings.length(texts), tf.strings.length(targets))
+        pairs = inputs["text"], inputs["target"]
+        sizes = tf.maximum(*map(tf.strings.length, pairs))
 
-        def run(rows: tf.Tensor) -> Tensors:
-            return self._scorer.score(*(_bounded(tf.gather(side, rows)) for side in (texts, targets)))
+        def run(rows: tf.Tensor) -> PairScores:
+            return self._scorer.score(*map(_bounded, take_rows(pairs, rows)))
 
-        none = tf.zeros_like(sizes)
-        blank = {"log_probability": tf.cast(none, "float32"), "length": none, "truncated": none > 0}
-        found = in_chunks(run, blank, sizes >= 0, none, sizes, _TEXT_BUDGET, most_rows=1024)
-        return {**found, "truncated": found["truncated"] | (sizes > MAX_TEXT_BYTES)}
-
-    def search(self, inputs: dict[str, Any]) -> Tensors:
-        """`inputs` holds `text` and any others of `INPUTS`, each as one value or one a row."""
-        names = _ALWAYS + tuple(name for group in _OPTIONAL if inputs.keys() & set(group) for name in group)
-        if names not in self._traced:
-            specs = {name: tf.TensorSpec([None], INPUTS[name]) for name in names}
-            self._traced[names] = tf.function(self._search_rows, input_signature=[specs], autograph=False)
-        given = {**{name: UNSET[INPUTS[name]] for name in names}, "split": True, **inputs}
-        rows = tf.shape(inputs["text"])
-        return self._traced[names]({name: tf.broadcast_to(given[name], rows) for name in names})
+        zeros = tf.zeros_like(sizes)
+        blank = PairScores(tf.cast(zeros, "float32"), zeros, tf.cast(zeros, "bool"))
+        found = in_chunks(run, blank, sizes, _TEXT_BUDGET, wanted=sizes >= 0, most_rows=1024)
+        return found._replace(truncated=found.truncated | (sizes > MAX_TEXT_BYTES))._asdict()
 
     def best_pieces(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids of each whole text's translation, with the stored settings, and whether it was cut."""
-        stored = {**dataclasses.asdict(self._settings), "max_length": 0, "n_best": 1}
-        asked = {
-            name: tf.fill(tf.shape(texts), tf.cast(value, INPUTS[name])) for name, value in stored.items()
-        }
-        found = self._searcher.search(texts, self.source.encode(texts), asked, None)
-        return found["tokens"], found["truncated"]
+        options = self._within_range(_row_options({"text": texts}))
+        found, ids = self._searcher.search(options, self.source.encode(texts), False, None)
+        return ids, found.truncated
 
-    def _search_rows(self, inputs: Tensors) -> Tensors:
-        defaults = {**dataclasses.asdict(self._settings), "n_best": 1, "max_length": 1, "top_p": 1}
-        asked = {
-            name: _clamp(name, values, defaults.get(name, 0)) if name in RANGES else values
-            for name, values in inputs.items()
-        }
-        asked["max_length"] = tf.where(inputs["max_length"] < 0, 0, asked["max_length"])
-        sizes = {
-            name: tf.strings.length(values) for name, values in inputs.items() if values.dtype == tf.string
-        }
+    def _search(self, inputs: dict[str, Any], features: Features) -> Tensors:
+        """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
+        if features not in self._traced:
+            specs = RowOptions(*(tf.TensorSpec([None], INPUT_TYPES[name]) for name in RowOptions._fields))
+            self._traced[features] = tf.function(
+                lambda options: self._search_rows(options, features), input_signature=[specs], autograph=False
+            )
+        return self._traced[features](_row_options(inputs))
 
-        def run(rows: tf.Tensor) -> Tensors:
-            own = {name: tf.gather(values, rows) for name, values in asked.items()}
-            return self._paragraphs({**own, **{name: _bounded(own[name]) for name in sizes}})
+    def _search_rows(self, options: RowOptions, features: Features) -> Tensors:
+        options, batch = self._within_range(options), tf.size(options.text)
+        strings = ("text", "target_prefix", "glossary")
+        sizes = tf.reduce_max([tf.strings.length(getattr(options, name)) for name in strings], axis=0)
 
-        batch = tf.size(inputs["text"])
-        blank = {
-            "translations": tf.fill([batch, MAX_BEAM_SIZE], ""),
-            "scores": tf.zeros([batch, MAX_BEAM_SIZE]),
-            "count": tf.ones([batch], "int32"),
-            "truncated": tf.zeros([batch], "bool"),
-            "words": tf.fill([batch], ""),
-        }
-        size = tf.reduce_max(list(sizes.values()), axis=0)
-        found = in_chunks(
-            run, blank, sizes["text"] > 0, tf.zeros_like(size), size, _TEXT_BUDGET, most_rows=1024
-        )
-        real = tf.range(MAX_BEAM_SIZE) < found["count"][:, None]
-        return {
-            "translations": tf.where(real, found["translations"], ""),
-            "scores": tf.where(real, found["scores"], IMPOSSIBLE),
-            "count": found["count"],
-            "truncated": found["truncated"] | (size > MAX_TEXT_BYTES),
-            **(alignment.as_tensors(found["words"], settings.MAX_ALIGNED_WORDS) if "align" in inputs else {}),
-        }
+        def run(rows: tf.Tensor) -> _Paragraphs:
+            own = take_rows(options, rows)
+            own = own._replace(**{name: _bounded(getattr(own, name)) for name in strings})
+            return self._translate_paragraphs(own, features)
 
-    def _paragraphs(self, asked: Tensors) -> Tensors:
+        blank, wanted = _Paragraphs(Ranked.blank(batch), no_words()), tf.not_equal(options.text, "")
+        found, words = in_chunks(run, blank, sizes, _TEXT_BUDGET, wanted=wanted, most_rows=1024)
+        real = tf.range(MAX_BEAM_SIZE) < found.count[:, None]
+        outputs = {
+            "translations": tf.where(real, found.translations, ""),
+            "scores": tf.where(real, found.scores, IMPOSSIBLE),
+            "count": found.count,
+            "truncated": found.truncated | (sizes > MAX_TEXT_BYTES),
+        }
+        if features.align:
+            rows, values = words.by_row()
+            ragged = tf.RaggedTensor.from_value_rowids(values, rows, batch, validate=False)
+            padded = ragged[:, :MAX_ALIGNED_WORDS].to_tensor(-1.0)
+            outputs.update(alignments=tf.cast(padded[:, :, :4], "int32"), confidences=padded[:, :, 4])
+        return outputs
+
+    def _within_range(self, options: RowOptions) -> RowOptions:
+        """Clamp each number, and replace a negative one by its default."""
+        defaults = {**vars(self._defaults), "top_p": 1}
+        clamped = {name: _clamp(name, getattr(options, name), defaults.get(name, 0)) for name in RANGES}
+        clamped["max_length"] = tf.where(options.max_length < 0, 0, clamped["max_length"])
+        return options._replace(**clamped)
+
+    def _translate_paragraphs(self, options: RowOptions, features: Features) -> "_Paragraphs":
         """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
-        count = tf.size(asked["text"])
-        split = asked["split"] & self._settings.split & tf.not_equal(one_line(asked["text"]), "")
-        split &= tf.equal(asked.get("target_prefix", ""), "")  # a prefix belongs to the text as a whole
-        sentences = paragraphs.split(asked["text"], split, self._too_long, self._room)
+        count = tf.size(options.text)
+        split = options.split & self._defaults.split & tf.not_equal(one_line(options.text), "")
+        split &= tf.equal(options.target_prefix, "")  # a prefix belongs to the text as a whole
+        sentences = self._split(options.text, split)
         texts, rows = sentences.values, tf.cast(sentences.value_rowids(), "int32")
+
         source = self.source.encode(texts)
-        own = {
-            name: tf.gather(values, rows)
-            for name, values in asked.items()
-            if name not in ("text", "glossary")
-        }
-        terms = self._searcher.find_terms(texts, rows, asked["glossary"]) if "glossary" in asked else None
-        found = self._searcher.search(texts, source, own, terms)
-        parts = paragraphs.with_gaps(sentences, found["translations"], split)
+        terms = self._searcher.find_terms(texts, rows, options.glossary) if features.glossary else None
+        by_sentence = take_rows(options._replace(glossary=tf.fill([count], "")), rows)._replace(text=texts)
+        found, ids = self._searcher.search(by_sentence, source, features.constraints, terms)
+        parts = with_gaps(sentences, found.translations, split)
 
         def offsets(strings: tf.Tensor) -> tf.Tensor:
+            """Where each sentence starts in its paragraph, in characters."""
             before = tf.cumsum(tf.strings.length(strings, "UTF8_CHAR"), exclusive=True)
             return before - tf.gather(before, tf.gather(sentences.row_starts(), rows))
 
-        described, pair = tf.fill(tf.shape(texts), ""), (texts, parts[:, 0])
-        if "align" in asked:
-            described = self._scorer.describe(
-                source, found["tokens"], pair, (offsets(pair[0]), offsets(pair[1]))
-            )
-        spoken = tf.math.unsorted_segment_sum(tf.cast(source.lengths > 0, "float32"), rows, count)
-        return {
-            "translations": tf.strings.unsorted_segment_join(parts, rows, count),
-            "scores": tf.math.unsorted_segment_sum(found["scores"], rows, count)
-            / tf.maximum(spoken, 1)[:, None],
-            "count": tf.math.unsorted_segment_max(found["count"], rows, count),
-            "truncated": tf.math.unsorted_segment_max(tf.cast(found["truncated"], "int32"), rows, count) > 0,
-            "words": tf.strings.unsorted_segment_join(described, rows, count),
-        }
+        words = no_words()
+        if features.align:
+            pair = texts, parts[:, 0]
+            words = self._scorer.describe_words(source, ids, pair, (offsets(texts), offsets(pair[1])))
+            words = words._replace(rows=tf.gather(rows, words.rows))
+        not_blank = tf.math.unsorted_segment_sum(tf.cast(source.lengths > 0, "float32"), rows, count)
+        joined = Ranked(
+            tf.strings.unsorted_segment_join(parts, rows, count),
+            tf.math.unsorted_segment_sum(found.scores, rows, count) / tf.maximum(not_blank, 1)[:, None],
+            tf.math.unsorted_segment_max(found.count, rows, count),
+            tf.math.unsorted_segment_max(tf.cast(found.truncated, "int32"), rows, count) > 0,
+        )
+        return _Paragraphs(joined, words)
 
-    def _too_long(self, texts: tf.Tensor) -> tf.Tensor:
-        return self.source.encode(texts).ids.row_lengths() > self._long
+    def _split(self, texts: tf.Tensor, wanted: tf.Tensor) -> tf.RaggedTensor:
+        longest = min(_LONG_SENTENCE, self.source.limit)
+        # At worst a byte is a piece, and the prefix and a leading space take some more.
+        most_bytes = max(1, longest - 1 - self.source.prefix_length)
+        return split_sentences(
+            texts, wanted, lambda parts: self.source.encode(parts).ids.row_lengths() > longest, most_bytes
+        )
+
+
+class _Paragraphs(NamedTuple):
+    """The result for some of a request's rows."""
+
+    ranked: Ranked
+    words: Table
 
 
 def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> Any:
@@ -205,8 +211,21 @@ def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> 
 
         return method({name: one_per_row(values) for name, values in inputs.items()})
 
-    specs = {name: tf.TensorSpec([None], INPUTS[name], name=name) for name in names}
+    specs = {name: tf.TensorSpec([None], INPUT_TYPES[name], name=name) for name in names}
     return tf.function(signature, input_signature=[specs], autograph=False)
+
+
+def _row_options(inputs: dict[str, Any]) -> RowOptions:
+    """`inputs` holds `text`, and any other options as one value or one a row."""
+    values = {**{name: UNSET[kind] for name, kind in INPUT_TYPES.items()}, "split": True, **inputs}
+    return RowOptions(
+        *(tf.broadcast_to(values[name], tf.shape(inputs["text"])) for name in RowOptions._fields)
+    )
+
+
+def _best_only(found: Tensors) -> Tensors:
+    best = {"translation": found["translations"][:, 0], "score": found["scores"][:, 0]}
+    return {**best, "truncated": found["truncated"]}
 
 
 def _bounded(texts: tf.Tensor) -> tf.Tensor:

@@ -1,75 +1,132 @@
 """What the model makes of a translation that is given: its probability, and where its words come from."""
 
+import warnings
+from typing import NamedTuple
+
 import tensorflow as tf
 
-from keras_transformer.engines.tensorflow.alignment import describe_words, pieces_in_words
-from keras_transformer.engines.tensorflow.chunks import Tensors, in_chunks
-from keras_transformer.engines.tensorflow.sides import Encoded, Side
-from keras_transformer.engines.tensorflow.text import words
-from keras_transformer.engines.tensorflow.tokenizer import valid_utf8
-from keras_transformer.layers.attention import recording_weights
+from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
+from keras_transformer.engines.tensorflow.swaps import record_weights
+from keras_transformer.engines.tensorflow.text import valid_utf8, words
+from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
+from keras_transformer.errors import Adapted
 from keras_transformer.models.transformer import Transformer
+from keras_transformer.optimization.keras_compat import copy_sharing_weights
+
+Pair = tuple[tf.Tensor, tf.Tensor]  # of the source and of the target
 
 _BUDGET = 2_048  # positions in a chunk, each with a full row of logits
 
 
+class PairScores(NamedTuple):
+    """The outputs of the `score` signature."""
+
+    log_probability: tf.Tensor
+    length: tf.Tensor
+    truncated: tf.Tensor
+
+
+def no_words() -> Table:
+    """A table of words has five numbers for each: start, end, source start, source end and confidence."""
+    return Table(tf.zeros([0], "int32"), tf.zeros([0, 5]))
+
+
 class Scorer:
-    def __init__(self, model: Transformer, source: Side, target: Side) -> None:
+    """Reads a source and a whole target in one pass of the model, as training does."""
+
+    def __init__(self, model: Transformer, source: TextEncoder, target: TextEncoder) -> None:
         self._model, self._config, self._source, self._target = model, model.config, source, target
         ids = tf.TensorSpec([None, None], "int32")
         self._read = tf.function(self._whole_pass, input_signature=[ids, ids], autograph=False)
 
     def _whole_pass(self, source: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Each target token's log-probability `[B, T]`, and its attention over the source `[B, T, S]`."""
-        shifted = tf.pad(target[:, :-1], [[0, 0], [1, 0]], constant_values=self._config.bos_id)
-        with recording_weights() as weights:
-            logits = self._model((source, shifted), training=False)
-        log_probs = tf.gather(tf.nn.log_softmax(tf.cast(logits, "float32")), target, batch_dims=2)
+        model = copy_sharing_weights(self._model)
         # The layer before the last aligns best (Garg et al. 2019).
-        layer = list(self._model.decoder.layers)[-2:][0].cross_attention
-        attention = tf.reduce_mean(tf.cast(weights[id(layer)], "float32"), axis=1)
+        recorded = record_weights(model.decoder.layers[-2:][0].cross_attention)
+        shifted = tf.pad(target[:, :-1], [[0, 0], [1, 0]], constant_values=self._config.bos_id)
+        logits = model((source, shifted), training=False)
+        log_probs = tf.gather(tf.nn.log_softmax(tf.cast(logits, "float32")), target, batch_dims=2)
+        if recorded:
+            attention = tf.reduce_mean(tf.cast(recorded[-1], "float32"), axis=1)
+        else:
+            name = model.attention_class.__name__
+            message = f"{name} gives no attention weights, so every word is aligned to the source's first."
+            warnings.warn(message, Adapted, stacklevel=1)
+            attention = tf.zeros([*tf.unstack(tf.shape(target)), tf.shape(source)[1]])
         return tf.where(tf.equal(target, self._config.pad_id), 0.0, log_probs), attention
 
-    def score(self, texts: tf.Tensor, targets: tf.Tensor) -> Tensors:
+    def score(self, texts: tf.Tensor, targets: tf.Tensor) -> PairScores:
         source, target = self._source.encode(texts), self._target.encode(targets)
 
-        def run(rows: tf.Tensor) -> Tensors:
+        def run(rows: tf.Tensor) -> tf.Tensor:
             log_probs, _ = self._read(self._source.padded(source, rows), self._target.padded(target, rows))
-            return {"log_probability": tf.reduce_sum(log_probs, axis=1)}
+            return tf.reduce_sum(log_probs, axis=1)
 
         sizes = tf.maximum(source.lengths, target.lengths) + 1
-        defaults = {"log_probability": tf.zeros(tf.shape(texts))}
-        found = in_chunks(run, defaults, sizes > 0, tf.zeros_like(sizes), sizes, _BUDGET)
-        return {**found, "length": target.lengths + 1, "truncated": source.cut | target.cut}
+        totals = in_chunks(run, tf.zeros(tf.shape(texts)), sizes, _BUDGET)
+        return PairScores(totals, target.lengths + 1, source.cut | target.cut)
 
-    def describe(
-        self,
-        source: Encoded,
-        tokens: tf.Tensor,
-        texts: tuple[tf.Tensor, tf.Tensor],
-        offsets: tuple[tf.Tensor, tf.Tensor],
-    ) -> tf.Tensor:
-        """`describe_words` for each sentence and its translation's `tokens`, padded with the end mark."""
-        lengths = tf.reduce_sum(tf.cast(tf.not_equal(tokens, self._config.eos_id), "int32"), axis=1)
+    def describe_words(self, source: Encoded, ids: tf.Tensor, texts: Pair, offsets: Pair) -> Table:
+        """Each translated word's confidence, and the source word that it attended to most, by sentence.
 
-        def run(rows: tf.Tensor) -> Tensors:
-            own_texts, own_offsets = tf.nest.map_structure(lambda x: tf.gather(x, rows), (texts, offsets))
-            target = tf.gather(tokens, rows)[:, : tf.reduce_max(tf.gather(lengths, rows))]
+        Args:
+            ids: each sentence's translation, padded with the end mark.
+            texts: the user's sentences, and their translations as the user gets them.
+            offsets: where those start in their paragraphs.
+        """
+        lengths = tf.reduce_sum(tf.cast(tf.not_equal(ids, self._config.eos_id), "int32"), axis=1)
+
+        def run(rows: tf.Tensor) -> Table:
+            own_texts, own_offsets = take_rows((texts, offsets), rows)
+            target = tf.gather(ids, rows)[:, : tf.reduce_max(tf.gather(lengths, rows))]
             log_probs, attention = self._read(self._source.padded(source, rows), target)
+            source_spans, target_spans = map(_spans, own_texts, own_offsets)
+            in_source = _resized(self._source_overlap(own_texts[0], tf.shape(attention)[2]), source_spans)
+            in_target = _resized(self._target_overlap(target), target_spans)
 
-            prepared, ends = self._source.tokenizer.piece_ends(self._source.prepare(own_texts[0]))
-            width = tf.shape(attention)[2]
-            ends = tf.pad(tf.cast(ends.to_tensor(), "int32"), [[0, 0], [0, width]])[:, :width]
-            in_prefix = tf.size(words(tf.constant([self._source.prefix]))[0].values)
-            spelled = self._target.tokenizer.spell(target)
-            overlaps = (
-                pieces_in_words(prepared, ends)[:, :, in_prefix:],
-                pieces_in_words(
-                    valid_utf8(tf.strings.reduce_join(spelled, axis=1)),
-                    tf.cumsum(tf.strings.length(spelled), axis=1),
-                ),
-            )
-            return {"words": describe_words(log_probs, attention, overlaps, own_texts, own_offsets)}
+            confidences = tf.exp(tf.reduce_sum(in_target * log_probs[:, :, None], axis=1))
+            between_words = tf.matmul(in_target, attention @ in_source, transpose_a=True)
+            strongest = tf.argmax(between_words, axis=2, output_type="int32")
+            spans = tf.concat([target_spans, tf.gather(source_spans, strongest, batch_dims=1)], axis=2)
+            numbers = tf.concat([tf.cast(spans, "float32"), confidences[:, :, None]], axis=2)
+            real = tf.cast(tf.where(target_spans[:, :, 1] > target_spans[:, :, 0]), "int32")
+            return Table(real[:, 0], tf.gather_nd(numbers, real))
 
-        sizes, blank = tf.maximum(source.lengths, lengths), {"words": tf.fill(tf.shape(lengths), "")}
-        return in_chunks(run, blank, lengths > 0, tf.zeros_like(sizes), sizes, _BUDGET)["words"]
+        sizes = tf.maximum(source.lengths, lengths)
+        return in_chunks(run, no_words(), sizes, _BUDGET, wanted=lengths > 0).by_row()
+
+    def _source_overlap(self, texts: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+        prepared, ends = self._source.tokenizer.piece_ends(self._source.prepare(texts))
+        ends = tf.pad(tf.cast(ends.to_tensor(), "int32"), [[0, 0], [0, width]])[:, :width]
+        in_prefix = tf.size(words(tf.constant([self._source.prefix]))[0].values)
+        return _overlap(prepared, ends)[:, :, in_prefix:]
+
+    def _target_overlap(self, ids: tf.Tensor) -> tf.Tensor:
+        spelled = self._target.tokenizer.spell(ids)
+        texts = valid_utf8(tf.strings.reduce_join(spelled, axis=1))
+        return _overlap(texts, tf.cumsum(tf.strings.length(spelled), axis=1))
+
+
+def _overlap(texts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+    """1.0 where a piece overlaps a word, `[B, pieces, words]`. `ends` `[B, pieces]` are offsets in bytes."""
+    word_ends = tf.cast(words(texts)[2].to_tensor(), "int32")
+    # A word takes in the space before it, which may be a piece of its own.
+    starts, word_starts = (tf.pad(x, [[0, 0], [1, 0]])[:, :-1] for x in (ends, word_ends))
+    overlap = (starts[:, :, None] < word_ends[:, None]) & (ends[:, :, None] > word_starts[:, None])
+    return tf.cast(overlap, "float32")
+
+
+def _resized(overlap: tf.Tensor, spans: tf.Tensor) -> tf.Tensor:
+    """`overlap` with one column for each of `spans`. Normalising may, rarely, change the number of words."""
+    count = tf.shape(spans)[1]
+    return tf.pad(overlap, [[0, 0], [0, 0], [0, count]])[:, :, :count]
+
+
+def _spans(texts: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:
+    """Each word's start and end in characters, `[B, words + 1, 2]`. Padding is empty."""
+    in_bytes = tf.stack([part.to_tensor() for part in words(texts)[1:]], axis=2)
+    in_bytes = tf.pad(in_bytes, [[0, 0], [0, 1], [0, 0]])
+    flat = tf.cast(tf.reshape(in_bytes, [tf.size(texts), -1]), "int32")
+    counts = tf.strings.length(tf.strings.substr(texts[:, None], tf.zeros_like(flat), flat), "UTF8_CHAR")
+    return tf.reshape(counts, [tf.size(texts), -1, 2]) + offsets[:, None, None]

@@ -1,188 +1,253 @@
 """Sentences to their translations: the model, the search and each sentence's options, brought together."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from keras_transformer.decoding.beam_search import Options, Pool, beam_search
-from keras_transformer.decoding.candidates import IMPOSSIBLE, Scores
-from keras_transformer.decoding.controls import Controls, control
-from keras_transformer.decoding.rules import Rules
-from keras_transformer.engines.tensorflow.chunks import Tensors, in_chunks
-from keras_transformer.engines.tensorflow.glossary import called_for
-from keras_transformer.engines.tensorflow.sides import Encoded, Side
-from keras_transformer.engines.tensorflow.stepper import Stepper
-from keras_transformer.engines.tensorflow.text import SPACE, UNSPACED, one_line
-from keras_transformer.inference import options as settings
-from keras_transformer.inference.options import MAX_BEAM_SIZE
-from keras_transformer.layers.decoder import Cache
+from keras_transformer.decoding.beam_search import (
+    IMPOSSIBLE,
+    Beams,
+    Finished,
+    Selection,
+    likeliest_children,
+    most_likely,
+    search,
+)
+from keras_transformer.decoding.constraints import Constraints, Prefix, Sampling, TokenFilter
+from keras_transformer.decoding.required_terms import select_with_terms
+from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
+from keras_transformer.engines.tensorflow.kernels import top_k
+from keras_transformer.engines.tensorflow.step import DecoderStep
+from keras_transformer.engines.tensorflow.text import match_glossary, one_line
+from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
+from keras_transformer.inference.options import (
+    EXTRA_LENGTH,
+    HORIZON,
+    MAX_BEAM_SIZE,
+    MAX_TERM_PIECES,
+    MAX_TERMS,
+)
 from keras_transformer.store import Bundle
+from keras_transformer.text.sentences import SPACE, UNSPACED
 
 _BUDGET = 32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
-_ENCODED_AT_ONCE = 384  # positions; enough for matrix products to reach their full speed
 _PREFIXED_ROWS = 32  # in a chunk, as each compares the whole vocabulary's spelling
 
 
+class RowOptions(NamedTuple):
+    """A text and its options, as in the signatures. Each tensor has a value for every row."""
+
+    text: tf.Tensor
+    beam_size: tf.Tensor
+    n_best: tf.Tensor
+    length_penalty: tf.Tensor
+    max_length: tf.Tensor  # once within range, 0 stands for the paper's limit
+    split: tf.Tensor
+    glossary: tf.Tensor
+    no_repeat_ngram: tf.Tensor
+    target_prefix: tf.Tensor
+    temperature: tf.Tensor
+    top_k: tf.Tensor
+    top_p: tf.Tensor
+    seed: tf.Tensor
+
+
+class Ranked(NamedTuple):
+    """Each row's alternatives, best first."""
+
+    translations: tf.Tensor  # [B, MAX_BEAM_SIZE]; after the `count` distinct ones, the last repeats
+    scores: tf.Tensor  # likewise
+    count: tf.Tensor
+    truncated: tf.Tensor
+
+    @classmethod
+    def blank(cls, rows: tf.Tensor) -> "Ranked":
+        shape = [rows, MAX_BEAM_SIZE]
+        return cls(tf.fill(shape, ""), tf.zeros(shape), tf.ones([rows], "int32"), tf.zeros([rows], "bool"))
+
+
 class Terms(NamedTuple):
-    ids: tf.Tensor  # [sentences, C, L], padded with -1
+    """The glossary's target terms that each sentence's translation must hold."""
+
+    ids: tf.Tensor  # [sentences, terms, pieces], padded with -1
     lost: tf.Tensor  # whether one had to be left out
 
 
-class Searcher:
-    def __init__(self, bundle: Bundle, stepper: Stepper, source: Side, target: Side) -> None:
-        self._model, self._config = bundle.model, bundle.model.config
-        self._source, self._target = source, target
-        self._rules = Rules(bundle.target_tokenizer, stepper.size, self._config.eos_id)
-        self._step = stepper.step
+class _Typed(NamedTuple):
+    """A target prefix. The user may have stopped typing inside a piece, so the last one is only a stem."""
 
-    def search(self, sentences: tf.Tensor, source: Encoded, asked: Tensors, terms: Terms | None) -> Tensors:
-        """`asked` holds each sentence's options, within their ranges. The controls are optional."""
-        beam_size, limit, cut = asked["beam_size"], source.lengths + settings.EXTRA_LENGTH, source.cut
-        groups, least_size, rewarded = beam_size, 0, self._target.limit
-        controls: Controls | tuple = ()
-        if "target_prefix" in asked:
-            controls, lost = self._controls(sentences, asked)
-            limit, cut = limit + tf.reduce_sum(tf.cast(controls.forced >= 0, "int32"), axis=1), cut | lost
-            least_size = tf.where(tf.equal(controls.stem, ""), 0, _BUDGET // _PREFIXED_ROWS)
+    ids: tf.Tensor  # [sentences, pieces], padded with -1
+    stem: tf.Tensor  # how the piece after those must begin; "" if there is no prefix
+    lost: tf.Tensor  # whether it held what the model cannot write, and so was not kept whole
+
+
+class _Found(NamedTuple):
+    """The result of a search."""
+
+    ranked: Ranked
+    best_ids: tf.Tensor  # [sentences, longest limit], padded with the end mark
+
+
+class Searcher:
+    """Turns each sentence's options into the arguments of `search`, and its result into texts."""
+
+    def __init__(self, bundle: Bundle, step: DecoderStep, source: TextEncoder, target: TextEncoder) -> None:
+        self._step, self._source, self._target = step, source, target
+        self._config, tokenizer = bundle.model.config, bundle.target_tokenizer
+        self._pieces = [*tokenizer.pieces, *[b""] * (step.size - tokenizer.vocab_size)]
+        self._never_written = tokenizer.never_written(step.size)
+        # Half a character decodes to U+FFFD, which is not blank.
+        blank = np.array([not piece.decode(errors="replace").strip() for piece in self._pieces])
+        self._filter = TokenFilter(tokenizer.never_chosen(step.size), blank, self._config.eos_id)
+
+    def search(self, options: RowOptions, source: Encoded, constrained: bool, terms: Terms | None) -> _Found:
+        """`options` are each sentence's, within range. Their constraints count only if `constrained`."""
+        beam_size, limit, cut = options.beam_size, source.lengths + EXTRA_LENGTH, source.cut
+        groups, least_size, penalty_length_cap = beam_size, 0, tf.fill(tf.shape(limit), self._target.limit)
+        typed = self._encode_prefixes(options.target_prefix) if constrained else None
+        if typed is not None:
+            limit, cut = limit + tf.reduce_sum(tf.cast(typed.ids >= 0, "int32"), axis=1), cut | typed.lost
+            least_size = tf.where(tf.equal(typed.stem, ""), 0, _BUDGET // _PREFIXED_ROWS)
         if terms is not None:
             pieces = tf.reduce_sum(tf.cast(terms.ids >= 0, "int32"), axis=[1, 2])
             limit, cut = limit + pieces, cut | terms.lost
-            # An unlikely term costs much, and the length penalty would pay for babble that dilutes the cost.
+            # An unlikely term costs much. The length penalty would favour filler that spreads that cost over
+            # more tokens, so it stops at the length that such a translation naturally has.
             natural = (source.lengths - self._source.prefix_length) * 5 // 4 + pieces
-            rewarded = tf.where(pieces > 0, natural, rewarded)
-            # Each degree of progress through the terms needs its share of the beam.
+            penalty_length_cap = tf.where(pieces > 0, natural, penalty_length_cap)
+            # Each degree of progress through the terms needs its share of the beam, so take the widest.
             beam_size = tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size)
             groups = tf.where(pieces > 0, 0, groups)
-        limit = tf.minimum(tf.where(asked["max_length"] > 0, asked["max_length"], limit), self._target.limit)
-        n_best = tf.minimum(asked["n_best"], asked["beam_size"])
-        options = Options(
-            limit,
-            asked["length_penalty"],
-            n_best,
-            tf.minimum(rewarded, limit),
-            () if terms is None else terms.ids,
-        )
-        longest = tf.reduce_max(limit)
+        limit = tf.minimum(tf.where(options.max_length > 0, options.max_length, limit), self._target.limit)
+        options = options._replace(max_length=limit, n_best=tf.minimum(options.n_best, options.beam_size))
+        longest, eos_id = tf.reduce_max(limit), self._config.eos_id
 
-        def run(rows: tf.Tensor) -> Tensors:
-            own, own_controls = tf.nest.map_structure(lambda x: tf.gather(x, rows), (options, controls))
-            pool = self._search(self._source.padded(source, rows), beam_size[rows[0]], own, own_controls)
-            padding = [[0, 0], [0, longest - tf.shape(pool.tokens)[2]]]
-            best = tf.pad(pool.tokens[:, 0], padding, constant_values=self._config.eos_id)
-            return {**self._read_out(pool, own.n_best), "tokens": best}
-
-        count = tf.size(sentences)
-        blank = {
-            "translations": tf.fill([count, MAX_BEAM_SIZE], ""),
-            "scores": tf.zeros([count, MAX_BEAM_SIZE]),
-            "count": tf.ones([count], "int32"),
-            "truncated": tf.zeros([count], "bool"),
-            "tokens": tf.fill([count, longest], self._config.eos_id),
-        }
-        sizes = tf.maximum(beam_size * tf.maximum(limit, source.lengths), least_size)
-        found = in_chunks(run, blank, source.lengths > 0, groups, sizes, _BUDGET)
-        return {**found, "truncated": found["truncated"] | cut}
-
-    def _search(self, source: tf.Tensor, beam_size: tf.Tensor, options: Options, controls: Any) -> Pool:
-        if tf.is_tensor(options.terms):
-            real = options.terms >= 0
-            used = [tf.reduce_sum(tf.cast(tf.reduce_any(real, axes), "int32")) for axes in ([0, 2], [0, 1])]
-            options = options._replace(terms=options.terms[:, : used[0], : used[1]])
-        if controls:
-            controlled, pieces = controls.any_in_use(), tf.constant(self._rules.pieces)
-
-        def step(tokens: tf.Tensor, lineage: tf.Tensor, state: Any) -> tuple[Scores, tf.Tensor, Any]:
-            cached, limits, own = state
-            newest = tf.pad(tokens[:, -1:], [[0, 0], [1, 0]], constant_values=self._config.bos_id)[:, -1]
-            logits, cache = self._step(newest, tf.shape(tokens)[1], Cache(lineage, *cached))
-            scores = self._rules.apply(logits, tokens, limits)
-            narrowed = (
-                tf.cond(controlled, lambda: control(scores, tokens, own, pieces), lambda: scores)
-                if controls
-                else scores
+        def run(rows: tf.Tensor) -> _Found:
+            own = take_rows(options, rows)
+            constraints = None if typed is None else self._constraints(own, take_rows(typed, rows))
+            own_terms = None if terms is None else _without_padding(tf.gather(terms.ids, rows))
+            finished = search(
+                self._step,
+                self._step.new_cache(self._source.padded(source, rows)),
+                tf.fill(tf.shape(rows), self._config.bos_id),
+                eos_id=eos_id,
+                beam_size=beam_size[rows[0]],
+                max_length=own.max_length,
+                alpha=own.length_penalty,
+                n_best=own.n_best,
+                penalty_length_cap=tf.gather(penalty_length_cap, rows),
+                horizon=HORIZON,
+                select=partial(self._select, own.max_length, constraints, own_terms),
             )
-            return narrowed, cache.lineage, (tuple(cache[1:]), limits, own)
+            padding = [[0, 0], [0, longest - tf.shape(finished.ids)[2]]]
+            best_ids = tf.pad(finished.ids[:, 0], padding, constant_values=eos_id)
+            return _Found(self._as_texts(finished, own.n_best), best_ids)
 
-        cache = self._model._start(source, beam_size, self._encode(source))
-        state = tuple(cache[1:]), options.limit, controls
-        return beam_search(step, cache.lineage, state, beam_size, options, self._config.eos_id)
+        blank = _Found(Ranked.blank(tf.size(limit)), tf.fill([tf.size(limit), longest], eos_id))
+        sizes = tf.maximum(beam_size * tf.maximum(limit, source.lengths), least_size)
+        ranked, best_ids = in_chunks(run, blank, sizes, _BUDGET, wanted=source.lengths > 0, groups=groups)
+        return _Found(ranked._replace(truncated=ranked.truncated | cut), best_ids)
 
-    def _encode(self, source: tf.Tensor) -> tf.Tensor:
-        """A few rows at a time: in a batch of real sentences, half of all positions would be padding."""
-        lengths = tf.reduce_sum(tf.cast(tf.not_equal(source, self._config.pad_id), "int32"), axis=1)
-        rows, width = tf.unstack(tf.shape(source))
+    def _select(
+        self,
+        max_length: tf.Tensor,
+        constraints: Constraints | None,
+        terms: tf.Tensor | None,
+        beams: Beams,
+        log_probs: tf.Tensor,
+    ) -> Selection:
+        candidates = allowed = self._filter.apply(beams, log_probs, max_length)
+        if constraints is not None:
+            candidates = tf.cond(
+                constraints.any_in_use(), lambda: constraints.apply(beams, allowed), lambda: allowed
+            )
+        shape = tf.shape(beams.log_probs)
+        endings = beams.log_probs + tf.reshape(candidates.end_log_probs, shape)
+        children = likeliest_children(beams, candidates.log_probs, top_k)
 
-        def run(chunk: tf.Tensor) -> Tensors:
-            longest = tf.reduce_max(tf.gather(lengths, chunk))
-            memory = self._model._memory(tf.gather(source, chunk)[:, :longest])
-            return {"memory": tf.pad(memory, [[0, 0], [0, width - longest], [0, 0]])}
+        def with_terms() -> Selection:
+            own = tf.gather(terms, beams.rows)
+            return select_with_terms(beams, *children, endings, candidates.log_probs, own)
 
-        blank = {"memory": tf.zeros([rows, width, self._config.d_model], self._model.compute_dtype)}
-        return in_chunks(run, blank, lengths > 0, tf.zeros_like(lengths), lengths, _ENCODED_AT_ONCE)["memory"]
+        plain = partial(most_likely, *children, endings)
+        selection = plain() if terms is None else tf.cond(tf.size(terms) > 0, with_terms, plain)
+        return selection._replace(may_end=selection.may_end & tf.reshape(candidates.may_end, shape))
 
-    def _controls(self, sentences: tf.Tensor, asked: Tensors) -> tuple[Controls, tf.Tensor]:
-        """And whether the target prefix holds what the model cannot write, and so was not kept whole."""
-        text, count = asked["target_prefix"], tf.size(sentences)
+    def _constraints(self, options: RowOptions, typed: _Typed) -> Constraints:
+        given = tf.not_equal(typed.stem, "")
 
-        def beginnings() -> tuple[tf.Tensor, ...]:
-            encoded = self._target.encode(text)
+        def completions() -> tf.Tensor:
+            sizes = tf.strings.length(typed.stem)[:, None]
+            beginnings = tf.strings.substr(tf.constant([self._pieces]), tf.zeros_like(sizes), sizes)
+            return tf.equal(beginnings, typed.stem[:, None])
+
+        then = tf.cond(tf.reduce_any(given), completions, lambda: tf.zeros([tf.size(given), 0], "bool"))
+        key = tf.strings.join([tf.as_string(options.seed), one_line(options.text)], " ")
+        sampling = Sampling(options.temperature, options.top_k, options.top_p, key)
+        return Constraints(options.no_repeat_ngram, Prefix(given, typed.ids, then), sampling)
+
+    def _encode_prefixes(self, texts: tf.Tensor) -> _Typed:
+        def encode() -> _Typed:
+            encoded = self._target.encode(texts)
             ids, lost = self._writable(encoded.ids)
             ids = tf.pad(ids[:, : self._target.limit].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1)
             last = tf.reduce_sum(tf.cast(ids >= 0, "int32"), axis=1) - 1
-            spaced = tf.strings.regex_full_match(text, rf"(?s).*[{SPACE}]") & (last >= 0)
+            # After a space the last piece is whole, and the next one must begin a word.
+            spaced = tf.strings.regex_full_match(texts, rf"(?s).*[{SPACE}]") & (last >= 0)
             stem = self._target.tokenizer.spell(tf.gather(ids, tf.maximum(last, 0), batch_dims=1))
-            kept = tf.range(tf.shape(ids)[1]) < (last + tf.cast(spaced, "int32"))[:, None]
-            return tf.where(kept, ids, -1), tf.where(spaced, " ", stem), lost | encoded.cut
+            whole = tf.range(tf.shape(ids)[1]) < (last + tf.cast(spaced, "int32"))[:, None]
+            return _Typed(tf.where(whole, ids, -1), tf.where(spaced, " ", stem), lost | encoded.cut)
 
-        def none() -> tuple[tf.Tensor, ...]:
-            return tf.zeros([count, 0], "int32"), text, tf.zeros([count], "bool")
+        def none() -> _Typed:
+            return _Typed(tf.zeros([tf.size(texts), 0], "int32"), texts, tf.zeros_like(texts, "bool"))
 
-        forced, stem, lost = tf.cond(tf.reduce_any(tf.not_equal(text, "")), beginnings, none)
-        key = tf.strings.join([tf.as_string(asked["seed"]), one_line(sentences)], " ")
-        sampling = asked["temperature"], asked["top_k"], asked["top_p"]
-        return Controls(asked["no_repeat_ngram"], forced, stem, *sampling, key), lost
+        return tf.cond(tf.reduce_any(tf.not_equal(texts, "")), encode, none)
 
     def find_terms(self, sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor) -> Terms:
+        """Sentence i has the glossary `glossaries[rows[i]]`."""
         count = tf.size(sentences)
 
-        def find() -> tuple[tf.Tensor, tf.Tensor]:
-            terms, owners = called_for(sentences, rows, glossaries)
+        def find() -> Terms:
+            terms, owners = match_glossary(sentences, rows, glossaries)
             ids, lost = self._writable(self._target.encode(terms).ids)
-            ids = tf.pad(
-                ids[:, : settings.MAX_TERM_PIECES + 1].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1
-            )
+            ids = tf.pad(ids[:, : MAX_TERM_PIECES + 1].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1)
             # In a script without spaces, a term need not follow one.
             unspaced = tf.strings.regex_full_match(terms, rf"(?s)[{UNSPACED}].*")
             unspaced &= tf.equal(self._target.tokenizer.spell(ids[:, 0]), " ")
             ids = tf.where(unspaced[:, None], ids[:, 1:], ids[:, :-1])
-            lost |= tf.reduce_any(ids[:, settings.MAX_TERM_PIECES :] >= 0, axis=1)
-            dense = tf.RaggedTensor.from_value_rowids(ids[~lost], owners[~lost], count, validate=False)
+            lost |= tf.reduce_any(ids[:, MAX_TERM_PIECES:] >= 0, axis=1)
+            kept = tf.RaggedTensor.from_value_rowids(ids[~lost], owners[~lost], count, validate=False)
             lost = tf.math.unsorted_segment_sum(tf.cast(lost, "int32"), owners, count) > 0
-            too_many = dense.row_lengths() > settings.MAX_TERMS
-            return dense[:, : settings.MAX_TERMS].to_tensor(-1), lost | too_many
+            return Terms(kept[:, :MAX_TERMS].to_tensor(-1), lost | (kept.row_lengths() > MAX_TERMS))
 
-        def none() -> tuple[tf.Tensor, tf.Tensor]:
-            return tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool")
+        def none() -> Terms:
+            return Terms(tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool"))
 
-        return Terms(*tf.cond(tf.reduce_any(tf.not_equal(glossaries, "")), find, none))
+        return tf.cond(tf.reduce_any(tf.not_equal(glossaries, "")), find, none)
 
     def _writable(self, ids: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
         """Each row without the pieces that no translation may hold, and whether it had any."""
-        kept = tf.ragged.boolean_mask(ids, ids.with_values(~tf.gather(self._rules.never, ids.values)))
+        kept = tf.ragged.boolean_mask(ids, ids.with_values(~tf.gather(self._never_written, ids.values)))
         return kept, kept.row_lengths() < ids.row_lengths()
 
-    def _read_out(self, pool: Pool, n_best: tf.Tensor) -> Tensors:
-        """Texts and scores `[B, MAX_BEAM_SIZE]`, in which the last of the `count` distinct ones repeats."""
-        texts = one_line(self._target.tokenizer.decode(pool.tokens))
+    def _as_texts(self, finished: Finished, n_best: tf.Tensor) -> Ranked:
+        """Different pieces can spell the same text, which then counts once."""
+        texts = one_line(self._target.tokenizer.decode(finished.ids))
         ranks = tf.range(tf.shape(texts)[1])
         repeats = tf.equal(texts[:, :, None], texts[:, None, :]) & (ranks[:, None] > ranks[None, :])
-        kept = (pool.scores > IMPOSSIBLE / 2) & ~tf.reduce_any(repeats, axis=2)
+        kept = (finished.scores > IMPOSSIBLE / 2) & ~tf.reduce_any(repeats, axis=2)
         count = tf.clip_by_value(tf.reduce_sum(tf.cast(kept, "int32"), axis=1), 1, n_best)
-        order = tf.math.top_k(tf.where(kept, pool.scores, IMPOSSIBLE), tf.size(ranks)).indices
+        order = tf.math.top_k(tf.where(kept, finished.scores, IMPOSSIBLE), tf.size(ranks)).indices
         order = tf.gather(order, tf.minimum(tf.range(MAX_BEAM_SIZE), count[:, None] - 1), batch_dims=1)
-        return {
-            "translations": tf.gather(texts, order, batch_dims=1),
-            "scores": tf.gather(pool.scores, order, batch_dims=1),
-            "count": count,
-            "truncated": pool.cut[:, 0] | ~kept[:, 0],
-        }
+        texts, scores = (tf.gather(x, order, batch_dims=1) for x in (texts, finished.scores))
+        return Ranked(texts, scores, count, finished.cut[:, 0] | ~kept[:, 0])
+
+
+def _without_padding(terms: tf.Tensor) -> tf.Tensor:
+    """`[B, terms, pieces]`, cut to what these rows use. If they have no terms, it is empty."""
+    count, longest = (
+        tf.reduce_sum(tf.cast(tf.reduce_any(terms >= 0, axes), "int32")) for axes in ([0, 2], [0, 1])
+    )
+    return terms[:, :count, :longest]

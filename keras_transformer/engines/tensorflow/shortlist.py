@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.decoding.candidates import top_k
+from keras_transformer.engines.tensorflow.kernels import top_k
 
 LEAST_PIECES = 8192  # a smaller output layer costs less than the detour
 _LENGTH = 48

@@ -1,13 +1,17 @@
-"""Lines and words, as TensorFlow ops."""
+"""Lines, words, sentences and glossary terms, as TensorFlow ops."""
 
 from collections.abc import Callable
 
 import tensorflow as tf
 import tensorflow_text
 
-BREAK = r"\n\r\v\f\x{85}\x{2028}\x{2029}"
-SPACE = rf"\s\p{{Z}}{BREAK}"
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+from keras_transformer.inference.options import MAX_TERM_WORDS
+from keras_transformer.text.sentences import BREAK, END, ENDS, SHIELD, SHIELDED, SPACE, UNSPACED
+
+
+def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
+    """Bytes that are no UTF-8 become U+FFFD."""
+    return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
 
 
 def one_line(texts: tf.Tensor) -> tf.Tensor:
@@ -24,72 +28,40 @@ def words(texts: tf.Tensor, single: str = UNSPACED) -> tuple[tf.RaggedTensor, ..
     return tuple(tensorflow_text.regex_split_with_offsets(texts, rf"{word}|(?s:.)", word))
 
 
-_END, _SHIELD = "\x1e", "\x1f"
-
-_TITLES = (
-    "Mr|Mrs|Ms|Messrs|Dr|Prof|St|Sr|Sra|Jr|Mt|Ft|Gen|Gov|Sen|Rep|Rev|Hon|Pres|Col|Capt|Lt|Sgt|Cpl|Maj|Adm|"
-    "Hr|Fr|Dipl|Ing|Mme|Mlle|Dra|Sig|Dott|vs|cf|viz|bzw|ca|vgl|ggf|evtl|inkl|sog|geb|Mio|Mrd|Abs|Str|ул|проф"
-)
-# These may end a sentence, so they are shielded only before a number or a small letter.
-_SHORTENED = (
-    "No|Nos|Nr|Fig|Figs|Eq|Vol|Art|Ch|Sec|Tel|Inc|Ltd|Corp|Co|Bros|Dept|Univ|Ave|Blvd|Rd|Jan|Feb|Mar|Apr|Jun|"
-    "Jul|Aug|Sep|Sept|Oct|Okt|Nov|Dec|Dez|Mon|Tue|Wed|Thu|Fri|Calif|Mass|Fla|no|fig|vol|pp|al|etc|approx|est|"
-    "incl|dept|misc|min|max|sec|hrs|lbs|oz|ft|usw|env|ex"
-)
-_MONTHS = "Januar|Februar|März|April|Mai|Juni|Juli|August|September|Oktober|November|Dezember|Jahrhundert"
-_EDGE = r"(?:^|[^\p{L}\p{N}'’])"
-_SHIELDED = (  # before the shield, after it
-    (rf"{_EDGE}(?:{_TITLES})\.", ""),
-    (rf"{_EDGE}(?:{_SHORTENED})\.", rf"[{SPACE}]+[\p{{N}}\p{{Ll}}]"),
-    (r"(?:^|[^\p{L}\p{N}'’°-])[\p{Lu}\p{Ll}]\.", ""),  # an initial, or a letter of U.S. or z. B.
-    (r"(?m:^)[ \t]*\d{1,3}\.", ""),  # a list item
-    (r"(?i:\b(?:am|im|de[rmns]|die|das|zu[mr]|vom|beim)) \d{1,3}\.", ""),  # German ordinals
-    (r"\b\d{1,2}\.", rf" (?:{_MONTHS})"),
-)
-_CLOSE, _OPEN = r"[\p{Pe}\p{Pf}\p{Pi}\"']", r"(?:[\p{Ps}\p{Pi}\p{Pf}\"'¿¡]|[\p{Sc}\p{Pd}#•] ?)"
-_ENDS = (  # before the end, after it
-    (rf"[.!?…؟।۔։።]{_CLOSE}*[{SPACE}]+", rf"{_OPEN}*[\p{{Lu}}\p{{Lt}}\p{{Lo}}\p{{N}}]"),
-    (rf"\p{{L}}\p{{Ll}}[.!?][{SPACE}]+", r"\p{Ll}"),  # for those who write without capitals
-    (rf"(?:[。！？｡]|[{UNSPACED}][!?])[{SPACE}]*", rf"[^{SPACE}。！？!?｡\p{{Pe}}\p{{Pf}}{_END}]"),
-    (
-        rf"[。！？｡][\p{{Pe}}\p{{Pf}}]+[{SPACE}]*",
-        rf"[^{SPACE}とっ、，。\p{{Pe}}\p{{Pf}}{_END}]",
-    ),  # not 「…。」と言った
-    (rf"[{BREAK}][{SPACE}]*", rf"[^{SPACE}{_END}]"),
-)
-
-
-def split(
-    texts: tf.Tensor, wanted: tf.Tensor, too_long: Callable[[tf.Tensor], tf.Tensor], room: int
+def split_sentences(
+    texts: tf.Tensor, wanted: tf.Tensor, too_long: Callable[[tf.Tensor], tf.Tensor], most_bytes: int
 ) -> tf.RaggedTensor:
     """The sentences of the `wanted` texts, and the others whole. They add up to the text, character for
     character, each with the space that follows it.
 
-    A sentence that is `too_long` is cut at clauses, and if need be into parts of at most `room` bytes.
+    A sentence that is `too_long` is cut at clauses, and if need be into parts of at most `most_bytes` bytes.
     """
-    texts = marked = tf.strings.regex_replace(texts, f"[{_END}{_SHIELD}]", " ")
-    for before, after in _SHIELDED:
-        marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{_SHIELD}\2")
+    texts = marked = tf.strings.regex_replace(texts, f"[{END}{SHIELD}]", " ")
+    for before, after in SHIELDED:
+        marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{SHIELD}\2")
     # An initial's pattern takes up the character before it, which in U.S. is the last one's full stop.
-    marked = tf.strings.regex_replace(marked, rf"({_SHIELD}[\p{{Lu}}\p{{Ll}}]\.)", rf"\1{_SHIELD}")
-    for before, after in _ENDS:
-        marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{_END}\2")
-    sentences = _at_ends(tf.where(wanted, tf.strings.regex_replace(marked, _SHIELD, ""), texts))
+    marked = tf.strings.regex_replace(marked, rf"({SHIELD}[\p{{Lu}}\p{{Ll}}]\.)", rf"\1{SHIELD}")
+    for before, after in ENDS:
+        marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{END}\2")
+    sentences = _at_ends(tf.where(wanted, tf.strings.regex_replace(marked, SHIELD, ""), texts))
 
     def shorten() -> tuple[tf.Tensor, tf.Tensor]:
         parts = sentences
-        for most in (room, max(room // 4, 1)):  # in characters, of which each takes up to four bytes
+        for most in (
+            most_bytes,
+            max(most_bytes // 4, 1),
+        ):  # in characters, of which each takes up to four bytes
             at_clause = rf".{{{most // 3},{most}}}[,;:，、；][{SPACE}]*"
             cuts = rf".{{1,{most}}}$|{at_clause}|.{{1,{most}}}[{SPACE}]+|.{{{most}}}"
-            cut = tf.strings.regex_replace(parts.values, f"(?s:{cuts})", rf"\0{_END}")
+            cut = tf.strings.regex_replace(parts.values, f"(?s:{cuts})", rf"\0{END}")
             long = too_long(parts.values) & tf.gather(wanted, parts.value_rowids())
-            finer = _at_ends(tf.where(long, tf.strings.regex_replace(cut, f"{_END}$", ""), parts.values))
+            finer = _at_ends(tf.where(long, tf.strings.regex_replace(cut, f"{END}$", ""), parts.values))
             parts = tf.RaggedTensor.from_row_splits(
                 finer.values, tf.gather(finer.row_splits, parts.row_splits), validate=False
             )
         return parts.values, parts.row_splits
 
-    suspect = tf.reduce_any(tf.strings.length(sentences.values) > room)
+    suspect = tf.reduce_any(tf.strings.length(sentences.values) > most_bytes)
     found = tf.cond(suspect, shorten, lambda: (sentences.values, sentences.row_splits))
     return tf.RaggedTensor.from_row_splits(*found, validate=False)
 
@@ -106,4 +78,52 @@ def with_gaps(sentences: tf.RaggedTensor, translations: tf.Tensor, keep_breaks: 
 
 
 def _at_ends(marked: tf.Tensor) -> tf.RaggedTensor:
-    return tf.strings.split(marked, _END)
+    return tf.strings.split(marked, END)
+
+
+def match_glossary(
+    sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Target terms, and the sentence of each. Sentence i has the glossary `glossaries[rows[i]]`.
+
+    A source term matches whole words, and if it has no capitals, in any case. Of overlapping terms the one
+    that starts first wins, and then the longest.
+    """
+    lines = tf.strings.split(glossaries, "\n")
+    sources = tf.strings.regex_replace(lines.values, r"(?s)\t.*", "")
+    targets = one_line(tf.strings.regex_replace(lines.values, r"(?s)^[^\t]*\t?([^\t]*).*", r"\1"))
+    spelled = tf.strings.reduce_join(_words(sources), axis=1, separator=" ")
+    keys = tf.strings.join([tf.as_string(lines.value_rowids()), spelled], " ")
+    keys = tf.where(tf.equal(targets, ""), "", keys)
+
+    # Every run of words is looked up at once. One that crosses a sentence's end holds a line break.
+    found = _words(sentences)
+    owners, count, ahead = (
+        tf.cast(found.value_rowids(), "int32"),
+        tf.size(found.values),
+        tf.range(MAX_TERM_WORDS),
+    )
+    places = tf.minimum(tf.range(count)[:, None] + ahead, count)
+    inside = tf.equal(tf.gather(tf.pad(owners, [[0, 1]], constant_values=-1), places), owners[:, None])
+    following = tf.where(inside, tf.gather(tf.concat([found.values, [""]], 0), places), "\n")
+    runs = [tf.as_string(tf.gather(rows, owners))]
+    for word in tf.unstack(following, MAX_TERM_WORDS, axis=1):
+        runs.append(tf.strings.join([runs[-1], word], " "))
+    as_written = tf.reshape(tf.stack(runs[1:], axis=1), [-1])
+    distinct, ids = tf.unique(tf.concat([keys, as_written, tf.strings.lower(as_written, "utf-8")], 0))
+    terms = tf.size(keys)
+    term_of = tf.math.unsorted_segment_min(tf.range(terms), ids[:terms], tf.size(distinct))
+    exact, lowered = tf.unstack(tf.reshape(tf.gather(term_of, ids[terms:]), [2, count, MAX_TERM_WORDS]), 2)
+    matches = tf.where(exact < terms, exact, lowered)
+
+    lengths = tf.reduce_max(tf.where(matches < terms, ahead + 1, 0), axis=1)
+    behind = tf.gather(tf.pad(lengths, [[MAX_TERM_WORDS, 0]]), tf.range(count)[:, None] + ahead)
+    starts = tf.where((lengths > 0) & tf.reduce_all(behind <= MAX_TERM_WORDS - ahead, axis=1))[:, 0]
+    chosen = tf.gather(tf.gather(matches, starts), tf.gather(lengths, starts) - 1, batch_dims=1)
+    return tf.gather(targets, chosen), tf.gather(owners, starts)
+
+
+def _words(texts: tf.Tensor) -> tf.RaggedTensor:
+    # Korean writes particles onto its nouns, so a term may end after any syllable.
+    texts = tf.strings.regex_replace(tensorflow_text.normalize_utf8(texts, "NFC"), "’", "'")
+    return words(texts, UNSPACED + r"\p{Hangul}")[0]

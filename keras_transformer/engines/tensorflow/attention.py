@@ -4,11 +4,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
-from keras_transformer.engines.tensorflow.sides import Side
+from keras_transformer.engines.tensorflow.swaps import record_weights
+from keras_transformer.engines.tensorflow.tokenizer import TextEncoder
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import MAX_ATTENTION_PIECES, check_attention_length
 from keras_transformer.inference.results import Attention
-from keras_transformer.layers.attention import MultiHeadAttention, recording_weights
+from keras_transformer.optimization.keras_compat import copy_sharing_weights
 from keras_transformer.store import Bundle
 from keras_transformer.text.labels import END, START, labels
 
@@ -20,14 +21,14 @@ class AttentionReader:
     """
 
     def __init__(self, bundle: Bundle, graph: TranslationGraph) -> None:
-        self.bundle, self._graph = bundle, graph
+        self._bundle, self._graph = bundle, graph
         # The ids themselves: the translation's text, tokenised again, may give other pieces.
         self._search = tf.function(
             graph.best_pieces, input_signature=[tf.TensorSpec([1], "string")], autograph=False
         )
 
     def read(self, text: str, target: str | None) -> Attention:
-        bundle, graph = self.bundle, self._graph
+        bundle, graph = self._bundle, self._graph
         text = text.encode(errors="replace").decode()
         source_ids, truncated = _ids(graph.source, text, "text"), False
         if target is None:
@@ -47,30 +48,27 @@ class AttentionReader:
         )
 
     def _weights(self, source: list[int], target: list[int]) -> dict[str, np.ndarray]:
-        model, config = self.bundle.model, self.bundle.model.config
+        model, config = copy_sharing_weights(self._bundle.model), self._bundle.model.config
+        encoder = [record_weights(layer.self_attention) for layer in model.encoder.layers]
+        decoder = [record_weights(layer.self_attention) for layer in model.decoder.layers]
+        cross = [record_weights(layer.cross_attention) for layer in model.decoder.layers]
         inputs = tf.constant([[*source, config.eos_id]]), tf.constant([[config.bos_id, *target]])
-        with recording_weights() as recorded:
-            model(inputs, training=False)
+        model(inputs, training=False)
 
-        def stack(layers: list[MultiHeadAttention], rows: int, columns: int) -> np.ndarray:
-            found = [recorded[id(layer)] for layer in layers]
+        def stack(by_layer: list[list[tf.Tensor]], rows: int, columns: int) -> np.ndarray:
             shape = (1, config.num_heads, rows, columns)
-            if any(weights is None or tuple(weights.shape) != shape for weights in found):
+            if not all(recorded and tuple(recorded[-1].shape) == shape for recorded in by_layer):
                 raise UserError(
-                    f"{type(layers[0]).__name__}.attend does not return weights [B, H, T, S], "
+                    f"{model.attention_class.__name__}.attend does not return weights [B, H, T, S], "
                     "so there are none to show. Return them beside its output."
                 )
-            return np.concatenate(found).astype("float32")
+            return np.concatenate([recorded[-1] for recorded in by_layer]).astype("float32")
 
         s, t = len(source) + 1, len(target) + 1
-        return {
-            "encoder": stack([layer.self_attention for layer in model.encoder.layers], s, s),
-            "decoder": stack([layer.self_attention for layer in model.decoder.layers], t, t),
-            "cross": stack([layer.cross_attention for layer in model.decoder.layers], t, s),
-        }
+        return {"encoder": stack(encoder, s, s), "decoder": stack(decoder, t, t), "cross": stack(cross, t, s)}
 
 
-def _ids(side: Side, text: str, name: str) -> list[int]:
+def _ids(side: TextEncoder, text: str, name: str) -> list[int]:
     ids = side.encode(tf.constant([text])).ids.values.numpy().tolist()
     check_attention_length(name, len(ids), min(MAX_ATTENTION_PIECES[name], side.limit), "pieces")
     if not ids:

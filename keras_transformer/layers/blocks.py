@@ -4,16 +4,17 @@ import dataclasses
 from typing import Any, ClassVar
 
 import keras
+from keras import ops
 
 from keras_transformer.checks import check_size
 from keras_transformer.errors import UserError
 from keras_transformer.layers.attention import MultiHeadAttention
-from keras_transformer.layers.common import Shape, Tensor, arange
+from keras_transformer.layers.common import Positions, Shape, Tensor, arange
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
-from keras_transformer.layers.options import OPTION_NAMES, LayerOptions
-from keras_transformer.layers.relative_positions import RelativeBias, check_buckets
+from keras_transformer.layers.options import LayerOptions
+from keras_transformer.layers.positions import RelativeBias, check_buckets
 
 AttentionClass = type[MultiHeadAttention]
 
@@ -57,13 +58,66 @@ class Residual(keras.layers.Layer):
         return x if self.norm is None or self.pre_norm else self.norm(x)
 
 
-class Configured(keras.layers.Layer):
-    """A layer from `[B, T, D]` to `[B, T, D]` that takes `LayerOptions` and makes its parts from them."""
+class TransformerBlock(keras.layers.Layer):
+    """The base of encoder and decoder layers and stacks: `[B, T, D]` to `[B, T, D]`."""
 
-    def __init__(self, *, attention: AttentionClass | str | None = None, **kwargs: Any) -> None:
-        options = {name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs}
+    def __init__(
+        self,
+        *,
+        d_model: int | None = None,
+        d_ff: int = 2048,
+        num_heads: int = 8,
+        d_k: int | None = None,
+        d_v: int | None = None,
+        dropout: float = 0.1,
+        norm: str = "post",
+        norm_epsilon: float = 1e-6,
+        rms_norm: bool = False,
+        activation: str = "relu",
+        use_bias: bool = True,
+        attention_dropout: float = 0.0,
+        activation_dropout: float = 0.0,
+        window: int | None = None,
+        attention: AttentionClass | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """The defaults are the paper's base model. From `norm` on, any other value departs from the paper.
+
+        Args:
+            d_model: the input's width, which is checked if given.
+            d_ff: the inner width of the feed-forward network.
+            num_heads: h.
+            d_k: the width of one head's queries and keys; d_model / num_heads if not given.
+            d_v: the width of one head's values; likewise.
+            dropout: rate on each sub-layer's output.
+            norm: "post" normalises after each residual connection; "pre", each sub-layer's input and the
+                stack's output; "absent", nothing.
+            norm_epsilon: added to the variance.
+            rms_norm: whether to normalise without the mean, as T5 does.
+            activation: of the feed-forward network: "relu", "gelu" or "swish".
+            use_bias: whether projections have biases.
+            attention_dropout: rate on the attention weights.
+            activation_dropout: rate on the feed-forward network's inner activations.
+            window: restricts self-attention to keys at most this far away (section 4).
+            attention: a subclass of `MultiHeadAttention` to use in its place.
+        """
         super().__init__(**kwargs)
-        self._options = LayerOptions(**options)
+        self._options = LayerOptions(
+            d_model=d_model,
+            d_ff=d_ff,
+            num_heads=num_heads,
+            d_k=d_k,
+            d_v=d_v,
+            dropout=dropout,
+            norm=norm,
+            norm_epsilon=norm_epsilon,
+            rms_norm=rms_norm,
+            activation=activation,
+            use_bias=use_bias,
+            attention_dropout=attention_dropout,
+            activation_dropout=activation_dropout,
+            window=window,
+        )
         self.attention_class = attention_class(attention)
         self.supports_masking = True
 
@@ -126,24 +180,61 @@ class Configured(keras.layers.Layer):
         return {**super().get_config(), **dataclasses.asdict(self._options), "attention": attention}
 
 
-class Stack(Configured):
-    """`num_layers` identical layers; after pre-norm layers, one more normalisation.
+class Stack(TransformerBlock):
+    """`num_layers` identical layers; after pre-norm layers, one more normalisation."""
 
-    With `relative_buckets`, all layers' self-attention shares a bias by distance, as in T5.
-    """
-
-    _layer_class: ClassVar[type[Configured]]
+    _layer_class: ClassVar[type[TransformerBlock]]
     _causal: ClassVar[bool]
 
     def __init__(
         self,
         num_layers: int = 6,
         *,
+        d_model: int | None = None,
+        d_ff: int = 2048,
+        num_heads: int = 8,
+        d_k: int | None = None,
+        d_v: int | None = None,
+        dropout: float = 0.1,
+        norm: str = "post",
+        norm_epsilon: float = 1e-6,
+        rms_norm: bool = False,
+        activation: str = "relu",
+        use_bias: bool = True,
+        attention_dropout: float = 0.0,
+        activation_dropout: float = 0.0,
+        window: int | None = None,
+        attention: AttentionClass | str | None = None,
         relative_buckets: int | None = None,
         max_distance: int = 128,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        """Takes the arguments of its layers, which `help(EncoderLayer)` explains, and these.
+
+        Args:
+            num_layers: N.
+            relative_buckets: if given, all layers' self-attention shares a learned bias by distance, as in
+                T5, with this many values for each head.
+            max_distance: from here on, all distances share one of those values.
+        """
+        super().__init__(
+            d_model=d_model,
+            d_ff=d_ff,
+            num_heads=num_heads,
+            d_k=d_k,
+            d_v=d_v,
+            dropout=dropout,
+            norm=norm,
+            norm_epsilon=norm_epsilon,
+            rms_norm=rms_norm,
+            activation=activation,
+            use_bias=use_bias,
+            attention_dropout=attention_dropout,
+            activation_dropout=activation_dropout,
+            window=window,
+            attention=attention,
+            **kwargs,
+        )
         check_size("num_layers", num_layers)
         self.num_layers, self.relative_buckets, self.max_distance = num_layers, relative_buckets, max_distance
         self.relative_bias = None
@@ -164,13 +255,18 @@ class Stack(Configured):
             layer.build(shape, *more_shapes)
         self.final_norm = self._norm("final_norm", shape) if self._options.norm == "pre" else None
 
-    def _bias(self, length: Tensor) -> Tensor | None:
-        """A packed sentence's tokens are neighbours, so their indices give their distances."""
+    def _bias(self, inputs: Tensor, positions: Positions | None = None) -> Any:
+        """Self-attention's bias by distance, between `positions` or else between the indices of `inputs`.
+
+        Indices serve for packed rows too: within one sentence, they differ by as much as positions do.
+        """
         if self.relative_bias is None:
             return None
+        if positions is not None:
+            return self.relative_bias(*positions)
         if self._options.window is not None:
-            return self.relative_bias.__call__  # attention asks it for the pairs in each block alone
-        indices = arange(length)[None]
+            return self.relative_bias.__call__  # a function, so that only the pairs in reach are computed
+        indices = arange(ops.shape(inputs)[1])[None]
         return self.relative_bias(indices, indices)
 
     def _finish(self, x: Tensor) -> Tensor:

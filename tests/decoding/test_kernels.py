@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_transformer.engines.tensorflow import stepper
-from keras_transformer.engines.tensorflow.products import with_table
+from keras_transformer.engines.tensorflow import step as step_module
+from keras_transformer.engines.tensorflow.kernels import top_k, with_table
 from keras_transformer.engines.tensorflow.shortlist import fit_estimate
-from keras_transformer.engines.tensorflow.stepper import Frozen, Stepper
+from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
 from keras_transformer.export.fast import typical_states
 from tests.model.support import small_model
 
@@ -21,14 +21,26 @@ def test_a_table_of_any_length_multiplies_as_in_numpy(size, rows):
     np.testing.assert_allclose(with_table(tf.constant(x), tf.constant(table)), x @ table.T, atol=1e-3)
 
 
+@pytest.mark.parametrize("k", [1, 5, 16])
+def test_searching_by_blocks_finds_the_largest_logits(k):
+    logits = np.random.default_rng(k).normal(size=(9, 20 * 128)).astype("float32")
+    logits[0, 130:140] += 9  # all in one block
+    assert np.array_equal(top_k(tf.constant(logits), tf.constant(k))[1], np.argsort(-logits)[:, :k])
+
+
 def stepwise(model, frozen, source, target):
     """Log-probabilities `[B, T, V]`."""
-    step, found = Stepper(model, frozen).step, []
-    cache = model._start(tf.constant(source), tf.constant(1), model._memory(source))
-    for now in range(target.shape[1]):
-        logits, cache = step(target[:, now], now, cache)
-        found.append(tf.nn.log_softmax(logits)[:, : model.config.output_size])
+    step, found = DecoderStep(model, frozen), []
+    cache = step.new_cache(source)
+    for position in range(target.shape[1]):
+        log_probs, cache = step(target[:, position, None], cache)
+        found.append(log_probs[:, : model.config.output_size])
     return np.stack(found, axis=1)
+
+
+def decoder_states(model, source, target):
+    x = model.target_positions(model.embedding(target))
+    return np.reshape(model.decoder(x, model.encode(source)), (-1, model.config.d_model))
 
 
 def random_ids(rows):
@@ -37,9 +49,11 @@ def random_ids(rows):
 
 @pytest.mark.parametrize("eigen", [False, True])
 def test_the_layouts_for_both_kinds_of_kernel_are_exact(eigen, monkeypatch):
-    monkeypatch.setattr(stepper, "on_eigen", lambda: eigen)
+    monkeypatch.setattr(step_module, "on_eigen", lambda: eigen)
     model, ids = small_model(output_bias=True), random_ids(2)
-    np.testing.assert_allclose(stepwise(model, Frozen(), *ids), tf.nn.log_softmax(model(ids)), atol=1e-4)
+    np.testing.assert_allclose(
+        stepwise(model, InferenceOptions(), *ids), tf.nn.log_softmax(model(ids)), atol=1e-4
+    )
 
 
 def test_the_estimate_is_right_where_states_span_no_more_than_its_rank():
@@ -53,8 +67,8 @@ def test_the_estimate_is_right_where_states_span_no_more_than_its_rank():
 
 def test_a_shortlist_gives_the_best_pieces_and_the_end_mark_their_exact_odds():
     model, ids = small_model(vocab_size=2000, d_model=32, output_bias=True), random_ids(6)
-    states = np.reshape(model._states(random_ids(200), False), (-1, 32))
-    fast, exact = stepwise(model, Frozen(states=states), *ids), np.array(model(ids))
+    states = decoder_states(model, *random_ids(200))
+    fast, exact = stepwise(model, InferenceOptions(states=states), *ids), np.array(model(ids))
     error = fast - exact
     error -= error[..., model.config.eos_id, None]  # each row has its own normaliser
     assert np.abs(np.take_along_axis(error, exact.argmax(-1)[..., None], -1)).max() < 1e-4
@@ -63,9 +77,9 @@ def test_a_shortlist_gives_the_best_pieces_and_the_end_mark_their_exact_odds():
 
 def test_a_shortlist_works_in_bfloat16_too():
     model, ids = small_model(vocab_size=2000, d_model=32), random_ids(2)
-    states = np.reshape(model._states(random_ids(200), False), (-1, 32))
+    states = decoder_states(model, *random_ids(200))
     rounded, plain = (
-        stepwise(model, Frozen(dtype, states), *ids).max(-1) for dtype in ("bfloat16", "float32")
+        stepwise(model, InferenceOptions(dtype, states), *ids).max(-1) for dtype in ("bfloat16", "float32")
     )
     assert 0 < np.abs(rounded - plain).max() < 0.3
 

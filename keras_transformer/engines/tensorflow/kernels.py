@@ -1,13 +1,17 @@
-"""x W + b for the few rows of a decoding step, in the forms that TensorFlow's CPU kernels run fastest."""
+"""The operations of a decoding step, in the forms that TensorFlow's CPU kernels run fastest."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from keras_transformer.layers.linear import Product
+from keras_transformer.inference.options import MAX_BEAM_SIZE
 
+Product = Callable[[tf.Tensor], tf.Tensor]  # x W + b, for `[N, D]`
+
+BLOCK = 128  # columns of logits that `top_k` takes together
 _FEW_ROWS = 5
 _SLAB = 32_768  # weights that stay in a core's cache while every hypothesis meets them
 
@@ -64,3 +68,17 @@ def faster_dtype() -> str:
 
     with tf.device("CPU"):
         return min(("float32", "bfloat16"), key=seconds)
+
+
+def top_k(logits: tf.Tensor, k: tf.Tensor | int, block: int = BLOCK) -> tuple[tf.Tensor, tf.Tensor]:
+    """`tf.math.top_k` of `[N, V]`, which ranks only the k blocks of columns with the largest maxima.
+
+    The k largest values must lie in those blocks, and a maximum is far cheaper than a ranking.
+    """
+    count, rest = divmod(logits.shape[1] or 0, block)
+    if rest or count < (k if isinstance(k, int) else MAX_BEAM_SIZE):
+        return tf.math.top_k(logits, k)
+    blocks = tf.reshape(logits, [-1, count, block])
+    chosen = tf.math.top_k(tf.reduce_max(blocks, axis=2), k).indices
+    best, places = tf.math.top_k(tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [-1, k * block]), k)
+    return best, tf.gather(chosen, places // block, batch_dims=1) * block + places % block

@@ -1,0 +1,157 @@
+"""Narrowing what may follow a hypothesis: forbidden tokens, repeats, a given beginning, a random draw."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_transformer.decoding.beam_search import IMPOSSIBLE, Beams
+from keras_transformer.inference.options import RANGES
+
+_LONGEST_NGRAM = int(RANGES["no_repeat_ngram"][1])
+
+
+class Candidates(NamedTuple):
+    """What may follow each of the N hypotheses. Constraints forbid; they never change a probability."""
+
+    log_probs: tf.Tensor  # [N, V]; IMPOSSIBLE or less for the end mark and for what is forbidden
+    end_log_probs: tf.Tensor  # [N]; IMPOSSIBLE if not even the length limit may end the hypothesis here
+    may_end: tf.Tensor  # [N]; whether it may end before the limit
+
+
+class TokenFilter(NamedTuple):
+    """What no output may hold, whatever the model prefers: certain tokens, or nothing but blank ones."""
+
+    forbidden: np.ndarray  # [V]; the end mark is among them, since ending is weighed apart
+    blank: np.ndarray  # [V]
+    eos_id: int
+
+    def apply(self, beams: Beams, log_probs: tf.Tensor, max_length: tf.Tensor) -> Candidates:
+        """`max_length` has a value for each row of the caller's batch."""
+        end_log_probs, length = log_probs[:, self.eos_id], tf.shape(beams.ids)[2]
+        allowed = log_probs + np.where(self.forbidden, IMPOSSIBLE, 0.0).astype("float32")
+        candidates = Candidates(allowed, end_log_probs, tf.ones_like(end_log_probs, "bool"))
+
+        def opening() -> Candidates:
+            # One blank may come first, as a space does before a rare character. Then text must follow.
+            nothing_yet = tf.reduce_all(tf.gather(self.blank, _hypotheses(beams)), axis=1)
+            last_chance = nothing_yet & ((length > 0) | (_per_hypothesis(max_length, beams) < 2))
+            return candidates._replace(
+                log_probs=tf.where(last_chance[:, None] & self.blank, IMPOSSIBLE, allowed),
+                end_log_probs=tf.where(nothing_yet, IMPOSSIBLE, end_log_probs),
+            )
+
+        return tf.cond(length < 2, opening, lambda: candidates)
+
+
+class Prefix(NamedTuple):
+    """How each row's output must begin: with `ids`, and then with any of the tokens in `then`."""
+
+    given: tf.Tensor  # [B]
+    ids: tf.Tensor  # [B, P], padded with -1
+    then: tf.Tensor  # [B, V]; may be [B, 0] if no row has a prefix
+
+
+class Sampling(NamedTuple):
+    """How each row draws its tokens. All rows of a batch sample, or none."""
+
+    temperature: tf.Tensor  # 0 is off
+    top_k: tf.Tensor  # 0 is off
+    top_p: tf.Tensor
+    key: tf.Tensor  # a string; each random number is a hash of it and of the step's number
+
+
+class Constraints(NamedTuple):
+    """What a request may ask of every step. Each tensor has a value for each row of the caller's batch."""
+
+    no_repeat_ngram: tf.Tensor  # no run of so many tokens may occur twice; 0 is off
+    prefix: Prefix
+    sampling: Sampling
+
+    def any_in_use(self) -> tf.Tensor:
+        return tf.reduce_any((self.no_repeat_ngram > 0) | self.prefix.given | (self.sampling.temperature > 0))
+
+    def apply(self, beams: Beams, candidates: Candidates) -> Candidates:
+        fresh = tf.cond(
+            tf.reduce_any(self.no_repeat_ngram > 0),
+            lambda: _without_repeats(beams, candidates, self.no_repeat_ngram),
+            lambda: candidates,
+        )
+        begun = tf.cond(
+            tf.reduce_any(self.prefix.given) & (tf.shape(beams.ids)[2] <= tf.shape(self.prefix.ids)[1]),
+            lambda: _with_prefix(beams, fresh, candidates.log_probs, self.prefix),
+            lambda: fresh,
+        )
+        return tf.cond(
+            tf.reduce_any(self.sampling.temperature > 0),
+            lambda: _sampled(beams, begun, self.sampling),
+            lambda: begun,
+        )
+
+
+def _without_repeats(beams: Beams, candidates: Candidates, ngram: tf.Tensor) -> Candidates:
+    """Forbid each earlier token that followed the same n - 1 tokens as the next one will."""
+    ids, ngram = _hypotheses(beams), _per_hypothesis(ngram, beams)
+    padded = tf.pad(ids, [[0, 0], [_LONGEST_NGRAM, 0]], constant_values=-1)
+    back = tf.range(1, _LONGEST_NGRAM)
+    # The tokens before each position so far, and before the next one: [N, t + 1, longest n - 1].
+    before = tf.gather(padded, _LONGEST_NGRAM + tf.range(tf.shape(ids)[1] + 1)[:, None] - back, axis=1)
+    same = tf.equal(before[:, :-1], before[:, -1:]) | (back >= ngram[:, None, None])
+    places = tf.cast(tf.where(tf.reduce_all(same, axis=-1) & (ngram[:, None] > 0)), "int32")
+    banned = tf.stack([places[:, 0], tf.gather_nd(ids, places)], axis=1)
+    impossible = tf.fill(tf.shape(banned)[:1], IMPOSSIBLE)
+    return candidates._replace(
+        log_probs=tf.tensor_scatter_nd_update(candidates.log_probs, banned, impossible)
+    )
+
+
+def _with_prefix(beams: Beams, candidates: Candidates, with_repeats: tf.Tensor, prefix: Prefix) -> Candidates:
+    """A prefix is kept even where it repeats itself, so its tokens are taken from `with_repeats`."""
+    length = tf.shape(beams.ids)[2]
+    count = tf.reduce_sum(tf.cast(prefix.ids >= 0, "int32"), axis=1)
+    next_id = tf.pad(prefix.ids, [[0, 0], [0, 1]], constant_values=-1)[:, length, None]
+    allowed = tf.equal(next_id, tf.range(tf.shape(with_repeats)[1]))
+    allowed |= tf.equal(length, count)[:, None] & prefix.then
+    free = ~prefix.given | (length > count)
+    allowed, free = _per_hypothesis(allowed, beams), _per_hypothesis(free, beams)
+    log_probs = tf.where(free[:, None], candidates.log_probs, tf.where(allowed, with_repeats, IMPOSSIBLE))
+    return candidates._replace(log_probs=log_probs, may_end=candidates.may_end & free)
+
+
+def _sampled(beams: Beams, candidates: Candidates, sampling: Sampling) -> Candidates:
+    """Draw one token for each row, which has a single hypothesis, and forbid all others."""
+    temperature, top_k, top_p, key = (tf.gather(option, beams.rows) for option in sampling)
+    # The end mark is one more column, after the vocabulary.
+    log_probs = tf.concat([candidates.log_probs, candidates.end_log_probs[:, None]], axis=1)
+    size = tf.shape(log_probs)[1]
+    probs = tf.nn.softmax(log_probs / temperature[:, None])
+    narrowed = (top_k > 0) | (top_p < 1)
+
+    def likeliest_only() -> tf.Tensor:
+        count = tf.where(top_k > 0, tf.minimum(top_k, size), size)
+        ranked = tf.math.top_k(probs, tf.reduce_max(count)).values
+        ranked = tf.where(tf.range(tf.shape(ranked)[1]) < count[:, None], ranked, 0.0)
+        enough = top_p[:, None] * tf.reduce_sum(ranked, axis=1, keepdims=True)
+        needed = (tf.cumsum(ranked, axis=1, exclusive=True) < enough) & (ranked > 0)
+        least = tf.reduce_min(tf.where(needed, ranked, ranked[:, :1]), axis=1, keepdims=True)
+        return tf.where((probs >= least) | ~narrowed[:, None], probs, 0.0)
+
+    kept = tf.cond(tf.reduce_any(narrowed), likeliest_only, lambda: probs)
+    cumulative = tf.cumsum(tf.cast(kept, "float64"), axis=1)
+    seed = tf.strings.join([key, tf.as_string(tf.shape(beams.ids)[2])], " ")
+    uniform = (tf.cast(tf.strings.to_hash_bucket_fast(seed, 2**48), "float64") + 0.5) / 2**48
+    drawn = tf.reduce_sum(tf.cast(cumulative < uniform[:, None] * cumulative[:, -1:], "int32"), axis=1)
+    only_drawn = tf.where(tf.equal(drawn[:, None], tf.range(size - 1)), candidates.log_probs, IMPOSSIBLE)
+    return candidates._replace(log_probs=only_drawn, may_end=tf.equal(drawn, size - 1))
+
+
+def _hypotheses(beams: Beams) -> tf.Tensor:
+    """The live hypotheses of all rows, `[N, t]`."""
+    batch, beam_size, length = tf.unstack(tf.shape(beams.ids))
+    return tf.reshape(beams.ids, [batch * beam_size, length])
+
+
+def _per_hypothesis(per_row: tf.Tensor, beams: Beams) -> tf.Tensor:
+    """A value for each row of the caller's batch, as one for each live hypothesis."""
+    rows = tf.broadcast_to(beams.rows[:, None], tf.shape(beams.log_probs))
+    return tf.gather(per_row, tf.reshape(rows, [-1]))

@@ -1,0 +1,141 @@
+"""The model as the search's step function, on a copy whose layers are tuned for products with few rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_transformer.decoding.beam_search import cache_shapes
+from keras_transformer.engines.tensorflow.chunks import in_chunks
+from keras_transformer.engines.tensorflow.kernels import BLOCK, Product, in_bfloat16, on_eigen, with_table
+from keras_transformer.engines.tensorflow.shortlist import corrected, fit_estimate, shortlist
+from keras_transformer.engines.tensorflow.swaps import RowwiseAttention, TunedDense, mix_in
+from keras_transformer.layers.decoder import DecoderLayer
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
+
+_ENCODED_AT_ONCE = 384  # positions; enough for matrix products to reach their full speed
+_SPARE = -1e4  # the logit of the columns that round the vocabulary up to whole blocks
+
+
+class InferenceOptions(NamedTuple):
+    """How an export may rework its own copies of the weights. The defaults are exact."""
+
+    dtype: str = "float32"  # or bfloat16
+    states: np.ndarray | None = None  # typical outputs of the decoder `[n, D]`, to fit a shortlist to
+
+
+class DecoderStep:
+    """`step(ids, cache)` gives float32 log-probabilities `[N, size]` and the next cache.
+
+    Without `frozen`, it reads the model's weights as they are at each call.
+    """
+
+    def __init__(self, model: Transformer, frozen: InferenceOptions | None = None) -> None:
+        self._dtype, states = frozen or InferenceOptions()
+        self.size = -(-model.config.output_size // BLOCK) * BLOCK
+        self.variables: list[tf.Variable] = []  # the reworked weights, which a SavedModel must track
+
+        self._model = copy_sharing_weights(model)
+        if type(model).logits is Transformer.logits:
+            output_layer = self._output_layer(model, states)
+            replace_part(self._model, "logits", lambda x: output_layer(tf.cast(x[:, 0], "float32"))[:, None])
+        for layer in self._model.decoder.layers:
+            self._tune(layer, frozen is not None)
+
+        # Each is traced once, and shared by all signatures.
+        ids = tf.TensorSpec([None, None], "int32")
+        self.new_cache = tf.function(self._new_cache, input_signature=[ids], autograph=False)
+        self._traced_step: Callable | None = None
+
+    def __call__(self, ids: tf.Tensor, cache: Any) -> tuple[tf.Tensor, Any]:
+        if self._traced_step is None:
+            specs = tf.nest.map_structure(
+                lambda x, shape: tf.TensorSpec(shape, x.dtype), cache, cache_shapes(cache)
+            )
+            signature = [tf.TensorSpec([None, 1], "int32"), specs]
+            self._traced_step = tf.function(self._step, input_signature=signature, autograph=False)
+        return self._traced_step(ids, cache)
+
+    def _step(self, ids: tf.Tensor, cache: Any) -> tuple[tf.Tensor, Any]:
+        logits, cache = self._model.decode(ids, cache=cache, training=False)
+        logits = tf.cast(tf.squeeze(logits, 1), "float32")
+        if spare := self.size - logits.shape[1]:
+            logits = tf.pad(logits, [[0, 0], [0, spare]], constant_values=_SPARE)
+        return tf.nn.log_softmax(logits), cache
+
+    def _new_cache(self, source: tf.Tensor) -> Any:
+        """Encodes a few rows at a time: in a batch of real sentences, half of all positions are padding."""
+        model, real = self._model, tf.not_equal(source, self._model.config.pad_id)
+        lengths = tf.reduce_sum(tf.cast(real, "int32"), axis=1)
+        rows, width = tf.unstack(tf.shape(source))
+
+        def encode(chunk: tf.Tensor) -> tf.Tensor:
+            longest = tf.reduce_max(tf.gather(lengths, chunk))
+            memory = model.encode(tf.gather(source, chunk)[:, :longest], training=False)
+            return tf.pad(memory, [[0, 0], [0, width - longest], [0, 0]])
+
+        blank = tf.zeros([rows, width, model.config.d_model], model.compute_dtype)
+        return model.decoder.new_cache(rows, in_chunks(encode, blank, lengths, _ENCODED_AT_ONCE), real)
+
+    def _tune(self, layer: DecoderLayer, frozen: bool) -> None:
+        own, cross, network = layer.self_attention, layer.cross_attention, layer.feed_forward
+        if on_eigen():
+            for attention in (own, cross):
+                mix_in(attention.dot_product, RowwiseAttention)
+        if frozen and (self._dtype == "bfloat16" or on_eigen()):
+            # Not the memory's keys and values, which are projected once and have many rows.
+            projections = own.query_dense, own.key_dense, own.value_dense, own.output_dense
+            for dense in (*projections, cross.query_dense, cross.output_dense, network.inner, network.outer):
+                mix_in(dense, TunedDense, product=self._product_of(dense))
+
+    def _product_of(self, dense: keras.layers.Dense) -> Product:
+        kernel = np.array(dense.kernel)
+        bias = np.array(dense.bias) if dense.use_bias else None
+        return self._product(kernel.T, bias)
+
+    def _product(self, table: np.ndarray, bias: np.ndarray | None) -> Product:
+        """x tableᵀ + bias, from copies of both."""
+        if self._dtype == "bfloat16":
+            return in_bfloat16(table.T, np.zeros(len(table), "float32") if bias is None else bias)
+        rows, offset = self._keep(table), None if bias is None else self._keep(bias)
+        return lambda x: with_table(x, rows) if offset is None else with_table(x, rows) + offset
+
+    def _output_layer(self, model: Transformer, states: np.ndarray | None) -> Product:
+        """`[N, D]` to logits. With the typical `states`, only a shortlist of them is exact."""
+        table = model.output_embedding.table.value
+        bias = model.output_bias.value if model.config.output_bias else None
+        if states is None and self._dtype == "float32":
+            return lambda x: with_table(x, tf.cast(table, "float32")) + (0.0 if bias is None else bias)
+
+        matrix = table.numpy()
+        offset = np.zeros(len(matrix), "float32") if bias is None else bias.numpy()
+        if states is None:
+            # This shifts all logits alike, so probabilities stay, and small numbers lose less to rounding.
+            return self._in_whole_blocks(matrix - matrix.mean(axis=0), offset)
+        estimate = fit_estimate(matrix, offset, states)
+        down, up = self._keep(estimate.down), self._in_whole_blocks(estimate.up, estimate.bias)
+
+        def project(x: tf.Tensor) -> tf.Tensor:
+            estimates = up(x @ down)
+            ids = shortlist(estimates, always=model.config.eos_id)
+            exact = tf.linalg.matvec(_rows(table, ids), x) - tf.reduce_sum(x * estimate.shift, 1, True)
+            return corrected(estimates, ids, exact if bias is None else exact + _rows(bias, ids))
+
+        return project
+
+    def _in_whole_blocks(self, table: np.ndarray, bias: np.ndarray) -> Product:
+        spare = self.size - len(table)
+        table, bias = np.pad(table, ((0, spare), (0, 0))), np.pad(bias, (0, spare), constant_values=_SPARE)
+        return self._product(table, bias)
+
+    def _keep(self, array: np.ndarray) -> tf.Variable:
+        self.variables.append(tf.Variable(array, trainable=False))
+        return self.variables[-1]
+
+
+def _rows(variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
+    """Read first: once `tf.gather` has been used on a variable itself, every later read copies it."""
+    return tf.gather(tf.convert_to_tensor(variable), ids)

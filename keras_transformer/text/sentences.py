@@ -1,0 +1,44 @@
+"""Where words and sentences end, as RE2 patterns for an engine to apply.
+
+RE2 cannot look ahead or behind. So a first pass puts `SHIELD` after each full stop that ends no sentence, and
+a second puts `END` after each sentence. Each rule is a pair: the patterns before and after the new mark.
+"""
+
+BREAK = r"\n\r\v\f\x{85}\x{2028}\x{2029}"
+SPACE = rf"\s\p{{Z}}{BREAK}"
+# Scripts that are written without spaces between words.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+
+END, SHIELD = "\x1e", "\x1f"
+
+_TITLES = (
+    "Mr|Mrs|Ms|Messrs|Dr|Prof|St|Sr|Sra|Jr|Mt|Ft|Gen|Gov|Sen|Rep|Rev|Hon|Pres|Col|Capt|Lt|Sgt|Cpl|Maj|Adm|"
+    "Hr|Fr|Dipl|Ing|Mme|Mlle|Dra|Sig|Dott|vs|cf|viz|bzw|ca|vgl|ggf|evtl|inkl|sog|geb|Mio|Mrd|Abs|Str|ул|проф"
+)
+# These may end a sentence, so they are shielded only before a number or a small letter.
+_SHORTENED = (
+    "No|Nos|Nr|Fig|Figs|Eq|Vol|Art|Ch|Sec|Tel|Inc|Ltd|Corp|Co|Bros|Dept|Univ|Ave|Blvd|Rd|Jan|Feb|Mar|Apr|Jun|"
+    "Jul|Aug|Sep|Sept|Oct|Okt|Nov|Dec|Dez|Mon|Tue|Wed|Thu|Fri|Calif|Mass|Fla|no|fig|vol|pp|al|etc|approx|est|"
+    "incl|dept|misc|min|max|sec|hrs|lbs|oz|ft|usw|env|ex"
+)
+_MONTHS = "Januar|Februar|März|April|Mai|Juni|Juli|August|September|Oktober|November|Dezember|Jahrhundert"
+_EDGE = r"(?:^|[^\p{L}\p{N}'’])"
+SHIELDED = (
+    (rf"{_EDGE}(?:{_TITLES})\.", ""),
+    (rf"{_EDGE}(?:{_SHORTENED})\.", rf"[{SPACE}]+[\p{{N}}\p{{Ll}}]"),
+    (r"(?:^|[^\p{L}\p{N}'’°-])[\p{Lu}\p{Ll}]\.", ""),  # an initial, or a letter of U.S. or z. B.
+    (r"(?m:^)[ \t]*\d{1,3}\.", ""),  # a list item
+    (r"(?i:\b(?:am|im|de[rmns]|die|das|zu[mr]|vom|beim)) \d{1,3}\.", ""),  # German ordinals
+    (r"\b\d{1,2}\.", rf" (?:{_MONTHS})"),
+)
+_CLOSE, _OPEN = r"[\p{Pe}\p{Pf}\p{Pi}\"']", r"(?:[\p{Ps}\p{Pi}\p{Pf}\"'¿¡]|[\p{Sc}\p{Pd}#•] ?)"
+ENDS = (
+    (rf"[.!?…؟।۔։።]{_CLOSE}*[{SPACE}]+", rf"{_OPEN}*[\p{{Lu}}\p{{Lt}}\p{{Lo}}\p{{N}}]"),
+    (rf"\p{{L}}\p{{Ll}}[.!?][{SPACE}]+", r"\p{Ll}"),  # for those who write without capitals
+    (rf"(?:[。！？｡]|[{UNSPACED}][!?])[{SPACE}]*", rf"[^{SPACE}。！？!?｡\p{{Pe}}\p{{Pf}}{END}]"),
+    (
+        rf"[。！？｡][\p{{Pe}}\p{{Pf}}]+[{SPACE}]*",
+        rf"[^{SPACE}とっ、，。\p{{Pe}}\p{{Pf}}{END}]",
+    ),  # not 「…。」と言った
+    (rf"[{BREAK}][{SPACE}]*", rf"[^{SPACE}{END}]"),
+)
