@@ -16,6 +16,7 @@ from keras_transformer.layers.common import (
     over_queries,
     position_wise,
     register,
+    spell_out_arguments,
 )
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.patterns import Pattern, choose_pattern
@@ -111,6 +112,11 @@ class MultiHeadAttention(keras.layers.Layer):
             dropout, scale, dtype=self.dtype_policy, name="dot_product"
         )
         self.supports_masking = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "call" in vars(cls):
+            spell_out_arguments(cls.call, MultiHeadAttention.call)
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         def projection(name: str, inputs: int | None, outputs: int | None) -> keras.layers.Dense:

@@ -1,7 +1,9 @@
 """Small things that every layer needs: registration with Keras, and masks."""
 
+import inspect
 from collections.abc import Callable
 from importlib import import_module
+from inspect import Parameter
 from typing import Any, TypeAlias
 
 import keras
@@ -34,6 +36,26 @@ _register_on_demand(
     TokenAccuracy="optimization.metrics",
     WarmupSchedule="optimization.schedules",
 )
+
+
+def spell_out_arguments(override: Any, original: Callable) -> None:
+    """Give a `call(*args, **kwargs)` a signature that names the arguments which it passes to `original`.
+
+    Keras goes by the signature. Without the names, it would pass no masks, and would refuse a mix of tensors
+    and flags. `training` reaches inner layers anyway, and a `cache` goes only to a `call` that names one.
+    """
+    own = list(inspect.signature(override).parameters.values())
+    inherited = list(inspect.signature(original).parameters.values())
+    kinds = [parameter.kind for parameter in own]
+    if Parameter.VAR_KEYWORD not in kinds:
+        return
+    if Parameter.VAR_POSITIONAL in kinds:
+        place = kinds.index(Parameter.VAR_POSITIONAL)
+        own[place:place] = [one for one in inherited[place:] if one.default is Parameter.empty]
+    taken = {"training", "cache", *(parameter.name for parameter in own)}
+    optional = [one for one in inherited if one.default is not Parameter.empty and one.name not in taken]
+    own[-1:-1] = [one.replace(kind=Parameter.KEYWORD_ONLY) for one in optional]
+    override.__signature__ = inspect.Signature(own)
 
 
 def arange(length: Tensor) -> Tensor:

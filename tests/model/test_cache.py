@@ -135,6 +135,19 @@ def test_layers_spell_out_their_options_and_keep_each(layer):
     assert layer(**changed).get_config().items() >= changed.items()
 
 
+class PassesAllOn(layers.MultiHeadAttention):
+    def call(self, *args, **kwargs):
+        return super().call(*args, **kwargs)
+
+
+def test_an_override_with_only_star_arguments_still_gets_keras_masks_and_packed_rows():
+    x = layers.TokenEmbedding(10, 8)(np.array([[0, 0, 4, 5], [1, 2, 3, 0]]))
+    ours, plain = (built_decoder(X, attention=attention) for attention in (PassesAllOn, None))
+    assert_allclose(ours(x, x), plain(x, x), atol=1e-6)
+    packed = np.array([[5, 6, 7, 8]]), np.array([[2, 9, 2, 4]]), *[np.array([[1, 1, 2, 2]])] * 2
+    assert_allclose(small_model(attention=PassesAllOn)(packed), small_model()(packed), atol=1e-6)
+
+
 def test_an_override_of_call_is_what_fit_trains():
     trained = []
     for attention in (None, ScaledAttention):
