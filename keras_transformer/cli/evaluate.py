@@ -1,22 +1,24 @@
-"""`keras-transformer evaluate`."""
+"""The commands that look into a model: `evaluate`, `score` and `attention`."""
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keras_transformer.cli import options
-from keras_transformer.cli.corpora import CorpusFlags
-from keras_transformer.cli.output import json_line, utf8_stdout
 from keras_transformer.cli.startup import import_frameworks
+from keras_transformer.cli.streams import check_output, json_line, open_output, utf8_stdout
+from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
-from keras_transformer.progress import counted
+from keras_transformer.progress import Progress, counted, say
 
 if TYPE_CHECKING:
     from keras_transformer.evaluation.comparison import Comparison
 
-NO_GO = 3  # 1 is an error, and 2 a mistake in the arguments
+NO_GO = 3  # the exit status of a no-go. No error uses it: those exit with 1, or 2 for a wrong argument.
+_SCORED_AT_ONCE = 1024
 
 
 def evaluate(
@@ -46,20 +48,21 @@ def evaluate(
     """Score a model's translations with sacreBLEU and chrF, and say go or no-go against another's."""
     if max_drop is not None and (against is None or not math.isfinite(max_drop)):
         raise UserError("--max-drop takes a number of BLEU points, and needs --against OTHER.")
-    flags = CorpusFlags(source, target, corpora, dataset, languages, encoding, columns)
+    selection = CorpusSelection(source, target, corpora, dataset, languages, encoding, columns)
     import_frameworks()
     from keras_transformer.evaluation.comparison import compare
     from keras_transformer.evaluation.opening import open_model
-    from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
+    from keras_transformer.evaluation.scores import bleu_metric, translate_all
+    from keras_transformer.evaluation.scores import score as score_translations
 
     candidate, baseline = open_model(model), open_model(against) if against else None
-    pairs, language = flags.all_pairs(candidate, split)
+    pairs, language = selection.all_pairs(candidate, split)
     sources, references = zip(*pairs, strict=True)
     bleu = bleu_metric(language, references, tokenize)
     search = {"beam_size": beam, "length_penalty": length_penalty}
     theirs = translate_all(baseline, sources, f"Translating with {against}", **search) if baseline else None
     ours = translate_all(candidate, sources, f"Translating with {model}", **search)
-    scores = score(ours, references, bleu)
+    scores = score_translations(ours, references, bleu)
     comparison = None if theirs is None else compare(pairs, ours, theirs, bleu, max_drop or 0.0)
 
     with utf8_stdout() as stdout:
@@ -87,3 +90,68 @@ def _verdict(comparison: "Comparison", against: str) -> str:
         f"(paired bootstrap p = {comparison.p_value:.3f}); the drop allowed is {comparison.max_drop:g}."
     )
     return "\n".join(lines)
+
+
+def score(
+    model: options.AnyModel,
+    source: options.Source = None,
+    target: options.Target = None,
+    corpora: options.Corpora = None,
+    dataset: options.Dataset = None,
+    languages: options.Languages = None,
+    encoding: options.Encoding = None,
+    columns: options.Columns = None,
+    split: options.Split = "test",
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Write JSON Lines with log_probability, length and truncated.")
+    ] = False,
+) -> None:
+    """Print the log-probability of each pair's target given its source, one line for one pair."""
+    selection = CorpusSelection(source, target, corpora, dataset, languages, encoding, columns)
+    import_frameworks()
+    from keras_transformer.evaluation.opening import open_model
+
+    scorer = open_model(model)
+    pairs, _ = selection.all_pairs(scorer, split)
+    with utf8_stdout() as stdout, Progress("Scoring", len(pairs)) as shown:
+        for start in range(0, len(pairs), _SCORED_AT_ONCE):
+            shown.update(start)
+            found = scorer.score(*zip(*pairs[start : start + _SCORED_AT_ONCE], strict=True))
+            for number, one in enumerate(found, start + 1):
+                if one.truncated:
+                    say(f"warning: pair {number} is too long, and only its beginning is scored")
+                stdout.write(
+                    json_line(dataclasses.asdict(one)) if as_json else f"{one.log_probability:.4f}\n"
+                )
+
+
+def attention(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")],
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="One sentence, in quotes.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="F", help="An .html or a .png file.")],
+    target: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A translation to read, in place of the model's own.")
+    ] = None,
+) -> None:
+    """Draw every layer and head of the three attentions, for one sentence and its translation."""
+    from keras_transformer.inference.options import check_attention_texts
+
+    check_output(output)
+    suffix = output.suffix.lower()
+    if suffix not in (".html", ".htm", ".png"):
+        raise UserError(f"The name {output} does not tell the format. End it in .html or .png.")
+    check_attention_texts(text, target)
+
+    say(f"Loading {model}")
+    import_frameworks()
+    from keras_transformer.translator import Translator
+    from keras_transformer.visualization.attention_page import attention_page
+    from keras_transformer.visualization.attention_sheet import attention_sheet
+
+    found = Translator.load(model).attention(text, target)
+    if found.truncated:
+        say("warning: the translation was cut at its length limit")
+    picture = attention_sheet(found) if suffix == ".png" else attention_page(found)
+    with open_output(output) as stream:
+        stream.buffer.write(picture)
+    say(f"Wrote {output}")

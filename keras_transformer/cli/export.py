@@ -1,4 +1,4 @@
-"""`keras-transformer export`."""
+"""The commands `export` and `import`."""
 
 from functools import partial
 from pathlib import Path
@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 from keras_transformer.cli import options
-from keras_transformer.cli.corpora import CorpusFlags
 from keras_transformer.cli.startup import import_frameworks
+from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
+from keras_transformer.formats.languages import describe_direction
 from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
 
@@ -40,8 +41,8 @@ def export(
         raise UserError("--quantization bfloat16 is for a SavedModel, and needs --fast.")
     if fast and kind != "savedmodel":
         raise UserError("--fast is for a SavedModel. For CTranslate2, there is --quantization int8.")
-    flags = CorpusFlags(source, target, corpora, None, languages, encoding)
-    if flags.given and not fast:
+    selection = CorpusSelection(source, target, corpora, None, languages, encoding)
+    if selection.given and not fast:
         raise UserError("A corpus only serves to measure --fast. Add that flag, or drop the corpus.")
     import_frameworks()
     from keras_transformer.export.ctranslate2_model import export_ctranslate2
@@ -56,7 +57,9 @@ def export(
         from keras_transformer.evaluation.fast_export import check_fast
         from keras_transformer.export.saved_model import export_saved_model
 
-        pairs, language = flags.all_pairs(translator) if flags.given else _own_pairs(model, translator)
+        pairs, language = (
+            selection.all_pairs(translator) if selection.given else _own_pairs(model, translator)
+        )
         check = partial(check_fast, pairs=pairs, language=language)
         print(export_saved_model(translator.bundle, base_path, check, quantization))
     else:
@@ -73,3 +76,23 @@ def _own_pairs(model: Path, translator: Any) -> tuple[list, str | None]:
     pairs = prepared.all_validation() if prepared else []
     language = translator.languages and translator.languages[1]
     return pairs or [(text, None) for text in sample_texts(translator.tokenizer)], language
+
+
+def import_(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME_OR_FOLDER", help="On Hugging Face, or on this machine.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")],
+    prefix: Annotated[str, typer.Option(metavar="TEXT", help="Goes before every input.")] = "",
+    languages: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="SRC TGT", help="By default, what the model declares.")
+    ] = None,
+) -> None:
+    """Turn a published OPUS-MT or T5 checkpoint into a model folder."""
+    import_frameworks()
+    from keras_transformer.pretrained.importing import import_model
+
+    say(f"Importing {name}.")
+    bundle = import_model(name, out, prefix, languages)
+    direction = describe_direction(bundle.languages)
+    say(f"The model is in {out}: {bundle.model.count_params():,} parameters{direction}.")

@@ -7,16 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from keras_transformer import __version__
-from keras_transformer.cli.attention import attention
-from keras_transformer.cli.corpus import corpus
-from keras_transformer.cli.demo import demo
-from keras_transformer.cli.evaluate import evaluate
-from keras_transformer.cli.export import export
-from keras_transformer.cli.importing import import_
-from keras_transformer.cli.score import score
+from keras_transformer.cli.evaluate import attention, evaluate, score
+from keras_transformer.cli.export import export, import_
 from keras_transformer.cli.serve import serve
 from keras_transformer.cli.serve_flags import ServeCommand
-from keras_transformer.cli.train import train
+from keras_transformer.cli.train import corpus, demo, train
 from keras_transformer.cli.translate import translate
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.progress import say
@@ -44,14 +39,13 @@ def _root(
 
 
 def main() -> None:
+    """Run the command. What the user can mend is printed as one message, with no traceback."""
     usual_format = warnings.formatwarning
 
     def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
-        return (
-            f"{message}\n"
-            if issubclass(category, Adapted)
-            else usual_format(message, category, *place, **more)
-        )
+        if issubclass(category, Adapted):  # meant for the user, who needs no file name or line of code
+            return f"{message}\n"
+        return usual_format(message, category, *place, **more)
 
     warnings.formatwarning = format_warning
     try:
@@ -59,7 +53,8 @@ def main() -> None:
     except UserError as error:
         _fail(str(error))
     except OSError as error:  # a folder that cannot be written, a full disk
-        _fail(f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+        problem = error.strerror or str(error)
+        _fail(f"{error.filename}: {problem}" if error.filename else problem)
 
 
 def _fail(message: str) -> None:

@@ -48,12 +48,12 @@ def client_options(
 
 
 def _pem(path: Path | None, kind: str) -> bytes | None:
-    """Given the wrong file, gRPC would only say that it cannot connect."""
+    """A PEM file, checked to hold that `kind` of thing. With the wrong file, gRPC just fails to connect."""
     if path is None:
         return None
     try:
         with path.open("rb") as file:
-            text = "".join(decode(iter([file.read(_MAX_PEM_BYTES)]), str(path), None))
+            text = "".join(decode([file.read(_MAX_PEM_BYTES)], path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except UserError:  # binary, as DER and PKCS #12 are

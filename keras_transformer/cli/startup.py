@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 def import_frameworks() -> None:
     """Import Keras and its backend quietly. Set TF_CPP_MIN_LOG_LEVEL=0 to see TensorFlow's log."""
-    gc.set_threshold(50_000)  # importing and tracing make millions of objects that stay
+    gc.set_threshold(50_000)  # collect less often: importing and tracing make millions of lasting objects
     if not find_spec("tensorflow") and find_spec("jax"):
         os.environ.setdefault("KERAS_BACKEND", "jax")
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":

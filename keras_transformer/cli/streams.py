@@ -1,18 +1,21 @@
-"""Where `translate` reads and writes: a file, a pipe or a terminal."""
+"""Where commands read and write: a file, a pipe or a terminal."""
 
+import io
 import itertools
+import json
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+import typer
+
 from keras_transformer import atomic
-from keras_transformer.cli.output import utf8_stdout
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import InputFile
+from keras_transformer.formats.files import InputFile, decode, line_batches
 
 _PIPE_CHUNK = 1 << 16
 
@@ -30,6 +33,7 @@ class Input:
         self._head = b""
 
     def head(self) -> bytes:
+        """The first bytes. From a terminal there are none: a person types plain text."""
         if self.file:
             return self.file.head()
         if not self._head and (self._path or not sys.stdin.isatty()):
@@ -38,6 +42,10 @@ class Input:
 
     def chunks(self) -> Iterator[bytes]:
         return self.file.chunks() if self.file else filter(None, itertools.chain([self._head], self._stream))
+
+    def lines(self, encoding: str | None) -> Iterator[list[str]]:
+        """The lines, in lists of as many as have arrived."""
+        return line_batches(decode(self.chunks(), self.name, encoding), self.name, cut=True)
 
     def is_same_as(self, output: Path | None) -> bool:
         """Whether `output`, or else standard output, is this very file under any name."""
@@ -56,6 +64,7 @@ class Input:
 
 
 def check_output(output: Path | None, source: Input | None = None) -> None:
+    """Refuse an output that cannot or must not be written, before any work is done."""
     if source and source.is_same_as(output):
         raise UserError(f"{output or 'Standard output'} is the input file. Write to another file with -o.")
     if output is None or _is_stream(output):
@@ -70,7 +79,7 @@ def check_output(output: Path | None, source: Input | None = None) -> None:
 
 @contextmanager
 def open_output(output: Path | None) -> Iterator[TextIO]:
-    """A file appears whole or not at all."""
+    """Standard output for None, or else a file that appears whole or not at all."""
     if output is None:
         with utf8_stdout() as stdout:
             yield stdout
@@ -82,6 +91,26 @@ def open_output(output: Path | None) -> Iterator[TextIO]:
             yield stack.enter_context(path.open("w", encoding="utf-8", newline=""))
     except OSError as error:
         raise UserError(f"{output} cannot be written: {error.strerror}. Give -o another path.") from None
+
+
+@contextmanager
+def utf8_stdout() -> Iterator[TextIO]:
+    """Standard output in UTF-8 whatever the locale, ending quietly if a reader such as `head` leaves."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    try:
+        yield sys.stdout
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, which would fail again and print an error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(0) from None
+
+
+def json_line(record: Mapping[str, object]) -> str:
+    """Readable JSON that is one line even to `str.splitlines`."""
+    line = json.dumps(record, ensure_ascii=False)
+    return line.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029") + "\n"
 
 
 def _is_stream(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """The `translate` command."""
 
+import dataclasses
 import os
 import sys
 from functools import partial
@@ -10,22 +11,16 @@ import typer
 
 from keras_transformer.checks import as_path
 from keras_transformer.cli import options, remote
-from keras_transformer.cli.glossary import read_glossary
 from keras_transformer.cli.startup import import_frameworks
-from keras_transformer.cli.streams import Input, check_output, open_output
-from keras_transformer.cli.translating import (
-    Search,
-    count_lines,
-    json_result,
-    plain_result,
-    translate_document,
-    translate_lines,
-)
+from keras_transformer.cli.streams import Input, check_output, json_line, open_output
+from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import check_output_kind, document_kind, read_document
 from keras_transformer.formats.files import check_encoding
 from keras_transformer.formats.report import excerpt
+from keras_transformer.inference.documents import Search, translate_document, translate_lines
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
+from keras_transformer.inference.results import Translation
 
 _SAMPLING = "Sampling"
 
@@ -94,7 +89,8 @@ def translate(
     """Translate text line for line, or subtitles or a gettext catalogue in their own format."""
     if encoding:
         check_encoding(encoding)
-    if file and " " in str(file) and not os.path.exists(as_path(file)):  # noqa: PTH110 (takes any length)
+    # `Path.exists` would raise for a sentence that is too long to be a file's name.
+    if file and " " in str(file) and not os.path.exists(as_path(file)):  # noqa: PTH110
         raise UserError(f"There is no file {excerpt(str(file))}. To translate a text, pipe it in with echo.")
     source = Input(file)
     output = None if str(output) == "-" else output
@@ -103,13 +99,14 @@ def translate(
         raise UserError(f"{output} is the glossary. Name another file with -o.")
     if (languages or columns) and not glossary:
         raise UserError("--languages and --columns describe a --glossary. A model has one direction.")
-    drawing = _given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    sampling = _given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     settings = _given(
         beam_size=beam, length_penalty=length_penalty, max_length=max_length, no_repeat_ngram=no_repeat_ngram
     )
-    SamplingOptions(**drawing)  # a wrong value should not have to wait for the model
+    # Built only to be checked, so that a wrong value is refused before the model loads.
+    SamplingOptions(**sampling)
     SearchOptions(**settings, n_best=n_best or 1)
-    if drawing and not sample:
+    if sampling and not sample:
         raise UserError("--temperature, --top-k, --top-p and --seed need --sample.")
     if sample and (settings or n_best or glossary or target_prefix or align or not split):
         raise UserError("--sample takes only --temperature, --top-k, --top-p and --seed. Drop the others.")
@@ -121,13 +118,13 @@ def translate(
     def load() -> Search:
         translator = _translator(model, server, **connection)
         if sample:
-            return partial(translator.sample, **drawing)
+            return partial(translator.sample, **sampling)
         stored = getattr(translator, "languages", None)
         terms = glossary and read_glossary(glossary, encoding, stored, languages, columns)
-        controls = {"split": split, "glossary": terms, "target_prefix": target_prefix, "align": align}
-        return partial(translator.search, n_best=n_best or 1, **settings, **controls)
+        constraints = {"split": split, "glossary": terms, "target_prefix": target_prefix, "align": align}
+        return partial(translator.search, n_best=n_best or 1, **settings, **constraints)
 
-    # A file's faults are found before the slow load; a stream may stay silent until the model is ready.
+    # Loading is slow, so check a file first. For a stream, load first: its writer may be waiting for us.
     search = None if source.file else load()
     if kind := document_kind(source.name, source.suffix, source.head()):
         if as_json or n_best or target_prefix:
@@ -139,15 +136,20 @@ def translate(
         document = read_document(kind, source.chunks(), source.name, encoding)
         search = search or load()
         with open_output(output) as stream:
-            translate_document(document, source.name, search, stream)
+            stream.write(translate_document(document, source.name, search))
     else:
-        total = count_lines(source, encoding) if source.file else None
+        total = sum(map(len, source.lines(encoding))) if source.file else None
         search = search or load()
         ranked = n_best is not None
-        show = partial(json_result, ranked, align) if as_json else partial(plain_result, ranked)
-        on_screen = output is None and sys.stdout.isatty()  # then the results are the progress
+        show = partial(_json_result, ranked, align) if as_json else partial(_plain_result, ranked)
+        on_screen = output is None and sys.stdout.isatty()  # then the results themselves show the progress
         with open_output(output) as stream:
-            translate_lines(source, encoding, search, show, stream, None if on_screen else total)
+
+            def write(results: list[Translation]) -> None:
+                stream.writelines(map(show, results))
+                stream.flush()
+
+            translate_lines(source.lines(encoding), source.name, search, write, None if on_screen else total)
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -168,3 +170,20 @@ def _translator(model: str, server: str | None, **connection: Any) -> Any:
     from keras_transformer.translator import Translator
 
     return Translator.load(model)
+
+
+def _plain_result(alternatives: bool, result: Translation) -> str:
+    if not alternatives:
+        return result.text + "\n"
+    return "\t".join(hypothesis.text.replace("\t", " ") for hypothesis in result.alternatives) + "\n"
+
+
+def _json_result(alternatives: bool, words: bool, result: Translation) -> str:
+    record = {"translation": result.text, "score": result.score, "truncated": result.truncated}
+    if alternatives:
+        record["alternatives"] = [
+            {"translation": one.text, "score": one.score} for one in result.alternatives
+        ]
+    if words:
+        record["words"] = list(map(dataclasses.asdict, result.words))
+    return json_line(record)

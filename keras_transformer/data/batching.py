@@ -1,4 +1,7 @@
-"""Batches by token count (section 5.1), as a function of the seed and the batch's number."""
+"""Batches by token count (section 5.1), as a function of the seed and the batch's number.
+
+Several pairs are packed into each row, so that all batches have one shape and almost no padding.
+"""
 
 import copy
 import math
@@ -6,46 +9,52 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from keras_transformer.checks import check_size
-from keras_transformer.data.encoded import EncodedCorpus, Encoding, Side, encode_corpus
-from keras_transformer.data.packing import pack
+from keras_transformer.data.encoded import EncodedCorpus, EncodedSide, Encoding, encode_corpus
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.formats.report import Report
+from keras_transformer.formats.report import Pair, Report
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.optimization.batch_source import Batch, BatchSource
 from keras_transformer.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from keras_transformer.data.corpus import ParallelCorpus
-
 MAX_LENGTH = 256
 
 
-class _Rows:
+class PairSource(Protocol):
+    """What batching needs of a `ParallelCorpus`."""
+
+    name: str
+
+    def read(self, report: Report) -> Iterator[Pair]: ...
+
+
+class _PackedRows:
     """One corpus as an endless series of packed rows, shuffled anew for each pass."""
 
     def __init__(self, corpus: EncodedCorpus, width: int, seed: int) -> None:
         self.corpus = corpus
         self._seed = seed
         row_of = pack(corpus.source.lengths + 1, corpus.target.lengths + 1, width, seed)
+        # Row r holds the pairs _pairs[_bounds[r] : _bounds[r + 1]].
         self._pairs = np.argsort(row_of, kind="stable")
         self._bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
-        self._order = -1, np.empty(0, "int64")
+        self._order = -1, np.empty(0, "int64")  # the latest epoch, and its order of rows
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def pairs_in(self, number: int) -> np.ndarray:
+        """The indices of the pairs in row `number` of the series."""
         epoch, index = divmod(number, len(self))
-        known, order = self._order
-        if known != epoch:
+        cached_epoch, order = self._order
+        if cached_epoch != epoch:
             order = np.random.default_rng([self._seed, epoch]).permutation(len(self))
             self._order = epoch, order
         return self._pairs[self._bounds[order[index]] : self._bounds[order[index] + 1]]
@@ -70,12 +79,14 @@ class Batches(BatchSource):
             max(int(side.ids.max(initial=0)) for side in sides[first::2]) for first in (0, 1)
         ]
         self.width = _row_width(self._longest, max(side.lengths.mean() + 1 for side in sides), tokens)
-        self._streams = [_Rows(corpus, self.width, seed + index) for index, corpus in enumerate(corpora)]
+        self._streams = [
+            _PackedRows(corpus, self.width, seed + index) for index, corpus in enumerate(corpora)
+        ]
         self._weights = [Fraction(weight) for weight in weights or map(len, self._streams)]
         self._rows_per_pass = sum(map(len, self._streams))
         self._count = math.ceil(self._rows_per_pass / (tokens // self.width))
         self.rows = math.ceil(self._rows_per_pass / self._count)
-        self._config = TransformerConfig()
+        self.model_config = TransformerConfig()
 
     def __len__(self) -> int:
         return self._count
@@ -98,7 +109,7 @@ class Batches(BatchSource):
                     "Build it with vocab_size=tokenizer.vocab_size."
                 )
         bound = copy.copy(self)
-        bound._config = config
+        bound.model_config = config
         if config.position_limit is not None and self._longest > config.position_limit:
             raise UserError(
                 f"A sentence has {self._longest} pieces; max_positions is {config.max_positions}."
@@ -106,7 +117,7 @@ class Batches(BatchSource):
         return bound
 
     def batch(self, number: int, part: int = 0, parts: int = 1) -> Batch:
-        config = self._config
+        config = self.model_config
         shape = (math.ceil(self.rows / parts), self.width)
         source, target, shifted = (np.full(shape, config.pad_id, "int32") for _ in range(3))
         source_segments, target_segments = np.zeros(shape, "int32"), np.zeros(shape, "int32")
@@ -114,12 +125,14 @@ class Batches(BatchSource):
             pairs = stream.pairs_in(index)
             _fill(source[row], source_segments[row], stream.corpus.source, pairs, config.eos_id)
             _fill(target[row], target_segments[row], stream.corpus.target, pairs, config.eos_id)
+        # The decoder's input is the target shifted right, with a start mark where each segment begins.
         shifted[:, 1:] = target[:, :-1]
         shifted[np.diff(target_segments, prepend=0) > 0] = config.bos_id
         shifted[target_segments == 0] = config.pad_id
         return (source, shifted, source_segments, target_segments), target
 
-    def _rows_of(self, number: int) -> list[tuple[_Rows, int]]:
+    def _rows_of(self, number: int) -> list[tuple[_PackedRows, int]]:
+        """The rows of batch `number`, each as its corpus's series and its number in that."""
         # Spreading a pass evenly over its batches avoids a nearly empty last one.
         before, after = (self._shares(n * self._rows_per_pass // self._count) for n in (number, number + 1))
         spans = zip(self._streams, before, after, strict=True)
@@ -135,16 +148,16 @@ class Batches(BatchSource):
 
 
 def corpus_batches(
-    corpus: "ParallelCorpus", tokenizer: Tokenizer, target_tokenizer: Tokenizer | None, tokens: int, seed: int
+    corpus: PairSource, tokenizer: Tokenizer, target_tokenizer: Tokenizer | None, tokens: int, seed: int
 ) -> Batches:
-    """`ParallelCorpus.batches`."""
+    """What `ParallelCorpus.batches` returns, once its arguments are checked."""
     check_size("tokens", tokens, smallest=2)
     check_size("seed", seed, smallest=0)
     encoding = Encoding(tokenizer, target_tokenizer or tokenizer, min(MAX_LENGTH, tokens))
     return batches_of(corpus, encoding, tokens, seed)
 
 
-def batches_of(corpus: "ParallelCorpus", encoding: Encoding, tokens: int, seed: int) -> Batches:
+def batches_of(corpus: PairSource, encoding: Encoding, tokens: int, seed: int) -> Batches:
     """Tokenise into a temporary folder, which lasts as long as the batches."""
     folder, report = Path(tempfile.mkdtemp(prefix="keras-transformer-")), Report()
     try:
@@ -162,13 +175,17 @@ def batches_of(corpus: "ParallelCorpus", encoding: Encoding, tokens: int, seed: 
 
 
 def _row_width(longest: int, mean: float, tokens: int) -> int:
-    """Attention costs more in wide rows, and narrow ones pack badly. Few tokens should be left over."""
+    """The tokens in a row: about three mean sentences, since narrow rows pack badly and wide ones are slow.
+
+    Among the next multiples of 8, prefer one that leaves at most 1/32 of a batch's `tokens` unused.
+    """
     narrowest = min(tokens, max(longest, round(3 * mean)))
     widths = [width for width in range(narrowest, min(tokens, narrowest + 16) + 1) if width % 8 == 0]
     return min(widths or [narrowest], key=lambda width: (tokens % width > tokens // 32, width))
 
 
-def _fill(ids: np.ndarray, segments: np.ndarray, side: Side, pairs: np.ndarray, eos_id: int) -> None:
+def _fill(ids: np.ndarray, segments: np.ndarray, side: EncodedSide, pairs: np.ndarray, eos_id: int) -> None:
+    """Write one side of `pairs` into a row, each with its end mark and its segment number from 1."""
     at = 0
     spans = zip(side.starts[pairs].tolist(), side.lengths[pairs].tolist(), strict=True)
     for segment, (start, length) in enumerate(spans, 1):
@@ -176,3 +193,45 @@ def _fill(ids: np.ndarray, segments: np.ndarray, side: Side, pairs: np.ndarray, 
         ids[at + length] = eos_id
         segments[at : at + length + 1] = segment
         at += length + 1
+
+
+def pack(source_sizes: np.ndarray, target_sizes: np.ndarray, width: int, seed: int) -> np.ndarray:
+    """The row, from 0, that each pair goes into. Neither side of a row holds more than `width` tokens.
+
+    This is best-fit decreasing for many rows at once: in each round, every open row takes one of the largest
+    pairs that still fit it.
+    """
+    sizes = np.maximum(source_sizes, target_sizes)
+    shuffled = np.random.default_rng(seed).permutation(len(sizes))
+    by_size = shuffled[np.argsort(sizes[shuffled], kind="stable")]
+    left = np.bincount(sizes, minlength=width + 1)  # how many pairs of each size have no row yet
+    starts = np.cumsum(left) - left
+    row_of = np.empty(len(sizes), "int64")
+    rows = 0
+    while left.any():
+        # Opening an eighth of the rows still needed leaves small pairs for filling the later ones.
+        count = max(1, int(left @ np.arange(width + 1)) // width // 8)
+        source_room, target_room = np.full(count, width), np.full(count, width)
+        waiting = np.arange(count)
+        while len(waiting):
+            room = np.minimum(source_room, target_room)[waiting]
+            served = []
+            for space in np.unique(room):
+                takers = waiting[room == space]
+                while len(takers) and (size := _largest(left, space)):
+                    some, takers = takers[: left[size]], takers[left[size] :]
+                    left[size] -= len(some)
+                    pairs = by_size[starts[size] + left[size] :][: len(some)]
+                    row_of[pairs] = rows + some
+                    source_room[some] -= source_sizes[pairs]
+                    target_room[some] -= target_sizes[pairs]
+                    served.append(some)
+            waiting = np.concatenate(served) if served else waiting[:0]
+        rows += count
+    return row_of
+
+
+def _largest(left: np.ndarray, space: int) -> int:
+    """The largest size that is left and fits, or 0."""
+    sizes = np.flatnonzero(left[: space + 1])
+    return int(sizes[-1]) if len(sizes) else 0

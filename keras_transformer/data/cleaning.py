@@ -8,10 +8,9 @@ from types import MappingProxyType
 from unicodedata import normalize
 
 from keras_transformer.data.corpus import ParallelCorpus
-from keras_transformer.formats.base import Languages
 from keras_transformer.formats.corpora import is_plain_text
 from keras_transformer.formats.files import InputFile, read_lines
-from keras_transformer.formats.report import Pair, Report
+from keras_transformer.formats.report import Languages, Pair, Report
 
 MAX_CHARACTERS = 5000
 MAX_RATIO = 3
@@ -66,6 +65,7 @@ def read_exclusions(
 
 
 def _flaw(source: str, target: str) -> str | None:
+    """The reason to drop a pair, if it has one."""
     if not source or not target or source.isspace() or target.isspace():
         return "blank on one or both sides"
     if len(source) > MAX_CHARACTERS or len(target) > MAX_CHARACTERS:
@@ -85,6 +85,7 @@ def _length(text: str) -> float:
 
 
 def _index(exclude: Mapping[str, Iterable[tuple[str, str]]]) -> tuple[dict[int, str], dict[int, str]]:
+    """The reason to drop each excluded pair, and each excluded single text, by its hash."""
     pairs: dict[int, str] = {}
     sides: dict[int, str] = {}
     for reason, excluded in exclude.items():
@@ -103,6 +104,9 @@ def _one_line(text: str) -> str:
 
 
 def _key(source: str, target: str = "") -> int:
-    """60 bits, the most that fit Python's 32-byte integer. `hash` would differ between processes."""
+    """A hash that, unlike `hash`, is the same in every process.
+
+    One is kept for each pair. It has 60 bits, because a longer integer takes Python more than 32 bytes.
+    """
     digest = blake2b(f"{source}\n{target}".encode("utf-8", "surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest) >> 4

@@ -4,15 +4,11 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.base import Languages, Options, Reader
-from keras_transformer.formats.corpora import open_file
+from keras_transformer.formats.corpora import GivenPairs, ParallelText, open_file, read_pairs
 from keras_transformer.formats.files import InputFile, check_encoding
-from keras_transformer.formats.memory import GivenPairs
-from keras_transformer.formats.parallel import ParallelText
-from keras_transformer.formats.report import Pair, Report
+from keras_transformer.formats.report import Languages, Pair, Reader, ReadOptions, Report
 
 _Path = str | os.PathLike[str]
 
@@ -23,17 +19,18 @@ class ParallelCorpus:
     `languages` are the source's and the target's, if they were given or the files declare them.
     """
 
-    def __init__(self, reader: Reader, name: str, files: tuple[Path, ...], options: Options) -> None:
+    def __init__(self, reader: Reader, name: str, files: tuple[Path, ...], options: ReadOptions) -> None:
         """Use one of the `from_` constructors."""
         self._reader = reader
         self._length: int | None = None
         self.name = name
         self.files = files
         self.languages = reader.languages
+        encoding = check_encoding(options.encoding) if options.encoding else None
         # Together with the files' content, this determines the pairs. A run stores it as `read_as` and
         # compares it on resuming, so not one character of it may change.
         self.identity = (
-            f"{reader.kind}; Options(languages={self.languages!r}, encoding={options.encoding!r}, "
+            f"{reader.kind}; Options(languages={self.languages!r}, encoding={encoding!r}, "
             f"columns={options.columns!r})"
         )
 
@@ -78,7 +75,7 @@ class ParallelCorpus:
         cls, name: str, split: str = "train", *, languages: Languages | None = None
     ) -> "ParallelCorpus":
         """One split of a named dataset."""
-        from keras_transformer.data.datasets import open_dataset
+        from keras_transformer.data.datasets import open_dataset  # slow to import
 
         options = _options(languages)
         dataset = open_dataset(name, split, options.languages)
@@ -87,14 +84,13 @@ class ParallelCorpus:
 
     def read(self, report: Report) -> Iterator[Pair]:
         """The pairs with their line numbers. What the file holds besides is counted in `report`."""
-        for source, target, line in self._reader.rows(report):
-            yield Pair(normalize("NFC", source).strip(), normalize("NFC", target).strip(), line)
+        return read_pairs(self._reader, report)
 
     def batches(
         self, tokenizer: Any, tokens: int = 2048, *, target_tokenizer: Any = None, seed: int = 0
     ) -> Any:
         """Shuffled batches of about `tokens` tokens for `Transformer.fit`, one pass an epoch."""
-        from keras_transformer.data.batching import corpus_batches
+        from keras_transformer.data.batching import corpus_batches  # imports Keras
 
         return corpus_batches(self, tokenizer, target_tokenizer, tokens, seed)
 
@@ -111,17 +107,17 @@ class ParallelCorpus:
 
 
 def declared_languages(corpora: Iterable[ParallelCorpus]) -> Languages | None:
-    """The first that has any sets the direction."""
+    """The languages of the first corpus that has any, which sets the direction for all."""
     return next((corpus.languages for corpus in corpora if corpus.languages), None)
 
 
 def _options(
     languages: Sequence[str] | None, encoding: str | None = None, columns: Sequence[str | int] | None = None
-) -> Options:
-    return Options(
-        _two("languages", languages, "en de"),
-        check_encoding(encoding) if encoding else None,
-        _two("columns", columns, "1 2"),
+) -> ReadOptions:
+    if encoding:
+        check_encoding(encoding)
+    return ReadOptions(
+        _two("languages", languages, "en de"), encoding or None, _two("columns", columns, "1 2")
     )
 
 

@@ -28,8 +28,8 @@ class Encoding:
     prefix: str = ""  # goes before every source
 
 
-class Side:
-    """All sentences of one language, end to end and without marks."""
+class EncodedSide:
+    """The ids of all sentences of one language, end to end, without start and end marks."""
 
     def __init__(self, folder: Path, name: str) -> None:
         ids = folder / f"{name}.ids"
@@ -41,8 +41,10 @@ class Side:
 
 
 class EncodedCorpus:
+    """Both sides of a corpus, as `encode_corpus` wrote them."""
+
     def __init__(self, folder: Path) -> None:
-        self.source, self.target = (Side(folder, name) for name in _SIDES)
+        self.source, self.target = (EncodedSide(folder, name) for name in _SIDES)
 
     def __len__(self) -> int:
         return len(self.source.lengths)
@@ -72,6 +74,7 @@ def encode_corpus(pairs: Iterable[Pair], encoding: Encoding, folder: Path, repor
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Lists of `size` items, and a last one that may be shorter."""
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, size)):
         yield chunk

@@ -7,6 +7,7 @@ import random
 
 
 def _words(pairs: str) -> list[list[str]]:
+    """[English, German] for each `english:german`. A lone colon holds the place of a number with no word."""
     return [pair.split(":") for pair in pairs.split()]
 
 

@@ -1,26 +1,40 @@
-"""Telling a corpus file's format, by its content first and its name second."""
+"""Opening a corpus: telling its format by content first and by name second, and reading parallel text."""
 
+import itertools
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from unicodedata import normalize
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.base import Options, Reader
-from keras_transformer.formats.delimited import DelimitedText, find_separator
-from keras_transformer.formats.files import InputFile, sniff
-from keras_transformer.formats.gettext import looks_like_catalogue
-from keras_transformer.formats.jsonl import JsonLines
-from keras_transformer.formats.po import Catalogue
+from keras_transformer.formats.files import InputFile, preview, read_lines
+from keras_transformer.formats.gettext import PoCorpus, looks_like_catalogue
+from keras_transformer.formats.languages import (
+    known_tag,
+    matching,
+    missing_languages,
+    only_languages,
+    short_tags,
+)
+from keras_transformer.formats.report import Languages, Pair, Reader, ReadOptions, Report, Row, listing
+from keras_transformer.formats.tables import (
+    TABLE_SUFFIXES,
+    DelimitedText,
+    JsonLines,
+    Workbook,
+    find_separator,
+)
 from keras_transformer.formats.translation_memory import Tmx, Xliff
-from keras_transformer.formats.xlsx import Workbook
-from keras_transformer.formats.zipped import ZippedText
+from keras_transformer.progress import counted
 
-_Format = Callable[[InputFile, Options], Reader]
-_BY_SUFFIX: dict[str, _Format] = {
+_OpenReader = Callable[[InputFile, ReadOptions], Reader]
+_BY_SUFFIX: dict[str, _OpenReader] = {
     ".tmx": Tmx,
     ".xlf": Xliff,
     ".xliff": Xliff,
-    ".po": Catalogue,
-    ".pot": Catalogue,
+    ".po": PoCorpus,
+    ".pot": PoCorpus,
     ".json": JsonLines,
     ".jsonl": JsonLines,
     ".ndjson": JsonLines,
@@ -28,11 +42,18 @@ _BY_SUFFIX: dict[str, _Format] = {
 _ROOT = re.compile(r"<(?:\w+:)?(tmx|xliff)[\s>]")
 
 
-def open_file(file: InputFile, options: Options) -> Reader:
+def open_file(file: InputFile, options: ReadOptions) -> Reader:
+    """The reader for a corpus in one file."""
     file, reader = _identify(file)
     if reader is None:
         raise UserError(f"{file} is empty. Check that it was saved or exported in full.")
     return reader(file, options)
+
+
+def read_pairs(reader: Reader, report: Report) -> Iterator[Pair]:
+    """A reader's pairs, in NFC and without surrounding space."""
+    for source, target, line in reader.rows(report):
+        yield Pair(normalize("NFC", source).strip(), normalize("NFC", target).strip(), line)
 
 
 def is_plain_text(file: InputFile, encoding: str | None) -> bool:
@@ -40,11 +61,12 @@ def is_plain_text(file: InputFile, encoding: str | None) -> bool:
     file, reader = _identify(file)
     if reader is not DelimitedText:
         return reader is None
-    separator = find_separator(file, Options(encoding=encoding))
-    return separator is None or (separator != "\t" and file.suffix not in (".csv", ".tsv"))
+    separator = find_separator(file, ReadOptions(encoding=encoding))
+    return separator is None or (separator != "\t" and file.suffix not in TABLE_SUFFIXES)
 
 
-def _identify(file: InputFile) -> tuple[InputFile, _Format | None]:
+def _identify(file: InputFile) -> tuple[InputFile, _OpenReader | None]:
+    """The file to read, which may be a zip's only member, and its reader. None if it is blank."""
     if file.is_zip():
         if file.suffix in (".xlsx", ".xlsm"):
             return file, Workbook
@@ -57,9 +79,9 @@ def _identify(file: InputFile) -> tuple[InputFile, _Format | None]:
         if names & {"content.xml", "word/document.xml"}:
             raise UserError(f"{file} is an OpenDocument or Word file. Save its table as .xlsx or .csv.")
         return _identify(members[0]) if len(members) == 1 else (file, ZippedText)
-    if not any(sniff(chunk).strip() for chunk in file.chunks()):
+    text = next(filter(None, (preview(chunk).lstrip() for chunk in file.chunks())), "")
+    if not text:
         return file, None
-    text = sniff(file.head()).lstrip()
     if text.startswith("<") and (root := _ROOT.search(text)):
         return file, Tmx if root[1] == "tmx" else Xliff
     if text.lower().startswith(("<?xml", "<!doctype", "<html")):
@@ -68,6 +90,122 @@ def _identify(file: InputFile) -> tuple[InputFile, _Format | None]:
         return file, _BY_SUFFIX[file.suffix]
     if re.match(r'(\[\s*)?\{\s*"', text):
         return file, JsonLines
-    if text.startswith(("#", "msg")) and looks_like_catalogue(text):
-        return file, Catalogue
+    if looks_like_catalogue(text):
+        return file, PoCorpus
     return file, DelimitedText
+
+
+class ParallelText:
+    """Two text files, in which line N of one translates line N of the other."""
+
+    kind = "parallel text"
+
+    def __init__(self, source: InputFile, target: InputFile, options: ReadOptions) -> None:
+        self._files = source.unzipped(), target.unzipped()
+        self._encoding = options.encoding
+        self._aligned = False
+        self.languages = options.languages or _named_languages(*self._files)
+
+    def rows(self, report: Report) -> Iterator[Row]:
+        self._check_alignment()
+        source, target = (read_lines(file, self._encoding) for file in self._files)
+        return zip(source, target, itertools.count(1))
+
+    def _check_alignment(self) -> None:
+        """Count before the first pair is given out, since any pair may be misaligned if the counts differ."""
+        if self._aligned:
+            return
+        (sources, last_source), (targets, last_target) = map(self._count, self._files)
+        # Editors leave blank lines at the end of one file and not the other.
+        if max(last_source, last_target) > min(sources, targets):
+            raise UserError(
+                f"{self._files[0]} has {counted(sources, 'line')} but {self._files[1]} has {targets:,}. "
+                "Line N of one must translate line N of the other: find the missing or extra lines."
+            )
+        self._aligned = True
+
+    def _count(self, file: InputFile) -> tuple[int, int]:
+        """The number of lines, and the number of the last that is not blank."""
+        count = last = 0
+        for count, line in enumerate(read_lines(file, self._encoding), 1):
+            if line and not line.isspace():
+                last = count
+        return count, last
+
+
+def _named_languages(source: InputFile, target: InputFile) -> tuple[str, str] | None:
+    """The languages in names such as train.en and train.de.gz, or en.txt and de.txt."""
+    first, second = (
+        known_tag(file.plain_name.lower().removesuffix(".txt").rpartition(".")[2])
+        for file in (source, target)
+    )
+    return short_tags(first, second) if first and second and first != second else None
+
+
+class ZippedText(ParallelText):
+    """The two sides of a corpus in a zip, as OPUS ships them: Books.de-en.de and Books.de-en.en."""
+
+    def __init__(self, archive: InputFile, options: ReadOptions) -> None:
+        members = archive.members()
+        groups = [group for group in _by_stem(members) if len(group) > 1]
+        if options.languages:
+            wanted = options.languages
+            fitting = [group for group in groups if all(matching(list(group), tag) for tag in wanted)]
+            if groups and not fitting:
+                raise missing_languages(archive, wanted, sorted({tag for group in groups for tag in group}))
+            groups = fitting
+        if len(groups) != 1:
+            raise UserError(
+                f"{archive} does not hold exactly one corpus. It has: "
+                f"{listing(member.member for member in members) or 'no files'}. Unpack it and name the files."
+            )
+        tags, files = list(groups[0]), list(groups[0].values())
+        languages = options.languages or only_languages(archive, [tags])
+        sources, targets = matching(tags, *languages), matching(tags, *reversed(languages))
+        if len(sources) != 1 or len(targets) != 1 or sources == targets:
+            raise missing_languages(archive, languages, tags)
+        super().__init__(files[sources[0]], files[targets[0]], replace(options, languages=languages))
+        self._guessed = None if options.languages else languages
+
+    def rows(self, report: Report) -> Iterator[Row]:
+        if self._guessed:
+            report.note(
+                "Read from {0} to {1}. For the other way, pass --languages {1} {0}.".format(*self._guessed)
+            )
+        return super().rows(report)
+
+
+def _by_stem(members: list[InputFile]) -> list[dict[str, InputFile]]:
+    """Groups of files that differ only in a language suffix, by that suffix. In X.de-en.*, de comes first."""
+    groups: dict[str, list[tuple[int, str, InputFile]]] = defaultdict(list)
+    for member in members:
+        stem, _, suffix = member.plain_name.lower().removesuffix(".txt").rpartition(".")
+        named = re.split(r"[.-]", stem)[-2:]
+        if suffix in named or known_tag(suffix):
+            folder = (member.member or "").rpartition("/")[0]
+            rank = named.index(suffix) if suffix in named else 2
+            groups[f"{folder}/{stem}"].append((rank, suffix, member))
+    return [
+        {tag: file for _, tag, file in sorted(group, key=lambda row: row[0])} for group in groups.values()
+    ]
+
+
+class GivenPairs:
+    """Pairs from Python or from a named data set. Each call of `pairs` gives them afresh."""
+
+    def __init__(
+        self, kind: str, pairs: Callable[[], Iterable[tuple[str, str]]], languages: Languages | None
+    ) -> None:
+        self.kind = kind
+        self.languages = languages
+        self._pairs = pairs
+
+    def rows(self, report: Report) -> Iterator[Row]:
+        for number, pair in enumerate(self._pairs(), 1):
+            match pair:
+                case (str(source), str(target)):
+                    yield source, target, number
+                case _:
+                    raise UserError(
+                        f"Pair {number} is {pair!r:.80}. Each must be two strings: (source, target)."
+                    )

@@ -3,15 +3,14 @@
 import codecs
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.catalogue import Catalogue
-from keras_transformer.formats.document_base import Format, Segment
-from keras_transformer.formats.files import decode, line_batches, line_end, sniff
-from keras_transformer.formats.gettext import declared_charset, looks_like_catalogue
-from keras_transformer.formats.markup import Translate, translate_marked
+from keras_transformer.formats.files import decode, line_batches, line_end, preview
+from keras_transformer.formats.gettext import PoDocument, declared_charset, looks_like_catalogue
+from keras_transformer.formats.markup import Segment, Translate, translate_marked
 from keras_transformer.formats.subtitles import TIMING, Subtitles
 
 MAX_DOCUMENT = 100_000_000  # characters; a document is held in memory, unlike plain text
@@ -19,11 +18,25 @@ MAX_SEGMENT = 100_000
 
 _KINDS = {".srt": "SRT", ".vtt": "WebVTT", ".po": "PO", ".pot": "PO"}
 _NOT_TRANSLATED = (".tmx", ".xlf", ".xliff", ".xlsx", ".docx", ".odt", ".ass", ".ssa")
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+class DocumentContent(Protocol):
+    """What each format provides: the texts to translate, and a way to put their translations back."""
+
+    segments: list[Segment]
+
+    def fits(self, index: int, translations: Sequence[str]) -> bool:
+        """Whether the format can hold these translations of segment `index`."""
+
+    def render(self, translations: Sequence[Sequence[str] | None]) -> list[str]:
+        """The document's lines, given each segment's translations or None to leave it as it is."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TranslatedDocument:
+    """The new text, how many segments were translated, and those that were left as they were."""
+
     text: str
     translated: int
     untranslated: list[Segment]
@@ -32,13 +45,16 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Document:
-    _content: Format
-    _start: str
-    _line_end: str
-    _end: str
+    """A file held in memory, with what it takes to write it back as it was saved."""
 
-    def translate(self, translate: Translate) -> Outcome:
-        segments = self._content.segments
+    content: DocumentContent
+    byte_order_mark: str
+    line_end: str
+    last_line_end: str  # empty if the last line has none
+
+    def translate(self, translate: Translate) -> TranslatedDocument:
+        """Translate every segment whose markup survives. `translate` maps texts to their translations."""
+        segments = self.content.segments
         texts = [text for segment in segments for text in segment.texts]
         renderings = iter(translate_marked(texts, translate))
         results: list[list[str] | None] = []
@@ -46,21 +62,21 @@ class Document:
         for index, segment in enumerate(segments):
             own = [rendering for rendering in itertools.islice(renderings, len(segment.texts)) if rendering]
             translations = [rendering.text for rendering in own]
-            if len(own) == len(segment.texts) and self._content.fits(index, translations):
+            if len(own) == len(segment.texts) and self.content.fits(index, translations):
                 results.append(translations)
                 inputs += [(segment.line, text) for rendering in own for text in rendering.inputs]
             else:
                 results.append(None)
                 untranslated.append(segment)
-        text = self._start + self._line_end.join(self._content.render(results)) + self._end
-        return Outcome(text, len(segments) - len(untranslated), untranslated, inputs)
+        text = self.byte_order_mark + self.line_end.join(self.content.render(results)) + self.last_line_end
+        return TranslatedDocument(text, len(segments) - len(untranslated), untranslated, inputs)
 
 
 def document_kind(name: object, suffix: str, head: bytes) -> str | None:
     """SRT, WebVTT or PO, by the file's suffix or else its first bytes. None for plain text."""
     if suffix in _NOT_TRANSLATED:
         raise UserError(f"{name} cannot be translated as it is. Save it as plain text, SRT, WebVTT or PO.")
-    text = sniff(head).lstrip()
+    text = preview(head).lstrip()
     lines = re.split(r"\r\n?|\n", text, maxsplit=2)
     if text.startswith("WEBVTT") and (suffix in _KINDS or "-->" in text):
         return "WebVTT"
@@ -68,7 +84,7 @@ def document_kind(name: object, suffix: str, head: bytes) -> str | None:
         return _KINDS[suffix]
     if len(lines) > 2 and lines[0].strip().isdecimal() and TIMING.match(lines[1]):
         return "SRT"
-    return "PO" if text.startswith(("#", "msg")) and looks_like_catalogue(text) else None
+    return "PO" if looks_like_catalogue(text) else None
 
 
 def check_output_kind(kind: str, name: object, suffix: str) -> None:
@@ -78,6 +94,7 @@ def check_output_kind(kind: str, name: object, suffix: str) -> None:
 
 
 def read_document(kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None) -> Document:
+    """Read the whole of a document of the `kind` that `document_kind` gave."""
     chunks = iter(chunks)
     head = next(chunks, b"")
     declared = declared_charset(head) if kind == "PO" else None
@@ -88,7 +105,7 @@ def read_document(kind: str, chunks: Iterable[bytes], name: object, encoding: st
         if size > MAX_DOCUMENT:
             raise UserError(f"{name} is longer than the limit of {MAX_DOCUMENT:,} characters. Split it.")
     lines = list(itertools.chain.from_iterable(line_batches(pieces, name)))
-    content = Catalogue(lines, name) if kind == "PO" else Subtitles(lines, name, webvtt=kind == "WebVTT")
+    content = PoDocument(lines, name) if kind == "PO" else Subtitles(lines, name, webvtt=kind == "WebVTT")
     for segment in content.segments:
         if max(map(len, segment.texts)) > MAX_SEGMENT:
             raise UserError(
@@ -97,5 +114,5 @@ def read_document(kind: str, chunks: Iterable[bytes], name: object, encoding: st
             )
     end = line_end(pieces[0]) if pieces else "\n"
     # Some players need the byte-order mark to see UTF-8, while gettext refuses it.
-    start = "\ufeff" if head.startswith(_MARKS) and kind != "PO" else ""
-    return Document(content, start, end, end if pieces and pieces[-1].endswith(("\n", "\r")) else "")
+    mark = "\ufeff" if head.startswith(_BYTE_ORDER_MARKS) and kind != "PO" else ""
+    return Document(content, mark, end, end if pieces and pieces[-1].endswith(("\n", "\r")) else "")

@@ -1,4 +1,4 @@
-"""Input files as streams of bytes, whether plain, compressed or inside a zip."""
+"""From a file to its lines: unpacking, decoding and splitting, each streamed and within a limit."""
 
 import bz2
 import codecs
@@ -15,15 +15,19 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+import chardet
+
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
 
-# Text shrinks 3 to 30 times. Small files are let through whatever their ratio.
-MAX_EXPANSION = 250
-_ALWAYS_ALLOWED = 32 << 20
+MAX_LINE = 10_000_000  # characters; also the largest field, entry or unit
+MAX_DEPTH = 100  # of XML elements and JSON values
+MAX_EXPANSION = 250  # real text compresses 3 to 30 times
+_ALWAYS_ALLOWED = 32 << 20  # bytes that a file may expand to, whatever the ratio
 _CHUNK = 1 << 18
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz)$", re.IGNORECASE)
+# Keyed by the first bytes, since a browser may unpack a download and keep its name. xopen trusts the name.
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
@@ -41,6 +45,22 @@ _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _PACKAGING = re.compile(r"(^|/)(__MACOSX/|\.|(README|LICEN[CS]E|COPYING|_about)[^/]*$)", re.IGNORECASE)
 
+# The encodings that bytes can give proof of. Any other is never guessed: it has to be named.
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# These use only seven bits, so they would pass for UTF-8 if nobody looked for them.
+_ISO_2022 = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
+# Windows programs write the superset under the standard's name, so browsers read it that way too.
+_SUPERSETS = {"iso8859-1": "cp1252", "euc_kr": "cp949", "gb2312": "gb18030", "utf-8-sig": "utf-8"}
+_COMMON_ENCODINGS = (
+    "Common ones: cp1252 (Western European), cp1250 (Central European), cp1251 (Cyrillic), cp949 (Korean), "
+    "cp932 (Japanese, Shift JIS), gb18030 (Chinese)."
+)
+_NAME_THE_ENCODING = f"Save the file as UTF-8, or name its encoding with --encoding. {_COMMON_ENCODINGS}"
+
+# An error handler for the five bytes that Latin-1 has and cp1252 leaves undefined.
+_AS_LATIN_1 = "keras_transformer.latin-1"
+codecs.register_error(_AS_LATIN_1, lambda error: (chr(error.object[error.start]), error.start + 1))  # type: ignore[attr-defined]
+
 
 @dataclass(frozen=True)
 class InputFile:
@@ -51,6 +71,7 @@ class InputFile:
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "InputFile":
+        """The file at `path`, which must be a readable, regular file."""
         file = cls(as_path(path))
         try:
             if file.path.is_dir():
@@ -80,6 +101,7 @@ class InputFile:
         return self.head().startswith(_ZIP_MAGIC)
 
     def head(self) -> bytes:
+        """The first chunk, by which the format and the encoding are told."""
         return next(self.chunks(), b"")
 
     def members(self) -> list["InputFile"]:
@@ -101,7 +123,7 @@ class InputFile:
         return members[0]
 
     def chunks(self) -> Iterator[bytes]:
-        """The content, decompressed. Compression is told by the first bytes, since names lie."""
+        """The content, decompressed."""
         with self._explained(), ExitStack() as stack:
             stream: Any = stack.enter_context(self.path.open("rb"))
             raw, start = stream, 0
@@ -114,15 +136,15 @@ class InputFile:
                 if re.match(magic, stream.peek(16)):
                     stream = stack.enter_context(decompressor(stream))
                     break
-            size, held = 0, []
+            unpacked, held = 0, []
             while chunk := stream.read(_CHUNK):
-                if not size:
+                if not unpacked:
                     self._refuse_unsupported(chunk)
-                size += len(chunk)
-                check_expansion(self, raw.tell() - start, size)
-                # Hold back what may prove too much, so that the refusal does not wait for a parser.
+                packed, unpacked = raw.tell() - start, unpacked + len(chunk)
+                check_expansion(self, packed, unpacked)
+                # While the ratio is too high, hold the chunks back, so that no time goes on parsing a bomb.
                 held.append(chunk)
-                if size <= MAX_EXPANSION * (raw.tell() - start):
+                if unpacked <= MAX_EXPANSION * packed:
                     yield from held
                     held = []
             yield from held
@@ -134,6 +156,7 @@ class InputFile:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn the errors of the unpacking libraries into messages."""
         try:
             yield
         except (FileNotFoundError, PermissionError) as error:
@@ -152,147 +175,100 @@ def check_expansion(file: InputFile, packed: int, unpacked: int) -> None:
         )
 
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-# Windows programs write the wider encoding under the narrower one's name.
-_WIDER = {"iso8859-1": "cp1252", "euc_kr": "cp949", "gb2312": "gb18030", "utf-8-sig": "utf-8"}
-_COMMON = {
-    "cp1252": "Western European",
-    "cp1250": "Central European",
-    "cp1251": "Cyrillic",
-    "cp949": "Korean",
-    "cp932": "Japanese, Shift JIS",
-    "gb18030": "Chinese",
-}
-_ISO_2022_SHIFT = re.compile(rb"\x1b\$[B@()]")
-
-
 def check_encoding(name: str) -> str:
-    """Python's name for the encoding that the user typed."""
-    if codec := _codec(name):
-        return codec
-    raise UserError(f"--encoding {name} is not a known text encoding. {_common_choices()}")
+    """Python's name for the encoding in which a file is read if the user calls it `name`."""
+    codec = _codec(name)
+    if codec is None:
+        raise UserError(f"--encoding {name} is not a known text encoding. {_COMMON_ENCODINGS}")
+    return _SUPERSETS.get(codec, codec)
 
 
 def decode(
-    chunks: Iterable[bytes], name: object, encoding: str | None = None, declared: str | None = None
+    chunks: Iterable[bytes],
+    name: object,
+    encoding: str | None = None,
+    declared: str | None = None,
+    remedy: str = _NAME_THE_ENCODING,
 ) -> Iterator[str]:
-    """The text of `chunks` without a byte-order mark. `declared` is what the file says of itself."""
+    """The text of each chunk as soon as it arrives, without a byte-order mark.
+
+    Text that is plainly Unicode is read as such, because one `encoding` serves several files, and an editor
+    re-saves a file without updating what it has `declared`. Other text is read in the first of those two that
+    is given, or else as UTF-8. A byte that does not fit is refused, with `remedy`.
+    """
     chunks, head = iter(chunks), b""
-    while len(head) < 4 and b"\n" not in head and (more := next(chunks, b"")):
+    while len(head) < _CHUNK and not re.search(b"[\r\n]", head) and (more := next(chunks, b"")):
         head += more
-    codec = _choose(head, name, encoding, declared)
-    decoder = codecs.getincrementaldecoder(codec)()
-    feeds = returns = 0
-    at_start = True
+    if not encoding and declared and _codec(declared) not in (None, *_UNICODE):
+        encoding = declared
+    codec = _choose_codec(head, check_encoding(encoding) if encoding else None)
+    if codec in _ISO_2022 and not encoding:
+        raise UserError(f"{name} is not UTF-8. Pass its encoding, probably --encoding {codec}.")
+    start = head.decode(codec, "replace")
+    if start.startswith("PK\x03\x04") or start.count("\0") > 2 + len(start) // 200:
+        raise UserError(f"{name} is not a text file. {remedy}")
+
+    latin_1 = codec == "cp1252" and _codec(encoding or "") == "iso8859-1"
+    decoder = codecs.getincrementaldecoder(codec)(_AS_LATIN_1 if latin_1 else "strict")
+    end = "\r" if line_end(start) == "\r" else "\n"
+    line, at_start = 1, True
     for chunk in itertools.chain([head], chunks, [b""]):
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(codec, "replace")
-            line = 1 + (feeds + before.count("\n") or returns + before.count("\r"))
-            raise UserError(f"{name}, line {line}: {_advice(error, codec)}") from None
-        feeds += text.count("\n")
-        returns += 0 if feeds else text.count("\r")
+            line += error.object[: error.start].decode(codec, "replace").count(end)
+            problem = f"byte 0x{error.object[error.start]:02X} is not valid {codec.upper()}"
+            raise UserError(f"{name}, line {line}: {problem}. {remedy}") from None
+        line += text.count(end)
         if at_start and text:
             text, at_start = text.lstrip("\ufeff"), False
         if text:
             yield text
 
 
-def sniff(head: bytes) -> str:
+def preview(head: bytes) -> str:
     """The start of a file with its ASCII right, which is enough to tell its format and declared encoding."""
-    marked = next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), None)
-    wide = _unmarked_utf16(head) if b"\0" in head else None
-    return head.decode(marked or wide or "utf-8", "replace").lstrip("\ufeff")
-
-
-def _choose(head: bytes, name: object, encoding: str | None, declared: str | None) -> str:
-    given = check_encoding(encoding) if encoding else None
-    for mark, marked in _MARKS.items():
-        if head.startswith(mark):
-            return marked
-    if given in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
-        return given
-    if b"\0" in head and (wide := _unmarked_utf16(head)):
-        return wide
-    if given in ("utf-16", "utf-32"):
-        return f"{given}-le" if b"\0" in head or _as_text(head, "utf-8") is None else "utf-8"
-    if head.startswith(b"PK\x03\x04") or head.count(b"\0") > 2 + len(head) // 200:
-        raise UserError(f"{name} is not a text file. Save it as text in UTF-8, or pass --encoding.")
-    codec = given or _codec(declared or "") or "utf-8"
-    if not given and codec.startswith("utf") and _ISO_2022_SHIFT.search(head):
-        raise UserError(f"{name} is not UTF-8. Pass its encoding, probably --encoding iso2022_jp.")
-    # One --encoding serves several files, and an editor re-saves a file without updating its declaration.
-    return "utf-8" if codec.startswith(("utf-16", "utf-32")) or _surely_utf8(head, codec) else codec
+    return head.decode(_choose_codec(head, None), "replace").lstrip("\ufeff")
 
 
 def _codec(name: str) -> str | None:
+    """Python's name for a text encoding. None for an unknown name, or a codec such as base64."""
     try:
-        "a".encode(name)  # refuses codecs such as base64
+        "a".encode(name)
     except (LookupError, ValueError):
         return None
     codec = codecs.lookup(name).name
-    return None if codec in ("idna", "punycode") else _WIDER.get(codec, codec)
+    return None if codec in ("idna", "punycode") else codec
 
 
-def _as_text(head: bytes, codec: str) -> str | None:
-    try:
-        return codecs.getincrementaldecoder(codec)().decode(head)
-    except UnicodeDecodeError:
-        return None
-
-
-def _surely_utf8(head: bytes, rival: str) -> bool:
-    """Other encodings almost never happen to be valid UTF-8, though a few two-byte characters can."""
-    text = _as_text(head, "utf-8")
-    if text is None or text.isascii():
-        return False
-    other = _as_text(head, rival)
-    return other is None or len(other) == len(head) or len(head) - len(text) >= 8
+def _choose_codec(head: bytes, named: str | None) -> str:
+    found = chardet.detect(
+        head,
+        include_encodings=("ascii", *_UNICODE, *_ISO_2022),
+        no_match_encoding="ascii",
+        compat_names=False,
+    )["encoding"] or _unmarked_utf16(head)
+    if named in (None, "utf-16", "utf-32"):  # those two name no byte order, so they say nothing new
+        return found if found and found != "ascii" else "utf-8"
+    if found in _UNICODE and not (found == "utf-8" and _is_utf8_by_chance(head, named)):
+        return found
+    return named
 
 
 def _unmarked_utf16(head: bytes) -> str | None:
-    """In UTF-16 every line end and space has a zero byte, and its side gives the byte order."""
-    if head.count(b"\0") < head.count(b"\n") / 2:
-        return None
-    spaces = {}
+    """chardet takes UTF-16 with no byte-order mark for binary data if it is short, Chinese or Thai."""
     for codec in ("utf-16-le", "utf-16-be"):
-        text = _as_text(head, codec)
-        if text and "\0" not in text:
-            spaces[codec] = sum(map(text.count, " \t\r\n"))
-    best = max(spaces, key=spaces.__getitem__, default=None)
-    return best if best and spaces[best] > head.count(b" ") / 10 else None
+        text = head.decode(codec, "ignore")
+        if "\0" not in text and len(re.findall("[ \t\r\n]", text)) > head.count(b"\n") / 4:
+            return codec
+    return None
 
 
-def _advice(error: UnicodeDecodeError, codec: str) -> str:
-    from charset_normalizer import from_bytes
-
-    problem = f"byte 0x{error.object[error.start]:02X} is not valid {codec.upper()}."
-    start = error.object.rfind(b"\n", 0, error.start) + 1
-    sample = error.object[start : start + 20_000]
-    sample = sample[: sample.rfind(b"\n") + 1] or sample
-    guess = from_bytes(sample, cp_isolation=[name for name in _COMMON if name != codec]).best()
-    # Latin code pages cannot be told apart reliably, so only a change of script is worth a hint.
-    hint = ""
-    if guess and guess.encoding in _COMMON and guess.encoding not in ("cp1250", "cp1252"):
-        hint = f" It looks like {guess.encoding}."
-    return (
-        f"{problem} Save the file as UTF-8, or name its encoding with --encoding.{hint} {_common_choices()}"
-    )
-
-
-def _common_choices() -> str:
-    return "Common ones: " + ", ".join(f"{name} ({use})" for name, use in _COMMON.items()) + "."
-
-
-MAX_LINE = 10_000_000  # characters; also the largest field or segment
+def _is_utf8_by_chance(head: bytes, named: str) -> bool:
+    """chardet asks for no more than valid UTF-8, which a word or two can be: 책 in cp949 is å in UTF-8."""
+    as_utf8, as_named = head.decode("utf-8", "ignore"), head.decode(named, "replace")
+    fits_two_byte_encoding = len(as_named) < len(head) and "\ufffd" not in as_named
+    return as_utf8.isascii() or (fits_two_byte_encoding and len(head) - len(as_utf8) < 8)
 
 
 def read_lines(file: InputFile, encoding: str | None = None, declared: str | None = None) -> Iterator[str]:
@@ -310,20 +286,26 @@ def read_text(path: str | os.PathLike[str], *, max_bytes: int | None = None) -> 
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     if max_bytes is not None and len(data) > max_bytes:
         raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
-    return re.sub("\r\n?", "\n", "".join(decode([data], path)))
+    return re.sub("\r\n?", "\n", "".join(decode([data], path, remedy="Save it as text in UTF-8.")))
 
 
 def line_batches(texts: Iterable[str], name: object, *, cut: bool = False) -> Iterator[list[str]]:
-    """The lines that each piece of text ends. An over-long line is refused, or with `cut` shortened."""
-    tail, count = "", 0
-    ends_in_cr: bool | None = None
+    """For each piece of text, the lines that it completes. An over-long line is refused, or `cut` short.
+
+    `io.TextIOWrapper` would not do. It cannot hand over just the lines that have arrived in a pipe, and it
+    would end a line at a stray CR, which shifts one side of a corpus against the other.
+    """
+    tail, count = "", 0  # the unfinished line, and the number of lines before it
+    ends_in_cr: bool | None = None  # unknown until the first line has ended
     after_cr = False
     for text in texts:
         if ends_in_cr is None and ("\n" in text or "\r" in tail[-1:] + text[:-1]):
             ends_in_cr = line_end(tail + text) == "\r"
             text, tail = tail + text, ""
         if ends_in_cr:
-            text, after_cr = text.removeprefix("\n") if after_cr else text, text.endswith("\r")
+            if after_cr:  # a CRLF may be split between two pieces
+                text = text.removeprefix("\n")
+            after_cr = text.endswith("\r")
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         lines = text.split("\n")
         lines[0] = tail + lines[0]
@@ -341,11 +323,11 @@ def line_batches(texts: Iterable[str], name: object, *, cut: bool = False) -> It
 
 
 def line_end(text: str) -> str:
-    """The line end that `text` is written with."""
-    feeds, both = text.count("\n"), text.count("\r\n")
-    if text.count("\r") - both > 4 * feeds:
+    """The line end that `text` is written with. A few stray CRs do not count."""
+    lf, crlf = text.count("\n"), text.count("\r\n")
+    if text.count("\r") - crlf > 4 * lf:
         return "\r"
-    return "\r\n" if 2 * both > feeds else "\n"
+    return "\r\n" if 2 * crlf > lf else "\n"
 
 
 def too_long(name: object, line: int, what: str) -> UserError:

@@ -1,4 +1,4 @@
-"""Gettext catalogues, one entry at a time.
+"""Gettext catalogues (PO files), as corpora and as documents to translate.
 
 polib reads a whole file at once and rewrites its layout. Giving it one entry at a time keeps memory flat,
 and keeps each entry's own lines for writing back.
@@ -6,31 +6,38 @@ and keeps each entry's own lines for writing back.
 
 import gettext
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import polib
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import MAX_LINE, sniff, too_long
+from keras_transformer.formats.files import MAX_LINE, InputFile, preview, read_lines, too_long
+from keras_transformer.formats.languages import compatible, missing_languages, short_tags
+from keras_transformer.formats.markup import Segment
+from keras_transformer.formats.report import Pair, ReadOptions, Report, Row
 
 _MAX_PLURAL_FORMS = 20
-_STATEMENT = re.compile(r'(msgctxt|msgid|msgid_plural|msgstr(?:\[\d\d?\])?)?\s*("(?:[^"\\]++|\\.)*+")')
+_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
+_STATEMENT = re.compile(rf"(msgctxt|msgid|msgid_plural|msgstr(?:\[\d\d?\])?)?((?:\s*{_STRING.pattern})*+)")
+_MSGID = re.compile(r"msgid\b")
+_OBSOLETE_MARK = re.compile(r"^#~(?!\|)\s*")
 _ESCAPE = re.compile(r"(?P<bytes>(?:\\[0-7]{1,3}|\\x[\da-fA-F]{1,2})+)|\\.")
 _CHARSET = re.compile(r'^[ \t]*"Content-Type:[^"]*charset=([\w-]+)', re.IGNORECASE | re.MULTILINE)
+_OTHER_CHARSET = re.compile(r"(?<=charset=)(?!utf-8)[\w-]+", re.IGNORECASE)
 
 # polib would end a line at each of these. Decoded text never holds a lone surrogate, so those stand in.
 _BREAKS = "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
-_HIDE = {ord(character): 0xD800 + index for index, character in enumerate(_BREAKS)}
-_SHOW = {stand_in: code for code, stand_in in _HIDE.items()}
+_HIDE_BREAKS = {ord(character): 0xD800 + index for index, character in enumerate(_BREAKS)}
+_SHOW_BREAKS = {stand_in: code for code, stand_in in _HIDE_BREAKS.items()}
 
 
 @dataclass(frozen=True)
-class Entry:
-    """`lines` are the file's own, from the first comment on. `line` is the number of the msgid's."""
+class _Entry:
+    """One message of a catalogue, or its header."""
 
-    lines: list[str]
-    line: int
+    lines: list[str]  # as the file has them, from the first comment on
+    line: int  # the number of the msgid's line
     sources: tuple[str, ...] = ()  # msgid, then any msgid_plural; empty for the header and obsolete entries
     targets: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
@@ -39,14 +46,14 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Plurals:
+class _Plurals:
     """How many forms the target language has, and which of them is for one thing."""
 
     count: int = 2
     singular: int = 0
 
     @classmethod
-    def declared(cls, header: dict[str, str]) -> "Plurals | None":
+    def declared(cls, header: dict[str, str]) -> "_Plurals | None":
         match = re.search(r"nplurals\s*=\s*(\d\d?)\s*;\s*plural\s*=([^;]+)", header.get("plural-forms", ""))
         if not match or not 1 <= int(match[1]) <= _MAX_PLURAL_FORMS:
             return None
@@ -55,48 +62,194 @@ class Plurals:
         except (ValueError, ArithmeticError, SyntaxError):
             return cls(int(match[1]))
 
+    def pick(self, texts: Sequence[str], form: int) -> str:
+        """Of a singular and a plural, the one that goes with `form`. A language's only form is a plural."""
+        return texts[0] if form == self.singular and self.count > 1 else texts[-1]
+
+
+class PoCorpus:
+    """A catalogue's finished translations as pairs, one for each plural form."""
+
+    kind = "PO"
+
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        self._file, self._encoding = file, options.encoding
+        header = next((entry.header for entry in self._entries()), None) or {}
+        self._plurals = _Plurals.declared(header) or _Plurals()
+        source, target = header.get("x-source-language") or "en", header.get("language", "").partition("@")[0]
+        self.languages = wanted = options.languages
+        self._backwards = False
+        if target and not wanted:
+            self.languages = None if source == target else short_tags(source, target)
+        elif target and wanted and not compatible(target, wanted[1]):
+            self._backwards = compatible(target, wanted[0])
+            if not self._backwards:
+                raise missing_languages(file, wanted, (source, target))
+
+    def rows(self, report: Report) -> Iterator[Row]:
+        for entry in self._entries():
+            if entry.obsolete:
+                report.skip("obsolete", f"line {entry.line}")
+            elif entry.sources and "fuzzy" in entry.flags and any(entry.targets):
+                report.skip("fuzzy", Pair(entry.sources[0], entry.targets[0], entry.line))
+            else:
+                for source, target in self._forms(entry):
+                    if not (source.strip() and target.strip()):
+                        report.skip("untranslated", Pair(source, target, entry.line))
+                    elif self._backwards:
+                        yield target, source, entry.line
+                    else:
+                        yield source, target, entry.line
+
+    def _entries(self) -> Iterator[_Entry]:
+        lines = read_lines(self._file, self._encoding, declared_charset(self._file.head()))
+        return _read_entries(lines, self._file)
+
+    def _forms(self, entry: _Entry) -> list[tuple[str, str]]:
+        if len(entry.targets) == 1:  # a language with one form uses it for both numbers
+            return [(source, entry.targets[0]) for source in entry.sources]
+        plurals = replace(self._plurals, count=len(entry.targets))
+        return [(plurals.pick(entry.sources, form), target) for form, target in enumerate(entry.targets)]
+
+
+class PoDocument:
+    """A catalogue to translate. Empty entries are filled in and marked fuzzy; no other line changes."""
+
+    def __init__(self, lines: list[str], name: object) -> None:
+        self._entries = list(_read_entries(lines, name))
+        self._plurals = _Plurals.declared(next((entry.header for entry in self._entries if entry.header), {}))
+        self._empty = [entry for entry in self._entries if entry.sources and not any(entry.targets)]
+        self.segments = [Segment(entry.line, entry.sources) for entry in self._empty]
+
+    def fits(self, index: int, translations: Sequence[str]) -> bool:
+        """A new % or brace breaks a string that is flagged as a format, even one with no placeholder."""
+        entry = self._empty[index]
+        formatted = any(flag.endswith("-format") and not flag.startswith("no-") for flag in entry.flags)
+        return not formatted or all(
+            translation.count(sign) <= source.count(sign)
+            for source, translation in zip(entry.sources, translations, strict=True)
+            for sign in "%{}"
+        )
+
+    def render(self, translations: Sequence[Sequence[str] | None]) -> list[str]:
+        filled = {entry.line: texts for entry, texts in zip(self._empty, translations, strict=True)}
+        lines = []
+        for entry in self._entries:
+            if entry.header is not None:  # the output is UTF-8, whatever the input was
+                lines += [_OTHER_CHARSET.sub("UTF-8", line) for line in entry.lines]
+            elif texts := filled.get(entry.line):
+                lines += self._fill(entry, texts)
+            else:
+                lines += entry.lines
+        return lines
+
+    def _fill(self, entry: _Entry, texts: Sequence[str]) -> list[str]:
+        lines = list(entry.lines)
+        start = next(index for index, line in enumerate(lines) if line.lstrip().startswith("msgstr"))
+        stop = max(index for index, line in enumerate(lines) if line.strip()) + 1
+        if len(texts) == 1:
+            lines[start:stop] = _statement("msgstr", texts[0])
+        else:
+            plurals = self._plurals or _Plurals(len(entry.targets))
+            lines[start:stop] = [
+                line
+                for form in range(plurals.count)
+                for line in _statement(f"msgstr[{form}]", plurals.pick(texts, form))
+            ]
+        if "fuzzy" not in entry.flags:
+            place = next(i for i, line in enumerate(lines) if line.lstrip().startswith(("#,", "#|", "msg")))
+            if lines[place].lstrip().startswith("#,"):
+                lines[place] = lines[place].replace("#,", "#, fuzzy,", 1)
+            else:
+                lines.insert(place, "#, fuzzy")
+        return lines
+
+
+def _statement(keyword: str, text: str) -> list[str]:
+    """The lines for `keyword "text"`, with one string for each line of the text."""
+    strings = [f'"{polib.escape(line)}"' for line in re.findall(r"[^\n]*\n|[^\n]+", text)]
+    return [f"{keyword} {strings[0]}"] if len(strings) == 1 else [f'{keyword} ""', *strings]
+
 
 def declared_charset(head: bytes) -> str | None:
-    match = _CHARSET.search(sniff(head).replace("\r", "\n"))
+    """The encoding that the header of a catalogue names."""
+    match = _CHARSET.search(preview(head).replace("\r", "\n"))
     return match[1] if match else None
 
 
 def looks_like_catalogue(text: str) -> bool:
-    return bool(re.search(r'(^|[\r\n])msgid\s+"', text) and re.search(r'[\r\n]msgstr(\[0\])?\s+"', text))
+    """Whether `text`, the start of a file without leading space, has a message in it."""
+    patterns = r"\A(#|msg)", r'(^|[\r\n])msgid\s+"', r'[\r\n]msgstr(\[0\])?\s+"'
+    return all(re.search(pattern, text) for pattern in patterns)
 
 
-def read_entries(lines: Iterable[str], name: object) -> Iterator[Entry]:
+def _read_entries(lines: Iterable[str], name: object) -> Iterator[_Entry]:
     """Every line is in exactly one entry; comments after the last message make an entry with no text."""
     own: list[str] = []
-    statements: list[str] = []
-    start = size = 0
-    complete = obsolete = False
+    first, size, has_msgstr = 1, 0, False
     for number, line in enumerate(lines, 1):
-        text = line.strip()
-        commented_out = text.startswith("#~")
-        if commented_out:
-            text = "#" if text.startswith("#~|") else text[2:].lstrip()
-        if complete and text and not text.startswith(('"', "msgstr")):
-            yield _parse(own, statements, start, obsolete, name)
-            own, statements, start, size, complete = [], [], 0, 0, False
+        text = _uncommented(line)
+        if has_msgstr and text and not text.startswith(('"', "msgstr")):
+            yield _parse(own, first, name)
+            own, first, size, has_msgstr = [], number, 0, False
         own.append(line)
         size += len(line) + 1
         if size > MAX_LINE:
             raise too_long(name, number, "catalogue entry")
-        if text.startswith("msgid") and not start:
-            start, obsolete = number, commented_out
-        complete = complete or text.startswith("msgstr")
-        if text.startswith("#,"):
-            statements.append(f"#, {text[2:]}")
-        elif text and not text.startswith("#") and not commented_out:
-            match = _STATEMENT.fullmatch(text)
-            if not match or (match[1] == "msgid" and number != start) or (complete and not start):
-                raise _malformed(name, number)
-            statements.append(f"{match[1] or ''} {_without_rare_escapes(match[2], name, number)}")
-    if start and not complete:
-        raise _malformed(name, start)
+        has_msgstr = has_msgstr or text.startswith("msgstr")
     if own:
-        yield _parse(own, statements, start, obsolete, name)
+        yield _parse(own, first, name)
+
+
+def _uncommented(line: str) -> str:
+    """A line without the #~ that marks an obsolete entry."""
+    return _OBSOLETE_MARK.sub("", line.strip())
+
+
+def _parse(lines: list[str], first: int, name: object) -> _Entry:
+    """The entry in `lines`, which start at line number `first`."""
+    numbered = list(enumerate(map(str.strip, lines), first))
+    msgids = [(number, text) for number, text in numbered if _MSGID.match(_uncommented(text))]
+    statements = [_for_polib(text, name, number) for number, text in numbered]
+    if not msgids:
+        if any(statement.startswith("msgstr") for statement in statements):
+            raise _malformed(name, first)
+        return _Entry(lines, 0)
+    line = msgids[0][0]
+    if msgids[-1][1].startswith("#~"):
+        return _Entry(lines, line, obsolete=True)
+    if len(msgids) > 1 or not any(statement.startswith("msgstr") for statement in statements):
+        raise _malformed(name, msgids[-1][0])
+    try:
+        parsed = polib.pofile("\n".join(statements).translate(_HIDE_BREAKS), encoding="utf-8")
+    except OSError:
+        raise _malformed(name, line) from None
+    if not parsed:
+        return _Entry(lines, line, header={key.lower(): value for key, value in parsed.metadata.items()})
+    entry = parsed[0]
+    sources, targets = [entry.msgid], [entry.msgstr]
+    if entry.msgid_plural:
+        sources.append(entry.msgid_plural)
+        targets = [form for _, form in sorted(entry.msgstr_plural.items())] or targets
+    sources, targets = ([text.translate(_SHOW_BREAKS) for text in side] for side in (sources, targets))
+    return _Entry(lines, line, tuple(sources), tuple(targets), tuple(entry.flags))
+
+
+def _for_polib(text: str, name: object, line: int) -> str:
+    """A line spelled the one way that polib reads rightly, or nothing for a comment.
+
+    polib needs a space and one string after a keyword, and where the closing quote is missing it silently
+    drops the last character.
+    """
+    if text.startswith("#,"):
+        return f"#, {text[2:]}"
+    if not text or text.startswith("#"):
+        return ""
+    match = _STATEMENT.fullmatch(text)
+    if not match:
+        raise _malformed(name, line)
+    string = "".join(_without_rare_escapes(part, name, line) for part in _STRING.findall(match[2]))
+    return f'{match[1] or ""} "{string}"'
 
 
 def _without_rare_escapes(string: str, name: object, line: int) -> str:
@@ -115,24 +268,6 @@ def _without_rare_escapes(string: str, name: object, line: int) -> str:
             f"{name}, line {line}: the escaped bytes here are not UTF-8. Write the characters themselves, "
             "or convert the file with `msgconv --to-code=UTF-8 --no-escape`."
         ) from None
-
-
-def _parse(lines: list[str], statements: list[str], start: int, obsolete: bool, name: object) -> Entry:
-    if obsolete or not start:
-        return Entry(lines, start, obsolete=obsolete and start > 0)
-    try:
-        parsed = polib.pofile("\n".join(statements).translate(_HIDE), encoding="utf-8")
-    except OSError:
-        raise _malformed(name, start) from None
-    if not parsed:
-        return Entry(lines, start, header={key.lower(): value for key, value in parsed.metadata.items()})
-    entry = parsed[0]
-    sources, targets = [entry.msgid], [entry.msgstr]
-    if entry.msgid_plural:
-        sources.append(entry.msgid_plural)
-        targets = [form for _, form in sorted(entry.msgstr_plural.items())] or targets
-    sources, targets = ([text.translate(_SHOW) for text in side] for side in (sources, targets))
-    return Entry(lines, start, tuple(sources), tuple(targets), tuple(entry.flags))
 
 
 def _malformed(name: object, line: int) -> UserError:

@@ -1,10 +1,14 @@
-"""Language tags and names, however they are spelled: en, EN, en-US, en_US, eng, English."""
+"""Language tags however they are spelled (en, EN, en_US, eng, English), and picking two among a file's."""
 
 import re
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, lru_cache
 
+from keras_transformer.errors import UserError
+from keras_transformer.formats.report import Languages, listing
+
 _TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
-_NAMED_IN = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "ko", "ja", "zh")
+_NAMED_IN = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "ko", "ja", "zh")  # Deutsch, allemand
 
 
 @lru_cache(maxsize=1024)
@@ -19,6 +23,7 @@ def normal_tag(tag: str) -> str:
 
 
 def primary(tag: str) -> str:
+    """The language without its script or region."""
     return normal_tag(tag).partition("-")[0]
 
 
@@ -45,6 +50,48 @@ def known_tag(text: str) -> str | None:
 def named_language(text: str) -> str | None:
     """The code of the language that `text` names, as in English, Deutsch or 한국어."""
     return _names().get(text.strip().lower())
+
+
+def only_languages(name: object, units: Sequence[Collection[str]], source: str | None = None) -> Languages:
+    """The two languages among the tags of a file's `units`. A declared `source` comes first."""
+    # The order of the tags can set the direction, so take it from a unit that has them all.
+    fullest_first = sorted(units, key=len, reverse=True)
+    tags = list(dict.fromkeys(normal_tag(tag) for unit in fullest_first for tag in unit))
+    # en-US here and en-GB there are one language. zh-CN beside zh-TW in one unit are two.
+    side_by_side = any(len(set(map(primary, unit))) < len(set(map(normal_tag, unit))) for unit in units)
+    found = tags if side_by_side else list(dict.fromkeys(map(primary, tags)))
+    if len(found) < 2:
+        raise UserError(f"{name} has no translations: its languages are {listing(found) or 'not marked'}.")
+    if len(found) > 2:
+        raise UserError(
+            f"{name} has {len(found)} languages: {listing(found)}. "
+            f"Choose two, such as --languages {found[0]} {found[1]}."
+        )
+    if source and matching(found, source) == [1]:
+        found.reverse()
+    return short_tags(*found)
+
+
+def matching(tags: Sequence[str | None], wanted: str, other: str | None = None) -> list[int]:
+    """The indices of the tags that equal `wanted`, or else of the compatible ones, except for `other`."""
+    exact = [index for index, tag in enumerate(tags) if tag and normal_tag(tag) == normal_tag(wanted)]
+    return exact or [
+        index
+        for index, tag in enumerate(tags)
+        if tag and compatible(tag, wanted) and not (other and normal_tag(tag) == normal_tag(other))
+    ]
+
+
+def missing_languages(name: object, wanted: Languages, found: Iterable[str]) -> UserError:
+    return UserError(
+        f"{name} has no pairs from {wanted[0]} to {wanted[1]}. Its languages are {listing(found)}: "
+        "choose two with --languages SRC TGT."
+    )
+
+
+def describe_direction(languages: Languages | None) -> str:
+    """The end of a message, such as `, en to de`. Empty if the languages are not known."""
+    return f", {languages[0]} to {languages[1]}" if languages else ""
 
 
 @cache

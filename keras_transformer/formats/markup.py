@@ -1,6 +1,6 @@
 """Translating text that holds placeholders and tags, which models readily mangle.
 
-Markup at the edges of a text never reaches the model. For the rest, each way in `_WAYS` is tried in turn,
+Markup at the edges of a text never reaches the model. For the rest, each of `_STRATEGIES` is tried in turn,
 and the first result that has all its markup is kept.
 """
 
@@ -39,27 +39,36 @@ _BREAK = re.compile(r"([\t\n\r]+)")
 _ORNAMENT = " -–—♪♫•"  # dialogue dashes, notes and bullets
 
 
+class Segment(NamedTuple):
+    """Texts of a document that are translated together or not at all, such as a singular and its plural."""
+
+    line: int
+    texts: tuple[str, ...]
+
+
 class Rendering(NamedTuple):
+    """A translation with its markup in place."""
+
     text: str
     inputs: tuple[str, ...]  # what the model was given for it
 
 
 class _Plan(NamedTuple):
-    """The pieces of a text, of which those at `places` go to the model."""
+    """One way to translate a line: cut into pieces, of which some go to the model and the rest are kept."""
 
     pieces: list[str]
-    places: list[int]
-    stand_ins: dict[str, str]
+    places: list[int]  # the indices of those that go to the model
+    stand_ins: dict[str, str]  # the placeholder that each number stands for
 
 
 def translate_marked(texts: Sequence[str], translate: Translate) -> list[Rendering | None]:
     """Each text translated with its markup, line breaks and outer space; None if markup was lost."""
     parts = [_BREAK.split(text) for text in texts]
     lines = list(dict.fromkeys(itertools.chain.from_iterable(parts)))
-    done: dict[str, Rendering] = {}
-    known: dict[str, str] = {}
-    for way in _WAYS:
-        plans = {line: way(_MARKUP.split(line)) for line in lines if line not in done}
+    done: dict[str, Rendering] = {}  # the lines that have kept their markup
+    known: dict[str, str] = {}  # the model's answers so far
+    for strategy in _STRATEGIES:
+        plans = {line: strategy(_MARKUP.split(line)) for line in lines if line not in done}
         wanted = (plan.pieces[place] for plan in plans.values() for place in plan.places)
         if new := [text for text in dict.fromkeys(wanted) if text not in known]:
             known.update(zip(new, translate(new), strict=True))
@@ -76,19 +85,21 @@ def translate_marked(texts: Sequence[str], translate: Translate) -> list[Renderi
 
 
 def spaces_outside_markup(text: str) -> list[int]:
+    """The indices of the single spaces at which `text` can be wrapped without breaking a tag."""
     masked = _MARKUP.sub(lambda match: "_" * len(match[0]), text)
     return [match.start() for match in re.finditer("(?<=[^ ]) (?=[^ ])", masked)]
 
 
-# Each way takes a line split into text, markup, text, ..., text.
+# Each strategy takes a line split into text, markup, text, ..., text, so markup is at the odd indices.
 
 
 def _as_written(parts: list[str]) -> _Plan:
+    """The whole line at once, with only the tags at its edges held back."""
     return _plan([parts], [], _IS_TAG)
 
 
 def _with_numbers(parts: list[str]) -> _Plan:
-    """Any model has seen numbers copied, even one that has never seen a placeholder."""
+    """Numbers in place of placeholders: a model that has never seen a placeholder still copies numbers."""
     line = "".join(parts)
     candidates = (str(number) for number in itertools.count(12) if str(number) not in line)
     parts, stand_ins = list(parts), {}
@@ -96,10 +107,11 @@ def _with_numbers(parts: list[str]) -> _Plan:
         if not _IS_TAG(parts[place]):
             number = next(candidates)
             stand_ins[number], parts[place] = parts[place], number
-    return _between_tags(parts)._replace(stand_ins=stand_ins)
+    pieces, places, _ = _between_tags(parts)
+    return _Plan(pieces, places, stand_ins)
 
 
-def _between_tags(parts: list[str], outside: Callable[[str], object] = _IS_TAG) -> _Plan:
+def _between_tags(parts: list[str], held_back: Callable[[str], object] = _IS_TAG) -> _Plan:
     """The stretches between tags one by one: clumsier, but no tag can be lost."""
     stretches, tags = [[parts[0]]], []
     for markup, text in zip(parts[1::2], parts[2::2], strict=True):
@@ -108,18 +120,19 @@ def _between_tags(parts: list[str], outside: Callable[[str], object] = _IS_TAG) 
             tags.append(markup)
         else:
             stretches[-1] += [markup, text]
-    return _plan(stretches, tags, outside)
+    return _plan(stretches, tags, held_back)
 
 
 def _edges_outside(parts: list[str]) -> _Plan:
-    """Also a placeholder that opens or closes a stretch stays where it is, as in `Error: %s`."""
-    return _between_tags(parts, outside=bool)
+    """Between tags, also holding back a placeholder that opens or closes a stretch, as in `Error: %s`."""
+    return _between_tags(parts, held_back=lambda markup: True)
 
 
-_WAYS = (_as_written, _with_numbers, _edges_outside)
+_STRATEGIES = (_as_written, _with_numbers, _edges_outside)
 
 
-def _plan(stretches: list[list[str]], tags: list[str], outside: Callable[[str], object]) -> _Plan:
+def _plan(stretches: list[list[str]], tags: list[str], held_back: Callable[[str], object]) -> _Plan:
+    """Send each stretch to the model, less ornaments and the markup at its edges that is `held_back`."""
     pieces: list[str] = []
     places = []
     for parts, tag in zip(stretches, [*tags, ""], strict=True):
@@ -128,9 +141,9 @@ def _plan(stretches: list[list[str]], tags: list[str], outside: Callable[[str], 
             pieces += [*parts, tag]
             continue
         first, last = worded[0], worded[-1]
-        while first and not outside(parts[first - 1]):
+        while first and not held_back(parts[first - 1]):
             first -= 2
-        while last < len(parts) - 1 and not outside(parts[last + 1]):
+        while last < len(parts) - 1 and not held_back(parts[last + 1]):
             last += 2
         middle = "".join(parts[first : last + 1])
         core = middle.strip().rstrip(" ♪♫")
@@ -143,6 +156,7 @@ def _plan(stretches: list[list[str]], tags: list[str], outside: Callable[[str], 
 
 
 def _assemble(plan: _Plan, known: dict[str, str]) -> Rendering | None:
+    """Join a plan's pieces, translated as `known` says. None if the model gave nothing for one."""
     pieces = list(plan.pieces)
     for place in plan.places:
         pieces[place] = known[pieces[place]].strip()
@@ -155,6 +169,7 @@ def _assemble(plan: _Plan, known: dict[str, str]) -> Rendering | None:
 
 
 def _intact(source: str, translation: str) -> bool:
+    """Whether the translation has the source's markup, and in the same order where that matters."""
     before, after = _MARKUP.split(source), _MARKUP.split(translation)
     if sorted(before[1::2]) != sorted(after[1::2]):
         return False

@@ -1,15 +1,42 @@
-"""What reading and cleaning a corpus left out, and why."""
+"""What every reader of a corpus takes and gives: options, pairs, and a report of what was left out."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 _EXAMPLE_WIDTH = 60
+_MAX_LISTED = 30
+
+Languages = tuple[str, str]  # the source's tag and the target's
+Row = tuple[str, str, int]  # source and target exactly as the file has them, and their line
 
 
 class Pair(NamedTuple):
+    """A text, its translation, and the line of the file that they are from."""
+
     source: str
     target: str
     line: int
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user said about a corpus. None leaves the choice to the file."""
+
+    languages: Languages | None = None
+    encoding: str | None = None
+    columns: tuple[str, str] | None = None
+
+
+class Reader(Protocol):
+    """One corpus in one format. Its constructor reads the start of the file, to refuse mistakes at once."""
+
+    kind: str  # runs store it as part of `ParallelCorpus.identity`, so it must not change
+    languages: Languages | None
+
+    def rows(self, report: "Report") -> Iterator[Row]:
+        """Read the file afresh, and count in `report` what is no pair."""
 
 
 class Report:
@@ -46,3 +73,9 @@ def _describe(example: Pair | tuple[str, str] | str) -> str:
 def excerpt(text: str) -> str:
     """The start of `text`, quoted, with control characters escaped."""
     return repr(text if len(text) <= _EXAMPLE_WIDTH else text[:_EXAMPLE_WIDTH] + "...")
+
+
+def listing(choices: Iterable[object]) -> str:
+    """The first few `choices`, for a message."""
+    names = [f"{choice!s:.80}" for choice in choices]
+    return ", ".join(names[:_MAX_LISTED]) + (", ..." if len(names) > _MAX_LISTED else "")

@@ -4,20 +4,20 @@ import re
 from collections.abc import Sequence
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.document_base import Segment
-from keras_transformer.formats.markup import spaces_outside_markup
+from keras_transformer.formats.markup import Segment, spaces_outside_markup
 
 _MAX_WRAPPED_LINES = 10
 _TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[,.:]\d+)?"
 TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}")
 _BROKEN_TIMING = re.compile(r"\s*\d+:\d+:\d+[,.]\d|\s*\d[\d:,.\s]*-+>")
+# After any tags: a dialogue dash, a note, a bracket, >> or a voice tag.
 _NEW_SPEAKER = re.compile(r"\s*+(?:<[^<>]*+>|\{\\[^{}]*+\})*\s*+(?:[-–—♪♫\[(]|>>|<v[ .])")
 _VTT_BLOCK = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
 _BARE_AMPERSAND = re.compile(r"&(?!#?\w+;)")
 
 
 class Subtitles:
-    """A segment is the lines of one speaker in one cue, joined, since a sentence often wraps."""
+    """A subtitle file to translate. A segment is one speaker's lines in one cue, since sentences wrap."""
 
     def __init__(self, lines: list[str], name: object, *, webvtt: bool) -> None:
         self._lines, self._webvtt = lines, webvtt
@@ -43,6 +43,7 @@ class Subtitles:
         return lines + self._lines[position:]
 
     def _find_spans(self, name: object) -> list[tuple[int, int]]:
+        """For each segment, the index of its first line and of the line after its last."""
         spans: list[tuple[int, int]] = []
         in_cue = any_cue = False
         after_blank = True
@@ -51,9 +52,9 @@ class Subtitles:
             if TIMING.match(line):
                 in_cue = any_cue = True
             elif _BROKEN_TIMING.match(line) and (after_blank or not in_cue):
+                example = "00:00:01.000 --> 00:00:02.500" if self._webvtt else "00:00:01,000 --> 00:00:02,500"
                 raise UserError(
-                    f"{name}, line {index + 1}: {text!r:.60} is not a valid timing. "
-                    f"Write it like 00:00:01{self._mark}000 --> 00:00:02{self._mark}500."
+                    f"{name}, line {index + 1}: {text!r:.60} is not a valid timing. Write it like {example}."
                 )
             elif not text:
                 # An empty line ends a WebVTT cue. In SRT, text after one can only belong to the cue above.
@@ -74,10 +75,6 @@ class Subtitles:
         if self._webvtt and after_blank and (_VTT_BLOCK.match(text) or TIMING.match(following)):
             return True
         return text.isdecimal() and (after_blank or bool(TIMING.match(following)))
-
-    @property
-    def _mark(self) -> str:
-        return "." if self._webvtt else ","
 
 
 def _wrap(text: str, count: int) -> list[str]:

@@ -1,24 +1,44 @@
-"""TMX, and XLIFF 1.2 and 2: units that hold one text in several languages."""
+"""Translation memories: TMX, and XLIFF 1.2 and 2. They are parsed unit by unit, so memory stays flat."""
 
+import io
+import itertools
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
-from typing import NamedTuple
-from xml.etree.ElementTree import Element
+from typing import Any, NamedTuple
+
+from lxml import etree
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.base import Languages, Options, Row
-from keras_transformer.formats.choices import listing, matching, missing_languages, only_languages
-from keras_transformer.formats.files import InputFile
-from keras_transformer.formats.languages import normal_tag
-from keras_transformer.formats.report import Report, excerpt
-from keras_transformer.formats.xml_units import Unit, read_units, text_of
+from keras_transformer.formats.files import MAX_DEPTH, MAX_LINE, InputFile, decode, preview, too_long
+from keras_transformer.formats.languages import matching, missing_languages, normal_tag, only_languages
+from keras_transformer.formats.report import Languages, ReadOptions, Report, Row, excerpt, listing
+
+Element = Any  # lxml's element class is private
 
 _SAMPLE_UNITS = 2000
 _MAX_TAGS = 100
+_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+_EMBEDDED_FILES = ("internal-file", "skeleton")  # the original document, which is no unit and has no limit
+
+# These hold the original document's formatting codes, not text. Other inline elements, such as <hi>, <g>,
+# <pc> and <mrk>, wrap text.
+_CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}
+_GAP = "\0"  # marks where a code stood; XML cannot hold this character
+_GAP_AFTER_SPACE = re.compile(r"(?<= )\0[\0 ]*")  # taken out with the spaces after it, so that one is left
+_INDENTATION = re.compile(r"\n(?:\t|  )\s*")
+# XML forbids control characters, yet translation tools export those that Word leaves in text.
+_CONTROL = re.compile(
+    r"[\0-\x08\x0b\x0c\x0e-\x1f]|&#(?:x0*(?:[0-8BbCcEeFf]|1[\dA-Fa-f])|0*(?:[0-8]|1[124-9]|2\d|3[01]));"
+)
+_DECLARED_ENCODING = re.compile(r"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
+_DECLARATION = re.compile(r"\A(\s*)<\?xml\s[^>]*>")
 
 
-class _Segment(NamedTuple):
+class _Variants(NamedTuple):
+    """One text in each of the languages that a unit has."""
+
     tags: tuple[str, ...]  # "" where the file does not say
     texts: tuple[str, ...]
     line: int
@@ -27,19 +47,21 @@ class _Segment(NamedTuple):
 
 
 class _Memory(ABC):
+    """What TMX and XLIFF share: finding the two languages among each unit's."""
+
     kind: str
 
-    def __init__(self, file: InputFile, options: Options) -> None:
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
         self._file, self._encoding = file, options.encoding
         self.languages = options.languages or self._own_languages()
 
     @abstractmethod
-    def _segments(self) -> Iterator[_Segment]: ...
+    def _units(self) -> Iterator[_Variants]: ...
 
     def rows(self, report: Report) -> Iterator[Row]:
         seen: set[str] = set()
         paired = False
-        for tags, texts, line, _, unfit in self._segments():
+        for tags, texts, line, _, unfit in self._units():
             sources, targets = self._places(tags)
             if len({normal_tag(tags[index]) for index in sources}) > 1:
                 raise self._ambiguous(line, [tags[index] for index in sources])
@@ -61,6 +83,7 @@ class _Memory(ABC):
             raise missing_languages(self._file, self.languages, sorted(seen))
 
     def _places(self, tags: tuple[str, ...]) -> tuple[list[int], list[int]]:
+        """The indices of the tags that match the source language, and of those that match the target's."""
         return _places(tags, self.languages) if self.languages else ([0], [1])
 
     def _own_languages(self) -> Languages | None:
@@ -68,10 +91,10 @@ class _Memory(ABC):
         combinations: dict[tuple[str, ...], None] = {}
         source = None
         translated = False
-        for count, segment in enumerate(self._segments(), 1):
-            combinations[tuple(filter(None, segment.tags))] = None
-            source = source or segment.source
-            translated = translated or len(segment.tags) > 1
+        for count, unit in enumerate(self._units(), 1):
+            combinations[tuple(filter(None, unit.tags))] = None
+            source = source or unit.source
+            translated = translated or len(unit.tags) > 1
             if count >= _SAMPLE_UNITS and translated:
                 break
         if not combinations:
@@ -87,20 +110,28 @@ class _Memory(ABC):
 
 
 class Tmx(_Memory):
+    """TMX: each <tu> has a <tuv> for each of any number of languages."""
+
     kind = "TMX"
 
-    def _segments(self) -> Iterator[_Segment]:
-        for unit, line, context in read_units(self._file, self._encoding, ("tu",)):
-            variants = unit.findall("tuv")
-            yield _Segment(
-                tuple([variant.get("xml:lang") or variant.get("lang", "") for variant in variants]),
-                tuple([text_of(variant.find("seg")) for variant in variants]),
-                line,
-                unit.get("srclang") or context.get("srclang"),
+    def _units(self) -> Iterator[_Variants]:
+        source = None
+        for unit in _read_units(self._file, self._encoding, ("header", "tu")):
+            if unit.tag == "header":
+                source = unit.get("srclang")
+                continue
+            variants = list(unit.iterchildren("tuv"))
+            yield _Variants(
+                tuple([variant.get(_XML_LANG) or variant.get("lang", "") for variant in variants]),
+                tuple([_text_of(variant.find("seg")) for variant in variants]),
+                unit.sourceline,
+                unit.get("srclang") or source,
             )
 
 
 class Xliff(_Memory):
+    """XLIFF 1.2 and 2: each unit has a source and a target, whose languages the file may leave out."""
+
     kind = "XLIFF"
 
     def _places(self, tags: tuple[str, ...]) -> tuple[list[int], list[int]]:
@@ -109,20 +140,23 @@ class Xliff(_Memory):
             return ([1], [0]) if backwards else ([0], [1])
         return super()._places(tags)
 
-    def _segments(self) -> Iterator[_Segment]:
-        for unit in read_units(self._file, self._encoding, ("trans-unit", "unit")):
-            for part in unit.element.findall("segment") or [unit.element]:
+    def _units(self) -> Iterator[_Variants]:
+        for unit in _read_units(self._file, self._encoding, ("trans-unit", "unit")):
+            for part in unit.findall("segment") or [unit]:
                 yield from self._aligned(unit, part)
 
-    def _aligned(self, unit: Unit, part: Element) -> Iterator[_Segment]:
-        source, target, context = part.find("source"), part.find("target"), unit.context
+    def _aligned(self, unit: Element, part: Element) -> Iterator[_Variants]:
+        source, target = part.find("source"), part.find("target")
+        context: dict[str, str] = {}  # the attributes of the unit and of the elements around it
+        for element in [unit, *unit.iterancestors()]:
+            context = dict(element.items()) | context
         marks = {} if target is None else target.attrib
         tags = (
             context.get("source-language") or context.get("srcLang", ""),
-            context.get("target-language") or context.get("trgLang") or marks.get("xml:lang", ""),
+            context.get("target-language") or context.get("trgLang") or marks.get(_XML_LANG, ""),
         )
         unfit = None
-        if unit.element.get("translate", context.get("translate")) == "no":
+        if context.get("translate") == "no":
             unfit = "marked as not to be translated"
         elif marks.get("state") in ("new", "needs-translation"):
             unfit = "marked as not yet translated"
@@ -130,10 +164,11 @@ class Xliff(_Memory):
         sources, targets = _sentences(part.find("seg-source")), _sentences(target)
         sides = [(sources[key], targets.get(key)) for key in sources] if targets else []
         for first, second in sides or [(source, target)]:
-            yield _Segment(tags, (text_of(first), text_of(second)), unit.line, tags[0], unfit)
+            yield _Variants(tags, (_text_of(first), _text_of(second)), unit.sourceline, tags[0], unfit)
 
 
 def _sentences(element: Element | None) -> dict[str | None, Element | None]:
+    """The marked sentences of a paragraph, by their numbers."""
     marks = () if element is None else element.iter("mrk")
     return {mark.get("mid"): mark for mark in marks if mark.get("mtype") == "seg"}
 
@@ -141,3 +176,110 @@ def _sentences(element: Element | None) -> dict[str | None, Element | None]:
 @lru_cache(maxsize=256)
 def _places(tags: tuple[str, ...], languages: Languages) -> tuple[list[int], list[int]]:
     return matching(tags, *languages), matching(tags, *reversed(languages))
+
+
+def _text_of(element: Element | None) -> str:
+    """The text of a segment without its formatting codes."""
+    if element is None:
+        return ""
+    text = element.text or ""
+    if len(element):
+        text = _GAP_AFTER_SPACE.sub("", "".join(_pieces(element))).replace(_GAP, "")
+    return _INDENTATION.sub(" ", text) if "\n" in text else text
+
+
+def _pieces(element: Element) -> Iterator[str]:
+    yield element.text or ""
+    for child in element:
+        if child.tag not in _CODES:
+            yield from _pieces(child)
+        elif {child.get("type"), child.get("ctype"), child.get("subType")} & {"lb", "xlf:lb"}:
+            yield " " + _GAP  # a line break divides two words
+        else:
+            yield _GAP
+        yield child.tail or ""
+
+
+def _read_units(file: InputFile, encoding: str | None, tags: Collection[str]) -> Iterator[Element]:
+    """Each element named in `tags`, with namespaces dropped. No entity is fetched or expanded."""
+    # `recover` lets undeclared namespace prefixes pass. Every fatal error is still raised below.
+    parser = etree.XMLPullParser(
+        ("start", "end"),
+        recover=True,
+        resolve_entities=False,
+        huge_tree=True,
+        collect_ids=False,
+        remove_comments=True,
+        remove_pis=True,
+    )
+    path: list[str] = []  # the names of the open elements
+    unit = None  # the open unit
+    line, pending = 1, 0  # the line reached, and the bytes fed since the last tag outside a unit
+    for data in itertools.chain(_xml_chunks(file, encoding), [b""]):
+        if data:
+            parser.feed(data)
+        else:
+            parser.close()
+        line, pending = line + data.count(b"\n"), pending + len(data)
+        finished = []  # the elements that this chunk closes, apart from those inside a unit
+        for event, element in parser.read_events():
+            if unit is None:
+                pending = 0
+            if event == "start":
+                path.append(element.tag.rpartition("}")[2].rpartition(":")[2])
+                if len(path) == 1 and (dtd := element.getroottree().docinfo.internalDTD):
+                    _refuse_entities(file, element, dtd.iterentities())
+                if len(path) > MAX_DEPTH:
+                    raise UserError(
+                        f"{file}, line {element.sourceline}: elements are nested deeper than the limit of "
+                        f"{MAX_DEPTH} levels. Look for tags that are never closed."
+                    )
+                if unit is None and path[-1] in tags:
+                    unit = element
+            else:
+                element.tag = path.pop()
+                if unit is None or unit is element:
+                    finished.append(element)
+                    unit = None
+        for error in parser.feed_error_log.filter_from_fatals():
+            at_end = not data and error.line >= line
+            remedy = "It may be cut short" if at_end else "In text, write & as &amp; and < as &lt;"
+            raise UserError(
+                f"{file}, line {error.line}: not well-formed XML ({error.message.strip():.100}). {remedy}. "
+                "Mend it or export it again."
+            )
+        if pending > MAX_LINE and not (path and path[-1] in _EMBEDDED_FILES):
+            raise too_long(file, line if unit is None else unit.sourceline, "unit or tag")
+        for element in finished:
+            if element.tag in tags:
+                _refuse_entities(file, element, element.iter(etree.Entity))
+                yield element
+            # Free what has been read. The parser may still be appending to the last child, so keep that.
+            if element.getprevious() is not None and element.getparent() is not None:
+                element.getparent().remove(element.getprevious())
+
+
+def _xml_chunks(file: InputFile, encoding: str | None) -> Iterator[bytes]:
+    """The file in UTF-8, without its declaration and its control characters.
+
+    An editor leaves blank lines above the declaration, and does not update the encoding in it.
+    """
+    declared = _DECLARED_ENCODING.match(preview(file.head()))
+    texts = decode(file.chunks(), file, encoding, declared[1] if declared else None)
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)  # lxml counts only LF as a line end
+    held = _DECLARATION.sub(r"\1", next(texts, ""))
+    for text in texts:
+        # A character reference at the very end may go on in the next piece.
+        cut = held.find("&", max(len(held) - 10, 0))
+        ready, held = (held, text) if cut < 0 else (held[:cut], held[cut:] + text)
+        if data := _CONTROL.sub(" ", newlines.decode(ready)).encode():
+            yield data
+    yield _CONTROL.sub(" ", newlines.decode(held, final=True)).encode() or b" "
+
+
+def _refuse_entities(file: InputFile, element: Element, entities: Iterator[Any]) -> None:
+    for entity in entities:
+        raise UserError(
+            f"{file}, line {element.sourceline}: the XML entity {entity.name!r:.40} is not read, since "
+            "entities can fetch other files or expand without bound. Write its text in its place."
+        )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_transformer.cli.corpora import CorpusFlags
+from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
 from tests.corpus.support import save
 
@@ -52,4 +52,4 @@ def test_a_mistake_is_one_message(tmp_path):
 )
 def test_incomplete_options(source, target, message):
     with pytest.raises(UserError, match=message):
-        CorpusFlags(source, target).open()
+        CorpusSelection(source, target).open()

@@ -9,7 +9,7 @@ import pytest
 import tensorflow_datasets as tfds
 
 from keras_transformer import ParallelCorpus
-from keras_transformer.data import multi30k
+from keras_transformer.data import datasets
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from tests.support import DATA, needs_data
@@ -33,7 +33,8 @@ def mirror(tmp_path, monkeypatch):
         for language, side in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
             name, content = f"{stem}.{language}.gz", gzip.compress("\n".join(side).encode())
             (folder / name).write_bytes(content)
-            monkeypatch.setitem(multi30k._FILES, name, (len(content), hashlib.sha256(content).hexdigest()))
+            checksum = len(content), hashlib.sha256(content).hexdigest()
+            monkeypatch.setitem(datasets._MULTI30K_FILES, name, checksum)
     with ThreadingHTTPServer(
         ("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=folder)
     ) as server:
@@ -58,7 +59,7 @@ def test_a_download_with_a_wrong_checksum_is_refused(mirror):
 
 @needs_data
 def test_the_checksums_are_those_of_the_real_files(monkeypatch):
-    for name, (size, digest) in multi30k._FILES.items():
+    for name, (size, digest) in datasets._MULTI30K_FILES.items():
         content = (DATA / "multi30k" / name).read_bytes()
         assert (len(content), hashlib.sha256(content).hexdigest()) == (size, digest)
     monkeypatch.setenv("KERAS_TRANSFORMER_DATA", str(DATA))

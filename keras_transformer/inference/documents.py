@@ -1,14 +1,9 @@
-"""What `translate` does with its input: lines as they arrive, or a whole document."""
+"""Translating a whole input in batches, lines as they arrive or a document, with progress and warnings."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import TextIO
 
-from keras_transformer.cli.output import json_line
-from keras_transformer.cli.streams import Input
 from keras_transformer.formats.documents import MAX_SEGMENT, Document
-from keras_transformer.formats.files import decode, line_batches
 from keras_transformer.formats.report import excerpt
 from keras_transformer.inference.results import Translation
 from keras_transformer.progress import Progress, say
@@ -21,33 +16,29 @@ _TITLE = "Translating"
 _CUT_SHORT = "the text, its translation or a glossary term is cut short at a limit"
 
 
-def count_lines(source: Input, encoding: str | None) -> int:
-    return sum(map(len, _lines(source, encoding)))
-
-
 def translate_lines(
-    source: Input,
-    encoding: str | None,
+    arriving: Iterable[list[str]],
+    name: str,
     search: Search,
-    show: Callable[[Translation], str],
-    stream: TextIO,
-    total: int | None,
+    write: Callable[[list[Translation]], None],
+    total: int | None = None,
 ) -> None:
-    """With a `total`, progress is shown."""
+    """Translate and `write` each list of lines before waiting for the next. With a `total`, show progress."""
     done = 0
     with Progress(_TITLE, total) if total else nullcontext() as progress:
-        for batch in (batch for lines in _lines(source, encoding) for batch in _batches(lines)):
-            for line, result in zip(batch, search([line[:MAX_SEGMENT] for line in batch]), strict=True):
+        for batch in (batch for lines in arriving for batch in _batches(lines)):
+            results = search([line[:MAX_SEGMENT] for line in batch])
+            for line, result in zip(batch, results, strict=True):
                 done += 1
                 if result.truncated or len(line) > MAX_SEGMENT:
-                    _warn(source.name, done, _CUT_SHORT)
-                stream.write(show(result))
-            stream.flush()
+                    _warn(name, done, _CUT_SHORT)
+            write(results)
             if progress:
                 progress.update(done, log=done == total)
 
 
-def translate_document(document: Document, name: str, search: Search, stream: TextIO) -> None:
+def translate_document(document: Document, name: str, search: Search) -> str:
+    """The text of the translated document. What was cut short or left untranslated is reported."""
     truncated: set[str] = set()
 
     def translate_all(texts: list[str]) -> list[str]:
@@ -60,7 +51,6 @@ def translate_document(document: Document, name: str, search: Search, stream: Te
         return [result.text for result in results]
 
     outcome = document.translate(translate_all)
-    stream.write(outcome.text)
     for line in sorted({line for line, text in outcome.inputs if text in truncated}):
         _warn(name, line, _CUT_SHORT)
     for line, texts in outcome.untranslated:
@@ -69,10 +59,7 @@ def translate_document(document: Document, name: str, search: Search, stream: Te
         )
     left = len(outcome.untranslated)
     say(f"{name}: {outcome.translated:,} translated, {left:,} left untranslated")
-
-
-def _lines(source: Input, encoding: str | None) -> Iterator[list[str]]:
-    return line_batches(decode(source.chunks(), source.name, encoding), source.name, cut=True)
+    return outcome.text
 
 
 def _batches(lines: list[str]) -> Iterator[list[str]]:
@@ -82,23 +69,6 @@ def _batches(lines: list[str]) -> Iterator[list[str]]:
         if stop - start == _BATCH_LINES or size >= _BATCH_CHARACTERS or stop == len(lines):
             yield lines[start:stop]
             start, size = stop, 0
-
-
-def plain_result(alternatives: bool, result: Translation) -> str:
-    if not alternatives:
-        return result.text + "\n"
-    return "\t".join(hypothesis.text.replace("\t", " ") for hypothesis in result.alternatives) + "\n"
-
-
-def json_result(alternatives: bool, words: bool, result: Translation) -> str:
-    record = {"translation": result.text, "score": result.score, "truncated": result.truncated}
-    if alternatives:
-        record["alternatives"] = [
-            {"translation": one.text, "score": one.score} for one in result.alternatives
-        ]
-    if words:
-        record["words"] = list(map(dataclasses.asdict, result.words))
-    return json_line(record)
 
 
 def _warn(name: str, line: int, problem: str) -> None:

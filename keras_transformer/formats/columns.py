@@ -1,0 +1,361 @@
+"""Which two columns of a table hold the source and the target, whatever kind of file the table is in.
+
+A header is a row that names two languages or the two sides. Without one, the first two columns are read.
+"""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+from unicodedata import normalize
+
+from keras_transformer.errors import UserError
+from keras_transformer.formats.files import MAX_LINE
+from keras_transformer.formats.languages import (
+    compatible,
+    known_tag,
+    matching,
+    missing_languages,
+    named_language,
+    only_languages,
+    primary,
+    short_tags,
+)
+from keras_transformer.formats.report import Languages, Pair, ReadOptions, Report, Row, excerpt, listing
+
+_T = TypeVar("_T")
+Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+SAMPLE_ROWS = 200
+MAX_COLUMNS = 1000
+_MAX_TITLE_ROWS = 20  # above the header
+_MAX_WIDE_TITLE_ROWS = 8  # of those, how many may have several cells
+_UNMISTAKABLE = {None, "en", "fr", "ko", "ru", "zh"}  # unlike "it" or "to", these codes are no common words
+
+
+# Headings that name a side, each mapped to "source" or "target".
+_ROLES = {
+    word: role
+    for role, words in {
+        "source": "source src original input msgid quelle quelltext ausgangstext origen originale "
+        "оригинал 원문 原文",
+        "target": "target tgt trg translation translated output msgstr ziel zieltext übersetzung cible "
+        "traduction traducción destino traduzione tradução перевод 번역 번역문 訳文 翻訳 译文 翻译",
+    }.items()
+    for word in words.split()
+}
+# These count only where no other heading has the role.
+_WEAK_ROLES = {"text": "source", "sentence": "source", "reference": "target"}
+# Words that a heading can have beside a language or a role, as in "English text".
+_FILLERS = {"text", "texte", "texto", "sentence", "sentences", "segment", "string", "term", "phrase", "words"}
+# Codes of languages that more often head a column of keys or time stamps.
+_KEY_HEADINGS = {"id", "no", "nr", "ts", "cat"}
+# No letters, a licence notice, or an identifier such as menu_open or a/b.
+_NOT_PROSE = re.compile(r"[\W\d_]*|CC[- ]BY.*|(?=[!-~]+$)(.*[\d_].*|.*\w[./]\w.*)")
+
+
+class Heading(NamedTuple):
+    """What a column's name says of it. The role is "source" or "target"."""
+
+    language: str | None = None
+    role: str | None = None
+
+
+class Columns(NamedTuple):
+    """The indices of the two columns to read, and their languages if known."""
+
+    source: int
+    target: int
+    languages: Languages | None
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    """How to read one table. The `note` tells the user of a guess."""
+
+    columns: Columns
+    width: int
+    header: Record | None
+    note: str | None = None
+
+
+def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
+    """The header's index in `sample`, the first filled rows of a table."""
+    names = [column for column in options.columns or () if not column.isdecimal()]
+    rows = [cells for _, cells in sample]
+    wide_rows = 0
+    for place, cells in enumerate(rows[:_MAX_TITLE_ROWS]):
+        if names and all(_find_column(cells, name) is not None for name in names):
+            return place
+        if not names and (named := _named_columns(rows[place:], options, first=not wide_rows)):
+            below = rows[place + 1 :]
+            if below and all(below[0][index : index + 1] == [cells[index]] for index in list(named)[:2]):
+                return None  # a table that gives the two language codes on every row
+            # "Source" and "Target", or the languages' names, can stand above their codes.
+            named_below = _named_columns(below, options, first=False)
+            upper, lower = ({primary(tag) for tag in row.values() if tag} for row in (named, named_below))
+            return place + 1 if lower and upper <= lower else place
+        if is_wide(cells):
+            wide_rows += 1
+        if wide_rows > _MAX_WIDE_TITLE_ROWS:
+            break
+    return None
+
+
+def find_layout(where: str, sample: Sequence[Record], options: ReadOptions) -> TableLayout:
+    """The layout of the table that starts with `sample`. `where` names it in messages."""
+    check_width(where, usual_width(sample))
+    rows = [cells for _, cells in sample]
+    place = find_header(sample, options)
+    if place is not None:
+        headings = read_headings(rows[place], rows[place + 1 :], options.languages)
+        width = max(len(rows[place]), _width_of_all(rows[place + 1 :]))
+        return TableLayout(choose_columns(where, rows[place], headings, options), width, sample[place])
+    width = usual_width(sample)
+    first = next((cells for cells in rows if len(cells) == width), [])
+    if options.columns:
+        named = find_header(sample, ReadOptions(options.languages))
+        names = first if named is None else rows[named]
+        return TableLayout(
+            choose_columns(where, names, read_headings(names, rows, None), options), width, None
+        )
+    filled = [index for index in range(width) if any(row[index].strip() for row in rows if index < len(row))]
+    if len(filled) < 2:
+        raise UserError(f"{where} has fewer than two columns of text. A corpus needs a source and a target.")
+    prose = [index for index in filled if holds_prose(rows, index)]
+    if len(prose) >= 2 and prose[:2] != filled[:2]:
+        raise ambiguous_columns(where, first)
+    note = (
+        f"{where} has no header, so its first two columns are read as source and target. "
+        "--columns SRC TGT picks others."
+    )
+    return TableLayout(Columns(filled[0], filled[1], options.languages), width, None, note)
+
+
+def table_rows(
+    records: Iterable[Record], layout: TableLayout, report: Report, *, delimited: bool
+) -> Iterator[Row]:
+    """The two chosen cells of each row below the header.
+
+    In `delimited` text a row with too many cells is skipped: a separator in a sentence has shifted them.
+    """
+    if layout.note:
+        report.note(layout.note)
+    first, second, _ = layout.columns
+    header_line, header = layout.header or (0, None)
+    needed = max(first, second) + 1
+    for line, cells in records:
+        if cells == header:  # joined files repeat it
+            continue
+        if line < header_line:
+            if is_filled((line, cells)):
+                report.skip("above the header", f"line {line}: {excerpt(' '.join(cells).strip())}")
+            continue
+        if len(cells) < needed:
+            cells = cells + [""] * needed
+        elif delimited and len(cells) > layout.width and any(cell.strip() for cell in cells[layout.width :]):
+            reason = f"more than the table's {layout.width} columns; put quotes around text with a separator"
+            report.skip(reason, Pair(cells[first], cells[second], line))
+            continue
+        source, target = cells[first], cells[second]
+        if source.strip() and target.strip():
+            yield source, target, line
+        elif is_filled((line, cells)):
+            report.skip("source or target missing", Pair(source, target, line))
+
+
+def take_sample(items: Iterable[_T], size: Callable[[_T], int], count: int = SAMPLE_ROWS) -> list[_T]:
+    """Up to `count` items, or fewer if they are huge."""
+    kept, total = [], 0
+    for item in itertools.islice(items, count):
+        kept.append(item)
+        total += size(item)
+        if total > MAX_LINE:
+            break
+    return kept
+
+
+def first_rows(records: Iterable[Record]) -> list[Record]:
+    """The sample from which a table's layout is told."""
+    return take_sample(filter(is_filled, records), lambda record: sum(len(cell) + 1 for cell in record[1]))
+
+
+def check_width(where: object, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise UserError(
+            f"{where} has more than the limit of {MAX_COLUMNS:,} columns. Remove the unused ones."
+        )
+
+
+def is_filled(record: Record) -> bool:
+    return bool("".join(record[1]).strip())
+
+
+def is_wide(cells: Sequence[str]) -> bool:
+    """Whether a row has text in two cells or more, unlike a title."""
+    return sum(bool(cell.strip()) for cell in cells) > 1
+
+
+def usual_width(sample: Sequence[Record]) -> int:
+    """The commonest number of cells, among the rows that have two or more."""
+    widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _named_columns(rows: Sequence[list[str]], options: ReadOptions, *, first: bool) -> dict[int, str | None]:
+    """If the top row is a header, the index and language of each cell that names a language or a side.
+
+    `first` says that only titles stand above that row. Any later row needs more evidence.
+    """
+    if not rows or len(rows[0]) > MAX_COLUMNS:
+        return {}
+    headings = read_headings(rows[0], rows[1:], options.languages)
+    named = {index: heading.language for index, heading in enumerate(headings) if any(heading)}
+    # Further down a word list, "to, zu" is English and German, not Tongan and Zulu.
+    likely = _UNMISTAKABLE | set(map(primary, options.languages or ()))
+    convincing = first or any(len(rows[0][index].strip()) > 3 or named[index] in likely for index in named)
+    return named if convincing and names_two_sides(headings) else {}
+
+
+def _width_of_all(rows: Sequence[list[str]]) -> int:
+    """The width that every row has, which exceeds the header's if a column has no heading."""
+    return min(map(len, rows)) if len(rows) > 2 else 0
+
+
+def read_headings(
+    names: Sequence[str], rows: Sequence[Sequence[str]], wanted: Languages | None
+) -> list[Heading]:
+    """What each of `names` says of its column. `rows` are a sample of the table's body."""
+    headings = [_heading(name, wanted) for name in names]
+    for index, name in enumerate(names):
+        # "id" is Indonesian only if its column holds text, and that is in sentences or completes the pair.
+        if _folded(name) in _KEY_HEADINGS and not any(compatible(name, tag) for tag in wanted or ()):
+            needed = not names_two_sides(headings[:index] + headings[index + 1 :])
+            sentences = any(" " in row[index].strip() for row in rows if index < len(row))
+            if not (holds_prose(rows, index) and (needed or sentences)):
+                headings[index] = Heading()
+    roles = {heading.role for heading in headings}
+    for index, name in enumerate(names):
+        if (role := _WEAK_ROLES.get(name.strip().lower())) and role not in roles:
+            headings[index] = Heading(role=role)
+    return headings
+
+
+def names_two_sides(headings: Sequence[Heading]) -> bool:
+    """Whether two headings name different languages or roles."""
+    return len(set(headings) - {Heading()}) >= 2
+
+
+def holds_prose(rows: Sequence[Sequence[str]], index: int) -> bool:
+    """False for a column of numbers, identifiers, language codes or licence notices."""
+    values = [row[index].strip()[:200] for row in rows if index < len(row) and row[index].strip()]
+    if len(values) > 1 and len(set(values)) == 1 and not values[0].istitle() and known_tag(values[0]):
+        return False
+    return 2 * sum(not _NOT_PROSE.fullmatch(value) for value in values) >= max(len(values), 1)
+
+
+def choose_columns(
+    where: str, names: Sequence[str], headings: Sequence[Heading], options: ReadOptions
+) -> Columns:
+    """The columns that the user named, or else those that the headings' languages or roles point to."""
+    tags = [heading.language for heading in headings]
+    found = list(filter(None, tags))
+    wanted = options.languages
+    if options.columns:
+        source, target = (_given_column(where, names, column) for column in options.columns)
+        if source == target:
+            raise UserError(f"--columns names one column twice. {where} has: {_describe_columns(names)}.")
+        return Columns(source, target, wanted or _declared(tags[source], tags[target]))
+    sources, targets = (
+        [i for i, h in enumerate(headings) if h.role == role] for role in ("source", "target")
+    )
+    if len(found) >= 2:
+        declared = next((tags[index] for index in sources if tags[index]), None)
+        if wanted is None and len(set(found)) > 1:
+            wanted = only_languages(where, [found], declared)
+        if wanted:
+            sources, targets = matching(tags, *wanted), matching(tags, *reversed(wanted))
+            if not sources or not targets:
+                raise missing_languages(where, wanted, found)
+    elif found:  # one heading is a language and the other a role, as in "English, Translation"
+        named = [tags.index(found[0])]
+        sources, targets = sources or named, targets or named
+        if wanted and matching(tags, wanted[0]) == targets:
+            sources, targets = targets, sources
+    if len(sources) != 1 or len(targets) != 1 or sources == targets:
+        raise ambiguous_columns(where, names)
+    return Columns(sources[0], targets[0], wanted)
+
+
+def _find_column(names: Sequence[str], column: str) -> int | None:
+    """The index of the column that the user named."""
+    folded = [_folded(name) for name in names]
+    return folded.index(_folded(column)) if _folded(column) in folded else None
+
+
+def ambiguous_columns(where: str, names: Sequence[str]) -> UserError:
+    return UserError(
+        f"{where}: cannot tell which columns are the source and the target among {_describe_columns(names)}. "
+        "Choose two by name or number with --columns SRC TGT."
+    )
+
+
+def _describe_columns(names: Sequence[str]) -> str:
+    return listing(f"{number} {name.strip()[:40]!r}" for number, name in enumerate(names, 1) if name.strip())
+
+
+def _given_column(where: str, names: Sequence[str], column: str) -> int:
+    if column.isdecimal() and len(column) < 6 and 1 <= int(column) <= len(names):
+        return int(column) - 1
+    index = _find_column(names, column)
+    if index is None:
+        raise UserError(
+            f"{where} has no column {column!r}. Give --columns two of: {_describe_columns(names)}."
+        )
+    return index
+
+
+def _declared(source: str | None, target: str | None) -> Languages | None:
+    return short_tags(source, target) if source and target else None
+
+
+def _folded(name: str) -> str:
+    return normalize("NFKC", name).strip().lower()
+
+
+def _heading(name: str, wanted: Languages | None) -> Heading:
+    """Reads en-US, German, `Source (EN)`, `text_de`, `English (United States)` and the like."""
+    if len(name) > 60:
+        return Heading()
+    text = _folded(name).removesuffix(":")
+    if text in _ROLES:
+        return Heading(role=_ROLES[text])
+    if language := _language(text, wanted):
+        return Heading(language)
+    if re.search(r"[.!?,]", text):
+        return Heading()
+    words = [word for word in re.split(r"[\s_()\[\]:-]+", text) if word and word not in _FILLERS]
+    role = next((_ROLES[word] for word in words if word in _ROLES), None)
+    rest = [word for word in words if word not in _ROLES]
+    if not rest:
+        return Heading(role=role)
+    if rest[-1] in _KEY_HEADINGS:  # source_id
+        return Heading()
+    # Without a role word, filler or bracket, two short words are a sentence: "to be", "it is".
+    marked = re.search(r"[(\[_]", text) or len(text.split()) > len(rest)
+    language = _language("-".join(rest), wanted) if marked else None
+    outside, bracket, inside = text.rstrip(")]").replace("[", "(").partition("(")
+    if bracket and not language:
+        language = known_tag(inside) if named_language(outside) else None
+        language = language or _language(outside.strip(), wanted)
+    return Heading(language, role) if language else Heading()
+
+
+def _language(text: str, wanted: Languages | None) -> str | None:
+    if language := known_tag(text) or named_language(text):
+        return language
+    # A language with no two-letter code is recognised once the user names it.
+    plausible = wanted and re.fullmatch(r"[a-z]{3}([-_]\w+)?", text)
+    return text if plausible and any(compatible(text, tag) for tag in wanted or ()) else None
