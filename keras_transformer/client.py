@@ -1,9 +1,9 @@
 """Translating with a served model."""
 
 import ipaddress
+import json
 import math
-import random
-import time
+from itertools import accumulate
 from numbers import Integral, Real
 from typing import Self
 
@@ -11,16 +11,22 @@ import grpc
 import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis.model_pb2 import ModelSpec
-from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import Arrays, BaseTranslator, RunOptions
 
-# The longest wait, in seconds, before each retry. Together they outlast a brief restart or a full queue.
-_BACKOFF = (0.2, 0.4, 0.8, 1.6)
+# A request that gets UNAVAILABLE is sent again, and each wait is twice the one before. Together the waits
+# outlast a brief restart or a full queue.
+_RETRIES = 4  # the most that gRPC allows
+_FIRST_WAIT_SECONDS = 0.16
+_JITTER = 1.2  # gRPC lengthens a wait by up to this factor, so that refused clients do not return together
+
+_REQUEST_ROWS = 256
 _REQUEST_BYTES = 2**16  # of text, unless one row has more: about as much work as 500 sentences
-_STRING_BYTES = 2**20  # far more than a model reads, so it still sets `truncated`; less than servers refuse
+# Longer strings are cut. A model reads far less, so it still sets `truncated`, and servers accept this much.
+_STRING_BYTES = 2**20
 
 
 class Client(BaseTranslator):
@@ -31,7 +37,7 @@ class Client(BaseTranslator):
     `credentials=grpc.ssl_channel_credentials(...)`. Threads may share a client.
     """
 
-    _rows_per_call = 256
+    _rows_per_call = _REQUEST_ROWS
 
     def __init__(
         self,
@@ -44,9 +50,8 @@ class Client(BaseTranslator):
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         host, _, port = address.rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 65536) or address.startswith(
-            ("http:/", "https:/")
-        ):
+        is_url = address.startswith(("http:/", "https:/"))
+        if is_url or not (host and port.isdecimal() and 0 < int(port) < 65536):
             raise UserError(
                 f"'{address}' is not a server's gRPC address. Give HOST:PORT, as in localhost:8500."
             )
@@ -54,30 +59,12 @@ class Client(BaseTranslator):
             raise UserError(f"timeout is {timeout!r}. Give a positive number of seconds.")
         if not isinstance(credentials, grpc.ChannelCredentials | None):
             raise UserError("credentials takes what grpc.ssl_channel_credentials() returns.")
-        super().__init__(self)
-        self._address = address
-        self._spec = _model_spec(model_name, version, label)
-        self._timeout, self._closed = timeout, False
-        self._most_rows = self._rows_per_call
-        options = [
-            ("grpc.max_receive_message_length", -1),
-            # By default gRPC waits up to two minutes to reconnect, and retries fail meanwhile.
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 1000),
-            # Where a name has several addresses, gRPC would send everything to the first.
-            ("grpc.lb_policy_name", "round_robin"),
-            # Where http_proxy is set, gRPC would ask the proxy even for a server on this machine.
-            ("grpc.enable_http_proxy", int(not _is_loopback(host.removeprefix("dns:///")))),
-        ]
-        if credentials is None:
-            self._channel = grpc.insecure_channel(address, options)
-        else:
-            self._channel = grpc.secure_channel(address, credentials, options)
-        self._stub = PredictionServiceStub(self._channel)
+        spec = _model_spec(model_name, version, label)
+        self._connection = GrpcRunner(address, spec, float(timeout), credentials)
+        super().__init__(self._connection)
 
     def close(self) -> None:
-        self._closed = True
-        self._channel.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -85,8 +72,40 @@ class Client(BaseTranslator):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+
+class GrpcRunner:
+    """Runs the signatures of the model that `spec` names, by calling a server's `Predict`."""
+
+    def __init__(
+        self, address: str, spec: ModelSpec, timeout: float, credentials: grpc.ChannelCredentials | None
+    ) -> None:
+        self._address, self._spec, self._timeout = address, spec, timeout
+        self._most_rows = _REQUEST_ROWS  # lowered once the server has refused a request for its size
+        self._closed = False
+        options = [
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.service_config", _retry_config(timeout)),
+            # gRPC retries only the requests that fit this buffer. A row has at most three strings.
+            ("grpc.per_rpc_retry_buffer_size", 4 * _STRING_BYTES),
+            # By default gRPC waits up to two minutes to reconnect, and retries fail meanwhile.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            # Where a name has several addresses, gRPC would send everything to the first.
+            ("grpc.lb_policy_name", "round_robin"),
+            # Where http_proxy is set, gRPC would ask the proxy even for a server on this machine.
+            ("grpc.enable_http_proxy", int(not _is_loopback(address))),
+        ]
+        if credentials is None:
+            self._channel = grpc.insecure_channel(address, options)
+        else:
+            self._channel = grpc.secure_channel(address, credentials, options)
+        self._stub = PredictionServiceStub(self._channel)
+
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        """A server does not tell its `max_batch_size`, so a refused request is sent again in halves."""
+        """Send the rows in as many requests as they need.
+
+        A server does not tell its `max_batch_size`, so a refused request is sent again in smaller ones.
+        """
         if self._closed:
             raise UserError("This client is closed. Make a new one.")
         inputs = {name: _clipped(column) for name, column in inputs.items()}
@@ -97,33 +116,27 @@ class Client(BaseTranslator):
             rows = max(1, int(fits.sum()))
             chunk = {name: column[start : start + rows] for name, column in inputs.items()}
             try:
-                parts.append(self._request(signature, chunk))
+                parts.append(self._predict(signature, chunk))
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.INVALID_ARGUMENT or rows == 1:
                     raise UserError(self._explain(error.code(), error.details())) from error
-                most_rows = 2 ** ((rows - 1).bit_length() - 1)  # limits are mostly powers of two
+                most_rows = 2 ** ((rows - 1).bit_length() - 1)  # the power of two below, as most limits are
             else:
                 start += rows
-        self._most_rows = min(self._most_rows, most_rows)  # only now is it clear that no row was at fault
+        # Every row has been answered, so any refusal was for the request's size and not for a bad row.
+        self._most_rows = min(self._most_rows, most_rows)
         return {name: _joined([part[name] for part in parts]) for name in parts[0]}
 
-    def _request(self, signature: str, inputs: Arrays) -> Arrays:
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    def _predict(self, signature: str, inputs: Arrays) -> Arrays:
         protos = {name: tf.make_tensor_proto(array) for name, array in inputs.items()}
         request = PredictRequest(model_spec=self._spec, inputs=protos)
         request.model_spec.signature_name = signature
-        return {name: tf.make_ndarray(tensor) for name, tensor in self._predict(request).outputs.items()}
-
-    def _predict(self, request: PredictRequest) -> PredictResponse:
-        deadline = time.monotonic() + self._timeout
-        for longest in _BACKOFF:
-            try:
-                return self._stub.Predict(request, timeout=deadline - time.monotonic())
-            except grpc.RpcError as error:
-                wait = random.uniform(longest / 2, longest)  # so that refused clients do not return together
-                if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() + wait >= deadline:
-                    raise
-            time.sleep(wait)
-        return self._stub.Predict(request, timeout=deadline - time.monotonic())
+        response = self._stub.Predict(request, timeout=self._timeout)
+        return {name: tf.make_ndarray(tensor) for name, tensor in response.outputs.items()}
 
     def _explain(self, code: grpc.StatusCode, details: str | None) -> str:
         model = f"'{self._spec.name}'"
@@ -181,12 +194,30 @@ def _model_spec(name: str, version: int | None, label: str | None) -> ModelSpec:
     return spec
 
 
+def _retry_config(timeout: float) -> str:
+    """gRPC's retry policy, with only the retries that begin within `timeout`.
+
+    gRPC would wait out the deadline for a later one, and report that in place of the server's refusal.
+    """
+    waits = [_FIRST_WAIT_SECONDS * 2**retry for retry in range(_RETRIES)]
+    retries = sum(_JITTER * waited < timeout for waited in accumulate(waits))
+    policy = {
+        "maxAttempts": 1 + retries,
+        "initialBackoff": f"{waits[0]}s",
+        "maxBackoff": f"{waits[-1]}s",
+        "backoffMultiplier": 2,
+        "retryableStatusCodes": ["UNAVAILABLE"],
+    }
+    for_all_methods = {"name": [{}], "retryPolicy": policy}
+    return json.dumps({"methodConfig": [for_all_methods] if retries else []})
+
+
 def _clipped(column: np.ndarray) -> np.ndarray:
     return np.array([text[:_STRING_BYTES] for text in column], object) if column.dtype == object else column
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    """Confidences and alignments are as wide as a request's longest translation, and padded with -1."""
+    """One output of several requests. Confidences and alignments differ in width, and are padded with -1."""
     widest = np.max([part.shape[1:] for part in parts], axis=0).astype(int)
     whole = np.full((sum(map(len, parts)), *widest), -1, parts[0].dtype)
     start = 0
@@ -196,7 +227,8 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
     return whole
 
 
-def _is_loopback(host: str) -> bool:
+def _is_loopback(address: str) -> bool:
+    host = address.removeprefix("dns:///").rpartition(":")[0]
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

@@ -1,23 +1,66 @@
-"""The `serve` command."""
+"""The `serve` command, which takes TF Serving's flags as TF Serving reads them."""
 
 import gc
 import logging
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from keras_transformer.cli.serve_flags import boolean, channel_arguments
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.errors import UserError
 from keras_transformer.progress import say
-from keras_transformer.server.limits import Limits
 
-if TYPE_CHECKING:
-    from keras_transformer.server.settings import Batching
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+# TF Serving's flags that tune parts which this server lacks, or turn on what is always on here.
+_IGNORED = (
+    *("rest_api_num_threads", "grpc_max_threads", "num_load_threads", "num_unload_threads"),
+    *("max_num_load_retries", "load_retry_interval_micros", "flush_filesystem_caches"),
+    *("num_request_iterations_for_warmup", "remove_unused_fields_from_bundle_metagraph"),
+    *("enable_grpc_healthcheck_service", "enable_profiler", "skip_initialize_tpu"),
+    *("num_tflite_pools", "num_tflite_interpreters_per_pool"),
+    *("xla_cpu_compilation_enabled", "xla_gpu_compilation_enabled", "enable_signature_method_name_check"),
+)
+# TF Serving's flags that ask for a feature which this server lacks. Each is accepted only with the values
+# that leave the feature off.
+_REFUSED = {
+    **dict.fromkeys(("grpc_socket_path", "platform_config_file", "mixed_precision"), ("",)),
+    **dict.fromkeys(("tensorflow_session_config_file", "thread_pool_factory_config_file"), ("",)),
+    **dict.fromkeys(("rest_api_enable_cors_support", "use_alts_credentials"), ("false", "0")),
+    **dict.fromkeys(("prefer_tflite_model", "enable_per_model_batching_parameters"), ("false", "0")),
+    "enable_serialization_as_tensor_content": ("false", "0"),
+    "per_process_gpu_memory_fraction": ("0", "0.0"),
+    "saved_model_tags": ("serve",),
+}
+
+
+class ServeCommand(TyperCommand):
+    """Lets a boolean flag stand alone, and ignores or refuses the flags of TF Serving that `serve` lacks."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.rich_markup_mode = None  # rich's tables would cut TF Serving's long flag names short
+        super().format_help(ctx, formatter)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        switches = {param.opts[0] for param in self.params if param.metavar == "BOOL"}
+        kept = []
+        for word, following in zip(args, [*args[1:], ""], strict=False):
+            flag, equals, value = word.partition("=")
+            name = flag[2:] if flag.startswith("--") else ""
+            if name in _IGNORED:
+                say(f"{flag} has no effect on this server.")
+            elif name in _REFUSED:
+                if not equals or value.lower() not in _REFUSED[name]:
+                    raise UserError(f"{flag} is not supported. Leave it out, or use the TF Serving image.")
+            else:
+                alone = word in switches and following.lower() not in _BOOLEANS
+                kept.append(f"{word}=true" if alone else word)
+        return super().parse_args(ctx, kept)
 
 
 def _flag(name: str, metavar: str, meaning: str) -> Any:
-    """With underscores, as TF Serving spells it."""
+    """An option whose name keeps its underscores, as TF Serving spells it."""
     return typer.Option(f"--{name}", metavar=metavar, help=meaning)
 
 
@@ -65,7 +108,7 @@ def serve(
     both_ops: Annotated[int, _flag("tensorflow_session_parallelism", "N", "Sets those two.")] = 0,
 ) -> None:
     """Serve exported models over TF Serving's gRPC and REST protocols, with its flags."""
-    from keras_transformer.server import model_config, ports, settings
+    from keras_transformer.server import config
 
     # All this is checked before TensorFlow's slow import.
     _check_counts(
@@ -76,34 +119,36 @@ def serve(
         tensorflow_inter_op_parallelism=inter_op,
         tensorflow_session_parallelism=both_ops,
     )
-    batching = _batching(boolean("--enable_batching", batch), batching_file)
+    batching_enabled = _boolean("--enable_batching", batch)
+    if batching_file and not batching_enabled:
+        raise UserError("--batching_parameters_file contradicts --enable_batching=false. Leave one out.")
+    batching = config.read_batching(batching_file) if batching_file else config.Batching(batching_enabled)
     options: dict[str, Any] = {
         "config_file": config_file,
         "config_poll_seconds": config_poll,
-        "allow_early_labels": boolean("--allow_version_labels_for_unavailable_models", early_labels),
+        "allow_early_labels": _boolean("--allow_version_labels_for_unavailable_models", early_labels),
         "poll_seconds": poll,
-        "warm_up": boolean("--enable_model_warmup", warm_up),
+        "warm_up": _boolean("--enable_model_warmup", warm_up),
         "batching": batching,
-        "limits": Limits(rows=max(Limits.rows, batching.request_rows or 0)),
-        "credentials": settings.read_credentials(ssl_file) if ssl_file else None,
-        "channel_arguments": channel_arguments(grpc_arguments),
+        "limits": config.Limits(rows=max(config.Limits.rows, batching.request_rows or 0)),
+        "credentials": config.read_credentials(ssl_file) if ssl_file else None,
+        "channel_arguments": _channel_arguments(grpc_arguments),
         "rest_port": rest_port or None,
         "rest_timeout_seconds": rest_timeout / 1000,
-        "metrics_path": settings.read_metrics_path(monitoring_file) if monitoring_file else None,
+        "metrics_path": config.read_metrics_path(monitoring_file) if monitoring_file else None,
     }
     if options["metrics_path"] and not rest_port:
         say("Metrics are served on the REST port, which is off. Turn it on with --rest_api_port=8501.")
     if config_file and base_path:
         say("--model_config_file takes the place of --model_base_path and --model_name.")
-    model_config.check_start(
-        model_config.configured(name, base_path, config_file), options["allow_early_labels"]
-    )
-    ports.check_ports(host, port, rest_port or None)
+    config.check_start(config.configured_models(name, base_path, config_file), options["allow_early_labels"])
+    config.check_ports(host, port, rest_port or None)
 
     _start_tensorflow(intra_op or both_ops, inter_op or both_ops)
     from keras_transformer.server.app import Server
 
-    gc.freeze()  # a collection holds up every request, and need not go through all that was imported
+    # A garbage collection pauses every request. Make it short, by leaving out all that has been imported.
+    gc.freeze()
     _log_to_stderr()
     Server(name, base_path, host=host, port=port, **options).run_until_signalled()
 
@@ -114,19 +159,29 @@ def _check_counts(**counts: int) -> None:
             raise UserError(f"--{name} is {value}. Give 0 or more, up to {2**31 - 1}.")
 
 
-def _batching(enabled: bool, path: str) -> "Batching":
-    from keras_transformer.server.settings import Batching, read_batching
+def _boolean(flag: str, value: str) -> bool:
+    if value.lower() not in _BOOLEANS:
+        raise UserError(f"{flag} takes =true or =false, not '{value}'.")
+    return _BOOLEANS[value.lower()]
 
-    if path and not enabled:
-        raise UserError("--batching_parameters_file contradicts --enable_batching=false. Leave one out.")
-    return read_batching(path) if path else Batching(enabled)
+
+def _channel_arguments(text: str) -> dict[str, int | str]:
+    """`a=1,b=two`. As in TF Serving, a value that is a 32-bit integer is passed as one."""
+    arguments: dict[str, int | str] = {}
+    for pair in filter(None, text.split(",")):
+        name, equals, value = (part.strip() for part in pair.partition("="))
+        if not (name and equals):
+            raise UserError(f"--grpc_channel_arguments takes NAME=VALUE pairs with commas, not '{pair}'.")
+        is_number = value.removeprefix("-").isdecimal() and len(value) < 12 and abs(int(value)) < 2**31
+        arguments[name] = int(value) if is_number else value
+    return arguments
 
 
 def _start_tensorflow(intra_op: int, inter_op: int) -> None:
     import_frameworks()
     import tensorflow as tf
 
-    # The process has one pool of each kind, which its first op sizes.
+    # The process has one thread pool of each kind, whose size is fixed when the first op runs.
     if intra_op:
         tf.config.threading.set_intra_op_parallelism_threads(intra_op)
     if inter_op:

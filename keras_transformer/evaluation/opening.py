@@ -1,8 +1,8 @@
-"""Whatever can translate, by the name that the user gave."""
+"""Opening a model folder, an export or a served model, by the name that the user gave."""
 
 from pathlib import Path
 
-from keras_transformer.artifacts import list_versions
+from keras_transformer.artifacts import Kind, kind_of, list_versions
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator
 
@@ -11,16 +11,17 @@ def open_model(name: str) -> BaseTranslator:
     """A model folder, an export (a version, or a base path's highest), or `HOST:PORT/NAME` on a server."""
     path = Path(name)
     address, _, served = name.partition("/")
-    if not path.exists() and address.rpartition(":")[2].isdigit() and ":" in address:
+    _, colon, port = address.rpartition(":")
+    if kind_of(path) is Kind.MISSING and colon and port.isdigit():
         if not served:
             raise UserError(f"Add the served model's name: {address}/NAME.")
         from keras_transformer.client import Client
 
         return Client(address, served)
-    numbered = list_versions(path) if path.is_dir() else {}
-    if numbered and not (path / "manifest.json").exists():
-        path = numbered[max(numbered)]
-    if (path / "saved_model.pb").exists():
+    if kind_of(path) is Kind.VERSIONS:
+        versions = list_versions(path)
+        path = versions[max(versions)]
+    if kind_of(path) is Kind.SAVED_MODEL:
         from keras_transformer.export.loading import SavedModelRunner
 
         return BaseTranslator(SavedModelRunner(path))

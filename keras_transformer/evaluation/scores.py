@@ -1,4 +1,4 @@
-"""BLEU and chrF, by sacreBLEU."""
+"""BLEU and chrF by sacreBLEU, and the comparison of a candidate's translations with a baseline's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 import regex
 from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.significance import PairedTest
 
 from keras_transformer.data.encoded import chunks
 from keras_transformer.errors import UserError
@@ -13,15 +14,18 @@ from keras_transformer.formats.languages import primary
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.progress import Progress
 
-# Languages whose spaces, if they have any, do not part words. sacreBLEU's MeCab tokenisers need dictionaries
-# that may or may not be installed, so characters keep the score the same on every machine.
+# These languages do not separate words by spaces. sacreBLEU's MeCab tokenisers need dictionaries that may not
+# be installed, so Japanese and Korean are scored by character, which gives the same score on every machine.
 _TOKENIZERS = {"zh": "zh", "yue": "zh", **dict.fromkeys(("ja", "ko", "th", "km", "lo", "my"), "char")}
 _BY_CHARACTER = regex.compile(r"[\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Khmer}\p{Lao}\p{Myanmar}]")
-_AT_ONCE = 256
+_AT_ONCE = 256  # lines translated between two updates of the progress bar
+_WORST_SHOWN = 5  # regressions in a comparison
 
 
 @dataclass(frozen=True)
-class Scores:
+class CorpusScores:
+    """How well a whole test set was translated."""
+
     bleu: float
     chrf: float
     signature: str  # of BLEU: what sacreBLEU needs to give the same figure
@@ -44,14 +48,15 @@ def bleu_metric(language: str | None, references: Sequence[str], tokenize: str |
 
 
 def _by_script(text: str) -> str:
+    """The tokeniser for a script without spaces, if a fifth of the letters are in one. Else the default."""
     letters = max(1, sum(map(str.isalpha, text)))
     if len(_BY_CHARACTER.findall(text)) > 0.2 * letters:
         return "char"
     return "zh" if len(regex.findall(r"\p{Han}", text)) > 0.2 * letters else "13a"
 
 
-def score(translations: Sequence[str], references: Sequence[str], bleu: BLEU) -> Scores:
-    return Scores(
+def score(translations: Sequence[str], references: Sequence[str], bleu: BLEU) -> CorpusScores:
+    return CorpusScores(
         bleu.corpus_score(translations, [references]).score,
         CHRF().corpus_score(translations, [references]).score,
         str(bleu.get_signature()),
@@ -60,7 +65,7 @@ def score(translations: Sequence[str], references: Sequence[str], bleu: BLEU) ->
 
 
 def translate_all(model: BaseTranslator, sources: Sequence[str], title: str, **options: Any) -> list[str]:
-    """Each line's translation as given, with progress. Lines of like length go together, which is faster."""
+    """Translate each line whole, showing progress. Lines of similar length go together, which is faster."""
     translations = [""] * len(sources)
     by_length = sorted(range(len(sources)), key=lambda row: len(sources[row]))
     with Progress(title, len(sources)) as shown:
@@ -70,3 +75,51 @@ def translate_all(model: BaseTranslator, sources: Sequence[str], title: str, **o
             for row, text in zip(rows, found, strict=True):
                 translations[row] = text
     return translations
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A line that the candidate translates worse than the baseline does."""
+
+    line: int
+    source: str
+    reference: str
+    baseline: str
+    candidate: str
+    chrf_change: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A candidate beside a baseline. `go` is whether BLEU fell by no more than `max_drop`."""
+
+    baseline: CorpusScores
+    bleu_change: float
+    p_value: float  # of a change this large by chance, by the paired bootstrap (Koehn 2004)
+    max_drop: float
+    go: bool
+    regressions: list[Regression]  # the worst, by sentence chrF
+
+
+def compare(
+    pairs: Sequence[tuple[str, str]], candidate: list[str], baseline: list[str], bleu: BLEU, max_drop: float
+) -> Comparison:
+    references = [reference for _, reference in pairs]
+    before, after = score(baseline, references, bleu), score(candidate, references, bleu)
+    # For equal outputs sacreBLEU would report its smallest p-value, because no resample differs by more.
+    p_value = 1.0
+    if after.bleu != before.bleu:
+        test = PairedTest(
+            [("baseline", baseline), ("candidate", candidate)], {"BLEU": bleu}, [references], "bs"
+        )
+        p_value = float(test()[1]["BLEU"][1].p_value or 0)  # type: ignore[union-attr]
+
+    chrf, regressions = CHRF(), []
+    for line, ((source, reference), old, new) in enumerate(zip(pairs, baseline, candidate, strict=True), 1):
+        if old != new:
+            change = chrf.sentence_score(new, [reference]).score - chrf.sentence_score(old, [reference]).score
+            if change < 0:
+                regressions.append(Regression(line, source, reference, old, new, change))
+    worst = sorted(regressions, key=lambda regression: regression.chrf_change)[:_WORST_SHOWN]
+    change = after.bleu - before.bleu
+    return Comparison(before, change, p_value, max_drop, change >= -max_drop, worst)

@@ -11,13 +11,12 @@ from typing import Self
 import grpc
 
 from keras_transformer.runtime import load_text_ops
-from keras_transformer.server import loading, model_config, ports
-from keras_transformer.server.limits import Limits
-from keras_transformer.server.models import Models
+from keras_transformer.server import config, servable
+from keras_transformer.server.config import Batching, Limits, join_address
 from keras_transformer.server.rest import RestServer
 from keras_transformer.server.rpc import RpcServer
 from keras_transformer.server.service import Service
-from keras_transformer.server.settings import Batching
+from keras_transformer.server.versions import Models
 
 logger = logging.getLogger(__name__)
 
@@ -52,11 +51,11 @@ class Server:
         rest_timeout_seconds: float = 30,
         metrics_path: str | None = None,
     ) -> None:
-        configs = model_config.configured(model_name, base_path, config_file)
+        configs = config.configured_models(model_name, base_path, config_file)
         # Check the ports now, but open them after loading: an open port tells a probe that all is ready.
-        host = ports.check_ports(host, port, rest_port)
+        host = config.check_ports(host, port, rest_port)
         load_text_ops()
-        self._models = Models(configs, partial(loading.load, warm_up=warm_up), allow_early_labels)
+        self._models = Models(configs, partial(servable.load, warm_up=warm_up), allow_early_labels)
         self.service = Service(self._models, limits or Limits(), batching or Batching())
         self._grpc = RpcServer(self.service, channel_arguments or {})
         self._secure = credentials is not None
@@ -65,8 +64,8 @@ class Server:
         try:
             if rest_port is not None:
                 self._rest = RestServer(self.service, host, rest_port, rest_timeout_seconds, metrics_path)
-                self.rest_address = ports.join(host, self._rest.port)
-            self.address = ports.join(host, self._grpc.listen(ports.join(host, port), credentials))
+                self.rest_address = join_address(host, self._rest.port)
+            self.address = join_address(host, self._grpc.listen(join_address(host, port), credentials))
             if self._rest:
                 self._rest.start()
         except BaseException:
@@ -82,7 +81,8 @@ class Server:
         received: list[int] = []
 
         def note(number: int, _frame: object) -> None:
-            received.append(number)  # setting an Event here could deadlock on the lock of an interrupted wait
+            # Not an Event, whose `set` would deadlock if the signal came while `wait` held its lock.
+            received.append(number)
             for each in signals:
                 signal.signal(each, signal.SIG_DFL)
 
@@ -105,11 +105,13 @@ class Server:
         if rest := self._rest:
             self._rest = None
             rest.stop(_DRAIN_SECONDS)
-        busy = time.monotonic()
+        # gRPC waits for every open call, and one that watches health never ends. So cancel the calls that
+        # remain once the predictions are over.
+        last_busy = time.monotonic()
         while not stopped.wait(0.1):
             if self.service.in_progress:
-                busy = time.monotonic()
-            elif time.monotonic() - busy > _LINGER_SECONDS:  # a stream that watches health never ends
+                last_busy = time.monotonic()
+            elif time.monotonic() - last_busy > _LINGER_SECONDS:
                 self._grpc.stop(0)
         self.service.close()
 

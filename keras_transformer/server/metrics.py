@@ -14,7 +14,7 @@ _ROWS = [2**power for power in range(11)]
 
 
 class Metrics:
-    """One server's figures. A label's value must never be a client's choice: each makes a series for ever."""
+    """One server's metrics. Never label one with a client's text: each value adds a series for ever."""
 
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
@@ -43,10 +43,12 @@ class Metrics:
         self._batch_size.labels(model).observe(rows)
 
     def text(self) -> bytes:
-        """In the format that `CONTENT_TYPE` names. The library ends a counter's name in `_total`."""
+        """The page, of type `CONTENT_TYPE`."""
+        # The library appends `_total` to a counter's name, and TF Serving does not.
         return generate_latest(self).replace(b":request_count_total", b":request_count")
 
     def collect(self) -> Iterator[Metric]:
+        """What `generate_latest` writes: all samples but the library's creation times."""
         for family in self._registry.collect():
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family

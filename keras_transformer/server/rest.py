@@ -1,28 +1,37 @@
-"""The HTTP port: the REST API, the metrics page and the playground."""
+"""The HTTP port: TF Serving's REST API, the metrics page and the playground."""
 
 import asyncio
+import json
 import logging
 import socket
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from importlib import resources
 from typing import Any
 
-from aiohttp import hdrs, web
+from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from grpc import StatusCode
+from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
+from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.model_pb2 import ModelSpec
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from keras_transformer.errors import UserError
-from keras_transformer.server import metrics, rest_api
-from keras_transformer.server.cancellation import Cancellation
+from keras_transformer.server import metrics, tensors
+from keras_transformer.server.servable import DEFAULT_SIGNATURE
 from keras_transformer.server.service import Service
-from keras_transformer.server.status import ServingError, unexpected
+from keras_transformer.server.status import ServingError, invalid, unexpected
 
-_BODIES_IN_MEMORY = 8  # times the largest allowed
-_SPARE_WORKERS = 32  # so that it is the service that refuses the excess, and counts it in the metrics
+_BODIES_IN_MEMORY = 8  # all bodies together may take this many times the limit on one
+_SPARE_WORKERS = 32  # beyond the service's limit, so that the service refuses the excess and counts it
 _IDLE_SECONDS = 620  # longer than load balancers keep a connection, so that they close it first
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_CONTENT_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -33,14 +42,33 @@ _HEADERS = {
     "Server": "keras-transformer",
 }
 
+# Any other code is 500.
+_HTTP_STATUS = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.FAILED_PRECONDITION: 400,
+    StatusCode.OUT_OF_RANGE: 400,
+    StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.NOT_FOUND: 404,
+    StatusCode.ALREADY_EXISTS: 409,
+    StatusCode.ABORTED: 409,
+    StatusCode.RESOURCE_EXHAUSTED: 429,
+    StatusCode.CANCELLED: 499,
+    StatusCode.UNIMPLEMENTED: 501,
+    StatusCode.UNAVAILABLE: 503,
+    StatusCode.DEADLINE_EXCEEDED: 504,
+}
 
-class _Refusal(Exception):
+
+class _HttpError(Exception):
+    """A refusal by the HTTP layer itself, with its own status code."""
+
     def __init__(self, status: int, message: str) -> None:
         self.status, self.message = status, message
 
 
 class RestServer:
-    """Binds its port at once, and answers from `start` until `stop`, on a thread of its own.
+    """The HTTP server. It binds its port at once, and answers from `start` until `stop`, on its own thread.
 
     Port 0 picks a free one, a timeout of 0 is none, and a `metrics_path` of None turns that page off.
     """
@@ -80,30 +108,33 @@ class RestServer:
     async def _open(self) -> None:
         # aiohttp logs only what clients got wrong, and quotes their bytes. `_Site` logs our own faults.
         silent = logging.Logger("aiohttp", logging.CRITICAL + 1)
-        server = web.Server(
-            self._site.handle,
+        self._runner = web.AppRunner(
+            self._site.application(),
             handler_cancellation=True,
             access_log=None,
             logger=silent,
             keepalive_timeout=_IDLE_SECONDS,
+            shutdown_timeout=0.1,
         )
-        self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await self._runner.setup()
         self._listener = web.SockSite(self._runner, self._socket, backlog=1024)
         await self._listener.start()
 
     async def _close(self, grace_seconds: float) -> None:
         await self._listener.stop()
-        await self._site.drain(grace_seconds)  # aiohttp's own shutdown stops reading bodies that are half in
+        await self._site.drain(grace_seconds)  # aiohttp's own shutdown would cut off uploads in progress
         await self._runner.cleanup()
 
 
 class _Site:
-    """Runs on the event loop, and so needs no locks. Only predictions leave it: probes pass a full queue."""
+    """The routes and their handlers.
+
+    They all run on the event loop, and so need no locks. Only predictions go to worker threads, so a health
+    probe is answered even when the queue is full.
+    """
 
     def __init__(self, service: Service, timeout: float | None, metrics_path: str | None) -> None:
         self._service, self._timeout, self._metrics_path = service, timeout, metrics_path
-        self._files = _playground_files()
         workers = service.limits.requests + _SPARE_WORKERS
         self._workers = ThreadPoolExecutor(workers, thread_name_prefix="rest")
         self._free_workers = threading.BoundedSemaphore(workers)
@@ -111,24 +142,22 @@ class _Site:
         self._in_progress: set[asyncio.Task[Any]] = set()
         self._draining = False
 
-    async def handle(self, request: web.BaseRequest) -> web.Response:
-        if task := asyncio.current_task():  # which lasts until the response is written
-            self._in_progress.add(task)
-            task.add_done_callback(self._in_progress.discard)
-        try:
-            response = await self._answer(request)
-        except _Refusal as refusal:
-            response = _json(rest_api.error(refusal.message), refusal.status)
-        except ServingError as error:
-            response = _json(rest_api.error(error.message), rest_api.HTTP_STATUS.get(error.code, 500))
-        except Exception as error:
-            response = _json(rest_api.error(unexpected(error, "answering over HTTP").message), 500)
-        response.headers.update(_HEADERS)
-        if self._draining or not request.content.is_eof():
-            response.force_close()
-        return response
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._handle])
+        if self._metrics_path:
+            app.router.add_get(self._metrics_path, self._metrics)
+        app.router.add_get("/playground/models", self._translators)
+        app.add_routes(_playground_routes())
+        # TF Serving reads the fixed words of a path in upper or lower case, hence the patterns.
+        for version in ("/{v:(?i:versions)}/{version:[0-9]+}", "/{v:(?i:labels)}/{label:[^/]+}", ""):
+            base = "/{api:(?i:v1/models)}/{name:[^/]+}" + version
+            app.router.add_post(base + ":{verb:(?i:predict|classify|regress)}", self._predict)
+            app.router.add_get(base + "/{page:(?i:metadata)}", self._metadata, allow_head=False)
+            app.router.add_get(base, self._status, allow_head=False)
+        return app
 
     async def drain(self, grace_seconds: float) -> None:
+        """Refuse new requests, and cancel those in progress that outlast the grace."""
         self._draining = True
         if self._in_progress:
             await asyncio.wait(self._in_progress, timeout=grace_seconds)
@@ -136,31 +165,54 @@ class _Site:
             task.cancel()
         self._workers.shutdown(wait=False)
 
-    async def _answer(self, request: web.BaseRequest) -> web.Response:
-        if self._draining:
-            raise _Refusal(503, "The server is stopping.")
-        path = request.rel_url.raw_path
-        if request.method in ("GET", "HEAD") and (page := self._page(request.path)) is not None:
-            return page
-        if not path.lower().startswith("/v1/"):
-            return web.Response(status=404, text="Not found. The API is under /v1/models/.\n")
-        spec, action = rest_api.route(request.method, path)
-        if action == "predict":
-            return _json(await self._predict(request, spec))
-        return _json((rest_api.status if action == "status" else rest_api.metadata)(self._service, spec))
+    @web.middleware
+    async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Around every handler: track the request for `drain`, turn errors into JSON, and add the headers."""
+        if task := asyncio.current_task():  # it lasts until the response is written
+            self._in_progress.add(task)
+            task.add_done_callback(self._in_progress.discard)
+        try:
+            if self._draining:
+                raise _HttpError(503, "The server is stopping.")
+            response = await (_no_route if request.match_info.http_exception else handler)(request)
+        except _HttpError as error:
+            response = _json({"error": error.message}, error.status)
+        except ServingError as error:
+            response = _json({"error": error.message}, _HTTP_STATUS.get(error.code, 500))
+        except Exception as error:
+            response = _json({"error": unexpected(error, "answering over HTTP").message}, 500)
+        response.headers.update(_HEADERS)
+        if self._draining or not request.content.is_eof():
+            response.force_close()
+        return response
 
-    def _page(self, path: str) -> web.Response | None:
-        if path == self._metrics_path:
-            headers = {"Content-Type": metrics.CONTENT_TYPE}
-            return web.Response(body=self._service.metrics_text(), headers=headers)
-        if path == "/playground/models":
-            return _json(rest_api.translators(self._service))
-        if path in self._files:
-            body, content_type = self._files[path]
-            return web.Response(body=body, content_type=content_type, charset="utf-8")
-        return None
+    async def _metrics(self, _request: web.Request) -> web.Response:
+        return web.Response(body=self._service.metrics_text(), headers={"Content-Type": metrics.CONTENT_TYPE})
 
-    async def _predict(self, request: web.BaseRequest, spec: ModelSpec) -> bytes:
+    async def _translators(self, _request: web.Request) -> web.Response:
+        """The models that the playground can use: those that are loaded and have `beam_search`."""
+        names = []
+        for name in self._service.model_names():
+            try:
+                self._service.input_types(ModelSpec(name=name), "beam_search")
+            except ServingError:
+                continue
+            names.append(name)
+        return _json({"models": names})
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return _json(_as_dict(self._service.status(GetModelStatusRequest(model_spec=_model_spec(request)))))
+
+    async def _metadata(self, request: web.Request) -> web.Response:
+        asked = GetModelMetadataRequest(model_spec=_model_spec(request), metadata_field=["signature_def"])
+        found = self._service.metadata(asked)
+        signatures = _as_dict(SignatureDefMap.FromString(found.metadata["signature_def"].value))
+        return _json({"model_spec": _as_dict(found.model_spec), "metadata": {"signature_def": signatures}})
+
+    async def _predict(self, request: web.Request) -> web.Response:
+        spec = _model_spec(request)
+        if (verb := request.match_info["verb"].lower()) != "predict":
+            raise ServingError(StatusCode.UNIMPLEMENTED, f"This server has :predict, but not :{verb}.")
         body = bytearray()
         try:
             await self._read(request, body)
@@ -168,51 +220,117 @@ class _Site:
         finally:
             self._free_bytes += len(body)
 
-    async def _read(self, request: web.BaseRequest, body: bytearray) -> None:
+    async def _read(self, request: web.Request, body: bytearray) -> None:
         """Fill `body`, decompressed. A slow sender holds no worker, and only the memory that it has used."""
         limit = self._service.limits.request_bytes
         too_large = f"The body is over the limit of {limit:,} bytes. Send it in several requests."
         if (request.content_length or 0) > limit:
-            raise _Refusal(413, too_large)
-        if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # or curl waits a second
+            raise _HttpError(413, too_large)
         try:
             async with asyncio.timeout(self._timeout):
                 async for chunk in request.content.iter_any():
                     if len(body) + len(chunk) > limit:
-                        raise _Refusal(413, too_large)
+                        raise _HttpError(413, too_large)
                     if len(chunk) > self._free_bytes:
-                        raise _Refusal(503, "The server holds too much text already. Try again later.")
+                        raise _HttpError(503, "The server holds too much text already. Try again later.")
                     self._free_bytes -= len(chunk)
                     body += chunk
         except TimeoutError:
-            raise _Refusal(408, f"The body did not arrive within {self._timeout:g} seconds.") from None
+            raise _HttpError(408, f"The body did not arrive within {self._timeout:g} seconds.") from None
         except (web.RequestPayloadError, HttpProcessingError):
-            raise _Refusal(400, "The body does not match its Content-Encoding or its chunk sizes.") from None
+            raise _HttpError(
+                400, "The body does not match its Content-Encoding or its chunk sizes."
+            ) from None
 
-    async def _in_worker(self, spec: ModelSpec, body: bytearray) -> bytes:
+    async def _in_worker(self, spec: ModelSpec, body: bytearray) -> web.Response:
         if not self._free_workers.acquire(blocking=False):
-            raise _Refusal(503, "The server has too many requests in progress. Try again later.")
-        cancellation = Cancellation()
-        job = self._workers.submit(rest_api.predict, self._service, spec, body, self._timeout, cancellation)
+            raise _HttpError(503, "The server has too many requests in progress. Try again later.")
+        cancellation: Future[None] = Future()
+        job = self._workers.submit(_prediction, self._service, spec, body, self._timeout, cancellation)
         job.add_done_callback(lambda _: self._free_workers.release())
         try:
             return await asyncio.wrap_future(job)
-        except asyncio.CancelledError:  # the client has gone
-            cancellation.cancel()
-            raise
+        finally:
+            cancellation.cancel()  # if the job is still going, its client has gone
 
 
-def _json(body: bytes, status: int = 200) -> web.Response:
+def _prediction(
+    service: Service, spec: ModelSpec, body: bytearray, timeout: float | None, cancellation: Future[None]
+) -> web.Response:
+    """Parse a predict call, wait for its answer and encode it. All three are slow, so a worker runs this."""
+    document = tensors.parse_json(body)
+    signature = _valid_unicode(document.get("signature_name") or DEFAULT_SIGNATURE)
+    dtypes = service.input_types(spec, signature)
+    if not dtypes:
+        raise invalid(f'Signature "{signature}" has no inputs. Call it over gRPC.')
+    request = PredictRequest(model_spec=spec)
+    request.model_spec.signature_name = signature
+    for key, column in tensors.json_columns(document, sorted(dtypes)).items():
+        if isinstance(column, list) and len(column) > service.limits.rows:  # before the slow conversion
+            raise invalid(
+                f"Input '{key}' has {len(column):,} rows, and the limit is {service.limits.rows:,}. "
+                "Send them in several requests."
+            )
+        request.inputs[key].CopyFrom(tensors.column_to_proto(key, column, dtypes[key]))
+    response = service.predict(request, timeout, entrypoint="REST", cancellation=cancellation)
+    return _json(tensors.json_reply(response.outputs, by_row="instances" in document))
+
+
+def _model_spec(request: web.Request) -> ModelSpec:
+    """The model, and the version or label, that a request's path names."""
+    found = request.match_info
+    # A colon in a name or label must be written %3A. The router has decoded that, so look at the raw path.
+    if request.rel_url.raw_path.count(":") != (1 if "verb" in found else 0):
+        raise _malformed(request)
+    spec = ModelSpec(name=_valid_unicode(found["name"]))
+    if "label" in found:
+        spec.version_label = _valid_unicode(found["label"])
+    if "version" in found:
+        try:
+            spec.version.value = int(found["version"])
+        except ValueError:
+            raise invalid("The version does not fit in 64 bits.") from None
+    return spec
+
+
+async def _no_route(request: web.Request) -> web.Response:
+    """As in TF Serving, a wrong path or method is a 400 under /v1/, and a 404 elsewhere."""
+    if request.path.lower().startswith("/v1/"):
+        raise _malformed(request)
+    return web.Response(status=404, text="Not found. The API is under /v1/models/.\n")
+
+
+def _malformed(request: web.Request) -> ServingError:
+    return invalid(
+        f"Malformed request: {request.method} {request.rel_url.raw_path}. "
+        "The routes are GET BASE, GET BASE/metadata and POST BASE:predict, "
+        "where BASE is /v1/models/NAME, optionally with /versions/N or /labels/LABEL."
+    )
+
+
+def _playground_routes() -> list[web.RouteDef]:
+    """One route for each file. The files are read now, so no request's path ever reaches the disk."""
+
+    async def send(body: bytes, content_type: str, _request: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=content_type, charset="utf-8")
+
+    routes = []
+    for file in (resources.files(__package__) / "playground").iterdir():
+        if content_type := _CONTENT_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/playground/{file.name}"
+            routes.append(web.get(path, partial(send, file.read_bytes(), content_type)))
+    return routes
+
+
+def _valid_unicode(text: str) -> str:
+    """Replace lone surrogates, which JSON and paths can hold and protobuf cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    return MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+
+
+def _json(document: object, status: int = 200) -> web.Response:
+    body = json.dumps(document, ensure_ascii=False).encode(errors="replace") + b"\n"
     return web.Response(body=body, status=status, content_type="application/json")
-
-
-def _playground_files() -> dict[str, tuple[bytes, str]]:
-    """By URL path. They are read once, so no request names a file."""
-    files = {
-        f"/playground/{file.name}": (file.read_bytes(), _TYPES[suffix])
-        for file in (resources.files(__package__) / "playground").iterdir()
-        if (suffix := file.name.rpartition(".")[2]) in _TYPES
-    }
-    files["/"] = files.pop("/playground/index.html")
-    return files

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -15,7 +15,6 @@ from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from keras_transformer.errors import UserError
-from keras_transformer.server.cancellation import Cancellation
 from keras_transformer.server.service import Service
 from keras_transformer.server.status import ServingError, unexpected
 
@@ -29,12 +28,12 @@ _NO_DEADLINE = 10**9  # gRPC reports a call without one as having some 10^18 sec
 
 
 class RpcServer:
-    """Has no port until `listen`. Methods that it does not list answer UNIMPLEMENTED."""
+    """The gRPC server. It has no port until `listen`. TF Serving's other methods answer UNIMPLEMENTED."""
 
     def __init__(self, service: Service, channel_arguments: Mapping[str, int | str]) -> None:
         self._service = service
-        # Predict has more threads than the service has places, so one is always free to refuse a request.
-        # The other methods have their own, and never wait behind it.
+        # Predict has more threads than the service admits requests, so one is always free to refuse the next.
+        # The other methods use the server's own pool, and so never wait behind predictions.
         predicting = ThreadPoolExecutor(service.limits.requests + _SPARE_THREADS, "grpc-predict")
         methods = {
             _PREDICTION: {
@@ -80,8 +79,8 @@ class RpcServer:
         return self._server.stop(grace_seconds)
 
     def _predict(self, request: PredictRequest, context: grpc.ServicerContext) -> PredictResponse:
-        cancellation = Cancellation()
-        if not context.add_callback(cancellation.cancel):
+        cancellation: Future[None] = Future()
+        if not context.add_callback(cancellation.cancel):  # the call has ended already
             cancellation.cancel()
         remaining = context.time_remaining()
         timeout = None if remaining is None or remaining > _NO_DEADLINE else remaining
@@ -91,6 +90,8 @@ class RpcServer:
 def _method(
     request_type: Any, answer: Callable[[Any, Any], Any], pool: ThreadPoolExecutor | None = None
 ) -> grpc.RpcMethodHandler:
+    """A handler that calls `answer(request, context)` on `pool`, and turns its errors into statuses."""
+
     def handle(sent: bytes, context: grpc.ServicerContext) -> bytes:
         try:
             # Parsed here: gRPC would answer a client's garbage with INTERNAL, and log a traceback.
@@ -102,15 +103,14 @@ def _method(
         except Exception as error:
             code = grpc.StatusCode.INTERNAL
             message = unexpected(error, f"answering a {request_type.__name__}").message
-        context.set_code(code)
-        context.set_details(_cut(message))
-        return b""
+        # A status with no response before it. gRPC's retry policy gives up on a call that got one.
+        return context.abort(code, _truncated(message))
 
     handle.experimental_thread_pool = pool  # type: ignore[attr-defined]
     return grpc.unary_unary_rpc_method_handler(handle)
 
 
-def _cut(message: str) -> str:
+def _truncated(message: str) -> str:
     """The message travels in a header, and clients drop a call whose headers are too large."""
     encoded = message.encode(errors="replace")
     suffix = "...TRUNCATED" if len(encoded) > _MAX_ERROR_BYTES else ""

@@ -1,25 +1,31 @@
-"""One loaded SavedModel."""
+"""One loaded version of a model: its signatures, the checks on a request, and the runner that computes it."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from tensorflow_serving.apis.get_model_metadata_pb2 import SignatureDefMap
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
+from keras_transformer.artifacts import Arrays, Kind, kind_of
+from keras_transformer.inference.base import Runner, RunOptions
 from keras_transformer.server import tensors
-from keras_transformer.server.limits import Limits
+from keras_transformer.server.config import Limits
 from keras_transformer.server.status import ServingError, from_tensorflow, invalid
 
 DEFAULT_SIGNATURE = "serving_default"
 
-Arrays = dict[str, np.ndarray]
+_WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+_MAX_WARMUP_RECORDS = 1000
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,54 @@ class Call:
         return sum(each.nbytes + (sum(map(len, each.flat)) if each.dtype == object else 0) for each in arrays)
 
 
+class ServedRunner(Runner, Protocol):
+    """A runner that the server can unload. `run` raises `ServingError` for what a client should be told."""
+
+    def close(self) -> None:
+        """Cancel any run in progress, and free the weights even if this object is still referred to."""
+
+
 class Servable:
-    """A SavedModel in a TF1 session, as in TF Serving. That refuses some that `tf.saved_model.load` takes."""
+    """A runner, and the signatures that it offers to clients."""
+
+    def __init__(self, runner: ServedRunner, signatures: SignatureDefMap) -> None:
+        self.runner, self.signatures = runner, signatures
+
+    def input_types(self, signature: str) -> dict[str, tf.DType]:
+        return {key: tf.as_dtype(info.dtype) for key, info in self._signature(signature).inputs.items()}
+
+    def read(self, request: PredictRequest, limits: Limits | None = None) -> Call:
+        """Check `request` against its signature, whichever model it names."""
+        name = request.model_spec.signature_name or DEFAULT_SIGNATURE
+        signature = self._signature(name)
+        outputs = _select_outputs(signature, request.output_filter)
+        inputs = _read_inputs(signature, request.inputs, limits)
+        input_shapes = {key: _dimensions(info) for key, info in signature.inputs.items()}
+        output_shapes = [_dimensions(info) for info in signature.outputs.values()]
+        by_rows = all(shape[:1] == [-1] for shape in [*input_shapes.values(), *output_shapes])
+        by_rows &= all(array.ndim == len(input_shapes[key]) for key, array in inputs.items())
+        fixed_width = by_rows and all(-1 not in shape[1:] for shape in output_shapes)
+        return Call(name, inputs, outputs, by_rows, fixed_width)
+
+    def _signature(self, name: str) -> SignatureDef:
+        known = self.signatures.signature_def
+        if name not in known:
+            names = ", ".join(sorted(key for key in known if not key.startswith("__")))
+            message = f'Serving signature key "{name[:100]}" not found. This model has: {names}.'
+            raise ServingError(StatusCode.FAILED_PRECONDITION, message)
+        signature = known[name]
+        if not all(
+            info.name and info.dtype for info in [*signature.inputs.values(), *signature.outputs.values()]
+        ):
+            raise invalid(f'Signature "{name}" has an input or output that is not a dense tensor.')
+        return signature
+
+
+class SessionRunner:
+    """Runs a SavedModel in a TF1 session, as TF Serving does.
+
+    So it refuses the same models, some of which `tf.saved_model.load` would take.
+    """
 
     def __init__(self, folder: Path) -> None:
         config = tf.compat.v1.ConfigProto(
@@ -60,70 +112,90 @@ class Servable:
             self.close()
             raise
 
-    def read(self, request: PredictRequest, limits: Limits | None = None) -> Call:
-        """Check `request` against its signature, whichever model it names."""
-        name = request.model_spec.signature_name or DEFAULT_SIGNATURE
-        signature = self._signature(name)
-        outputs = _select_outputs(signature, request.output_filter)
-        inputs = _read_inputs(signature, request.inputs, limits)
-        shapes = {key: _dimensions(info) for key, info in signature.inputs.items()}
-        results = [_dimensions(info) for info in signature.outputs.values()]
-        by_rows = all(shape[:1] == [-1] for shape in [*shapes.values(), *results])
-        by_rows &= all(array.ndim == len(shapes[key]) for key, array in inputs.items())
-        return Call(name, inputs, outputs, by_rows, by_rows and all(-1 not in each[1:] for each in results))
+    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
+        """Compute every output of the signature.
 
-    def run(self, name: str, inputs: Arrays, timeout: float | None) -> Arrays:
-        """Run a signature on checked inputs, for at most `timeout` seconds.
-
-        It gives every output: for each new choice of them TensorFlow would optimise the graph again, which
-        takes seconds, and keep the result for ever.
+        For each new subset of them, TensorFlow would spend seconds on optimising the graph, and keep the
+        result for ever.
         """
-        signature, session = self._signature(name), self._session
-        options = tf.compat.v1.RunOptions()
-        if timeout is not None:
-            options.timeout_in_ms = max(1, math.ceil(timeout * 1000))
-        feeds = {signature.inputs[key].name: array for key, array in inputs.items()}
-        fetches = {key: signature.outputs[key].name for key in sorted(signature.outputs)}
+        definition, session = self.signatures.signature_def[signature], self._session
         if session is None:
             raise ServingError(StatusCode.UNAVAILABLE, "This version has been unloaded.")
+        session_options = tf.compat.v1.RunOptions()
+        if options.timeout is not None:
+            session_options.timeout_in_ms = max(1, math.ceil(options.timeout * 1000))
+        feeds = {definition.inputs[key].name: array for key, array in inputs.items()}
+        fetches = {key: definition.outputs[key].name for key in sorted(definition.outputs)}
         try:
-            results = session.run(fetches, feeds, options=options)
+            results = session.run(fetches, feeds, options=session_options)
         except tf.errors.OpError as error:
-            raise graph_error(error) from None
+            raise _graph_error(error) from None
         return {
-            key: np.asarray(value, tf.as_dtype(signature.outputs[key].dtype).as_numpy_dtype)
+            key: np.asarray(value, tf.as_dtype(definition.outputs[key].dtype).as_numpy_dtype)
             for key, value in results.items()
         }
 
     def close(self) -> None:
-        """Cancel any run in progress, and free the weights even if this object is still referred to."""
         session, self._session = self._session, None
         if session is not None:
             session.close()
 
-    def _signature(self, name: str) -> SignatureDef:
-        known = self.signatures.signature_def
-        if name not in known:
-            names = ", ".join(sorted(key for key in known if not key.startswith("__")))
-            message = f'Serving signature key "{name}" not found. This model has: {names}.'
-            raise ServingError(StatusCode.FAILED_PRECONDITION, message)
-        signature = known[name]
-        if not all(
-            info.name and info.dtype for info in [*signature.inputs.values(), *signature.outputs.values()]
-        ):
-            raise invalid(f'Signature "{name}" has an input or output that is not a dense tensor.')
-        return signature
-
     def _forget_input_shapes(self, graph: tf.Graph) -> None:
-        """TF Serving leaves shapes to the graph. Python's `Session.run` checks them, and has no switch."""
+        """Let an input of any shape reach the graph, as TF Serving does.
+
+        Python's `Session.run` compares shapes, and no public API turns that off or widens a tensor's shape.
+        """
         for signature in self.signatures.signature_def.values():
             for info in signature.inputs.values():
                 if info.name:
-                    graph.get_tensor_by_name(info.name)._shape_val = tf.TensorShape(None)
+                    graph.get_tensor_by_name(info.name)._shape_val = tf.TensorShape(None)  # noqa: SLF001
 
 
-def graph_error(error: tf.errors.OpError) -> ServingError:
-    """The runtime's own error: Python's session wraps it in another that adds this server's stack trace."""
+def load(folder: Path, *, warm_up: bool) -> Servable:
+    """Load the version in `folder`. Whatever is wrong with it is raised as a `ServingError`."""
+    try:
+        if kind_of(folder) is not Kind.SAVED_MODEL:
+            raise ServingError(StatusCode.NOT_FOUND, "it has no saved_model.pb")
+        runner = SessionRunner(folder)
+        servable = Servable(runner, runner.signatures)
+        if warm_up and (folder / _WARMUP_FILE).exists():
+            _warm_up(servable, folder / _WARMUP_FILE)
+    except ServingError:
+        raise
+    except tf.errors.OpError as error:
+        raise _graph_error(error) from None
+    except Exception as error:  # TensorFlow's loader has no one type for a damaged file
+        raise ServingError(StatusCode.UNKNOWN, str(error) or type(error).__name__) from None
+    return servable
+
+
+def _warm_up(servable: Servable, path: Path) -> None:
+    """Replay the stored requests, so that no client pays for the slow first run."""
+    for number, log in enumerate(_read_logs(path), 1):
+        if log.WhichOneof("log_type") is None:
+            raise invalid(f"record {number} of {_WARMUP_FILE} holds no request")
+        if not log.HasField("predict_log"):
+            continue  # for a method that this server does not have
+        try:
+            call = servable.read(log.predict_log.request)
+            servable.runner.run(call.signature, call.inputs, RunOptions())
+        except ServingError as error:
+            raise ServingError(error.code, f"request {number} of {_WARMUP_FILE} failed: {error}") from None
+
+
+def _read_logs(path: Path) -> list[PredictionLog]:
+    try:
+        records = tf.data.TFRecordDataset(str(path)).take(_MAX_WARMUP_RECORDS + 1)
+        logs = [PredictionLog.FromString(record) for record in records.as_numpy_iterator()]
+    except (tf.errors.DataLossError, DecodeError):
+        raise ServingError(StatusCode.DATA_LOSS, f"{_WARMUP_FILE} is corrupt") from None
+    if len(logs) > _MAX_WARMUP_RECORDS:
+        raise invalid(f"{_WARMUP_FILE} has more than {_MAX_WARMUP_RECORDS:,} records")
+    return logs
+
+
+def _graph_error(error: tf.errors.OpError) -> ServingError:
+    """The runtime's own error, without the wrapper in which Python's session adds our stack trace."""
     while isinstance(error.__context__, tf.errors.OpError):
         error = error.__context__
     return from_tensorflow(error.error_code, error.message)

@@ -4,9 +4,11 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
+import tensorflow as tf
 from grpc import StatusCode
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, GetModelMetadataResponse
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, GetModelStatusResponse
@@ -15,18 +17,15 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from keras_transformer.server import tensors
 from keras_transformer.server.batching import Batcher
-from keras_transformer.server.cancellation import Cancellation
-from keras_transformer.server.limits import Limits
+from keras_transformer.server.config import Batching, Limits
 from keras_transformer.server.metrics import Metrics
-from keras_transformer.server.models import Models
 from keras_transformer.server.servable import Servable
-from keras_transformer.server.settings import Batching
 from keras_transformer.server.status import ServingError, invalid
-from keras_transformer.server.versions import unknown_label
+from keras_transformer.server.versions import Models, unknown_label
 
 
 class _Budget:
-    """An amount that the requests in progress share."""
+    """A limit on the total that the requests in progress hold."""
 
     def __init__(self, most: int, unit: str) -> None:
         self._most, self._unit = most, unit
@@ -48,19 +47,22 @@ class _Budget:
 
 
 class Service:
-    """Each method raises `ServingError` with the code that TF Serving answers."""
+    """What gRPC and REST both call. Errors are `ServingError`s, with the codes that TF Serving answers."""
 
     def __init__(self, models: Models, limits: Limits, batching: Batching) -> None:
         self.limits = limits
         self._models = models
         self._metrics = Metrics()
         self._batcher = Batcher(batching, self._metrics)
-        self._places, self._bytes = _Budget(limits.requests, "requests"), _Budget(limits.held_bytes, "bytes")
+        self._requests, self._bytes = (
+            _Budget(limits.requests, "requests"),
+            _Budget(limits.held_bytes, "bytes"),
+        )
 
     @property
     def in_progress(self) -> int:
         """Predictions that are waiting or running."""
-        return self._places.used
+        return self._requests.used
 
     def model_names(self) -> list[str]:
         """The models that this server is configured with, in the configuration's order."""
@@ -75,17 +77,21 @@ class Service:
         request: PredictRequest,
         timeout: float | None,
         *,
-        entrypoint: Literal["GRPC", "REST"] = "GRPC",
-        cancellation: Cancellation | None = None,
+        entrypoint: Literal["GRPC", "REST"],
+        cancellation: Future[None],
     ) -> PredictResponse:
-        """Block until the answer is there, `timeout` seconds have passed, or `cancellation` is cancelled."""
+        """Wait for the answer, for at most `timeout` seconds.
+
+        A transport cancels `cancellation` when its client has gone. This then raises CANCELLED, and what is
+        still queued of the request is not computed.
+        """
         name, began, code = request.model_spec.name, time.monotonic(), StatusCode.INTERNAL
         deadline = math.inf if timeout is None else began + timeout
         try:
-            with self._places.taking(1), self._resolve(request.model_spec) as (version, servable):
+            with self._requests.taking(1), self._resolve(request.model_spec) as (version, servable):
                 call = servable.read(request, self.limits)
                 with self._bytes.taking(call.size()):
-                    found = self._batcher.run(name, servable, call, deadline, cancellation or Cancellation())
+                    found = self._batcher.run(name, servable.runner, call, deadline, cancellation)
             response = PredictResponse(
                 model_spec={"name": name, "version": {"value": version}, "signature_name": call.signature},
                 outputs={key: tensors.to_proto(found[key]) for key in call.outputs},
@@ -96,7 +102,7 @@ class Service:
             code = error.code
             raise
         finally:
-            known = name if name in self._models.names() else ""
+            known = name if name in self._models.names() else ""  # a client must not choose a metric's label
             self._metrics.count_request(known, entrypoint, code, time.monotonic() - began)
 
     def metadata(self, request: GetModelMetadataRequest) -> GetModelMetadataResponse:
@@ -109,17 +115,13 @@ class Service:
         response.model_spec.version.value = version
         return response
 
-    def input_types(self, spec: ModelSpec) -> dict[str, dict[str, int]]:
-        """For each signature that has inputs, their `DataType`s. JSON does not say which it means."""
+    def input_types(self, spec: ModelSpec, signature: str) -> dict[str, tf.DType]:
+        """The type of each of a signature's inputs. REST needs them, because JSON does not tell them."""
         with self._resolve(spec) as (_, servable):
-            return {
-                name: {key: info.dtype for key, info in signature.inputs.items()}
-                for name, signature in servable.signatures.signature_def.items()
-                if signature.inputs
-            }
+            return servable.input_types(signature)
 
     def status(self, request: GetModelStatusRequest) -> GetModelStatusResponse:
-        """Unlike the other two, this ignores labels and takes an empty name for an unknown one."""
+        """As in TF Serving, this ignores labels, and answers NOT_FOUND to an empty name."""
         if not request.HasField("model_spec"):
             raise invalid("Missing ModelSpec: set model_spec.name.")
         spec = request.model_spec

@@ -1,8 +1,11 @@
-"""The versions of one model: which are served, and the hand-over from one to the next."""
+"""The models of a server and their versions: which are served, and the hand-over from one to the next."""
 
+import ctypes
+import gc
 import logging
+import platform
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,27 +16,37 @@ from tensorflow_serving.apis.model_pb2 import ModelSpec
 
 from keras_transformer.artifacts import list_versions
 from keras_transformer.errors import UserError
-from keras_transformer.server import layout, memory
-from keras_transformer.server.model_config import ModelConfig
+from keras_transformer.server.config import (
+    ModelConfig,
+    check_base_path,
+    check_policy,
+    check_start,
+    read_models,
+)
 from keras_transformer.server.servable import Servable
-from keras_transformer.server.status import ServingError, invalid
+from keras_transformer.server.status import ServingError, invalid, unexpected
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class _Version:
+    """One attempt to load a version, and what came of it."""
+
     number: int
     folder: Path
-    fingerprint: object
+    fingerprint: object  # of the folder, before loading
     state: int = Status.LOADING
     servable: Servable | None = None
     error: tuple[StatusCode, str] | None = None
-    requests: int = 0
+    requests: int = 0  # that are using it now
 
 
 class ModelVersions:
-    """Serves what `config` asks for, which may be replaced. One thread calls `refresh`; any, the rest."""
+    """The versions of one model. `config` says which to serve, and may be replaced at any time.
+
+    Only one thread may call `refresh`. The other methods are safe from any thread.
+    """
 
     def __init__(self, config: ModelConfig, load: Callable[[Path], Servable]) -> None:
         self.config = config
@@ -43,20 +56,20 @@ class ModelVersions:
         self._available: dict[int, _Version] = {}
         self._retired: set[_Version] = set()  # still loaded, for the requests that hold them
         self._stopped = False
-        self._complaint = ""
+        self._last_logged = ""
 
     def start(self) -> None:
         """Load the first versions. As in TF Serving, there is no fallback if one is broken."""
-        folders = list_versions(layout.check_base_path(self.config.base_path))
+        folders = list_versions(check_base_path(self.config.base_path))
         for number in self.config.candidates(folders)[: self.config.latest]:
-            if error := self._try(number, folders[number]):
+            if error := self._try_load(number, folders[number]):
                 raise UserError(
                     f"Cannot load {folders[number]}: {error.rstrip('. ')}. "
                     "Export the model again, or delete that version."
                 )
 
     def refresh(self) -> None:
-        """Look at the base path once. Load the best versions that are whole, and only then drop others."""
+        """Scan the base path once. Load the highest versions that will load, and only then unload others."""
         config = self.config
         folders = self._scan(config)
         if folders is None:
@@ -65,10 +78,11 @@ class ModelVersions:
         for number in candidates:
             if len(wanted) == config.latest or self._stopped:
                 break
-            if self._ensure(number, folders[number]):
+            if self._ensure_loaded(number, folders[number]):
                 wanted.add(number)
         with self._changed:
-            if (wanted or not candidates) and config is self.config and not self._stopped:
+            all_broken = candidates and not wanted  # then the versions that are loaded keep serving
+            if not all_broken and config is self.config and not self._stopped:
                 for number in self._available.keys() - wanted:
                     self._retire(self._available.pop(number))
 
@@ -109,7 +123,7 @@ class ModelVersions:
         with self._changed:
             for version in self._retired:
                 if version.servable is not None:
-                    version.servable.close()
+                    version.servable.runner.close()
             self._changed.wait_for(lambda: not self._retired)
 
     def _find(self, spec: ModelSpec) -> _Version:
@@ -130,48 +144,48 @@ class ModelVersions:
             folders = list_versions(config.base_path)
         except OSError as error:
             # A volume that drops out for a moment must not take the model down.
-            self._complain(f"Cannot read {config.base_path}: {error.strerror}. Serving what is loaded.")
+            self._log_once(f"Cannot read {config.base_path}: {error.strerror}. Serving what is loaded.")
             return None
         missing = ", ".join(map(str, sorted((config.specific or frozenset()) - folders.keys())))
-        self._complain(
-            f"Waiting for {f'version {missing}' if missing else 'a version'} in {config.base_path}"
-            if missing or not folders
-            else ""
-        )
+        if missing or not folders:
+            awaited = f"version {missing}" if missing else "a version"
+            self._log_once(f"Waiting for {awaited} in {config.base_path}")
+        else:
+            self._last_logged = ""
         return folders
 
-    def _complain(self, message: str) -> None:
-        """Once, not at every look."""
-        if message and message != self._complaint:
+    def _log_once(self, message: str) -> None:
+        """Log a problem when it appears, and not again at every scan."""
+        if message != self._last_logged:
             logger.error("%s", message)
-        self._complaint = message
+        self._last_logged = message
 
-    def _ensure(self, number: int, folder: Path) -> bool:
-        """Whether this version is available, after loading it if that is worth a try."""
+    def _ensure_loaded(self, number: int, folder: Path) -> bool:
+        """Load this version, unless it is loaded or known to be broken. Returns whether it is available."""
         serving, last = self._available.get(number), self._tried.get(number)
         if serving and serving.folder == folder:
             return True
-        if last and last.error and (last.folder, last.fingerprint) == (folder, layout.fingerprint(folder)):
-            return False  # until its files change: it may have been half copied
-        if error := self._try(number, folder):
+        if last and last.error and (last.folder, last.fingerprint) == (folder, _fingerprint(folder)):
+            return False  # try again once its files change, as it may have been half copied
+        if error := self._try_load(number, folder):
             logger.error("Cannot load version %d of '%s': %s", number, self.config.name, error)
         return not error
 
-    def _try(self, number: int, folder: Path) -> str | None:
-        """Load a version and serve it, or say why not."""
-        version = _Version(number, folder, layout.fingerprint(folder))
+    def _try_load(self, number: int, folder: Path) -> str | None:
+        """Load a version and serve it. Returns the error's message if that fails."""
+        version = _Version(number, folder, _fingerprint(folder))
         with self._changed:
             self._tried[number] = version
         logger.info("Loading version %d of '%s' from %s", number, self.config.name, folder)
         try:
             version.servable = self._load(folder)
         except ServingError as error:
-            # Not the exception itself, whose traceback holds the half-loaded model.
+            # Keep only the code and message: the exception's traceback holds the half-loaded model.
             with self._changed:
                 version.state, version.error = Status.END, (error.code, error.message or error.code.name)
         else:
             self._publish(version)
-        memory.release()  # what optimising the graph took, or all of a failed load
+        _release_memory()  # optimising a graph leaves much garbage, and so does a failed load
         return version.error[1] if version.error else None
 
     def _publish(self, version: _Version) -> None:
@@ -194,13 +208,129 @@ class ModelVersions:
             self._changed.wait_for(lambda: not version.requests)
             servable, version.servable = version.servable, None
         if servable is not None:
-            servable.close()
-        memory.release()
+            servable.runner.close()
+        _release_memory()
         with self._changed:
             version.state = Status.END
             self._retired.remove(version)
             logger.info("Unloaded version %d of '%s'", version.number, self.config.name)
             self._changed.notify_all()
+
+
+class Models:
+    """All models by name, and the threads that keep them in step with the disk.
+
+    The constructor loads `configs`, and raises `UserError` if that fails.
+    """
+
+    def __init__(
+        self, configs: Sequence[ModelConfig], load: Callable[[Path], Servable], allow_early_labels: bool
+    ) -> None:
+        check_start(configs, allow_early_labels)
+        self._load = load
+        self._allow_early_labels = allow_early_labels
+        # Replaced as a whole and never changed, so that requests read it without a lock.
+        self._models = {config.name: ModelVersions(config, load) for config in configs}
+        self._removed: list[ModelVersions] = []
+        self._closing, self._look_now = threading.Event(), threading.Event()
+        self._threads: list[threading.Thread] = []
+        try:
+            for model in self._models.values():
+                model.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def names(self) -> list[str]:
+        return list(self._models)
+
+    def get(self, name: str) -> ModelVersions:
+        models = self._models
+        if name not in models:
+            message = f"No model is named '{name}'. This server has: {', '.join(models) or 'none'}."
+            raise ServingError(StatusCode.NOT_FOUND, message)
+        return models[name]
+
+    def watch_versions(self, seconds: float) -> None:
+        """Look at the base paths every so often, or with 0 only when the configuration changes."""
+        self._in_background("versions", lambda: self._follow_versions(seconds))
+
+    def watch_config(self, path: str | Path, seconds: float) -> None:
+        """Read the file every so often. This has its own thread, so moving a label never waits for a load."""
+        self._in_background("config", lambda: self._follow_config(path, seconds))
+
+    def stop_watching(self) -> None:
+        self._closing.set()
+        self._look_now.set()
+
+    def close(self) -> None:
+        self.stop_watching()
+        for model in self._models.values():
+            model.stop()
+        for thread in self._threads:
+            thread.join()
+        for model in [*self._models.values(), *self._removed]:
+            model.close()
+
+    def _in_background(self, name: str, work: Callable[[], None]) -> None:
+        self._threads.append(threading.Thread(target=work, name=name, daemon=True))
+        self._threads[-1].start()
+
+    def _follow_versions(self, seconds: float) -> None:
+        while not self._closing.is_set():
+            self._look_now.wait(seconds or None)
+            self._look_now.clear()
+            for model in self._models.values():
+                if self._closing.is_set():
+                    return
+                try:
+                    model.refresh()
+                except Exception as error:  # if this thread died, no version would ever load again
+                    unexpected(error, f"looking for versions of '{model.config.name}'")
+
+    def _follow_config(self, path: str | Path, seconds: float) -> None:
+        last_logged = ""
+        while not self._closing.wait(seconds):
+            try:
+                self._apply(read_models(path), path)
+                last_logged = ""
+            except UserError as error:
+                if str(error) != last_logged:
+                    logger.error("Keeping the configuration in use. %s", error)
+                last_logged = str(error)
+            except Exception as error:
+                unexpected(error, f"reading {path}")
+
+    def _apply(self, configs: Sequence[ModelConfig], path: str | Path) -> None:
+        """Switch to a new configuration. If any part of it is refused, nothing changes."""
+        before = self._models
+        if list(configs) == [model.config for model in before.values()]:
+            return
+        for config in configs:
+            check_policy(config)
+            self._check_labels(config, before.get(config.name))
+        logger.info("Following the change in %s", path)
+        after = {}
+        for config in configs:
+            after[config.name] = before.get(config.name) or ModelVersions(config, self._load)
+            after[config.name].config = config
+        self._models = after
+        for name in before.keys() - after.keys():
+            before[name].stop()
+            self._removed.append(before[name])
+        self._look_now.set()
+
+    def _check_labels(self, config: ModelConfig, model: ModelVersions | None) -> None:
+        """A label in use may move only to an available version, even if early labels are allowed."""
+        current = model.config.labels if model else {}
+        for label, number in config.labels.items():
+            if current.get(label) == number or (model and model.is_available(number)):
+                continue
+            if label in current or not self._allow_early_labels:
+                raise UserError(
+                    f"The label '{label}' of '{config.name}' names version {number}, which is not available. "
+                    "Load that version first, and set the label once its state is AVAILABLE."
+                )
 
 
 def unknown_label(spec: ModelSpec, labels: Collection[str] = ()) -> ServingError:
@@ -215,3 +345,22 @@ def _status(version: _Version) -> Status:
         state=version.state,
         status={"error_code": code.value[0], "error_message": message},
     )
+
+
+def _fingerprint(folder: Path) -> frozenset[tuple[Path, int, int]]:
+    """A value that changes whenever anything in `folder` does."""
+    try:
+        stats = {path: path.stat() for path in [folder, *folder.rglob("*")]}
+    except OSError:  # being copied or deleted right now
+        return frozenset()
+    return frozenset((path, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items())
+
+
+def _release_memory() -> None:
+    """Give freed memory back to the system.
+
+    TensorFlow's Python graph objects are in reference cycles, and glibc keeps what is freed in mid-heap.
+    """
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,16 +1,63 @@
-"""Attention as one HTML file, which loads nothing."""
+"""The three attentions of a sentence as labelled views in one colour scale, and as an HTML page."""
 
 import base64
 import json
 from importlib.resources import files
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib import colormaps
 
 from keras_transformer.inference.results import Attention
-from keras_transformer.visualization.attention_views import PALETTE, TICKS, shades, views
+
+PALETTE = colormaps["Blues"](np.arange(256), bytes=True)[:, :3]
+TICKS = (0, 0.05, 0.25, 0.5, 1)
+
+
+class View(NamedTuple):
+    """One of the three attentions, with its labels."""
+
+    title: str
+    caption: str
+    rows: dict[str, tuple[str, ...]]  # the rows' labels, under the headings "reads" and "predicts"
+    columns: tuple[str, ...]
+    weights: np.ndarray  # [layers, H, rows, columns]
+
+
+def views(found: Attention) -> list[View]:
+    steps = {"reads": found.decoder_input, "predicts": found.target}
+    return [
+        View(
+            "Encoder self-attention",
+            "Each row is a piece of the source. It attends to the source, in the columns.",
+            {"reads": found.source},
+            found.source,
+            found.encoder,
+        ),
+        View(
+            "Decoder self-attention",
+            "Each row is a step of the decoder. It attends to what has been read so far, in the columns.",
+            steps,
+            found.decoder_input,
+            found.decoder,
+        ),
+        View(
+            "Encoder-decoder attention",
+            "Each row is a step of the decoder. It attends to the source, in the columns.",
+            steps,
+            found.source,
+            found.cross,
+        ),
+    ]
+
+
+def shades(weights: np.ndarray) -> np.ndarray:
+    """Each weight's row of `PALETTE`. The square root keeps small weights visible beside a large one."""
+    return np.rint(255 * np.sqrt(np.nan_to_num(weights).clip(0, 1))).astype("uint8")
 
 
 def attention_page(found: Attention) -> bytes:
+    """One HTML file, which loads nothing else."""
     data = {
         "text": found.text,
         "translation": found.translation,
@@ -31,5 +78,6 @@ def attention_page(found: Attention) -> bytes:
 
 
 def _thousandths(weights: np.ndarray) -> str:
-    rounded = np.rint(1000 * np.nan_to_num(weights).clip(-32, 32))  # a subclass's need not lie in [0, 1]
+    """As 16-bit integers in base64. A user's own attention class may give weights outside [0, 1]."""
+    rounded = np.rint(1000 * np.nan_to_num(weights).clip(-32, 32))
     return base64.b64encode(rounded.astype("<i2").tobytes()).decode()

@@ -12,7 +12,9 @@ def learning_curves(rows: list[dict[str, Any]]) -> bytes:
     for row in rows:
         if "loss" in row:
             panels["loss"].setdefault("training", []).append((row["step"], row["loss"]))
-        for name, scores in row.get("validation", {}).items() if "averaged" not in row else ():
+        if "averaged" in row:  # the scores of averaged checkpoints are no point of the curve
+            continue
+        for name, scores in row.get("validation", {}).items():
             for measure in scores.keys() & panels.keys():
                 panels[measure].setdefault(name, []).append((row["step"], scores[measure]))
 

@@ -1,4 +1,4 @@
-"""The PNG, and its lettering."""
+"""The PNG, and its fonts."""
 
 import io
 import shutil
@@ -7,18 +7,27 @@ import subprocess
 import numpy as np
 import pytest
 from matplotlib import colormaps, font_manager
-from PIL import Image
+from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
+from matplotlib.transforms import Affine2D
+from PIL import Image, ImageOps
 
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.visualization.attention_sheet import attention_sheet
-from keras_transformer.visualization.lettering import Lettering
+from keras_transformer.visualization.attention_sheet import Fonts, attention_sheet
 from tests.pictures.support import made_up
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 def ink(text):
-    return np.array(Lettering([text]).line(text, 40))
+    """The text alone, white on black, cut to its width."""
+    figure, picture = Figure(figsize=(8, 2), dpi=72), io.BytesIO()
+    outline, margin = Fonts([text]).outline(text, 40), Affine2D().translate(50, 70)
+    figure.add_artist(PathPatch(outline, color="black", linewidth=0, transform=margin))
+    figure.savefig(picture, format="png")
+    image = ImageOps.invert(Image.open(picture).convert("L"))
+    left, _, right, _ = image.getbbox()
+    return np.array(image)[:, left:right]
 
 
 def need_a_font_for(text):
@@ -66,6 +75,17 @@ def test_a_missing_character_is_reported_and_drawn_as_its_number(monkeypatch, tm
     monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [str(tmp_path / "damaged.ttf")])
     with pytest.warns(Adapted, match="No font on this machine has 한.*fonts-noto-cjk.*html"):
         assert np.array_equal(ink("a한"), ink("a<U+D55C>"))
+
+
+def test_a_font_installed_since_matplotlib_listed_them_is_used(monkeypatch):
+    need_a_font_for("한")
+    listed = [entry for entry in font_manager.fontManager.ttflist if entry.name == "DejaVu Sans"]
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", listed)
+    assert ink("한").shape[1] < ink("<U+>").shape[1]
+
+
+def test_dollar_signs_are_not_read_as_mathematics():
+    assert ink("$a$").shape[1] > 2 * ink("a").shape[1]
 
 
 def test_invisible_characters_need_no_font():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from keras_transformer.server.app import Server
-from keras_transformer.server.settings import METRICS_PATH
+from keras_transformer.server.config import METRICS_PATH
 from tests.server.support import OTHER_REST, OTHER_SERVER, connect, publish, publish_fixed, save_model
 
 

@@ -20,7 +20,7 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
-from keras_transformer.inference.options import INPUTS, SIGNATURES
+from keras_transformer.inference.options import INPUT_TYPES, SIGNATURES
 
 # With these, the protocol tests call a server that has the models of `python -m tests.server.support FOLDER`.
 OTHER_SERVER, OTHER_REST = os.environ.get("TEST_GRPC_ADDRESS"), os.environ.get("TEST_REST_ADDRESS")
@@ -60,7 +60,7 @@ class Shouter(tf.Module):
             "truncated": length > 10,
         }
 
-    @tf.function(input_signature=[_rows(INPUTS[name]) for name in SIGNATURES["beam_search"]])
+    @tf.function(input_signature=[_rows(INPUT_TYPES[name]) for name in SIGNATURES["beam_search"]])
     def beam_search(
         self, text, beam_size, max_length, no_repeat_ngram, length_penalty, split, target_prefix, glossary
     ):

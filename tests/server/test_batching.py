@@ -11,10 +11,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
 
-from keras_transformer.server import scheduler
-from keras_transformer.server.limits import Limits
-from keras_transformer.server.servable import Servable
-from keras_transformer.server.settings import Batching, read_batching
+from keras_transformer.server import batching
+from keras_transformer.server.config import Batching, Limits, read_batching
+from keras_transformer.server.servable import SessionRunner
 from tests.server.support import PATIENCE, fails_with, request, strings, wait_until
 
 FOR_EVER = 100 * PATIENCE
@@ -43,13 +42,13 @@ class Runs:
 
 @pytest.fixture
 def runs(monkeypatch, start):
-    runs, run = Runs(), Servable.run
+    runs, run = Runs(), SessionRunner.run
 
-    def watched(servable, signature, inputs, timeout):
-        runs.note(inputs, timeout)
-        return run(servable, signature, inputs, timeout)
+    def watched(runner, signature, inputs, options):
+        runs.note(inputs, options.timeout)
+        return run(runner, signature, inputs, options)
 
-    monkeypatch.setattr(Servable, "run", watched)
+    monkeypatch.setattr(SessionRunner, "run", watched)
     yield runs
     runs.release.set()
 
@@ -141,8 +140,8 @@ def test_a_request_whose_outputs_vary_in_width_is_not_cut(start, runs):
 
 
 def test_a_client_alone_never_waits_for_others(start, monkeypatch):
-    for name in ("_GATHER_SHARE", "_GATHER_SECONDS", "_LEAST_PATIENCE"):
-        monkeypatch.setattr(scheduler, name, 1000 * FOR_EVER)
+    for name in ("_GATHER_SHARE", "_GATHER_SECONDS", "_MIN_OVERDUE_SECONDS"):
+        monkeypatch.setattr(batching, name, 1000 * FOR_EVER)
     stubs = start()
     for _ in range(50):
         assert texts(stubs.send("a")) == ["A!"]
@@ -150,8 +149,8 @@ def test_a_client_alone_never_waits_for_others(start, monkeypatch):
 
 def test_clients_that_come_straight_back_stay_in_one_batch(start, runs, monkeypatch):
     """Taking whatever is queued would alternate batches of 1 and 7, and a free thread would scatter them."""
-    for name in ("_GATHER_SHARE", "_GATHER_SECONDS", "_LEAST_PATIENCE"):
-        monkeypatch.setattr(scheduler, name, 1000 * FOR_EVER)
+    for name in ("_GATHER_SHARE", "_GATHER_SECONDS", "_MIN_OVERDUE_SECONDS"):
+        monkeypatch.setattr(batching, name, 1000 * FOR_EVER)
     stubs = start(batching=Batching(threads=4))
 
     def client(first):
@@ -169,7 +168,7 @@ def test_clients_that_come_straight_back_stay_in_one_batch(start, runs, monkeypa
 
 
 def test_a_run_that_is_overdue_does_not_keep_others_waiting(start, runs, monkeypatch):
-    monkeypatch.setattr(scheduler, "_LEAST_PATIENCE", 0.05)
+    monkeypatch.setattr(batching, "_MIN_OVERDUE_SECONDS", 0.05)
     stubs = start()
     stuck = runs.hold(stubs)
     assert texts(stubs.send("a")) == ["A!"]

@@ -17,7 +17,7 @@ from keras_transformer import Client
 from keras_transformer.cli.remote import client_options
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
-from keras_transformer.server.settings import Batching
+from keras_transformer.server.config import Batching, Limits
 from tests.server.support import PATIENCE, connect, publish, wait_until
 from tests.support import command
 
@@ -73,7 +73,7 @@ def dead_address():
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr("keras_transformer.client._BACKOFF", (0.01,) * 4)
+    monkeypatch.setattr("keras_transformer.client._FIRST_WAIT_SECONDS", 0.002)
 
 
 def test_translate(server):
@@ -150,8 +150,27 @@ def test_unavailable_is_retried_a_bounded_number_of_times(relay):
     assert len(relay.requests) == 10
 
 
+@pytest.mark.parametrize("text", ["a", "a" * 2**20], ids=["short", "as long as is sent"])
+def test_the_embedded_server_s_overload_is_retried(start, text):
+    server = start(limits=Limits(requests=0)).server
+    with Client(server.address, "ende") as client, pytest.raises(UserError, match="queue is full"):
+        client.search([text], target_prefix=text)
+    assert b'status="UNAVAILABLE"} 5.0' in server.service.metrics_text()
+
+
+def test_the_retries_outlast_a_restart(base_path, monkeypatch):
+    monkeypatch.setattr("keras_transformer.client._FIRST_WAIT_SECONDS", 2)
+    with Server("ende", base_path) as server, Client(server.address, "ende") as client:
+        assert client.translate(["a"]) == ["A!"]
+        server.close()
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(client.translate, ["b"])
+            with Server("ende", base_path, port=int(server.address.split(":")[1])):
+                assert waiting.result() == ["B!"]
+
+
 def test_a_retry_that_would_miss_the_deadline_is_not_made(relay, monkeypatch):
-    monkeypatch.setattr("keras_transformer.client._BACKOFF", (2 * PATIENCE,))
+    monkeypatch.setattr("keras_transformer.client._FIRST_WAIT_SECONDS", 2 * PATIENCE)
     relay.refusals = [StatusCode.UNAVAILABLE]
     with Client(relay.address, "ende", timeout=PATIENCE) as client, pytest.raises(UserError, match="not now"):
         client.translate(["a"])

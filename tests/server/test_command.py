@@ -18,7 +18,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from keras_transformer.cli.main import app, main
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
-from keras_transformer.server.settings import Batching
+from keras_transformer.server.config import Batching
 from tests.server.support import PATIENCE, connect, fails_with, request, wait_until, write_warmup
 from tests.support import python
 
@@ -135,7 +135,7 @@ def test_a_port_that_another_grpc_server_has_is_refused(server, base_path, refus
 
 
 def test_a_shareable_port_taken_during_the_load_is_not_shared(base_path, monkeypatch):
-    monkeypatch.setattr("keras_transformer.server.ports.check_ports", lambda host, *_: host)
+    monkeypatch.setattr("keras_transformer.server.config.check_ports", lambda host, *_: host)
     with (
         socket.create_server(("127.0.0.1", 0), reuse_port=True) as rival,
         pytest.raises(UserError, match="taken"),
@@ -173,7 +173,7 @@ def test_bad_flag_values(base_path, refusal):
     assert "both 8500" in refusal(path, "--rest_api_port=8500")
     assert "NAME=VALUE" in refusal(path, "--port=0", "--grpc_channel_arguments=a=1,b")
     assert "contradicts" in refusal(path, "--enable_batching=false", "--batching_parameters_file=any")
-    assert "Cannot read missing" in refusal("--model_config_file=missing")
+    assert "missing cannot be read" in refusal("--model_config_file=missing")
 
 
 def test_a_rest_port_in_use(base_path, refusal):

@@ -2,19 +2,23 @@
 
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import grpc
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 from keras_transformer.errors import UserError
-from keras_transformer.server.layout import check_base_path
-from keras_transformer.server.model_config import read_models
-from keras_transformer.server.settings import (
+from keras_transformer.server import config
+from keras_transformer.server.config import (
     METRICS_PATH,
     Batching,
+    check_base_path,
     read_batching,
     read_credentials,
     read_metrics_path,
+    read_models,
 )
 from tests.server.support import PATIENCE, connect, fails_with, publish, request, wait_until
 
@@ -180,6 +184,15 @@ def test_a_file_as_editors_save_it(file, encoding, line_end):
     assert (clean[0].name, clean[0].labels) == ("süd", {"stable": 1})
 
 
+def test_the_compiled_messages_are_those_of_the_proto_file(tmp_path):
+    """If this fails, run the command at the top of config.proto."""
+    folder, fresh = Path(config.__file__).parent, tmp_path / "fresh.binpb"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={fresh}"]
+    subprocess.run([*protoc, "config.proto"], cwd=folder, check=True)
+    (compiled,) = FileDescriptorSet.FromString(fresh.read_bytes()).file
+    assert compiled in FileDescriptorSet.FromString((folder / "config.binpb").read_bytes()).file
+
+
 def test_batching_parameters(file):
     text = """
         max_batch_size { value: 128 } batch_timeout_micros { value: 5000 } max_enqueued_batches { value: 3 }
@@ -205,7 +218,7 @@ def test_monitoring(file):
         (read_batching, "num_batch_threads { value: 0 }", "num_batch_threads is 0"),
         (read_batching, "max_batch_size { value: 8 } allowed_batch_sizes: 4", "must equal"),
         (read_batching, "# süd".encode("cp1252"), "UTF-8"),
-        (read_batching, " " * (2**20 + 1), "over 1 MiB"),
+        (read_batching, " " * (2**20 + 1), "limit of 1,048,576 bytes"),
         (read_metrics_path, 'prometheus_config { enable: true path: "/v1/models" }', "outside /v1/"),
         (read_credentials, 'server_key: "server.key" server_cert: "server.crt"', "contents, not its name"),
     ],
@@ -239,8 +252,8 @@ def ssl_config(key, certificate, authority=None):
 
 @pytest.mark.parametrize("verify", [False, True])
 def test_tls(start, file, pems, verify):
-    config = file(ssl_config(*pems["server"], pems["client"][1] if verify else None))
-    plain = start(credentials=read_credentials(config))
+    path = file(ssl_config(*pems["server"], pems["client"][1] if verify else None))
+    plain = start(credentials=read_credentials(path))
 
     def outcome(*identity):
         with connect(

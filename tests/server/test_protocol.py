@@ -17,7 +17,7 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataReque
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-from keras_transformer.server.servable import Servable
+from keras_transformer.server.servable import Servable, SessionRunner
 from tests.server.support import NUMBERS, PATIENCE, connect, embedded_only, fails_with, request, strings
 
 
@@ -180,7 +180,7 @@ def test_long_errors_are_cut_between_characters(stubs):
 
 @embedded_only
 def test_the_deadline_stops_the_graph(stubs, gate, monkeypatch):
-    ended, run = threading.Event(), Servable.run
+    ended, run = threading.Event(), SessionRunner.run
 
     def watched_run(*arguments):
         try:
@@ -188,7 +188,7 @@ def test_the_deadline_stops_the_graph(stubs, gate, monkeypatch):
         finally:
             ended.set()
 
-    monkeypatch.setattr(Servable, "run", watched_run)
+    monkeypatch.setattr(SessionRunner, "run", watched_run)
     with fails_with("DEADLINE_EXCEEDED"):
         stubs.Predict(request("gated", gate=str(gate)), timeout=1)
     assert ended.wait(PATIENCE)

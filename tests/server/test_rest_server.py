@@ -15,9 +15,8 @@ from grpc import StatusCode
 
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
-from keras_transformer.server.limits import Limits
+from keras_transformer.server.config import Batching, Limits
 from keras_transformer.server.rest import RestServer
-from keras_transformer.server.settings import Batching
 from keras_transformer.server.status import ServingError
 from tests.server.plain_http import BASE, PREDICT, answer, begin, fetch, finish, refusal
 from tests.server.support import PATIENCE, wait_until
@@ -39,8 +38,8 @@ def echo(tmp_path_factory):
     signatures["sum"] = signature(lambda x: {"y": tf.reduce_sum(x)}, "int64")
     base_path = tmp_path_factory.mktemp("echo")
     tf.saved_model.save(tf.Module(), str(base_path / "1"), signatures)
-    with Server("é/cho", base_path, rest_port=0) as server:
-        path = "/v1/models/%C3%A9%2Fcho:predict"
+    with Server("é/ch:o", base_path, rest_port=0) as server:
+        path = "/v1/models/%C3%A9%2Fch%3Ao:predict"
         yield lambda name, **body: fetch(server.rest_address, path, {"signature_name": name, **body})
 
 

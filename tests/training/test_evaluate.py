@@ -4,8 +4,7 @@ import pytest
 import sacrebleu
 
 from keras_transformer import Translator
-from keras_transformer.evaluation.comparison import compare
-from keras_transformer.evaluation.scores import bleu_metric
+from keras_transformer.evaluation.scores import bleu_metric, compare
 from keras_transformer.server.app import Server
 from tests.model.support import small_model
 from tests.support import command, lines, write_pairs
