@@ -1,11 +1,15 @@
-"""BERT's sizes, heads and text settings."""
+"""BERT's sizes, heads, text settings and vocabulary. They are plain data, and need no TensorFlow."""
 
 import dataclasses
 from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
 
-from keras_transformer.checks import check_flag, check_size
+from keras_transformer.checks import as_texts, check_flag, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.layers.options import LayerOptions
+
+PAD, UNK, CLS, SEP, MASK = MARKS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,3 +66,36 @@ def _names(labels: object) -> tuple[str, ...]:
     raise UserError(
         f'labels is {labels!r:.80}; it must list two or more different names, as ["bad", "good"].'
     )
+
+
+class Vocabulary:
+    """The WordPiece pieces in the order of their ids, checked against the model's config."""
+
+    def __init__(self, pieces: tuple[str, ...], config: BertConfig) -> None:
+        self.pieces = pieces
+        self.config = config
+        self.ids = {piece: index for index, piece in enumerate(pieces)}  # of duplicates, the last counts
+        if missing := [mark for mark in MARKS if mark not in self.ids]:
+            raise UserError(f"The vocabulary lacks {', '.join(missing)}, so it is not one for BERT.")
+        if len(pieces) > config.vocab_size:
+            raise UserError(
+                f"The vocabulary has {len(pieces):,} pieces, but the model has embeddings for only "
+                f"{config.vocab_size:,}. They do not belong together."
+            )
+
+
+def read_pieces(source: Iterable[str] | str | PathLike) -> tuple[str, ...]:
+    """The pieces themselves, or a `vocab.txt` with one on each line."""
+    if not isinstance(source, str | PathLike):
+        return tuple(as_texts(source, "pieces"))
+    try:
+        text = Path(source).read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise UserError(
+            f"The vocabulary {source} cannot be read: {error.strerror}. Name a vocab.txt, or load a "
+            "published model with Bert.from_pretrained."
+        ) from None
+    except UnicodeDecodeError:
+        raise UserError(f"The vocabulary {source} is not text in UTF-8. Save it in that encoding.") from None
+    # `splitlines` would also split at characters such as U+2028, which can be pieces.
+    return tuple(line.removesuffix("\r") for line in text.removesuffix("\n").split("\n"))

@@ -4,20 +4,18 @@ import dataclasses
 import random
 import warnings
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 from keras import ops
 
 from keras_transformer import artifacts
-from keras_transformer.bert.config import SETTINGS, BertConfig
-from keras_transformer.bert.heads import WordHead, dense
-from keras_transformer.bert.objective import NEXT, WORDS, BertObjective
-from keras_transformer.bert.pretraining import PretrainingBatches
-from keras_transformer.bert.vocabulary import PAD, Vocabulary, read_pieces
+from keras_transformer.bert.config import PAD, SETTINGS, BertConfig, Vocabulary, read_pieces
+from keras_transformer.bert.training import NEXT, WORDS, BertTrainer, PretrainingBatches
 from keras_transformer.checks import as_texts, check_names, check_size
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.layers.common import Tensor, over_keys, position_wise, register
@@ -26,14 +24,17 @@ from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
 from keras_transformer.layers.normalization import LayerNormalization
 from keras_transformer.layers.positions import PositionalEncoding
-from keras_transformer.models.weights import named_weights
+from keras_transformer.models.weights import named_weights, plain_model
 from keras_transformer.optimization.batch_source import BatchSource
 
-_DEVIATION = 0.02  # of the initial matrices
+if TYPE_CHECKING:  # it imports TensorFlow
+    from keras_transformer.bert.wordpiece import WordPiece
+
+_DEVIATION = 0.02  # the standard deviation of the initial matrices
 
 
 @register
-class Bert(BertObjective):
+class Bert(BertTrainer):
     """`(token_ids [B, T], segment_ids [B, T])`, as from `tokenize`, to a classifier's logits `[B, C]`.
 
     Without `labels`, the result is a dict: `sequence` `[B, T, D]` and, if the model has the part, `pooled`
@@ -62,6 +63,7 @@ class Bert(BertObjective):
         self.config = BertConfig(**{"vocab_size": len(pieces) or 1, **settings})
         self.seed = random.getrandbits(31) if seed is None else seed
         self._vocabulary = Vocabulary(pieces, self.config)
+        self._wordpiece: WordPiece | None = None
         self.build()  # the config fixes every shape, so the weights can exist at once, in the caller's scope
         self.trainable = trainable  # Keras passes it only to the layers that exist when it is set
 
@@ -80,13 +82,13 @@ class Bert(BertObjective):
         for layer in (self.embedding, self.segments, self.positions, self.norm, self.encoder):
             layer.build((None, None, width))
         if config.pooler:
-            self.pooler = dense(width, width, activation="tanh", dtype=dtype, name="pooler")
+            self.pooler = _built_dense(width, width, activation="tanh", dtype=dtype, name="pooler")
         if config.masked_words:
             self.word_head = WordHead(config, dtype=dtype, name="word_head")
         if config.next_sentence:
-            self.next_sentence_head = dense(width, 2, dtype=dtype, name="next_sentence_head")
+            self.next_sentence_head = _built_dense(width, 2, dtype=dtype, name="next_sentence_head")
         if config.labels:
-            self.classifier = dense(width, len(config.labels), dtype=dtype, name="classifier")
+            self.classifier = _built_dense(width, len(config.labels), dtype=dtype, name="classifier")
         rng = np.random.default_rng(random.getrandbits(64))  # follows keras.utils.set_random_seed
         for weight in self.weights:
             if weight.ndim == 2:
@@ -98,28 +100,24 @@ class Bert(BertObjective):
 
         `settings` are the constructor's. A head that they add is announced with an `Adapted` warning.
         """
-        from keras_transformer.bert.published import load
+        # Imported here, so that using our layers does not need Hugging Face's client.
+        from keras_transformer.bert.published import load_published
 
-        return load(cls, name_or_folder, settings)
+        bert, new_parts, origin = load_published(cls, name_or_folder, settings)
+        if new_parts:
+            _warn_of_new_parts(new_parts, origin)
+        return bert
 
     def with_labels(self, labels: Sequence[str]) -> "Bert":
         """A copy whose only head is a new classifier for `labels`."""
-        copy = self._copy(labels=labels, dtype=self.dtype_policy, new=("classifier",))
-        copy._announce_new(["classifier"] if self.config.pooler else ["pooler", "classifier"], self.name)
-        return copy
-
-    def _copy(self, new: tuple[str, ...] = (), **settings: Any) -> "Bert":
-        copy = Bert(self.vocabulary, seed=self.seed, **{**dataclasses.asdict(self.config), **settings})
+        settings = {**dataclasses.asdict(self.config), "labels": labels}
+        copy = Bert(self.vocabulary, seed=self.seed, dtype=self.dtype_policy, **settings)
         ours = named_weights(self)
         for name, weight in named_weights(copy).items():
-            if name in ours and not name.startswith(new):
+            if name in ours and not name.startswith("classifier"):
                 weight.assign(ours[name].numpy())
+        _warn_of_new_parts(["classifier"] if self.config.pooler else ["pooler", "classifier"], self.name)
         return copy
-
-    def _announce_new(self, parts: list[str], origin: str, stacklevel: int = 3) -> None:
-        names = " and the ".join(part.replace("_", " ") for part in parts)
-        message = f"New and random, not from {origin}: the {names}. Train the model before you use it."
-        warnings.warn(message, Adapted, stacklevel=stacklevel)
 
     @property
     def vocabulary(self) -> tuple[str, ...]:
@@ -133,7 +131,7 @@ class Bert(BertObjective):
 
         Rows are cut to `max_length`, by default all that the model has positions for, with a warning.
         """
-        wordpiece, max_length = self._vocabulary.wordpiece, self._length(max_length)
+        wordpiece, max_length = self._load_wordpiece(), self._length(max_length)
         from keras_transformer.bert.wordpiece import as_tensor
 
         first = as_tensor(as_texts(texts))
@@ -162,7 +160,7 @@ class Bert(BertObjective):
     ) -> BatchSource:
         """What `fit` pre-trains on. A document is a list of sentences; rows have 128 pieces by default."""
         length = self._length(min(128, self.config.max_positions) if max_length is None else max_length)
-        return PretrainingBatches(self._vocabulary, documents, batch_size, length, seed).for_model(
+        return PretrainingBatches(self._load_wordpiece(), documents, batch_size, length, seed).for_model(
             self.config
         )
 
@@ -175,9 +173,23 @@ class Bert(BertObjective):
             )
         from keras_transformer.bert.export import export_saved_model
 
-        plain = self.compute_dtype == "float32" and self._distribute_strategy is None
-        model = self if plain else self._copy(dtype="float32")
-        return export_saved_model(model, Path(base_path), self._length(max_length))
+        plain: Bert = plain_model(self)
+        return export_saved_model(
+            plain, plain._encode, self._load_wordpiece(), Path(base_path), self._length(max_length)
+        )
+
+    def _load_wordpiece(self) -> "WordPiece":
+        """The tokenizer. It is made on first use, because the rest of the model needs no TensorFlow."""
+        if self._wordpiece is None:
+            if find_spec("tensorflow") is None or find_spec("tensorflow_text") is None:
+                raise UserError(
+                    "BERT's tokenizer needs TensorFlow and tensorflow-text, which has wheels for Linux and "
+                    "Apple Silicon only. Install both, on Windows under WSL2, or give the model token ids."
+                )
+            from keras_transformer.bert.wordpiece import WordPiece
+
+            self._wordpiece = WordPiece(self._vocabulary)
+        return self._wordpiece
 
     def _length(self, max_length: int | None) -> int:
         limit = self.config.max_positions
@@ -206,14 +218,12 @@ class Bert(BertObjective):
     def _encode(
         self, token_ids: Tensor, segment_ids: Tensor | None, training: bool | None
     ) -> dict[str, Tensor]:
+        """The outputs that come before the heads: `sequence`, and `pooled` if there is a pooler."""
         segment_ids = ops.zeros_like(token_ids) if segment_ids is None else segment_ids
         x = self.norm(self.positions(self.embedding(token_ids) + self.segments(segment_ids)))
-        mask = over_keys(self._real(token_ids))
+        mask = over_keys(ops.not_equal(token_ids, self._vocabulary.ids[PAD]))
         x = self.encoder(self.dropout(x, training=training), attention_mask=mask, training=training)
         return {"sequence": x, "pooled": self.pooler(x[:, 0])} if self.config.pooler else {"sequence": x}
-
-    def _real(self, token_ids: Tensor) -> Tensor:
-        return ops.not_equal(token_ids, self._vocabulary.ids[PAD])
 
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
         token_ids, _, positions = _unpack(inputs)
@@ -245,6 +255,41 @@ class Bert(BertObjective):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Bert":
         return cls(**artifacts.BERT_FORMAT.upgrade(config, "This Bert"))
+
+
+class WordHead(keras.layers.Layer):
+    """The masked-word head, up to the product with the embedding matrix. It also holds the logits' bias."""
+
+    def __init__(self, config: BertConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        width, dtype = config.d_model, self.dtype_policy
+        self.dense = _built_dense(width, width, activation=config.activation, dtype=dtype, name="dense")
+        self.norm = LayerNormalization(config.norm_epsilon, dtype=dtype, name="norm")
+        self.norm.build((None, width))
+        self.bias = self.add_weight(
+            shape=(config.vocab_size,), initializer="zeros", autocast=False, name="bias"
+        )
+        self.built = True
+
+    def call(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+        if positions is not None:
+            # Pick the positions by a product, since a gather would have a sparse gradient. That costs little
+            # beside the logits of the other positions, which it saves.
+            chosen = ops.one_hot(ops.cast(positions, "int32"), ops.shape(inputs)[1], dtype=inputs.dtype)
+            inputs = ops.matmul(chosen, inputs)
+        return self.norm(position_wise(self.dense, inputs))
+
+
+def _built_dense(inputs: int, outputs: int, **options: Any) -> keras.layers.Dense:
+    layer = keras.layers.Dense(outputs, **options)
+    layer.build((None, inputs))
+    return layer
+
+
+def _warn_of_new_parts(parts: list[str], origin: str) -> None:
+    names = " and the ".join(part.replace("_", " ") for part in parts)
+    message = f"New and random, not from {origin}: the {names}. Train the model before you use it."
+    warnings.warn(message, Adapted, stacklevel=3)
 
 
 def _unpack(inputs: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -1,19 +1,19 @@
-"""Hugging Face's BERT checkpoints as our settings and weights."""
+"""Hugging Face's BERT checkpoints as our settings, vocabulary and weights."""
 
 import re
 import warnings
 from os import PathLike
 from typing import Any
 
-import numpy as np
+import keras
 
-from keras_transformer.bert.model import Bert
-from keras_transformer.bert.published_vocabulary import read_tokenizer
+from keras_transformer.bert.config import MARKS, read_pieces
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.models.weights import named_weights
-from keras_transformer.pretrained.checkpoint import Checkpoint
+from keras_transformer.pretrained.mapping import load_weights, take_tied
+from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.pretrained.tensors import Tensors
 
+# Their names for settings, and ours.
 _SETTINGS = {
     "vocab_size": "vocab_size",
     "num_hidden_layers": "num_layers",
@@ -27,11 +27,17 @@ _SETTINGS = {
     "max_position_embeddings": "max_positions",
     "type_vocab_size": "num_segments",
 }
-_ONLY = {"model_type": "bert", "position_embedding_type": "absolute", "is_decoder": False}
+_TEXT_SETTINGS = {
+    "do_lower_case": "lower_case",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "split_chinese",
+}
+_TOKENIZERS = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")  # three names for one tokenizer
+_REQUIRED_VALUES = {"model_type": "bert", "position_embedding_type": "absolute", "is_decoder": False}
 
 _LAYER = r"encoder\.layers\.(\d+)"
 # Our layers' paths, and theirs. Only a checkpoint with a head has the prefix `bert.`.
-_PLACES = {
+_LAYER_NAMES = {
     "embedding": "bert.embeddings.word_embeddings",
     "segments": "bert.embeddings.token_type_embeddings",
     "positions": "bert.embeddings.position_embeddings",
@@ -43,12 +49,12 @@ _PLACES = {
     rf"{_LAYER}\.feed_forward\.outer": r"bert.encoder.layer.\1.output.dense",
     rf"{_LAYER}\.feed_forward_residual\.norm": r"bert.encoder.layer.\1.output.LayerNorm",
     "pooler": "bert.pooler.dense",
-    "word_head": "cls.predictions",
     r"word_head\.dense": "cls.predictions.transform.dense",
     r"word_head\.norm": "cls.predictions.transform.LayerNorm",
     "next_sentence_head": "cls.seq_relationship",
     "classifier": "classifier",
 }
+# Our heads, and the names of each one's tensors.
 _HEADS = {
     "pooler": r"(bert\.)?pooler\..*",
     "word_head": r"cls\.predictions\..*",
@@ -57,16 +63,20 @@ _HEADS = {
 }
 
 
-def load(cls: type[Bert], name_or_folder: str | PathLike, overrides: dict[str, Any]) -> Bert:
-    checkpoint = Checkpoint.open(name_or_folder)
-    settings = _read_settings(checkpoint)
-    pieces, text_settings = read_tokenizer(checkpoint)
-    tensors = checkpoint.tensors()
+def load_published(
+    cls: type[keras.Model], name_or_folder: str | PathLike, overrides: dict[str, Any]
+) -> tuple[Any, list[str], str]:
+    """A `cls` with the published weights, its parts that were not published, and the published name."""
+    published = PublishedModel.open(name_or_folder)
+    settings = _read_settings(published)
+    pieces, text_settings = _read_tokenizer(published)
+    tensors = published.tensors()
+    # The heads that the checkpoint has. With `labels`, its classifier is replaced by a new one.
     has = {head for head, pattern in _HEADS.items() if any(re.fullmatch(pattern, n) for n in tensors.names())}
     if "labels" in overrides:
         has.discard("classifier")
     elif "classifier" in has:
-        settings["labels"] = _read_labels(checkpoint)
+        settings["labels"] = _read_labels(published)
     settings |= {
         "masked_words": "word_head" in has,
         "next_sentence": "next_sentence_head" in has,
@@ -76,86 +86,92 @@ def load(cls: type[Bert], name_or_folder: str | PathLike, overrides: dict[str, A
         bert = cls(pieces, **{**settings, **text_settings, **overrides})
     except UserError as error:
         raise UserError(
-            f"{checkpoint.name} cannot be loaded, by its config.json and your settings: {error}"
+            f"{published.name} cannot be loaded, by its config.json and your settings: {error}"
         ) from None
 
     wanted = [head for head in _HEADS if hasattr(bert, head)]
     new = [head for head in wanted if head not in has]
-    _assign(bert, tensors, new, checkpoint.name)
-    tensors.ignore(r"(bert\.)?embeddings\.position_ids")  # 0, 1, 2, ...
+    tensors.ignore(r"(bert\.)?embeddings\.position_ids")  # which holds only 0, 1, 2, ...
     tensors.ignore(*(pattern for head, pattern in _HEADS.items() if head in new or head not in wanted))
-    tensors.finish()
-    if new:
-        bert._announce_new(new, checkpoint.name, stacklevel=4)
+    _load_weights(bert, tensors, new)
     if len(pieces) < bert.config.vocab_size:
-        message = f"{checkpoint.name} has {bert.config.vocab_size:,} embeddings, but {len(pieces):,} pieces."
+        message = f"{published.name} has {bert.config.vocab_size:,} embeddings, but {len(pieces):,} pieces."
         warnings.warn(f"{message} Check that the vocabulary is this model's.", Adapted, stacklevel=3)
-    return bert
+    return bert, new, published.name
 
 
-def _read_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    config = checkpoint.config
-    for name, value in _ONLY.items():
+def _read_settings(published: PublishedModel) -> dict[str, Any]:
+    config = published.config
+    for name, value in _REQUIRED_VALUES.items():
         if config.get(name, value) != value:
             raise UserError(
-                f"{checkpoint.name} is not supported: its {name} is {config[name]!r}, not {value!r}."
+                f"{published.name} is not supported: its {name} is {config[name]!r}, not {value!r}."
             )
     settings = {ours: config[theirs] for theirs, ours in _SETTINGS.items() if theirs in config}
     return settings | ({"activation": "swish"} if settings.get("activation") == "silu" else {})
 
 
-def _read_labels(checkpoint: Checkpoint) -> list[str]:
-    config = checkpoint.config
+def _read_labels(published: PublishedModel) -> list[str]:
+    config = published.config
     names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
     architecture = str((config.get("architectures") or ["BertForSequenceClassification"])[0])
     problem = config.get("problem_type") or ("regression" if len(names) == 1 else None)
     if "SequenceClassification" not in architecture or problem not in (None, "single_label_classification"):
         raise UserError(
-            f"{checkpoint.name} has a head for {problem or architecture}, which Bert lacks. Pass "
+            f"{published.name} has a head for {problem or architecture}, which Bert lacks. Pass "
             "labels=[...] to give it a new classifier, or labels=[] for the encoder alone."
         )
     if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
-        raise UserError(f"id2label in the config.json of {checkpoint.name} must number the labels from 0.")
+        raise UserError(f"id2label in the config.json of {published.name} must number the labels from 0.")
     return [names[str(number)] for number in range(len(names))]
 
 
-def _assign(bert: Bert, tensors: Tensors, new: list[str], origin: str) -> None:
+def _load_weights(bert: keras.Model, tensors: Tensors, new_parts: list[str]) -> None:
     prefix = "bert." if any(name.startswith("bert.") for name in tensors.names()) else ""
-    for ours, weight in named_weights(bert).items():
-        if ours.partition(".")[0] in new:
-            continue
-        theirs = re.sub(r"^bert\.", prefix, _their_name(ours))
-        array = _take_tied(tensors, theirs, bert.config.masked_words and "word_head" not in new, origin)
-        array = array.T if ours.endswith(".kernel") else array
-        if array.shape != tuple(weight.shape):
-            raise UserError(
-                f"{theirs} of {origin} has shape {array.shape}, where its config.json and your settings call "
-                f"for {tuple(weight.shape)}."
-            )
-        weight.assign(array)
+    layer_names = {ours: re.sub(r"^bert\.", prefix, theirs) for ours, theirs in _LAYER_NAMES.items()}
+    tied = {}
+    if bert.config.masked_words and "word_head" not in new_parts:
+        # The output layer shares its matrix and its bias, so a file may hold each under either name or both.
+        tied = {
+            "embedding.table": [f"{layer_names['embedding']}.weight", "cls.predictions.decoder.weight"],
+            "word_head.bias": ["cls.predictions.bias", "cls.predictions.decoder.bias"],
+        }
+    advice = "Bert ties them. Pass masked_words=False to load it without that head."
+    ready = {ours: take_tied(tensors, names, advice) for ours, names in tied.items()}
+    load_weights(bert, tensors, layer_names, ready, new_parts)
 
 
-def _their_name(ours: str) -> str:
-    layer, _, variable = ours.rpartition(".")
-    for pattern, place in _PLACES.items():
-        if match := re.fullmatch(pattern, layer):
-            return f"{match.expand(place)}.{'bias' if variable in ('bias', 'beta') else 'weight'}"
-    raise UserError(f"These settings add the weight {ours}, which a published BERT does not have.")
+def _read_tokenizer(published: PublishedModel) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The pieces and the text settings. A tokenizer that ours would not equal is refused."""
 
+    def unsupported(what: str) -> UserError:
+        return UserError(f"The tokenizer of {published.name} is not supported: {what}.")
 
-def _take_tied(tensors: Tensors, name: str, predicts_words: bool, origin: str) -> np.ndarray:
-    """The output layer shares its matrix and bias, so a file may hold each under either name or both."""
-    twin = None
-    if predicts_words and name.endswith("word_embeddings.weight"):
-        twin = "cls.predictions.decoder.weight"
-    elif name == "cls.predictions.bias":
-        twin = "cls.predictions.decoder.bias"
-    if twin is None or twin not in tensors:
-        return tensors.take(name)
-    array = tensors.take(twin)
-    if name in tensors and not np.array_equal(array, tensors.take(name)):
-        raise UserError(
-            f"{origin} is not supported: {twin} differs from {name}, and Bert ties them. Pass "
-            "masked_words=False to load it without that head."
-        )
-    return array
+    options = published.optional_json("tokenizer_config.json")
+    tokenizer_json = published.optional_json("tokenizer.json")
+    kind = str(options.get("tokenizer_class") or published.config.get("tokenizer_class") or _TOKENIZERS[0])
+    if kind.removesuffix("Fast") not in _TOKENIZERS:
+        raise unsupported(f"it is a {kind}, not BERT's WordPiece")
+    if options.get("do_basic_tokenize") is False:
+        raise unsupported("it has do_basic_tokenize turned off")
+    try:
+        described = [
+            *tokenizer_json.get("added_tokens", []),
+            *options.get("added_tokens_decoder", {}).values(),
+        ]
+        added = {token["content"] for token in described}
+        ids = dict(tokenizer_json["model"]["vocab"]) if tokenizer_json else {}
+        pieces = tuple(sorted(ids, key=ids.__getitem__))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise unsupported(f"its JSON files are not laid out as BERT's are ({error!r})") from None
+    if extra := sorted({*added, *published.optional_json("added_tokens.json")} - set(MARKS)):
+        raise unsupported(f"it has added tokens, such as {extra[0]}")
+
+    if not tokenizer_json:
+        pieces = read_pieces(published.file("vocab.txt"))
+    elif [ids[piece] for piece in pieces] != list(range(len(pieces))):
+        # A piece that vocab.txt lists twice leaves a gap in the ids of tokenizer.json, so read the former.
+        if (path := published.optional_file("vocab.txt")) is None:
+            raise unsupported("the ids in tokenizer.json have gaps")
+        pieces = read_pieces(path)
+    return pieces, {ours: options[theirs] for theirs, ours in _TEXT_SETTINGS.items() if theirs in options}

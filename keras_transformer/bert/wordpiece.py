@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_text
 
-from keras_transformer.bert.vocabulary import CLS, MARKS, PAD, SEP, UNK, Vocabulary
+from keras_transformer.bert.config import CLS, MARKS, PAD, SEP, UNK, Vocabulary
 
 _PUNCTUATION = r"[!-/:-@\[-`{-~\p{P}]"
 _CHINESE = (
@@ -24,14 +24,19 @@ _STAND_INS = {mark: chr(0xE000 + index) for index, mark in enumerate(MARKS)}
 _TEXTS_AT_ONCE = 4096
 
 
-class Rows(NamedTuple):
+class EncodedRows(NamedTuple):
+    """A batch of texts as BERT's inputs, and which of them were cut to fit."""
+
     token_ids: tf.Tensor  # [B, T]
     segment_ids: tf.Tensor  # [B, T]
     truncated: tf.Tensor  # [B]
 
 
 class WordPiece:
+    """Normalises text, splits it into words, and those into the pieces of `vocabulary`."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self._ids, self._config = vocabulary.ids, vocabulary.config
         entries = self._ids | {stand_in: self._ids[mark] for mark, stand_in in _STAND_INS.items()}
         with tf.init_scope():
@@ -51,7 +56,7 @@ class WordPiece:
         return ids.values, tf.cast(tf.gather(ids.row_splits, words.row_splits), tf.int32)
 
     def pieces_of_many(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """`pieces` for a corpus, of which only the ids are ever held whole."""
+        """`pieces` for a whole corpus. It works in chunks, so that only the ids take memory."""
         ids, lengths = [np.zeros(0, "int32")], [np.zeros(1, "int64")]
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             found, bounds = self.pieces(as_tensor(texts[start : start + _TEXTS_AT_ONCE]))
@@ -59,21 +64,22 @@ class WordPiece:
             lengths.append(np.diff(bounds))
         return np.concatenate(ids), np.concatenate(lengths).cumsum()
 
-    def rows(self, texts: tf.Tensor, seconds: tf.Tensor | None, max_length: int) -> Rows:
+    def rows(self, texts: tf.Tensor, seconds: tf.Tensor | None, max_length: int) -> EncodedRows:
         """`[CLS] text [SEP]` or `[CLS] text [SEP] second [SEP]`, padded to the longest row."""
         count, marks = tf.size(texts), 2 if seconds is None else 3
         ids, bounds = self.pieces(texts if seconds is None else tf.concat([texts, seconds], 0))
         starts, lengths = bounds[:-1, None], (bounds[1:] - bounds[:-1])[:, None]
-        first = lengths[:count]
+        first = lengths[:count]  # this and `second` are the texts' lengths, [B, 1]
         second = tf.zeros_like(first) if seconds is None else lengths[count:]
 
         room = max_length - marks
         truncated = first + second > room
-        # The longer text loses its end first.
+        # Cut the longer text first, down to half of the room.
         half = tf.where(first > second, room - room // 2, room // 2)
         first = tf.minimum(first, tf.maximum(room - second, half))
         ends = first + tf.minimum(second, room - first) + marks
 
+        # Find the index in `ids` for each place in each row, then write the marks and padding over the rest.
         place = tf.range(tf.maximum(tf.reduce_max(ends), marks))[None]
         in_second = (place > first + 1) & (place < ends)
         index = starts[:count] + place - 1
@@ -83,7 +89,7 @@ class WordPiece:
         tokens = tf.gather(tf.pad(ids, [[0, 1]]), tf.maximum(tf.minimum(index, tf.size(ids)), 0))
         tokens = tf.where((place == first + 1) | (place == ends - 1), self._ids[SEP], tokens)
         tokens = tf.where(place == 0, self._ids[CLS], tf.where(place < ends, tokens, self._ids[PAD]))
-        return Rows(tokens, tf.cast(in_second, tf.int32), truncated[:, 0])
+        return EncodedRows(tokens, tf.cast(in_second, tf.int32), truncated[:, 0])
 
     def _normalise(self, texts: tf.Tensor) -> tf.Tensor:
         config, replace = self._config, tf.strings.regex_replace
@@ -98,7 +104,7 @@ class WordPiece:
         if config.lower_case if config.strip_accents is None else config.strip_accents:
             texts = replace(tensorflow_text.normalize_utf8(texts, "NFD"), r"\p{Mn}", "")
         if config.lower_case:
-            # ICU would write a final sigma, and in a Turkish locale a dotless i.
+            # Lower Σ and ASCII first. Unicode's rules would give ς at a word's end, and ı for I in Turkish.
             texts = tf.strings.lower(tf.strings.lower(replace(texts, "Σ", "σ")), "utf-8")
         return texts
 

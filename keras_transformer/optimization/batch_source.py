@@ -43,12 +43,13 @@ class BatchSource(ABC):
         replicas = strategy.num_replicas_in_sync
         sample = self.batch(0, 0, replicas)
         arrays = tf.nest.flatten(sample)
-        # There is nothing to tune, and the end of `fit` would wait up to a minute for the tuner to wake.
+        # Turn tf.data's autotuner off. It has nothing to tune, and `fit` would wait up to a minute at its
+        # end for the tuner's thread to wake.
         options = tf.data.Options()
         options.autotune.enabled = False
 
         def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
-            local = replicas // context.num_input_pipelines
+            local = replicas // context.num_input_pipelines  # the replicas of this worker
 
             def share(index: int) -> list[np.ndarray]:
                 number, part = divmod(int(index), local)
@@ -62,7 +63,8 @@ class BatchSource(ABC):
                 shaped = map(tf.ensure_shape, found, (array.shape for array in arrays))
                 return tf.nest.pack_sequence_as(sample, list(shaped))
 
-            # Not `from_generator`, which sets malloc to hand freed memory back at once, process-wide.
+            # Avoid `from_generator`: it makes malloc return freed memory to the system at once, in the whole
+            # process, which slows every step.
             return tf.data.Dataset.range(2**62).map(as_tensors).prefetch(2 * local).with_options(options)
 
         if replicas == 1:

@@ -10,29 +10,41 @@ import keras
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization.updates import adjust_loss_scale, all_finite, loss_scale
+from keras_transformer.optimization.step import (
+    Logs,
+    Objective,
+    adjust_loss_scale,
+    all_finite,
+    batches_per_update,
+    inner_optimizer,
+    loss_scale,
+)
 
 Values = list[Tensor]
-Logs = dict[str, Tensor]
 
 
 class JaxSteps:
-    """The twin of `TensorFlowSteps`. Devices need no care here: JAX shards one global batch."""
+    """What `TensorFlowSteps` does, on JAX. There are no replicas here: JAX shards one global batch.
 
-    def __init__(self, model: Any) -> None:
+    Keras's state is the values of the trainable `weights`, the `others`, the optimizer's `slots` (only in
+    training) and the `metrics`.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        model = objective.model
         if model.steps_per_execution != 1:
             raise UserError("steps_per_execution must be 1 on the JAX backend.")
-        self.model = model
+        self.objective, self.model = objective, model
         self.pending = 0  # batches since the last update
         self.skipped: Tensor = 0  # updates left out because their gradient was not finite
-        self._sums: Any = None
+        self._sums: Any = None  # of the gradients and of the real tokens, since the last update
         jit = jax.jit if model.jit_compile else lambda function, **_: function
         self._compiled_train = jit(self._train, donate_argnums=(0, 2), static_argnums=3)
         self._compiled_test = jit(self._test)
 
     def train(self, state: tuple, iterator: Iterator) -> tuple[Logs, tuple]:
         data = next(iterator)
-        self.pending = (self.pending + 1) % self.model._batches_per_update
+        self.pending = (self.pending + 1) % batches_per_update(self.model)
         logs, state, self._sums, skipped = self._compiled_train(state, data, self._sums, self.pending == 0)
         self.skipped += skipped
         return logs, state
@@ -45,19 +57,19 @@ class JaxSteps:
         model = self.model
         weights, others, slots, metrics = state
 
-        def objective(weights: Values) -> tuple[Tensor, tuple]:
+        def scaled_loss(weights: Values) -> tuple[Tensor, tuple]:
             with self._scope(weights, others, slots, metrics) as scope:
-                loss, tokens, seen = model._summed_loss(data, training=True)
-                # The mean keeps float16 gradients at the size that loss scales are chosen for.
-                size = jnp.maximum(tokens, 1.0)
-                scaled = model.optimizer.scale_loss(loss / size)
+                batch = self.objective.forward(data, training=True)
+                # Differentiate the mean and multiply back afterwards: float16 loss scales are sized for that.
+                size = jnp.maximum(batch.count, 1.0)
+                scaled = model.optimizer.scale_loss(batch.total / size)
                 factor = size / loss_scale(model.optimizer)
-                model._measure(loss, tokens, seen)
+                self.objective.update_metrics(batch)
                 logs = model.get_metrics_result()
             changed = _read(scope, model.non_trainable_variables), _read(scope, model.metrics_variables)
-            return scaled, (factor, tokens, logs, changed)
+            return scaled, (factor, batch.count, logs, changed)
 
-        gradients, (factor, tokens, logs, (others, metrics)) = jax.grad(objective, has_aux=True)(weights)
+        gradients, (factor, tokens, logs, (others, metrics)) = jax.grad(scaled_loss, has_aux=True)(weights)
         sums = [gradient * factor for gradient in gradients], tokens
         if earlier is not None:
             sums = jax.tree.map(jnp.add, earlier, sums)
@@ -67,13 +79,16 @@ class JaxSteps:
         return logs, (weights, others, slots, metrics), None, 1 - finite
 
     def _update(self, weights: Values, slots: Values, gradients: Values, tokens: Tensor) -> tuple:
-        model, optimizer = self.model, self.model._inner_optimizer
+        model, optimizer = self.model, inner_optimizer(self.model)
         finite = all_finite(gradients)
         with self._scope(weights, [], slots, []) as scope:
-            optimizer.apply([g / model._divisor(tokens) for g in gradients], model.trainable_variables)
+            divisor = self.objective.divisor(tokens)
+            optimizer.apply([gradient / divisor for gradient in gradients], model.trainable_variables)
+            # Undo the update if its gradient was not finite. It still counts in `iterations`, because the
+            # rate and the position in the data follow that count.
             variables = [*model.trainable_variables, *model.optimizer.variables]
             for variable, before in zip(variables, [*weights, *slots], strict=True):
-                if variable is not optimizer.iterations:  # the schedule and the data keep in step
+                if variable is not optimizer.iterations:
                     variable.assign(jnp.where(finite, variable.value, before))
             adjust_loss_scale(model.optimizer, finite)
         return _read(scope, model.trainable_variables), _read(scope, model.optimizer.variables), finite
@@ -81,11 +96,12 @@ class JaxSteps:
     def _test(self, state: tuple, data: Any) -> tuple[Logs, Values]:
         weights, others, metrics = state
         with self._scope(weights, others, [], metrics) as scope:
-            self.model._measure(*self.model._summed_loss(data, training=False))
+            self.objective.update_metrics(self.objective.forward(data, training=False))
             logs = self.model.get_metrics_result()
         return logs, _read(scope, self.model.metrics_variables)
 
     def _scope(self, weights: Values, others: Values, slots: Values, metrics: Values) -> keras.StatelessScope:
+        """A scope in which the variables hold these values. An empty list leaves its variables out."""
         model = self.model
         pairs = itertools.chain(
             zip(model.trainable_variables, weights, strict=True),

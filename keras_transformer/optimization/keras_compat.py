@@ -1,5 +1,7 @@
 """Every use of a private Keras name. setup.cfg caps Keras at the minor version that this was tested with."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import keras
@@ -40,3 +42,63 @@ def copy_sharing_weights(layer: AnyLayer) -> AnyLayer:
 def replace_part(copy: keras.Layer, name: str, part: Any) -> None:
     """Set an attribute without Keras's tracking, which refuses new layers in one that is built."""
     vars(copy)[name] = part
+
+
+def strategy_scope(model: keras.Model) -> AbstractContextManager:
+    """The scope in which to create further variables for `model`, such as its optimizer's."""
+    strategy = own_strategy(model)
+    return nullcontext() if strategy is None else strategy.scope()
+
+
+class SampleBuiltModel(keras.Model):
+    """A model whose optimizer, loss and metrics are built from a made-up batch, not from the data.
+
+    Keras would build them from the mean of the replicas' first batches. That fails if the batches differ in
+    shape, and with several workers.
+    """
+
+    def _sample_batch(self) -> tuple[Any, Any]:
+        """Inputs and targets of the right structure and types."""
+        raise NotImplementedError
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        with strategy_scope(self):
+            self._symbolic_build(data_batch=self._sample_batch())
+
+
+def build_compiled_state(model: SampleBuiltModel) -> None:
+    """Create the variables of the optimizer and the metrics now, as `fit` would before its first step."""
+    model._maybe_symbolic_build()
+
+
+def is_validation_call(evaluate_kwargs: Mapping[str, Any]) -> bool:
+    """Whether `evaluate` got these arguments from `fit`, at the end of an epoch, and not from the user."""
+    return bool(evaluate_kwargs.get("_use_cached_eval_dataset"))
+
+
+def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool) -> Any:
+    """`model.compute_loss`, which a subclass may have overridden without the `training` argument."""
+    return model._compute_loss(x, y, y_pred, sample_weight, training)
+
+
+def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
+    """The running mean that the logs show as `loss`."""
+    return model._loss_tracker
+
+
+def compiled_metrics(model: keras.Model) -> keras.metrics.Metric | None:
+    """All the metrics that were given to `compile`, as one."""
+    return model._compile_metrics
+
+
+def mark_higher_is_better(metric: keras.metrics.Metric) -> None:
+    """Tell callbacks such as `EarlyStopping` which way `metric` improves."""
+    metric._direction = "up"
+
+
+def adam_moments(
+    adam: keras.optimizers.Adam, weight: keras.Variable
+) -> tuple[keras.Variable, keras.Variable]:
+    """The running means of the weight's gradient and of its square."""
+    index = adam._get_variable_index(weight)
+    return adam._momentums[index], adam._velocities[index]

@@ -1,6 +1,8 @@
-"""The label-smoothed loss (section 5.4), and R-Drop's consistency term."""
+"""The label-smoothed loss (section 5.4), R-Drop's consistency term, and sums over replicas."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -8,7 +10,8 @@ from keras import ops
 
 from keras_transformer.checks import check_rate
 from keras_transformer.layers.common import Tensor, register
-from keras_transformer.optimization import replicas
+
+_thread = threading.local()  # tf.distribute traces each replica in a thread of its own
 
 
 @register
@@ -35,27 +38,28 @@ class SequenceLoss(keras.losses.Loss):
         if sample_weight is not None:
             losses = losses * per_token(sample_weight)
         real = real_tokens(y_true, self.pad_id)
-        return ops.sum(losses * real) / ops.maximum(replicas.total(ops.sum(real)), 1.0)
+        return ops.sum(losses * real) / ops.maximum(sum_over_replicas(ops.sum(real)), 1.0)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         """Each position's loss, `[B, T]`."""
         smoothing, vocab_size = self.label_smoothing, y_pred.shape[-1]
         labels = ops.expand_dims(ops.cast(y_true, "int32"), -1)
 
-        # The logits are the largest tensor of a step. Derived by hand, the gradient is one pass over them.
+        # The gradient is softmax(logits) minus the smoothed labels. Written out, it takes one pass over the
+        # logits, which are the largest tensor of a step.
         @ops.custom_gradient
         def cross_entropy(logits: Tensor) -> tuple[Tensor, Callable]:
             top = ops.max(logits, axis=-1, keepdims=True)
-            odds = ops.exp(logits - top)
-            total = ops.sum(odds, axis=-1, keepdims=True)
+            exponentials = ops.exp(logits - top)
+            total = ops.sum(exponentials, axis=-1, keepdims=True)
             expected = (1 - smoothing) * logit_of(labels, logits) + smoothing * ops.mean(logits, -1, True)
 
             def gradient(upstream: Tensor) -> Tensor:
                 share = smoothing / vocab_size
-                wanted = ops.where(
+                smoothed_labels = ops.where(
                     labels == ops.arange(vocab_size, dtype="int32"), 1 - smoothing + share, share
                 )
-                return (odds * (1 / total) - wanted) * upstream
+                return (exponentials * (1 / total) - smoothed_labels) * upstream
 
             return top + ops.log(total) - expected, gradient
 
@@ -85,3 +89,36 @@ def symmetric_kl(first: Tensor, second: Tensor) -> Tensor:
     """KL(p || q) + KL(q || p) at each position of two sets of logits (R-Drop, Liang et al. 2021)."""
     log_p, log_q = (ops.log_softmax(ops.cast(logits, "float32")) for logits in (first, second))
     return ops.sum((ops.exp(log_p) - ops.exp(log_q)) * (log_p - log_q), axis=-1)
+
+
+def replica_count() -> int:
+    """The number of tf.distribute replicas, or 1 where there is no strategy."""
+    if keras.backend.backend() != "tensorflow":
+        return 1  # JAX sees one global batch, however it is sharded
+    import tensorflow as tf
+
+    return int(tf.distribute.get_strategy().num_replicas_in_sync)
+
+
+def sum_over_replicas(value: Tensor) -> Tensor:
+    if replica_count() == 1:
+        return value
+    if getattr(_thread, "without_all_reduce", False):
+        return value * replica_count()
+    import tensorflow as tf
+
+    context = tf.distribute.get_replica_context()
+    return value if context is None else context.all_reduce("SUM", value)
+
+
+@contextmanager
+def without_all_reduce() -> Iterator[None]:
+    """Make `sum_over_replicas` assume that every replica has this one's value, as Keras's losses do.
+
+    Our train step computes the loss under XLA, which cannot all-reduce, and corrects for that afterwards.
+    """
+    _thread.without_all_reduce = True
+    try:
+        yield
+    finally:
+        _thread.without_all_reduce = False

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_transformer.layers.common import Tensor, register
+from keras_transformer.optimization.keras_compat import mark_higher_is_better
 from keras_transformer.optimization.losses import logit_of, per_token, real_tokens
 
 
@@ -16,13 +17,13 @@ class TokenAccuracy(keras.metrics.Mean):
     def __init__(self, pad_id: int | None = 0, name: str = "accuracy", dtype: str = "float32") -> None:
         super().__init__(name=name, dtype=dtype)
         self.pad_id = pad_id
-        self._direction = "up"  # tells EarlyStopping and its kin which way is better
+        mark_higher_is_better(self)
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None) -> None:
         weights = real_tokens(y_true, self.pad_id)
         if sample_weight is not None:
             weights = weights * per_token(sample_weight)
-        # Not argmax, which XLA does not vectorise on a CPU.
+        # Compare the label's logit with the highest, because XLA does not vectorise argmax on a CPU.
         labels = ops.expand_dims(ops.cast(y_true, "int32"), -1)
         right = ops.squeeze(logit_of(labels, y_pred) >= ops.max(y_pred, axis=-1, keepdims=True), -1)
         super().update_state(ops.cast(right, "float32"), sample_weight=weights)

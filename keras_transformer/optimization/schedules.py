@@ -53,4 +53,5 @@ class WarmupSchedule(keras.optimizers.schedules.LearningRateSchedule):
 
 
 def paper_adam(learning_rate: Any, **options: Any) -> keras.optimizers.Adam:
+    """Adam with the betas and epsilon of section 5.3."""
     return keras.optimizers.Adam(learning_rate, beta_1=0.9, beta_2=0.98, epsilon=1e-9, **options)

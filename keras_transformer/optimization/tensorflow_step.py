@@ -7,13 +7,20 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization.updates import adjust_loss_scale, all_finite, loss_scale
-
-Logs = dict[str, Tensor]
+from keras_transformer.optimization.keras_compat import own_strategy
+from keras_transformer.optimization.step import (
+    Logs,
+    Objective,
+    adjust_loss_scale,
+    all_finite,
+    batches_per_update,
+    inner_optimizer,
+    loss_scale,
+)
 
 
 class Sums(NamedTuple):
-    """What one replica has gathered since the last update."""
+    """One replica's gradients and real tokens, each summed over the batches since the last update."""
 
     gradients: list[Tensor]
     tokens: Tensor
@@ -22,14 +29,15 @@ class Sums(NamedTuple):
 class TensorFlowSteps:
     """Each replica sums its gradients by itself, under XLA; only the update synchronises.
 
-    Under a strategy, whether to update or skip is decided in Python between two graphs, because it
-    cannot all-reduce inside `tf.cond`.
+    An update whose gradient is not finite is skipped. Under a strategy, Python decides that between two
+    graphs, because replicas cannot all-reduce inside `tf.cond`.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.strategy = model.distribute_strategy
-        self._alone = model._distribute_strategy is None  # a strategy synchronises even one replica
+    def __init__(self, objective: Objective, uses_xla: Callable[[], bool]) -> None:
+        self.objective, self.model = objective, objective.model
+        self.strategy = self.model.distribute_strategy
+        self._uses_xla = uses_xla  # asked at each step, as the answer depends on the data of each `fit`
+        self._no_strategy = own_strategy(self.model) is None  # a strategy synchronises even one replica
         self.pending = 0  # batches since the last update
         self.skipped = 0  # updates left out because their gradient was not finite
         self._sums: Sums | None = None
@@ -37,11 +45,11 @@ class TensorFlowSteps:
 
     def train(self, iterator: Iterator) -> Logs:
         for data in self._take(iterator):
-            self.pending = (self.pending + 1) % self.model._batches_per_update
+            self.pending = (self.pending + 1) % batches_per_update(self.model)
             if self.pending:
                 self._sums, _, logs = self._graph(self._accumulate)(data, self._sums)
                 continue
-            if self._alone:
+            if self._no_strategy:
                 finite, logs = self._graph(self._whole_step)(data, self._sums)
             else:
                 sums, finite, logs = self._graph(self._accumulate)(data, self._sums)
@@ -62,10 +70,10 @@ class TensorFlowSteps:
         return batches
 
     def _graph(self, method: Callable, compiled: bool = False) -> Callable:
+        """`method` as a cached tf.function. `compiled` marks those that XLA can compile."""
         if self.model.run_eagerly:
             return method
-        # XLA compiles anew for every shape, so unless asked it is kept for batches that have only one.
-        xla = self.model._fixed_shape if self.model._xla == "auto" else bool(self.model._xla)
+        xla = self._uses_xla()
         key = method.__name__, xla
         if key not in self._graphs:
             self._graphs[key] = tf.function(
@@ -74,45 +82,48 @@ class TensorFlowSteps:
         return self._graphs[key]
 
     def _run(self, function: Callable, *args: Any) -> Any:
+        """Call `function` on every replica."""
         # The lambda hides a tf.function from `run`, which would wrap it and lose its XLA setting.
         return self.strategy.run(tf.autograph.experimental.do_not_convert(lambda *a: function(*a)), args)
 
     def _whole_step(self, data: Any, sums: Sums | None) -> tuple[Tensor, Logs]:
-        """With no strategy the gradients need not pass through Python, which a small model would feel."""
+        """Gradients and update in one graph, which saves a small model's step a return to Python."""
         found, finite, logs = self._accumulate(data, sums)
         tf.cond(finite, lambda: self._update(found), lambda: self._skip(found))
         return finite, logs
 
     def _accumulate(self, data: Any, sums: Sums | None) -> tuple[Sums, Tensor, Logs]:
+        """`sums` with this batch added, whether they are finite on all replicas, and the logs."""
         sums, faults = self._run(self._graph(self._gradients, compiled=True), data, sums)
         return sums, self.strategy.reduce("SUM", faults, axis=None) == 0, self.model.get_metrics_result()
 
     def _gradients(self, data: Any, earlier: Sums | None) -> tuple[Sums, Tensor]:
         model = self.model
         with tf.GradientTape() as tape:
-            loss, tokens, seen = model._summed_loss(data, training=True)
-            # The mean keeps float16 gradients at the size that loss scales are chosen for.
-            size = tf.maximum(tokens, 1.0)
-            scaled = model.optimizer.scale_loss(loss / size)
+            batch = self.objective.forward(data, training=True)
+            # Differentiate the mean and multiply back afterwards: float16 loss scales are sized for a mean.
+            size = tf.maximum(batch.count, 1.0)
+            scaled = model.optimizer.scale_loss(batch.total / size)
         weights = [weight.value for weight in model.trainable_weights]
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
         factor = size / loss_scale(model.optimizer)
-        sums = Sums([tf.convert_to_tensor(gradient) * factor for gradient in gradients], tokens)
+        sums = Sums([tf.convert_to_tensor(gradient) * factor for gradient in gradients], batch.count)
         if earlier is not None:
             sums = tf.nest.map_structure(tf.add, earlier, sums)
-        model._measure(loss, tokens, seen)
+        self.objective.update_metrics(batch)
         return sums, tf.cast(~all_finite(sums.gradients), "float32")
 
     def _update(self, sums: Sums) -> None:
-        self._run(self._graph(self._apply, compiled=True) if self._alone else self._apply, sums)
+        self._run(self._graph(self._apply, compiled=True) if self._no_strategy else self._apply, sums)
 
     def _apply(self, sums: Sums) -> None:
-        context, optimizer = tf.distribute.get_replica_context(), self.model._inner_optimizer
+        context, optimizer = tf.distribute.get_replica_context(), inner_optimizer(self.model)
         tokens = tf.identity(sums.tokens)  # a graph's argument is on no device, and a collective needs one
-        divisor = self.model._divisor(context.all_reduce("SUM", tokens))
+        divisor = self.objective.divisor(context.all_reduce("SUM", tokens))
         gradients = [gradient / divisor for gradient in sums.gradients]
         if optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue:
-            # Keras clips each replica's gradient and then sums them. Give one replica the whole.
+            # Keras clips each replica's gradient before it sums them, but the sum is what must be clipped.
+            # So give the first replica the sum, and the others zeros.
             first = tf.cast(tf.equal(context.replica_id_in_sync_group, 0), "float32")
             gradients = [gradient * first for gradient in context.all_reduce("SUM", gradients)]
         optimizer.apply(gradients, self.model.trainable_weights)
@@ -120,11 +131,12 @@ class TensorFlowSteps:
 
     def _skip(self, sums: Sums) -> None:
         def move_on() -> None:
-            self.model._inner_optimizer.iterations.assign_add(1)  # the schedule and the data keep in step
+            # A skipped update still counts, because the rate and the position in the data follow this count.
+            inner_optimizer(self.model).iterations.assign_add(1)
             adjust_loss_scale(self.model.optimizer, finite=False)
 
         self._run(move_on)
 
     def _test(self, data: Any) -> Logs:
-        self._run(lambda data: self.model._measure(*self.model._summed_loss(data, False)), data)
+        self._run(lambda data: self.objective.update_metrics(self.objective.forward(data, False)), data)
         return self.model.get_metrics_result()

@@ -1,32 +1,32 @@
 """`compile`, `fit` and `evaluate` for models that predict tokens.
 
-The update is always the gradient of the loss *summed* over real tokens, divided by their number over all
-replicas and accumulated batches. This file holds what both backends share; `tensorflow_step` and `jax_step`
-differentiate it.
+They are Keras's own, with our train step in place of its. `step` says what that computes, and
+`tensorflow_step` and `jax_step` run it.
 """
 
-import contextlib
 import zlib
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_transformer.checks import check_amount
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import Tensor
 from keras_transformer.layers.dropout import Dropout
-from keras_transformer.optimization import replicas
+from keras_transformer.optimization import keras_compat
 from keras_transformer.optimization.batch_source import BatchSource
-from keras_transformer.optimization.losses import real_tokens, symmetric_kl
+from keras_transformer.optimization.step import Objective, batches_per_update, inner_optimizer
 
 
-class SequenceModel(keras.Model):
+class SequenceModel(keras_compat.SampleBuiltModel):
     """A model from `(source_ids, decoder_input_ids)` to logits, whose `fit` is exact on any hardware."""
 
+    # Keras saves whatever an attribute or property holds under the alphabetically first name that leads to
+    # it. A new one that returns a layer or the optimizer would change the layout of `.keras` files.
     config: Any
     seed: int
+    _objective_class: type[Objective] = Objective
 
     def compile(
         self,
@@ -43,44 +43,34 @@ class SequenceModel(keras.Model):
             # Keras would turn XLA off under a strategy. Our step compiles each replica's part by itself.
             super().compile(optimizer, loss, jit_compile=False if on_tensorflow else jit_compile, **kwargs)
         self._xla = jit_compile
-        self._r_drop = r_drop
+        self._objective = self._objective_class(self, r_drop)
         self._steps: Any = None
         self._fixed_shape = False
-        # Keras's accumulation fails on replicas and weighs batches equally, not by tokens: take it over.
-        inner = self._inner_optimizer
+        # Keras's gradient accumulation fails on replicas, and weighs batches equally instead of by their
+        # tokens. Turn it off, and note the number for our step.
+        inner = inner_optimizer(self)
         if inner.gradient_accumulation_steps:
             inner.batches_per_update = inner.gradient_accumulation_steps
             inner.gradient_accumulation_steps = None
 
-    @property
-    def _inner_optimizer(self) -> keras.optimizers.Optimizer:
-        return getattr(self.optimizer, "inner_optimizer", self.optimizer)
-
-    @property
-    def _batches_per_update(self) -> int:
-        return getattr(self._inner_optimizer, "batches_per_update", 1)
-
-    @property
-    def _strategy(self) -> Any:
-        return getattr(self, "distribute_strategy", None)
-
-    def _scope(self) -> contextlib.AbstractContextManager:
-        strategy = getattr(self, "_distribute_strategy", None)
-        return contextlib.nullcontext() if strategy is None else strategy.scope()
-
     def get_compile_config(self) -> dict[str, Any]:
         if not self.compiled:
             return {}
-        ours = {"jit_compile": self._xla, "r_drop": self._r_drop, "optimizer_built": self.optimizer.built}
-        return {**super().get_compile_config(), **ours, "batches_per_update": self._batches_per_update}
+        return {
+            **super().get_compile_config(),
+            "jit_compile": self._xla,
+            "r_drop": self._objective.r_drop,
+            "optimizer_built": self.optimizer.built,
+            "batches_per_update": batches_per_update(self),
+        }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         arguments = keras.saving.deserialize_keras_object(config)
-        batches_per_update, built = arguments.pop("batches_per_update"), arguments.pop("optimizer_built")
+        accumulated, built = arguments.pop("batches_per_update"), arguments.pop("optimizer_built")
         self.compile(**arguments)
-        self._inner_optimizer.batches_per_update = batches_per_update
+        inner_optimizer(self).batches_per_update = accumulated
         if built:
-            self._maybe_symbolic_build()
+            keras_compat.build_compiled_state(self)
 
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras's `fit`, which also takes `corpus.batches(...)` as `x` and as `validation_data`.
@@ -89,19 +79,20 @@ class SequenceModel(keras.Model):
         """
         if not self.compiled:
             raise UserError("Call compile() before fit().")
-        steps = self._backend_steps()
-        done = int(self._inner_optimizer.iterations.numpy()) * self._batches_per_update + steps.pending
-        dropouts = [layer for layer in self._flatten_layers() if isinstance(layer, Dropout)]
+        updates = int(inner_optimizer(self).iterations.numpy())
+        batches_done = updates * batches_per_update(self) + self._backend_steps().pending
+        dropouts = [layer for layer in keras_compat.all_layers(self) if isinstance(layer, Dropout)]
         for index, layer in enumerate(dropouts):
-            layer.seek(zlib.crc32(f"{self.seed} {index}".encode()) >> 1, done)
+            layer_seed = zlib.crc32(f"{self.seed} {index}".encode()) >> 1  # 31 bits, to fit an int32
+            layer.seek(layer_seed, batches_done)
 
         self._fixed_shape = isinstance(x, BatchSource)
         if isinstance(x, BatchSource):
             kwargs = {**kwargs, "steps_per_epoch": kwargs.get("steps_per_epoch") or len(x), "shuffle": False}
-            x = x.for_model(self.config).feed(self._strategy, start=done)
+            x = self._feed(x, start=batches_done)
         self._validation = kwargs.get("validation_data")
         if isinstance(self._validation, BatchSource):
-            # Keras only needs something to unpack here: it hands the work to `evaluate`.
+            # Keras cannot unpack a BatchSource, so give it a stand-in. `evaluate` swaps the real one back.
             kwargs["validation_data"] = self._sample_batch()
         try:
             return super().fit(x, *args, **kwargs)
@@ -110,100 +101,58 @@ class SequenceModel(keras.Model):
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Keras's `evaluate`, with the loss averaged over all real tokens. It also takes `corpus.batches`."""
-        if kwargs.get("_use_cached_eval_dataset") and isinstance(self._validation, BatchSource):
+        if keras_compat.is_validation_call(kwargs) and isinstance(self._validation, BatchSource):
             x = self._validation
             kwargs = {name: kwargs[name] for name in ("steps", "callbacks", "return_dict")}
         if isinstance(x, BatchSource):
             kwargs["steps"] = kwargs.get("steps") or len(x)
-            x = x.for_model(self.config).feed(self._strategy)
+            x = self._feed(x)
         return super().evaluate(x, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
-        if type(self).train_step is not keras.Model.train_step:  # a subclass brings its own
-            return super().make_train_function(force)
-        self.train_function = self._backend_steps(force).train
-        return None
+        if type(self).train_step is keras.Model.train_step:
+            self.train_function = self._backend_steps(force).train
+        else:  # a subclass has its own train step, which Keras runs
+            super().make_train_function(force)
 
     def make_test_function(self, force: bool = False) -> None:
-        if type(self).test_step is not keras.Model.test_step:
-            return super().make_test_function(force)
-        self.test_function = self._backend_steps(force).test
-        return None
+        if type(self).test_step is keras.Model.test_step:
+            self.test_function = self._backend_steps(force).test
+        else:
+            super().make_test_function(force)
+
+    @property
+    def skipped_updates(self) -> int:
+        """How many updates `fit` has left out since `compile`, because their gradient was not finite."""
+        return int(self._steps.skipped) if self.compiled and self._steps else 0
 
     def _backend_steps(self, force: bool = False) -> Any:
+        """The train and test steps of Keras's backend. They are made once for each `compile`."""
         if self._steps is None or force:
             backend = keras.backend.backend()
             if backend == "tensorflow":
                 from keras_transformer.optimization.tensorflow_step import TensorFlowSteps
 
-                self._steps = TensorFlowSteps(self)
+                self._steps = TensorFlowSteps(self._objective, self._uses_xla)
             elif backend == "jax":
                 from keras_transformer.optimization.jax_step import JaxSteps
 
-                self._steps = JaxSteps(self)
+                self._steps = JaxSteps(self._objective)
             else:
                 raise UserError(f"Training needs KERAS_BACKEND=tensorflow or jax, not {backend}.")
         return self._steps
 
-    def _sample_batch(self) -> tuple[Any, np.ndarray]:
+    def _uses_xla(self) -> bool:
+        # XLA compiles anew for every shape, so "auto" uses it only if all batches have the same one.
+        return self._fixed_shape if self._xla == "auto" else bool(self._xla)
+
+    def _feed(self, batches: BatchSource, start: int = 0) -> Any:
+        strategy = getattr(self, "distribute_strategy", None)  # JAX has none
+        return batches.for_model(self.config).feed(strategy, start)
+
+    def _scope(self) -> AbstractContextManager:
+        return keras_compat.strategy_scope(self)
+
+    def _sample_batch(self) -> tuple[Any, Any]:
         ids = np.zeros((1, 2), "int32")
         return (ids, ids), ids
-
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        # Keras builds from the mean of the replicas' first batches, which fails on uneven ones and workers.
-        with self._scope():
-            self._symbolic_build(data_batch=self._sample_batch())
-
-    def _summed_loss(self, data: Any, training: bool) -> tuple[Tensor, Tensor, tuple]:
-        """This replica's loss summed over its real tokens, their number, and what `_measure` needs."""
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        if y is None:
-            raise UserError("The data has no targets. Give ((source_ids, decoder_input_ids), target_ids).")
-        real = real_tokens(y, self.config.pad_id)
-        tokens = ops.sum(real)
-        if training and self._r_drop:
-            doubled = keras.tree.map_structure(lambda ids: ops.concatenate([ids, ids]), x)
-            passes = ops.split(self(doubled, training=True), 2)
-        else:
-            passes = [self(x, training=training)]
-        passes = [WithMask(autocast=False)((logits, ops.cast(real, "bool"))) for logits in passes]
-
-        loss = 0.0
-        for logits in passes:
-            with replicas.isolated():
-                loss += self._compute_loss(x, y, logits, sample_weight, training) / len(passes)
-        loss = self._as_sum(loss, tokens)
-        if len(passes) == 2:
-            loss += self._r_drop / 4 * ops.sum(symmetric_kl(*passes) * real)
-        return loss, tokens, (x, y, passes[0], sample_weight)
-
-    @property
-    def _loss_is_sum(self) -> bool:
-        return getattr(self.loss, "reduction", None) == "sum"
-
-    def _as_sum(self, loss: Tensor, tokens: Tensor) -> Tensor:
-        """Undo the mean, and Keras's division by the number of replicas."""
-        return loss if self._loss_is_sum else ops.where(tokens > 0, loss, 0.0) * tokens * replicas.count()
-
-    def _divisor(self, tokens: Tensor) -> Tensor:
-        return 1.0 if self._loss_is_sum else ops.maximum(tokens, 1.0)
-
-    def _measure(self, loss: Tensor, tokens: Tensor, seen: tuple) -> None:
-        """Update the metrics, which the caller reads once all replicas are done."""
-        finite = ops.isfinite(loss)  # a skipped step must not spoil the running mean
-        self._loss_tracker.update_state(
-            ops.where(finite, loss / self._divisor(tokens), 0.0), sample_weight=ops.where(finite, tokens, 0.0)
-        )
-        if self._compile_metrics is not None:
-            _, y, logits, sample_weight = seen
-            self._compile_metrics.update_state(y, logits, sample_weight)
-
-
-class WithMask(keras.layers.Layer):
-    """Puts a Keras mask on logits, so that Keras's own losses and metrics skip padding too."""
-
-    def call(self, inputs: tuple[Tensor, Tensor]) -> Tensor:
-        return inputs[0] + 0  # a new tensor: Keras never replaces a mask
-
-    def compute_mask(self, inputs: tuple[Tensor, Tensor], previous_mask: Any = None) -> Tensor:
-        return inputs[1]

@@ -4,13 +4,14 @@ import re
 import warnings
 from pathlib import Path
 
-from keras_transformer import artifacts, store
+from keras_transformer import store
+from keras_transformer.artifacts import Kind, kind_of
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.languages import named_language, short_tags
-from keras_transformer.pretrained.checkpoint import Checkpoint
 from keras_transformer.pretrained.marian import read_marian
+from keras_transformer.pretrained.published import CONFIG, PublishedModel
 from keras_transformer.pretrained.t5 import read_t5
-from keras_transformer.text.tokenizer import LANGUAGE_TOKEN
+from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, PublishedTokenizer
 from keras_transformer.translator import Translator
 
 _READERS = {"marian": read_marian, "t5": read_t5}
@@ -19,31 +20,35 @@ _READERS = {"marian": read_marian, "t5": read_t5}
 def import_model(
     name: str, out: Path, prefix: str = "", languages: tuple[str, str] | None = None
 ) -> store.Bundle:
-    if (out / artifacts.MANIFEST).exists() or (out / "training").exists():
+    """Read a published model by its name on Hugging Face or its folder, and save it in `out`."""
+    if kind_of(out) in (Kind.MODEL, Kind.UNFINISHED_RUN):
         raise UserError(f"{out} already holds a model or a run. Pick another --out.")
-    if (Path(name) / artifacts.MANIFEST).is_file() and not (Path(name) / "config.json").exists():
+    if kind_of(Path(name)) is Kind.MODEL and not Path(name, CONFIG).exists():
         raise UserError(f"{name} is a model folder already. Use it as it is.")
-    checkpoint = Checkpoint.open(name.removeprefix("https://huggingface.co/"))
-    family = checkpoint.config.get("model_type")
+    published = PublishedModel.open(name.removeprefix("https://huggingface.co/"))
+    family = published.config.get("model_type")
     if family == "bert":
         raise UserError(f"{name} is a BERT, which does not translate. Load it with Bert.from_pretrained.")
     if not isinstance(family, str) or family not in _READERS:
         raise UserError(
             f"{name} has the architecture {family!r}. `import` reads OPUS-MT ('marian') and 't5' models."
         )
-    bundle = _READERS[family](checkpoint)
-    bundle.prefix = _checked_prefix(bundle, family, prefix)
-    if not prefix and (family == "t5" or getattr(bundle.tokenizer, "_language_tokens", None)):
-        bundle.search["split"] = False  # each input begins with its task, which later sentences would lack
+    bundle = _READERS[family](published)
+    assert isinstance(bundle.tokenizer, PublishedTokenizer)
+    language_tokens = bundle.tokenizer.language_tokens
+    bundle.prefix = _checked_prefix(prefix, family, language_tokens)
+    if not prefix and (family == "t5" or language_tokens):
+        # Each input must begin with its task or language. Split into sentences, only the first would have it.
+        bundle.search["split"] = False
     bundle.languages = short_tags(*languages) if languages else bundle.languages or _languages_in(prefix)
-    bundle.history = {"parent": {"name": checkpoint.name, "revision": checkpoint.revision}}
+    bundle.history = {"parent": {"name": published.name, "revision": published.revision}}
     Translator.from_bundle(bundle).save(out)
     return bundle
 
 
-def _checked_prefix(bundle: store.Bundle, family: str, prefix: str) -> str:
-    tokens = getattr(bundle.tokenizer, "_language_tokens", [])
-    choices = " ".join(tokens[:40]) + " ..." * (len(tokens) > 40) or "none"
+def _checked_prefix(prefix: str, family: str, tokens: list[str]) -> str:
+    """The prefix to store. Warns if the model needs one, and refuses a language token not in `tokens`."""
+    choices = " ".join(tokens if len(tokens) <= 40 else [*tokens[:40], "..."]) or "none"
     if lead := re.match(LANGUAGE_TOKEN, prefix):
         if lead[0] not in tokens:
             raise UserError(f"This model has no language token {lead[0]}. It has: {choices}")
@@ -55,10 +60,11 @@ def _checked_prefix(bundle: store.Bundle, family: str, prefix: str) -> str:
     elif family == "t5" and not prefix:
         hint = 'T5 is told its task in words, such as --prefix "translate English to German: ".'
         warnings.warn(hint, Adapted, stacklevel=3)
-    return f"{prefix} " if prefix.endswith(":") else prefix  # or the first word would lose its space
+    return f"{prefix} " if prefix.endswith(":") else prefix  # the text's first word needs a space before it
 
 
 def _languages_in(prefix: str) -> tuple[str, str] | None:
+    """The languages that one of T5's translation prefixes names."""
     task = re.match(r"translate (\w+) to (\w+):", prefix)
     source, target = map(named_language, task.groups()) if task else (None, None)
     return (source, target) if source and target else None

@@ -1,27 +1,32 @@
 """T5 (Raffel et al. 2020): pre-norm with RMS normalisation, relative positions, no biases."""
 
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights
-from keras_transformer.pretrained.checkpoint import Checkpoint
-from keras_transformer.pretrained.family import assemble, read_sentencepiece, required, supported, take_tied
+from keras_transformer.pretrained.mapping import (
+    load_weights,
+    read_sentencepiece,
+    required,
+    supported,
+    take_tied,
+)
+from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.store import Bundle
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
-_RENAMES = {
-    r"\.layers\.": ".block.",
-    r"(encoder.*)\.feed_forward": r"\1.layer.1.feed_forward",
-    r"(decoder.*)\.feed_forward": r"\1.layer.2.feed_forward",
-    r"\.self_attention": ".layer.0.self_attention",
-    r"\.cross_attention": ".layer.1.cross_attention",
-    r"\w+_residual\.norm": "layer_norm",
-    "self_attention": "SelfAttention",
-    "cross_attention": "EncDecAttention",
-    r"\.([qkvo])[a-z]+_dense": r".\1",
-    r"feed_forward\.inner": "DenseReluDense.wi",
-    r"feed_forward\.outer": "DenseReluDense.wo",
-    "final_norm": "final_layer_norm",
-    r"relative_bias\.table": "block.0.layer.0.SelfAttention.relative_attention_bias.weight",
-    "(kernel|gamma)$": "weight",
+# T5 calls a layer a block, and numbers the sub-layers in it.
+_LAYER = r"(\w+)\.layers\.(\d+)"
+_LAYER_NAMES = {
+    rf"{_LAYER}\.self_attention\.([qkvo])[a-z]+_dense": r"\1.block.\2.layer.0.SelfAttention.\3",
+    rf"{_LAYER}\.self_attention_residual\.norm": r"\1.block.\2.layer.0.layer_norm",
+    rf"{_LAYER}\.cross_attention\.([qkvo])[a-z]+_dense": r"\1.block.\2.layer.1.EncDecAttention.\3",
+    rf"{_LAYER}\.cross_attention_residual\.norm": r"\1.block.\2.layer.1.layer_norm",
+    r"encoder\.layers\.(\d+)\.feed_forward\.([io])[a-z]+": r"encoder.block.\1.layer.1.DenseReluDense.w\2",
+    r"decoder\.layers\.(\d+)\.feed_forward\.([io])[a-z]+": r"decoder.block.\1.layer.2.DenseReluDense.w\2",
+    r"encoder\.layers\.(\d+)\.feed_forward_residual\.norm": r"encoder.block.\1.layer.1.layer_norm",
+    r"decoder\.layers\.(\d+)\.feed_forward_residual\.norm": r"decoder.block.\1.layer.2.layer_norm",
+    r"(\w+)\.final_norm": r"\1.final_layer_norm",
+    r"(\w+)\.relative_bias": r"\1.block.0.layer.0.SelfAttention.relative_attention_bias",
 }
 _EMBEDDINGS = [
     "shared.weight",
@@ -31,37 +36,38 @@ _EMBEDDINGS = [
 ]
 
 
-def read_t5(checkpoint: Checkpoint) -> Bundle:
-    config = _config(checkpoint)
-    content, pieces = read_sentencepiece(checkpoint, "spiece.model")
+def read_t5(published: PublishedModel) -> Bundle:
+    config = _config(published)
+    content, pieces = read_sentencepiece(published, "spiece.model")
     vocabulary = [pieces.id_to_piece(index) for index in range(len(pieces))]
     marks = [index for index in range(len(pieces)) if pieces.is_control(index)]
     tokenizer = PublishedTokenizer.of(content, vocabulary, pieces.unk_id(), marks)
 
-    tensors = checkpoint.tensors()
+    tensors = published.tensors()
     # The first T5 checkpoints hold this table, which T5 itself never reads.
     tensors.ignore(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight")
     # T5 scales neither its embeddings nor its attention scores, but divides its output by sqrt(d_model).
     # That is the paper's model, with the first two factors folded into the weights.
     table = take_tied(tensors, _EMBEDDINGS) * config.d_model**-0.5
-    model = assemble(config, tensors, _RENAMES, {"embedding.table": table})
+    model = Transformer(config, dtype="float32")
+    load_weights(model, tensors, _LAYER_NAMES, {"embedding.table": table})
     for name, weight in named_weights(model).items():
         if name.endswith("query_dense.kernel"):
             weight.assign(weight * config.head_widths(config.d_model)[0] ** 0.5)
     return Bundle(model, tokenizer, tokenizer, {"beam_size": 4, "length_penalty": 1.0})
 
 
-def _config(checkpoint: Checkpoint) -> TransformerConfig:
-    theirs = checkpoint.config
-    supported(checkpoint, "feed_forward_proj", "relu", ["relu"])  # not T5 1.1, FLAN-T5 or mT5
+def _config(published: PublishedModel) -> TransformerConfig:
+    theirs = published.config
+    supported(published, "feed_forward_proj", "relu", ["relu"])  # not T5 1.1, FLAN-T5 or mT5
     for name in ("tie_word_embeddings", "scale_decoder_outputs"):
-        supported(checkpoint, name, True, [True])
+        supported(published, name, True, [True])
     dropout, pad_id = theirs.get("dropout_rate", 0.1), theirs.get("pad_token_id", 0)
     return TransformerConfig(
-        **{name: required(checkpoint, name) for name in ("vocab_size", "num_layers", "d_model", "d_ff")},
+        **{name: required(published, name) for name in ("vocab_size", "num_layers", "d_model", "d_ff")},
         num_decoder_layers=theirs.get("num_decoder_layers"),
-        num_heads=required(checkpoint, "num_heads"),
-        d_k=required(checkpoint, "d_kv"),
+        num_heads=required(published, "num_heads"),
+        d_k=required(published, "d_kv"),
         d_v=theirs["d_kv"],
         dropout=dropout,
         attention_dropout=dropout,

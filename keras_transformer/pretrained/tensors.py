@@ -1,26 +1,49 @@
-"""A checkpoint's tensors, and the account of which have been used: none may be skipped silently."""
+"""A published model's tensors, from safetensors, HDF5 or PyTorch files. No code in them is run."""
 
+import math
+import pickle
 import re
+import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
+import h5py
+import ml_dtypes  # also lets NumPy, and so safetensors, read bfloat16
 import numpy as np
+from safetensors import safe_open
 
 from keras_transformer.errors import UserError
 
 Loaders: TypeAlias = dict[str, Callable[[], np.ndarray]]  # a tensor is read only when it is taken
 
-_SHOWN = 8
+_SHOWN = 8  # unused tensors that an error names
+_H5_VARIABLES = {"kernel": "weight", "embeddings": "weight", "gamma": "weight", "beta": "bias"}
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_DTYPES: dict[str, np.dtype] = {
+    "DoubleStorage": np.dtype("float64"),
+    "FloatStorage": np.dtype("float32"),
+    "HalfStorage": np.dtype("float16"),
+    "BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
+    "LongStorage": np.dtype("int64"),
+    "IntStorage": np.dtype("int32"),
+    "ByteStorage": np.dtype("uint8"),
+    "BoolStorage": np.dtype("bool"),
+}
 
 
 class Tensors:
-    """float32 arrays under PyTorch's names and in its layouts: a linear weight is `[outputs, inputs]`."""
+    """float32 arrays under PyTorch's names and in its layouts: a linear weight is `[outputs, inputs]`.
+
+    It notes which have been taken, so that none is skipped silently. `origin` names them in errors.
+    """
 
     def __init__(self, loaders: Loaders, origin: str) -> None:
-        self._loaders = {_present_name(name): load for name, load in loaders.items()}
-        self._origin = origin
+        self._loaders = {_modern_name(name): load for name, load in loaders.items()}
+        self.origin = origin
         self._unused = set(self._loaders)
 
     def __contains__(self, name: object) -> bool:
@@ -32,7 +55,7 @@ class Tensors:
 
     def take(self, name: str) -> np.ndarray:
         if name not in self._loaders:
-            raise UserError(f"{self._origin} has no tensor {name}, which its config.json calls for.")
+            raise UserError(f"{self.origin} has no tensor {name}, which its config.json calls for.")
         self._unused.discard(name)
         return np.array(self._loaders[name](), dtype="float32", order="C")
 
@@ -46,7 +69,7 @@ class Tensors:
         if unused := sorted(self._unused):
             more = f" and {len(unused) - _SHOWN} more" if len(unused) > _SHOWN else ""
             raise UserError(
-                f"{self._origin} has tensors that this architecture has no place for: "
+                f"{self.origin} has tensors that this architecture has no place for: "
                 f"{', '.join(unused[:_SHOWN])}{more}. It is an unsupported variant, or does not fit its "
                 "config.json."
             )
@@ -64,6 +87,195 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is damaged or cut short: {reason}. Download or copy it again.") from None
 
 
-def _present_name(name: str) -> str:
+def _modern_name(name: str) -> str:
     """The first BERT checkpoints kept TensorFlow's names for these, even in PyTorch files."""
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+def read_safetensors(path: Path) -> Loaders:
+    with reading(path), safe_open(path, "numpy") as file:
+        names = file.keys()
+    return {name: partial(_load_safetensor, path, name) for name in names}
+
+
+def _load_safetensor(path: Path, name: str) -> np.ndarray:
+    with reading(path), safe_open(path, "numpy") as file:
+        return file.get_tensor(name)
+
+
+def read_h5(path: Path) -> Loaders:
+    """`tf_model.h5`, as the TensorFlow models of transformers 2 to 4 wrote it."""
+    loaders: Loaders = {}
+
+    def add(place: str, item: h5py.HLObject) -> None:
+        if not isinstance(item, h5py.Dataset):
+            return
+        if item.external or item.is_virtual:
+            raise UserError(f"{path} takes {place} from another file, which a checkpoint may not do.")
+        name = _torch_name(place)
+        if name in loaders:
+            raise UserError(f"{path} has two tensors that stand for {name}; one is {place}.")
+        loaders[name] = partial(_load_h5, path, place)
+
+    with reading(path), h5py.File(path, "r") as file:
+        file.visititems(add)
+    return loaders
+
+
+def _load_h5(path: Path, place: str) -> np.ndarray:
+    with reading(path), h5py.File(path, "r") as file:
+        array = np.asarray(file[place], "float32")
+    return array.T if place.endswith("/kernel:0") else array
+
+
+def _torch_name(place: str) -> str:
+    """PyTorch's name for the weight at LAYER/SCOPE/.../VARIABLE:0. The scopes spell it, as in these:
+
+    encoder/tf_t5with_lm_head_model/encoder/block_._0/layer_._0/SelfAttention/q/kernel:0
+    model/tf_marian_mt_model/model/encoder/layers.0/fc1/bias:0
+    mlm___cls/tf_bert_for_pre_training/mlm___cls/predictions/transform/LayerNorm/gamma:0
+    """
+    *scopes, variable = place.removesuffix(":0").split("/")
+    scopes = [scope for scope in scopes[1:] if not scope.startswith("tf_")]
+    for shared in ("model.shared", "shared"):  # its scope is repeated or nested, depending on the release
+        if shared in scopes:
+            scopes = [shared]
+    # `a___b` stands for b, and `a_._0` for a.0.
+    scopes = [scope.rpartition("___")[2].replace("_._", ".") for scope in scopes]
+    return ".".join([*scopes, _H5_VARIABLES.get(variable, variable)])
+
+
+class _Storage(NamedTuple):
+    """A flat array in a PyTorch file, which one or more tensors share."""
+
+    kind: str
+    key: str
+    length: int  # in elements, like a view's offset and strides
+
+
+class _View(NamedTuple):
+    """A tensor in a PyTorch file: a strided view of a storage."""
+
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+_Fetch = Callable[[_Storage], bytes]
+
+
+class _Unpickler(pickle.Unpickler):
+    """Admits only the few names that describe tensors, and gives the pickle inert stand-ins for those."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        super().__init__(file)
+        self.path = path
+        self.storages: dict[str, _Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle can set attributes of what it is given, so it gets nothing that is shared and mutable.
+        match module, name:
+            case "collections", "OrderedDict":
+                return OrderedDict
+            case "torch._utils", "_rebuild_tensor_v2":
+                return lambda storage, offset, shape, strides, *_: _View(storage, offset, shape, strides)
+            case "torch._utils", "_rebuild_parameter":
+                return lambda view, *_: view
+            case "torch", kind if kind in _DTYPES:
+                return kind
+        raise UserError(
+            f"{self.path} is refused: it asks for {module}.{name}, which is no plain tensor and could run "
+            "code. If you trust the file, load it with transformers and save it as safetensors."
+        )
+
+    def persistent_load(self, reference: Any) -> _Storage:
+        tag, kind, key, _device, length, *slice_of_another = reference
+        if tag != "storage" or kind not in _DTYPES or any(slice_of_another):
+            raise ValueError("a storage is of an unknown kind")
+        return self.storages.setdefault(key, _Storage(kind, key, length))
+
+
+def read_torch(path: Path) -> Loaders:
+    """`pytorch_model.bin`, without PyTorch.
+
+    A pickle describes the tensors, and the storages' bytes lie outside it: in a zip archive since PyTorch
+    1.6, and after the pickle before that.
+    """
+    with reading(path), path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+        file.seek(0)
+        state, fetch = (_open_zip if zipped else _open_legacy)(file, path)
+    if not isinstance(state, dict) or not all(
+        isinstance(name, str) and isinstance(view, _View) for name, view in state.items()
+    ):
+        raise UserError(f"{path} is not a model's state_dict: it holds other things than named tensors.")
+    return {name: partial(_load_view, path, name, view, fetch) for name, view in state.items()}
+
+
+def _open_zip(file: IO[bytes], path: Path) -> tuple[Any, _Fetch]:
+    with zipfile.ZipFile(file) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        if f"{root}/byteorder" in archive.namelist():
+            _check_order(path, little=archive.read(f"{root}/byteorder") == b"little")
+        with archive.open(f"{root}/data.pkl") as description:
+            state = _Unpickler(description, path).load()
+
+    def fetch(storage: _Storage) -> bytes:
+        with zipfile.ZipFile(path) as archive, archive.open(f"{root}/data/{storage.key}") as data:
+            return data.read(_size(storage))
+
+    return state, fetch
+
+
+def _open_legacy(file: IO[bytes], path: Path) -> tuple[Any, _Fetch]:
+    def unpickle() -> Any:
+        return _Unpickler(file, path).load()
+
+    if unpickle() != _LEGACY_MAGIC:
+        raise ValueError("it does not start as a PyTorch file does")
+    _protocol, system = unpickle(), unpickle()
+    _check_order(path, little=system["little_endian"])
+    unpickler = _Unpickler(file, path)
+    state, keys = unpickler.load(), unpickle()
+    starts, end = {}, file.tell()
+    for key in keys:
+        starts[key] = end + 8  # after its length
+        end = starts[key] + _size(unpickler.storages[key])
+    if end > path.stat().st_size:
+        raise ValueError(f"it should have {end:,} bytes")
+
+    def fetch(storage: _Storage) -> bytes:
+        with path.open("rb") as data:
+            data.seek(starts[storage.key])
+            return data.read(_size(storage))
+
+    return state, fetch
+
+
+def _check_order(path: Path, little: bool) -> None:
+    if not little:
+        raise UserError(f"{path} was written on a big-endian machine. Save it there as safetensors.")
+
+
+def _size(storage: _Storage) -> int:
+    return storage.length * _DTYPES[storage.kind].itemsize
+
+
+def _load_view(path: Path, name: str, view: _View, fetch: _Fetch) -> np.ndarray:
+    with reading(path):
+        flat = np.frombuffer(fetch(view.storage), _DTYPES[view.storage.kind])
+        if not _fits(view, len(flat)):
+            raise ValueError(f"{name} reaches outside its data")
+        strides = [stride * flat.itemsize for stride in view.strides]
+        return np.lib.stride_tricks.as_strided(flat[view.offset :], view.shape, strides, writeable=False)
+
+
+def _fits(view: _View, length: int) -> bool:
+    """Whether `view` stays inside its storage. `as_strided` would read whatever memory lies beyond."""
+    if not all(type(number) is int and number >= 0 for number in (view.offset, *view.shape, *view.strides)):
+        return False
+    steps = zip(view.shape, view.strides, strict=True)
+    last = view.offset + sum((size - 1) * stride for size, stride in steps)
+    # Strides of 0 would let a few bytes claim any amount of memory.
+    return 0 in view.shape or (last < length and math.prod(view.shape) <= length)

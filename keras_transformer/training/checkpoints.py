@@ -18,6 +18,8 @@ from keras_transformer import artifacts, atomic
 from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
+from keras_transformer.optimization.keras_compat import adam_moments
+from keras_transformer.optimization.step import inner_optimizer
 from keras_transformer.progress import say
 
 _NAME = re.compile(r"step-(\d+)\.safetensors")
@@ -34,11 +36,13 @@ class State:
     before: dict[str, Any] | None = None  # and that of the parent model, if there is one
     stale: int = 0  # validations since the best
     ended: bool = False  # steps, time or patience ran out at this step
-    minutes: float | None = None  # the time that was given
+    minutes: float | None = None  # the recipe's `minutes` at this step
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A run at one step: its state, and the weights and the optimizer's variables as named arrays."""
+
     state: State
     arrays: Arrays
 
@@ -54,7 +58,8 @@ class Checkpoint:
 
     def restore(self, model: Transformer) -> None:
         variables = _variables(model)
-        # A run may change precision when it resumes, and only float16 has a loss scale.
+        # A run may change precision when it resumes, and only float16 has a loss scale. So a stored scale
+        # may have no variable, and a variable with nothing stored keeps its initial value.
         scale = {name: v.numpy() for name, v in variables.items() if name.startswith("loss_scale/")}
         kept = {
             name: a for name, a in self.arrays.items() if name in scale or not name.startswith("loss_scale/")
@@ -95,12 +100,15 @@ def newest_good(folder: Path) -> Checkpoint | None:
     for path in reversed(saved(folder).values()):
         if checkpoint := Checkpoint.read(path):
             return checkpoint
-        path.replace(path.with_suffix(".damaged"))  # or it would count as the newest until overtaken
+        path.replace(path.with_suffix(".damaged"))  # so that pruning and averaging do not count it
     return None
 
 
 def to_average(folder: Path, every: int, count: int) -> list[Path]:
-    """The newest, and the regular ones before it. One saved on Ctrl-C must not change the result."""
+    """The last `count` checkpoints, of the newest and those at multiples of `every`.
+
+    Others, such as one saved on Ctrl-C, are left out so that an interruption does not change the result.
+    """
     files = saved(folder)
     return [path for step, path in files.items() if step % every == 0 or step == max(files)][-count:]
 
@@ -136,15 +144,13 @@ def diverged(step: int) -> UserError:
 
 
 def _variables(model: Transformer) -> dict[str, keras.Variable]:
-    """Adam's moments go under their weights' names, not under their places in a list of Keras's."""
-    weights, adam = named_weights(model), model._inner_optimizer
+    """All that a checkpoint holds. Adam's moments are named after their weights, so no order matters."""
+    weights, adam = named_weights(model), inner_optimizer(model)
     variables = {"iterations": adam.iterations, **{_WEIGHTS + name: v for name, v in weights.items()}}
     for name, weight in weights.items():
         if weight.trainable:
-            index = adam._get_variable_index(weight)
-            variables[f"momentum/{name}"] = adam._momentums[index]
-            variables[f"velocity/{name}"] = adam._velocities[index]
-    if model.optimizer is not adam:
+            variables[f"momentum/{name}"], variables[f"velocity/{name}"] = adam_moments(adam, weight)
+    if model.optimizer is not adam:  # float16
         variables["loss_scale/scale"] = model.optimizer.dynamic_scale
         variables["loss_scale/good_steps"] = model.optimizer.step_counter
     return variables

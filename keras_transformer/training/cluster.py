@@ -14,7 +14,7 @@ from keras_transformer.errors import UserError
 
 Value = TypeVar("Value")
 
-_MESSAGE_BYTES = 1 << 24
+_MESSAGE_BYTES = 1 << 24  # sent at once; float32 holds every whole number up to this
 
 
 class Cluster:
@@ -58,6 +58,7 @@ class Cluster:
 
     @property
     def best_precision(self) -> str:
+        """bfloat16 if every GPU has it in hardware, which is from compute capability 8 on."""
         return "bfloat16" if self.has_gpu and min(self._capabilities) >= 8 else "float32"
 
     def __str__(self) -> str:
@@ -76,6 +77,7 @@ class Cluster:
         import tensorflow as tf
 
         local = self.devices // self.workers
+        # The sum is over replicas, so only each worker's first one contributes the numbers.
         once = self._strategy.experimental_distribute_values_from_function(
             lambda replica: tf.constant(values * (replica.replica_id_in_sync_group % local == 0))
         )
@@ -97,10 +99,13 @@ class Cluster:
         return outcome
 
     def _broadcast(self, message: bytes) -> bytes:
-        """Sums are all that every kind of collective offers, and small whole numbers are exact in float32."""
+        """Send the chief's `message` to all workers, as a sum to which the others add zeros.
+
+        Every kind of collective can sum. A byte is exact in float32, and so is each half of the length.
+        """
         whole, rest = self.total(divmod(len(message), _MESSAGE_BYTES)).astype(int)
         received = bytearray()
-        for size in [_MESSAGE_BYTES] * whole + [rest] * bool(rest):
+        for size in [_MESSAGE_BYTES] * whole + ([rest] if rest else []):
             part = np.frombuffer(message, "uint8", size, len(received)) if self.is_chief else np.zeros(size)
             received += self.total(part).astype("uint8").tobytes()
         return bytes(received)
@@ -127,12 +132,13 @@ class Cluster:
 
 
 def _workers() -> int:
+    """How many workers TF_CONFIG names, the chief included."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         jobs = config.get("cluster", {})
         count = len(jobs.get("chief", ())) + len(jobs.get("worker", ()))
         if count > 1:
-            jobs[config["task"]["type"]][int(config["task"]["index"])]
+            jobs[config["task"]["type"]][int(config["task"]["index"])]  # this task must be one of them
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(
             f"TF_CONFIG is malformed ({type(error).__name__}: {error}). It should look like "

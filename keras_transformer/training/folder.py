@@ -13,6 +13,8 @@ from keras_transformer.errors import UserError
 
 
 class RunFolder:
+    """The paths of a run's files, its record, and the lock that admits one `train` at a time."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.metrics = root / "metrics.jsonl"
@@ -22,7 +24,7 @@ class RunFolder:
         self.checkpoints = self.training / "checkpoints"
         self.data = self.training / "data"
         self._record = self.training / "run.json"
-        # This says that the names above are ours, and holds the lock.
+        # This folder holds the lock, and marks the files above as a run's and not the user's.
         self._mark = self.training / ".keras-transformer"
 
     @contextmanager
@@ -46,15 +48,23 @@ class RunFolder:
             lock.release()
 
     def _check_free(self) -> None:
-        if self.root.exists() and not self.root.is_dir():
+        """Refuse a folder in which training would overwrite something that is not this run's."""
+        kind = artifacts.kind_of(self.root)
+        if kind is artifacts.Kind.FILE:
             raise UserError(f"{self.root} is a file. Name a folder with --out.")
-        if (self.root / artifacts.MANIFEST).exists():
-            artifacts.read_manifest(self.root)
+        if kind is artifacts.Kind.MODEL:
+            artifacts.read_manifest(self.root)  # refuses another program's, and a newer format
             if not self._record.exists():
                 raise self.not_resumable()
-        if self._mark.is_dir() or self._record.exists():  # a copy may have lost the empty folder
+        if self._mark.is_dir() or self._record.exists():  # copying a run may have dropped the mark
             return
-        for path in (self.metrics, self.curves, self.tensorboard, self.training):
+        for path in (
+            self.root / artifacts.MANIFEST,
+            self.metrics,
+            self.curves,
+            self.tensorboard,
+            self.training,
+        ):
             if path.is_file() or (path.is_dir() and any(path.iterdir())):
                 raise UserError(
                     f"{path} exists, and `train` needs that name. Move it, or pick another --out."

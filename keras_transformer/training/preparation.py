@@ -44,7 +44,7 @@ class Inputs:
         return short_tags(*declared) if declared else None
 
     def fingerprint(self) -> dict[str, list[dict[str, Any]]]:
-        """Names and content hashes. A run may resume wherever the files have moved."""
+        """Each input's name and content hashes, by role. It has no paths, so the files may move."""
         return {
             "training": [_fingerprint(corpus) for corpus in self.corpora],
             "validation": [_fingerprint(corpus) for corpus in self.validation],
@@ -54,7 +54,7 @@ class Inputs:
 
 @dataclass
 class Cleaned:
-    """The corpora after one reading, parked on disk until the vocabulary is known."""
+    """The cleaned corpora, kept in `folder` until the vocabulary is learnt from `sample`."""
 
     folder: Path
     counts: list[int] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Cleaned:
 
 
 class Prepared:
-    """A folder that `write_prepared` finished."""
+    """The tokenised corpora and the validation sets, from a folder that `write_prepared` finished."""
 
     def __init__(self, folder: Path) -> None:
         summary = json.loads((folder / "summary.json").read_bytes())
@@ -86,6 +86,7 @@ class Prepared:
 
     @classmethod
     def find(cls, folder: Path, key: str | None = None) -> "Prepared | None":
+        """The data in `folder`, or None if it is missing, damaged, or was prepared for another `key`."""
         try:
             prepared = cls(folder)
         except (OSError, ValueError, KeyError):
@@ -94,28 +95,30 @@ class Prepared:
 
 
 def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
+    """Read each corpus once. `holdout` is the share of pairs that is set aside for validation."""
     cleaned = Cleaned(scratch)
     for corpus in inputs.validation:
         pairs = [pair for pair in corpus if all(pair)]
         if not pairs:
             raise UserError(f"The validation set {corpus.name} has no pairs.")
-        cleaned.validation[_unused(corpus.name, cleaned.validation)] = pairs
+        cleaned.validation[_unique_name(corpus.name, cleaned.validation)] = pairs
     exclude: dict[str, Iterable[tuple[str, str]]] = {
         "also in the validation set": [pair for pairs in cleaned.validation.values() for pair in pairs]
     }
     for path in inputs.exclude:
-        exclude[_unused(f"excluded by {path.name}", exclude)] = read_exclusions(
+        exclude[_unique_name(f"excluded by {path.name}", exclude)] = read_exclusions(
             path, inputs.languages, inputs.encoding
         )
 
-    # If one corpus gives a slice, that slice leaves all of them, or it would be trained on after all.
+    # Held-out sources are removed from every corpus, even one with its own validation set. Otherwise a pair
+    # that is in two corpora would be both validated and trained on.
     share = holdout if inputs.hold_out_of else 0.0
     for index, corpus in enumerate(inputs.corpora):
         report, count = Report(), 0
         held: list[tuple[int, str, str]] = []
         pairs_in = clean(tracked(corpus.read(report), f"Reading {corpus.name}"), report, exclude)
         with (cleaned.folder / str(index)).open("wb") as spool:
-            for chunk in chunks(_without_slice(pairs_in, share, held, report), 10_000):
+            for chunk in chunks(_hold_out(pairs_in, share, held, report), 10_000):
                 packed = marshal.dumps(list(map(tuple, chunk)))
                 spool.write(len(packed).to_bytes(8) + packed)
                 cleaned.sample.extend(pair[:2] for pair in chunk)
@@ -123,7 +126,7 @@ def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
         if not count:
             raise _nothing_left(corpus, report)
         if held and corpus in inputs.hold_out_of:
-            name = _unused(f"{corpus.name} (held out)", cleaned.validation)
+            name = _unique_name(f"{corpus.name} (held out)", cleaned.validation)
             cleaned.validation[name] = [pair[1:] for pair in sorted(held, reverse=True)]
         cleaned.counts.append(count)
         cleaned.reports.append(report)
@@ -149,13 +152,16 @@ def write_prepared(inputs: Inputs, cleaned: Cleaned, encoding: Encoding, folder:
     return Prepared(folder)
 
 
-def _without_slice(
+def _hold_out(
     pairs: Iterable[Pair], share: float, held: list[tuple[int, str, str]], report: Report
 ) -> Iterator[Pair]:
-    """Whether a pair is held out depends on its source text alone, so it stays so as the corpus grows."""
+    """Yield the pairs to train on, and push those that are held out onto the heap `held`.
+
+    A hash of the source text decides, so a pair stays held out as the corpus grows.
+    """
     threshold = share * 2**32
     for pair in pairs:
-        # CRC-32 is linear, so the multiplication breaks up what similar sentences have in common.
+        # Similar sentences have related CRC-32s. Multiplying by a large odd number scatters them.
         rank = zlib.crc32(pair.source.encode(errors="replace")) * 0x9E3779B1 % 2**32
         if rank >= threshold:
             yield pair
@@ -169,7 +175,7 @@ def _nothing_left(corpus: ParallelCorpus, report: Report) -> UserError:
     return UserError("\n  ".join([f"{corpus.name} has no pair to train on.", *report.lines()]))
 
 
-def _unused(name: str, taken: Iterable[str]) -> str:
+def _unique_name(name: str, taken: Iterable[str]) -> str:
     taken, number = set(taken), 1
     while (candidate := name if number == 1 else f"{name} #{number}") in taken:
         number += 1

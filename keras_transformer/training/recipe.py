@@ -19,18 +19,20 @@ from keras_transformer.checks import (
     check_size,
 )
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import InputFile, read_lines
+from keras_transformer.formats.files import read_text
 from keras_transformer.inference.options import SearchDefaults
 from keras_transformer.models.config import PRESETS, TransformerConfig
 
 Settings = dict[str, Any]
+
+_MAX_RECIPE_BYTES = 1 << 20  # so that a corpus named by mistake is not read whole
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How to train. The defaults are the paper's, for the base model; docs/training.md explains each."""
 
-    preset: str | None = None  # None after --from
+    preset: str | None = None  # None when fine-tuning
     seed: int = 0
     steps: int | None = 100_000
     minutes: float | None = None
@@ -79,7 +81,7 @@ class Recipe:
         check_rate("holdout", self.holdout)
         check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
         check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
-        SearchDefaults(self.beam_size, self.length_penalty)
+        SearchDefaults(self.beam_size, self.length_penalty)  # checks these two
 
 
 _SHORT_RUN = {"decay": "linear", "beam_size": 5, "length_penalty": 1.0}
@@ -108,17 +110,20 @@ MODEL_NAMES = tuple(
 def gather(recipe_file: Path | None, assignments: Iterable[str], flags: Settings) -> Settings:
     """What the user asked for. `--set` overrides the recipe file, and a flag overrides both."""
     given: Settings = {}
-    layers = _read_file(recipe_file) if recipe_file else {}, dict(map(_parse_assignment, assignments))
-    for layer in (*layers, {name: value for name, value in flags.items() if value is not None}):
+    from_file = _read_file(recipe_file) if recipe_file else {}
+    from_set = dict(map(_parse_assignment, assignments))
+    from_flags = {name: value for name, value in flags.items() if value is not None}
+    for layer in (from_file, from_set, from_flags):
         check_names(layer, RECIPE_NAMES + MODEL_NAMES, "setting")
         if layer.get("steps") is not None and layer.get("minutes") is not None:
             raise UserError("Give steps or minutes, not both.")
         if layer.keys() & {"steps", "minutes"}:
-            given.update(steps=None, minutes=None)
+            given.update(steps=None, minutes=None)  # either one replaces an earlier length of both kinds
         given.update(layer)
     if "preset" in given:
         check_choice("preset", given["preset"], PRESETS)
-    Recipe(**pick(given, RECIPE_NAMES))  # a wrong value should not have to wait for the corpus to be read
+    # Check the values now, so that an error does not wait for the corpus to be read.
+    Recipe(**pick(given, RECIPE_NAMES))
     if "preset" in given:
         TransformerConfig.preset(given["preset"], **pick(given, MODEL_NAMES))
     return given
@@ -136,6 +141,7 @@ def choose_preset(pairs: int, has_gpu: bool) -> str:
 
 
 def complete(given: Settings, defaults: Settings, devices: int, has_gpu: bool, precision: str) -> Recipe:
+    """`given` over `defaults`. Unless it is given, `accumulate` is chosen so that a batch fits in memory."""
     recipe = Recipe(**{"precision": precision, **defaults, **pick(given, RECIPE_NAMES)})
     if "accumulate" in given:
         return recipe
@@ -145,7 +151,7 @@ def complete(given: Settings, defaults: Settings, devices: int, has_gpu: bool, p
 
 def _read_file(path: Path) -> Settings:
     try:
-        settings = tomllib.loads("\n".join(read_lines(InputFile.at(path), None)))
+        settings = tomllib.loads(read_text(path, max_bytes=_MAX_RECIPE_BYTES))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f'{path} is not valid TOML: {error}. A line looks like: preset = "small"') from None
     settings = artifacts.RECIPE_FORMAT.upgrade(settings, path)

@@ -2,10 +2,14 @@
 
 import errno
 import math
+import signal
 import tempfile
+import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import keras
 
@@ -13,28 +17,30 @@ from keras_transformer.data.batching import Batches
 from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights, read_weights
-from keras_transformer.optimization.schedules import paper_adam
-from keras_transformer.progress import clock, counted, say
+from keras_transformer.optimization.keras_compat import build_compiled_state
+from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
+from keras_transformer.optimization.step import inner_optimizer
+from keras_transformer.progress import Progress, clock, counted, say
 from keras_transformer.training import checkpoints
-from keras_transformer.training.callback import Supervisor
-from keras_transformer.training.checkpoints import Checkpoint, State
+from keras_transformer.training.checkpoints import Checkpoint, State, diverged
 from keras_transformer.training.cluster import Cluster
-from keras_transformer.training.fine_tuning import Parent, adapt
 from keras_transformer.training.folder import RunFolder
-from keras_transformer.training.keeper import Keeper
-from keras_transformer.training.pace import Pace
-from keras_transformer.training.plan import Plan, prepared_data, settle
+from keras_transformer.training.plan import Parent, Plan, adapt, prepared_data, settle
 from keras_transformer.training.preparation import Inputs, Prepared
 from keras_transformer.training.recipe import Recipe, Settings
-from keras_transformer.training.validation import summary
+from keras_transformer.training.writer import RunWriter, summary
 
-_ENDLESS = 2**40  # steps of `fit`; the supervisor ends it
+_ENDLESS = 2**40  # the steps that `fit` is asked for; the callback stops it
+_LOG_EVERY = 20  # steps
+_LONGEST_UNSAVED = 600  # seconds between checkpoints at most: on a slow machine `save_every` can take days
+_MOST_SKIPPED = 60  # skipped steps in a row that count as divergence; float16 skips up to 15 at the start
 
 
 def train(inputs: Inputs, given: Settings, out: Path, started: float | None = None) -> int:
     """Train into `out`. Returns 0, or the number of the signal that stopped the run after a checkpoint.
 
-    `started` is the `time.monotonic()` from which `minutes` count.
+    `given` holds the settings that the user gave. `started` is the `time.monotonic()` from which
+    `minutes` count.
     """
     started = time.monotonic() if started is None else started
     folder, cluster = RunFolder(out), Cluster()
@@ -74,50 +80,69 @@ def _run(
     cluster: Cluster,
     started: float,
 ) -> int:
-    """`origin` is where to resume, or else the parent model's weights."""
-    recipe = plan.recipe
+    """`origin` is the checkpoint to resume from, or else the parent model's weights, if there are any."""
     state = origin.state if isinstance(origin, Checkpoint) else State()
     finished = plan.finished is not None and plan.finished["step"] == state.step
     if plan.finished is not None and finished:
         state.best = plan.finished["best"]  # which may be an average, made after the checkpoint
+    over = _is_over(plan.recipe, state)
 
-    keeper = None
-    if not _is_over(recipe, state):
-        keeper = Keeper(plan, folder, data.validation, state) if cluster.is_chief else None
-        model = _compiled_model(plan, origin, cluster)
-        if plan.parent and not state.step:
-            cluster.from_chief(lambda: keeper.validate_parent(model) if keeper else None)
-        batches = Batches(data.corpora, recipe.tokens // recipe.accumulate, recipe.seed, plan.weights)
-        if cluster.is_chief:
-            say(_announcement(model, recipe, state, cluster))
-        pace = Pace(recipe, plan.config.d_model, state.seconds + time.monotonic() - started)
-        supervisor = Supervisor(recipe, state, pace, cluster, keeper, batches.mean_tokens * recipe.accumulate)
-        with supervisor.watching():
-            model.fit(batches, steps_per_epoch=_ENDLESS, callbacks=[supervisor], verbose=0)
-        if supervisor.stopped_by:
-            # No worker may leave while the chief is still saving.
+    with ExitStack() as stack:
+        writer = None
+        if cluster.is_chief and over and finished:
+            say(f"This run ended at step {state.step:,}. To go on, raise --steps or --minutes, or patience.")
+        elif cluster.is_chief:
+            writer = stack.enter_context(closing(RunWriter(plan, folder, data.validation, state)))
+        if not over and (stopped_by := _fit(plan, data, origin, state, writer, cluster, started)):
+            # `from_chief` makes the other workers wait here until the chief has saved.
             cluster.from_chief(
                 lambda: say(f"Saved at step {state.step:,}. The same command resumes the run.")
             )
-            return supervisor.stopped_by
-    elif finished and cluster.is_chief:
-        say(f"This run ended at step {state.step:,}. To go on, raise --steps or --minutes, or patience.")
-
-    def finish() -> None:
-        if keeper is not None or not finished:
-            (keeper or Keeper(plan, folder, data.validation, state)).finish()
-        if state.before and state.before["validation"]:
-            say(f"Before fine-tuning: {summary(state.before)}.")
-            if state.best == state.before:
-                say("Fine-tuning did not improve on that, so the folder keeps the parent's weights.")
-        scores = f": {summary(state.best)}" if state.best and state.best["validation"] else ""
-        say(f"The model is in {folder.root}, after {clock(state.seconds)}{scores}.")
-
-    cluster.from_chief(finish)
+            return stopped_by
+        cluster.from_chief(lambda: _finish(writer, state, folder))
     return 0
 
 
+def _fit(
+    plan: Plan,
+    data: Prepared,
+    origin: Checkpoint | Arrays | None,
+    state: State,
+    writer: RunWriter | None,
+    cluster: Cluster,
+    started: float,
+) -> int:
+    """Train until the run is over. Returns 0, or the number of the signal that stopped it earlier."""
+    recipe = plan.recipe
+    model = _compiled_model(plan, origin, cluster)
+    if plan.parent and not state.step:
+        cluster.from_chief(lambda: writer.validate_parent(model) if writer else None)
+    batches = Batches(data.corpora, recipe.tokens // recipe.accumulate, recipe.seed, plan.weights)
+    if cluster.is_chief:
+        say(_announcement(model, recipe, state, cluster))
+    budget = TimeBudget(recipe, plan.config.d_model, state.seconds + time.monotonic() - started)
+    callback = TrainingCallback(
+        recipe, state, budget, cluster, writer, batches.mean_tokens * recipe.accumulate
+    )
+    with callback.watching():
+        model.fit(batches, steps_per_epoch=_ENDLESS, callbacks=[callback], verbose=0)
+    return callback.stopped_by
+
+
+def _finish(writer: RunWriter | None, state: State, folder: RunFolder) -> None:
+    """Choose the final model, unless an earlier command did and there is no `writer`, and report on it."""
+    if writer:
+        writer.finish()
+    if state.before and state.before["validation"]:
+        say(f"Before fine-tuning: {summary(state.before)}.")
+        if state.best == state.before:
+            say("Fine-tuning did not improve on that, so the folder keeps the parent's weights.")
+    scores = f": {summary(state.best)}" if state.best and state.best["validation"] else ""
+    say(f"The model is in {folder.root}, after {clock(state.seconds)}{scores}.")
+
+
 def _is_over(recipe: Recipe, state: State) -> bool:
+    """Whether the run has ended, and the present settings give it no more steps, time or patience."""
     if not state.ended:
         if recipe.steps is not None and state.step >= recipe.steps:
             raise UserError(f"The run is at step {state.step:,} already. Give --steps above that.")
@@ -140,15 +165,15 @@ def _compiled_model(plan: Plan, origin: Checkpoint | Arrays | None, cluster: Clu
             origin.clear()
         adapt(model, recipe)
         optimizer = paper_adam(
-            0.0,  # the supervisor sets each step's rate
+            0.0,  # the callback sets each step's rate
             global_clipnorm=recipe.clip_norm,
             gradient_accumulation_steps=recipe.accumulate if recipe.accumulate > 1 else None,
         )
         model.compile(optimizer, jit_compile=recipe.xla, r_drop=recipe.r_drop)
-    model._maybe_symbolic_build()
+    build_compiled_state(model)
     if isinstance(origin, Checkpoint):
         origin.restore(model)
-        origin.arrays.clear()  # three times the model's size
+        origin.arrays.clear()  # with Adam's moments, they take three times the model's memory
     return model
 
 
@@ -156,10 +181,186 @@ def _announcement(model: Transformer, recipe: Recipe, state: State, cluster: Clu
     trained = sum(math.prod(weight.shape) for weight in model.trainable_weights)
     length = counted(recipe.steps, "step") if recipe.steps else f"{recipe.minutes:g} minutes"
     pieces = f" in {recipe.accumulate} parts" if recipe.accumulate > 1 else ""
-    return (
-        (f"Resuming from step {state.step:,}. " if state.step else "")
-        + f"Training {trained:,} parameters for {length}, "
-        + f"{recipe.tokens:,} tokens a step{pieces}, in {recipe.precision} on {cluster}."
-        + f" The rate peaks at {recipe.peak_rate}." * (recipe.preset is None)
-        + " The first step compiles, and takes longer." * recipe.xla
+    sentences = [f"Resuming from step {state.step:,}."] if state.step else []
+    sentences.append(
+        f"Training {trained:,} parameters for {length}, "
+        f"{recipe.tokens:,} tokens a step{pieces}, in {recipe.precision} on {cluster}."
     )
+    if recipe.preset is None:  # fine-tuning, whose default rate depends on the parent's weights
+        sentences.append(f"The rate peaks at {recipe.peak_rate}.")
+    if recipe.xla:
+        sentences.append("The first step compiles, and takes longer.")
+    return " ".join(sentences)
+
+
+class TimeBudget:
+    """How long a run is, and the learning rate at each of its steps.
+
+    With `minutes`, the last step is estimated anew after every step, so that the rate's decay ends on time.
+    """
+
+    def __init__(self, recipe: Recipe, d_model: int, seconds_spent: float) -> None:
+        self._recipe, self._d_model = recipe, d_model
+        self._origin = time.monotonic() - seconds_spent
+        self._first: tuple[int, float] | None = None  # a step and its time, once compiling is over
+        self._paused = 0.0
+        self._longest_pause = 0.0
+        self.step_seconds = 0.0
+        self.last_step = recipe.steps or 100 * recipe.warmup_steps  # until a step has been timed
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    def pause(self, seconds: float) -> None:
+        """Record time that went into validation or saving, which does not count as a step's."""
+        self._paused += seconds
+        self._longest_pause = max(self._longest_pause, seconds)
+
+    def stepped(self, step: int) -> None:
+        """Update the estimates, now that `step` is done."""
+        if self._first is None:
+            self._first = step, self.seconds - self._paused
+        elif step > self._first[0]:
+            self.step_seconds = (self.seconds - self._paused - self._first[1]) / (step - self._first[0])
+        if self._recipe.minutes is not None:
+            total = 60 * self._recipe.minutes
+            # Keep time for the two validations that end a run: of the last weights, and of their average.
+            reserve = 2 * self._longest_pause or min(total / 10, 30)
+            left = total - self.seconds - reserve
+            if left <= 0:
+                self.last_step = step
+            elif self.step_seconds:
+                self.last_step = step + int(left / self._seconds_per_step)
+
+    @property
+    def _seconds_per_step(self) -> float:
+        return self.step_seconds + self._longest_pause / self._recipe.validate_every
+
+    def seconds_left(self, step: int) -> float:
+        return (self.last_step - step) * self._seconds_per_step
+
+    def rate(self, steps_done: int) -> float:
+        recipe = self._recipe
+        peak = recipe.peak_rate or (self._d_model * recipe.warmup_steps) ** -0.5
+        linear = recipe.decay == "linear"
+        warmup = recipe.warmup_steps
+        if linear or recipe.minutes is not None:  # a run too short for its warm-up would never reach the peak
+            warmup = min(warmup, max(1, self.last_step // 4))
+        return float(
+            WarmupSchedule(self._d_model, warmup, peak, self.last_step if linear else None)(steps_done)
+        )
+
+
+class TrainingCallback(keras.callbacks.Callback):
+    """Between the steps of `fit`: sets the rate, and decides when to log, validate, save and stop.
+
+    All workers decide alike, and only the chief has a `writer`. `tokens` is the mean number of real target
+    tokens in a step.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        state: State,
+        budget: TimeBudget,
+        cluster: Cluster,
+        writer: RunWriter | None,
+        tokens: float,
+    ) -> None:
+        super().__init__()
+        self._recipe, self._state, self._budget = recipe, state, budget
+        self._cluster, self._writer, self._tokens = cluster, writer, tokens
+        self._saved_at = time.monotonic()
+        self._skipped = self._skipped_in_a_row = 0
+        self._asked_to_stop = 0
+        self.stopped_by = 0  # the signal that ended the run early, on any worker
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Show progress, and let Ctrl-C and SIGTERM wait for the end of the step."""
+
+        def ask_to_stop(number: int, _: Any) -> None:
+            self._asked_to_stop = number
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
+
+        before = {}
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            before = {name: signal.signal(name, ask_to_stop) for name in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            with Progress("Step", self._recipe.steps) as self._progress:
+                yield
+        finally:
+            for name, handler in before.items():
+                signal.signal(name, handler or signal.SIG_DFL)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch % self._recipe.accumulate == 0:
+            self._rate = self._budget.rate(self._state.step)
+            inner_optimizer(self.model).learning_rate = self._rate
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if (batch + 1) % self._recipe.accumulate:
+            return  # the step has more batches to come
+        state, budget = self._state, self._budget
+        state.step += 1
+        budget.stepped(state.step)
+        # One sum tells every worker whether any of them got a signal, and the chief's estimate of the end.
+        estimate = budget.last_step if self._cluster.is_chief else 0
+        shared = [self._asked_to_stop == signal.SIGINT, self._asked_to_stop != 0, estimate]
+        interrupted, stopping, last_step = self._cluster.total(shared).astype(int).tolist()
+        budget.last_step = self._recipe.steps or last_step
+        last = state.step >= budget.last_step
+
+        self._count_skipped()
+        self._report(logs, last)
+        began = time.monotonic()
+        if last or state.step % self._recipe.validate_every == 0:
+            last |= self._cluster.from_chief(self._validate)
+        state.seconds, state.ended, state.minutes = budget.seconds, last, self._recipe.minutes
+        due = state.step % self._recipe.save_every == 0 or began - self._saved_at > _LONGEST_UNSAVED
+        if self._writer and (due or last or stopping):
+            self._writer.save(self.model)
+            self._saved_at = time.monotonic()
+        budget.pause(time.monotonic() - began)
+        if stopping and not last:
+            self.stopped_by = signal.SIGINT if interrupted else signal.SIGTERM
+        self.model.stop_training = last or bool(stopping)
+
+    def _validate(self) -> bool:
+        """Validate on the chief, and return whether patience has run out."""
+        assert self._writer is not None
+        self._writer.validate(self.model)
+        patience = self._recipe.patience
+        if patience is None or self._state.stale < patience:
+            return False
+        say(f"Stopping early: {counted(patience, 'validation')} in a row brought no better model.")
+        return True
+
+    def _count_skipped(self) -> None:
+        skipped = self.model.skipped_updates
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped > self._skipped else 0
+        if skipped and not self._skipped and self._recipe.precision != "float16":  # float16 skips routinely
+            say(f"Step {self._state.step:,} was skipped, as its gradient was not finite.")
+        self._skipped = skipped
+        if self._skipped_in_a_row >= _MOST_SKIPPED:
+            raise diverged(self._state.step)
+
+    def _report(self, logs: dict[str, float], last: bool) -> None:
+        step, budget = self._state.step, self._budget
+        figures = {name: round(float(value), 4) for name, value in logs.items()}
+        speed = round(self._tokens / budget.step_seconds) if budget.step_seconds else 0
+        if self._writer and speed:
+            detail = (
+                f"loss {figures['loss']:.3f}  {speed:,} tokens/s  {clock(budget.seconds_left(step))} left"
+            )
+            self._progress.update(step, detail, budget.last_step, log=last)
+        if step % _LOG_EVERY == 0 or last:
+            self.model.reset_metrics()
+            if self._writer:
+                more = {
+                    "learning_rate": self._rate,
+                    "tokens_per_second": speed,
+                    "skipped_steps": self._skipped,
+                }
+                self._writer.log.training(step, **figures, **more)

@@ -9,7 +9,7 @@ import transformers
 
 from keras_transformer import Bert
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.pretrained.checkpoint import Checkpoint
+from keras_transformer.pretrained.published import PublishedModel
 from tests.bert.support import PIECES, SECONDS, TEXTS, assert_close, publish, their_tokenizer
 from tests.support import DATA, needs_data
 
@@ -116,6 +116,15 @@ def test_what_does_not_fit_is_named(tmp_path, file, change, complaint):
         Bert.from_pretrained(tmp_path)
 
 
+def test_a_weight_that_is_not_finite_is_named(tmp_path):
+    publish(tmp_path)
+    tensors = safetensors.numpy.load((tmp_path / "model.safetensors").read_bytes())
+    tensors["bert.pooler.dense.bias"] = np.full(8, np.inf, "float32")
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"pooler\.dense\.bias holds values that are not finite"):
+        Bert.from_pretrained(tmp_path)
+
+
 def test_half_a_head_and_a_short_vocabulary_do_not_pass_silently(tmp_path):
     publish(tmp_path, vocab_size=200)
     with pytest.warns(Adapted, match=f"200 embeddings, but {len(PIECES)} pieces"):
@@ -130,7 +139,7 @@ def test_half_a_head_and_a_short_vocabulary_do_not_pass_silently(tmp_path):
 @pytest.fixture(scope="module")
 def real():
     try:
-        Checkpoint.open(REAL).tensors()
+        PublishedModel.open(REAL).tensors()
     except UserError as error:
         if "could not be downloaded" not in str(error):
             raise

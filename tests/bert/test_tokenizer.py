@@ -46,6 +46,12 @@ def test_pairs_are_cut_as_transformers_cuts_them(max_length):
         assert (ids.tolist(), segments.tolist()) == (wanted["input_ids"], wanted["token_type_ids"])
 
 
+def test_only_a_line_feed_ends_a_piece_in_vocab_txt(tmp_path):
+    pieces = (*PIECES, "a\rb", "\u2028", "\x85", "", "\x00", "##\x00", "\x1b$B", "\ufeff", " ")
+    (tmp_path / "vocab.txt").write_bytes("".join(f"{piece}\n" for piece in pieces).encode())
+    assert Bert(tmp_path / "vocab.txt", num_layers=1, d_model=2, d_ff=2, num_heads=1).vocabulary == pieces
+
+
 def test_no_texts_blank_texts_and_half_a_character():
     bert = small_bert()
     assert bert.tokenize([])[0].shape == (0, 2)

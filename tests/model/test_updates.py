@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 
 import keras
@@ -13,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from keras_transformer import SequenceLoss, layers
 from tests.model import paper
 from tests.model.support import flat_weights, randomise, small_model, two_replicas, uneven_batch
-from tests.support import python, start
+from tests.support import ROOT, python, start
 
 X, Y = uneven_batch()
 
@@ -195,6 +196,22 @@ def test_batches_of_many_lengths_are_traced_a_fixed_number_of_times():
         verbose=0,
     )
     assert len(traces) <= 5  # one to build, and two each for training and validation
+
+
+def test_only_keras_compat_uses_private_keras_names():
+    """Ruff sees `other._name`, but not `self._name`, an override or a string."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    model.optimizer.build(model.weights)
+    owners = keras.Model(), model, model.layers[0], model.optimizer, keras.metrics.Mean()
+    private = {name for owner in owners for name in dir(owner)} | {"_use_cached_eval_dataset"}
+    found = {}
+    for path in (ROOT / "keras_transformer").rglob("*.py"):
+        source = path.read_text("utf-8")
+        if re.search(r"^class .*\((keras\.|SequenceModel|BertTrainer|keras_compat\.)", source, re.MULTILINE):
+            found[path.name] = private & set(re.findall(r'(?:\.|    def |")(_[a-z]\w+)', source))
+    assert "_flatten_layers" in found.pop("keras_compat.py")
+    assert {name: names for name, names in found.items() if names} == {}
 
 
 def free_addresses(count):

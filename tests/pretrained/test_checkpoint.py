@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from keras_transformer.errors import UserError
-from keras_transformer.pretrained.checkpoint import Checkpoint
+from keras_transformer.pretrained.published import PublishedModel
 from tests.support import python
 
 COMMIT = "0123456789" * 4
@@ -51,7 +51,7 @@ def write(folder, kind, tensors):
 
 
 def assert_holds(folder, wanted):
-    tensors = Checkpoint.open(folder).tensors()
+    tensors = PublishedModel.open(folder).tensors()
     assert tensors.names() == sorted(wanted)
     for name, tensor in wanted.items():
         np.testing.assert_array_equal(tensors.take(name), tensor.detach().float().numpy(), strict=True)
@@ -70,8 +70,8 @@ def test_reading_imports_neither_pytorch_nor_keras(tmp_path):
     script = """
 import sys
 sys.modules.update(torch=None, keras=None, tensorflow=None)
-from keras_transformer.pretrained.checkpoint import Checkpoint
-print(Checkpoint.open(sys.argv[1]).tensors().take("scalar"))
+from keras_transformer.pretrained.published import PublishedModel
+print(PublishedModel.open(sys.argv[1]).tensors().take("scalar"))
 """
     assert python("-c", script, tmp_path).stdout == "1.0\n"
 
@@ -86,10 +86,10 @@ def test_shards(tmp_path, kind):
     assert_holds(tmp_path, state())
     (tmp_path / "tied.shard").unlink()
     with pytest.raises(UserError, match=r"has no tied\.shard"):
-        Checkpoint.open(tmp_path).tensors()
+        PublishedModel.open(tmp_path).tensors()
     index.write_text(json.dumps({"weight_map": {"table": "../table.shard"}}))
     with pytest.raises(UserError, match="a file beside it"):
-        Checkpoint.open(tmp_path).tensors()
+        PublishedModel.open(tmp_path).tensors()
 
 
 T5, MARIAN, BERT = "tf_t5with_lm_head_model", "model/tf_marian_mt_model_1/model", "tf_bert_for_pre_training"
@@ -123,12 +123,12 @@ def test_an_h5_file_cannot_read_other_files(tmp_path):
     with h5py.File(tmp_path / "tf_model.h5", "w") as file:
         file.create_dataset("a/b/bias:0", (4,), "float32", external=[(tmp_path / "private", 0, 16)])
     with pytest.raises(UserError, match="from another file"):
-        Checkpoint.open(tmp_path).tensors()
+        PublishedModel.open(tmp_path).tensors()
 
 
 def test_every_tensor_must_be_taken_or_ignored(tmp_path):
     write(tmp_path, "safetensors", dict.fromkeys(["a", "ab", "b", "LayerNorm.gamma"], torch.ones(1)))
-    tensors = Checkpoint.open(tmp_path).tensors()
+    tensors = PublishedModel.open(tmp_path).tensors()
     assert "b" in tensors and "c" not in tensors
     with pytest.raises(UserError, match=r"model\.safetensors of .* has no tensor c,"):
         tensors.take("c")
@@ -153,7 +153,7 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path, kind):
     else:
         write(tmp_path, kind, {"table": torch.ones(2), "payload": Payload()})
     with pytest.raises(UserError, match=r"refused: it asks for \w+\.exec"):
-        Checkpoint.open(tmp_path).tensors()
+        PublishedModel.open(tmp_path).tensors()
     assert not marker.exists()
     pickle.loads(pickle.dumps(Payload()))
     assert marker.exists()
@@ -170,7 +170,7 @@ def test_a_tensor_cannot_reach_outside_its_storage(tmp_path, view):
 
     write(tmp_path, "zip", {"table": Forged()})
     with pytest.raises(UserError, match="table reaches outside"):
-        Checkpoint.open(tmp_path).tensors().take("table")
+        PublishedModel.open(tmp_path).tensors().take("table")
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "zip", "legacy", "h5"])
@@ -180,39 +180,39 @@ def test_truncated_files_and_lfs_pointers_are_named(tmp_path, kind):
     for length in (0, 5, len(content) // 3, len(content) - 30):
         path.write_bytes(content[:length])
         with pytest.raises(UserError, match=f"{path.name} is damaged or cut short"):
-            Checkpoint.open(tmp_path).tensors()
+            PublishedModel.open(tmp_path).tensors()
     path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 242065649\n")
     with pytest.raises(UserError, match=f"{path.name} is a Git LFS pointer.*git lfs pull"):
-        Checkpoint.open(tmp_path).tensors()
+        PublishedModel.open(tmp_path).tensors()
 
 
 def test_other_things_than_a_model_are_named(tmp_path):
     with pytest.raises(UserError, match=r"none of model\.safetensors, pytorch_model\.bin, tf_model\.h5"):
-        Checkpoint.open(tmp_path).tensors()
+        PublishedModel.open(tmp_path).tensors()
     path = write(tmp_path, "zip", {"epoch": 3, "model": state()})
     with pytest.raises(UserError, match="not a model's state_dict"):
-        Checkpoint.open(tmp_path).tensors()
+        PublishedModel.open(tmp_path).tensors()
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("notes.txt", "hello")
     with pytest.raises(UserError, match=r"data\.pkl"):
-        Checkpoint.open(tmp_path).tensors()
+        PublishedModel.open(tmp_path).tensors()
     with pytest.raises(UserError, match="is a file"):
-        Checkpoint.open(path)
+        PublishedModel.open(path)
     for name in (tmp_path / "gone", "./gone", "a/b/c", ""):
         with pytest.raises(UserError, match="There is no folder"):
-            Checkpoint.open(name)
+            PublishedModel.open(name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config(tmp_path, encoding):
     with pytest.raises(UserError, match=r"has no config\.json"):
-        Checkpoint.open(tmp_path).json("config.json")
+        PublishedModel.open(tmp_path).json("config.json")
     for text, complaint in [('{\n"a": 1 "b"}', "not valid JSON.*line 2"), ("[1]", "one JSON object")]:
         (tmp_path / "config.json").write_text(text, encoding)
         with pytest.raises(UserError, match=complaint):
-            Checkpoint.open(tmp_path).json("config.json")
+            PublishedModel.open(tmp_path).json("config.json")
     (tmp_path / "config.json").write_text('{"label": "größer"}\r\n', encoding)
-    checkpoint = Checkpoint.open(str(tmp_path))
+    checkpoint = PublishedModel.open(str(tmp_path))
     assert (checkpoint.config, checkpoint.revision) == ({"label": "größer"}, None)
 
 
@@ -236,7 +236,7 @@ def test_an_unreachable_hub_is_named(hub_at):
         closed.bind(("127.0.0.1", 0))
         hub_at(closed.getsockname()[1])
         with pytest.raises(UserError, match=r"config\.json of some/model could not be downloaded.*refused"):
-            Checkpoint.open("some/model")
+            PublishedModel.open("some/model")
 
 
 @pytest.mark.parametrize("mirror", [False, True])
@@ -265,7 +265,7 @@ def test_the_hub_is_asked_only_for_what_is_needed_and_at_one_commit(hub_at, tmp_
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         hub_at(server.server_port)
-        checkpoint = Checkpoint.open("some/model")
+        checkpoint = PublishedModel.open("some/model")
         assert (checkpoint.name, checkpoint.revision, checkpoint.config) == ("some/model", COMMIT, {"a": 1})
         assert checkpoint.tensors().take("scalar") == 1
         assert fetched == ["main/config.json", f"{COMMIT}/pytorch_model.bin"]
@@ -275,5 +275,5 @@ def test_the_hub_is_asked_only_for_what_is_needed_and_at_one_commit(hub_at, tmp_
         with pytest.raises(UserError, match=r"vocab\.txt of some/model could not be downloaded.*403"):
             checkpoint.optional_file("vocab.txt")
         with pytest.raises(UserError, match="some/typo is neither a folder nor"):
-            Checkpoint.open("some/typo")
+            PublishedModel.open("some/typo")
         server.shutdown()

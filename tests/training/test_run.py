@@ -2,16 +2,18 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from keras_transformer import ParallelCorpus, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
-from keras_transformer.training import checkpoints, pace, recipe
+from keras_transformer.training import checkpoints, recipe, run
 from keras_transformer.training.preparation import Inputs, read_and_clean
 from tests.support import ROOT, SMALL_MODEL, lines, python, write_pairs
 
@@ -40,6 +42,14 @@ def test_the_folder_holds_the_best_model_its_history_and_its_curves(trained):
     log = (trained / "train.log").read_text()
     assert re.search(r"loss [\d.]+  [\d,]+ tokens/s  [\d:]+ left", log)
     assert not re.search("WARNING|cuda|oneDNN", log)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_tensorboard_is_reported_as_one(train, corpus, monkeypatch):
+    open_file = tf.io.gfile.GFile
+    monkeypatch.setattr(tf.io.gfile, "GFile", lambda name, mode: open_file("/dev/full", mode))
+    with pytest.raises(UserError, match="No space left"):
+        train(*corpus, "--steps", 1)
 
 
 def test_the_average_is_the_mean_of_the_checkpoints(trained):
@@ -92,13 +102,13 @@ def test_the_held_out_slice_stays_the_same_as_the_corpus_grows(tmp_path):
 
 def test_minutes_fit_the_decay_to_the_time(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(run.time, "monotonic", lambda: now[0])
     settings = recipe.Recipe(steps=None, minutes=10, decay="linear", peak_rate=1.0, warmup_steps=50)
-    run, rates = pace.Pace(settings, 16, 0), []
-    while len(rates) < run.last_step:
-        rates.append(run.rate(len(rates)))
+    budget, rates = run.TimeBudget(settings, 16, 0), []
+    while len(rates) < budget.last_step:
+        rates.append(budget.rate(len(rates)))
         now[0] += 40 if len(rates) == 1 else 0.5  # the first step compiles
-        run.stepped(len(rates))
+        budget.stepped(len(rates))
     assert 560 < now[0] <= 600
     assert (np.argmax(rates), max(rates)) == (49, pytest.approx(1))
     assert rates[-1] < 0.002

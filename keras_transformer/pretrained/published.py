@@ -7,13 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id
+
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
-from keras_transformer.pretrained import hub
-from keras_transformer.pretrained.h5_file import read_h5
-from keras_transformer.pretrained.safetensors_file import read_safetensors
-from keras_transformer.pretrained.tensors import Loaders, Tensors
-from keras_transformer.pretrained.torch_file import read_torch
+from keras_transformer.pretrained.tensors import Loaders, Tensors, read_h5, read_safetensors, read_torch
 
 CONFIG = "config.json"
 
@@ -26,37 +26,37 @@ _WEIGHT_FILES: dict[str, Callable[[Path], Loaders]] = {
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-class Checkpoint:
-    """`name` is the folder or the repository, and `revision` the repository's commit."""
+class PublishedModel:
+    """The files of a published model. `name` is a folder, or a repository whose commit is `revision`."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.revision = revision
 
     @classmethod
-    def open(cls, name_or_folder: str | PathLike) -> "Checkpoint":
+    def open(cls, name_or_folder: str | PathLike) -> "PublishedModel":
         """A folder, or else a repository on the hub, whose files are downloaded as they are asked for."""
         path = as_path(name_or_folder)
         if name_or_folder and path.is_dir():
             return cls(str(path))
         if path.is_file():
             raise UserError(f"{path} is a file. Name the folder that holds {CONFIG} and the weights.")
-        if not isinstance(name_or_folder, str) or not hub.is_name(name_or_folder):
+        if not isinstance(name_or_folder, str) or not _is_repository_name(name_or_folder):
             raise UserError(
                 f"There is no folder {name_or_folder}. Name a folder that holds {CONFIG} and the weights, or "
                 "a model on Hugging Face, such as google-t5/t5-small."
             )
-        config = hub.download(name_or_folder, CONFIG)
+        config = _download(name_or_folder, CONFIG)
         if config is None:
             raise UserError(
                 f"{name_or_folder} is neither a folder nor a model on Hugging Face with a {CONFIG}. "
                 "Check the spelling."
             )
-        return cls(name_or_folder, hub.commit_of(config))
+        return cls(name_or_folder, config.parent.name)  # the cache keeps a file in `snapshots/COMMIT/`
 
     def optional_file(self, name: str) -> Path | None:
         """None if the checkpoint has no such file. A failed download is an error, not an absence."""
-        path = hub.download(self.name, name, self.revision) if self.revision else Path(self.name, name)
+        path = _download(self.name, name, self.revision) if self.revision else Path(self.name, name)
         if path is None or not path.is_file():
             return None
         try:
@@ -114,3 +114,47 @@ class Checkpoint:
 
 def _is_plain_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
+
+
+def _is_repository_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def _download(repository: str, name: str, commit: str | None = None) -> Path | None:
+    """The file's place in the cache, or None if the repository is known not to have it."""
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=commit))
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{repository} is gated, so {name} cannot be downloaded. Accept its terms on Hugging Face, and "
+            "set HF_TOKEN."
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise UserError(
+            f"{repository} is neither a folder nor a public model on Hugging Face. Check the spelling; for a "
+            "private model, set HF_TOKEN."
+        ) from None
+    except Exception as error:  # the client also raises its HTTP library's errors, and the disk's
+        cause = error.__cause__ or error
+        if _is_absent(error, repository, name, commit):
+            return None
+        reason = str(cause).partition("\n")[0].rstrip(".") or type(cause).__name__
+        raise UserError(
+            f"{name} of {repository} could not be downloaded: {reason}. Check the connection, or download "
+            "the model elsewhere and name its folder."
+        ) from None
+
+
+def _is_absent(error: Exception, repository: str, name: str, commit: str | None) -> bool:
+    """Whether a download failed because the repository has no such file."""
+    # Mirrors answer with a bare 404, which the client reports as a lost connection.
+    for link in (error, error.__cause__):
+        if isinstance(link, errors.HfHubHTTPError) and link.response.status_code == 404:
+            return True
+    # Offline, the cache may remember that the file does not exist. It then gives neither a path nor None.
+    cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit)
+    return not isinstance(cached, str | None)

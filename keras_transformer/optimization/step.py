@@ -1,0 +1,132 @@
+"""The parts of a train step that are the same on every backend: the objective, and loss scaling.
+
+An update follows the gradient of the loss *summed* over real tokens, divided by their number over all
+replicas and accumulated batches. It therefore does not depend on how a batch is split.
+"""
+
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_transformer.errors import UserError
+from keras_transformer.layers.common import Tensor
+from keras_transformer.optimization import keras_compat
+from keras_transformer.optimization.losses import real_tokens, replica_count, symmetric_kl, without_all_reduce
+
+Logs = dict[str, Tensor]
+
+
+class BatchLoss(NamedTuple):
+    """The result of one replica's forward pass."""
+
+    total: Tensor  # the loss, summed over the targets that count
+    count: Tensor  # how many those are
+    targets: Any  # this and the next two are the metrics' arguments
+    predictions: Any
+    sample_weight: Tensor | None
+
+
+class Objective:
+    """What `fit` minimises: the compiled loss over real tokens, plus R-Drop's term if `r_drop` is set."""
+
+    def __init__(self, model: keras.Model, r_drop: float) -> None:
+        self.model = model
+        self.r_drop = r_drop
+
+    def forward(self, data: Any, training: bool) -> BatchLoss:
+        """Run the model on this replica's share of a batch."""
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        if y is None:
+            raise UserError("The data has no targets. Give ((source_ids, decoder_input_ids), target_ids).")
+        real = real_tokens(y, self.model.config.pad_id)
+        count = ops.sum(real)
+        if training and self.r_drop:  # two passes with different dropout, run as one batch
+            doubled = keras.tree.map_structure(lambda ids: ops.concatenate([ids, ids]), x)
+            passes = ops.split(self.model(doubled, training=True), 2)
+        else:
+            passes = [self.model(x, training=training)]
+        # The mask makes Keras's own losses and metrics skip padding too.
+        passes = [WithMask(autocast=False)((logits, ops.cast(real, "bool"))) for logits in passes]
+
+        loss = 0.0
+        for logits in passes:
+            loss += self._compiled_loss(x, y, logits, sample_weight, training) / len(passes)
+        total = self._as_sum(loss, count)
+        if len(passes) == 2:
+            total += self.r_drop / 4 * ops.sum(symmetric_kl(*passes) * real)
+        return BatchLoss(total, count, y, passes[0], sample_weight)
+
+    def divisor(self, count: Tensor) -> Tensor:
+        """What a sum over `count` targets is divided by: 1 if the user asked for `reduction="sum"`."""
+        return 1.0 if self._loss_is_sum else ops.maximum(count, 1.0)
+
+    def update_metrics(self, batch: BatchLoss) -> None:
+        """Add one replica's batch to the metrics, which the caller reads once all replicas are done."""
+        finite = ops.isfinite(batch.total)  # a skipped step must not spoil the running mean
+        keras_compat.loss_tracker(self.model).update_state(
+            ops.where(finite, batch.total / self.divisor(batch.count), 0.0),
+            sample_weight=ops.where(finite, batch.count, 0.0),
+        )
+        if (metrics := keras_compat.compiled_metrics(self.model)) is not None:
+            metrics.update_state(batch.targets, batch.predictions, batch.sample_weight)
+
+    @property
+    def _loss_is_sum(self) -> bool:
+        return getattr(self.model.loss, "reduction", None) == "sum"
+
+    def _compiled_loss(self, x: Any, y: Any, predictions: Any, sample_weight: Any, training: bool) -> Tensor:
+        with without_all_reduce():
+            return keras_compat.compute_loss(self.model, x, y, predictions, sample_weight, training)
+
+    def _as_sum(self, loss: Tensor, count: Tensor) -> Tensor:
+        """Undo the mean, and Keras's division by the number of replicas."""
+        return loss if self._loss_is_sum else ops.where(count > 0, loss, 0.0) * count * replica_count()
+
+
+class WithMask(keras.layers.Layer):
+    """Puts a Keras mask on logits."""
+
+    def call(self, inputs: tuple[Tensor, Tensor]) -> Tensor:
+        return inputs[0] + 0  # a new tensor: Keras never replaces a mask
+
+    def compute_mask(self, inputs: tuple[Tensor, Tensor], previous_mask: Any = None) -> Tensor:
+        return inputs[1]
+
+
+def inner_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:
+    """The model's optimizer, without the `LossScaleOptimizer` that Keras wraps it in for float16."""
+    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
+
+
+def batches_per_update(model: keras.Model) -> int:
+    """The optimizer's `gradient_accumulation_steps`, which `SequenceModel.compile` has taken over."""
+    return getattr(inner_optimizer(model), "batches_per_update", 1)
+
+
+def all_finite(gradients: list[Tensor]) -> Tensor:
+    # A sum is finite only if all its terms are, and is cheaper than testing each.
+    return ops.isfinite(sum(ops.sum(gradient) for gradient in gradients))
+
+
+def loss_scale(optimizer: keras.optimizers.Optimizer) -> Tensor:
+    """The dynamic loss scale, which the step must divide out again. The optimizer undoes a static one."""
+    return ops.convert_to_tensor(optimizer.dynamic_scale) if _is_dynamic(optimizer) else 1.0
+
+
+def adjust_loss_scale(optimizer: keras.optimizers.Optimizer, finite: Tensor) -> None:
+    """For float16: halve the loss scale after an overflow, and double it after a long run without one.
+
+    `LossScaleOptimizer.apply` does the same, but inside a conditional, where replicas cannot synchronise.
+    """
+    if not _is_dynamic(optimizer):
+        return
+    good_steps = ops.where(finite, optimizer.step_counter + 1, 0)
+    grow = good_steps >= optimizer.dynamic_growth_steps
+    factor = ops.where(finite, ops.where(grow, 2.0, 1.0), 0.5)
+    optimizer.dynamic_scale.assign(ops.maximum(optimizer.dynamic_scale * factor, 1.0))
+    optimizer.step_counter.assign(ops.where(grow, 0, good_steps))
+
+
+def _is_dynamic(optimizer: keras.optimizers.Optimizer) -> bool:
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)

@@ -1,0 +1,94 @@
+"""What the readers of all families share: checking config.json, and mapping their tensors to our weights."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import sentencepiece
+
+from keras_transformer.errors import UserError
+from keras_transformer.models.weights import Arrays, named_weights
+from keras_transformer.pretrained.published import PublishedModel
+from keras_transformer.pretrained.tensors import Tensors
+
+
+def required(published: PublishedModel, name: str) -> Any:
+    """That setting of config.json, which must be there."""
+    if published.config.get(name) is None:
+        raise UserError(f"The config.json of {published.name} has no {name}.")
+    return published.config[name]
+
+
+def supported(published: PublishedModel, name: str, default: Any, choices: Collection[Any]) -> Any:
+    """That setting of config.json, if our layers can express it."""
+    value = published.config.get(name, default)
+    if value not in list(choices):
+        allowed = " or ".join(map(repr, choices))
+        raise UserError(f"{published.name} has {name}={value!r}, and only {allowed} can be imported.")
+    return value
+
+
+def read_sentencepiece(published: PublishedModel, name: str) -> tuple[bytes, Any]:
+    content = published.file(name).read_bytes()
+    try:
+        processor = sentencepiece.SentencePieceProcessor()
+        processor.load_from_serialized_proto(content)
+    except (RuntimeError, OSError, ValueError):
+        raise UserError(f"{published.file(name)} is damaged: it is no SentencePiece model.") from None
+    return content, processor
+
+
+def take_tied(
+    tensors: Tensors, names: list[str], advice: str = "Only tied ones can be imported."
+) -> np.ndarray:
+    """The one matrix that a checkpoint stores under any or all of these names."""
+    first, *copies = [name for name in names if name in tensors] or names[:1]
+    matrix = tensors.take(first)
+    for name in copies:
+        if not np.array_equal(tensors.take(name), matrix):
+            raise UserError(f"The checkpoint's {name} differs from its {first}. {advice}")
+    return matrix
+
+
+def load_weights(
+    model: keras.Layer,
+    tensors: Tensors,
+    layer_names: Mapping[str, str],
+    ready: Arrays,
+    new_layers: Collection[str] = (),
+) -> None:
+    """Set the weights of `model`. Every tensor must be used or ignored, and be finite and of the right shape.
+
+    Args:
+        layer_names: maps a regular expression for the path of one of our layers, as in `named_weights`, to
+            the published layer's name, which may refer to its groups.
+        ready: by our names, the weights that are no plain copy of one tensor, such as tied embeddings.
+        new_layers: the attributes of `model` that keep their initial weights.
+    """
+    for ours, weight in named_weights(model).items():
+        if ours.partition(".")[0] in new_layers:
+            continue
+        if ours in ready:
+            name, array = ours, ready[ours]
+        else:
+            name = _their_name(ours, layer_names)
+            array = tensors.take(name).T if ours.endswith(".kernel") else tensors.take(name)
+        if array.shape != tuple(weight.shape):
+            raise UserError(
+                f"{name} of {tensors.origin} has shape {array.shape}, where the model's settings call for "
+                f"{tuple(weight.shape)}. Check its config.json."
+            )
+        if not np.isfinite(array).all():
+            raise UserError(f"{tensors.origin} is damaged: {name} holds values that are not finite.")
+        weight.assign(array)
+    tensors.finish()
+
+
+def _their_name(ours: str, layer_names: Mapping[str, str]) -> str:
+    layer, _, variable = ours.rpartition(".")
+    for pattern, theirs in layer_names.items():
+        if match := re.fullmatch(pattern, layer):
+            return match.expand(theirs) + (".bias" if variable in ("bias", "beta") else ".weight")
+    raise UserError(f"These settings add the weight {ours}, which the published model does not have.")

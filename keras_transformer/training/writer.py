@@ -1,0 +1,259 @@
+"""What the chief does between steps: it validates, and writes the figures, the best model and checkpoints."""
+
+import dataclasses
+import errno
+import html
+import json
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat import tf  # TensorFlow if it is installed, else TensorBoard's stand-in for it
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from keras_transformer import atomic, store
+from keras_transformer.data.batching import Batches, batches_of
+from keras_transformer.data.corpus import ParallelCorpus
+from keras_transformer.errors import Adapted, UserError
+from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
+from keras_transformer.models.lora import merge_adapters
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.models.weights import Arrays, assign_weights, named_weights, read_weights
+from keras_transformer.progress import say
+from keras_transformer.runtime import decoding_obstacle
+from keras_transformer.training import checkpoints
+from keras_transformer.training.checkpoints import Checkpoint, State
+from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.plan import Plan
+from keras_transformer.training.preparation import Pairs
+from keras_transformer.translator import Translator
+from keras_transformer.visualization.curves import learning_curves
+
+Result = dict[str, Any]  # {"step": ..., "validation": {set: {"loss": ..., "bleu": ..., "chrf": ...}}}
+Samples = list[tuple[str, str, str]]  # source, reference, translation
+
+_SAMPLES = 4
+
+
+class Validator:
+    """Scores weights on the validation sets, and saves them as the folder's model when asked.
+
+    It loads them into a float32 model of its own on one device. That is traced only once, and gives the same
+    scores however training is distributed.
+    """
+
+    def __init__(self, plan: Plan, sets: dict[str, Pairs], folder: Path) -> None:
+        recipe = plan.recipe
+        self._plan, self._folder = plan, folder
+        self._model = Transformer(plan.config, dtype="float32")
+        self._model.compile("sgd")  # `evaluate` needs an optimizer, and this one has no state to allocate
+        search = {
+            "beam_size": recipe.beam_size,
+            "length_penalty": recipe.length_penalty,
+            "split": recipe.split,
+        }
+        self._bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix)
+        self._translator = Translator.from_bundle(self._bundle) if decoding_obstacle() is None else None
+        self._sets = {name: pairs[: recipe.valid_size] for name, pairs in sets.items()}
+        self._batches = {name: self._batches_of(name, pairs) for name, pairs in self._sets.items()}
+        self.samples: Samples = []
+        if not sets:
+            say("There are no validation pairs, so the last weights will be the model.")
+        elif self._translator is None:
+            say("BLEU needs TensorFlow and tensorflow-text, so the best model is chosen by validation loss.")
+
+    def _batches_of(self, name: str, pairs: Pairs) -> Batches:
+        encoding = self._plan.encoding
+        with warnings.catch_warnings(action="ignore", category=Adapted):  # BLEU still counts over-long pairs
+            try:
+                return batches_of(
+                    ParallelCorpus.from_pairs(pairs), encoding, max(2048, encoding.max_length), 0
+                )
+            except UserError:
+                raise UserError(
+                    f"Every pair of {name} is longer than max_length. Raise that setting."
+                ) from None
+
+    def validate(self, weights: Arrays, step: int) -> Result:
+        assign_weights(named_weights(self._model), merge_adapters(weights))
+        self.samples = []
+        return {"step": step, "validation": {name: self._scores(name) for name in self._sets}}
+
+    def _scores(self, name: str) -> dict[str, float]:
+        scores = self._model.evaluate(self._batches[name], verbose=0, return_dict=True)
+        if self._translator is not None:
+            sources, references = zip(*self._sets[name], strict=True)
+            translations = translate_all(self._translator, sources, "Validating")
+            language = self._plan.languages[1] if self._plan.languages else None
+            found = score(translations, references, bleu_metric(language, references))
+            scores.update(bleu=found.bleu, chrf=found.chrf)
+            self.samples += zip(sources[:_SAMPLES], references, translations, strict=False)
+        return {measure: round(float(value), 4) for measure, value in scores.items()}
+
+    def keep(self, result: Result) -> None:
+        """Save the weights that `validate` saw last, as the folder's model."""
+        plan = self._plan
+        self._bundle.history = {
+            "parent": plan.parent,
+            "settings": dataclasses.asdict(plan.recipe),
+            "data": {**plan.data, "weights": plan.weights},
+            "scores": result,
+        }
+        store.save(self._folder, self._bundle)
+
+
+def is_better(result: Result, best: Result | None) -> bool:
+    """Compare by mean BLEU. Use mean loss where BLEU is missing, equal, or still below 1."""
+    if best is None or not result["validation"]:
+        return True
+
+    def mean(of: Result, measure: str) -> float:
+        return statistics.fmean(scores[measure] for scores in of["validation"].values())
+
+    both = [*result["validation"].values(), *best["validation"].values()]
+    if all("bleu" in scores for scores in both) and max(mean(result, "bleu"), mean(best, "bleu")) >= 1:
+        return (mean(result, "bleu"), -mean(result, "loss")) > (mean(best, "bleu"), -mean(best, "loss"))
+    return mean(result, "loss") < mean(best, "loss")
+
+
+def summary(result: Result) -> str:
+    def figures(scores: dict[str, float]) -> str:
+        bleu = f", BLEU {scores['bleu']:.2f}, chrF {scores['chrf']:.2f}" if "bleu" in scores else ""
+        return f"validation loss {scores['loss']:.3f}{bleu}"
+
+    return "; ".join(f"{figures(scores)} on {name}" for name, scores in result["validation"].items())
+
+
+class MetricsLog:
+    """A run's figures: `metrics.jsonl`, TensorBoard's events and the picture of the learning curves."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        """Go on after `step`. What a killed run wrote about later steps is dropped: they will run again."""
+        self._folder = folder
+        self._rows = [row for row in self._read() if row["step"] <= step and "averaged" not in row]
+        atomic.write_bytes(folder.metrics, b"".join(map(_line, self._rows)))
+        with _full_disk_as_os_error():
+            self._events = EventFileWriter(str(folder.tensorboard))
+        # A session's start makes TensorBoard drop what it has from that step on.
+        self._event(step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def close(self) -> None:
+        with _full_disk_as_os_error():
+            self._events.close()
+
+    def training(self, step: int, **figures: float) -> None:
+        self._append({"step": step, **figures})
+        self._scalars(step, {f"training/{name}": value for name, value in figures.items()})
+
+    def validation(self, result: Result, samples: Samples) -> None:
+        if result["validation"]:
+            self._append(result)
+        kind = "averaged" if "averaged" in result else "validation"
+        for name, scores in result["validation"].items():
+            self._scalars(result["step"], {f"{kind} {measure}/{name}": v for measure, v in scores.items()})
+        if samples:
+            # TensorBoard renders Markdown and HTML, and users' text must stay text.
+            lines = (f"source:      {a}\nreference:   {b}\ntranslation: {c}" for a, b, c in samples)
+            text = "<pre>" + html.escape("\n\n".join(lines)) + "</pre>"
+            self._event(result["step"], summary=text_pb(f"{kind} samples", text))
+        with warnings.catch_warnings(action="ignore"):  # the font may lack a letter of a corpus's name
+            atomic.write_bytes(self._folder.curves, learning_curves(self._rows))
+
+    def _read(self) -> list[dict[str, Any]]:
+        rows = []
+        for line in self._folder.metrics.read_bytes().splitlines() if self._folder.metrics.exists() else ():
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue  # the run was killed while it wrote this line
+            if isinstance(row, dict) and "step" in row:
+                rows.append(row)
+        return rows
+
+    def _append(self, row: dict[str, Any]) -> None:
+        self._rows.append(row)
+        with self._folder.metrics.open("ab") as file:
+            file.write(_line(row))
+
+    def _scalars(self, step: int, values: dict[str, float]) -> None:
+        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
+        self._event(step, summary=Summary(value=scalars))
+
+    def _event(self, step: int, **content: Any) -> None:
+        with _full_disk_as_os_error():
+            self._events.add_event(Event(wall_time=time.time(), step=step, **content))
+            self._events.flush()
+
+
+@contextmanager
+def _full_disk_as_os_error() -> Iterator[None]:
+    """TensorBoard writes through TensorFlow, which reports a full disk as it does a device out of memory."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    return (json.dumps(row) + "\n").encode()
+
+
+class RunWriter:
+    """Validates the model in training, and keeps the run's folder and its `state` up to date."""
+
+    def __init__(self, plan: Plan, folder: RunFolder, validation: dict[str, Pairs], state: State) -> None:
+        self._plan, self._folder, self._state = plan, folder, state
+        self._validator = Validator(plan, validation, folder.root)
+        self.log = MetricsLog(folder, state.step)
+
+    def close(self) -> None:
+        self.log.close()
+
+    def validate(self, model: Transformer) -> None:
+        weights = read_weights(model)
+        checkpoints.check_finite(weights, self._state.step)
+        result = self._validator.validate(weights, self._state.step)
+        improved = self._consider(result, f"Step {self._state.step:,}")
+        self._state.stale = 0 if improved else self._state.stale + 1
+
+    def validate_parent(self, model: Transformer) -> None:
+        """The parent competes too, so fine-tuning never leaves a model that validates worse."""
+        self._state.before = self._validator.validate(read_weights(model), 0)
+        self._consider(self._state.before, "Before fine-tuning")
+
+    def save(self, model: Transformer) -> None:
+        recipe, checkpoint = self._plan.recipe, Checkpoint.of(model, self._state)
+        checkpoints.check_finite(checkpoint.weights, self._state.step)
+        checkpoint.write(self._folder.checkpoints)
+        checkpoints.prune(self._folder.checkpoints, recipe.save_every, recipe.average)
+
+    def finish(self) -> None:
+        """Average the last checkpoints, and let the mean replace the best model if it validates better."""
+        recipe, state = self._plan.recipe, self._state
+        paths = checkpoints.to_average(self._folder.checkpoints, recipe.save_every, recipe.average)
+        if len(paths) > 1 and state.best and state.best["validation"]:
+            weights, steps = checkpoints.average(paths)
+            result = {**self._validator.validate(weights, state.step), "averaged": steps}
+            self._consider(result, f"The mean of the last {len(steps)} checkpoints")
+        finished = {"step": state.step, "best": state.best}
+        dataclasses.replace(self._plan, finished=finished).write(self._folder)
+
+    def _consider(self, result: Result, title: str) -> bool:
+        """Log the latest validation, and keep its weights if they are the best. Returns whether they are."""
+        improved = is_better(result, self._state.best)
+        if improved:
+            self._validator.keep(result)
+            self._state.best = result
+        self.log.validation(result, self._validator.samples)
+        if result["validation"]:
+            remark = " (best so far)" if improved else ""
+            say(f"{title}: {summary(result)}{remark}.")
+        return improved
