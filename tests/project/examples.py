@@ -4,12 +4,11 @@ import re
 import shutil
 import socket
 import subprocess
-import sys
 import textwrap
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # Every other command of every page is run.
 NOT_RUN = {
@@ -19,7 +18,7 @@ NOT_RUN = {
     r"python pipelines/benchmarks/(?!tmx_memory)": "takes minutes of an idle machine",
 } | ({} if shutil.which("grpcurl") else {"grpcurl ": "needs grpcurl on PATH"})
 
-# What makes an example quick. Of two equal flags, the later counts.
+# Rewrites that make an example quick. If a flag is given twice, the later one counts.
 _QUICKER = {
     r"--minutes \d+ ": "",
     r"(keras-transformer train .*)": r"\1 --steps 2 --set xla=false --set valid_size=2 --set tokens=256",
@@ -40,7 +39,7 @@ def blocks(page, language):
 
 
 def commands(script):
-    """An indented line goes on with the command above it."""
+    """The commands of a shell script. An indented line continues the command above it."""
     return [" ".join(one.split()) for one in re.split(r"\n(?=\S)", script.replace("\\\n", "").strip())]
 
 
@@ -49,9 +48,13 @@ def to_run(script):
 
 
 class Reader:
-    """Works in `folder`. Free ports stand for 8500 and 8501, and `serve` runs on, as in another terminal."""
+    """Types examples in `folder`, and runs Python with the command line `python`.
 
-    def __init__(self, folder, environment):
+    Free ports take the place of 8500 and 8501, and `serve` keeps running, as if in another terminal.
+    """
+
+    def __init__(self, folder, environment, python):
+        self._python = python
         self._where = {"cwd": folder, "env": environment, "text": True}
         self._server = None
         with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
@@ -63,10 +66,10 @@ class Reader:
             command = re.sub(pattern, replacement, command)
         if command.startswith("keras-transformer serve "):
             return self._serve(f"exec {command} --port=8500")
-        return self._run("bash", "-e", "-o", "pipefail", "-c", command)
+        return self._run(["bash", "-e", "-o", "pipefail"], command)
 
     def python(self, script):
-        return self._run(sys.executable, "-c", script)
+        return self._run(self._python, script)
 
     def stop_serving(self):
         if self._server:
@@ -77,11 +80,10 @@ class Reader:
     def _with_ports(self, text):
         return re.sub(r"\b850[01]\b", lambda port: str(self._ports[port[0]]), text)
 
-    def _run(self, *words):
-        done = subprocess.run(
-            [*map(self._with_ports, words)], capture_output=True, timeout=900, **self._where
-        )
-        assert done.returncode == 0, f"{words[-1]}\n{done.stdout[-1000:]}{done.stderr[-4000:]}"
+    def _run(self, interpreter, script):
+        words = *interpreter, "-c", self._with_ports(script)
+        done = subprocess.run(words, capture_output=True, timeout=900, **self._where)
+        assert done.returncode == 0, f"{script}\n{done.stdout[-1000:]}{done.stderr[-4000:]}"
         return done.stdout, done.stderr
 
     def _serve(self, command):

@@ -14,11 +14,12 @@ from tests.bert.support import PIECES, publish
 from tests.corpus.support import tmx_file, tmx_unit
 from tests.pretrained import models
 from tests.project.examples import NOT_RUN, PAGES, Reader, blocks, commands, to_run
-from tests.support import ROOT, environment, python, write_pairs
+from tests.support import ROOT, environment, forking_program, forking_python, python, write_pairs
 
 PAIRS = generated_pairs(305, seed=1)
 SERVE = "keras-transformer serve --model_name=ende --model_base_path=models/ende --rest_api_port=8501"
-ASSUME_A_SERVER = {"clients.md", "deployment.md", "evaluating.md"}
+ASSUME_A_SERVER = {"deployment.md", "training.md"}
+EXAMPLES = "bash|console|python"  # the languages of the blocks that are run
 
 # Small random checkpoints, in folders of these names, take the place of downloads.
 PUBLISHED = {
@@ -40,8 +41,8 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
-def installed(once):
-    """An environment whose `keras_transformer` comes from a wheel, and the other packages from ours."""
+def site(once):
+    """A folder into which the package was installed from a wheel. Its dependencies are the tests' own."""
 
     def make(folder):
         shutil.copytree(ROOT / "keras_transformer", folder / "source/keras_transformer")
@@ -51,50 +52,67 @@ def installed(once):
         wheels = folder.glob("*.whl")
         python("-m", "pip", "install", "--no-deps", "--no-index", "--target", folder / "site", *wheels)
 
-    site = once("wheel", make) / "site"
-    programs = [str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]
-    return environment(PYTHONPATH=site, PATH=os.pathsep.join(programs))
+    return once("wheel", make) / "site"
 
 
 @pytest.fixture
-def follow(installed, trained, tmp_path):
-    """`follow(page)` gives the page what it takes for granted, and returns each example's output."""
-    reader = Reader(tmp_path, installed)
+def follow(site, trained, tmp_path, tmp_path_factory):
+    """`follow(page)` gives the page what it takes for granted, and returns each example's output.
 
-    def follow(page):
-        examples = blocks(page, "bash|console|python")
-        provide(tmp_path, "".join(text for _, text in examples), trained)
-        if page.name in ASSUME_A_SERVER:
-            reader.type(SERVE)
-        printed = {}
-        if page.name == "serving.md":
-            _, config = blocks(page, "")[0]
-            (tmp_path / "models.config").write_text(config.replace('"/models/', '"models/'))
-            shutil.copytree(trained / "export", tmp_path / "models/enfr")
-        for language, text in examples:
-            if language == "bash":
-                printed |= {command: reader.type(command)[0] for command in to_run(text)}
-            elif language == "console":
-                command, shown = text.removeprefix("$ ").split("\n", 1)
-                assert "".join(reader.type(command)) == shown
-        if script := "\n".join(text for language, text in examples if language == "python"):
+    Programs run in forks that have TensorFlow loaded. With `fresh=True`, each starts as it does for a user.
+    """
+
+    def follow(page, fresh=False):
+        if fresh:
+            programs, interpreter = site / "bin", [sys.executable]
+        else:
+            programs, interpreter = tmp_path_factory.mktemp("bin"), forking_python()
+            forking_program(site / "bin/keras-transformer", programs)
+        path = os.pathsep.join([str(programs), str(Path(sys.executable).parent), os.environ["PATH"]])
+        reader = Reader(tmp_path, environment(PYTHONPATH=site, PATH=path), interpreter)
+        provide(tmp_path, page, trained)
+        try:
+            return type_examples(reader, page, site)
+        finally:
+            reader.stop_serving()
+
+    return follow
+
+
+def type_examples(reader, page, site):
+    """A page's Python blocks build on each other, so they run as one script, where the last one stands."""
+    if page.name in ASSUME_A_SERVER:
+        reader.type(SERVE)
+    scripts = [text for _, text in blocks(page, "python")]
+    printed = {}
+    for language, text in blocks(page, EXAMPLES):
+        if language == "bash":
+            printed |= {command: reader.type(command)[0] for command in to_run(text)}
+        elif language == "console":
+            command, shown = text.removeprefix("$ ").split("\n", 1)
+            assert "".join(reader.type(command)) == shown
+        elif text == scripts[-1]:
             origin = "import keras_transformer; print(keras_transformer.__file__)"
-            printed["python"] = reader.python(f"{script}\n{origin}")[0]
-            assert printed["python"].splitlines()[-1].startswith(installed["PYTHONPATH"])
-        return printed
-
-    yield follow
-    reader.stop_serving()
+            printed["python"] = reader.python("\n".join([*scripts, origin]))[0]
+            assert printed["python"].splitlines()[-1].startswith(str(site))
+    return printed
 
 
-def provide(folder, text, trained):
+def provide(folder, page, trained):
+    """Puts into `folder` the files that the page's examples use and do not make."""
+    text = "".join(text for _, text in blocks(page, EXAMPLES))
     write_pairs(folder / "train", PAIRS[5:])
     write_pairs(folder / "test", PAIRS[:5])
     for name, content in FILES.items():
         (folder / name).write_text(content, encoding="utf-8")
     for name in ("pipelines", "serving"):
         (folder / name).symlink_to(ROOT / name)
-    shutil.copytree(trained / "export", folder / "models/ende")
+    if "models/ende" in text or page.name in ASSUME_A_SERVER:
+        shutil.copytree(trained / "export", folder / "models/ende")
+    for _, config in blocks(page, ""):
+        if config.startswith("model_config_list"):
+            (folder / "models.config").write_text(config.replace('"/models/', '"models/'))
+            shutil.copytree(trained / "export", folder / "models/enfr")
     for name in ("runs/ende", "runs/t5", "runs/new"):
         if not re.search(rf'--out {name}\s|save\("{name}"', text):
             shutil.copytree(trained / "model", folder / name)
@@ -116,7 +134,7 @@ def has_examples(page):
     return blocks(page, "console|python") or any(to_run(text) for _, text in blocks(page, "bash"))
 
 
-CHECKED_BELOW = {"README.md", "rest.md", "serving.md", "experiments.md"}
+CHECKED_BELOW = {"README.md", "tutorial.md", "serving.md", "experiments.md"}
 
 
 @pytest.mark.parametrize(
@@ -128,23 +146,27 @@ def test_every_example_succeeds(follow, page):
     assert follow(page)
 
 
-def test_the_readme_leads_to_a_served_model(follow, tmp_path):
-    printed = follow(ROOT / "README.md")
-    assert output(printed, "evaluate").startswith("BLEU")
-    assert output(printed, "export") == "models/mine/1\n"
-    assert output(printed, "--server") == output(printed, "translate runs/mine") != "\n"
+def test_the_readme_trains_and_exports(follow, tmp_path):
+    assert follow(ROOT / "README.md")
     assert (tmp_path / "models/ende/2/saved_model.pb").exists()
 
 
-def test_the_rest_calls_translate(follow):
-    printed = follow(ROOT / "docs/rest.md")
+def test_the_tutorial_leads_to_a_served_model(follow):
+    printed = follow(ROOT / "docs/tutorial.md", fresh=True)
+    assert json.loads(output(printed, "head").splitlines()[0]).keys() == {"source", "target"}
+    assert output(printed, "evaluate").startswith("BLEU")
+    assert output(printed, "export") == "models/mine/1\n"
+    assert output(printed, "--server") == output(printed, "translate runs/mine") != "\n"
+    (prediction,) = json.loads(output(printed, "curl"))["predictions"]
+    assert prediction.keys() == {"translation", "score", "truncated"}
+    assert prediction["translation"] + "\n" == output(printed, "--server")
+
+
+def test_the_serving_page_translates_over_rest_and_tls(follow):
+    printed = follow(ROOT / "docs/serving.md")
     assert json.loads(output(printed, '["A dog runs."]'))["predictions"][0]["translation"]
     assert "Hund" in json.loads(output(printed, "beam_search"))["predictions"][0]["translations"][0]
-
-
-def test_the_serving_page_leads_to_tls(follow):
-    printed = follow(ROOT / "docs/serving.md")
-    assert output(printed, "--cacert") == output(printed, "--server 127.0.0.1") != "\n"
+    assert output(printed, "--cacert") == output(printed, "translate ende --server 127.0.0.1") != "\n"
 
 
 def test_the_experiments_page_shows_the_stored_results(follow):

@@ -24,11 +24,12 @@ EXPORTED |= {
 
 WITHOUT_CONSTRUCTOR = {"ParallelCorpus", "Tokenizer", "TransformerConfig", "UserError", "Adapted"}
 
+# Plainly named members of public classes that are only for use inside the package, as "Class.member".
+INTERNAL = set()
+
 
 def sections(page):
-    _, *parts = re.split(
-        r"^## (.*)\n", (ROOT / "docs" / page).read_text(encoding="utf-8"), flags=re.MULTILINE
-    )
+    _, *parts = re.split(r"^## (.*)\n", (ROOT / page).read_text(encoding="utf-8"), flags=re.MULTILINE)
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
@@ -67,23 +68,24 @@ def signature(function):
 @pytest.fixture(scope="module")
 def listed():
     """Each name of the API page, and its signature if the page gives one."""
-    text = "".join(text for title, text in sections("api.md").items() if title != "Results")
+    page = sections("docs/api.md")
+    text = "".join(text for title, text in page.items() if title not in ("Results", "Compatibility"))
     return dict(re.fullmatch(r"([\w.]+)(.*)", span).groups() for span in first_column(text))
 
 
 def test_every_command_has_a_section():
-    assert {name for title in sections("commands.md") for name in code(title)} == set(COMMANDS)
+    assert {name for title in sections("docs/commands.md") for name in code(title)} == set(COMMANDS)
 
 
 @pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"serve"}))
 def test_a_commands_table_has_exactly_its_flags(command):
-    page = sections("commands.md")
+    page = sections("docs/commands.md")
     text = page[f"`{command}`"]
     assert flags_in(text.replace("| CORPUS |", page["Naming a corpus"] + "|")) == flags_of(command)
 
 
-def test_the_serving_page_has_exactly_the_servers_flags():
-    text = sections("serving.md")["Flags"]
+def test_the_serve_section_has_exactly_the_servers_flags():
+    text = sections("docs/commands.md")["`serve`"]
     assert flags_in(text) <= flags_of("serve") <= set(code(text))
 
 
@@ -107,7 +109,7 @@ def test_the_api_page_gives_the_real_signatures(listed):
             assert isinstance(found, property) or f"self.{member} = " in source, name
 
 
-def test_every_method_and_property_is_listed(listed):
+def test_every_method_and_property_is_listed_or_internal(listed):
     unlisted = set()
     for name, cls in EXPORTED.items():
         ours = own_classes(cls)
@@ -115,7 +117,7 @@ def test_every_method_and_property_is_listed(listed):
         members = {member for base in ours for member in vars(base) if not member.startswith("_")}
         members -= inherited | set(getattr(cls, "__dataclass_fields__", ()))
         unlisted |= {f"{name}.{member}" for member in members} - set(listed)
-    assert unlisted == set()
+    assert unlisted == INTERNAL
 
 
 def test_the_api_page_gives_the_results_fields():
@@ -125,19 +127,19 @@ def test_the_api_page_gives_the_results_fields():
         if dataclasses.is_dataclass(value)
     }
     assert {
-        code(name)[0]: code(fields) for name, fields, _ in rows(sections("api.md")["Results"])[1:]
+        code(name)[0]: code(fields) for name, fields, _ in rows(sections("docs/api.md")["Results"])[1:]
     } == real
 
 
 def test_the_tables_of_settings_are_whole():
     fields = {field.name for field in dataclasses.fields(TransformerConfig)}
-    assert set(first_column(sections("layers.md")["TransformerConfig"])) == fields
-    tables = sections("training.md")["Settings"] + sections("fine-tuning.md")["Settings"]
+    assert set(first_column(sections("docs/layers.md")["TransformerConfig"])) == fields
+    tables = sections("docs/training.md")["Settings"] + sections("docs/pretrained.md")["Fine-tuning"]
     assert set(first_column(tables)) - fields == set(RECIPE_NAMES)
 
 
-def test_the_architecture_page_names_real_files():
-    page = sections("architecture.md")
+def test_the_contributors_page_names_real_files():
+    page = sections("CONTRIBUTING.md")
     text = page["A training step"] + page["A request"]
-    names = first_column(page["Layout"]) + [span for span in code(text) if span.endswith(".py")]
+    names = first_column(page["Layout"]) + [span for span in code(text) if span.endswith((".py", "/"))]
     assert [name for name in names if not (ROOT / "keras_transformer" / name).exists()] == []
