@@ -25,7 +25,22 @@ EXPORTED |= {
 WITHOUT_CONSTRUCTOR = {"ParallelCorpus", "Tokenizer", "TransformerConfig", "UserError", "Adapted"}
 
 # Plainly named members of public classes that are only for use inside the package, as "Class.member".
-INTERNAL = set()
+INTERNAL = {
+    "Client.run",
+    "Dropout.seek",
+    "ParallelCorpus.read",
+    "Tokenizer.never_chosen",
+    "Tokenizer.never_written",
+    "Tokenizer.piece_names",
+    "Tokenizer.pieces",
+    "Transformer.output_embedding",
+    "TransformerConfig.head_widths",
+    "TransformerConfig.layer_options",
+    "TransformerConfig.output_size",
+    "TransformerConfig.position_limit",
+    "Translator.from_bundle",
+    "Translator.runner",
+}
 
 
 def sections(page):
