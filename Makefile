@@ -2,14 +2,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint install protocol-test
+# The quick tests: the layers, the search, files in and out, and the manual against the code. A file listed
+# here must not import PyTorch or JAX. Mark a test in one `slow` to leave it to `make test`.
+QUICK := tests/corpus tests/documents/test_formats.py tests/documents/test_markup.py \
+	tests/model/test_layers.py tests/model/test_transformer.py tests/model/test_cache.py \
+	tests/decoding/test_beam_search.py tests/decoding/test_tokenizer.py tests/project/test_reference.py
+
+.PHONY: demo check test lint format install protocol-test
 
 demo: install
 	$(BIN)/keras-transformer demo
 
-test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+check: lint
+	$(PYTEST) -m 'not slow' $(QUICK)
+
+test: .venv/test.done lint
+	$(PYTEST)
 
 # The protocol tests, against the real TF Serving in Docker.
 IMAGE ?= tensorflow/serving:2.20.0
@@ -25,11 +35,15 @@ protocol-test: .venv/test.done
 		http://$$TEST_REST_ADDRESS/v1/models/ende || { docker logs $$id; exit 1; }; \
 	$(BIN)/pytest tests/server/test_protocol.py tests/server/test_rest.py
 
-lint: .venv/test.done
+lint: .venv/check.done
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+format: .venv/check.done
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
 
 install: .venv/install.done
 
@@ -42,7 +56,11 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/test.done: setup.cfg constraints.txt | $(BIN)/python
+.venv/check.done: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[check]'
+	@touch $@ .venv/install.done
+
+.venv/test.done: .venv/check.done
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[test]'
-	@touch $@ .venv/install.done
+	@touch $@

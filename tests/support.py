@@ -17,12 +17,18 @@ from tests import fork_server
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT.parent / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="needs the real corpora in ../shared/data")
+IN_CI = os.environ.get("CI") == "true"
 
 SMALL_MODEL = ["--preset", "tiny"] + [
     word
     for setting in ("num_layers=1", "d_model=16", "d_ff=32", "vocab_size=400", "tokens=256")
     for word in ("--set", setting)
 ]
+
+
+def unavailable(reason):
+    """Skips a test that lacks a program, a font or a download. CI must have them all, so there it fails."""
+    (pytest.fail if IN_CI else pytest.skip)(reason)
 
 
 def environment(**more):

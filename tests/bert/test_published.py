@@ -11,7 +11,7 @@ from keras_transformer import Bert
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.pretrained.published import PublishedModel
 from tests.bert.support import PIECES, SECONDS, TEXTS, assert_close, publish, their_tokenizer
-from tests.support import DATA, needs_data
+from tests.support import DATA, needs_data, unavailable
 
 pytestmark = pytest.mark.filterwarnings("error::keras_transformer.errors.Adapted")
 
@@ -143,7 +143,7 @@ def real():
     except UserError as error:
         if "could not be downloaded" not in str(error):
             raise
-        pytest.skip(f"the hub is unreachable: {error}")
+        unavailable(f"the hub is unreachable: {error}")
     return Bert.from_pretrained(REAL), transformers.AutoTokenizer.from_pretrained(REAL)
 
 

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.visualization.attention_sheet import Fonts, attention_sheet
 from tests.pictures.support import made_up
+from tests.support import unavailable
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -33,7 +34,7 @@ def ink(text):
 def need_a_font_for(text):
     codes = " ".join(f"{ord(one):x}" for one in text)
     if not shutil.which("fc-list") or not subprocess.check_output(["fc-list", f":charset={codes}"]):
-        pytest.skip(f"needs fontconfig and a font with {text}")
+        unavailable(f"needs fontconfig and a font with {text}")
 
 
 def test_every_head_is_drawn_in_order():

@@ -19,7 +19,7 @@ from keras_transformer.pretrained.importing import import_model
 from keras_transformer.server.app import Server
 from tests.decoding.allow_list import forbidden_ops
 from tests.pretrained import models
-from tests.support import DATA, needs_data, python
+from tests.support import DATA, needs_data, python, unavailable
 
 PREFIX = "translate English to German: "
 
@@ -152,7 +152,7 @@ def test_the_real_t5_small_imports_without_pytorch_and_agrees(tmp_path):
     try:
         huggingface_hub.hf_hub_download(name, "config.json")
     except OSError as error:
-        pytest.skip(f"needs Hugging Face: {error}")
+        unavailable(f"needs Hugging Face: {error}")
     script = """
 import sys
 from keras_transformer.cli.main import app

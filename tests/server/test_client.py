@@ -19,7 +19,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
 from keras_transformer.server.config import Batching, Limits
 from tests.server.support import PATIENCE, connect, publish, wait_until
-from tests.support import command
+from tests.support import command, unavailable
 
 
 class Relay(prediction.PredictionServiceServicer):
@@ -252,7 +252,7 @@ def test_bad_arguments(dead_address):
 def pem(tmp_path_factory):
     """A self-signed certificate for 127.0.0.1, and its key."""
     if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
+        unavailable("needs openssl")
     folder = tmp_path_factory.mktemp("pem")
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key.pem -out cert.pem"
     subprocess.run([*make.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True)

@@ -21,6 +21,7 @@ from keras_transformer.server.config import (
     read_models,
 )
 from tests.server.support import PATIENCE, connect, fails_with, publish, request, wait_until
+from tests.support import unavailable
 
 ALL = "model_version_policy { all {} }"
 
@@ -233,7 +234,7 @@ def test_mistakes_in_the_other_files(file, read, text, advice):
 def pems(tmp_path_factory):
     """A key and a self-signed certificate each, for the server, a client and a stranger."""
     if not shutil.which("openssl"):
-        pytest.skip("openssl makes the certificates, and is not installed")
+        unavailable("openssl makes the certificates, and is not installed")
     folder, pems = tmp_path_factory.mktemp("pems"), {}
     for name in ("server", "client", "stranger"):
         flags = f"-newkey rsa:2048 -nodes -keyout key -out cert -subj /CN={name}"
