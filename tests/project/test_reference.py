@@ -127,6 +127,8 @@ def test_the_api_page_gives_the_real_signatures(listed):
 def test_every_method_and_property_is_listed_or_internal(listed):
     unlisted = set()
     for name, cls in EXPORTED.items():
+        if inspect.isfunction(cls):
+            continue
         ours = own_classes(cls)
         inherited = {member for base in cls.__mro__ if base not in ours for member in vars(base)}
         members = {member for base in ours for member in vars(base) if not member.startswith("_")}
