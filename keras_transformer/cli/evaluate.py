@@ -15,7 +15,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.progress import Progress, counted, say
 
 if TYPE_CHECKING:
-    from keras_transformer.evaluation.comparison import Comparison
+    from keras_transformer.evaluation.scores import Comparison
 
 NO_GO = 3  # the exit status of a no-go. No error uses it: those exit with 1, or 2 for a wrong argument.
 _SCORED_AT_ONCE = 1024
@@ -50,9 +50,8 @@ def evaluate(
         raise UserError("--max-drop takes a number of BLEU points, and needs --against OTHER.")
     selection = CorpusSelection(source, target, corpora, dataset, languages, encoding, columns)
     import_frameworks()
-    from keras_transformer.evaluation.comparison import compare
     from keras_transformer.evaluation.opening import open_model
-    from keras_transformer.evaluation.scores import bleu_metric, translate_all
+    from keras_transformer.evaluation.scores import bleu_metric, compare, translate_all
     from keras_transformer.evaluation.scores import score as score_translations
 
     candidate, baseline = open_model(model), open_model(against) if against else None

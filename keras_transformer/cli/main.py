@@ -9,8 +9,7 @@ import typer
 from keras_transformer import __version__
 from keras_transformer.cli.evaluate import attention, evaluate, score
 from keras_transformer.cli.export import export, import_
-from keras_transformer.cli.serve import serve
-from keras_transformer.cli.serve_flags import ServeCommand
+from keras_transformer.cli.serve import ServeCommand, serve
 from keras_transformer.cli.train import corpus, demo, train
 from keras_transformer.cli.translate import translate
 from keras_transformer.errors import Adapted, UserError

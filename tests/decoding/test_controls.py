@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer import Translator
-from keras_transformer.cli.glossary import read_glossary
+from keras_transformer.data.selection import read_glossary
 from keras_transformer.engines.tensorflow.text import match_glossary
 from keras_transformer.inference.base import RunOptions
 from tests.decoding.test_translator import SHORT, log_probs
