@@ -24,17 +24,6 @@ def writing(path: Path) -> Iterator[Path]:
         _remove(scratch)
 
 
-@contextmanager
-def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A temporary folder in `parent`, which `remove_leftovers` finds if the process is killed."""
-    scratch = _scratch_name(parent)
-    scratch.mkdir()
-    try:
-        yield scratch
-    finally:
-        _remove(scratch)
-
-
 def write_bytes(path: Path, content: bytes) -> None:
     with writing(path) as scratch:
         scratch.write_bytes(content)

@@ -101,12 +101,9 @@ def load_published(
 
 
 def _read_settings(published: PublishedModel) -> dict[str, Any]:
-    config = published.config
     for name, value in _REQUIRED_VALUES.items():
-        if config.get(name, value) != value:
-            raise UserError(
-                f"{published.name} is not supported: its {name} is {config[name]!r}, not {value!r}."
-            )
+        published.supported(name, value)
+    config = published.config
     settings = {ours: config[theirs] for theirs, ours in _SETTINGS.items() if theirs in config}
     return settings | ({"activation": "swish"} if settings.get("activation") == "silu" else {})
 

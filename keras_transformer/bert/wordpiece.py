@@ -5,7 +5,6 @@ trained with, so only its WordPiece step is used.
 """
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -22,14 +21,6 @@ _LONGEST_WORD = 100  # characters; a longer one is unknown
 # A mark that is spelled out in the text, as [MASK], passes the cleaning as one private-use character.
 _STAND_INS = {mark: chr(0xE000 + index) for index, mark in enumerate(MARKS)}
 _TEXTS_AT_ONCE = 4096
-
-
-class EncodedRows(NamedTuple):
-    """A batch of texts as BERT's inputs, and which of them were cut to fit."""
-
-    token_ids: tf.Tensor  # [B, T]
-    segment_ids: tf.Tensor  # [B, T]
-    truncated: tf.Tensor  # [B]
 
 
 class WordPiece:
@@ -64,8 +55,11 @@ class WordPiece:
             lengths.append(np.diff(bounds))
         return np.concatenate(ids), np.concatenate(lengths).cumsum()
 
-    def rows(self, texts: tf.Tensor, seconds: tf.Tensor | None, max_length: int) -> EncodedRows:
-        """`[CLS] text [SEP]` or `[CLS] text [SEP] second [SEP]`, padded to the longest row."""
+    def rows(self, texts: tf.Tensor, seconds: tf.Tensor | None, max_length: int) -> tuple[tf.Tensor, ...]:
+        """`[CLS] text [SEP]` or `[CLS] text [SEP] second [SEP]`, padded to the longest row.
+
+        Returns the token ids `[B, T]`, the segment ids `[B, T]`, and whether each row was cut to fit `[B]`.
+        """
         count, marks = tf.size(texts), 2 if seconds is None else 3
         ids, bounds = self.pieces(texts if seconds is None else tf.concat([texts, seconds], 0))
         starts, lengths = bounds[:-1, None], (bounds[1:] - bounds[:-1])[:, None]
@@ -89,7 +83,7 @@ class WordPiece:
         tokens = tf.gather(tf.pad(ids, [[0, 1]]), tf.maximum(tf.minimum(index, tf.size(ids)), 0))
         tokens = tf.where((place == first + 1) | (place == ends - 1), self._ids[SEP], tokens)
         tokens = tf.where(place == 0, self._ids[CLS], tf.where(place < ends, tokens, self._ids[PAD]))
-        return EncodedRows(tokens, tf.cast(in_second, tf.int32), truncated[:, 0])
+        return tokens, tf.cast(in_second, tf.int32), truncated[:, 0]
 
     def _normalise(self, texts: tf.Tensor) -> tf.Tensor:
         config, replace = self._config, tf.strings.regex_replace

@@ -32,7 +32,7 @@ def is_adapter(weight_name: str) -> bool:
 
 
 def merge_adapters(weights: Arrays) -> Arrays:
-    """The weights of the ordinary model that computes the same."""
+    """The weights of the ordinary model that computes the same: each kernel W becomes W + A B."""
     merged = {name: array for name, array in weights.items() if not is_adapter(name)}
     for name in weights:
         if name.endswith(".lora_kernel_a"):

@@ -9,7 +9,7 @@ import numpy as np
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
 from keras_transformer.models.lora import is_adapter, merge_adapters
-from keras_transformer.optimization.keras_compat import own_strategy
+from keras_transformer.optimization.keras_compat import all_layers, own_strategy
 
 AnyModel = TypeVar("AnyModel", bound=keras.Model)
 
@@ -50,7 +50,11 @@ def read_weights(model: keras.Layer) -> Arrays:
 
 def plain_weights(model: keras.Layer) -> Arrays:
     """As an ordinary model holds them: what `enable_lora` added is merged into the kernels."""
-    return merge_adapters(read_weights(model))
+    # Keras's own `enable_lora` takes a `lora_alpha`, which scales the adapter. Fold that into B first.
+    adapted = [layer for layer in all_layers(model) if getattr(layer, "lora_enabled", False)]
+    scales = {id(layer.lora_kernel_b): layer.lora_alpha / layer.lora_rank for layer in adapted}
+    variables = named_weights(model).items()
+    return merge_adapters({name: np.array(one.numpy() * scales.get(id(one), 1)) for name, one in variables})
 
 
 def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:

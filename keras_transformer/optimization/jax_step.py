@@ -10,15 +10,8 @@ import keras
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization.step import (
-    Logs,
-    Objective,
-    adjust_loss_scale,
-    all_finite,
-    batches_per_update,
-    inner_optimizer,
-    loss_scale,
-)
+from keras_transformer.optimization import step
+from keras_transformer.optimization.step import Logs, Objective, batches_per_update, inner_optimizer
 
 Values = list[Tensor]
 
@@ -60,10 +53,7 @@ class JaxSteps:
         def scaled_loss(weights: Values) -> tuple[Tensor, tuple]:
             with self._scope(weights, others, slots, metrics) as scope:
                 batch = self.objective.forward(data, training=True)
-                # Differentiate the mean and multiply back afterwards: float16 loss scales are sized for that.
-                size = jnp.maximum(batch.count, 1.0)
-                scaled = model.optimizer.scale_loss(batch.total / size)
-                factor = size / loss_scale(model.optimizer)
+                scaled, factor = self.objective.scaled_loss(batch)
                 self.objective.update_metrics(batch)
                 logs = model.get_metrics_result()
             changed = _read(scope, model.non_trainable_variables), _read(scope, model.metrics_variables)
@@ -80,7 +70,7 @@ class JaxSteps:
 
     def _update(self, weights: Values, slots: Values, gradients: Values, tokens: Tensor) -> tuple:
         model, optimizer = self.model, inner_optimizer(self.model)
-        finite = all_finite(gradients)
+        finite = step.all_finite(gradients)
         with self._scope(weights, [], slots, []) as scope:
             divisor = self.objective.divisor(tokens)
             optimizer.apply([gradient / divisor for gradient in gradients], model.trainable_variables)
@@ -90,7 +80,7 @@ class JaxSteps:
             for variable, before in zip(variables, [*weights, *slots], strict=True):
                 if variable is not optimizer.iterations:
                     variable.assign(jnp.where(finite, variable.value, before))
-            adjust_loss_scale(model.optimizer, finite)
+            step.adjust_loss_scale(model.optimizer, finite)
         return _read(scope, model.trainable_variables), _read(scope, model.optimizer.variables), finite
 
     def _test(self, state: tuple, data: Any) -> tuple[Logs, Values]:

@@ -44,12 +44,6 @@ def replace_part(copy: keras.Layer, name: str, part: Any) -> None:
     vars(copy)[name] = part
 
 
-def strategy_scope(model: keras.Model) -> AbstractContextManager:
-    """The scope in which to create further variables for `model`, such as its optimizer's."""
-    strategy = own_strategy(model)
-    return nullcontext() if strategy is None else strategy.scope()
-
-
 class SampleBuiltModel(keras.Model):
     """A model whose optimizer, loss and metrics are built from a made-up batch, not from the data.
 
@@ -61,8 +55,13 @@ class SampleBuiltModel(keras.Model):
         """Inputs and targets of the right structure and types."""
         raise NotImplementedError
 
+    def _scope(self) -> AbstractContextManager:
+        """The scope in which to create further variables for this model, such as its optimizer's."""
+        strategy = own_strategy(self)
+        return nullcontext() if strategy is None else strategy.scope()
+
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        with strategy_scope(self):
+        with self._scope():
             self._symbolic_build(data_batch=self._sample_batch())
 
 
@@ -81,14 +80,14 @@ def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight:
     return model._compute_loss(x, y, y_pred, sample_weight, training)
 
 
-def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
-    """The running mean that the logs show as `loss`."""
-    return model._loss_tracker
+def update_metrics(model: keras.Model, loss: Any, weight: Any, *arguments: Any) -> None:
+    """Add to the running mean that the logs show as `loss`, and pass `arguments` to the compiled metrics.
 
-
-def compiled_metrics(model: keras.Model) -> keras.metrics.Metric | None:
-    """All the metrics that were given to `compile`, as one."""
-    return model._compile_metrics
+    Unlike `model.compute_metrics`, this reads no result, for which replicas would have to synchronise.
+    """
+    model._loss_tracker.update_state(loss, sample_weight=weight)
+    if model._compile_metrics is not None:
+        model._compile_metrics.update_state(*arguments)
 
 
 def mark_higher_is_better(metric: keras.metrics.Metric) -> None:

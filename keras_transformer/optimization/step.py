@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from keras_transformer.errors import UserError
-from keras_transformer.layers.common import Tensor
+from keras_transformer.layers.common import Tensor, with_keras_mask
 from keras_transformer.optimization import keras_compat
 from keras_transformer.optimization.losses import real_tokens, replica_count, symmetric_kl, without_all_reduce
 
@@ -47,7 +47,7 @@ class Objective:
         else:
             passes = [self.model(x, training=training)]
         # The mask makes Keras's own losses and metrics skip padding too.
-        passes = [WithMask(autocast=False)((logits, ops.cast(real, "bool"))) for logits in passes]
+        passes = [with_keras_mask(logits, ops.cast(real, "bool")) for logits in passes]
 
         loss = 0.0
         for logits in passes:
@@ -57,6 +57,15 @@ class Objective:
             total += self.r_drop / 4 * ops.sum(symmetric_kl(*passes) * real)
         return BatchLoss(total, count, y, passes[0], sample_weight)
 
+    def scaled_loss(self, batch: BatchLoss) -> tuple[Tensor, Tensor]:
+        """What to differentiate, and the factor that turns its gradient into that of `batch.total`.
+
+        It is the mean times the loss scale, because float16's loss scales are sized for a mean.
+        """
+        optimizer, size = self.model.optimizer, ops.maximum(batch.count, 1.0)
+        scale = optimizer.dynamic_scale if _is_dynamic(optimizer) else 1.0  # `apply` undoes a static scale
+        return optimizer.scale_loss(batch.total / size), ops.divide(size, scale)
+
     def divisor(self, count: Tensor) -> Tensor:
         """What a sum over `count` targets is divided by: 1 if the user asked for `reduction="sum"`."""
         return 1.0 if self._loss_is_sum else ops.maximum(count, 1.0)
@@ -64,12 +73,9 @@ class Objective:
     def update_metrics(self, batch: BatchLoss) -> None:
         """Add one replica's batch to the metrics, which the caller reads once all replicas are done."""
         finite = ops.isfinite(batch.total)  # a skipped step must not spoil the running mean
-        keras_compat.loss_tracker(self.model).update_state(
-            ops.where(finite, batch.total / self.divisor(batch.count), 0.0),
-            sample_weight=ops.where(finite, batch.count, 0.0),
-        )
-        if (metrics := keras_compat.compiled_metrics(self.model)) is not None:
-            metrics.update_state(batch.targets, batch.predictions, batch.sample_weight)
+        loss = ops.where(finite, batch.total / self.divisor(batch.count), 0.0)
+        arguments = batch.targets, batch.predictions, batch.sample_weight
+        keras_compat.update_metrics(self.model, loss, ops.where(finite, batch.count, 0.0), *arguments)
 
     @property
     def _loss_is_sum(self) -> bool:
@@ -82,16 +88,6 @@ class Objective:
     def _as_sum(self, loss: Tensor, count: Tensor) -> Tensor:
         """Undo the mean, and Keras's division by the number of replicas."""
         return loss if self._loss_is_sum else ops.where(count > 0, loss, 0.0) * count * replica_count()
-
-
-class WithMask(keras.layers.Layer):
-    """Puts a Keras mask on logits."""
-
-    def call(self, inputs: tuple[Tensor, Tensor]) -> Tensor:
-        return inputs[0] + 0  # a new tensor: Keras never replaces a mask
-
-    def compute_mask(self, inputs: tuple[Tensor, Tensor], previous_mask: Any = None) -> Tensor:
-        return inputs[1]
 
 
 def inner_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:
@@ -107,11 +103,6 @@ def batches_per_update(model: keras.Model) -> int:
 def all_finite(gradients: list[Tensor]) -> Tensor:
     # A sum is finite only if all its terms are, and is cheaper than testing each.
     return ops.isfinite(sum(ops.sum(gradient) for gradient in gradients))
-
-
-def loss_scale(optimizer: keras.optimizers.Optimizer) -> Tensor:
-    """The dynamic loss scale, which the step must divide out again. The optimizer undoes a static one."""
-    return ops.convert_to_tensor(optimizer.dynamic_scale) if _is_dynamic(optimizer) else 1.0
 
 
 def adjust_loss_scale(optimizer: keras.optimizers.Optimizer, finite: Tensor) -> None:

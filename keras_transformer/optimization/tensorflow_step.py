@@ -7,16 +7,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_transformer.layers.common import Tensor
+from keras_transformer.optimization import step
 from keras_transformer.optimization.keras_compat import own_strategy
-from keras_transformer.optimization.step import (
-    Logs,
-    Objective,
-    adjust_loss_scale,
-    all_finite,
-    batches_per_update,
-    inner_optimizer,
-    loss_scale,
-)
+from keras_transformer.optimization.step import Logs, Objective, batches_per_update, inner_optimizer
 
 
 class Sums(NamedTuple):
@@ -98,20 +91,16 @@ class TensorFlowSteps:
         return sums, self.strategy.reduce("SUM", faults, axis=None) == 0, self.model.get_metrics_result()
 
     def _gradients(self, data: Any, earlier: Sums | None) -> tuple[Sums, Tensor]:
-        model = self.model
         with tf.GradientTape() as tape:
             batch = self.objective.forward(data, training=True)
-            # Differentiate the mean and multiply back afterwards: float16 loss scales are sized for a mean.
-            size = tf.maximum(batch.count, 1.0)
-            scaled = model.optimizer.scale_loss(batch.total / size)
-        weights = [weight.value for weight in model.trainable_weights]
+            scaled, factor = self.objective.scaled_loss(batch)
+        weights = [weight.value for weight in self.model.trainable_weights]
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
-        factor = size / loss_scale(model.optimizer)
         sums = Sums([tf.convert_to_tensor(gradient) * factor for gradient in gradients], batch.count)
         if earlier is not None:
             sums = tf.nest.map_structure(tf.add, earlier, sums)
         self.objective.update_metrics(batch)
-        return sums, tf.cast(~all_finite(sums.gradients), "float32")
+        return sums, tf.cast(~step.all_finite(sums.gradients), "float32")
 
     def _update(self, sums: Sums) -> None:
         self._run(self._graph(self._apply, compiled=True) if self._no_strategy else self._apply, sums)
@@ -127,13 +116,13 @@ class TensorFlowSteps:
             first = tf.cast(tf.equal(context.replica_id_in_sync_group, 0), "float32")
             gradients = [gradient * first for gradient in context.all_reduce("SUM", gradients)]
         optimizer.apply(gradients, self.model.trainable_weights)
-        adjust_loss_scale(self.model.optimizer, finite=True)
+        step.adjust_loss_scale(self.model.optimizer, finite=True)
 
     def _skip(self, sums: Sums) -> None:
         def move_on() -> None:
             # A skipped update still counts, because the rate and the position in the data follow this count.
             inner_optimizer(self.model).iterations.assign_add(1)
-            adjust_loss_scale(self.model.optimizer, finite=False)
+            step.adjust_loss_scale(self.model.optimizer, finite=False)
 
         self._run(move_on)
 

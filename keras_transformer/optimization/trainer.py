@@ -5,7 +5,6 @@ They are Keras's own, with our train step in place of its. `step` says what that
 """
 
 import zlib
-from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -149,9 +148,6 @@ class SequenceModel(keras_compat.SampleBuiltModel):
     def _feed(self, batches: BatchSource, start: int = 0) -> Any:
         strategy = getattr(self, "distribute_strategy", None)  # JAX has none
         return batches.for_model(self.config).feed(strategy, start)
-
-    def _scope(self) -> AbstractContextManager:
-        return keras_compat.strategy_scope(self)
 
     def _sample_batch(self) -> tuple[Any, Any]:
         ids = np.zeros((1, 2), "int32")

@@ -1,48 +1,17 @@
-"""What the readers of all families share: checking config.json, and mapping their tensors to our weights."""
+"""The one way in which every family's published tensors become our weights."""
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import keras
 import numpy as np
-import sentencepiece
 
 from keras_transformer.errors import UserError
 from keras_transformer.models.weights import Arrays, named_weights
-from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.pretrained.tensors import Tensors
 
 
-def required(published: PublishedModel, name: str) -> Any:
-    """That setting of config.json, which must be there."""
-    if published.config.get(name) is None:
-        raise UserError(f"The config.json of {published.name} has no {name}.")
-    return published.config[name]
-
-
-def supported(published: PublishedModel, name: str, default: Any, choices: Collection[Any]) -> Any:
-    """That setting of config.json, if our layers can express it."""
-    value = published.config.get(name, default)
-    if value not in list(choices):
-        allowed = " or ".join(map(repr, choices))
-        raise UserError(f"{published.name} has {name}={value!r}, and only {allowed} can be imported.")
-    return value
-
-
-def read_sentencepiece(published: PublishedModel, name: str) -> tuple[bytes, Any]:
-    content = published.file(name).read_bytes()
-    try:
-        processor = sentencepiece.SentencePieceProcessor()
-        processor.load_from_serialized_proto(content)
-    except (RuntimeError, OSError, ValueError):
-        raise UserError(f"{published.file(name)} is damaged: it is no SentencePiece model.") from None
-    return content, processor
-
-
-def take_tied(
-    tensors: Tensors, names: list[str], advice: str = "Only tied ones can be imported."
-) -> np.ndarray:
+def take_tied(tensors: Tensors, names: list[str], advice: str = "Only tied ones can be read.") -> np.ndarray:
     """The one matrix that a checkpoint stores under any or all of these names."""
     first, *copies = [name for name in names if name in tensors] or names[:1]
     matrix = tensors.take(first)

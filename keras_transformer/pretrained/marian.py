@@ -10,13 +10,7 @@ from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.languages import known_tag
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.pretrained.mapping import (
-    load_weights,
-    read_sentencepiece,
-    required,
-    supported,
-    take_tied,
-)
+from keras_transformer.pretrained.mapping import load_weights, take_tied
 from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.store import Bundle
 from keras_transformer.text.tokenizer import PublishedTokenizer
@@ -32,7 +26,6 @@ _LAYER_NAMES = {
     rf"{_LAYER}\.feed_forward_residual\.norm": r"model.\1.final_layer_norm",
 }
 _ACTIVATIONS = {"relu": "relu", "swish": "swish", "silu": "swish", "gelu": "gelu"}
-_MUST_BE_OFF = ("normalize_before", "normalize_embedding", "add_final_layer_norm")
 _MOST_UNKNOWN = 0.005  # the share of running text; a sound vocabulary misses a tenth of that
 
 
@@ -51,30 +44,30 @@ def read_marian(published: PublishedModel) -> Bundle:
 
 def _config(published: PublishedModel) -> TransformerConfig:
     theirs = published.config
-    for name in _MUST_BE_OFF:
-        supported(published, name, False, [False])
-    supported(published, "scale_embedding", False, [True])
+    for name in ("normalize_before", "normalize_embedding", "add_final_layer_norm"):
+        published.supported(name, False)
+    published.supported("scale_embedding", False, [True])
     for name in ("static_position_embeddings", "tie_word_embeddings"):
-        supported(published, name, True, [True])
-    d_ff, heads = required(published, "encoder_ffn_dim"), required(published, "encoder_attention_heads")
-    shared, size = theirs.get("share_encoder_decoder_embeddings", True), required(published, "vocab_size")
+        published.supported(name, True)
+    d_ff, heads = published.required("encoder_ffn_dim"), published.required("encoder_attention_heads")
+    shared, size = theirs.get("share_encoder_decoder_embeddings", True), published.required("vocab_size")
     return TransformerConfig(
         vocab_size=size,
         target_vocab_size=None if shared else theirs.get("decoder_vocab_size") or size,
-        num_layers=required(published, "encoder_layers"),
-        num_decoder_layers=required(published, "decoder_layers"),
-        d_model=required(published, "d_model"),
-        d_ff=supported(published, "decoder_ffn_dim", d_ff, [d_ff]),
-        num_heads=supported(published, "decoder_attention_heads", heads, [heads]),
-        activation=_ACTIVATIONS[supported(published, "activation_function", "gelu", _ACTIVATIONS)],
+        num_layers=published.required("encoder_layers"),
+        num_decoder_layers=published.required("decoder_layers"),
+        d_model=published.required("d_model"),
+        d_ff=published.supported("decoder_ffn_dim", d_ff),
+        num_heads=published.supported("decoder_attention_heads", heads),
+        activation=_ACTIVATIONS[published.supported("activation_function", "gelu", _ACTIVATIONS)],
         dropout=theirs.get("dropout", 0.1),
         attention_dropout=theirs.get("attention_dropout", 0.0),
         activation_dropout=theirs.get("activation_dropout", 0.0),
         norm_epsilon=1e-5,
         positions="sines_then_cosines",
         output_bias=True,
-        pad_id=required(published, "pad_token_id"),
-        bos_id=required(published, "decoder_start_token_id"),
+        pad_id=published.required("pad_token_id"),
+        bos_id=published.required("decoder_start_token_id"),
         eos_id=theirs.get("eos_token_id", 0),
     )
 
@@ -104,7 +97,7 @@ def _model(published: PublishedModel, config: TransformerConfig) -> Transformer:
 def _tokenizer(
     published: PublishedModel, model_file: str, vocabulary_file: str, size: int, config: TransformerConfig
 ) -> PublishedTokenizer:
-    content, pieces = read_sentencepiece(published, model_file)
+    content, pieces = published.sentencepiece_model(model_file)
     ids = published.json(vocabulary_file)
     if "<unk>" not in ids or not all(type(index) is int and 0 <= index < size for index in ids.values()):
         raise UserError(

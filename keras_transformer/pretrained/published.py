@@ -1,28 +1,26 @@
 """A published model in Hugging Face's layout, from the hub or from a folder. Nothing in it is ever run."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Collection
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import sentencepiece
 from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
-from keras_transformer.pretrained.tensors import Loaders, Tensors, read_h5, read_safetensors, read_torch
+from keras_transformer.formats.files import read_text
+from keras_transformer.pretrained.tensors import Tensors, read_h5, read_safetensors, read_torch
 
 CONFIG = "config.json"
 
 # In order of preference.
-_WEIGHT_FILES: dict[str, Callable[[Path], Loaders]] = {
-    "model.safetensors": read_safetensors,
-    "pytorch_model.bin": read_torch,
-    "tf_model.h5": read_h5,
-}
+_READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_torch, "tf_model.h5": read_h5}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -75,10 +73,9 @@ class PublishedModel:
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.file(name)
+        text = read_text(path)
         try:
-            content = json.loads(path.read_bytes())  # as bytes, so that UTF-16 and byte-order marks are read
-        except UnicodeDecodeError:
-            raise UserError(f"{path} is not in UTF-8. Save it in that encoding.") from None
+            content = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path} is not valid JSON: {error}.") from None
         if not isinstance(content, dict):
@@ -92,13 +89,35 @@ class PublishedModel:
     def config(self) -> dict[str, Any]:
         return self.json(CONFIG)
 
+    def required(self, name: str) -> Any:
+        """That setting of config.json, which must be there."""
+        if self.config.get(name) is None:
+            raise UserError(f"The {CONFIG} of {self.name} has no {name}.")
+        return self.config[name]
+
+    def supported(self, name: str, default: Any, choices: Collection[Any] = ()) -> Any:
+        """That setting of config.json, if our layers can express it. Without `choices`, only `default` is."""
+        value, choices = self.config.get(name, default), list(choices or [default])
+        if value not in choices:
+            allowed = " or ".join(map(repr, choices))
+            raise UserError(f"{self.name} has {name}={value!r}, and only {allowed} is supported.")
+        return value
+
+    def sentencepiece_model(self, name: str) -> tuple[bytes, Any]:
+        """The file's content, and a processor that has loaded it."""
+        content, processor = self.file(name).read_bytes(), sentencepiece.SentencePieceProcessor()
+        try:
+            processor.load_from_serialized_proto(content)
+        except (RuntimeError, OSError, ValueError):
+            raise UserError(f"{self.file(name)} is damaged: it is no SentencePiece model.") from None
+        return content, processor
+
     def tensors(self) -> Tensors:
         """The weights, of which none has been taken yet."""
-        for name, read in _WEIGHT_FILES.items():
+        for name, read in _READERS.items():
             if paths := self._whole_or_shards(name):
-                loaders = {tensor: load for path in paths for tensor, load in read(path).items()}
-                return Tensors(loaders, f"{name} of {self.name}")
-        raise UserError(f"{self.name} has no weights: it has none of {', '.join(_WEIGHT_FILES)}.")
+                return Tensors(paths, read, f"{name} of {self.name}")
+        raise UserError(f"{self.name} has no weights: it has none of {', '.join(_READERS)}.")
 
     def _whole_or_shards(self, name: str) -> list[Path]:
         if whole := self.optional_file(name):

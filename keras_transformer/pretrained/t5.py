@@ -3,13 +3,7 @@
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights
-from keras_transformer.pretrained.mapping import (
-    load_weights,
-    read_sentencepiece,
-    required,
-    supported,
-    take_tied,
-)
+from keras_transformer.pretrained.mapping import load_weights, take_tied
 from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.store import Bundle
 from keras_transformer.text.tokenizer import PublishedTokenizer
@@ -28,17 +22,12 @@ _LAYER_NAMES = {
     r"(\w+)\.final_norm": r"\1.final_layer_norm",
     r"(\w+)\.relative_bias": r"\1.block.0.layer.0.SelfAttention.relative_attention_bias",
 }
-_EMBEDDINGS = [
-    "shared.weight",
-    "encoder.embed_tokens.weight",
-    "decoder.embed_tokens.weight",
-    "lm_head.weight",
-]
+_TIED_LAYERS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
 
 
 def read_t5(published: PublishedModel) -> Bundle:
     config = _config(published)
-    content, pieces = read_sentencepiece(published, "spiece.model")
+    content, pieces = published.sentencepiece_model("spiece.model")
     vocabulary = [pieces.id_to_piece(index) for index in range(len(pieces))]
     marks = [index for index in range(len(pieces)) if pieces.is_control(index)]
     tokenizer = PublishedTokenizer.of(content, vocabulary, pieces.unk_id(), marks)
@@ -48,7 +37,7 @@ def read_t5(published: PublishedModel) -> Bundle:
     tensors.ignore(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight")
     # T5 scales neither its embeddings nor its attention scores, but divides its output by sqrt(d_model).
     # That is the paper's model, with the first two factors folded into the weights.
-    table = take_tied(tensors, _EMBEDDINGS) * config.d_model**-0.5
+    table = take_tied(tensors, [f"{name}.weight" for name in _TIED_LAYERS]) * config.d_model**-0.5
     model = Transformer(config, dtype="float32")
     load_weights(model, tensors, _LAYER_NAMES, {"embedding.table": table})
     for name, weight in named_weights(model).items():
@@ -59,15 +48,15 @@ def read_t5(published: PublishedModel) -> Bundle:
 
 def _config(published: PublishedModel) -> TransformerConfig:
     theirs = published.config
-    supported(published, "feed_forward_proj", "relu", ["relu"])  # not T5 1.1, FLAN-T5 or mT5
+    published.supported("feed_forward_proj", "relu")  # not T5 1.1, FLAN-T5 or mT5
     for name in ("tie_word_embeddings", "scale_decoder_outputs"):
-        supported(published, name, True, [True])
+        published.supported(name, True)
     dropout, pad_id = theirs.get("dropout_rate", 0.1), theirs.get("pad_token_id", 0)
     return TransformerConfig(
-        **{name: required(published, name) for name in ("vocab_size", "num_layers", "d_model", "d_ff")},
+        **{name: published.required(name) for name in ("vocab_size", "num_layers", "d_model", "d_ff")},
         num_decoder_layers=theirs.get("num_decoder_layers"),
-        num_heads=required(published, "num_heads"),
-        d_k=required(published, "d_kv"),
+        num_heads=published.required("num_heads"),
+        d_k=published.required("d_kv"),
         d_v=theirs["d_kv"],
         dropout=dropout,
         attention_dropout=dropout,

@@ -18,7 +18,7 @@ from safetensors import safe_open
 
 from keras_transformer.errors import UserError
 
-Loaders: TypeAlias = dict[str, Callable[[], np.ndarray]]  # a tensor is read only when it is taken
+Loaders: TypeAlias = dict[str, Callable[[], np.ndarray]]  # they keep a file open, and read it on demand
 
 _SHOWN = 8  # unused tensors that an error names
 _H5_VARIABLES = {"kernel": "weight", "embeddings": "weight", "gamma": "weight", "beta": "bias"}
@@ -41,8 +41,11 @@ class Tensors:
     It notes which have been taken, so that none is skipped silently. `origin` names them in errors.
     """
 
-    def __init__(self, loaders: Loaders, origin: str) -> None:
-        self._loaders = {_modern_name(name): load for name, load in loaders.items()}
+    def __init__(self, paths: list[Path], read: Callable[[Path], Loaders], origin: str) -> None:
+        self._loaders = {}
+        for path in paths:
+            with _reading(path):
+                self._loaders |= {_modern_name(name): (path, load) for name, load in read(path).items()}
         self.origin = origin
         self._unused = set(self._loaders)
 
@@ -57,7 +60,9 @@ class Tensors:
         if name not in self._loaders:
             raise UserError(f"{self.origin} has no tensor {name}, which its config.json calls for.")
         self._unused.discard(name)
-        return np.array(self._loaders[name](), dtype="float32", order="C")
+        path, load = self._loaders[name]
+        with _reading(path):
+            return np.array(load(), dtype="float32", order="C")
 
     def ignore(self, *patterns: str) -> None:
         """Mark as unneeded the tensors whose whole name matches one of these regular expressions."""
@@ -76,7 +81,7 @@ class Tensors:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def _reading(path: Path) -> Iterator[None]:
     """Report a failure as damage to `path`. Bad bytes can make a parser raise almost anything."""
     try:
         yield
@@ -93,14 +98,8 @@ def _modern_name(name: str) -> str:
 
 
 def read_safetensors(path: Path) -> Loaders:
-    with reading(path), safe_open(path, "numpy") as file:
-        names = file.keys()
-    return {name: partial(_load_safetensor, path, name) for name in names}
-
-
-def _load_safetensor(path: Path, name: str) -> np.ndarray:
-    with reading(path), safe_open(path, "numpy") as file:
-        return file.get_tensor(name)
+    file = safe_open(path, "numpy")
+    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
 
 
 def read_h5(path: Path) -> Loaders:
@@ -115,17 +114,10 @@ def read_h5(path: Path) -> Loaders:
         name = _torch_name(place)
         if name in loaders:
             raise UserError(f"{path} has two tensors that stand for {name}; one is {place}.")
-        loaders[name] = partial(_load_h5, path, place)
+        loaders[name] = lambda: item[()].T if place.endswith("/kernel:0") else item[()]
 
-    with reading(path), h5py.File(path, "r") as file:
-        file.visititems(add)
+    h5py.File(path, "r").visititems(add)
     return loaders
-
-
-def _load_h5(path: Path, place: str) -> np.ndarray:
-    with reading(path), h5py.File(path, "r") as file:
-        array = np.asarray(file[place], "float32")
-    return array.T if place.endswith("/kernel:0") else array
 
 
 def _torch_name(place: str) -> str:
@@ -150,11 +142,11 @@ class _Storage(NamedTuple):
 
     kind: str
     key: str
-    length: int  # in elements, like a view's offset and strides
+    size: int  # in bytes
 
 
 class _View(NamedTuple):
-    """A tensor in a PyTorch file: a strided view of a storage."""
+    """A tensor in a PyTorch file: a strided view of a storage. Its offset and strides count elements."""
 
     storage: _Storage
     offset: int
@@ -162,7 +154,7 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-_Fetch = Callable[[_Storage], bytes]
+_Fetch = Callable[[_Storage], bytes | np.ndarray]
 
 
 class _Unpickler(pickle.Unpickler):
@@ -193,7 +185,7 @@ class _Unpickler(pickle.Unpickler):
         tag, kind, key, _device, length, *slice_of_another = reference
         if tag != "storage" or kind not in _DTYPES or any(slice_of_another):
             raise ValueError("a storage is of an unknown kind")
-        return self.storages.setdefault(key, _Storage(kind, key, length))
+        return self.storages.setdefault(key, _Storage(kind, key, length * _DTYPES[kind].itemsize))
 
 
 def read_torch(path: Path) -> Loaders:
@@ -202,30 +194,24 @@ def read_torch(path: Path) -> Loaders:
     A pickle describes the tensors, and the storages' bytes lie outside it: in a zip archive since PyTorch
     1.6, and after the pickle before that.
     """
-    with reading(path), path.open("rb") as file:
+    with path.open("rb") as file:
         zipped = file.read(2) == b"PK"
         file.seek(0)
-        state, fetch = (_open_zip if zipped else _open_legacy)(file, path)
+        state, fetch = _open_zip(path) if zipped else _open_legacy(file, path)
     if not isinstance(state, dict) or not all(
         isinstance(name, str) and isinstance(view, _View) for name, view in state.items()
     ):
         raise UserError(f"{path} is not a model's state_dict: it holds other things than named tensors.")
-    return {name: partial(_load_view, path, name, view, fetch) for name, view in state.items()}
+    return {name: partial(_load_view, name, view, fetch) for name, view in state.items()}
 
 
-def _open_zip(file: IO[bytes], path: Path) -> tuple[Any, _Fetch]:
-    with zipfile.ZipFile(file) as archive:
-        root = archive.namelist()[0].partition("/")[0]
-        if f"{root}/byteorder" in archive.namelist():
-            _check_order(path, little=archive.read(f"{root}/byteorder") == b"little")
-        with archive.open(f"{root}/data.pkl") as description:
-            state = _Unpickler(description, path).load()
-
-    def fetch(storage: _Storage) -> bytes:
-        with zipfile.ZipFile(path) as archive, archive.open(f"{root}/data/{storage.key}") as data:
-            return data.read(_size(storage))
-
-    return state, fetch
+def _open_zip(path: Path) -> tuple[Any, _Fetch]:
+    archive = zipfile.ZipFile(path)
+    root = archive.namelist()[0].partition("/")[0]
+    if f"{root}/byteorder" in archive.namelist():
+        _check_order(path, little=archive.read(f"{root}/byteorder") == b"little")
+    state = _Unpickler(archive.open(f"{root}/data.pkl"), path).load()
+    return state, lambda storage: archive.open(f"{root}/data/{storage.key}").read(storage.size)
 
 
 def _open_legacy(file: IO[bytes], path: Path) -> tuple[Any, _Fetch]:
@@ -241,16 +227,10 @@ def _open_legacy(file: IO[bytes], path: Path) -> tuple[Any, _Fetch]:
     starts, end = {}, file.tell()
     for key in keys:
         starts[key] = end + 8  # after its length
-        end = starts[key] + _size(unpickler.storages[key])
+        end = starts[key] + unpickler.storages[key].size
     if end > path.stat().st_size:
         raise ValueError(f"it should have {end:,} bytes")
-
-    def fetch(storage: _Storage) -> bytes:
-        with path.open("rb") as data:
-            data.seek(starts[storage.key])
-            return data.read(_size(storage))
-
-    return state, fetch
+    return state, lambda storage: np.fromfile(path, "uint8", storage.size, offset=starts[storage.key])
 
 
 def _check_order(path: Path, little: bool) -> None:
@@ -258,17 +238,12 @@ def _check_order(path: Path, little: bool) -> None:
         raise UserError(f"{path} was written on a big-endian machine. Save it there as safetensors.")
 
 
-def _size(storage: _Storage) -> int:
-    return storage.length * _DTYPES[storage.kind].itemsize
-
-
-def _load_view(path: Path, name: str, view: _View, fetch: _Fetch) -> np.ndarray:
-    with reading(path):
-        flat = np.frombuffer(fetch(view.storage), _DTYPES[view.storage.kind])
-        if not _fits(view, len(flat)):
-            raise ValueError(f"{name} reaches outside its data")
-        strides = [stride * flat.itemsize for stride in view.strides]
-        return np.lib.stride_tricks.as_strided(flat[view.offset :], view.shape, strides, writeable=False)
+def _load_view(name: str, view: _View, fetch: _Fetch) -> np.ndarray:
+    flat = np.frombuffer(fetch(view.storage), _DTYPES[view.storage.kind])
+    if not _fits(view, len(flat)):
+        raise ValueError(f"{name} reaches outside its data")
+    strides = [stride * flat.itemsize for stride in view.strides]
+    return np.lib.stride_tricks.as_strided(flat[view.offset :], view.shape, strides, writeable=False)
 
 
 def _fits(view: _View, length: int) -> bool:

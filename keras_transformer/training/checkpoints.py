@@ -11,7 +11,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from keras_transformer import artifacts, atomic
@@ -50,27 +49,29 @@ class Checkpoint:
     def of(cls, model: Transformer, state: State) -> "Checkpoint":
         return cls(state, {name: np.array(variable.numpy()) for name, variable in _variables(model).items()})
 
+    @classmethod
+    def initial(cls, weights: Arrays) -> "Checkpoint":
+        """Step 0 of a run, with its parent model's weights, or with none."""
+        return cls(State(), {_WEIGHTS + name: array for name, array in weights.items()})
+
     @property
     def weights(self) -> Arrays:
-        return {
-            name.removeprefix(_WEIGHTS): a for name, a in self.arrays.items() if name.startswith(_WEIGHTS)
-        }
+        names = [name for name in self.arrays if name.startswith(_WEIGHTS)]
+        return {name.removeprefix(_WEIGHTS): self.arrays[name] for name in names}
 
     def restore(self, model: Transformer) -> None:
-        variables = _variables(model)
-        # A run may change precision when it resumes, and only float16 has a loss scale. So a stored scale
-        # may have no variable, and a variable with nothing stored keeps its initial value.
-        scale = {name: v.numpy() for name, v in variables.items() if name.startswith("loss_scale/")}
-        kept = {
-            name: a for name, a in self.arrays.items() if name in scale or not name.startswith("loss_scale/")
-        }
-        assign_weights(variables, {**scale, **kept})
+        variables, arrays = _variables(model), dict(self.arrays)
+        # A run may change precision when it resumes, and only float16 has a loss scale. If just one side has
+        # it, leave it out.
+        for name in variables.keys() ^ arrays.keys():
+            if name.startswith("loss_scale/"):
+                del (variables if name in variables else arrays)[name]
+        assign_weights(variables, arrays)
 
     def write(self, folder: Path) -> None:
         state = json.dumps(artifacts.CHECKPOINT_FORMAT.stamp(dataclasses.asdict(self.state)))
-        content = safetensors.numpy.save(
-            self.arrays, {"state": state, "crc32": _checksum(state, self.arrays)}
-        )
+        metadata = {"state": state, "crc32": _checksum(state, self.arrays)}
+        content = safetensors.numpy.save(self.arrays, metadata)
         folder.mkdir(exist_ok=True)
         atomic.write_bytes(folder / f"step-{self.state.step:08d}.safetensors", content)
 

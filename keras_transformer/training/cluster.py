@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
+from tensorboard import compat  # its `tf` has TensorFlow's error classes even where that is not installed
 
 from keras_transformer.errors import UserError
 
@@ -113,16 +114,11 @@ class Cluster:
     @contextmanager
     def explaining_failures(self) -> Iterator[None]:
         """Turn TensorFlow's errors for a lost worker and for a full device into messages."""
-        if keras.backend.backend() != "tensorflow":
-            yield
-            return
-        import tensorflow as tf
-
         try:
             yield
-        except tf.errors.ResourceExhaustedError as error:
+        except compat.tf.errors.ResourceExhaustedError as error:
             raise UserError("A batch does not fit the device's memory. Raise --set accumulate=N.") from error
-        except tf.errors.OpError as error:
+        except compat.tf.errors.OpError as error:
             if self.workers == 1:
                 raise
             raise UserError(

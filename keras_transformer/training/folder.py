@@ -1,10 +1,8 @@
 """What a run keeps in its model folder, beside the model. Nothing else there is ever touched."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -13,7 +11,7 @@ from keras_transformer.errors import UserError
 
 
 class RunFolder:
-    """The paths of a run's files, its record, and the lock that admits one `train` at a time."""
+    """The paths of a run's files, and the lock that admits one `train` at a time."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -23,7 +21,8 @@ class RunFolder:
         self.training = root / artifacts.TRAINING
         self.checkpoints = self.training / "checkpoints"
         self.data = self.training / "data"
-        self._record = self.training / "run.json"
+        self.record = self.training / "run.json"
+        self.tokenizers = self.training / "source.model", self.training / "target.model"
         # This folder holds the lock, and marks the files above as a run's and not the user's.
         self._mark = self.training / ".keras-transformer"
 
@@ -31,21 +30,16 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Be the folder's only writer. The system drops the lock however the process ends."""
         self._check_free()
-        self.training.mkdir(parents=True, exist_ok=True)
-        self._mark.mkdir(exist_ok=True)
-        lock = filelock.FileLock(self._mark / "lock")
+        self._mark.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(blocking=False)
+            lock = filelock.FileLock(self._mark / "lock").acquire(blocking=False)
         except filelock.Timeout:
-            raise UserError(
-                f"{self.root} is in use by another `train`. Stop it, or pick another --out."
-            ) from None
-        try:
+            advice = "Stop it, or pick another --out."
+            raise UserError(f"{self.root} is in use by another `train`. {advice}") from None
+        with lock:
             for folder in (self.root, self.training, self.checkpoints):
                 atomic.remove_leftovers(folder)
             yield
-        finally:
-            lock.release()
 
     def _check_free(self) -> None:
         """Refuse a folder in which training would overwrite something that is not this run's."""
@@ -54,17 +48,12 @@ class RunFolder:
             raise UserError(f"{self.root} is a file. Name a folder with --out.")
         if kind is artifacts.Kind.MODEL:
             artifacts.read_manifest(self.root)  # refuses another program's, and a newer format
-            if not self._record.exists():
+            if not self.record.exists():
                 raise self.not_resumable()
-        if self._mark.is_dir() or self._record.exists():  # copying a run may have dropped the mark
+        if self._mark.is_dir() or self.record.exists():  # copying a run may have dropped the mark
             return
-        for path in (
-            self.root / artifacts.MANIFEST,
-            self.metrics,
-            self.curves,
-            self.tensorboard,
-            self.training,
-        ):
+        manifest = self.root / artifacts.MANIFEST
+        for path in (manifest, self.metrics, self.curves, self.tensorboard, self.training):
             if path.is_file() or (path.is_dir() and any(path.iterdir())):
                 raise UserError(
                     f"{path} exists, and `train` needs that name. Move it, or pick another --out."
@@ -75,17 +64,3 @@ class RunFolder:
             f"{self.root} holds a model but no run to resume, and training would replace it. "
             "Pick another --out."
         )
-
-    def read_record(self) -> dict[str, Any] | None:
-        if not self._record.exists():
-            return None
-        try:
-            record = dict(json.loads(self._record.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise UserError(
-                f"{self._record} is damaged ({error}). Restore it, or pick another --out."
-            ) from None
-        return artifacts.RUN_FORMAT.upgrade(record, self._record)
-
-    def write_record(self, record: dict[str, Any]) -> None:
-        atomic.write_bytes(self._record, artifacts.to_json(artifacts.RUN_FORMAT.stamp(record)))

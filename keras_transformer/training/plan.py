@@ -8,7 +8,6 @@ import hashlib
 import json
 import statistics
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,20 +25,11 @@ from keras_transformer.models.weights import named_weights, read_weights
 from keras_transformer.progress import say
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 from keras_transformer.training import checkpoints
+from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.preparation import Cleaned, Inputs, Prepared, read_and_clean, write_prepared
-from keras_transformer.training.recipe import (
-    MODEL_NAMES,
-    RATE_NAMES,
-    RECIPE_NAMES,
-    RECIPES,
-    Recipe,
-    Settings,
-    choose_preset,
-    complete,
-    pick,
-)
+from keras_transformer.training.recipe import MODEL_NAMES, RATE_NAMES, RECIPE_NAMES, Recipe, Settings, pick
 
 # These shaped the weights or the prepared data. Any other setting may change when a run resumes.
 _SIZES = tuple(name for name in MODEL_NAMES if name not in RATE_NAMES)
@@ -74,64 +64,55 @@ class Plan:
     @property
     def data_key(self) -> str:
         """A hash of all that the prepared data depends on, which tells whether it can be used again."""
-        parts = json.dumps(
-            [_contents(self.data), self.recipe.holdout, self.encoding.max_length, self.prefix]
-        ).encode()
-        return hashlib.sha256(
-            parts + b"".join(tokenizer.serialized for tokenizer in self.tokenizers)
-        ).hexdigest()
+        parts = [_contents(self.data), self.recipe.holdout, self.encoding.max_length, self.prefix]
+        return _sha256(json.dumps(parts).encode() + b"".join(one.serialized for one in self.tokenizers))
 
     def write(self, folder: RunFolder) -> None:
-        for tokenizer, path in zip(self.tokenizers, _tokenizer_paths(folder), strict=True):
+        for tokenizer, path in zip(self.tokenizers, folder.tokenizers, strict=True):
             atomic.write_bytes(path, tokenizer.serialized)
-        record = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        record.update(recipe=dataclasses.asdict(self.recipe), config=dataclasses.asdict(self.config))
-        record["tokenizers"] = [
-            hashlib.sha256(tokenizer.serialized).hexdigest() for tokenizer in self.tokenizers
-        ]
-        folder.write_record(record)
+        hashes = [_sha256(tokenizer.serialized) for tokenizer in self.tokenizers]
+        record = dataclasses.asdict(dataclasses.replace(self, tokenizers=hashes))  # type: ignore[arg-type]
+        atomic.write_bytes(folder.record, artifacts.to_json(artifacts.RUN_FORMAT.stamp(record)))
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "Plan | None":
-        if (record := folder.read_record()) is None:
-            return None
+    def read(cls, folder: RunFolder) -> "Plan":
         try:
-            tokenizers = tuple(map(_read_tokenizer, _tokenizer_paths(folder), record["tokenizers"]))
+            record = artifacts.RUN_FORMAT.upgrade(json.loads(folder.record.read_bytes()), folder.record)
+            tokenizers = tuple(map(_read_tokenizer, folder.tokenizers, record["tokenizers"]))
             record.update(recipe=Recipe(**record["recipe"]), config=TransformerConfig(**record["config"]))
             record.update(tokenizers=tokenizers, languages=tuple(record["languages"] or ()) or None)
             return cls(**record)
-        except (KeyError, TypeError) as error:
-            raise UserError(f"The run's record in {folder.training} is damaged: {error!r}.") from None
+        except UserError:
+            raise
+        except (KeyError, TypeError, ValueError) as error:
+            advice = "Restore it, or pick another --out."
+            raise UserError(
+                f"{folder.record} is damaged ({type(error).__name__}: {error}). {advice}"
+            ) from None
 
 
-@dataclass(frozen=True)
 class Parent:
     """The model that a fine-tuning run starts from: the folder of `--from`."""
 
-    bundle: store.Bundle
-    identity: dict[str, Any]  # for the child's manifest
-
-    @classmethod
-    def open(cls, folder: Path) -> "Parent":
-        bundle = store.load(folder)
+    def __init__(self, folder: Path) -> None:
+        self.bundle = store.load(folder)
+        self.weights = read_weights(self.bundle.model)
         sha256 = artifacts.read_manifest(folder)["files"]["weights"]["sha256"]
-        return cls(bundle, {"name": str(folder), "sha256": sha256, "parent": bundle.history.get("parent")})
+        self.identity = {"name": str(folder), "sha256": sha256, "parent": self.bundle.history.get("parent")}
 
-    def config(self, given: Settings) -> TransformerConfig:
-        config = self.bundle.model.config
-        for name, value in pick(given, ("preset", *MODEL_NAMES)).items():
-            if name not in RATE_NAMES and value != getattr(config, name, None):
+    def plan(self, given: Settings, data: dict, cluster: Cluster) -> Plan:
+        """The plan for fine-tuning this model. It is an error if a setting does not fit the model."""
+        bundle, config, has_gpu = self.bundle, self.bundle.model.config, cluster.has_gpu
+        for name, value in pick(given, ("preset", *_SIZES)).items():
+            if value != getattr(config, name, None):
                 raise UserError(f"With --from, the parent model fixes {name}. Leave it out.")
-        return dataclasses.replace(config, **pick(given, RATE_NAMES))
+        config = dataclasses.replace(config, **pick(given, RATE_NAMES))
 
-    def defaults(self, given: Settings, has_gpu: bool) -> Settings:
-        """The recipe for fine-tuning. Adam moves a weight by about the rate, so that follows their size."""
-        kernels = [
-            array for name, array in read_weights(self.bundle.model).items() if name.endswith(".kernel")
-        ]
+        # Adam moves a weight by about the learning rate, so the rate follows the weights' size.
+        kernels = [array for name, array in self.weights.items() if name.endswith(".kernel")]
         rate = _STEP_SIZE * statistics.median(float(np.sqrt(np.mean(kernel**2))) for kernel in kernels)
-        return {
-            **self.bundle.search,
+        defaults = {
+            **bundle.search,
             "peak_rate": float(f"{rate * (_LORA_FACTOR if given.get('lora_rank') else 1):.1g}"),
             "steps": 1000,
             "tokens": 8192 if has_gpu else 2048,
@@ -142,8 +123,12 @@ class Parent:
             "average": 1,
             "valid_size": 3000 if has_gpu else 200,
         }
+        recipe = recipes.complete(given, defaults, cluster.devices, has_gpu, cluster.best_precision)
+        frozen_weights(bundle.model, recipe)  # refuses a part that the model does not have
+        pair = bundle.tokenizer, bundle.target_tokenizer
+        return Plan(recipe, config, pair, {}, data, None, bundle.languages, bundle.prefix, self.identity)
 
-    def check_spelling(self, pairs: Sequence[tuple[str, str]]) -> None:
+    def check_spelling(self, pairs: list[tuple[str, str]]) -> None:
         """Warn if the parent's vocabulary cannot spell the corpus, as an imported one may lack its script."""
         tokenizers = {"source": self.bundle.tokenizer, "target": self.bundle.target_tokenizer}
         sides = zip(*pairs[:: len(pairs) // 2000 + 1], strict=True)
@@ -174,36 +159,40 @@ def frozen_weights(model: Transformer, recipe: Recipe) -> list[str]:
     return [name for name in names if any(f"{name}.".startswith(f"{part}.") for part in parts)]
 
 
-def settle(
-    inputs: Inputs, parent: Parent | None, given: Settings, folder: RunFolder, cluster: Cluster
-) -> Plan:
+def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolder, cluster: Cluster) -> Plan:
     """The plan of a new or a resumed run, which is also written to the folder. Only the chief calls this."""
-    data, plan = inputs.fingerprint(), Plan.read(folder)
-    has_model = artifacts.kind_of(folder.root) is artifacts.Kind.MODEL
-    if plan is not None and not checkpoints.saved(folder.checkpoints):
+    data = inputs.fingerprint()
+    plan = Plan.read(out) if out.record.exists() else None
+    has_model = artifacts.kind_of(out.root) is artifacts.Kind.MODEL
+    if plan is not None and not checkpoints.saved(out.checkpoints):
         if has_model and plan.finished:
-            raise folder.not_resumable()
+            raise out.not_resumable()
         # A run that never reached a checkpoint has nothing to lose, so another command may replace it. The
         # same command keeps the plan, to use its prepared data again.
         if not has_model and (_difference(plan, data, parent, given) or _changes(plan, given)):
             plan = None
-    if plan is None:
-        return _begin(inputs, data, parent, given, folder, cluster)
 
-    if difference := _difference(plan, data, parent, given):
-        raise UserError(
-            f"{folder.root} holds a run with {difference}. "
-            "Repeat its command to resume it, or pick another --out."
-        )
-    if changes := _changes(plan, given):
+    if plan is None:
+        if parent is None and (given.get("freeze") or given.get("lora_rank")):
+            raise UserError("freeze and lora_rank are for fine-tuning. Name the model to tune with --from.")
+        # The parent checks the settings first, so that an error does not wait for the corpus to be read.
+        plan = parent.plan(given, data, cluster) if parent else None
+        cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), out.training)
+        if parent:
+            parent.check_spelling(cleaned.sample)
+        plan = plan or _from_scratch(cleaned, given, data, cluster)
+        plan = dataclasses.replace(plan, languages=inputs.languages or plan.languages)
+        write_prepared(cleaned, plan.encoding, out.data, plan.data_key)
+    elif difference := _difference(plan, data, parent, given):
+        advice = "Repeat its command to resume it, or pick another --out."
+        raise UserError(f"{out.root} holds a run with {difference}. {advice}")
+    elif changes := _changes(plan, given):
         say("Changed for the rest of the run: " + ", ".join(f"{k}={v}" for k, v in changes.items()) + ".")
-    plan = dataclasses.replace(
-        plan,
-        recipe=dataclasses.replace(plan.recipe, **pick(changes, RECIPE_NAMES)),
-        config=dataclasses.replace(plan.config, **pick(changes, MODEL_NAMES)),
-        weights=list(inputs.weights) if inputs.weights else plan.weights,
-    )
-    plan.write(folder)
+        recipe = dataclasses.replace(plan.recipe, **pick(changes, RECIPE_NAMES))
+        config = dataclasses.replace(plan.config, **pick(changes, MODEL_NAMES))
+        plan = dataclasses.replace(plan, recipe=recipe, config=config)
+    plan = dataclasses.replace(plan, weights=list(inputs.weights) if inputs.weights else plan.weights)
+    plan.write(out)
     return plan
 
 
@@ -213,63 +202,30 @@ def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> P
         raise UserError("This worker's data differs from the chief's. Give all workers the same files.")
     if prepared := Prepared.find(folder, plan.data_key):
         return prepared
-    with atomic.scratch_folder(fallback.parent) as scratch:
-        cleaned = read_and_clean(inputs, plan.recipe.holdout, scratch)
-        return write_prepared(inputs, cleaned, plan.encoding, fallback, plan.data_key)
+    cleaned = read_and_clean(inputs, plan.recipe.holdout, fallback.parent)
+    return write_prepared(cleaned, plan.encoding, fallback, plan.data_key)
 
 
-def _begin(
-    inputs: Inputs, data: dict, parent: Parent | None, given: Settings, folder: RunFolder, cluster: Cluster
-) -> Plan:
-    if parent is None and (given.get("freeze") or given.get("lora_rank")):
-        raise UserError("freeze and lora_rank are for fine-tuning. Give the model to start from with --from.")
-    # Check the settings against the parent first, so that an error does not wait for the corpus to be read.
-    inherited = _inherit(parent, given, cluster) if parent else None
-    with atomic.scratch_folder(folder.training) as scratch:
-        cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), scratch)
-        if parent:
-            parent.check_spelling(cleaned.sample.items)
-        plan = inherited or _from_scratch(cleaned, given, cluster)
-        weights = list(inputs.weights) if inputs.weights else None
-        plan = dataclasses.replace(
-            plan, data=data, weights=weights, languages=inputs.languages or plan.languages
-        )
-        write_prepared(inputs, cleaned, plan.encoding, folder.data, plan.data_key)
-    plan.write(folder)
-    return plan
-
-
-def _from_scratch(cleaned: Cleaned, given: Settings, cluster: Cluster) -> Plan:
-    preset = given.get("preset") or choose_preset(sum(cleaned.counts), cluster.has_gpu)
+def _from_scratch(cleaned: Cleaned, given: Settings, data: dict, cluster: Cluster) -> Plan:
+    count = sum(spool.count for spool in cleaned.corpora)
+    preset = given.get("preset") or recipes.choose_preset(count, cluster.has_gpu)
     if not given.get("preset"):
-        say(f"Chose the preset {preset} for {sum(cleaned.counts):,} pairs on {cluster}.")
-    defaults = {"preset": preset, **RECIPES[preset]}
-    recipe = complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
+        say(f"Chose the preset {preset} for {count:,} pairs on {cluster}.")
+    defaults = {"preset": preset, **recipes.RECIPES[preset]}
+    recipe = recipes.complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
     asked = TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))
-    source, target = _learn_vocabularies(cleaned, asked)
+
+    say(f"Learning the vocabulary from {len(cleaned.sample):,} pairs.")
+    if asked.target_vocab_size is None:
+        source = target = Tokenizer.train(cleaned.sample, asked.vocab_size)
+    else:
+        sources, targets = zip(*cleaned.sample, strict=True)
+        source = Tokenizer.train(sources, asked.vocab_size)
+        target = Tokenizer.train(targets, asked.target_vocab_size)
     target_size = target.vocab_size if asked.target_vocab_size else None
     config = dataclasses.replace(asked, vocab_size=source.vocab_size, target_vocab_size=target_size)
     sizes = {"vocab_size": asked.vocab_size, "target_vocab_size": asked.target_vocab_size}
-    return Plan(recipe, config, (source, target), sizes, {}, None, None)
-
-
-def _inherit(parent: Parent, given: Settings, cluster: Cluster) -> Plan:
-    bundle, config = parent.bundle, parent.config(given)
-    defaults = parent.defaults(given, cluster.has_gpu)
-    recipe = complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
-    frozen_weights(bundle.model, recipe)  # refuses a part that the model does not have
-    tokenizers = bundle.tokenizer, bundle.target_tokenizer
-    return Plan(recipe, config, tokenizers, {}, {}, None, bundle.languages, bundle.prefix, parent.identity)
-
-
-def _learn_vocabularies(cleaned: Cleaned, config: TransformerConfig) -> tuple[Tokenizer, Tokenizer]:
-    pairs = cleaned.sample.items
-    say(f"Learning the vocabulary from {len(pairs):,} pairs.")
-    if config.target_vocab_size is None:
-        shared = Tokenizer.train(pairs, config.vocab_size)
-        return shared, shared
-    sources, targets = zip(*pairs, strict=True)
-    return Tokenizer.train(sources, config.vocab_size), Tokenizer.train(targets, config.target_vocab_size)
+    return Plan(recipe, config, (source, target), sizes, data, None, None)
 
 
 def _settings(plan: Plan) -> Settings:
@@ -299,12 +255,12 @@ def _contents(data: dict) -> dict[str, list]:
     return {role: [[entry.get("read_as"), entry["sha256"]] for entry in data[role]] for role in data}
 
 
-def _tokenizer_paths(folder: RunFolder) -> list[Path]:
-    return [folder.training / f"{side}.model" for side in ("source", "target")]
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _read_tokenizer(path: Path, sha256: str) -> Tokenizer:
     content = path.read_bytes() if path.is_file() else b""
-    if hashlib.sha256(content).hexdigest() != sha256:
+    if _sha256(content) != sha256:
         raise UserError(f"{path} is missing or damaged, so the run cannot resume. Restore it from a copy.")
     return load_tokenizer(content)

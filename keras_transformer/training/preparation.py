@@ -2,14 +2,16 @@
 
 import hashlib
 import heapq
+import itertools
 import json
-import marshal
+import pickle
 import shutil
+import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import clean, read_exclusions
@@ -52,21 +54,33 @@ class Inputs:
         }
 
 
-@dataclass
-class Cleaned:
-    """The cleaned corpora, kept in `folder` until the vocabulary is learnt from `sample`."""
+class Spool:
+    """One corpus's cleaned pairs, in a temporary file that has no name and so outlives no process."""
 
-    folder: Path
-    counts: list[int] = field(default_factory=list)
-    reports: list[Report] = field(default_factory=list)
-    validation: dict[str, Pairs] = field(default_factory=dict)
-    sample: Sample[tuple[str, str]] = field(default_factory=Sample)
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.count, self.report = name, 0, Report()
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`drain` closes it)
 
-    def pairs(self, index: int) -> Iterator[Pair]:
-        with (self.folder / str(index)).open("rb") as spool:
-            while spool.peek(1):
-                size = int.from_bytes(spool.read(8))
-                yield from map(Pair._make, marshal.loads(spool.read(size)))
+    def append(self, chunk: list[Pair]) -> None:
+        pickle.dump(list(map(tuple, chunk)), self._file)  # plain tuples pickle faster than named ones
+        self.count += len(chunk)
+
+    def drain(self) -> Iterator[Pair]:
+        with self._file as file:
+            file.seek(0)
+            while file.peek(1):
+                yield from map(Pair._make, pickle.load(file))
+
+    def nothing_left(self) -> UserError:
+        return UserError("\n  ".join([f"{self.name} has no pair to train on.", *self.report.lines()]))
+
+
+class Cleaned(NamedTuple):
+    """The cleaned data, which waits to be tokenised until the vocabulary is learnt from `sample`."""
+
+    corpora: list[Spool]
+    validation: dict[str, Pairs]
+    sample: Pairs
 
 
 class Prepared:
@@ -76,10 +90,10 @@ class Prepared:
         summary = json.loads((folder / "summary.json").read_bytes())
         self.key: str = summary["key"]
         self.corpora = [EncodedCorpus(folder / f"corpus-{index}") for index in range(summary["corpora"])]
-        self.validation: dict[str, Pairs] = {
-            name: [(row["source"], row["target"]) for row in map(json.loads, _lines(folder / file))]
-            for name, file in summary["validation"].items()
-        }
+        self.validation: dict[str, Pairs] = {}
+        for name, file in summary["validation"].items():
+            rows = map(json.loads, (folder / file).read_bytes().splitlines())
+            self.validation[name] = [(row["source"], row["target"]) for row in rows]
 
     def all_validation(self) -> Pairs:
         return [pair for pairs in self.validation.values() for pair in pairs]
@@ -96,58 +110,49 @@ class Prepared:
 
 def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
     """Read each corpus once. `holdout` is the share of pairs that is set aside for validation."""
-    cleaned = Cleaned(scratch)
+    validation: dict[str, Pairs] = {}
     for corpus in inputs.validation:
         pairs = [pair for pair in corpus if all(pair)]
         if not pairs:
             raise UserError(f"The validation set {corpus.name} has no pairs.")
-        cleaned.validation[_unique_name(corpus.name, cleaned.validation)] = pairs
-    exclude: dict[str, Iterable[tuple[str, str]]] = {
-        "also in the validation set": [pair for pairs in cleaned.validation.values() for pair in pairs]
-    }
+        validation[_unique_name(corpus.name, validation)] = pairs
+    exclude: dict[str, Any] = {"also in the validation set": list(itertools.chain(*validation.values()))}
     for path in inputs.exclude:
-        exclude[_unique_name(f"excluded by {path.name}", exclude)] = read_exclusions(
-            path, inputs.languages, inputs.encoding
-        )
+        reason = _unique_name(f"excluded by {path.name}", exclude)
+        exclude[reason] = read_exclusions(path, inputs.languages, inputs.encoding)
 
     # Held-out sources are removed from every corpus, even one with its own validation set. Otherwise a pair
     # that is in two corpora would be both validated and trained on.
     share = holdout if inputs.hold_out_of else 0.0
-    for index, corpus in enumerate(inputs.corpora):
-        report, count = Report(), 0
+    spools, sample = [Spool(corpus.name, scratch) for corpus in inputs.corpora], Sample[tuple[str, str]]()
+    for corpus, spool in zip(inputs.corpora, spools, strict=True):
         held: list[tuple[int, str, str]] = []
-        pairs_in = clean(tracked(corpus.read(report), f"Reading {corpus.name}"), report, exclude)
-        with (cleaned.folder / str(index)).open("wb") as spool:
-            for chunk in chunks(_hold_out(pairs_in, share, held, report), 10_000):
-                packed = marshal.dumps(list(map(tuple, chunk)))
-                spool.write(len(packed).to_bytes(8) + packed)
-                cleaned.sample.extend(pair[:2] for pair in chunk)
-                count += len(chunk)
-        if not count:
-            raise _nothing_left(corpus, report)
+        cleaned = clean(tracked(corpus.read(spool.report), f"Reading {corpus.name}"), spool.report, exclude)
+        for chunk in chunks(_hold_out(cleaned, share, held, spool.report), 10_000):
+            spool.append(chunk)
+            sample.extend(pair[:2] for pair in chunk)
+        if not spool.count:
+            raise spool.nothing_left()
         if held and corpus in inputs.hold_out_of:
-            name = _unique_name(f"{corpus.name} (held out)", cleaned.validation)
-            cleaned.validation[name] = [pair[1:] for pair in sorted(held, reverse=True)]
-        cleaned.counts.append(count)
-        cleaned.reports.append(report)
-    return cleaned
+            name = _unique_name(f"{corpus.name} (held out)", validation)
+            validation[name] = [pair[1:] for pair in sorted(held, reverse=True)]
+    return Cleaned(spools, validation, sample.items)
 
 
-def write_prepared(inputs: Inputs, cleaned: Cleaned, encoding: Encoding, folder: Path, key: str) -> Prepared:
+def write_prepared(cleaned: Cleaned, encoding: Encoding, folder: Path, key: str) -> Prepared:
     shutil.rmtree(folder, ignore_errors=True)
     with atomic.writing(folder) as scratch:
-        for index, (corpus, report) in enumerate(zip(inputs.corpora, cleaned.reports, strict=True)):
-            pairs = tracked(cleaned.pairs(index), f"Tokenising {corpus.name}", cleaned.counts[index])
-            encode_corpus(pairs, encoding, scratch / f"corpus-{index}", report)
-            kept = len(EncodedCorpus(scratch / f"corpus-{index}"))
-            if not kept:
-                raise _nothing_left(corpus, report)
-            say("\n  ".join([f"{corpus.name}: {counted(kept, 'pair')} to train on.", *report.lines()]))
+        for index, spool in enumerate(cleaned.corpora):
+            pairs = tracked(spool.drain(), f"Tokenising {spool.name}", spool.count)
+            encode_corpus(pairs, encoding, scratch / f"corpus-{index}", spool.report)
+            if not (kept := len(EncodedCorpus(scratch / f"corpus-{index}"))):
+                raise spool.nothing_left()
+            say("\n  ".join([f"{spool.name}: {counted(kept, 'pair')} to train on.", *spool.report.lines()]))
         files = {name: f"validation-{index}.jsonl" for index, name in enumerate(cleaned.validation)}
         for name, file in files.items():
             rows = ({"source": source, "target": target} for source, target in cleaned.validation[name])
             (scratch / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
-        summary = {"key": key, "corpora": len(inputs.corpora), "validation": files}
+        summary = {"key": key, "corpora": len(cleaned.corpora), "validation": files}
         (scratch / "summary.json").write_bytes(artifacts.to_json(summary))
     return Prepared(folder)
 
@@ -171,19 +176,9 @@ def _hold_out(
         keep(held, (-rank, pair.source, pair.target))
 
 
-def _nothing_left(corpus: ParallelCorpus, report: Report) -> UserError:
-    return UserError("\n  ".join([f"{corpus.name} has no pair to train on.", *report.lines()]))
-
-
-def _unique_name(name: str, taken: Iterable[str]) -> str:
-    taken, number = set(taken), 1
-    while (candidate := name if number == 1 else f"{name} #{number}") in taken:
-        number += 1
-    return candidate
-
-
-def _lines(path: Path) -> list[bytes]:
-    return path.read_bytes().splitlines()
+def _unique_name(name: str, taken: Container[str]) -> str:
+    candidates = (name if number == 1 else f"{name} #{number}" for number in itertools.count(1))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:

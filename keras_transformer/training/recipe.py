@@ -5,23 +5,16 @@ import math
 import tomllib
 import typing
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keras_transformer import artifacts
-from keras_transformer.checks import (
-    check_amount,
-    check_choice,
-    check_flag,
-    check_names,
-    check_rate,
-    check_size,
-)
+from keras_transformer import artifacts, checks
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import read_text
 from keras_transformer.inference.options import SearchDefaults
-from keras_transformer.models.config import PRESETS, TransformerConfig
+from keras_transformer.models.config import TransformerConfig
 
 Settings = dict[str, Any]
 
@@ -64,23 +57,21 @@ class Recipe:
             if value is None and type(None) in typing.get_args(kinds):
                 continue
             if kinds in (int, int | None):
-                check_size(name, value, smallest=0 if name == "seed" else 1)
+                checks.check_size(name, value, smallest=0 if name == "seed" else 1)
             elif kinds in (float, float | None):
-                check_amount(name, value, zero=name in ("holdout", "r_drop", "length_penalty"))
+                checks.check_amount(name, value, zero=name in ("holdout", "r_drop", "length_penalty"))
             elif kinds is bool:
-                check_flag(name, value)
+                checks.check_flag(name, value)
         if not isinstance(self.freeze, str | None):
-            raise UserError(
-                f'freeze is {self.freeze!r}; name parts in one string, as in "embedding,encoder".'
-            )
+            raise UserError(f'freeze is {self.freeze!r}; give one string, as in "embedding,encoder".')
         if self.seed >= 2**31:
             raise UserError(f"seed is {self.seed}; it must be below {2**31}.")
         if self.steps is None and self.minutes is None:
             raise UserError("Give --steps N or --minutes M.")
-        check_size("tokens per accumulated batch", self.tokens // self.accumulate, smallest=8)
-        check_rate("holdout", self.holdout)
-        check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
-        check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
+        checks.check_size("tokens per accumulated batch", self.tokens // self.accumulate, smallest=8)
+        checks.check_rate("holdout", self.holdout)
+        checks.check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
+        checks.check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
         SearchDefaults(self.beam_size, self.length_penalty)  # checks these two
 
 
@@ -102,9 +93,7 @@ RECIPES: dict[str, Settings] = {
 
 RATE_NAMES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing")
 RECIPE_NAMES = tuple(field.name for field in dataclasses.fields(Recipe))
-MODEL_NAMES = tuple(
-    field.name for field in dataclasses.fields(TransformerConfig) if not field.name.endswith("_id")
-)
+MODEL_NAMES = tuple(one.name for one in dataclasses.fields(TransformerConfig) if not one.name.endswith("_id"))
 
 
 def gather(recipe_file: Path | None, assignments: Iterable[str], flags: Settings) -> Settings:
@@ -114,14 +103,12 @@ def gather(recipe_file: Path | None, assignments: Iterable[str], flags: Settings
     from_set = dict(map(_parse_assignment, assignments))
     from_flags = {name: value for name, value in flags.items() if value is not None}
     for layer in (from_file, from_set, from_flags):
-        check_names(layer, RECIPE_NAMES + MODEL_NAMES, "setting")
+        checks.check_names(layer, RECIPE_NAMES + MODEL_NAMES, "setting")
         if layer.get("steps") is not None and layer.get("minutes") is not None:
             raise UserError("Give steps or minutes, not both.")
         if layer.keys() & {"steps", "minutes"}:
             given.update(steps=None, minutes=None)  # either one replaces an earlier length of both kinds
         given.update(layer)
-    if "preset" in given:
-        check_choice("preset", given["preset"], PRESETS)
     # Check the values now, so that an error does not wait for the corpus to be read.
     Recipe(**pick(given, RECIPE_NAMES))
     if "preset" in given:
@@ -156,7 +143,7 @@ def _read_file(path: Path) -> Settings:
         raise UserError(f'{path} is not valid TOML: {error}. A line looks like: preset = "small"') from None
     settings = artifacts.RECIPE_FORMAT.upgrade(settings, path)
     try:
-        check_names(settings, RECIPE_NAMES + MODEL_NAMES, "setting")
+        checks.check_names(settings, RECIPE_NAMES + MODEL_NAMES, "setting")
         Recipe(**pick(settings, RECIPE_NAMES))
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
@@ -171,8 +158,6 @@ def _parse_assignment(text: str) -> tuple[str, Any]:
     if value.lower() in words:
         return name, words[value.lower()]
     for kind in (int, float):
-        try:
+        with suppress(ValueError):
             return name, kind(value)
-        except ValueError:
-            continue
     return name, value.strip("\"'")

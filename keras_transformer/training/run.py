@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import keras
 from keras_transformer.data.batching import Batches
 from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.models.weights import Arrays, assign_weights, named_weights, read_weights
+from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.optimization.keras_compat import build_compiled_state
 from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
 from keras_transformer.optimization.step import inner_optimizer
@@ -44,23 +44,38 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
     """
     started = time.monotonic() if started is None else started
     folder, cluster = RunFolder(out), Cluster()
+
+    def begin() -> tuple[Plan, Checkpoint]:
+        parent = Parent(inputs.parent) if inputs.parent else None
+        stack.enter_context(folder.claimed())
+        plan = settle(inputs, parent, given, folder, cluster)
+        prepared_data(inputs, plan, folder.data, folder.data)
+        checkpoint = checkpoints.newest_good(folder.checkpoints)
+        return plan, checkpoint or Checkpoint.initial(parent.weights if parent else {})
+
     try:
         with ExitStack() as stack, cluster.explaining_failures():
-
-            def begin() -> tuple[Plan, Checkpoint | Arrays | None]:
-                parent = Parent.open(inputs.parent) if inputs.parent else None
-                stack.enter_context(folder.claimed())
-                plan = settle(inputs, parent, given, folder, cluster)
-                prepared_data(inputs, plan, folder.data, folder.data)
-                checkpoint = checkpoints.newest_good(folder.checkpoints)
-                return plan, checkpoint or (read_weights(parent.bundle.model) if parent else None)
-
-            plan, origin = cluster.from_chief(begin)
+            plan, start = cluster.from_chief(begin)
             data = Prepared.find(folder.data, plan.data_key)
             if data is None or not cluster.is_chief:  # a worker may not share the chief's disk
                 own = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
                 data = prepared_data(inputs, plan, folder.data, own / "data")
-            return _run(plan, data, origin, folder, cluster, started)
+
+            state, writer = start.state, None
+            over, ending = _is_over(plan.recipe, state), plan.finished or {}
+            if finished := ending.get("step") == state.step:
+                state.best = ending["best"]  # which may be an average, made after the checkpoint
+            if cluster.is_chief and over and finished:
+                say(
+                    f"This run ended at step {state.step:,}. To go on, raise --steps or --minutes, or patience."
+                )
+            elif cluster.is_chief:
+                writer = RunWriter(plan, folder, data.validation, state)
+                stack.callback(writer.log.close)
+            stopped_by = 0 if over else _fit(plan, data, start, writer, cluster, started)
+            # `from_chief` also makes the other workers wait until the chief has saved.
+            cluster.from_chief(lambda: _finish(writer, state, out, stopped_by))
+            return stopped_by
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -72,65 +87,29 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
         ) from None
 
 
-def _run(
-    plan: Plan,
-    data: Prepared,
-    origin: Checkpoint | Arrays | None,
-    folder: RunFolder,
-    cluster: Cluster,
-    started: float,
-) -> int:
-    """`origin` is the checkpoint to resume from, or else the parent model's weights, if there are any."""
-    state = origin.state if isinstance(origin, Checkpoint) else State()
-    finished = plan.finished is not None and plan.finished["step"] == state.step
-    if plan.finished is not None and finished:
-        state.best = plan.finished["best"]  # which may be an average, made after the checkpoint
-    over = _is_over(plan.recipe, state)
-
-    with ExitStack() as stack:
-        writer = None
-        if cluster.is_chief and over and finished:
-            say(f"This run ended at step {state.step:,}. To go on, raise --steps or --minutes, or patience.")
-        elif cluster.is_chief:
-            writer = stack.enter_context(closing(RunWriter(plan, folder, data.validation, state)))
-        if not over and (stopped_by := _fit(plan, data, origin, state, writer, cluster, started)):
-            # `from_chief` makes the other workers wait here until the chief has saved.
-            cluster.from_chief(
-                lambda: say(f"Saved at step {state.step:,}. The same command resumes the run.")
-            )
-            return stopped_by
-        cluster.from_chief(lambda: _finish(writer, state, folder))
-    return 0
-
-
 def _fit(
-    plan: Plan,
-    data: Prepared,
-    origin: Checkpoint | Arrays | None,
-    state: State,
-    writer: RunWriter | None,
-    cluster: Cluster,
-    started: float,
+    plan: Plan, data: Prepared, start: Checkpoint, writer: RunWriter | None, cluster: Cluster, started: float
 ) -> int:
     """Train until the run is over. Returns 0, or the number of the signal that stopped it earlier."""
-    recipe = plan.recipe
-    model = _compiled_model(plan, origin, cluster)
+    recipe, state = plan.recipe, start.state
+    model = _compiled_model(plan, start, cluster)
     if plan.parent and not state.step:
         cluster.from_chief(lambda: writer.validate_parent(model) if writer else None)
     batches = Batches(data.corpora, recipe.tokens // recipe.accumulate, recipe.seed, plan.weights)
     if cluster.is_chief:
         say(_announcement(model, recipe, state, cluster))
     budget = TimeBudget(recipe, plan.config.d_model, state.seconds + time.monotonic() - started)
-    callback = TrainingCallback(
-        recipe, state, budget, cluster, writer, batches.mean_tokens * recipe.accumulate
-    )
+    callback = TrainingCallback(state, budget, cluster, writer, batches.mean_tokens * recipe.accumulate)
     with callback.watching():
         model.fit(batches, steps_per_epoch=_ENDLESS, callbacks=[callback], verbose=0)
     return callback.stopped_by
 
 
-def _finish(writer: RunWriter | None, state: State, folder: RunFolder) -> None:
+def _finish(writer: RunWriter | None, state: State, out: Path, stopped_by: int) -> None:
     """Choose the final model, unless an earlier command did and there is no `writer`, and report on it."""
+    if stopped_by:
+        say(f"Saved at step {state.step:,}. The same command resumes the run.")
+        return
     if writer:
         writer.finish()
     if state.before and state.before["validation"]:
@@ -138,7 +117,7 @@ def _finish(writer: RunWriter | None, state: State, folder: RunFolder) -> None:
         if state.best == state.before:
             say("Fine-tuning did not improve on that, so the folder keeps the parent's weights.")
     scores = f": {summary(state.best)}" if state.best and state.best["validation"] else ""
-    say(f"The model is in {folder.root}, after {clock(state.seconds)}{scores}.")
+    say(f"The model is in {out}, after {clock(state.seconds)}{scores}.")
 
 
 def _is_over(recipe: Recipe, state: State) -> bool:
@@ -154,15 +133,14 @@ def _is_over(recipe: Recipe, state: State) -> bool:
     return state.minutes is not None and (recipe.minutes or 0) <= state.minutes
 
 
-def _compiled_model(plan: Plan, origin: Checkpoint | Arrays | None, cluster: Cluster) -> Transformer:
+def _compiled_model(plan: Plan, start: Checkpoint, cluster: Cluster) -> Transformer:
     recipe = plan.recipe
     keras.utils.set_random_seed(recipe.seed)
     with cluster.scope():
         policy = "float32" if recipe.precision == "float32" else f"mixed_{recipe.precision}"
         model = Transformer(plan.config, seed=recipe.seed, dtype=policy)
-        if isinstance(origin, dict):
-            assign_weights(named_weights(model), origin)
-            origin.clear()
+        if plan.parent and not start.state.step:
+            assign_weights(named_weights(model), start.weights)
         adapt(model, recipe)
         optimizer = paper_adam(
             0.0,  # the callback sets each step's rate
@@ -171,9 +149,9 @@ def _compiled_model(plan: Plan, origin: Checkpoint | Arrays | None, cluster: Clu
         )
         model.compile(optimizer, jit_compile=recipe.xla, r_drop=recipe.r_drop)
     build_compiled_state(model)
-    if isinstance(origin, Checkpoint):
-        origin.restore(model)
-        origin.arrays.clear()  # with Adam's moments, they take three times the model's memory
+    if start.state.step:
+        start.restore(model)
+    start.arrays.clear()  # with Adam's moments, they take three times the model's memory
     return model
 
 
@@ -200,7 +178,7 @@ class TimeBudget:
     """
 
     def __init__(self, recipe: Recipe, d_model: int, seconds_spent: float) -> None:
-        self._recipe, self._d_model = recipe, d_model
+        self.recipe, self._d_model = recipe, d_model
         self._origin = time.monotonic() - seconds_spent
         self._first: tuple[int, float] | None = None  # a step and its time, once compiling is over
         self._paused = 0.0
@@ -223,8 +201,8 @@ class TimeBudget:
             self._first = step, self.seconds - self._paused
         elif step > self._first[0]:
             self.step_seconds = (self.seconds - self._paused - self._first[1]) / (step - self._first[0])
-        if self._recipe.minutes is not None:
-            total = 60 * self._recipe.minutes
+        if self.recipe.minutes is not None:
+            total = 60 * self.recipe.minutes
             # Keep time for the two validations that end a run: of the last weights, and of their average.
             reserve = 2 * self._longest_pause or min(total / 10, 30)
             left = total - self.seconds - reserve
@@ -235,21 +213,20 @@ class TimeBudget:
 
     @property
     def _seconds_per_step(self) -> float:
-        return self.step_seconds + self._longest_pause / self._recipe.validate_every
+        return self.step_seconds + self._longest_pause / self.recipe.validate_every
 
     def seconds_left(self, step: int) -> float:
         return (self.last_step - step) * self._seconds_per_step
 
     def rate(self, steps_done: int) -> float:
-        recipe = self._recipe
+        recipe = self.recipe
         peak = recipe.peak_rate or (self._d_model * recipe.warmup_steps) ** -0.5
         linear = recipe.decay == "linear"
         warmup = recipe.warmup_steps
         if linear or recipe.minutes is not None:  # a run too short for its warm-up would never reach the peak
             warmup = min(warmup, max(1, self.last_step // 4))
-        return float(
-            WarmupSchedule(self._d_model, warmup, peak, self.last_step if linear else None)(steps_done)
-        )
+        schedule = WarmupSchedule(self._d_model, warmup, peak, self.last_step if linear else None)
+        return float(schedule(steps_done))
 
 
 class TrainingCallback(keras.callbacks.Callback):
@@ -260,16 +237,10 @@ class TrainingCallback(keras.callbacks.Callback):
     """
 
     def __init__(
-        self,
-        recipe: Recipe,
-        state: State,
-        budget: TimeBudget,
-        cluster: Cluster,
-        writer: RunWriter | None,
-        tokens: float,
+        self, state: State, budget: TimeBudget, cluster: Cluster, writer: RunWriter | None, tokens: float
     ) -> None:
         super().__init__()
-        self._recipe, self._state, self._budget = recipe, state, budget
+        self._recipe, self._state, self._budget = budget.recipe, state, budget
         self._cluster, self._writer, self._tokens = cluster, writer, tokens
         self._saved_at = time.monotonic()
         self._skipped = self._skipped_in_a_row = 0
@@ -351,16 +322,11 @@ class TrainingCallback(keras.callbacks.Callback):
         figures = {name: round(float(value), 4) for name, value in logs.items()}
         speed = round(self._tokens / budget.step_seconds) if budget.step_seconds else 0
         if self._writer and speed:
-            detail = (
-                f"loss {figures['loss']:.3f}  {speed:,} tokens/s  {clock(budget.seconds_left(step))} left"
-            )
+            left = clock(budget.seconds_left(step))
+            detail = f"loss {figures['loss']:.3f}  {speed:,} tokens/s  {left} left"
             self._progress.update(step, detail, budget.last_step, log=last)
         if step % _LOG_EVERY == 0 or last:
             self.model.reset_metrics()
+            figures.update(learning_rate=self._rate, tokens_per_second=speed, skipped_steps=self._skipped)
             if self._writer:
-                more = {
-                    "learning_rate": self._rate,
-                    "tokens_per_second": speed,
-                    "skipped_steps": self._skipped,
-                }
-                self._writer.log.training(step, **figures, **more)
+                self._writer.log.training(step, **figures)

@@ -9,8 +9,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensorboard.compat import tf  # TensorFlow if it is installed, else TensorBoard's stand-in for it
@@ -22,6 +21,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from keras_transformer import atomic, store
 from keras_transformer.data.batching import Batches, batches_of
 from keras_transformer.data.corpus import ParallelCorpus
+from keras_transformer.data.encoded import Encoding
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
 from keras_transformer.models.lora import merge_adapters
@@ -34,6 +34,7 @@ from keras_transformer.training.checkpoints import Checkpoint, State
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.plan import Plan
 from keras_transformer.training.preparation import Pairs
+from keras_transformer.training.recipe import pick
 from keras_transformer.translator import Translator
 from keras_transformer.visualization.curves import learning_curves
 
@@ -43,71 +44,94 @@ Samples = list[tuple[str, str, str]]  # source, reference, translation
 _SAMPLES = 4
 
 
-class Validator:
-    """Scores weights on the validation sets, and saves them as the folder's model when asked.
+class RunWriter:
+    """Validates the model in training, and keeps the run's folder and its `state` up to date.
 
-    It loads them into a float32 model of its own on one device. That is traced only once, and gives the same
+    It validates in a float32 model of its own, on one device. That is traced only once, and gives the same
     scores however training is distributed.
     """
 
-    def __init__(self, plan: Plan, sets: dict[str, Pairs], folder: Path) -> None:
-        recipe = plan.recipe
-        self._plan, self._folder = plan, folder
+    def __init__(self, plan: Plan, folder: RunFolder, validation: dict[str, Pairs], state: State) -> None:
+        self._plan, self._folder, self._state = plan, folder, state
         self._model = Transformer(plan.config, dtype="float32")
         self._model.compile("sgd")  # `evaluate` needs an optimizer, and this one has no state to allocate
-        search = {
-            "beam_size": recipe.beam_size,
-            "length_penalty": recipe.length_penalty,
-            "split": recipe.split,
+        settings = dataclasses.asdict(plan.recipe)
+        search = pick(settings, ("beam_size", "length_penalty", "split"))
+        history = {
+            "parent": plan.parent,
+            "settings": settings,
+            "data": {**plan.data, "weights": plan.weights},
         }
-        self._bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix)
-        self._translator = Translator.from_bundle(self._bundle) if decoding_obstacle() is None else None
-        self._sets = {name: pairs[: recipe.valid_size] for name, pairs in sets.items()}
-        self._batches = {name: self._batches_of(name, pairs) for name, pairs in self._sets.items()}
-        self.samples: Samples = []
-        if not sets:
+        bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix, history)
+        self._translator = Translator.from_bundle(bundle)
+        self._sets = {name: pairs[: plan.recipe.valid_size] for name, pairs in validation.items()}
+        self._batches = {name: _batches(name, pairs, plan.encoding) for name, pairs in self._sets.items()}
+        if not validation:
             say("There are no validation pairs, so the last weights will be the model.")
-        elif self._translator is None:
+        elif decoding_obstacle():
             say("BLEU needs TensorFlow and tensorflow-text, so the best model is chosen by validation loss.")
+        self.log = MetricsLog(folder, state.step)
 
-    def _batches_of(self, name: str, pairs: Pairs) -> Batches:
-        encoding = self._plan.encoding
-        with warnings.catch_warnings(action="ignore", category=Adapted):  # BLEU still counts over-long pairs
-            try:
-                return batches_of(
-                    ParallelCorpus.from_pairs(pairs), encoding, max(2048, encoding.max_length), 0
-                )
-            except UserError:
-                raise UserError(
-                    f"Every pair of {name} is longer than max_length. Raise that setting."
-                ) from None
+    def validate(self, model: Transformer) -> None:
+        state, weights = self._state, read_weights(model)
+        checkpoints.check_finite(weights, state.step)
+        result = self._compete(weights, f"Step {state.step:,}")
+        state.stale = 0 if result is state.best else state.stale + 1
 
-    def validate(self, weights: Arrays, step: int) -> Result:
+    def validate_parent(self, model: Transformer) -> None:
+        """The parent competes too, so fine-tuning never leaves a model that validates worse."""
+        self._state.before = self._compete(read_weights(model), "Before fine-tuning")
+
+    def save(self, model: Transformer) -> None:
+        recipe, checkpoint = self._plan.recipe, Checkpoint.of(model, self._state)
+        checkpoints.check_finite(checkpoint.weights, self._state.step)
+        checkpoint.write(self._folder.checkpoints)
+        checkpoints.prune(self._folder.checkpoints, recipe.save_every, recipe.average)
+
+    def finish(self) -> None:
+        """Average the last checkpoints, and let the mean replace the best model if it validates better."""
+        recipe, state = self._plan.recipe, self._state
+        paths = checkpoints.to_average(self._folder.checkpoints, recipe.save_every, recipe.average)
+        if len(paths) > 1 and state.best and state.best["validation"]:
+            weights, steps = checkpoints.average(paths)
+            self._compete(weights, f"The mean of the last {len(steps)} checkpoints", averaged=steps)
+        dataclasses.replace(self._plan, finished={"step": state.step, "best": state.best}).write(self._folder)
+
+    def _compete(self, weights: Arrays, title: str, **notes: Any) -> Result:
+        """Score `weights` and log the result. If it is the best so far, they become the folder's model."""
         assign_weights(named_weights(self._model), merge_adapters(weights))
-        self.samples = []
-        return {"step": step, "validation": {name: self._scores(name) for name in self._sets}}
+        samples: Samples = []
+        scores = {name: self._scores(name, samples) for name in self._sets}
+        result = {"step": self._state.step, "validation": scores, **notes}
+        if improved := is_better(result, self._state.best):
+            self._translator.bundle.history["scores"] = result
+            self._translator.save(self._folder.root)
+            self._state.best = result
+        self.log.validation(result, samples)
+        if scores:
+            remark = " (best so far)" if improved else ""
+            say(f"{title}: {summary(result)}{remark}.")
+        return result
 
-    def _scores(self, name: str) -> dict[str, float]:
+    def _scores(self, name: str, samples: Samples) -> dict[str, float]:
+        """The figures for one validation set. Its first few translations are added to `samples`."""
         scores = self._model.evaluate(self._batches[name], verbose=0, return_dict=True)
-        if self._translator is not None:
+        if not decoding_obstacle():
             sources, references = zip(*self._sets[name], strict=True)
             translations = translate_all(self._translator, sources, "Validating")
             language = self._plan.languages[1] if self._plan.languages else None
             found = score(translations, references, bleu_metric(language, references))
             scores.update(bleu=found.bleu, chrf=found.chrf)
-            self.samples += zip(sources[:_SAMPLES], references, translations, strict=False)
+            samples += zip(sources[:_SAMPLES], references, translations, strict=False)
         return {measure: round(float(value), 4) for measure, value in scores.items()}
 
-    def keep(self, result: Result) -> None:
-        """Save the weights that `validate` saw last, as the folder's model."""
-        plan = self._plan
-        self._bundle.history = {
-            "parent": plan.parent,
-            "settings": dataclasses.asdict(plan.recipe),
-            "data": {**plan.data, "weights": plan.weights},
-            "scores": result,
-        }
-        store.save(self._folder, self._bundle)
+
+def _batches(name: str, pairs: Pairs, encoding: Encoding) -> Batches:
+    with warnings.catch_warnings(action="ignore", category=Adapted):  # BLEU still counts over-long pairs
+        try:
+            return batches_of(ParallelCorpus.from_pairs(pairs), encoding, max(2048, encoding.max_length), 0)
+        except UserError:
+            raise UserError(f"Every pair of {name} is longer than max_length. Raise that setting.") from None
 
 
 def is_better(result: Result, best: Result | None) -> bool:
@@ -138,7 +162,11 @@ class MetricsLog:
     def __init__(self, folder: RunFolder, step: int) -> None:
         """Go on after `step`. What a killed run wrote about later steps is dropped: they will run again."""
         self._folder = folder
-        self._rows = [row for row in self._read() if row["step"] <= step and "averaged" not in row]
+        self._rows: list[dict[str, Any]] = []
+        for line in folder.metrics.read_bytes().splitlines() if folder.metrics.exists() else ():
+            with suppress(ValueError, KeyError, TypeError):  # as for a line that the kill cut short
+                if (row := json.loads(line))["step"] <= step and "averaged" not in row:
+                    self._rows.append(row)
         atomic.write_bytes(folder.metrics, b"".join(map(_line, self._rows)))
         with _full_disk_as_os_error():
             self._events = EventFileWriter(str(folder.tensorboard))
@@ -167,17 +195,6 @@ class MetricsLog:
         with warnings.catch_warnings(action="ignore"):  # the font may lack a letter of a corpus's name
             atomic.write_bytes(self._folder.curves, learning_curves(self._rows))
 
-    def _read(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self._folder.metrics.read_bytes().splitlines() if self._folder.metrics.exists() else ():
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue  # the run was killed while it wrote this line
-            if isinstance(row, dict) and "step" in row:
-                rows.append(row)
-        return rows
-
     def _append(self, row: dict[str, Any]) -> None:
         self._rows.append(row)
         with self._folder.metrics.open("ab") as file:
@@ -204,56 +221,3 @@ def _full_disk_as_os_error() -> Iterator[None]:
 
 def _line(row: dict[str, Any]) -> bytes:
     return (json.dumps(row) + "\n").encode()
-
-
-class RunWriter:
-    """Validates the model in training, and keeps the run's folder and its `state` up to date."""
-
-    def __init__(self, plan: Plan, folder: RunFolder, validation: dict[str, Pairs], state: State) -> None:
-        self._plan, self._folder, self._state = plan, folder, state
-        self._validator = Validator(plan, validation, folder.root)
-        self.log = MetricsLog(folder, state.step)
-
-    def close(self) -> None:
-        self.log.close()
-
-    def validate(self, model: Transformer) -> None:
-        weights = read_weights(model)
-        checkpoints.check_finite(weights, self._state.step)
-        result = self._validator.validate(weights, self._state.step)
-        improved = self._consider(result, f"Step {self._state.step:,}")
-        self._state.stale = 0 if improved else self._state.stale + 1
-
-    def validate_parent(self, model: Transformer) -> None:
-        """The parent competes too, so fine-tuning never leaves a model that validates worse."""
-        self._state.before = self._validator.validate(read_weights(model), 0)
-        self._consider(self._state.before, "Before fine-tuning")
-
-    def save(self, model: Transformer) -> None:
-        recipe, checkpoint = self._plan.recipe, Checkpoint.of(model, self._state)
-        checkpoints.check_finite(checkpoint.weights, self._state.step)
-        checkpoint.write(self._folder.checkpoints)
-        checkpoints.prune(self._folder.checkpoints, recipe.save_every, recipe.average)
-
-    def finish(self) -> None:
-        """Average the last checkpoints, and let the mean replace the best model if it validates better."""
-        recipe, state = self._plan.recipe, self._state
-        paths = checkpoints.to_average(self._folder.checkpoints, recipe.save_every, recipe.average)
-        if len(paths) > 1 and state.best and state.best["validation"]:
-            weights, steps = checkpoints.average(paths)
-            result = {**self._validator.validate(weights, state.step), "averaged": steps}
-            self._consider(result, f"The mean of the last {len(steps)} checkpoints")
-        finished = {"step": state.step, "best": state.best}
-        dataclasses.replace(self._plan, finished=finished).write(self._folder)
-
-    def _consider(self, result: Result, title: str) -> bool:
-        """Log the latest validation, and keep its weights if they are the best. Returns whether they are."""
-        improved = is_better(result, self._state.best)
-        if improved:
-            self._validator.keep(result)
-            self._state.best = result
-        self.log.validation(result, self._validator.samples)
-        if result["validation"]:
-            remark = " (best so far)" if improved else ""
-            say(f"{title}: {summary(result)}{remark}.")
-        return improved

@@ -94,7 +94,7 @@ def test_a_head_of_another_kind_is_not_taken_for_a_classifier(tmp_path, architec
 @pytest.mark.parametrize(
     ("file", "change", "complaint"),
     [
-        ("config", {"model_type": "roberta"}, "model_type is 'roberta'"),
+        ("config", {"model_type": "roberta"}, "model_type='roberta'"),
         ("config", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("config", {"hidden_act": "mish"}, "config.json.*'mish'"),
         ("config", {"hidden_dropout_prob": "0.1"}, "config.json.*dropout is '0.1'"),

@@ -91,7 +91,7 @@ def test_the_held_out_slice_stays_the_same_as_the_corpus_grows(tmp_path):
     def split(pairs):
         corpus = ParallelCorpus.from_pairs(pairs)
         cleaned = read_and_clean(Inputs([corpus], hold_out_of=[corpus]), 0.1, tmp_path)
-        return set(*cleaned.validation.values()), {pair[:2] for pair in cleaned.pairs(0)}
+        return set(*cleaned.validation.values()), {pair[:2] for pair in cleaned.corpora[0].drain()}
 
     pairs = generated_pairs(4000)
     (before, _), (after, kept) = split(pairs[:2000]), split(pairs[::-1])
