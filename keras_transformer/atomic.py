@@ -13,7 +13,7 @@ _SUFFIX = ".partial"
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield a scratch name beside `path`. What is made there becomes `path` if the block succeeds."""
-    scratch = _scratch_name(path.parent)
+    scratch = path.parent / f".{uuid.uuid4().hex}{_SUFFIX}"
     try:
         yield scratch
         for part in [*scratch.rglob("*"), scratch]:
@@ -33,10 +33,6 @@ def remove_leftovers(folder: Path) -> None:
     """Delete what killed writers left in `folder`. The caller must be its only writer."""
     for path in folder.glob(f".{'?' * 32}{_SUFFIX}"):
         _remove(path)
-
-
-def _scratch_name(parent: Path) -> Path:
-    return parent / f".{uuid.uuid4().hex}{_SUFFIX}"
 
 
 def _remove(path: Path) -> None:

@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_transformer import artifacts
 from keras_transformer.bert.config import PAD, SETTINGS, BertConfig, Vocabulary, read_pieces
-from keras_transformer.bert.training import NEXT, WORDS, BertTrainer, PretrainingBatches
+from keras_transformer.bert.training import NEXT, WORDS, BertTrainer, Documents, PretrainingBatches
 from keras_transformer.checks import as_texts, check_names, check_size
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.layers.common import Tensor, over_keys, position_wise, register
@@ -132,37 +132,24 @@ class Bert(BertTrainer):
         Rows are cut to `max_length`, by default all that the model has positions for, with a warning.
         """
         wordpiece, max_length = self._load_wordpiece(), self._length(max_length)
-        from keras_transformer.bert.wordpiece import as_tensor
-
-        first = as_tensor(as_texts(texts))
-        second = None if seconds is None else as_tensor(as_texts(seconds, "seconds"))
-        if second is not None and len(second) != len(first):
-            raise UserError(
-                f"There are {len(first)} texts and {len(second)} seconds; each needs its partner."
-            )
-        if second is not None and self.config.num_segments < 2:
+        texts, seconds = as_texts(texts), None if seconds is None else as_texts(seconds, "seconds")
+        if seconds is not None and len(seconds) != len(texts):
+            raise UserError(f"There are {len(texts)} texts and {len(seconds)} seconds. They must be pairs.")
+        if seconds is not None and self.config.num_segments < 2:
             raise UserError("This Bert has one segment, so it takes no pairs.")
-        token_ids, segment_ids, truncated = (
-            part.numpy() for part in wordpiece.rows(first, second, max_length)
-        )
+        token_ids, segment_ids, truncated = wordpiece.rows_of_strings(texts, seconds, max_length)
         if truncated.any():
             message = f"{truncated.sum():,} of {len(truncated):,} rows were cut to {max_length} pieces."
             warnings.warn(message, Adapted, stacklevel=2)
         return token_ids, segment_ids
 
     def pretraining_batches(
-        self,
-        documents: Iterable[Iterable[str] | str],
-        *,
-        batch_size: int = 32,
-        max_length: int | None = None,
-        seed: int = 0,
+        self, documents: Documents, *, batch_size: int = 32, max_length: int | None = None, seed: int = 0
     ) -> BatchSource:
         """What `fit` pre-trains on. A document is a list of sentences; rows have 128 pieces by default."""
         length = self._length(min(128, self.config.max_positions) if max_length is None else max_length)
-        return PretrainingBatches(self._load_wordpiece(), documents, batch_size, length, seed).for_model(
-            self.config
-        )
+        batches = PretrainingBatches(self._load_wordpiece(), documents, batch_size, length, seed)
+        return batches.for_model(self.config)
 
     def export(self, base_path: str | PathLike, *, max_length: int | None = None) -> Path:
         """Write the next numbered version of a SavedModel that takes text, and return its folder."""
@@ -174,9 +161,8 @@ class Bert(BertTrainer):
         from keras_transformer.bert.export import export_saved_model
 
         plain: Bert = plain_model(self)
-        return export_saved_model(
-            plain, plain._encode, self._load_wordpiece(), Path(base_path), self._length(max_length)
-        )
+        wordpiece, max_length = self._load_wordpiece(), self._length(max_length)
+        return export_saved_model(plain, plain._encode, wordpiece, Path(base_path), max_length)
 
     def _load_wordpiece(self) -> "WordPiece":
         """The tokenizer. It is made on first use, because the rest of the model needs no TensorFlow."""

@@ -24,6 +24,8 @@ from keras_transformer.optimization.trainer import SequenceModel
 if TYPE_CHECKING:  # it imports TensorFlow
     from keras_transformer.bert.wordpiece import WordPiece
 
+Documents = Iterable[Iterable[str] | str]  # each is a list of sentences, or one string
+
 WORDS, NEXT = "masked_words", "next_sentence"  # keys of outputs and targets; a target of -1 does not count
 
 _PREDICTED = 0.15  # the share of a row's pieces that the model must predict
@@ -56,8 +58,8 @@ class BertObjective(Objective):
             y = {head: ops.maximum(ops.cast(ids, "int32"), -1) for head, ids in y.items()}
             count = ops.sum(real_tokens(y[WORDS], None))
         predictions = _predictions(config, self.model(x, training=training))
-        loss = self._compiled_loss(x, y, predictions, sample_weight, training)
-        return BatchLoss(self._as_sum(loss, count), count, y, predictions, sample_weight)
+        total = self.summed_loss(x, y, predictions, sample_weight, training, count)
+        return BatchLoss(total, count, y, predictions, sample_weight)
 
 
 class BertTrainer(SequenceModel):
@@ -143,9 +145,8 @@ class BertTrainer(SequenceModel):
 
     def _sample_batch(self) -> tuple[Any, Any]:
         ids, classes = np.zeros((1, 2), "int32"), np.zeros(1, "int32")
-        return (ids, ids), classes if self.config.labels else _predictions(
-            self.config, {WORDS: ids, NEXT: classes}
-        )
+        targets = classes if self.config.labels else {WORDS: ids, NEXT: classes}
+        return (ids, ids), _predictions(self.config, targets)
 
 
 def _trained_heads(config: BertConfig) -> tuple[str, ...]:
@@ -171,9 +172,7 @@ def _check_takes_logits(loss: Any) -> None:
 
 def _refuse_text(x: Any) -> Any:
     if isinstance(x, list | tuple | np.ndarray) and len(x) and isinstance(x[0], str):
-        raise UserError(
-            "A Bert takes token ids. Pass bert.tokenize(texts), or pretraining_batches(documents)."
-        )
+        raise UserError("A Bert takes token ids: pass bert.tokenize(texts) or pretraining_batches(...).")
     return x
 
 
@@ -185,12 +184,7 @@ class PretrainingBatches(BatchSource):
     """
 
     def __init__(
-        self,
-        wordpiece: "WordPiece",
-        documents: Iterable[Iterable[str] | str],
-        batch_size: int,
-        max_length: int,
-        seed: int,
+        self, wordpiece: "WordPiece", documents: Documents, batch_size: int, max_length: int, seed: int
     ) -> None:
         check_size("batch_size", batch_size)
         check_size("seed", seed, smallest=0)
@@ -284,7 +278,7 @@ class PretrainingBatches(BatchSource):
         return chosen, np.where(draw < _HIDDEN, self._vocabulary.ids[MASK], shown)
 
 
-def _sentences_of(documents: Iterable[Iterable[str] | str]) -> list[list[str]]:
+def _sentences_of(documents: Documents) -> list[list[str]]:
     if isinstance(documents, str | bytes) or not isinstance(documents, Iterable):
         raise UserError("documents must be a list, in which each is a list of sentences or one string.")
     return [

@@ -50,7 +50,7 @@ class WordPiece:
         """`pieces` for a whole corpus. It works in chunks, so that only the ids take memory."""
         ids, lengths = [np.zeros(0, "int32")], [np.zeros(1, "int64")]
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            found, bounds = self.pieces(as_tensor(texts[start : start + _TEXTS_AT_ONCE]))
+            found, bounds = self.pieces(_as_tensor(texts[start : start + _TEXTS_AT_ONCE]))
             ids.append(found.numpy())
             lengths.append(np.diff(bounds))
         return np.concatenate(ids), np.concatenate(lengths).cumsum()
@@ -85,6 +85,11 @@ class WordPiece:
         tokens = tf.where(place == 0, self._ids[CLS], tf.where(place < ends, tokens, self._ids[PAD]))
         return tokens, tf.cast(in_second, tf.int32), truncated[:, 0]
 
+    def rows_of_strings(self, texts: list[str], seconds: list[str] | None, length: int) -> list[np.ndarray]:
+        """`rows`, from Python's strings to NumPy's arrays."""
+        found = self.rows(_as_tensor(texts), None if seconds is None else _as_tensor(seconds), length)
+        return [part.numpy() for part in found]
+
     def _normalise(self, texts: tf.Tensor) -> tf.Tensor:
         config, replace = self._config, tf.strings.regex_replace
         texts = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")  # bad bytes become U+FFFD
@@ -103,5 +108,5 @@ class WordPiece:
         return texts
 
 
-def as_tensor(texts: list[str]) -> tf.Tensor:
+def _as_tensor(texts: list[str]) -> tf.Tensor:
     return tf.constant([text.encode(errors="ignore") for text in texts], tf.string)  # drops lone surrogates

@@ -69,7 +69,7 @@ def export(
 def _own_pairs(model: Path, translator: Any) -> tuple[list, str | None]:
     """The run's validation pairs if the folder still has them, else texts with no reference."""
     from keras_transformer.export.samples import sample_texts
-    from keras_transformer.training.folder import RunFolder
+    from keras_transformer.training.plan import RunFolder
     from keras_transformer.training.preparation import Prepared
 
     prepared = Prepared.find(RunFolder(model).data)

@@ -211,7 +211,7 @@ def _unseen(
     opened: list[ParallelCorpus], dataset: str | None, model_folder: Path
 ) -> tuple[str, list[tuple[str, str]]]:
     """Pairs to score the demo on, and what to call them: a test split, or else what training held out."""
-    from keras_transformer.training.folder import RunFolder
+    from keras_transformer.training.plan import RunFolder
     from keras_transformer.training.preparation import Prepared
 
     test = find_split(dataset, "test", opened[-1].languages) if dataset else None

@@ -48,14 +48,18 @@ class Objective:
             passes = [self.model(x, training=training)]
         # The mask makes Keras's own losses and metrics skip padding too.
         passes = [with_keras_mask(logits, ops.cast(real, "bool")) for logits in passes]
-
-        loss = 0.0
-        for logits in passes:
-            loss += self._compiled_loss(x, y, logits, sample_weight, training) / len(passes)
-        total = self._as_sum(loss, count)
+        totals = [self.summed_loss(x, y, logits, sample_weight, training, count) for logits in passes]
+        total = sum(totals) / len(totals)
         if len(passes) == 2:
             total += self.r_drop / 4 * ops.sum(symmetric_kl(*passes) * real)
         return BatchLoss(total, count, y, passes[0], sample_weight)
+
+    def summed_loss(self, x: Any, y: Any, y_pred: Any, weight: Any, training: bool, count: Tensor) -> Tensor:
+        """The compiled loss, as a sum over this replica's `count` targets."""
+        with without_all_reduce():
+            loss = keras_compat.compute_loss(self.model, x, y, y_pred, weight, training)
+        # Undo the mean, and Keras's division by the number of replicas.
+        return loss if self._loss_is_sum else ops.where(count > 0, loss, 0.0) * count * replica_count()
 
     def scaled_loss(self, batch: BatchLoss) -> tuple[Tensor, Tensor]:
         """What to differentiate, and the factor that turns its gradient into that of `batch.total`.
@@ -80,14 +84,6 @@ class Objective:
     @property
     def _loss_is_sum(self) -> bool:
         return getattr(self.model.loss, "reduction", None) == "sum"
-
-    def _compiled_loss(self, x: Any, y: Any, predictions: Any, sample_weight: Any, training: bool) -> Tensor:
-        with without_all_reduce():
-            return keras_compat.compute_loss(self.model, x, y, predictions, sample_weight, training)
-
-    def _as_sum(self, loss: Tensor, count: Tensor) -> Tensor:
-        """Undo the mean, and Keras's division by the number of replicas."""
-        return loss if self._loss_is_sum else ops.where(count > 0, loss, 0.0) * count * replica_count()
 
 
 def inner_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:

@@ -18,6 +18,13 @@ from keras_transformer.optimization.batch_source import BatchSource
 from keras_transformer.optimization.step import Objective, batches_per_update, inner_optimizer
 
 
+def training_backend() -> str:
+    """Keras's backend, if we have a train step for it."""
+    if (backend := keras.backend.backend()) not in ("tensorflow", "jax"):
+        raise UserError(f"Training needs KERAS_BACKEND=tensorflow or jax, not {backend}.")
+    return backend
+
+
 class SequenceModel(keras_compat.SampleBuiltModel):
     """A model from `(source_ids, decoder_input_ids)` to logits, whose `fit` is exact on any hardware."""
 
@@ -128,17 +135,14 @@ class SequenceModel(keras_compat.SampleBuiltModel):
     def _backend_steps(self, force: bool = False) -> Any:
         """The train and test steps of Keras's backend. They are made once for each `compile`."""
         if self._steps is None or force:
-            backend = keras.backend.backend()
-            if backend == "tensorflow":
+            if training_backend() == "tensorflow":
                 from keras_transformer.optimization.tensorflow_step import TensorFlowSteps
 
                 self._steps = TensorFlowSteps(self._objective, self._uses_xla)
-            elif backend == "jax":
+            else:
                 from keras_transformer.optimization.jax_step import JaxSteps
 
                 self._steps = JaxSteps(self._objective)
-            else:
-                raise UserError(f"Training needs KERAS_BACKEND=tensorflow or jax, not {backend}.")
         return self._steps
 
     def _uses_xla(self) -> bool:

@@ -22,7 +22,7 @@ def import_model(
 ) -> store.Bundle:
     """Read a published model by its name on Hugging Face or its folder, and save it in `out`."""
     if kind_of(out) in (Kind.MODEL, Kind.UNFINISHED_RUN):
-        raise UserError(f"{out} already holds a model or a run. Pick another --out.")
+        raise UserError(f"{out} already holds a model or a run. Use another folder.")
     if kind_of(Path(name)) is Kind.MODEL and not Path(name, CONFIG).exists():
         raise UserError(f"{name} is a model folder already. Use it as it is.")
     published = PublishedModel.open(name.removeprefix("https://huggingface.co/"))

@@ -39,18 +39,17 @@ class PublishedModel:
             return cls(str(path))
         if path.is_file():
             raise UserError(f"{path} is a file. Name the folder that holds {CONFIG} and the weights.")
-        if not isinstance(name_or_folder, str) or not _is_repository_name(name_or_folder):
+        try:
+            validate_repo_id(name_or_folder)  # which also refuses a Path
+        except errors.HFValidationError:
             raise UserError(
                 f"There is no folder {name_or_folder}. Name a folder that holds {CONFIG} and the weights, or "
                 "a model on Hugging Face, such as google-t5/t5-small."
-            )
-        config = _download(name_or_folder, CONFIG)
-        if config is None:
-            raise UserError(
-                f"{name_or_folder} is neither a folder nor a model on Hugging Face with a {CONFIG}. "
-                "Check the spelling."
-            )
-        return cls(name_or_folder, config.parent.name)  # the cache keeps a file in `snapshots/COMMIT/`
+            ) from None
+        name = str(name_or_folder)
+        if (config := _download(name, CONFIG)) is None:
+            raise UserError(f"{name} is neither a folder nor a model on Hugging Face with a {CONFIG}.")
+        return cls(name, config.parent.name)  # the cache keeps a file in `snapshots/COMMIT/`
 
     def optional_file(self, name: str) -> Path | None:
         """None if the checkpoint has no such file. A failed download is an error, not an absence."""
@@ -133,14 +132,6 @@ class PublishedModel:
 
 def _is_plain_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
-
-
-def _is_repository_name(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except errors.HFValidationError:
-        return False
-    return True
 
 
 def _download(repository: str, name: str, commit: str | None = None) -> Path | None:

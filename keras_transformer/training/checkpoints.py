@@ -140,7 +140,7 @@ def check_finite(weights: Arrays, step: int) -> None:
 def diverged(step: int) -> UserError:
     return UserError(
         f"Training diverged by step {step:,}; the earlier checkpoints and the best model are kept. "
-        "Run the command again with a lower --set peak_rate, or with --set clip_norm=1."
+        "Run the command again with a lower peak_rate, or with the setting clip_norm=1."
     )
 
 

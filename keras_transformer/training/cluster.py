@@ -12,6 +12,7 @@ import numpy as np
 from tensorboard import compat  # its `tf` has TensorFlow's error classes even where that is not installed
 
 from keras_transformer.errors import UserError
+from keras_transformer.optimization.trainer import training_backend
 
 Value = TypeVar("Value")
 
@@ -24,10 +25,12 @@ class Cluster:
     def __init__(self) -> None:
         self.workers, self.is_chief = _workers(), True
         self._strategy: Any = None
-        if keras.backend.backend() == "tensorflow":
+        if training_backend() == "tensorflow":
             self._find_tensorflow_devices()
         else:
             self._find_jax_devices()
+        # GPUs have bfloat16 in hardware from compute capability 8 on.
+        self.best_precision = "bfloat16" if self.has_gpu and min(self._capabilities) >= 8 else "float32"
 
     def _find_tensorflow_devices(self) -> None:
         import tensorflow as tf
@@ -45,8 +48,6 @@ class Cluster:
         self._capabilities = [detail.get("compute_capability", (0,))[0] for detail in details]
 
     def _find_jax_devices(self) -> None:
-        if keras.backend.backend() != "jax":
-            raise UserError(f"Training needs KERAS_BACKEND=tensorflow or jax, not {keras.backend.backend()}.")
         if self.workers > 1:
             raise UserError("TF_CONFIG names several workers, which needs KERAS_BACKEND=tensorflow.")
         import jax
@@ -56,11 +57,6 @@ class Cluster:
         self._capabilities = [float(getattr(device, "compute_capability", 8)) for device in devices]
         if self.devices > 1:
             keras.distribution.set_distribution(keras.distribution.DataParallel())
-
-    @property
-    def best_precision(self) -> str:
-        """bfloat16 if every GPU has it in hardware, which is from compute capability 8 on."""
-        return "bfloat16" if self.has_gpu and min(self._capabilities) >= 8 else "float32"
 
     def __str__(self) -> str:
         kind = "GPU" if self.has_gpu else "CPU"
@@ -117,7 +113,7 @@ class Cluster:
         try:
             yield
         except compat.tf.errors.ResourceExhaustedError as error:
-            raise UserError("A batch does not fit the device's memory. Raise --set accumulate=N.") from error
+            raise UserError("A batch does not fit the device's memory. Raise `accumulate`.") from error
         except compat.tf.errors.OpError as error:
             if self.workers == 1:
                 raise

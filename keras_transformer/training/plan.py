@@ -1,4 +1,4 @@
-"""What a run is: its settings, vocabularies and data, and the model that it starts from, if any.
+"""What a run is: its folder, settings, vocabularies and data, and the model that it starts from, if any.
 
 The first command chooses these and records them. One that resumes the run is checked against the record.
 """
@@ -8,10 +8,13 @@ import hashlib
 import json
 import statistics
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from keras_transformer import artifacts, atomic, store
@@ -27,7 +30,6 @@ from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 from keras_transformer.training import checkpoints
 from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
-from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.preparation import Cleaned, Inputs, Prepared, read_and_clean, write_prepared
 from keras_transformer.training.recipe import MODEL_NAMES, RATE_NAMES, RECIPE_NAMES, Recipe, Settings, pick
 
@@ -38,6 +40,60 @@ _FIXED = ("preset", "seed", "max_length", "holdout", "freeze", "lora_rank", *_SI
 _STEP_SIZE = 0.003  # fine-tuning's rate over the typical weight: 1e-4 for weights of 0.03, 1e-3 for T5's 0.3
 _LORA_FACTOR = 3  # LoRA's rate is higher, as an adapter starts at zero and has few directions to move in
 _MOST_UNKNOWN = 0.01  # the share of pieces that the parent's vocabulary may lack without a warning
+
+
+class RunFolder:
+    """What a run keeps in its model folder, beside the model. Nothing else there is ever touched."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.metrics = root / "metrics.jsonl"
+        self.curves = root / "curves.png"
+        self.tensorboard = root / "tensorboard"
+        self.training = root / artifacts.TRAINING
+        self.checkpoints = self.training / "checkpoints"
+        self.data = self.training / "data"
+        self.record = self.training / "run.json"
+        self.tokenizers = self.training / "source.model", self.training / "target.model"
+        # This folder holds the lock, and marks the files above as a run's and not the user's.
+        self._mark = self.training / ".keras-transformer"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the folder's only writer. The system drops the lock however the process ends."""
+        self._check_free()
+        self._mark.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self._mark / "lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(
+                f"{self.root} is in use by another `train`. Stop it, or use another folder."
+            ) from None
+        with lock:
+            for folder in (self.root, self.training, self.checkpoints):
+                atomic.remove_leftovers(folder)
+            yield
+
+    def _check_free(self) -> None:
+        """Refuse a folder in which training would overwrite something that is not this run's."""
+        kind = artifacts.kind_of(self.root)
+        if kind is artifacts.Kind.FILE:
+            raise UserError(f"{self.root} is a file. Name a folder for the model.")
+        if kind is artifacts.Kind.MODEL:
+            artifacts.read_manifest(self.root)  # refuses another program's, and a newer format
+            if not self.record.exists():
+                raise self.not_resumable()
+        if self._mark.is_dir() or self.record.exists():  # copying a run may have dropped the mark
+            return
+        manifest = self.root / artifacts.MANIFEST
+        for path in (manifest, self.metrics, self.curves, self.tensorboard, self.training):
+            if path.is_file() or (path.is_dir() and any(path.iterdir())):
+                raise UserError(
+                    f"{path} exists, and `train` needs that name. Move it, or use another folder."
+                )
+
+    def not_resumable(self) -> UserError:
+        return UserError(f"{self.root} holds a model but no run to resume. Train into another folder.")
 
 
 @dataclass(frozen=True)
@@ -85,14 +141,11 @@ class Plan:
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:
-            advice = "Restore it, or pick another --out."
-            raise UserError(
-                f"{folder.record} is damaged ({type(error).__name__}: {error}). {advice}"
-            ) from None
+            raise UserError(f"{folder.record} is damaged ({error!r}). Restore it from a copy.") from None
 
 
 class Parent:
-    """The model that a fine-tuning run starts from: the folder of `--from`."""
+    """The model that a fine-tuning run starts from."""
 
     def __init__(self, folder: Path) -> None:
         self.bundle = store.load(folder)
@@ -105,7 +158,7 @@ class Parent:
         bundle, config, has_gpu = self.bundle, self.bundle.model.config, cluster.has_gpu
         for name, value in pick(given, ("preset", *_SIZES)).items():
             if value != getattr(config, name, None):
-                raise UserError(f"With --from, the parent model fixes {name}. Leave it out.")
+                raise UserError(f"In fine-tuning, the parent model fixes {name}. Leave it out.")
         config = dataclasses.replace(config, **pick(given, RATE_NAMES))
 
         # Adam moves a weight by about the learning rate, so the rate follows the weights' size.
@@ -124,7 +177,7 @@ class Parent:
             "valid_size": 3000 if has_gpu else 200,
         }
         recipe = recipes.complete(given, defaults, cluster.devices, has_gpu, cluster.best_precision)
-        frozen_weights(bundle.model, recipe)  # refuses a part that the model does not have
+        adapt(bundle.model, recipe)  # only to check `freeze`: the run builds a model of its own
         pair = bundle.tokenizer, bundle.target_tokenizer
         return Plan(recipe, config, pair, {}, data, None, bundle.languages, bundle.prefix, self.identity)
 
@@ -144,24 +197,20 @@ def adapt(model: Transformer, recipe: Recipe) -> None:
     if recipe.lora_rank:
         enable_lora(model, recipe.lora_rank)
     weights = named_weights(model)
-    for name in frozen_weights(model, recipe):
-        weights[name].trainable = False
+    # `freeze` lists prefixes of the weights' names, such as `encoder.layers.0`.
+    for part in map(str.strip, recipe.freeze.split(",") if recipe.freeze else ()):
+        frozen = [weight for name, weight in weights.items() if f"{name}.".startswith(f"{part}.")]
+        if not frozen:
+            check_names([part], {name.split(".")[0] for name in weights}, "part to freeze called")
+        for weight in frozen:
+            weight.trainable = False
     if not model.trainable_weights:
         raise UserError(f"freeze={recipe.freeze} leaves nothing to train.")
 
 
-def frozen_weights(model: Transformer, recipe: Recipe) -> list[str]:
-    """The weights that `freeze` covers. It lists prefixes of their names, such as `encoder.layers.0`."""
-    parts = [part.strip() for part in recipe.freeze.split(",")] if recipe.freeze else []
-    names = list(named_weights(model))
-    if wrong := [part for part in parts if not any(f"{name}.".startswith(f"{part}.") for name in names)]:
-        check_names(wrong, {name.split(".")[0] for name in names}, "part to freeze called")
-    return [name for name in names if any(f"{name}.".startswith(f"{part}.") for part in parts)]
-
-
 def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolder, cluster: Cluster) -> Plan:
     """The plan of a new or a resumed run, which is also written to the folder. Only the chief calls this."""
-    data = inputs.fingerprint()
+    data = inputs.fingerprint
     plan = Plan.read(out) if out.record.exists() else None
     has_model = artifacts.kind_of(out.root) is artifacts.Kind.MODEL
     if plan is not None and not checkpoints.saved(out.checkpoints):
@@ -184,7 +233,7 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
         plan = dataclasses.replace(plan, languages=inputs.languages or plan.languages)
         write_prepared(cleaned, plan.encoding, out.data, plan.data_key)
     elif difference := _difference(plan, data, parent, given):
-        advice = "Repeat its command to resume it, or pick another --out."
+        advice = "Repeat its command to resume it, or use another folder."
         raise UserError(f"{out.root} holds a run with {difference}. {advice}")
     elif changes := _changes(plan, given):
         say("Changed for the rest of the run: " + ", ".join(f"{k}={v}" for k, v in changes.items()) + ".")
@@ -198,7 +247,7 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
 
 def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> Prepared:
     """The data in `folder` if it is this plan's, else the same prepared anew in `fallback`."""
-    if _contents(inputs.fingerprint()) != _contents(plan.data):
+    if _contents(inputs.fingerprint) != _contents(plan.data):
         raise UserError("This worker's data differs from the chief's. Give all workers the same files.")
     if prepared := Prepared.find(folder, plan.data_key):
         return prepared

@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ class Inputs:
         declared = declared_languages(self.corpora)
         return short_tags(*declared) if declared else None
 
+    @cached_property
     def fingerprint(self) -> dict[str, list[dict[str, Any]]]:
         """Each input's name and content hashes, by role. It has no paths, so the files may move."""
         return {
@@ -188,8 +190,6 @@ def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:
 
 def _file_hash(path: Path) -> str:
     if not path.is_file():
-        raise UserError(
-            f"{path} is not a file. Training reads its data again on a resume, so save it to one."
-        )
+        raise UserError(f"{path} is not a file. Save it to one, because resuming reads the data again.")
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -24,8 +24,7 @@ from keras_transformer.progress import Progress, clock, counted, say
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State, diverged
 from keras_transformer.training.cluster import Cluster
-from keras_transformer.training.folder import RunFolder
-from keras_transformer.training.plan import Parent, Plan, adapt, prepared_data, settle
+from keras_transformer.training.plan import Parent, Plan, RunFolder, adapt, prepared_data, settle
 from keras_transformer.training.preparation import Inputs, Prepared
 from keras_transformer.training.recipe import Recipe, Settings
 from keras_transformer.training.writer import RunWriter, summary
@@ -56,19 +55,16 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
     try:
         with ExitStack() as stack, cluster.explaining_failures():
             plan, start = cluster.from_chief(begin)
-            data = Prepared.find(folder.data, plan.data_key)
-            if data is None or not cluster.is_chief:  # a worker may not share the chief's disk
-                own = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                data = prepared_data(inputs, plan, folder.data, own / "data")
+            # A worker that does not share the chief's disk prepares the data for itself.
+            own = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            data = prepared_data(inputs, plan, folder.data, own / "data")
 
             state, writer = start.state, None
             over, ending = _is_over(plan.recipe, state), plan.finished or {}
             if finished := ending.get("step") == state.step:
                 state.best = ending["best"]  # which may be an average, made after the checkpoint
             if cluster.is_chief and over and finished:
-                say(
-                    f"This run ended at step {state.step:,}. To go on, raise --steps or --minutes, or patience."
-                )
+                say(f"This run ended at step {state.step:,}. To go on, raise --steps, --minutes or patience.")
             elif cluster.is_chief:
                 writer = RunWriter(plan, folder, data.validation, state)
                 stack.callback(writer.log.close)
@@ -287,7 +283,7 @@ class TrainingCallback(keras.callbacks.Callback):
         self._report(logs, last)
         began = time.monotonic()
         if last or state.step % self._recipe.validate_every == 0:
-            last |= self._cluster.from_chief(self._validate)
+            last |= self._cluster.from_chief(lambda: bool(self._writer and self._writer.validate(self.model)))
         state.seconds, state.ended, state.minutes = budget.seconds, last, self._recipe.minutes
         due = state.step % self._recipe.save_every == 0 or began - self._saved_at > _LONGEST_UNSAVED
         if self._writer and (due or last or stopping):
@@ -297,16 +293,6 @@ class TrainingCallback(keras.callbacks.Callback):
         if stopping and not last:
             self.stopped_by = signal.SIGINT if interrupted else signal.SIGTERM
         self.model.stop_training = last or bool(stopping)
-
-    def _validate(self) -> bool:
-        """Validate on the chief, and return whether patience has run out."""
-        assert self._writer is not None
-        self._writer.validate(self.model)
-        patience = self._recipe.patience
-        if patience is None or self._state.stale < patience:
-            return False
-        say(f"Stopping early: {counted(patience, 'validation')} in a row brought no better model.")
-        return True
 
     def _count_skipped(self) -> None:
         skipped = self.model.skipped_updates

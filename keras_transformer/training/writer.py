@@ -27,12 +27,11 @@ from keras_transformer.evaluation.scores import bleu_metric, score, translate_al
 from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights, read_weights
-from keras_transformer.progress import say
+from keras_transformer.progress import counted, say
 from keras_transformer.runtime import decoding_obstacle
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
-from keras_transformer.training.folder import RunFolder
-from keras_transformer.training.plan import Plan
+from keras_transformer.training.plan import Plan, RunFolder
 from keras_transformer.training.preparation import Pairs
 from keras_transformer.training.recipe import pick
 from keras_transformer.translator import Translator
@@ -57,11 +56,8 @@ class RunWriter:
         self._model.compile("sgd")  # `evaluate` needs an optimizer, and this one has no state to allocate
         settings = dataclasses.asdict(plan.recipe)
         search = pick(settings, ("beam_size", "length_penalty", "split"))
-        history = {
-            "parent": plan.parent,
-            "settings": settings,
-            "data": {**plan.data, "weights": plan.weights},
-        }
+        data = {**plan.data, "weights": plan.weights}
+        history = {"parent": plan.parent, "settings": settings, "data": data}
         bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix, history)
         self._translator = Translator.from_bundle(bundle)
         self._sets = {name: pairs[: plan.recipe.valid_size] for name, pairs in validation.items()}
@@ -72,11 +68,16 @@ class RunWriter:
             say("BLEU needs TensorFlow and tensorflow-text, so the best model is chosen by validation loss.")
         self.log = MetricsLog(folder, state.step)
 
-    def validate(self, model: Transformer) -> None:
-        state, weights = self._state, read_weights(model)
+    def validate(self, model: Transformer) -> bool:
+        """Validate the present weights, and return whether patience has run out."""
+        state, weights, patience = self._state, read_weights(model), self._plan.recipe.patience
         checkpoints.check_finite(weights, state.step)
         result = self._compete(weights, f"Step {state.step:,}")
         state.stale = 0 if result is state.best else state.stale + 1
+        if patience is None or state.stale < patience:
+            return False
+        say(f"Stopping early: {counted(patience, 'validation')} in a row brought no better model.")
+        return True
 
     def validate_parent(self, model: Transformer) -> None:
         """The parent competes too, so fine-tuning never leaves a model that validates worse."""

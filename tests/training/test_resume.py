@@ -16,6 +16,7 @@ from keras_transformer import Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.training import checkpoints
+from keras_transformer.training.plan import RunFolder
 from tests.model.test_updates import worker_configs
 from tests.support import SMALL_MODEL, command, lines, start, write_pairs
 
@@ -135,8 +136,6 @@ def test_a_folder_is_held_to_its_run(train, trained, tmp_path):
         train(*corpus, **same)
     with pytest.raises(UserError, match="d_model=64, not 16"):
         train(*corpus, *valid)
-    from keras_transformer.training.folder import RunFolder
-
     with RunFolder(tmp_path / "model").claimed(), pytest.raises(UserError, match="in use"):
         train(*corpus, *valid, **same)
     log = train(*corpus, *valid, **same)
