@@ -14,8 +14,9 @@ from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
+from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import Arrays, BaseTranslator, RunOptions
+from keras_transformer.inference.base import BaseTranslator, RunOptions
 
 # A request that gets UNAVAILABLE is sent again, and each wait is twice the one before. Together the waits
 # outlast a brief restart or a full queue.

@@ -59,76 +59,65 @@ class ServeCommand(TyperCommand):
         return super().parse_args(ctx, kept)
 
 
-def _flag(name: str, metavar: str, meaning: str) -> Any:
+def _text(name: str, metavar: str, meaning: str) -> Any:
     """An option whose name keeps its underscores, as TF Serving spells it."""
     return typer.Option(f"--{name}", metavar=metavar, help=meaning)
 
 
+def _count(name: str, meaning: str) -> Any:
+    def check(value: int) -> int:
+        if not 0 <= value < 2**31:
+            raise UserError(f"--{name} is {value}. Give 0 or more, up to {2**31 - 1}.")
+        return value
+
+    return typer.Option(f"--{name}", metavar="N", help=meaning, callback=check)
+
+
+def _switch(name: str, meaning: str) -> Any:
+    def parse(value: str) -> bool:
+        if value.lower() not in _BOOLEANS:
+            raise UserError(f"--{name} takes =true or =false, not '{value}'.")
+        return _BOOLEANS[value.lower()]
+
+    return typer.Option(f"--{name}", metavar="BOOL", help=meaning, callback=parse)
+
+
 def serve(
-    base_path: Annotated[str, _flag("model_base_path", "PATH", "Where `export` wrote to.")] = "",
-    name: Annotated[str, _flag("model_name", "NAME", "The name that clients ask for.")] = "default",
-    config_file: Annotated[
-        str, _flag("model_config_file", "FILE", "Several models, version policies and labels.")
-    ] = "",
-    config_poll: Annotated[
-        int, _flag("model_config_file_poll_wait_seconds", "N", "0 reads that file once.")
-    ] = 0,
+    base_path: Annotated[str, _text("model_base_path", "PATH", "Where `export` wrote to.")] = "",
+    name: Annotated[str, _text("model_name", "NAME", "The name that clients ask for.")] = "default",
+    config_file: Annotated[str, _text("model_config_file", "FILE", "Models, version policies, labels.")] = "",
+    config_poll: Annotated[int, _count("model_config_file_poll_wait_seconds", "0 reads that file once.")] = 0,
     early_labels: Annotated[
-        str, _flag("allow_version_labels_for_unavailable_models", "BOOL", "For labels at start-up.")
+        Any, _switch("allow_version_labels_for_unavailable_models", "For labels at start-up.")
     ] = "false",
-    poll: Annotated[int, _flag("file_system_poll_wait_seconds", "N", "0 looks for versions once.")] = 1,
-    warm_up: Annotated[
-        str, _flag("enable_model_warmup", "BOOL", "Run a version's warm-up requests first.")
-    ] = "true",
-    host: Annotated[str, _flag("host", "HOST", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, _flag("port", "N", "The gRPC port; 0 picks a free one.")] = 8500,
-    rest_port: Annotated[
-        int, _flag("rest_api_port", "N", "The port of REST and the playground; 0 is off.")
-    ] = 0,
-    rest_timeout: Annotated[
-        int, _flag("rest_api_timeout_in_ms", "N", "The deadline of a REST request; 0 is none.")
-    ] = 30000,
-    monitoring_file: Annotated[
-        str, _flag("monitoring_config_file", "FILE", "Turns on Prometheus metrics.")
-    ] = "",
-    ssl_file: Annotated[str, _flag("ssl_config_file", "FILE", "Turns on TLS for gRPC.")] = "",
-    grpc_arguments: Annotated[
-        str, _flag("grpc_channel_arguments", "A=1,B=2", "Settings of the gRPC library.")
-    ] = "",
-    batch: Annotated[str, _flag("enable_batching", "BOOL", "Batch across clients.")] = "true",
-    batching_file: Annotated[
-        str, _flag("batching_parameters_file", "FILE", "The sizes of batches and of the queue.")
-    ] = "",
-    intra_op: Annotated[
-        int, _flag("tensorflow_intra_op_parallelism", "N", "Threads for one op; 0 is all cores.")
-    ] = 0,
-    inter_op: Annotated[
-        int, _flag("tensorflow_inter_op_parallelism", "N", "Ops at a time; 0 is one a core.")
-    ] = 0,
-    both_ops: Annotated[int, _flag("tensorflow_session_parallelism", "N", "Sets those two.")] = 0,
+    poll: Annotated[int, _count("file_system_poll_wait_seconds", "0 looks for versions once.")] = 1,
+    warm_up: Annotated[Any, _switch("enable_model_warmup", "Run the warm-up requests first.")] = "true",
+    host: Annotated[str, _text("host", "HOST", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, _text("port", "N", "The gRPC port; 0 picks a free one.")] = 8500,
+    rest_port: Annotated[int, _text("rest_api_port", "N", "For REST and the playground; 0 is off.")] = 0,
+    rest_timeout: Annotated[int, _count("rest_api_timeout_in_ms", "REST's deadline; 0 is none.")] = 30000,
+    monitoring_file: Annotated[str, _text("monitoring_config_file", "FILE", "Turns on metrics.")] = "",
+    ssl_file: Annotated[str, _text("ssl_config_file", "FILE", "Turns on TLS for gRPC.")] = "",
+    grpc_arguments: Annotated[str, _text("grpc_channel_arguments", "A=1,B=2", "Settings of gRPC.")] = "",
+    batching_enabled: Annotated[Any, _switch("enable_batching", "Batch across clients.")] = "true",
+    batching_file: Annotated[str, _text("batching_parameters_file", "FILE", "Batch and queue sizes.")] = "",
+    intra_op: Annotated[int, _count("tensorflow_intra_op_parallelism", "Threads an op; 0 is all cores.")] = 0,
+    inter_op: Annotated[int, _count("tensorflow_inter_op_parallelism", "Ops at once; 0 is one a core.")] = 0,
+    both_ops: Annotated[int, _count("tensorflow_session_parallelism", "Sets those two.")] = 0,
 ) -> None:
     """Serve exported models over TF Serving's gRPC and REST protocols, with its flags."""
     from keras_transformer.server import config
 
     # All this is checked before TensorFlow's slow import.
-    _check_counts(
-        file_system_poll_wait_seconds=poll,
-        model_config_file_poll_wait_seconds=config_poll,
-        rest_api_timeout_in_ms=rest_timeout,
-        tensorflow_intra_op_parallelism=intra_op,
-        tensorflow_inter_op_parallelism=inter_op,
-        tensorflow_session_parallelism=both_ops,
-    )
-    batching_enabled = _boolean("--enable_batching", batch)
     if batching_file and not batching_enabled:
         raise UserError("--batching_parameters_file contradicts --enable_batching=false. Leave one out.")
     batching = config.read_batching(batching_file) if batching_file else config.Batching(batching_enabled)
     options: dict[str, Any] = {
         "config_file": config_file,
         "config_poll_seconds": config_poll,
-        "allow_early_labels": _boolean("--allow_version_labels_for_unavailable_models", early_labels),
+        "allow_early_labels": early_labels,
         "poll_seconds": poll,
-        "warm_up": _boolean("--enable_model_warmup", warm_up),
+        "warm_up": warm_up,
         "batching": batching,
         "limits": config.Limits(rows=max(config.Limits.rows, batching.request_rows or 0)),
         "credentials": config.read_credentials(ssl_file) if ssl_file else None,
@@ -141,7 +130,7 @@ def serve(
         say("Metrics are served on the REST port, which is off. Turn it on with --rest_api_port=8501.")
     if config_file and base_path:
         say("--model_config_file takes the place of --model_base_path and --model_name.")
-    config.check_start(config.configured_models(name, base_path, config_file), options["allow_early_labels"])
+    config.check_start(config.configured_models(name, base_path, config_file), early_labels)
     config.check_ports(host, port, rest_port or None)
 
     _start_tensorflow(intra_op or both_ops, inter_op or both_ops)
@@ -151,18 +140,6 @@ def serve(
     gc.freeze()
     _log_to_stderr()
     Server(name, base_path, host=host, port=port, **options).run_until_signalled()
-
-
-def _check_counts(**counts: int) -> None:
-    for name, value in counts.items():
-        if not 0 <= value < 2**31:
-            raise UserError(f"--{name} is {value}. Give 0 or more, up to {2**31 - 1}.")
-
-
-def _boolean(flag: str, value: str) -> bool:
-    if value.lower() not in _BOOLEANS:
-        raise UserError(f"{flag} takes =true or =false, not '{value}'.")
-    return _BOOLEANS[value.lower()]
 
 
 def _channel_arguments(text: str) -> dict[str, int | str]:

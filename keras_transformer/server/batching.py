@@ -12,16 +12,16 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import accumulate
 
 import numpy as np
 from grpc import StatusCode
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.inference.base import Runner, RunOptions
+from keras_transformer.inference.base import RunOptions
 from keras_transformer.server.config import Batching
 from keras_transformer.server.metrics import Metrics
-from keras_transformer.server.servable import Call
+from keras_transformer.server.servable import Call, Servable
 from keras_transformer.server.status import ServingError, invalid, unexpected
 
 _BATCH_BYTES = 32_768  # of text; more would keep a batch's clients waiting for a long time
@@ -32,10 +32,22 @@ _LONG_ROW_BYTES = 2048  # such a text takes many times longer than a sentence, s
 _GATHER_SHARE, _GATHER_SECONDS = 0.1, 0.25
 _MIN_OVERDUE_SECONDS = 1.0  # no running batch counts as overdue before this
 
-# Each task's outputs or error. Only copies of these errors are raised: a traceback would tie the request into
+# A task's outputs or error. Only copies of these errors are raised: a traceback would tie the request into
 # a reference cycle, and keep it in memory until the next garbage collection.
-_Outcomes = dict["Task", Arrays | ServingError]
-_EXPIRED = ServingError(StatusCode.DEADLINE_EXCEEDED, "The deadline passed before there was an answer.")
+_Outcome = Arrays | ServingError
+_STOPPING = StatusCode.UNAVAILABLE, "The server is stopping."
+
+
+@dataclass(frozen=True)
+class Route:
+    """Tasks with equal routes wait in the same queue."""
+
+    model: str
+    servable: Servable
+    signature: str
+    row_shapes: tuple[tuple[int, ...], ...]  # of each input, without the batch dimension
+    shared: bool  # whether the tasks may run together
+    slow: bool  # slow tasks never take the last free thread
 
 
 @dataclass(eq=False)
@@ -43,34 +55,34 @@ class Task:
     """A request, or one part of a large request."""
 
     inputs: Arrays
-    run_batch: Callable[[list["Task"]], _Outcomes]  # the same for all tasks of a route
     rows: int
     size: int  # bytes of text
     deadline: float
     arrived: float = field(default_factory=time.monotonic)
     # Never marked as running, so that a caller can cancel it, and leave, even while its batch runs.
-    future: Future[Arrays] = field(default_factory=Future)
+    future: Future[_Outcome] = field(default_factory=Future)
 
     def is_wanted(self) -> bool:
         return not self.future.done() and time.monotonic() < self.deadline
 
-    def finish(self, outcome: Arrays | ServingError) -> None:
+    def finish(self, outcome: _Outcome) -> None:
         with suppress(InvalidStateError):  # the caller has cancelled
-            if isinstance(outcome, ServingError):
-                self.future.set_exception(outcome)
-            else:
-                self.future.set_result(outcome)
+            self.future.set_result(outcome)
 
-
-@dataclass(frozen=True)
-class Route:
-    """Tasks with equal routes wait in the same queue."""
-
-    runner_id: int
-    signature: str
-    row_shapes: tuple[tuple[int, ...], ...]  # of each input, without the batch dimension
-    shared: bool  # whether the tasks may run together
-    slow: bool  # slow tasks never take the last free thread
+    def wait(self) -> Arrays:
+        """The outputs, or a `ServingError` if the task fails, expires or is cancelled."""
+        try:
+            outcome = self.future.result(_seconds_until(self.deadline))
+        except (CancelledError, TimeoutError):
+            outcome = ServingError(StatusCode.CANCELLED, "The client has gone.")
+        if not isinstance(outcome, ServingError):
+            return outcome
+        # gRPC reports an expired deadline as a cancellation, so the clock decides.
+        if not self.future.done() or time.monotonic() >= self.deadline:
+            raise ServingError(
+                StatusCode.DEADLINE_EXCEEDED, "The deadline passed before there was an answer."
+            )
+        raise ServingError(outcome.code, outcome.message)
 
 
 class Batcher:
@@ -81,11 +93,11 @@ class Batcher:
             settings = dataclasses.replace(settings, threads=2 * settings.threads)
         self._settings = settings
         self._metrics = metrics
-        self.scheduler = Scheduler(settings)
+        self.scheduler = Scheduler(settings, self._run_batch)
         metrics.queue_depth.set_function(self.scheduler.depth)
 
     def run(
-        self, model: str, runner: Runner, call: Call, deadline: float, cancellation: Future[None]
+        self, model: str, servable: Servable, call: Call, deadline: float, cancellation: Future[None]
     ) -> Arrays:
         """Wait for all of the signature's outputs. `deadline` is on the clock of `time.monotonic`."""
         rows = _common_rows(call.inputs)
@@ -94,14 +106,20 @@ class Batcher:
         batchable = bool(self._settings.enabled and rows and (call.by_rows or self._settings.strict))
         sizes = _row_sizes(call.inputs, rows)
         row_shapes = tuple(call.inputs[name].shape[1:] for name in sorted(call.inputs)) if batchable else ()
-        run_batch = partial(self._run_batch, model, runner, call.signature)
 
         def answer(inputs: Arrays, sizes: np.ndarray, *, admitted: bool = False) -> Arrays:
             large = len(sizes) > self._settings.batch_rows
             slow = large or bool(sizes.max() > _LONG_ROW_BYTES)
-            route = Route(id(runner), call.signature, row_shapes, shared=batchable and not large, slow=slow)
-            task = Task(inputs, run_batch, len(sizes), int(sizes.sum()), deadline)
-            return self._submit_and_wait(route, task, cancellation, admitted)
+            route = Route(model, servable, call.signature, row_shapes, batchable and not large, slow)
+            task = Task(inputs, len(sizes), int(sizes.sum()), deadline)
+            future = task.future  # the callback outlives the task, and must not keep its inputs
+            cancellation.add_done_callback(lambda _: future.cancel())
+            self.scheduler.submit(route, task, admitted=admitted)
+            outputs = task.wait()
+            if self._settings.strict and route.shared and _common_rows(outputs) != task.rows:
+                message = "With batching, the first dimension of every output must be that of the inputs."
+                raise ServingError(StatusCode.FAILED_PRECONDITION, message)
+            return outputs
 
         parts = self._cut(sizes) if batchable and call.fixed_width else []
         if len(parts) < 2:
@@ -134,28 +152,7 @@ class Batcher:
             size += sizes[row]
         return parts
 
-    def _submit_and_wait(
-        self, route: Route, task: Task, cancellation: Future[None], admitted: bool
-    ) -> Arrays:
-        future = task.future
-        cancellation.add_done_callback(lambda _: future.cancel())
-        if task.is_wanted():
-            self.scheduler.submit(route, task, admitted=admitted)
-        try:
-            error = future.exception(_seconds_until(task.deadline))
-        except (CancelledError, TimeoutError):
-            self.scheduler.withdraw(route, task)
-            error = ServingError(StatusCode.CANCELLED, "The client has gone.") if future.done() else _EXPIRED
-        if isinstance(error, ServingError):
-            if time.monotonic() >= task.deadline:  # gRPC reports an expired deadline as a cancellation
-                error = _EXPIRED
-            raise ServingError(error.code, error.message)
-        if self._settings.strict and route.shared and _common_rows(future.result()) != task.rows:
-            message = "With batching, the first dimension of every output must be that of the inputs."
-            raise ServingError(StatusCode.FAILED_PRECONDITION, message)
-        return future.result()
-
-    def _run_batch(self, model: str, runner: Runner, signature: str, tasks: list[Task]) -> _Outcomes:
+    def _run_batch(self, route: Route, tasks: list[Task]) -> dict[Task, _Outcome]:
         """Run the tasks as one batch. If that fails, run each half, and so on down to the tasks at fault."""
         tasks = [task for task in tasks if task.is_wanted()]
         if not tasks:
@@ -163,19 +160,21 @@ class Batcher:
         began, rows = time.monotonic(), sum(task.rows for task in tasks)
         options = RunOptions(timeout=_seconds_until(max(task.deadline for task in tasks)))
         try:
-            outputs = runner.run(signature, _concatenate([task.inputs for task in tasks]), options)
+            inputs = _concatenate([task.inputs for task in tasks])
+            outputs = route.servable.runner.run(route.signature, inputs, options)
         except ServingError as error:
             if len(tasks) == 1:
                 return {tasks[0]: ServingError(error.code, error.message)}  # a copy has no traceback
+        except Exception as error:  # a bug of ours fails these tasks, and leaves the thread alive
+            return dict.fromkeys(tasks, unexpected(error, "running a batch"))
         else:
-            self._metrics.count_run(model, rows, time.monotonic() - began)
+            self._metrics.count_run(route.model, rows, time.monotonic() - began)
             if len(tasks) == 1:
                 return {tasks[0]: outputs}
             if _common_rows(outputs) == rows:
                 return _split(outputs, tasks)
         middle = len(tasks) // 2
-        outcomes = self._run_batch(model, runner, signature, tasks[:middle])
-        return outcomes | self._run_batch(model, runner, signature, tasks[middle:])
+        return self._run_batch(route, tasks[:middle]) | self._run_batch(route, tasks[middle:])
 
 
 @dataclass(eq=False)
@@ -199,6 +198,12 @@ class _Queue:
     batch_seconds: float = 0  # the longest recent run; it decays with each shorter one
     row_seconds: float = 0  # a moving average over full batches, or 0 until there has been one
 
+    def drop_unwanted(self) -> None:
+        self.waiting = [task for task in self.waiting if task.is_wanted()]
+
+    def running_rows(self) -> int:
+        return sum(task.rows for batch in self.running for task in batch.tasks)
+
 
 class Scheduler:
     """The queues, and the threads that empty them.
@@ -206,8 +211,8 @@ class Scheduler:
     It avoids small batches, whose rows cost several times more, but never delays a client that is alone.
     """
 
-    def __init__(self, settings: Batching) -> None:
-        self._settings = settings
+    def __init__(self, settings: Batching, run: Callable[[Route, list[Task]], dict[Task, _Outcome]]) -> None:
+        self._settings, self._run = settings, run
         self._changed = threading.Condition()  # guards the queues and all that they hold
         self._queues: dict[Route, _Queue] = {}
         self._stopped = False
@@ -221,22 +226,17 @@ class Scheduler:
         """Queue `task`, or refuse it if there is no room. A request's later parts are already `admitted`."""
         with self._changed:
             if self._stopped:
-                raise ServingError(StatusCode.UNAVAILABLE, "The server is stopping.")
+                raise ServingError(*_STOPPING)
             queue = self._queues.setdefault(route, _Queue())
+            queue.drop_unwanted()
             if not admitted:
                 self._check_room(queue, task)
             queue.waiting.append(task)
             self._changed.notify()
 
-    def withdraw(self, route: Route, task: Task) -> None:
-        """Free the place of a task that nobody waits for any more."""
-        with self._changed:
-            if (queue := self._queues.get(route)) and task in queue.waiting:
-                queue.waiting.remove(task)
-
     def depth(self) -> int:
         with self._changed:
-            return sum(len(queue.waiting) for queue in self._queues.values())
+            return sum(task.is_wanted() for queue in self._queues.values() for task in queue.waiting)
 
     def stop(self) -> None:
         """Fail what is queued, and start nothing more."""
@@ -244,7 +244,7 @@ class Scheduler:
             self._stopped = True
             for queue in self._queues.values():
                 for task in queue.waiting:
-                    task.finish(ServingError(StatusCode.UNAVAILABLE, "The server is stopping."))
+                    task.finish(ServingError(*_STOPPING))
             self._changed.notify_all()
 
     def join(self) -> None:
@@ -257,14 +257,14 @@ class Scheduler:
         if queued + min(task.rows, batch_rows) > batch_rows * self._settings.queued_batches:
             raise ServingError(StatusCode.UNAVAILABLE, "The queue is full. Try again later.")
         # Refuse a task that would expire before its batch ends: running it would only delay the others.
-        wait = (queued + _running_rows(queue) + batch_rows) * queue.row_seconds
+        wait = (queued + queue.running_rows() + batch_rows) * queue.row_seconds
         if queued >= batch_rows and task.arrived + wait > task.deadline:
             message = f"The queue is about {wait:.1f} seconds long, beyond the deadline. Try again later."
             raise ServingError(StatusCode.UNAVAILABLE, message)
 
     def _work(self) -> None:
         while batch := self._next_batch():
-            self._finish(batch, _outcomes_of(batch.tasks))
+            self._finish(batch, self._run(batch.route, batch.tasks))
             batch.tasks.clear()  # or an idle thread would keep its last requests in memory
 
     def _next_batch(self) -> _RunningBatch | None:
@@ -272,20 +272,16 @@ class Scheduler:
         with self._changed:
             while not self._stopped:
                 now = time.monotonic()
-                self._drop_stale(now)
+                for route, queue in list(self._queues.items()):
+                    queue.drop_unwanted()
+                    if not queue.waiting and not queue.running and now >= queue.gather_until:
+                        del self._queues[route]
                 starts = {route: self._start_time(route, queue) for route, queue in self._queues.items()}
                 if due := [route for route, start in starts.items() if start <= now]:
                     self._changed.notify()  # there may be more for another thread
                     return self._start(min(due, key=lambda r: self._queues[r].waiting[0].arrived), now)
                 self._changed.wait(_seconds_until(min(starts.values(), default=math.inf)))
             return None
-
-    def _drop_stale(self, now: float) -> None:
-        """Drop the tasks that were cancelled or have expired, and the queues that are idle."""
-        for route, queue in list(self._queues.items()):
-            queue.waiting = [task for task in queue.waiting if task.is_wanted()]
-            if not queue.waiting and not queue.running and now >= queue.gather_until:
-                del self._queues[route]
 
     def _start_time(self, route: Route, queue: _Queue) -> float:
         """When this queue's next batch should start, if no task arrives and no batch ends before then."""
@@ -332,14 +328,14 @@ class Scheduler:
                 rows, size = rows + task.rows, size + task.size
         return chosen
 
-    def _finish(self, batch: _RunningBatch, outcomes: _Outcomes) -> None:
+    def _finish(self, batch: _RunningBatch, outcomes: dict[Task, _Outcome]) -> None:
         """Update the queue's estimates, and answer the batch's callers."""
         with self._changed:
             now, queue = time.monotonic(), self._queues[batch.route]
             seconds = now - batch.began
             if batch.full:
                 # Batches that run side by side share the cores, so count the rows of them all.
-                row_seconds = seconds / max(1, _running_rows(queue))
+                row_seconds = seconds / max(1, queue.running_rows())
                 weight = 0.3 if queue.row_seconds else 1
                 queue.row_seconds += weight * (row_seconds - queue.row_seconds)
             queue.running.remove(batch)
@@ -352,21 +348,9 @@ class Scheduler:
                 task.finish(outcome)
 
 
-def _outcomes_of(tasks: list[Task]) -> _Outcomes:
-    """Run a batch. A bug of ours fails its tasks, and leaves the thread alive."""
-    try:
-        return tasks[0].run_batch(tasks)
-    except Exception as error:
-        return dict.fromkeys(tasks, unexpected(error, "running a batch"))
-
-
 def _seconds_until(moment: float) -> float | None:
     """A timeout that ends at `moment`, or None if that is infinite."""
     return None if moment == math.inf else moment - time.monotonic()
-
-
-def _running_rows(queue: _Queue) -> int:
-    return sum(task.rows for batch in queue.running for task in batch.tasks)
 
 
 def _common_rows(arrays: Arrays) -> int | None:
@@ -390,11 +374,9 @@ def _concatenate(parts: list[Arrays]) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _split(outputs: Arrays, tasks: list[Task]) -> _Outcomes:
+def _split(outputs: Arrays, tasks: list[Task]) -> dict[Task, _Outcome]:
     """Give each task its own rows of a batch's outputs."""
-    outcomes: _Outcomes = {}
-    start = 0
-    for task in tasks:
-        outcomes[task] = {name: array[start : start + task.rows] for name, array in outputs.items()}
-        start += task.rows
-    return outcomes
+    return {
+        task: {name: array[end - task.rows : end] for name, array in outputs.items()}
+        for task, end in zip(tasks, accumulate(task.rows for task in tasks), strict=True)
+    }

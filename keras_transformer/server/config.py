@@ -20,13 +20,19 @@ from google.protobuf import message_factory, text_format
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tensorflow_serving.config import model_server_config_pb2 as protos
 
-from keras_transformer.artifacts import VERSION_NAME, Kind, kind_of, list_versions
+from keras_transformer.artifacts import EXPORT_KINDS, VERSION_NAME, Kind, kind_of, list_versions
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import read_text
 
 METRICS_PATH = "/monitoring/prometheus/metrics"
 
+# The types of the configuration files by name: config.proto's, and the one that TF Serving's wheel has.
+_COMPILED = FileDescriptorSet.FromString((resources.files(__package__) / "config.binpb").read_bytes())
+_MESSAGES = {
+    message.DESCRIPTOR.name: message
+    for message in [*message_factory.GetMessages(_COMPILED.file).values(), protos.ModelServerConfig]
+}
 _MAX_FILE_BYTES = 2**20
 _MODELS_EXAMPLE = (
     'model_config_list { config { name: "ende" base_path: "/models/ende" model_platform: "tensorflow" } }'
@@ -96,7 +102,7 @@ def configured_models(name: str, base_path: str | Path, config_file: str | Path 
 
 
 def read_models(path: str | Path) -> list[ModelConfig]:
-    message = _read_message(path, protos.ModelServerConfig(), _MODELS_EXAMPLE)
+    message = _read_message(path, "ModelServerConfig", _MODELS_EXAMPLE)
     # An empty file is most likely one that is being written, and must not unload every model.
     if not message.HasField("model_config_list"):
         raise UserError(f"{path} has no model_config_list. Write it like this: {_MODELS_EXAMPLE}")
@@ -189,25 +195,19 @@ def _why_no_versions(path: Path) -> str:
             return f"{path} does not exist, so there is no model to serve. {export}"
         case Kind.FILE:
             return f"{path} is a file. Give the folder that holds the numbered versions (1, 2, ...)."
-        case Kind.SAVED_MODEL if VERSION_NAME.fullmatch(path.resolve().name):
-            return f"{path} is one version of a model. Give the folder above it: {path.resolve().parent}"
-        case Kind.SAVED_MODEL:
-            return (
-                f"{path} is a SavedModel with no version number. Move it to BASE_PATH/1 and serve BASE_PATH."
-            )
         case Kind.CTRANSLATE2:
             return f"{path} is a CTranslate2 export, which cannot be served. Export a SavedModel."
+        case kind if kind in EXPORT_KINDS:
+            if VERSION_NAME.fullmatch(path.resolve().name):
+                return f"{path} is one version of a model. Give the folder above it: {path.resolve().parent}"
+            return f"{path} is an export with no version number. Move it to BASE_PATH/1 and serve BASE_PATH."
         case Kind.MODEL:
             return (
                 f"{path} is a training folder, which cannot be served as it is. "
                 f"Run `keras-transformer export {path} BASE_PATH`, then serve BASE_PATH."
             )
-    versions_below = [
-        each
-        for each in path.glob("*/[0-9]*")
-        if os.access(each, os.R_OK) and kind_of(each) is Kind.SAVED_MODEL
-    ]
-    if base_paths := sorted({str(version.parent) for version in versions_below}):
+    readable = [each for each in path.glob("*/[0-9]*") if os.access(each, os.R_OK)]
+    if base_paths := sorted({str(each.parent) for each in readable if kind_of(each) in EXPORT_KINDS}):
         return f"{path} holds models, not versions. Give one model's folder: {', '.join(base_paths)}"
     return f"{path} holds no model version (a folder named 1, 2, ...). {export}"
 
@@ -216,7 +216,7 @@ def _why_no_versions(path: Path) -> str:
 
 
 def read_batching(path: str | Path) -> Batching:
-    message = _read_message(path, _new_message("BatchingParameters"), "max_batch_size { value: 32 }")
+    message = _read_message(path, "BatchingParameters", "max_batch_size { value: 32 }")
     given = {name: getattr(message, name).value for name in _BATCHING_RANGES if message.HasField(name)}
     for name, value in given.items():
         low, high = _BATCHING_RANGES[name]
@@ -240,8 +240,7 @@ def read_batching(path: str | Path) -> Batching:
 
 def read_metrics_path(path: str | Path) -> str | None:
     """Where on the REST port Prometheus is answered, or None if it is not."""
-    message = _new_message("MonitoringConfig")
-    config = _read_message(path, message, "prometheus_config { enable: true }").prometheus_config
+    config = _read_message(path, "MonitoringConfig", "prometheus_config { enable: true }").prometheus_config
     route = config.path or METRICS_PATH
     if not re.fullmatch(r"/(?!v1/)[\w./~-]+", route, re.ASCII):
         raise UserError(f"{path}: cannot answer at '{route}'. Give a path outside /v1/, such as /metrics.")
@@ -253,7 +252,7 @@ def read_credentials(path: str | Path) -> grpc.ServerCredentials:
         r'server_key: "-----BEGIN PRIVATE KEY-----\n..." server_cert: "-----BEGIN CERTIFICATE-----\n..."'
         r", with \n in place of each line break"
     )
-    config = _read_message(path, _new_message("SSLConfig"), example, secret=True)
+    config = _read_message(path, "SSLConfig", example, secret=True)
     required = ["server_key", "server_cert"]
     if config.client_verify:
         required.append("custom_ca")
@@ -287,23 +286,16 @@ def _check_pem(key_and_chain: str, authority: str | None) -> None:
         context.load_cert_chain(file, password="")
 
 
-def _new_message(name: str) -> Any:
-    """An empty message of a type in config.proto."""
-    compiled = FileDescriptorSet.FromString((resources.files(__package__) / "config.binpb").read_bytes())
-    return message_factory.GetMessages(compiled.file)[f"keras_transformer.server.{name}"]()
-
-
-def _read_message(path: str | Path, message: Any, example: str, *, secret: bool = False) -> Any:
-    """Fill `message` from a file. An error shows `example`, and quotes the file unless that is `secret`."""
+def _read_message(path: str | Path, name: str, example: str, *, secret: bool = False) -> Any:
+    """Read a message of the named type. An error shows `example`, and quotes the file unless `secret`."""
     try:
         text = read_text(as_path(path), max_bytes=_MAX_FILE_BYTES)
-        return text_format.Parse(text, message, max_recursion_depth=20)
+        return text_format.Parse(text, _MESSAGES[name](), max_recursion_depth=20)
     except text_format.ParseError as error:
         place = f", line {error.GetLine()}" if error.GetLine() else ""
         reason = "" if secret else f" ({str(error).split(' : ', 1)[-1][:300].rstrip('.')})"
         raise UserError(
-            f"{path}{place}: not a {message.DESCRIPTOR.name} in protobuf's text format{reason}. "
-            f"Write it like this: {example}"
+            f"{path}{place}: not a {name} in protobuf's text format{reason}. Write it like this: {example}"
         ) from None
 
 
@@ -318,37 +310,34 @@ def check_ports(host: str, port: int, rest_port: int | None) -> str:
     if rest_port:
         if rest_port == port:
             raise UserError(f"--port and --rest_api_port are both {port}. Give each its own.")
-        _check_port(host, rest_port, "--rest_api_port")
-    return _check_port(host, port, "--port")
+        listen(host, rest_port, "--rest_api_port").close()
+    with listen(host, port, "--port") as trial:
+        return trial.getsockname()[0]
 
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _check_port(host: str, port: int, flag: str) -> str:
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """A listening socket, on IPv4 if `host` has both kinds of address. `flag` is what set the port."""
     if not 0 <= port <= 65535:
         raise UserError(f"There is no port {port}. Give {flag} a number from 0 to 65535.")
     try:
         candidates = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        ipv4 = [candidate for candidate in candidates if candidate[0] == socket.AF_INET]
-        family, _, _, _, address = (ipv4 or candidates)[0]
-        socket.create_server(address, family=family).close()
-    except (OSError, UnicodeError) as error:
-        raise UserError(_why_no_port(host, port, flag, error)) from None
-    return str(address[0])
-
-
-def _why_no_port(host: str, port: int, flag: str, error: Exception) -> str:
-    number = getattr(error, "errno", None)
-    if number == errno.EADDRINUSE:
-        return (
-            f"Port {port} on {host} is already in use. "
-            f"Stop the program that has it, or choose another with {flag}."
-        )
-    if number == errno.EACCES:
-        return f"This user may not listen on port {port}. Choose one above 1023 with {flag}."
-    return (
-        f"Cannot listen on '{host}', which is not an address of this machine. "
-        "Use --host=127.0.0.1 for local clients, or --host=0.0.0.0 for all."
-    )
+        family, *_, address = min(candidates, key=lambda candidate: candidate[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+    except PermissionError:
+        message = f"This user may not listen on port {port}. Choose one above 1023 with {flag}."
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            message = (
+                f"Port {port} on {host} is already in use. "
+                f"Stop the program that has it, or choose another with {flag}."
+            )
+        else:
+            message = (
+                f"Cannot listen on '{host}', which is not an address of this machine. "
+                "Use --host=127.0.0.1 for local clients, or --host=0.0.0.0 for all."
+            )
+    raise UserError(message)

@@ -1,10 +1,8 @@
 """Prometheus metrics, under TF Serving's names where it has them."""
 
-from collections.abc import Iterator
-
 from grpc import StatusCode
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
-from prometheus_client.process_collector import ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.metrics import disable_created_metrics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -17,6 +15,7 @@ class Metrics:
     """One server's metrics. Never label one with a client's text: each value adds a series for ever."""
 
     def __init__(self) -> None:
+        disable_created_metrics()  # a series for each other one, which says when that began
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._requests = Counter(
@@ -45,13 +44,7 @@ class Metrics:
     def text(self) -> bytes:
         """The page, of type `CONTENT_TYPE`."""
         # The library appends `_total` to a counter's name, and TF Serving does not.
-        return generate_latest(self).replace(b":request_count_total", b":request_count")
-
-    def collect(self) -> Iterator[Metric]:
-        """What `generate_latest` writes: all samples but the library's creation times."""
-        for family in self._registry.collect():
-            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
-            yield family
+        return generate_latest(self._registry).replace(b":request_count_total", b":request_count")
 
     def _histogram(self, name: str, meaning: str, buckets: list[int], *labels: str) -> Histogram:
         return Histogram(name, meaning, ["model_name", *labels], buckets=buckets, registry=self._registry)

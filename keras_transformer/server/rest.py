@@ -3,10 +3,9 @@
 import asyncio
 import json
 import logging
-import socket
 import threading
-from collections.abc import Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from importlib import resources
 from typing import Any
@@ -22,10 +21,10 @@ from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-from keras_transformer.errors import UserError
 from keras_transformer.server import metrics, tensors
+from keras_transformer.server.config import join_address, listen
 from keras_transformer.server.servable import DEFAULT_SIGNATURE
-from keras_transformer.server.service import Service
+from keras_transformer.server.service import Budget, Service
 from keras_transformer.server.status import ServingError, invalid, unexpected
 
 _BODIES_IN_MEMORY = 8  # all bodies together may take this many times the limit on one
@@ -60,92 +59,66 @@ _HTTP_STATUS = {
 }
 
 
-class _HttpError(Exception):
-    """A refusal by the HTTP layer itself, with its own status code."""
-
-    def __init__(self, status: int, message: str) -> None:
-        self.status, self.message = status, message
-
-
 class RestServer:
-    """The HTTP server. It binds its port at once, and answers from `start` until `stop`, on its own thread.
+    """Answers at `address`, on a thread of its own, from construction until `stop`.
 
     Port 0 picks a free one, a timeout of 0 is none, and a `metrics_path` of None turns that page off.
+
+    The handlers all run on one event loop, and so need no locks. Only predictions go to worker threads, so a
+    health probe is answered even when the queue is full.
     """
 
     def __init__(
         self, service: Service, host: str, port: int, timeout_seconds: float, metrics_path: str | None
     ) -> None:
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            self._socket = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-        except OSError as error:
-            raise UserError(
-                f"Cannot listen on port {port} of {host}: {error.strerror}. Choose another with "
-                "--rest_api_port."
-            ) from None
-        self.port: int = self._socket.getsockname()[1]
-        self._site = _Site(service, timeout_seconds or None, metrics_path)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rest", daemon=True)
-
-    def start(self) -> None:
+        self._service, self._timeout = service, timeout_seconds or None
+        workers = service.limits.requests + _SPARE_WORKERS
+        self._workers = ThreadPoolExecutor(workers, thread_name_prefix="rest")
+        self._busy_workers = Budget(workers, "requests")
+        self._free_bytes = _BODIES_IN_MEMORY * service.limits.request_bytes
+        self._in_progress: set[asyncio.Task[Any]] = set()
+        self._grace_seconds: Future[float] = Future()  # `stop` sets it, from another thread
+        self._draining = False
+        application = self._application(metrics_path)
+        self._socket = listen(host, port, "--rest_api_port")
+        self.address = join_address(host, self._socket.getsockname()[1])
+        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(application),), daemon=True)
         self._thread.start()
-        self._run(self._open())
 
     def stop(self, grace_seconds: float) -> None:
         """Refuse new requests, and block until those in progress end or have had `grace_seconds`."""
-        if self._thread.is_alive():
-            self._run(self._close(grace_seconds))
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-        self._loop.close()
-        self._socket.close()
+        if not self._grace_seconds.done():
+            self._grace_seconds.set_result(grace_seconds)
+        self._thread.join()
 
-    def _run(self, work: Coroutine[Any, Any, None]) -> None:
-        asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    async def _open(self) -> None:
-        # aiohttp logs only what clients got wrong, and quotes their bytes. `_Site` logs our own faults.
+    async def _serve(self, application: web.Application) -> None:
+        # aiohttp logs only what clients got wrong, and quotes their bytes. `_handle` logs our own faults.
         silent = logging.Logger("aiohttp", logging.CRITICAL + 1)
-        self._runner = web.AppRunner(
-            self._site.application(),
+        runner = web.AppRunner(
+            application,
             handler_cancellation=True,
             access_log=None,
             logger=silent,
             keepalive_timeout=_IDLE_SECONDS,
             shutdown_timeout=0.1,
         )
-        await self._runner.setup()
-        self._listener = web.SockSite(self._runner, self._socket, backlog=1024)
-        await self._listener.start()
+        await runner.setup()
+        listener = web.SockSite(runner, self._socket, backlog=1024)
+        await listener.start()
+        grace_seconds = await asyncio.wrap_future(self._grace_seconds)
+        self._draining = True
+        await listener.stop()
+        if self._in_progress:  # wait here, because aiohttp's own shutdown would cut off uploads
+            await asyncio.wait(self._in_progress, timeout=grace_seconds)
+        for task in self._in_progress:
+            task.cancel()
+        self._workers.shutdown(wait=False)
+        await runner.cleanup()
 
-    async def _close(self, grace_seconds: float) -> None:
-        await self._listener.stop()
-        await self._site.drain(grace_seconds)  # aiohttp's own shutdown would cut off uploads in progress
-        await self._runner.cleanup()
-
-
-class _Site:
-    """The routes and their handlers.
-
-    They all run on the event loop, and so need no locks. Only predictions go to worker threads, so a health
-    probe is answered even when the queue is full.
-    """
-
-    def __init__(self, service: Service, timeout: float | None, metrics_path: str | None) -> None:
-        self._service, self._timeout, self._metrics_path = service, timeout, metrics_path
-        workers = service.limits.requests + _SPARE_WORKERS
-        self._workers = ThreadPoolExecutor(workers, thread_name_prefix="rest")
-        self._free_workers = threading.BoundedSemaphore(workers)
-        self._free_bytes = _BODIES_IN_MEMORY * service.limits.request_bytes
-        self._in_progress: set[asyncio.Task[Any]] = set()
-        self._draining = False
-
-    def application(self) -> web.Application:
+    def _application(self, metrics_path: str | None) -> web.Application:
         app = web.Application(middlewares=[self._handle])
-        if self._metrics_path:
-            app.router.add_get(self._metrics_path, self._metrics)
+        if metrics_path:
+            app.router.add_get(metrics_path, self._metrics)
         app.router.add_get("/playground/models", self._translators)
         app.add_routes(_playground_routes())
         # TF Serving reads the fixed words of a path in upper or lower case, hence the patterns.
@@ -156,27 +129,18 @@ class _Site:
             app.router.add_get(base, self._status, allow_head=False)
         return app
 
-    async def drain(self, grace_seconds: float) -> None:
-        """Refuse new requests, and cancel those in progress that outlast the grace."""
-        self._draining = True
-        if self._in_progress:
-            await asyncio.wait(self._in_progress, timeout=grace_seconds)
-        for task in self._in_progress:
-            task.cancel()
-        self._workers.shutdown(wait=False)
-
     @web.middleware
     async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Around every handler: track the request for `drain`, turn errors into JSON, and add the headers."""
+        """Around every handler: track the request for `stop`, turn errors into JSON, and add the headers."""
         if task := asyncio.current_task():  # it lasts until the response is written
             self._in_progress.add(task)
             task.add_done_callback(self._in_progress.discard)
         try:
             if self._draining:
-                raise _HttpError(503, "The server is stopping.")
+                raise ServingError(StatusCode.UNAVAILABLE, "The server is stopping.")
             response = await (_no_route if request.match_info.http_exception else handler)(request)
-        except _HttpError as error:
-            response = _json({"error": error.message}, error.status)
+        except web.HTTPError as error:
+            response = _json({"error": error.text}, error.status)
         except ServingError as error:
             response = _json({"error": error.message}, _HTTP_STATUS.get(error.code, 500))
         except Exception as error:
@@ -187,17 +151,15 @@ class _Site:
         return response
 
     async def _metrics(self, _request: web.Request) -> web.Response:
-        return web.Response(body=self._service.metrics_text(), headers={"Content-Type": metrics.CONTENT_TYPE})
+        return web.Response(body=self._service.metrics.text(), headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _translators(self, _request: web.Request) -> web.Response:
         """The models that the playground can use: those that are loaded and have `beam_search`."""
         names = []
-        for name in self._service.model_names():
-            try:
-                self._service.input_types(ModelSpec(name=name), "beam_search")
-            except ServingError:
-                continue
-            names.append(name)
+        for name in self._service.models.names():
+            with suppress(ServingError), self._service.models.use(ModelSpec(name=name)) as (_, servable):
+                if "beam_search" in servable.runner.signatures.signature_def:
+                    names.append(name)
         return _json({"models": names})
 
     async def _status(self, request: web.Request) -> web.Response:
@@ -213,11 +175,14 @@ class _Site:
         spec = _model_spec(request)
         if (verb := request.match_info["verb"].lower()) != "predict":
             raise ServingError(StatusCode.UNIMPLEMENTED, f"This server has :predict, but not :{verb}.")
-        body = bytearray()
+        body, cancellation = bytearray(), Future[None]()
         try:
             await self._read(request, body)
-            return await self._in_worker(spec, body)
+            with self._busy_workers.taking(1):
+                job = self._workers.submit(self._prediction, spec, body, cancellation)
+                return await asyncio.wrap_future(job)
         finally:
+            cancellation.cancel()  # if the job is still going, its client has gone
             self._free_bytes += len(body)
 
     async def _read(self, request: web.Request, body: bytearray) -> None:
@@ -225,55 +190,42 @@ class _Site:
         limit = self._service.limits.request_bytes
         too_large = f"The body is over the limit of {limit:,} bytes. Send it in several requests."
         if (request.content_length or 0) > limit:
-            raise _HttpError(413, too_large)
+            raise web.HTTPRequestEntityTooLarge(limit, text=too_large)
         try:
             async with asyncio.timeout(self._timeout):
                 async for chunk in request.content.iter_any():
                     if len(body) + len(chunk) > limit:
-                        raise _HttpError(413, too_large)
+                        raise web.HTTPRequestEntityTooLarge(limit, text=too_large)
                     if len(chunk) > self._free_bytes:
-                        raise _HttpError(503, "The server holds too much text already. Try again later.")
+                        raise web.HTTPServiceUnavailable(
+                            text="The server holds too much text. Try again later."
+                        )
                     self._free_bytes -= len(chunk)
                     body += chunk
         except TimeoutError:
-            raise _HttpError(408, f"The body did not arrive within {self._timeout:g} seconds.") from None
-        except (web.RequestPayloadError, HttpProcessingError):
-            raise _HttpError(
-                400, "The body does not match its Content-Encoding or its chunk sizes."
+            raise web.HTTPRequestTimeout(
+                text=f"The body did not arrive within {self._timeout:g} s."
             ) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise invalid("The body does not match its Content-Encoding or its chunk sizes.") from None
 
-    async def _in_worker(self, spec: ModelSpec, body: bytearray) -> web.Response:
-        if not self._free_workers.acquire(blocking=False):
-            raise _HttpError(503, "The server has too many requests in progress. Try again later.")
-        cancellation: Future[None] = Future()
-        job = self._workers.submit(_prediction, self._service, spec, body, self._timeout, cancellation)
-        job.add_done_callback(lambda _: self._free_workers.release())
-        try:
-            return await asyncio.wrap_future(job)
-        finally:
-            cancellation.cancel()  # if the job is still going, its client has gone
-
-
-def _prediction(
-    service: Service, spec: ModelSpec, body: bytearray, timeout: float | None, cancellation: Future[None]
-) -> web.Response:
-    """Parse a predict call, wait for its answer and encode it. All three are slow, so a worker runs this."""
-    document = tensors.parse_json(body)
-    signature = _valid_unicode(document.get("signature_name") or DEFAULT_SIGNATURE)
-    dtypes = service.input_types(spec, signature)
-    if not dtypes:
-        raise invalid(f'Signature "{signature}" has no inputs. Call it over gRPC.')
-    request = PredictRequest(model_spec=spec)
-    request.model_spec.signature_name = signature
-    for key, column in tensors.json_columns(document, sorted(dtypes)).items():
-        if isinstance(column, list) and len(column) > service.limits.rows:  # before the slow conversion
-            raise invalid(
-                f"Input '{key}' has {len(column):,} rows, and the limit is {service.limits.rows:,}. "
-                "Send them in several requests."
-            )
-        request.inputs[key].CopyFrom(tensors.column_to_proto(key, column, dtypes[key]))
-    response = service.predict(request, timeout, entrypoint="REST", cancellation=cancellation)
-    return _json(tensors.json_reply(response.outputs, by_row="instances" in document))
+    def _prediction(self, spec: ModelSpec, body: bytearray, cancellation: Future[None]) -> web.Response:
+        """Parse a call, wait for its answer and encode it. All three are slow, so a worker runs this."""
+        document, most_rows = tensors.parse_json(body), self._service.limits.rows
+        spec.signature_name = _valid_unicode(document.get("signature_name") or DEFAULT_SIGNATURE)
+        with self._service.models.use(spec) as (_, servable):
+            dtypes = servable.input_types(spec.signature_name)  # JSON does not tell them
+        if not dtypes:
+            raise invalid(f'Signature "{spec.signature_name}" has no inputs. Call it over gRPC.')
+        request = PredictRequest(model_spec=spec)
+        for key, column in tensors.json_columns(document, sorted(dtypes)).items():
+            if isinstance(column, list) and len(column) > most_rows:  # before the slow conversion
+                raise invalid(
+                    f"Input '{key}' has {len(column):,} rows, and the limit is {most_rows:,}. Send fewer."
+                )
+            request.inputs[key].CopyFrom(tensors.column_to_proto(key, column, dtypes[key]))
+        response = self._service.predict(request, self._timeout, entrypoint="REST", cancellation=cancellation)
+        return _json(tensors.json_reply(response.outputs, by_row="instances" in document))
 
 
 def _model_spec(request: web.Request) -> ModelSpec:

@@ -1,7 +1,10 @@
-"""One loaded version of a model: its signatures, the checks on a request, and the runner that computes it."""
+"""One loaded version of a model: the runner that computes it, and the checks on a request to it.
+
+Only `SessionRunner` and `_RUNNERS` know what kind of export a version is.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,21 +14,23 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from tensorflow.core.framework.tensor_pb2 import TensorProto
-from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from tensorflow_serving.apis.get_model_metadata_pb2 import SignatureDefMap
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from keras_transformer.artifacts import Arrays, Kind, kind_of
 from keras_transformer.inference.base import Runner, RunOptions
+from keras_transformer.runtime import load_text_ops
 from keras_transformer.server import tensors
 from keras_transformer.server.config import Limits
-from keras_transformer.server.status import ServingError, from_tensorflow, invalid
+from keras_transformer.server.status import ServingError, invalid
 
 DEFAULT_SIGNATURE = "serving_default"
 
 _WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 _MAX_WARMUP_RECORDS = 1000
+_CODES = {code.value[0]: code for code in StatusCode}  # TensorFlow numbers its errors as gRPC does
 
 
 @dataclass(frozen=True)
@@ -47,15 +52,17 @@ class Call:
 class ServedRunner(Runner, Protocol):
     """A runner that the server can unload. `run` raises `ServingError` for what a client should be told."""
 
+    signatures: SignatureDefMap  # what it offers to clients. Each input and output has a name, type and shape
+
     def close(self) -> None:
         """Cancel any run in progress, and free the weights even if this object is still referred to."""
 
 
+@dataclass(frozen=True, eq=False)
 class Servable:
-    """A runner, and the signatures that it offers to clients."""
+    """Checks requests against the signatures of a runner."""
 
-    def __init__(self, runner: ServedRunner, signatures: SignatureDefMap) -> None:
-        self.runner, self.signatures = runner, signatures
+    runner: ServedRunner
 
     def input_types(self, signature: str) -> dict[str, tf.DType]:
         return {key: tf.as_dtype(info.dtype) for key, info in self._signature(signature).inputs.items()}
@@ -66,15 +73,15 @@ class Servable:
         signature = self._signature(name)
         outputs = _select_outputs(signature, request.output_filter)
         inputs = _read_inputs(signature, request.inputs, limits)
-        input_shapes = {key: _dimensions(info) for key, info in signature.inputs.items()}
-        output_shapes = [_dimensions(info) for info in signature.outputs.values()]
+        input_shapes = {key: tensors.shape_of(info) for key, info in signature.inputs.items()}
+        output_shapes = [tensors.shape_of(info) for info in signature.outputs.values()]
         by_rows = all(shape[:1] == [-1] for shape in [*input_shapes.values(), *output_shapes])
         by_rows &= all(array.ndim == len(input_shapes[key]) for key, array in inputs.items())
         fixed_width = by_rows and all(-1 not in shape[1:] for shape in output_shapes)
         return Call(name, inputs, outputs, by_rows, fixed_width)
 
     def _signature(self, name: str) -> SignatureDef:
-        known = self.signatures.signature_def
+        known = self.runner.signatures.signature_def
         if name not in known:
             names = ", ".join(sorted(key for key in known if not key.startswith("__")))
             message = f'Serving signature key "{name[:100]}" not found. This model has: {names}.'
@@ -94,6 +101,7 @@ class SessionRunner:
     """
 
     def __init__(self, folder: Path) -> None:
+        load_text_ops()
         config = tf.compat.v1.ConfigProto(
             allow_soft_placement=True,
             intra_op_parallelism_threads=tf.config.threading.get_intra_op_parallelism_threads(),
@@ -105,12 +113,16 @@ class SessionRunner:
         try:
             with graph.as_default():
                 meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
-            # A copy, because a part of the meta graph would keep all of it in memory.
-            self.signatures = SignatureDefMap(signature_def=meta_graph.signature_def)
-            self._forget_input_shapes(graph)
-        except BaseException:
-            self.close()
-            raise
+        except tf.errors.OpError as error:
+            raise _graph_error(error) from None
+        # A copy, because a part of the meta graph would keep all of it in memory.
+        self.signatures = SignatureDefMap(signature_def=meta_graph.signature_def)
+        # Let an input of any shape reach the graph, as TF Serving does. Python's `Session.run` compares
+        # shapes, and no public API turns that off or widens a tensor's shape.
+        for signature in self.signatures.signature_def.values():
+            for info in signature.inputs.values():
+                if info.name:
+                    graph.get_tensor_by_name(info.name)._shape_val = tf.TensorShape(None)  # noqa: SLF001
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
         """Compute every output of the signature.
@@ -140,38 +152,35 @@ class SessionRunner:
         if session is not None:
             session.close()
 
-    def _forget_input_shapes(self, graph: tf.Graph) -> None:
-        """Let an input of any shape reach the graph, as TF Serving does.
 
-        Python's `Session.run` compares shapes, and no public API turns that off or widens a tensor's shape.
-        """
-        for signature in self.signatures.signature_def.values():
-            for info in signature.inputs.values():
-                if info.name:
-                    graph.get_tensor_by_name(info.name)._shape_val = tf.TensorShape(None)  # noqa: SLF001
+_RUNNERS: dict[Kind, Callable[[Path], ServedRunner]] = {Kind.SAVED_MODEL: SessionRunner}
 
 
 def load(folder: Path, *, warm_up: bool) -> Servable:
     """Load the version in `folder`. Whatever is wrong with it is raised as a `ServingError`."""
     try:
-        if kind_of(folder) is not Kind.SAVED_MODEL:
+        if (kind := kind_of(folder)) not in _RUNNERS:
             raise ServingError(StatusCode.NOT_FOUND, "it has no saved_model.pb")
-        runner = SessionRunner(folder)
-        servable = Servable(runner, runner.signatures)
+        servable = Servable(_RUNNERS[kind](folder))
         if warm_up and (folder / _WARMUP_FILE).exists():
             _warm_up(servable, folder / _WARMUP_FILE)
     except ServingError:
         raise
-    except tf.errors.OpError as error:
-        raise _graph_error(error) from None
-    except Exception as error:  # TensorFlow's loader has no one type for a damaged file
+    except Exception as error:  # a loader has no one type for a damaged file
         raise ServingError(StatusCode.UNKNOWN, str(error) or type(error).__name__) from None
     return servable
 
 
 def _warm_up(servable: Servable, path: Path) -> None:
     """Replay the stored requests, so that no client pays for the slow first run."""
-    for number, log in enumerate(_read_logs(path), 1):
+    try:
+        records = tf.data.TFRecordDataset(str(path)).take(_MAX_WARMUP_RECORDS + 1)
+        logs = [PredictionLog.FromString(record) for record in records.as_numpy_iterator()]
+    except (tf.errors.DataLossError, DecodeError):
+        raise ServingError(StatusCode.DATA_LOSS, f"{_WARMUP_FILE} is corrupt") from None
+    if len(logs) > _MAX_WARMUP_RECORDS:
+        raise invalid(f"{_WARMUP_FILE} has more than {_MAX_WARMUP_RECORDS:,} records")
+    for number, log in enumerate(logs, 1):
         if log.WhichOneof("log_type") is None:
             raise invalid(f"record {number} of {_WARMUP_FILE} holds no request")
         if not log.HasField("predict_log"):
@@ -183,26 +192,11 @@ def _warm_up(servable: Servable, path: Path) -> None:
             raise ServingError(error.code, f"request {number} of {_WARMUP_FILE} failed: {error}") from None
 
 
-def _read_logs(path: Path) -> list[PredictionLog]:
-    try:
-        records = tf.data.TFRecordDataset(str(path)).take(_MAX_WARMUP_RECORDS + 1)
-        logs = [PredictionLog.FromString(record) for record in records.as_numpy_iterator()]
-    except (tf.errors.DataLossError, DecodeError):
-        raise ServingError(StatusCode.DATA_LOSS, f"{_WARMUP_FILE} is corrupt") from None
-    if len(logs) > _MAX_WARMUP_RECORDS:
-        raise invalid(f"{_WARMUP_FILE} has more than {_MAX_WARMUP_RECORDS:,} records")
-    return logs
-
-
 def _graph_error(error: tf.errors.OpError) -> ServingError:
     """The runtime's own error, without the wrapper in which Python's session adds our stack trace."""
     while isinstance(error.__context__, tf.errors.OpError):
         error = error.__context__
-    return from_tensorflow(error.error_code, error.message)
-
-
-def _dimensions(info: TensorInfo) -> list[int]:
-    return [dim.size for dim in info.tensor_shape.dim]
+    return ServingError(_CODES.get(error.error_code, StatusCode.UNKNOWN), error.message)
 
 
 def _read_inputs(signature: SignatureDef, sent: Mapping[str, TensorProto], limits: Limits | None) -> Arrays:
@@ -215,22 +209,19 @@ def _read_inputs(signature: SignatureDef, sent: Mapping[str, TensorProto], limit
         )
     inputs = {}
     for key, info in signature.inputs.items():
-        if limits:
-            _check_rows(key, protos[key], _dimensions(info), limits.rows)
+        shape, declared = tensors.shape_of(protos[key]), tensors.shape_of(info)
+        # An export flattens an input of the wrong rank, so then each value may become a row.
+        rows = math.prod(shape[:1] if len(shape) == len(declared) else shape)
+        if limits and declared[:1] == [-1] and rows > limits.rows:
+            raise invalid(
+                f"Input '{key}' has more rows than the limit of {limits.rows:,}. Send fewer at a time."
+            )
         inputs[key] = array = tensors.to_array(key, protos[key], tf.as_dtype(info.dtype))
         if limits and array.dtype == object and max(map(len, array.flat), default=0) > limits.text_bytes:
             raise invalid(
                 f"Input '{key}' has a text over the limit of {limits.text_bytes:,} bytes. Split it."
             )
     return inputs
-
-
-def _check_rows(key: str, proto: TensorProto, declared: list[int], most: int) -> None:
-    sent = [dim.size for dim in proto.tensor_shape.dim]
-    # An export flattens an input of the wrong rank, so then each value may become a row.
-    rows = math.prod(sent[:1] if len(sent) == len(declared) else sent)
-    if declared[:1] == [-1] and rows > most:
-        raise invalid(f"Input '{key}' has more rows than the limit of {most:,}. Send fewer at a time.")
 
 
 def _select_outputs(signature: SignatureDef, output_filter: Sequence[str]) -> list[str]:

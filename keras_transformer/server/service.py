@@ -5,26 +5,23 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Literal
 
-import tensorflow as tf
 from grpc import StatusCode
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, GetModelMetadataResponse
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, GetModelStatusResponse
-from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from keras_transformer.server import tensors
 from keras_transformer.server.batching import Batcher
 from keras_transformer.server.config import Batching, Limits
 from keras_transformer.server.metrics import Metrics
-from keras_transformer.server.servable import Servable
 from keras_transformer.server.status import ServingError, invalid
-from keras_transformer.server.versions import Models, unknown_label
+from keras_transformer.server.versions import Models
 
 
-class _Budget:
+class Budget:
     """A limit on the total that the requests in progress hold."""
 
     def __init__(self, most: int, unit: str) -> None:
@@ -50,27 +47,15 @@ class Service:
     """What gRPC and REST both call. Errors are `ServingError`s, with the codes that TF Serving answers."""
 
     def __init__(self, models: Models, limits: Limits, batching: Batching) -> None:
-        self.limits = limits
-        self._models = models
-        self._metrics = Metrics()
-        self._batcher = Batcher(batching, self._metrics)
-        self._requests, self._bytes = (
-            _Budget(limits.requests, "requests"),
-            _Budget(limits.held_bytes, "bytes"),
-        )
+        self.models, self.limits, self.metrics = models, limits, Metrics()
+        self._batcher = Batcher(batching, self.metrics)
+        self._requests = Budget(limits.requests, "requests")
+        self._bytes = Budget(limits.held_bytes, "bytes")
 
     @property
     def in_progress(self) -> int:
         """Predictions that are waiting or running."""
         return self._requests.used
-
-    def model_names(self) -> list[str]:
-        """The models that this server is configured with, in the configuration's order."""
-        return self._models.names()
-
-    def metrics_text(self) -> bytes:
-        """The page that Prometheus reads, of type `metrics.CONTENT_TYPE`."""
-        return self._metrics.text()
 
     def predict(
         self,
@@ -88,10 +73,10 @@ class Service:
         name, began, code = request.model_spec.name, time.monotonic(), StatusCode.INTERNAL
         deadline = math.inf if timeout is None else began + timeout
         try:
-            with self._requests.taking(1), self._resolve(request.model_spec) as (version, servable):
+            with self._requests.taking(1), self.models.use(request.model_spec) as (version, servable):
                 call = servable.read(request, self.limits)
                 with self._bytes.taking(call.size()):
-                    found = self._batcher.run(name, servable.runner, call, deadline, cancellation)
+                    found = self._batcher.run(name, servable, call, deadline, cancellation)
             response = PredictResponse(
                 model_spec={"name": name, "version": {"value": version}, "signature_name": call.signature},
                 outputs={key: tensors.to_proto(found[key]) for key in call.outputs},
@@ -102,30 +87,24 @@ class Service:
             code = error.code
             raise
         finally:
-            known = name if name in self._models.names() else ""  # a client must not choose a metric's label
-            self._metrics.count_request(known, entrypoint, code, time.monotonic() - began)
+            known = name if name in self.models.names() else ""  # a client must not choose a metric's label
+            self.metrics.count_request(known, entrypoint, code, time.monotonic() - began)
 
     def metadata(self, request: GetModelMetadataRequest) -> GetModelMetadataResponse:
         if set(request.metadata_field) != {"signature_def"}:
             raise invalid(f"metadata_field must be ['signature_def'], not {list(request.metadata_field)}.")
-        with self._resolve(request.model_spec) as (version, servable):
-            response = GetModelMetadataResponse()
-            response.metadata["signature_def"].Pack(servable.signatures)
-        response.model_spec.name = request.model_spec.name
-        response.model_spec.version.value = version
+        spec = request.model_spec
+        with self.models.use(spec) as (version, servable):
+            response = GetModelMetadataResponse(model_spec={"name": spec.name, "version": {"value": version}})
+            response.metadata["signature_def"].Pack(servable.runner.signatures)
         return response
-
-    def input_types(self, spec: ModelSpec, signature: str) -> dict[str, tf.DType]:
-        """The type of each of a signature's inputs. REST needs them, because JSON does not tell them."""
-        with self._resolve(spec) as (_, servable):
-            return servable.input_types(signature)
 
     def status(self, request: GetModelStatusRequest) -> GetModelStatusResponse:
         """As in TF Serving, this ignores labels, and answers NOT_FOUND to an empty name."""
         if not request.HasField("model_spec"):
             raise invalid("Missing ModelSpec: set model_spec.name.")
         spec = request.model_spec
-        statuses = self._models.get(spec.name).statuses()
+        statuses = self.models.get(spec.name).statuses()
         if spec.HasField("version"):
             statuses = [status for status in statuses if status.version == spec.version.value]
             if not statuses:
@@ -136,12 +115,5 @@ class Service:
     def close(self) -> None:
         """Fail what is queued, cancel what is running, and unload the models."""
         self._batcher.scheduler.stop()
-        self._models.close()
+        self.models.close()
         self._batcher.scheduler.join()
-
-    def _resolve(self, spec: ModelSpec) -> AbstractContextManager[tuple[int, Servable]]:
-        if not spec.name:
-            raise invalid("Missing ModelSpec name: set model_spec.name.")
-        if spec.HasField("version_label") and spec.name not in self._models.names():
-            raise unknown_label(spec)
-        return self._models.get(spec.name).use(spec)

@@ -7,8 +7,6 @@ from grpc import StatusCode
 
 logger = logging.getLogger(__name__)
 
-_BY_NUMBER = {code.value[0]: code for code in StatusCode}
-
 
 class ServingError(Exception):
     """A request or a load that failed. A request's message may quote the user's text: never log it."""
@@ -21,11 +19,6 @@ class ServingError(Exception):
 
 def invalid(message: str) -> ServingError:
     return ServingError(StatusCode.INVALID_ARGUMENT, message)
-
-
-def from_tensorflow(number: int, message: str) -> ServingError:
-    """TensorFlow numbers its error codes as gRPC does."""
-    return ServingError(_BY_NUMBER.get(number, StatusCode.UNKNOWN), message)
 
 
 def unexpected(error: Exception, doing: str) -> ServingError:

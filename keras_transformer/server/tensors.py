@@ -11,6 +11,7 @@ import tensorflow as tf
 from grpc import StatusCode
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 
 from keras_transformer.server.status import ServingError, invalid
 
@@ -48,6 +49,10 @@ _JSON_NAMES = {
 }
 
 
+def shape_of(tensor: TensorProto | TensorInfo) -> list[int]:
+    return [dim.size for dim in tensor.tensor_shape.dim]
+
+
 def to_array(name: str, proto: TensorProto, dtype: tf.DType) -> np.ndarray:
     """Read the input called `name`, from either repeated fields or `tensor_content`."""
     if proto.dtype != dtype.as_datatype_enum:
@@ -56,7 +61,7 @@ def to_array(name: str, proto: TensorProto, dtype: tf.DType) -> np.ndarray:
         raise invalid(
             f"Input '{name}' must be {types_pb2.DataType.Name(dtype.as_datatype_enum)}, not {sent}."
         )
-    shape = [dim.size for dim in proto.tensor_shape.dim]
+    shape = shape_of(proto)
     if _repeated_bytes(proto, dtype, shape) > _MAX_REPEATED_BYTES:
         raise invalid(f"Input '{name}' has far fewer values than its shape {shape} needs.")
     try:
@@ -246,15 +251,15 @@ def _mistyped(name: str, value: Any, expected: str) -> ServingError:
 def _to_json(name: str, proto: TensorProto) -> Any:
     dtype, array = tf.as_dtype(proto.dtype), tf.make_ndarray(proto)
     if dtype == tf.string:
-        spell = _as_base64 if name.endswith("_bytes") else lambda value: value.decode(errors="replace")
-        return np.array([spell(value) for value in array.flat], object).reshape(array.shape).tolist()
+        values: list[Any]
+        if name.endswith("_bytes"):
+            values = [{"b64": base64.b64encode(value).decode()} for value in array.flat]
+        else:
+            values = [value.decode(errors="replace") for value in array.flat]
+        return np.array(values, object).reshape(array.shape).tolist()
     if dtype.is_floating and dtype != tf.float64:
         # Go through strings, for the shortest digits of each float32: 0.1, not 0.10000000149011612.
         return array.astype("float32").astype(str).astype("float64").tolist()
     if dtype.is_complex:
         raise invalid(f"Output '{name}' is {dtype.name}, which JSON lacks. Call this signature over gRPC.")
     return array.tolist()
-
-
-def _as_base64(value: bytes) -> dict[str, str]:
-    return {"b64": base64.b64encode(value).decode()}

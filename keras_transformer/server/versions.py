@@ -1,12 +1,13 @@
 """The models of a server and their versions: which are served, and the hand-over from one to the next."""
 
+import copy
 import ctypes
 import gc
 import logging
 import platform
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,13 +17,7 @@ from tensorflow_serving.apis.model_pb2 import ModelSpec
 
 from keras_transformer.artifacts import list_versions
 from keras_transformer.errors import UserError
-from keras_transformer.server.config import (
-    ModelConfig,
-    check_base_path,
-    check_policy,
-    check_start,
-    read_models,
-)
+from keras_transformer.server.config import ModelConfig, check_policy, check_start, read_models
 from keras_transformer.server.servable import Servable
 from keras_transformer.server.status import ServingError, invalid, unexpected
 
@@ -33,12 +28,10 @@ logger = logging.getLogger(__name__)
 class _Version:
     """One attempt to load a version, and what came of it."""
 
-    number: int
     folder: Path
     fingerprint: object  # of the folder, before loading
-    state: int = Status.LOADING
+    status: Status  # its number, state and error, as clients are told them
     servable: Servable | None = None
-    error: tuple[StatusCode, str] | None = None
     requests: int = 0  # that are using it now
 
 
@@ -60,12 +53,12 @@ class ModelVersions:
 
     def start(self) -> None:
         """Load the first versions. As in TF Serving, there is no fallback if one is broken."""
-        folders = list_versions(check_base_path(self.config.base_path))
+        folders = list_versions(self.config.base_path)
         for number in self.config.candidates(folders)[: self.config.latest]:
             if error := self._try_load(number, folders[number]):
                 raise UserError(
                     f"Cannot load {folders[number]}: {error.rstrip('. ')}. "
-                    "Export the model again, or delete that version."
+                    "If it is damaged, export the model again, or delete that version."
                 )
 
     def refresh(self) -> None:
@@ -94,11 +87,11 @@ class ModelVersions:
             version.requests += 1
         try:
             assert version.servable is not None
-            yield version.number, version.servable
+            yield version.status.version, version.servable
         finally:
             with self._changed:
                 version.requests -= 1
-                if version.state == Status.UNLOADING:
+                if version.status.state == Status.UNLOADING:
                     self._changed.notify_all()
 
     def is_available(self, number: int) -> bool:
@@ -108,7 +101,7 @@ class ModelVersions:
         """Every version that was ever tried, highest first."""
         with self._changed:
             versions = self._tried | self._available
-            return [_status(versions[number]) for number in sorted(versions, reverse=True)]
+            return [copy.copy(versions[number].status) for number in sorted(versions, reverse=True)]
 
     def stop(self) -> None:
         """Load nothing more, and unload each version once its requests have finished."""
@@ -131,7 +124,7 @@ class ModelVersions:
         if spec.HasField("version_label"):
             number = self.config.labels.get(spec.version_label)
             if number is None:
-                raise unknown_label(spec, self.config.labels)
+                raise _unknown_label(spec, self.config.labels)
         version = self._available.get(max(self._available, default=0) if number is None else number)
         if version is None:
             wanted = "no version" if number is None else f"no version {number}"
@@ -165,15 +158,16 @@ class ModelVersions:
         serving, last = self._available.get(number), self._tried.get(number)
         if serving and serving.folder == folder:
             return True
-        if last and last.error and (last.folder, last.fingerprint) == (folder, _fingerprint(folder)):
+        if last and last.status.status.error_code and last.fingerprint == _fingerprint(folder):
             return False  # try again once its files change, as it may have been half copied
         if error := self._try_load(number, folder):
             logger.error("Cannot load version %d of '%s': %s", number, self.config.name, error)
         return not error
 
-    def _try_load(self, number: int, folder: Path) -> str | None:
-        """Load a version and serve it. Returns the error's message if that fails."""
-        version = _Version(number, folder, _fingerprint(folder))
+    def _try_load(self, number: int, folder: Path) -> str:
+        """Load a version and serve it. Returns the error's message, which is empty if there was none."""
+        status = Status(version=number, state=Status.LOADING, status={})
+        version = _Version(folder, _fingerprint(folder), status)
         with self._changed:
             self._tried[number] = version
         logger.info("Loading version %d of '%s' from %s", number, self.config.name, folder)
@@ -182,24 +176,27 @@ class ModelVersions:
         except ServingError as error:
             # Keep only the code and message: the exception's traceback holds the half-loaded model.
             with self._changed:
-                version.state, version.error = Status.END, (error.code, error.message or error.code.name)
+                status.state, status.status.error_code = Status.END, error.code.value[0]
+                status.status.error_message = (
+                    error.message.encode(errors="replace").decode() or error.code.name
+                )
         else:
-            self._publish(version)
+            self._publish(number, version)
         _release_memory()  # optimising a graph leaves much garbage, and so does a failed load
-        return version.error[1] if version.error else None
+        return status.status.error_message
 
-    def _publish(self, version: _Version) -> None:
+    def _publish(self, number: int, version: _Version) -> None:
         with self._changed:
             if self._stopped:
                 self._retire(version)
                 return
-            if version.number in self._available:  # from a former base path
-                self._retire(self._available[version.number])
-            version.state, self._available[version.number] = Status.AVAILABLE, version
-            logger.info("Version %d of '%s' is available", version.number, self.config.name)
+            if number in self._available:  # from a former base path
+                self._retire(self._available[number])
+            version.status.state, self._available[number] = Status.AVAILABLE, version
+            logger.info("Version %d of '%s' is available", number, self.config.name)
 
     def _retire(self, version: _Version) -> None:
-        version.state = Status.UNLOADING
+        version.status.state = Status.UNLOADING
         self._retired.add(version)
         threading.Thread(target=self._unload, args=(version,), name="unload", daemon=True).start()
 
@@ -211,9 +208,9 @@ class ModelVersions:
             servable.runner.close()
         _release_memory()
         with self._changed:
-            version.state = Status.END
+            version.status.state = Status.END
             self._retired.remove(version)
-            logger.info("Unloaded version %d of '%s'", version.number, self.config.name)
+            logger.info("Unloaded version %d of '%s'", version.status.version, self.config.name)
             self._changed.notify_all()
 
 
@@ -251,13 +248,25 @@ class Models:
             raise ServingError(StatusCode.NOT_FOUND, message)
         return models[name]
 
-    def watch_versions(self, seconds: float) -> None:
-        """Look at the base paths every so often, or with 0 only when the configuration changes."""
-        self._in_background("versions", lambda: self._follow_versions(seconds))
+    def use(self, spec: ModelSpec) -> AbstractContextManager[tuple[int, Servable]]:
+        """Hold the version that `spec` names, as `ModelVersions.use` does."""
+        if not spec.name:
+            raise invalid("Missing ModelSpec name: set model_spec.name.")
+        if spec.HasField("version_label") and spec.name not in self._models:
+            raise _unknown_label(spec)
+        return self.get(spec.name).use(spec)
 
-    def watch_config(self, path: str | Path, seconds: float) -> None:
-        """Read the file every so often. This has its own thread, so moving a label never waits for a load."""
-        self._in_background("config", lambda: self._follow_config(path, seconds))
+    def watch(self, seconds: float, config_file: str | Path | None, config_seconds: float) -> None:
+        """Look at the base paths every `seconds`, or with 0 only when the configuration changes.
+
+        The file has a thread of its own, so that moving a label never waits for a load.
+        """
+        self._threads = [threading.Thread(target=self._follow_versions, args=(seconds,), daemon=True)]
+        if config_file and config_seconds:
+            arguments = config_file, config_seconds
+            self._threads.append(threading.Thread(target=self._follow_config, args=arguments, daemon=True))
+        for thread in self._threads:
+            thread.start()
 
     def stop_watching(self) -> None:
         self._closing.set()
@@ -271,10 +280,6 @@ class Models:
             thread.join()
         for model in [*self._models.values(), *self._removed]:
             model.close()
-
-    def _in_background(self, name: str, work: Callable[[], None]) -> None:
-        self._threads.append(threading.Thread(target=work, name=name, daemon=True))
-        self._threads[-1].start()
 
     def _follow_versions(self, seconds: float) -> None:
         while not self._closing.is_set():
@@ -333,22 +338,13 @@ class Models:
                 )
 
 
-def unknown_label(spec: ModelSpec, labels: Collection[str] = ()) -> ServingError:
+def _unknown_label(spec: ModelSpec, labels: Collection[str] = ()) -> ServingError:
     known = f". The labels are: {', '.join(labels)}." if labels else ""
     return invalid(f"Unrecognized servable version label: {spec.version_label}{known}")
 
 
-def _status(version: _Version) -> Status:
-    code, message = version.error or (StatusCode.OK, "")
-    return Status(
-        version=version.number,
-        state=version.state,
-        status={"error_code": code.value[0], "error_message": message},
-    )
-
-
 def _fingerprint(folder: Path) -> frozenset[tuple[Path, int, int]]:
-    """A value that changes whenever anything in `folder` does."""
+    """A value that differs between folders, and changes whenever anything in `folder` does."""
     try:
         stats = {path: path.stat() for path in [folder, *folder.rglob("*")]}
     except OSError:  # being copied or deleted right now

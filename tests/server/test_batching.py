@@ -67,7 +67,7 @@ def held(start, runs):
 
 
 def figure(stubs, name, **labels):
-    families = text_string_to_metric_families(stubs.server.service.metrics_text().decode())
+    families = text_string_to_metric_families(stubs.server.service.metrics.text().decode())
     samples = [
         each for family in families for each in family.samples if each.name.removesuffix("_total") == name
     ]
@@ -308,7 +308,7 @@ def test_clients_cannot_add_series_to_the_metrics(start):
         with fails_with("NOT_FOUND"):
             stubs.translate("a", name=name)
     assert figure(stubs, ":tensorflow:serving:request_count", model_name="", status="NOT_FOUND") == 2
-    assert b"secret" not in stubs.server.service.metrics_text()
+    assert b"secret" not in stubs.server.service.metrics.text()
 
 
 def test_with_a_parameters_file_tf_servings_refusals_apply(start, tmp_path):

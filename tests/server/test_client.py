@@ -155,7 +155,7 @@ def test_the_embedded_server_s_overload_is_retried(start, text):
     server = start(limits=Limits(requests=0)).server
     with Client(server.address, "ende") as client, pytest.raises(UserError, match="queue is full"):
         client.search([text], target_prefix=text)
-    assert b'status="UNAVAILABLE"} 5.0' in server.service.metrics_text()
+    assert b'status="UNAVAILABLE"} 5.0' in server.service.metrics.text()
 
 
 def test_the_retries_outlast_a_restart(base_path, monkeypatch):

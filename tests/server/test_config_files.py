@@ -1,13 +1,13 @@
 """The model, batching, monitoring and TLS files."""
 
+import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import grpc
 import pytest
-from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
 from keras_transformer.errors import UserError
 from keras_transformer.server import config
@@ -139,7 +139,7 @@ def test_models_come_move_and_go(start, models, base_path, other, gate):
 
     call = stubs.enter_gate(gate)
     models(model("enfr", base_path))
-    wait_until(lambda: stubs.server.service.model_names() == ["enfr"])
+    wait_until(lambda: stubs.server.service.models.names() == ["enfr"])
     with fails_with("NOT_FOUND", "This server has: enfr"):
         stubs.translate("a")
     (gate / "open").touch()
@@ -185,13 +185,22 @@ def test_a_file_as_editors_save_it(file, encoding, line_end):
     assert (clean[0].name, clean[0].labels) == ("süd", {"stable": 1})
 
 
-def test_the_compiled_messages_are_those_of_the_proto_file(tmp_path):
-    """If this fails, run the command at the top of config.proto."""
-    folder, fresh = Path(config.__file__).parent, tmp_path / "fresh.binpb"
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={fresh}"]
-    subprocess.run([*protoc, "config.proto"], cwd=folder, check=True)
-    (compiled,) = FileDescriptorSet.FromString(fresh.read_bytes()).file
-    assert compiled in FileDescriptorSet.FromString((folder / "config.binpb").read_bytes()).file
+def test_the_compiled_messages_are_those_of_the_proto_file():
+    """Writes config.binpb out as source. If this fails, run the command at the top of config.proto."""
+    folder = Path(config.__file__).parent
+    files = FileDescriptorSet.FromString((folder / "config.binpb").read_bytes()).file
+    (compiled,) = [file for file in files if file.name == "config.proto"]
+    source = [f'syntax = "{compiled.syntax}";', f"package {compiled.package};"]
+    source += [f'import "{name}";' for name in compiled.dependency]
+    for message in compiled.message_type:
+        source.append(f"message {message.name} {{")
+        for field in message.field:
+            repeated = "repeated" if field.label == field.LABEL_REPEATED else ""
+            scalar = FieldDescriptorProto.Type.Name(field.type).removeprefix("TYPE_").lower()
+            kind = field.type_name[1:].removeprefix(f"{compiled.package}.") or scalar
+            source.append(f"{repeated} {kind} {field.name} = {field.number};")
+        source.append("}")
+    assert " ".join(source).split() == re.sub("//.*", "", (folder / "config.proto").read_text()).split()
 
 
 def test_batching_parameters(file):

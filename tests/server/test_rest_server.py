@@ -251,8 +251,7 @@ def test_the_graph_s_codes(server, monkeypatch, code, status):
 
 def test_stopping_finishes_what_has_begun_and_refuses_the_rest(server, gate):
     rest = RestServer(server.service, "127.0.0.1", 0, 0, None)
-    rest.start()
-    address = f"127.0.0.1:{rest.port}"
+    address = rest.address
     running, uploading, idle = begin(address, body=gated(gate)), half_sent(address), begin(address, BASE)
     idle.getresponse().read()
     wait_until((gate / "entered").exists)
@@ -273,8 +272,7 @@ def test_stopping_finishes_what_has_begun_and_refuses_the_rest(server, gate):
 
 def test_stopping_waits_no_longer_than_its_grace(server):
     rest = RestServer(server.service, "127.0.0.1", 0, 0, None)
-    rest.start()
-    stuck = half_sent(f"127.0.0.1:{rest.port}")
+    stuck = half_sent(rest.address)
     rest.stop(0.01)
     with pytest.raises(ConnectionError):
         finish(stuck)
