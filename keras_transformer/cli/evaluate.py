@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keras_transformer.cli import options
+from keras_transformer.cli.options import AnyModel, corpus_flag, flag, with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output, utf8_stdout
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
+from keras_transformer.inference.options import check_attention_texts
 from keras_transformer.progress import Progress, counted, say
 
 if TYPE_CHECKING:
@@ -21,34 +22,21 @@ NO_GO = 3  # the exit status of a no-go. No error uses it: those exit with 1, or
 _SCORED_AT_ONCE = 1024
 
 
+@with_corpus_flags
 def evaluate(
-    model: options.AnyModel,
-    source: options.Source = None,
-    target: options.Target = None,
-    corpora: options.Corpora = None,
-    dataset: options.Dataset = None,
-    languages: options.Languages = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    split: options.Split = "test",
-    beam: Annotated[int | None, typer.Option(metavar="N", help="Beam size. By default, the model's.")] = None,
-    length_penalty: Annotated[float | None, typer.Option(help="Alpha. By default, the model's.")] = None,
-    tokenize: Annotated[
-        str | None, typer.Option(metavar="NAME", help="sacreBLEU's tokeniser. By default, the language's.")
-    ] = None,
-    against: Annotated[
-        str | None,
-        typer.Option(metavar="OTHER", help="Compare with a model folder, export or HOST:PORT/NAME."),
-    ] = None,
-    max_drop: Annotated[
-        float | None, typer.Option(metavar="X", help=f"Exit with {NO_GO} if BLEU falls by more. Default: 0.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    model: AnyModel,
+    selection: CorpusSelection,
+    split: str = corpus_flag("--split NAME", "The split of a --dataset.", "test"),
+    beam: int | None = flag("--beam N", "Beam size. By default, the model's."),
+    length_penalty: float | None = flag("--length-penalty X", "Alpha. By default, the model's."),
+    tokenize: str | None = flag("--tokenize NAME", "sacreBLEU's tokeniser. By default, the language's."),
+    against: str | None = flag("--against OTHER", "Compare with a model folder, export or HOST:PORT/NAME."),
+    max_drop: float | None = flag("--max-drop X", f"Exit with {NO_GO} if BLEU falls by more. Default: 0."),
+    as_json: bool = flag("--json", "Print one JSON object.", False),
 ) -> None:
     """Score a model's translations with sacreBLEU and chrF, and say go or no-go against another's."""
     if max_drop is not None and (against is None or not math.isfinite(max_drop)):
         raise UserError("--max-drop takes a number of BLEU points, and needs --against OTHER.")
-    selection = CorpusSelection(source, target, corpora, dataset, languages, encoding, columns)
     import_frameworks()
     from keras_transformer.evaluation.opening import open_model
     from keras_transformer.evaluation.scores import bleu_metric, compare, translate_all
@@ -91,22 +79,14 @@ def _verdict(comparison: "Comparison", against: str) -> str:
     return "\n".join(lines)
 
 
+@with_corpus_flags
 def score(
-    model: options.AnyModel,
-    source: options.Source = None,
-    target: options.Target = None,
-    corpora: options.Corpora = None,
-    dataset: options.Dataset = None,
-    languages: options.Languages = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    split: options.Split = "test",
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Write JSON Lines with log_probability, length and truncated.")
-    ] = False,
+    model: AnyModel,
+    selection: CorpusSelection,
+    split: str = corpus_flag("--split NAME", "The split of a --dataset.", "test"),
+    as_json: bool = flag("--json", "Write JSON Lines with log_probability, length and truncated.", False),
 ) -> None:
     """Print the log-probability of each pair's target given its source, one line for one pair."""
-    selection = CorpusSelection(source, target, corpora, dataset, languages, encoding, columns)
     import_frameworks()
     from keras_transformer.evaluation.opening import open_model
 
@@ -127,14 +107,10 @@ def score(
 def attention(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")],
     text: Annotated[str, typer.Argument(metavar="TEXT", help="One sentence, in quotes.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="F", help="An .html or a .png file.")],
-    target: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A translation to read, in place of the model's own.")
-    ] = None,
+    output: Path = flag("--output -o F", "An .html or a .png file.", default=...),
+    target: str | None = flag("--target TEXT", "A translation to read, in place of the model's own."),
 ) -> None:
     """Draw every layer and head of the three attentions, for one sentence and its translation."""
-    from keras_transformer.inference.options import check_attention_texts
-
     check_output(output)
     suffix = output.suffix.lower()
     if suffix not in (".html", ".htm", ".png"):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from keras_transformer.cli import options
+from keras_transformer.cli.options import with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
@@ -15,9 +15,11 @@ from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
 
 
+@partial(with_corpus_flags, without=("dataset", "columns"))
 def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")],
     base_path: Annotated[Path, typer.Argument(metavar="BASE_PATH", help="The folder of numbered versions.")],
+    selection: CorpusSelection,
     kind: Annotated[Literal["savedmodel", "ctranslate2"], typer.Option("--format")] = "savedmodel",
     quantization: Annotated[
         Literal["float32", "bfloat16", "int8"] | None,
@@ -28,11 +30,6 @@ def export(
     fast: Annotated[
         bool, typer.Option("--fast", help="Trade a little exactness for speed, and print the cost in BLEU.")
     ] = False,
-    source: options.Source = None,
-    target: options.Target = None,
-    corpora: options.Corpora = None,
-    languages: options.Languages = None,
-    encoding: options.Encoding = None,
 ) -> None:
     """Write the next numbered version, for TF Serving, `serve` or CTranslate2, and print its folder."""
     if kind == "savedmodel" and quantization == "int8":
@@ -41,7 +38,6 @@ def export(
         raise UserError("--quantization bfloat16 is for a SavedModel, and needs --fast.")
     if fast and kind != "savedmodel":
         raise UserError("--fast is for a SavedModel. For CTranslate2, there is --quantization int8.")
-    selection = CorpusSelection(source, target, corpora, None, languages, encoding)
     if selection.given and not fast:
         raise UserError("A corpus only serves to measure --fast. Add that flag, or drop the corpus.")
     import_frameworks()

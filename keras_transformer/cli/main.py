@@ -2,13 +2,14 @@
 
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from keras_transformer import __version__
 from keras_transformer.cli.evaluate import attention, evaluate, score
 from keras_transformer.cli.export import export, import_
+from keras_transformer.cli.options import flag
 from keras_transformer.cli.serve import ServeCommand, serve
 from keras_transformer.cli.train import corpus, demo, train
 from keras_transformer.cli.translate import translate
@@ -30,9 +31,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
+    version: bool = flag("--version", "Print the version.", callback=_print_version, is_eager=True),
 ) -> None:
     """Train, export and serve the Transformer of "Attention Is All You Need"."""
 

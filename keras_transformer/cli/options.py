@@ -1,61 +1,52 @@
-"""The arguments that several commands share."""
+"""How commands declare their flags, and the arguments that several of them share."""
 
-from pathlib import Path
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Any
 
 import typer
 
-_PANEL = "Corpus"
+from keras_transformer.data.selection import CorpusSelection
+
+
+def flag(usage: str, meaning: str | None = None, default: Any = None, **more: Any) -> Any:
+    """A typer option. `usage` is as the manual writes it: the names, then the value, as in `--beam N`."""
+    names = [word for word in usage.split() if word.startswith("-")]
+    metavar = " ".join(usage.split()[len(names) :]) or None
+    return typer.Option(default, *names, metavar=metavar, help=meaning, **more)
+
+
+corpus_flag = functools.partial(flag, rich_help_panel="Corpus")
 
 AnyModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model folder, an export or HOST:PORT/NAME.")
 ]
-Split = Annotated[str, typer.Option(help="The split of a --dataset.", rich_help_panel=_PANEL)]
-Source = Annotated[
-    Path | None,
-    typer.Option("--source", metavar="F", help="Source text, one sentence a line.", rich_help_panel=_PANEL),
-]
-Target = Annotated[
-    Path | None,
-    typer.Option("--target", metavar="F", help="Its translation, line for line.", rich_help_panel=_PANEL),
-]
-Corpora = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--corpus",
-        metavar="F",
-        help="A TSV, CSV, XLSX, JSON Lines, TMX, XLIFF or PO file, or a zip. Repeatable.",
-        rich_help_panel=_PANEL,
-    ),
-]
-Dataset = Annotated[
-    str | None,
-    typer.Option("--dataset", metavar="NAME", help="A TensorFlow Datasets name.", rich_help_panel=_PANEL),
-]
-Languages = Annotated[
-    tuple[str, str] | None,
-    typer.Option(
-        "--languages",
-        metavar="SRC TGT",
-        help="Source and target language, such as: en de. By default, what the files declare.",
-        rich_help_panel=_PANEL,
-    ),
-]
-Encoding = Annotated[
-    str | None,
-    typer.Option(
-        "--encoding",
-        metavar="NAME",
-        help="The encoding of files that are neither UTF-8 nor UTF-16, such as cp1252.",
-        rich_help_panel=_PANEL,
-    ),
-]
-Columns = Annotated[
-    tuple[str, str] | None,
-    typer.Option(
-        "--columns",
-        metavar="SRC TGT",
-        help="Source and target column of a table, by name or by number from 1.",
-        rich_help_panel=_PANEL,
-    ),
-]
+# By the field of `CorpusSelection` that each one sets.
+CORPUS_FLAGS = {
+    "source": corpus_flag("--source F", "Source text, one sentence a line."),
+    "target": corpus_flag("--target F", "Its translation, line for line."),
+    "files": corpus_flag("--corpus F", "TSV, CSV, XLSX, JSON Lines, TMX, XLIFF, PO or a zip. Repeatable."),
+    "dataset": corpus_flag("--dataset NAME", "A TensorFlow Datasets name."),
+    "languages": corpus_flag("--languages SRC TGT", "Such as: en de. By default, what the files declare."),
+    "encoding": corpus_flag("--encoding NAME", "Of files that are neither UTF-8 nor UTF-16, such as cp1252."),
+    "columns": corpus_flag("--columns SRC TGT", "A table's two columns, by name or by number from 1."),
+}
+
+
+def with_corpus_flags(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
+    """Give `command` the flags that name a corpus. They reach it as one argument, `selection`."""
+    fields = inspect.signature(CorpusSelection).parameters
+    flags = [fields[name].replace(default=CORPUS_FLAGS[name]) for name in fields if name not in without]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        selection = CorpusSelection(**{one.name: given.pop(one.name) for one in flags})
+        command(selection=selection, **given)
+
+    # typer reads the flags from the signature.
+    parameters: list[inspect.Parameter] = []
+    for own in inspect.signature(command).parameters.values():
+        parameters += flags if own.name == "selection" else [own]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return run

@@ -1,27 +1,12 @@
-"""The flags that say how to reach a running server."""
+"""From the flags that say how to reach a running server to the arguments of `Client`."""
 
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import decode
 
 _MAX_PEM_BYTES = 4 * 2**20
-
-
-def _option(meaning: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, metavar=metavar, help=meaning, rich_help_panel="On a server")
-
-
-Address = Annotated[str | None, _option("Translate on a running server, over gRPC.", metavar="HOST:PORT")]
-Version = Annotated[str | None, _option("A version's number or label. By default, the highest.", metavar="V")]
-Timeout = Annotated[float | None, _option("Seconds for each request. Default: 120.", metavar="S")]
-Tls = Annotated[bool, _option("Use TLS, trusting the public authorities.", "--tls")]
-Authority = Annotated[Path | None, _option("Use TLS, trusting this PEM certificate.", metavar="F")]
-Certificate = Annotated[Path | None, _option("Use TLS, showing this PEM certificate.", metavar="F")]
-Key = Annotated[Path | None, _option("The private key of --cert.", metavar="F")]
 
 
 def client_options(

@@ -5,18 +5,18 @@ import math
 import shlex
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from keras_transformer.artifacts import read_manifest
-from keras_transformer.cli import options
+from keras_transformer.cli.options import corpus_flag, flag, with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import json_line, utf8_stdout
-from keras_transformer.data.corpus import ParallelCorpus, declared_languages
-from keras_transformer.data.generated import generated_pairs
-from keras_transformer.data.selection import CorpusSelection, choose_validation, find_split
+from keras_transformer.data.generated import write_generated
+from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import describe_direction
 from keras_transformer.formats.report import Report
@@ -24,25 +24,18 @@ from keras_transformer.progress import counted, say
 from keras_transformer.runtime import require_decoding
 
 _DEMO_SENTENCES = 4
-_VALIDATION = "Validation (by default, a slice of the corpus is held out)"
+_valid_flag = partial(flag, rich_help_panel="Validation (by default, a slice of the corpus is held out)")
 
 
+@with_corpus_flags
 def corpus(
-    source: options.Source = None,
-    target: options.Target = None,
-    corpora: options.Corpora = None,
-    dataset: options.Dataset = None,
-    languages: options.Languages = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    split: options.Split = "train",
+    selection: CorpusSelection, split: str = corpus_flag("--split NAME", "The split of a --dataset.", "train")
 ) -> None:
     """Print a corpus's pairs as they are read, as JSON Lines. What was skipped, and why, goes to stderr."""
-    if dataset:
+    if selection.dataset:
         import_frameworks()
-    opened = CorpusSelection(source, target, corpora, dataset, languages, encoding, columns).open(split)
     with utf8_stdout() as stdout:
-        for parallel in opened:
+        for parallel in selection.open(split):
             report = Report()
             count = blank = first_blank = 0
             for pair in parallel.read(report):
@@ -60,66 +53,32 @@ def corpus(
                 say(f"  {line}")
 
 
+@with_corpus_flags
 def train(
-    out: Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write, or to resume.")],
-    source: options.Source = None,
-    target: options.Target = None,
-    corpora: options.Corpora = None,
-    dataset: options.Dataset = None,
-    languages: options.Languages = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    weight: Annotated[
-        list[float] | None,
-        typer.Option(metavar="W", help="Each corpus's share of a batch, in order.", rich_help_panel="Corpus"),
-    ] = None,
-    exclude: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="F", help="Never train on this file's pairs or lines.", rich_help_panel="Corpus"
-        ),
-    ] = None,
-    valid_source: Annotated[Path | None, typer.Option(metavar="F", rich_help_panel=_VALIDATION)] = None,
-    valid_target: Annotated[Path | None, typer.Option(metavar="F", rich_help_panel=_VALIDATION)] = None,
-    valid_corpus: Annotated[
-        list[Path] | None, typer.Option(metavar="F", help="Repeatable.", rich_help_panel=_VALIDATION)
-    ] = None,
-    preset: Annotated[
-        str | None, typer.Option(metavar="NAME", help="tiny, small, base or big. By default, one that suits.")
-    ] = None,
-    parent: Annotated[
-        Path | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this model folder.")
-    ] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="How many updates to make.")] = None,
-    minutes: Annotated[float | None, typer.Option(metavar="M", help="Fit the run to this time.")] = None,
-    save_every: Annotated[int | None, typer.Option(metavar="N", help="Steps between checkpoints.")] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Of weights, batches and dropout.")] = None,
-    recipe: Annotated[Path | None, typer.Option(metavar="F.toml", help="Settings, from a file.")] = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting. Repeatable.")
-    ] = None,
+    selection: CorpusSelection,
+    out: Path = flag("--out MODEL", "The model folder to write, or to resume.", default=...),
+    weight: list[float] | None = corpus_flag("--weight W", "Each corpus's share of a batch, in order."),
+    exclude: list[Path] | None = corpus_flag("--exclude F", "Never train on this file's pairs or lines."),
+    valid_source: Path | None = _valid_flag("--valid-source F"),
+    valid_target: Path | None = _valid_flag("--valid-target F"),
+    valid_corpus: list[Path] | None = _valid_flag("--valid-corpus F", "Repeatable."),
+    preset: str | None = flag("--preset NAME", "tiny, small, base or big. By default, one that suits."),
+    parent: Path | None = flag("--from MODEL", "Fine-tune this model folder."),
+    steps: int | None = flag("--steps N", "How many updates to make."),
+    minutes: float | None = flag("--minutes M", "Fit the run to this time."),
+    save_every: int | None = flag("--save-every N", "Steps between checkpoints."),
+    seed: int | None = flag("--seed N", "Of weights, batches and dropout."),
+    recipe: Path | None = flag("--recipe F.toml", "Settings, from a file."),
+    assignments: list[str] | None = flag("--set KEY=VALUE", "One setting. Repeatable."),
 ) -> None:
     """Train a translator. The same command again resumes the run."""
     started = time.monotonic()
     if (valid_source is None) != (valid_target is None):
         raise UserError("--valid-source and --valid-target go together. For one file, use --valid-corpus.")
-    selection = CorpusSelection(source, target, corpora, dataset, languages, encoding, columns)
-    stored = None  # the direction of the model to fine-tune
-    if dataset or parent:
+    if selection.dataset or parent:
         import_frameworks()
-    if parent:
-        stored = tuple(read_manifest(parent).get("languages") or ()) or None
-
-    opened, validation = selection.open_for(stored), []
-    if valid_source or valid_corpus:
-        validation = CorpusSelection(
-            valid_source,
-            valid_target,
-            valid_corpus,
-            languages=languages or declared_languages(opened),
-            encoding=encoding,
-            columns=columns if valid_corpus else None,
-        ).open()
+    opened = selection.open_for(read_manifest(parent).get("languages") if parent else None)
+    validation = selection.open_validation(opened, valid_source, valid_target, valid_corpus)
     if weight and (len(weight) != len(opened) or not all(0 < share < math.inf for share in weight)):
         raise UserError(f"Give one positive --weight for each corpus ({len(opened)}), or none.")
 
@@ -130,24 +89,17 @@ def train(
 
     flags = {"preset": preset, "steps": steps, "minutes": minutes, "save_every": save_every, "seed": seed}
     given = gather(recipe, assignments or (), flags)
-    validation, hold_out_of = choose_validation(opened, validation, dataset)
-    inputs = Inputs(opened, weight, validation, hold_out_of, exclude or (), encoding, parent)
+    validation, hold_out_of = (validation, []) if validation else selection.default_validation(opened)
+    inputs = Inputs(opened, weight, validation, hold_out_of, exclude or (), selection.encoding, parent)
     if stopped_by := run.train(inputs, given, out, started):
         raise typer.Exit(128 + stopped_by)  # how a shell reports death by that signal
 
 
+@with_corpus_flags
 def demo(
-    source: options.Source = None,
-    target: options.Target = None,
-    corpora: options.Corpora = None,
-    dataset: options.Dataset = None,
-    languages: options.Languages = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    minutes: Annotated[float, typer.Option(metavar="M", help="How long to train.")] = 3,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Where to write. By default, a new folder in demo/.")
-    ] = None,
+    selection: CorpusSelection,
+    minutes: float = flag("--minutes M", "How long to train.", 3),
+    out: Path | None = flag("--out FOLDER", "Where to write. By default, a new folder in demo/."),
 ) -> None:
     """Train, score, export, serve and translate over gRPC. With no corpus it needs no network."""
     import_frameworks()
@@ -157,25 +109,26 @@ def demo(
     from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
     from keras_transformer.server.app import Server
     from keras_transformer.training import recipe, run
-    from keras_transformer.training.preparation import Inputs
+    from keras_transformer.training.folder import RunFolder
+    from keras_transformer.training.preparation import Inputs, Prepared
     from keras_transformer.translator import Translator
 
-    settings = {"preset": "tiny", "minutes": minutes, "valid_size": 300}
-    given = recipe.gather(None, (), settings)
+    given = recipe.gather(None, (), {"preset": "tiny", "minutes": minutes, "valid_size": 300})
     out = out or next(path for n in itertools.count(1) if not (path := Path("demo", str(n))).exists())
     model_folder, base_path = out / "model", out / "export"
-    if not (source or target or corpora or dataset):
+    if not selection.given:
         if copy := local_multi30k():
             say(f"Using Multi30k, English to German, from {copy}.")
-            dataset = "multi30k/en-de"
+            selection = replace(selection, dataset="multi30k/en-de")
         else:
             say("No local Multi30k: using a generated corpus of numbers and dates, English to German.")
-            corpora, languages = [_write_generated(out / "generated.jsonl")], ("en", "de")
+            generated = write_generated(out / "generated.jsonl", 20_000)
+            selection = replace(selection, files=[generated], languages=("en", "de"))
             given["vocab_size"] = 500
-    opened = CorpusSelection(source, target, corpora, dataset, languages, encoding, columns).open()
+    opened = selection.open()
 
     say("\n1. Train")
-    validation, hold_out_of = choose_validation(opened, [], dataset)
+    validation, hold_out_of = selection.default_validation(opened)
     if stopped_by := run.train(Inputs(opened, None, validation, hold_out_of), given, model_folder):
         say(f"Add --out {shlex.quote(str(out))} to resume this demo.")
         raise typer.Exit(128 + stopped_by)
@@ -183,7 +136,12 @@ def demo(
     with utf8_stdout() as stdout:
         say("\n2. Score")
         translator = Translator.load(model_folder)
-        name, pairs = _unseen(opened, dataset, model_folder)
+        if (test := selection.other_split(opened, "test")) is not None:
+            name, pairs = f"test pairs of {selection.dataset}", list(test)
+        elif pairs := Prepared(RunFolder(model_folder).data).all_validation():
+            name = "pairs held out of training"
+        else:
+            name, pairs = "training pairs, as the corpus is too small to hold any out", list(opened[0])
         sources, references = zip(*pairs, strict=True)
         bleu = bleu_metric(translator.languages and translator.languages[1], references)
         scores = score(translate_all(translator, sources, "Translating"), references, bleu)
@@ -197,29 +155,6 @@ def demo(
             for text, translation in zip(sources, client.translate(sources[:_DEMO_SENTENCES]), strict=False):
                 print(f"   {text}\n-> {translation}", file=stdout)
         print(_next_steps(model_folder, base_path, sources[0]), file=stdout)
-
-
-def _write_generated(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        lines = (json_line({"translation": {"en": en, "de": de}}) for en, de in generated_pairs(20_000))
-        path.write_text("".join(lines), encoding="utf-8")
-    return path
-
-
-def _unseen(
-    opened: list[ParallelCorpus], dataset: str | None, model_folder: Path
-) -> tuple[str, list[tuple[str, str]]]:
-    """Pairs to score the demo on, and what to call them: a test split, or else what training held out."""
-    from keras_transformer.training.plan import RunFolder
-    from keras_transformer.training.preparation import Prepared
-
-    test = find_split(dataset, "test", opened[-1].languages) if dataset else None
-    if test is not None:
-        return f"test pairs of {dataset}", list(test)
-    if held_out := Prepared(RunFolder(model_folder).data).all_validation():
-        return "pairs held out of training", held_out
-    return "training pairs, as the corpus is too small to hold any out", list(opened[0])
 
 
 def _next_steps(model_folder: Path, base_path: Path, sentence: str) -> str:

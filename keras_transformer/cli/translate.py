@@ -10,19 +10,21 @@ from typing import Annotated, Any
 import typer
 
 from keras_transformer.checks import as_path
-from keras_transformer.cli import options, remote
+from keras_transformer.cli.options import CORPUS_FLAGS, flag
+from keras_transformer.cli.remote import client_options
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import Input, check_output, json_line, open_output
 from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
-from keras_transformer.formats.documents import check_output_kind, document_kind, read_document
+from keras_transformer.formats.documents import Document, check_output_kind, document_kind
 from keras_transformer.formats.files import check_encoding
 from keras_transformer.formats.report import excerpt
 from keras_transformer.inference.documents import Search, translate_document, translate_lines
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
 from keras_transformer.inference.results import Translation
 
-_SAMPLING = "Sampling"
+_sampling_flag = partial(flag, rich_help_panel="Sampling")
+_server_flag = partial(flag, rich_help_panel="On a server")
 
 
 def translate(
@@ -30,61 +32,40 @@ def translate(
     file: Annotated[
         Path | None, typer.Argument(help="Text, SRT, WebVTT or PO. By default, standard input.")
     ] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="F", help="Write here, not to standard output.")
-    ] = None,
-    beam: Annotated[int | None, typer.Option(min=1, help="Beam size. By default, the model's.")] = None,
-    n_best: Annotated[
-        int | None, typer.Option(min=1, help="Give this many translations of each line, tab-separated.")
-    ] = None,
-    length_penalty: Annotated[
-        float | None, typer.Option(min=0, help="The paper's alpha. By default, the model's.")
-    ] = None,
-    max_length: Annotated[
-        int | None, typer.Option(min=1, help="Longest translation, in pieces. By default, the input's + 50.")
-    ] = None,
-    no_repeat_ngram: Annotated[
-        int | None, typer.Option(metavar="N", help="Never repeat a run of N pieces in a sentence.")
-    ] = None,
-    split: Annotated[bool, typer.Option(help="Translate a line sentence by sentence.")] = True,
-    glossary: Annotated[
-        Path | None, typer.Option(metavar="F", help="Two columns: source terms, and their translations.")
-    ] = None,
-    languages: Annotated[
-        tuple[str, str] | None, typer.Option(metavar="SRC TGT", help="The glossary's direction.")
-    ] = None,
-    columns: Annotated[
-        tuple[str, str] | None, typer.Option(metavar="SRC TGT", help="The glossary's columns.")
-    ] = None,
-    target_prefix: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="How every translation begins.")
-    ] = None,
-    align: Annotated[
-        bool, typer.Option("--align", help="Add each word's confidence and source to --json.")
-    ] = False,
-    sample: Annotated[
-        bool, typer.Option("--sample", help="Draw a random translation.", rich_help_panel=_SAMPLING)
-    ] = False,
-    temperature: Annotated[float | None, typer.Option(help="Default: 1.", rich_help_panel=_SAMPLING)] = None,
-    top_k: Annotated[
-        int | None, typer.Option(help="Draw from this many best pieces.", rich_help_panel=_SAMPLING)
-    ] = None,
-    top_p: Annotated[
-        float | None,
-        typer.Option(help="Draw from the best pieces with this share.", rich_help_panel=_SAMPLING),
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Default: 0.", rich_help_panel=_SAMPLING)] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Write JSON Lines with translation, score and truncated.")
-    ] = False,
-    encoding: options.Encoding = None,
-    server: remote.Address = None,
-    model_version: remote.Version = None,
-    timeout: remote.Timeout = None,
-    tls: remote.Tls = False,
-    cacert: remote.Authority = None,
-    cert: remote.Certificate = None,
-    key: remote.Key = None,
+    output: Path | None = flag("--output -o F", "Write here, not to standard output."),
+    beam: int | None = flag("--beam N", "Beam size. By default, the model's.", min=1),
+    n_best: int | None = flag(
+        "--n-best N", "Give this many translations of each line, tab-separated.", min=1
+    ),
+    length_penalty: float | None = flag("--length-penalty X", "Alpha. By default, the model's.", min=0),
+    max_length: int | None = flag(
+        "--max-length N", "Longest translation, in pieces. By default, the input's + 50.", min=1
+    ),
+    no_repeat_ngram: int | None = flag(
+        "--no-repeat-ngram N", "Never repeat a run of N pieces in a sentence."
+    ),
+    split: bool = flag("--split/--no-split", "Translate a line sentence by sentence.", True),
+    glossary: Path | None = flag("--glossary F", "Two columns: source terms, and their translations."),
+    languages: tuple[str, str] | None = flag("--languages SRC TGT", "The glossary's direction."),
+    columns: tuple[str, str] | None = flag("--columns SRC TGT", "The glossary's columns."),
+    target_prefix: str | None = flag("--target-prefix TEXT", "How every translation begins."),
+    align: bool = flag("--align", "Add each word's confidence and source to --json.", False),
+    sample: bool = _sampling_flag("--sample", "Draw a random translation.", False),
+    temperature: float | None = _sampling_flag("--temperature X", "Default: 1."),
+    top_k: int | None = _sampling_flag("--top-k N", "Draw from this many best pieces."),
+    top_p: float | None = _sampling_flag("--top-p X", "Draw from the best pieces with this share."),
+    seed: int | None = _sampling_flag("--seed N", "Default: 0."),
+    as_json: bool = flag("--json", "Write JSON Lines with translation, score and truncated.", False),
+    encoding: str | None = CORPUS_FLAGS["encoding"],
+    server: str | None = _server_flag("--server HOST:PORT", "Translate on a running server, over gRPC."),
+    model_version: str | None = _server_flag(
+        "--model-version V", "A number or label. By default, the highest."
+    ),
+    timeout: float | None = _server_flag("--timeout S", "Seconds for each request. Default: 120."),
+    tls: bool = _server_flag("--tls", "Use TLS, trusting the public authorities.", False),
+    cacert: Path | None = _server_flag("--cacert F", "Use TLS, trusting this PEM certificate."),
+    cert: Path | None = _server_flag("--cert F", "Use TLS, showing this PEM certificate."),
+    key: Path | None = _server_flag("--key F", "The private key of --cert."),
 ) -> None:
     """Translate text line for line, or subtitles or a gettext catalogue in their own format."""
     if encoding:
@@ -113,7 +94,7 @@ def translate(
     as_json |= align
     if not server and (model_version or timeout is not None or tls or cacert or cert or key):
         raise UserError("--model-version, --timeout, --tls, --cacert, --cert and --key need --server.")
-    connection = remote.client_options(model_version, timeout, tls, cacert, cert, key)
+    connection = client_options(model_version, timeout, tls, cacert, cert, key)
 
     def load() -> Search:
         translator = _translator(model, server, **connection)
@@ -133,23 +114,23 @@ def translate(
             )
         if output:
             check_output_kind(kind, output, output.suffix)
-        document = read_document(kind, source.chunks(), source.name, encoding)
+        document = Document(kind, source.chunks(), source.name, encoding)
         search = search or load()
         with open_output(output) as stream:
             stream.write(translate_document(document, source.name, search))
     else:
         total = sum(map(len, source.lines(encoding))) if source.file else None
         search = search or load()
-        ranked = n_best is not None
-        show = partial(_json_result, ranked, align) if as_json else partial(_plain_result, ranked)
         on_screen = output is None and sys.stdout.isatty()  # then the results themselves show the progress
+        ranked = n_best is not None
         with open_output(output) as stream:
-
-            def write(results: list[Translation]) -> None:
-                stream.writelines(map(show, results))
+            for results in translate_lines(
+                source.lines(encoding), source.name, search, None if on_screen else total
+            ):
+                stream.writelines(
+                    _as_json(one, ranked, align) if as_json else _as_text(one, ranked) for one in results
+                )
                 stream.flush()
-
-            translate_lines(source.lines(encoding), source.name, search, write, None if on_screen else total)
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -172,13 +153,13 @@ def _translator(model: str, server: str | None, **connection: Any) -> Any:
     return Translator.load(model)
 
 
-def _plain_result(alternatives: bool, result: Translation) -> str:
+def _as_text(result: Translation, alternatives: bool) -> str:
     if not alternatives:
         return result.text + "\n"
     return "\t".join(hypothesis.text.replace("\t", " ") for hypothesis in result.alternatives) + "\n"
 
 
-def _json_result(alternatives: bool, words: bool, result: Translation) -> str:
+def _as_json(result: Translation, alternatives: bool, words: bool) -> str:
     record = {"translation": result.text, "score": result.score, "truncated": result.truncated}
     if alternatives:
         record["alternatives"] = [

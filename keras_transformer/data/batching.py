@@ -5,10 +5,8 @@ Several pairs are packed into each row, so that all batches have one shape and a
 
 import copy
 import math
-import shutil
 import tempfile
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -16,13 +14,11 @@ from typing import Protocol
 
 import numpy as np
 
-from keras_transformer.checks import check_size
 from keras_transformer.data.encoded import EncodedCorpus, EncodedSide, Encoding, encode_corpus
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.report import Pair, Report
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.optimization.batch_source import Batch, BatchSource
-from keras_transformer.text.tokenizer import Tokenizer
 
 MAX_LENGTH = 256
 
@@ -147,30 +143,16 @@ class Batches(BatchSource):
         return shares
 
 
-def corpus_batches(
-    corpus: PairSource, tokenizer: Tokenizer, target_tokenizer: Tokenizer | None, tokens: int, seed: int
-) -> Batches:
-    """What `ParallelCorpus.batches` returns, once its arguments are checked."""
-    check_size("tokens", tokens, smallest=2)
-    check_size("seed", seed, smallest=0)
-    encoding = Encoding(tokenizer, target_tokenizer or tokenizer, min(MAX_LENGTH, tokens))
-    return batches_of(corpus, encoding, tokens, seed)
-
-
 def batches_of(corpus: PairSource, encoding: Encoding, tokens: int, seed: int) -> Batches:
-    """Tokenise into a temporary folder, which lasts as long as the batches."""
-    folder, report = Path(tempfile.mkdtemp(prefix="keras-transformer-")), Report()
-    try:
-        encode_corpus(corpus.read(report), encoding, folder, report)
-        encoded = EncodedCorpus(folder)
-        if not len(encoded):
-            raise UserError("\n".join([f"{corpus.name} has no pair to make batches of.", *report.lines()]))
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    weakref.finalize(encoded, shutil.rmtree, folder, ignore_errors=True)
+    """Tokenise into temporary files. Their memory maps stay readable after they are deleted."""
+    report = Report()
+    with tempfile.TemporaryDirectory(prefix="keras-transformer-", ignore_cleanup_errors=True) as folder:
+        encode_corpus(corpus.read(report), encoding, Path(folder), report)
+        encoded = EncodedCorpus(Path(folder))
+    if not len(encoded):
+        raise UserError("\n".join([f"{corpus.name} has no pair to make batches of.", *report.lines()]))
     if report.skipped:
-        warnings.warn("\n".join([f"{corpus.name}:", *report.lines()]), Adapted, stacklevel=4)
+        warnings.warn("\n".join([f"{corpus.name}:", *report.lines()]), Adapted, stacklevel=3)
     return Batches([encoded], tokens, seed)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_transformer.checks import check_size
 from keras_transformer.errors import UserError
 from keras_transformer.formats.corpora import GivenPairs, ParallelText, open_file, read_pairs
 from keras_transformer.formats.files import InputFile, check_encoding
@@ -75,10 +76,10 @@ class ParallelCorpus:
         cls, name: str, split: str = "train", *, languages: Languages | None = None
     ) -> "ParallelCorpus":
         """One split of a named dataset."""
-        from keras_transformer.data.datasets import open_dataset  # slow to import
+        from keras_transformer.data.datasets import Dataset  # slow to import
 
         options = _options(languages)
-        dataset = open_dataset(name, split, options.languages)
+        dataset = Dataset(name, split, options.languages)
         reader = GivenPairs(f"dataset {dataset.identity}; split={split}", dataset.pairs, dataset.languages)
         return cls(reader, f"{name} ({split})", (), options)
 
@@ -90,9 +91,13 @@ class ParallelCorpus:
         self, tokenizer: Any, tokens: int = 2048, *, target_tokenizer: Any = None, seed: int = 0
     ) -> Any:
         """Shuffled batches of about `tokens` tokens for `Transformer.fit`, one pass an epoch."""
-        from keras_transformer.data.batching import corpus_batches  # imports Keras
+        from keras_transformer.data.batching import MAX_LENGTH, batches_of  # imports Keras
+        from keras_transformer.data.encoded import Encoding
 
-        return corpus_batches(self, tokenizer, target_tokenizer, tokens, seed)
+        check_size("tokens", tokens, smallest=2)
+        check_size("seed", seed, smallest=0)
+        encoding = Encoding(tokenizer, target_tokenizer or tokenizer, min(MAX_LENGTH, tokens))
+        return batches_of(self, encoding, tokens, seed)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return (pair[:2] for pair in self.read(Report()))

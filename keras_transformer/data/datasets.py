@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +15,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.formats.corpora import ParallelText, read_pairs
 from keras_transformer.formats.files import InputFile
 from keras_transformer.formats.languages import compatible
-from keras_transformer.formats.report import ReadOptions, Report
+from keras_transformer.formats.report import Languages, ReadOptions, Report
 from keras_transformer.progress import say
 
 # Multi30k (Elliott et al. 2016, 2017)
@@ -36,25 +35,23 @@ _MULTI30K_FILES = {  # size and SHA-256
 }
 
 
-@dataclass(frozen=True)
+class MissingSplit(UserError):
+    """The data set has no split of that name."""
+
+
 class Dataset:
-    """One split of a prepared data set, read in one direction."""
+    """One split of a data set, read in one direction. It is downloaded and prepared on first use."""
 
-    builder: Any
-    split: str
-    languages: tuple[str, str]
-    feature: str | None  # where the translation is nested, if it is
-
-    @property
-    def splits(self) -> tuple[str, ...]:
-        return tuple(self.builder.info.splits)
-
-    @property
-    def identity(self) -> str:
-        """Name, version and sizes. Runs store it, so it must not change."""
+    def __init__(self, name: str, split: str, languages: Languages | None) -> None:
+        self.builder, self.split = _builder(name), split
+        self.feature, held = _translation_feature(name, self.builder.info.features)
+        self.languages = _direction(name, held, languages, self.builder.info.supervised_keys)
+        _prepare(name, self.builder)
         info = self.builder.info
-        sizes = {name: (split.num_examples, split.num_bytes) for name, split in sorted(info.splits.items())}
-        return f"{info.full_name} {sizes}"
+        if split.partition("[")[0] not in tuple(info.splits):
+            raise MissingSplit(f"{name} has no split {split!r}; it has {', '.join(info.splits)}.")
+        sizes = {key: (one.num_examples, one.num_bytes) for key, one in sorted(info.splits.items())}
+        self.identity = f"{info.full_name} {sizes}"  # runs store it, so it must not change
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         for example in self._examples():
@@ -79,11 +76,7 @@ class Dataset:
                 yield {self.languages[0]: source, self.languages[1]: target}
 
 
-def open_dataset(name: str, split: str, languages: tuple[str, str] | None) -> Dataset:
-    """Find the data set, and download and prepare it unless that has been done."""
-    builder = _builder(name)
-    feature, held = _translation_feature(name, builder.info.features)
-    direction = _direction(name, held, languages, builder.info.supervised_keys)
+def _prepare(name: str, builder: Any) -> None:
     try:
         with redirect_stdout(sys.stderr):
             if not builder.is_prepared():
@@ -95,14 +88,6 @@ def open_dataset(name: str, split: str, languages: tuple[str, str] | None) -> Da
     except Exception as error:  # each builder has its own ways to fail
         remedy = " Set KERAS_TRANSFORMER_DATA to a folder with a copy." if builder.name == "multi30k" else ""
         raise UserError(f"Could not download and prepare {name}.{remedy}\n{error}") from error
-    dataset = Dataset(builder, split, direction, feature)
-    if split.partition("[")[0] not in dataset.splits:
-        raise MissingSplit(f"{name} has no split {split!r}; it has {', '.join(dataset.splits)}.")
-    return dataset
-
-
-class MissingSplit(UserError):
-    """The data set has no split of that name."""
 
 
 def _builder(name: str) -> Any:
@@ -128,7 +113,7 @@ def _translation_feature(name: str, features: Any) -> tuple[str | None, list[str
     raise UserError(f"{name} is not a translation data set: it has no Translation feature.")
 
 
-def _direction(name: str, held: list[str], wanted: tuple[str, str] | None, default: Any) -> tuple[str, str]:
+def _direction(name: str, held: list[str], wanted: Languages | None, default: Any) -> Languages:
     """The `wanted` languages as the data set spells them, or else its `default` direction."""
     if wanted is None:
         choice = default if isinstance(default, tuple) and set(default) <= set(held) else held

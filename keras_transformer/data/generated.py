@@ -3,7 +3,9 @@
 German names the ones before the tens and puts the day before the month, so a model must learn to reorder.
 """
 
+import json
 import random
+from pathlib import Path
 
 
 def _words(pairs: str) -> list[list[str]]:
@@ -48,6 +50,15 @@ def generated_pairs(count: int, seed: int = 0) -> list[tuple[str, str]]:
     shuffled = list(pairs.items())
     draw.shuffle(shuffled)  # the first ones drawn are the commonest
     return shuffled
+
+
+def write_generated(path: Path, count: int) -> Path:
+    """Save `count` pairs as JSON Lines, unless an earlier run has."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        records = ({"translation": {"en": en, "de": de}} for en, de in generated_pairs(count))
+        path.write_text("".join(json.dumps(one, ensure_ascii=False) + "\n" for one in records), "utf-8")
+    return path
 
 
 def _english(number: int) -> str:

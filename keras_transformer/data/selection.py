@@ -1,10 +1,9 @@
 """From the files and names that a user gave to corpora: their direction, validation sets and glossaries."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.errors import UserError
@@ -20,7 +19,7 @@ class CorpusSelection:
 
     source: Path | None = None
     target: Path | None = None
-    files: Sequence[Path] | None = None
+    files: list[Path] | None = None
     dataset: str | None = None
     languages: Languages | None = None
     encoding: str | None = None
@@ -57,13 +56,51 @@ class CorpusSelection:
             opened.append(ParallelCorpus.from_dataset(self.dataset, split, languages=languages))
         return opened
 
-    def open_for(self, stored: Languages | None, split: str = "train") -> list[ParallelCorpus]:
+    def open_for(self, stored: Sequence[str] | None, split: str = "train") -> list[ParallelCorpus]:
         """Like `open`, but turned to a model's `stored` direction where the user has not set one."""
+        if not stored:
+            return self.open(split)
+        turned = replace(self, languages=(stored[0], stored[1]))
+        try:
+            found = self.open(split)
+        except UserError:  # a file with three languages, say, of which the model names two
+            if self.languages:
+                raise
+            found = turned.open(split)
+        declared = declared_languages(found)
+        if declared and not all(map(compatible, stored, declared)):
+            users_choice = self.languages or self.columns or self.source
+            if not users_choice and all(map(compatible, stored, declared[::-1])):
+                return turned.open(split)
+            say("Note: the model translates {} to {}, and the corpus is {} to {}.".format(*stored, *declared))
+        return found
 
-        def opened(wanted: Languages | None) -> list[ParallelCorpus]:
-            return replace(self, languages=wanted).open(split)
+    def open_validation(
+        self, opened: list[ParallelCorpus], source: Path | None, target: Path | None, files: list[Path] | None
+    ) -> list[ParallelCorpus]:
+        """The validation files that the user named, if any, read like the `opened` training corpora."""
+        if not (source or files):
+            return []
+        languages, columns = self.languages or declared_languages(opened), self.columns if files else None
+        return CorpusSelection(source, target, files, None, languages, self.encoding, columns).open()
 
-        return _in_direction(opened, stored, self.languages, fixed=bool(self.columns or self.source))
+    def default_validation(
+        self, opened: list[ParallelCorpus]
+    ) -> tuple[list[ParallelCorpus], list[ParallelCorpus]]:
+        """A data set's own validation split if it has one, and the corpora that must give a slice instead."""
+        own = self.other_split(opened, "validation")
+        return ([], opened) if own is None else ([own], opened[:-1])
+
+    def other_split(self, opened: list[ParallelCorpus], split: str) -> ParallelCorpus | None:
+        """Another split of the data set, which is the last of `opened`. None if there is no such thing."""
+        if not self.dataset:
+            return None
+        from keras_transformer.data.datasets import MissingSplit  # slow to import
+
+        try:
+            return ParallelCorpus.from_dataset(self.dataset, split, languages=opened[-1].languages)
+        except MissingSplit:
+            return None
 
     def all_pairs(self, model: object, split: str = "test") -> tuple[list[tuple[str, str]], str | None]:
         """Pairs to measure `model` on, with none cleaned away, and the target language if it is known."""
@@ -80,60 +117,6 @@ class CorpusSelection:
         return pairs, (declared_languages(found) or stored or (None, None))[1]
 
 
-def _in_direction(
-    opened: Callable[[Languages | None], list[ParallelCorpus]],
-    stored: Languages | None,
-    languages: Languages | None,
-    fixed: bool,
-) -> list[ParallelCorpus]:
-    """The corpora in the model's `stored` direction, unless the user gave `languages` or `fixed` the sides.
-
-    `opened` opens them for the given languages, or for None as they declare themselves.
-    """
-    try:
-        found = opened(languages)
-    except UserError:  # a file with three languages, say, of which the model names two
-        if languages or not stored:
-            raise
-        found = opened(stored)
-    declared = declared_languages(found)
-    if stored and declared and not all(map(compatible, stored, declared)):
-        if not (languages or fixed) and all(map(compatible, stored, declared[::-1])):
-            return opened(stored)
-        say("Note: the model translates {} to {}, and the corpus is {} to {}.".format(*stored, *declared))
-    return found
-
-
-class ValidationChoice(NamedTuple):
-    """What a run validates on: whole corpora, and a slice held out of some of its training corpora."""
-
-    validation: list[ParallelCorpus]
-    hold_out_of: list[ParallelCorpus]
-
-
-def choose_validation(
-    corpora: list[ParallelCorpus], given: list[ParallelCorpus], dataset: str | None
-) -> ValidationChoice:
-    """The `given` validation corpora if there are any. If not, each of the training `corpora` gives a slice.
-
-    The exception is a `dataset`, the last of the corpora, that has a validation split of its own.
-    """
-    if given:
-        return ValidationChoice(given, [])
-    own = find_split(dataset, "validation", corpora[-1].languages) if dataset else None
-    return ValidationChoice([], list(corpora)) if own is None else ValidationChoice([own], corpora[:-1])
-
-
-def find_split(dataset: str, split: str, languages: Languages | None) -> ParallelCorpus | None:
-    """A split of a named data set, or None if it has no such split."""
-    from keras_transformer.data.datasets import MissingSplit  # slow to import
-
-    try:
-        return ParallelCorpus.from_dataset(dataset, split, languages=languages)
-    except MissingSplit:
-        return None
-
-
 def read_glossary(
     path: Path,
     encoding: str | None,
@@ -142,13 +125,11 @@ def read_glossary(
     columns: tuple[str, str] | None = None,
 ) -> dict[str, str]:
     """The terms in a JSON object or in any corpus format, turned to the model's `stored` direction."""
-
-    def opened(wanted: Languages | None) -> list[ParallelCorpus]:
-        if path.suffix.lower() == ".json":
-            return [ParallelCorpus.from_pairs(_json_object(path, encoding).items())]
-        return [ParallelCorpus.from_file(path, languages=wanted, encoding=encoding, columns=columns)]
-
-    corpus = _in_direction(opened, stored, languages, fixed=bool(columns))[0]
+    if path.suffix.lower() == ".json":
+        corpus = ParallelCorpus.from_pairs(_json_object(path, encoding).items())
+    else:
+        selection = CorpusSelection(files=[path], languages=languages, encoding=encoding, columns=columns)
+        [corpus] = selection.open_for(stored)
     glossary, report = dict[str, str](), Report()
     for pair in corpus.read(report):
         if not (pair.source and pair.target):

@@ -7,7 +7,6 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 from unicodedata import normalize
 
@@ -63,22 +62,15 @@ class Heading(NamedTuple):
     role: str | None = None
 
 
-class Columns(NamedTuple):
-    """The indices of the two columns to read, and their languages if known."""
+class TableLayout(NamedTuple):
+    """How to read one table: the indices of its two columns, and their languages if known."""
 
     source: int
     target: int
     languages: Languages | None
-
-
-@dataclass(frozen=True)
-class TableLayout:
-    """How to read one table. The `note` tells the user of a guess."""
-
-    columns: Columns
-    width: int
-    header: Record | None
-    note: str | None = None
+    width: int = 0
+    header: Record | None = None
+    note: str | None = None  # tells the user of a guess
 
 
 def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
@@ -106,32 +98,53 @@ def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
 
 def find_layout(where: str, sample: Sequence[Record], options: ReadOptions) -> TableLayout:
     """The layout of the table that starts with `sample`. `where` names it in messages."""
-    check_width(where, usual_width(sample))
+    _check_width(where, usual_width(sample))
     rows = [cells for _, cells in sample]
     place = find_header(sample, options)
     if place is not None:
-        headings = read_headings(rows[place], rows[place + 1 :], options.languages)
-        width = max(len(rows[place]), _width_of_all(rows[place + 1 :]))
-        return TableLayout(choose_columns(where, rows[place], headings, options), width, sample[place])
+        body = rows[place + 1 :]
+        headings = _read_headings(rows[place], body, options.languages)
+        # If every row is wider than the header, a column has no heading.
+        width = max(len(rows[place]), min(map(len, body)) if len(body) > 2 else 0)
+        return TableLayout(*_choose_columns(where, rows[place], headings, options), width, sample[place])
     width = usual_width(sample)
     first = next((cells for cells in rows if len(cells) == width), [])
     if options.columns:
         named = find_header(sample, ReadOptions(options.languages))
         names = first if named is None else rows[named]
-        return TableLayout(
-            choose_columns(where, names, read_headings(names, rows, None), options), width, None
-        )
+        return TableLayout(*_choose_columns(where, names, _read_headings(names, rows, None), options), width)
     filled = [index for index in range(width) if any(row[index].strip() for row in rows if index < len(row))]
     if len(filled) < 2:
         raise UserError(f"{where} has fewer than two columns of text. A corpus needs a source and a target.")
-    prose = [index for index in filled if holds_prose(rows, index)]
+    prose = [index for index in filled if _holds_prose(rows, index)]
     if len(prose) >= 2 and prose[:2] != filled[:2]:
-        raise ambiguous_columns(where, first)
+        raise _ambiguous_columns(where, first)
     note = (
         f"{where} has no header, so its first two columns are read as source and target. "
         "--columns SRC TGT picks others."
     )
-    return TableLayout(Columns(filled[0], filled[1], options.languages), width, None, note)
+    return TableLayout(filled[0], filled[1], options.languages, width, None, note)
+
+
+def find_key_layout(
+    where: str, keys: list[str], sample: list[dict[str, str]], options: ReadOptions
+) -> TableLayout:
+    """The layout of JSON records. Their `keys` are a header even if they name no language or side."""
+    _check_width(where, len(keys))
+    rows = [[record.get(key, "") for key in keys] for record in sample]
+    headings = _read_headings(keys, rows, options.languages)
+    if options.columns or _names_two_sides(headings):
+        return TableLayout(*_choose_columns(where, keys, headings, options))
+    if len(keys) < 2:
+        raise UserError(f'{where} has no pairs. Each line should be like {{"en": "Yes", "de": "Ja"}}.')
+    texts = [index for index in range(len(keys)) if len(keys) == 2 or _holds_prose(rows, index)]
+    if len(texts) != 2:
+        raise _ambiguous_columns(where, keys)
+    note = (
+        f"In {where}, {keys[texts[0]]!r} is read as the source and {keys[texts[1]]!r} as the target. "
+        "--columns SRC TGT picks others."
+    )
+    return TableLayout(texts[0], texts[1], options.languages, note=note)
 
 
 def table_rows(
@@ -143,14 +156,14 @@ def table_rows(
     """
     if layout.note:
         report.note(layout.note)
-    first, second, _ = layout.columns
+    first, second = layout.source, layout.target
     header_line, header = layout.header or (0, None)
     needed = max(first, second) + 1
     for line, cells in records:
         if cells == header:  # joined files repeat it
             continue
         if line < header_line:
-            if is_filled((line, cells)):
+            if is_filled(cells):
                 report.skip("above the header", f"line {line}: {excerpt(' '.join(cells).strip())}")
             continue
         if len(cells) < needed:
@@ -162,7 +175,7 @@ def table_rows(
         source, target = cells[first], cells[second]
         if source.strip() and target.strip():
             yield source, target, line
-        elif is_filled((line, cells)):
+        elif is_filled(cells):
             report.skip("source or target missing", Pair(source, target, line))
 
 
@@ -179,18 +192,19 @@ def take_sample(items: Iterable[_T], size: Callable[[_T], int], count: int = SAM
 
 def first_rows(records: Iterable[Record]) -> list[Record]:
     """The sample from which a table's layout is told."""
-    return take_sample(filter(is_filled, records), lambda record: sum(len(cell) + 1 for cell in record[1]))
+    filled = (record for record in records if is_filled(record[1]))
+    return take_sample(filled, lambda record: sum(len(cell) + 1 for cell in record[1]))
 
 
-def check_width(where: object, width: int) -> None:
+def _check_width(where: object, width: int) -> None:
     if width > MAX_COLUMNS:
         raise UserError(
             f"{where} has more than the limit of {MAX_COLUMNS:,} columns. Remove the unused ones."
         )
 
 
-def is_filled(record: Record) -> bool:
-    return bool("".join(record[1]).strip())
+def is_filled(cells: Sequence[str]) -> bool:
+    return bool("".join(cells).strip())
 
 
 def is_wide(cells: Sequence[str]) -> bool:
@@ -211,20 +225,15 @@ def _named_columns(rows: Sequence[list[str]], options: ReadOptions, *, first: bo
     """
     if not rows or len(rows[0]) > MAX_COLUMNS:
         return {}
-    headings = read_headings(rows[0], rows[1:], options.languages)
+    headings = _read_headings(rows[0], rows[1:], options.languages)
     named = {index: heading.language for index, heading in enumerate(headings) if any(heading)}
     # Further down a word list, "to, zu" is English and German, not Tongan and Zulu.
     likely = _UNMISTAKABLE | set(map(primary, options.languages or ()))
     convincing = first or any(len(rows[0][index].strip()) > 3 or named[index] in likely for index in named)
-    return named if convincing and names_two_sides(headings) else {}
+    return named if convincing and _names_two_sides(headings) else {}
 
 
-def _width_of_all(rows: Sequence[list[str]]) -> int:
-    """The width that every row has, which exceeds the header's if a column has no heading."""
-    return min(map(len, rows)) if len(rows) > 2 else 0
-
-
-def read_headings(
+def _read_headings(
     names: Sequence[str], rows: Sequence[Sequence[str]], wanted: Languages | None
 ) -> list[Heading]:
     """What each of `names` says of its column. `rows` are a sample of the table's body."""
@@ -232,9 +241,9 @@ def read_headings(
     for index, name in enumerate(names):
         # "id" is Indonesian only if its column holds text, and that is in sentences or completes the pair.
         if _folded(name) in _KEY_HEADINGS and not any(compatible(name, tag) for tag in wanted or ()):
-            needed = not names_two_sides(headings[:index] + headings[index + 1 :])
+            needed = not _names_two_sides(headings[:index] + headings[index + 1 :])
             sentences = any(" " in row[index].strip() for row in rows if index < len(row))
-            if not (holds_prose(rows, index) and (needed or sentences)):
+            if not (_holds_prose(rows, index) and (needed or sentences)):
                 headings[index] = Heading()
     roles = {heading.role for heading in headings}
     for index, name in enumerate(names):
@@ -243,12 +252,12 @@ def read_headings(
     return headings
 
 
-def names_two_sides(headings: Sequence[Heading]) -> bool:
+def _names_two_sides(headings: Sequence[Heading]) -> bool:
     """Whether two headings name different languages or roles."""
     return len(set(headings) - {Heading()}) >= 2
 
 
-def holds_prose(rows: Sequence[Sequence[str]], index: int) -> bool:
+def _holds_prose(rows: Sequence[Sequence[str]], index: int) -> bool:
     """False for a column of numbers, identifiers, language codes or licence notices."""
     values = [row[index].strip()[:200] for row in rows if index < len(row) and row[index].strip()]
     if len(values) > 1 and len(set(values)) == 1 and not values[0].istitle() and known_tag(values[0]):
@@ -256,9 +265,9 @@ def holds_prose(rows: Sequence[Sequence[str]], index: int) -> bool:
     return 2 * sum(not _NOT_PROSE.fullmatch(value) for value in values) >= max(len(values), 1)
 
 
-def choose_columns(
+def _choose_columns(
     where: str, names: Sequence[str], headings: Sequence[Heading], options: ReadOptions
-) -> Columns:
+) -> tuple[int, int, Languages | None]:
     """The columns that the user named, or else those that the headings' languages or roles point to."""
     tags = [heading.language for heading in headings]
     found = list(filter(None, tags))
@@ -267,7 +276,8 @@ def choose_columns(
         source, target = (_given_column(where, names, column) for column in options.columns)
         if source == target:
             raise UserError(f"--columns names one column twice. {where} has: {_describe_columns(names)}.")
-        return Columns(source, target, wanted or _declared(tags[source], tags[target]))
+        first, second = tags[source], tags[target]
+        return source, target, wanted or (short_tags(first, second) if first and second else None)
     sources, targets = (
         [i for i, h in enumerate(headings) if h.role == role] for role in ("source", "target")
     )
@@ -285,8 +295,8 @@ def choose_columns(
         if wanted and matching(tags, wanted[0]) == targets:
             sources, targets = targets, sources
     if len(sources) != 1 or len(targets) != 1 or sources == targets:
-        raise ambiguous_columns(where, names)
-    return Columns(sources[0], targets[0], wanted)
+        raise _ambiguous_columns(where, names)
+    return sources[0], targets[0], wanted
 
 
 def _find_column(names: Sequence[str], column: str) -> int | None:
@@ -295,7 +305,7 @@ def _find_column(names: Sequence[str], column: str) -> int | None:
     return folded.index(_folded(column)) if _folded(column) in folded else None
 
 
-def ambiguous_columns(where: str, names: Sequence[str]) -> UserError:
+def _ambiguous_columns(where: str, names: Sequence[str]) -> UserError:
     return UserError(
         f"{where}: cannot tell which columns are the source and the target among {_describe_columns(names)}. "
         "Choose two by name or number with --columns SRC TGT."
@@ -315,10 +325,6 @@ def _given_column(where: str, names: Sequence[str], column: str) -> int:
             f"{where} has no column {column!r}. Give --columns two of: {_describe_columns(names)}."
         )
     return index
-
-
-def _declared(source: str | None, target: str | None) -> Languages | None:
-    return short_tags(source, target) if source and target else None
 
 
 def _folded(name: str) -> str:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from unicodedata import normalize
 
 from keras_transformer.errors import UserError
@@ -107,22 +107,18 @@ class ParallelText:
         self.languages = options.languages or _named_languages(*self._files)
 
     def rows(self, report: Report) -> Iterator[Row]:
-        self._check_alignment()
+        # Count before the first pair is given out, since any pair may be misaligned if the counts differ.
+        if not self._aligned:
+            (sources, last_source), (targets, last_target) = map(self._count, self._files)
+            # Editors leave blank lines at the end of one file and not the other.
+            if max(last_source, last_target) > min(sources, targets):
+                raise UserError(
+                    f"{self._files[0]} has {counted(sources, 'line')} but {self._files[1]} has {targets:,}. "
+                    "Line N of one must translate line N of the other: find the missing or extra lines."
+                )
+            self._aligned = True
         source, target = (read_lines(file, self._encoding) for file in self._files)
         return zip(source, target, itertools.count(1))
-
-    def _check_alignment(self) -> None:
-        """Count before the first pair is given out, since any pair may be misaligned if the counts differ."""
-        if self._aligned:
-            return
-        (sources, last_source), (targets, last_target) = map(self._count, self._files)
-        # Editors leave blank lines at the end of one file and not the other.
-        if max(last_source, last_target) > min(sources, targets):
-            raise UserError(
-                f"{self._files[0]} has {counted(sources, 'line')} but {self._files[1]} has {targets:,}. "
-                "Line N of one must translate line N of the other: find the missing or extra lines."
-            )
-        self._aligned = True
 
     def _count(self, file: InputFile) -> tuple[int, int]:
         """The number of lines, and the number of the last that is not blank."""
@@ -190,18 +186,16 @@ def _by_stem(members: list[InputFile]) -> list[dict[str, InputFile]]:
     ]
 
 
+@dataclass
 class GivenPairs:
     """Pairs from Python or from a named data set. Each call of `pairs` gives them afresh."""
 
-    def __init__(
-        self, kind: str, pairs: Callable[[], Iterable[tuple[str, str]]], languages: Languages | None
-    ) -> None:
-        self.kind = kind
-        self.languages = languages
-        self._pairs = pairs
+    kind: str
+    pairs: Callable[[], Iterable[tuple[str, str]]]
+    languages: Languages | None
 
     def rows(self, report: Report) -> Iterator[Row]:
-        for number, pair in enumerate(self._pairs(), 1):
+        for number, pair in enumerate(self.pairs(), 1):
             match pair:
                 case (str(source), str(target)):
                     yield source, target, number

@@ -3,9 +3,8 @@
 import codecs
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import decode, line_batches, line_end, preview
@@ -21,18 +20,6 @@ _NOT_TRANSLATED = (".tmx", ".xlf", ".xliff", ".xlsx", ".docx", ".odt", ".ass", "
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-class DocumentContent(Protocol):
-    """What each format provides: the texts to translate, and a way to put their translations back."""
-
-    segments: list[Segment]
-
-    def fits(self, index: int, translations: Sequence[str]) -> bool:
-        """Whether the format can hold these translations of segment `index`."""
-
-    def render(self, translations: Sequence[Sequence[str] | None]) -> list[str]:
-        """The document's lines, given each segment's translations or None to leave it as it is."""
-
-
 @dataclass(frozen=True)
 class TranslatedDocument:
     """The new text, how many segments were translated, and those that were left as they were."""
@@ -43,14 +30,35 @@ class TranslatedDocument:
     inputs: list[tuple[int, str]]  # each text that the model translated, and the line it is from
 
 
-@dataclass(frozen=True)
 class Document:
-    """A file held in memory, with what it takes to write it back as it was saved."""
+    """A file of the `kind` that `document_kind` gave, held in memory and written back as it was saved.
 
-    content: DocumentContent
-    byte_order_mark: str
-    line_end: str
-    last_line_end: str  # empty if the last line has none
+    Its `content` lists the `segments` to translate, says whether a translation `fits` the format, and can
+    `render` the lines from each segment's translations, or from None to leave one as it is.
+    """
+
+    def __init__(self, kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None) -> None:
+        chunks = iter(chunks)
+        head = next(chunks, b"")
+        declared = declared_charset(head) if kind == "PO" else None
+        pieces, size = [], 0
+        for piece in decode(itertools.chain([head], chunks), name, encoding, declared):
+            pieces.append(piece)
+            size += len(piece)
+            if size > MAX_DOCUMENT:
+                raise UserError(f"{name} is longer than the limit of {MAX_DOCUMENT:,} characters. Split it.")
+        lines = list(itertools.chain.from_iterable(line_batches(pieces, name)))
+        self.content = PoDocument(lines, name) if kind == "PO" else Subtitles(lines, name, kind == "WebVTT")
+        for segment in self.content.segments:
+            if max(map(len, segment.texts)) > MAX_SEGMENT:
+                raise UserError(
+                    f"{name}, line {segment.line}: this text is longer than the limit of {MAX_SEGMENT:,} "
+                    "characters. Split or remove it."
+                )
+        # Some players need the byte-order mark to see UTF-8, while gettext refuses it.
+        self._mark = "\ufeff" if head.startswith(_BYTE_ORDER_MARKS) and kind != "PO" else ""
+        self._line_end = line_end(pieces[0]) if pieces else "\n"
+        self._last_line_end = self._line_end if pieces and pieces[-1].endswith(("\n", "\r")) else ""
 
     def translate(self, translate: Translate) -> TranslatedDocument:
         """Translate every segment whose markup survives. `translate` maps texts to their translations."""
@@ -68,7 +76,7 @@ class Document:
             else:
                 results.append(None)
                 untranslated.append(segment)
-        text = self.byte_order_mark + self.line_end.join(self.content.render(results)) + self.last_line_end
+        text = self._mark + self._line_end.join(self.content.render(results)) + self._last_line_end
         return TranslatedDocument(text, len(segments) - len(untranslated), untranslated, inputs)
 
 
@@ -91,28 +99,3 @@ def check_output_kind(kind: str, name: object, suffix: str) -> None:
     """A player would refuse subtitles whose name promises another format."""
     if (named := _KINDS.get(suffix.lower(), kind)) != kind:
         raise UserError(f"{name} is named as {named}, but the output is {kind}, like the input. Rename it.")
-
-
-def read_document(kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None) -> Document:
-    """Read the whole of a document of the `kind` that `document_kind` gave."""
-    chunks = iter(chunks)
-    head = next(chunks, b"")
-    declared = declared_charset(head) if kind == "PO" else None
-    pieces, size = [], 0
-    for piece in decode(itertools.chain([head], chunks), name, encoding, declared):
-        pieces.append(piece)
-        size += len(piece)
-        if size > MAX_DOCUMENT:
-            raise UserError(f"{name} is longer than the limit of {MAX_DOCUMENT:,} characters. Split it.")
-    lines = list(itertools.chain.from_iterable(line_batches(pieces, name)))
-    content = PoDocument(lines, name) if kind == "PO" else Subtitles(lines, name, webvtt=kind == "WebVTT")
-    for segment in content.segments:
-        if max(map(len, segment.texts)) > MAX_SEGMENT:
-            raise UserError(
-                f"{name}, line {segment.line}: this text is longer than the limit of {MAX_SEGMENT:,} "
-                "characters. Split or remove it."
-            )
-    end = line_end(pieces[0]) if pieces else "\n"
-    # Some players need the byte-order mark to see UTF-8, while gettext refuses it.
-    mark = "\ufeff" if head.startswith(_BYTE_ORDER_MARKS) and kind != "PO" else ""
-    return Document(content, mark, end, end if pieces and pieces[-1].endswith(("\n", "\r")) else "")

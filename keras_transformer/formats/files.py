@@ -41,8 +41,6 @@ _UNSUPPORTED = {
     rb"\xde\x12\x04\x95|\x95\x04\x12\xde": "a compiled gettext catalogue. Pass the .po file it was made from",
     rb"PAR1\x15": "a Parquet file. Convert it to JSON Lines or CSV",
 }
-_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _PACKAGING = re.compile(r"(^|/)(__MACOSX/|\.|(README|LICEN[CS]E|COPYING|_about)[^/]*$)", re.IGNORECASE)
 
 # The encodings that bytes can give proof of. Any other is never guessed: it has to be named.
@@ -53,13 +51,13 @@ _ISO_2022 = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
 _SUPERSETS = {"iso8859-1": "cp1252", "euc_kr": "cp949", "gb2312": "gb18030", "utf-8-sig": "utf-8"}
 _COMMON_ENCODINGS = (
     "Common ones: cp1252 (Western European), cp1250 (Central European), cp1251 (Cyrillic), cp949 (Korean), "
-    "cp932 (Japanese, Shift JIS), gb18030 (Chinese)."
+    "cp932 (Japanese, Shift JIS), gb18030 (Chinese), utf-16-le (UTF-16 with no byte-order mark)."
 )
 _NAME_THE_ENCODING = f"Save the file as UTF-8, or name its encoding with --encoding. {_COMMON_ENCODINGS}"
 
 # An error handler for the five bytes that Latin-1 has and cp1252 leaves undefined.
 _AS_LATIN_1 = "keras_transformer.latin-1"
-codecs.register_error(_AS_LATIN_1, lambda error: (chr(error.object[error.start]), error.start + 1))  # type: ignore[attr-defined]
+codecs.register_error(_AS_LATIN_1, lambda error: (chr(error.object[error.start]), error.start + 1))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ class InputFile:
         return PurePosixPath(self.plain_name).suffix.lower()
 
     def is_zip(self) -> bool:
-        return self.head().startswith(_ZIP_MAGIC)
+        return self.head().startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
     def head(self) -> bytes:
         """The first chunk, by which the format and the encoding are told."""
@@ -138,8 +136,9 @@ class InputFile:
                     break
             unpacked, held = 0, []
             while chunk := stream.read(_CHUNK):
-                if not unpacked:
-                    self._refuse_unsupported(chunk)
+                for magic, description in _UNSUPPORTED.items():
+                    if not unpacked and re.match(magic, chunk):
+                        raise UserError(f"{self} is {description}.")
                 packed, unpacked = raw.tell() - start, unpacked + len(chunk)
                 check_expansion(self, packed, unpacked)
                 # While the ratio is too high, hold the chunks back, so that no time goes on parsing a bomb.
@@ -149,11 +148,6 @@ class InputFile:
                     held = []
             yield from held
 
-    def _refuse_unsupported(self, head: bytes) -> None:
-        for magic, description in _UNSUPPORTED.items():
-            if re.match(magic, head):
-                raise UserError(f"{self} is {description}.")
-
     @contextmanager
     def _explained(self) -> Iterator[None]:
         """Turn the errors of the unpacking libraries into messages."""
@@ -161,7 +155,14 @@ class InputFile:
             yield
         except (FileNotFoundError, PermissionError) as error:
             raise UserError(f"{self} cannot be read: {error.strerror}.") from None
-        except (*_DAMAGE, UnicodeDecodeError) as error:
+        except (
+            EOFError,
+            OSError,
+            UnicodeDecodeError,
+            zlib.error,
+            lzma.LZMAError,
+            zipfile.BadZipFile,
+        ) as error:
             raise UserError(f"{self} is damaged or cut short ({error}). Copy or download it again.") from None
         except RuntimeError as error:  # zipfile's error for a password or an unknown method
             raise UserError(f"{self} cannot be unpacked ({error}). Unpack it yourself first.") from None
@@ -201,9 +202,11 @@ def decode(
         head += more
     if not encoding and declared and _codec(declared) not in (None, *_UNICODE):
         encoding = declared
-    codec = _choose_codec(head, check_encoding(encoding) if encoding else None)
-    if codec in _ISO_2022 and not encoding:
-        raise UserError(f"{name} is not UTF-8. Pass its encoding, probably --encoding {codec}.")
+    found, named = _detect(head), check_encoding(encoding or "utf-8")
+    if found in _ISO_2022 and not encoding:
+        raise UserError(f"{name} is not UTF-8. Pass its encoding, probably --encoding {found}.")
+    # "utf-16" and "utf-32" name no byte order, so they say nothing new.
+    codec = found if found in _UNICODE else "utf-8" if named in ("utf-16", "utf-32") else named
     start = head.decode(codec, "replace")
     if start.startswith("PK\x03\x04") or start.count("\0") > 2 + len(start) // 200:
         raise UserError(f"{name} is not a text file. {remedy}")
@@ -228,7 +231,7 @@ def decode(
 
 def preview(head: bytes) -> str:
     """The start of a file with its ASCII right, which is enough to tell its format and declared encoding."""
-    return head.decode(_choose_codec(head, None), "replace").lstrip("\ufeff")
+    return head.decode(_detect(head) or "utf-8", "replace").lstrip("\ufeff")
 
 
 def _codec(name: str) -> str | None:
@@ -241,34 +244,12 @@ def _codec(name: str) -> str | None:
     return None if codec in ("idna", "punycode") else codec
 
 
-def _choose_codec(head: bytes, named: str | None) -> str:
-    found = chardet.detect(
-        head,
-        include_encodings=("ascii", *_UNICODE, *_ISO_2022),
-        no_match_encoding="ascii",
-        compat_names=False,
-    )["encoding"] or _unmarked_utf16(head)
-    if named in (None, "utf-16", "utf-32"):  # those two name no byte order, so they say nothing new
-        return found if found and found != "ascii" else "utf-8"
-    if found in _UNICODE and not (found == "utf-8" and _is_utf8_by_chance(head, named)):
-        return found
-    return named
-
-
-def _unmarked_utf16(head: bytes) -> str | None:
-    """chardet takes UTF-16 with no byte-order mark for binary data if it is short, Chinese or Thai."""
-    for codec in ("utf-16-le", "utf-16-be"):
-        text = head.decode(codec, "ignore")
-        if "\0" not in text and len(re.findall("[ \t\r\n]", text)) > head.count(b"\n") / 4:
-            return codec
-    return None
-
-
-def _is_utf8_by_chance(head: bytes, named: str) -> bool:
-    """chardet asks for no more than valid UTF-8, which a word or two can be: 책 in cp949 is å in UTF-8."""
-    as_utf8, as_named = head.decode("utf-8", "ignore"), head.decode(named, "replace")
-    fits_two_byte_encoding = len(as_named) < len(head) and "\ufffd" not in as_named
-    return as_utf8.isascii() or (fits_two_byte_encoding and len(head) - len(as_utf8) < 8)
+def _detect(head: bytes) -> str | None:
+    """The encoding that the bytes give proof of, if any."""
+    candidates = ("ascii", *_UNICODE, *_ISO_2022)
+    return chardet.detect(
+        head, max_bytes=_CHUNK, include_encodings=candidates, no_match_encoding=None, compat_names=False
+    )["encoding"]
 
 
 def read_lines(file: InputFile, encoding: str | None = None, declared: str | None = None) -> Iterator[str]:

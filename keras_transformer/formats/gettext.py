@@ -94,12 +94,12 @@ class PoCorpus:
                 report.skip("fuzzy", Pair(entry.sources[0], entry.targets[0], entry.line))
             else:
                 for source, target in self._forms(entry):
-                    if not (source.strip() and target.strip()):
-                        report.skip("untranslated", Pair(source, target, entry.line))
-                    elif self._backwards:
-                        yield target, source, entry.line
+                    if source.strip() and target.strip():
+                        yield (
+                            (target, source, entry.line) if self._backwards else (source, target, entry.line)
+                        )
                     else:
-                        yield source, target, entry.line
+                        report.skip("untranslated", Pair(source, target, entry.line))
 
     def _entries(self) -> Iterator[_Entry]:
         lines = read_lines(self._file, self._encoding, declared_charset(self._file.head()))
@@ -209,17 +209,13 @@ def _uncommented(line: str) -> str:
 def _parse(lines: list[str], first: int, name: object) -> _Entry:
     """The entry in `lines`, which start at line number `first`."""
     numbered = list(enumerate(map(str.strip, lines), first))
-    msgids = [(number, text) for number, text in numbered if _MSGID.match(_uncommented(text))]
+    msgids = [number for number, text in numbered if _MSGID.match(_uncommented(text))]
     statements = [_for_polib(text, name, number) for number, text in numbered]
-    if not msgids:
-        if any(statement.startswith("msgstr") for statement in statements):
-            raise _malformed(name, first)
-        return _Entry(lines, 0)
-    line = msgids[0][0]
-    if msgids[-1][1].startswith("#~"):
-        return _Entry(lines, line, obsolete=True)
-    if len(msgids) > 1 or not any(statement.startswith("msgstr") for statement in statements):
-        raise _malformed(name, msgids[-1][0])
+    line = msgids[-1] if msgids else first
+    if not any(statement.startswith(("msgid", "msgstr")) for statement in statements):
+        return _Entry(lines, line, obsolete=bool(msgids))
+    if len(msgids) != 1 or not any(statement.startswith("msgstr") for statement in statements):
+        raise _malformed(name, line)
     try:
         parsed = polib.pofile("\n".join(statements).translate(_HIDE_BREAKS), encoding="utf-8")
     except OSError:

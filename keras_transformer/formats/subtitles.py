@@ -19,7 +19,7 @@ _BARE_AMPERSAND = re.compile(r"&(?!#?\w+;)")
 class Subtitles:
     """A subtitle file to translate. A segment is one speaker's lines in one cue, since sentences wrap."""
 
-    def __init__(self, lines: list[str], name: object, *, webvtt: bool) -> None:
+    def __init__(self, lines: list[str], name: object, webvtt: bool) -> None:
         self._lines, self._webvtt = lines, webvtt
         if webvtt and not next(filter(str.strip, lines), "").startswith("WEBVTT"):
             raise UserError(f"{name}, line 1: a WebVTT file starts with the line WEBVTT. Add it.")

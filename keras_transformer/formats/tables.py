@@ -11,32 +11,13 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
 from defusedxml import EntitiesForbidden
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.columns import (
-    MAX_COLUMNS,
-    SAMPLE_ROWS,
-    Columns,
-    Record,
-    TableLayout,
-    ambiguous_columns,
-    check_width,
-    choose_columns,
-    find_header,
-    find_layout,
-    first_rows,
-    holds_prose,
-    is_filled,
-    is_wide,
-    names_two_sides,
-    read_headings,
-    table_rows,
-    take_sample,
-    usual_width,
-)
+from keras_transformer.formats import columns
+from keras_transformer.formats.columns import Record, TableLayout, take_sample, usual_width
 from keras_transformer.formats.files import (
     MAX_DEPTH,
     MAX_LINE,
@@ -54,6 +35,7 @@ _SAMPLE_LINES = 2000
 _STRAY_CR = "\ud800"  # stands in for a CR inside a line, which `csv` would take for the end of a row
 _QUOTED_CELL = re.compile(r'(?<![^\t])"((?:[^"]++|"")*+)"(?![^\t])')  # from tab to tab
 _EXCEL_ROWS = 1 << 20
+_WORKBOOK_IN_MEMORY = 32 << 20  # bytes
 # Numbers stay as they were written. Raw tabs and CRs in strings are not valid JSON, but are unambiguous.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
@@ -77,12 +59,11 @@ class DelimitedText:
             )
         self._separator = separator
         self._quoted = separator != "\t" or _tabs_are_quoted(file, options.encoding)
-        sample = first_rows(self._records())
-        self._layout = find_layout(str(file), sample, options)
-        self.languages = self._layout.columns.languages
+        self._layout = columns.find_layout(str(file), columns.first_rows(self._records()), options)
+        self.languages = self._layout.languages
 
     def rows(self, report: Report) -> Iterator[Row]:
-        return table_rows(self._records(), self._layout, report, delimited=True)
+        return columns.table_rows(self._records(), self._layout, report, delimited=True)
 
     def _records(self) -> Iterator[Record]:
         lines = read_lines(self._file, self._encoding)
@@ -103,7 +84,7 @@ def find_separator(file: InputFile, options: ReadOptions) -> str | None:
         sample = _sample(lines, separator)
         if not usual_width(sample):
             continue
-        has_header = find_header(sample, options) is not None
+        has_header = columns.find_header(sample, options) is not None
         if has_header or _is_delimited(sample, separator, file.suffix):
             share = _regular_rows(sample, separator) / len(sample)
             if separator != "\t" and 2 * text.count(f"{separator} ") > text.count(separator):
@@ -134,13 +115,13 @@ def _sample(lines: list[str], separator: str) -> list[Record]:
     """The first rows if `separator` is the right one. A row that is no valid CSV is split plainly."""
     sample: list[Record] = []
     start = 0
-    while start < len(lines) and len(sample) < SAMPLE_ROWS:
+    while start < len(lines) and len(sample) < columns.SAMPLE_ROWS:
         cells, length = lines[start].split(separator), 1
         if '"' in lines[start]:
             reader = _csv_reader(lines[start : start + 50], separator, skip_space=False)
             with suppress(csv.Error):
                 cells, length = next(reader), reader.line_num
-        if is_filled((start, cells)):
+        if columns.is_filled(cells):
             sample.append((start + 1, cells))
         start += length
     return sample
@@ -220,24 +201,26 @@ class Workbook:
         with self._open() as book:
             self._titles = [sheet.title for sheet in book.worksheets]
             samples = {
-                sheet.title: first_rows(_sheet_records(sheet))
+                sheet.title: columns.first_rows(_sheet_records(sheet))
                 for sheet in book.worksheets
                 if sheet.sheet_state == "visible"
             }
         self._layouts = self._choose_sheets(samples, options)
-        self.languages = next(iter(self._layouts.values())).columns.languages
+        self.languages = next(iter(self._layouts.values())).languages
 
     def rows(self, report: Report) -> Iterator[Row]:
         if unread := [title for title in self._titles if title not in self._layouts]:
             report.note(f"Sheets read: {listing(self._layouts)}. Not read: {listing(unread)}.")
         with self._open() as book:
             for title, layout in self._layouts.items():
-                yield from table_rows(_sheet_records(book[title]), layout, report, delimited=False)
+                yield from columns.table_rows(_sheet_records(book[title]), layout, report, delimited=False)
 
     def _choose_sheets(
         self, samples: dict[str, list[Record]], options: ReadOptions
     ) -> dict[str, TableLayout]:
-        titles = [title for title, sample in samples.items() if find_header(sample, options) is not None]
+        titles = [
+            title for title, sample in samples.items() if columns.find_header(sample, options) is not None
+        ]
         if not titles:
             titles = [title for title, sample in samples.items() if _is_table(sample)]
             if len(titles) > 1:
@@ -245,25 +228,27 @@ class Workbook:
                     f"{self._file} has several sheets and no header on any: {listing(titles)}. "
                     "Put a header such as `source` and `target` on the sheets to read."
                 )
+        if not titles:
+            raise UserError(
+                f"{self._file} has no visible sheet with two columns of text. "
+                "Put the source in one column and the target in the next."
+            )
         layouts: dict[str, TableLayout] = {}
         refusals = []
         chosen = bool(options.languages)
         for title in titles:
             try:
-                layouts[title] = find_layout(f"{self._file}, sheet {title!r}", samples[title], options)
+                layouts[title] = columns.find_layout(
+                    f"{self._file}, sheet {title!r}", samples[title], options
+                )
             except UserError as refusal:
                 if not chosen:
                     raise
                 refusals.append(refusal)  # a sheet for other languages
             else:  # the first sheet sets the direction
-                options = replace(options, languages=layouts[title].columns.languages)
+                options = replace(options, languages=layouts[title].languages)
         if not layouts:
-            if refusals:
-                raise refusals[0]
-            raise UserError(
-                f"{self._file} has no visible sheet with two columns of text. "
-                "Put the source in one column and the target in the next."
-            )
+            raise refusals[0]
         return layouts
 
     @contextmanager
@@ -273,7 +258,10 @@ class Workbook:
         # Its warnings are about styles and other things that we do not read.
         warnings.filterwarnings("ignore", category=UserWarning, module=r"openpyxl\.")
         with ExitStack() as stack:
-            stream = stack.enter_context(self._seekable())
+            # A copy that can seek, since the workbook may itself be compressed or in a zip.
+            stream = stack.enter_context(tempfile.SpooledTemporaryFile(_WORKBOOK_IN_MEMORY))
+            for chunk in self._file.chunks():
+                stream.write(chunk)
             try:
                 archive = stack.enter_context(zipfile.ZipFile(stream))
                 entries = archive.infolist()
@@ -295,20 +283,9 @@ class Workbook:
                     "Open it in a spreadsheet program and save it again as .xlsx."
                 ) from None
 
-    @contextmanager
-    def _seekable(self) -> Iterator[IO[bytes]]:
-        """The workbook as a file, unpacked into a temporary one if it was compressed or zipped."""
-        with self._file.path.open("rb") as stream:
-            if not self._file.member and stream.read(2) == b"PK":
-                yield stream
-                return
-        with tempfile.TemporaryFile() as copy:
-            copy.writelines(self._file.chunks())
-            yield copy
-
 
 def _is_table(sample: list[Record]) -> bool:
-    wide = sum(is_wide(cells) for _, cells in sample)
+    wide = sum(columns.is_wide(cells) for _, cells in sample)
     return wide > 0 and 2 * wide >= len(sample)
 
 
@@ -316,7 +293,7 @@ def _sheet_records(sheet: Any) -> Iterator[Record]:
     sheet.reset_dimensions()  # many programs record a wrong size, which would cut the sheet short
     for number, row in enumerate(itertools.islice(sheet.iter_rows(), _EXCEL_ROWS), 1):
         # A formatted but empty cell far to the right does not widen the table.
-        yield number, [_cell_text(cell) for cell in row[:MAX_COLUMNS]]
+        yield number, [_cell_text(cell) for cell in row[: columns.MAX_COLUMNS]]
 
 
 def _cell_text(cell: Any) -> str:
@@ -351,29 +328,13 @@ class JsonLines:
         # The order of the keys can set the direction, so take it from a record that has them all.
         fullest_first = sorted(sample, key=len, reverse=True)
         keys = list(dict.fromkeys(key for record in fullest_first for key in record))
-        check_width(file, len(keys))
-        rows = [[record.get(key, "") for key in keys] for record in sample]
-        headings = read_headings(keys, rows, options.languages)
-        self._note = None
-        if options.columns or names_two_sides(headings):
-            columns = choose_columns(str(file), keys, headings, options)
-        else:
-            texts = [index for index in range(len(keys)) if len(keys) == 2 or holds_prose(rows, index)]
-            if len(keys) < 2:
-                raise UserError(f'{file} has no pairs. Each line should be like {{"en": "Yes", "de": "Ja"}}.')
-            if len(texts) != 2:
-                raise ambiguous_columns(str(file), keys)
-            columns = Columns(texts[0], texts[1], options.languages)
-            self._note = (
-                f"In {file}, {keys[texts[0]]!r} is read as the source and {keys[texts[1]]!r} as the target. "
-                "--columns SRC TGT picks others."
-            )
-        self._keys = keys[columns.source], keys[columns.target]
-        self.languages = columns.languages
+        self._layout = columns.find_key_layout(str(file), keys, sample, options)
+        self._keys = keys[self._layout.source], keys[self._layout.target]
+        self.languages = self._layout.languages
 
     def rows(self, report: Report) -> Iterator[Row]:
-        if self._note:
-            report.note(self._note)
+        if self._layout.note:
+            report.note(self._layout.note)
         for line, record in self._records():
             source, target = record.get(self._keys[0], ""), record.get(self._keys[1], "")
             if not (source.strip() and target.strip()):

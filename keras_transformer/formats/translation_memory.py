@@ -63,10 +63,13 @@ class _Memory(ABC):
         paired = False
         for tags, texts, line, _, unfit in self._units():
             sources, targets = self._places(tags)
-            if len({normal_tag(tags[index]) for index in sources}) > 1:
-                raise self._ambiguous(line, [tags[index] for index in sources])
-            if len({normal_tag(tags[index]) for index in targets}) > 1:
-                raise self._ambiguous(line, [tags[index] for index in targets])
+            for places in (sources, targets):
+                found = [tags[index] for index in places]
+                if len(set(map(normal_tag, found))) > 1:
+                    raise UserError(
+                        f"{self._file}, line {line}: this unit has {listing(found)}. "
+                        "Choose with --languages SRC TGT."
+                    )
             if sources and targets and sources != targets:
                 paired = True
                 source, target = texts[sources[0]], texts[targets[0]]
@@ -102,11 +105,6 @@ class _Memory(ABC):
         if self.kind == "XLIFF" and all(len(set(tags)) < 2 for tags in combinations):
             return None  # it marks source and target, even without naming their languages
         return only_languages(self._file, list(combinations), source)
-
-    def _ambiguous(self, line: int, tags: list[str]) -> UserError:
-        return UserError(
-            f"{self._file}, line {line}: this unit has {listing(tags)}. Choose with --languages SRC TGT."
-        )
 
 
 class Tmx(_Memory):

@@ -17,13 +17,9 @@ _CUT_SHORT = "the text, its translation or a glossary term is cut short at a lim
 
 
 def translate_lines(
-    arriving: Iterable[list[str]],
-    name: str,
-    search: Search,
-    write: Callable[[list[Translation]], None],
-    total: int | None = None,
-) -> None:
-    """Translate and `write` each list of lines before waiting for the next. With a `total`, show progress."""
+    arriving: Iterable[list[str]], name: str, search: Search, total: int | None = None
+) -> Iterator[list[Translation]]:
+    """The results for each list of lines, before waiting for the next. With a `total`, show progress."""
     done = 0
     with Progress(_TITLE, total) if total else nullcontext() as progress:
         for batch in (batch for lines in arriving for batch in _batches(lines)):
@@ -32,7 +28,7 @@ def translate_lines(
                 done += 1
                 if result.truncated or len(line) > MAX_SEGMENT:
                     _warn(name, done, _CUT_SHORT)
-            write(results)
+            yield results
             if progress:
                 progress.update(done, log=done == total)
 

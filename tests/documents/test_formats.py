@@ -4,7 +4,7 @@ import polib
 import pytest
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.documents import document_kind, read_document
+from keras_transformer.formats.documents import Document, document_kind
 
 SRT = """7
 00:00:01,000 --> 00:00:02,500 X1:10 X2:20
@@ -89,7 +89,7 @@ PO_DONE = (
 
 def translated(content, suffix="", model=str.upper):
     data = content if isinstance(content, bytes) else content.encode()
-    document = read_document(document_kind("doc", suffix, data), [data], "doc")
+    document = Document(document_kind("doc", suffix, data), [data], "doc")
     return document.translate(lambda texts: list(map(model, texts)))
 
 
