@@ -25,7 +25,7 @@ from keras_transformer.layers.encoder import Encoder
 from keras_transformer.layers.normalization import LayerNormalization
 from keras_transformer.layers.positions import PositionalEncoding
 from keras_transformer.models.weights import named_weights, plain_model
-from keras_transformer.optimization.batch_source import BatchSource
+from keras_transformer.optimization.trainer import BatchSource
 
 if TYPE_CHECKING:  # it imports TensorFlow
     from keras_transformer.bert.wordpiece import WordPiece

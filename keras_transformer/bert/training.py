@@ -13,13 +13,12 @@ from keras_transformer.bert.config import CLS, MARKS, MASK, PAD, SEP, BertConfig
 from keras_transformer.checks import as_texts, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization.batch_source import BatchSource
 from keras_transformer.optimization.keras_compat import is_validation_call
 from keras_transformer.optimization.losses import SequenceLoss, per_token, real_tokens, sum_over_replicas
 from keras_transformer.optimization.metrics import TokenAccuracy
 from keras_transformer.optimization.schedules import WarmupSchedule
 from keras_transformer.optimization.step import BatchLoss, Objective
-from keras_transformer.optimization.trainer import SequenceModel
+from keras_transformer.optimization.trainer import BatchSource, SequenceModel
 
 if TYPE_CHECKING:  # it imports TensorFlow
     from keras_transformer.bert.wordpiece import WordPiece

@@ -18,7 +18,7 @@ from keras_transformer.data.encoded import EncodedCorpus, EncodedSide, Encoding,
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.report import Pair, Report
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.optimization.batch_source import Batch, BatchSource
+from keras_transformer.optimization.trainer import Batch, BatchSource
 
 MAX_LENGTH = 256
 

@@ -1,6 +1,7 @@
 """However a batch is split, the update is one device's. SGD at rate 1 shows any difference at full size."""
 
 import contextlib
+import functools
 import json
 import re
 import socket
@@ -32,6 +33,7 @@ def fitted(replicas=1, batch_size=4, rows=4, sgd=None, model=None, loss=None, **
     return model, model.fit(x, Y[:rows], batch_size=batch_size, shuffle=False, verbose=0).history
 
 
+@functools.cache
 def by_hand(rows=4, smoothing=0.1, clip=None):
     """The weights after one step, and the loss, with none of our training code."""
     model = small_model()
