@@ -19,6 +19,8 @@ def say(message: str) -> None:
 
 
 class Progress:
+    """How far a long job is. Use it as a context manager."""
+
     def __init__(self, title: str, total: int | None = None) -> None:
         self._title, self._total = title, total
         self._logged = time.monotonic()

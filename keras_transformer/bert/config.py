@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keras_transformer.checks import as_texts, check_flag, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.layers.options import LayerOptions
+from keras_transformer.hyperparameters import LayerOptions
 
 PAD, UNK, CLS, SEP, MASK = MARKS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 

@@ -13,6 +13,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import describe_direction
 from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
+from keras_transformer.text.tokenizer import sample_texts
 
 
 @partial(with_corpus_flags, without=("dataset", "columns"))
@@ -64,7 +65,6 @@ def export(
 
 def _own_pairs(model: Path, translator: Any) -> tuple[list, str | None]:
     """The run's validation pairs if the folder still has them, else texts with no reference."""
-    from keras_transformer.export.samples import sample_texts
     from keras_transformer.training.plan import RunFolder
     from keras_transformer.training.preparation import Prepared
 

@@ -22,7 +22,7 @@ def open_model(name: str) -> BaseTranslator:
         versions = list_versions(path)
         path = versions[max(versions)]
     if kind_of(path) is Kind.SAVED_MODEL:
-        from keras_transformer.export.loading import SavedModelRunner
+        from keras_transformer.export.saved_model import SavedModelRunner
 
         return BaseTranslator(SavedModelRunner(path))
     from keras_transformer.translator import Translator

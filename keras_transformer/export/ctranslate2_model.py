@@ -2,15 +2,17 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_transformer import artifacts, atomic, store
-from keras_transformer.artifacts import next_version
 from keras_transformer.errors import UserError
-from keras_transformer.export.samples import sample_texts
+from keras_transformer.inference.options import MAX_OUTPUT_PIECES
+from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.progress import say
+from keras_transformer.text.tokenizer import Tokenizer, sample_texts
 
 # The largest mean difference in a piece's log-probability. A misplaced tensor gives more than 1.
 TOLERANCES = {"float32": 0.001, "int8": 0.25}
@@ -22,16 +24,14 @@ _LONGEST = 24  # pieces of a sample's translation
 def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) -> Path:
     if not find_spec("ctranslate2"):
         raise UserError("--format ctranslate2 needs that library: pip install ctranslate2")
-    from keras_transformer.export.ctranslate2_spec import describe
-
     config = bundle.model.config
     # CTranslate2 stores no list of pieces to suppress, so the output layer does it.
     never = bundle.target_tokenizer.never_written(config.output_size)
     never[config.eos_id] = False
     bias = np.where(never, _FORBIDDEN, 0).astype("float32")
-    spec = describe(bundle, bias)
+    spec = _describe(bundle, bias)
     spec.optimize(quantization=None if precision == "float32" else precision)
-    version = next_version(base_path, artifacts.Kind.CTRANSLATE2)
+    version = artifacts.next_version(base_path, artifacts.Kind.CTRANSLATE2)
     with atomic.writing(version) as scratch:
         scratch.mkdir()
         spec.save(str(scratch))
@@ -48,11 +48,94 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
     return version
 
 
+def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
+    """The model in CTranslate2's terms. `output_bias` is added to the model's own."""
+    from ctranslate2 import specs
+
+    model, config = bundle.model, bundle.model.config
+    if model.attention_class is not MultiHeadAttention:
+        raise UserError(f"CTranslate2 cannot run {model.attention_class.__name__}. Export a SavedModel.")
+    if set(config.head_widths(config.d_model)) != {config.d_model / config.num_heads}:
+        raise UserError("CTranslate2 needs d_k = d_v = d_model / num_heads. Export a SavedModel.")
+    if config.window is not None or config.norm == "absent":
+        raise UserError(
+            "CTranslate2 cannot run a window or a model without normalisation. Export a SavedModel."
+        )
+    spec = specs.TransformerSpec.from_config(
+        (len(model.encoder.layers), len(model.decoder.layers)),
+        config.num_heads,
+        pre_norm=config.norm == "pre",
+        activation=specs.Activation[config.activation.upper()],
+        relative_attention_bias=config.positions == "relative",
+        rms_norm=config.rms_norm,
+    )
+    spec.encoder.embeddings[0].weight = _array(model.embedding.table)
+    spec.decoder.embeddings.weight = spec.decoder.projection.weight = _array(model.output_embedding.table)
+    spec.decoder.projection.bias = output_bias + (_array(model.output_bias) if config.output_bias else 0)
+    _stack(spec.encoder, model.encoder)
+    _stack(spec.decoder, model.decoder)
+    if config.positions != "relative":
+        zeros = np.zeros((1, config.position_limit or MAX_OUTPUT_PIECES + 1, config.d_model), "float32")
+        spec.encoder.position_encodings.encodings = _array(model.source_positions(zeros))[0]
+        spec.decoder.position_encodings.encodings = _array(model.target_positions(zeros))[0]
+
+    target = _vocabulary(bundle.target_tokenizer, config.output_size)
+    spec.register_source_vocabulary(_vocabulary(bundle.tokenizer, config.vocab_size))
+    spec.register_target_vocabulary(target)
+    spec.config.bos_token = spec.config.decoder_start_token = target[config.bos_id]
+    spec.config.eos_token, spec.config.add_source_eos = target[config.eos_id], True
+    spec.config.layer_norm_epsilon = config.norm_epsilon
+    spec.validate()
+    return spec
+
+
+def _vocabulary(tokenizer: Tokenizer, size: int) -> list[str]:
+    return [*tokenizer.piece_names, *(f"<unused {index}>" for index in range(tokenizer.vocab_size, size))]
+
+
+def _stack(spec: Any, stack: Any) -> None:
+    if stack.final_norm is not None:
+        _norm(spec.layer_norm, stack.final_norm)
+    for theirs, ours in zip(spec.layer, stack.layers, strict=True):
+        _attention(theirs.self_attention, ours.self_attention, ours.self_attention_residual, fused=3)
+        if stack.relative_bias is not None:
+            theirs.self_attention.relative_attention_bias = _array(stack.relative_bias.table)
+            theirs.self_attention.relative_attention_max_distance = np.int32(stack.relative_bias.max_distance)
+        if hasattr(ours, "cross_attention"):
+            _attention(theirs.attention, ours.cross_attention, ours.cross_attention_residual, fused=1)
+        _norm(theirs.ffn.layer_norm, ours.feed_forward_residual.norm)
+        _linear(theirs.ffn.linear_0, [ours.feed_forward.inner])
+        _linear(theirs.ffn.linear_1, [ours.feed_forward.outer])
+
+
+def _attention(spec: Any, layer: Any, residual: Any, fused: int) -> None:
+    """The first `fused` of query, key and value are one matrix, and the rest another."""
+    inputs = [layer.query_dense, layer.key_dense, layer.value_dense]
+    groups = filter(None, [inputs[:fused], inputs[fused:], [layer.output_dense]])
+    for linear, group in zip(spec.linear, groups, strict=True):
+        _linear(linear, group)
+    _norm(spec.layer_norm, residual.norm)
+
+
+def _linear(spec: Any, layers: list[Any]) -> None:
+    spec.weight = np.ascontiguousarray(np.concatenate([_array(layer.kernel).T for layer in layers]))
+    if layers[0].use_bias:
+        spec.bias = np.concatenate([_array(layer.bias) for layer in layers])
+
+
+def _norm(spec: Any, layer: Any) -> None:
+    spec.gamma = _array(layer.gamma)
+    if not layer.rms:
+        spec.beta = _array(layer.beta)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    return np.array(tensor, "float32")
+
+
 def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray) -> float:
     """CTranslate2 translates, and the source model scores what it wrote."""
     import ctranslate2
-
-    from keras_transformer.export.ctranslate2_spec import vocabulary
 
     config = bundle.model.config
     encoded = bundle.tokenizer.encode([bundle.prefix + text for text in sample_texts(bundle.tokenizer)])
@@ -68,9 +151,8 @@ def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray) -> float:
     def padded(rows: list[list[int]]) -> np.ndarray:
         return keras.utils.pad_sequences(rows, padding="post", value=config.pad_id)
 
-    id_of = {
-        piece: index for index, piece in enumerate(vocabulary(bundle.target_tokenizer, config.output_size))
-    }
+    vocabulary = _vocabulary(bundle.target_tokenizer, config.output_size)
+    id_of = {piece: index for index, piece in enumerate(vocabulary)}
     wanted = padded([[*map(id_of.__getitem__, row), config.eos_id] for row in targets])
     shifted = np.pad(wanted[:, :-1], ((0, 0), (1, 0)), constant_values=config.bos_id)
     logits = bundle.model((padded([[*ids, config.eos_id] for ids in sources]), shifted))

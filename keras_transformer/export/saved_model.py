@@ -1,4 +1,4 @@
-"""A translator as a numbered SavedModel version."""
+"""A translator as a numbered SavedModel version, and running one in this process."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,13 +10,15 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from keras_transformer import artifacts, atomic, store
-from keras_transformer.artifacts import next_version
+from keras_transformer.artifacts import Arrays, next_version
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.step import InferenceOptions
+from keras_transformer.errors import UserError
 from keras_transformer.export.fast import fast_form
-from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.inference.base import BaseTranslator, RunOptions
 from keras_transformer.inference.options import UNSET
 from keras_transformer.models.weights import plain_model
+from keras_transformer.runtime import load_text_ops
 
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
 
@@ -66,3 +68,18 @@ def export_saved_model(
         version, graph.signatures, graph.resources(), store.export_manifest(bundle, fast=bool(check_fast))
     )
     return version
+
+
+class SavedModelRunner:
+    """Runs the signatures of one version of an export."""
+
+    def __init__(self, version: Path) -> None:
+        load_text_ops()
+        try:
+            self._loaded = tf.saved_model.load(str(version))
+        except (OSError, ValueError, tf.errors.OpError) as error:
+            raise UserError(f"The export {version} does not load: {str(error).splitlines()[0]}") from None
+
+    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
+        outputs = self._loaded.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
+        return {name: value.numpy() for name, value in outputs.items()}

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_transformer.checks import check_flag
 from keras_transformer.errors import UserError
+from keras_transformer.hyperparameters import EXTRA_LENGTH
 
 MAX_BEAM_SIZE = 16  # also the width of the `beam_search` signature's outputs
 MAX_SOURCE_PIECES = 512
@@ -19,7 +20,6 @@ MAX_ALIGNED_WORDS = 4096
 MAX_TERMS = 16  # glossary terms in one sentence
 MAX_TERM_WORDS = 12  # of a source term
 MAX_TERM_PIECES = 32  # of its translation
-EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
 
 # A length penalty favours every further token, so in theory a hypothesis could win by going on to the limit,
 # with certainty at each step. In practice only loops do. The search assumes at most this many such tokens.

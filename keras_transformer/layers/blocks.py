@@ -8,13 +8,13 @@ from keras import ops
 
 from keras_transformer.checks import check_size
 from keras_transformer.errors import UserError
+from keras_transformer.hyperparameters import LayerOptions, check_buckets
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.common import Positions, Shape, Tensor, arange
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
-from keras_transformer.layers.options import LayerOptions
-from keras_transformer.layers.positions import RelativeBias, check_buckets
+from keras_transformer.layers.positions import RelativeBias
 
 AttentionClass = type[MultiHeadAttention]
 

@@ -8,9 +8,8 @@ from keras import ops
 
 from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import UserError
+from keras_transformer.hyperparameters import POSITION_KINDS, distance_buckets
 from keras_transformer.layers.common import Shape, Tensor, arange, register
-
-KINDS = ("sinusoidal", "learned", "sines_then_cosines")
 
 
 @register
@@ -25,7 +24,7 @@ class PositionalEncoding(keras.layers.Layer):
 
     def __init__(self, kind: str = "sinusoidal", max_positions: int = 512, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_choice("kind", kind, KINDS)
+        check_choice("kind", kind, POSITION_KINDS)
         check_size("max_positions", max_positions)
         self.kind = kind
         self.max_positions = max_positions
@@ -71,11 +70,6 @@ def _sinusoids(positions: Tensor, d_model: int, interleaved: bool) -> Tensor:
     return ops.where(dimensions % 2 == 0, ops.sin(angles), ops.cos(angles))
 
 
-def check_buckets(buckets: int, max_distance: int) -> None:
-    check_size("relative_buckets", buckets, smallest=4)
-    check_size("max_distance", max_distance, smallest=buckets // 2 + 1)
-
-
 class RelativeBias(keras.layers.Layer):
     """A learned bias on attention scores, for each head and bucket of distance (Raffel et al. 2020).
 
@@ -85,7 +79,7 @@ class RelativeBias(keras.layers.Layer):
     def __init__(self, num_heads: int, buckets: int, max_distance: int, causal: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.max_distance = max_distance
-        self._bucket_of = _buckets(np.arange(-max_distance, max_distance + 1), buckets, max_distance, causal)
+        self._bucket_of = distance_buckets(buckets, max_distance, causal)
         self.table = self.add_weight(shape=(buckets, num_heads), initializer="zeros", name="table")
         self.built = True
 
@@ -94,14 +88,3 @@ class RelativeBias(keras.layers.Layer):
         offsets = ops.clip(keys[:, None, :] - queries[:, :, None], -self.max_distance, self.max_distance)
         buckets = ops.take(self._bucket_of, offsets + self.max_distance)
         return ops.transpose(ops.take(self.table, buckets, axis=0), (0, 3, 1, 2))
-
-
-def _buckets(offsets: np.ndarray, count: int, max_distance: int, causal: bool) -> np.ndarray:
-    """Half of a direction's buckets hold one distance each. The rest widen logarithmically."""
-    count = count if causal else count // 2
-    distances = np.maximum(-offsets, 0) if causal else np.abs(offsets)
-    exact = count // 2
-    share = np.log(np.maximum(distances, exact) / exact) / np.log(max_distance / exact)
-    far = exact + (share * (count - exact) + 1e-6).astype(int)  # rounding must not move an exact boundary
-    buckets = np.where(distances < exact, distances, np.minimum(far, count - 1))
-    return (buckets if causal else buckets + count * (offsets > 0)).astype("int32")

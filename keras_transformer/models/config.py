@@ -5,8 +5,7 @@ from typing import Any
 
 from keras_transformer.checks import check_choice, check_flag, check_names, check_rate, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.layers.options import LayerOptions
-from keras_transformer.layers.positions import KINDS, check_buckets
+from keras_transformer.hyperparameters import POSITION_KINDS, LayerOptions, check_buckets
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"num_layers": 3, "d_model": 128, "d_ff": 512, "num_heads": 4, "norm": "pre"},
@@ -44,7 +43,7 @@ class TransformerConfig(LayerOptions):
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
         check_rate("label_smoothing", self.label_smoothing)
-        check_choice("positions", self.positions, (*KINDS, "relative", "absent"))
+        check_choice("positions", self.positions, (*POSITION_KINDS, "relative", "absent"))
         check_buckets(self.relative_buckets, self.max_distance)
         check_flag("output_bias", self.output_bias)
         for name in ("pad_id", "bos_id", "eos_id"):

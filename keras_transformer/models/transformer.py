@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_transformer.artifacts import TRANSFORMER_FORMAT
 from keras_transformer.errors import UserError
+from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.layers.blocks import AttentionClass, attention_class, attention_name
 from keras_transformer.layers.cache import Cache, PrefixCache
 from keras_transformer.layers.common import Tensor, arange, over_keys, register, with_keras_mask
@@ -23,8 +24,6 @@ from keras_transformer.optimization.losses import SequenceLoss
 from keras_transformer.optimization.metrics import TokenAccuracy
 from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
 from keras_transformer.optimization.trainer import SequenceModel
-
-EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
 
 
 @register

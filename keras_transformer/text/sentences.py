@@ -36,9 +36,7 @@ ENDS = (
     (rf"[.!?…؟।۔։።]{_CLOSE}*[{SPACE}]+", rf"{_OPEN}*[\p{{Lu}}\p{{Lt}}\p{{Lo}}\p{{N}}]"),
     (rf"\p{{L}}\p{{Ll}}[.!?][{SPACE}]+", r"\p{Ll}"),  # for those who write without capitals
     (rf"(?:[。！？｡]|[{UNSPACED}][!?])[{SPACE}]*", rf"[^{SPACE}。！？!?｡\p{{Pe}}\p{{Pf}}{END}]"),
-    (
-        rf"[。！？｡][\p{{Pe}}\p{{Pf}}]+[{SPACE}]*",
-        rf"[^{SPACE}とっ、，。\p{{Pe}}\p{{Pf}}{END}]",
-    ),  # not 「…。」と言った
+    # After a closing quote, but not in 「…。」と言った.
+    (rf"[。！？｡][\p{{Pe}}\p{{Pf}}]+[{SPACE}]*", rf"[^{SPACE}とっ、，。\p{{Pe}}\p{{Pf}}{END}]"),
     (rf"[{BREAK}][{SPACE}]*", rf"[^{SPACE}{END}]"),
 )

@@ -1,7 +1,8 @@
-"""A lossless SentencePiece vocabulary. `graph_tokenizer` does the same inside a TensorFlow graph."""
+"""A lossless SentencePiece vocabulary. engines/tensorflow/tokenizer.py does the same inside a graph."""
 
 import base64
 import json
+import random
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -181,6 +182,14 @@ class PublishedTokenizer(Tokenizer):
             return b"" if piece in silent else piece.replace(SPACE_MARK, " ").encode()
 
         return list(map(spelling, self.piece_names))
+
+
+def sample_texts(tokenizer: Tokenizer, count: int = 32, commonest: int | None = 2000) -> list[str]:
+    """Strings of the vocabulary's own words, to try a model of any language on when there is no corpus."""
+    spelled = [piece.decode(errors="ignore") for piece in tokenizer.pieces]
+    words = [word for word in spelled if word.startswith(" ") and word.strip()][:commonest] or ["a"]
+    rng = random.Random(0)
+    return ["".join(rng.choices(words, k=rng.randint(1, 12))).strip() for _ in range(count)]
 
 
 def load_tokenizer(model: bytes) -> Tokenizer:

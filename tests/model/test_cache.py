@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_transformer import beam_search, layers
 from keras_transformer.errors import UserError
-from keras_transformer.layers.options import LayerOptions
+from keras_transformer.hyperparameters import LayerOptions
 from tests.model.support import (
     NearbyAttention,
     ScaledAttention,

@@ -22,13 +22,8 @@ from keras_transformer.engines.tensorflow.kernels import top_k
 from keras_transformer.engines.tensorflow.step import DecoderStep
 from keras_transformer.engines.tensorflow.text import match_glossary, one_line
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
-from keras_transformer.inference.options import (
-    EXTRA_LENGTH,
-    HORIZON,
-    MAX_BEAM_SIZE,
-    MAX_TERM_PIECES,
-    MAX_TERMS,
-)
+from keras_transformer.hyperparameters import EXTRA_LENGTH
+from keras_transformer.inference.options import HORIZON, MAX_BEAM_SIZE, MAX_TERM_PIECES, MAX_TERMS
 from keras_transformer.store import Bundle
 from keras_transformer.text.sentences import SPACE, UNSPACED
 
@@ -212,7 +207,7 @@ class Searcher:
         def find() -> Terms:
             terms, owners = match_glossary(sentences, rows, glossaries)
             ids, lost = self._writable(self._target.encode(terms).ids)
-            ids = tf.pad(ids[:, : MAX_TERM_PIECES + 1].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1)
+            ids = tf.pad(ids[:, : MAX_TERM_PIECES + 2].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1)
             # In a script without spaces, a term need not follow one.
             unspaced = tf.strings.regex_full_match(terms, rf"(?s)[{UNSPACED}].*")
             unspaced &= tf.equal(self._target.tokenizer.spell(ids[:, 0]), " ")

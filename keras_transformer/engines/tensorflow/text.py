@@ -47,10 +47,8 @@ def split_sentences(
 
     def shorten() -> tuple[tf.Tensor, tf.Tensor]:
         parts = sentences
-        for most in (
-            most_bytes,
-            max(most_bytes // 4, 1),
-        ):  # in characters, of which each takes up to four bytes
+        # Patterns count characters, and each takes from one to four bytes.
+        for most in (most_bytes, max(most_bytes // 4, 1)):
             at_clause = rf".{{{most // 3},{most}}}[,;:，、；][{SPACE}]*"
             cuts = rf".{{1,{most}}}$|{at_clause}|.{{1,{most}}}[{SPACE}]+|.{{{most}}}"
             cut = tf.strings.regex_replace(parts.values, f"(?s:{cuts})", rf"\0{END}")

@@ -12,7 +12,7 @@ from keras_transformer.models.config import TransformerConfig
 from keras_transformer.text.tokenizer import ESCAPES, LANGUAGE_TOKEN, PublishedTokenizer, Tokenizer
 
 
-class _SharedModel(sentencepiece_ops._SentencepieceModelResource):
+class _SharedModel(sentencepiece_ops._SentencepieceModelResource):  # noqa: SLF001
     """The stock resource belongs to its kernel, and dies when `set_random_seed` clears the kernel cache."""
 
     def _create_resource(self) -> tf.Tensor:
@@ -28,7 +28,7 @@ class GraphTokenizer(tf.Module):
     def __init__(self, tokenizer: Tokenizer, out_type: tf.DType = tf.int32) -> None:
         super().__init__()
         self._sentencepiece = tensorflow_text.SentencepieceTokenizer(tokenizer.sentencepiece_model, out_type)
-        self._sentencepiece._model_resource = _SharedModel(tokenizer.sentencepiece_model, None)
+        self._sentencepiece._model_resource = _SharedModel(tokenizer.sentencepiece_model, None)  # noqa: SLF001
         # Ids past the vocabulary, as in a model with more rows than pieces, all spell nothing.
         self._pieces = tf.constant([*tokenizer.pieces, b""])
 

@@ -1,11 +1,16 @@
-"""The sizes and options that every encoder and decoder layer takes."""
+"""The sizes and options of the layers. They need no Keras, so that any engine can read them."""
 
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from keras_transformer.checks import check_choice, check_flag, check_rate, check_size
 from keras_transformer.errors import UserError
 
+EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
+
+POSITION_KINDS = ("sinusoidal", "learned", "sines_then_cosines")
 NORMS = ("post", "pre", "absent")
 ACTIVATIONS = ("relu", "gelu", "swish")
 
@@ -60,3 +65,23 @@ class LayerOptions:
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
+
+
+def check_buckets(buckets: int, max_distance: int) -> None:
+    check_size("relative_buckets", buckets, smallest=4)
+    check_size("max_distance", max_distance, smallest=buckets // 2 + 1)
+
+
+def distance_buckets(count: int, max_distance: int, causal: bool) -> np.ndarray:
+    """T5's bucket for each offset of a key from its query, from -max_distance to max_distance.
+
+    Half of a direction's buckets hold one distance each. The rest widen logarithmically.
+    """
+    offsets = np.arange(-max_distance, max_distance + 1)
+    count = count if causal else count // 2
+    distances = np.maximum(-offsets, 0) if causal else np.abs(offsets)
+    exact = count // 2
+    share = np.log(np.maximum(distances, exact) / exact) / np.log(max_distance / exact)
+    far = exact + (share * (count - exact) + 1e-6).astype(int)  # rounding must not move an exact boundary
+    buckets = np.where(distances < exact, distances, np.minimum(far, count - 1))
+    return (buckets if causal else buckets + count * (offsets > 0)).astype("int32")
