@@ -13,11 +13,11 @@ from keras_transformer.checks import as_path
 from keras_transformer.cli.options import CORPUS_FLAGS, flag
 from keras_transformer.cli.remote import client_options
 from keras_transformer.cli.startup import import_frameworks
-from keras_transformer.cli.streams import Input, check_output, json_line, open_output
+from keras_transformer.cli.streams import check_output, json_line, open_output
 from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import Document, check_output_kind, document_kind
-from keras_transformer.formats.files import check_encoding
+from keras_transformer.formats.files import Input, check_encoding
 from keras_transformer.formats.report import excerpt
 from keras_transformer.inference.documents import Search, translate_document, translate_lines
 from keras_transformer.inference.options import SamplingOptions, SearchOptions

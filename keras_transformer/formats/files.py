@@ -7,10 +7,12 @@ import itertools
 import lzma
 import os
 import re
+import stat
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -25,6 +27,7 @@ MAX_DEPTH = 100  # of XML elements and JSON values
 MAX_EXPANSION = 250  # real text compresses 3 to 30 times
 _ALWAYS_ALLOWED = 32 << 20  # bytes that a file may expand to, whatever the ratio
 _CHUNK = 1 << 18
+_PIPE_CHUNK = 1 << 16
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz)$", re.IGNORECASE)
 # Keyed by the first bytes, since a browser may unpack a download and keep its name. xopen trusts the name.
@@ -166,6 +169,54 @@ class InputFile:
             raise UserError(f"{self} is damaged or cut short ({error}). Copy or download it again.") from None
         except RuntimeError as error:  # zipfile's error for a password or an unknown method
             raise UserError(f"{self} cannot be unpacked ({error}). Unpack it yourself first.") from None
+
+
+class Input:
+    """What is to be translated: a file, or a stream, whose first bytes are kept to tell its format."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = None if str(path) == "-" else path
+        self.file = InputFile.at(self._path) if self._path and not is_stream(self._path) else None
+        self.name = str(self._path or "standard input")
+        self.suffix = self.file.suffix if self.file else ""
+        self._stream = self._arriving()
+        self._head = b""
+
+    def head(self) -> bytes:
+        """The first bytes. From a terminal there are none: a person types plain text."""
+        if self.file:
+            return self.file.head()
+        if not self._head and (self._path or not sys.stdin.isatty()):
+            self._head = next(self._stream, b"")
+        return self._head
+
+    def chunks(self) -> Iterator[bytes]:
+        return self.file.chunks() if self.file else filter(None, itertools.chain([self._head], self._stream))
+
+    def lines(self, encoding: str | None) -> Iterator[list[str]]:
+        """The lines, in lists of as many as have arrived."""
+        return line_batches(decode(self.chunks(), self.name, encoding), self.name, cut=True)
+
+    def is_same_as(self, output: Path | None) -> bool:
+        """Whether `output`, or else standard output, is this very file under any name."""
+        with suppress(OSError, ValueError):
+            own = self._path.stat() if self._path else os.fstat(sys.stdin.fileno())
+            other = output.stat() if output else os.fstat(sys.stdout.fileno())
+            return stat.S_ISREG(own.st_mode) and os.path.samestat(own, other)
+        return False
+
+    def _arriving(self) -> Iterator[bytes]:
+        """Whatever has arrived, without waiting for more: one line from a person, many from a program."""
+        with ExitStack() as stack:
+            stream: Any = stack.enter_context(self._path.open("rb")) if self._path else sys.stdin.buffer
+            while chunk := stream.read1(_PIPE_CHUNK):
+                yield chunk
+
+
+def is_stream(path: Path) -> bool:
+    with suppress(OSError):
+        return path.is_fifo() or path.is_char_device()
+    return False
 
 
 def check_expansion(file: InputFile, packed: int, unpacked: int) -> None:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, lru_cache
 
+from babel.core import Locale, get_global
+
 from keras_transformer.errors import UserError
 from keras_transformer.formats.report import Languages, listing
 
@@ -96,22 +98,16 @@ def describe_direction(languages: Languages | None) -> str:
 
 @cache
 def _codes() -> frozenset[str]:
-    from babel import Locale
-
     return frozenset(code for code in map(str, Locale("en").languages) if len(code) == 2)
 
 
 @cache
 def _two_letter_codes() -> dict[str, str]:
-    from babel.core import get_global
-
     return {old: new for old, new in get_global("language_aliases").items() if len(new) == 2}
 
 
 @cache
 def _names() -> dict[str, str]:
-    from babel import Locale
-
     return {
         name.lower(): code
         for locale in reversed(_NAMED_IN)

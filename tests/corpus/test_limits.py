@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 import zipfile
 
 import pytest
@@ -14,10 +15,15 @@ TOO_MUCH = {
     "field.csv": (lambda: 'en,de\na,"' + ("x" * 9999 + "\n") * (HUGE // 10_000), "line 2: a quoted field"),
     "unit.tmx": (lambda: tmx_file(tmx_unit(("en", "x" * HUGE))), "line 5: a unit or tag is longer"),
     "tag.tmx": (lambda: tmx_file("", source="x" * HUGE), "line 3: a unit or tag is longer"),
+    "entry.po": (
+        lambda: 'msgid "a"\nmsgstr ""\n' + f'"{"x" * 9999}"\n' * 1100,
+        "a catalogue entry is longer",
+    ),
     "deep.tmx": (lambda: tmx_file(tmx_unit(("en", "<hi>" * 5000))), "line 5: .*limit of 100 levels"),
     "deep.jsonl": (lambda: '{"en": ' + "[" * 50_000, "line 1: .*limit of 100 levels"),
     "bomb.tmx.gz": (lambda: gzip.compress(b"<tmx>" + b" " * 40_000_000), "250 times"),
     "wide.csv": (lambda: "a," * 100_000, "limit of 1,000 columns"),
+    "wide.jsonl": (lambda: json.dumps({f"k{n}": "a" for n in range(1001)}), "limit of 1,000 columns"),
     "bomb.zip": (lambda: zipped({"a.tsv": bytes(40_000_000)}), "250 times"),
     "bomb.xlsx": (lambda: zipped({"xl/workbook.xml": bytes(40_000_000)}), "250 times"),
     "nested.zip": (lambda: zipped({"a.zip": zipped({"a.tsv": "a\tb"})}), "zip inside a zip"),

@@ -149,6 +149,15 @@ def test_po(tmp_path):
     assert report.skipped == {"fuzzy": 1, "untranslated": 1, "obsolete": 1}
 
 
+@pytest.mark.parametrize(
+    "entry", ['msgid "Yes"\nmsgstr\n"Ja"', 'msgid\n"Yes"\nmsgstr"Ja"', 'msgid\t"Y" "es"\nmsgstr "J""a"']
+)
+def test_po_space_between_keywords_and_strings_is_free(tmp_path, entry):
+    assert read(save(tmp_path / "a.po", f'msgid ""\nmsgstr "Language: de\\n"\n\n{entry}\n')) == [
+        ("Yes", "Ja")
+    ]
+
+
 def test_po_escapes_are_cs(tmp_path):
     text = r'msgid "\042a\a\x22 \\303"' + "\n" + r'msgstr "caf\303\251"'
     assert read(save(tmp_path / "a.po", text)) == [('"a\a" \\303', "café")]

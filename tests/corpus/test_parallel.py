@@ -40,6 +40,23 @@ def test_each_side_has_its_own_encoding_and_line_ends(tmp_path):
     assert list(corpus) == [("café", "süß")]
 
 
+def test_every_byte_of_latin_1_is_read(tmp_path):
+    text = "a\x81\x8d\x8f\x90\x9d" + bytes(range(0xA0, 0x100)).decode("latin-1")  # cp1252 lacks those five
+    assert list(parallel(tmp_path, text.encode("latin-1"), "b", encoding="latin-1")) == [(text, "b")]
+    with pytest.raises(UserError, match="line 1: byte 0x81 is not valid CP1252"):
+        list(parallel(tmp_path, text.encode("latin-1"), "b", encoding="cp1252"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_utf16_with_hardly_any_ascii_is_refused_until_named(tmp_path, encoding):
+    line = "今天天气很好我们一起去公园散步然后在湖边的餐厅吃午饭下午再去博物馆参观新的展览晚上回家休息"
+    sides = f"{line}\n".encode(encoding) * 30, "A day out\n" * 30
+    with pytest.raises(UserError, match=r"--encoding.*utf-16-le"):
+        list(parallel(tmp_path, *sides))
+    corpus = parallel(tmp_path, sides[0], sides[1].encode("utf-8-sig"), encoding=encoding)
+    assert list(corpus) == [(line, "A day out")] * 30
+
+
 @pytest.mark.parametrize(
     ("names", "languages"),
     [
