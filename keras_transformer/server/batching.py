@@ -124,7 +124,7 @@ class Batcher:
         parts = self._cut(sizes) if batchable and call.fixed_width else []
         if len(parts) < 2:
             return answer(call.inputs, sizes)
-        found = []
+        found: list[Arrays] = []
         for part in parts:  # one at a time, so that other clients get their turns in between
             inputs = {name: array[part] for name, array in call.inputs.items()}
             found.append(answer(inputs, sizes[part], admitted=bool(found)))

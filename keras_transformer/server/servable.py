@@ -52,7 +52,7 @@ class Call:
 class ServedRunner(Runner, Protocol):
     """A runner that the server can unload. `run` raises `ServingError` for what a client should be told."""
 
-    signatures: SignatureDefMap  # what it offers to clients. Each input and output has a name, type and shape
+    signatures: SignatureDefMap  # for clients; each input and output needs its name, dtype and shape set
 
     def close(self) -> None:
         """Cancel any run in progress, and free the weights even if this object is still referred to."""
@@ -87,9 +87,8 @@ class Servable:
             message = f'Serving signature key "{name[:100]}" not found. This model has: {names}.'
             raise ServingError(StatusCode.FAILED_PRECONDITION, message)
         signature = known[name]
-        if not all(
-            info.name and info.dtype for info in [*signature.inputs.values(), *signature.outputs.values()]
-        ):
+        declared = [*signature.inputs.values(), *signature.outputs.values()]
+        if not all(info.name and info.dtype for info in declared):
             raise invalid(f'Signature "{name}" has an input or output that is not a dense tensor.')
         return signature
 

@@ -7,10 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from matplotlib import colormaps, font_manager
-from matplotlib.figure import Figure
-from matplotlib.patches import PathPatch
-from matplotlib.transforms import Affine2D
-from PIL import Image, ImageOps
+from PIL import Image
 
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.visualization.attention_sheet import Fonts, attention_sheet
@@ -22,13 +19,9 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 def ink(text):
     """The text alone, white on black, cut to its width."""
-    figure, picture = Figure(figsize=(8, 2), dpi=72), io.BytesIO()
-    outline, margin = Fonts([text]).outline(text, 40), Affine2D().translate(50, 70)
-    figure.add_artist(PathPatch(outline, color="black", linewidth=0, transform=margin))
-    figure.savefig(picture, format="png")
-    image = ImageOps.invert(Image.open(picture).convert("L"))
-    left, _, right, _ = image.getbbox()
-    return np.array(image)[:, left:right]
+    opacity = Fonts([text]).draw(text, size=40)[..., 3]
+    inked = np.flatnonzero(opacity.any(axis=0))
+    return opacity[:, inked[0] : inked[-1] + 1]
 
 
 def need_a_font_for(text):
@@ -55,6 +48,13 @@ def test_other_scripts_are_drawn_in_their_own_letters(letters):
     first, second = (ink(f"▁{letter}") for letter in letters)
     assert not np.array_equal(first, second)  # as two boxes would be
     assert first.shape[1] < ink("▁<U+>").shape[1]
+
+
+@pytest.mark.parametrize("label", ["dog", "한국", "ภาษา"])
+def test_each_label_takes_one_cell_in_any_font(label):
+    need_a_font_for(label)
+    fonts = Fonts([label])
+    assert len(fonts.draw(*[label] * 51)) - len(fonts.draw(label)) == pytest.approx(50 * 18, abs=1)
 
 
 def test_arabic_is_joined_and_runs_from_the_right():

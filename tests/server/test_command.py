@@ -76,14 +76,8 @@ def test_serve_answers_logs_no_text_and_drains_on_sigterm(base_path, gate, monke
         rest = free.getsockname()[1]
     (base_path.parent / "monitoring").write_text('prometheus_config { enable: true path: "/metrics" }')
     flags += f" --rest_api_port={rest} --monitoring_config_file=monitoring --tensorflow_session_parallelism=2"
-    command = [
-        sys.executable,
-        "-m",
-        "keras_transformer",
-        "serve",
-        *flags.split(),
-        "--enable_model_warmup=false",
-    ]
+    flags += " --enable_model_warmup=false"
+    command = [sys.executable, "-m", "keras_transformer", "serve", *flags.split()]
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
     log = gate / "log"

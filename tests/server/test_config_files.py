@@ -246,7 +246,7 @@ def pems(tmp_path_factory):
         unavailable("openssl makes the certificates, and is not installed")
     folder, pems = tmp_path_factory.mktemp("pems"), {}
     for name in ("server", "client", "stranger"):
-        flags = f"-newkey rsa:2048 -nodes -keyout key -out cert -subj /CN={name}"
+        flags = f"-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN={name}"
         flags += " -addext subjectAltName=IP:127.0.0.1"
         subprocess.run(
             ["openssl", "req", "-x509", *flags.split()], cwd=folder, check=True, capture_output=True

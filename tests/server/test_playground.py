@@ -33,18 +33,19 @@ def server(trained, exclaiming, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def context():
+    """One for all tests, because starting one is slow and the page stores nothing."""
     expect.set_options(timeout=1000 * PATIENCE)
-    with chromium() as browser:
-        yield browser
+    permissions = ["clipboard-read", "clipboard-write"]
+    with chromium() as browser, browser.new_context(permissions=permissions) as context:
+        yield context
 
 
 @pytest.fixture
-def page(browser, server):
+def page(context, server):
     """Fails the test if the page throws, breaks its security policy, or asks another host for anything."""
     origin, faults = f"http://{server.rest_address}/", []
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page = context.new_page()
+    with context.new_page() as page:
         page.set_default_timeout(1000 * PATIENCE)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
