@@ -32,7 +32,7 @@ def need_a_font_for(text):
 
 def test_every_head_is_drawn_in_order():
     found = made_up(["▁A", "▁dog", "$\\frac{$"])
-    pixels = np.array(Image.open(io.BytesIO(attention_sheet(found))))
+    pixels = np.array(Image.open(io.BytesIO(attention_sheet(found))).convert("RGB"))
     grey = (pixels == 187).all(axis=-1)
     runs = [np.lib.stride_tricks.sliding_window_view(grey, 18, axis).all(axis=-1) for axis in (0, 1)]
     corners = np.argwhere(runs[0][:, :-17] & runs[1][:-17])  # of the maps' frames, in reading order
