@@ -67,6 +67,12 @@ class LayerOptions:
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
 
 
+def sinusoid_rates(d_model: int, interleaved: bool) -> tuple[np.ndarray, np.ndarray]:
+    """For each dimension of section 3.5's encoding: 1 / 10000^(2i / d_model), and whether it is a sine."""
+    dimensions = np.arange(d_model) if interleaved else np.r_[0:d_model:2, 1:d_model:2]
+    return (10000.0 ** (-2 * (dimensions // 2) / d_model)).astype("float32"), dimensions % 2 == 0
+
+
 def check_buckets(buckets: int, max_distance: int) -> None:
     check_size("relative_buckets", buckets, smallest=4)
     check_size("max_distance", max_distance, smallest=buckets // 2 + 1)

@@ -14,8 +14,7 @@ import tensorflow as tf
 
 from keras_transformer.checks import check_amount, check_size
 from keras_transformer.errors import UserError
-
-IMPOSSIBLE = -1e9  # the log-probability of what must not happen; finite, so that no sum is NaN
+from keras_transformer.inference.options import IMPOSSIBLE
 
 
 class Finished(NamedTuple):

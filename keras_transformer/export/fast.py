@@ -3,9 +3,9 @@
 import numpy as np
 from keras.utils import pad_sequences
 
+from keras_transformer.engines.shortlist import LEAST_PIECES
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.kernels import faster_dtype
-from keras_transformer.engines.tensorflow.shortlist import LEAST_PIECES
 from keras_transformer.engines.tensorflow.step import InferenceOptions
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator

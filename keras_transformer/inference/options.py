@@ -21,6 +21,11 @@ MAX_TERMS = 16  # glossary terms in one sentence
 MAX_TERM_WORDS = 12  # of a source term
 MAX_TERM_PIECES = 32  # of its translation
 
+LONG_SENTENCE = 256  # pieces; a longer one is cut at clauses, since few models have been trained on such
+LEAST_TEMPERATURE = 1e-4  # in the `sample` signature, since 0 would turn sampling off
+
+IMPOSSIBLE = -1e9  # the log-probability of what must not happen; finite, so that no sum is NaN
+
 # A length penalty favours every further token, so in theory a hypothesis could win by going on to the limit,
 # with certainty at each step. In practice only loops do. The search assumes at most this many such tokens.
 HORIZON = 6
@@ -112,6 +117,14 @@ class SamplingOptions:
 
     def __post_init__(self) -> None:
         _check_numbers(self)
+
+
+def natural_length(source_pieces: Any, term_pieces: Any) -> Any:
+    """Where the length penalty stops for a translation that must hold glossary terms.
+
+    An unlikely term costs much, and the penalty would favour filler that spreads that cost over more tokens.
+    """
+    return source_pieces * 5 // 4 + term_pieces
 
 
 def check_option(name: str, value: Any) -> None:

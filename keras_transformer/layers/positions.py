@@ -3,12 +3,11 @@
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import POSITION_KINDS, distance_buckets
+from keras_transformer.hyperparameters import POSITION_KINDS, distance_buckets, sinusoid_rates
 from keras_transformer.layers.common import Shape, Tensor, arange, register
 
 
@@ -64,10 +63,9 @@ class PositionalEncoding(keras.layers.Layer):
 
 def _sinusoids(positions: Tensor, d_model: int, interleaved: bool) -> Tensor:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)) and PE(pos, 2i + 1) = its cosine, as `[T, D]`."""
-    dimensions = np.arange(d_model) if interleaved else np.r_[0:d_model:2, 1:d_model:2]
-    rates = (10000.0 ** (-2 * (dimensions // 2) / d_model)).astype("float32")
+    rates, is_sine = sinusoid_rates(d_model, interleaved)
     angles = ops.expand_dims(ops.cast(positions, "float32"), -1) * rates
-    return ops.where(dimensions % 2 == 0, ops.sin(angles), ops.cos(angles))
+    return ops.where(is_sine, ops.sin(angles), ops.cos(angles))
 
 
 class RelativeBias(keras.layers.Layer):

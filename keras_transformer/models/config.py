@@ -69,3 +69,7 @@ class TransformerConfig(LayerOptions):
     def position_limit(self) -> int | None:
         """The longest sequence that the model can take, if there is one."""
         return self.max_positions if self.positions == "learned" else None
+
+    def most_pieces(self, limit: int) -> int:
+        """`limit`, or less if the model cannot take so many pieces and a mark."""
+        return limit if self.position_limit is None else min(limit, self.position_limit - 1)

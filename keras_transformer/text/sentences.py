@@ -9,6 +9,11 @@ SPACE = rf"\s\p{{Z}}{BREAK}"
 # Scripts that are written without spaces between words.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 
+# Korean writes particles onto its nouns, so a glossary term may also end after any syllable.
+TERM_BOUNDARIES = UNSPACED + r"\p{Hangul}"
+OUTER_SPACE = rf"^[{SPACE}\x{{FEFF}}]+|[{SPACE}]+$"
+NEEDS_NO_SPACE = r"(?s)|.*[。！？｡，、；][\p{Pe}\p{Pf}]*"  # a translation that the next one follows directly
+
 END, SHIELD = "\x1e", "\x1f"
 
 _TITLES = (
@@ -30,6 +35,8 @@ SHIELDED = (
     (r"(?m:^)[ \t]*\d{1,3}\.", ""),  # a list item
     (r"(?i:\b(?:am|im|de[rmns]|die|das|zu[mr]|vom|beim)) \d{1,3}\.", ""),  # German ordinals
     (r"\b\d{1,2}\.", rf" (?:{_MONTHS})"),
+    # An initial's pattern takes up the character before it, which in U.S. is the last one's full stop.
+    (rf"{SHIELD}[\p{{Lu}}\p{{Ll}}]\.", ""),
 )
 _CLOSE, _OPEN = r"[\p{Pe}\p{Pf}\p{Pi}\"']", r"(?:[\p{Ps}\p{Pi}\p{Pf}\"'¿¡]|[\p{Sc}\p{Pd}#•] ?)"
 ENDS = (
@@ -40,3 +47,19 @@ ENDS = (
     (rf"[。！？｡][\p{{Pe}}\p{{Pf}}]+[{SPACE}]*", rf"[^{SPACE}とっ、，。\p{{Pe}}\p{{Pf}}{END}]"),
     (rf"[{BREAK}][{SPACE}]*", rf"[^{SPACE}{END}]"),
 )
+
+
+def word(single: str = UNSPACED) -> str:
+    """A run of letters and digits, or any other one character, as are those of the scripts `single`."""
+    return rf"(?:[^\P{{L}}{single}]|[\p{{N}}\p{{M}}])+|[^{SPACE}\p{{C}}]\p{{M}}*"
+
+
+def cuts(most_bytes: int) -> list[str]:
+    """Patterns for the parts of an over-long sentence, which end at a clause, else at a space, else anywhere.
+
+    Patterns count characters, and each takes from one to four bytes. So the second cuts finer than the first.
+    """
+    return [
+        rf"(?s:.{{1,{most}}}$|.{{{most // 3},{most}}}[,;:，、；][{SPACE}]*|.{{1,{most}}}[{SPACE}]+|.{{{most}}})"
+        for most in (most_bytes, max(most_bytes // 4, 1))
+    ]

@@ -58,6 +58,14 @@ class Tokenizer:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self._processor.encode([_escape(text) for text in texts])
 
+    def piece_ends(self, text: str) -> tuple[str, list[int]]:
+        """The text as it is tokenised, and the byte of that at which each piece of `encode` ends."""
+        text = _escape(text)
+        return text, self._piece_ends(text)
+
+    def _piece_ends(self, text: str) -> list[int]:
+        return [end for _, end in self._processor.encode_as_offset_mapping(text.encode())["offsets"]]
+
     def decode(self, ids: Iterable[Iterable[int]]) -> list[str]:
         """The text of each list of ids. Padding and marks leave no trace."""
         return [self._decode([int(piece) for piece in row]) for row in ids]
@@ -97,6 +105,12 @@ class Tokenizer:
         """Which of a model's `size` ids no translation holds: marks, spare ids and control characters."""
         pieces = [*self.pieces, *[b""] * (size - self.vocab_size)]
         return np.array([not piece or (min(piece) < 0x20 and piece != b"\t") for piece in pieces])
+
+    def blank(self, size: int) -> np.ndarray:
+        """Which of a model's `size` ids write only white space, or nothing."""
+        # Half a character decodes to U+FFFD, which is not blank.
+        blank = [not piece.decode(errors="replace").strip() for piece in self.pieces]
+        return np.array(blank + [True] * (size - self.vocab_size))
 
     def never_chosen(self, size: int) -> np.ndarray:
         """Which ids a search may not pick."""
@@ -158,12 +172,21 @@ class PublishedTokenizer(Tokenizer):
         return [piece for piece in self.piece_names if re.fullmatch(LANGUAGE_TOKEN, piece)]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        leads = [re.findall(LANGUAGE_TOKEN, text) if self.language_tokens else [] for text in texts]
+        leads = list(map(self._language_token, texts))
         rests = [text.removeprefix("".join(lead)) for lead, text in zip(leads, texts, strict=True)]
         return [
             [self.ids.get(piece, self.unknown_id) for piece in lead + pieces]
             for lead, pieces in zip(leads, self._processor.encode(rests, out_type=str), strict=True)
         ]
+
+    def piece_ends(self, text: str) -> tuple[str, list[int]]:
+        lead = "".join(self._language_token(text))
+        ends = ([0] if lead else []) + self._piece_ends(text.removeprefix(lead))
+        return text, [len(lead.encode()) + end for end in ends]
+
+    def _language_token(self, text: str) -> list[str]:
+        """The one that leads the text, if any."""
+        return re.findall(LANGUAGE_TOKEN, text) if self.language_tokens else []
 
     def never_chosen(self, size: int) -> np.ndarray:
         # T5 has no Ö. Forbidden its unknown piece there, it says something else altogether, or loops.

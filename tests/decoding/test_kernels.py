@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_transformer.engines.shortlist import fit_estimate
 from keras_transformer.engines.tensorflow import step as step_module
 from keras_transformer.engines.tensorflow.kernels import top_k, with_table
-from keras_transformer.engines.tensorflow.shortlist import fit_estimate
 from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
 from keras_transformer.export.fast import typical_states
 from tests.model.support import small_model

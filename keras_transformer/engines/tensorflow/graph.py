@@ -17,6 +17,8 @@ from keras_transformer.engines.tensorflow.tokenizer import TextEncoder, in_graph
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     INPUT_TYPES,
+    LEAST_TEMPERATURE,
+    LONG_SENTENCE,
     MAX_ALIGNED_WORDS,
     MAX_BEAM_SIZE,
     MAX_OUTPUT_PIECES,
@@ -32,7 +34,6 @@ from keras_transformer.store import Bundle
 Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
 
 _TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # split and tokenised at a time
-_LONG_SENTENCE = 256  # pieces; few models have been trained on longer ones
 
 
 class Features(NamedTuple):
@@ -86,7 +87,7 @@ class TranslationGraph:
         return self._search({**inputs, "n_best": MAX_BEAM_SIZE}, features)
 
     def sample(self, inputs: Tensors) -> Tensors:
-        temperature = tf.maximum(_clamp("temperature", inputs["temperature"], 1.0), 1e-4)  # 0 would be off
+        temperature = tf.maximum(_clamp("temperature", inputs["temperature"], 1.0), LEAST_TEMPERATURE)
         inputs = {**inputs, "temperature": temperature, "beam_size": 1}
         return _best_only(self._search(inputs, Features(constraints=True)))
 
@@ -184,7 +185,7 @@ class TranslationGraph:
         return _Paragraphs(joined, words)
 
     def _split(self, texts: tf.Tensor, wanted: tf.Tensor) -> tf.RaggedTensor:
-        longest = min(_LONG_SENTENCE, self.source.limit)
+        longest = min(LONG_SENTENCE, self.source.limit)
         # At worst a byte is a piece, and the prefix and a leading space take some more.
         most_bytes = max(1, longest - 1 - self.source.prefix_length)
         return split_sentences(

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding.beam_search import (
@@ -23,7 +22,13 @@ from keras_transformer.engines.tensorflow.step import DecoderStep
 from keras_transformer.engines.tensorflow.text import match_glossary, one_line
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
 from keras_transformer.hyperparameters import EXTRA_LENGTH
-from keras_transformer.inference.options import HORIZON, MAX_BEAM_SIZE, MAX_TERM_PIECES, MAX_TERMS
+from keras_transformer.inference.options import (
+    HORIZON,
+    MAX_BEAM_SIZE,
+    MAX_TERM_PIECES,
+    MAX_TERMS,
+    natural_length,
+)
 from keras_transformer.store import Bundle
 from keras_transformer.text.sentences import SPACE, UNSPACED
 
@@ -93,9 +98,9 @@ class Searcher:
         self._config, tokenizer = bundle.model.config, bundle.target_tokenizer
         self._pieces = [*tokenizer.pieces, *[b""] * (step.size - tokenizer.vocab_size)]
         self._never_written = tokenizer.never_written(step.size)
-        # Half a character decodes to U+FFFD, which is not blank.
-        blank = np.array([not piece.decode(errors="replace").strip() for piece in self._pieces])
-        self._filter = TokenFilter(tokenizer.never_chosen(step.size), blank, self._config.eos_id)
+        self._filter = TokenFilter(
+            tokenizer.never_chosen(step.size), tokenizer.blank(step.size), self._config.eos_id
+        )
 
     def search(self, options: RowOptions, source: Encoded, constrained: bool, terms: Terms | None) -> _Found:
         """`options` are each sentence's, within range. Their constraints count only if `constrained`."""
@@ -108,9 +113,7 @@ class Searcher:
         if terms is not None:
             pieces = tf.reduce_sum(tf.cast(terms.ids >= 0, "int32"), axis=[1, 2])
             limit, cut = limit + pieces, cut | terms.lost
-            # An unlikely term costs much. The length penalty would favour filler that spreads that cost over
-            # more tokens, so it stops at the length that such a translation naturally has.
-            natural = (source.lengths - self._source.prefix_length) * 5 // 4 + pieces
+            natural = natural_length(source.lengths - self._source.prefix_length, pieces)
             penalty_length_cap = tf.where(pieces > 0, natural, penalty_length_cap)
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
             beam_size = tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size)

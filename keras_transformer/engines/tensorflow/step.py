@@ -8,15 +8,23 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding.beam_search import cache_shapes
+from keras_transformer.engines.shortlist import fit_estimate
 from keras_transformer.engines.tensorflow.chunks import in_chunks
-from keras_transformer.engines.tensorflow.kernels import BLOCK, Product, in_bfloat16, on_eigen, with_table
-from keras_transformer.engines.tensorflow.shortlist import corrected, fit_estimate, shortlist
+from keras_transformer.engines.tensorflow.kernels import (
+    BLOCK,
+    Product,
+    in_bfloat16,
+    on_eigen,
+    top_k,
+    with_table,
+)
 from keras_transformer.engines.tensorflow.swaps import RowwiseAttention, TunedDense, mix_in
 from keras_transformer.layers.decoder import DecoderLayer
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
 
 _ENCODED_AT_ONCE = 384  # positions; enough for matrix products to reach their full speed
+_SHORTLIST = 48
 _SPARE = -1e4  # the logit of the columns that round the vocabulary up to whole blocks
 
 
@@ -120,9 +128,10 @@ class DecoderStep:
 
         def project(x: tf.Tensor) -> tf.Tensor:
             estimates = up(x @ down)
-            ids = shortlist(estimates, always=model.config.eos_id)
+            best = top_k(estimates, _SHORTLIST, block=32)[1]
+            ids = tf.pad(best, [[0, 0], [0, 1]], constant_values=model.config.eos_id)
             exact = tf.linalg.matvec(_rows(table, ids), x) - tf.reduce_sum(x * estimate.shift, 1, True)
-            return corrected(estimates, ids, exact if bias is None else exact + _rows(bias, ids))
+            return _corrected(estimates, ids, exact if bias is None else exact + _rows(bias, ids))
 
         return project
 
@@ -134,6 +143,12 @@ class DecoderStep:
     def _keep(self, array: np.ndarray) -> tf.Variable:
         self.variables.append(tf.Variable(array, trainable=False))
         return self.variables[-1]
+
+
+def _corrected(estimates: tf.Tensor, ids: tf.Tensor, exact: tf.Tensor) -> tf.Tensor:
+    """`estimates` `[N, V]` with `exact` at `ids`, both `[N, length]`."""
+    rows = tf.broadcast_to(tf.range(tf.shape(ids)[0])[:, None], tf.shape(ids))
+    return tf.tensor_scatter_nd_update(estimates, tf.stack([rows, ids], axis=-1), exact)
 
 
 def _rows(variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,7 @@ import tensorflow as tf
 import tensorflow_text
 
 from keras_transformer.inference.options import MAX_TERM_WORDS
+from keras_transformer.text import sentences as rules
 from keras_transformer.text.sentences import BREAK, END, ENDS, SHIELD, SHIELDED, SPACE, UNSPACED
 
 
@@ -16,15 +17,12 @@ def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
 
 def one_line(texts: tf.Tensor) -> tf.Tensor:
     spaced = tf.strings.regex_replace(texts, rf"[{BREAK}]+", " ")
-    return tf.strings.regex_replace(spaced, rf"^[{SPACE}\x{{FEFF}}]+|[{SPACE}]+$", "")
+    return tf.strings.regex_replace(spaced, rules.OUTER_SPACE, "")
 
 
 def words(texts: tf.Tensor, single: str = UNSPACED) -> tuple[tf.RaggedTensor, ...]:
-    """Each text's words, with their starts and ends in bytes.
-
-    A word is a run of letters and digits, or any other one character, as are those of the scripts `single`.
-    """
-    word = rf"(?:[^\P{{L}}{single}]|[\p{{N}}\p{{M}}])+|[^{SPACE}\p{{C}}]\p{{M}}*"
+    """Each text's words, with their starts and ends in bytes."""
+    word = rules.word(single)
     return tuple(tensorflow_text.regex_split_with_offsets(texts, rf"{word}|(?s:.)", word))
 
 
@@ -39,19 +37,14 @@ def split_sentences(
     texts = marked = tf.strings.regex_replace(texts, f"[{END}{SHIELD}]", " ")
     for before, after in SHIELDED:
         marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{SHIELD}\2")
-    # An initial's pattern takes up the character before it, which in U.S. is the last one's full stop.
-    marked = tf.strings.regex_replace(marked, rf"({SHIELD}[\p{{Lu}}\p{{Ll}}]\.)", rf"\1{SHIELD}")
     for before, after in ENDS:
         marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{END}\2")
     sentences = _at_ends(tf.where(wanted, tf.strings.regex_replace(marked, SHIELD, ""), texts))
 
     def shorten() -> tuple[tf.Tensor, tf.Tensor]:
         parts = sentences
-        # Patterns count characters, and each takes from one to four bytes.
-        for most in (most_bytes, max(most_bytes // 4, 1)):
-            at_clause = rf".{{{most // 3},{most}}}[,;:，、；][{SPACE}]*"
-            cuts = rf".{{1,{most}}}$|{at_clause}|.{{1,{most}}}[{SPACE}]+|.{{{most}}}"
-            cut = tf.strings.regex_replace(parts.values, f"(?s:{cuts})", rf"\0{END}")
+        for pattern in rules.cuts(most_bytes):
+            cut = tf.strings.regex_replace(parts.values, pattern, rf"\0{END}")
             long = too_long(parts.values) & tf.gather(wanted, parts.value_rowids())
             finer = _at_ends(tf.where(long, tf.strings.regex_replace(cut, f"{END}$", ""), parts.values))
             parts = tf.RaggedTensor.from_row_splits(
@@ -70,7 +63,7 @@ def with_gaps(sentences: tf.RaggedTensor, translations: tf.Tensor, keep_breaks: 
     gaps = tf.strings.regex_replace(sentences.values, rf"(?s)^.*[^{SPACE}]", "")
     breaks = tf.strings.regex_full_match(gaps, rf"(?s).*[{BREAK}].*") & tf.gather(keep_breaks, rows)
     last = tf.range(1, tf.size(rows, rows.dtype) + 1) >= tf.gather(sentences.row_limits(), rows)
-    unspaced = tf.strings.regex_full_match(translations, r"(?s)|.*[。！？｡，、；][\p{Pe}\p{Pf}]*")
+    unspaced = tf.strings.regex_full_match(translations, rules.NEEDS_NO_SPACE)
     space = tf.where(last[:, None] | unspaced, "", " ")
     return tf.strings.join([translations, tf.where(breaks[:, None], gaps[:, None], space)])
 
@@ -122,6 +115,5 @@ def match_glossary(
 
 
 def _words(texts: tf.Tensor) -> tf.RaggedTensor:
-    # Korean writes particles onto its nouns, so a term may end after any syllable.
     texts = tf.strings.regex_replace(tensorflow_text.normalize_utf8(texts, "NFC"), "’", "'")
-    return words(texts, UNSPACED + r"\p{Hangul}")[0]
+    return words(texts, rules.TERM_BOUNDARIES)[0]

@@ -135,7 +135,7 @@ class TextEncoder:
     ) -> None:
         self.tokenizer, self.prefix, self._config = tokenizer, prefix, config
         self.prefix_length = prefix_length  # in pieces
-        self.limit = min(limit, (config.position_limit or limit + 1) - 1)  # a mark takes one position
+        self.limit = config.most_pieces(limit)
 
     def prepare(self, texts: tf.Tensor) -> tf.Tensor:
         """Valid UTF-8 as the tokenizer gets it."""

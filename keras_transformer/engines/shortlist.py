@@ -7,12 +7,8 @@ likely translations, it needs no corpus, rules no piece out, and never depends o
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
-
-from keras_transformer.engines.tensorflow.kernels import top_k
 
 LEAST_PIECES = 8192  # a smaller output layer costs less than the detour
-_LENGTH = 48
 _RANK = 3 / 8  # of d_model
 _DAMPING = 0.02  # of the mean variance; keeps a share for directions that the sample hardly shows
 
@@ -37,14 +33,3 @@ def fit_estimate(table: np.ndarray, bias: np.ndarray, states: np.ndarray) -> Est
     down, up = axes / deviations @ kept, spread @ kept
     offset = bias + centred @ mean - up @ (mean @ down)
     return Estimate(*(np.ascontiguousarray(array, "float32") for array in (down, up, offset, shift)))
-
-
-def shortlist(estimates: tf.Tensor, always: int) -> tf.Tensor:
-    """The ids `[N, length]` of each row's best estimates, and the id `always`."""
-    return tf.pad(top_k(estimates, _LENGTH, block=32)[1], [[0, 0], [0, 1]], constant_values=always)
-
-
-def corrected(estimates: tf.Tensor, ids: tf.Tensor, exact: tf.Tensor) -> tf.Tensor:
-    """`estimates` `[N, V]` with `exact` at `ids`, both `[N, length]`."""
-    rows = tf.broadcast_to(tf.range(tf.shape(ids)[0])[:, None], tf.shape(ids))
-    return tf.tensor_scatter_nd_update(estimates, tf.stack([rows, ids], axis=-1), exact)

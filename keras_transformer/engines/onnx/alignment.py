@@ -1,0 +1,51 @@
+"""Each translated word's confidence and source, from a pass of the model over the whole translation."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from keras_transformer.engines.onnx.searcher import TextEncoder
+from keras_transformer.engines.onnx.text import word_spans
+from keras_transformer.inference.results import Word
+from keras_transformer.text.tokenizer import Tokenizer
+
+
+def describe_words(
+    source: TextEncoder,
+    target: Tokenizer,
+    texts: tuple[str, str],
+    ids: list[int],
+    log_probs: np.ndarray,
+    attention: np.ndarray,
+) -> list[Word]:
+    """A word comes from the source word that its pieces attended to most.
+
+    Args:
+        texts: the user's sentence, and its translation as the user gets it.
+        ids: the translation's pieces. `log_probs` `[T]` are theirs, as is `attention` `[T, S]`.
+    """
+    source_spans, target_spans = word_spans(texts[0]) or [(0, 0)], word_spans(texts[1])
+    prepared, ends = source.tokenizer.piece_ends(source.prepare(texts[0]))
+    ends = ends[: attention.shape[1] - 1]  # the last column is the end mark's
+    in_source = _overlap(prepared, ends)[:, len(word_spans(source.prefix)) :]
+    spelled = [target.pieces[one] for one in ids]
+    in_target = _overlap(b"".join(spelled).decode(errors="replace"), list(accumulate(map(len, spelled))))
+
+    in_source, in_target = _resized(in_source, len(source_spans)), _resized(in_target, len(target_spans))
+    confidences = np.exp(log_probs @ in_target).tolist()
+    strongest = (in_target.T @ attention[:, : len(ends)] @ in_source).argmax(axis=1)
+    found = zip(target_spans, strongest, confidences, strict=True)
+    return [Word(*span, *source_spans[best], confidence) for span, best, confidence in found]
+
+
+def _overlap(text: str, ends: list[int]) -> np.ndarray:
+    """1.0 where a piece overlaps a word, `[pieces, words]`. The pieces' `ends` are offsets in bytes."""
+    bytes_before = list(accumulate((len(character.encode()) for character in text), initial=0))
+    # A word takes in the space before it, which may be a piece of its own.
+    pieces, words = np.array([0, *ends]), np.array([0, *(bytes_before[end] for _, end in word_spans(text))])
+    return ((pieces[:-1, None] < words[1:]) & (pieces[1:, None] > words[:-1])).astype("float32")
+
+
+def _resized(overlap: np.ndarray, words: int) -> np.ndarray:
+    """Normalising a text may, rarely, change its number of words."""
+    return np.pad(overlap, ((0, 0), (0, words)))[:, :words]

@@ -1,0 +1,223 @@
+"""The four signatures, text in and text out. engines/tensorflow/graph.py is the reference for all of it."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from keras_transformer.artifacts import Arrays
+from keras_transformer.engines.onnx import text
+from keras_transformer.engines.onnx.alignment import describe_words
+from keras_transformer.engines.onnx.network import Cache, Graphs, Network
+from keras_transformer.engines.onnx.search import Task, search
+from keras_transformer.engines.onnx.searcher import RowOptions, Searcher
+from keras_transformer.engines.onnx.workers import Workers, available_cores, in_batches
+from keras_transformer.inference.base import RunOptions
+from keras_transformer.inference.options import (
+    IMPOSSIBLE,
+    LEAST_TEMPERATURE,
+    LONG_SENTENCE,
+    MAX_ALIGNED_WORDS,
+    MAX_BEAM_SIZE,
+    MAX_TEXT_BYTES,
+    RANGES,
+    SearchDefaults,
+)
+from keras_transformer.inference.results import Hypothesis, Word
+from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.sentences import END, SHIELD
+
+_STRINGS = ("text", "target_prefix", "glossary")
+_HYPOTHESES = 128  # in a batch; more make matrix products no faster
+_SHARED_HYPOTHESES = 16  # fewer are not worth splitting among threads, each of which reads all weights
+_CACHED_POSITIONS = 16_384  # in a batch, if all its hypotheses reach their limit
+_READ_POSITIONS = 512  # in a batch of whole targets, each with a full row of logits
+
+
+@dataclass
+class _Sentence:
+    """One sentence of a row, on its way through the engine."""
+
+    text: str
+    task: Task
+    lost: bool  # whether some of its input had to be left out
+    alternatives: list[Hypothesis] = field(default_factory=list)  # each text with the gap that follows it
+    words: list[Word] = field(default_factory=list)
+
+
+class OnnxEngine:
+    """A `Runner`, which any number of threads may call at once."""
+
+    def __init__(self, info: ModelInfo, graphs: Graphs, threads: int | None = None) -> None:
+        self._config, self._searcher = info.config, Searcher(info)
+        self._defaults = {**vars(SearchDefaults(**info.search)), "top_p": 1.0}
+        self._workers = Workers(graphs, info.config, threads or available_cores())
+
+    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
+        deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
+        if signature == "score":
+            return self._score(inputs["text"].tolist(), inputs["target"].tolist())
+        columns = {name: column.tolist() for name, column in inputs.items()}
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        if signature == "beam_search":
+            return self._translate(
+                [{**row, "n_best": options.n_best} for row in rows], options.align, deadline
+            )
+        if signature == "sample":
+            for row in rows:
+                temperature = _clamp("temperature", row["temperature"], 1.0)
+                row.update(temperature=max(temperature, LEAST_TEMPERATURE), beam_size=1)
+        found = self._translate(rows, False, deadline)
+        best = {"translation": found["translations"][:, 0], "score": found["scores"][:, 0]}
+        return {**best, "truncated": found["truncated"]}
+
+    def read(
+        self, sources: list[list[int]], targets: list[list[int]], output: str
+    ) -> list[tuple[np.ndarray, ...]]:
+        """For each pair: its target's log-probabilities `[T]`, and the decoder's `states` or `attention`."""
+        found: list[Any] = [None] * len(sources)
+
+        def work(network: Network, rows: list[int]) -> None:
+            log_probs, other = network.read([sources[i] for i in rows], [targets[i] for i in rows], output)
+            other = other.mean(axis=1) if output == "attention" else other  # over the heads
+            for row, own_log_probs, own in zip(rows, log_probs, other, strict=True):
+                found[row] = own_log_probs[: len(targets[row])], own[: len(targets[row])]
+
+        def size(row: int) -> int:
+            return max(len(sources[row]) + 1, len(targets[row]))
+
+        batches = in_batches(
+            range(len(sources)), size, 1, lambda rows: len(rows) * size(rows[0]) <= _READ_POSITIONS
+        )
+        self._workers.run(work, list(batches))
+        return found
+
+    def _score(self, texts: list[bytes], targets: list[bytes]) -> Arrays:
+        truncated = np.zeros(len(texts), bool)
+        sides = []
+        for side, strings in (self._searcher.source, texts), (self._searcher.target, targets):
+            encoded = [side.encode(text.bounded(string)) for string in strings]
+            truncated |= np.array([len(ids) > side.limit for ids in encoded], bool)
+            truncated |= np.array([len(string) > MAX_TEXT_BYTES for string in strings], bool)
+            sides.append([ids[: side.limit] for ids in encoded])
+        ended = [[*ids, self._config.eos_id] for ids in sides[1]]
+        totals = [log_probs.sum() for log_probs, _ in self.read(sides[0], ended, "attention")]
+        lengths = np.array([len(ids) for ids in ended], "int32")
+        return {"log_probability": np.array(totals, "float32"), "length": lengths, "truncated": truncated}
+
+    def _translate(self, rows: list[dict[str, Any]], align: bool, deadline: float) -> Arrays:
+        """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
+        options = [self._within_range(row) for row in rows]
+        paragraphs = [list(self._sentences(own)) for own in options]
+        sentences = [sentence for paragraph in paragraphs for sentence in paragraph]
+        self._search([sentence.task for sentence in sentences if sentence.task.source], deadline)
+        for own, paragraph in zip(options, paragraphs, strict=True):
+            for sentence in paragraph:
+                last = sentence is paragraph[-1]
+                sentence.alternatives = [
+                    Hypothesis(one.text + text.gap(sentence.text, one.text, own.split, last), one.score)
+                    for one in self._searcher.alternatives(sentence.task)
+                ]
+        outputs = _joined(paragraphs)
+        for index, row in enumerate(rows):
+            outputs["truncated"][index] |= any(len(row.get(name, b"")) > MAX_TEXT_BYTES for name in _STRINGS)
+        if align:
+            self._align([sentence for sentence in sentences if sentence.task.finished])
+            outputs.update(_word_tables(paragraphs))
+        return outputs
+
+    def _within_range(self, row: dict[str, Any]) -> RowOptions:
+        """Clamp each number, and replace a negative one by its default."""
+        values: dict[str, Any] = {name: text.bounded(row.get(name, b"")) for name in _STRINGS}
+        values |= {name: _clamp(name, row.get(name, -1), self._defaults.get(name, 0)) for name in RANGES}
+        if row.get("max_length", -1) < 0:
+            values["max_length"] = 0
+        split = row.get("split", True) and self._defaults["split"] and text.one_line(values["text"])
+        # A prefix belongs to the text as a whole.
+        return RowOptions(**values, split=bool(split) and not values["target_prefix"])
+
+    def _sentences(self, options: RowOptions) -> Iterator[_Sentence]:
+        source, parts = self._searcher.source, [options.text.replace(END, " ").replace(SHIELD, " ")]
+        if options.split:
+            longest = min(LONG_SENTENCE, source.limit)
+            # At worst a byte is a piece, and the prefix and a leading space take some more.
+            most_bytes = max(1, longest - 1 - source.prefix_length)
+            parts = text.split_sentences(
+                parts[0], lambda part: len(source.encode(part)) > longest, most_bytes
+            )
+        glossary = text.parse_glossary(options.glossary)
+        for part in parts:
+            terms = text.match_glossary(part, glossary) if glossary else []
+            yield _Sentence(part, *self._searcher.task(part, options, terms))
+
+    def _search(self, tasks: list[Task], deadline: float) -> None:
+        def work(network: Network, batch: list[Task]) -> None:
+            cache = Cache(network, [task.source for task in batch])
+            search(cache, batch, self._searcher.tokens, self._config.bos_id, deadline)
+
+        def kind(task: Task) -> tuple[int, bool]:
+            return task.beam_size, bool(task.terms)
+
+        def fits(batch: list[Task]) -> bool:
+            hypotheses = len(batch) * batch[0].beam_size
+            longest = max(len(batch[0].source), *(task.max_length for task in batch))
+            return hypotheses <= _HYPOTHESES and hypotheses * longest <= _CACHED_POSITIONS
+
+        batches: list[list[Task]] = []
+        for (beam_size, _), group in groupby(sorted(tasks, key=kind), kind):
+            alike = list(group)
+            count = min(self._workers.threads, -(-len(alike) * beam_size // _SHARED_HYPOTHESES))
+            batches += in_batches(alike, lambda task: len(task.source), count, fits)
+        self._workers.run(work, batches)
+
+    def _align(self, sentences: list[_Sentence]) -> None:
+        targets = [sentence.task.finished[0].ids for sentence in sentences]
+        found = self.read([sentence.task.source for sentence in sentences], targets, "attention")
+        for sentence, ids, (log_probs, attention) in zip(sentences, targets, found, strict=True):
+            texts = sentence.text, sentence.alternatives[0].text
+            attention = attention[:, : len(sentence.task.source) + 1]
+            target = self._searcher.target.tokenizer
+            sentence.words = describe_words(self._searcher.source, target, texts, ids, log_probs, attention)
+
+
+def _clamp(name: str, value: float, default: float) -> float:
+    """A negative number, or NaN, means the default."""
+    low, high = RANGES[name]
+    return min(max(value if value >= 0 else default, low), high)
+
+
+def _joined(paragraphs: list[list[_Sentence]]) -> Arrays:
+    """Alternative k of a row joins each sentence's k-th, or its last, and its score is their mean."""
+    shape = len(paragraphs), MAX_BEAM_SIZE
+    translations, scores = np.full(shape, b"", object), np.full(shape, IMPOSSIBLE, "float32")
+    counts, truncated = np.zeros(shape[0], "int32"), np.zeros(shape[0], bool)
+    for row, sentences in enumerate(paragraphs):
+        searched = [sentence.task for sentence in sentences if sentence.task.source]
+        counts[row] = max(len(sentence.alternatives) for sentence in sentences)
+        for k in range(counts[row]):
+            parts = [sentence.alternatives[: k + 1][-1] for sentence in sentences]
+            translations[row, k] = "".join(part.text for part in parts).encode()
+            scores[row, k] = sum(part.score for part in parts) / max(len(searched), 1)
+        cut = any(not task.finished or task.finished[0].cut for task in searched)
+        truncated[row] = cut or any(sentence.lost for sentence in sentences)
+    return {"translations": translations, "scores": scores, "count": counts, "truncated": truncated}
+
+
+def _word_tables(paragraphs: list[list[_Sentence]]) -> Arrays:
+    """Each row's words, with offsets counted from the start of the row, padded with -1."""
+    rows = []
+    for sentences in paragraphs:
+        words, before = [], np.zeros(5)
+        for sentence in sentences:
+            words += [before + astuple(word) for word in sentence.words]
+            before[:2] += len(sentence.alternatives[0].text)
+            before[2:4] += len(sentence.text)
+        rows.append(words[:MAX_ALIGNED_WORDS])
+    table = np.full((len(rows), max(map(len, rows), default=0), 5), -1, "float32")
+    for padded, words in zip(table, rows, strict=True):
+        padded[: len(words)] = np.reshape(words, (-1, 5))
+    return {"alignments": table[:, :, :4].astype("int32"), "confidences": table[:, :, 4]}

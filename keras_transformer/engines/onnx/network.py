@@ -1,0 +1,152 @@
+"""The two graphs in ONNX Runtime's sessions, and the key/value cache that passes between steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+
+from keras_transformer.artifacts import Arrays
+from keras_transformer.inference.options import IMPOSSIBLE, MAX_BEAM_SIZE
+from keras_transformer.models.config import TransformerConfig
+
+BLOCK = 64  # the decoder's vocabulary is rounded up to a multiple of this
+_PRUNE_AFTER = 32  # new entries in a row of the cache
+
+
+class Graphs(NamedTuple):
+    """A model as graphs.py writes it."""
+
+    encoder: bytes
+    decoder: bytes
+    arrays: Arrays  # the weights that both name
+
+
+class _Session:
+    """One graph, ready to run. Any number of threads may call it at once."""
+
+    def __init__(self, graph: bytes, arrays: Arrays, threads: int) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        options.enable_mem_pattern = False  # it plans for shapes that recur, and ours change at every step
+        # The session reads these in place, so they must live as long as it does.
+        self._weights = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(array)
+            for name, array in arrays.items()
+            if name.encode() in graph
+        }
+        options.add_external_initializers(list(self._weights), list(self._weights.values()))
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self.inputs = [one.name for one in self._session.get_inputs()]
+        self.outputs = [one.name for one in self._session.get_outputs()]
+        self.run = self._session.run
+
+
+class Network:
+    """The model, on `threads` threads."""
+
+    def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int) -> None:
+        self.config = config
+        self.encoder = _Session(graphs.encoder, graphs.arrays, threads)
+        self.decoder = _Session(graphs.decoder, graphs.arrays, threads)
+        self.past = [name for name in self.decoder.inputs if name.startswith("past_")]
+        self.present = [name.replace("past_", "present_") for name in self.past]
+
+    def encode(self, sources: list[list[int]]) -> tuple[Arrays, np.ndarray]:
+        """The memory's keys and values by their names, and its mask `[B, 1, 1, S]`. Adds the end marks."""
+        ids, real = padded([[*ids, self.config.eos_id] for ids in sources], self.config.pad_id)
+        mask, positions = _as_mask(real)[:, None, None], np.arange(ids.shape[1])
+        inputs = {"ids": ids, "positions": positions, "mask": mask.repeat(ids.shape[1], axis=2)}
+        if "key_positions" in self.encoder.inputs:
+            inputs["key_positions"] = np.tile(positions, (len(ids), 1))
+        return dict(zip(self.encoder.outputs, self.encoder.run(None, inputs), strict=True)), mask
+
+    def read(self, sources: list[list[int]], targets: list[list[int]], output: str) -> tuple[np.ndarray, ...]:
+        """One pass over whole targets: their ids' log-probabilities `[B, T]`, and another of the outputs."""
+        cache, config = Cache(self, sources), self.config
+        wanted, _ = padded(targets, config.pad_id)
+        ids = np.pad(wanted[:, :-1], ((0, 0), (1, 0)), constant_values=config.bos_id)
+        causal = _as_mask(np.tri(ids.shape[1], dtype=bool))
+        mask = np.tile(causal, (len(ids), 1, 1))
+        log_probs, other = cache.run(ids, np.arange(ids.shape[1]), mask, wanted, ["log_probs", output])
+        return np.take_along_axis(log_probs, wanted[:, :, None], axis=2)[:, :, 0], other
+
+
+class Cache:
+    """The decoder's state for one batch. As in layers/cache.py, a sentence's hypotheses share one row."""
+
+    def __init__(self, network: Network, sources: list[list[int]]) -> None:
+        self._network, self._length, self._new_entries = network, 0, 0
+        self._memory, self._memory_mask = network.encode(sources)
+        # Each layer's past starts as its memory's shape with no entries.
+        self._past = [np.ascontiguousarray(part[:, :, :0]) for part in self._memory.values()]
+        self._ancestor_mask = np.zeros((len(sources), 1, 0), "float32")  # [B, K, entries]
+        self._positions = np.zeros((len(sources), 0), "int64")  # of the entries
+        self._takes = set(network.decoder.inputs)
+
+    def step(self, ids: np.ndarray) -> np.ndarray:
+        """Each hypothesis's newest id `[B, K]` to the next one's log-probabilities `[B, K, V]`."""
+        (batch, beam_size), entries = ids.shape, self._ancestor_mask.shape[2]
+        mask = np.empty((batch, beam_size, entries + beam_size), "float32")
+        mask[:, :, :entries], mask[:, :, entries:] = self._ancestor_mask, _ITSELF[:beam_size, :beam_size]
+        positions, outputs = np.array([self._length] * beam_size), ["log_probs", *self._network.present]
+        log_probs, *self._past = self.run(ids, positions, mask, self._network.config.eos_id, outputs)
+        self._ancestor_mask, self._length = mask, self._length + 1
+        self._new_entries += beam_size - 1
+        return log_probs
+
+    def run(
+        self,
+        ids: np.ndarray,
+        positions: np.ndarray,
+        mask: np.ndarray,
+        wanted: np.ndarray | int,
+        outputs: list[str],
+    ) -> list[np.ndarray]:
+        """The decoder's graph on ids `[B, Q]`. Even under a shortlist, the `wanted` ids get exact logits."""
+        if self._memory_mask.shape[2] != ids.shape[1]:
+            self._memory_mask = self._memory_mask[:, :, :1].repeat(ids.shape[1], axis=2)
+        inputs = dict(zip(self._network.past, self._past, strict=True), **self._memory)
+        inputs.update(ids=ids, positions=positions, mask=mask[:, None], memory_mask=self._memory_mask)
+        if "key_positions" in self._takes:
+            self._positions = np.concatenate([self._positions, positions[None].repeat(len(ids), 0)], axis=1)
+            inputs["key_positions"] = self._positions
+        if "wanted" in self._takes:
+            inputs["wanted"] = np.full(ids.shape, wanted)
+        return self._network.decoder.run(outputs, inputs)
+
+    def reorder(self, parents: np.ndarray, rows: np.ndarray | None) -> None:
+        """Go on with a new beam, whose `parents` `[B, K]` count across rows, and if given only those `rows`."""
+        self._ancestor_mask = self._ancestor_mask.reshape(-1, self._ancestor_mask.shape[2])[parents]
+        if rows is not None:
+            self._memory = {name: part[rows] for name, part in self._memory.items()}
+            self._memory_mask = self._memory_mask[rows]
+        if rows is not None or self._new_entries >= _PRUNE_AFTER:
+            self._prune(np.arange(len(parents)) if rows is None else rows)
+
+    def _prune(self, rows: np.ndarray) -> None:
+        """Keep only `rows`, and in those the entries that a live hypothesis descends from: about one in K."""
+        mask = self._ancestor_mask[rows]
+        dead = mask.max(axis=1) < 0
+        kept = np.argsort(dead, axis=1, kind="stable")[:, : (~dead).sum(axis=1).max()]
+        self._ancestor_mask, self._new_entries = np.take_along_axis(mask, kept[:, None], axis=2), 0
+        if "key_positions" in self._takes:
+            self._positions = self._positions[rows[:, None], kept]
+        _, heads, entries, _ = self._past[0].shape
+        vectors = (rows[:, None, None] * heads + np.arange(heads)[:, None]) * entries + kept[:, None]
+        self._past = [part.reshape(-1, part.shape[3]).take(vectors, axis=0) for part in self._past]
+
+
+def padded(rows: list[list[int]], filler: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows as one array, and which of its elements are real."""
+    lengths = np.array([len(row) for row in rows])
+    real = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(real.shape, filler)
+    ids[real] = [one for row in rows for one in row]
+    return ids, real
+
+
+def _as_mask(allowed: np.ndarray) -> np.ndarray:
+    return np.where(allowed, np.float32(0), np.float32(IMPOSSIBLE))
+
+
+_ITSELF = _as_mask(np.eye(MAX_BEAM_SIZE, dtype=bool))  # of a step's new entries, each hypothesis sees its own

@@ -1,0 +1,152 @@
+"""Beam search in NumPy. It is decoding/beam_search.py, which explains the rules, with its loop in Python.
+
+The first step has one hypothesis in each row, and later steps have K.
+"""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_transformer.engines.onnx.constraints import Constraints, TokenFilter, select_with_terms
+from keras_transformer.engines.onnx.network import BLOCK, Cache
+from keras_transformer.inference.options import HORIZON, IMPOSSIBLE
+
+
+class Finished(NamedTuple):
+    """A hypothesis that has ended."""
+
+    score: float
+    ids: list[int]
+    cut: bool  # whether the length limit ended it, against the model's choice
+
+
+@dataclass
+class Task:
+    """One sentence to translate, and what the search has found for it."""
+
+    source: list[int]
+    beam_size: int
+    n_best: int
+    max_length: int
+    alpha: float
+    penalty_length_cap: int  # past this length, the length penalty favours no further tokens
+    constraints: Constraints | None
+    terms: list[list[int]]  # that the translation must hold
+    finished: list[Finished] = field(default_factory=list)  # the K best, best first
+    score_ceiling: float = np.inf  # only lower scores may still join those
+    done: bool = False
+
+    def penalty(self, length: int) -> float:
+        return ((6 + min(length, self.penalty_length_cap)) / 6) ** self.alpha
+
+    def finish(self, ids: list[int], log_prob: float, cut: bool) -> None:
+        score = log_prob / self.penalty(len(ids))
+        if log_prob > IMPOSSIBLE / 2 and score < self.score_ceiling and not self.done:
+            self.finished.append(Finished(score, ids, cut))
+            self.finished.sort(key=lambda one: -one.score)
+            del self.finished[self.beam_size :]
+
+    def settle(self, length: int, best_live: float) -> None:
+        """Mark it done once `n_best` finished hypotheses beat the best score that a live one can reach."""
+        best_possible = best_live / self.penalty(length + 1 + HORIZON)
+        settled = sum(self.beam_size == 1 or one.score >= best_possible for one in self.finished)
+        if settled:
+            self.score_ceiling = min(self.score_ceiling, self.finished[0].score)
+        self.done = self.done or settled >= self.n_best or length >= self.max_length
+
+
+def search(cache: Cache, tasks: list[Task], tokens: TokenFilter, bos_id: int, deadline: float) -> None:
+    """Fill in each task's `finished`. The tasks have one beam size, and all have terms or none has."""
+    beam_size, constrained = tasks[0].beam_size, any(task.constraints for task in tasks)
+    history = np.zeros((len(tasks), 1, 0), "int64")  # [B, K, t], without the start mark
+    so_far, newest = np.zeros((len(tasks), 1), "float32"), np.full((len(tasks), 1), bos_id)
+    while tasks:
+        if time.monotonic() > deadline:
+            raise TimeoutError("The caller no longer waits for this search.")
+        batch, width, length = history.shape
+        log_probs = cache.step(newest)
+        endings = so_far + log_probs[:, :, tokens.eos_id]
+        tokens.apply(history, log_probs, endings, [task.max_length for task in tasks])
+        free = True  # whether the constraints let a row end
+        if constrained:
+            rows_of = zip(tasks, history, log_probs, endings - so_far, strict=True)
+            free = np.array(
+                [[not task.constraints or task.constraints.apply(*own)] for task, *own in rows_of]
+            )
+
+        if tasks[0].terms:
+            best, parents, newest, may_end = _select_with_terms(tasks, history, so_far, log_probs, endings)
+        else:
+            best, parents, newest = likeliest(so_far, log_probs, beam_size)
+            may_end = endings >= best[:, -1:]
+
+        # Hypotheses that end here compete with those that finished earlier.
+        for row, (task, ends) in enumerate(zip(tasks, (may_end & free).tolist(), strict=True)):
+            if length >= task.max_length:
+                prefers_end = endings[row] >= so_far[row] + log_probs[row].max(axis=1)
+                for k in range(width):
+                    task.finish(
+                        history[row, k].tolist(), float(endings[row, k]), not (ends[k] and prefers_end[k])
+                    )
+            elif any(ends):
+                for k in np.flatnonzero(ends):
+                    task.finish(history[row, k].tolist(), float(endings[row, k]), cut=False)
+            if task.finished or length >= task.max_length:
+                task.settle(length, float(best[row, 0]))
+
+        # The others grow by a token.
+        parents = parents + np.arange(0, batch * width, width)[:, None]
+        history = np.concatenate(
+            [history.reshape(batch * width, length)[parents], newest[:, :, None]], axis=2
+        )
+        so_far, rows = best, None
+        # Removing rows copies the whole cache, so wait until 1/8 of the batch is done.
+        if 8 * sum(task.done for task in tasks) >= batch:
+            rows = np.flatnonzero([not task.done for task in tasks])
+            tasks, history, so_far, newest = (
+                [tasks[row] for row in rows],
+                history[rows],
+                best[rows],
+                newest[rows],
+            )
+        if tasks:
+            cache.reorder(parents, rows)
+
+
+def likeliest(so_far: np.ndarray, log_probs: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """Each row's `count` likeliest continuations, best first: their log-probabilities, parents and ids.
+
+    They must lie in the `count` blocks of the vocabulary with the largest maxima, and a maximum is far
+    cheaper than a ranking. A block's ids are evenly spaced, so that NumPy takes all maxima side by side.
+    """
+    batch, width, size = log_probs.shape
+    rows = np.arange(batch)[:, None]
+    if count == width == 1:
+        ids = log_probs.argmax(axis=2)
+        return so_far + log_probs[rows, 0, ids], np.zeros_like(ids), ids
+    blocks = log_probs.reshape(batch, width, BLOCK, size // BLOCK)
+    maxima = (blocks.max(axis=2) + so_far[:, :, None]).reshape(batch, -1)
+    chosen = maxima.argpartition(-min(count, maxima.shape[1]), axis=1)[:, -count:]
+    parents, block = np.divmod(chosen, size // BLOCK)
+    members = (blocks[rows, parents, :, block] + so_far[rows, parents, None]).reshape(batch, -1)
+    best = members.argsort(axis=1)[:, : -count - 1 : -1]
+    place, member = np.divmod(best, BLOCK)
+    return members[rows, best], parents[rows, place], member * (size // BLOCK) + block[rows, place]
+
+
+def _select_with_terms(
+    tasks: list[Task], history: np.ndarray, so_far: np.ndarray, log_probs: np.ndarray, endings: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Like `likeliest`, and which hypotheses hold all their terms. Changes the `endings` of the others."""
+    found = []
+    for row, task in enumerate(tasks):
+        # Each hypothesis as a row of its own, to get its own likeliest tokens.
+        _, _, ids = likeliest(so_far[row, :, None], log_probs[row, :, None], task.beam_size)
+        *beam, complete = select_with_terms(history[row], so_far[row], log_probs[row], ids, task.terms)
+        # The length limit ends every hypothesis, but one that lacks a term counts only if there is no other.
+        if task.finished or np.any(complete & (endings[row] > IMPOSSIBLE / 2)):
+            endings[row, ~complete] = IMPOSSIBLE
+        found.append((*beam, complete))
+    return tuple(np.stack(part) for part in zip(*found, strict=True))

@@ -1,0 +1,138 @@
+"""A sentence and its options to a task for the search, and what the search found to texts."""
+
+from typing import NamedTuple
+
+from keras_transformer.engines.onnx.constraints import Constraints, Prefix, Sampling, TokenFilter
+from keras_transformer.engines.onnx.network import BLOCK
+from keras_transformer.engines.onnx.search import Task
+from keras_transformer.engines.onnx.text import matches, one_line
+from keras_transformer.hyperparameters import EXTRA_LENGTH
+from keras_transformer.inference.options import (
+    IMPOSSIBLE,
+    MAX_BEAM_SIZE,
+    MAX_OUTPUT_PIECES,
+    MAX_SOURCE_PIECES,
+    MAX_TERM_PIECES,
+    MAX_TERMS,
+    natural_length,
+)
+from keras_transformer.inference.results import Hypothesis
+from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.sentences import SPACE, UNSPACED
+from keras_transformer.text.tokenizer import Tokenizer
+
+
+class RowOptions(NamedTuple):
+    """One row of a signature's inputs, within range."""
+
+    beam_size: int
+    n_best: int
+    length_penalty: float
+    max_length: int  # 0 stands for the paper's limit
+    no_repeat_ngram: int
+    temperature: float  # 0 is off
+    top_k: int
+    top_p: float
+    seed: int
+    split: bool
+    text: str
+    target_prefix: str
+    glossary: str
+
+
+class TextEncoder:
+    """One side of a model, source or target: from text to ids, of which the model takes `limit`."""
+
+    def __init__(self, tokenizer: Tokenizer, config: TransformerConfig, limit: int, prefix: str = "") -> None:
+        self.tokenizer, self.prefix, self.limit = tokenizer, prefix, config.most_pieces(limit)
+        self.prefix_length = len(tokenizer.encode([prefix.rstrip()])[0])
+
+    def prepare(self, text: str) -> str:
+        """As the tokenizer gets it."""
+        line = one_line(text)
+        return line and self.prefix + line
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode([self.prepare(text)])[0]
+
+
+class Searcher:
+    """What engines/tensorflow/searcher.py does, for one sentence at a time."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self.source = TextEncoder(info.tokenizer, info.config, MAX_SOURCE_PIECES, info.prefix)
+        self.target = TextEncoder(info.target_tokenizer, info.config, MAX_OUTPUT_PIECES)
+        tokenizer, size = info.target_tokenizer, -(-info.config.output_size // BLOCK) * BLOCK
+        self._pieces, self._never_written = tokenizer.pieces, tokenizer.never_written(size)
+        self.tokens = TokenFilter(tokenizer.never_chosen(size), tokenizer.blank(size), info.config.eos_id)
+
+    def task(self, sentence: str, options: RowOptions, terms: list[str]) -> tuple[Task, bool]:
+        """Also says whether some of the sentence, its prefix or its terms had to be left out."""
+        ids = self.source.encode(sentence)
+        source = ids[: self.source.limit]
+        prefix, prefix_lost = self._prefix(options.target_prefix)
+        term_ids, term_lost = self._terms(terms)
+        in_terms = sum(map(len, term_ids))
+        limit = options.max_length or len(source) + EXTRA_LENGTH + in_terms + (
+            len(prefix.ids) if prefix else 0
+        )
+        limit = min(limit, self.target.limit)
+        natural = natural_length(len(source) - self.source.prefix_length, in_terms)
+
+        sampling = None
+        if options.temperature > 0:
+            key = f"{options.seed} {one_line(sentence)}"
+            sampling = Sampling(options.temperature, options.top_k, options.top_p, key)
+        constraints = Constraints(options.no_repeat_ngram, prefix, sampling)
+        task = Task(
+            source,
+            # Each degree of progress through the terms needs its share of the beam, so take the widest.
+            beam_size=MAX_BEAM_SIZE if term_ids else options.beam_size,
+            n_best=min(options.n_best, options.beam_size),
+            max_length=limit,
+            alpha=options.length_penalty,
+            penalty_length_cap=min(natural, limit) if term_ids else limit,
+            constraints=constraints if any(constraints) else None,
+            terms=term_ids,
+        )
+        return task, len(ids) > len(source) or prefix_lost or term_lost
+
+    def alternatives(self, task: Task) -> list[Hypothesis]:
+        """At least one. Different pieces can spell the same text, which then counts once."""
+        scores: dict[str, float] = {}
+        for score, ids, _ in task.finished:
+            scores.setdefault(one_line(self.target.tokenizer.decode([ids])[0]), score)
+            if len(scores) == task.n_best:
+                break
+        return [Hypothesis(*pair) for pair in scores.items()] or [
+            Hypothesis("", IMPOSSIBLE if task.source else 0)
+        ]
+
+    def _prefix(self, text: str) -> tuple[Prefix | None, bool]:
+        """The user may have stopped typing inside a piece, so the last one is only a stem."""
+        if not text:
+            return None, False
+        typed = self.target.encode(text)
+        ids = self._writable(typed)[: self.target.limit]
+        if not ids:
+            return None, bool(typed)
+        # After a space the last piece is whole, and the next one must begin a word.
+        whole, stem = (ids, b" ") if matches(rf"(?s).*[{SPACE}]", text) else (ids[:-1], self._pieces[ids[-1]])
+        then = [index for index, piece in enumerate(self._pieces) if piece.startswith(stem)]
+        return Prefix(whole, then), len(ids) < len(typed)
+
+    def _terms(self, terms: list[str]) -> tuple[list[list[int]], bool]:
+        kept = []
+        for term in terms:
+            ids = self.target.encode(term)
+            if self._writable(ids) != ids:
+                continue
+            if ids and self._pieces[ids[0]] == b" " and matches(rf"(?s)[{UNSPACED}].*", term):
+                del ids[0]  # in a script without spaces, a term need not follow one
+            if len(ids) <= MAX_TERM_PIECES:
+                kept.append(ids)
+        return [ids for ids in kept[:MAX_TERMS] if ids], len(kept[:MAX_TERMS]) < len(terms)
+
+    def _writable(self, ids: list[int]) -> list[int]:
+        return [one for one in ids if not self._never_written[one]]
