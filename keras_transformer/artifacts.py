@@ -68,6 +68,7 @@ class Format:
 
 MODEL_FORMAT = Format("keras-transformer model")
 EXPORT_FORMAT = Format("keras-transformer export")
+ONNX_FORMAT = Format("keras-transformer onnx export")
 BERT_EXPORT_FORMAT = Format("keras-transformer bert export")
 RUN_FORMAT = Format()
 CHECKPOINT_FORMAT = Format()
@@ -86,6 +87,7 @@ class Kind(enum.Enum):
     MISSING = enum.auto()
     FILE = enum.auto()
     SAVED_MODEL = enum.auto()  # one version of an export
+    ONNX = enum.auto()  # likewise
     CTRANSLATE2 = enum.auto()  # likewise
     MODEL = enum.auto()  # a model folder, going by its manifest's name; `read_manifest` makes sure
     VERSIONS = enum.auto()  # a base path: exports, in numbered folders
@@ -93,12 +95,13 @@ class Kind(enum.Enum):
     OTHER = enum.auto()
 
 
-EXPORT_KINDS = (Kind.SAVED_MODEL, Kind.CTRANSLATE2)
+EXPORT_KINDS = (Kind.SAVED_MODEL, Kind.ONNX, Kind.CTRANSLATE2)
 
-# In order of precedence: a CTranslate2 export has a manifest too.
+# In order of precedence: ONNX and CTranslate2 exports have a manifest too.
 _MARKS = {
     "saved_model.pb": Kind.SAVED_MODEL,
     "saved_model.pbtxt": Kind.SAVED_MODEL,
+    "decoder.onnx": Kind.ONNX,
     "model.bin": Kind.CTRANSLATE2,
     MANIFEST: Kind.MODEL,
 }
@@ -124,6 +127,11 @@ def list_versions(base_path: Path) -> dict[int, Path]:
         for child in sorted(base_path.iterdir())
         if VERSION_NAME.fullmatch(child.name) and abs(int(child.name)) < 2**63
     }
+
+
+def highest_version(path: Path) -> Path:
+    """A base path's highest version, and any other path as it is."""
+    return max(list_versions(path).items())[1] if kind_of(path) is Kind.VERSIONS else path
 
 
 def next_version(base_path: Path, kind: Kind = Kind.SAVED_MODEL) -> Path:
@@ -169,18 +177,18 @@ def write_model(folder: Path, settings: Record, files: Mapping[str, bytes]) -> N
             path.unlink()
 
 
-def read_manifest(folder: Path) -> Record:
-    """A model folder's manifest, in the current format."""
+def read_manifest(folder: Path, expected: Format = MODEL_FORMAT) -> Record:
+    """A model folder's manifest, or an ONNX export's, in the current format."""
     path = folder / MANIFEST
-    if not path.is_file():
+    if expected is MODEL_FORMAT and (not path.is_file() or kind_of(folder) is Kind.ONNX):
         raise UserError(_why_no_model(folder))
     try:
         manifest = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged, or is another program's: {error}.") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != MODEL_FORMAT.name:
+    if not isinstance(manifest, dict) or manifest.get("format") != expected.name:
         raise UserError(f"{path} is another program's, so {folder} cannot be a model folder.")
-    return MODEL_FORMAT.upgrade(manifest, path)
+    return expected.upgrade(manifest, path)
 
 
 def read_model(folder: Path) -> tuple[Record, dict[str, bytes]]:
@@ -203,9 +211,12 @@ def damaged_manifest(folder: Path, error: Exception) -> UserError:
 def _read_file(folder: Path, entry: dict[str, str]) -> bytes:
     if not _DATA_FILE.fullmatch(entry["name"]):
         raise UserError(f"{folder / MANIFEST} names {entry['name']!r}, which is no file of a model.")
-    path = folder / entry["name"]
+    return read_checked(folder / entry["name"], entry["sha256"])
+
+
+def read_checked(path: Path, sha256: str) -> bytes:
     content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
+    if hashlib.sha256(content).hexdigest() != sha256:
         raise UserError(f"{path} is damaged: its hash is not the manifest's. Copy it again.")
     return content
 
@@ -214,7 +225,7 @@ def _why_no_model(folder: Path) -> str:
     match kind_of(folder):
         case Kind.MISSING | Kind.FILE:
             return f"There is no folder {folder}. Name one that `train`, `import` or `Translator.save` wrote."
-        case Kind.SAVED_MODEL | Kind.CTRANSLATE2 | Kind.VERSIONS:
+        case Kind.SAVED_MODEL | Kind.ONNX | Kind.CTRANSLATE2 | Kind.VERSIONS:
             return f"{folder} is an export, not a model folder. Name the folder that it was exported from."
         case Kind.UNFINISHED_RUN:
             return f"{folder} holds a run that has not saved a model yet. Run its `train` command again."

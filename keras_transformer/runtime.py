@@ -1,17 +1,41 @@
-"""What this machine can run: only the TensorFlow backend decodes, and it needs tensorflow-text."""
+"""What this machine can run. The ONNX engine runs anywhere; the graph needs TensorFlow and its text ops."""
 
 from importlib.util import find_spec
 
 from keras_transformer.errors import UserError
 
+_NO_KERAS = (
+    "This needs Keras, which is not installed. Install the whole package, or translate on the ONNX engine."
+)
+
+
+def require_keras() -> None:
+    if not find_spec("keras"):
+        raise UserError(_NO_KERAS)
+
+
+def limit_tensorflow_threads(threads: int | None) -> None:
+    """The process has one pool, whose size is fixed when the first op runs."""
+    if threads is None:
+        return
+    require_decoding()
+    import tensorflow as tf
+
+    try:
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+    except RuntimeError:
+        raise UserError("TensorFlow has started, so its number of threads can no longer change.") from None
+
 
 def decoding_obstacle() -> str | None:
-    """Why text cannot be translated in this process, or None if it can."""
+    """Why the TensorFlow graph cannot run in this process, or None if it can."""
+    if not find_spec("keras"):
+        return _NO_KERAS
     import keras
 
     if keras.backend.backend() != "tensorflow":
         return (
-            f"Translating and exporting need Keras's TensorFlow backend, not {keras.backend.backend()}. "
+            f"The TensorFlow engine and the SavedModel need Keras's TensorFlow backend, not {keras.backend.backend()}. "
             "Install TensorFlow and set KERAS_BACKEND=tensorflow."
         )
     return _text_obstacle()
@@ -33,6 +57,6 @@ def _text_obstacle() -> str | None:
     if find_spec("tensorflow_text") is not None:
         return None
     return (
-        "Translating, exporting and serving need tensorflow-text, which is not installed. It has wheels for "
-        "Linux and Apple Silicon only: on Windows, run this under WSL2. Training works without it."
+        "The TensorFlow engine and the SavedModel need tensorflow-text, which is not installed. It has wheels "
+        "for x86-64 Linux and Apple Silicon only. Training, the ONNX engine and its exports work without it."
     )

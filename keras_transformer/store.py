@@ -35,7 +35,9 @@ def save(folder: Path, bundle: Bundle) -> None:
 
 
 def export_manifest(bundle: Bundle, **options: object) -> Record:
-    return bundle.info.export_manifest(plain_weights(bundle.model), **options)
+    """What an export records: its own `options`, and the manifest of the model that it came from."""
+    model = artifacts.model_manifest(*bundle.info.serialize(plain_weights(bundle.model)))
+    return artifacts.EXPORT_FORMAT.stamp({**options, "model": model})
 
 
 def load(folder: Path) -> Bundle:

@@ -1,23 +1,29 @@
 """`Translator`: a model and its tokenizer, to translate with, save and export."""
 
 import dataclasses
+from collections.abc import Iterable
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from keras_transformer import store
+from keras_transformer.artifacts import Kind, highest_version, kind_of, read_manifest
+from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.inference.base import BaseTranslator, Runner
 from keras_transformer.inference.options import SearchDefaults, check_attention_texts
-from keras_transformer.inference.results import Attention
-from keras_transformer.models.transformer import Transformer
-from keras_transformer.runtime import require_decoding
+from keras_transformer.inference.results import Attention, Translation
+from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
+from keras_transformer.runtime import decoding_obstacle, limit_tensorflow_threads, require_decoding, require_keras
 from keras_transformer.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # whatever needs Keras is imported where it is used, since the ONNX engine does without
     from keras_transformer.engines.tensorflow.attention import AttentionReader
     from keras_transformer.engines.tensorflow.graph import TranslationGraph
+    from keras_transformer.models.transformer import Transformer
+    from keras_transformer.store import Bundle
+
+ENGINES = ("auto", "onnx", "tensorflow")
 
 
 class Translator(BaseTranslator):
@@ -36,7 +42,7 @@ class Translator(BaseTranslator):
 
     def __init__(
         self,
-        model: Transformer,
+        model: "Transformer",
         tokenizer: Tokenizer,
         *,
         target_tokenizer: Tokenizer | None = None,
@@ -46,37 +52,65 @@ class Translator(BaseTranslator):
         languages: tuple[str, str] | None = None,
         prefix: str = "",
     ) -> None:
+        from keras_transformer.store import Bundle
+
         _check_labels(languages, prefix)
         search = dataclasses.asdict(SearchDefaults(beam_size, length_penalty, split))
-        self.bundle = store.Bundle(model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix)
+        self.bundle = Bundle(model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix)
         _check_fit(self.bundle)
 
     @classmethod
-    def load(cls, folder: str | PathLike[str]) -> "Translator":
-        """Open a folder that `train` or `save` wrote."""
-        return cls.from_bundle(store.load(Path(folder)))
+    def load(
+        cls,
+        folder: str | PathLike[str],
+        *,
+        engine: str | None = None,
+        quantization: str | None = None,
+        threads: int | None = None,
+    ) -> "Translator":
+        """Open a folder that `train` or `save` wrote, or an ONNX export: a version, or a base path's highest.
+
+        Args:
+            engine: "tensorflow", whose `model` can be trained further; "onnx", which is faster; or "auto",
+                which is ONNX where it can run the model. By default TensorFlow, unless only ONNX will do.
+            quantization: "int8" makes the ONNX engine multiply in 8 bits, at a small cost in quality.
+            threads: how many to compute on. By default, one for each core.
+        """
+        path = Path(folder)
+        path = highest_version(path) if kind_of(highest_version(path)) is Kind.ONNX else path
+        if choose_engine(path, engine, quantization, threads) == "onnx":
+            return _OnnxTranslator(path, quantization, threads, samples_on_graph=engine == "auto")
+        require_keras()
+        from keras_transformer import store
+
+        limit_tensorflow_threads(threads)
+        return cls.from_bundle(store.load(path))
 
     @classmethod
-    def from_bundle(cls, bundle: store.Bundle) -> "Translator":
+    def from_bundle(cls, bundle: "Bundle") -> "Translator":
         translator = cls(bundle.model, bundle.tokenizer, target_tokenizer=bundle.target_tokenizer)
         translator.bundle = bundle
         return translator
 
     @property
-    def model(self) -> Transformer:
+    def model(self) -> "Transformer":
         return self.bundle.model
 
     @property
+    def _info(self) -> ModelInfo:
+        return self.bundle.info
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        return self.bundle.tokenizer
+        return self._info.tokenizer
 
     @property
     def target_tokenizer(self) -> Tokenizer:
-        return self.bundle.target_tokenizer
+        return self._info.target_tokenizer
 
     @property
     def languages(self) -> tuple[str, str] | None:
-        return self.bundle.languages
+        return self._info.languages
 
     def attention(self, text: str, target: str | None = None) -> Attention:
         """Every head's weights as the model translates `text`, or reads `target` as its translation.
@@ -88,6 +122,8 @@ class Translator(BaseTranslator):
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder, atomically. Other files in it are left alone."""
+        from keras_transformer import store
+
         store.save(Path(folder), self.bundle)
 
     def export(self, base_path: str | PathLike[str]) -> Path:
@@ -98,7 +134,11 @@ class Translator(BaseTranslator):
         return export_saved_model(self.bundle, Path(base_path))
 
     @cached_property
-    def runner(self) -> "TranslationGraph":  # type: ignore[override]
+    def runner(self) -> Runner:  # type: ignore[override]
+        return self._graph
+
+    @cached_property
+    def _graph(self) -> "TranslationGraph":
         require_decoding()
         from keras_transformer.engines.tensorflow.graph import TranslationGraph
 
@@ -108,7 +148,70 @@ class Translator(BaseTranslator):
     def _attention_reader(self) -> "AttentionReader":
         from keras_transformer.engines.tensorflow.attention import AttentionReader
 
-        return AttentionReader(self.bundle, self.runner)
+        return AttentionReader(self.bundle, self._graph)
+
+
+class _OnnxTranslator(Translator):
+    """A `Translator` on the ONNX engine. It loads Keras only for what that engine cannot do."""
+
+    def __init__(self, path: Path, quantization: str | None, threads: int | None, samples_on_graph: bool) -> None:
+        from keras_transformer.engines.onnx.engine import OnnxEngine
+
+        self._path, self._manifest = path, None
+        if kind_of(path) is Kind.ONNX:
+            from keras_transformer.export.onnx_model import load_onnx
+
+            self._stored, graphs, written_in = load_onnx(path)
+            if quantization not in (None, written_in):
+                raise UserError(f"{path} is an export in {written_in}. For {quantization}, export the model again.")
+        else:
+            from keras_transformer.engines.onnx.graphs import write_graphs
+
+            self._manifest = read_manifest(path)
+            self._stored, weights = read_folder(path)
+            graphs = write_graphs(self._stored, weights, quantization or "float32")
+        self._samples_on_graph = samples_on_graph and self._manifest is not None and quantization != "int8"
+        self.runner = OnnxEngine(self._stored, graphs, threads)
+
+    @property
+    def _info(self) -> ModelInfo:
+        return self._stored
+
+    @property
+    def model(self) -> "Transformer":
+        raise UserError(
+            "This translator runs on the ONNX engine, which would not see a change to a Keras model. "
+            "Load the model folder with engine='tensorflow'."
+        )
+
+    @cached_property
+    def bundle(self) -> "Bundle":  # type: ignore[override]
+        if read_manifest(self._path) != self._manifest:
+            raise UserError(f"{self._path} has changed since it was loaded. Load it again.")
+        return Translator.load(self._path).bundle
+
+    def sample(self, texts: Iterable[str], **options: Any) -> list[Translation]:
+        """The engines draw different samples from one seed, so "auto" keeps the graph's where it can."""
+        on_graph = self._samples_on_graph and not decoding_obstacle()
+        return BaseTranslator(self._graph if on_graph else self.runner).sample(texts, **options)
+
+
+def choose_engine(path: Path, engine: str | None, quantization: str | None, threads: int | None) -> str:
+    """Check the arguments of `Translator.load`, and return "onnx" or "tensorflow"."""
+    if engine is not None:
+        check_choice("engine", engine, ENGINES)
+    if quantization is not None:
+        check_choice("quantization", quantization, ("float32", "int8"))
+    if threads is not None:
+        check_size("threads", threads)
+    exported = kind_of(path) is Kind.ONNX
+    if engine == "tensorflow" and (exported or quantization == "int8"):
+        what = f"{path}, an ONNX export" if exported else "int8"
+        raise UserError(f"The TensorFlow engine cannot run {what}. Use the ONNX engine.")
+    if engine == "onnx" or exported or quantization == "int8":
+        return "onnx"
+    stock = read_manifest(path).get("attention") == STOCK_ATTENTION
+    return "onnx" if engine == "auto" and stock else "tensorflow"
 
 
 def _check_labels(languages: object, prefix: object) -> None:
@@ -122,7 +225,9 @@ def _check_labels(languages: object, prefix: object) -> None:
         raise UserError(f"prefix is {prefix!r}; it must be a string.")
 
 
-def _check_fit(bundle: store.Bundle) -> None:
+def _check_fit(bundle: "Bundle") -> None:
+    from keras_transformer.models.transformer import Transformer
+
     if not isinstance(bundle.model, Transformer) or not isinstance(bundle.tokenizer, Tokenizer):
         raise UserError(
             "Translator takes a Transformer and a Tokenizer. To open a folder, use Translator.load."

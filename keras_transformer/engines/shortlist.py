@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_transformer.inference.base import BaseTranslator, Runner
+from keras_transformer.inference.options import MAX_OUTPUT_PIECES, MAX_SOURCE_PIECES
+from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.tokenizer import sample_texts
+
 LEAST_PIECES = 8192  # a smaller output layer costs less than the detour
+_SAMPLES, _SAMPLE_LENGTH = 256, 32
 _RANK = 3 / 8  # of d_model
 _DAMPING = 0.02  # of the mean variance; keeps a share for directions that the sample hardly shows
 
@@ -20,6 +26,18 @@ class Estimate(NamedTuple):
     up: np.ndarray  # [V, rank]
     bias: np.ndarray  # [V]
     shift: np.ndarray  # [D]; the exact logits are higher by x · shift
+
+
+def sample_pairs(info: ModelInfo, exact: Runner) -> tuple[list[list[int]], list[list[int]]]:
+    """Ids of made-up texts and their translations to fit on, so the corpus that tells the cost is unseen."""
+    texts = sample_texts(info.tokenizer, _SAMPLES, commonest=None)
+    translations = BaseTranslator(exact).translate(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    sources = info.tokenizer.encode([info.prefix + text for text in texts])
+    targets = info.target_tokenizer.encode(translations)
+    return (
+        [ids[: info.config.most_pieces(MAX_SOURCE_PIECES)] for ids in sources],
+        [ids[: info.config.most_pieces(MAX_OUTPUT_PIECES)] for ids in targets],
+    )
 
 
 def fit_estimate(table: np.ndarray, bias: np.ndarray, states: np.ndarray) -> Estimate:

@@ -1,9 +1,9 @@
-"""What `export --fast` gives up for speed: float32 where bfloat16 is faster, and most of the exact logits."""
+"""What a fast SavedModel gives up: float32 where bfloat16 is faster, and most of the exact logits."""
 
 import numpy as np
 from keras.utils import pad_sequences
 
-from keras_transformer.engines.shortlist import LEAST_PIECES
+from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.kernels import faster_dtype
 from keras_transformer.engines.tensorflow.step import InferenceOptions
@@ -15,7 +15,7 @@ from keras_transformer.store import Bundle
 from keras_transformer.text.tokenizer import sample_texts
 
 _MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
-_SAMPLES, _SAMPLE_LENGTH, _BATCH = 256, 32, 32
+_BATCH = 32
 
 
 def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
@@ -36,19 +36,14 @@ def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
 
 
 def typical_states(bundle: Bundle) -> np.ndarray:
-    """The decoder's outputs `[n, D]` on made-up texts: the corpus that measures the cost stays unseen."""
-    config, graph = bundle.model.config, TranslationGraph(bundle)
-    texts = sample_texts(bundle.tokenizer, _SAMPLES, commonest=None)
-    translations = BaseTranslator(graph).translate(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
-    sources = bundle.tokenizer.encode([bundle.prefix + text for text in texts])
-    sources = [[*ids[: graph.source.limit], config.eos_id] for ids in sources]
-    targets = [
-        [config.bos_id, *ids[: graph.target.limit]] for ids in bundle.target_tokenizer.encode(translations)
-    ]
+    """The decoder's outputs `[n, D]` on made-up texts."""
+    config = bundle.model.config
+    sources, targets = sample_pairs(bundle.info, TranslationGraph(bundle))
+    sources, targets = [[*ids, config.eos_id] for ids in sources], [[config.bos_id, *ids] for ids in targets]
     model = copy_sharing_weights(bundle.model)
     replace_part(model, "logits", lambda x: x)  # so that it stops before the output layer
     states = []
-    for start in range(0, len(texts), _BATCH):
+    for start in range(0, len(sources), _BATCH):
         batch = sources[start : start + _BATCH], targets[start : start + _BATCH]
         ids = tuple(pad_sequences(side, padding="post", value=config.pad_id) for side in batch)
         rows = np.array(model(ids, training=False))

@@ -57,6 +57,21 @@ SIGNATURES = {
     "sample": ("text", "temperature", "top_k", "top_p", "seed"),
     "score": ("text", "target"),
 }
+# Each output's type, and its shape after the batch; -1 varies.
+_BEST_ONLY = {"translation": ("string",), "score": ("float32",), "truncated": ("bool",)}
+OUTPUTS: dict[str, Mapping[str, tuple]] = {
+    "serving_default": _BEST_ONLY,
+    "beam_search": {
+        "translations": ("string", MAX_BEAM_SIZE),
+        "scores": ("float32", MAX_BEAM_SIZE),
+        "count": ("int32",),
+        "truncated": ("bool",),
+        "alignments": ("int32", -1, 4),
+        "confidences": ("float32", -1),
+    },
+    "sample": _BEST_ONLY,
+    "score": {"log_probability": ("float32",), "length": ("int32",), "truncated": ("bool",)},
+}
 INPUT_TYPES = {
     **dict.fromkeys(("text", "target", "target_prefix", "glossary"), "string"),
     **{name: "int32" if isinstance(low, int) else "float32" for name, (low, _) in RANGES.items()},

@@ -61,11 +61,6 @@ class ModelInfo:
             files["target_tokenizer"] = self.target_tokenizer.serialized
         return settings, files
 
-    def export_manifest(self, weights: Arrays, **options: object) -> Record:
-        """What an export records: its own `options`, and the manifest of the model that it came from."""
-        model = artifacts.model_manifest(*self.serialize(weights))
-        return artifacts.EXPORT_FORMAT.stamp({**options, "model": model})
-
 
 def read_folder(folder: Path) -> tuple[ModelInfo, Arrays]:
     manifest, files = artifacts.read_model(folder)

@@ -1,6 +1,6 @@
 """One loaded version of a model: the runner that computes it, and the checks on a request to it.
 
-Only `SessionRunner` and `_RUNNERS` know what kind of export a version is.
+Only the runners and `_RUNNERS` know what kind of export a version is.
 """
 
 import math
@@ -24,6 +24,7 @@ from keras_transformer.inference.base import Runner, RunOptions
 from keras_transformer.runtime import load_text_ops
 from keras_transformer.server import tensors
 from keras_transformer.server.config import Limits
+from keras_transformer.server.onnx_runner import OnnxRunner
 from keras_transformer.server.status import ServingError, invalid
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -152,14 +153,14 @@ class SessionRunner:
             session.close()
 
 
-_RUNNERS: dict[Kind, Callable[[Path], ServedRunner]] = {Kind.SAVED_MODEL: SessionRunner}
+_RUNNERS: dict[Kind, Callable[[Path], ServedRunner]] = {Kind.SAVED_MODEL: SessionRunner, Kind.ONNX: OnnxRunner}
 
 
 def load(folder: Path, *, warm_up: bool) -> Servable:
     """Load the version in `folder`. Whatever is wrong with it is raised as a `ServingError`."""
     try:
         if (kind := kind_of(folder)) not in _RUNNERS:
-            raise ServingError(StatusCode.NOT_FOUND, "it has no saved_model.pb")
+            raise ServingError(StatusCode.NOT_FOUND, "it has no saved_model.pb, and is no ONNX export")
         servable = Servable(_RUNNERS[kind](folder))
         if warm_up and (folder / _WARMUP_FILE).exists():
             _warm_up(servable, folder / _WARMUP_FILE)

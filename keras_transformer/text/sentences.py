@@ -59,7 +59,8 @@ def cuts(most_bytes: int) -> list[str]:
 
     Patterns count characters, and each takes from one to four bytes. So the second cuts finer than the first.
     """
-    return [
-        rf"(?s:.{{1,{most}}}$|.{{{most // 3},{most}}}[,;:，、；][{SPACE}]*|.{{1,{most}}}[{SPACE}]+|.{{{most}}})"
-        for most in (most_bytes, max(most_bytes // 4, 1))
-    ]
+    patterns = []
+    for most in (most_bytes, max(most_bytes // 4, 1)):
+        at_clause = rf".{{{most // 3},{most}}}[,;:，、；][{SPACE}]*"
+        patterns.append(rf"(?s:.{{1,{most}}}$|{at_clause}|.{{1,{most}}}[{SPACE}]+|.{{{most}}})")
+    return patterns

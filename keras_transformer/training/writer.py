@@ -22,8 +22,11 @@ from keras_transformer import atomic, store
 from keras_transformer.data.batching import Batches, batches_of
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.encoded import Encoding
+from keras_transformer.engines.onnx.engine import OnnxEngine
+from keras_transformer.engines.onnx.graphs import write_graphs
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
+from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights, read_weights
@@ -64,8 +67,6 @@ class RunWriter:
         self._batches = {name: _batches(name, pairs, plan.encoding) for name, pairs in self._sets.items()}
         if not validation:
             say("There are no validation pairs, so the last weights will be the model.")
-        elif decoding_obstacle():
-            say("BLEU needs TensorFlow and tensorflow-text, so the best model is chosen by validation loss.")
         self.log = MetricsLog(folder, state.step)
 
     def validate(self, model: Transformer) -> bool:
@@ -100,9 +101,11 @@ class RunWriter:
 
     def _compete(self, weights: Arrays, title: str, **notes: Any) -> Result:
         """Score `weights` and log the result. If it is the best so far, they become the folder's model."""
-        assign_weights(named_weights(self._model), merge_adapters(weights))
+        weights = merge_adapters(weights)
+        assign_weights(named_weights(self._model), weights)
+        translator = self._quickest_translator(weights)
         samples: Samples = []
-        scores = {name: self._scores(name, samples) for name in self._sets}
+        scores = {name: self._scores(name, translator, samples) for name in self._sets}
         result = {"step": self._state.step, "validation": scores, **notes}
         if improved := is_better(result, self._state.best):
             self._translator.bundle.history["scores"] = result
@@ -114,16 +117,22 @@ class RunWriter:
             say(f"{title}: {summary(result)}{remark}.")
         return result
 
-    def _scores(self, name: str, samples: Samples) -> dict[str, float]:
+    def _quickest_translator(self, weights: Arrays) -> BaseTranslator:
+        """The ONNX engine runs on the CPU, so with a GPU the graph keeps the job."""
+        if not decoding_obstacle() and tf.config.list_logical_devices("GPU"):
+            return self._translator
+        info = self._translator.bundle.info
+        return BaseTranslator(OnnxEngine(info, write_graphs(info, weights, "float32")))
+
+    def _scores(self, name: str, translator: BaseTranslator, samples: Samples) -> dict[str, float]:
         """The figures for one validation set. Its first few translations are added to `samples`."""
         scores = self._model.evaluate(self._batches[name], verbose=0, return_dict=True)
-        if not decoding_obstacle():
-            sources, references = zip(*self._sets[name], strict=True)
-            translations = translate_all(self._translator, sources, "Validating")
-            language = self._plan.languages[1] if self._plan.languages else None
-            found = score(translations, references, bleu_metric(language, references))
-            scores.update(bleu=found.bleu, chrf=found.chrf)
-            samples += zip(sources[:_SAMPLES], references, translations, strict=False)
+        sources, references = zip(*self._sets[name], strict=True)
+        translations = translate_all(translator, sources, "Validating")
+        language = self._plan.languages[1] if self._plan.languages else None
+        found = score(translations, references, bleu_metric(language, references))
+        scores.update(bleu=found.bleu, chrf=found.chrf)
+        samples += zip(sources[:_SAMPLES], references, translations, strict=False)
         return {measure: round(float(value), 4) for measure, value in scores.items()}
 
 

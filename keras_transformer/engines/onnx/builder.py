@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
 from keras_transformer.artifacts import Arrays
+from keras_transformer.engines.onnx.network import Graph
 
 Value: TypeAlias = str  # the name of a tensor in the graph
 
@@ -23,7 +24,7 @@ class GraphBuilder:
     def __init__(self, arrays: Arrays, quantized: bool) -> None:
         self._arrays, self.quantized = arrays, quantized
         self._graph = helper.make_graph([], "transformer", [], [])
-        self._declared: set[str] = set()
+        self._weights: Arrays = {}
 
     def input(self, name: str, dtype: str, *shape: int | str) -> Value:
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -37,8 +38,8 @@ class GraphBuilder:
     def weight(self, name: str, array: np.ndarray) -> Value:
         """Graphs that use the same name share one array."""
         array = self._arrays.setdefault(name, np.ascontiguousarray(array))
-        if name not in self._declared:
-            self._declared.add(name)
+        if name not in self._weights:
+            self._weights[name] = array
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
             self._graph.initializer.add(
                 name=name, dims=array.shape, data_type=kind, data_location=TensorProto.EXTERNAL
@@ -97,11 +98,10 @@ class GraphBuilder:
         )
         return self.op("Mul", self.op("Cast", integers, to=TensorProto.FLOAT), scales)
 
-    def serialize(self) -> bytes:
+    def finish(self) -> Graph:
         opsets = [helper.make_opsetid(*pair) for pair in _OPSETS.items()]
-        return helper.make_model(
-            self._graph, opset_imports=opsets, ir_version=_IR_VERSION
-        ).SerializeToString()
+        model = helper.make_model(self._graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        return Graph(model.SerializeToString(), self._weights)
 
 
 def quantize(matrix: np.ndarray, axis: int, levels: int) -> tuple[np.ndarray, np.ndarray]:
@@ -112,7 +112,7 @@ def quantize(matrix: np.ndarray, axis: int, levels: int) -> tuple[np.ndarray, np
     return np.rint(scaled, out=scaled).astype("int8"), scales
 
 
-def with_locations(graph: bytes, file: str, ranges: dict[str, tuple[int, int]]) -> bytes:
+def with_locations(graph: bytes, file: str, ranges: dict[str, tuple[int, ...]]) -> bytes:
     """`graph`, saying at which bytes of `file` each weight is, so that any ONNX tool can open it."""
     model = load_model_from_string(graph)
     for tensor in model.graph.initializer:

@@ -120,13 +120,13 @@ def select_with_terms(
         ]
         forced = [max(depth, key=depth.__getitem__) for depth in depths]
         for token in dict.fromkeys(tokens + forced):
-            # A candidate's bank counts the tokens of its whole terms, and of the one that it is furthest into.
+            # Its bank counts the tokens of its whole terms, and of the one that it is furthest into.
             reached = [(depth.get(token, 0), len(term)) for depth, term in zip(depths, missing, strict=True)]
             whole = sum(size for depth, size in reached if depth == size)
             bank = placed + whole + max((depth for depth, size in reached if depth < size), default=0)
             candidates.append((float(so_far[parent] + log_probs[parent, token]), parent, token, bank))
 
-    # The likeliest stays. Then the beam takes each bank's best, the fuller bank first, then each one's second.
+    # The likeliest stays. Then come each bank's best, the fuller bank first, then each one's second.
     candidates.sort(key=lambda candidate: -candidate[0])
     taken: dict[int, int] = {}
     turns = []

@@ -15,7 +15,7 @@ from keras_transformer.engines.onnx.alignment import describe_words
 from keras_transformer.engines.onnx.network import Cache, Graphs, Network
 from keras_transformer.engines.onnx.search import Task, search
 from keras_transformer.engines.onnx.searcher import RowOptions, Searcher
-from keras_transformer.engines.onnx.workers import Workers, available_cores, in_batches
+from keras_transformer.engines.onnx.workers import Check, Workers, in_batches
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
@@ -55,12 +55,12 @@ class OnnxEngine:
     def __init__(self, info: ModelInfo, graphs: Graphs, threads: int | None = None) -> None:
         self._config, self._searcher = info.config, Searcher(info)
         self._defaults = {**vars(SearchDefaults(**info.search)), "top_p": 1.0}
-        self._workers = Workers(graphs, info.config, threads or available_cores())
+        self.workers = Workers(graphs, info.config, threads)
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
         deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
         if signature == "score":
-            return self._score(inputs["text"].tolist(), inputs["target"].tolist())
+            return self._score(inputs["text"].tolist(), inputs["target"].tolist(), deadline)
         columns = {name: column.tolist() for name, column in inputs.items()}
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         if signature == "beam_search":
@@ -76,12 +76,12 @@ class OnnxEngine:
         return {**best, "truncated": found["truncated"]}
 
     def read(
-        self, sources: list[list[int]], targets: list[list[int]], output: str
+        self, sources: list[list[int]], targets: list[list[int]], output: str, deadline: float = math.inf
     ) -> list[tuple[np.ndarray, ...]]:
         """For each pair: its target's log-probabilities `[T]`, and the decoder's `states` or `attention`."""
         found: list[Any] = [None] * len(sources)
 
-        def work(network: Network, rows: list[int]) -> None:
+        def work(network: Network, rows: list[int], check: Check) -> None:
             log_probs, other = network.read([sources[i] for i in rows], [targets[i] for i in rows], output)
             other = other.mean(axis=1) if output == "attention" else other  # over the heads
             for row, own_log_probs, own in zip(rows, log_probs, other, strict=True):
@@ -93,10 +93,10 @@ class OnnxEngine:
         batches = in_batches(
             range(len(sources)), size, 1, lambda rows: len(rows) * size(rows[0]) <= _READ_POSITIONS
         )
-        self._workers.run(work, list(batches))
+        self.workers.run(work, list(batches), deadline)
         return found
 
-    def _score(self, texts: list[bytes], targets: list[bytes]) -> Arrays:
+    def _score(self, texts: list[bytes], targets: list[bytes], deadline: float) -> Arrays:
         truncated = np.zeros(len(texts), bool)
         sides = []
         for side, strings in (self._searcher.source, texts), (self._searcher.target, targets):
@@ -105,7 +105,7 @@ class OnnxEngine:
             truncated |= np.array([len(string) > MAX_TEXT_BYTES for string in strings], bool)
             sides.append([ids[: side.limit] for ids in encoded])
         ended = [[*ids, self._config.eos_id] for ids in sides[1]]
-        totals = [log_probs.sum() for log_probs, _ in self.read(sides[0], ended, "attention")]
+        totals = [log_probs.sum() for log_probs, _ in self.read(sides[0], ended, "attention", deadline)]
         lengths = np.array([len(ids) for ids in ended], "int32")
         return {"log_probability": np.array(totals, "float32"), "length": lengths, "truncated": truncated}
 
@@ -126,7 +126,7 @@ class OnnxEngine:
         for index, row in enumerate(rows):
             outputs["truncated"][index] |= any(len(row.get(name, b"")) > MAX_TEXT_BYTES for name in _STRINGS)
         if align:
-            self._align([sentence for sentence in sentences if sentence.task.finished])
+            self._align([sentence for sentence in sentences if sentence.task.finished], deadline)
             outputs.update(_word_tables(paragraphs))
         return outputs
 
@@ -155,9 +155,9 @@ class OnnxEngine:
             yield _Sentence(part, *self._searcher.task(part, options, terms))
 
     def _search(self, tasks: list[Task], deadline: float) -> None:
-        def work(network: Network, batch: list[Task]) -> None:
+        def work(network: Network, batch: list[Task], check: Check) -> None:
             cache = Cache(network, [task.source for task in batch])
-            search(cache, batch, self._searcher.tokens, self._config.bos_id, deadline)
+            search(cache, batch, self._searcher.tokens, self._config.bos_id, check)
 
         def kind(task: Task) -> tuple[int, bool]:
             return task.beam_size, bool(task.terms)
@@ -170,13 +170,13 @@ class OnnxEngine:
         batches: list[list[Task]] = []
         for (beam_size, _), group in groupby(sorted(tasks, key=kind), kind):
             alike = list(group)
-            count = min(self._workers.threads, -(-len(alike) * beam_size // _SHARED_HYPOTHESES))
+            count = min(self.workers.threads, -(-len(alike) * beam_size // _SHARED_HYPOTHESES))
             batches += in_batches(alike, lambda task: len(task.source), count, fits)
-        self._workers.run(work, batches)
+        self.workers.run(work, batches, deadline)
 
-    def _align(self, sentences: list[_Sentence]) -> None:
+    def _align(self, sentences: list[_Sentence], deadline: float) -> None:
         targets = [sentence.task.finished[0].ids for sentence in sentences]
-        found = self.read([sentence.task.source for sentence in sentences], targets, "attention")
+        found = self.read([sentence.task.source for sentence in sentences], targets, "attention", deadline)
         for sentence, ids, (log_probs, attention) in zip(sentences, targets, found, strict=True):
             texts = sentence.text, sentence.alternatives[0].text
             attention = attention[:, : len(sentence.task.source) + 1]

@@ -15,22 +15,25 @@ from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import distance_buckets, sinusoid_rates
 from keras_transformer.inference.options import IMPOSSIBLE, MAX_OUTPUT_PIECES
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
 
 _SPARE = -1e4  # the logit of the columns that round the vocabulary up to whole blocks
 _SHORTLIST = 24
 
 
-def write_graphs(
-    config: TransformerConfig, weights: Arrays, quantization: str, states: np.ndarray | None = None
-) -> Graphs:
+def write_graphs(info: ModelInfo, weights: Arrays, quantization: str, states: np.ndarray | None = None) -> Graphs:
     """With `states`, typical outputs of the decoder `[n, D]`, only a shortlist of the logits is exact."""
+    if info.attention != STOCK_ATTENTION:
+        raise UserError(
+            f"The ONNX engine cannot run your attention class {info.attention!r}. Use the TensorFlow engine."
+        )
     arrays: Arrays = {}
     source = _Weights(weights)
     encoder, decoder = (GraphBuilder(arrays, quantization == "int8") for _ in range(2))
-    _Writer(encoder, config, source).encoder()
-    _Writer(decoder, config, source).decoder(states)
+    _Writer(encoder, info.config, source).encoder()
+    _Writer(decoder, info.config, source).decoder(states)
     source.check_all_used()
-    return Graphs(encoder.serialize(), decoder.serialize(), arrays)
+    return Graphs(encoder.finish(), decoder.finish())
 
 
 class _Weights:

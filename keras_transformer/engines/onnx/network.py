@@ -13,29 +13,31 @@ BLOCK = 64  # the decoder's vocabulary is rounded up to a multiple of this
 _PRUNE_AFTER = 32  # new entries in a row of the cache
 
 
-class Graphs(NamedTuple):
-    """A model as graphs.py writes it."""
+class Graph(NamedTuple):
+    """A serialised ONNX model, and the weights that it names."""
 
-    encoder: bytes
-    decoder: bytes
-    arrays: Arrays  # the weights that both name
+    model: bytes
+    weights: Arrays
+
+
+class Graphs(NamedTuple):
+    """A Transformer as graphs.py writes it."""
+
+    encoder: Graph
+    decoder: Graph
 
 
 class _Session:
     """One graph, ready to run. Any number of threads may call it at once."""
 
-    def __init__(self, graph: bytes, arrays: Arrays, threads: int) -> None:
+    def __init__(self, graph: Graph, threads: int) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         options.enable_mem_pattern = False  # it plans for shapes that recur, and ours change at every step
         # The session reads these in place, so they must live as long as it does.
-        self._weights = {
-            name: onnxruntime.OrtValue.ortvalue_from_numpy(array)
-            for name, array in arrays.items()
-            if name.encode() in graph
-        }
-        options.add_external_initializers(list(self._weights), list(self._weights.values()))
-        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._weights = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, graph.weights.values()))
+        options.add_external_initializers(list(graph.weights), self._weights)
+        self._session = onnxruntime.InferenceSession(graph.model, options, ["CPUExecutionProvider"])
         self.inputs = [one.name for one in self._session.get_inputs()]
         self.outputs = [one.name for one in self._session.get_outputs()]
         self.run = self._session.run
@@ -46,8 +48,8 @@ class Network:
 
     def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int) -> None:
         self.config = config
-        self.encoder = _Session(graphs.encoder, graphs.arrays, threads)
-        self.decoder = _Session(graphs.decoder, graphs.arrays, threads)
+        self.encoder = _Session(graphs.encoder, threads)
+        self.decoder = _Session(graphs.decoder, threads)
         self.past = [name for name in self.decoder.inputs if name.startswith("past_")]
         self.present = [name.replace("past_", "present_") for name in self.past]
 
@@ -115,7 +117,7 @@ class Cache:
         return self._network.decoder.run(outputs, inputs)
 
     def reorder(self, parents: np.ndarray, rows: np.ndarray | None) -> None:
-        """Go on with a new beam, whose `parents` `[B, K]` count across rows, and if given only those `rows`."""
+        """Go on with a new beam, and if given only with those `rows`. `parents` counts across rows."""
         self._ancestor_mask = self._ancestor_mask.reshape(-1, self._ancestor_mask.shape[2])[parents]
         if rows is not None:
             self._memory = {name: part[rows] for name, part in self._memory.items()}

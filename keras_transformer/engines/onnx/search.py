@@ -3,7 +3,7 @@
 The first step has one hypothesis in each row, and later steps have K.
 """
 
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,14 +57,16 @@ class Task:
         self.done = self.done or settled >= self.n_best or length >= self.max_length
 
 
-def search(cache: Cache, tasks: list[Task], tokens: TokenFilter, bos_id: int, deadline: float) -> None:
-    """Fill in each task's `finished`. The tasks have one beam size, and all have terms or none has."""
+def search(cache: Cache, tasks: list[Task], tokens: TokenFilter, bos_id: int, check: Callable[[], None]) -> None:
+    """Fill in each task's `finished`. The tasks have one beam size, and all have terms or none has.
+
+    `check` is called before each step, and stops the search by raising.
+    """
     beam_size, constrained = tasks[0].beam_size, any(task.constraints for task in tasks)
     history = np.zeros((len(tasks), 1, 0), "int64")  # [B, K, t], without the start mark
     so_far, newest = np.zeros((len(tasks), 1), "float32"), np.full((len(tasks), 1), bos_id)
     while tasks:
-        if time.monotonic() > deadline:
-            raise TimeoutError("The caller no longer waits for this search.")
+        check()
         batch, width, length = history.shape
         log_probs = cache.step(newest)
         endings = so_far + log_probs[:, :, tokens.eos_id]

@@ -1,4 +1,4 @@
-"""Lines, words, sentences and glossary terms in Python, by the patterns and the library that the graph uses."""
+"""Lines, words, sentences and glossary terms in Python, by the graph's patterns and with its RE2."""
 
 import unicodedata
 from collections.abc import Callable

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -10,34 +11,72 @@ from keras_transformer.engines.onnx.network import Graphs, Network
 from keras_transformer.models.config import TransformerConfig
 
 Row = TypeVar("Row")
+Check = Callable[[], None]  # raises if the work is no longer wanted
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class Closed(Exception):
+    """The engine was closed before the work was done."""
 
 
 class Workers:
-    """Gives one batch all threads, and several batches a thread each, which wastes less time in waiting."""
+    """Gives a lone batch all threads, and several batches a thread each, which then never wait for another."""
 
-    def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int) -> None:
-        self._graphs, self._config, self.threads = graphs, config, threads
+    def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int | None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self.threads = threads or cores or 1
+        self._graphs: Graphs | None = graphs
+        self._config, self._calls = config, 0
         self._networks: dict[int, Network] = {}
         self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(threads, "onnx")
+        self._pool = ThreadPoolExecutor(self.threads, "onnx")
 
-    def network(self, threads: int) -> Network:
+    def prepare(self) -> None:
+        """Do now what the first calls would otherwise wait for."""
+        for threads in (1, self.threads):
+            self._network(threads)
+
+    def close(self) -> None:
+        """End all work at its next step, and free the weights."""
+        with self._lock:
+            self._graphs, self._networks = None, {}
+
+    def run(
+        self, work: Callable[[Network, list[Row], Check], None], batches: list[list[Row]], deadline: float
+    ) -> None:
+        """`deadline` is by `time.monotonic`. Once a batch has failed, as on Ctrl-C, the others stop too."""
+        over = False
+
+        def check() -> None:
+            if self._graphs is None or over:
+                raise Closed
+            if time.monotonic() > deadline:
+                raise TimeoutError("The deadline passed before the work was done.")
+
+        def run_batch(threads: int, batch: list[Row]) -> None:
+            check()
+            work(self._network(threads), batch, check)
+
+        try:
+            with self._lock:
+                self._calls += 1
+                alone = self._calls == len(batches) == 1
+            if alone:
+                run_batch(self.threads, batches[0])
+            else:
+                list(self._pool.map(run_batch, [1] * len(batches), batches))
+        finally:
+            over = True
+            with self._lock:
+                self._calls -= 1
+
+    def _network(self, threads: int) -> Network:
         """A session's number of threads is fixed, so each way has its own, made when it is first needed."""
         with self._lock:
+            if self._graphs is None:
+                raise Closed
             if threads not in self._networks:
                 self._networks[threads] = Network(self._graphs, self._config, threads)
             return self._networks[threads]
-
-    def run(self, work: Callable[[Network, list[Row]], None], batches: list[list[Row]]) -> None:
-        if len(batches) == 1:
-            work(self.network(self.threads), batches[0])
-        elif batches:
-            network = self.network(1)
-            list(self._pool.map(lambda batch: work(network, batch), batches))
 
 
 def in_batches(
@@ -47,7 +86,8 @@ def in_batches(
 
     There are more if a batch of several rows would not be one that `fits` in memory.
     """
-    share, total, batch = sum(map(size, rows)) / count, 0, []
+    share, total = sum(map(size, rows)) / count, 0
+    batch: list[Row] = []
     for row in sorted(rows, key=size, reverse=True):
         if batch and (total >= share or not fits([*batch, row])):
             yield batch

@@ -1,0 +1,100 @@
+"""A numbered ONNX version: the two graphs, their weights, the tokenizers and a manifest."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from keras_transformer import artifacts, atomic
+from keras_transformer.artifacts import Arrays
+from keras_transformer.engines.onnx.engine import OnnxEngine
+from keras_transformer.engines.onnx.network import Graph, Graphs
+from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
+from keras_transformer.errors import UserError
+from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.models.stored import ModelInfo
+from keras_transformer.progress import say
+
+_WEIGHTS = "weights.safetensors"
+
+
+def export_onnx(
+    info: ModelInfo,
+    weights: Arrays,
+    base_path: Path,
+    quantization: str,
+    fast: bool,
+    check: Callable[[BaseTranslator, BaseTranslator], None],
+) -> Path:
+    """Write the next version. If it is not exact, `check` sees it beside the exact model and may refuse it."""
+    from keras_transformer.engines.onnx.graphs import write_graphs  # reading an export does without
+
+    version = artifacts.next_version(base_path, artifacts.Kind.ONNX)
+    graphs = write_graphs(info, weights, "float32")
+    if fast and info.config.output_size < LEAST_PIECES:
+        say("--fast has nothing to gain with so small a vocabulary, and is left out.")
+        fast = False
+    if fast or quantization != "float32":
+        exact = OnnxEngine(info, graphs)
+        graphs = write_graphs(info, weights, quantization, _typical_states(info, exact) if fast else None)
+        check(BaseTranslator(exact), BaseTranslator(OnnxEngine(info, graphs)))
+
+    files = _serialize(info, graphs)
+    manifest = {
+        "quantization": quantization,
+        "fast": fast,
+        "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        "weights": {role: list(graph.weights) for role, graph in graphs._asdict().items()},
+        "model": artifacts.model_manifest(*info.serialize(weights)),
+    }
+    with atomic.writing(version) as scratch:
+        scratch.mkdir()
+        for name, content in files.items():
+            (scratch / name).write_bytes(content)
+        (scratch / artifacts.MANIFEST).write_bytes(artifacts.to_json(artifacts.ONNX_FORMAT.stamp(manifest)))
+    return version
+
+
+def _typical_states(info: ModelInfo, exact: OnnxEngine) -> np.ndarray:
+    say("Fitting a shortlist to the output layer.")
+    sources, targets = sample_pairs(info, exact)
+    found = exact.read(sources, [[*ids, info.config.eos_id] for ids in targets], "states")
+    return np.concatenate([states for _, states in found])
+
+
+def _serialize(info: ModelInfo, graphs: Graphs) -> dict[str, bytes]:
+    from keras_transformer.engines.onnx.builder import with_locations
+
+    stored = safetensors.numpy.save({**graphs.encoder.weights, **graphs.decoder.weights})
+    # A safetensors file is the length of its header, that header in JSON, and then the plain arrays.
+    start = 8 + int.from_bytes(stored[:8], "little")
+    header = json.loads(stored[8:start])
+    ranges = {name: tuple(start + end for end in entry["data_offsets"]) for name, entry in header.items()}
+    files = {_WEIGHTS: stored, "tokenizer.model": info.tokenizer.serialized}
+    if info.target_tokenizer != info.tokenizer:
+        files["target_tokenizer.model"] = info.target_tokenizer.serialized
+    for role, graph in graphs._asdict().items():
+        files[f"{role}.onnx"] = with_locations(graph.model, _WEIGHTS, ranges)
+    return files
+
+
+def load_onnx(version: Path) -> tuple[ModelInfo, Graphs, str]:
+    """The model in an ONNX version, and its quantization."""
+    manifest = artifacts.read_manifest(version, artifacts.ONNX_FORMAT)
+    try:
+        names = ["encoder.onnx", "decoder.onnx", "tokenizer.model", _WEIGHTS]
+        names += {"target_tokenizer.model"} & set(manifest["files"])
+        files = {Path(name).stem: artifacts.read_checked(version / name, manifest["files"][name]) for name in names}
+        arrays = safetensors.numpy.load(files.pop("weights"))
+        encoder, decoder = (
+            Graph(files[role], {name: arrays[name] for name in manifest["weights"][role]}) for role in Graphs._fields
+        )
+        info = ModelInfo.parse(artifacts.MODEL_FORMAT.upgrade(manifest["model"], version), files, version)
+        return info, Graphs(encoder, decoder), manifest["quantization"]
+    except FileNotFoundError as error:
+        raise UserError(f"{error.filename} is missing. Copy the whole export again.") from None
+    except (KeyError, TypeError) as error:
+        raise artifacts.damaged_manifest(version, error) from None
