@@ -14,7 +14,12 @@ from keras_transformer.inference.base import BaseTranslator, Runner
 from keras_transformer.inference.options import SearchDefaults, check_attention_texts
 from keras_transformer.inference.results import Attention, Translation
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
-from keras_transformer.runtime import decoding_obstacle, limit_tensorflow_threads, require_decoding, require_keras
+from keras_transformer.runtime import (
+    decoding_obstacle,
+    limit_tensorflow_threads,
+    require_decoding,
+    require_keras,
+)
 from keras_transformer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # whatever needs Keras is imported where it is used, since the ONNX engine does without
@@ -77,9 +82,10 @@ class Translator(BaseTranslator):
             threads: how many to compute on. By default, one for each core.
         """
         path = Path(folder)
-        path = highest_version(path) if kind_of(highest_version(path)) is Kind.ONNX else path
         if choose_engine(path, engine, quantization, threads) == "onnx":
-            return _OnnxTranslator(path, quantization, threads, samples_on_graph=engine == "auto")
+            return _OnnxTranslator(
+                highest_version(path), quantization, threads, samples_on_graph=engine == "auto"
+            )
         require_keras()
         from keras_transformer import store
 
@@ -154,7 +160,9 @@ class Translator(BaseTranslator):
 class _OnnxTranslator(Translator):
     """A `Translator` on the ONNX engine. It loads Keras only for what that engine cannot do."""
 
-    def __init__(self, path: Path, quantization: str | None, threads: int | None, samples_on_graph: bool) -> None:
+    def __init__(
+        self, path: Path, quantization: str | None, threads: int | None, samples_on_graph: bool
+    ) -> None:
         from keras_transformer.engines.onnx.engine import OnnxEngine
 
         self._path, self._manifest = path, None
@@ -163,7 +171,9 @@ class _OnnxTranslator(Translator):
 
             self._stored, graphs, written_in = load_onnx(path)
             if quantization not in (None, written_in):
-                raise UserError(f"{path} is an export in {written_in}. For {quantization}, export the model again.")
+                raise UserError(
+                    f"{path} is an export in {written_in}. For {quantization}, export the model again."
+                )
         else:
             from keras_transformer.engines.onnx.graphs import write_graphs
 
@@ -204,14 +214,16 @@ def choose_engine(path: Path, engine: str | None, quantization: str | None, thre
         check_choice("quantization", quantization, ("float32", "int8"))
     if threads is not None:
         check_size("threads", threads)
-    exported = kind_of(path) is Kind.ONNX
+    exported = kind_of(highest_version(path)) is Kind.ONNX
     if engine == "tensorflow" and (exported or quantization == "int8"):
         what = f"{path}, an ONNX export" if exported else "int8"
         raise UserError(f"The TensorFlow engine cannot run {what}. Use the ONNX engine.")
-    if engine == "onnx" or exported or quantization == "int8":
+    if exported:
         return "onnx"
     stock = read_manifest(path).get("attention") == STOCK_ATTENTION
-    return "onnx" if engine == "auto" and stock else "tensorflow"
+    return (
+        "onnx" if engine == "onnx" or quantization == "int8" or (engine == "auto" and stock) else "tensorflow"
+    )
 
 
 def _check_labels(languages: object, prefix: object) -> None:

@@ -3,17 +3,30 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keras_transformer.cli.options import AnyModel, corpus_flag, flag, with_corpus_flags
+from keras_transformer.cli.options import (
+    ENGINE,
+    QUANTIZATION,
+    THREADS,
+    AnyModel,
+    Engine,
+    Quantization,
+    corpus_flag,
+    flag,
+    with_corpus_flags,
+)
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output, utf8_stdout
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
+from keras_transformer.evaluation.opening import open_model
+from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.options import check_attention_texts
 from keras_transformer.progress import Progress, counted, say
+from keras_transformer.translator import Translator
 
 if TYPE_CHECKING:
     from keras_transformer.evaluation.scores import Comparison
@@ -33,16 +46,19 @@ def evaluate(
     against: str | None = flag("--against OTHER", "Compare with a model folder, export or HOST:PORT/NAME."),
     max_drop: float | None = flag("--max-drop X", f"Exit with {NO_GO} if BLEU falls by more. Default: 0."),
     as_json: bool = flag("--json", "Print one JSON object.", False),
+    engine: Engine = ENGINE,
+    quantization: Quantization | None = QUANTIZATION,
+    threads: int | None = THREADS,
 ) -> None:
     """Score a model's translations with sacreBLEU and chrF, and say go or no-go against another's."""
     if max_drop is not None and (against is None or not math.isfinite(max_drop)):
         raise UserError("--max-drop takes a number of BLEU points, and needs --against OTHER.")
-    import_frameworks()
-    from keras_transformer.evaluation.opening import open_model
     from keras_transformer.evaluation.scores import bleu_metric, compare, translate_all
     from keras_transformer.evaluation.scores import score as score_translations
 
-    candidate, baseline = open_model(model), open_model(against) if against else None
+    candidate = _open(model, selection, engine, quantization, threads)
+    # The other model runs as it is, so that a model can be compared with its own int8 form.
+    baseline = _open(against, selection) if against else None
     pairs, language = selection.all_pairs(candidate, split)
     sources, references = zip(*pairs, strict=True)
     bleu = bleu_metric(language, references, tokenize)
@@ -65,6 +81,12 @@ def evaluate(
         raise typer.Exit(NO_GO)
 
 
+def _open(name: str, selection: CorpusSelection, *engine: Any) -> BaseTranslator:
+    if selection.dataset:  # TensorFlow reads those
+        import_frameworks()
+    return open_model(name, *engine, before_tensorflow=import_frameworks)
+
+
 def _verdict(comparison: "Comparison", against: str) -> str:
     lines = [f"\n{against}: {comparison.baseline}"]
     for worse in comparison.regressions:
@@ -85,12 +107,12 @@ def score(
     selection: CorpusSelection,
     split: str = corpus_flag("--split NAME", "The split of a --dataset.", "test"),
     as_json: bool = flag("--json", "Write JSON Lines with log_probability, length and truncated.", False),
+    engine: Engine = ENGINE,
+    quantization: Quantization | None = QUANTIZATION,
+    threads: int | None = THREADS,
 ) -> None:
     """Print the log-probability of each pair's target given its source, one line for one pair."""
-    import_frameworks()
-    from keras_transformer.evaluation.opening import open_model
-
-    scorer = open_model(model)
+    scorer = _open(model, selection, engine, quantization, threads)
     pairs, _ = selection.all_pairs(scorer, split)
     with utf8_stdout() as stdout, Progress("Scoring", len(pairs)) as shown:
         for start in range(0, len(pairs), _SCORED_AT_ONCE):
@@ -119,7 +141,6 @@ def attention(
 
     say(f"Loading {model}")
     import_frameworks()
-    from keras_transformer.translator import Translator
     from keras_transformer.visualization.attention_page import attention_page
     from keras_transformer.visualization.attention_sheet import attention_sheet
 

@@ -1,16 +1,19 @@
 """The commands `export` and `import`."""
 
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
+from keras_transformer.artifacts import TRAINING
 from keras_transformer.cli.options import with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import describe_direction
+from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
 from keras_transformer.text.tokenizer import sample_texts
@@ -21,11 +24,11 @@ def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")],
     base_path: Annotated[Path, typer.Argument(metavar="BASE_PATH", help="The folder of numbered versions.")],
     selection: CorpusSelection,
-    kind: Annotated[Literal["savedmodel", "ctranslate2"], typer.Option("--format")] = "savedmodel",
+    kind: Annotated[Literal["savedmodel", "onnx", "ctranslate2"], typer.Option("--format")] = "savedmodel",
     quantization: Annotated[
         Literal["float32", "bfloat16", "int8"] | None,
         typer.Option(
-            help="Of the weights: int8 for ctranslate2; bfloat16 for --fast, which picks it where it pays."
+            help="int8 for onnx and ctranslate2. bfloat16 for a fast SavedModel, which may pick it."
         ),
     ] = None,
     fast: Annotated[
@@ -34,44 +37,60 @@ def export(
 ) -> None:
     """Write the next numbered version, for TF Serving, `serve` or CTranslate2, and print its folder."""
     if kind == "savedmodel" and quantization == "int8":
-        raise UserError("--quantization int8 is for --format ctranslate2. A SavedModel cannot have it.")
-    if quantization == "bfloat16" and not fast:
+        raise UserError(
+            "--quantization int8 is for --format ctranslate2 or onnx. A SavedModel cannot have it."
+        )
+    if quantization == "bfloat16" and not (fast and kind == "savedmodel"):
         raise UserError("--quantization bfloat16 is for a SavedModel, and needs --fast.")
-    if fast and kind != "savedmodel":
-        raise UserError("--fast is for a SavedModel. For CTranslate2, there is --quantization int8.")
-    if selection.given and not fast:
-        raise UserError("A corpus only serves to measure --fast. Add that flag, or drop the corpus.")
-    import_frameworks()
-    from keras_transformer.export.ctranslate2_model import export_ctranslate2
-    from keras_transformer.translator import Translator
+    if fast and kind == "ctranslate2":
+        raise UserError("--fast is for a SavedModel or ONNX. For CTranslate2, there is --quantization int8.")
+    inexact = ["int8"] if kind == "onnx" and quantization == "int8" else []
+    inexact += ["--fast"] if fast else []
+    if selection.given and not inexact:
+        raise UserError(
+            "A corpus only serves to measure --fast, or int8 in ONNX. Add one, or drop the corpus."
+        )
+    from keras_transformer.evaluation.export_cost import check_cost
 
-    translator = Translator.load(model)
+    info, weights = read_folder(model)
+    pairs, language = _test_pairs(model, info, selection) if inexact else ([], None)
+    check = partial(check_cost, pairs=pairs, language=language, name=" with ".join(inexact))
     say(f"Exporting {model}.")
+    if kind == "onnx":
+        from keras_transformer.export.onnx_model import export_onnx
+
+        print(export_onnx(info, weights, base_path, quantization or "float32", fast, check))
+        return
+    import_frameworks()
+    from keras_transformer.store import in_keras
+
+    bundle = in_keras(info, weights)
+    del weights  # Keras has copies
     if kind == "ctranslate2":
-        print(export_ctranslate2(translator.bundle, base_path, quantization or "float32"))
-    elif fast:
+        from keras_transformer.export.ctranslate2_model import export_ctranslate2
+
+        print(export_ctranslate2(bundle, base_path, quantization or "float32"))
+    else:
         require_decoding()
-        from keras_transformer.evaluation.fast_export import check_fast
         from keras_transformer.export.saved_model import export_saved_model
 
-        pairs, language = (
-            selection.all_pairs(translator) if selection.given else _own_pairs(model, translator)
-        )
-        check = partial(check_fast, pairs=pairs, language=language)
-        print(export_saved_model(translator.bundle, base_path, check, quantization))
-    else:
-        print(translator.export(base_path))
+        print(export_saved_model(bundle, base_path, check if fast else None, quantization))
 
 
-def _own_pairs(model: Path, translator: Any) -> tuple[list, str | None]:
-    """The run's validation pairs if the folder still has them, else texts with no reference."""
-    from keras_transformer.training.plan import RunFolder
-    from keras_transformer.training.preparation import Prepared
+def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tuple[list, str | None]:
+    """The given corpus, or the run's validation pairs if the folder has them, or texts with no reference."""
+    if selection.given:
+        return selection.all_pairs(info)
+    pairs = []
+    if (model / TRAINING).is_dir() and find_spec("keras"):
+        import_frameworks()
+        from keras_transformer.training.plan import RunFolder
+        from keras_transformer.training.preparation import Prepared
 
-    prepared = Prepared.find(RunFolder(model).data)
-    pairs = prepared.all_validation() if prepared else []
-    language = translator.languages and translator.languages[1]
-    return pairs or [(text, None) for text in sample_texts(translator.tokenizer)], language
+        prepared = Prepared.find(RunFolder(model).data)
+        pairs = prepared.all_validation() if prepared else []
+    language = info.languages[1] if info.languages else None
+    return pairs or [(text, None) for text in sample_texts(info.tokenizer)], language
 
 
 def import_(

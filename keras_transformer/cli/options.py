@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -22,6 +22,13 @@ corpus_flag = functools.partial(flag, rich_help_panel="Corpus")
 AnyModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model folder, an export or HOST:PORT/NAME.")
 ]
+Engine = Literal["auto", "onnx", "tensorflow"]
+Quantization = Literal["float32", "int8"]
+_engine_flag = functools.partial(flag, rich_help_panel="Engine")
+ENGINE = _engine_flag("--engine", "auto is ONNX, the faster one, wherever it can run the model.", "auto")
+QUANTIZATION = _engine_flag("--quantization", "int8 is faster still, at a small cost in quality.")
+THREADS = _engine_flag("--threads N", "By default, one for each core.", min=1)
+
 # By the field of `CorpusSelection` that each one sets.
 CORPUS_FLAGS = {
     "source": corpus_flag("--source F", "Source text, one sentence a line."),

@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+from keras_transformer.runtime import require_keras
+
 
 def import_frameworks() -> None:
     """Import Keras and its backend quietly. Set TF_CPP_MIN_LOG_LEVEL=0 to see TensorFlow's log."""
+    require_keras()
     gc.set_threshold(50_000)  # collect less often: importing and tracing make millions of lasting objects
     if not find_spec("tensorflow") and find_spec("jax"):
         os.environ.setdefault("KERAS_BACKEND", "jax")

@@ -4,13 +4,23 @@ import dataclasses
 import os
 import sys
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from keras_transformer.artifacts import Kind, kind_of
 from keras_transformer.checks import as_path
-from keras_transformer.cli.options import CORPUS_FLAGS, flag
+from keras_transformer.cli.options import (
+    CORPUS_FLAGS,
+    ENGINE,
+    QUANTIZATION,
+    THREADS,
+    Engine,
+    Quantization,
+    flag,
+)
 from keras_transformer.cli.remote import client_options
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output
@@ -19,16 +29,20 @@ from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import Document, check_output_kind, document_kind
 from keras_transformer.formats.files import Input, check_encoding
 from keras_transformer.formats.report import excerpt
+from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.documents import Search, translate_document, translate_lines
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
 from keras_transformer.inference.results import Translation
+from keras_transformer.translator import Translator, choose_engine
 
 _sampling_flag = partial(flag, rich_help_panel="Sampling")
 _server_flag = partial(flag, rich_help_panel="On a server")
 
 
 def translate(
-    model: Annotated[str, typer.Argument(help="A model folder; with --server, a served model's name.")],
+    model: Annotated[
+        str, typer.Argument(help="A model folder or ONNX export; with --server, a served model's name.")
+    ],
     file: Annotated[
         Path | None, typer.Argument(help="Text, SRT, WebVTT or PO. By default, standard input.")
     ] = None,
@@ -57,6 +71,9 @@ def translate(
     seed: int | None = _sampling_flag("--seed N", "Default: 0."),
     as_json: bool = flag("--json", "Write JSON Lines with translation, score and truncated.", False),
     encoding: str | None = CORPUS_FLAGS["encoding"],
+    engine: Engine = ENGINE,
+    quantization: Quantization | None = QUANTIZATION,
+    threads: int | None = THREADS,
     server: str | None = _server_flag("--server HOST:PORT", "Translate on a running server, over gRPC."),
     model_version: str | None = _server_flag(
         "--model-version V", "A number or label. By default, the highest."
@@ -94,10 +111,15 @@ def translate(
     as_json |= align
     if not server and (model_version or timeout is not None or tls or cacert or cert or key):
         raise UserError("--model-version, --timeout, --tls, --cacert, --cert and --key need --server.")
+    if server and (engine != "auto" or quantization or threads):
+        raise UserError("A server chooses its own engine. Drop --engine, --quantization and --threads.")
     connection = client_options(model_version, timeout, tls, cacert, cert, key)
 
     def load() -> Search:
-        translator = _translator(model, server, **connection)
+        if server:
+            translator = _client(server, model, **connection)
+        else:
+            translator = _translator(Path(model), engine, quantization, threads, sample)
         if sample:
             return partial(translator.sample, **sampling)
         stored = getattr(translator, "languages", None)
@@ -137,20 +159,25 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _translator(model: str, server: str | None, **connection: Any) -> Any:
-    if not server and not Path(model).is_dir():
+def _client(server: str, name: str, **connection: Any) -> BaseTranslator:
+    import_frameworks()
+    from keras_transformer.client import Client
+
+    return Client(server, name, **connection)
+
+
+def _translator(
+    path: Path, engine: str, quantization: str | None, threads: int | None, sample: bool
+) -> BaseTranslator:
+    if not path.is_dir():
         raise UserError(
-            f"{model} is not a model folder. Name a folder that `train` or `import` wrote, "
+            f"{path} is not a model folder. Name a folder that `train` or `import` wrote, "
             "or a served model with --server HOST:PORT."
         )
-    import_frameworks()
-    if server:
-        from keras_transformer.client import Client
-
-        return Client(server, model, **connection)
-    from keras_transformer.translator import Translator
-
-    return Translator.load(model)
+    on_graph = choose_engine(path, engine, quantization, threads) == "tensorflow"
+    if on_graph or (sample and engine == "auto" and kind_of(path) is Kind.MODEL and find_spec("keras")):
+        import_frameworks()
+    return Translator.load(path, engine=engine, quantization=quantization, threads=threads)
 
 
 def _as_text(result: Translation, alternatives: bool) -> str:

@@ -1,30 +1,46 @@
 """Opening a model folder, an export or a served model, by the name that the user gave."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from keras_transformer.artifacts import Kind, kind_of, list_versions
+from keras_transformer.artifacts import Kind, highest_version, kind_of
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.runtime import limit_tensorflow_threads
+from keras_transformer.translator import Translator, choose_engine
 
 
-def open_model(name: str) -> BaseTranslator:
-    """A model folder, an export (a version, or a base path's highest), or `HOST:PORT/NAME` on a server."""
-    path = Path(name)
+def open_model(
+    name: str,
+    engine: str = "auto",
+    quantization: str | None = None,
+    threads: int | None = None,
+    before_tensorflow: Callable[[], None] = lambda: None,
+) -> BaseTranslator:
+    """A model folder, an export (a version, or a base path's highest), or `HOST:PORT/NAME` on a server.
+
+    The rest is as in `Translator.load`. `before_tensorflow` is called only if TensorFlow is going to load.
+    """
+    path = highest_version(Path(name))
     address, _, served = name.partition("/")
     _, colon, port = address.rpartition(":")
     if kind_of(path) is Kind.MISSING and colon and port.isdigit():
         if not served:
             raise UserError(f"Add the served model's name: {address}/NAME.")
+        if engine != "auto" or quantization or threads:
+            raise UserError(f"{name} runs on a server, which chooses the engine, precision and threads.")
+        before_tensorflow()
         from keras_transformer.client import Client
 
         return Client(address, served)
-    if kind_of(path) is Kind.VERSIONS:
-        versions = list_versions(path)
-        path = versions[max(versions)]
     if kind_of(path) is Kind.SAVED_MODEL:
+        if engine == "onnx" or quantization == "int8":
+            raise UserError(f"{name} is a SavedModel, which only TensorFlow runs. Name its model folder.")
+        before_tensorflow()
         from keras_transformer.export.saved_model import SavedModelRunner
 
+        limit_tensorflow_threads(threads)
         return BaseTranslator(SavedModelRunner(path))
-    from keras_transformer.translator import Translator
-
-    return Translator.load(path)
+    if choose_engine(path, engine, quantization, threads) == "tensorflow":
+        before_tensorflow()
+    return Translator.load(path, engine=engine, quantization=quantization, threads=threads)

@@ -8,11 +8,9 @@ from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.kernels import faster_dtype
 from keras_transformer.engines.tensorflow.step import InferenceOptions
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
 from keras_transformer.progress import say
 from keras_transformer.store import Bundle
-from keras_transformer.text.tokenizer import sample_texts
 
 _MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
 _BATCH = 32

@@ -87,10 +87,13 @@ def load_onnx(version: Path) -> tuple[ModelInfo, Graphs, str]:
     try:
         names = ["encoder.onnx", "decoder.onnx", "tokenizer.model", _WEIGHTS]
         names += {"target_tokenizer.model"} & set(manifest["files"])
-        files = {Path(name).stem: artifacts.read_checked(version / name, manifest["files"][name]) for name in names}
+        files = {
+            Path(name).stem: artifacts.read_checked(version / name, manifest["files"][name]) for name in names
+        }
         arrays = safetensors.numpy.load(files.pop("weights"))
         encoder, decoder = (
-            Graph(files[role], {name: arrays[name] for name in manifest["weights"][role]}) for role in Graphs._fields
+            Graph(files[role], {name: arrays[name] for name in manifest["weights"][role]})
+            for role in Graphs._fields
         )
         info = ModelInfo.parse(artifacts.MODEL_FORMAT.upgrade(manifest["model"], version), files, version)
         return info, Graphs(encoder, decoder), manifest["quantization"]

@@ -196,7 +196,7 @@ def _why_no_versions(path: Path) -> str:
         case Kind.FILE:
             return f"{path} is a file. Give the folder that holds the numbered versions (1, 2, ...)."
         case Kind.CTRANSLATE2:
-            return f"{path} is a CTranslate2 export, which cannot be served. Export a SavedModel."
+            return f"{path} is a CTranslate2 export, which cannot be served. Export a SavedModel or ONNX."
         case kind if kind in EXPORT_KINDS:
             if VERSION_NAME.fullmatch(path.resolve().name):
                 return f"{path} is one version of a model. Give the folder above it: {path.resolve().parent}"

@@ -22,7 +22,9 @@ class OnnxRunner:
 
     def __init__(self, folder: Path) -> None:
         info, graphs, _ = load_onnx(folder)
-        self._engine = OnnxEngine(info, graphs, tf.config.threading.get_intra_op_parallelism_threads() or None)
+        self._engine = OnnxEngine(
+            info, graphs, tf.config.threading.get_intra_op_parallelism_threads() or None
+        )
         self._engine.workers.prepare()
         self.signatures = SignatureDefMap()
         for name, inputs in SIGNATURES.items():

@@ -153,7 +153,10 @@ class SessionRunner:
             session.close()
 
 
-_RUNNERS: dict[Kind, Callable[[Path], ServedRunner]] = {Kind.SAVED_MODEL: SessionRunner, Kind.ONNX: OnnxRunner}
+_RUNNERS: dict[Kind, Callable[[Path], ServedRunner]] = {
+    Kind.SAVED_MODEL: SessionRunner,
+    Kind.ONNX: OnnxRunner,
+}
 
 
 def load(folder: Path, *, warm_up: bool) -> Servable:

@@ -7,7 +7,7 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from keras_transformer import Client, Translator
 from keras_transformer.errors import UserError
-from keras_transformer.evaluation.fast_export import check_fast
+from keras_transformer.evaluation.export_cost import check_cost
 from keras_transformer.evaluation.opening import open_model
 from keras_transformer.server.app import Server
 from tests.decoding.allow_list import forbidden_ops
@@ -136,4 +136,4 @@ def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, t
             return ["Nichts."] * len(texts)
 
     with pytest.raises(UserError, match="not written"):
-        check_fast(translator, Broken(), [(text, None) for text in texts], "de")
+        check_cost(translator, Broken(), [(text, None) for text in texts], "de")

@@ -21,7 +21,9 @@ _SPARE = -1e4  # the logit of the columns that round the vocabulary up to whole 
 _SHORTLIST = 24
 
 
-def write_graphs(info: ModelInfo, weights: Arrays, quantization: str, states: np.ndarray | None = None) -> Graphs:
+def write_graphs(
+    info: ModelInfo, weights: Arrays, quantization: str, states: np.ndarray | None = None
+) -> Graphs:
     """With `states`, typical outputs of the decoder `[n, D]`, only a shortlist of the logits is exact."""
     if info.attention != STOCK_ATTENTION:
         raise UserError(

@@ -57,7 +57,9 @@ class Task:
         self.done = self.done or settled >= self.n_best or length >= self.max_length
 
 
-def search(cache: Cache, tasks: list[Task], tokens: TokenFilter, bos_id: int, check: Callable[[], None]) -> None:
+def search(
+    cache: Cache, tasks: list[Task], tokens: TokenFilter, bos_id: int, check: Callable[[], None]
+) -> None:
     """Fill in each task's `finished`. The tasks have one beam size, and all have terms or none has.
 
     `check` is called before each step, and stops the search by raising.
