@@ -35,8 +35,8 @@ def decoding_obstacle() -> str | None:
 
     if keras.backend.backend() != "tensorflow":
         return (
-            f"The TensorFlow engine and the SavedModel need Keras's TensorFlow backend, not {keras.backend.backend()}. "
-            "Install TensorFlow and set KERAS_BACKEND=tensorflow."
+            "The TensorFlow engine and the SavedModel need Keras's TensorFlow backend, not "
+            f"{keras.backend.backend()}. Install TensorFlow and set KERAS_BACKEND=tensorflow."
         )
     return _text_obstacle()
 
@@ -57,6 +57,6 @@ def _text_obstacle() -> str | None:
     if find_spec("tensorflow_text") is not None:
         return None
     return (
-        "The TensorFlow engine and the SavedModel need tensorflow-text, which is not installed. It has wheels "
-        "for x86-64 Linux and Apple Silicon only. Training, the ONNX engine and its exports work without it."
+        "The TensorFlow engine and the SavedModel need tensorflow-text, which is not installed. It has "
+        "wheels for x86-64 Linux and Apple Silicon only. Training and the ONNX engine work without it."
     )

@@ -56,7 +56,7 @@ def evaluate(
     from keras_transformer.evaluation.scores import bleu_metric, compare, translate_all
     from keras_transformer.evaluation.scores import score as score_translations
 
-    candidate = _open(model, selection, engine, quantization, threads)
+    candidate = _open(model, selection, engine=engine, quantization=quantization, threads=threads)
     # The other model runs as it is, so that a model can be compared with its own int8 form.
     baseline = _open(against, selection) if against else None
     pairs, language = selection.all_pairs(candidate, split)
@@ -81,10 +81,10 @@ def evaluate(
         raise typer.Exit(NO_GO)
 
 
-def _open(name: str, selection: CorpusSelection, *engine: Any) -> BaseTranslator:
+def _open(name: str, selection: CorpusSelection, **engine: Any) -> BaseTranslator:
     if selection.dataset:  # TensorFlow reads those
         import_frameworks()
-    return open_model(name, *engine, before_tensorflow=import_frameworks)
+    return open_model(name, **engine, before_tensorflow=import_frameworks)
 
 
 def _verdict(comparison: "Comparison", against: str) -> str:
@@ -112,7 +112,7 @@ def score(
     threads: int | None = THREADS,
 ) -> None:
     """Print the log-probability of each pair's target given its source, one line for one pair."""
-    scorer = _open(model, selection, engine, quantization, threads)
+    scorer = _open(model, selection, engine=engine, quantization=quantization, threads=threads)
     pairs, _ = selection.all_pairs(scorer, split)
     with utf8_stdout() as stdout, Progress("Scoring", len(pairs)) as shown:
         for start in range(0, len(pairs), _SCORED_AT_ONCE):

@@ -124,7 +124,12 @@ def translate(
             return partial(translator.sample, **sampling)
         stored = getattr(translator, "languages", None)
         terms = glossary and read_glossary(glossary, encoding, stored, languages, columns)
-        constraints = {"split": split, "glossary": terms, "target_prefix": target_prefix, "align": align}
+        constraints: dict[str, Any] = {
+            "split": split,
+            "glossary": terms,
+            "target_prefix": target_prefix,
+            "align": align,
+        }
         return partial(translator.search, n_best=n_best or 1, **settings, **constraints)
 
     # Loading is slow, so check a file first. For a stream, load first: its writer may be waiting for us.

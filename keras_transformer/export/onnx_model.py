@@ -29,7 +29,7 @@ def export_onnx(
     fast: bool,
     check: Callable[[BaseTranslator, BaseTranslator], None],
 ) -> Path:
-    """Write the next version. If it is not exact, `check` sees it beside the exact model and may refuse it."""
+    """Write the next version. Unless it is exact, `check` sees it beside the exact model, and may refuse."""
     from keras_transformer.engines.onnx.graphs import write_graphs  # reading an export does without
 
     version = artifacts.next_version(base_path, artifacts.Kind.ONNX)

@@ -1,9 +1,10 @@
 """Writing an ONNX graph node by node, with its matrix products in float32 or int8."""
 
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.engines.onnx.network import Graph
@@ -18,49 +19,76 @@ _IR_VERSION = 11
 _WEIGHT_LEVELS = 63
 
 
-class GraphBuilder:
-    """Collects nodes. Weights go into `arrays` and stay outside the graph, which can hold only 2 GB."""
+def _load_messages() -> Any:
+    """The `onnx` package's message classes alone. Importing all of it would add a second to every start."""
+    package: Any = find_spec("onnx")
+    spec: Any = PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations)
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
-    def __init__(self, arrays: Arrays, quantized: bool) -> None:
-        self._arrays, self.quantized = arrays, quantized
-        self._graph = helper.make_graph([], "transformer", [], [])
+
+_onnx = _load_messages()
+_TYPES = {"float32": _onnx.TensorProto.FLOAT}
+_TYPES |= {name: _onnx.TensorProto.DataType.Value(name.upper()) for name in ("int8", "uint8", "int64")}
+
+
+class GraphBuilder:
+    """Collects nodes. Weights stay outside the graph, which can hold only 2 GB.
+
+    Graphs with the same `shared` dict keep one array for each name.
+    """
+
+    def __init__(self, shared: Arrays, quantized: bool) -> None:
+        self._shared, self.quantized = shared, quantized
+        opsets = [{"domain": domain, "version": version} for domain, version in _OPSETS.items()]
+        self._model = _onnx.ModelProto(
+            ir_version=_IR_VERSION, opset_import=opsets, graph={"name": "transformer"}
+        )
+        self._graph = self._model.graph
         self._weights: Arrays = {}
 
     def input(self, name: str, dtype: str, *shape: int | str) -> Value:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        self._graph.input.append(helper.make_tensor_value_info(name, kind, shape))
+        self._graph.input.add(name=name, type=_tensor_type(dtype, shape))
         return name
 
     def output(self, name: str, value: Value, *shape: int | str) -> None:
-        self._graph.node.append(helper.make_node("Identity", [value], [name]))
-        self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        self._graph.node.add(op_type="Identity", input=[value], output=[name])
+        self._graph.output.add(name=name, type=_tensor_type("float32", shape))
 
     def weight(self, name: str, array: np.ndarray) -> Value:
-        """Graphs that use the same name share one array."""
-        array = self._arrays.setdefault(name, np.ascontiguousarray(array))
         if name not in self._weights:
-            self._weights[name] = array
-            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-            self._graph.initializer.add(
-                name=name, dims=array.shape, data_type=kind, data_location=TensorProto.EXTERNAL
-            ).external_data.add(key="location", value="weights")
+            self._weights[name] = self._shared.setdefault(name, np.ascontiguousarray(array))
+            place = [{"key": "location", "value": "weights"}]
+            self._initializer(name, array, data_location="EXTERNAL", external_data=place)
         return name
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
         """Add a node. An input that is no `Value` is a small constant."""
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
-    def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[Value]:
+    def ops(self, kind: str, count: int, *inputs: Any, domain: str = "", **attributes: Any) -> list[Value]:
         """Add a node with `count` outputs."""
         outputs = [f"{kind}_{len(self._graph.node)}_{index}" for index in range(count)]
         names = [one if isinstance(one, Value) else self._constant(one) for one in inputs]
-        self._graph.node.append(helper.make_node(kind, names, outputs, **attributes))
+        node = self._graph.node.add(op_type=kind, domain=domain, input=names, output=outputs)
+        for name, value in attributes.items():
+            field, type_name = {int: ("i", "INT"), float: ("f", "FLOAT"), list: ("ints", "INTS")}[type(value)]
+            node.attribute.add(name=name, type=type_name, **{field: value})
         return outputs
 
     def _constant(self, value: Any) -> Value:
-        array = np.asarray(value, "float32" if isinstance(value, float) else None)
-        self._graph.initializer.append(numpy_helper.from_array(array, f"c{len(self._graph.initializer)}"))
-        return self._graph.initializer[-1].name
+        name, array = (
+            f"c{len(self._graph.initializer)}",
+            np.asarray(value, "float32" if isinstance(value, float) else None),
+        )
+        self._initializer(name, array, raw_data=array.tobytes())
+        return name
+
+    def _initializer(self, name: str, array: np.ndarray, **content: Any) -> None:
+        self._graph.initializer.add(
+            name=name, dims=array.shape, data_type=_TYPES[array.dtype.name], **content
+        )
 
     def product(
         self, name: str, x: Value, kernel: np.ndarray, bias: np.ndarray | None, signed: bool = True
@@ -91,17 +119,21 @@ class GraphBuilder:
         """table[ids], from a table that is stored in int8 if the products are."""
         if not self.quantized:
             return self.op("Gather", self.weight(name, table), ids)
-        if name not in self._arrays:
-            self._arrays[name], self._arrays[f"{name}.scales"] = quantize(table, axis=1, levels=127)
+        if name not in self._shared:
+            self._shared[name], self._shared[f"{name}.scales"] = quantize(table, axis=1, levels=127)
         integers, scales = (
-            self.op("Gather", self.weight(one, self._arrays[one]), ids) for one in (name, f"{name}.scales")
+            self.op("Gather", self.weight(one, self._shared[one]), ids) for one in (name, f"{name}.scales")
         )
-        return self.op("Mul", self.op("Cast", integers, to=TensorProto.FLOAT), scales)
+        return self.op("Mul", self.op("Cast", integers, to=_TYPES["float32"]), scales)
 
     def finish(self) -> Graph:
-        opsets = [helper.make_opsetid(*pair) for pair in _OPSETS.items()]
-        model = helper.make_model(self._graph, opset_imports=opsets, ir_version=_IR_VERSION)
-        return Graph(model.SerializeToString(), self._weights)
+        return Graph(self._model.SerializeToString(), self._weights)
+
+
+def _tensor_type(dtype: str, shape: tuple[int | str, ...]) -> dict[str, Any]:
+    """A size that varies is given by its letter."""
+    dims = [{"dim_param": size} if isinstance(size, str) else {"dim_value": size} for size in shape]
+    return {"tensor_type": {"elem_type": _TYPES[dtype], "shape": {"dim": dims}}}
 
 
 def quantize(matrix: np.ndarray, axis: int, levels: int) -> tuple[np.ndarray, np.ndarray]:
@@ -114,9 +146,9 @@ def quantize(matrix: np.ndarray, axis: int, levels: int) -> tuple[np.ndarray, np
 
 def with_locations(graph: bytes, file: str, ranges: dict[str, tuple[int, ...]]) -> bytes:
     """`graph`, saying at which bytes of `file` each weight is, so that any ONNX tool can open it."""
-    model = load_model_from_string(graph)
+    model = _onnx.ModelProto.FromString(graph)
     for tensor in model.graph.initializer:
-        if tensor.data_location == TensorProto.EXTERNAL:
+        if tensor.external_data:
             start, end = ranges[tensor.name]
             del tensor.external_data[:]
             for key, value in {"location": file, "offset": start, "length": end - start}.items():

@@ -5,7 +5,7 @@ The first step has one hypothesis in each row, and later steps have K.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,7 +73,7 @@ def search(
         log_probs = cache.step(newest)
         endings = so_far + log_probs[:, :, tokens.eos_id]
         tokens.apply(history, log_probs, endings, [task.max_length for task in tasks])
-        free = True  # whether the constraints let a row end
+        free: Any = True  # whether the constraints let a row end
         if constrained:
             rows_of = zip(tasks, history, log_probs, endings - so_far, strict=True)
             free = np.array(
@@ -95,7 +95,7 @@ def search(
                         history[row, k].tolist(), float(endings[row, k]), not (ends[k] and prefers_end[k])
                     )
             elif any(ends):
-                for k in np.flatnonzero(ends):
+                for k in np.flatnonzero(ends).tolist():
                     task.finish(history[row, k].tolist(), float(endings[row, k]), cut=False)
             if task.finished or length >= task.max_length:
                 task.settle(length, float(best[row, 0]))

@@ -19,7 +19,7 @@ class Closed(Exception):
 
 
 class Workers:
-    """Gives a lone batch all threads, and several batches a thread each, which then never wait for another."""
+    """Gives a lone batch all threads, and several batches a thread each, so that no thread waits."""
 
     def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
