@@ -101,6 +101,7 @@ EXPORT_KINDS = (Kind.SAVED_MODEL, Kind.ONNX, Kind.CTRANSLATE2)
 _MARKS = {
     "saved_model.pb": Kind.SAVED_MODEL,
     "saved_model.pbtxt": Kind.SAVED_MODEL,
+    "encoder.onnx": Kind.ONNX,
     "decoder.onnx": Kind.ONNX,
     "model.bin": Kind.CTRANSLATE2,
     MANIFEST: Kind.MODEL,

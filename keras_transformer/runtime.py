@@ -58,5 +58,6 @@ def _text_obstacle() -> str | None:
         return None
     return (
         "The TensorFlow engine and the SavedModel need tensorflow-text, which is not installed. It has "
-        "wheels for x86-64 Linux and Apple Silicon only. Training and the ONNX engine work without it."
+        "wheels for x86-64 Linux and Apple Silicon only, so on Windows use WSL2. Training and the ONNX "
+        "engine work without it."
     )

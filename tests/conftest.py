@@ -44,12 +44,13 @@ class TrainedFolder:
         self.folder, self.once = folder, once
 
     def __truediv__(self, name):
-        if name.split("/")[0] == "export":
-            self.once(f"{self.folder.name}-exported", lambda _: self.export())
+        if (first := name.split("/")[0]) in ("export", "onnx"):
+            self.once(f"{self.folder.name}-{first}", lambda _: self.export(first))
         return self.folder / name
 
-    def export(self):
-        command("export", self.folder / "model", self.folder / "export")
+    def export(self, name):
+        kind = "onnx" if name == "onnx" else "savedmodel"
+        command("export", self.folder / "model", self.folder / name, "--format", kind)
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +61,7 @@ def freshly_trained(once):
 
 @pytest.fixture(scope="module")
 def trained(once, request):
-    """A folder with train, valid and test files, a `model` that has learned them, and its `export`.
+    """A folder with train, valid and test files, a `model` that has learned them, its `export` and `onnx`.
 
     The model is a stored one, except in tests/training, where training is what is tested.
     """

@@ -83,8 +83,8 @@ def _serialize(info: ModelInfo, graphs: Graphs) -> dict[str, bytes]:
 
 def load_onnx(version: Path) -> tuple[ModelInfo, Graphs, str]:
     """The model in an ONNX version, and its quantization."""
-    manifest = artifacts.read_manifest(version, artifacts.ONNX_FORMAT)
     try:
+        manifest = artifacts.read_manifest(version, artifacts.ONNX_FORMAT)
         names = ["encoder.onnx", "decoder.onnx", "tokenizer.model", _WEIGHTS]
         names += {"target_tokenizer.model"} & set(manifest["files"])
         files = {

@@ -3,8 +3,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keras_transformer.engines.onnx import text as onnx_text
 from keras_transformer.engines.tensorflow.text import split_sentences
-from tests.support import lines
 
 
 @tf.function(input_signature=[tf.TensorSpec([None], "string")], autograph=False)
@@ -15,7 +15,10 @@ def _split(texts):
 
 
 def split(text):
-    return [part.decode() for part in _split([text]).to_list()[0]]
+    """By the graph, which the ONNX engine must equal."""
+    parts = [part.decode() for part in _split([text]).to_list()[0]]
+    assert onnx_text.split_sentences(text, lambda part: len(part.encode()) > 100, 100) == parts
+    return parts
 
 
 @pytest.mark.parametrize(
@@ -48,22 +51,3 @@ def test_a_long_sentence_is_cut_at_clauses_then_spaces_then_anywhere():
 @given(st.lists(st.sampled_from([*'Aa..!。」"3犬🦘,  \n\0', "Mr", "x" * 70]), max_size=30))
 def test_no_character_is_lost(parts):
     assert "".join(split("".join(parts))) == "".join(parts)
-
-
-def test_a_paragraph_gives_its_sentences_translations_and_keeps_its_breaks(translator, trained):
-    texts = lines(trained / "test.en")[:5]
-    alone = translator.search(texts, n_best=2)
-    layout = "\n{} {}\r\n\r\n  {} {}\n{}\n"
-    joined = translator.search([layout.format(*texts)], n_best=2)[0]
-    for k, alternative in enumerate(joined.alternatives):
-        assert alternative.text == layout.format(*(one.alternatives[k].text for one in alone))
-        assert alternative.score == pytest.approx(
-            sum(one.alternatives[k].score for one in alone) / 5, abs=1e-4
-        )
-    assert translator.translate(["  ".join(texts)]) == [" ".join(one.text for one in alone)]
-    assert len(translator.translate([" ".join(texts)], split=False)[0]) < len(joined.text) / 2
-
-
-def test_an_over_long_sentence_is_not_dropped(translator):
-    found = translator.search(["she has counted two birds, " * 200], beam_size=1, align=True)[0]
-    assert max(word.source_end for word in found.words) > 4800

@@ -1,5 +1,4 @@
 import json
-import random
 import shutil
 
 import numpy as np
@@ -9,11 +8,8 @@ import tensorflow as tf
 from keras_transformer import Tokenizer, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import RunOptions
+from tests.decoding.support import SHORT, log_probs
 from tests.model.support import NearbyAttention, ScaledAttention, SmearedAttention, small_model
-from tests.support import lines
-
-SHORT, LONG = "She has counted two birds.", "We sold nine hundred twelve books on May 4. " * 6
 
 
 @pytest.fixture(scope="module")
@@ -21,98 +17,10 @@ def tokenizer():
     return Tokenizer.train(generated_pairs(200), 330)
 
 
-def log_probs(translator, source, target_ids):
-    """By the whole, uncached pass: `[len(target_ids) + 1, V]`."""
-    source_ids = np.array([[*translator.tokenizer.encode([source])[0], 3]])
-    return tf.nn.log_softmax(translator.model((source_ids, np.array([[2, *target_ids]])))[0]).numpy()
-
-
-def test_blank_in_blank_out_in_place(translator):
-    assert translator.translate([]) == []
-    assert translator.translate([""]) == [""]
-    one = translator.translate([SHORT])[0]
-    assert one.startswith("Sie hat")
-    for options in {}, {"beam_size": 2}:
-        assert translator.translate([SHORT, " \u3000\n", SHORT], **options) == [one, "", one]
-
-
 def test_it_survives_reseeding_which_clears_tensorflows_kernels(translator):
     before = translator.translate([SHORT])
     tf.random.set_seed(0)
     assert translator.translate([SHORT]) == before
-
-
-def test_a_row_does_not_depend_on_its_neighbours_or_their_options(translator, trained):
-    draw = random.Random(0)
-    texts = [*lines(trained / "test.en")[:20], LONG, "", "dog"]
-    columns = {
-        "text": np.array([text.encode() for text in texts], object),
-        "beam_size": np.array(draw.choices([-1, 1, 2, 7], k=len(texts)), "int32"),
-        "max_length": np.array(draw.choices([-1, 3, 90], k=len(texts)), "int32"),
-        "length_penalty": np.array(draw.choices([-1, 0, 2], k=len(texts)), "float32"),
-        "no_repeat_ngram": np.array(draw.choices([-1, -1, 1, 3], k=len(texts)), "int32"),
-        "split": np.array(draw.choices([True, False], k=len(texts))),
-        "target_prefix": np.array(draw.choices([b"", b"", b"Wir", b"Am 3. M"], k=len(texts)), object),
-        "glossary": np.array(
-            draw.choices([b"", b"the\tKatze", b"on\tHaus\nhas\tzehn"], k=len(texts)), object
-        ),
-    }
-    together = translator.runner.run("beam_search", columns, RunOptions())
-    for row in range(len(texts)):
-        alone = translator.runner.run(
-            "beam_search", {name: column[row : row + 1] for name, column in columns.items()}, RunOptions()
-        )
-        for name in ("translations", "count", "truncated"):
-            assert np.array_equal(alone[name][0], together[name][row])
-        assert alone["scores"][0] == pytest.approx(together["scores"][row], abs=1e-4)
-        count = alone["confidences"].shape[1]
-        assert alone["confidences"][0] == pytest.approx(together["confidences"][row, :count], abs=1e-3)
-
-
-def test_n_best_keeps_the_first_and_ranks_the_rest(translator, trained):
-    texts = lines(trained / "test.en")[:30]
-    for one, four in zip(translator.search(texts), translator.search(texts, n_best=4), strict=True):
-        assert (one.text, one.score) == (four.text, pytest.approx(four.score, abs=1e-5))
-        scores = [hypothesis.score for hypothesis in four.alternatives]
-        assert scores == sorted(scores, reverse=True)
-        assert len({hypothesis.text for hypothesis in four.alternatives}) == len(scores) > 1
-
-
-def test_scores_are_the_models_log_probabilities(translator):
-    best = translator.search([SHORT], length_penalty=0.6)[0]
-    ids = translator.tokenizer.encode([best.text])[0]
-    wanted = log_probs(translator, SHORT, ids)[np.arange(len(ids) + 1), [*ids, 3]].sum()
-    assert best.score == pytest.approx(wanted / ((5 + len(ids) + 1) / 6) ** 0.6, abs=1e-4)
-    scored = translator.score([LONG, SHORT], ["", best.text])[1]
-    assert (scored.log_probability, scored.length) == (pytest.approx(wanted, abs=1e-4), len(ids) + 1)
-
-
-def test_an_enormous_line_is_cut_and_flagged_and_spares_its_neighbours(translator):
-    found = translator.search([SHORT, "twelve books " * 400_000, SHORT], beam_size=1)
-    assert [one.truncated for one in found] == [False, True, False]
-    assert found[0].text == found[2].text == translator.translate([SHORT], beam_size=1)[0]
-    assert translator.search([SHORT], max_length=2)[0].truncated
-
-
-def test_a_model_that_wants_to_say_nothing_or_break_the_line_still_gives_one_line_of_text(tokenizer):
-    model = small_model(
-        vocab_size=tokenizer.vocab_size + 5, norm="pre", positions="learned", max_positions=12
-    )
-    translator = Translator(model, tokenizer)
-    # The output is now the same at every step, and the first column of the embedding is the logits.
-    model.decoder.final_norm.set_weights([np.zeros(8), np.eye(8)[0]])
-    space, newline, half_a_character = 4 + 0x20, 4 + 0x0A, 4 + 0xE2
-    for favourites in [3], [space, 3], [newline], [half_a_character], [0, 1, 2, tokenizer.vocab_size + 2]:
-        table = model.embedding.table.numpy()
-        table[:, 0] = np.linspace(0, 1, len(table))
-        table[favourites, 0] = 9
-        model.embedding.table.assign(table)
-        for options in {"beam_size": 1}, {"beam_size": 3, "max_length": 1}, {"max_length": 1000}:
-            for found in translator.search(["dog", LONG], split=False, **options):
-                assert found.text.strip() == found.text != ""
-                assert found.text.splitlines() == [found.text]
-                assert np.isfinite(found.score)
-    assert translator.search(["dog"], beam_size=1)[0].truncated  # it never ended, and says so
 
 
 @pytest.mark.parametrize("attention", [NearbyAttention, SmearedAttention])
@@ -218,8 +126,9 @@ def edit_manifest(**changes):
         (shutil.rmtree, "There is no folder"),
     ],
 )
-def test_a_damaged_folder_is_named(trained, tmp_path, damage, message):
+@pytest.mark.parametrize("engine", ["tensorflow", "auto"])
+def test_a_damaged_folder_is_named(trained, tmp_path, damage, message, engine):
     folder = shutil.copytree(trained / "model", tmp_path / "model")
     damage(folder)
     with pytest.raises(UserError, match=message):
-        Translator.load(folder)
+        Translator.load(folder, engine=engine)

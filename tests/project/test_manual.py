@@ -21,13 +21,15 @@ def test_the_sorting_example_learns():
     assert float(re.search(r"unseen rows: ([\d.]+)%", printed)[1]) > 70
 
 
-def test_help_needs_no_framework_and_a_missing_tensorflow_text_points_to_wsl2(trained):
+def test_help_needs_no_framework_and_a_missing_tensorflow_text_points_to_onnx(trained):
     script = (
         "import sys; sys.modules[sys.argv.pop(1)] = None; from keras_transformer.cli.main import main; main()"
     )
     assert "--preset" in python("-c", script, "keras", "train", "--help", NO_COLOR=1).stdout
-    refusal = python("-c", script, "tensorflow_text", "translate", trained / "model", stdin="dog", status=1)
-    assert "WSL2" in refusal.stderr
+    translate = "-c", script, "tensorflow_text", "translate", trained / "model"
+    refusal = python(*translate, "--engine", "tensorflow", stdin="dog", status=1)
+    assert all(remedy in refusal.stderr for remedy in ("WSL2", "ONNX engine"))
+    assert python(*translate, stdin="She has counted two birds.").stdout.startswith("Sie hat")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

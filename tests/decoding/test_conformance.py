@@ -1,0 +1,385 @@
+"""One behaviour on both engines: in Python, as exports, and through a server and `Client`."""
+
+import contextlib
+import functools
+import math
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
+
+from keras_transformer import Client, Translator
+from keras_transformer.evaluation.opening import open_model
+from keras_transformer.inference.base import RunOptions
+from keras_transformer.server.app import Server
+from tests.decoding.support import LONG, SHORT, log_probs
+from tests.model.support import small_model
+from tests.server.support import connect
+from tests.support import command, lines
+
+EXPORTS = {"tensorflow": "export", "onnx": "onnx"}
+
+
+@pytest.fixture(scope="module")
+def engines(trained, translator):
+    return {"tensorflow": translator, "onnx": Translator.load(trained / "model", engine="onnx")}.get
+
+
+@pytest.fixture(scope="module")
+def servers(trained):
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda engine: stack.enter_context(Server("ende", trained / EXPORTS[engine], warm_up=False))
+        )
+
+
+@pytest.fixture(params=EXPORTS)
+def served_engine(request):
+    return request.param
+
+
+@pytest.fixture
+def server(servers, served_engine):
+    return servers(served_engine)
+
+
+@pytest.fixture(
+    scope="module", params=[f"{e} {how}" for e in EXPORTS for how in ("engine", "export", "client")]
+)
+def way(request, trained, engines, servers):
+    """The trained model, in each of the six ways in which it can be run."""
+    engine, how = request.param.split()
+    if how == "client":
+        with Client(servers(engine).address, "ende") as client:
+            yield client
+    else:
+        yield engines(engine) if how == "engine" else open_model(str(trained / EXPORTS[engine]))
+
+
+@pytest.fixture(params=EXPORTS)
+def on_engine(request, tmp_path):
+    """Puts a translator that a test has made on each engine."""
+
+    def reloaded(translator):
+        translator.save(tmp_path)
+        return Translator.load(tmp_path, engine="onnx")
+
+    return reloaded if request.param == "onnx" else lambda translator: translator
+
+
+def test_blank_in_blank_out_in_place(way):
+    assert way.translate([]) == []
+    assert way.translate([""]) == [""]
+    one = way.translate([SHORT])[0]
+    assert one.startswith("Sie hat")
+    for options in {}, {"beam_size": 2}:
+        assert way.translate([SHORT, " \u3000\n", SHORT], **options) == [one, "", one]
+
+
+def test_a_row_does_not_depend_on_its_neighbours_or_their_options(way, trained):
+    draw = random.Random(0)
+    texts = [*lines(trained / "test.en")[:20], LONG, "", "dog"]
+    columns = {
+        "text": np.array([text.encode() for text in texts], object),
+        "beam_size": np.array(draw.choices([-1, 1, 2, 7], k=len(texts)), "int32"),
+        "max_length": np.array(draw.choices([-1, 3, 90], k=len(texts)), "int32"),
+        "length_penalty": np.array(draw.choices([-1, 0, 2], k=len(texts)), "float32"),
+        "no_repeat_ngram": np.array(draw.choices([-1, -1, 1, 3], k=len(texts)), "int32"),
+        "split": np.array(draw.choices([True, False], k=len(texts))),
+        "target_prefix": np.array(draw.choices([b"", b"", b"Wir", b"Am 3. M"], k=len(texts)), object),
+        "glossary": np.array(
+            draw.choices([b"", b"the\tKatze", b"on\tHaus\nhas\tzehn"], k=len(texts)), object
+        ),
+    }
+    together = way.runner.run("beam_search", columns, RunOptions())
+    for row in range(len(texts)):
+        alone = way.runner.run(
+            "beam_search", {name: column[row : row + 1] for name, column in columns.items()}, RunOptions()
+        )
+        for name in ("translations", "count", "truncated"):
+            assert np.array_equal(alone[name][0], together[name][row])
+        assert alone["scores"][0] == pytest.approx(together["scores"][row], abs=1e-4)
+        count = alone["confidences"].shape[1]
+        assert alone["confidences"][0] == pytest.approx(together["confidences"][row, :count], abs=1e-3)
+
+
+def test_n_best_keeps_the_first_and_ranks_the_rest(way, trained):
+    texts = lines(trained / "test.en")[:30]
+    for one, four in zip(way.search(texts), way.search(texts, n_best=4), strict=True):
+        assert (one.text, one.score) == (four.text, pytest.approx(four.score, abs=1e-5))
+        scores = [hypothesis.score for hypothesis in four.alternatives]
+        assert scores == sorted(scores, reverse=True)
+        assert len({hypothesis.text for hypothesis in four.alternatives}) == len(scores) > 1
+
+
+def test_scores_are_the_models_log_probabilities(way, translator):
+    best = way.search([SHORT], length_penalty=0.6)[0]
+    ids = translator.tokenizer.encode([best.text])[0]
+    wanted = log_probs(translator, SHORT, ids)[np.arange(len(ids) + 1), [*ids, 3]].sum()
+    assert best.score == pytest.approx(wanted / ((5 + len(ids) + 1) / 6) ** 0.6, abs=1e-4)
+    scored = way.score([LONG, SHORT], ["", best.text])[1]
+    assert (scored.log_probability, scored.length) == (pytest.approx(wanted, abs=1e-4), len(ids) + 1)
+
+
+def test_an_enormous_line_is_cut_and_flagged_and_spares_its_neighbours(way):
+    found = way.search([SHORT, "twelve books " * 400_000, SHORT], beam_size=1)
+    assert [one.truncated for one in found] == [False, True, False]
+    assert found[0].text == found[2].text == way.translate([SHORT], beam_size=1)[0]
+    assert way.search([SHORT], max_length=2)[0].truncated
+
+
+def test_a_paragraph_gives_its_sentences_translations_and_keeps_its_breaks(way, trained):
+    texts = lines(trained / "test.en")[:5]
+    alone = way.search(texts, n_best=2)
+    layout = "\n{} {}\r\n\r\n  {} {}\n{}\n"
+    joined = way.search([layout.format(*texts)], n_best=2)[0]
+    for k, alternative in enumerate(joined.alternatives):
+        assert alternative.text == layout.format(*(one.alternatives[k].text for one in alone))
+        assert alternative.score == pytest.approx(
+            sum(one.alternatives[k].score for one in alone) / 5, abs=1e-4
+        )
+    assert way.translate(["  ".join(texts)]) == [" ".join(one.text for one in alone)]
+    assert len(way.translate([" ".join(texts)], split=False)[0]) < len(joined.text) / 2
+
+
+def test_an_over_long_sentence_is_not_dropped(way):
+    found = way.search(["she has counted two birds, " * 200], beam_size=1, align=True)[0]
+    assert max(word.source_end for word in found.words) > 4800
+
+
+def test_terms_appear_where_their_source_does_and_nowhere_else(way):
+    texts = [SHORT, "The village has ten inhabitants.", f"The village has ten inhabitants. {SHORT}"]
+    plain = way.translate(texts)
+    found = way.search(texts, glossary={"birds": "Katzen", "counted": "counted"}, beam_size=1)
+    assert "Katzen" in found[0].text
+    assert "counted" in found[0].text
+    assert [one.text for one in found[1:]] == [plain[1], f"{plain[1]} {found[0].text}"]
+    assert way.translate([SHORT], glossary={"birds": "Vögel"}) == plain[:1]
+    assert way.search([SHORT], glossary={"birds": "q z " * 30})[0].truncated
+
+
+def test_a_prefix_is_kept_and_completed_from_any_letter(way):
+    whole = way.translate([SHORT])[0]
+    prefixes = [whole[:count] for count in range(len(whole) + 1)] + ["Wir haben", "🦘 "]
+    found = way.translate([SHORT] * len(prefixes), target_prefix=prefixes)
+    assert all(text.startswith(prefix) for text, prefix in zip(found, prefixes, strict=True))
+    assert {text for text, prefix in zip(found, prefixes[:-2], strict=False) if prefix.endswith(" ")} == {
+        whole
+    }
+    assert way.search([SHORT], target_prefix=whole, max_length=2)[0].truncated
+
+
+def test_words_have_confidences_and_point_into_the_users_own_string(way, translator):
+    text = "  The village has twenty-one inhabitants.\n\nCafe\u0301 🦘.\nShe has counted two birds."
+    found = way.search([text], align=True)[0]
+    pairs = [(found.text[w.start : w.end], text[w.source_start : w.source_end]) for w in found.words]
+    assert "".join(word for word, _ in pairs) == "".join(found.text.split())
+    assert all(source and source == source.strip() for _, source in pairs)
+    assert ("zwei", "two") in pairs[-6:]
+
+    best = way.search([SHORT], align=True)[0]
+    ids = translator.tokenizer.encode([best.text])[0]
+    wanted = log_probs(translator, SHORT, ids)[np.arange(len(ids)), ids].sum()
+    assert sum(math.log(word.confidence) for word in best.words) == pytest.approx(wanted, abs=1e-3)
+
+
+def test_a_sample_depends_on_its_text_and_seed_alone(way, trained):
+    texts = lines(trained / "test.en")[:30]
+
+    def drawn(texts, **options):
+        return [one.text for one in way.sample(texts, **options)]
+
+    assert drawn(texts, seed=1) == drawn(texts[::-1], seed=1)[::-1] != drawn(texts, seed=2)
+    assert drawn(texts, top_k=1) == drawn(texts, temperature=0) == way.translate(texts, beam_size=1)
+
+
+def test_a_model_that_wants_to_say_nothing_or_break_the_line_still_gives_one_line_of_text(
+    translator, on_engine
+):
+    tokenizer = translator.tokenizer
+    model = small_model(
+        vocab_size=tokenizer.vocab_size + 5, norm="pre", positions="learned", max_positions=12
+    )
+    live = Translator(model, tokenizer)
+    # The output is now the same at every step, and the first column of the embedding is the logits.
+    model.decoder.final_norm.set_weights([np.zeros(8), np.eye(8)[0]])
+    space, newline, half_a_character = 4 + 0x20, 4 + 0x0A, 4 + 0xE2
+    for favourites in [3], [space, 3], [newline], [half_a_character], [0, 1, 2, tokenizer.vocab_size + 2]:
+        table = model.embedding.table.numpy()
+        table[:, 0] = np.linspace(0, 1, len(table))
+        table[favourites, 0] = 9
+        model.embedding.table.assign(table)
+        translator = on_engine(live)
+        for options in {"beam_size": 1}, {"beam_size": 3, "max_length": 1}, {"max_length": 1000}:
+            for found in translator.search(["dog", LONG], split=False, **options):
+                assert found.text.strip() == found.text != ""
+                assert found.text.splitlines() == [found.text]
+                assert np.isfinite(found.score)
+    assert translator.search(["dog"], beam_size=1)[0].truncated  # it never ended, and says so
+
+
+def test_blocking_ngrams_equals_greedy_decoding_that_skips_them(translator, on_engine):
+    looping = Translator(small_model(vocab_size=400), translator.tokenizer, beam_size=1)
+    never = translator.tokenizer.never_written(400)
+    for size in (1, 3):
+        ids = []
+        while len(ids) < 12:
+            seen = {tuple(ids[start : start + size]) for start in range(len(ids))}
+            ranked = np.argsort(-log_probs(looping, SHORT, ids)[-1])
+            ids.append(next(int(t) for t in ranked if not never[t] and (*ids, t)[-size:] not in seen))
+        wanted = translator.tokenizer.decode([ids])[0].strip()
+        assert on_engine(looping).translate([SHORT], no_repeat_ngram=size, max_length=12) == [wanted]
+    assert on_engine(looping).translate([SHORT], max_length=12) != [wanted]
+
+
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1.0, -1, -1.0), (0.5, 4, 1.0), (0.3, 0, 0.3)])
+def test_samples_follow_the_models_distribution(translator, on_engine, temperature, top_k, top_p):
+    tokenizer, count = translator.tokenizer, 3000
+    one_piece = Translator(small_model(vocab_size=400, positions="learned", max_positions=2), tokenizer)
+    word = next(piece for piece in tokenizer.pieces[260:] if piece.startswith(b" ")).decode().strip()
+    odds = np.exp(log_probs(one_piece, word, [])[0] / temperature)
+    odds[
+        tokenizer.never_written(400)
+        | [not piece.decode(errors="replace").strip() for piece in tokenizer.pieces]
+    ] = 0
+    order = np.argsort(-odds)[: top_k if top_k > 0 else None]
+    if top_p > 0:
+        order = order[np.cumsum(odds[order]) - odds[order] < top_p * odds[order].sum()]
+    wanted = Counter()
+    for piece in order:
+        wanted[tokenizer.decode([[piece]])[0].strip()] += odds[piece] / odds[order].sum()
+
+    options = {
+        "text": word.encode(),
+        "temperature": np.float32(temperature),
+        "top_k": np.int32(top_k),
+        "top_p": np.float32(top_p),
+    }
+    inputs = {
+        **{name: np.full(count, value) for name, value in options.items()},
+        "seed": np.arange(count, dtype="int32"),
+    }
+    found = Counter(
+        text.decode()
+        for text in on_engine(one_piece).runner.run("sample", inputs, RunOptions())["translation"]
+    )
+    assert all(wanted[text] > 0 for text in found)
+    for text, share in wanted.most_common(5):
+        assert found[text] / count == pytest.approx(share, abs=4 * math.sqrt(share / count))
+
+
+def test_grpc_gives_what_python_gives(server, served_engine, trained, engines):
+    translator = engines(served_engine)
+    texts = [*lines(trained / "test.en"), " "]
+    with Client(server.address, "ende") as client:
+        assert client.translate(texts) == translator.translate(texts)
+        assert client.translate(texts, beam_size=2) == translator.translate(texts, beam_size=2)
+        controls = {"glossary": {"birds": "Katzen"}, "align": True, "n_best": 2}
+        theirs, ours = (
+            one.search(["She has counted two birds."], **controls)[0] for one in (client, translator)
+        )
+        assert (theirs.text, theirs.words[-1].source_end) == (ours.text, ours.words[-1].source_end)
+        theirs, ours = ([drawn.text for drawn in one.sample(texts, seed=3)] for one in (client, translator))
+        assert theirs == ours
+        assert client.score(texts[:1], ["Hund"])[0].length == translator.score(texts[:1], ["Hund"])[0].length
+    piped = command("translate", "ende", "--server", server.address, stdin="\n".join(texts))
+    assert piped.stdout.splitlines() == translator.translate(texts)
+
+
+def predict(server, signature, **inputs):
+    request = PredictRequest(model_spec={"name": "ende", "signature_name": signature})
+    for name, value in inputs.items():
+        request.inputs[name].CopyFrom(tf.make_tensor_proto(value))
+    with connect(server.address) as stubs:
+        return {name: tf.make_ndarray(tensor) for name, tensor in stubs.Predict(request).outputs.items()}
+
+
+def test_wrong_ranks_no_rows_and_bad_bytes_do_not_fail(server, translator):
+    text = "She has counted two birds."
+    wanted = translator.translate([text])[0].encode()
+    assert predict(server, "", text=text)["translation"].tolist() == [wanted]
+    assert predict(server, "", text=[[text], [""]])["translation"].tolist() == [wanted, b""]
+    assert predict(server, "", text=tf.zeros([0], "string"))["translation"].shape == (0,)
+    assert predict(server, "", text=[b"\xff\xfe dog \xe2"])["translation"][0].decode()
+
+
+def test_options_out_of_range_are_clamped(server, translator):
+    text = "She has counted two birds."
+    found = predict(
+        server,
+        "beam_search",
+        text=[text] * 3,
+        beam_size=[0, 2**31 - 1],  # and one too few
+        max_length=[0, 2**31 - 1, -5],
+        length_penalty=[float("inf"), 0.0, float("nan")],
+        no_repeat_ngram=[2**31 - 1],
+        split=True,
+        target_prefix=tf.zeros([0], "string"),
+        glossary=[b"\xff\t\n\t\tno tab", b"\tx"],
+    )
+    assert found["translations"].shape == found["scores"].shape == (3, 16)
+    assert [best.decode() for best in found["translations"][:, 0]] == [
+        *translator.translate([text], beam_size=1, max_length=1),
+        *translator.translate([text], beam_size=16, length_penalty=0),
+        *translator.translate([text]),
+    ]
+    assert abs(found["scores"]).max() <= 1e9
+
+
+def test_a_term_one_piece_too_long_is_reported_in_any_script(way, translator):
+    term = "犬" * 11
+    assert len(translator.tokenizer.encode([term])[0]) == 1 + 33  # the space, which is dropped, and the bytes
+    assert way.search([SHORT], glossary={"birds": term})[0].truncated
+
+
+def test_both_exports_declare_the_same_signatures(servers):
+    def declared(server):
+        request = GetModelMetadataRequest(model_spec={"name": "ende"}, metadata_field=["signature_def"])
+        with connect(server.address) as stubs:
+            found = SignatureDefMap.FromString(
+                stubs.GetModelMetadata(request).metadata["signature_def"].value
+            )
+        return {
+            (name, one.method_name, side, key): (info.dtype, [dim.size for dim in info.tensor_shape.dim])
+            for name, one in found.signature_def.items()
+            for side in ("inputs", "outputs")
+            for key, info in getattr(one, side).items()
+            if not name.startswith("__")
+        }
+
+    assert declared(servers("onnx")) == declared(servers("tensorflow"))
+
+
+def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, trained):
+    draw, plain = random.Random(1), lines(trained / "test.en")
+    odd = ["", " \n", "dog", LONG, "Café 🦘 犬。好！", "Dr. No\r\n\r\n 3. May", "a\x1eb\ufeff ▁"]
+    texts = [
+        draw.choice([" ", "\n"]).join(draw.choices(plain + odd * 4, k=draw.randint(1, 3))) for _ in range(60)
+    ]
+    choices = {
+        "beam_size": np.int32([-1, 1, 2, 7]),
+        "max_length": np.int32([-1, -1, 3, 40]),
+        "length_penalty": np.float32([-1, 0, 2]),
+        "no_repeat_ngram": np.int32([-1, -1, 1, 3]),
+        "split": np.array([True, True, False]),
+        "target_prefix": np.array([b"", b"", b"", b"Wir ", b"Am 3. M"], object),
+        "glossary": np.array([b"", b"", b"the\tKatze", b"on\tHaus\nhas\tzehn Tage"], object),
+    }
+    inputs = {
+        name: values[draw.choices(range(len(values)), k=len(texts))] for name, values in choices.items()
+    }
+    inputs["text"] = np.array([text.encode() for text in texts], object)
+    wanted, found = (
+        engines(name).runner.run("beam_search", inputs, RunOptions(n_best=3)) for name in EXPORTS
+    )
+    assert found.keys() == wanted.keys()
+    for name, values in wanted.items():
+        assert found[name].dtype == values.dtype
+        if values.dtype == "float32":
+            np.testing.assert_allclose(found[name], values, atol=2e-3, err_msg=name)
+        else:
+            np.testing.assert_array_equal(found[name], values, err_msg=name)
