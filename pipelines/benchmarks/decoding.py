@@ -2,9 +2,10 @@
 
     python pipelines/benchmarks/decoding.py runs/t5 test.en test.de --transformers google-t5/t5-small
 
-Ours is the exported graph, in a TF1 session as TF Serving runs it. Each contestant lives in a process of its
-own, with all cores, and gets the same batches in the file's order. They take turns, so that a slow minute
-slows them all. Tokens are those of each one's own output, under the model's tokenizer.
+Each contestant lives in a process of its own, with all cores, and gets the same batches in the file's order.
+They take turns, so that a slow minute slows them all. Tokens are those of each one's own output, under the
+model's tokenizer. CTranslate2 runs twice, with all threads on a batch and with a part of the batch on each
+thread, and the faster counts. The SavedModel runs in a TF1 session, as TF Serving runs it.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import json
 import multiprocessing
 import os
 import resource
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -24,13 +27,25 @@ import numpy as np
 import sacrebleu
 from training import processor
 
-from keras_transformer import ParallelCorpus
+from keras_transformer import ParallelCorpus, Translator
 
 Engine = Callable[[list[str], int], list[str]]  # texts and beam size to translations
 LONGEST = 256
+COMMAND = [sys.executable, "-m", "keras_transformer"]
+CONTESTANTS = [
+    *("ONNX float32", "ONNX int8", "ONNX int8 --fast"),
+    *("CTranslate2 float32", "CTranslate2 int8"),
+    *("SavedModel float32", "SavedModel float32 --fast"),
+]
+IN_PARTS = " with inter_threads"
 
 
-def ours(folder: Path) -> Engine:
+def onnx(folder: Path) -> Engine:
+    translator = Translator.load(folder)
+    return lambda texts, beam: translator.translate(texts, beam_size=beam, split=False)
+
+
+def saved_model(folder: Path) -> Engine:
     import tensorflow as tf
     import tensorflow_text  # noqa: F401
 
@@ -45,18 +60,24 @@ def ours(folder: Path) -> Engine:
     return lambda texts, beam: [text.decode() for text in sessions[beam](texts)]
 
 
-def ctranslate2(folder: Path, prefix: str, alpha: float) -> Engine:
+def ctranslate2(folder: Path, prefix: str, alpha: float, workers: int) -> Engine:
     sys.modules["torch"] = None  # which it would import, for its converters, and count in its memory
     import ctranslate2
     from sentencepiece import SentencePieceProcessor
 
     source, target = (SentencePieceProcessor(str(folder / f"{side}.spm")) for side in ("source", "target"))
-    engine = ctranslate2.Translator(str(folder), intra_threads=os.cpu_count())
+    engine = ctranslate2.Translator(
+        str(folder), inter_threads=workers, intra_threads=os.cpu_count() // workers
+    )
 
     def translate(texts: list[str], beam: int) -> list[str]:
         pieces = source.encode([prefix + text for text in texts], out_type=str)
         found = engine.translate_batch(
-            pieces, beam_size=beam, length_penalty=alpha, max_decoding_length=LONGEST
+            pieces,
+            beam_size=beam,
+            length_penalty=alpha,
+            max_decoding_length=max(map(len, pieces)) + 50,
+            max_batch_size=-(-len(texts) // workers),
         )
         return [target.decode(one.hypotheses[0]) for one in found]
 
@@ -93,31 +114,40 @@ def contestant(pipe: Connection, load: Callable[..., Engine], *setup: object) ->
 
 def prepare(args: argparse.Namespace, work: Path) -> tuple[dict[str, tuple], Callable[[list[str]], int]]:
     """Each contestant's loader and its arguments, and a counter of tokens."""
-    from keras_transformer import Translator
-    from keras_transformer.cli.main import app
-
-    manifest, loaded = json.loads((args.model / "manifest.json").read_bytes()), Translator.load(args.model)
+    manifest, loaded = (
+        json.loads((args.model / "manifest.json").read_bytes()),
+        Translator.load(args.model, engine="onnx"),
+    )
     prefix, alpha = manifest["prefix"], manifest["search"]["length_penalty"]
-    for beam in args.beams:
-        options = {"target_tokenizer": loaded.target_tokenizer, "length_penalty": alpha, "prefix": prefix}
-        Translator(loaded.model, loaded.tokenizer, beam_size=beam, **options).save(work / f"model-{beam}")
 
-    def export(model: Path, name: str, *flags: str) -> None:
+    def export(name: str, *flags: str, model: Path = args.model) -> Path:
         if not (work / name / "1").exists():
-            app(["export", str(model), str(work / name), *flags], standalone_mode=False)
+            subprocess.run([*COMMAND, "export", model, work / name, *flags], check=True, stdout=sys.stderr)
+        return work / name / "1"
+
+    def with_beam(beam: int) -> Path:
+        """A copy of the model whose default that is, since `serving_default` takes no options."""
+        copy = shutil.copytree(args.model, work / f"model-{beam}", dirs_exist_ok=True)
+        search = {**manifest["search"], "beam_size": beam}
+        (copy / "manifest.json").write_text(json.dumps({**manifest, "search": search}))
+        return copy
 
     contestants: dict[str, tuple] = {}
-    for name, flags in {"ours": (), "ours --fast": ("--fast",)}.items():
-        if not args.only or name in args.only:
+    for name in args.only:
+        engine, precision, *flags = name.split()
+        flags.append(f"--quantization={precision}")
+        if engine == "ONNX":
+            contestants[name] = onnx, export(name, "--format=onnx", *flags)
+        elif engine == "SavedModel":
             for beam in args.beams:
-                export(work / f"model-{beam}", f"{name}/{beam}", *flags)
-            contestants[name] = ours, work / name
-    for precision in ("float32", "int8"):
-        if not args.only or f"CTranslate2 {precision}" in args.only:
-            export(args.model, precision, "--format=ctranslate2", f"--quantization={precision}")
-            contestants[f"CTranslate2 {precision}"] = ctranslate2, work / precision / "1", prefix, alpha
+                export(f"{name}/{beam}", *flags, model=with_beam(beam))
+            contestants[name] = saved_model, work / name
+        else:
+            folder = export(name, "--format=ctranslate2", *flags)
+            contestants[name] = ctranslate2, folder, prefix, alpha, 1
+            contestants[name + IN_PARTS] = ctranslate2, folder, prefix, alpha, os.cpu_count()
     if args.transformers:
-        contestants["transformers"] = transformers, args.transformers, prefix
+        contestants["transformers float32"] = transformers, args.transformers, prefix
     return contestants, lambda texts: sum(len(ids) + 1 for ids in loaded.target_tokenizer.encode(texts))
 
 
@@ -137,11 +167,10 @@ def race(pipes: dict[str, Connection], pairs: list, batch: int, beam: int, count
     speeds = {name: count(texts[name]) / sum(times[name]) for name in pipes}
     for name, speed in speeds.items():
         median, slow = np.percentile(times[name], [50, 95])
-        bleu, ratio = (
-            sacrebleu.corpus_bleu(texts[name], [references]).score,
-            next(iter(speeds.values())) / speed,
-        )
-        figures = f"{speed:,.0f} | {ratio:.2f} | {1000 * median:,.0f} | {1000 * slow:,.0f} | {bleu:.1f}"
+        bleu = sacrebleu.corpus_bleu(texts[name], [references]).score
+        peer = f"CTranslate2 {name.split()[1]}"
+        ratio = f"{speed / max(speeds[peer], speeds[peer + IN_PARTS]):.2f}" if peer in speeds else "-"
+        figures = f"{speed:,.0f} | {ratio} | {1000 * median:,.0f} | {1000 * slow:,.0f} | {bleu:.1f}"
         print(f"| {beam} | {batch} | {name} | {figures} |", flush=True)
 
 
@@ -151,11 +180,11 @@ def main() -> None:
     parser.add_argument("source")
     parser.add_argument("target")
     parser.add_argument("--transformers", metavar="NAME", help="the checkpoint that MODEL was imported from")
-    parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--beams", type=int, nargs="+", default=[4])
     parser.add_argument(
         "--lines", type=int, nargs=2, default=[32, 160], help="evenly spaced, at batch 1 and 32"
     )
-    parser.add_argument("--only", nargs="+", metavar="CONTESTANT")
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS[:-1])
     parser.add_argument("--exports", type=Path, metavar="FOLDER", help="keep MODEL's exports here, for reuse")
     args = parser.parse_args()
     pairs = list(ParallelCorpus.from_files(args.source, args.target))
@@ -170,8 +199,8 @@ def main() -> None:
             pipes[name].send(([[pairs[0][0]]], args.beams[0]))
             pipes[name].recv()
             ready[name] = time.perf_counter() - start
-        print(f"\n{os.cpu_count()} cores of {processor()}\n")
-        print("| Beam | Batch | Contestant | Tokens a second | First's ratio | Median ms | 95th ms | BLEU |")
+        print(f"\n{os.cpu_count()} cores of {processor()}. The peer is CTranslate2 at the same precision.\n")
+        print("| Beam | Batch | Contestant | Tokens a second | Ratio to peer | Median ms | 95th ms | BLEU |")
         print("|---|---|---|---|---|---|---|---|")
         for beam, (batch, lines) in itertools.product(args.beams, zip((1, 32), args.lines, strict=True)):
             race(pipes, pairs[:: max(1, len(pairs) // lines)][:lines], batch, beam, count)

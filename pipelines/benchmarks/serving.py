@@ -5,6 +5,8 @@
 Closed-loop clients meet a server with batching off and one with it on, and `Translator.translate` gets the
 same sentences as one list. Then requests arrive at random (Poisson), at shares of the rate that batching
 reached. Last, one client's calls are paired with calls of the same export in this process.
+
+With --against VERSION, it only compares the server on the SavedModel with the server on that ONNX export.
 """
 
 import argparse
@@ -69,11 +71,23 @@ def extra_seconds(server: Served, version: Path, texts: list[str]) -> list[float
     return extra
 
 
+def compare(base_paths: dict[str, Path], texts: list[str], clients: int, log: Path) -> None:
+    ready = {}
+    for name, base_path in base_paths.items():
+        began = time.perf_counter()
+        with load.serve(base_path, log) as server:
+            ready[name] = f"{time.perf_counter() - began:.1f} s"
+            closed_loop(name, server, texts, clients)
+            ready[name] += f", and then takes {server.megabytes():,.0f} MB"
+    print("", *(f"On {name}, the server is ready in {figures}." for name, figures in ready.items()), sep="\n")
+
+
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("source", help="one sentence a line")
     parser.add_argument("--export", type=Path, metavar="VERSION", help="MODEL's export, if there is one")
+    parser.add_argument("--against", type=Path, metavar="VERSION", help="an ONNX export of MODEL")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--lines", type=int, default=320, help="with batching, and offline")
     parser.add_argument("--lines-unbatched", type=int, default=96)
@@ -95,6 +109,11 @@ def main() -> None:
         print(f"\n{os.cpu_count()} cores of {processor()}, shared by the server and its clients\n")
         print("| Load | Sentences a second | Median ms | 95th ms | 99th ms | Requests |")
         print("|---|---|---|---|---|---|")
+        if args.against:
+            (work / "onnx").mkdir()
+            (work / "onnx" / "1").symlink_to(args.against.absolute())
+            compare({"SavedModel": work / "base", "ONNX": work / "onnx"}, texts, args.clients, work / "log")
+            return
         with load.serve(work / "base", work / "log", "--enable_batching=false") as server:
             off = closed_loop("batching off", server, load.sample(every, args.lines_unbatched), args.clients)
         with load.serve(work / "base", work / "log") as server:

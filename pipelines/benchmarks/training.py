@@ -69,7 +69,10 @@ def contestant(name: str, pipe: Connection, *setup: Any) -> None:
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())
+    name = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())
+    flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    kinds = {"avx512_vnni": "AVX-512 and VNNI", "avx512f": "AVX-512", "avx2": "AVX2"}
+    return next((f"{name} with {kind}" for flag, kind in kinds.items() if flag in flags), name)
 
 
 def main() -> None:

@@ -213,7 +213,8 @@ def test_the_commands_work_with_only_what_the_runtime_install_has(trained, trans
         and module not in {"keras_transformer", *sys.stdlib_module_names}
     ]
     assert {"keras", "tensorflow"} <= set(hidden)
-    script = f"import sys; sys.modules.update(dict.fromkeys({hidden})); from keras_transformer.cli.main import main; main()"
+    script = f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n"
+    script += "from keras_transformer.cli.main import main; main()"
     corpus = "--source", trained / "test.en", "--target", trained / "test.de"
 
     def run(*arguments, **options):

@@ -126,7 +126,7 @@ main()
     args = ["-c", script, "train", *corpus, *SMALL_MODEL[2:], *sizes, "--out", tmp_path / "model"]
     log = python(*args, "--steps", 400, KERAS_BACKEND="jax").stderr
     assert "Chose the preset tiny" in log
-    assert "chosen by validation loss" in log
+    assert float(re.findall(r"BLEU ([\d.]+)", log)[-1]) > 10  # by the ONNX engine
     assert "Vögel" in Translator.load(tmp_path / "model").translate(["She has counted two birds."])[0]
     refusal = python(
         "-c", script, "export", tmp_path / "model", tmp_path / "export", status=1, KERAS_BACKEND="jax"
