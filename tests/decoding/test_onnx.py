@@ -47,7 +47,7 @@ def network(translator, model, quantization="float32", states=None):
 def whole_pass(model, source, prefixes):
     """Keras's log-probabilities of what follows each of `prefixes`, with no cache."""
     logits = np.array(model((np.array([[*source, 3]] * len(prefixes)), np.array(prefixes))))[:, -1]
-    return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
 
 
 @pytest.mark.parametrize("settings", CONFIGS, ids=lambda settings: " ".join(map(str, settings.values())))

@@ -90,6 +90,8 @@ class Cache:
         (batch, beam_size), entries = ids.shape, self._ancestor_mask.shape[2]
         mask = np.empty((batch, beam_size, entries + beam_size), "float32")
         mask[:, :, :entries], mask[:, :, entries:] = self._ancestor_mask, _ITSELF[:beam_size, :beam_size]
+        # Where constraints leave too few tokens, an impossible hypothesis may hold an id past the vocabulary.
+        ids = np.minimum(ids, self._network.config.output_size - 1)
         positions, outputs = np.array([self._length] * beam_size), ["log_probs", *self._network.present]
         log_probs, *self._past = self.run(ids, positions, mask, self._network.config.eos_id, outputs)
         self._ancestor_mask, self._length = mask, self._length + 1
