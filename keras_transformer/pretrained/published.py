@@ -39,14 +39,14 @@ class PublishedModel:
             return cls(str(path))
         if path.is_file():
             raise UserError(f"{path} is a file. Name the folder that holds {CONFIG} and the weights.")
+        name = name_or_folder if isinstance(name_or_folder, str) else ""  # a Path is never a repository
         try:
-            validate_repo_id(name_or_folder)  # which also refuses a Path
+            validate_repo_id(name)
         except errors.HFValidationError:
             raise UserError(
                 f"There is no folder {name_or_folder}. Name a folder that holds {CONFIG} and the weights, or "
                 "a model on Hugging Face, such as google-t5/t5-small."
             ) from None
-        name = str(name_or_folder)
         if (config := _download(name, CONFIG)) is None:
             raise UserError(f"{name} is neither a folder nor a model on Hugging Face with a {CONFIG}.")
         return cls(name, config.parent.name)  # the cache keeps a file in `snapshots/COMMIT/`

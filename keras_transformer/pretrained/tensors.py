@@ -42,7 +42,7 @@ class Tensors:
     """
 
     def __init__(self, paths: list[Path], read: Callable[[Path], Loaders], origin: str) -> None:
-        self._loaders = {}
+        self._loaders: dict[str, tuple[Path, Callable[[], np.ndarray]]] = {}
         for path in paths:
             with _reading(path):
                 self._loaders |= {_modern_name(name): (path, load) for name, load in read(path).items()}
