@@ -51,7 +51,7 @@ def export(
         print(export_ctranslate2(translator.bundle, base_path, quantization or "float32"))
     elif fast:
         require_decoding()
-        from keras_transformer.evaluation.fast_export import check_fast
+        from keras_transformer.evaluation.scores import check_fast
         from keras_transformer.export.saved_model import export_saved_model
 
         pairs, language = (

@@ -11,13 +11,12 @@ import typer
 
 from keras_transformer.checks import as_path
 from keras_transformer.cli.options import CORPUS_FLAGS, flag
-from keras_transformer.cli.remote import client_options
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output
 from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import Document, check_output_kind, document_kind
-from keras_transformer.formats.files import Input, check_encoding
+from keras_transformer.formats.files import Input, check_encoding, decode
 from keras_transformer.formats.report import excerpt
 from keras_transformer.inference.documents import Search, translate_document, translate_lines
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
@@ -25,6 +24,7 @@ from keras_transformer.inference.results import Translation
 
 _sampling_flag = partial(flag, rich_help_panel="Sampling")
 _server_flag = partial(flag, rich_help_panel="On a server")
+_MAX_PEM_BYTES = 4 * 2**20
 
 
 def translate(
@@ -168,3 +168,44 @@ def _as_json(result: Translation, alternatives: bool, words: bool) -> str:
     if words:
         record["words"] = list(map(dataclasses.asdict, result.words))
     return json_line(record)
+
+
+def client_options(
+    version: str | None,
+    timeout: float | None,
+    tls: bool,
+    cacert: Path | None,
+    cert: Path | None,
+    key: Path | None,
+) -> dict[str, Any]:
+    """`Client`'s keyword arguments."""
+    given: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
+    if version:
+        given |= {"version": int(version)} if version.isdecimal() else {"label": version}
+    if bool(cert) != bool(key):
+        raise UserError("--cert and --key go together. Give both, even if they name one file.")
+    if tls or cacert or cert:
+        import grpc
+
+        given["credentials"] = grpc.ssl_channel_credentials(
+            _pem(cacert, "CERTIFICATE"), _pem(key, "PRIVATE KEY"), _pem(cert, "CERTIFICATE")
+        )
+    return given
+
+
+def _pem(path: Path | None, kind: str) -> bytes | None:
+    """A PEM file, checked to hold that `kind` of thing. With the wrong file, gRPC just fails to connect."""
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            text = "".join(decode([file.read(_MAX_PEM_BYTES)], path))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UserError:  # binary, as DER and PKCS #12 are
+        text = ""
+    if f"{kind}-----" not in text:
+        raise UserError(f"{path} holds no {kind.lower()} in PEM form (-----BEGIN {kind}-----).")
+    if kind == "PRIVATE KEY" and "ENCRYPTED" in text:
+        raise UserError(f"{path} needs a passphrase. Remove it with `openssl pkey -in {path} -out NEW`.")
+    return text.encode()

@@ -178,12 +178,10 @@ def search(
     return tf.while_loop(lambda beams, *_: tf.size(beams.rows) > 0, advance, state, shapes)[-1]
 
 
-def likeliest_children(
-    beams: Beams, log_probs: tf.Tensor, top_k: Callable = tf.math.top_k
-) -> tuple[tf.Tensor, tf.Tensor]:
+def likeliest_children(beams: Beams, log_probs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Each hypothesis's K likeliest continuations `[B, K, K]`: their log-probabilities and last ids."""
     batch, beam_size = tf.unstack(tf.shape(beams.log_probs))
-    best, ids = top_k(log_probs, tf.minimum(beam_size, tf.shape(log_probs)[1]))
+    best, ids = tf.math.top_k(log_probs, tf.minimum(beam_size, tf.shape(log_probs)[1]))
     shape = [batch, beam_size, -1]
     return beams.log_probs[:, :, None] + tf.reshape(best, shape), tf.reshape(ids, shape)
 

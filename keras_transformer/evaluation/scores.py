@@ -1,5 +1,6 @@
-"""BLEU and chrF by sacreBLEU, and the comparison of a candidate's translations with a baseline's."""
+"""BLEU and chrF by sacreBLEU, and comparing two models: a candidate and a baseline, or fast and exact."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from keras_transformer.data.encoded import chunks
 from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import primary
 from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.progress import Progress
+from keras_transformer.progress import Progress, counted, say
 
 # These languages do not separate words by spaces. sacreBLEU's MeCab tokenisers need dictionaries that may not
 # be installed, so Japanese and Korean are scored by character, which gives the same score on every machine.
@@ -20,6 +21,8 @@ _TOKENIZERS = {"zh": "zh", "yue": "zh", **dict.fromkeys(("ja", "ko", "th", "km",
 _BY_CHARACTER = regex.compile(r"[\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Khmer}\p{Lao}\p{Myanmar}]")
 _AT_ONCE = 256  # lines translated between two updates of the progress bar
 _WORST_SHOWN = 5  # regressions in a comparison
+_MOST_LINES = 3003
+_LEAST_AGREEMENT = 50  # BLEU against the exact model; rounding alone leaves far more
 
 
 @dataclass(frozen=True)
@@ -123,3 +126,30 @@ def compare(
     worst = sorted(regressions, key=lambda regression: regression.chrf_change)[:_WORST_SHOWN]
     change = after.bleu - before.bleu
     return Comparison(before, change, p_value, max_drop, change >= -max_drop, worst)
+
+
+def check_fast(
+    exact: BaseTranslator, fast: BaseTranslator, pairs: Sequence[tuple[str, str | None]], language: str | None
+) -> None:
+    """Say what `fast` costs. Without references, say how far it strays from `exact`."""
+    sources, references = zip(*pairs[:_MOST_LINES], strict=True)
+    outputs, seconds = [], []
+    for name, model in ("exact", exact), ("fast", fast):
+        model.translate(sources[:1], split=False)  # the first call is slow
+        start = time.perf_counter()
+        outputs.append(translate_all(model, sources, f"Translating with the {name} model"))
+        seconds.append(time.perf_counter() - start)
+    bleu = bleu_metric(language, outputs[0])
+    agreement = 100.0 if outputs[0] == outputs[1] else score(outputs[1], outputs[0], bleu).bleu
+    if agreement < _LEAST_AGREEMENT:
+        raise UserError(f"--fast scores BLEU {agreement:.1f} against the exact model, so was not written.")
+    if references[0] is None:
+        say(
+            f"On {len(sources)} strings of the vocabulary's words, --fast scores BLEU {agreement:.1f} "
+            "against the exact model. Give --source and --target, or --corpus, for its cost on real text."
+        )
+    else:
+        before, after = (score(texts, references, bleu).bleu for texts in outputs)
+        change = f"{after - before:+.2f}, from {before:.2f} to {after:.2f}"
+        say(f"--fast changes BLEU by {change}, on {counted(len(sources), 'line')}.")
+    say(f"Here it ran at {seconds[0] / seconds[1]:.2f} times the speed.")

@@ -5,22 +5,31 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from keras.utils import pad_sequences
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from keras_transformer import artifacts, atomic, store
 from keras_transformer.artifacts import Arrays, next_version
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
+from keras_transformer.engines.tensorflow.kernels import faster_dtype
+from keras_transformer.engines.tensorflow.shortlist import LEAST_PIECES
 from keras_transformer.engines.tensorflow.step import InferenceOptions
 from keras_transformer.errors import UserError
-from keras_transformer.export.fast import fast_form
 from keras_transformer.inference.base import BaseTranslator, RunOptions
 from keras_transformer.inference.options import UNSET
 from keras_transformer.models.weights import plain_model
+from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
+from keras_transformer.progress import say
 from keras_transformer.runtime import load_text_ops
+from keras_transformer.store import Bundle
+from keras_transformer.text.tokenizer import sample_texts
 
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
+_MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
+_SAMPLES, _SAMPLE_LENGTH, _BATCH = 256, 32, 32
 
 
 def write_version(
@@ -83,3 +92,41 @@ class SavedModelRunner:
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
         outputs = self._loaded.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
         return {name: value.numpy() for name, value in outputs.items()}
+
+
+def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
+    """What `--fast` gives up for speed. Without a `dtype`, it takes the faster one on this machine."""
+    model = bundle.model
+    fits = model.decoder.count_params() + model.output_embedding.count_params() <= _MOST_CONSTANTS
+    if dtype == "bfloat16" and not fits:
+        raise UserError("This model's decoder is too large for bfloat16. Add --quantization float32.")
+    dtype = dtype or (faster_dtype() if fits else "float32")
+    if dtype == "bfloat16":
+        say("The decoder multiplies in bfloat16: serve this export on CPUs that have it.")
+    if model.config.output_size >= LEAST_PIECES:
+        say("Fitting a shortlist to the output layer.")
+        return InferenceOptions(dtype, typical_states(bundle))
+    if dtype == "float32":
+        say("In float32, --fast has nothing to gain with so small a vocabulary: this export is exact.")
+    return InferenceOptions(dtype)
+
+
+def typical_states(bundle: Bundle) -> np.ndarray:
+    """The decoder's outputs `[n, D]` on made-up texts: the corpus that measures the cost stays unseen."""
+    config, graph = bundle.model.config, TranslationGraph(bundle)
+    texts = sample_texts(bundle.tokenizer, _SAMPLES, commonest=None)
+    translations = BaseTranslator(graph).translate(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    sources = bundle.tokenizer.encode([bundle.prefix + text for text in texts])
+    sources = [[*ids[: graph.source.limit], config.eos_id] for ids in sources]
+    targets = [
+        [config.bos_id, *ids[: graph.target.limit]] for ids in bundle.target_tokenizer.encode(translations)
+    ]
+    model = copy_sharing_weights(bundle.model)
+    replace_part(model, "logits", lambda x: x)  # so that it stops before the output layer
+    states = []
+    for start in range(0, len(texts), _BATCH):
+        batch = sources[start : start + _BATCH], targets[start : start + _BATCH]
+        ids = tuple(pad_sequences(side, padding="post", value=config.pad_id) for side in batch)
+        rows = np.array(model(ids, training=False))
+        states += [row[: len(target)] for row, target in zip(rows, batch[1], strict=True)]
+    return np.concatenate(states)

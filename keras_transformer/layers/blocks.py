@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_transformer.checks import check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import LayerOptions, check_buckets
+from keras_transformer.hyperparameters import OPTION_NAMES, LayerOptions, check_buckets
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.common import Positions, Shape, Tensor, arange
 from keras_transformer.layers.dropout import Dropout
@@ -36,6 +36,11 @@ def attention_class(attention: AttentionClass | str | None) -> AttentionClass:
     if not (isinstance(attention, type) and issubclass(attention, MultiHeadAttention)):
         raise UserError(f"attention is {attention!r}; it must be a subclass of MultiHeadAttention.")
     return attention
+
+
+def _layer_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a constructor's `locals()` that are fields of `LayerOptions`."""
+    return {name: arguments[name] for name in OPTION_NAMES}
 
 
 class Residual(keras.layers.Layer):
@@ -102,22 +107,7 @@ class TransformerBlock(keras.layers.Layer):
             attention: a subclass of `MultiHeadAttention` to use in its place.
         """
         super().__init__(**kwargs)
-        self._options = LayerOptions(
-            d_model=d_model,
-            d_ff=d_ff,
-            num_heads=num_heads,
-            d_k=d_k,
-            d_v=d_v,
-            dropout=dropout,
-            norm=norm,
-            norm_epsilon=norm_epsilon,
-            rms_norm=rms_norm,
-            activation=activation,
-            use_bias=use_bias,
-            attention_dropout=attention_dropout,
-            activation_dropout=activation_dropout,
-            window=window,
-        )
+        self._options = LayerOptions(**_layer_options(locals()))
         self.attention_class = attention_class(attention)
         self.supports_masking = True
 
@@ -217,24 +207,7 @@ class Stack(TransformerBlock):
                 T5, with this many values for each head.
             max_distance: from here on, all distances share one of those values.
         """
-        super().__init__(
-            d_model=d_model,
-            d_ff=d_ff,
-            num_heads=num_heads,
-            d_k=d_k,
-            d_v=d_v,
-            dropout=dropout,
-            norm=norm,
-            norm_epsilon=norm_epsilon,
-            rms_norm=rms_norm,
-            activation=activation,
-            use_bias=use_bias,
-            attention_dropout=attention_dropout,
-            activation_dropout=activation_dropout,
-            window=window,
-            attention=attention,
-            **kwargs,
-        )
+        super().__init__(**_layer_options(locals()), attention=attention, **kwargs)
         check_size("num_layers", num_layers)
         self.num_layers, self.relative_buckets, self.max_distance = num_layers, relative_buckets, max_distance
         self.relative_bias = None

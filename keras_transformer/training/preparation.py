@@ -22,7 +22,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import short_tags
 from keras_transformer.formats.report import Pair, Report
 from keras_transformer.progress import counted, say, tracked
-from keras_transformer.text.vocabulary import Sample
+from keras_transformer.text.tokenizer import Sample
 
 Pairs = list[tuple[str, str]]
 

@@ -7,8 +7,8 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from keras_transformer import Client, Translator
 from keras_transformer.errors import UserError
-from keras_transformer.evaluation.fast_export import check_fast
 from keras_transformer.evaluation.opening import open_model
+from keras_transformer.evaluation.scores import check_fast
 from keras_transformer.server.app import Server
 from tests.decoding.allow_list import forbidden_ops
 from tests.model.support import small_model, two_replicas

@@ -5,10 +5,10 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow import step as step_module
-from keras_transformer.engines.tensorflow.kernels import top_k, with_table
+from keras_transformer.engines.tensorflow.kernels import with_table
 from keras_transformer.engines.tensorflow.shortlist import fit_estimate
 from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
-from keras_transformer.export.fast import typical_states
+from keras_transformer.export.saved_model import typical_states
 from tests.model.support import small_model
 
 RNG = np.random.default_rng(0)
@@ -21,20 +21,13 @@ def test_a_table_of_any_length_multiplies_as_in_numpy(size, rows):
     np.testing.assert_allclose(with_table(tf.constant(x), tf.constant(table)), x @ table.T, atol=1e-3)
 
 
-@pytest.mark.parametrize("k", [1, 5, 16])
-def test_searching_by_blocks_finds_the_largest_logits(k):
-    logits = np.random.default_rng(k).normal(size=(9, 20 * 128)).astype("float32")
-    logits[0, 130:140] += 9  # all in one block
-    assert np.array_equal(top_k(tf.constant(logits), tf.constant(k))[1], np.argsort(-logits)[:, :k])
-
-
 def stepwise(model, frozen, source, target):
     """Log-probabilities `[B, T, V]`."""
     step, found = DecoderStep(model, frozen), []
     cache = step.new_cache(source)
     for position in range(target.shape[1]):
         log_probs, cache = step(target[:, position, None], cache)
-        found.append(log_probs[:, : model.config.output_size])
+        found.append(log_probs)
     return np.stack(found, axis=1)
 
 

@@ -14,7 +14,7 @@ from grpc import StatusCode
 from tensorflow_serving.apis import prediction_service_pb2_grpc as prediction
 
 from keras_transformer import Client
-from keras_transformer.cli.remote import client_options
+from keras_transformer.cli.translate import client_options
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
 from keras_transformer.server.config import Batching, Limits

@@ -1,17 +1,24 @@
-"""The operations of a decoding step, in the forms that TensorFlow's CPU kernels run fastest."""
+"""A step's operations in the forms that TensorFlow's CPU kernels run fastest, and layers that use them.
+
+The engine swaps those layers into its own copy of a model, made by `copy_sharing_weights`. None of them
+repeats the model's wiring, and a user's override of `call` or `attend` still applies.
+"""
 
 import time
 from collections.abc import Callable
+from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from keras_transformer.inference.options import MAX_BEAM_SIZE
+from keras_transformer.layers.attention import MultiHeadAttention, ScaledDotProductAttention
+from keras_transformer.layers.patterns import Pattern
+from keras_transformer.optimization.keras_compat import replace_part
 
 Product = Callable[[tf.Tensor], tf.Tensor]  # x W + b, for `[N, D]`
 
-BLOCK = 128  # columns of logits that `top_k` takes together
 _FEW_ROWS = 5
 _SLAB = 32_768  # weights that stay in a core's cache while every hypothesis meets them
 
@@ -70,15 +77,59 @@ def faster_dtype() -> str:
         return min(("float32", "bfloat16"), key=seconds)
 
 
-def top_k(logits: tf.Tensor, k: tf.Tensor | int, block: int = BLOCK) -> tuple[tf.Tensor, tf.Tensor]:
-    """`tf.math.top_k` of `[N, V]`, which ranks only the k blocks of columns with the largest maxima.
+def mix_in(layer: keras.Layer, mixin: type, **parts: Any) -> None:
+    """Put the methods of `mixin` in front of the layer's own, and give it the attributes that they need."""
+    layer.__class__ = type(mixin.__name__, (mixin, type(layer)), {})
+    for name, part in parts.items():
+        replace_part(layer, name, part)
 
-    The k largest values must lie in those blocks, and a maximum is far cheaper than a ranking.
-    """
-    count, rest = divmod(logits.shape[1] or 0, block)
-    if rest or count < (k if isinstance(k, int) else MAX_BEAM_SIZE):
-        return tf.math.top_k(logits, k)
-    blocks = tf.reshape(logits, [-1, count, block])
-    chosen = tf.math.top_k(tf.reduce_max(blocks, axis=2), k).indices
-    best, places = tf.math.top_k(tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [-1, k * block]), k)
-    return best, tf.gather(chosen, places // block, batch_dims=1) * block + places % block
+
+class TunedDense(keras.layers.Dense):
+    """Computes x W + b with `product`, which holds the weights in the form that multiplies fastest."""
+
+    product: Callable[[tf.Tensor], tf.Tensor]
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return self.activation(self.product(inputs))
+
+
+class RowwiseAttention(ScaledDotProductAttention):
+    """Gives each query a leading dimension of its own, which makes all products matrix times vector."""
+
+    def call(
+        self,
+        query: tf.Tensor,
+        key: tf.Tensor,
+        value: tf.Tensor,
+        attention_mask: tf.Tensor | None = None,
+        bias: tf.Tensor | None = None,
+        key_mask: tf.Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        query, attention_mask, bias, key_mask = (
+            None if x is None else tf.expand_dims(x, -2) for x in (query, attention_mask, bias, key_mask)
+        )
+        key, value = tf.expand_dims(key, -3), tf.expand_dims(value, -3)
+        both = super().call(query, key, value, attention_mask, bias, key_mask, True, training)
+        output, weights = (tf.squeeze(x, -2) for x in both)
+        return (output, weights) if return_attention_scores else output
+
+
+class RecordingAttention(MultiHeadAttention):
+    """Keeps its weights. Asking `call` for them would change what a user's override gets from `super()`."""
+
+    recorded: list[tf.Tensor]
+
+    def _attend_in(self, pattern: Pattern, *args: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        heads, weights = super()._attend_in(pattern, *args)
+        if weights is not None:
+            self.recorded.append(pattern.all_weights(weights))
+        return heads, weights
+
+
+def record_weights(layer: MultiHeadAttention) -> list[tf.Tensor]:
+    """A list to which each later call of `layer` adds its attention weights `[B, H, T, S]`."""
+    recorded: list[tf.Tensor] = []
+    mix_in(layer, RecordingAttention, recorded=recorded)
+    return recorded

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
-from keras_transformer.engines.tensorflow.swaps import record_weights
+from keras_transformer.engines.tensorflow.kernels import record_weights
 from keras_transformer.engines.tensorflow.text import valid_utf8, words
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
 from keras_transformer.errors import Adapted

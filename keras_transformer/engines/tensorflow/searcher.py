@@ -6,19 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.decoding.beam_search import (
-    IMPOSSIBLE,
-    Beams,
-    Finished,
-    Selection,
-    likeliest_children,
-    most_likely,
-    search,
+from keras_transformer.decoding import beam_search
+from keras_transformer.decoding.beam_search import IMPOSSIBLE, Beams, Finished, Selection
+from keras_transformer.decoding.constraints import (
+    Constraints,
+    Prefix,
+    Sampling,
+    TokenFilter,
+    select_with_terms,
 )
-from keras_transformer.decoding.constraints import Constraints, Prefix, Sampling, TokenFilter
-from keras_transformer.decoding.required_terms import select_with_terms
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
-from keras_transformer.engines.tensorflow.kernels import top_k
 from keras_transformer.engines.tensorflow.step import DecoderStep
 from keras_transformer.engines.tensorflow.text import match_glossary, one_line
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
@@ -91,11 +88,12 @@ class Searcher:
     def __init__(self, bundle: Bundle, step: DecoderStep, source: TextEncoder, target: TextEncoder) -> None:
         self._step, self._source, self._target = step, source, target
         self._config, tokenizer = bundle.model.config, bundle.target_tokenizer
-        self._pieces = [*tokenizer.pieces, *[b""] * (step.size - tokenizer.vocab_size)]
-        self._never_written = tokenizer.never_written(step.size)
+        size = self._config.output_size
+        self._pieces = [*tokenizer.pieces, *[b""] * (size - tokenizer.vocab_size)]
+        self._never_written = tokenizer.never_written(size)
         # Half a character decodes to U+FFFD, which is not blank.
         blank = np.array([not piece.decode(errors="replace").strip() for piece in self._pieces])
-        self._filter = TokenFilter(tokenizer.never_chosen(step.size), blank, self._config.eos_id)
+        self._filter = TokenFilter(tokenizer.never_chosen(size), blank, self._config.eos_id)
 
     def search(self, options: RowOptions, source: Encoded, constrained: bool, terms: Terms | None) -> _Found:
         """`options` are each sentence's, within range. Their constraints count only if `constrained`."""
@@ -123,7 +121,7 @@ class Searcher:
             own = take_rows(options, rows)
             constraints = None if typed is None else self._constraints(own, take_rows(typed, rows))
             own_terms = None if terms is None else _without_padding(tf.gather(terms.ids, rows))
-            finished = search(
+            finished = beam_search.search(
                 self._step,
                 self._step.new_cache(self._source.padded(source, rows)),
                 tf.fill(tf.shape(rows), self._config.bos_id),
@@ -160,13 +158,13 @@ class Searcher:
             )
         shape = tf.shape(beams.log_probs)
         endings = beams.log_probs + tf.reshape(candidates.end_log_probs, shape)
-        children = likeliest_children(beams, candidates.log_probs, top_k)
+        children = beam_search.likeliest_children(beams, candidates.log_probs)
 
         def with_terms() -> Selection:
             own = tf.gather(terms, beams.rows)
             return select_with_terms(beams, *children, endings, candidates.log_probs, own)
 
-        plain = partial(most_likely, *children, endings)
+        plain = partial(beam_search.most_likely, *children, endings)
         selection = plain() if terms is None else tf.cond(tf.size(terms) > 0, with_terms, plain)
         return selection._replace(may_end=selection.may_end & tf.reshape(candidates.may_end, shape))
 

@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.engines.tensorflow.kernels import top_k
-
 LEAST_PIECES = 8192  # a smaller output layer costs less than the detour
 _LENGTH = 48
 _RANK = 3 / 8  # of d_model
@@ -41,7 +39,7 @@ def fit_estimate(table: np.ndarray, bias: np.ndarray, states: np.ndarray) -> Est
 
 def shortlist(estimates: tf.Tensor, always: int) -> tf.Tensor:
     """The ids `[N, length]` of each row's best estimates, and the id `always`."""
-    return tf.pad(top_k(estimates, _LENGTH, block=32)[1], [[0, 0], [0, 1]], constant_values=always)
+    return tf.pad(tf.math.top_k(estimates, _LENGTH).indices, [[0, 0], [0, 1]], constant_values=always)
 
 
 def corrected(estimates: tf.Tensor, ids: tf.Tensor, exact: tf.Tensor) -> tf.Tensor:

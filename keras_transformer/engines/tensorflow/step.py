@@ -3,21 +3,26 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding.beam_search import cache_shapes
 from keras_transformer.engines.tensorflow.chunks import in_chunks
-from keras_transformer.engines.tensorflow.kernels import BLOCK, Product, in_bfloat16, on_eigen, with_table
+from keras_transformer.engines.tensorflow.kernels import (
+    Product,
+    RowwiseAttention,
+    TunedDense,
+    in_bfloat16,
+    mix_in,
+    on_eigen,
+    with_table,
+)
 from keras_transformer.engines.tensorflow.shortlist import corrected, fit_estimate, shortlist
-from keras_transformer.engines.tensorflow.swaps import RowwiseAttention, TunedDense, mix_in
 from keras_transformer.layers.decoder import DecoderLayer
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
 
 _ENCODED_AT_ONCE = 384  # positions; enough for matrix products to reach their full speed
-_SPARE = -1e4  # the logit of the columns that round the vocabulary up to whole blocks
 
 
 class InferenceOptions(NamedTuple):
@@ -28,14 +33,13 @@ class InferenceOptions(NamedTuple):
 
 
 class DecoderStep:
-    """`step(ids, cache)` gives float32 log-probabilities `[N, size]` and the next cache.
+    """`step(ids, cache)` gives float32 log-probabilities `[N, V]` and the next cache.
 
     Without `frozen`, it reads the model's weights as they are at each call.
     """
 
     def __init__(self, model: Transformer, frozen: InferenceOptions | None = None) -> None:
         self._dtype, states = frozen or InferenceOptions()
-        self.size = -(-model.config.output_size // BLOCK) * BLOCK
         self.variables: list[tf.Variable] = []  # the reworked weights, which a SavedModel must track
 
         self._model = copy_sharing_weights(model)
@@ -61,10 +65,7 @@ class DecoderStep:
 
     def _step(self, ids: tf.Tensor, cache: Any) -> tuple[tf.Tensor, Any]:
         logits, cache = self._model.decode(ids, cache=cache, training=False)
-        logits = tf.cast(tf.squeeze(logits, 1), "float32")
-        if spare := self.size - logits.shape[1]:
-            logits = tf.pad(logits, [[0, 0], [0, spare]], constant_values=_SPARE)
-        return tf.nn.log_softmax(logits), cache
+        return tf.nn.log_softmax(tf.cast(tf.squeeze(logits, 1), "float32")), cache
 
     def _new_cache(self, source: tf.Tensor) -> Any:
         """Encodes a few rows at a time: in a batch of real sentences, half of all positions are padding."""
@@ -89,12 +90,8 @@ class DecoderStep:
             # Not the memory's keys and values, which are projected once and have many rows.
             projections = own.query_dense, own.key_dense, own.value_dense, own.output_dense
             for dense in (*projections, cross.query_dense, cross.output_dense, network.inner, network.outer):
-                mix_in(dense, TunedDense, product=self._product_of(dense))
-
-    def _product_of(self, dense: keras.layers.Dense) -> Product:
-        kernel = np.array(dense.kernel)
-        bias = np.array(dense.bias) if dense.use_bias else None
-        return self._product(kernel.T, bias)
+                bias = np.array(dense.bias) if dense.use_bias else None
+                mix_in(dense, TunedDense, product=self._product(np.array(dense.kernel).T, bias))
 
     def _product(self, table: np.ndarray, bias: np.ndarray | None) -> Product:
         """x tableᵀ + bias, from copies of both."""
@@ -114,9 +111,9 @@ class DecoderStep:
         offset = np.zeros(len(matrix), "float32") if bias is None else bias.numpy()
         if states is None:
             # This shifts all logits alike, so probabilities stay, and small numbers lose less to rounding.
-            return self._in_whole_blocks(matrix - matrix.mean(axis=0), offset)
+            return self._product(matrix - matrix.mean(axis=0), offset)
         estimate = fit_estimate(matrix, offset, states)
-        down, up = self._keep(estimate.down), self._in_whole_blocks(estimate.up, estimate.bias)
+        down, up = self._keep(estimate.down), self._product(estimate.up, estimate.bias)
 
         def project(x: tf.Tensor) -> tf.Tensor:
             estimates = up(x @ down)
@@ -125,11 +122,6 @@ class DecoderStep:
             return corrected(estimates, ids, exact if bias is None else exact + _rows(bias, ids))
 
         return project
-
-    def _in_whole_blocks(self, table: np.ndarray, bias: np.ndarray) -> Product:
-        spare = self.size - len(table)
-        table, bias = np.pad(table, ((0, spare), (0, 0))), np.pad(bias, (0, spare), constant_values=_SPARE)
-        return self._product(table, bias)
 
     def _keep(self, array: np.ndarray) -> tf.Variable:
         self.variables.append(tf.Variable(array, trainable=False))
