@@ -50,7 +50,7 @@ def export(
         raise UserError(
             "A corpus only serves to measure --fast, or int8 in ONNX. Add one, or drop the corpus."
         )
-    from keras_transformer.evaluation.export_cost import check_cost
+    from keras_transformer.evaluation.scores import check_cost
 
     info, weights = read_folder(model)
     pairs, language = _test_pairs(model, info, selection) if inexact else ([], None)

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from keras_transformer import Translator
 from keras_transformer.errors import UserError
-from keras_transformer.evaluation.export_cost import check_cost
 from keras_transformer.evaluation.opening import open_model
+from keras_transformer.evaluation.scores import check_cost
 from tests.decoding.allow_list import forbidden_ops
 from tests.model.support import small_model, two_replicas
 from tests.support import command, lines, python

@@ -1,4 +1,4 @@
-"""What decoding/constraints.py and decoding/required_terms.py do, in NumPy and for one sentence at a time.
+"""What decoding/constraints.py does, in NumPy and for one sentence at a time.
 
 Constraints forbid tokens, by writing IMPOSSIBLE into the step's log-probabilities.
 """
