@@ -26,7 +26,7 @@ WITHOUT_CONSTRUCTOR = {"ParallelCorpus", "Tokenizer", "TransformerConfig", "User
 
 # Plainly named members of public classes that are only for use inside the package, as "Class.member".
 INTERNAL = {
-    "Client.run",
+    "Bert.skipped_updates",
     "Dropout.seek",
     "ParallelCorpus.read",
     "Tokenizer.blank",
@@ -36,6 +36,7 @@ INTERNAL = {
     "Tokenizer.piece_names",
     "Tokenizer.pieces",
     "Transformer.output_embedding",
+    "Transformer.skipped_updates",
     "TransformerConfig.head_widths",
     "TransformerConfig.layer_options",
     "TransformerConfig.most_pieces",
