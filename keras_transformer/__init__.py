@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Importing Keras takes seconds and half a gigabyte, so each name is imported on first use.
 _HOMES = {
     "Bert": "bert.model",
+    "BleuCallback": "training.validation",
     "Client": "client",
     "ParallelCorpus": "data.corpus",
     "SequenceLoss": "optimization.losses",
@@ -17,6 +18,7 @@ _HOMES = {
     "Translator": "translator",
     "WarmupSchedule": "optimization.schedules",
     "beam_search": "decoding.beam_search",
+    "train": "training.api",
 }
 __all__ = list(_HOMES)
 
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from keras_transformer.optimization.losses import SequenceLoss as SequenceLoss
     from keras_transformer.optimization.schedules import WarmupSchedule as WarmupSchedule
     from keras_transformer.text.tokenizer import Tokenizer as Tokenizer
+    from keras_transformer.training.api import train as train
+    from keras_transformer.training.validation import BleuCallback as BleuCallback
     from keras_transformer.translator import Translator as Translator
 
 

@@ -7,3 +7,20 @@ class UserError(ValueError):
 
 class Adapted(UserWarning):
     """The input did not fit a setting, and work goes on in the way that the message says."""
+
+
+class Caller:
+    """Who reads the messages. The command's `main` sets this, once for the process."""
+
+    on_command_line = False
+
+
+def either(python: str, command_line: str) -> str:
+    """The words that suit the caller."""
+    return command_line if Caller.on_command_line else python
+
+
+def argument(name: str, *values: object) -> str:
+    """An option as the caller would write it: `languages=('en', 'de')`, or `--languages en de`."""
+    python = f"{name}={values[0] if len(values) == 1 else values!r}" if values else f"`{name}`"
+    return either(python, " ".join([f"--{name}", *map(str, values)]))

@@ -12,7 +12,15 @@ EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
 
 POSITION_KINDS = ("sinusoidal", "learned", "sines_then_cosines")
 NORMS = ("post", "pre", "absent")
-ACTIVATIONS = ("relu", "gelu", "swish")
+# Every name that Keras has, but for "threshold", which needs arguments.
+ACTIVATIONS = (
+    *("relu", "gelu", "swish", "silu", "celu", "elu", "exponential", "glu", "hard_shrink", "hard_sigmoid"),
+    *("hard_silu", "hard_swish", "hard_tanh", "leaky_relu", "linear", "log_sigmoid", "log_softmax", "mish"),
+    *("relu6", "selu", "sigmoid", "soft_shrink", "softmax", "softplus", "softsign", "sparse_plus"),
+    *("sparse_sigmoid", "sparsemax", "squareplus", "tanh", "tanh_shrink"),
+)
+# A stored config leaves these out while they have their defaults, so that the first release still opens it.
+_LATER_FIELDS = ("num_key_value_heads", "gated", "tie_embeddings")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +41,8 @@ class LayerOptions:
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
     window: int | None = None
+    num_key_value_heads: int | None = None
+    gated: bool = False
 
     def __post_init__(self) -> None:
         for name in ("d_ff", "num_heads"):
@@ -42,10 +52,12 @@ class LayerOptions:
                 check_size(name, getattr(self, name))
         for name in ("dropout", "attention_dropout", "activation_dropout", "norm_epsilon"):
             check_rate(name, getattr(self, name))
-        for name in ("rms_norm", "use_bias"):
+        for name in ("rms_norm", "use_bias", "gated"):
             check_flag(name, getattr(self, name))
         check_choice("norm", self.norm, NORMS)
         check_choice("activation", self.activation, ACTIVATIONS)
+        key_value_heads(self.num_heads, self.num_key_value_heads)
+        inner_width(self.d_ff, self.activation)
         if self.d_model is not None:
             self.head_widths(self.d_model)
 
@@ -63,8 +75,38 @@ class LayerOptions:
         """These fields alone, also of a config that adds others."""
         return {name: getattr(self, name) for name in OPTION_NAMES}
 
+    def as_stored(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        unused = {name for name in _LATER_FIELDS if fields.get(name) == getattr(type(self), name, None)}
+        return {name: value for name, value in fields.items() if name not in unused}
+
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
+
+
+def key_value_heads(num_heads: int, num_key_value_heads: int | None) -> int:
+    """How many heads of keys and values there are. Each serves an equal group of the query heads."""
+    if num_key_value_heads is None:
+        return num_heads
+    check_size("num_key_value_heads", num_key_value_heads)
+    if num_heads % num_key_value_heads:
+        raise UserError(f"num_key_value_heads is {num_key_value_heads}; it must divide num_heads, {num_heads}.")
+    return num_key_value_heads
+
+
+def inner_width(d_ff: int, activation: str) -> int:
+    """The width of the feed-forward network's activations. "glu" gates one half of d_ff by the other."""
+    if activation == "glu" and d_ff % 2:
+        raise UserError(f"d_ff is {d_ff}; with the activation glu it must be even.")
+    return d_ff // 2 if activation == "glu" else d_ff
+
+
+def rotation(d_k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each dimension under rotary positions: its rate, the other of its pair, and that one's sign."""
+    if d_k % 2:
+        raise UserError(f"Rotary positions turn pairs of dimensions, so a head's keys cannot be {d_k} wide.")
+    rates, is_first = sinusoid_rates(d_k, interleaved=True)
+    return rates, np.arange(d_k, dtype="int32") ^ 1, np.where(is_first, -1, 1).astype("float32")
 
 
 def sinusoid_rates(d_model: int, interleaved: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Iterable
 from functools import cached_property
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_transformer.artifacts import Kind, highest_version, kind_of, read_manifest
 from keras_transformer.checks import check_choice, check_size
+from keras_transformer.data.corpus import ParallelCorpus, packed_batches
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator, Runner
 from keras_transformer.inference.options import SearchDefaults, check_attention_texts
@@ -63,6 +64,7 @@ class Translator(BaseTranslator):
         search = dataclasses.asdict(SearchDefaults(beam_size, length_penalty, split))
         self.bundle = Bundle(model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix)
         _check_fit(self.bundle)
+        model.expect_prefix(prefix)
 
     @classmethod
     def load(
@@ -93,8 +95,23 @@ class Translator(BaseTranslator):
         return cls.from_bundle(store.load(path))
 
     @classmethod
+    def from_pretrained(
+        cls, name_or_folder: str | PathLike[str], prefix: str = "", languages: tuple[str, str] | None = None
+    ) -> "Translator":
+        """A published OPUS-MT or T5 model, by its name on Hugging Face or its folder.
+
+        `prefix` goes before every input. `languages` are by default those that the model declares.
+        """
+        _check_labels(languages, prefix)
+        require_keras()
+        from keras_transformer.pretrained.importing import import_model
+
+        return cls.from_bundle(import_model(fspath(name_or_folder), prefix, languages))
+
+    @classmethod
     def from_bundle(cls, bundle: "Bundle") -> "Translator":
         translator = cls(bundle.model, bundle.tokenizer, target_tokenizer=bundle.target_tokenizer)
+        bundle.model.expect_prefix(bundle.prefix)
         translator.bundle = bundle
         return translator
 
@@ -117,6 +134,10 @@ class Translator(BaseTranslator):
     @property
     def languages(self) -> tuple[str, str] | None:
         return self._info.languages
+
+    def batches(self, corpus: ParallelCorpus, tokens: int = 2048, *, seed: int = 0) -> Any:
+        """`corpus.batches`, with this translator's tokenizers and prefix, for `model.fit`."""
+        return packed_batches(corpus, self.tokenizer, self.target_tokenizer, tokens, seed, self._info.prefix)
 
     def attention(self, text: str, target: str | None = None) -> Attention:
         """Every head's weights as the model translates `text`, or reads `target` as its translation.

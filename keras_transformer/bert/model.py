@@ -18,7 +18,7 @@ from keras_transformer.bert.config import PAD, SETTINGS, BertConfig, Vocabulary,
 from keras_transformer.bert.training import NEXT, WORDS, BertTrainer, Documents, PretrainingBatches
 from keras_transformer.checks import as_texts, check_names, check_size
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.layers.common import Tensor, over_keys, position_wise, register
+from keras_transformer.layers.common import Shape, Tensor, over_keys, position_wise, register
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
@@ -79,7 +79,9 @@ class Bert(BertTrainer):
         self.norm = LayerNormalization(config.norm_epsilon, dtype=dtype, name="norm")
         self.dropout = Dropout(config.dropout, dtype=dtype, name="dropout")
         self.encoder = Encoder(config.num_layers, **config.layer_options(), dtype=dtype, name="encoder")
-        for layer in (self.embedding, self.segments, self.positions, self.norm, self.encoder):
+        for layer in (self.embedding, self.segments):
+            layer.build((None, None))
+        for layer in (self.positions, self.norm, self.encoder):
             layer.build((None, None, width))
         if config.pooler:
             self.pooler = _built_dense(width, width, activation="tanh", dtype=dtype, name="pooler")
@@ -159,8 +161,9 @@ class Bert(BertTrainer):
                 "KERAS_BACKEND=tensorflow."
             )
         from keras_transformer.bert.export import export_saved_model
+        from keras_transformer.engines.tensorflow.kernels import engine_copy
 
-        plain: Bert = plain_model(self)
+        plain: Bert = engine_copy(plain_model(self))
         wordpiece, max_length = self._load_wordpiece(), self._length(max_length)
         return export_saved_model(plain, plain._encode, wordpiece, Path(base_path), max_length)
 
@@ -211,6 +214,10 @@ class Bert(BertTrainer):
         x = self.encoder(self.dropout(x, training=training), attention_mask=mask, training=training)
         return {"sequence": x, "pooled": self.pooler(x[:, 0])} if self.config.pooler else {"sequence": x}
 
+    def compute_output_shape(self, input_shape: Any) -> Shape | dict[str, Shape]:
+        ids = keras.tree.map_shape_structure(lambda shape: keras.KerasTensor(shape, "int32"), input_shape)
+        return keras.tree.map_structure(lambda output: output.shape, self.compute_output_spec(ids))
+
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
         token_ids, _, positions = _unpack(inputs)
         config, rows = self.config, token_ids.shape[0]
@@ -229,7 +236,7 @@ class Bert(BertTrainer):
     def get_config(self) -> dict[str, Any]:
         return {
             "format_version": artifacts.BERT_FORMAT.version,
-            **dataclasses.asdict(self.config),
+            **self.config.as_stored(),
             "labels": list(self.config.labels),
             "seed": self.seed,
             "name": self.name,

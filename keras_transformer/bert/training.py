@@ -13,6 +13,7 @@ from keras_transformer.bert.config import CLS, MARKS, MASK, PAD, SEP, BertConfig
 from keras_transformer.checks import as_texts, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor
+from keras_transformer.layers.ids import check_ids
 from keras_transformer.optimization.keras_compat import is_validation_call
 from keras_transformer.optimization.losses import SequenceLoss, per_token, real_tokens, sum_over_replicas
 from keras_transformer.optimization.metrics import TokenAccuracy
@@ -39,6 +40,18 @@ class BertObjective(Objective):
     pre-training. A row's next-sentence loss therefore weighs as much as its masked words. The paper weighs
     rows equally, which is the same when they are equally long.
     """
+
+    def check(self, data: Any) -> None:
+        config = self.model.config
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+        sizes = {"token ids": config.vocab_size, "segment ids": config.num_segments}
+        for (name, size), ids in zip(sizes.items(), x if isinstance(x, tuple | list) else [x], strict=False):
+            check_ids(name, ids, size)
+        if isinstance(y, dict):
+            for head, size in (WORDS, config.vocab_size), (NEXT, 2):
+                check_ids(f"targets of {head}", y.get(head, ()), size, padding=(-1, -100))
+        elif y is not None and config.labels:
+            check_ids("targets", y, len(config.labels))
 
     def forward(self, data: Any, training: bool) -> BatchLoss:
         config = self.model.config
@@ -75,7 +88,6 @@ class BertTrainer(SequenceModel):
         if config.labels:
             rate: Any = 2e-5
             loss = loss or keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-            _check_takes_logits(loss)
         elif config.masked_words:
             rate = WarmupSchedule(config.d_model, 10_000, peak_rate=1e-4, total_steps=1_000_000)
             loss = loss or SequenceLoss(0.0, pad_id=None)
@@ -156,17 +168,6 @@ def _trained_heads(config: BertConfig) -> tuple[str, ...]:
 def _predictions(config: BertConfig, outputs: Any) -> Any:
     """The model's outputs, without those that have no target."""
     return outputs if config.labels else {head: outputs[head] for head in _trained_heads(config)}
-
-
-def _check_takes_logits(loss: Any) -> None:
-    name = loss if isinstance(loss, str) else ""
-    options = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
-    stock = loss is keras.losses.sparse_categorical_crossentropy
-    if stock or "crossentropy" in name.lower() or options.get("from_logits") is False:
-        raise UserError(
-            "A Bert gives logits, and this loss takes probabilities. Leave it out, or pass "
-            "keras.losses.SparseCategoricalCrossentropy(from_logits=True)."
-        )
 
 
 def _refuse_text(x: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from keras_transformer.artifacts import TRAINING
+from keras_transformer.artifacts import TRAINING, Kind, kind_of
 from keras_transformer.cli.options import with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.selection import CorpusSelection
@@ -17,6 +17,7 @@ from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
 from keras_transformer.text.tokenizer import sample_texts
+from keras_transformer.translator import Translator
 
 
 @partial(with_corpus_flags, without=("dataset", "columns"))
@@ -104,10 +105,11 @@ def import_(
     ] = None,
 ) -> None:
     """Turn a published OPUS-MT or T5 checkpoint into a model folder."""
+    if kind_of(out) in (Kind.MODEL, Kind.UNFINISHED_RUN):
+        raise UserError(f"{out} already holds a model or a run. Use another folder.")
     import_frameworks()
-    from keras_transformer.pretrained.importing import import_model
-
     say(f"Importing {name}.")
-    bundle = import_model(name, out, prefix, languages)
-    direction = describe_direction(bundle.languages)
-    say(f"The model is in {out}: {bundle.model.count_params():,} parameters{direction}.")
+    translator = Translator.from_pretrained(name, prefix=prefix, languages=languages)
+    translator.save(out)
+    direction = describe_direction(translator.languages)
+    say(f"The model is in {out}: {translator.model.count_params():,} parameters{direction}.")

@@ -13,7 +13,7 @@ from keras_transformer.cli.options import flag
 from keras_transformer.cli.serve import ServeCommand, serve
 from keras_transformer.cli.train import corpus, demo, train
 from keras_transformer.cli.translate import translate
-from keras_transformer.errors import Adapted, UserError
+from keras_transformer.errors import Adapted, Caller, UserError
 from keras_transformer.progress import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -38,6 +38,7 @@ def _root(
 
 def main() -> None:
     """Run the command. What the user can mend is printed as one message, with no traceback."""
+    Caller.on_command_line = True
     usual_format = warnings.formatwarning
 
     def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:

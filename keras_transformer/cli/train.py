@@ -1,7 +1,6 @@
 """The commands `corpus`, `train` and `demo`."""
 
 import itertools
-import math
 import shlex
 import sys
 import time
@@ -79,18 +78,17 @@ def train(
         import_frameworks()
     opened = selection.open_for(read_manifest(parent).get("languages") if parent else None)
     validation = selection.open_validation(opened, valid_source, valid_target, valid_corpus)
-    if weight and (len(weight) != len(opened) or not all(0 < share < math.inf for share in weight)):
-        raise UserError(f"Give one positive --weight for each corpus ({len(opened)}), or none.")
 
     import_frameworks()
     from keras_transformer.training import run
     from keras_transformer.training.preparation import Inputs
-    from keras_transformer.training.recipe import gather
+    from keras_transformer.training.recipe import gather, parse_assignment
 
     flags = {"preset": preset, "steps": steps, "minutes": minutes, "save_every": save_every, "seed": seed}
-    given = gather(recipe, assignments or (), flags)
+    flags = {name: value for name, value in flags.items() if value is not None}
+    given = gather(recipe, dict(map(parse_assignment, assignments or ())), flags)
     validation, hold_out_of = (validation, []) if validation else selection.default_validation(opened)
-    inputs = Inputs(opened, weight, validation, hold_out_of, exclude or (), selection.encoding, parent)
+    inputs = Inputs(opened, weight or None, validation, hold_out_of, exclude or (), selection.encoding, parent)
     if stopped_by := run.train(inputs, given, out, started):
         raise typer.Exit(128 + stopped_by)  # how a shell reports death by that signal
 
@@ -113,7 +111,7 @@ def demo(
     from keras_transformer.training.preparation import Inputs, Prepared
     from keras_transformer.translator import Translator
 
-    given = recipe.gather(None, (), {"preset": "tiny", "minutes": minutes, "valid_size": 300})
+    given = recipe.gather(None, {"preset": "tiny", "minutes": minutes, "valid_size": 300})
     out = out or next(path for n in itertools.count(1) if not (path := Path("demo", str(n))).exists())
     model_folder, base_path = out / "model", out / "export"
     if not selection.given:

@@ -5,30 +5,16 @@ Several pairs are packed into each row, so that all batches have one shape and a
 
 import copy
 import math
-import tempfile
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
-from keras_transformer.data.encoded import EncodedCorpus, EncodedSide, Encoding, encode_corpus
-from keras_transformer.errors import Adapted, UserError
-from keras_transformer.formats.report import Pair, Report
+from keras_transformer.data.encoded import EncodedCorpus, EncodedSide
+from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.optimization.trainer import Batch, BatchSource
-
-MAX_LENGTH = 256
-
-
-class PairSource(Protocol):
-    """What batching needs of a `ParallelCorpus`."""
-
-    name: str
-
-    def read(self, report: Report) -> Iterator[Pair]: ...
+from keras_transformer.text.tokenizer import Tokenizer
 
 
 class _PackedRows:
@@ -68,7 +54,11 @@ class Batches(BatchSource):
         tokens: int,
         seed: int = 0,
         weights: Sequence[float] | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
+        if tokenizer:
+            first = corpora[0].source
+            self.first_source = tokenizer.decode([first.ids[: first.lengths[0]]])[0]
         sides = [side for corpus in corpora for side in (corpus.source, corpus.target)]
         self._longest = 1 + max(int(side.lengths.max()) for side in sides)
         self._largest_ids = [
@@ -141,19 +131,6 @@ class Batches(BatchSource):
             shares.append(int(rows * weight / sum(self._weights[index:])))
             rows -= shares[-1]
         return shares
-
-
-def batches_of(corpus: PairSource, encoding: Encoding, tokens: int, seed: int) -> Batches:
-    """Tokenise into temporary files. Their memory maps stay readable after they are deleted."""
-    report = Report()
-    with tempfile.TemporaryDirectory(prefix="keras-transformer-", ignore_cleanup_errors=True) as folder:
-        encode_corpus(corpus.read(report), encoding, Path(folder), report)
-        encoded = EncodedCorpus(Path(folder))
-    if not len(encoded):
-        raise UserError("\n".join([f"{corpus.name} has no pair to make batches of.", *report.lines()]))
-    if report.skipped:
-        warnings.warn("\n".join([f"{corpus.name}:", *report.lines()]), Adapted, stacklevel=3)
-    return Batches([encoded], tokens, seed)
 
 
 def _row_width(longest: int, mean: float, tokens: int) -> int:

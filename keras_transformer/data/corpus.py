@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from keras_transformer.checks import check_size
-from keras_transformer.errors import UserError
+from keras_transformer.data.encoded import Encoding, encode_temporarily
+from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.corpora import GivenPairs, ParallelText, open_file, read_pairs
 from keras_transformer.formats.files import InputFile, check_encoding
 from keras_transformer.formats.report import Languages, Pair, Reader, ReadOptions, Report
+from keras_transformer.models.config import TransformerConfig
+from keras_transformer.text.tokenizer import PublishedTokenizer, Tokenizer
+
+MAX_LENGTH = 256  # subwords a side; a longer pair is left out
 
 _Path = str | os.PathLike[str]
 
@@ -91,13 +96,30 @@ class ParallelCorpus:
         self, tokenizer: Any, tokens: int = 2048, *, target_tokenizer: Any = None, seed: int = 0
     ) -> Any:
         """Shuffled batches of about `tokens` tokens for `Transformer.fit`, one pass an epoch."""
-        from keras_transformer.data.batching import MAX_LENGTH, batches_of  # imports Keras
-        from keras_transformer.data.encoded import Encoding
+        return packed_batches(self, tokenizer, target_tokenizer, tokens, seed)
 
-        check_size("tokens", tokens, smallest=2)
+    def dataset(
+        self,
+        tokenizer: Tokenizer,
+        batch_size: int = 64,
+        *,
+        target_tokenizer: Tokenizer | None = None,
+        config: TransformerConfig | None = None,
+        seed: int = 0,
+    ) -> Any:
+        """A shuffled `tf.data.Dataset` of `((source_ids, decoder_input_ids), target_ids)`, one pair a row.
+
+        `config` gives the ids of padding and of the two marks, if they are not the default ones.
+        """
+        from keras_transformer.data.bucketing import bucketed  # imports TensorFlow
+
+        check_size("batch_size", batch_size)
         check_size("seed", seed, smallest=0)
-        encoding = Encoding(tokenizer, target_tokenizer or tokenizer, min(MAX_LENGTH, tokens))
-        return batches_of(self, encoding, tokens, seed)
+        if config is None and isinstance(tokenizer, PublishedTokenizer):
+            raise UserError("An imported model has special ids of its own. Pass config=translator.model.config.")
+        config = config or TransformerConfig()
+        encoding = _encoding(tokenizer, target_tokenizer, min(MAX_LENGTH, config.position_limit or MAX_LENGTH))
+        return bucketed(encode_temporarily(self, encoding), batch_size, config, seed)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return (pair[:2] for pair in self.read(Report()))
@@ -111,6 +133,30 @@ class ParallelCorpus:
         return f"<ParallelCorpus {self.name}>"
 
 
+def check_corpus(corpus: object) -> None:
+    if not isinstance(corpus, ParallelCorpus):
+        raise UserError(f"corpus is a {type(corpus).__name__}. Make one with ParallelCorpus.from_pairs, say.")
+
+
+def packed_batches(
+    corpus: ParallelCorpus, source: Tokenizer, target: Tokenizer | None, tokens: int, seed: int, prefix: str = ""
+) -> Any:
+    """`ParallelCorpus.batches`, with a `prefix` before every source."""
+    from keras_transformer.data.batching import Batches  # imports Keras
+
+    check_corpus(corpus)
+    check_size("tokens", tokens, smallest=2)
+    check_size("seed", seed, smallest=0)
+    encoded = encode_temporarily(corpus, _encoding(source, target, min(MAX_LENGTH, tokens), prefix))
+    return Batches([encoded], tokens, seed, tokenizer=source)
+
+
+def _encoding(source: Tokenizer, target: Tokenizer | None, max_length: int, prefix: str = "") -> Encoding:
+    if not isinstance(source, Tokenizer):
+        raise UserError(f"tokenizer is a {type(source).__name__}. Get one from Tokenizer.train or a Translator.")
+    return Encoding(source, target or source, max_length, prefix)
+
+
 def declared_languages(corpora: Iterable[ParallelCorpus]) -> Languages | None:
     """The languages of the first corpus that has any, which sets the direction for all."""
     return next((corpus.languages for corpus in corpora if corpus.languages), None)
@@ -122,15 +168,15 @@ def _options(
     if encoding:
         check_encoding(encoding)
     return ReadOptions(
-        _two("languages", languages, "en de"), encoding or None, _two("columns", columns, "1 2")
+        _two("languages", languages, ("en", "de")), encoding or None, _two("columns", columns, (1, 2))
     )
 
 
-def _two(what: str, values: Sequence[str | int] | None, example: str) -> tuple[str, str] | None:
+def _two(what: str, values: Sequence[str | int] | None, example: tuple) -> tuple[str, str] | None:
     if values is None:
         return None
     if isinstance(values, str) or len(values) != 2 or not all(str(value).strip() for value in values):
         raise UserError(
-            f"Give two {what}, the source's and the target's (--{what} {example}), not {values!r}."
+            f"Give two {what}, the source's and the target's ({argument(what, *example)}), not {values!r}."
         )
     return str(values[0]).strip(), str(values[1]).strip()

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import tensorflow_datasets as tfds
 
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.corpora import ParallelText, read_pairs
 from keras_transformer.formats.files import InputFile
 from keras_transformer.formats.languages import compatible
@@ -118,7 +118,7 @@ def _direction(name: str, held: list[str], wanted: Languages | None, default: An
     if wanted is None:
         choice = default if isinstance(default, tuple) and set(default) <= set(held) else held
         if len(choice) != 2:
-            raise UserError(f"{name} has the languages {', '.join(held)}. Pick two with --languages SRC TGT.")
+            raise UserError(f"{name} has the languages {', '.join(held)}. Pick two with {argument('languages', 'SRC', 'TGT')}.")
         return choice[0], choice[1]
     found = [next((tag for tag in held if tag == want or compatible(tag, want)), None) for want in wanted]
     if not held:

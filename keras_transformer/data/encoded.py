@@ -1,14 +1,17 @@
 """A corpus tokenised once, into files that are memory-mapped."""
 
 import itertools
+import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.report import Pair, Report
 from keras_transformer.text.tokenizer import Tokenizer
 
@@ -16,6 +19,14 @@ Item = TypeVar("Item")
 
 _SIDES = ("source", "target")
 _DTYPE = "<i4"
+
+
+class PairSource(Protocol):
+    """What tokenising needs of a `ParallelCorpus`."""
+
+    name: str
+
+    def read(self, report: Report) -> Iterator[Pair]: ...
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,19 @@ def encode_corpus(pairs: Iterable[Pair], encoding: Encoding, folder: Path, repor
                 kept = itertools.chain.from_iterable(itertools.compress(side, fits))
                 ids_file.write(np.fromiter(kept, _DTYPE).tobytes())
                 lengths_file.write(side_lengths[fits].tobytes())
+
+
+def encode_temporarily(corpus: PairSource, encoding: Encoding) -> EncodedCorpus:
+    """Tokenise into temporary files. Their memory maps stay readable after they are deleted."""
+    report = Report()
+    with tempfile.TemporaryDirectory(prefix="keras-transformer-", ignore_cleanup_errors=True) as folder:
+        encode_corpus(corpus.read(report), encoding, Path(folder), report)
+        encoded = EncodedCorpus(Path(folder))
+    if not len(encoded):
+        raise UserError("\n".join([f"{corpus.name} has no pair to make batches of.", *report.lines()]))
+    if report.skipped:
+        warnings.warn("\n".join([f"{corpus.name}:", *report.lines()]), Adapted, stacklevel=3)
+    return encoded
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

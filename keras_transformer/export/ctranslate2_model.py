@@ -61,16 +61,26 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
         raise UserError(
             "CTranslate2 cannot run a window or a model without normalisation. Export a SavedModel."
         )
+    activation = {"silu": "swish"}.get(config.activation, config.activation).upper()
+    lacking = {
+        "rotary positions": config.positions == "rotary",
+        "num_key_value_heads": config.num_key_value_heads not in (None, config.num_heads),
+        f"the activation {config.activation}": activation not in ("RELU", "GELU", "SWISH"),
+    }
+    if any(lacking.values()):
+        raise UserError(f"A CTranslate2 export cannot have {max(lacking, key=lacking.__getitem__)}. Use ONNX.")
     spec = specs.TransformerSpec.from_config(
         (len(model.encoder.layers), len(model.decoder.layers)),
         config.num_heads,
         pre_norm=config.norm == "pre",
-        activation=specs.Activation[config.activation.upper()],
+        activation=specs.Activation[activation],
+        ffn_glu=config.gated,
         relative_attention_bias=config.positions == "relative",
         rms_norm=config.rms_norm,
     )
     spec.encoder.embeddings[0].weight = _array(model.embedding.table)
-    spec.decoder.embeddings.weight = spec.decoder.projection.weight = _array(model.output_embedding.table)
+    spec.decoder.embeddings.weight = _array(model.output_embedding.table)
+    spec.decoder.projection.weight = _array(model.output_table)
     spec.decoder.projection.bias = output_bias + (_array(model.output_bias) if config.output_bias else 0)
     _stack(spec.encoder, model.encoder)
     _stack(spec.decoder, model.decoder)
@@ -106,6 +116,8 @@ def _stack(spec: Any, stack: Any) -> None:
         _norm(theirs.ffn.layer_norm, ours.feed_forward_residual.norm)
         _linear(theirs.ffn.linear_0, [ours.feed_forward.inner])
         _linear(theirs.ffn.linear_1, [ours.feed_forward.outer])
+        if ours.feed_forward.gated:
+            _linear(theirs.ffn.linear_0_noact, [ours.feed_forward.gate])
 
 
 def _attention(spec: Any, layer: Any, residual: Any, fused: int) -> None:

@@ -96,7 +96,7 @@ class SavedModelRunner:
 def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
     """What `--fast` gives up for speed. Without a `dtype`, it takes the faster one on this machine."""
     model = bundle.model
-    fits = model.decoder.count_params() + model.output_embedding.count_params() <= _MOST_CONSTANTS
+    fits = model.decoder.count_params() + np.prod(model.output_table.shape) <= _MOST_CONSTANTS
     if dtype == "bfloat16" and not fits:
         raise UserError("This model's decoder is too large for bfloat16. Add --quantization float32.")
     dtype = dtype or (faster_dtype() if fits else "float32")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 from unicodedata import normalize
 
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.files import MAX_LINE
 from keras_transformer.formats.languages import (
     compatible,
@@ -121,7 +121,7 @@ def find_layout(where: str, sample: Sequence[Record], options: ReadOptions) -> T
         raise _ambiguous_columns(where, first)
     note = (
         f"{where} has no header, so its first two columns are read as source and target. "
-        "--columns SRC TGT picks others."
+        f"{argument('columns', 'SRC', 'TGT')} picks others."
     )
     return TableLayout(filled[0], filled[1], options.languages, width, None, note)
 
@@ -142,7 +142,7 @@ def find_key_layout(
         raise _ambiguous_columns(where, keys)
     note = (
         f"In {where}, {keys[texts[0]]!r} is read as the source and {keys[texts[1]]!r} as the target. "
-        "--columns SRC TGT picks others."
+        f"{argument('columns', 'SRC', 'TGT')} picks others."
     )
     return TableLayout(texts[0], texts[1], options.languages, note=note)
 
@@ -275,7 +275,7 @@ def _choose_columns(
     if options.columns:
         source, target = (_given_column(where, names, column) for column in options.columns)
         if source == target:
-            raise UserError(f"--columns names one column twice. {where} has: {_describe_columns(names)}.")
+            raise UserError(f"{argument('columns')} names one column twice. {where} has: {_describe_columns(names)}.")
         first, second = tags[source], tags[target]
         return source, target, wanted or (short_tags(first, second) if first and second else None)
     sources, targets = (
@@ -308,7 +308,7 @@ def _find_column(names: Sequence[str], column: str) -> int | None:
 def _ambiguous_columns(where: str, names: Sequence[str]) -> UserError:
     return UserError(
         f"{where}: cannot tell which columns are the source and the target among {_describe_columns(names)}. "
-        "Choose two by name or number with --columns SRC TGT."
+        f"Choose two by name or number with {argument('columns', 'SRC', 'TGT')}."
     )
 
 
@@ -322,7 +322,7 @@ def _given_column(where: str, names: Sequence[str], column: str) -> int:
     index = _find_column(names, column)
     if index is None:
         raise UserError(
-            f"{where} has no column {column!r}. Give --columns two of: {_describe_columns(names)}."
+            f"{where} has no column {column!r}. Give {argument('columns')} two of: {_describe_columns(names)}."
         )
     return index
 

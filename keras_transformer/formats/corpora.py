@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from unicodedata import normalize
 
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.files import InputFile, preview, read_lines
 from keras_transformer.formats.gettext import PoCorpus, looks_like_catalogue
 from keras_transformer.formats.languages import (
@@ -165,8 +165,9 @@ class ZippedText(ParallelText):
 
     def rows(self, report: Report) -> Iterator[Row]:
         if self._guessed:
+            source, target = self._guessed
             report.note(
-                "Read from {0} to {1}. For the other way, pass --languages {1} {0}.".format(*self._guessed)
+                f"Read from {source} to {target}. For the other way, pass {argument('languages', target, source)}."
             )
         return super().rows(report)
 

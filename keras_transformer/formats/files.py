@@ -20,7 +20,7 @@ from typing import IO, Any
 import chardet
 
 from keras_transformer.checks import as_path
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument, either
 
 MAX_LINE = 10_000_000  # characters; also the largest field, entry or unit
 MAX_DEPTH = 100  # of XML elements and JSON values
@@ -56,7 +56,6 @@ _COMMON_ENCODINGS = (
     "Common ones: cp1252 (Western European), cp1250 (Central European), cp1251 (Cyrillic), cp949 (Korean), "
     "cp932 (Japanese, Shift JIS), gb18030 (Chinese), utf-16-le (UTF-16 with no byte-order mark)."
 )
-_NAME_THE_ENCODING = f"Save the file as UTF-8, or name its encoding with --encoding. {_COMMON_ENCODINGS}"
 
 # An error handler for the five bytes that Latin-1 has and cp1252 leaves undefined.
 _AS_LATIN_1 = "keras_transformer.latin-1"
@@ -119,7 +118,7 @@ class InputFile:
         if len(members) != 1:
             raise UserError(
                 f"{self} is a zip of {len(members)} files, where one text file is needed. "
-                "Unpack it, or if it is a whole corpus pass it with --corpus."
+                f"Unpack it, or if it is a whole corpus pass it {either('to from_file', 'with --corpus')}."
             )
         return members[0]
 
@@ -231,7 +230,7 @@ def check_encoding(name: str) -> str:
     """Python's name for the encoding in which a file is read if the user calls it `name`."""
     codec = _codec(name)
     if codec is None:
-        raise UserError(f"--encoding {name} is not a known text encoding. {_COMMON_ENCODINGS}")
+        raise UserError(f"{argument('encoding', name)} is not a known text encoding. {_COMMON_ENCODINGS}")
     return _SUPERSETS.get(codec, codec)
 
 
@@ -240,7 +239,7 @@ def decode(
     name: object,
     encoding: str | None = None,
     declared: str | None = None,
-    remedy: str = _NAME_THE_ENCODING,
+    remedy: str | None = None,
 ) -> Iterator[str]:
     """The text of each chunk as soon as it arrives, without a byte-order mark.
 
@@ -248,14 +247,15 @@ def decode(
     re-saves a file without updating what it has `declared`. Other text is read in the first of those two that
     is given, or else as UTF-8. A byte that does not fit is refused, with `remedy`.
     """
-    chunks, head = iter(chunks), b""
+    usual = f"Save the file as UTF-8, or name its encoding with {argument('encoding')}. {_COMMON_ENCODINGS}"
+    chunks, head, remedy = iter(chunks), b"", remedy or usual
     while len(head) < _CHUNK and not re.search(b"[\r\n]", head) and (more := next(chunks, b"")):
         head += more
     if not encoding and declared and _codec(declared) not in (None, *_UNICODE):
         encoding = declared
     found, named = _detect(head), check_encoding(encoding or "utf-8")
     if found in _ISO_2022 and not encoding:
-        raise UserError(f"{name} is not UTF-8. Pass its encoding, probably --encoding {found}.")
+        raise UserError(f"{name} is not UTF-8. Pass its encoding, probably {argument('encoding', found)}.")
     # "utf-16" and "utf-32" name no byte order, so they say nothing new.
     codec = found if found in _UNICODE else "utf-8" if named in ("utf-16", "utf-32") else named
     start = head.decode(codec, "replace")

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 from babel.core import Locale, get_global
 
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.report import Languages, listing
 
 _TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
@@ -67,7 +67,7 @@ def only_languages(name: object, units: Sequence[Collection[str]], source: str |
     if len(found) > 2:
         raise UserError(
             f"{name} has {len(found)} languages: {listing(found)}. "
-            f"Choose two, such as --languages {found[0]} {found[1]}."
+            f"Choose two, such as {argument('languages', *found[:2])}."
         )
     if source and matching(found, source) == [1]:
         found.reverse()
@@ -87,7 +87,7 @@ def matching(tags: Sequence[str | None], wanted: str, other: str | None = None) 
 def missing_languages(name: object, wanted: Languages, found: Iterable[str]) -> UserError:
     return UserError(
         f"{name} has no pairs from {wanted[0]} to {wanted[1]}. Its languages are {listing(found)}: "
-        "choose two with --languages SRC TGT."
+        f"choose two with {argument('languages', 'SRC', 'TGT')}."
     )
 
 

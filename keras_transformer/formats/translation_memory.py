@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lxml import etree
 
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.files import MAX_DEPTH, MAX_LINE, InputFile, decode, preview, too_long
 from keras_transformer.formats.languages import matching, missing_languages, normal_tag, only_languages
 from keras_transformer.formats.report import Languages, ReadOptions, Report, Row, excerpt, listing
@@ -68,7 +68,7 @@ class _Memory(ABC):
                 if len(set(map(normal_tag, found))) > 1:
                     raise UserError(
                         f"{self._file}, line {line}: this unit has {listing(found)}. "
-                        "Choose with --languages SRC TGT."
+                        f"Choose with {argument('languages', 'SRC', 'TGT')}."
                     )
             if sources and targets and sources != targets:
                 paired = True

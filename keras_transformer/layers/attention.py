@@ -1,11 +1,15 @@
 """Scaled dot-product attention and multi-head attention (section 3.2)."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Self
 
 import keras
 from keras import ops
 
-from keras_transformer.checks import check_size
+from keras_transformer.checks import check_flag, check_size
+from keras_transformer.errors import UserError
+from keras_transformer.hyperparameters import key_value_heads, rotation
 from keras_transformer.layers.cache import AttentionCache, KeyValues
 from keras_transformer.layers.common import (
     Positions,
@@ -18,8 +22,11 @@ from keras_transformer.layers.common import (
     register,
     spell_out_arguments,
 )
+from keras_transformer.layers.conversion import read_keras_attention, without_keras_arguments
+from keras_transformer.layers.dense import DenseOptions
 from keras_transformer.layers.dropout import Dropout
-from keras_transformer.layers.patterns import Pattern, choose_pattern
+from keras_transformer.layers.patterns import Pattern, choose_pattern, counted_positions
+from keras_transformer.layers.rotary import rotate
 
 _MASKED = -1e9  # not -inf: a row with nothing to attend to must stay finite
 
@@ -66,6 +73,13 @@ class ScaledDotProductAttention(keras.layers.Layer):
         output = ops.matmul(self.dropout(weights, training=training), value)
         return (output, weights) if return_attention_scores else output
 
+    def compute_output_shape(self, query_shape: Shape, key_shape: Shape, value_shape: Shape) -> Shape:
+        return (*query_shape[:-1], value_shape[-1])
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        """By running `call` on placeholders, since `compute_output_shape` cannot see its flag."""
+        return keras.Operation.compute_output_spec(self, *args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "dropout": self.dropout.rate, "scale": self.scale}
 
@@ -85,6 +99,11 @@ class MultiHeadAttention(keras.layers.Layer):
         scale: whether to divide the scores by sqrt(d_k).
         window: if given, a query attends only to keys at most this many places before or after it
             (section 4), and time and memory are linear in length.
+        num_key_value_heads: if given, groups of heads share their keys and values (Ainslie et al. 2023).
+        rotary: whether to turn queries and keys by their positions (Su et al. 2021).
+        output_shape: of each position's output; as wide as the query if not given.
+
+    The initialisers, regularisers and constraints apply to each of the four projections, as in Keras.
     """
 
     def __init__(
@@ -96,9 +115,22 @@ class MultiHeadAttention(keras.layers.Layer):
         use_bias: bool = True,
         scale: bool = True,
         window: int | None = None,
+        *,
+        num_key_value_heads: int | None = None,
+        rotary: bool = False,
+        output_shape: int | Sequence[int] | None = None,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        activity_regularizer: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**without_keras_arguments(kwargs))
+        self._dense_options = DenseOptions.among(locals())
+        self._projection_regularizer = keras.regularizers.get(activity_regularizer)
         self.num_heads = num_heads
         self.key_dim = key_dim
         self.value_dim = key_dim if value_dim is None else value_dim
@@ -108,6 +140,15 @@ class MultiHeadAttention(keras.layers.Layer):
         if window is not None:
             check_size("window", window)
         self.window = window
+        self.num_key_value_heads = key_value_heads(num_heads, num_key_value_heads)
+        check_flag("rotary", rotary)
+        if rotary:
+            rotation(key_dim)  # checks the width
+        self.rotary = rotary
+        sizes = output_shape if isinstance(output_shape, Sequence | None) else [output_shape]
+        self._output_sizes = tuple(sizes or ())
+        for size in self._output_sizes:
+            check_size("output_shape", size)
         self.dot_product = ScaledDotProductAttention(
             dropout, scale, dtype=self.dtype_policy, name="dot_product"
         )
@@ -118,17 +159,34 @@ class MultiHeadAttention(keras.layers.Layer):
         if "call" in vars(cls):
             spell_out_arguments(cls.call, MultiHeadAttention.call)
 
+    @classmethod
+    def from_keras(cls, layer: keras.Layer) -> Self:
+        """Ours, with the settings and weights of a built `MultiHeadAttention` or `GroupQueryAttention`."""
+        arguments, weights = read_keras_attention(layer)
+        ours = cls(**{**arguments, "trainable": True})
+        ours.build(*((None, None, len(weights[name][0])) for name in ("query", "value", "key")))
+        for name, arrays in weights.items():
+            getattr(ours, f"{name}_dense").set_weights(arrays)
+        ours.trainable = layer.trainable
+        return ours
+
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        def projection(name: str, inputs: int | None, outputs: int | None) -> keras.layers.Dense:
-            dense = keras.layers.Dense(outputs, use_bias=self.use_bias, dtype=self.dtype_policy, name=name)
+        def projection(name: str, inputs: int | None, outputs: Any) -> keras.layers.Dense:
+            dense = self._dense_options.dense(
+                outputs, use_bias=self.use_bias, dtype=self.dtype_policy, name=name
+            )
             dense.build((None, inputs))
             return dense
 
-        keys, values = self.num_heads * self.key_dim, self.num_heads * self.value_dim
-        self.query_dense = projection("query", query_shape[-1], keys)
-        self.key_dense = projection("key", (key_shape or value_shape)[-1], keys)
-        self.value_dense = projection("value", value_shape[-1], values)
-        self.output_dense = projection("output", values, query_shape[-1])
+        for shape in (query_shape, value_shape):
+            if len(shape) > 3:
+                raise UserError(f"{self.name} takes inputs of shape (batch, length, width), not {shape}.")
+        heads, groups = self.num_heads, self.num_key_value_heads
+        width = math.prod(self._output_sizes) if self._output_sizes else query_shape[-1]
+        self.query_dense = projection("query", query_shape[-1], heads * self.key_dim)
+        self.key_dense = projection("key", (key_shape or value_shape)[-1], groups * self.key_dim)
+        self.value_dense = projection("value", value_shape[-1], groups * self.value_dim)
+        self.output_dense = projection("output", heads * self.value_dim, width)
 
     def call(
         self,
@@ -153,10 +211,14 @@ class MultiHeadAttention(keras.layers.Layer):
         """
 
         def project() -> KeyValues:
-            keys = self._split_heads(self.key_dense, value if key is None else key)
-            return KeyValues(keys, self._split_heads(self.value_dense, value))
+            keys = self._split_heads(self.key_dense, value if key is None else key, self.key_dim)
+            keys = rotate(keys, at[1]) if self.rotary else keys
+            return KeyValues(keys, self._split_heads(self.value_dense, value, self.value_dim))
 
-        queries = self._split_heads(self.query_dense, query)
+        queries = self._split_heads(self.query_dense, query, self.key_dim)
+        if self.rotary:
+            at = cache.input_positions if cache else positions or counted_positions(query, value)
+            queries = rotate(queries, at[0])
         if cache is None:
             keys, values = project()
             masks = [over_queries(query_mask), over_keys(value_mask), over_keys(key_mask), attention_mask]
@@ -164,6 +226,8 @@ class MultiHeadAttention(keras.layers.Layer):
         else:
             keys, values = cache.update(project)
             pattern = cache.pattern(self.window)
+        if (group_size := self.num_heads // self.num_key_value_heads) > 1:
+            keys, values = (ops.repeat(x, group_size, axis=1) for x in (keys, values))
         heads, weights = self._attend_in(pattern, queries, keys, values, bias, training)
         output = self._join_heads(self.output_dense, heads)
         return (output, pattern.all_weights(weights)) if return_attention_scores else output
@@ -203,25 +267,45 @@ class MultiHeadAttention(keras.layers.Layer):
     ) -> tuple[Tensor, Tensor]:
         return pattern.apply(self.attend, query, key, value, bias, training)
 
-    def _split_heads(self, projection: keras.Layer, x: Tensor) -> Tensor:
-        """Project `[B, T, D]` to `[B, H, T, d]`."""
-        shape = (*ops.shape(x)[:2], self.num_heads, projection.units // self.num_heads)
-        return ops.transpose(ops.reshape(position_wise(projection, x), shape), (0, 2, 1, 3))
+    def _split_heads(self, projection: keras.Layer, x: Tensor, width: int) -> Tensor:
+        """Project `[B, T, D]` to `[B, H, T, width]`."""
+        shape = (*ops.shape(x)[:2], projection.units // width, width)
+        return ops.transpose(ops.reshape(self._project(projection, x), shape), (0, 2, 1, 3))
 
     def _join_heads(self, projection: keras.Layer, heads: Tensor) -> Tensor:
         """Concatenate `[B, H, T, d_v]`, and project it to `[B, T, D]`."""
         batch, _, length, _ = ops.shape(heads)
         shape = (batch, length, self.num_heads * self.value_dim)
-        return position_wise(projection, ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), shape))
+        output = self._project(projection, ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), shape))
+        return ops.reshape(output, (batch, length, *self._output_sizes)) if self._output_sizes else output
+
+    def _project(self, projection: keras.Layer, x: Tensor) -> Tensor:
+        y = position_wise(projection, x)
+        if self._projection_regularizer is not None:  # here, since the projection does not know B
+            self.add_loss(self._projection_regularizer(y) / ops.cast(ops.shape(y)[0], y.dtype))
+        return y
+
+    def compute_output_shape(
+        self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
+    ) -> Shape:
+        return (*query_shape[:-1], *(self._output_sizes or query_shape[-1:]))
 
     def compute_output_spec(
         self, query: Tensor, value: Tensor, *args: Any, return_attention_scores: bool = False, **kwargs: Any
     ) -> Any:
-        output = keras.KerasTensor(query.shape, self.compute_dtype)
+        output = keras.KerasTensor(self.compute_output_shape(query.shape, value.shape), self.compute_dtype)
         scores = (query.shape[0], self.num_heads, query.shape[1], value.shape[1])
         return (output, keras.KerasTensor(scores, self.compute_dtype)) if return_attention_scores else output
 
     def get_config(self) -> dict[str, Any]:
+        # A subclass need not take these unless they are used.
+        optional = {
+            "window": self.window,
+            "num_key_value_heads": self.num_key_value_heads < self.num_heads and self.num_key_value_heads,
+            "rotary": self.rotary,
+            "output_shape": list(self._output_sizes),
+            "activity_regularizer": keras.saving.serialize_keras_object(self._projection_regularizer),
+        }
         return {
             **super().get_config(),
             "num_heads": self.num_heads,
@@ -230,7 +314,8 @@ class MultiHeadAttention(keras.layers.Layer):
             "dropout": self.dot_product.dropout.rate,
             "use_bias": self.use_bias,
             "scale": self.dot_product.scale,
-            **({} if self.window is None else {"window": self.window}),
+            **{name: value for name, value in optional.items() if value},
+            **self._dense_options.get_config(),
         }
 
 

@@ -1,16 +1,16 @@
 """What the encoder and the decoder share (section 3.1): residual connections and stacking."""
 
-import dataclasses
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
-from keras_transformer.checks import check_size
+from keras_transformer.checks import check_flag, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import OPTION_NAMES, LayerOptions, check_buckets
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.common import Positions, Shape, Tensor, arange
+from keras_transformer.layers.dense import DenseOptions
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
@@ -84,6 +84,15 @@ class TransformerBlock(keras.layers.Layer):
         activation_dropout: float = 0.0,
         window: int | None = None,
         attention: AttentionClass | str | None = None,
+        num_key_value_heads: int | None = None,
+        gated: bool = False,
+        rotary: bool = False,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
         """The defaults are the paper's base model. From `norm` on, any other value departs from the paper.
@@ -99,16 +108,24 @@ class TransformerBlock(keras.layers.Layer):
                 stack's output; "absent", nothing.
             norm_epsilon: added to the variance.
             rms_norm: whether to normalise without the mean, as T5 does.
-            activation: of the feed-forward network: "relu", "gelu" or "swish".
+            activation: of the feed-forward network, by its name in Keras.
             use_bias: whether projections have biases.
             attention_dropout: rate on the attention weights.
             activation_dropout: rate on the feed-forward network's inner activations.
             window: restricts self-attention to keys at most this far away (section 4).
             attention: a subclass of `MultiHeadAttention` to use in its place.
+            num_key_value_heads: if given, groups of heads share their keys and values.
+            gated: whether the feed-forward network multiplies its activations by a second projection.
+            rotary: whether self-attention turns its queries and keys by their positions.
+
+        The initialisers, regularisers and constraints apply to every projection, as in Keras's `Dense`.
         """
         super().__init__(**kwargs)
         self._options = LayerOptions(**_layer_options(locals()))
+        self._dense_options = DenseOptions.among(locals())
         self.attention_class = attention_class(attention)
+        check_flag("rotary", rotary)
+        self.rotary = rotary
         self.supports_masking = True
 
     def _width(self, shape: Shape) -> int:
@@ -119,12 +136,11 @@ class TransformerBlock(keras.layers.Layer):
         return width
 
     def _self_attention(self, shape: Shape) -> MultiHeadAttention:
-        # A subclass need not take `window` unless it is used.
-        restricted = {} if self._options.window is None else {"window": self._options.window}
-        return self._attention("self_attention", shape, shape, **restricted)
+        return self._attention("self_attention", shape, shape, window=self._options.window, rotary=self.rotary)
 
     def _attention(self, name: str, shape: Shape, memory_shape: Shape, **more: Any) -> MultiHeadAttention:
         d_k, d_v = self._options.head_widths(self._width(shape))
+        more["num_key_value_heads"] = self._options.num_key_value_heads
         layer = self.attention_class(
             num_heads=self._options.num_heads,
             key_dim=d_k,
@@ -133,7 +149,9 @@ class TransformerBlock(keras.layers.Layer):
             use_bias=self._options.use_bias,
             dtype=self.dtype_policy,
             name=name,
-            **more,
+            # A subclass need not take these unless they are used.
+            **{name: value for name, value in more.items() if value},
+            **self._dense_options.given(),
         )
         layer.build(shape, memory_shape)
         return layer
@@ -145,6 +163,8 @@ class TransformerBlock(keras.layers.Layer):
             options.activation,
             options.activation_dropout,
             options.use_bias,
+            gated=options.gated,
+            **self._dense_options.given(),
             dtype=self.dtype_policy,
             name="feed_forward",
         )
@@ -162,12 +182,35 @@ class TransformerBlock(keras.layers.Layer):
         norm = None if self._options.norm == "absent" else self._norm(f"{name}_norm", shape)
         return Residual(norm, self._options, dtype=self.dtype_policy, name=f"{name}_residual")
 
-    def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(inputs.shape, self.compute_dtype)
+    def _attend(self, attention: MultiHeadAttention, scores: bool, *inputs: Tensor, **more: Any) -> tuple:
+        """The attention layer's output, and its weights or None. A user's `call` need not take the flag."""
+        if scores:
+            return attention(*inputs, **more, return_attention_scores=True)
+        return attention(*inputs, **more), None
+
+    def _scores_spec(self, inputs: Tensor, memory: Tensor | None) -> Any:
+        """A placeholder for the weights with which `inputs` attend to `memory`, or else to themselves."""
+        keys = inputs if memory is None else memory
+        shape = (inputs.shape[0], self._options.num_heads, inputs.shape[1], keys.shape[1])
+        return keras.KerasTensor(shape, self.compute_dtype)
+
+    def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
+        return inputs_shape
+
+    def compute_output_spec(
+        self, inputs: Tensor, memory: Tensor | None = None, return_attention_scores: bool = False, **kwargs: Any
+    ) -> Any:
+        output = keras.KerasTensor(inputs.shape, self.compute_dtype)
+        return (output, self._scores_spec(inputs, memory)) if return_attention_scores else output
 
     def get_config(self) -> dict[str, Any]:
-        attention = attention_name(self.attention_class)
-        return {**super().get_config(), **dataclasses.asdict(self._options), "attention": attention}
+        return {
+            **super().get_config(),
+            **self._options.as_stored(),
+            "attention": attention_name(self.attention_class),
+            **({"rotary": True} if self.rotary else {}),
+            **self._dense_options.get_config(),
+        }
 
 
 class Stack(TransformerBlock):
@@ -195,6 +238,15 @@ class Stack(TransformerBlock):
         activation_dropout: float = 0.0,
         window: int | None = None,
         attention: AttentionClass | str | None = None,
+        num_key_value_heads: int | None = None,
+        gated: bool = False,
+        rotary: bool = False,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
         relative_buckets: int | None = None,
         max_distance: int = 128,
         **kwargs: Any,
@@ -207,7 +259,8 @@ class Stack(TransformerBlock):
                 T5, with this many values for each head.
             max_distance: from here on, all distances share one of those values.
         """
-        super().__init__(**_layer_options(locals()), attention=attention, **kwargs)
+        options = {**_layer_options(locals()), **DenseOptions.among(locals()).given()}
+        super().__init__(**options, attention=attention, rotary=rotary, **kwargs)
         check_size("num_layers", num_layers)
         self.num_layers, self.relative_buckets, self.max_distance = num_layers, relative_buckets, max_distance
         self.relative_bias = None
@@ -219,7 +272,8 @@ class Stack(TransformerBlock):
             )
 
     def _build_layers(self, shape: Shape, *more_shapes: Shape | None) -> None:
-        options = {**dataclasses.asdict(self._options), "attention": self.attention_class}
+        options = {**self._options.layer_options(), **self._dense_options.given()}
+        options.update(attention=self.attention_class, rotary=self.rotary)
         self.layers = [
             self._layer_class(**options, dtype=self.dtype_policy, name=f"layer_{index}")
             for index in range(self.num_layers)
@@ -241,6 +295,11 @@ class Stack(TransformerBlock):
             return self.relative_bias.__call__  # a function, so that only the pairs in reach are computed
         indices = arange(ops.shape(inputs)[1])[None]
         return self.relative_bias(indices, indices)
+
+    def _scores_spec(self, inputs: Tensor, memory: Tensor | None) -> Any:
+        return [
+            layer.compute_output_spec(inputs, memory, return_attention_scores=True)[1] for layer in self.layers
+        ]
 
     def _finish(self, x: Tensor) -> Tensor:
         return x if self.final_norm is None else self.final_norm(x)

@@ -50,6 +50,12 @@ class AttentionCache:
         self._stored, self._grows, self._mask, self._positions = stored, grows, mask, positions
         self._updated: KeyValues | None = None
 
+    @property
+    def input_positions(self) -> Positions:
+        """Of the layer's two inputs. In self-attention, both hold only this step's positions."""
+        queries, keys = self._positions
+        return queries, queries if self._grows else keys
+
     def update(self, project: Callable[[], KeyValues]) -> KeyValues:
         """All keys and values. `project` computes those of the layer's input, if they are needed."""
         if self._stored is None:

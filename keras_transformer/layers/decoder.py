@@ -1,6 +1,7 @@
 """The decoder (section 3.1, and the right half of figure 1)."""
 
 import inspect
+from typing import Any
 
 from keras import ops
 
@@ -40,6 +41,7 @@ class DecoderLayer(TransformerBlock):
         memory_positions: Tensor | None = None,
         bias: Tensor | None = None,
         cache: LayerCache | None = None,
+        return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Tensor:
         """`mask` `[B, T]` and `memory_mask` `[B, S]` mark padding.
@@ -49,8 +51,10 @@ class DecoderLayer(TransformerBlock):
         `cache` is this layer's part of the `Decoder`'s.
         """
         _check_memory(self.name, self._has_memory, memory)
-        x = self.self_attention_residual.branch(inputs)
-        update = self.self_attention(
+        x, scores = self.self_attention_residual.branch(inputs), {}
+        update, scores["self_attention"] = self._attend(
+            self.self_attention,
+            return_attention_scores,
             x,
             x,
             value_mask=mask,
@@ -64,7 +68,9 @@ class DecoderLayer(TransformerBlock):
         x = self.self_attention_residual(inputs, update, training=training)
         if memory is not None:
             given = positions is not None and memory_positions is not None
-            update = self.cross_attention(
+            update, scores["cross_attention"] = self._attend(
+                self.cross_attention,
+                return_attention_scores,
                 self.cross_attention_residual.branch(x),
                 memory,
                 value_mask=memory_mask,
@@ -75,7 +81,12 @@ class DecoderLayer(TransformerBlock):
             )
             x = self.cross_attention_residual(x, update, training=training)
         update = self.feed_forward(self.feed_forward_residual.branch(x), training=training)
-        return self.feed_forward_residual(x, update, training=training)
+        x = self.feed_forward_residual(x, update, training=training)
+        return (x, scores) if return_attention_scores else x
+
+    def _scores_spec(self, inputs: Tensor, memory: Tensor | None) -> Any:
+        own = {"self_attention": super()._scores_spec(inputs, None)}
+        return own if memory is None else {**own, "cross_attention": super()._scores_spec(inputs, memory)}
 
 
 @register
@@ -101,6 +112,7 @@ class Decoder(Stack):
         positions: Tensor | None = None,
         memory_positions: Tensor | None = None,
         cache: Cache | PrefixCache | None = None,
+        return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Tensor:
         """With a `cache`, `inputs` are the next positions, and the result is `(outputs, longer cache)`."""
@@ -111,17 +123,23 @@ class Decoder(Stack):
             "positions": positions,
             "memory_positions": memory_positions,
         }
-        x, step = inputs, None
+        x, step, scores = inputs, None, []
         if cache is not None:
-            _check_cached_call(cache, memory=memory, **context)
+            _check_cached_call(cache, return_attention_scores, memory=memory, **context)
             step = cache.begin_step(inputs, mask)
             x, memory, mask = step.inputs, step.memory, None
 
         bias = self._bias(x, step.positions if step else None)
+        context.update(mask=mask, bias=bias, return_attention_scores=return_attention_scores)
         for index, layer in enumerate(self.layers):
             own_cache = step.layers[index] if step and step.layers else None
-            x = layer(x, memory, mask=mask, **context, bias=bias, cache=own_cache, training=training)
+            x = layer(x, memory, **context, cache=own_cache, training=training)
+            if return_attention_scores:
+                x, own_scores = x
+                scores.append(own_scores)
         x = self._finish(x)
+        if return_attention_scores:
+            return x, scores
         return step.finish(x) if step else x
 
     def new_cache(
@@ -151,7 +169,8 @@ class Decoder(Stack):
 
     def _no_keys(self, batch_size: Tensor, layer: DecoderLayer) -> KeyValues:
         attention = layer.self_attention
-        shapes = ((batch_size, attention.num_heads, 0, d) for d in (attention.key_dim, attention.value_dim))
+        heads = attention.num_key_value_heads
+        shapes = ((batch_size, heads, 0, width) for width in (attention.key_dim, attention.value_dim))
         return KeyValues(*(ops.zeros(shape, self.compute_dtype) for shape in shapes))
 
     def _project(self, memory: Memory, layer: DecoderLayer) -> KeyValues:
@@ -178,7 +197,9 @@ def _check_memory(name: str, expected: bool, memory: Tensor | None) -> None:
         raise UserError(f"{name} was built {built} `memory`, and must always be called {built} it.")
 
 
-def _check_cached_call(cache: object, **others: Tensor | None) -> None:
+def _check_cached_call(cache: object, return_attention_scores: bool, **others: Tensor | None) -> None:
+    if return_attention_scores:
+        raise UserError("return_attention_scores cannot go with `cache`. Call the decoder on all positions.")
     if not isinstance(cache, Cache | PrefixCache):
         raise UserError(f"cache is a {type(cache).__name__}. Get one from the decoder's new_cache().")
     if given := [name for name, value in others.items() if value is not None]:

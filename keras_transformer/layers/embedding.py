@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_transformer.checks import check_size
 from keras_transformer.layers.common import Shape, Tensor, register
+from keras_transformer.layers.ids import unless_wrong
 
 
 @register
@@ -44,13 +45,21 @@ class TokenEmbedding(keras.layers.Layer):
         if reverse:
             table = ops.cast(self.table, self.compute_dtype)
             return ops.matmul(ops.cast(inputs, self.compute_dtype), ops.transpose(table))
-        vectors = ops.take(self.table, ops.cast(inputs, "int32"), axis=0)
+        vectors = self._rows(inputs)
         return ops.cast(vectors * self.d_model**0.5 if self.scale else vectors, self.compute_dtype)
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        checked = ops.cast(unless_wrong("inputs", ids, self.vocab_size, self.pad_id), self.table.dtype)
+        rows = ops.clip(ops.cast(ids, "int32"), -self.vocab_size, self.vocab_size - 1)
+        return ops.take(self.table, rows, axis=0) * ops.expand_dims(checked, -1)
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None = None) -> Tensor | None:
         if len(inputs.shape) > 2 or self.pad_id is None:
             return previous_mask
         return ops.not_equal(inputs, self.pad_id)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape, self.d_model)
 
     def compute_output_spec(self, inputs: Tensor, reverse: bool = False) -> keras.KerasTensor:
         shape = (*inputs.shape[:-1], self.vocab_size) if reverse else (*inputs.shape, self.d_model)

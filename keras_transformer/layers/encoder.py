@@ -22,11 +22,14 @@ class EncoderLayer(TransformerBlock):
         attention_mask: Tensor | None = None,
         positions: Tensor | None = None,
         bias: Tensor | None = None,
+        return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Tensor:
         """`mask` `[B, T]` marks padding, `attention_mask` is `[B, T, T]`, the rest goes to `attend`."""
         x = self.self_attention_residual.branch(inputs)
-        update = self.self_attention(
+        update, scores = self._attend(
+            self.self_attention,
+            return_attention_scores,
             x,
             x,
             value_mask=mask,
@@ -37,7 +40,8 @@ class EncoderLayer(TransformerBlock):
         )
         x = self.self_attention_residual(inputs, update, training=training)
         update = self.feed_forward(self.feed_forward_residual.branch(x), training=training)
-        return self.feed_forward_residual(x, update, training=training)
+        x = self.feed_forward_residual(x, update, training=training)
+        return (x, scores) if return_attention_scores else x
 
 
 @register
@@ -57,11 +61,14 @@ class Encoder(Stack):
         mask: Tensor | None = None,
         attention_mask: Tensor | None = None,
         positions: Tensor | None = None,
+        return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Tensor:
-        x, bias = inputs, self._bias(inputs)
+        context = {"mask": mask, "attention_mask": attention_mask, "positions": positions}
+        x, bias, scores = inputs, self._bias(inputs), []
         for layer in self.layers:
-            x = layer(
-                x, mask=mask, attention_mask=attention_mask, positions=positions, bias=bias, training=training
-            )
-        return self._finish(x)
+            x = layer(x, **context, bias=bias, return_attention_scores=return_attention_scores, training=training)
+            if return_attention_scores:
+                x, own_scores = x
+                scores.append(own_scores)
+        return (self._finish(x), scores) if return_attention_scores else self._finish(x)

@@ -4,8 +4,10 @@ from typing import Any
 
 import keras
 
-from keras_transformer.checks import check_size
+from keras_transformer.checks import check_flag, check_size
+from keras_transformer.hyperparameters import inner_width
 from keras_transformer.layers.common import Shape, Tensor, position_wise, register
+from keras_transformer.layers.dense import DenseOptions
 from keras_transformer.layers.dropout import Dropout
 
 
@@ -18,28 +20,56 @@ class FeedForward(keras.layers.Layer):
         activation: any Keras activation.
         dropout: rate on the inner activations. The paper has none.
         use_bias: whether b₁ and b₂ exist.
+        gated: whether to multiply the activations by a second projection of x (Shazeer 2020).
+
+    The initialisers, regularisers and constraints apply to each projection, as in Keras's `Dense`.
     """
 
     def __init__(
-        self, d_ff: int, activation: Any = "relu", dropout: float = 0.0, use_bias: bool = True, **kwargs: Any
+        self,
+        d_ff: int,
+        activation: Any = "relu",
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        *,
+        gated: bool = False,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_size("d_ff", d_ff)
-        self.inner = keras.layers.Dense(
-            d_ff, activation=activation, use_bias=use_bias, dtype=self.dtype_policy, name="inner"
-        )
+        check_flag("gated", gated)
+        self._dense_options, self.use_bias, self.gated = DenseOptions.among(locals()), use_bias, gated
+        self.inner = self._dense("inner", d_ff, activation)
         self.dropout = Dropout(dropout, dtype=self.dtype_policy, name="dropout")
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
-        self.outer = keras.layers.Dense(
-            input_shape[-1], use_bias=self.inner.use_bias, dtype=self.dtype_policy, name="outer"
-        )
-        self.inner.build((None, input_shape[-1]))
-        self.outer.build((None, self.inner.units))
+        d_model = input_shape[-1]
+        width = inner_width(self.inner.units, getattr(self.inner.activation, "__name__", ""))
+        self.outer = self._dense("outer", d_model)
+        self.inner.build((None, d_model))
+        self.outer.build((None, width))
+        if self.gated:
+            self.gate = self._dense("gate", width)
+            self.gate.build((None, d_model))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        return position_wise(lambda x: self.outer(self.dropout(self.inner(x), training=training)), inputs)
+        def network(x: Tensor) -> Tensor:
+            hidden = self.inner(x) * self.gate(x) if self.gated else self.inner(x)
+            return self.outer(self.dropout(hidden, training=training))
+
+        return position_wise(network, inputs)
+
+    def _dense(self, name: str, units: Any, activation: Any = None) -> keras.layers.Dense:
+        return self._dense_options.dense(
+            units, activation=activation, use_bias=self.use_bias, dtype=self.dtype_policy, name=name
+        )
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
@@ -50,5 +80,7 @@ class FeedForward(keras.layers.Layer):
             "d_ff": self.inner.units,
             "activation": keras.activations.serialize(self.inner.activation),
             "dropout": self.dropout.rate,
-            "use_bias": self.inner.use_bias,
+            "use_bias": self.use_bias,
+            **({"gated": True} if self.gated else {}),
+            **self._dense_options.get_config(),
         }

@@ -17,11 +17,16 @@ def choose_pattern(
     query: Tensor, value: Tensor, masks: Masks, causal: bool, window: int | None, positions: Positions | None
 ) -> "Pattern":
     """The pattern for `query` `[B, T, D]` and `value` `[B, S, D]`. Positions count up from 0 if not given."""
-    rows, columns = (arange(ops.shape(x)[1])[None] for x in (query, value))
+    rows, columns = counted_positions(query, value)
     positions = positions or (rows, columns)
     if window is not None:
         return WindowPattern(query, value, masks, causal, window, positions)
     return FullPattern([*masks, _not_later(rows, columns) if causal else None], positions)
+
+
+def counted_positions(query: Tensor, value: Tensor) -> Positions:
+    """0, 1, 2, ... for both, as `[1, T]` and `[1, S]`."""
+    return arange(ops.shape(query)[1])[None], arange(ops.shape(value)[1])[None]
 
 
 class FullPattern:

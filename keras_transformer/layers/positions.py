@@ -54,8 +54,8 @@ class PositionalEncoding(keras.layers.Layer):
             raise UserError(f"A sequence of {length} exceeds the {self.max_positions} learned positions.")
         return ops.take(self.table, indices, axis=0)
 
-    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return inputs_shape
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "kind": self.kind, "max_positions": self.max_positions}

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_transformer.checks import check_choice, check_flag, check_names, check_rate, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import POSITION_KINDS, LayerOptions, check_buckets
+from keras_transformer.hyperparameters import POSITION_KINDS, LayerOptions, check_buckets, rotation
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"num_layers": 3, "d_model": 128, "d_ff": 512, "num_heads": 4, "norm": "pre"},
@@ -26,11 +26,12 @@ class TransformerConfig(LayerOptions):
     num_decoder_layers: int | None = None  # num_layers if not given
     d_model: int = 512
     label_smoothing: float = 0.1
-    positions: str = "sinusoidal"  # a kind of `PositionalEncoding`, T5's "relative", or "absent"
+    positions: str = "sinusoidal"  # a kind of `PositionalEncoding`, "relative", "rotary" or "absent"
     max_positions: int = 512  # how many are learned; sinusoids have no limit
     relative_buckets: int = 32
     max_distance: int = 128  # from here on, all relative positions share a bucket
     output_bias: bool = False
+    tie_embeddings: bool = True  # whether the output layer shares the decoder's embedding matrix
     pad_id: int = 0
     bos_id: int = 2  # the decoder's first input
     eos_id: int = 3  # ends every source and target
@@ -43,9 +44,12 @@ class TransformerConfig(LayerOptions):
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
         check_rate("label_smoothing", self.label_smoothing)
-        check_choice("positions", self.positions, (*POSITION_KINDS, "relative", "absent"))
+        check_choice("positions", self.positions, (*POSITION_KINDS, "relative", "rotary", "absent"))
+        if self.positions == "rotary":
+            rotation(self.head_widths(self.d_model)[0])  # checks the width
         check_buckets(self.relative_buckets, self.max_distance)
-        check_flag("output_bias", self.output_bias)
+        for name in ("output_bias", "tie_embeddings"):
+            check_flag(name, getattr(self, name))
         for name in ("pad_id", "bos_id", "eos_id"):
             check_size(name, getattr(self, name), smallest=0)
             if getattr(self, name) >= min(self.vocab_size, self.output_size):

@@ -1,5 +1,7 @@
 """Low-rank adaptation (Hu et al. 2021): train a small product A B beside each frozen kernel."""
 
+from typing import Any
+
 import keras
 from keras import ops
 
@@ -15,6 +17,25 @@ class AdaptedDense(keras.layers.Dense):
         down, up = (ops.cast(part, inputs.dtype) for part in (self.lora_kernel_a, self.lora_kernel_b))
         x = ops.matmul(inputs, frozen_kernel(self)) + ops.matmul(ops.matmul(inputs, down), up)
         return self.activation(x + self.bias if self.use_bias else x)
+
+    def save_own_variables(self, store: Any) -> None:
+        """Keeps A and B. Keras would merge them, and load both as zeros, from which they can never learn."""
+        for index, weight in enumerate(self._in_stored_order()):
+            store[str(index)] = weight
+
+    def load_own_variables(self, store: Any) -> None:
+        """A file with no adapter gives the kernel, and an adapter that adds nothing yet."""
+        self.lora_kernel_b.assign(ops.zeros_like(self.lora_kernel_b))
+        for index, weight in enumerate(self._in_stored_order()[: len(store.keys())]):
+            weight.assign(store[str(index)])
+
+    def _in_stored_order(self) -> list[keras.Variable]:
+        bias = [self.bias] if self.use_bias else []
+        return [frozen_kernel(self), *bias, self.lora_kernel_a, self.lora_kernel_b]
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        self.__class__ = keras.layers.Dense  # Keras skips a subclass
+        self.quantize(*args, **kwargs)
 
 
 def enable_lora(model: keras.Layer, rank: int) -> None:

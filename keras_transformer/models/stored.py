@@ -1,6 +1,5 @@
 """A model folder's content without Keras: its settings and tokenizers, and its weights as arrays."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +50,7 @@ class ModelInfo:
         settings = {
             "languages": self.languages,
             "prefix": self.prefix,
-            "config": dataclasses.asdict(self.config),
+            "config": self.config.as_stored(),
             "attention": self.attention,
             "search": self.search,
             "history": {"parent": None, **self.history},

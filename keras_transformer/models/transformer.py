@@ -1,6 +1,5 @@
 """The Transformer (section 3, figure 1)."""
 
-import dataclasses
 import random
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +8,19 @@ import keras
 from keras import ops
 
 from keras_transformer.artifacts import TRANSFORMER_FORMAT
+from keras_transformer.checks import check_size
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.layers.blocks import AttentionClass, attention_class, attention_name
 from keras_transformer.layers.cache import Cache, PrefixCache
-from keras_transformer.layers.common import Tensor, arange, over_keys, register, with_keras_mask
+from keras_transformer.layers.common import Shape, Tensor, arange, over_keys, register, with_keras_mask
 from keras_transformer.layers.decoder import Decoder
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
 from keras_transformer.layers.positions import PositionalEncoding
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.lora import enable_lora
 from keras_transformer.optimization.losses import SequenceLoss
 from keras_transformer.optimization.metrics import TokenAccuracy
 from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
@@ -39,6 +40,7 @@ class Transformer(SequenceModel):
     config: TransformerConfig
     source_positions: Callable
     target_positions: Callable
+    _lora_rank: int | None = None
 
     def __init__(
         self,
@@ -64,7 +66,9 @@ class Transformer(SequenceModel):
             self.target_embedding = TokenEmbedding(config.output_size, **embedding, name="target_embedding")
         if config.positions == "relative":
             stack.update(relative_buckets=config.relative_buckets, max_distance=config.max_distance)
-        if config.positions in ("relative", "absent"):
+        if config.positions == "rotary":
+            stack.update(rotary=True)
+        if config.positions in ("relative", "rotary", "absent"):
             self.source_positions = self.target_positions = _no_positions
         else:
             self.source_positions = PositionalEncoding(**positions, name="source_positions")
@@ -73,15 +77,19 @@ class Transformer(SequenceModel):
         self.target_dropout = Dropout(config.dropout, dtype=dtype, name="target_dropout")
         self.encoder = Encoder(config.num_layers, **stack, name="encoder")
         self.decoder = Decoder(config.num_decoder_layers or config.num_layers, **stack, name="decoder")
+        if not config.tie_embeddings:
+            self.output_layer = TokenEmbedding(config.output_size, **embedding, name="output_layer")
         self.build()  # the config fixes every shape, so the weights can exist at once, in the caller's scope
 
     def build(self, input_shape: Any = None) -> None:
         if self.built:
             return
         shape = (None, None, self.config.d_model)
-        self.embedding.build()
+        self.embedding.build(shape[:2])
         if self.config.target_vocab_size:
-            self.target_embedding.build()
+            self.target_embedding.build(shape[:2])
+        if not self.config.tie_embeddings:
+            self.output_layer.build()
         for positions in (self.source_positions, self.target_positions):
             if isinstance(positions, PositionalEncoding):
                 positions.build(shape)
@@ -94,8 +102,13 @@ class Transformer(SequenceModel):
 
     @property
     def output_embedding(self) -> TokenEmbedding:
-        """The decoder's embedding, which is also the output layer (section 3.4)."""
+        """The decoder's embedding. In the paper, it is also the output layer (section 3.4)."""
         return self.target_embedding if self.config.target_vocab_size else self.embedding
+
+    @property
+    def output_table(self) -> keras.Variable:
+        """The output layer's matrix `[V, D]`."""
+        return (self.output_embedding if self.config.tie_embeddings else self.output_layer).table
 
     def call(self, inputs: tuple[Tensor, ...], training: bool | None = None) -> Tensor:
         if not isinstance(inputs, tuple | list) or len(inputs) not in (2, 4):
@@ -155,7 +168,8 @@ class Transformer(SequenceModel):
 
     def logits(self, x: Tensor) -> Tensor:
         """The linear layer at the top of figure 1: the decoder's output `[B, T, D]` to `[B, T, V]`."""
-        logits = ops.cast(self.output_embedding(x, reverse=True), self.variable_dtype)
+        layer = self.output_embedding if self.config.tie_embeddings else self.output_layer
+        logits = ops.cast(layer(x, reverse=True), self.variable_dtype)
         return logits + self.output_bias if self.config.output_bias else logits
 
     def generate(
@@ -194,10 +208,29 @@ class Transformer(SequenceModel):
             length_penalty=length_penalty,
         )
 
+    def enable_lora(self, rank: int) -> None:
+        """Freeze every weight, and give each projection a trainable adapter of that rank (Hu et al. 2021)."""
+        check_size("rank", rank)
+        if self._lora_rank or self.compiled:
+            raise UserError("Call enable_lora once, and before compile().")
+        with self._scope():
+            enable_lora(self, rank)
+        self._lora_rank = rank
+
+    def export(
+        self, filepath: Any, format: str = "tf_saved_model", verbose: Any = None, input_signature: Any = None, **kwargs: Any
+    ) -> None:
+        """Keras's `export`, by default from ids of any lengths to logits. For text, see `Translator.export`."""
+        ids = [keras.InputSpec("int32", (None, None), name=name) for name in ("source_ids", "decoder_input_ids")]
+        super().export(filepath, format, verbose, input_signature or [ids], **kwargs)
+
     def compute_mask(self, inputs: tuple[Tensor, ...], previous_mask: Any = None) -> Tensor | None:
         # Some models start with the padding id, which is then no padding.
         real = ops.not_equal(inputs[1], self.config.pad_id)
         return ops.concatenate([ops.ones_like(real[:, :1]), real[:, 1:]], axis=1)
+
+    def compute_output_shape(self, input_shape: tuple[Shape, ...]) -> Shape:
+        return (*input_shape[1], self.config.output_size)
 
     def compute_output_spec(self, inputs: tuple[Tensor, ...], **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor((*inputs[1].shape, self.config.output_size), self.variable_dtype)
@@ -220,18 +253,23 @@ class Transformer(SequenceModel):
     def get_config(self) -> dict[str, Any]:
         return {
             "format_version": TRANSFORMER_FORMAT.version,
-            "config": dataclasses.asdict(self.config),
+            "config": self.config.as_stored(),
             "attention": attention_name(self.attention_class),
             "seed": self.seed,
             "name": self.name,
             "trainable": self.trainable,
             "dtype": self.dtype_policy.name,
+            **({"lora_rank": self._lora_rank} if self._lora_rank else {}),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Transformer":
         arguments = TRANSFORMER_FORMAT.upgrade(config, "This Transformer")
-        return cls(TransformerConfig(**arguments.pop("config")), **arguments)
+        rank = arguments.pop("lora_rank", None)
+        model = cls(TransformerConfig(**arguments.pop("config")), **arguments)
+        if rank:
+            model.enable_lora(rank)
+        return model
 
 
 def _no_positions(x: Tensor, positions: Tensor | None = None, start: Tensor = 0) -> Tensor:

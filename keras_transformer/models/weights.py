@@ -9,7 +9,7 @@ import numpy as np
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
 from keras_transformer.models.lora import is_adapter, merge_adapters
-from keras_transformer.optimization.keras_compat import all_layers, own_strategy
+from keras_transformer.optimization.keras_compat import all_layers, dequantized_kernel, own_strategy
 
 AnyModel = TypeVar("AnyModel", bound=keras.Model)
 
@@ -19,6 +19,8 @@ def named_weights(model: keras.Layer) -> dict[str, keras.Variable]:
 
     Keras's own paths hold counters, as in `dense_7`, which depend on what else the process has built.
     """
+    if (backend := keras.backend.backend()) not in ("tensorflow", "jax"):
+        raise UserError(f"A model folder needs KERAS_BACKEND=tensorflow or jax, not {backend}.")
     wanted = {id(weight) for weight in model.weights}
     found = {}
     for name, variable in _walk(model, ()):
@@ -31,10 +33,11 @@ def named_weights(model: keras.Layer) -> dict[str, keras.Variable]:
     return found
 
 
-def _walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, keras.Variable]]:
-    if isinstance(value, keras.Variable):
+def _walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Every variable and layer, with its name."""
+    if isinstance(value, keras.Variable | keras.Layer):
         yield ".".join(path), value
-    elif isinstance(value, keras.Layer):
+    if isinstance(value, keras.Layer):
         for name, part in sorted(vars(value).items()):
             # A Dense layer keeps its kernel in `_kernel`; Keras's other private attributes are bookkeeping.
             if not name.startswith("_") or (isinstance(part, keras.Variable | keras.Layer)):
@@ -44,17 +47,27 @@ def _walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, keras.Var
             yield from _walk(part, (*path, str(key)))
 
 
+def _quantized_layers(model: keras.Layer) -> dict[str, keras.layers.Dense]:
+    parts = _walk(model, ())
+    return {name: one for name, one in parts if isinstance(one, keras.layers.Dense) and one.quantization_mode}
+
+
 def read_weights(model: keras.Layer) -> Arrays:
     return {name: np.array(variable.numpy()) for name, variable in named_weights(model).items()}
 
 
 def plain_weights(model: keras.Layer) -> Arrays:
-    """As an ordinary model holds them: what `enable_lora` added is merged into the kernels."""
+    """As an ordinary model holds them: in floats, and with what `enable_lora` added merged in."""
     # Keras's own `enable_lora` takes a `lora_alpha`, which scales the adapter. Fold that into B first.
     adapted = [layer for layer in all_layers(model) if getattr(layer, "lora_enabled", False)]
     scales = {id(layer.lora_kernel_b): layer.lora_alpha / layer.lora_rank for layer in adapted}
     variables = named_weights(model).items()
-    return merge_adapters({name: np.array(one.numpy() * scales.get(id(one), 1)) for name, one in variables})
+    arrays = {name: np.array(one.numpy() * scales.get(id(one), 1)) for name, one in variables}
+    for name, layer in _quantized_layers(model).items():
+        kept = {f"{name}.{part}" for part in ("bias", "lora_kernel_a", "lora_kernel_b")}
+        arrays = {key: array for key, array in arrays.items() if key in kept or not key.startswith(f"{name}.")}
+        arrays[f"{name}.kernel"] = keras.ops.convert_to_numpy(dequantized_kernel(layer))
+    return merge_adapters(arrays)
 
 
 def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:
@@ -69,16 +82,17 @@ def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str,
 
 
 def plain_model(model: AnyModel) -> AnyModel:
-    """A `Transformer` or `Bert` as an export needs it: in float32, on one device and without adapters.
+    """A `Transformer` or `Bert` as an export needs it: in float32, on one device, and without adapters.
 
     That is a copy, unless `model` is already so.
     """
-    adapted = any(map(is_adapter, named_weights(model)))
+    adapted = any(map(is_adapter, named_weights(model))) or _quantized_layers(model)
     if model.compute_dtype == "float32" and own_strategy(model) is None and not adapted:
         return model
     # A user's subclass may have a constructor that we cannot call, so build our class and add their methods.
     ours: Any = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("keras_transformer."))
     config = {**ours.get_config(model), "dtype": "float32"}
+    config.pop("lora_rank", None)
     if "attention" in config:
         config["attention"] = model.attention_class  # which need not be registered under its name
     copy = ours.from_config(config)

@@ -24,6 +24,12 @@ def frozen_kernel(dense: keras.layers.Dense) -> keras.Variable:
     return dense._kernel
 
 
+def dequantized_kernel(dense: keras.layers.Dense) -> Any:
+    """The float32 kernel that a quantised layer stands for, without any adapter."""
+    quantized = dense._quantized_weight()
+    return dense._kernel if quantized is None else quantized.dequantize("float32")
+
+
 def copy_sharing_weights(layer: AnyLayer) -> AnyLayer:
     """A copy of a built layer and of all its sub-layers that uses the same variables.
 
@@ -68,6 +74,11 @@ class SampleBuiltModel(keras.Model):
 def build_compiled_state(model: SampleBuiltModel) -> None:
     """Create the variables of the optimizer and the metrics now, as `fit` would before its first step."""
     model._maybe_symbolic_build()
+
+
+def restored_epoch(model: keras.Model) -> int:
+    """The epoch at which `BackupAndRestore` makes `fit` begin."""
+    return model._initial_epoch or 0
 
 
 def is_validation_call(evaluate_kwargs: Mapping[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor, with_keras_mask
+from keras_transformer.layers.ids import check_ids
 from keras_transformer.optimization import keras_compat
 from keras_transformer.optimization.losses import real_tokens, replica_count, symmetric_kl, without_all_reduce
 
@@ -33,6 +34,16 @@ class Objective:
     def __init__(self, model: keras.Model, r_drop: float) -> None:
         self.model = model
         self.r_drop = r_drop
+
+    def check(self, data: Any) -> None:
+        """Refuse one replica's share of a batch if it holds a number that is no id."""
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+        config, loss = self.model.config, self.model.loss
+        if isinstance(x, tuple | list) and len(x) > 1 and y is not None:  # or else `forward` explains
+            check_ids("source ids", x[0], config.vocab_size)
+            check_ids("decoder input ids", x[1], config.output_size)
+            ignored = getattr(loss, "pad_id", None), getattr(loss, "ignore_class", None)
+            check_ids("target ids", y, config.output_size, ignored)
 
     def forward(self, data: Any, training: bool) -> BatchLoss:
         """Run the model on this replica's share of a batch."""

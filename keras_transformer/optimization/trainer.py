@@ -4,7 +4,9 @@ They are Keras's own, with our train step in place of its. `step` says what that
 `tensorflow_step` and `jax_step` run it.
 """
 
+import inspect
 import itertools
+import warnings
 import zlib
 from abc import ABC, abstractmethod
 from typing import Any
@@ -13,9 +15,10 @@ import keras
 import numpy as np
 
 from keras_transformer.checks import check_amount
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.optimization import keras_compat
+from keras_transformer.optimization.inputs import BatchGate, check_takes_logits
 from keras_transformer.optimization.step import Objective, batches_per_update, inner_optimizer
 
 Batch = tuple[tuple[np.ndarray, ...], np.ndarray]
@@ -30,6 +33,8 @@ def training_backend() -> str:
 
 class BatchSource(ABC):
     """An endless, numbered series of batches of one shape. `len` of them make one pass over the data."""
+
+    first_source: str | None = None  # as text, if that is known
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -98,6 +103,8 @@ class SequenceModel(keras_compat.SampleBuiltModel):
     config: Any
     seed: int
     _objective_class: type[Objective] = Objective
+    _prefix = ""
+    _loading = False
 
     def compile(
         self,
@@ -109,6 +116,8 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         **kwargs: Any,
     ) -> None:
         check_amount("r_drop", r_drop, zero=True)
+        if not self._loading:  # a stored model must open whatever its loss; `fit` refuses that
+            self._check_loss(loss)
         on_tensorflow = keras.backend.backend() == "tensorflow"
         with self._scope():
             # Keras would turn XLA off under a strategy. Our step compiles each replica's part by itself.
@@ -117,6 +126,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         self._objective = self._objective_class(self, r_drop)
         self._steps: Any = None
         self._fixed_shape = False
+        self._train_gate, self._test_gate = self._gate("train"), self._gate("evaluate")
         # Keras's gradient accumulation fails on replicas, and weighs batches equally instead of by their
         # tokens. Turn it off, and note the number for our step.
         inner = inner_optimizer(self)
@@ -138,7 +148,9 @@ class SequenceModel(keras_compat.SampleBuiltModel):
     def compile_from_config(self, config: dict[str, Any]) -> None:
         arguments = keras.saving.deserialize_keras_object(config)
         accumulated, built = arguments.pop("batches_per_update"), arguments.pop("optimizer_built")
+        self._loading = True
         self.compile(**arguments)
+        self._loading = False
         inner_optimizer(self).batches_per_update = accumulated
         if built:
             keras_compat.build_compiled_state(self)
@@ -150,6 +162,9 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         """
         if not self.compiled:
             raise UserError("Call compile() before fit().")
+        self._check_loss(self.loss)
+        kwargs = _by_name(super().fit, x, *args, **kwargs)
+        backup = self._restore_backup(kwargs.get("callbacks"))
         updates = int(inner_optimizer(self).iterations.numpy())
         batches_done = updates * batches_per_update(self) + self._backend_steps().pending
         dropouts = [layer for layer in keras_compat.all_layers(self) if isinstance(layer, Dropout)]
@@ -157,22 +172,31 @@ class SequenceModel(keras_compat.SampleBuiltModel):
             layer_seed = zlib.crc32(f"{self.seed} {index}".encode()) >> 1  # 31 bits, to fit an int32
             layer.seek(layer_seed, batches_done)
 
-        self._fixed_shape = isinstance(x, BatchSource)
+        self._fixed_shape, self._train_gate = isinstance(x, BatchSource), self._gate("train", x)
         if isinstance(x, BatchSource):
-            kwargs = {**kwargs, "steps_per_epoch": kwargs.get("steps_per_epoch") or len(x), "shuffle": False}
-            x = self._feed(x, start=batches_done)
+            steps = kwargs.get("steps_per_epoch") or len(x)
+            kwargs.update(x=self._feed(x, start=batches_done), steps_per_epoch=steps, shuffle=False)
+            if backup and backup.save_freq != "epoch" and self.steps_per_execution == 1:
+                done_in_epoch = batches_done - keras_compat.restored_epoch(self) * steps
+                self._train_gate.to_skip = done_in_epoch if 0 < done_in_epoch <= steps else 0
         self._validation = kwargs.get("validation_data")
+        self._test_gate = self._gate("validate", self._validation)
         if isinstance(self._validation, BatchSource):
             # Keras cannot unpack a BatchSource, so give it a stand-in. `evaluate` swaps the real one back.
             kwargs["validation_data"] = self._sample_batch()
         try:
-            return super().fit(x, *args, **kwargs)
+            return super().fit(**kwargs)
         finally:
             self._validation = None
+            self._train_gate, self._test_gate = self._gate("train"), self._gate("evaluate")
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Keras's `evaluate`, with the loss averaged over all real tokens. It also takes `corpus.batches`."""
-        if keras_compat.is_validation_call(kwargs) and isinstance(self._validation, BatchSource):
+        if not self.compiled:
+            raise UserError("Call compile() before evaluate().")
+        if not keras_compat.is_validation_call(kwargs):
+            self._test_gate = self._gate("evaluate", x)
+        elif isinstance(self._validation, BatchSource):
             x = self._validation
             kwargs = {name: kwargs[name] for name in ("steps", "callbacks", "return_dict")}
         if isinstance(x, BatchSource):
@@ -180,17 +204,31 @@ class SequenceModel(keras_compat.SampleBuiltModel):
             x = self._feed(x)
         return super().evaluate(x, *args, **kwargs)
 
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(x, BatchSource):
+            raise UserError(
+                "These batches are shuffled and packed, for fit and evaluate. Call predict on arrays of ids, "
+                "or for text, Translator(model, tokenizer).translate(texts)."
+            )
+        return super().predict(x, *args, **kwargs)
+
     def make_train_function(self, force: bool = False) -> None:
         if type(self).train_step is keras.Model.train_step:
-            self.train_function = self._backend_steps(force).train
+            step = self._backend_steps(force).train
+            self.train_function = lambda *arguments: self._train_gate.run(step, *arguments)
         else:  # a subclass has its own train step, which Keras runs
             super().make_train_function(force)
 
     def make_test_function(self, force: bool = False) -> None:
         if type(self).test_step is keras.Model.test_step:
-            self.test_function = self._backend_steps(force).test
+            step = self._backend_steps(force).test
+            self.test_function = lambda *arguments: self._test_gate.run(step, *arguments)
         else:
             super().make_test_function(force)
+
+    def expect_prefix(self, prefix: str) -> None:
+        """Make `fit` and `evaluate` warn of batches that lack what a `Translator` puts before its inputs."""
+        self._prefix = prefix.strip()
 
     @property
     def skipped_updates(self) -> int:
@@ -210,14 +248,45 @@ class SequenceModel(keras_compat.SampleBuiltModel):
                 self._steps = JaxSteps(self._objective)
         return self._steps
 
+    def _check_loss(self, loss: Any) -> None:
+        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("keras_transformer."))
+        overridden = {name for cls in type(self).__mro__[: type(self).__mro__.index(ours)] for name in vars(cls)}
+        if not overridden & {"call", "decode", "logits", "compute_loss"}:  # which may make probabilities
+            check_takes_logits(loss, ours.__name__)
+
+    def _gate(self, purpose: str, data: Any = None) -> BatchGate:
+        def check(batch: Any) -> None:
+            strategy = keras_compat.own_strategy(self)
+            for share in [batch] if strategy is None else strategy.experimental_local_results(batch):
+                self._objective.check(share)
+
+        return BatchGate(purpose, None if isinstance(data, BatchSource) else check)
+
+    def _restore_backup(self, callbacks: Any) -> keras.callbacks.BackupAndRestore | None:
+        """Restore now. Keras does it only once the data is set up, which here depends on the restored step."""
+        for callback in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)):
+            if isinstance(callback, keras.callbacks.BackupAndRestore):
+                keras_compat.build_compiled_state(self)
+                callback.set_model(self)
+                callback.on_train_begin()
+                return callback
+        return None
+
     def _uses_xla(self) -> bool:
         # XLA compiles anew for every shape, so "auto" uses it only if all batches have the same one.
         return self._fixed_shape if self._xla == "auto" else bool(self._xla)
 
     def _feed(self, batches: BatchSource, start: int = 0) -> Any:
+        if batches.first_source is not None and not batches.first_source.startswith(self._prefix):
+            message = f"This model translates with the prefix {self._prefix!r}, which these batches lack."
+            warnings.warn(f"{message} Use translator.batches(corpus).", Adapted, stacklevel=3)
         strategy = getattr(self, "distribute_strategy", None)  # JAX has none
         return batches.for_model(self.config).feed(strategy, start)
 
     def _sample_batch(self) -> tuple[Any, Any]:
         ids = np.zeros((1, 2), "int32")
         return (ids, ids), ids
+
+
+def _by_name(function: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return dict(inspect.signature(function).bind(*args, **kwargs).arguments)

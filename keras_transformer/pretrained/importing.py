@@ -1,4 +1,4 @@
-"""From a published translation model to a model folder."""
+"""From a published translation model to all that a model folder holds."""
 
 import re
 import warnings
@@ -6,23 +6,18 @@ from pathlib import Path
 
 from keras_transformer import store
 from keras_transformer.artifacts import Kind, kind_of
-from keras_transformer.errors import Adapted, UserError
+from keras_transformer.errors import Adapted, UserError, argument, either
 from keras_transformer.formats.languages import named_language, short_tags
 from keras_transformer.pretrained.marian import read_marian
 from keras_transformer.pretrained.published import CONFIG, PublishedModel
 from keras_transformer.pretrained.t5 import read_t5
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, PublishedTokenizer
-from keras_transformer.translator import Translator
 
 _READERS = {"marian": read_marian, "t5": read_t5}
 
 
-def import_model(
-    name: str, out: Path, prefix: str = "", languages: tuple[str, str] | None = None
-) -> store.Bundle:
-    """Read a published model by its name on Hugging Face or its folder, and save it in `out`."""
-    if kind_of(out) in (Kind.MODEL, Kind.UNFINISHED_RUN):
-        raise UserError(f"{out} already holds a model or a run. Use another folder.")
+def import_model(name: str, prefix: str, languages: tuple[str, str] | None) -> store.Bundle:
+    """Read a published model by its name on Hugging Face or its folder."""
     if kind_of(Path(name)) is Kind.MODEL and not Path(name, CONFIG).exists():
         raise UserError(f"{name} is a model folder already. Use it as it is.")
     published = PublishedModel.open(name.removeprefix("https://huggingface.co/"))
@@ -31,7 +26,7 @@ def import_model(
         raise UserError(f"{name} is a BERT, which does not translate. Load it with Bert.from_pretrained.")
     if not isinstance(family, str) or family not in _READERS:
         raise UserError(
-            f"{name} has the architecture {family!r}. `import` reads OPUS-MT ('marian') and 't5' models."
+            f"{name} has the architecture {family!r}. Importing reads OPUS-MT ('marian') and 't5' models."
         )
     bundle = _READERS[family](published)
     assert isinstance(bundle.tokenizer, PublishedTokenizer)
@@ -42,7 +37,6 @@ def import_model(
         bundle.search["split"] = False
     bundle.languages = short_tags(*languages) if languages else bundle.languages or _languages_in(prefix)
     bundle.history = {"parent": {"name": published.name, "revision": published.revision}}
-    Translator.from_bundle(bundle).save(out)
     return bundle
 
 
@@ -54,12 +48,13 @@ def _checked_prefix(prefix: str, family: str, tokens: list[str]) -> str:
             raise UserError(f"This model has no language token {lead[0]}. It has: {choices}")
     elif tokens:
         hint = (
-            f"This model needs a target language. Give --prefix, or start each input, with one of: {choices}"
+            f"This model needs a target language. Give {argument('prefix')}, or start each input, with one of: {choices}"
         )
-        warnings.warn(hint, Adapted, stacklevel=3)
+        warnings.warn(hint, Adapted, stacklevel=4)
     elif family == "t5" and not prefix:
-        hint = 'T5 is told its task in words, such as --prefix "translate English to German: ".'
-        warnings.warn(hint, Adapted, stacklevel=3)
+        option = either("prefix=", "--prefix ")
+        hint = f'T5 is told its task in words, such as {option}"translate English to German: ".'
+        warnings.warn(hint, Adapted, stacklevel=4)
     return f"{prefix} " if prefix.endswith(":") else prefix  # the text's first word needs a space before it
 
 

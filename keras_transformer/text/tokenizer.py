@@ -1,6 +1,7 @@
 """A lossless SentencePiece vocabulary. engines/tensorflow/tokenizer.py does the same inside a graph."""
 
 import base64
+import binascii
 import io
 import json
 import random
@@ -10,7 +11,9 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -18,7 +21,9 @@ import numpy as np
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from keras_transformer.checks import as_texts
+from keras_transformer import atomic
+from keras_transformer.artifacts import TOKENIZER_FORMAT, to_json
+from keras_transformer.checks import as_path, as_texts
 from keras_transformer.errors import Adapted, UserError
 
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
@@ -55,6 +60,25 @@ class Tokenizer:
         sample.extend(corpus)
         texts = [text for item in sample.items for text in ([item] if isinstance(item, str) else item)]
         return cls(learn_vocabulary([_escape(text) for text in texts], vocab_size))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one JSON file, atomically."""
+        file = as_path(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        record = TOKENIZER_FORMAT.stamp({"model": base64.b64encode(self.serialized).decode()})
+        atomic.write_bytes(file, to_json(record))
+
+    @staticmethod
+    def load(path: str | PathLike[str]) -> "Tokenizer":
+        """Read what `save` wrote."""
+        file = as_path(path)
+        if not file.is_file():
+            raise UserError(f"There is no file {file}. For a model folder, use Translator.load(folder).tokenizer.")
+        with suppress(LookupError, RuntimeError, TypeError, UnicodeError, binascii.Error, json.JSONDecodeError):
+            record = json.loads(file.read_bytes())
+            if record["format"] == TOKENIZER_FORMAT.name:
+                return load_tokenizer(base64.b64decode(TOKENIZER_FORMAT.upgrade(record, file)["model"]))
+        raise UserError(f"{file} is damaged, or Tokenizer.save did not write it.")
 
     @property
     def vocab_size(self) -> int:

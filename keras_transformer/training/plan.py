@@ -20,9 +20,8 @@ import numpy as np
 from keras_transformer import artifacts, atomic, store
 from keras_transformer.checks import check_names
 from keras_transformer.data.encoded import Encoding
-from keras_transformer.errors import Adapted, UserError
+from keras_transformer.errors import Adapted, UserError, either
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.lora import enable_lora
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights, read_weights
 from keras_transformer.progress import say
@@ -128,6 +127,7 @@ class Plan:
             atomic.write_bytes(path, tokenizer.serialized)
         hashes = [_sha256(tokenizer.serialized) for tokenizer in self.tokenizers]
         record = dataclasses.asdict(dataclasses.replace(self, tokenizers=hashes))  # type: ignore[arg-type]
+        record["config"] = self.config.as_stored()
         atomic.write_bytes(folder.record, artifacts.to_json(artifacts.RUN_FORMAT.stamp(record)))
 
     @classmethod
@@ -195,7 +195,7 @@ class Parent:
 def adapt(model: Transformer, recipe: Recipe) -> None:
     """Leave trainable only what the recipe trains."""
     if recipe.lora_rank:
-        enable_lora(model, recipe.lora_rank)
+        model.enable_lora(recipe.lora_rank)
     weights = named_weights(model)
     # `freeze` lists prefixes of the weights' names, such as `encoder.layers.0`.
     for part in map(str.strip, recipe.freeze.split(",") if recipe.freeze else ()):
@@ -223,7 +223,8 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
 
     if plan is None:
         if parent is None and (given.get("freeze") or given.get("lora_rank")):
-            raise UserError("freeze and lora_rank are for fine-tuning. Name the model to tune with --from.")
+            option = either("`parent`", "--from")
+            raise UserError(f"freeze and lora_rank are for fine-tuning. Name the model to tune with {option}.")
         # The parent checks the settings first, so that an error does not wait for the corpus to be read.
         plan = parent.plan(given, data, cluster) if parent else None
         cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), out.training)
@@ -233,7 +234,7 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
         plan = dataclasses.replace(plan, languages=inputs.languages or plan.languages)
         write_prepared(cleaned, plan.encoding, out.data, plan.data_key)
     elif difference := _difference(plan, data, parent, given):
-        advice = "Repeat its command to resume it, or use another folder."
+        advice = f"Repeat its {either('call', 'command')} to resume it, or use another folder."
         raise UserError(f"{out.root} holds a run with {difference}. {advice}")
     elif changes := _changes(plan, given):
         say("Changed for the rest of the run: " + ", ".join(f"{k}={v}" for k, v in changes.items()) + ".")
@@ -289,7 +290,8 @@ def _changes(plan: Plan, given: Settings) -> Settings:
 def _difference(plan: Plan, data: dict, parent: Parent | None, given: Settings) -> str | None:
     """Why this command cannot resume the recorded run, as the end of a message; None if it can."""
     if (plan.parent and plan.parent["sha256"]) != (parent and parent.identity["sha256"]):
-        return f"--from {plan.parent['name']}, as it was then" if plan.parent else "no --from"
+        option = either("parent", "--from")
+        return f"{option} {plan.parent['name']}, as it was then" if plan.parent else f"no {option}"
     for role, entries in plan.data.items():
         if _contents(data)[role] != _contents(plan.data)[role]:
             names = ", ".join(entry["name"] for entry in entries) or "none"

@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import itertools
 import json
+import math
 import pickle
 import shutil
 import tempfile
@@ -18,7 +19,7 @@ from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import clean, read_exclusions
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, chunks, encode_corpus
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, either
 from keras_transformer.formats.languages import short_tags
 from keras_transformer.formats.report import Pair, Report
 from keras_transformer.progress import counted, say, tracked
@@ -40,6 +41,11 @@ class Inputs:
     exclude: Sequence[Path] = ()
     encoding: str | None = None  # of the excluded files
     parent: Path | None = None  # the model folder to start from
+
+    def __post_init__(self) -> None:
+        weights, count = self.weights, len(self.corpora)
+        if weights is not None and (len(weights) != count or not all(0 < one < math.inf for one in weights)):
+            raise UserError(f"Give one positive {either('weight', '--weight')} for each corpus ({count}), or none.")
 
     @property
     def languages(self) -> tuple[str, str] | None:
@@ -185,6 +191,11 @@ def _unique_name(name: str, taken: Container[str]) -> str:
 
 def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:
     hashes = [_file_hash(path) for path in corpus.files]
+    if corpus.identity.startswith("pairs;"):  # from Python, so that there is no file to hash
+        digest = hashlib.sha256()
+        for pair in corpus:
+            digest.update(json.dumps(pair).encode())
+        hashes.append(digest.hexdigest())
     return {"name": corpus.name, "read_as": corpus.identity, "sha256": hashes}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_transformer import artifacts, checks
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.files import read_text
 from keras_transformer.inference.options import SearchDefaults
 from keras_transformer.models.config import TransformerConfig
@@ -67,7 +67,7 @@ class Recipe:
         if self.seed >= 2**31:
             raise UserError(f"seed is {self.seed}; it must be below {2**31}.")
         if self.steps is None and self.minutes is None:
-            raise UserError("Give --steps N or --minutes M.")
+            raise UserError(f"Give {argument('steps')} or {argument('minutes')}.")
         checks.check_size("tokens per accumulated batch", self.tokens // self.accumulate, smallest=8)
         checks.check_rate("holdout", self.holdout)
         checks.check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
@@ -96,13 +96,10 @@ RECIPE_NAMES = tuple(field.name for field in dataclasses.fields(Recipe))
 MODEL_NAMES = tuple(one.name for one in dataclasses.fields(TransformerConfig) if not one.name.endswith("_id"))
 
 
-def gather(recipe_file: Path | None, assignments: Iterable[str], flags: Settings) -> Settings:
-    """What the user asked for. `--set` overrides the recipe file, and a flag overrides both."""
+def gather(recipe_file: Path | None, *overrides: Settings) -> Settings:
+    """What the user asked for. Each of `overrides` goes over the recipe file and the ones before it."""
     given: Settings = {}
-    from_file = _read_file(recipe_file) if recipe_file else {}
-    from_set = dict(map(_parse_assignment, assignments))
-    from_flags = {name: value for name, value in flags.items() if value is not None}
-    for layer in (from_file, from_set, from_flags):
+    for layer in (_read_file(recipe_file) if recipe_file else {}, *overrides):
         checks.check_names(layer, RECIPE_NAMES + MODEL_NAMES, "setting")
         if layer.get("steps") is not None and layer.get("minutes") is not None:
             raise UserError("Give steps or minutes, not both.")
@@ -150,7 +147,7 @@ def _read_file(path: Path) -> Settings:
     return settings
 
 
-def _parse_assignment(text: str) -> tuple[str, Any]:
+def parse_assignment(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise UserError(f"--set takes key=value, as in dropout=0.2, not {text!r}.")

@@ -1,4 +1,4 @@
-"""One `train` command, from the files to the model folder. The same command again resumes it."""
+"""One call of `train`, from the files to the model folder. The same call again resumes it."""
 
 import errno
 import math
@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from keras_transformer.data.batching import Batches
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument, either
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.optimization.keras_compat import build_compiled_state
@@ -64,7 +64,8 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
             if finished := ending.get("step") == state.step:
                 state.best = ending["best"]  # which may be an average, made after the checkpoint
             if cluster.is_chief and over and finished:
-                say(f"This run ended at step {state.step:,}. To go on, raise --steps, --minutes or patience.")
+                limits = f"{argument('steps')}, {argument('minutes')} or patience"
+                say(f"This run ended at step {state.step:,}. To go on, raise {limits}.")
             elif cluster.is_chief:
                 writer = RunWriter(plan, folder, data.validation, state)
                 stack.callback(writer.log.close)
@@ -104,7 +105,7 @@ def _fit(
 def _finish(writer: RunWriter | None, state: State, out: Path, stopped_by: int) -> None:
     """Choose the final model, unless an earlier command did and there is no `writer`, and report on it."""
     if stopped_by:
-        say(f"Saved at step {state.step:,}. The same command resumes the run.")
+        say(f"Saved at step {state.step:,}. The same {either('call', 'command')} resumes the run.")
         return
     if writer:
         writer.finish()
@@ -120,7 +121,7 @@ def _is_over(recipe: Recipe, state: State) -> bool:
     """Whether the run has ended, and the present settings give it no more steps, time or patience."""
     if not state.ended:
         if recipe.steps is not None and state.step >= recipe.steps:
-            raise UserError(f"The run is at step {state.step:,} already. Give --steps above that.")
+            raise UserError(f"The run is at step {state.step:,} already. Give {argument('steps')} above that.")
         return False
     if recipe.patience is not None and state.stale >= recipe.patience:
         return True

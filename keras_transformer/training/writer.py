@@ -19,24 +19,20 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from keras_transformer import atomic, store
-from keras_transformer.data.batching import Batches, batches_of
+from keras_transformer.data.batching import Batches
 from keras_transformer.data.corpus import ParallelCorpus
-from keras_transformer.data.encoded import Encoding
-from keras_transformer.engines.onnx.engine import OnnxEngine
-from keras_transformer.engines.onnx.graphs import write_graphs
+from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
-from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights, read_weights
 from keras_transformer.progress import counted, say
-from keras_transformer.runtime import decoding_obstacle
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
 from keras_transformer.training.plan import Plan, RunFolder
 from keras_transformer.training.preparation import Pairs
 from keras_transformer.training.recipe import pick
+from keras_transformer.training.validation import validate
 from keras_transformer.translator import Translator
 from keras_transformer.visualization.curves import learning_curves
 
@@ -101,11 +97,9 @@ class RunWriter:
 
     def _compete(self, weights: Arrays, title: str, **notes: Any) -> Result:
         """Score `weights` and log the result. If it is the best so far, they become the folder's model."""
-        weights = merge_adapters(weights)
-        assign_weights(named_weights(self._model), weights)
-        translator = self._quickest_translator(weights)
+        assign_weights(named_weights(self._model), merge_adapters(weights))
         samples: Samples = []
-        scores = {name: self._scores(name, translator, samples) for name in self._sets}
+        scores = {name: self._scores(name, samples) for name in self._sets}
         result = {"step": self._state.step, "validation": scores, **notes}
         if improved := is_better(result, self._state.best):
             self._translator.bundle.history["scores"] = result
@@ -117,31 +111,22 @@ class RunWriter:
             say(f"{title}: {summary(result)}{remark}.")
         return result
 
-    def _quickest_translator(self, weights: Arrays) -> BaseTranslator:
-        """The ONNX engine runs on the CPU, so with a GPU the graph keeps the job."""
-        if not decoding_obstacle() and tf.config.list_logical_devices("GPU"):
-            return self._translator
-        info = self._translator.bundle.info
-        return BaseTranslator(OnnxEngine(info, write_graphs(info, weights, "float32")))
-
-    def _scores(self, name: str, translator: BaseTranslator, samples: Samples) -> dict[str, float]:
+    def _scores(self, name: str, samples: Samples) -> dict[str, float]:
         """The figures for one validation set. Its first few translations are added to `samples`."""
         scores = self._model.evaluate(self._batches[name], verbose=0, return_dict=True)
-        sources, references = zip(*self._sets[name], strict=True)
-        translations = translate_all(translator, sources, "Validating")
-        language = self._plan.languages[1] if self._plan.languages else None
-        found = score(translations, references, bleu_metric(language, references))
+        found, translations = validate(self._translator, self._sets[name], self._plan.languages)
         scores.update(bleu=found.bleu, chrf=found.chrf)
-        samples += zip(sources[:_SAMPLES], references, translations, strict=False)
+        samples += ((*pair, text) for pair, text in zip(self._sets[name][:_SAMPLES], translations, strict=False))
         return {measure: round(float(value), 4) for measure, value in scores.items()}
 
 
 def _batches(name: str, pairs: Pairs, encoding: Encoding) -> Batches:
     with warnings.catch_warnings(action="ignore", category=Adapted):  # BLEU still counts over-long pairs
         try:
-            return batches_of(ParallelCorpus.from_pairs(pairs), encoding, max(2048, encoding.max_length), 0)
+            encoded = encode_temporarily(ParallelCorpus.from_pairs(pairs), encoding)
         except UserError:
             raise UserError(f"Every pair of {name} is longer than max_length. Raise that setting.") from None
+    return Batches([encoded], max(2048, encoding.max_length))
 
 
 def is_better(result: Result, best: Result | None) -> bool:

@@ -8,11 +8,12 @@ their inputs and outputs are part of a stored format.
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
+from keras_transformer.engines.onnx.activations import activate
 from keras_transformer.engines.onnx.builder import CONTRIB, GraphBuilder, Value
 from keras_transformer.engines.onnx.network import BLOCK, Graphs
 from keras_transformer.engines.shortlist import Estimate, fit_estimate
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import distance_buckets, sinusoid_rates
+from keras_transformer.hyperparameters import distance_buckets, inner_width, rotation, sinusoid_rates
 from keras_transformer.inference.options import IMPOSSIBLE, MAX_OUTPUT_PIECES
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
@@ -61,6 +62,8 @@ class _Writer:
     def __init__(self, graph: GraphBuilder, config: TransformerConfig, weights: _Weights) -> None:
         self._graph, self._op, self._config, self._weights = graph, graph.op, config, weights
         self._d_model, self._heads = config.d_model, config.num_heads
+        self._groups = config.num_key_value_heads or config.num_heads  # G: the heads of keys and values
+        self._turns: list[Value] = []  # under rotary positions, the queries' cosines and signed sines
         self._d_k, self._d_v = config.head_widths(config.d_model)
         self._decoder_layers = range(config.num_decoder_layers or config.num_layers)
 
@@ -79,7 +82,7 @@ class _Writer:
                 widths.items(), self._project(name, memory, widths), strict=True
             ):
                 heads = self._split_heads(projected, width)
-                graph.output(f"memory_{part}s_{index}", heads, "B", self._heads, "Q", width)
+                graph.output(f"memory_{part}s_{index}", heads, "B", self._groups, "Q", width)
 
     def decoder(self, states: np.ndarray | None) -> None:
         """Ids and the cache to log-probabilities and the next cache."""
@@ -91,14 +94,14 @@ class _Writer:
         for index in self._decoder_layers:
             past, memory = (
                 [
-                    graph.input(f"{kind}_{part}_{index}", "float32", "B", self._heads, length, width)
+                    graph.input(f"{kind}_{part}_{index}", "float32", "B", self._groups, length, width)
                     for part, width in widths.items()
                 ]
                 for kind, length in (("past", "P"), ("memory", "S"))
             )
             x, present = self._self_attention(f"decoder.layers.{index}.self_attention", x, mask, past)
             for (part, width), value in zip(widths.items(), present, strict=True):
-                graph.output(f"present_{part}_{index}", value, "B", self._heads, "E", width)
+                graph.output(f"present_{part}_{index}", value, "B", self._groups, "E", width)
             aligns = index == self._decoder_layers[-2:][0]  # the layer before the last aligns best
             x = self._cross_attention(
                 f"decoder.layers.{index}.cross_attention", x, memory, memory_mask, aligns
@@ -106,7 +109,7 @@ class _Writer:
             x = self._feed_forward(f"decoder.layers.{index}.feed_forward", x)
         x = self._final_norm("decoder", x)
         graph.output("states", x, "B", "Q", self._d_model)
-        logits = self._logits(f"{embedding}.table", x, states)
+        logits = self._logits(f"{embedding if config.tie_embeddings else 'output_layer'}.table", x, states)
         graph.output("log_probs", self._op("LogSoftmax", logits), "B", "Q", "V")
 
     def _inputs(self, stack: str, embedding: str, size: int, encoding: str) -> tuple[Value, Value]:
@@ -119,6 +122,11 @@ class _Writer:
         if (encodings := self._encodings(encoding)) is not None:
             name = f"{encoding}.table" if config.positions == "learned" else "sinusoids"
             x = op("Add", x, op("Gather", graph.weight(name, encodings), positions))
+        if config.positions == "rotary":
+            rates, _, signs = rotation(self._d_k)
+            angles = np.arange(MAX_OUTPUT_PIECES + 1, dtype="float32")[:, None, None] * rates
+            tables = {"rotary.cosines": np.cos(angles), "rotary.sines": np.sin(angles) * signs}
+            self._turns = [op("Gather", graph.weight(*table), positions) for table in tables.items()]
         if (biases := self._biases(stack)) is not None:
             reach = len(biases) // 2
             keys = op("Unsqueeze", graph.input("key_positions", "int64", "B", "E"), [1])
@@ -132,7 +140,7 @@ class _Writer:
         kind = self._config.positions
         if kind == "learned":
             return self._weights.get(f"{name}.table", self._config.max_positions, self._d_model)
-        if kind in ("relative", "absent"):
+        if kind in ("relative", "rotary", "absent"):
             return None
         rates, is_sine = sinusoid_rates(self._d_model, interleaved=kind == "sinusoidal")
         angles = np.arange(MAX_OUTPUT_PIECES + 1, dtype="float32")[:, None] * rates
@@ -159,6 +167,8 @@ class _Writer:
         """The sub-layer's output and, if there is a `past`, all keys and values."""
         widths = {"query": self._d_k, "key": self._d_k, "value": self._d_v}
         projected = self._project(name, self._branch(name, x), widths)
+        if self._turns:
+            projected[:2] = map(self._rotate, projected[:2])
         heads, *present = self._graph.ops(
             "Attention",
             1 + len(past),
@@ -166,19 +176,33 @@ class _Writer:
             mask,
             *past,
             q_num_heads=self._heads,
-            kv_num_heads=self._heads,
+            kv_num_heads=self._groups,
         )
         return self._residual(name, x, self._attention_output(name, heads)), present
+
+    def _rotate(self, x: Value) -> Value:
+        """layers/rotary.py, on `[B, Q, heads * d_k]`."""
+        op, (cosines, sines) = self._op, self._turns
+        x = op("Reshape", x, [0, 0, -1, self._d_k])
+        partners = op("Gather", x, rotation(self._d_k)[1].astype("int64"), axis=3)
+        return op("Reshape", op("Add", op("Mul", x, cosines), op("Mul", partners, sines)), [0, 0, -1])
 
     def _cross_attention(self, name: str, x: Value, memory: list[Value], mask: Value, aligns: bool) -> Value:
         op = self._op
         (queries,) = self._project(name, self._branch(name, x), {"query": self._d_k})
-        # One operator for all of equation 1 is quicker, but it hides the weights, and needs d_k = d_v.
-        if aligns or self._d_k != self._d_v:
-            queries = self._split_heads(queries, self._d_k)
+        grouped = self._groups < self._heads
+
+        def by(heads: int, x: Value) -> Value:
+            """A group's heads as one, with all their queries, or back again."""
+            return op("Reshape", x, [0, heads, -1, 0]) if grouped else x
+
+        # One operator for all of equation 1 is quicker, but it hides the weights, and needs equal heads.
+        if aligns or grouped or self._d_k != self._d_v:
+            queries = by(self._groups, self._split_heads(queries, self._d_k))
             scores = op("FusedMatMul", queries, memory[0], transB=1, alpha=self._d_k**-0.5, domain=CONTRIB)
-            weights = op("Softmax", op("Add", scores, mask))
-            heads = op("Transpose", op("MatMul", weights, memory[1]), perm=[0, 2, 1, 3])
+            weights = op("Softmax", op("Add", by(self._heads, scores), mask))
+            heads = by(self._heads, op("MatMul", by(self._groups, weights), memory[1]))
+            heads = op("Transpose", heads, perm=[0, 2, 1, 3])
             heads = op("Reshape", heads, [0, 0, self._heads * self._d_v])
             if aligns:
                 self._graph.output("attention", weights, "B", self._heads, "Q", "S")
@@ -190,7 +214,7 @@ class _Writer:
 
     def _project(self, name: str, x: Value, widths: dict[str, int]) -> list[Value]:
         """Some of an attention layer's queries, keys and values, from one product."""
-        sizes = [self._heads * width for width in widths.values()]
+        sizes = [width * (self._heads if part == "query" else self._groups) for part, width in widths.items()]
         parts = [
             self._kernel(f"{name}.{part}_dense", self._d_model, size)
             for part, size in zip(widths, sizes, strict=True)
@@ -203,18 +227,20 @@ class _Writer:
         return self._graph.ops("Split", len(sizes), joined, sizes, axis=2)
 
     def _split_heads(self, x: Value, width: int) -> Value:
-        return self._op("Transpose", self._op("Reshape", x, [0, 0, self._heads, width]), perm=[0, 2, 1, 3])
+        return self._op("Transpose", self._op("Reshape", x, [0, 0, -1, width]), perm=[0, 2, 1, 3])
 
     def _attention_output(self, name: str, heads: Value) -> Value:
         return self._dense(f"{name}.output_dense", heads, self._heads * self._d_v, self._d_model)
 
     def _feed_forward(self, name: str, x: Value) -> Value:
-        op, d_ff, activation = self._op, self._config.d_ff, self._config.activation
-        inner = self._dense(f"{name}.inner", self._branch(name, x), self._d_model, d_ff)
-        inner = (
-            op("Mul", inner, op("Sigmoid", inner)) if activation == "swish" else op(activation.title(), inner)
-        )
-        outer = self._dense(f"{name}.outer", inner, d_ff, self._d_model, signed=activation != "relu")
+        config, branch = self._config, self._branch(name, x)
+        width = inner_width(config.d_ff, config.activation)
+        inner = self._dense(f"{name}.inner", branch, self._d_model, config.d_ff)
+        hidden = activate(self._graph, config.activation, inner, config.d_ff)
+        if config.gated:
+            hidden = self._op("Mul", hidden, self._dense(f"{name}.gate", branch, self._d_model, width))
+        signed = config.gated or config.activation != "relu"
+        outer = self._dense(f"{name}.outer", hidden, width, self._d_model, signed)
         return self._residual(name, x, outer)
 
     def _dense(self, name: str, x: Value, inputs: int, outputs: int, signed: bool = True) -> Value:
@@ -242,7 +268,7 @@ class _Writer:
         return self._op(kind, x, *weights, epsilon=float(self._config.norm_epsilon))
 
     def _logits(self, name: str, x: Value, states: np.ndarray | None) -> Value:
-        """The output layer, whose table is the embedding's."""
+        """The output layer, whose table has that name."""
         config = self._config
         table = self._weights.get(name, config.output_size, self._d_model)
         bias = self._weights.get("output_bias", len(table)) if config.output_bias else None

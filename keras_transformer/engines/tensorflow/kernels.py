@@ -14,8 +14,9 @@ import tensorflow as tf
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from keras_transformer.layers.attention import MultiHeadAttention, ScaledDotProductAttention
+from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.patterns import Pattern
-from keras_transformer.optimization.keras_compat import replace_part
+from keras_transformer.optimization.keras_compat import AnyLayer, copy_sharing_weights, replace_part
 
 Product = Callable[[tf.Tensor], tf.Tensor]  # x W + b, for `[N, D]`
 
@@ -82,6 +83,22 @@ def mix_in(layer: keras.Layer, mixin: type, **parts: Any) -> None:
     layer.__class__ = type(mixin.__name__, (mixin, type(layer)), {})
     for name, part in parts.items():
         replace_part(layer, name, part)
+
+
+def engine_copy(model: AnyLayer) -> AnyLayer:
+    """A copy of a `Transformer` or a `Bert` for a graph in which ids come from its own tokenizer."""
+    copy = copy_sharing_weights(model)
+    for part in vars(copy).values():
+        if isinstance(part, TokenEmbedding):
+            mix_in(part, TrustingEmbedding)
+    return copy
+
+
+class TrustingEmbedding(TokenEmbedding):
+    """Leaves out the check of its ids."""
+
+    def _rows(self, ids: tf.Tensor) -> tf.Tensor:
+        return keras.ops.take(self.table, tf.cast(ids, "int32"), axis=0)
 
 
 class TunedDense(keras.layers.Dense):

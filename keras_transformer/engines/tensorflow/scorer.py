@@ -6,12 +6,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
-from keras_transformer.engines.tensorflow.kernels import record_weights
+from keras_transformer.engines.tensorflow.kernels import engine_copy, record_weights
 from keras_transformer.engines.tensorflow.text import valid_utf8, words
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
 from keras_transformer.errors import Adapted
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.optimization.keras_compat import copy_sharing_weights
 
 Pair = tuple[tf.Tensor, tf.Tensor]  # of the source and of the target
 
@@ -41,7 +40,7 @@ class Scorer:
 
     def _whole_pass(self, source: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Each target token's log-probability `[B, T]`, and its attention over the source `[B, T, S]`."""
-        model = copy_sharing_weights(self._model)
+        model = engine_copy(self._model)
         # The layer before the last aligns best (Garg et al. 2019).
         recorded = record_weights(model.decoder.layers[-2:][0].cross_attention)
         shifted = tf.pad(target[:, :-1], [[0, 0], [1, 0]], constant_values=self._config.bos_id)

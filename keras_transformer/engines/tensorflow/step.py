@@ -13,6 +13,7 @@ from keras_transformer.engines.tensorflow.kernels import (
     Product,
     RowwiseAttention,
     TunedDense,
+    engine_copy,
     in_bfloat16,
     mix_in,
     on_eigen,
@@ -20,7 +21,7 @@ from keras_transformer.engines.tensorflow.kernels import (
 )
 from keras_transformer.layers.decoder import DecoderLayer
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
+from keras_transformer.optimization.keras_compat import replace_part
 
 _ENCODED_AT_ONCE = 384  # positions; enough for matrix products to reach their full speed
 _SHORTLIST = 48
@@ -43,7 +44,7 @@ class DecoderStep:
         self._dtype, states = frozen or InferenceOptions()
         self.variables: list[tf.Variable] = []  # the reworked weights, which a SavedModel must track
 
-        self._model = copy_sharing_weights(model)
+        self._model = engine_copy(model)
         if type(model).logits is Transformer.logits:
             output_layer = self._output_layer(model, states)
             replace_part(self._model, "logits", lambda x: output_layer(tf.cast(x[:, 0], "float32"))[:, None])
@@ -89,8 +90,9 @@ class DecoderStep:
                 mix_in(attention.dot_product, RowwiseAttention)
         if frozen and (self._dtype == "bfloat16" or on_eigen()):
             # Not the memory's keys and values, which are projected once and have many rows.
-            projections = own.query_dense, own.key_dense, own.value_dense, own.output_dense
-            for dense in (*projections, cross.query_dense, cross.output_dense, network.inner, network.outer):
+            projections: tuple = own.query_dense, own.key_dense, own.value_dense, own.output_dense
+            projections += cross.query_dense, cross.output_dense, network.inner, network.outer
+            for dense in (*projections, network.gate) if network.gated else projections:
                 bias = np.array(dense.bias) if dense.use_bias else None
                 mix_in(dense, TunedDense, product=self._product(np.array(dense.kernel).T, bias))
 
@@ -103,7 +105,7 @@ class DecoderStep:
 
     def _output_layer(self, model: Transformer, states: np.ndarray | None) -> Product:
         """`[N, D]` to logits. With the typical `states`, only a shortlist of them is exact."""
-        table = model.output_embedding.table.value
+        table = model.output_table.value
         bias = model.output_bias.value if model.config.output_bias else None
         if states is None and self._dtype == "float32":
             return lambda x: with_table(x, tf.cast(table, "float32")) + (0.0 if bias is None else bias)
