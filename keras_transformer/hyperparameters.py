@@ -90,7 +90,9 @@ def key_value_heads(num_heads: int, num_key_value_heads: int | None) -> int:
         return num_heads
     check_size("num_key_value_heads", num_key_value_heads)
     if num_heads % num_key_value_heads:
-        raise UserError(f"num_key_value_heads is {num_key_value_heads}; it must divide num_heads, {num_heads}.")
+        raise UserError(
+            f"num_key_value_heads is {num_key_value_heads}; it must divide num_heads, {num_heads}."
+        )
     return num_key_value_heads
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keras_transformer.artifacts import Kind, highest_version, kind_of, read_manifest
 from keras_transformer.checks import check_choice, check_size
@@ -45,6 +45,8 @@ class Translator(BaseTranslator):
         languages: the source's and the target's codes, which `evaluate` uses.
         prefix: goes before every input.
     """
+
+    _latest: "_Traced | None" = None
 
     def __init__(
         self,
@@ -145,7 +147,7 @@ class Translator(BaseTranslator):
         The text is taken whole, as with `split=False`.
         """
         check_attention_texts(text, target)
-        return self._attention_reader.read(text, target)
+        return self._traced().attention.read(text, target)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder, atomically. Other files in it are left alone."""
@@ -160,22 +162,33 @@ class Translator(BaseTranslator):
 
         return export_saved_model(self.bundle, Path(base_path))
 
-    @cached_property
+    @property
     def runner(self) -> Runner:  # type: ignore[override]
         return self._graph
 
-    @cached_property
+    @property
     def _graph(self) -> "TranslationGraph":
+        return self._traced().graph
+
+    def _traced(self) -> "_Traced":
+        """Made once, and again when `enable_lora` or `quantize` has given the model other variables."""
         require_decoding()
+        from keras_transformer.engines.tensorflow.attention import AttentionReader
         from keras_transformer.engines.tensorflow.graph import TranslationGraph
 
-        return TranslationGraph(self.bundle)
+        variables = self.bundle.model.weights
+        if self._latest is None or list(map(id, variables)) != list(map(id, self._latest.variables)):
+            graph = TranslationGraph(self.bundle)
+            self._latest = _Traced(variables, graph, AttentionReader(self.bundle, graph))
+        return self._latest
 
-    @cached_property
-    def _attention_reader(self) -> "AttentionReader":
-        from keras_transformer.engines.tensorflow.attention import AttentionReader
 
-        return AttentionReader(self.bundle, self._graph)
+class _Traced(NamedTuple):
+    """The TensorFlow functions over a model's variables."""
+
+    variables: list
+    graph: "TranslationGraph"
+    attention: "AttentionReader"
 
 
 class _OnnxTranslator(Translator):
@@ -202,7 +215,11 @@ class _OnnxTranslator(Translator):
             self._stored, weights = read_folder(path)
             graphs = write_graphs(self._stored, weights, quantization or "float32")
         self._samples_on_graph = samples_on_graph and self._manifest is not None and quantization != "int8"
-        self.runner = OnnxEngine(self._stored, graphs, threads)
+        self._engine = OnnxEngine(self._stored, graphs, threads)
+
+    @property
+    def runner(self) -> Runner:  # type: ignore[override]
+        return self._engine
 
     @property
     def _info(self) -> ModelInfo:

@@ -28,5 +28,5 @@ jobs:
       - name: Install fonts for the attention pictures # the runner already has Chrome
         run: |
           sudo apt-get update -qq
-          sudo apt-get install -qq --no-install-recommends fontconfig fonts-noto-core fonts-noto-cjk
+          sudo apt-get install -qq --no-install-recommends fontconfig fonts-noto-core fonts-noto-cjk graphviz
       - run: make test

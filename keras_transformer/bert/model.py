@@ -19,6 +19,7 @@ from keras_transformer.bert.training import NEXT, WORDS, BertTrainer, Documents,
 from keras_transformer.checks import as_texts, check_names, check_size
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.layers.common import Shape, Tensor, over_keys, position_wise, register
+from keras_transformer.layers.dense import quantize_projections, quantized_projections
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
@@ -243,11 +244,16 @@ class Bert(BertTrainer):
             "trainable": self.trainable,
             "dtype": self.dtype_policy.name,
             "vocabulary": list(self.vocabulary),
+            **quantized_projections(self),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Bert":
-        return cls(**artifacts.BERT_FORMAT.upgrade(config, "This Bert"))
+        arguments = artifacts.BERT_FORMAT.upgrade(config, "This Bert")
+        quantized = arguments.pop("quantized", {})
+        bert = cls(**arguments)
+        quantize_projections(bert, quantized)
+        return bert
 
 
 class WordHead(keras.layers.Layer):

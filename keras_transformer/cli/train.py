@@ -88,7 +88,9 @@ def train(
     flags = {name: value for name, value in flags.items() if value is not None}
     given = gather(recipe, dict(map(parse_assignment, assignments or ())), flags)
     validation, hold_out_of = (validation, []) if validation else selection.default_validation(opened)
-    inputs = Inputs(opened, weight or None, validation, hold_out_of, exclude or (), selection.encoding, parent)
+    inputs = Inputs(
+        opened, weight or None, validation, hold_out_of, exclude or (), selection.encoding, parent
+    )
     if stopped_by := run.train(inputs, given, out, started):
         raise typer.Exit(128 + stopped_by)  # how a shell reports death by that signal
 

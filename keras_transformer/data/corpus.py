@@ -116,9 +116,13 @@ class ParallelCorpus:
         check_size("batch_size", batch_size)
         check_size("seed", seed, smallest=0)
         if config is None and isinstance(tokenizer, PublishedTokenizer):
-            raise UserError("An imported model has special ids of its own. Pass config=translator.model.config.")
+            raise UserError(
+                "An imported model has special ids of its own. Pass config=translator.model.config."
+            )
         config = config or TransformerConfig()
-        encoding = _encoding(tokenizer, target_tokenizer, min(MAX_LENGTH, config.position_limit or MAX_LENGTH))
+        encoding = _encoding(
+            tokenizer, target_tokenizer, min(MAX_LENGTH, config.position_limit or MAX_LENGTH)
+        )
         return bucketed(encode_temporarily(self, encoding), batch_size, config, seed)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
@@ -139,7 +143,12 @@ def check_corpus(corpus: object) -> None:
 
 
 def packed_batches(
-    corpus: ParallelCorpus, source: Tokenizer, target: Tokenizer | None, tokens: int, seed: int, prefix: str = ""
+    corpus: ParallelCorpus,
+    source: Tokenizer,
+    target: Tokenizer | None,
+    tokens: int,
+    seed: int,
+    prefix: str = "",
 ) -> Any:
     """`ParallelCorpus.batches`, with a `prefix` before every source."""
     from keras_transformer.data.batching import Batches  # imports Keras
@@ -153,7 +162,9 @@ def packed_batches(
 
 def _encoding(source: Tokenizer, target: Tokenizer | None, max_length: int, prefix: str = "") -> Encoding:
     if not isinstance(source, Tokenizer):
-        raise UserError(f"tokenizer is a {type(source).__name__}. Get one from Tokenizer.train or a Translator.")
+        raise UserError(
+            f"tokenizer is a {type(source).__name__}. Get one from Tokenizer.train or a Translator."
+        )
     return Encoding(source, target or source, max_length, prefix)
 
 

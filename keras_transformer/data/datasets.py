@@ -118,7 +118,8 @@ def _direction(name: str, held: list[str], wanted: Languages | None, default: An
     if wanted is None:
         choice = default if isinstance(default, tuple) and set(default) <= set(held) else held
         if len(choice) != 2:
-            raise UserError(f"{name} has the languages {', '.join(held)}. Pick two with {argument('languages', 'SRC', 'TGT')}.")
+            option = argument("languages", "SRC", "TGT")
+            raise UserError(f"{name} has the languages {', '.join(held)}. Pick two with {option}.")
         return choice[0], choice[1]
     found = [next((tag for tag in held if tag == want or compatible(tag, want)), None) for want in wanted]
     if not held:

@@ -68,7 +68,9 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
         f"the activation {config.activation}": activation not in ("RELU", "GELU", "SWISH"),
     }
     if any(lacking.values()):
-        raise UserError(f"A CTranslate2 export cannot have {max(lacking, key=lacking.__getitem__)}. Use ONNX.")
+        raise UserError(
+            f"A CTranslate2 export cannot have {max(lacking, key=lacking.__getitem__)}. Use ONNX."
+        )
     spec = specs.TransformerSpec.from_config(
         (len(model.encoder.layers), len(model.decoder.layers)),
         config.num_heads,

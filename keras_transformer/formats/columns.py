@@ -275,7 +275,9 @@ def _choose_columns(
     if options.columns:
         source, target = (_given_column(where, names, column) for column in options.columns)
         if source == target:
-            raise UserError(f"{argument('columns')} names one column twice. {where} has: {_describe_columns(names)}.")
+            raise UserError(
+                f"{argument('columns')} names one column twice. {where} has: {_describe_columns(names)}."
+            )
         first, second = tags[source], tags[target]
         return source, target, wanted or (short_tags(first, second) if first and second else None)
     sources, targets = (
@@ -321,9 +323,8 @@ def _given_column(where: str, names: Sequence[str], column: str) -> int:
         return int(column) - 1
     index = _find_column(names, column)
     if index is None:
-        raise UserError(
-            f"{where} has no column {column!r}. Give {argument('columns')} two of: {_describe_columns(names)}."
-        )
+        remedy = f"Give {argument('columns')} two of: {_describe_columns(names)}"
+        raise UserError(f"{where} has no column {column!r}. {remedy}.")
     return index
 
 

@@ -166,9 +166,8 @@ class ZippedText(ParallelText):
     def rows(self, report: Report) -> Iterator[Row]:
         if self._guessed:
             source, target = self._guessed
-            report.note(
-                f"Read from {source} to {target}. For the other way, pass {argument('languages', target, source)}."
-            )
+            reverse = argument("languages", target, source)
+            report.note(f"Read from {source} to {target}. For the other way, pass {reverse}.")
         return super().rows(report)
 
 

@@ -23,7 +23,7 @@ from keras_transformer.layers.common import (
     spell_out_arguments,
 )
 from keras_transformer.layers.conversion import read_keras_attention, without_keras_arguments
-from keras_transformer.layers.dense import DenseOptions
+from keras_transformer.layers.dense import DenseOptions, LayerWithProjections
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.patterns import Pattern, choose_pattern, counted_positions
 from keras_transformer.layers.rotary import rotate
@@ -46,6 +46,9 @@ class ScaledDotProductAttention(keras.layers.Layer):
         self.dropout = Dropout(dropout, dtype=self.dtype_policy, name="dropout")
         self.supports_masking = True
         self.built = True
+
+    def build(self, query_shape: Shape, key_shape: Shape, value_shape: Shape) -> None:
+        """There are no weights."""
 
     def call(
         self,
@@ -85,7 +88,7 @@ class ScaledDotProductAttention(keras.layers.Layer):
 
 
 @register
-class MultiHeadAttention(keras.layers.Layer):
+class MultiHeadAttention(LayerWithProjections):
     """Section 3.2.2: Concat(head_1, ..., head_h) Wᴼ, called like `keras.layers.MultiHeadAttention`.
 
     To change what the heads do, override `attend`. To change anything else, override `call`.

@@ -10,7 +10,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import OPTION_NAMES, LayerOptions, check_buckets
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.common import Positions, Shape, Tensor, arange
-from keras_transformer.layers.dense import DenseOptions
+from keras_transformer.layers.dense import DenseOptions, LayerWithProjections
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
@@ -63,7 +63,7 @@ class Residual(keras.layers.Layer):
         return x if self.norm is None or self.pre_norm else self.norm(x)
 
 
-class TransformerBlock(keras.layers.Layer):
+class TransformerBlock(LayerWithProjections):
     """The base of encoder and decoder layers and stacks: `[B, T, D]` to `[B, T, D]`."""
 
     def __init__(
@@ -136,7 +136,9 @@ class TransformerBlock(keras.layers.Layer):
         return width
 
     def _self_attention(self, shape: Shape) -> MultiHeadAttention:
-        return self._attention("self_attention", shape, shape, window=self._options.window, rotary=self.rotary)
+        return self._attention(
+            "self_attention", shape, shape, window=self._options.window, rotary=self.rotary
+        )
 
     def _attention(self, name: str, shape: Shape, memory_shape: Shape, **more: Any) -> MultiHeadAttention:
         d_k, d_v = self._options.head_widths(self._width(shape))
@@ -198,7 +200,11 @@ class TransformerBlock(keras.layers.Layer):
         return inputs_shape
 
     def compute_output_spec(
-        self, inputs: Tensor, memory: Tensor | None = None, return_attention_scores: bool = False, **kwargs: Any
+        self,
+        inputs: Tensor,
+        memory: Tensor | None = None,
+        return_attention_scores: bool = False,
+        **kwargs: Any,
     ) -> Any:
         output = keras.KerasTensor(inputs.shape, self.compute_dtype)
         return (output, self._scores_spec(inputs, memory)) if return_attention_scores else output
@@ -298,7 +304,8 @@ class Stack(TransformerBlock):
 
     def _scores_spec(self, inputs: Tensor, memory: Tensor | None) -> Any:
         return [
-            layer.compute_output_spec(inputs, memory, return_attention_scores=True)[1] for layer in self.layers
+            layer.compute_output_spec(inputs, memory, return_attention_scores=True)[1]
+            for layer in self.layers
         ]
 
     def _finish(self, x: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def without_keras_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _projections(layer: keras.Layer) -> dict[str, keras.layers.EinsumDense]:
-    """Found by their type and name, because only one of Keras's two classes has public attributes for them."""
+    """Found by type and name: only one of Keras's two classes has public attributes for them."""
     parts = (part for part in vars(layer).values() if isinstance(part, keras.layers.EinsumDense))
     return {part.name.removeprefix("attention_"): part for part in parts}
 

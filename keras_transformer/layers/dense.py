@@ -1,6 +1,7 @@
 """The layers' projections: Keras's `Dense`, with the user's initialisers, regularisers and constraints."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -37,3 +38,36 @@ class DenseOptions:
             is_initializer = isinstance(value, keras.Initializer)
             arguments[name] = type(value).from_config(value.get_config()) if is_initializer else value
         return keras.layers.Dense(units, **arguments)
+
+
+def quantized_projections(layer: keras.Layer) -> dict[str, Any]:
+    """What a config must hold after `quantize`. Keras stores that only for layers that have a config."""
+    found = {path: one.dtype_policy.name for path, one in _projections(layer) if one.quantization_mode}
+    return {"quantized": found} if found else {}
+
+
+def quantize_projections(layer: keras.Layer, policies: dict[str, str]) -> None:
+    """Make a built layer ready for the weights of one whose `quantized_projections` were these."""
+    for path, projection in _projections(layer):
+        if path in policies:
+            projection.dtype_policy = policies[path]
+
+
+def _projections(part: object, *path: str) -> Iterator[tuple[str, keras.layers.Dense]]:
+    if isinstance(part, keras.layers.Dense):
+        yield ".".join(path), part
+    elif isinstance(part, keras.Layer | list):
+        for name, inner in enumerate(part) if isinstance(part, list) else vars(part).items():
+            if not str(name).startswith("_"):
+                yield from _projections(inner, *path, str(name))
+
+
+class LayerWithProjections(keras.layers.Layer):
+    """A layer that loads from a `.keras` file also if the `Dense` layers inside it were quantised."""
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return (config := super().get_build_config()) and {**config, **quantized_projections(self)}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        super().build_from_config(config)
+        quantize_projections(self, config.get("quantized", {}))

@@ -67,7 +67,9 @@ class Encoder(Stack):
         context = {"mask": mask, "attention_mask": attention_mask, "positions": positions}
         x, bias, scores = inputs, self._bias(inputs), []
         for layer in self.layers:
-            x = layer(x, **context, bias=bias, return_attention_scores=return_attention_scores, training=training)
+            x = layer(
+                x, **context, bias=bias, return_attention_scores=return_attention_scores, training=training
+            )
             if return_attention_scores:
                 x, own_scores = x
                 scores.append(own_scores)

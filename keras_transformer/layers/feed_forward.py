@@ -7,12 +7,12 @@ import keras
 from keras_transformer.checks import check_flag, check_size
 from keras_transformer.hyperparameters import inner_width
 from keras_transformer.layers.common import Shape, Tensor, position_wise, register
-from keras_transformer.layers.dense import DenseOptions
+from keras_transformer.layers.dense import DenseOptions, LayerWithProjections
 from keras_transformer.layers.dropout import Dropout
 
 
 @register
-class FeedForward(keras.layers.Layer):
+class FeedForward(LayerWithProjections):
     """Equation 2: max(0, x W₁ + b₁) W₂ + b₂. The output is as wide as the input.
 
     Args:

@@ -21,11 +21,13 @@ def check_ids(name: str, ids: Any, size: int, padding: Collection[int | None] = 
     allowed = np.isin(values, [one for one in padding if one is not None])
     wrong = values[~(allowed | ((values >= 0) & (values < size) & (values == np.floor(values))))]
     if wrong.size:
-        raise UserError(f"The {name} hold {wrong[0]:.9g}, which is no id. {_RULE.format(size - 1)}")
+        raise UserError(
+            f"The {name} hold {str(wrong[0]).removesuffix('.0')}, which is no id. {_RULE.format(size - 1)}"
+        )
 
 
 def unless_wrong(name: str, ids: Tensor, size: int, pad_id: int | None) -> Tensor:
-    """Raises for a wrong id. Compiled code cannot raise, so this is also a factor: 1, or NaN at such an id."""
+    """Raises for a wrong id. Compiled code cannot raise, so this returns a factor: 1, or NaN at that id."""
     if _is_known(ids):
         check_ids(name, ops.convert_to_numpy(ids), size, [pad_id])
         return ops.ones(ops.shape(ids), "float32")
@@ -37,7 +39,9 @@ def unless_wrong(name: str, ids: Tensor, size: int, pad_id: int | None) -> Tenso
 
         if not tf.__internal__.get_enclosing_xla_context():
             first = tf.boolean_mask(ids, ~right)[:1]
-            tf.Assert(tf.reduce_all(right), [f"The {name} hold what is no id. {_RULE.format(size - 1)}", first])
+            tf.Assert(
+                tf.reduce_all(right), [f"The {name} hold what is no id. {_RULE.format(size - 1)}", first]
+            )
     return ops.where(right, 1.0, np.nan)
 
 

@@ -15,6 +15,7 @@ from keras_transformer.layers.blocks import AttentionClass, attention_class, att
 from keras_transformer.layers.cache import Cache, PrefixCache
 from keras_transformer.layers.common import Shape, Tensor, arange, over_keys, register, with_keras_mask
 from keras_transformer.layers.decoder import Decoder
+from keras_transformer.layers.dense import quantize_projections, quantized_projections
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
@@ -218,11 +219,18 @@ class Transformer(SequenceModel):
         self._lora_rank = rank
 
     def export(
-        self, filepath: Any, format: str = "tf_saved_model", verbose: Any = None, input_signature: Any = None, **kwargs: Any
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: Any = None,
+        input_signature: Any = None,
+        **kwargs: Any,
     ) -> None:
-        """Keras's `export`, by default from ids of any lengths to logits. For text, see `Translator.export`."""
-        ids = [keras.InputSpec("int32", (None, None), name=name) for name in ("source_ids", "decoder_input_ids")]
-        super().export(filepath, format, verbose, input_signature or [ids], **kwargs)
+        """Keras's `export`, from ids of any lengths to logits. For text, see `Translator.export`."""
+        ids = [
+            keras.InputSpec("int32", (None, None), name=name) for name in ("source_ids", "decoder_input_ids")
+        ]
+        super().export(filepath, format, verbose, input_signature or [tuple(ids)], **kwargs)
 
     def compute_mask(self, inputs: tuple[Tensor, ...], previous_mask: Any = None) -> Tensor | None:
         # Some models start with the padding id, which is then no padding.
@@ -260,15 +268,17 @@ class Transformer(SequenceModel):
             "trainable": self.trainable,
             "dtype": self.dtype_policy.name,
             **({"lora_rank": self._lora_rank} if self._lora_rank else {}),
+            **quantized_projections(self),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Transformer":
         arguments = TRANSFORMER_FORMAT.upgrade(config, "This Transformer")
-        rank = arguments.pop("lora_rank", None)
+        rank, quantized = arguments.pop("lora_rank", None), arguments.pop("quantized", {})
         model = cls(TransformerConfig(**arguments.pop("config")), **arguments)
         if rank:
             model.enable_lora(rank)
+        quantize_projections(model, quantized)
         return model
 
 

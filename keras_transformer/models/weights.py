@@ -65,7 +65,9 @@ def plain_weights(model: keras.Layer) -> Arrays:
     arrays = {name: np.array(one.numpy() * scales.get(id(one), 1)) for name, one in variables}
     for name, layer in _quantized_layers(model).items():
         kept = {f"{name}.{part}" for part in ("bias", "lora_kernel_a", "lora_kernel_b")}
-        arrays = {key: array for key, array in arrays.items() if key in kept or not key.startswith(f"{name}.")}
+        arrays = {
+            key: array for key, array in arrays.items() if key in kept or not key.startswith(f"{name}.")
+        }
         arrays[f"{name}.kernel"] = keras.ops.convert_to_numpy(dequantized_kernel(layer))
     return merge_adapters(arrays)
 
@@ -92,7 +94,8 @@ def plain_model(model: AnyModel) -> AnyModel:
     # A user's subclass may have a constructor that we cannot call, so build our class and add their methods.
     ours: Any = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("keras_transformer."))
     config = {**ours.get_config(model), "dtype": "float32"}
-    config.pop("lora_rank", None)
+    for name in ("lora_rank", "quantized"):
+        config.pop(name, None)
     if "attention" in config:
         config["attention"] = model.attention_class  # which need not be registered under its name
     copy = ours.from_config(config)

@@ -250,7 +250,9 @@ class SequenceModel(keras_compat.SampleBuiltModel):
 
     def _check_loss(self, loss: Any) -> None:
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("keras_transformer."))
-        overridden = {name for cls in type(self).__mro__[: type(self).__mro__.index(ours)] for name in vars(cls)}
+        overridden = {
+            name for cls in type(self).__mro__[: type(self).__mro__.index(ours)] for name in vars(cls)
+        }
         if not overridden & {"call", "decode", "logits", "compute_loss"}:  # which may make probabilities
             check_takes_logits(loss, ours.__name__)
 
@@ -263,7 +265,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         return BatchGate(purpose, None if isinstance(data, BatchSource) else check)
 
     def _restore_backup(self, callbacks: Any) -> keras.callbacks.BackupAndRestore | None:
-        """Restore now. Keras does it only once the data is set up, which here depends on the restored step."""
+        """Restore now. Keras waits until the data is set up, which here depends on the restored step."""
         for callback in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)):
             if isinstance(callback, keras.callbacks.BackupAndRestore):
                 keras_compat.build_compiled_state(self)

@@ -47,8 +47,9 @@ def _checked_prefix(prefix: str, family: str, tokens: list[str]) -> str:
         if lead[0] not in tokens:
             raise UserError(f"This model has no language token {lead[0]}. It has: {choices}")
     elif tokens:
+        option = argument("prefix")
         hint = (
-            f"This model needs a target language. Give {argument('prefix')}, or start each input, with one of: {choices}"
+            f"This model needs a target language. Give {option}, or start each input, with one of: {choices}"
         )
         warnings.warn(hint, Adapted, stacklevel=4)
     elif family == "t5" and not prefix:

@@ -73,8 +73,12 @@ class Tokenizer:
         """Read what `save` wrote."""
         file = as_path(path)
         if not file.is_file():
-            raise UserError(f"There is no file {file}. For a model folder, use Translator.load(folder).tokenizer.")
-        with suppress(LookupError, RuntimeError, TypeError, UnicodeError, binascii.Error, json.JSONDecodeError):
+            raise UserError(
+                f"There is no file {file}. For a model folder, use Translator.load(folder).tokenizer."
+            )
+        with suppress(
+            LookupError, RuntimeError, TypeError, UnicodeError, binascii.Error, json.JSONDecodeError
+        ):
             record = json.loads(file.read_bytes())
             if record["format"] == TOKENIZER_FORMAT.name:
                 return load_tokenizer(base64.b64decode(TOKENIZER_FORMAT.upgrade(record, file)["model"]))

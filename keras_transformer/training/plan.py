@@ -224,7 +224,9 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
     if plan is None:
         if parent is None and (given.get("freeze") or given.get("lora_rank")):
             option = either("`parent`", "--from")
-            raise UserError(f"freeze and lora_rank are for fine-tuning. Name the model to tune with {option}.")
+            raise UserError(
+                f"freeze and lora_rank are for fine-tuning. Name the model to tune with {option}."
+            )
         # The parent checks the settings first, so that an error does not wait for the corpus to be read.
         plan = parent.plan(given, data, cluster) if parent else None
         cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), out.training)

@@ -45,7 +45,9 @@ class Inputs:
     def __post_init__(self) -> None:
         weights, count = self.weights, len(self.corpora)
         if weights is not None and (len(weights) != count or not all(0 < one < math.inf for one in weights)):
-            raise UserError(f"Give one positive {either('weight', '--weight')} for each corpus ({count}), or none.")
+            raise UserError(
+                f"Give one positive {either('weight', '--weight')} for each corpus ({count}), or none."
+            )
 
     @property
     def languages(self) -> tuple[str, str] | None:

@@ -121,7 +121,9 @@ def _is_over(recipe: Recipe, state: State) -> bool:
     """Whether the run has ended, and the present settings give it no more steps, time or patience."""
     if not state.ended:
         if recipe.steps is not None and state.step >= recipe.steps:
-            raise UserError(f"The run is at step {state.step:,} already. Give {argument('steps')} above that.")
+            raise UserError(
+                f"The run is at step {state.step:,} already. Give {argument('steps')} above that."
+            )
         return False
     if recipe.patience is not None and state.stale >= recipe.patience:
         return True

@@ -116,7 +116,9 @@ class RunWriter:
         scores = self._model.evaluate(self._batches[name], verbose=0, return_dict=True)
         found, translations = validate(self._translator, self._sets[name], self._plan.languages)
         scores.update(bleu=found.bleu, chrf=found.chrf)
-        samples += ((*pair, text) for pair, text in zip(self._sets[name][:_SAMPLES], translations, strict=False))
+        samples += (
+            (*pair, text) for pair, text in zip(self._sets[name][:_SAMPLES], translations, strict=False)
+        )
         return {measure: round(float(value), 4) for measure, value in scores.items()}
 
 

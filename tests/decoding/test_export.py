@@ -9,7 +9,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.evaluation.opening import open_model
 from keras_transformer.evaluation.scores import check_cost
 from tests.decoding.allow_list import forbidden_ops
-from tests.model.support import small_model, two_replicas
+from tests.model.support import RECENT, small_model, two_replicas
 from tests.support import command, lines, python
 
 
@@ -46,6 +46,18 @@ def test_versions_count_up_from_a_model_trained_on_replicas_in_half_precision(tr
     assert [found["translation"].numpy()[0].decode()] == wanted
     with pytest.raises(UserError, match="one version of an export"):
         translator.export(version)
+
+
+def test_with_all_recent_options_it_agrees_with_the_onnx_engine_on_ops_that_tf_serving_has(
+    translator, tmp_path
+):
+    recent = Translator(small_model(vocab_size=400, activation="silu", **RECENT["all"]), translator.tokenizer)
+    recent.save(tmp_path / "model")
+    version, texts = recent.export(tmp_path / "export"), ["A dog.", "She has counted two birds.", "May 4"]
+    assert forbidden_ops(version) == set()
+    engines = open_model(str(version)), Translator.load(tmp_path / "model", engine="onnx")
+    for found, wanted in zip(*(one.search(texts, max_length=9) for one in engines), strict=True):
+        assert (found.text, found.score) == (wanted.text, pytest.approx(wanted.score, abs=1e-4))
 
 
 def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained):

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
+import keras
 import numpy as np
 import onnx
 import onnxruntime
@@ -15,16 +16,19 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from keras_transformer import Translator
+from keras_transformer.engines.onnx.activations import activate
+from keras_transformer.engines.onnx.builder import GraphBuilder
 from keras_transformer.engines.onnx.engine import OnnxEngine
 from keras_transformer.engines.onnx.graphs import write_graphs
 from keras_transformer.engines.onnx.network import BLOCK, Cache, Network
 from keras_transformer.engines.onnx.search import likeliest
 from keras_transformer.engines.onnx.workers import Closed
 from keras_transformer.errors import UserError
+from keras_transformer.hyperparameters import ACTIVATIONS
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.models.weights import plain_weights
 from tests.decoding.support import SHORT
-from tests.model.support import NearbyAttention, small_model
+from tests.model.support import RECENT, NearbyAttention, small_model
 from tests.support import ROOT, command, lines, python
 
 CONFIGS = [
@@ -35,6 +39,8 @@ CONFIGS = [
     {"positions": "relative", "window": 2, "norm_epsilon": 0.1},
     {"positions": "learned", "max_positions": 30, "window": 3},
     {"positions": "sines_then_cosines", "activation": "swish", "output_bias": True, "bos_id": 0},
+    *RECENT.values(),
+    {**RECENT["all"], "window": 2, "num_layers": 2, "target_vocab_size": 448, "activation": "glu"},
 ]
 SOURCES = [[5, 6, 7, 8, 9, 10, 11, 12, 13], [14], [15, 16, 17]]
 
@@ -67,6 +73,17 @@ def test_every_config_steps_as_keras_does_while_the_beam_is_shuffled_and_rows_le
         cache.reorder(parents, np.array([0, 2]) if position == 2 else None)
         if position == 2:
             sources, prefixes = sources[::2], prefixes[::2]
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation_equals_that_of_keras(name):
+    graph, x = (
+        GraphBuilder({}, quantized=False),
+        np.random.default_rng(0).normal(0, 3, (2, 30, 8)).astype("float32"),
+    )
+    graph.output("y", activate(graph, name, graph.input("x", "float32", *x.shape), 8), "B", "Q", "W")
+    (found,) = onnxruntime.InferenceSession(graph.finish().model).run(None, {"x": x})
+    np.testing.assert_allclose(found, keras.activations.get(name)(keras.ops.array(x)), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("width", "count", "blocks"), [(1, 1, 3), (1, 4, 1), (4, 4, 9), (16, 16, 2)])

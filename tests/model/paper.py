@@ -17,6 +17,17 @@ def positional_encoding(length, d_model):
     return encoding
 
 
+def rotated(x):
+    """Su et al. 2021, equation 15: a rotation matrix for each position and each pair of dimensions."""
+    turned = np.empty_like(x)
+    for position, i in np.ndindex(len(x), x.shape[1] // 2):
+        angle, pair = position / 10000 ** (2 * i / x.shape[1]), slice(2 * i, 2 * i + 2)
+        turned[position, pair] = [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]] @ x[
+            position, pair
+        ]
+    return turned
+
+
 def logits(config, weights, source, decoder_input):
     w = {name: array.astype("float64") for name, array in weights.items()}
 
@@ -30,12 +41,13 @@ def logits(config, weights, source, decoder_input):
         return normal * w[f"{name}.gamma"] + w[f"{name}.beta"]
 
     def multi_head(x, memory, name, causal):
-        projected = (
-            linear(x, f"{name}.query_dense"),
-            *(linear(memory, f"{name}.{p}_dense") for p in ("key", "value")),
-        )
+        groups = config.num_key_value_heads or config.num_heads
+        keys, values = (np.split(linear(memory, f"{name}.{p}_dense"), groups, -1) for p in ("key", "value"))
         heads = []
-        for q, k, v in zip(*(np.split(p, config.num_heads, axis=-1) for p in projected), strict=True):
+        for head, q in enumerate(np.split(linear(x, f"{name}.query_dense"), config.num_heads, -1)):
+            k, v = (part[head * groups // config.num_heads] for part in (keys, values))
+            if config.positions == "rotary" and name.endswith("self_attention"):
+                q, k = rotated(q), rotated(k)
             scores = q @ k.T / np.sqrt(q.shape[-1])
             if causal:
                 scores[np.triu_indices(len(q), 1)] = -np.inf
@@ -47,13 +59,14 @@ def logits(config, weights, source, decoder_input):
     def sublayer(x, name, memory=None, causal=False):
         inner = layer_norm(x, f"{name}_residual.norm") if config.norm == "pre" else x
         if name.endswith("feed_forward"):
-            x = x + linear(np.maximum(0, linear(inner, f"{name}.inner")), f"{name}.outer")
+            gate = linear(inner, f"{name}.gate") if config.gated else 1
+            x = x + linear(np.maximum(0, linear(inner, f"{name}.inner")) * gate, f"{name}.outer")
         else:
             x = x + multi_head(inner, inner if memory is None else memory, name, causal)
         return x if config.norm == "pre" else layer_norm(x, f"{name}_residual.norm")
 
     def embed(ids, table, side):
-        if config.positions == "absent":
+        if config.positions in ("absent", "rotary"):
             return table[ids] * np.sqrt(config.d_model)
         learned = config.positions == "learned"
         positions = w[f"{side}_positions.table"] if learned else positional_encoding(len(ids), config.d_model)
@@ -74,4 +87,4 @@ def logits(config, weights, source, decoder_input):
         x = sublayer(x, f"decoder.layers.{index}.feed_forward")
     if config.norm == "pre":
         x = layer_norm(x, "decoder.final_norm")
-    return x @ table.T
+    return x @ (table if config.tie_embeddings else w["output_layer.table"]).T

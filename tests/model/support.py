@@ -48,6 +48,16 @@ def two_replicas():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
+# Each option that came after the paper, and all together.
+RECENT = {
+    "rotary": {"positions": "rotary"},
+    "grouped": {"num_heads": 4, "num_key_value_heads": 2},
+    "gated": {"gated": True},
+    "untied": {"tie_embeddings": False},
+}
+RECENT["all"] = {name: value for option in RECENT.values() for name, value in option.items()} | {"d_k": 4}
+
+
 def small_model(seed=0, attention=None, dtype=None, **overrides):
     """With every weight random: a zero bias or a gamma of one would hide a mistake."""
     sizes = {"vocab_size": 20, "num_layers": 1, "d_model": 8, "d_ff": 12, "num_heads": 2, "dropout": 0.0}

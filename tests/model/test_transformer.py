@@ -11,7 +11,7 @@ from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.models.weights import read_weights
 from tests.model import paper
-from tests.model.support import NearbyAttention, flat_weights, small_model, uneven_batch
+from tests.model.support import RECENT, NearbyAttention, flat_weights, small_model, uneven_batch
 from tests.support import python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -22,6 +22,8 @@ VARIANTS = {
     "other_widths": {"d_k": 3, "d_v": 5, "positions": "learned", "target_vocab_size": 23},
     "ablated": {"norm": "absent", "positions": "absent"},
     "window": {"window": 2, "num_layers": 2},
+    **RECENT,
+    "rotary window": {"positions": "rotary", "window": 2},
 }
 
 
@@ -69,6 +71,7 @@ def test_the_two_halves_make_the_model_and_the_memory_carries_its_padding():
         {"positions": "learned"},
         {"attention": NearbyAttention},
         {"attention": NearbyAttention, "window": 1},
+        RECENT["all"],
     ],
 )
 def test_packed_sentences_do_not_see_each_other(variant):
@@ -166,6 +169,12 @@ def test_a_newer_keras_file_is_refused():
     assert config["format_version"] == 1
     with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
         Transformer.from_config(config | {"format_version": 2})
+
+
+def test_options_that_are_off_leave_no_trace_in_what_is_stored():
+    later = {"num_key_value_heads", "gated", "tie_embeddings"}
+    assert not later & {*small_model().get_config()["config"], *small_model().encoder.get_config()}
+    assert later <= small_model(**RECENT["all"]).get_config()["config"].keys()
 
 
 def test_any_one_class_registers_all_the_others(tmp_path):

@@ -9,7 +9,6 @@ from PIL import Image
 from keras_transformer import Tokenizer, Transformer, TransformerConfig, Translator
 from keras_transformer.errors import UserError
 from keras_transformer.layers import MultiHeadAttention
-from keras_transformer.pretrained.importing import import_model
 from keras_transformer.text.labels import labels
 from tests.pretrained import models
 from tests.support import command, python
@@ -31,7 +30,7 @@ def untrained(tokenizer, attention=None, **overrides):
 def test_weights_agree_with_transformers(tmp_path, family):
     prefix = "translate English to German: " if family == "t5" else ""
     theirs = models.t5(tmp_path / "in") if family == "t5" else models.marian(tmp_path / "in", separate=True)
-    import_model(str(tmp_path / "in"), tmp_path / "ours", prefix)
+    Translator.from_pretrained(tmp_path / "in", prefix).save(tmp_path / "ours")
     ours = Translator.load(tmp_path / "ours")
     found = ours.attention(TEXT, TARGET)
 

@@ -6,7 +6,6 @@ from keras_transformer import Translator
 from keras_transformer.errors import UserError
 from keras_transformer.export import ctranslate2_spec
 from keras_transformer.export.ctranslate2_model import export_ctranslate2
-from keras_transformer.pretrained.importing import import_model
 from tests.model.support import NearbyAttention, small_model
 from tests.pretrained import models
 from tests.support import command, lines
@@ -39,16 +38,19 @@ def test_a_trained_model_translates_the_same(trained, translator, tmp_path):
         translator.export(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["t5", "marian", "own"])
+@pytest.mark.parametrize("family", ["t5", "marian", "own", "recent"])
 def test_every_family_passes_the_comparison_and_a_misplaced_tensor_does_not(
     family, translator, tmp_path, monkeypatch
 ):
     if family == "own":
         model = small_model(vocab_size=400, positions="learned", max_positions=20, use_bias=False)
         bundle = Translator(model, translator.tokenizer).bundle
+    elif family == "recent":
+        model = small_model(vocab_size=400, gated=True, tie_embeddings=False, activation="silu")
+        bundle = Translator(model, translator.tokenizer).bundle
     else:
         getattr(models, family)(tmp_path / family)
-        bundle = import_model(str(tmp_path / family), tmp_path / "ours", "say: ")
+        bundle = Translator.from_pretrained(tmp_path / family, "say: ").bundle
     assert (export_ctranslate2(bundle, tmp_path / "good", "float32") / "model.bin").exists()
 
     linear = ctranslate2_spec._linear
@@ -65,6 +67,9 @@ def test_every_family_passes_the_comparison_and_a_misplaced_tensor_does_not(
         ({"d_v": 3}, "d_v"),
         ({"window": 2}, "window"),
         ({"norm": "absent"}, "normalisation"),
+        ({"positions": "rotary"}, "rotary"),
+        ({"num_key_value_heads": 1}, "num_key_value_heads"),
+        ({"activation": "tanh"}, "activation tanh"),
     ],
 )
 def test_what_it_cannot_run_is_refused(translator, tmp_path, options, message):

@@ -15,11 +15,10 @@ from numpy.testing import assert_allclose
 from keras_transformer import Client, Translator
 from keras_transformer.engines.tensorflow.tokenizer import in_graph
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.pretrained.importing import import_model
 from keras_transformer.server.app import Server
 from tests.decoding.allow_list import forbidden_ops
 from tests.pretrained import models
-from tests.support import DATA, needs_data, python, unavailable
+from tests.support import DATA, command, needs_data, python, unavailable
 
 PREFIX = "translate English to German: "
 
@@ -29,7 +28,7 @@ def real_lines(name):
 
 
 def imported(folder, prefix=""):
-    import_model(str(folder), folder.parent / "ours", prefix)
+    Translator.from_pretrained(folder, prefix).save(folder.parent / "ours")
     return Translator.load(folder.parent / "ours")
 
 
@@ -81,7 +80,7 @@ def test_a_multilingual_model_takes_its_language_token_and_serves(tmp_path):
     with pytest.raises(UserError, match=r"no language token >>fra<<\. It has: >>deu<< >>nld<<"):
         imported(tmp_path / "marian", ">>fra<< ")
     with pytest.warns(Adapted, match="needs a target language"):
-        import_model(str(tmp_path / "marian"), tmp_path / "plain")
+        Translator.from_pretrained(tmp_path / "marian")
     ours = imported(tmp_path / "marian", ">>nld<< ")
     reference = transformers.MarianTokenizer.from_pretrained(tmp_path / "marian")
     texts = [">>nld<< two birds", "two birds", ">>xyz<<ten", ""]
@@ -140,11 +139,13 @@ def test_later_t5s_missing_files_and_used_folders_are_refused(tmp_path):
         imported(tmp_path / "flan")
     models.t5(tmp_path / "t5")
     imported(tmp_path / "t5", PREFIX)
-    with pytest.raises(UserError, match="already holds a model"):
-        imported(tmp_path / "t5", PREFIX)
+    assert (
+        "already holds a model"
+        in command("import", tmp_path / "t5", "--out", tmp_path / "ours", status=1).stderr
+    )
     (tmp_path / "t5/spiece.model").unlink()
     with pytest.raises(UserError, match=r"has no spiece\.model"):
-        import_model(str(tmp_path / "t5"), tmp_path / "other")
+        Translator.from_pretrained(tmp_path / "t5")
 
 
 def test_the_real_t5_small_imports_without_pytorch_and_agrees(tmp_path):

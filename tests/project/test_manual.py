@@ -21,6 +21,16 @@ def test_the_sorting_example_learns():
     assert float(re.search(r"unseen rows: ([\d.]+)%", printed)[1]) > 70
 
 
+def test_the_language_model_completes_the_multiplication_table():
+    printed = python(ROOT / "pipelines/examples/language_model.py", "3 times 7 is", "9 times 6 is").stdout
+    assert printed.splitlines()[-2:] == ["3 times 7 is 21.", "9 times 6 is 54."]
+
+
+def test_the_frames_example_learns_and_is_served(tmp_path):
+    printed = python(ROOT / "pipelines/examples/frames_to_tokens.py", tmp_path / "frames").stdout
+    assert float(re.search(r"wholly right: ([\d.]+)%", printed)[1]) > 90
+
+
 def test_help_needs_no_framework_and_a_missing_tensorflow_text_points_to_onnx(trained):
     script = (
         "import sys; sys.modules[sys.argv.pop(1)] = None; from keras_transformer.cli.main import main; main()"

@@ -9,7 +9,6 @@ from keras_transformer import Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.models.weights import read_weights
-from keras_transformer.pretrained.importing import import_model
 from tests.model.support import randomise, small_model, uneven_batch
 from tests.pretrained import models
 from tests.support import write_pairs
@@ -65,7 +64,8 @@ def test_lora_resumes_and_is_merged_into_an_ordinary_model(tune, translator, tmp
 
 def test_an_imported_model_keeps_its_prefix_and_tokenizer(tune, tmp_path):
     models.t5(tmp_path / "t5")
-    parent = import_model(str(tmp_path / "t5"), tmp_path / "parent", "two: ")
+    parent = Translator.from_pretrained(tmp_path / "t5", "two: ")
+    parent.save(tmp_path / "parent")
     with pytest.warns(Adapted, match="cannot spell"):  # it has no exclamation mark
         tune("--steps", 5, parent=tmp_path / "parent", beam_size=1)
     child = Translator.load(tmp_path / "model").bundle

@@ -155,19 +155,21 @@ def test_a_wrong_setting_is_named_before_anything_is_written(train, corpus, tmp_
 def test_a_recipes_mistake_names_the_file(tmp_path, line):
     (tmp_path / "mine.toml").write_text(line)
     with pytest.raises(UserError, match=r"mine\.toml"):
-        recipe.gather(tmp_path / "mine.toml", (), {})
+        recipe.gather(tmp_path / "mine.toml")
 
 
 def test_a_flag_overrides_set_which_overrides_the_recipe(tmp_path):
     path = tmp_path / "recipe.toml"
     path.write_text('preset = "small"\r\nsteps = 5\r\nseed = 1\r\ndropout = 0.2\r\n', encoding="utf-16")
-    given = recipe.gather(path, ["seed=2", "dropout=0"], {"seed": 3, "minutes": 4.0})
+    given = recipe.gather(
+        path, dict(map(recipe.parse_assignment, ["seed=2", "dropout=0"])), {"seed": 3, "minutes": 4.0}
+    )
     assert given == {"preset": "small", "steps": None, "minutes": 4.0, "seed": 3, "dropout": 0}
 
 
 @pytest.mark.parametrize(("name", "steps", "average"), [("base", 100_000, 5), ("big", 300_000, 20)])
 def test_the_wmt14_recipes_are_the_papers(name, steps, average):
-    given = recipe.gather(ROOT / f"pipelines/recipes/wmt14_{name}.toml", (), {})
+    given = recipe.gather(ROOT / f"pipelines/recipes/wmt14_{name}.toml")
     found = recipe.complete(given, recipe.RECIPES[given["preset"]], 1, True, "float32")
     assert (found.steps, found.average, found.tokens, found.warmup_steps) == (steps, average, 25_000, 4000)
     assert (found.beam_size, found.length_penalty, found.accumulate) == (4, 0.6, 4)
@@ -177,4 +179,4 @@ def test_the_wmt14_recipes_are_the_papers(name, steps, average):
     "path", sorted((ROOT / "pipelines/recipes").glob("*.toml")), ids=lambda path: path.name
 )
 def test_every_recipe_is_valid(path):
-    assert recipe.gather(path, (), {})
+    assert recipe.gather(path)
