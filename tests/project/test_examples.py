@@ -102,6 +102,7 @@ def provide(folder, page, trained):
     """Puts into `folder` the files that the page's examples use and do not make."""
     text = "".join(text for _, text in blocks(page, EXAMPLES))
     write_pairs(folder / "train", PAIRS[5:])
+    write_pairs(folder / "val", PAIRS[:2])
     write_pairs(folder / "test", PAIRS[:5])
     for name, content in FILES.items():
         (folder / name).write_text(content, encoding="utf-8")

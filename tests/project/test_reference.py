@@ -26,6 +26,7 @@ WITHOUT_CONSTRUCTOR = {"ParallelCorpus", "Tokenizer", "TransformerConfig", "User
 
 # Plainly named members of public classes that are only for use inside the package, as "Class.member".
 INTERNAL = {
+    "Bert.expect_prefix",
     "Bert.skipped_updates",
     "Dropout.seek",
     "ParallelCorpus.read",
@@ -35,8 +36,11 @@ INTERNAL = {
     "Tokenizer.piece_ends",
     "Tokenizer.piece_names",
     "Tokenizer.pieces",
+    "Transformer.expect_prefix",
     "Transformer.output_embedding",
+    "Transformer.output_table",
     "Transformer.skipped_updates",
+    "TransformerConfig.as_stored",
     "TransformerConfig.head_widths",
     "TransformerConfig.layer_options",
     "TransformerConfig.most_pieces",
