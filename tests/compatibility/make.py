@@ -22,6 +22,8 @@ from tests.bert.support import small_bert
 from tests.compatibility.support import LORA, TRAIN, classify, outputs, resume, step_keras_file
 from tests.support import command, environment, lines, write_pairs
 
+LATER = {"positions": "rotary", "num_key_value_heads": 1, "gated": True, "tie_embeddings": False}
+
 
 def interrupted_run(folder, train=TRAIN):
     """Trains until the first validation has saved a model, and presses Ctrl-C. Returns the step."""
@@ -64,15 +66,21 @@ def record_run(folder):
     }
 
 
-def record_keras_file(folder):
+def record_keras_file(folder, lora_rank=None, **options):
     keras.utils.set_random_seed(0)
-    config = TransformerConfig(vocab_size=8, num_layers=1, d_model=4, d_ff=8, num_heads=2)
+    config = TransformerConfig(vocab_size=8, num_layers=1, d_model=4, d_ff=8, num_heads=2, **options)
     model = Transformer(config)
+    if lora_rank:
+        model.enable_lora(lora_rank)
     model.compile(keras.optimizers.Adam(WarmupSchedule(4, warmup_steps=10)), jit_compile=False)
     rows = np.random.default_rng(0).integers(4, 8, (3, 2, 3))
     model.fit((rows[0], rows[1]), rows[2], epochs=3, verbose=0)
     packed = save_packed(model, folder / "model.keras.gz")
     return {"rows": rows.tolist(), **step_keras_file(packed, rows.tolist())}
+
+
+def record_adapters(folder):
+    return record_keras_file(folder / "adapters", lora_rank=2, **LATER)
 
 
 def record_bert(folder):
@@ -104,20 +112,36 @@ def record_export(folder):
     return outputs(translator, *unseen_pairs())
 
 
+def record_onnx(folder):
+    """The run's model in float32 and in int8, as versions 1 and 2."""
+    recorded = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for version, quantization in ("1", "float32"), ("2", "int8"):
+            command("export", folder / "run", scratch, "--format=onnx", f"--quantization={quantization}")
+            recorded[version] = outputs(Translator.load(Path(scratch) / version), *unseen_pairs())
+        shutil.make_archive(folder / "onnx/versions", "xztar", scratch)
+    return recorded
+
+
 def record_relative(folder):
     """A model folder with T5's options."""
-    settings = [
-        "positions=relative",
-        "relative_buckets=8",
-        "max_distance=16",
-        "rms_norm=true",
-        "use_bias=false",
-    ]
+    sizes = {"relative_buckets": 8, "max_distance": 16}
+    return trained_with(folder, "relative", positions="relative", **sizes, rms_norm=True, use_bias=False)
+
+
+def record_later(folder):
+    """A model folder with the options that came after the paper, and its tokenizer on its own."""
+    recorded = trained_with(folder, "later", **LATER)
+    Translator.load(folder / "later/model").tokenizer.save(folder / "later/tokenizer.json")
+    return recorded
+
+
+def trained_with(folder, part, **settings):
     with tempfile.TemporaryDirectory() as scratch:
-        flags = (word for setting in settings for word in ("--set", setting))
+        flags = (f"--set={name}={str(value).lower()}" for name, value in settings.items())
         command(*TRAIN[:-1], scratch, *flags, "--steps", 500, cwd=folder)
         translator = Translator.load(scratch)
-    translator.save(folder / "relative/model")
+    translator.save(folder / part / "model")
     return outputs(translator, *unseen_pairs())
 
 
@@ -156,7 +180,8 @@ if __name__ == "__main__":
     if not (folder / "recorded.json").exists():
         first = {"keras_file": record_keras_file, "run": record_run, "bert": record_bert}
         write_record(folder, {name: record(folder) for name, record in first.items()})
-    for record in (record_own_model, record_export, record_relative, record_lora):
+    exports, keras_files = (record_export, record_onnx), (record_own_model, record_adapters)
+    for record in (*keras_files, *exports, record_relative, record_later, record_lora):
         part = folder / record.__name__.removeprefix("record_")
         if not part.exists():
             part.mkdir()

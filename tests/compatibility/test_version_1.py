@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from keras_transformer import Client, Translator
+from keras_transformer import Client, Tokenizer, Translator
 from keras_transformer.evaluation.opening import open_model
 from keras_transformer.server.app import Server
 from tests.compatibility.support import LORA, classify, outputs, resume, step_keras_file
@@ -57,8 +57,21 @@ def test_the_lora_run_translates_and_resumes_as_it_did(moved):
     assert figures == pytest.approx(wanted["resumed"], rel=1e-3)
 
 
-def test_the_model_with_relative_positions_translates_as_it_did():
-    assert_translates_as(Translator.load(FIXTURE / "relative/model"), recorded("relative"))
+@pytest.mark.parametrize("part", ["relative", "later"])
+def test_a_model_with_other_options_translates_as_it_did(part):
+    assert_translates_as(Translator.load(FIXTURE / part / "model"), recorded(part))
+
+
+def test_the_tokenizers_file_gives_the_ids_that_it_did():
+    assert Tokenizer.load(FIXTURE / "later/tokenizer.json").encode(RUN["sources"]) == RUN["ids"]
+
+
+def test_the_onnx_exports_translate_as_they_did(tmp_path):
+    shutil.unpack_archive(FIXTURE / "onnx/versions.tar.xz", tmp_path, filter="data")
+    assert_translates_as(Translator.load(tmp_path / "1"), recorded("onnx")["1"])
+    # Processors round int8 differently, by enough to change a rank or a draw.
+    found, wanted = outputs(Translator.load(tmp_path), RUN["sources"], RUN["targets"]), recorded("onnx")["2"]
+    assert found["log_probabilities"] == pytest.approx(wanted["log_probabilities"], rel=0.02)
 
 
 def test_the_export_opens_and_is_served_as_it_was(tmp_path):
@@ -72,7 +85,7 @@ def test_the_exports_model_still_gives_what_the_export_gave():
     assert_translates_as(Translator.load(FIXTURE / "run"), recorded("export"))
 
 
-@pytest.mark.parametrize("part", ["", "own_model"])
+@pytest.mark.parametrize("part", ["", "own_model", "adapters"])
 def test_a_keras_file_predicts_and_trains_on_as_it_did(part):
     wanted = recorded(part) if part else RECORDED["keras_file"]
     found = step_keras_file(FIXTURE / part / "model.keras.gz", wanted["rows"])
