@@ -113,11 +113,12 @@ def record_export(folder):
 
 
 def record_onnx(folder):
-    """The run's model in float32 and in int8, as versions 1 and 2."""
+    """The model with the later options in float32 and in int8, as versions 1 and 2."""
     recorded = {}
     with tempfile.TemporaryDirectory() as scratch:
         for version, quantization in ("1", "float32"), ("2", "int8"):
-            command("export", folder / "run", scratch, "--format=onnx", f"--quantization={quantization}")
+            flags = "--format=onnx", f"--quantization={quantization}"
+            command("export", folder / "later/model", scratch, *flags)
             recorded[version] = outputs(Translator.load(Path(scratch) / version), *unseen_pairs())
         shutil.make_archive(folder / "onnx/versions", "xztar", scratch)
     return recorded
@@ -180,8 +181,8 @@ if __name__ == "__main__":
     if not (folder / "recorded.json").exists():
         first = {"keras_file": record_keras_file, "run": record_run, "bert": record_bert}
         write_record(folder, {name: record(folder) for name, record in first.items()})
-    exports, keras_files = (record_export, record_onnx), (record_own_model, record_adapters)
-    for record in (*keras_files, *exports, record_relative, record_later, record_lora):
+    keras_files, runs = (record_own_model, record_adapters), (record_relative, record_later, record_lora)
+    for record in (*keras_files, *runs, record_export, record_onnx):
         part = folder / record.__name__.removeprefix("record_")
         if not part.exists():
             part.mkdir()

@@ -90,15 +90,15 @@ def test_a_converted_layer_agrees_with_keras_under_every_mask(kind):
         )
         assert_allclose(found[0], wanted[0], atol=1e-5, err_msg=name)
         assert_allclose(found[1], wanted[1], atol=1e-5, err_msg=name)
-        assert_allclose(
-            found[0], theirs(QUERY, VALUE, KEY, **masks), atol=1e-5, err_msg=name
-        )  # its fused path
+        fused = theirs(QUERY, VALUE, KEY, **masks)
+        assert_allclose(found[0], fused, atol=1e-5, err_msg=name)
     real = np.arange(4) < [[2], [4]]
     found, wanted = (
         one(with_keras_mask(QUERY, real), VALUE, KEY, return_attention_scores=True) for one in (ours, theirs)
     )
     assert_allclose(found[0], wanted[0], atol=1e-5)
-    assert_allclose(found[0], theirs(with_keras_mask(QUERY, real), VALUE, KEY), atol=1e-5)
+    fused = theirs(with_keras_mask(QUERY, real), VALUE, KEY)  # at padding, Keras's two paths disagree
+    assert_allclose(np.array(found[0])[real], np.array(fused)[real], atol=1e-5)
     assert ours.compute_output_shape(QUERY.shape, VALUE.shape) == tuple(wanted[0].shape)
 
 

@@ -63,6 +63,7 @@ class Recorder:
 FOR_SUBCLASSES = {"add_metric", "add_variable", "add_weight", "call", "get_build_config", "symbolic_call"}
 FOR_SUBCLASSES |= {"load_own_variables", "save_own_variables", "quantized_build", "quantized_call"}
 FOR_SUBCLASSES |= {"rematerialized_call", "build_from_config", "train_step", "test_step", "predict_step"}
+FOR_SUBCLASSES |= {"get_quantization_layer_structure"}
 
 
 @KINDS
@@ -111,6 +112,9 @@ def test_every_public_method_of_a_keras_model_works(kind, tmp_path):
     model.reset_metrics()
     assert model.test_on_batch(x, y)[0] == pytest.approx(first, rel=1e-5)
     assert float(model.compute_loss(x, y, plain(x))) == pytest.approx(first, rel=1e-5)
+    assert model.loss is loss  # `compile` puts it in place of a deprecated method
+    with pytest.warns(UserWarning, match="deprecated"):
+        assert float(model.compiled_loss(y, plain(x))) == pytest.approx(first, rel=1e-5)
     free = model.stateless_compute_loss(
         *state, [one.value for one in plain.metrics_variables], x, y, plain(x)
     )

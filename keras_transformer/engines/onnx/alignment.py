@@ -33,9 +33,11 @@ def describe_words(
 
     in_source, in_target = _resized(in_source, len(source_spans)), _resized(in_target, len(target_spans))
     confidences = np.exp(log_probs @ in_target).tolist()
-    strongest = (in_target.T @ attention[:, : len(ends)] @ in_source).argmax(axis=1).tolist()
-    found = zip(target_spans, (source_spans[best] for best in strongest), confidences, strict=True)
-    return [Word(*span, *source_span, confidence) for span, source_span, confidence in found]
+    strongest: list[int] = (in_target.T @ attention[:, : len(ends)] @ in_source).argmax(axis=1).tolist()
+    return [
+        Word(start, end, *source_spans[best], confidence)
+        for (start, end), best, confidence in zip(target_spans, strongest, confidences, strict=True)
+    ]
 
 
 def _overlap(text: str, ends: list[int]) -> np.ndarray:
