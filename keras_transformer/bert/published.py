@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_transformer.bert.config import MARKS, read_pieces
+from keras_transformer.checks import check_choice
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.pretrained.mapping import load_weights, take_tied
 from keras_transformer.pretrained.published import PublishedModel
@@ -27,6 +28,8 @@ _SETTINGS = {
     "max_position_embeddings": "max_positions",
     "type_vocab_size": "num_segments",
 }
+# Of the other names, some mean another function to Keras: its leaky_relu has another slope.
+_ACTIVATIONS = ("gelu", "relu", "swish")
 _TEXT_SETTINGS = {
     "do_lower_case": "lower_case",
     "strip_accents": "strip_accents",
@@ -83,6 +86,8 @@ def load_published(
         "pooler": "pooler" in has or bool(overrides.get("next_sentence")),
     }
     try:
+        if "activation" not in overrides:
+            check_choice("hidden_act", settings.get("activation", "gelu"), _ACTIVATIONS)
         bert = cls(pieces, **{**settings, **text_settings, **overrides})
     except UserError as error:
         raise UserError(

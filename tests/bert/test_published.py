@@ -97,6 +97,7 @@ def test_a_head_of_another_kind_is_not_taken_for_a_classifier(tmp_path, architec
         ("config", {"model_type": "roberta"}, "model_type='roberta'"),
         ("config", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("config", {"hidden_act": "mish"}, "config.json.*'mish'"),
+        ("config", {"hidden_act": "leaky_relu"}, "config.json.*'leaky_relu'"),
         ("config", {"hidden_dropout_prob": "0.1"}, "config.json.*dropout is '0.1'"),
         ("config", {"num_hidden_layers": 1}, r"no place for: bert\.encoder\.layer\.1\."),
         ("config", {"num_hidden_layers": 3}, r"no tensor bert\.encoder\.layer\.2\."),

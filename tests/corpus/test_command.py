@@ -43,6 +43,18 @@ def test_a_mistake_is_one_message(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("content", "remedy"),
+    [
+        ("fr,en,de\nOui,Yes,Ja\n", "--languages fr en"),
+        ("source,target,translation\nYes,Jo,Ja\n", "--columns SRC TGT"),
+        ("en,de\nSweet,Süß\n".encode("cp1252"), "--encoding"),
+    ],
+)
+def test_a_remedy_names_the_flag(tmp_path, content, remedy):
+    assert remedy in run("--corpus", save(tmp_path / "a.csv", content)).stderr
+
+
+@pytest.mark.parametrize(
     ("source", "target", "message"),
     [
         (None, None, "No corpus"),

@@ -40,7 +40,7 @@ def test_a_lacking_first_unit_does_not_turn_the_direction(tmp_path):
 
 def test_tmx_with_more_languages_asks(tmp_path):
     path = save(tmp_path / "a.tmx", tmx_file(tmx_unit(("en", "Car"), ("zh-CN", "车"), ("zh-TW", "車"))))
-    with pytest.raises(UserError, match=r"3 languages: en, zh-cn, zh-tw.*--languages"):
+    with pytest.raises(UserError, match=r"3 languages: en, zh-cn, zh-tw.*languages=\("):
         ParallelCorpus.from_file(path)
     with pytest.raises(UserError, match="line 5: this unit has zh-CN, zh-TW"):
         read(path, languages=("en", "zh"))

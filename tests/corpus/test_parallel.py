@@ -51,7 +51,7 @@ def test_every_byte_of_latin_1_is_read(tmp_path):
 def test_unmarked_utf16_with_hardly_any_ascii_is_refused_until_named(tmp_path, encoding):
     line = "今天天气很好我们一起去公园散步然后在湖边的餐厅吃午饭下午再去博物馆参观新的展览晚上回家休息"
     sides = f"{line}\n".encode(encoding) * 30, "A day out\n" * 30
-    with pytest.raises(UserError, match=r"--encoding.*utf-16-le"):
+    with pytest.raises(UserError, match=r"`encoding`.*utf-16-le"):
         list(parallel(tmp_path, *sides))
     corpus = parallel(tmp_path, sides[0], sides[1].encode("utf-8-sig"), encoding=encoding)
     assert list(corpus) == [(line, "A day out")] * 30
@@ -82,7 +82,7 @@ def test_unusable_files_are_refused(tmp_path):
         ParallelCorpus.from_files(good, tmp_path / "absent")
     with pytest.raises(UserError, match="is a folder"):
         ParallelCorpus.from_files(tmp_path, good)
-    with pytest.raises(UserError, match="base64 is not a known text encoding"):
+    with pytest.raises(UserError, match="encoding='base64' is not a known text encoding"):
         ParallelCorpus.from_files(good, good, encoding="base64")
     with pytest.raises(UserError, match="cut short"):
         list(parallel(tmp_path, gzip.compress(b"a\n" * 99)[:-9], "b\n"))
@@ -101,7 +101,7 @@ def test_opus_zip_says_which_way_it_was_read(tmp_path):
     members = {"README": "x", "B.en-kab.kab": "Azul\n", "B.en-kab.en": "Hi\n", "B.en-kab.ids": "1\n"}
     pairs, report = read_reported(save(tmp_path / "en-kab.txt.zip", zipped(members)))
     assert pairs == [("Hi", "Azul")]
-    assert "--languages kab en" in report.lines()[0]
+    assert "languages=('kab', 'en')" in report.lines()[0]
 
 
 def test_zip_of_two_corpora_lists_them(tmp_path):

@@ -57,7 +57,7 @@ def test_language_spellings_and_direction(tmp_path, name, tags):
     path = save(tmp_path / name, FORMATS[name](PAIRS, tags))
     assert read(path, languages=EN_DE) == PAIRS
     assert read(path, languages=("DE", "en_US")) == [pair[::-1] for pair in PAIRS]
-    with pytest.raises(UserError, match=r"(?i)no pairs from en to fr.*\bde.*--languages"):
+    with pytest.raises(UserError, match=r"(?i)no pairs from en to fr.*\bde.*languages=\("):
         read(path, languages=("en", "fr"))
 
 
@@ -71,7 +71,7 @@ def test_legacy_encodings_are_refused_until_named(tmp_path, name, encoding, targ
     text = FORMATS[name](pairs, EN_DE)
     path = save(tmp_path / name, text, encoding)
     line = text[: text.index(target)].count("\n") + 1
-    with pytest.raises(UserError, match=rf"{name}, line {line}: .*--encoding"):
+    with pytest.raises(UserError, match=rf"{name}, line {line}: .*(`encoding`|encoding=)"):
         read(path)
     assert read(path, encoding=encoding) == pairs
 
@@ -91,7 +91,7 @@ def test_a_file_of_blank_lines_is_called_empty(tmp_path, name):
 
 def test_seven_bit_japanese_is_not_taken_for_utf8(tmp_path):
     path = save(tmp_path / "a.tsv", "Cat\t猫です\n", "iso2022_jp")
-    with pytest.raises(UserError, match="--encoding iso2022_jp"):
+    with pytest.raises(UserError, match="encoding='iso2022_jp'"):
         read(path)
     assert read(path, encoding="iso2022_jp") == [("Cat", "猫です")]
 

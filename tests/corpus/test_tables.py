@@ -91,12 +91,12 @@ def test_rows_that_would_misalign_are_counted(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message", "options"),
     [
-        ("fr,en,de\nOui,Yes,Ja\n", "fr, en, de.*--languages", {"languages": ("en", "de")}),
-        ("en,de,DE\nYes,Ja,Jo\n", "2 'de', 3 'DE'.*--columns", {"columns": (1, 2)}),
-        ("source,target,translation\nYes,Jo,Ja\n", "--columns", {"columns": ("Source", "translation")}),
-        ("CC-BY 2.0 (France)\tJa\tYes\n", "--columns", {"columns": (3, 2)}),
-        ("1\tYes\t7\tJa\n", "2 'Yes'.*--columns", {"columns": ("2", "4")}),
-        ("en\tde\tYes\tJa\nen\tde\tYes\tJa\n", "--columns", {"columns": (3, 4)}),
+        ("fr,en,de\nOui,Yes,Ja\n", "fr, en, de.*languages=", {"languages": ("en", "de")}),
+        ("en,de,DE\nYes,Ja,Jo\n", "2 'de', 3 'DE'.*columns=", {"columns": (1, 2)}),
+        ("source,target,translation\nYes,Jo,Ja\n", "columns=", {"columns": ("Source", "translation")}),
+        ("CC-BY 2.0 (France)\tJa\tYes\n", "columns=", {"columns": (3, 2)}),
+        ("1\tYes\t7\tJa\n", "2 'Yes'.*columns=", {"columns": ("2", "4")}),
+        ("en\tde\tYes\tJa\nen\tde\tYes\tJa\n", "columns=", {"columns": (3, 4)}),
         ("en,zh-CN,zh-TW\nYes,Ja,Jo\n", "zh-cn, zh-tw", {"languages": ("en", "zh_CN")}),
     ],
 )
@@ -124,9 +124,9 @@ def test_words_below_a_header_are_not_another_header(tmp_path):
 
 
 def test_running_text_is_not_a_table(tmp_path):
-    with pytest.raises(UserError, match="--source F --target F"):
+    with pytest.raises(UserError, match="to from_files"):
         read(save(tmp_path / "train.en", "Yes, it runs.\nNo, it sits.\n"))
-    with pytest.raises(UserError, match="--source F --target F"):
+    with pytest.raises(UserError, match="to from_files"):
         read(save(tmp_path / "one_column.tsv", "de\nJa, Tom\nNein\nGut, danke\nHallo\n"))
 
 
@@ -172,7 +172,7 @@ def test_a_gap_in_the_first_record_does_not_turn_the_direction(tmp_path, keys, n
     [
         ('{"en": "a", "de": "b"}\n{"en": "a",\n', "line 2: not valid JSON"),
         ('[{"en": "a", "de": "b"}]', "line 1: not one object.*JSON array"),
-        ('{"aaa": "Yes", "bbb": "Ja", "ccc": "Oui"}', "1 'aaa', 2 'bbb', 3 'ccc'.*--columns"),
+        ('{"aaa": "Yes", "bbb": "Ja", "ccc": "Oui"}', "1 'aaa', 2 'bbb', 3 'ccc'.*columns="),
     ],
 )
 def test_json_refusals(tmp_path, text, message):
