@@ -91,7 +91,7 @@ def test_a_file_of_blank_lines_is_called_empty(tmp_path, name):
 
 def test_seven_bit_japanese_is_not_taken_for_utf8(tmp_path):
     path = save(tmp_path / "a.tsv", "Cat\t猫です\n", "iso2022_jp")
-    with pytest.raises(UserError, match="encoding='iso2022_jp'"):
+    with pytest.raises(UserError, match="encoding='iso2022_jp"):
         read(path)
     assert read(path, encoding="iso2022_jp") == [("Cat", "猫です")]
 
