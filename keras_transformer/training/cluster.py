@@ -1,5 +1,6 @@
 """The devices and workers that a run uses, and what they need to tell each other."""
 
+import functools
 import json
 import os
 import pickle
@@ -17,6 +18,21 @@ from keras_transformer.optimization.trainer import training_backend
 Value = TypeVar("Value")
 
 _MESSAGE_BYTES = 1 << 24  # sent at once; float32 holds every whole number up to this
+
+
+@functools.cache
+def _mirrored_strategy(devices: tuple) -> Any:
+    """One for the process, whose all-reduces are numbered apart from those of a strategy of the user's.
+
+    Each new strategy numbers them from the same start, and TensorFlow aborts if a number recurs with another
+    shape.
+    """
+    import tensorflow as tf
+
+    class MirroredStrategy(tf.distribute.MirroredStrategy):
+        _collective_key_base = 1000
+
+    return MirroredStrategy(list(devices))
 
 
 class Cluster:
@@ -41,7 +57,7 @@ class Cluster:
         gpus = tf.config.list_physical_devices("GPU")
         local = tf.config.list_logical_devices("GPU" if gpus else "CPU")
         if self._strategy is None and len(local) > 1:
-            self._strategy = tf.distribute.MirroredStrategy(local)
+            self._strategy = _mirrored_strategy(tuple(local))
         self.devices = 1 if self._strategy is None else self._strategy.num_replicas_in_sync
         self.has_gpu = bool(gpus)
         details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]

@@ -7,15 +7,16 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 ALLOWED = """
 AddV2 All Any AsString Assert AssignVariableOp BatchMatMulV2 BiasAdd BroadcastTo Cast ConcatV2 Const Cos
 Cumsum DenseBincount DisableCopyOnRead Equal Erfc Exp ExpandDims Fill FloorDiv FloorMod GatherNd GatherV2
-Greater GreaterEqual HashTableV2 Identity If Less LessEqual Log LogSoftmax LogicalAnd LogicalNot LogicalOr
-LookupTableFindV2 LookupTableImportV2 MatMul Max Maximum Mean MergeV2Checkpoints Min Minimum Mul Neg NoOp
-NormalizeUTF8 NotEqual OnesLike Pack Pad PadV2 PartitionedCall Placeholder Pow Prod RaggedGather RaggedRange
-RaggedTensorToTensor Range ReadVariableOp RealDiv ReduceJoin Relu Reshape RestoreV2 Rsqrt SaveV2 Select
-SelectV2 SentencepieceOp SentencepieceTokenizeOp SentencepieceTokenizeWithOffsetsOp Shape ShardedFilename
-Sin Size Softmax SplitV Square Squeeze StatefulPartitionedCall StatelessIf StaticRegexFullMatch
-StaticRegexReplace StridedSlice StringJoin StringLength StringSplitV2 StringToHashBucketFast StringToNumber
-Sub Substr Sum TensorScatterUpdate Tile TopKV2 Transpose UnicodeTranscode Unique Unpack UnsortedSegmentJoin
-UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum VarHandleOp Where While ZerosLike
+Greater GreaterEqual HashTableV2 Identity IdentityN If Less LessEqual Log LogSoftmax LogicalAnd LogicalNot
+LogicalOr LookupTableFindV2 LookupTableImportV2 MatMul Max Maximum Mean MergeV2Checkpoints Min Minimum Mul Neg
+NoOp NormalizeUTF8 NotEqual OnesLike Pack Pad PadV2 PartitionedCall Placeholder Pow Prod RaggedGather
+RaggedRange RaggedTensorToTensor Range ReadVariableOp RealDiv ReduceJoin Relu Reshape RestoreV2 Rsqrt SaveV2
+Select SelectV2 SentencepieceOp SentencepieceTokenizeOp SentencepieceTokenizeWithOffsetsOp Shape
+ShardedFilename Sigmoid Sin Size Softmax SplitV Square Squeeze StatefulPartitionedCall StatelessIf
+StaticRegexFullMatch StaticRegexReplace StridedSlice StringJoin StringLength StringSplitV2
+StringToHashBucketFast StringToNumber Sub Substr Sum TensorScatterUpdate Tile TopKV2 Transpose
+UnicodeTranscode Unique Unpack UnsortedSegmentJoin UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum
+VarHandleOp Where While ZerosLike
 """
 # What only a Bert uses.
 ALLOWED += """

@@ -37,7 +37,7 @@ class Shouter:
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
-    monkeypatch.setattr(command, "_translator", lambda model, server: Shouter())
+    monkeypatch.setattr(command, "_translator", lambda *arguments: Shouter())
     monkeypatch.chdir(tmp_path)
     return lambda *arguments, stdin=None: CliRunner().invoke(
         app, ["m", *arguments], stdin, catch_exceptions=False
@@ -126,7 +126,7 @@ def test_each_piped_line_is_answered_before_the_next_is_sent():
     script = (
         "import faulthandler; faulthandler.dump_traceback_later(120, exit=True)\n"  # fail rather than hang
         "from tests.documents.test_command import Shouter, app, command\n"
-        "command._translator = lambda model, server: Shouter()\n"
+        "command._translator = lambda *arguments: Shouter()\n"
         "app(['m'])"
     )
     with subprocess.Popen(

@@ -145,7 +145,7 @@ def test_webvtt_text_is_escaped():
         ("Just words\n", ".srt", "no subtitle timings"),
         ("00:01.000 --> 00:02.000\nGo\n", ".vtt", "starts with the line WEBVTT"),
         ("<tmx/>", ".tmx", "Save it as plain text, SRT, WebVTT or PO"),
-        (SRT.encode("cp1252"), ".srt", "line 9: .*--encoding"),
+        (SRT.encode("cp1252"), ".srt", "line 9: .*encoding"),
         pytest.param(SRT + "a" * 100_000, ".srt", "line 12: .*limit of 100,000 characters", id="long cue"),
     ],
 )

@@ -4,7 +4,7 @@ import sentencepiece
 
 from keras_transformer import Translator
 from keras_transformer.errors import UserError
-from keras_transformer.export import ctranslate2_spec
+from keras_transformer.export import ctranslate2_model
 from keras_transformer.export.ctranslate2_model import export_ctranslate2
 from tests.model.support import NearbyAttention, small_model
 from tests.pretrained import models
@@ -53,8 +53,8 @@ def test_every_family_passes_the_comparison_and_a_misplaced_tensor_does_not(
         bundle = Translator.from_pretrained(tmp_path / family, "say: ").bundle
     assert (export_ctranslate2(bundle, tmp_path / "good", "float32") / "model.bin").exists()
 
-    linear = ctranslate2_spec._linear
-    monkeypatch.setattr(ctranslate2_spec, "_linear", lambda spec, layers: linear(spec, layers[::-1]))
+    linear = ctranslate2_model._linear
+    monkeypatch.setattr(ctranslate2_model, "_linear", lambda spec, layers: linear(spec, layers[::-1]))
     with pytest.raises(UserError, match="nothing was written"):
         export_ctranslate2(bundle, tmp_path / "bad", "float32")
     assert not list((tmp_path / "bad").iterdir())

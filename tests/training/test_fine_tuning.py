@@ -58,7 +58,7 @@ def test_lora_resumes_and_is_merged_into_an_ordinary_model(tune, translator, tmp
     assert {np.linalg.matrix_rank(difference, tol=1e-5) for difference in differences.values()} == {2}
     with pytest.raises(UserError, match="lora_rank=2, not 4"):
         tune("--steps", 30, lora_rank=4)
-    with pytest.raises(UserError, match="a run with --from"):
+    with pytest.raises(UserError, match="a run with parent"):
         tune("--steps", 30, parent=tmp_path / "model")
 
 

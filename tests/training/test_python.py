@@ -12,7 +12,7 @@ from keras_transformer import BleuCallback, ParallelCorpus, Tokenizer, Translato
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.models.weights import read_weights
-from tests.model.support import flat_weights, small_model
+from tests.model.support import flat_weights, small_model, two_replicas, uneven_batch
 from tests.pretrained import models
 from tests.support import command, write_pairs
 
@@ -43,6 +43,17 @@ def test_train_gives_the_commands_model_and_resumes_only_on_the_same_pairs(tmp_p
         keras_transformer.train(other, tmp_path / "python", steps=6)
     keras_transformer.train(CORPUS, tmp_path / "python", steps=6)
     assert json.loads((tmp_path / "python/metrics.jsonl").read_text().splitlines()[-1])["step"] == 6
+
+
+def test_runs_of_other_sizes_follow_each_other_and_a_strategy_of_the_users(tmp_path):
+    with two_replicas().scope():
+        model = small_model()
+        model.compile(jit_compile=False)
+    model.fit(*uneven_batch(), verbose=0)
+    for d_ff in (8, 12):
+        settings = {**SMALL, "d_ff": d_ff, "holdout": 0}
+        found = keras_transformer.train(CORPUS, tmp_path / str(d_ff), steps=1, **settings)
+        assert found.model.config.d_ff == d_ff
 
 
 @pytest.mark.parametrize(
