@@ -31,6 +31,7 @@ def t5(tmp_path_factory):
 def test_train_gives_the_commands_model_and_resumes_only_on_the_same_pairs(tmp_path):
     settings = {**SMALL, **RECENT, "valid_size": 2, "max_length": 60}
     settings["dropout"] = 0.0  # this process has two replicas, and each draws its own masks
+    settings["use_bias"] = False  # a key's bias has no gradient but rounding, which Adam would follow
     flags = [f"--set={name}={str(value).lower()}" for name, value in settings.items()]
     files = write_pairs(tmp_path / "train", PAIRS[20:])
     command("train", *files, "--preset=tiny", "--steps=4", *flags, "--out", tmp_path / "command")
