@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 from typing import Annotated, Any
 
 import typer
@@ -155,6 +156,8 @@ def _channel_arguments(text: str) -> dict[str, int | str]:
 
 
 def _start_tensorflow(intra_op: int, inter_op: int) -> None:
+    # oneDNN's own allocator would keep an unloaded version's memory for good.
+    os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
     import_frameworks()
     import tensorflow as tf
 

@@ -2,6 +2,8 @@
 
 import platform
 import shutil
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,8 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer.errors import UserError
-from tests.server.support import fails_with, publish, request, wait_until, write_warmup
+from tests.server.support import connect, fails_with, publish, request, wait_until, write_warmup
+from tests.support import environment
 
 
 def withdraw(folder):
@@ -113,20 +116,28 @@ def test_a_rollback_passes_over_a_broken_version(base_path, start, asking):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators return memory when they like")
-def test_unloading_gives_the_weights_back_to_the_system(base_path, start):
+def test_unloading_gives_the_weights_back_to_the_system(base_path):
     model = tf.Module()
     # One block of 100 MB: of smaller ones, glibc may keep up to 64 MB for reuse in each thread's heap.
     model.weights = tf.Variable(np.ones(25_000_000, np.int32))
     add = tf.function(lambda: {"sum": tf.reduce_sum(model.weights)})
     tf.saved_model.save(model, str(base_path / "2"), signatures=add.get_concrete_function())
-    stubs = start()
-    assert stubs.Predict(request()).outputs["sum"].int_val == [25_000_000]
-    loaded = psutil.Process().memory_info().rss
+    # The command, since a process chooses its allocator once, as it starts.
+    flags = "--model_name=ende", f"--model_base_path={base_path}", "--port=0"
+    words = sys.executable, "-m", "keras_transformer", "serve", *flags
+    with subprocess.Popen(words, env=environment(), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(line.split()[-1] for line in server.stderr if "over gRPC at" in line)
+            with connect(address) as stubs:
+                assert stubs.Predict(request()).outputs["sum"].int_val == [25_000_000]
+                loaded = psutil.Process(server.pid).memory_info().rss
 
-    withdraw(base_path / "1")  # or the rollback would take memory of its own
-    withdraw(base_path / "2")
-    wait_until(lambda: stubs.states() == [(2, "END")])
-    assert loaded - psutil.Process().memory_info().rss > 80e6
+                withdraw(base_path / "1")  # or the rollback would take memory of its own
+                withdraw(base_path / "2")
+                wait_until(lambda: stubs.states() == [(2, "END")])
+                assert loaded - psutil.Process(server.pid).memory_info().rss > 80e6
+        finally:
+            server.kill()
 
 
 def test_a_half_copied_version_loads_once_it_is_whole(base_path, start, asking):
