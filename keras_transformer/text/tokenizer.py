@@ -94,7 +94,14 @@ class Tokenizer:
         return self._encode(texts) if texts else []
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return self._processor.encode([_escape(text) for text in texts])
+        return self._split([_escape(text) for text in texts], int)
+
+    def _split(self, texts: list[str], out_type: type) -> list[list]:
+        if (
+            len(texts) > 64
+        ):  # for a list, SentencePiece starts threads, which takes as long as dozens of texts
+            return self._processor.encode(texts, out_type=out_type)
+        return [self._processor.encode(text, out_type=out_type) for text in texts]
 
     def piece_ends(self, text: str) -> tuple[str, list[int]]:
         """The text as it is tokenised, and the byte of that at which each piece of `encode` ends."""
@@ -214,7 +221,7 @@ class PublishedTokenizer(Tokenizer):
         rests = [text.removeprefix("".join(lead)) for lead, text in zip(leads, texts, strict=True)]
         return [
             [self.ids.get(piece, self.unknown_id) for piece in lead + pieces]
-            for lead, pieces in zip(leads, self._processor.encode(rests, out_type=str), strict=True)
+            for lead, pieces in zip(leads, self._split(rests, str), strict=True)
         ]
 
     def piece_ends(self, text: str) -> tuple[str, list[int]]:
