@@ -32,7 +32,6 @@ from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text.sentences import END, SHIELD
 
 _STRINGS = ("text", "target_prefix", "glossary")
-_HYPOTHESES = 128  # in a batch; more make matrix products no faster
 _SHARED_HYPOTHESES = 16  # fewer are not worth splitting among threads, each of which reads all weights
 _CACHED_POSITIONS = 16_384  # in a batch, if all its hypotheses reach their limit
 _READ_POSITIONS = 512  # in a batch of whole targets, each with a full row of logits
@@ -55,6 +54,8 @@ class OnnxEngine:
     def __init__(self, info: ModelInfo, graphs: Graphs, threads: int | None = None) -> None:
         self._config, self._searcher = info.config, Searcher(info)
         self._defaults = {**vars(SearchDefaults(**info.search)), "top_p": 1.0}
+        # In a batch. More make matrix products no faster, and push a wide model's cache out of the CPU's.
+        self._most_hypotheses = 128 if info.config.d_model < 256 else 64
         self.workers = Workers(graphs, info.config, threads)
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
@@ -165,7 +166,7 @@ class OnnxEngine:
         def fits(batch: list[Task]) -> bool:
             hypotheses = len(batch) * batch[0].beam_size
             longest = max(len(batch[0].source), *(task.max_length for task in batch))
-            return hypotheses <= _HYPOTHESES and hypotheses * longest <= _CACHED_POSITIONS
+            return hypotheses <= self._most_hypotheses and hypotheses * longest <= _CACHED_POSITIONS
 
         batches: list[list[Task]] = []
         for (beam_size, _), group in groupby(sorted(tasks, key=kind), kind):

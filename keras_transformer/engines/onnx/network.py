@@ -34,6 +34,8 @@ class _Session:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         options.enable_mem_pattern = False  # it plans for shapes that recur, and ours change at every step
+        # By default an idle thread spins for so long that it takes a core from the other graph's threads.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "500")
         # The session reads these in place, so they must live as long as it does.
         self._weights = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, graph.weights.values()))
         options.add_external_initializers(list(graph.weights), self._weights)
