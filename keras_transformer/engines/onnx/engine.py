@@ -15,7 +15,7 @@ from keras_transformer.engines.onnx.alignment import describe_words
 from keras_transformer.engines.onnx.network import Cache, Graphs, Network
 from keras_transformer.engines.onnx.search import Task, search
 from keras_transformer.engines.onnx.searcher import RowOptions, Searcher
-from keras_transformer.engines.onnx.workers import Check, Workers, in_batches
+from keras_transformer.engines.onnx.workers import WIDE, Check, Workers, in_batches
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
@@ -55,7 +55,7 @@ class OnnxEngine:
         self._config, self._searcher = info.config, Searcher(info)
         self._defaults = {**vars(SearchDefaults(**info.search)), "top_p": 1.0}
         # In a batch. More make matrix products no faster, and push a wide model's cache out of the CPU's.
-        self._most_hypotheses = 128 if info.config.d_model < 256 else 64
+        self._most_hypotheses = 128 if info.config.d_model < WIDE else 64
         self.workers = Workers(graphs, info.config, threads)
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:

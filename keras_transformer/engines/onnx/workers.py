@@ -10,6 +10,7 @@ from typing import TypeVar
 from keras_transformer.engines.onnx.network import Graphs, Network
 from keras_transformer.models.config import TransformerConfig
 
+WIDE = 256  # the d_model from which a step's time goes to its products, and not to running its operators
 Row = TypeVar("Row")
 Check = Callable[[], None]  # raises if the work is no longer wanted
 
@@ -24,6 +25,8 @@ class Workers:
     def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.threads = threads or cores or 1
+        # A narrow model's products are over before a second thread could help.
+        self._threads_when_alone = self.threads if config.d_model >= WIDE else 1
         self._graphs: Graphs | None = graphs
         self._config, self._calls = config, 0
         self._networks: dict[int, Network] = {}
@@ -32,7 +35,7 @@ class Workers:
 
     def prepare(self) -> None:
         """Do now what the first calls would otherwise wait for."""
-        for threads in (1, self.threads):
+        for threads in (1, self._threads_when_alone):
             self._network(threads)
 
     def close(self) -> None:
@@ -61,7 +64,7 @@ class Workers:
                 self._calls += 1
                 alone = self._calls == len(batches) == 1
             if alone:
-                run_batch(self.threads, batches[0])
+                run_batch(self._threads_when_alone, batches[0])
             else:
                 list(self._pool.map(run_batch, [1] * len(batches), batches))
         finally:
