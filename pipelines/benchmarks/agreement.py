@@ -1,7 +1,10 @@
-"""On how many lines another engine's greedy translation is the same as ours.
+"""On how many lines another engine's greedy translation is the same as our TensorFlow engine's.
 
 python pipelines/benchmarks/agreement.py MODEL test.en --transformers google-t5/t5-small --every 10
 python pipelines/benchmarks/agreement.py MODEL test.en --ctranslate2 models/ct2/1
+python pipelines/benchmarks/agreement.py MODEL test.en --onnx
+
+Our ONNX engine is compared with the model's own search settings, not greedily.
 """
 
 import argparse
@@ -46,14 +49,20 @@ def main() -> None:
     engine = parser.add_mutually_exclusive_group(required=True)
     engine.add_argument("--transformers", metavar="NAME")
     engine.add_argument("--ctranslate2", metavar="FOLDER")
+    engine.add_argument("--onnx", action="store_true")
     args = parser.parse_args()
     with (gzip.open if args.text.suffix == ".gz" else open)(args.text, "rt", encoding="utf-8") as file:
         texts = sorted([line.strip() for line in file][:: args.every], key=len)
 
-    ours = Translator.load(args.model).translate(texts, beam_size=1, max_length=LONGEST, split=False)
-    prefix = json.loads((args.model / "manifest.json").read_bytes())["prefix"]
-    other = by_transformers if args.transformers else by_ctranslate2
-    theirs = other(args.transformers or args.ctranslate2, [prefix + text for text in texts])
+    if args.onnx:
+        ours, theirs = (
+            Translator.load(args.model, engine=one).translate(texts) for one in ("tensorflow", "onnx")
+        )
+    else:
+        ours = Translator.load(args.model).translate(texts, beam_size=1, max_length=LONGEST, split=False)
+        prefix = json.loads((args.model / "manifest.json").read_bytes())["prefix"]
+        other = by_transformers if args.transformers else by_ctranslate2
+        theirs = other(args.transformers or args.ctranslate2, [prefix + text for text in texts])
     different = [(one, two) for one, two in zip(ours, theirs, strict=True) if one != two.strip()]
     for one, two in different:
         print(f"ours:   {one}\ntheirs: {two}\n")
