@@ -273,14 +273,17 @@ class MultiHeadAttention(LayerWithProjections):
     def _split_heads(self, projection: keras.Layer, x: Tensor, width: int) -> Tensor:
         """Project `[B, T, D]` to `[B, H, T, width]`."""
         shape = (*ops.shape(x)[:2], projection.units // width, width)
-        return ops.transpose(ops.reshape(self._project(projection, x), shape), (0, 2, 1, 3))
+        return self._swap_heads_and_positions(ops.reshape(self._project(projection, x), shape))
 
     def _join_heads(self, projection: keras.Layer, heads: Tensor) -> Tensor:
         """Concatenate `[B, H, T, d_v]`, and project it to `[B, T, D]`."""
         batch, _, length, _ = ops.shape(heads)
         shape = (batch, length, self.num_heads * self.value_dim)
-        output = self._project(projection, ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), shape))
+        output = self._project(projection, ops.reshape(self._swap_heads_and_positions(heads), shape))
         return ops.reshape(output, (batch, length, *self._output_sizes)) if self._output_sizes else output
+
+    def _swap_heads_and_positions(self, x: Tensor) -> Tensor:
+        return ops.transpose(x, (0, 2, 1, 3))
 
     def _project(self, projection: keras.Layer, x: Tensor) -> Tensor:
         y = position_wise(projection, x)

@@ -133,6 +133,14 @@ class RowwiseAttention(ScaledDotProductAttention):
         return (output, weights) if return_attention_scores else output
 
 
+class PlainlyTransposing(MultiHeadAttention):
+    """Transposes its floats as integers, which oneDNN leaves alone: it sets up for longer than this takes."""
+
+    def _swap_heads_and_positions(self, x: tf.Tensor) -> tf.Tensor:
+        as_integers = tf.bitcast(x, f"int{8 * x.dtype.size}")
+        return tf.bitcast(super()._swap_heads_and_positions(as_integers), x.dtype)
+
+
 class RecordingAttention(MultiHeadAttention):
     """Keeps its weights. Asking `call` for them would change what a user's override gets from `super()`."""
 

@@ -10,6 +10,7 @@ from keras_transformer.decoding.beam_search import cache_shapes
 from keras_transformer.engines.shortlist import fit_estimate
 from keras_transformer.engines.tensorflow.chunks import in_chunks
 from keras_transformer.engines.tensorflow.kernels import (
+    PlainlyTransposing,
     Product,
     RowwiseAttention,
     TunedDense,
@@ -85,9 +86,11 @@ class DecoderStep:
 
     def _tune(self, layer: DecoderLayer, frozen: bool) -> None:
         own, cross, network = layer.self_attention, layer.cross_attention, layer.feed_forward
-        if on_eigen():
-            for attention in (own, cross):
+        for attention in (own, cross):
+            if on_eigen():
                 mix_in(attention.dot_product, RowwiseAttention)
+            else:
+                mix_in(attention, PlainlyTransposing)
         if frozen and (self._dtype == "bfloat16" or on_eigen()):
             # Not the memory's keys and values, which are projected once and have many rows.
             projections: tuple = own.query_dense, own.key_dense, own.value_dense, own.output_dense
