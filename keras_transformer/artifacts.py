@@ -225,6 +225,10 @@ def read_checked(path: Path, sha256: str) -> bytes:
 
 def _why_no_model(folder: Path) -> str:
     match kind_of(folder):
+        case Kind.FILE if folder.suffix == ".keras":
+            return f"{folder} holds no tokenizer. Use Translator(keras.saving.load_model(path), tokenizer)."
+        case Kind.FILE if (folder.parent / MANIFEST).is_file():
+            return f"{folder} is one file of a model. Name its folder, {folder.parent}."
         case Kind.MISSING | Kind.FILE:
             return f"There is no folder {folder}. Name one that `train`, `import` or `Translator.save` wrote."
         case Kind.SAVED_MODEL | Kind.ONNX | Kind.CTRANSLATE2 | Kind.VERSIONS:

@@ -42,7 +42,9 @@ def export(
             "--quantization int8 is for --format ctranslate2 or onnx. A SavedModel cannot have it."
         )
     if quantization == "bfloat16" and not (fast and kind == "savedmodel"):
-        raise UserError("--quantization bfloat16 is for a SavedModel, and needs --fast.")
+        raise UserError(
+            "--quantization bfloat16 is for a SavedModel, and needs --fast. The other formats take int8."
+        )
     if fast and kind == "ctranslate2":
         raise UserError("--fast is for a SavedModel or ONNX. For CTranslate2, there is --quantization int8.")
     inexact = ["int8"] if kind == "onnx" and quantization == "int8" else []

@@ -49,7 +49,9 @@ def translate(
     output: Path | None = flag("--output -o F", "Write here, not to standard output."),
     beam: int | None = flag("--beam N", "Beam size. By default, the model's.", min=1),
     n_best: int | None = flag(
-        "--n-best N", "Give this many translations of each line, tab-separated.", min=1
+        "--n-best N",
+        "Give up to this many translations of each line, tab-separated, and no more than --beam.",
+        min=1,
     ),
     length_penalty: float | None = flag("--length-penalty X", "Alpha. By default, the model's.", min=0),
     max_length: int | None = flag(

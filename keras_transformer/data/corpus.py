@@ -163,7 +163,7 @@ def packed_batches(
 def _encoding(source: Tokenizer, target: Tokenizer | None, max_length: int, prefix: str = "") -> Encoding:
     if not isinstance(source, Tokenizer):
         raise UserError(
-            f"tokenizer is a {type(source).__name__}. Get one from Tokenizer.train or a Translator."
+            f"tokenizer has the type {type(source).__name__}. Get one from Tokenizer.train or a Translator."
         )
     return Encoding(source, target or source, max_length, prefix)
 

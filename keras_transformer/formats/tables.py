@@ -54,8 +54,8 @@ class DelimitedText:
         if separator is None:
             raise UserError(
                 f"{file} is not a corpus in one file: its lines have no tabs, commas or semicolons in step. "
-                f"Pass one language a file {either('to from_files', 'as --source F --target F')}, or a "
-                "TSV, CSV, XLSX, JSON Lines, TMX, XLIFF or PO file."
+                "Give a TSV, CSV, XLSX, JSON Lines, TMX, XLIFF or PO file or, if it is half of a parallel "
+                f"corpus, pass both halves {either('to from_files', 'as --source F --target F')}."
             )
         self._separator = separator
         self._quoted = separator != "\t" or _tabs_are_quoted(file, options.encoding)

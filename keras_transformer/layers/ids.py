@@ -40,7 +40,8 @@ def unless_wrong(name: str, ids: Tensor, size: int, pad_id: int | None) -> Tenso
         if not tf.__internal__.get_enclosing_xla_context():
             first = tf.boolean_mask(ids, ~right)[:1]
             tf.Assert(
-                tf.reduce_all(right), [f"The {name} hold what is no id. {_RULE.format(size - 1)}", first]
+                tf.reduce_all(right),
+                [f"The {name} hold a number that is no id. {_RULE.format(size - 1)}", first],
             )
     return ops.where(right, 1.0, np.nan)
 

@@ -128,6 +128,7 @@ class Transformer(SequenceModel):
 
         In packed rows, `segments` `[B, S]` numbers each token's sentence from 1, and is 0 for padding.
         """
+        _check_batched(source_ids)
         real = ops.not_equal(source_ids, self.config.pad_id)
         mask = over_keys(real) if segments is None else _same_sentence(segments, segments)
         positions = _positions(segments)
@@ -152,6 +153,7 @@ class Transformer(SequenceModel):
         With a `cache` from `decoder.new_cache` in place of the memory, `ids` are the next positions, and the
         result is `(logits, longer cache)`. Padding in `ids` needs no mask: the causal mask hides it.
         """
+        _check_batched(ids)
         positions, start = _positions(segments), 0 if cache is None else cache.length
         x = self.target_positions(self.output_embedding(ids), positions, start=start)
         output = self.decoder(
@@ -213,7 +215,9 @@ class Transformer(SequenceModel):
         """Freeze every weight, and give each projection a trainable adapter of that rank (Hu et al. 2021)."""
         check_size("rank", rank)
         if self._lora_rank or self.compiled:
-            raise UserError("Call enable_lora once, and before compile().")
+            raise UserError(
+                "Call enable_lora once, and before compile(). Load a .keras file with compile=False."
+            )
         with self._scope():
             enable_lora(self, rank)
         self._lora_rank = rank
@@ -291,6 +295,13 @@ def _same_sentence(queries: Tensor | None, keys: Tensor | None) -> Tensor | None
     if queries is None or keys is None:
         return None
     return ops.equal(ops.expand_dims(queries, 2), ops.expand_dims(keys, 1))
+
+
+def _check_batched(ids: Tensor) -> None:
+    if getattr(ids, "ndim", None) == 1:
+        raise UserError(
+            f"Ids have the shape (batch, length), not {ids.shape}. For one sentence, pass ids[None]."
+        )
 
 
 def _positions(segments: Tensor | None) -> Tensor | None:

@@ -39,9 +39,10 @@ class Objective:
         """Refuse one replica's share of a batch if it holds a number that is no id."""
         x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
         config, loss = self.model.config, self.model.loss
-        if isinstance(x, tuple | list) and len(x) > 1 and y is not None:  # or else `forward` explains
+        if isinstance(x, tuple | list) and len(x) > 1:  # or else the model's `call` explains
             check_ids("source ids", x[0], config.vocab_size)
             check_ids("decoder input ids", x[1], config.output_size)
+        if y is not None:
             ignored = getattr(loss, "pad_id", None), getattr(loss, "ignore_class", None)
             check_ids("target ids", y, config.output_size, ignored)
 

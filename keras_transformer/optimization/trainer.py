@@ -210,6 +210,10 @@ class SequenceModel(keras_compat.SampleBuiltModel):
                 "These batches are shuffled and packed, for fit and evaluate. Call predict on arrays of ids, "
                 "or for text, Translator(model, tokenizer).translate(texts)."
             )
+        if all(isinstance(part, np.ndarray) for part in keras.tree.flatten(x)):
+            if not all(map(len, keras.tree.flatten(x))):
+                raise UserError("The data to predict on is empty.")
+            self._objective_class(self, r_drop=0.0).check((x,))
         return super().predict(x, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
@@ -257,6 +261,9 @@ class SequenceModel(keras_compat.SampleBuiltModel):
             check_takes_logits(loss, ours.__name__)
 
     def _gate(self, purpose: str, data: Any = None) -> BatchGate:
+        if callable(getattr(data, "batches", None)):
+            raise UserError(f"A corpus holds text. To {purpose} on it, pass corpus.batches(tokenizer).")
+
         def check(batch: Any) -> None:
             strategy = keras_compat.own_strategy(self)
             for share in [batch] if strategy is None else strategy.experimental_local_results(batch):

@@ -64,6 +64,8 @@ class Tokenizer:
     def save(self, path: str | PathLike[str]) -> None:
         """Write one JSON file, atomically."""
         file = as_path(path)
+        if file.is_dir():
+            raise UserError(f"{file} is a folder. Name a file, such as tokenizer.json.")
         file.parent.mkdir(parents=True, exist_ok=True)
         record = TOKENIZER_FORMAT.stamp({"model": base64.b64encode(self.serialized).decode()})
         atomic.write_bytes(file, to_json(record))
@@ -113,7 +115,10 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[Iterable[int]]) -> list[str]:
         """The text of each list of ids. Padding and marks leave no trace."""
-        return [self._decode([int(piece) for piece in row]) for row in ids]
+        rows = list(ids)
+        if not all(map(np.iterable, rows)):
+            raise UserError("decode takes a list of ids for each text. For one text, pass [ids].")
+        return [self._decode([int(piece) for piece in row]) for row in rows]
 
     def _decode(self, ids: list[int]) -> str:
         if wrong := [piece for piece in ids if not 0 <= piece < self.vocab_size]:

@@ -57,6 +57,16 @@ def test_runs_of_other_sizes_follow_each_other_and_a_strategy_of_the_users(tmp_p
         assert found.model.config.d_ff == d_ff
 
 
+def compiled():
+    (model := small_model()).compile()
+    return model
+
+
+def touched(path):
+    path.touch()
+    return path
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -66,8 +76,16 @@ def test_runs_of_other_sizes_follow_each_other_and_a_strategy_of_the_users(tmp_p
         (lambda out: keras_transformer.train(CORPUS, out, weights=[1, 2]), "one positive weight"),
         (lambda out: ParallelCorpus.from_pairs(PAIRS, languages="en"), r"languages=\('en', 'de'\)"),
         (lambda out: BleuCallback(small_model(), VALID), "takes a Translator"),
-        (lambda out: CORPUS.dataset("vocabulary.model"), "tokenizer is a str"),
+        (lambda out: CORPUS.dataset("vocabulary.model"), "tokenizer has the type str"),
         (lambda out: Tokenizer.load(out), "There is no file"),
+        (lambda out: Tokenizer.train(CORPUS, 400).save(out), "is a folder"),
+        (lambda out: Tokenizer.train(CORPUS, 400).decode([5, 6]), r"pass \[ids\]"),
+        (lambda out: small_model().generate(np.array([5, 3])), r"ids\[None\]"),
+        (lambda out: small_model().predict((np.array([[999]]),) * 2), "source ids hold 999"),
+        (lambda out: small_model().predict((np.zeros((0, 2), "int32"),) * 2), "is empty"),
+        (lambda out: compiled().fit(CORPUS), r"corpus\.batches"),
+        (lambda out: Translator.load(touched(out / "model.keras")), "holds no tokenizer"),
+        (lambda out: Translator.load(touched(out / "manifest.json")), "one file of a model"),
     ],
 )
 def test_errors_name_arguments_and_no_flags(tmp_path, mistake, message):
