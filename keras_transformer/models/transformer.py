@@ -193,7 +193,7 @@ class Transformer(SequenceModel):
         batch = ops.shape(source_ids)[0]
         if max_length is None:
             is_text = ops.not_equal(source_ids, config.pad_id) & ops.not_equal(source_ids, config.eos_id)
-            max_length = ops.sum(ops.cast(is_text, "int32"), axis=1) + EXTRA_LENGTH
+            max_length = ops.sum(ops.cast(is_text, "int32"), axis=-1) + EXTRA_LENGTH
         if config.position_limit is not None:
             max_length = ops.minimum(max_length, config.position_limit - 1)  # the start mark takes one
 
