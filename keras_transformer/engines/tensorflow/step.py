@@ -89,7 +89,7 @@ class DecoderStep:
         for attention in (own, cross):
             if on_eigen():
                 mix_in(attention.dot_product, RowwiseAttention)
-            else:
+            elif not tf.config.list_logical_devices("GPU"):
                 mix_in(attention, PlainlyTransposing)
         if frozen and (self._dtype == "bfloat16" or on_eigen()):
             # Not the memory's keys and values, which are projected once and have many rows.
