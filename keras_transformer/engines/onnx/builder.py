@@ -111,13 +111,9 @@ class GraphBuilder:
         largest = self.op("ReduceMax", self.op("Abs", x) if signed else x, [-1])
         # A row of zeros gives NaN here, then some integer, and at the end 0 again.
         as_bytes = self.op("QuantizeLinear", self.op("Div", x, largest), step, zero)
-        kernel_parts = (
-            self.weight(f"{name}.kernel", integers),
-            self.weight(f"{name}.scales", scales[0] * step),
-        )
-        return self.op(
-            "MatMulIntegerToFloat", as_bytes, kernel_parts[0], largest, kernel_parts[1], zero, domain=CONTRIB
-        )
+        weights = self.weight(f"{name}.kernel", integers)
+        columns = self.weight(f"{name}.scales", scales[0] * step)
+        return self.op("MatMulIntegerToFloat", as_bytes, weights, largest, columns, zero, domain=CONTRIB)
 
     def rows(self, name: str, table: np.ndarray, ids: Value) -> Value:
         """table[ids], from a table that is stored in int8 if the products are."""
