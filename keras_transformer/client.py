@@ -3,6 +3,9 @@
 import ipaddress
 import json
 import math
+import random
+import re
+import time
 from itertools import accumulate
 from numbers import Integral, Real
 from typing import Self
@@ -11,7 +14,7 @@ import grpc
 import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis.model_pb2 import ModelSpec
-from tensorflow_serving.apis.predict_pb2 import PredictRequest
+from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 from keras_transformer.artifacts import Arrays
@@ -23,6 +26,14 @@ from keras_transformer.inference.base import BaseTranslator, RunOptions
 _RETRIES = 4  # the most that gRPC allows
 _FIRST_WAIT_SECONDS = 0.16
 _JITTER = 1.2  # gRPC lengthens a wait by up to this factor, so that refused clients do not return together
+# A request that an overloaded TF Serving refuses is sent again until its deadline, with waits up to this.
+_LONGEST_WAIT_SECONDS = 2.0
+_RANDOM = random.SystemRandom()  # for those waits; a program's seeded generator is left alone
+
+# RESOURCE_EXHAUSTED is also the status of these two failures, which waiting does not mend. They are told
+# by their words because overload cannot be: some versions of gRPC give it no message.
+_TOO_LARGE = re.compile("larger than|too large", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"\bOOM\b|out of memory|failed to allocate", re.IGNORECASE)
 
 _REQUEST_ROWS = 256
 _REQUEST_BYTES = 2**16  # of text, unless one row has more: about as much work as 500 sentences
@@ -107,8 +118,7 @@ class GrpcRunner:
 
         A server does not tell its `max_batch_size`, so a refused request is sent again in smaller ones.
         """
-        if self._closed:
-            raise UserError("This client is closed. Make a new one.")
+        self._check_open()
         inputs = {name: _clipped(column) for name, column in inputs.items()}
         sizes = np.sum([list(map(len, column)) for column in inputs.values() if column.dtype == object], 0)
         parts, start, most_rows = [], 0, self._most_rows
@@ -136,8 +146,26 @@ class GrpcRunner:
         protos = {name: tf.make_tensor_proto(array) for name, array in inputs.items()}
         request = PredictRequest(model_spec=self._spec, inputs=protos)
         request.model_spec.signature_name = signature
-        response = self._stub.Predict(request, timeout=self._timeout)
-        return {name: tf.make_ndarray(tensor) for name, tensor in response.outputs.items()}
+        return {name: tf.make_ndarray(tensor) for name, tensor in self._send(request).outputs.items()}
+
+    def _send(self, request: PredictRequest) -> PredictResponse:
+        """Wait out overload. gRPC's own retries cannot: they end after four, and do not read the message."""
+        deadline, wait = time.monotonic() + self._timeout, _FIRST_WAIT_SECONDS
+        while True:
+            try:
+                return self._stub.Predict(request, timeout=deadline - time.monotonic())
+            except grpc.RpcError as error:
+                # Leave the retry as long as its wait, or a timeout would be reported in place of the cause.
+                in_time = time.monotonic() + 2 * wait < deadline
+                if not (in_time and _is_overload(error.code(), error.details() or "")):
+                    raise
+            time.sleep(_RANDOM.uniform(wait / 2, wait))
+            wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
+            self._check_open()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UserError("This client is closed. Make a new one.")
 
     def _explain(self, code: grpc.StatusCode, details: str | None) -> str:
         model = f"'{self._spec.name}'"
@@ -147,6 +175,17 @@ class GrpcRunner:
             model += f" with the label '{self._spec.version_label}'"
         said = details or ""
         match code:
+            case _ if _is_overload(code, said):
+                advice = (
+                    f"The server at {self._address} is overloaded, and had no room within "
+                    f"{self._timeout:g} seconds. Send fewer requests at once, raise the timeout, or raise "
+                    "TF Serving's --grpc_max_threads and max_enqueued_batches."
+                )
+            case grpc.StatusCode.RESOURCE_EXHAUSTED if _TOO_LARGE.search(said):
+                advice = (
+                    f"A message is too large for the server at {self._address}, or for a proxy before it. "
+                    "Send less text at once, or raise its grpc.max_receive_message_length."
+                )
             case grpc.StatusCode.UNAVAILABLE if "CERTIFICATE_VERIFY_FAILED" in said:
                 advice = (
                     f"The certificate of {self._address} is not trusted. "
@@ -193,6 +232,13 @@ def _model_spec(name: str, version: int | None, label: str | None) -> ModelSpec:
             raise UserError(f"version is {version!r}. Give a version's number, or a name as `label`.")
         spec.version.value = version
     return spec
+
+
+def _is_overload(code: grpc.StatusCode, details: str) -> bool:
+    """Whether TF Serving had no thread for the request, or no room in its batching queue."""
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return not (_TOO_LARGE.search(details) or _OUT_OF_MEMORY.search(details))
+    return code == grpc.StatusCode.UNAVAILABLE and "batch scheduling queue" in details
 
 
 def _retry_config(timeout: float) -> str:

@@ -4,7 +4,10 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -28,6 +31,7 @@ class Relay(prediction.PredictionServiceServicer):
     def __init__(self, upstream):
         self.upstream = upstream
         self.refusals = []
+        self.reason = "not now"
         self.requests = []
         self.answering = threading.Event()
         self.answering.set()
@@ -36,7 +40,7 @@ class Relay(prediction.PredictionServiceServicer):
         self.requests.append(request)
         self.answering.wait(PATIENCE)
         if self.refusals and (code := self.refusals.pop()):
-            context.abort(code, "not now")
+            context.abort(code, self.reason)
         try:
             response = self.upstream.Predict(request)
         except grpc.RpcError as error:
@@ -51,16 +55,33 @@ class Relay(prediction.PredictionServiceServicer):
         return [len(request.inputs["text"].string_val) for request in self.requests]
 
 
-@pytest.fixture
-def relay(server):
+@contextmanager
+def relay_to(server, **settings):
     with connect(server.address) as upstream:
-        relay, front = Relay(upstream), grpc.server(ThreadPoolExecutor(2))
+        relay, front = Relay(upstream), grpc.server(ThreadPoolExecutor(2), **settings)
         prediction.add_PredictionServiceServicer_to_server(relay, front)
         relay.address = f"127.0.0.1:{front.add_insecure_port('127.0.0.1:0')}"
         front.start()
+        try:
+            yield relay
+        finally:
+            relay.answering.set()
+            front.stop(PATIENCE).wait()
+
+
+@pytest.fixture
+def relay(server):
+    with relay_to(server) as relay:
         yield relay
-        relay.answering.set()
-        front.stop(PATIENCE).wait()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The client's time, which passes only in its `waits`."""
+    waits = []
+    clock = SimpleNamespace(waits=waits, sleep=waits.append, monotonic=lambda: sum(waits))
+    monkeypatch.setattr("keras_transformer.client.time", clock)
+    return clock
 
 
 @pytest.fixture
@@ -173,6 +194,72 @@ def test_a_retry_that_would_miss_the_deadline_is_not_made(relay, monkeypatch):
     monkeypatch.setattr("keras_transformer.client._FIRST_WAIT_SECONDS", 2 * PATIENCE)
     relay.refusals = [StatusCode.UNAVAILABLE]
     with Client(relay.address, "ende", timeout=PATIENCE) as client, pytest.raises(UserError, match="not now"):
+        client.translate(["a"])
+
+
+def test_calls_beyond_a_server_s_threads_wait_for_their_turn(server, clock):
+    clock.sleep = lambda seconds: (clock.waits.append(seconds), time.sleep(0.01))
+    with (
+        relay_to(server, maximum_concurrent_rpcs=2) as relay,
+        Client(relay.address, "ende", timeout=10**6) as client,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        relay.answering.clear()
+        calls = [pool.submit(client.translate, [str(n)]) for n in range(8)]
+        wait_until(lambda: len(clock.waits) > 60 or any(call.done() for call in calls))
+        relay.answering.set()
+        assert [call.result() for call in calls] == [[f"{n}!"] for n in range(8)]
+    assert len(relay.requests) == 8
+
+
+OVERLOADS = {
+    "no thread": (StatusCode.RESOURCE_EXHAUSTED, "Server Threadpool Exhausted"),
+    "no thread, in an older gRPC": (StatusCode.RESOURCE_EXHAUSTED, ""),
+    "full queue": (StatusCode.UNAVAILABLE, "The batch scheduling queue for this task is full"),
+}
+
+
+@pytest.mark.parametrize("overload", OVERLOADS)
+def test_overload_is_retried_with_growing_waits_until_the_deadline(relay, clock, overload):
+    code, relay.reason = OVERLOADS[overload]
+    relay.refusals = [code] * 1000
+    with (
+        Client(relay.address, "ende", timeout=30) as client,
+        pytest.raises(UserError, match=r"overloaded.* 30 seconds.*--grpc_max_threads") as caught,
+    ):
+        client.translate(["a"])
+    assert caught.value.__cause__.code() == code
+    assert clock.waits[:10] == sorted(clock.waits[:10]) and 1 < max(clock.waits) <= 2
+    assert 26 <= sum(clock.waits) <= 28
+
+
+def test_a_retry_has_only_the_time_that_is_left(relay, clock):
+    relay.refusals = [StatusCode.RESOURCE_EXHAUSTED]
+    clock.sleep = lambda _: clock.waits.append(PATIENCE)
+    with (
+        Client(relay.address, "ende", timeout=PATIENCE) as client,
+        pytest.raises(UserError, match="did not answer"),
+    ):
+        client.translate(["a"])
+
+
+def test_closing_the_client_ends_its_retries(relay, clock):
+    relay.refusals = [StatusCode.RESOURCE_EXHAUSTED]
+    with Client(relay.address, "ende") as client, pytest.raises(UserError, match="closed"):
+        clock.sleep = lambda _: client.close()
+        client.translate(["a"])
+
+
+def test_a_message_that_is_too_large_is_not_retried(start, clock):
+    server = start(limits=Limits(request_bytes=1000)).server
+    with Client(server.address, "ende") as client, pytest.raises(UserError, match=r"too large.* vs\. 1000"):
+        client.translate(["a" * 2000])
+    assert clock.waits == []
+
+
+def test_a_model_that_runs_out_of_memory_is_not_retried(relay):
+    relay.refusals, relay.reason = [StatusCode.RESOURCE_EXHAUSTED], "OOM when allocating tensor"
+    with Client(relay.address, "ende") as client, pytest.raises(UserError, match=r"failed to run.*OOM"):
         client.translate(["a"])
 
 
