@@ -3,7 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from keras_transformer import gpus as _gpus
+
 __version__ = "0.1.0"
+
+_gpus.prepare_gpus()  # now, because a program's next line may make a strategy, which lists the devices
 
 # Importing Keras takes seconds and half a gigabyte, so each name is imported on first use.
 _HOMES = {

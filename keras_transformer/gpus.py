@@ -1,8 +1,41 @@
-"""Whether the frameworks see this machine's NVIDIA GPUs."""
+"""Making this machine's NVIDIA GPUs visible to the frameworks, and noticing when they are not."""
 
 import ctypes
 import os
 import sys
+from contextlib import suppress
+from pathlib import Path
+
+_CUSOLVER = "libcusolver.so.11"
+
+
+def prepare_gpus() -> None:
+    """Call before a framework first lists its devices. It may have been imported already."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    # A fraction is the user's choice of how much JAX takes at its start.
+    if not any(f"{prefix}_MEM_FRACTION" in os.environ for prefix in ("XLA_CLIENT", "XLA_PYTHON_CLIENT")):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not _hidden_by_user():
+        _load_cusolver()
+
+
+def _load_cusolver() -> None:
+    """TensorFlow 2.21 uses no GPU unless seven libraries open, and has no search path to this one's wheel.
+
+    It asks for the library by name, which also finds one that is already loaded.
+    """
+    own_folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    if any(os.path.isfile(Path(folder, _CUSOLVER)) for folder in own_folders):  # noqa: PTH113, which never raises
+        return  # TensorFlow prefers the user's own CUDA, whose parts must not be mixed with the wheels'
+    for folder in sys.path:
+        with suppress(OSError):  # not here, or broken, which `unseen_gpu_warning` leads to
+            ctypes.CDLL(str(Path(folder, "nvidia/cusolver/lib", _CUSOLVER)))
+            return
+
+
+def hide_gpus() -> None:
+    """Keep this process on the CPU. Call before a framework first lists its devices."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
 
 
 def unseen_gpu_warning() -> str | None:
