@@ -13,6 +13,7 @@ from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import describe_direction
+from keras_transformer.gpus import hide_gpus
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
@@ -55,6 +56,8 @@ def export(
         )
     from keras_transformer.evaluation.scores import check_cost
 
+    # A GPU rounds products to TF32, which would change a shortlist and use up the checks' tolerance.
+    hide_gpus()
     info, weights = read_folder(model)
     pairs, language = _test_pairs(model, info, selection) if inexact else ([], None)
     check = partial(check_cost, pairs=pairs, language=language, name=" with ".join(inexact))

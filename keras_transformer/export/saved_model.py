@@ -68,8 +68,9 @@ def export_saved_model(
     With `check_fast`, it is a fast export, which that function sees beside the exact one and may refuse.
     """
     version = next_version(base_path)
-    bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
-    graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else InferenceOptions())
+    with tf.device("CPU"):  # for the weights that an export computes or copies; the graph names no device
+        bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
+        graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else InferenceOptions())
     if check_fast:
         check_fast(BaseTranslator(TranslationGraph(bundle, InferenceOptions())), BaseTranslator(graph))
     write_version(

@@ -25,11 +25,11 @@ _SLAB = 32_768  # weights that stay in a core's cache while every hypothesis mee
 
 
 def on_eigen() -> bool:
-    """Whether products run here on Eigen's kernels, as on CPUs without AVX-512, and not oneDNN's or a GPU's.
+    """Whether this CPU's products run on Eigen's kernels, as they do without AVX-512, and not on oneDNN's.
 
     Eigen repacks both matrices for every product and takes a batch's one by one, unless one is a vector.
     """
-    return not IsMklEnabled() and not tf.config.list_logical_devices("GPU")
+    return not IsMklEnabled()
 
 
 def by_rows(a: tf.Tensor, b: tf.Tensor, transposed: bool) -> tf.Tensor:

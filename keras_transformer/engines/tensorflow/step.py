@@ -49,8 +49,10 @@ class DecoderStep:
         if type(model).logits is Transformer.logits:
             output_layer = self._output_layer(model, states)
             replace_part(self._model, "logits", lambda x: output_layer(tf.cast(x[:, 0], "float32"))[:, None])
-        for layer in self._model.decoder.layers:
-            self._tune(layer, frozen is not None)
+        # The tuning is for CPUs. An export always gets it, so that it does not depend on who sees a GPU.
+        if frozen is not None or not tf.config.list_logical_devices("GPU"):
+            for layer in self._model.decoder.layers:
+                self._tune(layer, frozen is not None)
 
         # Each is traced once, and shared by all signatures.
         ids = tf.TensorSpec([None, None], "int32")
@@ -89,7 +91,7 @@ class DecoderStep:
         for attention in (own, cross):
             if on_eigen():
                 mix_in(attention.dot_product, RowwiseAttention)
-            elif not tf.config.list_logical_devices("GPU"):
+            else:
                 mix_in(attention, PlainlyTransposing)
         if frozen and (self._dtype == "bfloat16" or on_eigen()):
             # Not the memory's keys and values, which are projected once and have many rows.
