@@ -25,6 +25,11 @@ TRAINING = "training"  # the folder, inside a model folder, from which `train` r
 VERSION_NAME = re.compile(r"[+-]?[0-9]+")
 
 _DATA_FILE = re.compile(r"(weights|tokenizer|target_tokenizer)-[0-9a-f]{16}\.(safetensors|model)")
+_JSON_KINDS = {dict: "an object", str: "a string"}
+
+
+class Damaged(UserError):
+    """A file of a model is missing, cut short, or at odds with the others."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Format:
 
     def upgrade(self, stored: Record, where: object) -> Record:
         """A stored record in the current format, without its version. `where` names it in an error."""
+        if not isinstance(stored, Mapping):
+            raise Damaged(f"{where} is damaged: it has {stored!r:.60} in place of a JSON object.")
         record = dict(stored)
         found = record.pop("format_version", self.version_if_missing)
         if type(found) is not int or found < 1:
@@ -167,7 +174,7 @@ def write_model(folder: Path, settings: Record, files: Mapping[str, bytes]) -> N
     if kind_of(folder) is Kind.FILE:
         raise UserError(f"{folder} is a file. Name a folder for the model.")
     if (folder / MANIFEST).exists():
-        read_manifest(folder)  # never overwrite another program's manifest, or a newer format
+        _own_manifest(folder, MODEL_FORMAT)  # never overwrite another program's manifest, or a newer format
     manifest = model_manifest(settings, files)
     contents = {entry["name"]: files[role] for role, entry in manifest["files"].items()}
     folder.mkdir(parents=True, exist_ok=True)
@@ -181,45 +188,84 @@ def write_model(folder: Path, settings: Record, files: Mapping[str, bytes]) -> N
 
 def read_manifest(folder: Path, expected: Format = MODEL_FORMAT) -> Record:
     """A model folder's manifest, or an ONNX export's, in the current format."""
+    manifest = _own_manifest(folder, expected)
+    if expected is MODEL_FORMAT:
+        check_model_manifest(manifest, folder)
+    return manifest
+
+
+def _own_manifest(folder: Path, expected: Format) -> Record:
     path = folder / MANIFEST
     if expected is MODEL_FORMAT and (not path.is_file() or kind_of(folder) is Kind.ONNX):
         raise UserError(_why_no_model(folder))
     try:
         manifest = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged, or is another program's: {error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{path} is damaged, or is another program's: {error}.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != expected.name:
         raise UserError(f"{path} is another program's, so {folder} cannot be a model folder.")
     return expected.upgrade(manifest, path)
 
 
+def check_model_manifest(manifest: Record, folder: Path) -> None:
+    """Refuse a field of the wrong type. `ModelInfo.parse` checks what `config` and `search` hold."""
+
+    def wrong(field: str, value: object, wanted: str) -> Damaged:
+        return damaged_manifest(folder, f"{field} is {json.dumps(value):.60}; it must be {wanted}")
+
+    kinds = {"config": dict, "search": dict, "history": dict, "files": dict, "attention": str, "prefix": str}
+    for field in (*kinds, "languages"):
+        if field not in manifest:
+            raise damaged_manifest(folder, f"it has no {field}")
+        if field in kinds and not isinstance(manifest[field], kinds[field]):
+            raise wrong(field, manifest[field], _JSON_KINDS[kinds[field]])
+    match manifest["languages"]:
+        case None | [str(), str()]:
+            pass
+        case other:
+            raise wrong("languages", other, "two codes, or null")
+    for role in ("weights", "tokenizer", *manifest["files"]):
+        match manifest["files"].get(role):
+            case {"name": str(name), "sha256": str()}:
+                if not _DATA_FILE.fullmatch(name):
+                    raise damaged_manifest(folder, f"it names {name!r:.60}, which is no file of a model")
+            case other:
+                raise wrong(f"files.{role}", other, "an object with a name and a sha256")
+
+
 def read_model(folder: Path) -> tuple[Record, dict[str, bytes]]:
     """A model folder's manifest, and the checked content of each file by its role."""
     manifest = read_manifest(folder)
+    entries = manifest["files"].items()
     try:
-        return manifest, {role: _read_file(folder, entry) for role, entry in manifest["files"].items()}
+        return manifest, {role: read_checked(folder / one["name"], one["sha256"]) for role, one in entries}
     except FileNotFoundError as error:
         if read_manifest(folder) != manifest:  # training has just saved a better model
             return read_model(folder)
-        raise UserError(f"{error.filename} is missing. Copy the whole model folder again.") from None
-    except (KeyError, TypeError, AttributeError) as error:
-        raise damaged_manifest(folder, error) from None
+        raise Damaged(f"{error.filename} is missing. Copy the whole model folder again.") from None
 
 
-def damaged_manifest(folder: Path, error: Exception) -> UserError:
-    return UserError(f"{folder / MANIFEST} is damaged: {type(error).__name__}: {error}.")
+def weights_files(folder: Path) -> list[Path]:
+    """Found without the manifest, oldest first. A writer that was killed may have left two."""
+    paths = [path for path in folder.glob("weights-*") if _DATA_FILE.fullmatch(path.name)]
+    return sorted(paths, key=lambda path: path.stat().st_mtime)
 
 
-def _read_file(folder: Path, entry: dict[str, str]) -> bytes:
-    if not _DATA_FILE.fullmatch(entry["name"]):
-        raise UserError(f"{folder / MANIFEST} names {entry['name']!r}, which is no file of a model.")
-    return read_checked(folder / entry["name"], entry["sha256"])
+def read_if_whole(path: Path) -> bytes | None:
+    """A data file's content, if that has the hash in its name."""
+    content = path.read_bytes()
+    return content if path.stem.endswith(hashlib.sha256(content).hexdigest()[:16]) else None
+
+
+def damaged_manifest(folder: Path, cause: Exception | str) -> Damaged:
+    reason = str(cause) if isinstance(cause, str | UserError) else f"{type(cause).__name__}: {cause}"
+    return Damaged(f"{folder / MANIFEST} is damaged: {reason.rstrip('.')}.")
 
 
 def read_checked(path: Path, sha256: str) -> bytes:
     content = path.read_bytes()
     if hashlib.sha256(content).hexdigest() != sha256:
-        raise UserError(f"{path} is damaged: its hash is not the manifest's. Copy it again.")
+        raise Damaged(f"{path} is damaged: its hash is not the manifest's. Copy it again.")
     return content
 
 
@@ -233,6 +279,8 @@ def _why_no_model(folder: Path) -> str:
             return f"There is no folder {folder}. Name one that `train`, `import` or `Translator.save` wrote."
         case Kind.SAVED_MODEL | Kind.ONNX | Kind.CTRANSLATE2 | Kind.VERSIONS:
             return f"{folder} is an export, not a model folder. Name the folder that it was exported from."
+        case Kind.UNFINISHED_RUN if weights_files(folder):
+            return f"{folder} has lost its {MANIFEST}. Run its `train` command again to rebuild it."
         case Kind.UNFINISHED_RUN:
             return f"{folder} holds a run that has not saved a model yet. Run its `train` command again."
     return f"{folder} has no {MANIFEST}. Name a folder that `train` or `Translator.save` wrote."

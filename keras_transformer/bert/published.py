@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from keras_transformer.bert.config import MARKS, read_pieces
-from keras_transformer.checks import check_choice
+from keras_transformer.bert.config import MARKS, SETTINGS, BertConfig, Vocabulary, read_pieces
+from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.pretrained.mapping import load_weights, take_tied
 from keras_transformer.pretrained.published import PublishedModel
@@ -57,6 +57,7 @@ _LAYER_NAMES = {
     "next_sentence_head": "cls.seq_relationship",
     "classifier": "classifier",
 }
+_TIED_OUTPUT = "cls.predictions.decoder.weight"  # the word embeddings again
 # Our heads, and the names of each one's tensors.
 _HEADS = {
     "pooler": r"(bert\.)?pooler\..*",
@@ -79,7 +80,7 @@ def load_published(
     if "labels" in overrides:
         has.discard("classifier")
     elif "classifier" in has:
-        settings["labels"] = _read_labels(published)
+        settings["labels"] = _read_labels(published, tensors)
     settings |= {
         "masked_words": "word_head" in has,
         "next_sentence": "next_sentence_head" in has,
@@ -88,7 +89,11 @@ def load_published(
     try:
         if "activation" not in overrides:
             check_choice("hidden_act", settings.get("activation", "gelu"), _ACTIVATIONS)
-        bert = cls(pieces, **{**settings, **text_settings, **overrides})
+        settings |= text_settings | overrides
+        fields = {name: value for name, value in settings.items() if name in SETTINGS}
+        vocabulary = Vocabulary(pieces, BertConfig(**{"vocab_size": len(pieces) or 1, **fields}))
+        _check_sizes(vocabulary.config, tensors)
+        bert = cls(pieces, **settings)
     except UserError as error:
         raise UserError(
             f"{published.name} cannot be loaded, by its config.json and your settings: {error}"
@@ -113,29 +118,54 @@ def _read_settings(published: PublishedModel) -> dict[str, Any]:
     return settings | ({"activation": "swish"} if settings.get("activation") == "silu" else {})
 
 
-def _read_labels(published: PublishedModel) -> list[str]:
+def _check_sizes(config: BertConfig, tensors: Tensors) -> None:
+    """Compare each size with one tensor before the model is built, which a wrong size would make huge."""
+    sizes = {
+        "embeddings.word_embeddings": config.vocab_size,
+        "embeddings.position_embeddings": config.max_positions,
+        "embeddings.token_type_embeddings": config.num_segments,
+        f"encoder.layer.{config.num_layers - 1}.intermediate.dense": config.d_ff,
+    }
+    for layer, rows in sizes.items():
+        name = f"{_prefix(tensors)}{layer}.weight"
+        if "word" in layer and name not in tensors and _TIED_OUTPUT in tensors:
+            name = _TIED_OUTPUT
+        if (shape := tensors.take(name).shape) != (rows, config.d_model):
+            raise UserError(f"{name} of {tensors.origin} has shape {shape}, not {(rows, config.d_model)}.")
+
+
+def _prefix(tensors: Tensors) -> str:
+    return "bert." if any(name.startswith("bert.") for name in tensors.names()) else ""
+
+
+def _read_labels(published: PublishedModel, tensors: Tensors) -> list[str]:
     config = published.config
-    names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
-    architecture = str((config.get("architectures") or ["BertForSequenceClassification"])[0])
+    if not (names := config.get("id2label")):
+        check_size(f"num_labels in the config.json of {published.name}", count := config.get("num_labels", 2))
+        if "classifier.bias" in tensors and count != (rows := tensors.take("classifier.bias").size):
+            raise UserError(f"{published.name} has num_labels={count}, but a classifier for {rows} labels.")
+        names = {str(n): f"LABEL_{n}" for n in range(count)}
+    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
+        raise UserError(f"id2label in the config.json of {published.name} must number the labels from 0.")
+    listed = config.get("architectures") or ["BertForSequenceClassification"]
+    architecture = str(listed[0] if isinstance(listed, list) else listed)
     problem = config.get("problem_type") or ("regression" if len(names) == 1 else None)
     if "SequenceClassification" not in architecture or problem not in (None, "single_label_classification"):
         raise UserError(
             f"{published.name} has a head for {problem or architecture}, which Bert lacks. Pass "
             "labels=[...] to give it a new classifier, or labels=[] for the encoder alone."
         )
-    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
-        raise UserError(f"id2label in the config.json of {published.name} must number the labels from 0.")
     return [names[str(number)] for number in range(len(names))]
 
 
 def _load_weights(bert: keras.Model, tensors: Tensors, new_parts: list[str]) -> None:
-    prefix = "bert." if any(name.startswith("bert.") for name in tensors.names()) else ""
+    prefix = _prefix(tensors)
     layer_names = {ours: re.sub(r"^bert\.", prefix, theirs) for ours, theirs in _LAYER_NAMES.items()}
     tied = {}
     if bert.config.masked_words and "word_head" not in new_parts:
         # The output layer shares its matrix and its bias, so a file may hold each under either name or both.
         tied = {
-            "embedding.table": [f"{layer_names['embedding']}.weight", "cls.predictions.decoder.weight"],
+            "embedding.table": [f"{layer_names['embedding']}.weight", _TIED_OUTPUT],
             "word_head.bias": ["cls.predictions.bias", "cls.predictions.decoder.bias"],
         }
     advice = "Bert ties them. Pass masked_words=False to load it without that head."

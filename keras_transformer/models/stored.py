@@ -1,17 +1,28 @@
 """A model folder's content without Keras: its settings and tokenizers, and its weights as arrays."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 
 import safetensors.numpy
 
 from keras_transformer import artifacts
 from keras_transformer.artifacts import Arrays, Record
+from keras_transformer.checks import check_amount, check_flag, check_names, check_size
+from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.shapes import check_shapes
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 
 STOCK_ATTENTION = "keras_transformer>MultiHeadAttention"
+
+# The engines check the ranges, which are theirs.
+_SEARCH_CHECKS: dict[str, Callable[[str, object], None]] = {
+    "beam_size": check_size,
+    "length_penalty": partial(check_amount, zero=True),
+    "split": check_flag,
+}
 
 
 @dataclass(frozen=True)
@@ -30,9 +41,14 @@ class ModelInfo:
     @classmethod
     def parse(cls, manifest: Record, files: Mapping[str, bytes], folder: Path) -> "ModelInfo":
         """From a model's manifest, and the content of each file by its role."""
+        artifacts.check_model_manifest(manifest, folder)
         try:
+            check_names(manifest["config"], [one.name for one in fields(TransformerConfig)], "model setting")
+            check_names(manifest["search"], _SEARCH_CHECKS, "search setting")
+            for name, value in manifest["search"].items():
+                _SEARCH_CHECKS[name](name, value)
             tokenizer = load_tokenizer(files["tokenizer"])
-            return cls(
+            info = cls(
                 TransformerConfig(**manifest["config"]),
                 manifest["attention"],
                 tokenizer,
@@ -42,8 +58,23 @@ class ModelInfo:
                 manifest["prefix"],
                 manifest["history"],
             )
-        except (KeyError, TypeError) as error:
+            info._check_tokenizers()
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:  # the last is SentencePiece's
             raise artifacts.damaged_manifest(folder, error) from None
+        return info
+
+    def _check_tokenizers(self) -> None:
+        config = self.config
+        for tokenizer, size in (
+            (self.tokenizer, config.vocab_size),
+            (self.target_tokenizer, config.output_size),
+        ):
+            if tokenizer.vocab_size > size:
+                raise UserError(f"the tokenizer has {tokenizer.vocab_size} pieces, and the model only {size}")
+            for name in ("pad_id", "bos_id", "eos_id"):
+                special = getattr(config, name)
+                if special < tokenizer.vocab_size and tokenizer.pieces[special]:
+                    raise UserError(f"{name} is {special}, which the tokenizer uses for text")
 
     def serialize(self, weights: Arrays) -> tuple[Record, dict[str, bytes]]:
         """The manifest's settings, and the content of each file by its role."""
@@ -62,7 +93,12 @@ class ModelInfo:
 
 
 def read_folder(folder: Path) -> tuple[ModelInfo, Arrays]:
+    """The folder's content, checked so that any engine can build the model."""
     manifest, files = artifacts.read_model(folder)
-    if "weights" not in files:
-        raise artifacts.damaged_manifest(folder, KeyError("weights"))
-    return ModelInfo.parse(manifest, files, folder), safetensors.numpy.load(files["weights"])
+    info = ModelInfo.parse(manifest, files, folder)
+    try:
+        weights = safetensors.numpy.load(files["weights"])
+        check_shapes(info.config, weights, stock_attention=info.attention == STOCK_ATTENTION)
+    except (safetensors.SafetensorError, UserError) as error:
+        raise artifacts.damaged_manifest(folder, error) from None
+    return info, weights
