@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 
 _SIDES = ("source", "target")
 _DTYPE = "<i4"
+_IDS_AT_ONCE = 1 << 22
 
 
 class PairSource(Protocol):
@@ -49,6 +50,11 @@ class EncodedSide:
         if ids.stat().st_size != 4 * self.lengths.sum(dtype="int64"):
             raise OSError(f"{ids} is damaged")
         self.ids = np.asarray(np.memmap(ids, _DTYPE, mode="r")) if ids.stat().st_size else np.zeros(0, _DTYPE)
+
+    def ids_within(self, vocab_size: int, marks: tuple[int, ...]) -> bool:
+        """Whether every id is in the vocabulary, and none is one of `marks`."""
+        parts = (self.ids[start : start + _IDS_AT_ONCE] for start in range(0, len(self.ids), _IDS_AT_ONCE))
+        return not any(((ids < 0) | (ids >= vocab_size) | np.isin(ids, marks)).any() for ids in parts)
 
 
 class EncodedCorpus:

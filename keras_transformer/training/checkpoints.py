@@ -14,7 +14,6 @@ import numpy as np
 import safetensors.numpy
 
 from keras_transformer import artifacts, atomic
-from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
 from keras_transformer.optimization.keras_compat import adam_moments
@@ -31,7 +30,7 @@ class State:
 
     step: int = 0
     seconds: float = 0.0  # spent so far, over all starts
-    best: dict[str, Any] | None = None  # the validation result of the model in the folder
+    best: dict[str, Any] | None = None  # the best validation result up to this step
     before: dict[str, Any] | None = None  # and that of the parent model, if there is one
     stale: int = 0  # validations since the best
     ended: bool = False  # steps, time or patience ran out at this step
@@ -130,18 +129,6 @@ def average(paths: Iterable[Path]) -> tuple[Arrays, list[int]]:
             sums[name] = array.astype("float64") + sums.get(name, 0)
         steps.append(checkpoint.state.step)
     return {name: (total / len(steps)).astype("float32") for name, total in sums.items()}, steps
-
-
-def check_finite(weights: Arrays, step: int) -> None:
-    if not all(np.isfinite(array).all() for array in weights.values()):
-        raise diverged(step)
-
-
-def diverged(step: int) -> UserError:
-    return UserError(
-        f"Training diverged by step {step:,}; the earlier checkpoints and the best model are kept. "
-        "Run the command again with a lower peak_rate, or with the setting clip_norm=1."
-    )
 
 
 def _variables(model: Transformer) -> dict[str, keras.Variable]:

@@ -3,16 +3,20 @@
 import functools
 import json
 import os
-import pickle
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
+import safetensors.numpy
 from tensorboard import compat  # its `tf` has TensorFlow's error classes even where that is not installed
 
-from keras_transformer.errors import UserError
+from keras_transformer import gpus
+from keras_transformer.artifacts import Arrays
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.optimization.trainer import training_backend
 
 Value = TypeVar("Value")
@@ -45,22 +49,29 @@ class Cluster:
             self._find_tensorflow_devices()
         else:
             self._find_jax_devices()
+        if not self.has_gpu and (warning := gpus.unseen_gpu_warning()):
+            warnings.warn(warning, Adapted, stacklevel=2)
         # GPUs have bfloat16 in hardware from compute capability 8 on.
         self.best_precision = "bfloat16" if self.has_gpu and min(self._capabilities) >= 8 else "float32"
 
     def _find_tensorflow_devices(self) -> None:
         import tensorflow as tf
 
+        found = tf.config.get_visible_devices("GPU")
         if self.workers > 1:
-            self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
+            # Left to choose, TensorFlow all-reduces between GPUs over gRPC.
+            kinds = tf.distribute.experimental.CommunicationImplementation
+            kind = kinds.NCCL if found else kinds.AUTO
+            options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
+            self._strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
             self.is_chief = self._strategy.extended.should_checkpoint
-        gpus = tf.config.list_physical_devices("GPU")
-        local = tf.config.list_logical_devices("GPU" if gpus else "CPU")
+        local = tf.config.list_logical_devices("GPU" if found else "CPU")
         if self._strategy is None and len(local) > 1:
             self._strategy = _mirrored_strategy(tuple(local))
         self.devices = 1 if self._strategy is None else self._strategy.num_replicas_in_sync
-        self.has_gpu = bool(gpus)
-        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        self.has_gpu = bool(found)
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in found]
+        self._gpu_names = [detail.get("device_name", "unknown") for detail in details]
         self._capabilities = [detail.get("compute_capability", (0,))[0] for detail in details]
 
     def _find_jax_devices(self) -> None:
@@ -71,13 +82,20 @@ class Cluster:
         devices = jax.devices()
         self.devices, self.has_gpu = len(devices), devices[0].platform != "cpu"
         self._capabilities = [float(getattr(device, "compute_capability", 8)) for device in devices]
+        self._gpu_names = [device.device_kind for device in devices if self.has_gpu]
         if self.devices > 1:
             keras.distribution.set_distribution(keras.distribution.DataParallel())
 
     def __str__(self) -> str:
         kind = "GPU" if self.has_gpu else "CPU"
         devices = f"{self.devices} {kind}s" if self.devices > 1 else f"1 {kind}"
-        return devices + (f" of {self.workers} workers" if self.workers > 1 else "")
+        if self.workers > 1:
+            devices += f" of {self.workers} workers"
+        if not self.has_gpu:
+            return devices
+        counts = Counter(self._gpu_names).items()
+        names = ", ".join(f"{count} x {name}" if count > 1 else name for name, count in counts)
+        return f"{devices} (here {names})" if self.workers > 1 else f"{devices} ({names})"
 
     def scope(self) -> AbstractContextManager:
         return nullcontext() if self._strategy is None else self._strategy.scope()
@@ -97,19 +115,26 @@ class Cluster:
         return self._strategy.reduce("SUM", once, axis=None).numpy()
 
     def from_chief(self, action: Callable[[], Value]) -> Value:
-        """Run `action` on the chief alone. Every worker gets its result, or its UserError."""
+        """Run `action` on the chief alone. Every worker gets its result, as JSON, or its UserError."""
         if self.workers == 1:
             return action()
-        outcome: Any = None
+        outcome: dict[str, Any] = {}
         if self.is_chief:
             try:
-                outcome = action()
+                outcome["result"] = action()
             except UserError as error:
-                outcome = error
-        outcome = pickle.loads(self._broadcast(pickle.dumps(outcome) if self.is_chief else b""))
-        if isinstance(outcome, UserError):
-            raise outcome
-        return outcome
+                outcome["error"] = str(error)
+        outcome = json.loads(self._broadcast(json.dumps(outcome).encode() if self.is_chief else b""))
+        if "error" in outcome:
+            raise UserError(outcome["error"])
+        return outcome["result"]
+
+    def arrays_from_chief(self, arrays: Arrays) -> Arrays:
+        """The chief's `arrays`, on every worker. The others' are ignored."""
+        if self.workers == 1:
+            return arrays
+        received = self._broadcast(safetensors.numpy.save(arrays) if self.is_chief else b"")
+        return arrays if self.is_chief else safetensors.numpy.load(received)
 
     def _broadcast(self, message: bytes) -> bytes:
         """Send the chief's `message` to all workers, as a sum to which the others add zeros.

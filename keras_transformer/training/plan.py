@@ -8,7 +8,7 @@ import hashlib
 import json
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,10 +52,18 @@ class RunFolder:
         self.training = root / artifacts.TRAINING
         self.checkpoints = self.training / "checkpoints"
         self.data = self.training / "data"
+        self.checkpointed = self.training / "checkpointed"  # an empty file: the run has had a checkpoint
         self.record = self.training / "run.json"
         self.tokenizers = self.training / "source.model", self.training / "target.model"
         # This folder holds the lock, and marks the files above as a run's and not the user's.
         self._mark = self.training / ".keras-transformer"
+
+    @property
+    def has_model(self) -> bool:
+        """Whether a model is here, or enough of one that it may be rebuilt."""
+        return artifacts.kind_of(self.root) is artifacts.Kind.MODEL or bool(
+            artifacts.weights_files(self.root)
+        )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -79,9 +87,13 @@ class RunFolder:
         if kind is artifacts.Kind.FILE:
             raise UserError(f"{self.root} is a file. Name a folder for the model.")
         if kind is artifacts.Kind.MODEL:
-            artifacts.read_manifest(self.root)  # refuses another program's, and a newer format
-            if not self.record.exists():
-                raise self.not_resumable()
+            try:
+                artifacts.read_manifest(self.root)  # refuses another program's, and a newer format
+            except artifacts.Damaged:
+                if not self.record.exists():  # with it, the run rebuilds its manifest
+                    raise
+        if self.has_model and not self.record.exists():
+            raise UserError(f"{self.root} holds a model but no run to resume. {self.elsewhere}")
         if self._mark.is_dir() or self.record.exists():  # copying a run may have dropped the mark
             return
         manifest = self.root / artifacts.MANIFEST
@@ -91,8 +103,11 @@ class RunFolder:
                     f"{path} exists, and `train` needs that name. Move it, or use another folder."
                 )
 
-    def not_resumable(self) -> UserError:
-        return UserError(f"{self.root} holds a model but no run to resume. Train into another folder.")
+    @property
+    def elsewhere(self) -> str:
+        """The remedy for a run that cannot go on."""
+        option = either(f"parent={str(self.root)!r}", f"--from {self.root}")
+        return f"Train into another folder, with {option} to go on from this model."
 
 
 @dataclass(frozen=True)
@@ -125,19 +140,30 @@ class Plan:
     def write(self, folder: RunFolder) -> None:
         for tokenizer, path in zip(self.tokenizers, folder.tokenizers, strict=True):
             atomic.write_bytes(path, tokenizer.serialized)
+        atomic.write_bytes(folder.record, artifacts.to_json(artifacts.RUN_FORMAT.stamp(self.as_record())))
+
+    def as_record(self) -> artifacts.Record:
+        """The plan as JSON, in which hashes stand for the tokenizers."""
         hashes = [_sha256(tokenizer.serialized) for tokenizer in self.tokenizers]
         record = dataclasses.asdict(dataclasses.replace(self, tokenizers=hashes))  # type: ignore[arg-type]
-        record["config"] = self.config.as_stored()
-        atomic.write_bytes(folder.record, artifacts.to_json(artifacts.RUN_FORMAT.stamp(record)))
+        return {**record, "config": self.config.as_stored()}
+
+    @classmethod
+    def from_record(cls, record: artifacts.Record, tokenizers: Iterable[Tokenizer]) -> "Plan":
+        parsed: dict[str, Any] = {
+            "recipe": Recipe(**record["recipe"]),
+            "config": TransformerConfig(**record["config"]),
+            "tokenizers": tuple(tokenizers),
+            "languages": tuple(record["languages"] or ()) or None,
+        }
+        return cls(**record | parsed)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Plan":
         try:
             record = artifacts.RUN_FORMAT.upgrade(json.loads(folder.record.read_bytes()), folder.record)
-            tokenizers = tuple(map(_read_tokenizer, folder.tokenizers, record["tokenizers"]))
-            record.update(recipe=Recipe(**record["recipe"]), config=TransformerConfig(**record["config"]))
-            record.update(tokenizers=tokenizers, languages=tuple(record["languages"] or ()) or None)
-            return cls(**record)
+            stored = zip(folder.tokenizers, record["tokenizers"], strict=True)
+            return cls.from_record(record, [_read_tokenizer(folder, *one) for one in stored])
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -212,14 +238,11 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
     """The plan of a new or a resumed run, which is also written to the folder. Only the chief calls this."""
     data = inputs.fingerprint
     plan = Plan.read(out) if out.record.exists() else None
-    has_model = artifacts.kind_of(out.root) is artifacts.Kind.MODEL
-    if plan is not None and not checkpoints.saved(out.checkpoints):
-        if has_model and plan.finished:
-            raise out.not_resumable()
-        # A run that never reached a checkpoint has nothing to lose, so another command may replace it. The
-        # same command keeps the plan, to use its prepared data again.
-        if not has_model and (_difference(plan, data, parent, given) or _changes(plan, given)):
-            plan = None
+    # A run with no checkpoint and no model has nothing to lose, so another command may replace it. The same
+    # command keeps the plan, to use its prepared data again.
+    empty = not checkpoints.saved(out.checkpoints) and not out.has_model
+    if plan is not None and empty and (_difference(plan, data, parent, given) or _changes(plan, given)):
+        plan = None
 
     if plan is None:
         if parent is None and (given.get("freeze") or given.get("lora_rank")):
@@ -252,8 +275,11 @@ def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> P
     """The data in `folder` if it is this plan's, else the same prepared anew in `fallback`."""
     if _contents(inputs.fingerprint) != _contents(plan.data):
         raise UserError("This worker's data differs from the chief's. Give all workers the same files.")
-    if prepared := Prepared.find(folder, plan.data_key):
+    prepared = Prepared.find(folder, plan.data_key)
+    if prepared and (prepared.checksums or prepared.holds_only_text(plan.config)):
         return prepared
+    if folder == fallback and folder.exists():
+        say(f"The tokenised corpus in {folder} is damaged or out of date, and is prepared again.")
     cleaned = read_and_clean(inputs, plan.recipe.holdout, fallback.parent)
     return write_prepared(cleaned, plan.encoding, fallback, plan.data_key)
 
@@ -312,8 +338,9 @@ def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _read_tokenizer(path: Path, sha256: str) -> Tokenizer:
-    content = path.read_bytes() if path.is_file() else b""
-    if _sha256(content) != sha256:
-        raise UserError(f"{path} is missing or damaged, so the run cannot resume. Restore it from a copy.")
-    return load_tokenizer(content)
+def _read_tokenizer(folder: RunFolder, path: Path, sha256: str) -> Tokenizer:
+    """From `path`, or from any copy that the run or its model has."""
+    for copy in (path, *folder.tokenizers, *folder.root.glob("*tokenizer-*.model")):
+        if copy.is_file() and _sha256(content := copy.read_bytes()) == sha256:
+            return load_tokenizer(content)
+    raise UserError(f"{path} is missing or damaged, so the run cannot resume. Restore it from a copy.")

@@ -22,6 +22,7 @@ from keras_transformer.data.encoded import EncodedCorpus, Encoding, chunks, enco
 from keras_transformer.errors import UserError, either
 from keras_transformer.formats.languages import short_tags
 from keras_transformer.formats.report import Pair, Report
+from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import counted, say, tracked
 from keras_transformer.text.tokenizer import Sample
 
@@ -99,6 +100,7 @@ class Prepared:
     def __init__(self, folder: Path) -> None:
         summary = json.loads((folder / "summary.json").read_bytes())
         self.key: str = summary["key"]
+        self.checksums: dict[str, str] | None = summary.get("sha256")  # the first release wrote none
         self.corpora = [EncodedCorpus(folder / f"corpus-{index}") for index in range(summary["corpora"])]
         self.validation: dict[str, Pairs] = {}
         for name, file in summary["validation"].items():
@@ -108,14 +110,25 @@ class Prepared:
     def all_validation(self) -> Pairs:
         return [pair for pairs in self.validation.values() for pair in pairs]
 
+    def holds_only_text(self, config: TransformerConfig) -> bool:
+        """Whether all ids are pieces of text. Without checksums, this shows zeroed and random bytes."""
+        return all(
+            side.ids_within(size, marks=(config.pad_id, config.eos_id))
+            for corpus in self.corpora
+            for side, size in ((corpus.source, config.vocab_size), (corpus.target, config.output_size))
+        )
+
     @classmethod
     def find(cls, folder: Path, key: str | None = None) -> "Prepared | None":
         """The data in `folder`, or None if it is missing, damaged, or was prepared for another `key`."""
         try:
             prepared = cls(folder)
-        except (OSError, ValueError, KeyError):
+            if key not in (None, prepared.key):
+                return None
+            whole = prepared.checksums is None or prepared.checksums == _checksums(folder)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
-        return prepared if key in (None, prepared.key) else None
+        return prepared if whole else None
 
 
 def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
@@ -163,8 +176,14 @@ def write_prepared(cleaned: Cleaned, encoding: Encoding, folder: Path, key: str)
             rows = ({"source": source, "target": target} for source, target in cleaned.validation[name])
             (scratch / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
         summary = {"key": key, "corpora": len(cleaned.corpora), "validation": files}
-        (scratch / "summary.json").write_bytes(artifacts.to_json(summary))
+        (scratch / "summary.json").write_bytes(artifacts.to_json({**summary, "sha256": _checksums(scratch)}))
     return Prepared(folder)
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    patterns = "corpus-*/*.ids", "corpus-*/*.lengths", "validation-*.jsonl"
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    return {path.relative_to(folder).as_posix(): _file_hash(path) for path in paths}
 
 
 def _hold_out(

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from keras_transformer import ParallelCorpus, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
-from keras_transformer.training import checkpoints, recipe, run
+from keras_transformer.training import checkpoints, recipe, stepping
 from keras_transformer.training.preparation import Inputs, read_and_clean
 from tests.support import ROOT, SMALL_MODEL, lines, python, write_pairs
 
@@ -102,9 +102,9 @@ def test_the_held_out_slice_stays_the_same_as_the_corpus_grows(tmp_path):
 
 def test_minutes_fit_the_decay_to_the_time(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(run.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(stepping.time, "monotonic", lambda: now[0])
     settings = recipe.Recipe(steps=None, minutes=10, decay="linear", peak_rate=1.0, warmup_steps=50)
-    budget, rates = run.TimeBudget(settings, 16, 0), []
+    budget, rates = stepping.TimeBudget(settings, 16, 0), []
     while len(rates) < budget.last_step:
         rates.append(budget.rate(len(rates)))
         now[0] += 40 if len(rates) == 1 else 0.5  # the first step compiles

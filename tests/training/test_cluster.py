@@ -1,0 +1,55 @@
+"""What `train` makes of GPUs. They are mocks."""
+
+from types import SimpleNamespace
+
+import pytest
+import tensorflow as tf
+
+from keras_transformer import gpus
+from keras_transformer.errors import Adapted
+from keras_transformer.training import recipe
+from keras_transformer.training.cluster import Cluster
+from tests.model.test_updates import worker_configs
+
+KINDS = tf.distribute.experimental.CommunicationImplementation
+
+
+def give_gpus(monkeypatch, names):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: names)
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: names[:1])
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda name: {"device_name": name})
+
+
+def test_a_gpu_is_named(monkeypatch):
+    give_gpus(monkeypatch, ["NVIDIA A100"])
+    assert str(Cluster()) == "1 GPU (NVIDIA A100)"
+
+
+@pytest.mark.parametrize(
+    ("names", "kind", "said"),
+    [
+        (["T4", "T4"], KINDS.NCCL, "4 GPUs of 2 workers (here 2 x T4)"),
+        ([], KINDS.AUTO, "4 CPUs of 2 workers"),
+    ],
+)
+def test_workers_ask_for_nccl_only_with_gpus(monkeypatch, names, kind, said):
+    asked = []
+
+    def strategy(communication_options):
+        asked.append(communication_options.implementation)
+        return SimpleNamespace(extended=SimpleNamespace(should_checkpoint=True), num_replicas_in_sync=4)
+
+    give_gpus(monkeypatch, names)
+    monkeypatch.setenv("TF_CONFIG", worker_configs()[0])
+    monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", strategy)
+    assert (str(Cluster()), asked) == (said, [kind])
+
+
+def test_an_unseen_gpu_is_reported_before_a_preset_is_chosen(train, corpus, monkeypatch):
+    def stop(*_):
+        raise InterruptedError
+
+    monkeypatch.setattr(gpus, "unseen_gpu_warning", lambda: "No GPU is seen.")
+    monkeypatch.setattr(recipe, "choose_preset", stop)
+    with pytest.warns(Adapted, match="No GPU is seen"), pytest.raises(InterruptedError):
+        train(*corpus, small=False)

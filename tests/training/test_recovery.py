@@ -1,0 +1,154 @@
+"""A folder that has lost files keeps its model, or gets one back."""
+
+import json
+import shutil
+
+import pytest
+
+from keras_transformer import Translator
+from keras_transformer.cli.main import app
+from keras_transformer.errors import UserError
+from keras_transformer.training import checkpoints
+from keras_transformer.training.checkpoints import Checkpoint
+from keras_transformer.training.plan import Plan, RunFolder
+from keras_transformer.training.preparation import Prepared
+from tests.compatibility.support import TRAIN
+from tests.model.support import small_model
+from tests.support import ROOT
+
+SETTINGS = {"validate_every": 10, "valid_size": 2, "beam_size": 1, "average": 3, "peak_rate": 0.01}
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def again(train, corpus):
+    return lambda steps=30, **more: train(*corpus, "--steps", steps, "--save-every", 10, **SETTINGS | more)
+
+
+@pytest.fixture
+def finished(again, folder, once):
+    """The manifest of the run in `folder`, which has ended with its best model at step 30."""
+
+    def make(keep):
+        again()
+        shutil.move(folder, keep / "model")
+
+    shutil.copytree(once("recovery", make) / "model", folder)
+    assert manifest(folder)["history"]["scores"]["step"] == 30
+    return manifest(folder)
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_bytes())
+
+
+def saved(folder):
+    return checkpoints.saved(folder / "training/checkpoints")
+
+
+def unfinish(folder):
+    record = folder / "training/run.json"
+    record.write_text(json.dumps(json.loads(record.read_bytes()) | {"finished": None}))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:100])
+
+
+@pytest.mark.parametrize("harm", [cut, lambda path: path.unlink()], ids=["cut", "deleted"])
+def test_a_run_that_has_lost_its_checkpoints_is_refused_and_keeps_its_model(again, folder, finished, harm):
+    unfinish(folder)
+    for path in saved(folder).values():
+        harm(path)
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"deleted or damaged.*Train into another folder"):
+            again()
+    assert manifest(folder) == finished
+
+
+def test_an_older_checkpoint_does_not_bring_back_a_worse_model(again, folder, finished):
+    for step in (20, 30):
+        saved(folder)[step].unlink()
+    log = again(steps=12)
+    assert "the model of step 30 is better, and stays" in log
+    assert manifest(folder) == finished
+    (scores,) = finished["history"]["scores"]["validation"].values()
+    assert f"validation loss {scores['loss']:.3f}" in log.splitlines()[-1]
+
+
+def test_a_kill_between_the_model_and_the_first_checkpoint_loses_nothing(
+    again, folder, finished, monkeypatch
+):
+    def kill(*_):
+        raise Killed
+
+    shutil.rmtree(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "write", kill)
+        with pytest.raises(Killed):
+            again()
+    assert manifest(folder)["history"]["scores"]["step"] == 10
+    again()
+    assert manifest(folder) == finished
+
+
+@pytest.mark.parametrize("harm", [cut, lambda path: path.unlink()], ids=["cut", "deleted"])
+@pytest.mark.parametrize("pattern", ["weights-*", "tokenizer-*", "manifest.json", "training/*.model"])
+def test_a_damaged_model_is_rebuilt_as_it_was(again, folder, finished, pattern, harm):
+    for path in list(folder.glob(pattern)):
+        harm(path)
+    log = again()
+    assert ("is rebuilt" in log) == ("training" not in pattern)
+    assert "not the best" not in log
+    assert manifest(folder) == finished
+    Translator.load(folder)
+
+
+def test_a_lesser_model_is_announced_as_one_and_none_is_an_error(again, folder, finished):
+    next(folder.glob("weights-*")).unlink()
+    saved(folder)[30].unlink()
+    assert "not the best model that was reported. That of step 30" in again(steps=21)
+    cut(next(folder.glob("weights-*")))
+    shutil.rmtree(folder / "training/checkpoints")
+    with pytest.raises(UserError, match="no checkpoint is left"):
+        again(steps=21)
+
+
+def test_another_model_in_the_runs_folder_is_not_replaced(again, folder, finished):
+    Translator(small_model(vocab_size=400), Translator.load(folder).tokenizer).save(folder)
+    theirs = manifest(folder)
+    with pytest.raises(UserError, match="its run did not write"):
+        again(steps=40)
+    assert manifest(folder) == theirs
+    (folder / "manifest.json").unlink()
+    with pytest.raises(UserError, match="its run did not write"):
+        again(steps=40)
+
+
+@pytest.mark.parametrize("name", ["corpus-0/target.ids", "corpus-0/source.lengths", "validation-0.jsonl"])
+def test_prepared_data_that_changed_at_the_same_size_is_prepared_again(again, folder, finished, name):
+    path = folder / "training/data" / name
+    content = path.read_bytes()
+    reversed_words = b"".join(content[at : at + 4] for at in range(len(content) - 4, -1, -4))
+    path.write_bytes(content.replace(b"i", b"o") if "jsonl" in name else reversed_words)
+    assert "is prepared again" in again()
+    assert path.read_bytes() == content
+
+
+def test_zeroed_data_is_noticed_in_a_run_that_has_no_checksums(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/compatibility/version_1", tmp_path / "old"))
+    run = RunFolder(tmp_path / "old/run")
+    assert Prepared.find(run.data).holds_only_text(Plan.read(run).config)
+    content = (path := run.data / "corpus-0/target.ids").read_bytes()
+    path.write_bytes(bytes(len(content)))
+    with pytest.raises(UserError, match="at step 501 already"):  # which saves the training
+        app([*TRAIN, "--steps", "1"], standalone_mode=False)
+    assert path.read_bytes() == content
