@@ -1,8 +1,15 @@
 # Needs only Python 3.11 or later, and make. Everything is installed into .venv, at the tested versions.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(PIP) --constraint constraints.txt
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+
+# TF Serving's version and flags are those of serving/Dockerfile.
+SERVING_VERSION := $(shell sed -n 's|^FROM tensorflow/serving:||p' serving/Dockerfile)
+SERVING_FLAGS := $(shell grep -o '"--[^"]*"' serving/Dockerfile)
+SERVING_WHEELS := .venv/tensorflow-$(SERVING_VERSION)/done
+IMAGE ?= tensorflow/serving:$(SERVING_VERSION)
 
 # The quick tests: the layers, the search, files in and out, and the manual against the code. A file listed
 # here must not import PyTorch or JAX. Mark a test in one `slow` to leave it to `make test`.
@@ -10,7 +17,7 @@ QUICK := tests/corpus tests/documents/test_formats.py tests/documents/test_marku
 	tests/model/test_layers.py tests/model/test_transformer.py tests/model/test_cache.py \
 	tests/decoding/test_beam_search.py tests/decoding/test_tokenizer.py tests/project/test_reference.py
 
-.PHONY: demo check test lint format install protocol-test
+.PHONY: demo check test lint format install protocol-test gpu-test serving-wheels
 
 demo: install
 	$(BIN)/keras-transformer demo
@@ -18,22 +25,34 @@ demo: install
 check: lint
 	$(PYTEST) -m 'not slow' $(QUICK)
 
-test: .venv/test.done lint
+test: .venv/test.done $(SERVING_WHEELS) lint
 	$(PYTEST)
 
-# The protocol tests, against the real TF Serving in Docker.
-IMAGE ?= tensorflow/serving:2.20.0
+# Checks that this machine's GPUs are found, that their update equals the CPU's, and how training scales.
+gpu-test: .venv/check.done
+	$(BIN)/python pipelines/gpu_test.py
+
+# $(call test-image,MODELS,FLAGS,TESTS) starts the image on a folder of models, and runs tests against it.
+define test-image
+set -e; \
+id=$$(docker run --detach -p 127.0.0.1::8500 -p 127.0.0.1::8501 -v "$(CURDIR)/$(1):/models:ro" \
+	-v "$(CURDIR)/serving:/etc/tensorflow-serving:ro" -e MODEL_NAME=ende $(IMAGE) $(2)); \
+trap 'docker rm --force $$id >/dev/null' EXIT; \
+export TEST_GRPC_ADDRESS=$$(docker port $$id 8500) TEST_REST_ADDRESS=$$(docker port $$id 8501); \
+curl --silent --fail --noproxy '*' --retry 180 --retry-delay 1 --retry-all-errors \
+	http://$$TEST_REST_ADDRESS/v1/models/ende || { docker logs $$id; exit 1; }; \
+$(BIN)/pytest $(3)
+endef
+
+# The real TF Serving in Docker: the protocol on a toy model, then a real export with serving/'s own settings.
 protocol-test: .venv/test.done
-	rm -rf build/protocol && mkdir -p build/protocol
-	$(BIN)/python -m tests.server.support build/protocol
-	set -e; \
-	id=$$(docker run --detach -p 127.0.0.1::8500 -p 127.0.0.1::8501 -v "$(CURDIR)/build/protocol:/models:ro" \
-		-e MODEL_NAME=ende $(IMAGE) --monitoring_config_file=/models/monitoring.config); \
-	trap 'docker rm --force $$id >/dev/null' EXIT; \
-	export TEST_GRPC_ADDRESS=$$(docker port $$id 8500) TEST_REST_ADDRESS=$$(docker port $$id 8501); \
-	curl --silent --fail --noproxy '*' --retry 60 --retry-delay 1 --retry-all-errors \
-		http://$$TEST_REST_ADDRESS/v1/models/ende || { docker logs $$id; exit 1; }; \
-	$(BIN)/pytest tests/server/test_protocol.py tests/server/test_rest.py
+	rm -rf build/protocol && mkdir -p build/protocol/toy
+	$(BIN)/python -m tests.server.support build/protocol/toy
+	$(call test-image,build/protocol/toy,--monitoring_config_file=/models/monitoring.config,\
+		tests/server/test_protocol.py tests/server/test_rest.py)
+	$(BIN)/python -m tarfile --extract tests/trained_model.tar.xz build/protocol
+	$(BIN)/keras-transformer export build/protocol/model build/protocol/real/ende
+	$(call test-image,build/protocol/real,$(SERVING_FLAGS),tests/server/test_served_export.py)
 
 lint: .venv/check.done
 	$(BIN)/ruff check
@@ -46,6 +65,8 @@ format: .venv/check.done
 	$(BIN)/ruff format
 
 install: .venv/install.done
+
+serving-wheels: $(SERVING_WHEELS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
@@ -63,4 +84,11 @@ $(BIN)/python:
 .venv/test.done: .venv/check.done
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[test]'
+	@touch $@
+
+# TensorFlow at the image's version, for tests/server/test_image_version.py. Its other dependencies are .venv's.
+$(SERVING_WHEELS): | $(BIN)/python
+	rm -rf $(@D)
+	$(PIP) --no-deps --no-compile --target $(@D) \
+		tensorflow~=$(SERVING_VERSION) tensorflow-text~=$(SERVING_VERSION)
 	@touch $@

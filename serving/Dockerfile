@@ -11,9 +11,12 @@ COPY serving/*.config /etc/tensorflow-serving/
 USER 65534:65534
 
 # gRPC and REST. The image's entry point opens both, and appends CMD to its own flags.
+# batching.config explains the numbers of threads.
 EXPOSE 8500 8501
 CMD ["--model_config_file=/etc/tensorflow-serving/models.config", \
      "--allow_version_labels_for_unavailable_models=true", \
      "--enable_batching=true", \
      "--batching_parameters_file=/etc/tensorflow-serving/batching.config", \
+     "--grpc_max_threads=2048", \
+     "--rest_api_num_threads=512", \
      "--monitoring_config_file=/etc/tensorflow-serving/monitoring.config"]

@@ -12,6 +12,8 @@ services:
       - --allow_version_labels_for_unavailable_models=true
       - --enable_batching=true
       - --batching_parameters_file=/etc/tensorflow-serving/batching.config
+      - --grpc_max_threads=2048  # batching.config explains these two
+      - --rest_api_num_threads=512
       - --monitoring_config_file=/etc/tensorflow-serving/monitoring.config
     ports:  # on loopback, as there is no authentication
       - 127.0.0.1:8500:8500

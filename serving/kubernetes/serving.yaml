@@ -41,6 +41,8 @@ spec:
             - --allow_version_labels_for_unavailable_models=true
             - --enable_batching=true
             - --batching_parameters_file=/etc/tensorflow-serving/batching.config
+            - --grpc_max_threads=2048  # batching.config explains these two
+            - --rest_api_num_threads=512
             - --monitoring_config_file=/etc/tensorflow-serving/monitoring.config
             # TensorFlow would size its pools by the node's cores, not by this pod's share.
             - --tensorflow_intra_op_parallelism=2

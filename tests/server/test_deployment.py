@@ -1,9 +1,11 @@
 """The files in serving/. The real TF Serving image is not run."""
 
 import ast
-import json
+import os
 import re
 import runpy
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,10 +17,12 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 from keras_transformer import Client
 from keras_transformer.server.app import Server
 from keras_transformer.server.config import read_batching, read_metrics_path
+from tests.project.examples import PAGES, blocks, commands
+from tests.server.image import DOCKERFILE, FLAGS, SERVING, VERSION, WHEELS
 from tests.server.plain_http import fetch
 from tests.server.support import publish, wait_until
+from tests.support import ROOT
 
-SERVING = Path(__file__).parents[2] / "serving"
 SCRIPT = SERVING / "grpc_client.py"
 
 
@@ -56,8 +60,7 @@ def configure(base_path, tmp_path):
 
 
 def test_the_three_ways_to_run_the_image_agree(pod):
-    dockerfile = (SERVING / "Dockerfile").read_text().replace("\\\n", "")
-    built = set(json.loads(re.search("^CMD (.*)", dockerfile, re.MULTILINE)[1]))
+    dockerfile, built = DOCKERFILE, set(FLAGS)
     composed = yaml.safe_load((SERVING / "compose.yaml").read_text())["services"]["serving"]
     (container,) = pod["spec"]["containers"]
     assert built <= set(composed["command"]) <= set(container["args"])
@@ -77,6 +80,32 @@ def test_the_three_ways_to_run_the_image_agree(pod):
 
     config = text_format.Parse((SERVING / "models.config").read_text(), ModelServerConfig())
     assert f"${{BASE_PATH}} {config.model_config_list.config[0].base_path}\n" in dockerfile
+
+
+def test_the_image_has_threads_for_all_that_its_batches_hold(pod):
+    batching = read_batching(SERVING / "batching.config")
+    running = batching.request_rows * batching.threads
+    queued = batching.request_rows * batching.queued_batches
+    composed = yaml.safe_load((SERVING / "compose.yaml").read_text())["services"]["serving"]["command"]
+    examples = [one for page in PAGES for _, text in blocks(page, "bash") for one in commands(text)]
+    typed = [re.findall(r"--\w+=\S+", one) for one in examples if f"tensorflow/serving:{VERSION} " in one]
+    assert typed
+    for flags in FLAGS, composed, pod["spec"]["containers"][0]["args"], *typed:
+        values = dict(flag.split("=", 1) for flag in flags)
+        assert int(values["--grpc_max_threads"]) > running + queued
+        assert int(values["--rest_api_num_threads"]) >= running
+
+
+def test_the_makefile_takes_the_image_and_its_flags_from_the_dockerfile():
+    def planned(target):
+        make = ["make", "--dry-run", "--always-make", target]
+        bare = {"PATH": os.environ["PATH"]}  # without the variables of a make that is running these tests
+        return subprocess.check_output(make, cwd=ROOT, env=bare, text=True).replace("\\\n", "")
+
+    _toy, real = map(shlex.split, re.findall(r"docker run (.*?)\);", planned("protocol-test")))
+    assert real[real.index(f"tensorflow/serving:{VERSION}") + 1 :] == FLAGS
+    assert f"{SERVING}:/etc/tensorflow-serving:ro" in real
+    assert f"--target {WHEELS.relative_to(ROOT)} " in planned("test")
 
 
 def test_the_services_and_the_autoscaler_find_the_pods(cluster, pod):
