@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from keras_transformer.data.encoded import EncodedCorpus, EncodedSide
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.optimization.trainer import without_autotuning
 
 _MOST_BUCKETS = 16
 _BATCHES_IN_A_BUCKET = 8  # at least, since each bucket ends an epoch with a partial batch
@@ -31,7 +32,8 @@ def bucketed(corpus: EncodedCorpus, batch_size: int, config: TransformerConfig, 
         .shuffle(len(corpus), seed)
         .group_by_window(lambda row: bucket_of[row], lambda _, rows: rows.batch(batch_size), batch_size)
     )
-    return grouped.map(padded).apply(tf.data.experimental.assert_cardinality(batches)).prefetch(2)
+    dataset = grouped.map(padded).apply(tf.data.experimental.assert_cardinality(batches))
+    return without_autotuning(dataset.prefetch(2))
 
 
 def _ragged(side: EncodedSide) -> tf.RaggedTensor:

@@ -25,6 +25,7 @@ from keras_transformer.layers.common import (
 from keras_transformer.layers.conversion import read_keras_attention, without_keras_arguments
 from keras_transformer.layers.dense import DenseOptions, LayerWithProjections
 from keras_transformer.layers.dropout import Dropout
+from keras_transformer.layers.fused import can_fuse, fused_attention
 from keras_transformer.layers.patterns import Pattern, choose_pattern, counted_positions
 from keras_transformer.layers.rotary import rotate
 
@@ -73,7 +74,10 @@ class ScaledDotProductAttention(keras.layers.Layer):
             scores = scores + ops.cast(bias, scores.dtype)
         mask = combine_masks(attention_mask, None if key_mask is None else ops.expand_dims(key_mask, -2))
         weights = ops.cast(_masked_softmax(scores, mask), value.dtype)
-        output = ops.matmul(self.dropout(weights, training=training), value)
+        if bias is None and not (training and self.dropout.rate) and can_fuse(query, key, value):
+            output = fused_attention(query, key, value, mask)  # XLA drops the weights if nobody reads them
+        else:
+            output = ops.matmul(self.dropout(weights, training=training), value)
         return (output, weights) if return_attention_scores else output
 
     def compute_output_shape(self, query_shape: Shape, key_shape: Shape, value_shape: Shape) -> Shape:

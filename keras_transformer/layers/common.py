@@ -62,6 +62,14 @@ def arange(length: Tensor) -> Tensor:
     return ops.arange(length, dtype="int32")
 
 
+def on_device(integers: Tensor) -> Tensor:
+    """`integers`, ready for arithmetic that makes a large tensor of them, such as one for all pairs.
+
+    Outside XLA, TensorFlow takes int32 for shapes, and computes with it on the host even if there is a GPU.
+    """
+    return ops.cast(integers, "int64") if keras.backend.backend() == "tensorflow" else integers
+
+
 def position_wise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply `function`, which takes a matrix with one row a position, to `[..., D]`."""
     y = function(ops.reshape(x, (-1, x.shape[-1])))

@@ -3,10 +3,15 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_transformer.checks import check_rate
 from keras_transformer.layers.common import Shape, Tensor, register
+
+# Outside XLA, TensorFlow computes with int32 on the host even if there is a GPU. PyTorch can hardly compute
+# with uint32, and JAX has no int64.
+_WORD, _INDEX = ("uint32", "int64") if keras.backend.backend() == "tensorflow" else ("int32", "int32")
 
 
 @register
@@ -35,12 +40,12 @@ class Dropout(keras.layers.Layer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         if not training or not self.rate:
             return inputs
-        seed, step = ops.unstack(ops.cast(self.seed_generator.next(), "int32"), 2)
-        stream = _mix(_mix(seed) + ops.cast(_replica_id(), "int32"))
+        seed, step = ops.unstack(ops.cast(self.seed_generator.next(), _WORD), 2)
+        stream = _mix(_mix(seed) + ops.cast(_replica_id(), _WORD))
         key = _mix(stream + _mix(step))
-        index = ops.reshape(ops.arange(ops.size(inputs), dtype="int32"), ops.shape(inputs))
-        noise = _mix(ops.bitwise_xor(index * _GOLDEN, key))  # uniform over int32
-        keep = noise >= int(self.rate * 2**32) - 2**31
+        index = ops.reshape(ops.cast(ops.arange(ops.size(inputs), dtype=_INDEX), _WORD), ops.shape(inputs))
+        noise = _mix(ops.bitwise_xor(index * _word(0x9E3779B1), key))  # uniform over 32 bits
+        keep = _at_least(noise, int(self.rate * 2**32) - 2**31)
         return ops.where(keep, inputs * (1 / (1 - self.rate)), ops.zeros((), inputs.dtype))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -50,19 +55,27 @@ class Dropout(keras.layers.Layer):
         return {**super().get_config(), "rate": self.rate, "seed": self.seed}
 
 
-_GOLDEN = 0x9E3779B1 - 2**32
+def _word(bits: int) -> Tensor:
+    return ops.convert_to_tensor(np.array(bits, "uint32").view(_WORD))
 
 
 def _mix(x: Tensor) -> Tensor:
-    """MurmurHash3's finaliser, in wrapping int32 arithmetic: each input bit flips half the output bits."""
-    x = _fold(x, 16) * (0x85EBCA6B - 2**32)
-    x = _fold(x, 13) * (0xC2B2AE35 - 2**32)
+    """MurmurHash3's finaliser, in wrapping arithmetic: each input bit flips half the output bits."""
+    x = _fold(x, 16) * _word(0x85EBCA6B)
+    x = _fold(x, 13) * _word(0xC2B2AE35)
     return _fold(x, 16)
 
 
 def _fold(x: Tensor, bits: int) -> Tensor:
-    unsigned_shift = ops.bitwise_and(ops.right_shift(x, bits), ops.array(2 ** (32 - bits) - 1, "int32"))
-    return ops.bitwise_xor(x, unsigned_shift)
+    shifted = ops.right_shift(x, _word(bits))
+    if _WORD == "int32":  # whose shift copies the sign
+        shifted = ops.bitwise_and(shifted, _word(2 ** (32 - bits) - 1))
+    return ops.bitwise_xor(x, shifted)
+
+
+def _at_least(x: Tensor, bound: int) -> Tensor:
+    """Compare as signed numbers, so that every backend draws the same mask."""
+    return x >= bound if _WORD == "int32" else x + _word(2**31) >= _word(bound + 2**31)
 
 
 def _replica_id() -> Tensor:

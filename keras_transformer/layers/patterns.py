@@ -5,7 +5,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_transformer.layers.common import Positions, Tensor, arange, combine_masks
+from keras_transformer.layers.common import Positions, Tensor, arange, combine_masks, on_device
 
 Attend = Callable[..., tuple[Tensor, Tensor]]  # `MultiHeadAttention.attend`
 Masks = list[Tensor | None]  # each `[T, S]`, `[B, T, S]` or `[B, H, T, S]`; any axis may have size 1
@@ -132,12 +132,12 @@ Pattern = FullPattern | WindowPattern
 
 def within(window: int, queries: Tensor, keys: Tensor) -> Tensor:
     """Indices `[B, T]` and `[B, S]` to the mask `[B, T, S]` of the pairs at most `window` apart."""
-    return ops.abs(queries[:, :, None] - keys[:, None, :]) <= window
+    return ops.abs(on_device(queries)[:, :, None] - on_device(keys)[:, None, :]) <= window
 
 
 def _not_later(queries: Tensor, keys: Tensor) -> Tensor:
     """Indices `[B, T]` and `[B, S]` to the causal mask `[B, T, S]`."""
-    return queries[:, :, None] >= keys[:, None, :]
+    return on_device(queries)[:, :, None] >= on_device(keys)[:, None, :]
 
 
 def _over_heads(mask: Tensor | None) -> Tensor | None:
@@ -147,7 +147,7 @@ def _over_heads(mask: Tensor | None) -> Tensor | None:
 def _pick(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`x[:, :, rows, columns]`. An index past the end means the last, so an axis of size 1 broadcasts."""
     batch, heads, height, width = ops.shape(x)
-    index = ops.minimum(rows, height - 1) * width + ops.minimum(columns, width - 1)
+    index = on_device(ops.minimum(rows, height - 1) * width) + on_device(ops.minimum(columns, width - 1))
     return ops.take(ops.reshape(x, (batch, heads, height * width)), index, axis=2)
 
 

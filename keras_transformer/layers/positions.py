@@ -8,7 +8,7 @@ from keras import ops
 from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import POSITION_KINDS, distance_buckets, sinusoid_rates
-from keras_transformer.layers.common import Shape, Tensor, arange, register
+from keras_transformer.layers.common import Shape, Tensor, arange, on_device, register
 
 
 @register
@@ -83,6 +83,7 @@ class RelativeBias(keras.layers.Layer):
 
     def call(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Indices `[B, T]` and `[B, S]` to biases `[B, H, T, S]`."""
-        offsets = ops.clip(keys[:, None, :] - queries[:, :, None], -self.max_distance, self.max_distance)
-        buckets = ops.take(self._bucket_of, offsets + self.max_distance)
+        offsets = on_device(keys)[:, None, :] - on_device(queries)[:, :, None]
+        offsets = ops.clip(offsets, -self.max_distance, self.max_distance)
+        buckets = ops.take(on_device(self._bucket_of), offsets + self.max_distance)
         return ops.transpose(ops.take(self.table, buckets, axis=0), (0, 3, 1, 2))

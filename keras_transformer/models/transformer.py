@@ -13,7 +13,15 @@ from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.layers.blocks import AttentionClass, attention_class, attention_name
 from keras_transformer.layers.cache import Cache, PrefixCache
-from keras_transformer.layers.common import Shape, Tensor, arange, over_keys, register, with_keras_mask
+from keras_transformer.layers.common import (
+    Shape,
+    Tensor,
+    arange,
+    on_device,
+    over_keys,
+    register,
+    with_keras_mask,
+)
 from keras_transformer.layers.decoder import Decoder
 from keras_transformer.layers.dense import quantize_projections, quantized_projections
 from keras_transformer.layers.dropout import Dropout
@@ -22,6 +30,7 @@ from keras_transformer.layers.encoder import Encoder
 from keras_transformer.layers.positions import PositionalEncoding
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.lora import enable_lora
+from keras_transformer.optimization.chunked_loss import ChunkedObjective
 from keras_transformer.optimization.losses import SequenceLoss
 from keras_transformer.optimization.metrics import TokenAccuracy
 from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
@@ -42,6 +51,7 @@ class Transformer(SequenceModel):
     source_positions: Callable
     target_positions: Callable
     _lora_rank: int | None = None
+    _objective_class = ChunkedObjective
 
     def __init__(
         self,
@@ -294,7 +304,7 @@ def _same_sentence(queries: Tensor | None, keys: Tensor | None) -> Tensor | None
     """Segments `[B, T]` and `[B, S]` to the mask `[B, T, S]` that keeps packed sentences apart."""
     if queries is None or keys is None:
         return None
-    return ops.equal(ops.expand_dims(queries, 2), ops.expand_dims(keys, 1))
+    return ops.equal(ops.expand_dims(on_device(queries), 2), ops.expand_dims(on_device(keys), 1))
 
 
 def _check_batched(ids: Tensor) -> None:
@@ -308,6 +318,7 @@ def _positions(segments: Tensor | None) -> Tensor | None:
     """In packed rows, how many tokens of its own sentence come before each token."""
     if segments is None:
         return None
-    index = arange(ops.shape(segments)[1])
+    index = on_device(arange(ops.shape(segments)[1]))
     earlier = ops.expand_dims(index, 1) > ops.expand_dims(index, 0)
-    return ops.sum(ops.cast(ops.logical_and(_same_sentence(segments, segments), earlier), "int32"), axis=-1)
+    before = ops.cast(ops.logical_and(_same_sentence(segments, segments), earlier), "float32")
+    return ops.cast(ops.sum(before, axis=-1), "int32")

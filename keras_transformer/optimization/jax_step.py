@@ -10,7 +10,6 @@ import keras
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization import step
 from keras_transformer.optimization.step import Logs, Objective, batches_per_update, inner_optimizer
 
 Values = list[Tensor]
@@ -69,18 +68,9 @@ class JaxSteps:
         return logs, (weights, others, slots, metrics), None, 1 - finite
 
     def _update(self, weights: Values, slots: Values, gradients: Values, tokens: Tensor) -> tuple:
-        model, optimizer = self.model, inner_optimizer(self.model)
-        finite = step.all_finite(gradients)
+        model = self.model
         with self._scope(weights, [], slots, []) as scope:
-            divisor = self.objective.divisor(tokens)
-            optimizer.apply([gradient / divisor for gradient in gradients], model.trainable_variables)
-            # Undo the update if its gradient was not finite. It still counts in `iterations`, because the
-            # rate and the position in the data follow that count.
-            variables = [*model.trainable_variables, *model.optimizer.variables]
-            for variable, before in zip(variables, [*weights, *slots], strict=True):
-                if variable is not optimizer.iterations:
-                    variable.assign(jnp.where(finite, variable.value, before))
-            step.adjust_loss_scale(model.optimizer, finite)
+            finite = self.objective.update(inner_optimizer(model), gradients, tokens)
         return _read(scope, model.trainable_variables), _read(scope, model.optimizer.variables), finite
 
     def _test(self, state: tuple, data: Any) -> tuple[Logs, Values]:

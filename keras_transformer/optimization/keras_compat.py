@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import keras
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 AnyLayer = TypeVar("AnyLayer", bound=keras.Layer)
 
@@ -50,6 +51,13 @@ def replace_part(copy: keras.Layer, name: str, part: Any) -> None:
     vars(copy)[name] = part
 
 
+def with_method(layer: AnyLayer, name: str, method: Any) -> AnyLayer:
+    """A stand-in for `layer`, for calling only, in which one method is replaced."""
+    copy = object.__new__(type(layer))
+    vars(copy).update(vars(layer), **{name: method})
+    return copy
+
+
 class SampleBuiltModel(keras.Model):
     """A model whose optimizer, loss and metrics are built from a made-up batch, not from the data.
 
@@ -91,19 +99,54 @@ def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight:
     return model._compute_loss(x, y, y_pred, sample_weight, training)
 
 
-def update_metrics(model: keras.Model, loss: Any, weight: Any, *arguments: Any) -> None:
-    """Add to the running mean that the logs show as `loss`, and pass `arguments` to the compiled metrics.
+def has_loss_weights(model: keras.Model) -> bool:
+    return model._compile_loss._user_loss_weights is not None
 
-    Unlike `model.compute_metrics`, this reads no result, for which replicas would have to synchronise.
-    """
+
+def track_loss(model: keras.Model, loss: Any, weight: Any) -> None:
+    """Add to the running mean that the logs show as `loss`."""
     model._loss_tracker.update_state(loss, sample_weight=weight)
+
+
+def update_metrics(model: keras.Model, *arguments: Any) -> None:
+    """Unlike `model.compute_metrics`, this reads no result, for which replicas would have to synchronise."""
     if model._compile_metrics is not None:
         model._compile_metrics.update_state(*arguments)
+
+
+def compiled_metrics(model: keras.Model) -> tuple[list, list]:
+    """What `compile` got as `metrics` and as `weighted_metrics`."""
+    both = model._compile_metrics
+    plain, weighted = (None, None) if both is None else (both._user_metrics, both._user_weighted_metrics)
+    return keras.tree.flatten(plain or []), keras.tree.flatten(weighted or [])
 
 
 def mark_higher_is_better(metric: keras.metrics.Metric) -> None:
     """Tell callbacks such as `EarlyStopping` which way `metric` improves."""
     metric._direction = "up"
+
+
+class _OneDevice(keras.optimizers.Optimizer):
+    """Replaces those methods of Keras's TensorFlow optimizer that reach across replicas."""
+
+    def _backend_update_step(self, gradients: list, weights: list, learning_rate: Any) -> None:
+        for gradient, weight in zip(gradients, weights, strict=True):
+            self.update_step(gradient, weight.value, learning_rate)
+
+    _apply_weight_decay = BaseOptimizer._apply_weight_decay
+    _overwrite_model_variables_with_average_value = (
+        BaseOptimizer._overwrite_model_variables_with_average_value
+    )
+
+
+def for_one_device(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+    """`optimizer`, for use inside a strategy's `extended.update`, on gradients that are already summed.
+
+    Keras's own `apply` would all-reduce them and then update every device, which XLA cannot compile.
+    """
+    view: Any = object.__new__(type(type(optimizer).__name__, (type(optimizer), _OneDevice), {}))
+    object.__setattr__(view, "__dict__", vars(optimizer))
+    return view
 
 
 def adam_moments(

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_transformer.checks import check_rate
-from keras_transformer.layers.common import Tensor, register
+from keras_transformer.layers.common import Tensor, arange, on_device, register
 from keras_transformer.layers.ids import unless_wrong
 
 _thread = threading.local()  # tf.distribute traces each replica in a thread of its own
@@ -44,31 +44,32 @@ class SequenceLoss(keras.losses.Loss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         """Each position's loss, `[B, T]`."""
-        smoothing, vocab_size = self.label_smoothing, y_pred.shape[-1]
         labels = ops.expand_dims(ops.cast(y_true, "int32"), -1)
-
-        # The gradient is softmax(logits) minus the smoothed labels. Written out, it takes one pass over the
-        # logits, which are the largest tensor of a step.
-        @ops.custom_gradient
-        def cross_entropy(logits: Tensor) -> tuple[Tensor, Callable]:
-            top = ops.max(logits, axis=-1, keepdims=True)
-            exponentials = ops.exp(logits - top)
-            total = ops.sum(exponentials, axis=-1, keepdims=True)
-            expected = (1 - smoothing) * logit_of(labels, logits) + smoothing * ops.mean(logits, -1, True)
-
-            def gradient(upstream: Tensor) -> Tensor:
-                share = smoothing / vocab_size
-                smoothed_labels = ops.where(
-                    labels == ops.arange(vocab_size, dtype="int32"), 1 - smoothing + share, share
-                )
-                return (exponentials * (1 / total) - smoothed_labels) * upstream
-
-            return top + ops.log(total) - expected, gradient
-
-        return ops.squeeze(cross_entropy(ops.cast(y_pred, "float32")), -1)
+        losses = ops.custom_gradient(lambda logits: cross_entropy(labels, logits, self.label_smoothing))
+        return ops.squeeze(losses(ops.cast(y_pred, "float32")), -1)
 
     def get_config(self) -> dict[str, Any]:
         return {"label_smoothing": self.label_smoothing, "pad_id": self.pad_id, "name": self.name}
+
+
+def cross_entropy(labels: Tensor, logits: Tensor, smoothing: float) -> tuple[Tensor, Callable]:
+    """The losses `[..., 1]`, and a function from their weights to the gradient of their weighted sum.
+
+    The gradient is softmax(logits) minus the smoothed labels. Written out, it takes one pass over the logits,
+    which are the largest tensor of a step.
+    """
+    top = ops.max(logits, axis=-1, keepdims=True)
+    exponentials = ops.exp(logits - top)
+    total = ops.sum(exponentials, axis=-1, keepdims=True)
+    expected = (1 - smoothing) * logit_of(labels, logits) + smoothing * ops.mean(logits, -1, True)
+
+    def gradient(weights: Tensor) -> Tensor:
+        vocab_size = logits.shape[-1]
+        share = smoothing / vocab_size
+        is_label = ops.equal(on_device(labels), on_device(arange(vocab_size)))
+        return (exponentials * (1 / total) - ops.where(is_label, 1 - smoothing + share, share)) * weights
+
+    return top + ops.log(total) - expected, gradient
 
 
 def logit_of(labels: Tensor, logits: Tensor) -> Tensor:

@@ -20,13 +20,20 @@ class TokenAccuracy(keras.metrics.Mean):
         mark_higher_is_better(self)
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None) -> None:
+        labels = ops.expand_dims(ops.cast(y_true, "int32"), -1)
+        self.add_hits(y_true, ops.squeeze(is_highest(labels, y_pred), -1), sample_weight)
+
+    def add_hits(self, y_true: Tensor, right: Tensor, sample_weight: Tensor | None = None) -> None:
+        """`update_state` for a caller that has no logits, but knows which targets are `right`."""
         weights = real_tokens(y_true, self.pad_id)
         if sample_weight is not None:
             weights = weights * per_token(sample_weight)
-        # Compare the label's logit with the highest, because XLA does not vectorise argmax on a CPU.
-        labels = ops.expand_dims(ops.cast(y_true, "int32"), -1)
-        right = ops.squeeze(logit_of(labels, y_pred) >= ops.max(y_pred, axis=-1, keepdims=True), -1)
-        super().update_state(ops.cast(right, "float32"), sample_weight=weights)
+        super().update_state(right, sample_weight=weights)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "pad_id": self.pad_id}
+
+
+def is_highest(labels: Tensor, logits: Tensor) -> Tensor:
+    """1.0 where the label's logit is the highest, `[..., 1]`. XLA does not vectorise argmax on a CPU."""
+    return ops.cast(logit_of(labels, logits) >= ops.max(logits, axis=-1, keepdims=True), "float32")

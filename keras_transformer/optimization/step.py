@@ -4,6 +4,7 @@ An update follows the gradient of the loss *summed* over real tokens, divided by
 replicas and accumulated batches. It therefore does not depend on how a batch is split.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import keras
@@ -90,12 +91,42 @@ class Objective:
         """Add one replica's batch to the metrics, which the caller reads once all replicas are done."""
         finite = ops.isfinite(batch.total)  # a skipped step must not spoil the running mean
         loss = ops.where(finite, batch.total / self.divisor(batch.count), 0.0)
-        arguments = batch.targets, batch.predictions, batch.sample_weight
-        keras_compat.update_metrics(self.model, loss, ops.where(finite, batch.count, 0.0), *arguments)
+        keras_compat.track_loss(self.model, loss, ops.where(finite, batch.count, 0.0))
+        self._update_compiled_metrics(batch)
+
+    def _update_compiled_metrics(self, batch: BatchLoss) -> None:
+        keras_compat.update_metrics(self.model, batch.targets, batch.predictions, batch.sample_weight)
+
+    def update(self, optimizer: keras.optimizers.Optimizer, gradients: list[Tensor], count: Tensor) -> Tensor:
+        """Apply the gradient of a sum over `count` targets, if it is finite. Returns whether it was.
+
+        The update is made and then undone, because a branch would make a GPU wait for the host. It still
+        counts in `iterations`, because the rate and the position in the data follow that count.
+        """
+        weights, divisor = self.model.trainable_weights, self.divisor(count)
+        # A sum is finite only if all its terms are, and is cheaper than testing each.
+        finite = ops.isfinite(sum(ops.sum(gradient) for gradient in gradients))
+        changing = [*weights, *(one for one in optimizer.variables if one is not optimizer.iterations)]
+        before = [ops.copy(variable) for variable in changing]
+        optimizer.apply([gradient / ops.cast(divisor, gradient.dtype) for gradient in gradients], weights)
+        for variable, value in zip(changing, before, strict=True):
+            variable.assign(ops.where(finite, variable.value, value))
+        _adjust_loss_scale(self.model.optimizer, finite)
+        return finite
 
     @property
     def _loss_is_sum(self) -> bool:
         return getattr(self.model.loss, "reduction", None) == "sum"
+
+
+def has_own_output(model: keras.Model) -> bool:
+    """Whether a user's subclass changes what the model gives, or how that is scored."""
+    own = itertools.takewhile(lambda cls: not is_ours(cls), type(model).__mro__)
+    return any(name in vars(cls) for cls in own for name in ("call", "decode", "logits", "compute_loss"))
+
+
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("keras_transformer.")
 
 
 def inner_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:
@@ -108,12 +139,7 @@ def batches_per_update(model: keras.Model) -> int:
     return getattr(inner_optimizer(model), "batches_per_update", 1)
 
 
-def all_finite(gradients: list[Tensor]) -> Tensor:
-    # A sum is finite only if all its terms are, and is cheaper than testing each.
-    return ops.isfinite(sum(ops.sum(gradient) for gradient in gradients))
-
-
-def adjust_loss_scale(optimizer: keras.optimizers.Optimizer, finite: Tensor) -> None:
+def _adjust_loss_scale(optimizer: keras.optimizers.Optimizer, finite: Tensor) -> None:
     """For float16: halve the loss scale after an overflow, and double it after a long run without one.
 
     `LossScaleOptimizer.apply` does the same, but inside a conditional, where replicas cannot synchronise.

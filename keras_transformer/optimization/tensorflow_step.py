@@ -1,54 +1,46 @@
-"""The train and test steps on TensorFlow, under any tf.distribute strategy."""
+"""The train and test steps on TensorFlow, with or without a tf.distribute strategy."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization import step
-from keras_transformer.optimization.keras_compat import own_strategy
+from keras_transformer.optimization import keras_compat
 from keras_transformer.optimization.step import Logs, Objective, batches_per_update, inner_optimizer
 
+Sums = list[Tensor]  # the gradients and then the real tokens, each summed over the batches of one update
 
-class Sums(NamedTuple):
-    """One replica's gradients and real tokens, each summed over the batches since the last update."""
-
-    gradients: list[Tensor]
-    tokens: Tensor
+_NOT_FOR_XLA = re.compile("PyFunc|Print|String|Summary")  # ops that a user's schedule or optimizer may hold
 
 
 class TensorFlowSteps:
-    """Each replica sums its gradients by itself, under XLA; only the update synchronises.
+    """A step is one graph: each replica's gradients, one all-reduce, and the same update on each replica.
 
-    An update whose gradient is not finite is skipped. Under a strategy, Python decides that between two
-    graphs, because replicas cannot all-reduce inside `tf.cond`.
+    XLA compiles the first and the last part. It cannot compile the all-reduce between them.
     """
 
-    def __init__(self, objective: Objective, uses_xla: Callable[[], bool]) -> None:
+    def __init__(self, objective: Objective, jit_compile: bool | str, one_shape: Callable[[], bool]) -> None:
         self.objective, self.model = objective, objective.model
         self.strategy = self.model.distribute_strategy
-        self._uses_xla = uses_xla  # asked at each step, as the answer depends on the data of each `fit`
-        self._no_strategy = own_strategy(self.model) is None  # a strategy synchronises even one replica
+        self._jit_compile = jit_compile
+        self._one_shape = one_shape  # asked at each step, as the answer depends on the data of each `fit`
+        self._replicated = self.strategy.num_replicas_in_sync > 1
         self.pending = 0  # batches since the last update
-        self.skipped = 0  # updates left out because their gradient was not finite
+        self.skipped = tf.zeros((), "int64")  # updates left out because their gradient was not finite
         self._sums: Sums | None = None
-        self._graphs: dict[tuple[str, bool], Callable] = {}
+        self._graphs: dict[tuple, Callable] = {}
 
     def train(self, iterator: Iterator) -> Logs:
         for data in self._take(iterator):
             self.pending = (self.pending + 1) % batches_per_update(self.model)
             if self.pending:
-                self._sums, _, logs = self._graph(self._accumulate)(data, self._sums)
-                continue
-            if self._no_strategy:
-                finite, logs = self._graph(self._whole_step)(data, self._sums)
+                self._sums, logs = self._graph(self._accumulate)(data, self._sums)
             else:
-                sums, finite, logs = self._graph(self._accumulate)(data, self._sums)
-                self._graph(self._update if finite else self._skip)(sums)
-            self.skipped += not finite
-            self._sums = None
+                self.skipped, logs = self._graph(self._whole_step)(data, self._sums, self.skipped)
+                self._sums = None
         return logs
 
     def test(self, iterator: Iterator) -> Logs:
@@ -66,7 +58,8 @@ class TensorFlowSteps:
         """`method` as a cached tf.function. `compiled` marks those that XLA can compile."""
         if self.model.run_eagerly:
             return method
-        xla = self._uses_xla()
+        # XLA compiles anew for every shape, so "auto" gives it the batches only if all have the same one.
+        xla = self._one_shape() if self._jit_compile == "auto" else bool(self._jit_compile)
         key = method.__name__, xla
         if key not in self._graphs:
             self._graphs[key] = tf.function(
@@ -79,52 +72,54 @@ class TensorFlowSteps:
         # The lambda hides a tf.function from `run`, which would wrap it and lose its XLA setting.
         return self.strategy.run(tf.autograph.experimental.do_not_convert(lambda *a: function(*a)), args)
 
-    def _whole_step(self, data: Any, sums: Sums | None) -> tuple[Tensor, Logs]:
-        """Gradients and update in one graph, which saves a small model's step a return to Python."""
-        found, finite, logs = self._accumulate(data, sums)
-        tf.cond(finite, lambda: self._update(found), lambda: self._skip(found))
-        return finite, logs
+    def _whole_step(self, data: Any, earlier: Sums | None, skipped: Tensor) -> tuple[Tensor, Logs]:
+        sums, logs = self._accumulate(data, earlier)
+        extended, on_every_device = self.strategy.extended, inner_optimizer(self.model).iterations.value
+        if self._replicated:
+            sums = [extended.reduce_to("SUM", sums[0], on_every_device)]
 
-    def _accumulate(self, data: Any, sums: Sums | None) -> tuple[Sums, Tensor, Logs]:
-        """`sums` with this batch added, whether they are finite on all replicas, and the logs."""
-        sums, faults = self._run(self._graph(self._gradients, compiled=True), data, sums)
-        return sums, self.strategy.reduce("SUM", faults, axis=None) == 0, self.model.get_metrics_result()
+        @tf.autograph.experimental.do_not_convert
+        def update(copy: tf.Variable, sums: Sums) -> Tensor:
+            return self._update_graph(copy.device, sums)(sums)
 
-    def _gradients(self, data: Any, earlier: Sums | None) -> tuple[Sums, Tensor]:
+        finite, *_ = extended.update(on_every_device, update, (sums,), group=False)
+        return skipped + tf.cast(~finite, "int64"), logs
+
+    def _accumulate(self, data: Any, earlier: Sums | None) -> tuple[Sums, Logs]:
+        sums = self._run(self._graph(self._gradients, compiled=True), data, earlier)
+        return sums, self.model.get_metrics_result()
+
+    def _gradients(self, data: Any, earlier: Sums | None) -> Sums:
         with tf.GradientTape() as tape:
             batch = self.objective.forward(data, training=True)
             scaled, factor = self.objective.scaled_loss(batch)
         weights = [weight.value for weight in self.model.trainable_weights]
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
-        sums = Sums([tf.convert_to_tensor(gradient) * factor for gradient in gradients], batch.count)
-        if earlier is not None:
-            sums = tf.nest.map_structure(tf.add, earlier, sums)
+        sums = [*(tf.convert_to_tensor(gradient) * factor for gradient in gradients), batch.count]
+        if self._replicated:  # as one vector, for one all-reduce
+            sums = [tf.concat([tf.reshape(tf.cast(one, sums[0].dtype), [-1]) for one in sums], 0)]
         self.objective.update_metrics(batch)
-        return sums, tf.cast(~step.all_finite(sums.gradients), "float32")
+        return sums if earlier is None else list(map(tf.add, earlier, sums))
 
-    def _update(self, sums: Sums) -> None:
-        self._run(self._graph(self._apply, compiled=True) if self._no_strategy else self._apply, sums)
+    def _update_graph(self, device: str, sums: Sums) -> Callable:
+        """The update of that device's variables. Its shapes never vary, so "auto" compiles it if XLA can."""
+        if self.model.run_eagerly:
+            return self._update
+        key = "update", device
+        if key not in self._graphs:
+            traced = tf.function(self._update, autograph=False).get_concrete_function(sums)
+            graph = traced.graph.as_graph_def()
+            nodes = itertools.chain(graph.node, *(function.node_def for function in graph.library.function))
+            xla = bool(self._jit_compile) and not any(_NOT_FOR_XLA.search(node.op) for node in nodes)
+            self._graphs[key] = tf.function(lambda sums: traced(sums), jit_compile=xla, autograph=False)
+        return self._graphs[key]
 
-    def _apply(self, sums: Sums) -> None:
-        context, optimizer = tf.distribute.get_replica_context(), inner_optimizer(self.model)
-        tokens = tf.identity(sums.tokens)  # a graph's argument is on no device, and a collective needs one
-        divisor = self.objective.divisor(context.all_reduce("SUM", tokens))
-        gradients = [gradient / divisor for gradient in sums.gradients]
-        if optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue:
-            # Keras clips each replica's gradient before it sums them, but the sum is what must be clipped.
-            # So give the first replica the sum, and the others zeros.
-            first = tf.cast(tf.equal(context.replica_id_in_sync_group, 0), "float32")
-            gradients = [gradient * first for gradient in context.all_reduce("SUM", gradients)]
-        optimizer.apply(gradients, self.model.trainable_weights)
-        step.adjust_loss_scale(self.model.optimizer, finite=True)
-
-    def _skip(self, sums: Sums) -> None:
-        def move_on() -> None:
-            # A skipped update still counts, because the rate and the position in the data follow this count.
-            inner_optimizer(self.model).iterations.assign_add(1)
-            step.adjust_loss_scale(self.model.optimizer, finite=False)
-
-        self._run(move_on)
+    def _update(self, sums: Sums) -> Tensor:
+        if self._replicated:
+            shapes = [*(weight.value.shape for weight in self.model.trainable_weights), tf.TensorShape([])]
+            sums = list(map(tf.reshape, tf.split(sums[0], [one.num_elements() for one in shapes]), shapes))
+        optimizer = keras_compat.for_one_device(inner_optimizer(self.model))
+        return self.objective.update(optimizer, sums[:-1], sums[-1])
 
     def _test(self, data: Any) -> Logs:
         self._run(lambda data: self.objective.update_metrics(self.objective.forward(data, False)), data)

@@ -19,7 +19,13 @@ from keras_transformer.errors import Adapted, UserError
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.optimization import keras_compat
 from keras_transformer.optimization.inputs import BatchGate, check_takes_logits
-from keras_transformer.optimization.step import Objective, batches_per_update, inner_optimizer
+from keras_transformer.optimization.step import (
+    Objective,
+    batches_per_update,
+    has_own_output,
+    inner_optimizer,
+    is_ours,
+)
 
 Batch = tuple[tuple[np.ndarray, ...], np.ndarray]
 
@@ -29,6 +35,15 @@ def training_backend() -> str:
     if (backend := keras.backend.backend()) not in ("tensorflow", "jax"):
         raise UserError(f"Training needs KERAS_BACKEND=tensorflow or jax, not {backend}.")
     return backend
+
+
+def without_autotuning(dataset: Any) -> Any:
+    """Ours have nothing to tune, and `fit` would wait up to a minute at their end for the tuner to wake."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 class BatchSource(ABC):
@@ -66,10 +81,6 @@ class BatchSource(ABC):
         replicas = strategy.num_replicas_in_sync
         sample = self.batch(0, 0, replicas)
         arrays = tf.nest.flatten(sample)
-        # Turn tf.data's autotuner off. It has nothing to tune, and `fit` would wait up to a minute at its
-        # end for the tuner's thread to wake.
-        options = tf.data.Options()
-        options.autotune.enabled = False
 
         def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
             local = replicas // context.num_input_pipelines  # the replicas of this worker
@@ -88,7 +99,7 @@ class BatchSource(ABC):
 
             # Avoid `from_generator`: it makes malloc return freed memory to the system at once, in the whole
             # process, which slows every step.
-            return tf.data.Dataset.range(2**62).map(as_tensors).prefetch(2 * local).with_options(options)
+            return without_autotuning(tf.data.Dataset.range(2**62).map(as_tensors).prefetch(2 * local))
 
         if replicas == 1:
             return dataset(tf.distribute.InputContext())
@@ -245,7 +256,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
             if training_backend() == "tensorflow":
                 from keras_transformer.optimization.tensorflow_step import TensorFlowSteps
 
-                self._steps = TensorFlowSteps(self._objective, self._uses_xla)
+                self._steps = TensorFlowSteps(self._objective, self._xla, lambda: self._fixed_shape)
             else:
                 from keras_transformer.optimization.jax_step import JaxSteps
 
@@ -253,12 +264,8 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         return self._steps
 
     def _check_loss(self, loss: Any) -> None:
-        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("keras_transformer."))
-        overridden = {
-            name for cls in type(self).__mro__[: type(self).__mro__.index(ours)] for name in vars(cls)
-        }
-        if not overridden & {"call", "decode", "logits", "compute_loss"}:  # which may make probabilities
-            check_takes_logits(loss, ours.__name__)
+        if not has_own_output(self):  # which may be probabilities
+            check_takes_logits(loss, next(filter(is_ours, type(self).__mro__)).__name__)
 
     def _gate(self, purpose: str, data: Any = None) -> BatchGate:
         if callable(getattr(data, "batches", None)):
@@ -280,10 +287,6 @@ class SequenceModel(keras_compat.SampleBuiltModel):
                 callback.on_train_begin()
                 return callback
         return None
-
-    def _uses_xla(self) -> bool:
-        # XLA compiles anew for every shape, so "auto" uses it only if all batches have the same one.
-        return self._fixed_shape if self._xla == "auto" else bool(self._xla)
 
     def _feed(self, batches: BatchSource, start: int = 0) -> Any:
         if batches.first_source is not None and not batches.first_source.startswith(self._prefix):

@@ -7,7 +7,9 @@ Each lives in a process of its own; they take turns, so that a slow minute slows
 """
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
 import platform
@@ -23,22 +25,38 @@ from keras_transformer import ParallelCorpus, Tokenizer
 Train = Callable[[int], int]  # takes that many steps, and returns the real target tokens that they held
 
 
-def ours(args: argparse.Namespace, config: dict[str, Any], tokenizer: Tokenizer) -> Train:
+def ours(
+    args: argparse.Namespace,
+    config: dict[str, Any],
+    tokenizer: Tokenizer,
+    replicas: int = 0,
+    packed: bool = True,
+) -> Train:
+    """With `replicas`, under a MirroredStrategy: of all devices for 1, of that many logical CPUs for more."""
     import keras
 
     from keras_transformer import Transformer, TransformerConfig
 
-    batches = ParallelCorpus.from_files(args.source, args.target).batches(tokenizer, args.tokens)
+    scope: Any = contextlib.nullcontext()
+    if replicas:
+        import tensorflow as tf
+
+        cpus = [tf.config.LogicalDeviceConfiguration()] * replicas
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+        devices = tf.config.list_logical_devices("CPU") if replicas > 1 else None
+        scope = tf.distribute.MirroredStrategy(devices).scope()
+    corpus = ParallelCorpus.from_files(args.source, args.target)
+    data = corpus.batches(tokenizer, args.tokens)
+    if not packed:  # as many pairs as hold the same number of real tokens
+        data = corpus.dataset(tokenizer, round(len(corpus) / len(data))).repeat()
     policy = "float32" if args.precision == "float32" else f"mixed_{args.precision}"
-    model = Transformer(TransformerConfig(**config), dtype=keras.DTypePolicy(policy))
-    model.compile()
-    # Counted beforehand, so that the timed part is `fit` alone, as its users run it.
-    steps = args.warm_up + args.rounds * args.steps
-    counts = iter([int((batches.batch(number)[1] != 0).sum()) for number in range(steps)])
+    with scope:
+        model = Transformer(TransformerConfig(**config), dtype=keras.DTypePolicy(policy))
+        model.compile()
 
     def train(steps: int) -> int:
-        model.fit(batches, steps_per_epoch=steps, verbose=0)
-        return sum(next(counts) for _ in range(steps))
+        model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0)
+        return int(model.metrics[0].count.numpy())  # the mean loss is over real target tokens
 
     return train
 
@@ -52,7 +70,10 @@ def pytorch(args: argparse.Namespace, config: dict[str, Any], tokenizer: Tokeniz
 
 
 CONTESTANTS = {
-    "keras_transformer": ours,
+    "fit": ours,
+    "fit, MirroredStrategy": functools.partial(ours, replicas=1),
+    "fit, two CPU replicas": functools.partial(ours, replicas=2),
+    "fit on dataset": functools.partial(ours, packed=False),
     "PyTorch eager": lambda *setup: pytorch(*setup, compiled=False),
     "PyTorch compiled": lambda *setup: pytorch(*setup, compiled=True),
 }
@@ -87,8 +108,6 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30, help="in each round")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     args = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the contestants share a GPU
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
     import keras
 

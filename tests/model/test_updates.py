@@ -13,6 +13,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_transformer import SequenceLoss, layers
+from keras_transformer.optimization import chunked_loss
 from tests.model import paper
 from tests.model.support import flat_weights, randomise, small_model, two_replicas, uneven_batch
 from tests.support import ROOT, python, start
@@ -69,6 +70,85 @@ def test_the_update_is_one_devices(options):
     assert_allclose(flat_weights(model), weights, atol=1e-5, rtol=0)
     assert history["loss"] == [pytest.approx(loss, abs=1e-5)]
     assert int(model.optimizer.iterations.numpy()) == 1
+
+
+OPTIMIZERS = {
+    "AdamW": {"weight_decay": 0.3, "clipnorm": 0.05},
+    "Nadam": {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 2},
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_replica_ends_where_kerass_own_optimizer_does(name):
+    def optimizer():
+        return getattr(keras.optimizers, name)(0.1, epsilon=1e-3, **OPTIMIZERS[name])
+
+    wanted, plain = small_model(), optimizer()
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = SequenceLoss()(Y, wanted(X))
+        plain.apply(list(map(tf.convert_to_tensor, tape.gradient(loss, wanted.weights))), wanted.weights)
+    with scope(2):
+        model = small_model()
+        model.compile(optimizer())
+    model.fit(tuple(np.tile(ids, (2, 1)) for ids in X), np.tile(Y, (2, 1)), 4, shuffle=False, verbose=0)
+    for replica in (0, 1):
+        found = np.concatenate([np.ravel(weight.value.values[replica]) for weight in model.weights])
+        assert_allclose(found, flat_weights(wanted), atol=1e-5, rtol=0)
+
+
+def test_a_strategy_of_one_device_makes_the_same_update():
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        model, _ = fitted()
+    assert_allclose(flat_weights(model), by_hand()[0], atol=1e-5, rtol=0)
+
+
+def test_a_schedule_that_xla_cannot_compile_still_runs():
+    class InPython(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return tf.reshape(tf.numpy_function(lambda step: np.float32(step + 1), [step], "float32"), [])
+
+    model = small_model()
+    model.compile(keras.optimizers.SGD(InPython()))
+    model.fit(X, Y, verbose=0)
+    assert_allclose(flat_weights(model), by_hand()[0], atol=1e-5, rtol=0)
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """Cuts a batch's 28 positions into three chunks, and lists each use of that."""
+    used, in_chunks = [], chunked_loss._in_chunks
+    monkeypatch.setattr(chunked_loss, "MOST_LOGITS", 10 * 20)
+    monkeypatch.setattr(chunked_loss, "_in_chunks", lambda *a: used.append(a[-1]) or in_chunks(*a))
+    return used
+
+
+@pytest.mark.parametrize(
+    "options", [{"jit_compile": True}, {"replicas": 2, "model": {"dtype": "mixed_float16"}}], ids=str
+)
+def test_the_loss_in_chunks_makes_the_same_update(options, chunks):
+    model, history = fitted(**options)
+    assert chunks
+    assert_allclose(flat_weights(model), by_hand()[0], atol=1e-2 if "model" in options else 1e-5, rtol=0)
+    assert history["loss"] == [pytest.approx(by_hand()[1], abs=1e-2 if "model" in options else 1e-5)]
+
+
+def test_chunks_heed_weights_penalties_an_output_bias_and_accuracy(chunks):
+    def fit(**options):
+        model = small_model(output_bias=True, tie_embeddings=False)
+        model.embedding.table.regularizer = keras.regularizers.L2(0.01)
+        targets = np.where((Y != 0) & (np.arange(7) % 2 == 0), np.maximum(np.argmax(model(X), -1), 1), Y)
+        model.compile(keras.optimizers.SGD(1.0), jit_compile=False, **options)
+        history = model.fit(X, targets, sample_weight=Y % 3.0, shuffle=False, verbose=0).history
+        return flat_weights(model), history["loss"] + history["accuracy"]
+
+    whole = fit(weighted_metrics=["sparse_categorical_accuracy"])  # which needs the logits
+    assert not chunks
+    weights, figures = fit()
+    assert set(chunks) == {3}
+    assert_allclose(weights, whole[0], atol=1e-5, rtol=0)
+    assert_allclose(figures, whole[1], atol=1e-5)
+    assert figures[1] > 0.3
 
 
 def test_a_replica_may_get_no_rows():
@@ -264,6 +344,9 @@ def fit(name, model, sgd={}, **options):
 fit("accumulated", small_model(), {"gradient_accumulation_steps": 2}, batch_size=2)
 fit("skipped", small_model(), sample_weight=np.array([1, 1, 1, np.nan], "float32"))
 fit("float16", small_model(dtype="mixed_float16"))
+from keras_transformer.optimization import chunked_loss
+chunked_loss.MOST_LOGITS = 200
+fit("in chunks", small_model())
 keras.distribution.set_distribution(keras.distribution.DataParallel())
 fit("two devices", small_model())
 np.savez("found.npz", **found)
@@ -271,6 +354,30 @@ np.savez("found.npz", **found)
     python("-c", script, cwd=tmp_path, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES=2)
     found, wanted = np.load(tmp_path / "found.npz"), by_hand()[0]
     assert_allclose(found["accumulated"], wanted, atol=1e-5, rtol=0)
+    assert_allclose(found["in chunks"], wanted, atol=1e-5, rtol=0)
     assert_allclose(found["two devices"], wanted, atol=1e-5, rtol=0)
     assert_allclose(found["float16"], wanted, atol=1e-2, rtol=0)
     assert_array_equal(found["skipped"], flat_weights(small_model()))
+
+
+def test_jaxs_fused_attention_gives_equation_1():
+    """No GPU is needed: where cuDNN is missing, JAX runs the same call with plain operations."""
+    script = """
+import jax, numpy as np
+from keras import ops
+from keras_transformer.layers import ScaledDotProductAttention, fused
+from tests.model import paper
+fused._on_jax_gpu = lambda: True
+rng = np.random.default_rng(0)
+query, key, value = (ops.cast(rng.normal(size=(2, 3, length, 8)), "bfloat16") for length in (8, 16, 16))
+mask = rng.random((2, 1, 8, 16)) < 0.6
+mask[0, 0, 1] = False
+calls, kernel = [], jax.nn.dot_product_attention
+jax.nn.dot_product_attention = lambda *args, **kwargs: calls.append(1) or kernel(*args, **kwargs)
+found = ScaledDotProductAttention(dtype="mixed_bfloat16")(query, key, value, attention_mask=mask)
+q, k, v, found = (np.asarray(x, "float32") for x in (query, key, value, found))
+wanted = (paper.softmax(np.where(mask, q @ k.swapaxes(2, 3) / 8**0.5, -1e9)) * mask) @ v
+assert calls and not found[0, :, 1].any()
+np.testing.assert_allclose(found, wanted, atol=0.03)
+"""
+    python("-c", script, KERAS_BACKEND="jax")

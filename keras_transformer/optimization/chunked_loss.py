@@ -1,0 +1,132 @@
+"""A Transformer's output layer and loss, a few positions at a time, so that no step holds all logits.
+
+They would be its largest tensor: 3.7 GB for the paper's batch of 25,000 tokens, and as much again for their
+gradient. Here each chunk's gradient is taken as soon as its logits are known, so nothing is computed twice.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_transformer.layers.common import Tensor
+from keras_transformer.layers.ids import unless_wrong
+from keras_transformer.optimization import keras_compat
+from keras_transformer.optimization.losses import SequenceLoss, cross_entropy, per_token, real_tokens
+from keras_transformer.optimization.metrics import TokenAccuracy, is_highest
+from keras_transformer.optimization.step import BatchLoss, Objective, has_own_output
+
+MOST_LOGITS = 2**25  # in a chunk: 134 MB, and enough to keep a GPU busy
+
+
+class Hits(NamedTuple):
+    """Stands in for the logits: 1.0 for each target `[B, T]` that had the highest one."""
+
+    right: Tensor
+
+
+class ChunkedObjective(Objective):
+    """`Objective`, in chunks if the logits are many and nothing of the user's needs to see them."""
+
+    def forward(self, data: Any, training: bool) -> BatchLoss:
+        model = self.model
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        chunks = self._chunks(y) if training else 1
+        if chunks == 1:
+            return super().forward(data, training)
+        hidden = keras_compat.with_method(model, "logits", lambda x: x)(x, training=True)
+        loss, count = model.loss, ops.sum(real_tokens(y, model.config.pad_id))
+        ignored = -1 if loss.pad_id is None else loss.pad_id
+        weights = real_tokens(y, loss.pad_id) * unless_wrong("targets", y, model.config.output_size, ignored)
+        if sample_weight is not None:
+            weights = weights * per_token(sample_weight)
+        # The gradient must pass through float16 at the size for which the loss scale was chosen.
+        scale = model.optimizer.scale_loss(1 / ops.maximum(count, 1.0))
+        table = ops.cast(model.output_table, model.compute_dtype)
+        bias = ops.cast(model.output_bias, "float32") if model.config.output_bias else None
+        arguments = ops.cast(hidden, table.dtype), table, bias, y, weights * scale
+        total, right = _in_chunks(*arguments, loss.label_smoothing, chunks)
+        penalty = sum(ops.sum(ops.cast(one, "float32")) for one in model.losses)  # of regularisers
+        return BatchLoss(total / scale + penalty * count, count, y, Hits(right), sample_weight)
+
+    def _update_compiled_metrics(self, batch: BatchLoss) -> None:
+        if not isinstance(batch.predictions, Hits):
+            return super()._update_compiled_metrics(batch)
+        for metric in keras_compat.compiled_metrics(self.model)[0]:
+            metric.add_hits(batch.targets, batch.predictions.right)
+
+    def _chunks(self, targets: Any) -> int:
+        model, shape = self.model, tuple(getattr(targets, "shape", [None]))
+        metrics, weighted_metrics = keras_compat.compiled_metrics(model)
+        is_plain = (
+            type(model.loss) is SequenceLoss
+            and model.loss.pad_id == model.config.pad_id
+            and all(type(metric) is TokenAccuracy for metric in metrics)
+            and model.variable_dtype == "float32"
+        )
+        if not is_plain or weighted_metrics or self.r_drop or keras_compat.has_loss_weights(model):
+            return 1
+        # Under `keras.distribution` the rows lie on several devices, and a chunk would cut across them.
+        if None in shape or has_own_output(model) or keras.distribution.distribution():
+            return 1
+        return max(1, math.ceil(math.prod(shape) * model.config.output_size / MOST_LOGITS))
+
+
+def _in_chunks(
+    hidden: Tensor,
+    table: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    weights: Tensor,
+    smoothing: float,
+    chunks: int,
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the losses of `hidden @ tableᵀ + bias`, and which targets have the highest logit."""
+    positions = math.prod(targets.shape)
+    rows = math.ceil(positions / chunks)
+
+    def split(x: Tensor) -> Tensor:
+        """`[B, T, ...]` to `[chunks, rows, width]`. The rows that fill up the last chunk weigh nothing."""
+        padded = ops.pad(ops.reshape(x, (positions, -1)), [(0, chunks * rows - positions), (0, 0)])
+        return ops.reshape(padded, (chunks, rows, -1))
+
+    def join(x: Tensor, like: Tensor) -> Tensor:
+        return ops.reshape(ops.reshape(x, (chunks * rows, -1))[:positions], like.shape)
+
+    inputs = [hidden, table, ops.zeros(table.shape[:1], "float32") if bias is None else bias]
+    xs, matrix, offsets = map(ops.stop_gradient, (split(hidden), *inputs[1:]))
+    labels, shares = split(ops.cast(targets, "int32")), ops.stop_gradient(split(weights))
+
+    def add_chunk(index: Tensor, found: tuple) -> tuple:
+        total, right, d_xs, d_table, d_bias = found
+        x, label, share = (ops.take(one, index, axis=0) for one in (xs, labels, shares))
+        logits = ops.cast(ops.matmul(x, ops.transpose(matrix)), "float32")
+        logits = logits if bias is None else logits + offsets
+        losses, gradient = cross_entropy(label, logits, smoothing)
+        d_logits = gradient(share)
+        d_bias = d_bias if bias is None else d_bias + ops.sum(d_logits, axis=0)
+        d_logits, here = ops.cast(d_logits, x.dtype), ops.reshape(index, (1, 1))
+        return (
+            total + ops.sum(losses * share),
+            ops.scatter_update(right, here, is_highest(label, logits)[None]),
+            ops.scatter_update(d_xs, here, ops.matmul(d_logits, matrix)[None]),
+            d_table + ops.cast(ops.matmul(ops.transpose(d_logits), x), "float32"),
+            d_bias,
+        )
+
+    # A loop, and not a list of chunks, which the compiler would be free to run all at once.
+    start = ops.zeros(()), ops.zeros_like(shares), ops.zeros_like(xs), ops.zeros(table.shape), offsets * 0
+    total, right, d_xs, d_table, d_bias = ops.fori_loop(0, chunks, add_chunk, start)
+    total, *gradients = map(ops.stop_gradient, (total, join(d_xs, hidden), d_table, d_bias))
+
+    @ops.custom_gradient
+    def with_gradients(*inputs: Tensor) -> tuple[Tensor, Callable]:
+        def backward(upstream: Tensor) -> tuple:
+            pairs = zip(gradients, inputs, strict=True)
+            return tuple(ops.cast(ops.cast(one, "float32") * upstream, x.dtype) for one, x in pairs)
+
+        return total, backward
+
+    return with_gradients(*inputs), join(right, targets)
