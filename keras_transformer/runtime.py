@@ -1,5 +1,6 @@
 """What this machine can run. The ONNX engine runs anywhere; the graph needs TensorFlow and its text ops."""
 
+import os
 from importlib.util import find_spec
 
 from keras_transformer.errors import UserError
@@ -12,6 +13,22 @@ _NO_KERAS = (
 def require_keras() -> None:
     if not find_spec("keras"):
         raise UserError(_NO_KERAS)
+
+
+def reuse_tensor_memory() -> None:
+    """Make TensorFlow keep freed memory for its next tensors on the CPU, as it does on a GPU.
+
+    With malloc, a train step's buffers are mapped anew each time, and their page faults take a quarter of
+    the step. Call this before TensorFlow's first op.
+    """
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**26))  # its own limit would be 64 GB
+
+
+def return_tensor_memory() -> None:
+    """The opposite, for a server: both of TensorFlow's pools would keep an unloaded model's memory."""
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "false"
+    os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
 
 
 def limit_tensorflow_threads(threads: int | None) -> None:

@@ -22,7 +22,7 @@ def export_saved_model(
     """Write the next version under `base_path`. `encode` runs `bert` without its heads."""
 
     def run(text: tf.Tensor, second: tf.Tensor | None = None) -> Outputs:
-        # Servers do not check an input's rank or length, and one client's mistake would fail a whole batch.
+        # TF Serving passes on an input of any rank or length, and an error here would fail a whole batch.
         # So flatten both inputs, and pad or cut `second` to the length of `text`.
         text = _flat(text)
         if second is not None:

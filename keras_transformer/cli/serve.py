@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.errors import UserError
 from keras_transformer.progress import say
+from keras_transformer.runtime import return_tensor_memory
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -156,8 +157,7 @@ def _channel_arguments(text: str) -> dict[str, int | str]:
 
 
 def _start_tensorflow(intra_op: int, inter_op: int) -> None:
-    # oneDNN's own allocator would keep an unloaded version's memory for good.
-    os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
+    return_tensor_memory()
     import_frameworks()
     import tensorflow as tf
 

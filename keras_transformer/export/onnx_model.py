@@ -96,6 +96,10 @@ def load_onnx(version: Path) -> tuple[ModelInfo, Graphs, str]:
             for role in Graphs._fields
         )
         info = ModelInfo.parse(artifacts.MODEL_FORMAT.upgrade(manifest["model"], version), files, version)
+        sizes = {size for array in arrays.values() for size in array.shape}
+        for name in ("vocab_size", "output_size", "d_model"):
+            if (size := getattr(info.config, name)) not in sizes:
+                raise artifacts.damaged_manifest(version, f"its {name}, {size:,}, fits no weight")
         return info, Graphs(encoder, decoder), manifest["quantization"]
     except FileNotFoundError as error:
         raise UserError(f"{error.filename} is missing. Copy the whole export again.") from None

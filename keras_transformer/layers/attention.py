@@ -78,6 +78,11 @@ class ScaledDotProductAttention(keras.layers.Layer):
             output = fused_attention(query, key, value, mask)  # XLA drops the weights if nobody reads them
         else:
             output = ops.matmul(self.dropout(weights, training=training), value)
+        if mask is not None:
+            # A query whose keys are all masked gets zeros. Zeroing the weights before the product would make
+            # training store them twice.
+            has_keys, zero = ops.any(mask, axis=-1, keepdims=True), ops.zeros((), output.dtype)
+            output, weights = ops.where(has_keys, output, zero), ops.where(mask, weights, zero)
         return (output, weights) if return_attention_scores else output
 
     def compute_output_shape(self, query_shape: Shape, key_shape: Shape, value_shape: Shape) -> Shape:
@@ -330,9 +335,7 @@ class MultiHeadAttention(LayerWithProjections):
 
 
 def _masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """A query whose keys are all masked gets weights of zero."""
     if mask is not None:
         scores = ops.where(mask, scores, _MASKED)
     # Keras takes a softmax over one element for a mistake, and warns.
-    weights = ops.ones_like(scores) if scores.shape[-1] == 1 else ops.softmax(scores)
-    return weights if mask is None else ops.where(mask, weights, 0.0)
+    return ops.ones_like(scores) if scores.shape[-1] == 1 else ops.softmax(scores)

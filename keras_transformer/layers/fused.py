@@ -16,13 +16,12 @@ def can_fuse(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """For a `query` that is already scaled. One whose keys are all masked gets zeros."""
+    """For a `query` that is already scaled."""
     if mask is not None:
         mask = mask[(None,) * (4 - len(mask.shape))]
         mask = ops.broadcast_to(mask, (query.shape[0], mask.shape[1], query.shape[2], key.shape[2]))
     by_position = (ops.swapaxes(x, 1, 2) for x in (query, key, value))
-    output = ops.swapaxes(ops.dot_product_attention(*by_position, mask=mask, scale=1.0), 1, 2)
-    return output if mask is None else ops.where(ops.any(mask, -1, True), output, ops.zeros((), output.dtype))
+    return ops.swapaxes(ops.dot_product_attention(*by_position, mask=mask, scale=1.0), 1, 2)
 
 
 def _on_jax_gpu() -> bool:

@@ -53,7 +53,8 @@ class ChunkedObjective(Objective):
 
     def _update_compiled_metrics(self, batch: BatchLoss) -> None:
         if not isinstance(batch.predictions, Hits):
-            return super()._update_compiled_metrics(batch)
+            super()._update_compiled_metrics(batch)
+            return
         for metric in keras_compat.compiled_metrics(self.model)[0]:
             metric.add_hits(batch.targets, batch.predictions.right)
 
@@ -83,7 +84,7 @@ def _in_chunks(
     smoothing: float,
     chunks: int,
 ) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the losses of `hidden @ tableᵀ + bias`, and which targets have the highest logit."""
+    """The weighted sum of the losses of `hidden @ tableᵀ + bias`, and which targets were `is_highest`."""
     positions = math.prod(targets.shape)
     rows = math.ceil(positions / chunks)
 

@@ -10,6 +10,7 @@ import keras
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor
+from keras_transformer.optimization import step
 from keras_transformer.optimization.step import Logs, Objective, batches_per_update, inner_optimizer
 
 Values = list[Tensor]
@@ -68,9 +69,10 @@ class JaxSteps:
         return logs, (weights, others, slots, metrics), None, 1 - finite
 
     def _update(self, weights: Values, slots: Values, gradients: Values, tokens: Tensor) -> tuple:
-        model = self.model
+        model, finite = self.model, jnp.isfinite(step.checksum(gradients))
         with self._scope(weights, [], slots, []) as scope:
-            finite = self.objective.update(inner_optimizer(model), gradients, tokens)
+            self.objective.update_if(finite, inner_optimizer(model), gradients, tokens)
+            step.adjust_loss_scale(model.optimizer, finite)
         return _read(scope, model.trainable_variables), _read(scope, model.optimizer.variables), finite
 
     def _test(self, state: tuple, data: Any) -> tuple[Logs, Values]:

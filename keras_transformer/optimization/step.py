@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 from keras import ops
+from keras.optimizers import Optimizer
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor, with_keras_mask
@@ -97,22 +98,23 @@ class Objective:
     def _update_compiled_metrics(self, batch: BatchLoss) -> None:
         keras_compat.update_metrics(self.model, batch.targets, batch.predictions, batch.sample_weight)
 
-    def update(self, optimizer: keras.optimizers.Optimizer, gradients: list[Tensor], count: Tensor) -> Tensor:
-        """Apply the gradient of a sum over `count` targets, if it is finite. Returns whether it was.
+    def update(self, optimizer: Optimizer, gradients: list[Tensor], count: Tensor) -> None:
+        """Apply the gradient of a sum over `count` targets."""
+        divisor = self.divisor(count)
+        means = [gradient / ops.cast(divisor, gradient.dtype) for gradient in gradients]
+        optimizer.apply(means, self.model.trainable_weights)
 
-        The update is made and then undone, because a branch would make a GPU wait for the host. It still
-        counts in `iterations`, because the rate and the position in the data follow that count.
+    def update_if(self, finite: Tensor, optimizer: Optimizer, gradients: list[Tensor], count: Tensor) -> None:
+        """`update`, which is undone unless `finite`. A branch would make a GPU wait for the host.
+
+        It still counts in `iterations`, because the rate and the position in the data follow that count.
         """
-        weights, divisor = self.model.trainable_weights, self.divisor(count)
-        # A sum is finite only if all its terms are, and is cheaper than testing each.
-        finite = ops.isfinite(sum(ops.sum(gradient) for gradient in gradients))
-        changing = [*weights, *(one for one in optimizer.variables if one is not optimizer.iterations)]
+        slots = [variable for variable in optimizer.variables if variable is not optimizer.iterations]
+        changing = [*self.model.trainable_weights, *slots]
         before = [ops.copy(variable) for variable in changing]
-        optimizer.apply([gradient / ops.cast(divisor, gradient.dtype) for gradient in gradients], weights)
+        self.update(optimizer, gradients, count)
         for variable, value in zip(changing, before, strict=True):
             variable.assign(ops.where(finite, variable.value, value))
-        _adjust_loss_scale(self.model.optimizer, finite)
-        return finite
 
     @property
     def _loss_is_sum(self) -> bool:
@@ -129,7 +131,7 @@ def is_ours(cls: type) -> bool:
     return cls.__module__.startswith("keras_transformer.")
 
 
-def inner_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:
+def inner_optimizer(model: keras.Model) -> Optimizer:
     """The model's optimizer, without the `LossScaleOptimizer` that Keras wraps it in for float16."""
     return getattr(model.optimizer, "inner_optimizer", model.optimizer)
 
@@ -139,7 +141,12 @@ def batches_per_update(model: keras.Model) -> int:
     return getattr(inner_optimizer(model), "batches_per_update", 1)
 
 
-def _adjust_loss_scale(optimizer: keras.optimizers.Optimizer, finite: Tensor) -> None:
+def checksum(gradients: list[Tensor]) -> Tensor:
+    """A number that is finite only if all gradients are. Summing is cheaper than testing each element."""
+    return sum(ops.sum(gradient) for gradient in gradients)
+
+
+def adjust_loss_scale(optimizer: Optimizer, finite: Tensor) -> None:
     """For float16: halve the loss scale after an overflow, and double it after a long run without one.
 
     `LossScaleOptimizer.apply` does the same, but inside a conditional, where replicas cannot synchronise.
@@ -153,5 +160,5 @@ def _adjust_loss_scale(optimizer: keras.optimizers.Optimizer, finite: Tensor) ->
     optimizer.step_counter.assign(ops.where(grow, 0, good_steps))
 
 
-def _is_dynamic(optimizer: keras.optimizers.Optimizer) -> bool:
+def _is_dynamic(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)

@@ -1,6 +1,7 @@
 """The train and test steps on TensorFlow, with or without a tf.distribute strategy."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization import keras_compat
+from keras_transformer.optimization import keras_compat, step
 from keras_transformer.optimization.step import Logs, Objective, batches_per_update, inner_optimizer
 
-Sums = list[Tensor]  # the gradients and then the real tokens, each summed over the batches of one update
+Sums = list[Tensor]  # the gradients, the real tokens and the gradients' checksum, over one update's batches
 
 _NOT_FOR_XLA = re.compile("PyFunc|Print|String|Summary")  # ops that a user's schedule or optimizer may hold
 
@@ -54,12 +55,15 @@ class TensorFlowSteps:
             raise StopIteration
         return batches
 
+    def _uses_xla(self) -> bool:
+        # XLA compiles anew for every shape, so "auto" gives it the batches only if all have the same one.
+        return self._one_shape() if self._jit_compile == "auto" else bool(self._jit_compile)
+
     def _graph(self, method: Callable, compiled: bool = False) -> Callable:
         """`method` as a cached tf.function. `compiled` marks those that XLA can compile."""
         if self.model.run_eagerly:
             return method
-        # XLA compiles anew for every shape, so "auto" gives it the batches only if all have the same one.
-        xla = self._one_shape() if self._jit_compile == "auto" else bool(self._jit_compile)
+        xla = self._uses_xla()
         key = method.__name__, xla
         if key not in self._graphs:
             self._graphs[key] = tf.function(
@@ -77,11 +81,7 @@ class TensorFlowSteps:
         extended, on_every_device = self.strategy.extended, inner_optimizer(self.model).iterations.value
         if self._replicated:
             sums = [extended.reduce_to("SUM", sums[0], on_every_device)]
-
-        @tf.autograph.experimental.do_not_convert
-        def update(copy: tf.Variable, sums: Sums) -> Tensor:
-            return self._update_graph(copy.device, sums)(sums)
-
+        update = tf.autograph.experimental.do_not_convert(lambda copy, sums: self._update(copy.device, sums))
         finite, *_ = extended.update(on_every_device, update, (sums,), group=False)
         return skipped + tf.cast(~finite, "int64"), logs
 
@@ -95,32 +95,62 @@ class TensorFlowSteps:
             scaled, factor = self.objective.scaled_loss(batch)
         weights = [weight.value for weight in self.model.trainable_weights]
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
-        sums = [*(tf.convert_to_tensor(gradient) * factor for gradient in gradients), batch.count]
+        gradients = [tf.convert_to_tensor(gradient) * factor for gradient in gradients]
+        sums = [*gradients, batch.count, step.checksum(gradients)]
         if self._replicated:  # as one vector, for one all-reduce
             sums = [tf.concat([tf.reshape(tf.cast(one, sums[0].dtype), [-1]) for one in sums], 0)]
         self.objective.update_metrics(batch)
         return sums if earlier is None else list(map(tf.add, earlier, sums))
 
-    def _update_graph(self, device: str, sums: Sums) -> Callable:
-        """The update of that device's variables. Its shapes never vary, so "auto" compiles it if XLA can."""
+    def _update(self, device: str, sums: Sums) -> Tensor:
+        """Update that device's variables, unless the gradient is not finite. Returns whether it was."""
+        finite = tf.math.is_finite(tf.reshape(sums[-1], [-1])[-1])
+        if _is_host(device):  # where a branch costs nothing, and undoing an update does
+            apply = self._update_graph(self._apply, device, sums)
+            tf.cond(finite, lambda: apply(sums), self._skip)
+        else:
+            self._update_graph(self._apply_if_finite, device, sums)(sums)
+        step.adjust_loss_scale(self.model.optimizer, finite)
+        return finite
+
+    def _update_graph(self, method: Callable, device: str, sums: Sums) -> Callable:
         if self.model.run_eagerly:
-            return self._update
-        key = "update", device
+            return method
+        # An update's shapes never vary, so it can be compiled even if the batches cannot. Only on a lone CPU
+        # does that take longer than it saves.
+        is_lone_cpu = keras_compat.own_strategy(self.model) is None and _is_host(device)
+        xla = self._uses_xla() or (self._jit_compile == "auto" and not is_lone_cpu)
+        key = method.__name__, device, xla
         if key not in self._graphs:
-            traced = tf.function(self._update, autograph=False).get_concrete_function(sums)
+            traced = tf.function(method, autograph=False).get_concrete_function(sums)
             graph = traced.graph.as_graph_def()
             nodes = itertools.chain(graph.node, *(function.node_def for function in graph.library.function))
-            xla = bool(self._jit_compile) and not any(_NOT_FOR_XLA.search(node.op) for node in nodes)
+            xla = xla and not any(_NOT_FOR_XLA.search(node.op) for node in nodes)
             self._graphs[key] = tf.function(lambda sums: traced(sums), jit_compile=xla, autograph=False)
         return self._graphs[key]
 
-    def _update(self, sums: Sums) -> Tensor:
-        if self._replicated:
-            shapes = [*(weight.value.shape for weight in self.model.trainable_weights), tf.TensorShape([])]
-            sums = list(map(tf.reshape, tf.split(sums[0], [one.num_elements() for one in shapes]), shapes))
+    def _apply(self, sums: Sums) -> None:
+        *gradients, count, _ = self._unpacked(sums)
+        self.objective.update(keras_compat.for_one_device(inner_optimizer(self.model)), gradients, count)
+
+    def _skip(self) -> None:
+        inner_optimizer(self.model).iterations.assign_add(1)  # as in `update_if`
+
+    def _apply_if_finite(self, sums: Sums) -> None:
+        *gradients, count, checksum = self._unpacked(sums)
         optimizer = keras_compat.for_one_device(inner_optimizer(self.model))
-        return self.objective.update(optimizer, sums[:-1], sums[-1])
+        self.objective.update_if(tf.math.is_finite(checksum), optimizer, gradients, count)
+
+    def _unpacked(self, sums: Sums) -> Sums:
+        if not self._replicated:
+            return sums
+        shapes = [*(tuple(weight.shape) for weight in self.model.trainable_weights), (), ()]
+        return list(map(tf.reshape, tf.split(sums[0], list(map(math.prod, shapes))), shapes))
 
     def _test(self, data: Any) -> Logs:
         self._run(lambda data: self.objective.update_metrics(self.objective.forward(data, False)), data)
         return self.model.get_metrics_result()
+
+
+def _is_host(device: str) -> bool:
+    return tf.DeviceSpec.from_string(device).device_type == "CPU"

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from keras_transformer import ParallelCorpus, Tokenizer
 
@@ -75,7 +76,16 @@ CONTESTANTS = {
     "fit, two CPU replicas": functools.partial(ours, replicas=2),
     "fit on dataset": functools.partial(ours, packed=False),
     "PyTorch eager": lambda *setup: pytorch(*setup, compiled=False),
+    "PyTorch eager, malloc tuned": lambda *setup: pytorch(*setup, compiled=False),
     "PyTorch compiled": lambda *setup: pytorch(*setup, compiled=True),
+}
+
+# We make TensorFlow reuse freed memory. PyTorch has no such switch on a CPU, but glibc's malloc has these.
+TUNED_MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": "2000000000",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+    "MALLOC_TOP_PAD_": "268435456",
+    "MALLOC_ARENA_MAX": "1",
 }
 
 
@@ -119,7 +129,8 @@ def main() -> None:
     for name in args.only:
         pipes[name], far_end = context.Pipe()
         setup = name, far_end, args, dataclasses.asdict(config), tokenizer
-        context.Process(target=contestant, args=setup, daemon=True).start()
+        with mock.patch.dict(os.environ, TUNED_MALLOC if name.endswith("malloc tuned") else {}):
+            context.Process(target=contestant, args=setup, daemon=True).start()
         far_end.close()
         pipes[name].send(args.warm_up)
         pipes[name].recv()

@@ -44,7 +44,8 @@ def main() -> None:
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        return measure(args)
+        measure(args)
+        return
 
     from training import processor
 

@@ -13,10 +13,12 @@ sys.path.insert(0, {folder!r})
 import gpu_test
 from keras_transformer.data.batching import Batches
 from keras_transformer.models.config import PRESETS
-from keras_transformer.optimization.trainer import SequenceModel
+from keras_transformer.optimization.tensorflow_step import TensorFlowSteps
 
 PRESETS["tiny"].update(num_layers=1, d_model=16, d_ff=32)
-SequenceModel._uses_xla = lambda self: False  # compiling would take most of the time
+# Compiling would take most of the time.
+TensorFlowSteps._uses_xla = lambda self: False
+TensorFlowSteps._update_graph = lambda self, method, *_: method
 {fault}
 if __name__ == "__main__":
     gpu_test.main()

@@ -10,9 +10,15 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
+from keras_transformer.optimization import tensorflow_step
 from tests.model.support import small_model, two_replicas
 
 ROWS, LENGTH = 6, 16
+
+
+@pytest.fixture(autouse=True)
+def as_on_gpus(monkeypatch):
+    monkeypatch.setattr(tensorflow_step, "_is_host", lambda device: False)
 
 
 def packed_batch():

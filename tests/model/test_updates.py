@@ -13,7 +13,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_transformer import SequenceLoss, layers
-from keras_transformer.optimization import chunked_loss
+from keras_transformer.optimization import chunked_loss, tensorflow_step
 from tests.model import paper
 from tests.model.support import flat_weights, randomise, small_model, two_replicas, uneven_batch
 from tests.support import ROOT, python, start
@@ -109,7 +109,7 @@ def test_a_schedule_that_xla_cannot_compile_still_runs():
             return tf.reshape(tf.numpy_function(lambda step: np.float32(step + 1), [step], "float32"), [])
 
     model = small_model()
-    model.compile(keras.optimizers.SGD(InPython()))
+    model.compile(keras.optimizers.SGD(InPython()), jit_compile=True)
     model.fit(X, Y, verbose=0)
     assert_allclose(flat_weights(model), by_hand()[0], atol=1e-5, rtol=0)
 
@@ -235,6 +235,17 @@ def test_one_replicas_nan_skips_the_step_on_both():
     before = flat_weights(model)
     model.fit(X, Y, sample_weight=np.array([1, 1, 1, np.nan], "float32"), verbose=0)
     assert_array_equal(flat_weights(model), before)
+
+
+def test_a_gpus_way_of_skipping_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(tensorflow_step, "_is_host", lambda device: False)
+    with scope(2):
+        model = small_model()
+        model.compile(keras.optimizers.SGD(1.0, momentum=0.9))
+    for last in (np.nan, 1):
+        model.fit(X, Y, sample_weight=np.array([1, 1, 1, last], "float32"), shuffle=False, verbose=0)
+    assert_allclose(flat_weights(model), by_hand()[0], atol=1e-5, rtol=0)
+    assert (model.skipped_updates, int(model.optimizer.iterations.numpy())) == (1, 2)
 
 
 def test_r_drop_adds_the_symmetric_divergence_of_two_passes():

@@ -69,7 +69,6 @@ def train_all(runs: dict[str, Settings], path: Path, pool: ProcessPoolExecutor) 
 def in_processes(runs: dict[str, Settings], path: Path, jobs: int) -> list[str]:
     """A process for each run, so that none inherits another's memory or random state."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or the first run takes all of a GPU
     if jobs > 1:
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(max(1, (os.cpu_count() or 1) // jobs)))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
