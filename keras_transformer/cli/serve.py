@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 from typing import Annotated, Any
 
 import typer

@@ -36,7 +36,7 @@ class ChunkedObjective(Objective):
         chunks = self._chunks(y) if training else 1
         if chunks == 1:
             return super().forward(data, training)
-        hidden = keras_compat.with_method(model, "logits", lambda x: x)(x, training=True)
+        hidden = _up_to_output_layer(model)(x, training=True)
         loss, count = model.loss, ops.sum(real_tokens(y, model.config.pad_id))
         ignored = -1 if loss.pad_id is None else loss.pad_id
         weights = real_tokens(y, loss.pad_id) * unless_wrong("targets", y, model.config.output_size, ignored)
@@ -73,6 +73,29 @@ class ChunkedObjective(Objective):
         if None in shape or has_own_output(model) or keras.distribution.distribution():
             return 1
         return max(1, math.ceil(math.prod(shape) * model.config.output_size / MOST_LOGITS))
+
+
+def _up_to_output_layer(model: keras.Model) -> keras.Model:
+    """A stand-in for `model` that gives the decoder's output, and keeps less for the backward pass."""
+    copy = keras_compat.copy_sharing_weights(model)
+    keras_compat.replace_part(copy, "logits", lambda x: x)
+    for layer in (*copy.encoder.layers, *copy.decoder.layers):
+        inner = getattr(getattr(layer, "feed_forward", None), "inner", None)
+        if getattr(inner, "activation", None) is keras.activations.relu:
+            keras_compat.replace_part(inner, "activation", _lean_relu)
+    return copy
+
+
+@ops.custom_gradient
+def _lean_relu(x: Tensor) -> tuple[Tensor, Callable]:
+    """XLA would compute a plain ReLU again for its gradient, and so keep its input beside its output.
+
+    It does not repeat an op that has two large operands, as this `where` has. That saves a sixth of a step's
+    memory.
+    """
+    zero = ops.zeros((), x.dtype)
+    y = ops.where(x <= 0, zero, x)
+    return y, lambda upstream: ops.where(y > 0, upstream, zero)
 
 
 def _in_chunks(

@@ -51,13 +51,6 @@ def replace_part(copy: keras.Layer, name: str, part: Any) -> None:
     vars(copy)[name] = part
 
 
-def with_method(layer: AnyLayer, name: str, method: Any) -> AnyLayer:
-    """A stand-in for `layer`, for calling only, in which one method is replaced."""
-    copy = object.__new__(type(layer))
-    vars(copy).update(vars(layer), **{name: method})
-    return copy
-
-
 class SampleBuiltModel(keras.Model):
     """A model whose optimizer, loss and metrics are built from a made-up batch, not from the data.
 

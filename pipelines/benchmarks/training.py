@@ -113,9 +113,9 @@ def main() -> None:
     parser.add_argument("--preset", default="tiny")
     parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--warm-up", type=int, default=100, help="untimed steps, in which all compile")
+    parser.add_argument("--warm-up", type=int, default=50, help="untimed steps, in which all compile")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=30, help="in each round")
+    parser.add_argument("--steps", type=int, default=15, help="in each round")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     args = parser.parse_args()
 
@@ -133,7 +133,8 @@ def main() -> None:
             context.Process(target=contestant, args=setup, daemon=True).start()
         far_end.close()
         pipes[name].send(args.warm_up)
-        pipes[name].recv()
+    for pipe in pipes.values():
+        pipe.recv()
 
     speeds: dict[str, list[float]] = {name: [] for name in pipes}
     for number in range(args.rounds):

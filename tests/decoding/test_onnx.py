@@ -144,6 +144,12 @@ def test_an_export_is_valid_onnx_that_opens_without_our_package(trained, transla
         onnx.checker.check_model(trained / f"onnx/1/{name}.onnx")
 
 
+def enlarge_vocabulary(folder):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["model"]["config"]["vocab_size"] = 5_000_000
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -152,6 +158,7 @@ def test_an_export_is_valid_onnx_that_opens_without_our_package(trained, transla
         (lambda folder: (folder / "manifest.json").unlink(), "manifest.json is missing"),
         (lambda folder: (folder / "decoder.onnx").unlink(), "decoder.onnx is missing"),
         (lambda folder: (folder / "manifest.json").write_text("{"), "manifest.json is damaged"),
+        (enlarge_vocabulary, "its vocab_size, 5,000,000, fits no weight"),
     ],
 )
 def test_a_damaged_export_is_named(trained, tmp_path, damage, message):

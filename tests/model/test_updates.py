@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import platform
 import re
 import socket
 
@@ -392,3 +393,19 @@ assert calls and not found[0, :, 1].any()
 np.testing.assert_allclose(found, wanted, atol=0.03)
 """
     python("-c", script, KERAS_BACKEND="jax")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="counts the page faults of its malloc")
+def test_large_tensors_reuse_their_memory_unless_the_user_objects():
+    script = """
+import resource, keras_transformer, tensorflow as tf
+def faults():
+    tf.fill([2**24], 1.0)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+first = faults()
+print(faults() - first)
+"""
+    variables = {"TF_ENABLE_ONEDNN_OPTS": 0}  # oneDNN has a pool of its own
+    kept = int(python("-c", script, **variables).stdout)
+    returned = int(python("-c", script, **variables, TF_CPU_ALLOCATOR_USE_BFC="false").stdout)
+    assert kept < returned / 4
