@@ -101,8 +101,6 @@ class BatchSource(ABC):
             # process, which slows every step.
             return without_autotuning(tf.data.Dataset.range(2**62).map(as_tensors).prefetch(2 * local))
 
-        if replicas == 1:
-            return dataset(tf.distribute.InputContext())
         return strategy.distribute_datasets_from_function(dataset)
 
 
