@@ -7,6 +7,9 @@ import keras
 import numpy as np
 
 from keras_transformer.errors import UserError
+from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.shapes import weight_shapes
+from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, named_weights
 from keras_transformer.pretrained.tensors import Tensors
 
@@ -37,22 +40,38 @@ def load_weights(
         new_layers: the attributes of `model` that keep their initial weights.
     """
     for ours, weight in named_weights(model).items():
-        if ours.partition(".")[0] in new_layers:
-            continue
-        if ours in ready:
-            name, array = ours, ready[ours]
-        else:
-            name = _their_name(ours, layer_names)
-            array = tensors.take(name).T if ours.endswith(".kernel") else tensors.take(name)
-        if array.shape != tuple(weight.shape):
-            raise UserError(
-                f"{name} of {tensors.origin} has shape {array.shape}, where the model's settings call for "
-                f"{tuple(weight.shape)}. Check its config.json."
-            )
-        if not np.isfinite(array).all():
-            raise UserError(f"{tensors.origin} is damaged: {name} holds values that are not finite.")
-        weight.assign(array)
+        if ours.partition(".")[0] not in new_layers:
+            weight.assign(_checked(ours, tuple(weight.shape), tensors, layer_names, ready))
     tensors.finish()
+
+
+def load_transformer(
+    config: TransformerConfig, tensors: Tensors, layer_names: Mapping[str, str], ready: Arrays
+) -> Transformer:
+    """The tensors are checked before the model is built, which a wrong size in `config` would make huge."""
+    for ours, shape in weight_shapes(config):
+        _checked(ours, shape, tensors, layer_names, ready)
+    model = Transformer(config, dtype="float32")
+    load_weights(model, tensors, layer_names, ready)
+    return model
+
+
+def _checked(
+    ours: str, shape: tuple[int, ...], tensors: Tensors, layer_names: Mapping[str, str], ready: Arrays
+) -> np.ndarray:
+    if ours in ready:
+        name, array = ours, ready[ours]
+    else:
+        name = _their_name(ours, layer_names)
+        array = tensors.take(name).T if ours.endswith(".kernel") else tensors.take(name)
+    if array.shape != shape:
+        raise UserError(
+            f"{name} of {tensors.origin} has shape {array.shape}, where the model's settings call for "
+            f"{shape}. Check its config.json."
+        )
+    if not np.isfinite(array).all():
+        raise UserError(f"{tensors.origin} is damaged: {name} holds values that are not finite.")
+    return array
 
 
 def _their_name(ours: str, layer_names: Mapping[str, str]) -> str:

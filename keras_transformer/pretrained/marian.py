@@ -10,7 +10,7 @@ from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.languages import known_tag
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.pretrained.mapping import load_weights, take_tied
+from keras_transformer.pretrained.mapping import load_transformer, take_tied
 from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.store import Bundle
 from keras_transformer.text.tokenizer import PublishedTokenizer
@@ -31,6 +31,7 @@ _MOST_UNKNOWN = 0.005  # the share of running text; a sound vocabulary misses a 
 
 def read_marian(published: PublishedModel) -> Bundle:
     config = _config(published)
+    model = _model(published, config)
     settings = published.optional_json("tokenizer_config.json")
     target_vocabulary = "target_vocab.json" if settings.get("separate_vocabs") else "vocab.json"
     source = _tokenizer(published, "source.spm", "vocab.json", config.vocab_size, config)
@@ -39,7 +40,7 @@ def read_marian(published: PublishedModel) -> Bundle:
     search = {"beam_size": beams if beams in range(1, 17) else 4, "length_penalty": 1.0}
     tags = [known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang")]
     languages = (tags[0], tags[1]) if tags[0] and tags[1] else None
-    return Bundle(_model(published, config), source, target, search, languages)
+    return Bundle(model, source, target, search, languages)
 
 
 def _config(published: PublishedModel) -> TransformerConfig:
@@ -84,8 +85,7 @@ def _model(published: PublishedModel, config: TransformerConfig) -> Transformer:
         ready["embedding.table"] = take_tied(tensors, names)
     # Some files hold the position table, which we compute. It is read only to check that the two agree.
     stored = {name: tensors.take(name) for name in tensors.names() if "embed_positions" in name}
-    model = Transformer(config, dtype="float32")
-    load_weights(model, tensors, _LAYER_NAMES, ready)
+    model = load_transformer(config, tensors, _LAYER_NAMES, ready)
     for name, table in stored.items():
         ours = np.asarray(model.source_positions(np.zeros((1, len(table), config.d_model), "float32")))[0]
         # The tolerance is for tables that were rounded to half precision.

@@ -1,9 +1,8 @@
 """T5 (Raffel et al. 2020): pre-norm with RMS normalisation, relative positions, no biases."""
 
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights
-from keras_transformer.pretrained.mapping import load_weights, take_tied
+from keras_transformer.pretrained.mapping import load_transformer, take_tied
 from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.store import Bundle
 from keras_transformer.text.tokenizer import PublishedTokenizer
@@ -38,8 +37,7 @@ def read_t5(published: PublishedModel) -> Bundle:
     # T5 scales neither its embeddings nor its attention scores, but divides its output by sqrt(d_model).
     # That is the paper's model, with the first two factors folded into the weights.
     table = take_tied(tensors, [f"{name}.weight" for name in _TIED_LAYERS]) * config.d_model**-0.5
-    model = Transformer(config, dtype="float32")
-    load_weights(model, tensors, _LAYER_NAMES, {"embedding.table": table})
+    model = load_transformer(config, tensors, _LAYER_NAMES, {"embedding.table": table})
     for name, weight in named_weights(model).items():
         if name.endswith("query_dense.kernel"):
             weight.assign(weight * config.head_widths(config.d_model)[0] ** 0.5)

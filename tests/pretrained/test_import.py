@@ -117,6 +117,8 @@ def test_a_vocabulary_that_does_not_fit_its_tokenizer_is_a_warning(tmp_path):
         ({"encoder_layers": 1}, {}, r"no place for: model\.encoder\.layers\.1"),
         ({"encoder_layers": 3}, {}, r"has no tensor model\.encoder\.layers\.2"),
         ({"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}, {}, "has shape"),
+        ({"vocab_size": 10**10}, {}, "has shape"),  # too large to build
+        ({"encoder_layers": 10**9}, {}, r"has no tensor model\.encoder\.layers\.2"),
         ({}, {"lm_head.weight": np.ones((2, 2), "float32")}, "Only tied"),
         ({}, {"model.encoder.embed_positions.weight": np.ones((9, 16), "float32")}, "sinusoids"),
         ({}, {"model.encoder.layers.0.fc2.bias": np.full(16, np.nan, "float32")}, "not finite"),
