@@ -20,6 +20,15 @@ def own_strategy(model: keras.Model) -> Any:
     return getattr(model, "_distribute_strategy", None)
 
 
+def move_into_strategy(model: keras.Model, variables: list[keras.Variable]) -> None:
+    """Give each of the model's devices a copy of those `variables` that were made outside its scope."""
+    if strategy := own_strategy(model):
+        for variable in variables:
+            if not strategy.extended.variable_created_in_scope(variable.value):
+                with strategy.scope():
+                    variable._initialize(variable.numpy())
+
+
 def frozen_kernel(dense: keras.layers.Dense) -> keras.Variable:
     """The kernel's variable. With LoRA, `dense.kernel` is its sum with the adapter."""
     return dense._kernel

@@ -131,6 +131,9 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         with self._scope():
             # Keras would turn XLA off under a strategy. Our step compiles each replica's part by itself.
             super().compile(optimizer, loss, jit_compile=False if on_tensorflow else jit_compile, **kwargs)
+        # The caller may have made these outside the scope, and every replica updates its own.
+        given = keras.tree.flatten([self.optimizer, keras_compat.compiled_metrics(self)])
+        keras_compat.move_into_strategy(self, [v for one in given for v in getattr(one, "variables", ())])
         self._xla = jit_compile
         self._objective = self._objective_class(self, r_drop)
         self._steps: Any = None

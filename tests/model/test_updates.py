@@ -238,6 +238,19 @@ def test_one_replicas_nan_skips_the_step_on_both():
     assert_array_equal(flat_weights(model), before)
 
 
+def test_an_optimizer_and_a_metric_may_be_made_outside_the_scope():
+    with scope(2):
+        model = small_model()
+    sgd, accuracy = keras.optimizers.SGD(5.0), keras.metrics.SparseCategoricalAccuracy(name="accuracy")
+    model.compile(sgd, metrics=[accuracy], jit_compile=True)
+    sgd.learning_rate = 1.0
+    history = model.fit(X, Y, shuffle=False, verbose=0).history
+    assert_allclose(flat_weights(model), by_hand()[0], atol=1e-5, rtol=0)
+    right = np.argmax(small_model()(X), -1) == Y
+    assert history["accuracy"] == [pytest.approx(right[Y != 0].mean())]
+    assert (int(sgd.iterations.numpy()), float(accuracy.result())) == (1, history["accuracy"][0])
+
+
 def test_a_gpus_way_of_skipping_leaves_no_trace(monkeypatch):
     monkeypatch.setattr(tensorflow_step, "_is_host", lambda device: False)
     with scope(2):
