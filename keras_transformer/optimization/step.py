@@ -90,9 +90,7 @@ class Objective:
 
     def update_metrics(self, batch: BatchLoss) -> None:
         """Add one replica's batch to the metrics, which the caller reads once all replicas are done."""
-        finite = ops.isfinite(batch.total)  # a skipped step must not spoil the running mean
-        loss = ops.where(finite, batch.total / self.divisor(batch.count), 0.0)
-        keras_compat.track_loss(self.model, loss, ops.where(finite, batch.count, 0.0))
+        keras_compat.track_loss(self.model, batch.total / self.divisor(batch.count), batch.count)
         self._update_compiled_metrics(batch)
 
     def _update_compiled_metrics(self, batch: BatchLoss) -> None:
@@ -158,6 +156,11 @@ def adjust_loss_scale(optimizer: Optimizer, finite: Tensor) -> None:
     factor = ops.where(finite, ops.where(grow, 2.0, 1.0), 0.5)
     optimizer.dynamic_scale.assign(ops.maximum(optimizer.dynamic_scale * factor, 1.0))
     optimizer.step_counter.assign(ops.where(grow, 0, good_steps))
+
+
+def can_lower_scale(optimizer: Optimizer) -> bool:
+    """float16 finds its loss scale by skipping steps: up to 15 at the start, and one now and then."""
+    return _is_dynamic(optimizer) and float(optimizer.dynamic_scale.numpy()) > 1
 
 
 def _is_dynamic(optimizer: Optimizer) -> bool:

@@ -22,10 +22,12 @@ from keras_transformer.optimization.inputs import BatchGate, check_takes_logits
 from keras_transformer.optimization.step import (
     Objective,
     batches_per_update,
+    can_lower_scale,
     has_own_output,
     inner_optimizer,
     is_ours,
 )
+from keras_transformer.progress import counted
 
 Batch = tuple[tuple[np.ndarray, ...], np.ndarray]
 
@@ -196,11 +198,16 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         if isinstance(self._validation, BatchSource):
             # Keras cannot unpack a BatchSource, so give it a stand-in. `evaluate` swaps the real one back.
             kwargs["validation_data"] = self._sample_batch()
+        skipped_before = self.skipped_updates
         try:
-            return super().fit(**kwargs)
+            history = super().fit(**kwargs)
         finally:
             self._validation = None
             self._train_gate, self._test_gate = self._gate("train"), self._gate("evaluate")
+        if (skipped := self.skipped_updates - skipped_before) and not can_lower_scale(self.optimizer):
+            message = f"Skipped {counted(skipped, 'update')} whose gradient was not finite."
+            warnings.warn(f"{message} The learning rate may be too high.", Adapted, stacklevel=2)
+        return history
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Keras's `evaluate`, with the loss averaged over all real tokens. It also takes `corpus.batches`."""

@@ -14,6 +14,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_transformer import SequenceLoss, layers
+from keras_transformer.errors import Adapted
 from keras_transformer.optimization import chunked_loss, tensorflow_step
 from tests.model import paper
 from tests.model.support import flat_weights, randomise, small_model, two_replicas, uneven_batch
@@ -214,6 +215,7 @@ def test_half_precision_is_close_to_float32(policy, tolerance, replicas):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.filterwarnings("error::keras_transformer.errors.Adapted")
 def test_an_overflow_skips_the_step_and_halves_the_loss_scale(replicas):
     with scope(replicas):
         model = small_model(dtype="mixed_float16")
@@ -238,6 +240,16 @@ def test_one_replicas_nan_skips_the_step_on_both():
     assert_array_equal(flat_weights(model), before)
 
 
+def test_a_loss_that_is_not_finite_is_reported_as_that_and_skips_are_warned_of():
+    model = small_model()
+    model.compile(keras.optimizers.SGD(1e30))
+    stop = keras.callbacks.TerminateOnNaN()
+    with pytest.warns(Adapted, match="Skipped 1 update whose gradient was not finite"):
+        history = model.fit(X, Y, validation_data=(X, Y), epochs=5, callbacks=[stop], verbose=0).history
+    assert np.isfinite(history["loss"]).tolist() == [True, False]
+    assert not np.isfinite(history["val_loss"]).any()
+
+
 def test_an_optimizer_and_a_metric_may_be_made_outside_the_scope():
     with scope(2):
         model = small_model()
@@ -249,6 +261,17 @@ def test_an_optimizer_and_a_metric_may_be_made_outside_the_scope():
     right = np.argmax(small_model()(X), -1) == Y
     assert history["accuracy"] == [pytest.approx(right[Y != 0].mean())]
     assert (int(sgd.iterations.numpy()), float(accuracy.result())) == (1, history["accuracy"][0])
+
+
+def test_a_model_that_is_loaded_in_a_scope_trains_on_its_replicas(tmp_path):
+    model = small_model()
+    model.compile(keras.optimizers.SGD(1.0))
+    model.save(tmp_path / "model.keras")
+    with scope(2):
+        model = keras.models.load_model(tmp_path / "model.keras")
+    model.fit(X, Y, shuffle=False, verbose=0)
+    assert len(model.weights[0].value.values) == 2
+    assert_allclose(flat_weights(model), by_hand()[0], atol=1e-5, rtol=0)
 
 
 def test_a_gpus_way_of_skipping_leaves_no_trace(monkeypatch):

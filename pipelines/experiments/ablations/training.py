@@ -83,10 +83,9 @@ def _train(name: str, model: "kt.Transformer", settings: Settings, data: Data) -
     corpus, steps = kt.ParallelCorpus.from_pairs(data.train), settings["steps"]
     batches = corpus.batches(data.tokenizer, settings["tokens"], seed=settings["seed"])
     for done in range(0, steps, _REPORT_EVERY):
-        more = min(_REPORT_EVERY, steps - done)
+        more, skipped = min(_REPORT_EVERY, steps - done), model.skipped_updates
         loss = model.fit(batches, steps_per_epoch=more, verbose=0).history["loss"][0]
-        # `fit` leaves steps that are not finite out of its mean, so 0 means that none was finite.
-        if not 0 < loss < math.inf:
+        if model.skipped_updates - skipped == more:
             return False
         print(f"{name}: step {done + more}/{steps}, loss {loss:.3f}", file=sys.stderr, flush=True)
     return True
