@@ -259,7 +259,7 @@ def read_if_whole(path: Path) -> bytes | None:
 
 def damaged_manifest(folder: Path, cause: Exception | str) -> Damaged:
     reason = str(cause) if isinstance(cause, str | UserError) else f"{type(cause).__name__}: {cause}"
-    return Damaged(f"{folder / MANIFEST} is damaged: {reason.rstrip('.')}.")
+    return Damaged(f"{folder / MANIFEST} is damaged: {reason}{'' if reason.endswith(('.', '?')) else '.'}")
 
 
 def read_checked(path: Path, sha256: str) -> bytes:
@@ -282,5 +282,5 @@ def _why_no_model(folder: Path) -> str:
         case Kind.UNFINISHED_RUN if weights_files(folder):
             return f"{folder} has lost its {MANIFEST}. Run its `train` command again to rebuild it."
         case Kind.UNFINISHED_RUN:
-            return f"{folder} holds a run that has not saved a model yet. Run its `train` command again."
+            return f"{folder} holds a run that has not saved a model yet. Unless that is running, resume it."
     return f"{folder} has no {MANIFEST}. Name a folder that `train` or `Translator.save` wrote."

@@ -90,7 +90,7 @@ def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tup
     pairs = []
     if (model / TRAINING).is_dir() and find_spec("keras"):
         import_frameworks()
-        from keras_transformer.training.plan import RunFolder
+        from keras_transformer.training.folder import RunFolder
         from keras_transformer.training.preparation import Prepared
 
         prepared = Prepared.find(RunFolder(model).data)

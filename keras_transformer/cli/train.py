@@ -109,7 +109,7 @@ def demo(
     from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
     from keras_transformer.server.app import Server
     from keras_transformer.training import recipe, run
-    from keras_transformer.training.plan import RunFolder
+    from keras_transformer.training.folder import RunFolder
     from keras_transformer.training.preparation import Inputs, Prepared
     from keras_transformer.translator import Translator
 

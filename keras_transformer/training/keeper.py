@@ -17,9 +17,10 @@ from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
 from keras_transformer.training.divergence import Probe
-from keras_transformer.training.plan import Plan, RunFolder
+from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.plan import Plan
 from keras_transformer.training.preparation import Pairs, Prepared
-from keras_transformer.training.recipe import pick
+from keras_transformer.training.recipe import SEARCH_NAMES, pick
 from keras_transformer.training.validation import validate
 from keras_transformer.translator import Translator
 
@@ -42,7 +43,7 @@ class ModelKeeper:
         self._model = Transformer(plan.config, dtype="float32")
         self._model.compile("sgd")  # `evaluate` needs an optimizer, and this one has no state to allocate
         settings = dataclasses.asdict(plan.recipe)
-        search = pick(settings, ("beam_size", "length_penalty", "split"))
+        search = pick(settings, SEARCH_NAMES)
         history = {
             "parent": plan.parent,
             "settings": settings,

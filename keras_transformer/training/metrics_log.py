@@ -17,8 +17,8 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from keras_transformer import atomic
+from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.keeper import Result, Samples
-from keras_transformer.training.plan import RunFolder
 from keras_transformer.visualization.curves import learning_curves
 
 

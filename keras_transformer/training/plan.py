@@ -1,4 +1,4 @@
-"""What a run is: its folder, settings, vocabularies and data, and the model that it starts from, if any.
+"""What a run is: its settings, vocabularies and data, and the model that it starts from, if any.
 
 The first command chooses these and records them. One that resumes the run is checked against the record.
 """
@@ -8,13 +8,11 @@ import hashlib
 import json
 import statistics
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from keras_transformer import artifacts, atomic, store
@@ -29,8 +27,17 @@ from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 from keras_transformer.training import checkpoints
 from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
+from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.preparation import Cleaned, Inputs, Prepared, read_and_clean, write_prepared
-from keras_transformer.training.recipe import MODEL_NAMES, RATE_NAMES, RECIPE_NAMES, Recipe, Settings, pick
+from keras_transformer.training.recipe import (
+    MODEL_NAMES,
+    RATE_NAMES,
+    RECIPE_NAMES,
+    SEARCH_NAMES,
+    Recipe,
+    Settings,
+    pick,
+)
 
 # These shaped the weights or the prepared data. Any other setting may change when a run resumes.
 _SIZES = tuple(name for name in MODEL_NAMES if name not in RATE_NAMES)
@@ -39,75 +46,6 @@ _FIXED = ("preset", "seed", "max_length", "holdout", "freeze", "lora_rank", *_SI
 _STEP_SIZE = 0.003  # fine-tuning's rate over the typical weight: 1e-4 for weights of 0.03, 1e-3 for T5's 0.3
 _LORA_FACTOR = 3  # LoRA's rate is higher, as an adapter starts at zero and has few directions to move in
 _MOST_UNKNOWN = 0.01  # the share of pieces that the parent's vocabulary may lack without a warning
-
-
-class RunFolder:
-    """What a run keeps in its model folder, beside the model. Nothing else there is ever touched."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.metrics = root / "metrics.jsonl"
-        self.curves = root / "curves.png"
-        self.tensorboard = root / "tensorboard"
-        self.training = root / artifacts.TRAINING
-        self.checkpoints = self.training / "checkpoints"
-        self.data = self.training / "data"
-        self.checkpointed = self.training / "checkpointed"  # an empty file: the run has had a checkpoint
-        self.record = self.training / "run.json"
-        self.tokenizers = self.training / "source.model", self.training / "target.model"
-        # This folder holds the lock, and marks the files above as a run's and not the user's.
-        self._mark = self.training / ".keras-transformer"
-
-    @property
-    def has_model(self) -> bool:
-        """Whether a model is here, or enough of one that it may be rebuilt."""
-        return artifacts.kind_of(self.root) is artifacts.Kind.MODEL or bool(
-            artifacts.weights_files(self.root)
-        )
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Be the folder's only writer. The system drops the lock however the process ends."""
-        self._check_free()
-        self._mark.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self._mark / "lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(
-                f"{self.root} is in use by another `train`. Stop it, or use another folder."
-            ) from None
-        with lock:
-            for folder in (self.root, self.training, self.checkpoints):
-                atomic.remove_leftovers(folder)
-            yield
-
-    def _check_free(self) -> None:
-        """Refuse a folder in which training would overwrite something that is not this run's."""
-        kind = artifacts.kind_of(self.root)
-        if kind is artifacts.Kind.FILE:
-            raise UserError(f"{self.root} is a file. Name a folder for the model.")
-        if kind is artifacts.Kind.MODEL:
-            try:
-                artifacts.read_manifest(self.root)  # refuses another program's, and a newer format
-            except artifacts.Damaged:
-                if not self.record.exists():  # with it, the run rebuilds its manifest
-                    raise
-        if self.has_model and not self.record.exists():
-            raise UserError(f"{self.root} holds a model but no run to resume. {self.elsewhere}")
-        if self._mark.is_dir() or self.record.exists():  # copying a run may have dropped the mark
-            return
-        manifest = self.root / artifacts.MANIFEST
-        for path in (manifest, self.metrics, self.curves, self.tensorboard, self.training):
-            if path.is_file() or (path.is_dir() and any(path.iterdir())):
-                raise UserError(
-                    f"{path} exists, and `train` needs that name. Move it, or use another folder."
-                )
-
-    @property
-    def elsewhere(self) -> str:
-        """The remedy for a run that cannot go on."""
-        option = either(f"parent={str(self.root)!r}", f"--from {self.root}")
-        return f"Train into another folder, with {option} to go on from this model."
 
 
 @dataclass(frozen=True)
@@ -167,7 +105,9 @@ class Plan:
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{folder.record} is damaged ({error!r}). Restore it from a copy.") from None
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            advice = f"Restore it from a copy. {folder.elsewhere}"
+            raise UserError(f"{folder.record} is damaged ({cause}). {advice}") from None
 
 
 class Parent:
@@ -203,7 +143,6 @@ class Parent:
             "valid_size": 3000 if has_gpu else 200,
         }
         recipe = recipes.complete(given, defaults, cluster.devices, has_gpu, cluster.best_precision)
-        adapt(bundle.model, recipe)  # only to check `freeze`: the run builds a model of its own
         pair = bundle.tokenizer, bundle.target_tokenizer
         return Plan(recipe, config, pair, {}, data, None, bundle.languages, bundle.prefix, self.identity)
 
@@ -235,7 +174,7 @@ def adapt(model: Transformer, recipe: Recipe) -> None:
 
 
 def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolder, cluster: Cluster) -> Plan:
-    """The plan of a new or a resumed run, which is also written to the folder. Only the chief calls this."""
+    """The plan of a new run, which is written to the folder, or of a resumed one, which `adopt` writes."""
     data = inputs.fingerprint
     plan = Plan.read(out) if out.record.exists() else None
     # A run with no checkpoint and no model has nothing to lose, so another command may replace it. The same
@@ -243,6 +182,7 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
     empty = not checkpoints.saved(out.checkpoints) and not out.has_model
     if plan is not None and empty and (_difference(plan, data, parent, given) or _changes(plan, given)):
         plan = None
+    weights = list(inputs.weights) if inputs.weights else plan.weights if plan else None
 
     if plan is None:
         if parent is None and (given.get("freeze") or given.get("lora_rank")):
@@ -251,24 +191,45 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
                 f"freeze and lora_rank are for fine-tuning. Name the model to tune with {option}."
             )
         # The parent checks the settings first, so that an error does not wait for the corpus to be read.
-        plan = parent.plan(given, data, cluster) if parent else None
+        if parent:
+            plan = parent.plan(given, data, cluster)
+            adapt(parent.bundle.model, plan.recipe)  # only to check `freeze`: the run builds its own model
         cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), out.training)
         if parent:
             parent.check_spelling(cleaned.sample)
         plan = plan or _from_scratch(cleaned, given, data, cluster)
-        plan = dataclasses.replace(plan, languages=inputs.languages or plan.languages)
+        plan = dataclasses.replace(plan, languages=inputs.languages or plan.languages, weights=weights)
         write_prepared(cleaned, plan.encoding, out.data, plan.data_key)
-    elif difference := _difference(plan, data, parent, given):
+        plan.write(out)
+        return plan
+    if difference := _difference(plan, data, parent, given):
         advice = f"Repeat its {either('call', 'command')} to resume it, or use another folder."
         raise UserError(f"{out.root} holds a run with {difference}. {advice}")
-    elif changes := _changes(plan, given):
-        say("Changed for the rest of the run: " + ", ".join(f"{k}={v}" for k, v in changes.items()) + ".")
-        recipe = dataclasses.replace(plan.recipe, **pick(changes, RECIPE_NAMES))
-        config = dataclasses.replace(plan.config, **pick(changes, MODEL_NAMES))
-        plan = dataclasses.replace(plan, recipe=recipe, config=config)
-    plan = dataclasses.replace(plan, weights=list(inputs.weights) if inputs.weights else plan.weights)
+    recipe = dataclasses.replace(plan.recipe, **pick(given, RECIPE_NAMES))
+    config = dataclasses.replace(plan.config, **pick(given, RATE_NAMES))
+    return dataclasses.replace(plan, recipe=recipe, config=config, weights=weights)
+
+
+def adopt(plan: Plan, parent: Parent | None, given: Settings, out: RunFolder, cluster: Cluster) -> None:
+    """Record a resumed run's settings, once it is sure that the run can go on, and say what is new or old."""
+    changes = _changes(Plan.read(out), given)
+    if (search := pick(changes, SEARCH_NAMES)) and out.has_model:  # which no better one may ever replace
+        bundle = store.load(out.root)
+        store.save(out.root, dataclasses.replace(bundle, search={**bundle.search, **search}))
     plan.write(out)
-    return plan
+
+    if parent:
+        afresh = _settings(parent.plan(given, plan.data, cluster))
+    else:
+        recipe, config = _from_preset(
+            str(plan.recipe.preset), pick(given, RECIPE_NAMES + RATE_NAMES), cluster
+        )
+        afresh = dataclasses.asdict(recipe) | dataclasses.asdict(config)
+    kept = {name: value for name, value in _settings(plan).items() if value != afresh[name]}
+    kept = {name: value for name, value in kept.items() if name not in _FIXED}
+    for title, settings in ("Changed for the rest of the run", changes), ("Kept from an earlier start", kept):
+        if settings:
+            say(f"{title}: {', '.join(f'{name}={value}' for name, value in settings.items())}.")
 
 
 def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> Prepared:
@@ -289,9 +250,7 @@ def _from_scratch(cleaned: Cleaned, given: Settings, data: dict, cluster: Cluste
     preset = given.get("preset") or recipes.choose_preset(count, cluster.has_gpu)
     if not given.get("preset"):
         say(f"Chose the preset {preset} for {count:,} pairs on {cluster}.")
-    defaults = {"preset": preset, **recipes.RECIPES[preset]}
-    recipe = recipes.complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
-    asked = TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))
+    recipe, asked = _from_preset(preset, given, cluster)
 
     say(f"Learning the vocabulary from {len(cleaned.sample):,} pairs.")
     if asked.target_vocab_size is None:
@@ -304,6 +263,12 @@ def _from_scratch(cleaned: Cleaned, given: Settings, data: dict, cluster: Cluste
     config = dataclasses.replace(asked, vocab_size=source.vocab_size, target_vocab_size=target_size)
     sizes = {"vocab_size": asked.vocab_size, "target_vocab_size": asked.target_vocab_size}
     return Plan(recipe, config, (source, target), sizes, data, None, None)
+
+
+def _from_preset(preset: str, given: Settings, cluster: Cluster) -> tuple[Recipe, TransformerConfig]:
+    defaults = {"preset": preset, **recipes.RECIPES[preset]}
+    recipe = recipes.complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
+    return recipe, TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))
 
 
 def _settings(plan: Plan) -> Settings:

@@ -92,6 +92,7 @@ RECIPES: dict[str, Settings] = {
 }
 
 RATE_NAMES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing")
+SEARCH_NAMES = ("beam_size", "length_penalty", "split")
 RECIPE_NAMES = tuple(field.name for field in dataclasses.fields(Recipe))
 MODEL_NAMES = tuple(one.name for one in dataclasses.fields(TransformerConfig) if not one.name.endswith("_id"))
 

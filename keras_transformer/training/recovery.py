@@ -14,9 +14,11 @@ from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_fol
 from keras_transformer.progress import say
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
+from keras_transformer.training.divergence import remedy
+from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.keeper import ModelKeeper, Result, is_better, recorded_result, summary
-from keras_transformer.training.plan import Plan, RunFolder
-from keras_transformer.training.recipe import RATE_NAMES, pick
+from keras_transformer.training.plan import Plan
+from keras_transformer.training.recipe import RATE_NAMES
 
 Candidate = tuple[Result, Arrays, str]  # a result without its scores, the weights, and where they are from
 
@@ -32,7 +34,7 @@ def starting_point(plan: Plan, folder: RunFolder, keeper: ModelKeeper, initial: 
     if start and keeper.has_diverged(start.weights):
         raise UserError(
             f"The run in {folder.root} diverged before its checkpoint of step {state.step:,}. "
-            "Train into another folder, with a lower peak_rate or with the setting clip_norm=1."
+            f"Train into another folder, with {remedy(plan.recipe)}."
         )
     if not (folder.has_model or state.best):
         if start is None:
@@ -44,8 +46,10 @@ def starting_point(plan: Plan, folder: RunFolder, keeper: ModelKeeper, initial: 
     except UserError:  # `RunFolder.claimed` has refused another program's manifest, and a newer one
         _rebuild(plan, folder, keeper, state, initial)
         info, _ = read_folder(folder.root)
-    if not _is_of_run(info, plan) or not (keeper.sets or recorded_result(info.history)):
-        raise _not_this_runs(folder)
+    if difference := _difference(info, plan):
+        raise _not_this_runs(folder, difference)
+    if not (keeper.sets or recorded_result(info.history)):
+        raise _not_this_runs(folder, "its history has no step")
     if start is None and _had_checkpoint(plan, folder, info):
         raise UserError(
             f"{folder.root} holds a model but no run to resume: its checkpoints are deleted or damaged. "
@@ -54,15 +58,18 @@ def starting_point(plan: Plan, folder: RunFolder, keeper: ModelKeeper, initial: 
     return start or Checkpoint.initial(initial)
 
 
-def _is_of_run(info: ModelInfo, plan: Plan) -> bool:
-    config = dataclasses.replace(info.config, **pick(vars(plan.config), RATE_NAMES))
-    found = config, info.attention, (info.tokenizer, info.target_tokenizer)
-    return found == (plan.config, STOCK_ATTENTION, plan.tokenizers)
+def _difference(info: ModelInfo, plan: Plan) -> str | None:
+    """What shows that the folder's model is not the run's, if anything does."""
+    found = {**dataclasses.asdict(info.config), "attention": info.attention}
+    for name, wanted in {**dataclasses.asdict(plan.config), "attention": STOCK_ATTENTION}.items():
+        if name not in RATE_NAMES and found[name] != wanted:
+            return f"its {name} is {found[name]}, not {wanted}"
+    return None if (info.tokenizer, info.target_tokenizer) == plan.tokenizers else "its vocabulary differs"
 
 
-def _not_this_runs(folder: RunFolder) -> UserError:
+def _not_this_runs(folder: RunFolder, difference: str) -> UserError:
     return UserError(
-        f"{folder.root} holds a model that its run did not write. To resume the run, move "
+        f"{folder.root} holds a model that its run did not write: {difference}. To resume the run, move "
         f"{artifacts.MANIFEST} and the weights and tokenizer files to another folder."
     )
 
@@ -76,19 +83,24 @@ def _had_checkpoint(plan: Plan, folder: RunFolder, info: ModelInfo) -> bool:
 
 
 def _rebuild(plan: Plan, folder: RunFolder, keeper: ModelKeeper, state: State, initial: Arrays) -> None:
-    """Write the model again: from its own weights if they are whole, or else from the best that are left."""
+    """Write the model again: as it was if its weights are still somewhere, or else from the best left."""
     reported, manifest = state.best, None
     with suppress(UserError):
         manifest = artifacts.read_manifest(folder.root)
         reported = recorded_result(manifest["history"]) or reported
 
+    def was_reported(result: Result | None) -> bool:
+        if result is None or reported is None:
+            return False
+        return (result["step"], result.get("averaged")) == (reported["step"], reported.get("averaged"))
+
     best: Result | None = None
     candidates = _own_weights(plan, folder, reported, state) or _others(plan, folder, reported, initial)
     for label, weights, origin in candidates:
-        if keeper.has_diverged(weights):
+        if (was_reported(best) and not was_reported(label)) or keeper.has_diverged(weights):
             continue
         result = {**label, "validation": keeper.score(weights)[0]}
-        if is_better(result, best):
+        if is_better(result, best) or (was_reported(result) and not was_reported(best)):
             best, chosen, source = result, weights, origin
     if best is None:
         raise UserError(
@@ -99,7 +111,7 @@ def _rebuild(plan: Plan, folder: RunFolder, keeper: ModelKeeper, state: State, i
         (folder.root / artifacts.MANIFEST).unlink(missing_ok=True)  # saving refuses one that does not parse
     keeper.save(chosen, best)
     say(f"The model in {folder.root} was damaged or incomplete, and is rebuilt from {source}.")
-    if reported and (best["step"], best.get("averaged")) != (reported["step"], reported.get("averaged")):
+    if reported and not was_reported(best):
         scores = f" ({summary(reported)})" if reported["validation"] else ""
         say(f"It is not the best model that was reported. That of step {reported['step']:,}{scores} is lost.")
 
@@ -112,7 +124,7 @@ def _own_weights(plan: Plan, folder: RunFolder, reported: Result | None, state: 
             try:
                 check_shapes(plan.config, weights)
             except UserError:
-                raise _not_this_runs(folder) from None
+                raise _not_this_runs(folder, "its weights have other shapes") from None
             found.append((reported or {"step": state.step}, weights, "its weights file"))
     return found
 

@@ -22,8 +22,9 @@ from keras_transformer.text.tokenizer import load_tokenizer
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
 from keras_transformer.training.cluster import Cluster
+from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.keeper import ModelKeeper, read_kept, recorded_result, summary
-from keras_transformer.training.plan import Parent, Plan, RunFolder, adapt, prepared_data, settle
+from keras_transformer.training.plan import Parent, Plan, adapt, adopt, prepared_data, settle
 from keras_transformer.training.preparation import Inputs, Prepared
 from keras_transformer.training.recipe import Recipe, Settings
 from keras_transformer.training.recovery import starting_point
@@ -57,7 +58,9 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
         initial = parent.weights if parent else {}
         keeper = ModelKeeper(plan, folder, data, initial)
         start = starting_point(plan, folder, keeper, initial)
-        if _is_over(plan.recipe, start.state) and (plan.finished or {}).get("step") == start.state.step:
+        over = _is_over(plan.recipe, start.state)
+        adopt(plan, parent, given, folder, cluster)
+        if over and (plan.finished or {}).get("step") == start.state.step:
             limits = f"{argument('steps')}, {argument('minutes')} or patience"
             say(f"This run ended at step {start.state.step:,}. To go on, raise {limits}.")
         else:

@@ -1,5 +1,6 @@
 """What happens between the steps of `fit`: the rate, and when to log, validate, save and stop."""
 
+import math
 import signal
 import threading
 import time
@@ -94,7 +95,7 @@ class TrainingCallback(keras.callbacks.Callback):
         self._recipe, self._state, self._budget = budget.recipe, state, budget
         self._cluster, self._writer, self._tokens = cluster, writer, tokens
         self._saved_at = time.monotonic()
-        self._skipped = SkippedSteps()
+        self._skipped = SkippedSteps(budget.recipe)
         self._asked_to_stop = 0
         self.stopped_by = 0  # the signal that ended the run early, on any worker
 
@@ -165,12 +166,12 @@ class TrainingCallback(keras.callbacks.Callback):
 
     def _report(self, logs: dict[str, float], last: bool) -> None:
         step, budget = self._state.step, self._budget
-        figures = {name: round(float(value), 4) for name, value in logs.items()}
+        # JSON has no NaN, so such a figure is left out.
+        figures = {name: round(float(value), 4) for name, value in logs.items() if math.isfinite(value)}
         speed = round(self._tokens / budget.step_seconds) if budget.step_seconds else 0
         if self._writer and speed:
             left = clock(budget.seconds_left(step))
-            # The mean leaves out a loss that is not finite, and is 0 if all were.
-            loss = "not finite" if self._skipped.total and not figures["loss"] else f"{figures['loss']:.3f}"
+            loss = f"{figures['loss']:.3f}" if "loss" in figures else "not finite"
             detail = f"loss {loss}  {speed:,} tokens/s  {left} left"
             self._progress.update(step, detail, budget.last_step, log=last)
         if step % _LOG_EVERY == 0 or last:

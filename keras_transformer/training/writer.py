@@ -9,9 +9,10 @@ from keras_transformer.progress import counted, say
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
 from keras_transformer.training.divergence import diverged
+from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.keeper import ModelKeeper, Result, is_better, summary
 from keras_transformer.training.metrics_log import MetricsLog
-from keras_transformer.training.plan import Plan, RunFolder
+from keras_transformer.training.plan import Plan
 
 
 class RunWriter:
@@ -26,7 +27,9 @@ class RunWriter:
     def check(self, model: Transformer) -> None:
         """Raise if training has diverged. Call this before the step's `validate` and `save`."""
         if self._keeper.has_diverged(read_weights(model)):
-            raise diverged(self._state.step, "its loss has grown far beyond what it was")
+            raise diverged(
+                self._state.step, "its loss has grown, and is worse than guessing", self._plan.recipe
+            )
 
     def validate(self, model: Transformer) -> bool:
         """Validate the present weights, and return whether patience has run out."""

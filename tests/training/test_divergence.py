@@ -18,6 +18,13 @@ def test_divergence_is_an_error_and_leaves_no_model(train, corpus, tmp_path, rat
     assert not list((tmp_path / "model").rglob("*.safetensors"))
 
 
+def test_a_run_that_ends_well_above_its_first_loss_fails_with_advice_that_fits(train, corpus, monkeypatch):
+    losses = iter([7.4])  # guessing gives 6.0
+    monkeypatch.setattr(Probe, "_loss", lambda _: next(losses, 10.0))
+    with pytest.raises(UserError, match=r"worse than guessing.*with a peak_rate below 0\.01\.$"):
+        train(*corpus, "--steps", 1, peak_rate=0.01, clip_norm=1)
+
+
 def test_a_diverged_run_keeps_its_model_and_goes_on_at_a_lower_rate(train, corpus, tmp_path):
     train(*corpus, "--steps", 3, holdout=0)
     before = (tmp_path / "model/manifest.json").read_bytes()

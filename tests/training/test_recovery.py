@@ -8,9 +8,10 @@ import pytest
 from keras_transformer import Translator
 from keras_transformer.cli.main import app
 from keras_transformer.errors import UserError
-from keras_transformer.training import checkpoints
+from keras_transformer.training import checkpoints, recovery
 from keras_transformer.training.checkpoints import Checkpoint
-from keras_transformer.training.plan import Plan, RunFolder
+from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.plan import Plan
 from keras_transformer.training.preparation import Prepared
 from tests.compatibility.support import TRAIN
 from tests.model.support import small_model
@@ -112,6 +113,40 @@ def test_a_damaged_model_is_rebuilt_as_it_was(again, folder, finished, pattern, 
     Translator.load(folder)
 
 
+def test_the_reported_model_is_rebuilt_even_if_another_checkpoint_scores_higher(
+    again, folder, finished, monkeypatch
+):
+    monkeypatch.setattr(recovery, "is_better", lambda result, best: best is None)  # the oldest wins
+    next(folder.glob("weights-*")).unlink()
+    assert "is lost" not in again()
+    assert manifest(folder) == finished
+
+
+def test_a_finished_run_stores_new_search_defaults_and_names_the_settings_that_stay(again, folder, finished):
+    log = again(length_penalty=0.3, clip_norm=2)
+    assert "Changed for the rest of the run: length_penalty=0.3, clip_norm=2." in log
+    assert "Kept" not in log
+    assert manifest(folder) == finished | {"search": finished["search"] | {"length_penalty": 0.3}}
+    assert "Kept from an earlier start: clip_norm=2, length_penalty=0.3." in again()
+
+
+def test_a_refused_command_changes_no_setting(again, folder, finished, capsys):
+    shutil.rmtree(folder / "training/checkpoints")
+    with pytest.raises(UserError, match="deleted or damaged"):
+        again(clip_norm=2)
+    assert "Changed" not in capsys.readouterr().err
+    assert Plan.read(RunFolder(folder)).recipe.clip_norm is None
+
+
+def test_a_damaged_record_advises_going_on_from_the_model_only_if_it_loads(again, folder, finished):
+    cut(folder / "training/run.json")
+    with pytest.raises(UserError, match=r"run.json is damaged \([^(]*line.*to go on from this model"):
+        again()
+    (folder / "manifest.json").unlink()
+    with pytest.raises(UserError, match=r"Train into another folder\.$"):
+        again()
+
+
 def test_a_lesser_model_is_announced_as_one_and_none_is_an_error(again, folder, finished):
     next(folder.glob("weights-*")).unlink()
     saved(folder)[30].unlink()
@@ -125,7 +160,7 @@ def test_a_lesser_model_is_announced_as_one_and_none_is_an_error(again, folder, 
 def test_another_model_in_the_runs_folder_is_not_replaced(again, folder, finished):
     Translator(small_model(vocab_size=400), Translator.load(folder).tokenizer).save(folder)
     theirs = manifest(folder)
-    with pytest.raises(UserError, match="its run did not write"):
+    with pytest.raises(UserError, match=r"its run did not write: its \w+ is \w+, not \w+\."):
         again(steps=40)
     assert manifest(folder) == theirs
     (folder / "manifest.json").unlink()
