@@ -103,7 +103,24 @@ class BatchSource(ABC):
             # process, which slows every step.
             return without_autotuning(tf.data.Dataset.range(2**62).map(as_tensors).prefetch(2 * local))
 
-        return strategy.distribute_datasets_from_function(dataset)
+        return strategy.distribute_datasets_from_function(dataset, _input_options(strategy))
+
+
+def _input_options(strategy: Any) -> Any:
+    """Let a lone CPU read the dataset itself.
+
+    TensorFlow's prefetching to devices has a generator and a tuner of its own, with the costs noted above.
+    """
+    import tensorflow as tf
+
+    if not isinstance(strategy, tf.distribute.MirroredStrategy):  # no other has this mode
+        return None
+    if [tf.DeviceSpec.from_string(one).device_type for one in strategy.extended.worker_devices] != ["CPU"]:
+        return None
+    return tf.distribute.InputOptions(
+        experimental_fetch_to_device=False,
+        experimental_replication_mode=tf.distribute.InputReplicationMode.PER_REPLICA,
+    )
 
 
 class SequenceModel(keras_compat.SampleBuiltModel):

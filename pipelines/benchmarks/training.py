@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--warm-up", type=int, default=50, help="untimed steps, in which all compile")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=15, help="in each round")
+    parser.add_argument("--steps", type=int, default=30, help="in each round")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     args = parser.parse_args()
 
