@@ -261,6 +261,22 @@ def test_backup_and_restore_gives_the_weights_of_an_unbroken_run(translator, tmp
     assert_array_equal(run(keras.callbacks.BackupAndRestore(tmp_path, save_freq)), run())
 
 
+def test_one_cpu_under_a_strategy_gets_the_same_batches_without_prefetching(translator, monkeypatch):
+    batches = ParallelCorpus.from_pairs(generated_pairs(60)).batches(translator.tokenizer, tokens=128)
+    monkeypatch.delattr("tensorflow.python.data.ops.multi_device_iterator_ops.OwnedMultiDeviceIterator")
+
+    def run(strategy):
+        with strategy.scope():
+            model = small_model(vocab_size=400)
+            model.compile(keras.optimizers.SGD(0.1), jit_compile=False)
+        history = model.fit(batches, epochs=2, steps_per_epoch=2, validation_data=batches, verbose=0).history
+        return [*flat_weights(model), *history["val_loss"]]
+
+    assert_allclose(
+        run(tf.distribute.MirroredStrategy(["CPU:0"])), run(tf.distribute.get_strategy()), atol=1e-5
+    )
+
+
 @pytest.mark.parametrize(
     "loss",
     [
