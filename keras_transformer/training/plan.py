@@ -221,9 +221,8 @@ def adopt(plan: Plan, parent: Parent | None, given: Settings, out: RunFolder, cl
     if parent:
         afresh = _settings(parent.plan(given, plan.data, cluster))
     else:
-        recipe, config = _from_preset(
-            str(plan.recipe.preset), pick(given, RECIPE_NAMES + RATE_NAMES), cluster
-        )
+        without_sizes = pick(given, RECIPE_NAMES + RATE_NAMES)  # some alone may not fit the preset's others
+        recipe, config = _from_preset(str(plan.recipe.preset), without_sizes, cluster)
         afresh = dataclasses.asdict(recipe) | dataclasses.asdict(config)
     kept = {name: value for name, value in _settings(plan).items() if value != afresh[name]}
     kept = {name: value for name, value in kept.items() if name not in _FIXED}

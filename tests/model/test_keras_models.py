@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
+from tensorflow.python.data.ops import multi_device_iterator_ops
 
 from keras_transformer import ParallelCorpus, SequenceLoss, Translator, layers
 from keras_transformer.data.generated import generated_pairs
@@ -263,7 +264,7 @@ def test_backup_and_restore_gives_the_weights_of_an_unbroken_run(translator, tmp
 
 def test_one_cpu_under_a_strategy_gets_the_same_batches_without_prefetching(translator, monkeypatch):
     batches = ParallelCorpus.from_pairs(generated_pairs(60)).batches(translator.tokenizer, tokens=128)
-    monkeypatch.delattr("tensorflow.python.data.ops.multi_device_iterator_ops.OwnedMultiDeviceIterator")
+    monkeypatch.delattr(multi_device_iterator_ops, "OwnedMultiDeviceIterator")
 
     def run(strategy):
         with strategy.scope():
