@@ -72,6 +72,8 @@ class Objective:
         """The compiled loss, as a sum over this replica's `count` targets."""
         with without_all_reduce():
             loss = keras_compat.compute_loss(self.model, x, y, y_pred, weight, training)
+        if loss.shape == (0,):  # which Keras leaves unreduced, on a replica that got no rows
+            loss = ops.sum(loss)
         # Undo the mean, and Keras's division by the number of replicas.
         return loss if self._loss_is_sum else ops.where(count > 0, loss, 0.0) * count * replica_count()
 
