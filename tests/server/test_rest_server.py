@@ -290,7 +290,12 @@ def test_users_text_is_never_logged(server, caplog, capfd, monkeypatch):
     body = json.dumps({"instances": [secret]}).encode()
     assert fetch(address, f"{PREDICT}?{secret}", body).status == 200
     assert fetch(address, body=body[:-1]).status == 400
-    assert fetch(address, PREDICT, body, {"Transfer-Encoding": "chunked"}).status == 400  # not valid HTTP
+    # Not valid HTTP. It goes in one write: aiohttp leaves a bad chunk that comes later to the body's timeout.
+    head = f"POST {PREDICT} HTTP/1.1\r\nHost: {address}\r\nTransfer-Encoding: chunked\r\n\r\n"
+    host, port = address.rsplit(":", 1)
+    with socket.create_connection((host, int(port)), PATIENCE) as connection:
+        connection.sendall(head.encode() + body)
+        assert connection.recv(100).split()[1] == b"400"
 
     monkeypatch.setattr(server.service, "predict", lambda request, *_, **__: {}[str(request)])
     assert refusal(fetch(address, body=body))[0] == 500
