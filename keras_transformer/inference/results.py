@@ -4,6 +4,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+WARNINGS = {
+    "cut": "the text or its translation is cut short at a limit: "
+    "512 subwords for a text that is not split, or max_length for a sentence's translation",
+    "characters": "some characters that the model cannot read or copy are missing from the translation",
+    "term": "a glossary term is not used: a sentence takes at most 16, of at most 32 subwords each",
+    "number": "a number in the text is missing from the translation",
+    "untranslated": "a sentence is not translated",
+}
+
 
 @dataclass(frozen=True)
 class Hypothesis:
@@ -33,6 +42,7 @@ class Translation:
     truncated: bool  # an input was cut at a limit, or the output was
     alternatives: tuple[Hypothesis, ...]  # the n best, best first: the first is `text`
     words: tuple[Word, ...] = ()  # of `text`, if asked for
+    warnings: tuple[str, ...] = ()  # what is lost or doubtful, as keys of `WARNINGS`
 
 
 @dataclass(frozen=True)

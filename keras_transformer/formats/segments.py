@@ -1,0 +1,71 @@
+"""What every document format has in common: segments of prose with inline markup, and how they are put back.
+
+A format says only what kind of thing each bit of markup is. It keeps the markup itself, and finds it again by
+its `id`, which is unique within a segment. Open and Close share one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple, Protocol
+
+
+@dataclass(frozen=True)
+class Open:
+    """The start of a tag that goes around words, such as bold or a link."""
+
+    id: int
+
+
+@dataclass(frozen=True)
+class Close:
+    """The end of such a tag."""
+
+    id: int
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """A point that is no word of the sentence, such as a footnote mark, a line break or a time stamp."""
+
+    id: int
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """A part of the sentence that is never translated, such as code or a variable."""
+
+    id: int
+
+
+# A string is prose as a reader sees it, with no entities or escapes. The format escapes it when it writes.
+Inline = str | Open | Close | Anchor | Verbatim
+Marked = tuple[Inline, ...]  # its tags nest, and it has no empty string and no two strings in a row
+
+
+class Segment(NamedTuple):
+    """Prose that is translated as a whole: a paragraph, a cell, a message. It may have several sentences."""
+
+    line: int  # where it begins, for messages; in a format without lines, the paragraph's number
+    content: Marked
+
+
+class Document(Protocol):
+    """A file in memory, taken apart into what is translated and what is not."""
+
+    segments: Sequence[Segment]
+
+    def render(self, translations: Sequence[Marked | None]) -> str | bytes:
+        """The file with each segment's translation in its place. None leaves a segment as it is.
+
+        A translation has each of its segment's marks exactly once, and inside the same tags, though marks
+        may have changed places. Its prose may hold any character.
+        """
+
+
+def joined(parts: Sequence[Inline]) -> Marked:
+    """`parts`, with neighbouring strings joined and empty ones left out."""
+    content: list[Inline] = []
+    for is_prose, run in groupby(parts, lambda part: isinstance(part, str)):
+        content += filter(None, ["".join(map(str, run))]) if is_prose else run
+    return tuple(content)
