@@ -4,35 +4,40 @@ import io
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lxml import etree
 
 from keras_transformer.errors import UserError, argument
-from keras_transformer.formats.files import MAX_DEPTH, MAX_LINE, InputFile, decode, preview, too_long
+from keras_transformer.formats import xliff_dialects as dialects
+from keras_transformer.formats.files import MAX_DEPTH, MAX_LINE, InputFile, decode, too_long
 from keras_transformer.formats.languages import matching, missing_languages, normal_tag, only_languages
 from keras_transformer.formats.report import Languages, ReadOptions, Report, Row, excerpt, listing
-
-Element = Any  # lxml's element class is private
+from keras_transformer.formats.xml_files import (
+    XML_LANG,
+    Element,
+    declared_encoding,
+    entity_refused,
+    local_name,
+    not_well_formed,
+    too_deep,
+)
 
 _SAMPLE_UNITS = 2000
 _MAX_TAGS = 100
-_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _EMBEDDED_FILES = ("internal-file", "skeleton")  # the original document, which is no unit and has no limit
 
-# These hold the original document's formatting codes, not text. Other inline elements, such as <hi>, <g>,
-# <pc> and <mrk>, wrap text.
-_CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}
 _GAP = "\0"  # marks where a code stood; XML cannot hold this character
 _GAP_AFTER_SPACE = re.compile(r"(?<= )\0[\0 ]*")  # taken out with the spaces after it, so that one is left
+_BREAK = "\x01"  # the same, for a code that divides two words
+_AROUND_CODES = re.compile(r"[\0\x01 ]+")
 _INDENTATION = re.compile(r"\n(?:\t|  )\s*")
 # XML forbids control characters, yet translation tools export those that Word leaves in text.
 _CONTROL = re.compile(
     r"[\0-\x08\x0b\x0c\x0e-\x1f]|&#(?:x0*(?:[0-8BbCcEeFf]|1[\dA-Fa-f])|0*(?:[0-8]|1[124-9]|2\d|3[01]));"
 )
-_DECLARED_ENCODING = re.compile(r"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
 _DECLARATION = re.compile(r"\A(\s*)<\?xml\s[^>]*>")
 
 
@@ -120,8 +125,8 @@ class Tmx(_Memory):
                 continue
             variants = list(unit.iterchildren("tuv"))
             yield _Variants(
-                tuple([variant.get(_XML_LANG) or variant.get("lang", "") for variant in variants]),
-                tuple([_text_of(variant.find("seg")) for variant in variants]),
+                tuple([variant.get(XML_LANG) or variant.get("lang", "") for variant in variants]),
+                tuple([_text_of(variant.find("seg"), {}) for variant in variants]),
                 unit.sourceline,
                 unit.get("srclang") or source,
             )
@@ -139,11 +144,16 @@ class Xliff(_Memory):
         return super()._places(tags)
 
     def _units(self) -> Iterator[_Variants]:
-        for unit in _read_units(self._file, self._encoding, ("trans-unit", "unit")):
+        trados_tags: dict[str, str] = {}  # the native codes that a header defines, by id
+        for unit in _read_units(self._file, self._encoding, ("trans-unit", "unit", "tag")):
+            if unit.tag == "tag":
+                trados_tags[unit.get("id")] = unit.findtext("ph", "")
+                continue
+            originals = dialects.original_data(unit) if unit.tag == "unit" else trados_tags
             for part in unit.findall("segment") or [unit]:
-                yield from self._aligned(unit, part)
+                yield from self._aligned(unit, part, originals)
 
-    def _aligned(self, unit: Element, part: Element) -> Iterator[_Variants]:
+    def _aligned(self, unit: Element, part: Element, originals: Mapping[str, str]) -> Iterator[_Variants]:
         source, target = part.find("source"), part.find("target")
         context: dict[str, str] = {}  # the attributes of the unit and of the elements around it
         for element in [unit, *unit.iterancestors()]:
@@ -151,24 +161,23 @@ class Xliff(_Memory):
         marks = {} if target is None else target.attrib
         tags = (
             context.get("source-language") or context.get("srcLang", ""),
-            context.get("target-language") or context.get("trgLang") or marks.get(_XML_LANG, ""),
+            context.get("target-language") or context.get("trgLang") or marks.get(XML_LANG, ""),
         )
-        unfit = None
-        if context.get("translate") == "no":
-            unfit = "marked as not to be translated"
-        elif marks.get("state") in ("new", "needs-translation"):
-            unfit = "marked as not yet translated"
         # XLIFF 1.2 tools align sentences inside a paragraph with numbered marks.
-        sources, targets = _sentences(part.find("seg-source")), _sentences(target)
-        sides = [(sources[key], targets.get(key)) for key in sources] if targets else []
-        for first, second in sides or [(source, target)]:
-            yield _Variants(tags, (_text_of(first), _text_of(second)), unit.sourceline, tags[0], unfit)
-
-
-def _sentences(element: Element | None) -> dict[str | None, Element | None]:
-    """The marked sentences of a paragraph, by their numbers."""
-    marks = () if element is None else element.iter("mrk")
-    return {mark.get("mid"): mark for mark in marks if mark.get("mtype") == "seg"}
+        sources, targets = map(dialects.sentence_marks, (part.find("seg-source"), target))
+        records = dialects.trados_records(unit) if sources else {}
+        sides = [(sources[key], targets.get(key), records.get(key)) for key in sources] if targets else []
+        for first, second, record in sides or [(source, target, None)]:
+            texts = _text_of(first, originals), _text_of(second, originals)
+            status = dialects.Status.of(part, target, record, is_copy=texts[0] == texts[1])
+            unfit = None
+            if context.get("translate") == "no":
+                unfit = "marked as not to be translated"
+            elif status.untranslated:
+                unfit = "marked as not yet translated"
+            elif status.rejected:
+                unfit = "marked as rejected"
+            yield _Variants(tags, texts, unit.sourceline, tags[0], unfit)
 
 
 @lru_cache(maxsize=256)
@@ -176,23 +185,26 @@ def _places(tags: tuple[str, ...], languages: Languages) -> tuple[list[int], lis
     return matching(tags, *languages), matching(tags, *reversed(languages))
 
 
-def _text_of(element: Element | None) -> str:
-    """The text of a segment without its formatting codes."""
+def _text_of(element: Element | None, originals: Mapping[str, str]) -> str:
+    """The text of a segment without its formatting codes and its tracked deletions."""
     if element is None:
         return ""
     text = element.text or ""
     if len(element):
-        text = _GAP_AFTER_SPACE.sub("", "".join(_pieces(element))).replace(_GAP, "")
+        text = "".join(_pieces(element, originals))
+        if _BREAK in text:
+            text = _AROUND_CODES.sub(lambda run: " " if _BREAK in run[0] else run[0], text)
+        text = _GAP_AFTER_SPACE.sub("", text).replace(_GAP, "")
     return _INDENTATION.sub(" ", text) if "\n" in text else text
 
 
-def _pieces(element: Element) -> Iterator[str]:
+def _pieces(element: Element, originals: Mapping[str, str]) -> Iterator[str]:
     yield element.text or ""
     for child in element:
-        if child.tag not in _CODES:
-            yield from _pieces(child)
-        elif {child.get("type"), child.get("ctype"), child.get("subType")} & {"lb", "xlf:lb"}:
-            yield " " + _GAP  # a line break divides two words
+        if child.tag not in dialects.CODES and not dialects.is_deleted(child):
+            yield from _pieces(child, originals)
+        elif dialects.divides_words(child, originals):
+            yield _BREAK
         else:
             yield _GAP
         yield child.tail or ""
@@ -224,14 +236,11 @@ def _read_units(file: InputFile, encoding: str | None, tags: Collection[str]) ->
             if unit is None:
                 pending = 0
             if event == "start":
-                path.append(element.tag.rpartition("}")[2].rpartition(":")[2])
+                path.append(local_name(element.tag))
                 if len(path) == 1 and (dtd := element.getroottree().docinfo.internalDTD):
                     _refuse_entities(file, element, dtd.iterentities())
                 if len(path) > MAX_DEPTH:
-                    raise UserError(
-                        f"{file}, line {element.sourceline}: elements are nested deeper than the limit of "
-                        f"{MAX_DEPTH} levels. Look for tags that are never closed."
-                    )
+                    raise too_deep(file, element.sourceline)
                 if unit is None and path[-1] in tags:
                     unit = element
             else:
@@ -240,12 +249,7 @@ def _read_units(file: InputFile, encoding: str | None, tags: Collection[str]) ->
                     finished.append(element)
                     unit = None
         for error in parser.feed_error_log.filter_from_fatals():
-            at_end = not data and error.line >= line
-            remedy = "It may be cut short" if at_end else "In text, write & as &amp; and < as &lt;"
-            raise UserError(
-                f"{file}, line {error.line}: not well-formed XML ({error.message.strip():.100}). {remedy}. "
-                "Mend it or export it again."
-            )
+            raise not_well_formed(file, error.line, error.message, at_end=not data and error.line >= line)
         if pending > MAX_LINE and not (path and path[-1] in _EMBEDDED_FILES):
             raise too_long(file, line if unit is None else unit.sourceline, "unit or tag")
         for element in finished:
@@ -262,8 +266,7 @@ def _xml_chunks(file: InputFile, encoding: str | None) -> Iterator[bytes]:
 
     An editor leaves blank lines above the declaration, and does not update the encoding in it.
     """
-    declared = _DECLARED_ENCODING.match(preview(file.head()))
-    texts = decode(file.chunks(), file, encoding, declared[1] if declared else None)
+    texts = decode(file.chunks(), file, encoding, declared_encoding(file.head()))
     newlines = io.IncrementalNewlineDecoder(None, translate=True)  # lxml counts only LF as a line end
     held = _DECLARATION.sub(r"\1", next(texts, ""))
     for text in texts:
@@ -277,7 +280,4 @@ def _xml_chunks(file: InputFile, encoding: str | None) -> Iterator[bytes]:
 
 def _refuse_entities(file: InputFile, element: Element, entities: Iterator[Any]) -> None:
     for entity in entities:
-        raise UserError(
-            f"{file}, line {element.sourceline}: the XML entity {entity.name!r:.40} is not read, since "
-            "entities can fetch other files or expand without bound. Write its text in its place."
-        )
+        raise entity_refused(file, element.sourceline, entity.name)

@@ -15,6 +15,10 @@ YES = tmx_unit(("en", "Yes"), ("de", "Ja"))
         ('Press <bpt i="1">&lt;b&gt;</bpt>Save<ept i="1">&lt;/b&gt;</ept> now', "Press Save now"),
         ("See <ph>{\\pic <sub>alt</sub>}</ph> <hi>th<ut>x</ut>is</hi>", "See this"),
         ('one<ph type="lb">&lt;br/&gt;</ph>two', "one two"),
+        ("one<ph>&lt;BR /&gt;</ph>two<ph>{\\line}</ph>three<ut>\\tab </ut>four", "one two three four"),
+        ('one <ph type="x-br"/> two<ph>&#10;</ph>three<ph>&lt;w:tab/&gt;</ph>four', "one two three four"),
+        ('one<ept i="1">&lt;/li&gt;</ept><bpt i="2">&lt;li&gt;</bpt>two', "one two"),
+        ("un<ph>&lt;brand/&gt;</ph>bro<ph>{\\pard}</ph>k<ph>&lt;param&gt;</ph>en", "unbroken"),
         ("<![CDATA[a < b]]> &#233;<!-- note -->", "a < b é"),
         ("wrapped\n      by an editor", "wrapped by an editor"),
         ("Word&#x1E;left\x0bthese", "Word left these"),
@@ -98,6 +102,71 @@ def test_xliff_2(tmp_path):
       <ignorable><source> </source></ignorable>
       <segment><source>Two.</source><target>Zwei.</target></segment></unit>"""
     assert read(save(tmp_path / "a.xlf", xliff2_file(body))) == [("One.", "Eins."), ("Two.", "Zwei.")]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        '<ph id="1">&lt;mq:ch val="&#10;" /&gt;</ph>',
+        '<ph id="1">&lt;mq:rxt displaytext="&amp;lt;br/&amp;gt;" /&gt;</ph>',
+        '<ph id="1">&lt;br/&gt;</ph>',
+        '<x id="1" ctype="x-html-br"/>',
+        '<x id="1" equiv-text="&#10;"/>',
+        '<x id="7"/>',
+    ],
+)
+def test_xliff_1_line_breaks_divide_words(tmp_path, code):
+    body = f'<trans-unit><source>do<x id="8"/>or{code}closed</source><target>zu</target></trans-unit>'
+    tags = '<tag id="7"><ph>&lt;w:br/&gt;</ph></tag><tag id="8"><ph>&lt;bookmark/&gt;</ph></tag>'
+    text = xliff1_file(body).replace("<body>", f"<header><tag-defs>{tags}</tag-defs></header><body>")
+    assert read(save(tmp_path / "a.mqxliff", text)) == [("door closed", "zu")]
+
+
+@pytest.mark.parametrize("code", ['<ph id="1" dataRef="d"/>', '<ph id="1" equiv=" "/>', '<cp hex="000B"/>'])
+def test_xliff_2_line_breaks_divide_words(tmp_path, code):
+    body = f"""<unit><originalData><data id="d">&lt;br&gt;</data></originalData>
+      <segment><source>door{code}closed</source><target>zu</target></segment></unit>"""
+    assert read(save(tmp_path / "a.xlf", xliff2_file(body))) == [("door closed", "zu")]
+
+
+def trados_unit(source, target, status):
+    return f"""<trans-unit xmlns:sdl="http://sdl.com/FileTypes/SdlXliff/1.0"><source>{source}</source>
+      <seg-source><mrk mtype="seg" mid="1_x0020_a">{source}</mrk></seg-source>
+      <target><mrk mtype="seg" mid="1_x0020_a">{target}</mrk></target>
+      <sdl:seg-defs><sdl:seg id="1 a" {status}/></sdl:seg-defs></trans-unit>"""
+
+
+@pytest.mark.parametrize("deleted", ['mtype="x-sdl-deleted"', 'mtype="x-mq-tc" mq:tctype="del"'])
+def test_tracked_deletions_are_no_text(tmp_path, deleted):
+    target = f'<mrk {deleted}>Öffnen</mrk><mrk mtype="x-sdl-added">Schließen</mrk>'
+    target += f" Sie <mrk {deleted}>nie</mrk> ihn."
+    text = xliff1_file(trados_unit("Close it.", target, 'conf="ApprovedTranslation"'))
+    assert read(save(tmp_path / "a.sdlxliff", text)) == [("Close it.", "Schließen Sie ihn.")]
+
+
+def test_rejected_and_copied_targets_are_skipped(tmp_path):
+    plain = "<trans-unit {}><source>Open</source><target {}>{}</target></trans-unit>"
+    units = [
+        trados_unit("Close", "Schließen", 'conf="Translated"'),
+        trados_unit("Unplug", "Einstecken", 'conf="RejectedTranslation"'),
+        trados_unit("Unplug", "Einstecken", 'conf="RejectedSignOff"'),
+        trados_unit("Wipe", "Wipe", 'origin="source"'),
+        trados_unit("Hotel", "Hotel", 'conf="Translated" origin="source"'),
+        plain.format('mq:status="Rejected"', "", "Zu"),
+        plain.format('mq:status="NotStarted"', "", "Open"),
+        plain.format('mq:status="NotStarted"', "", "Auf"),  # translated in another tool
+        plain.format("", 'state-qualifier="rejected-inaccurate"', "Zu"),
+    ]
+    pairs, report = read_reported(save(tmp_path / "a.sdlxliff", xliff1_file("".join(units))))
+    assert pairs == [("Close", "Schließen"), ("Hotel", "Hotel"), ("Open", "Auf")]
+    assert report.skipped == {"marked as rejected": 4, "marked as not yet translated": 2}
+
+
+def test_xliff_2_initial_segments_are_skipped(tmp_path):
+    body = """<unit><segment state="translated"><source>Yes</source><target>Ja</target></segment>
+      <segment state="initial"><source>No</source><target>No</target></segment></unit>"""
+    pairs, report = read_reported(save(tmp_path / "a.xlf", xliff2_file(body)))
+    assert (pairs, report.skipped) == ([("Yes", "Ja")], {"marked as not yet translated": 1})
 
 
 def test_xliff_without_a_target_language(tmp_path):

@@ -1,0 +1,217 @@
+"""Word documents: the parts of the zip that hold prose are rewritten, and the others are kept as they are.
+
+python-docx would not do. It does not read footnotes, text boxes or tracked insertions, and it writes every
+part that it knows anew.
+"""
+
+import copy
+import io
+import itertools
+import posixpath
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from urllib.parse import unquote
+
+from babel.core import get_global
+
+from keras_transformer.errors import UserError
+from keras_transformer.formats.docx_paragraphs import Field, Paragraph, control_holds_prose
+from keras_transformer.formats.files import MAX_EXPANSION
+from keras_transformer.formats.languages import normal_tag
+from keras_transformer.formats.report import Languages
+from keras_transformer.formats.segments import Marked, Segment
+from keras_transformer.formats.xml_files import Element, XmlFile, check_tag_count, local_name, xml_text
+
+MAX_UNPACKED = 500_000_000  # bytes
+MAX_PARTS = 10_000
+_ALWAYS_ALLOWED = 32 << 20  # bytes that a file may expand to, whatever the ratio
+
+_PROSE_PARTS = ("footnotes", "endnotes", "header", "footer", "comments")
+_STORIES = ("txbxContent", "footnote", "endnote", "comment")  # no field reaches into or out of these
+_SCRIPT_ATTRIBUTES = {  # Word keeps a proofing language for each of three kinds of script
+    **dict.fromkeys(["Hans", "Hant", "Jpan", "Kore"], "eastAsia"),
+    **dict.fromkeys(["Arab", "Hebr", "Thai", "Deva", "Beng", "Taml"], "bidi"),
+}
+
+
+class DocxDocument:
+    """A .docx file. A segment's line is its paragraph's number, counted through the body, then the notes."""
+
+    def __init__(self, data: bytes, name: object, languages: Languages | None) -> None:
+        self._data, self._name = data, name
+        self._language = _proofing_language(languages[1]) if languages else {}
+        self._entries, self._members = _unpack(data, name)
+        self._parts = self._find_parts()
+        check_tag_count(sum(self._members[part].count(b"<") for part in self._parts), name)
+        self.segments: list[Segment] = []
+        self.skipped: list[tuple[int, str]] = []
+        self._counts: list[int] = []  # of each part's segments
+        numbers = itertools.count(1)
+        for part in self._parts:
+            root, before = self._parse(part).root, len(self.segments)
+            if part == self._parts[0] and local_name(root.tag) != "document":
+                raise UserError(f"{name} is an Office file, but no Word document. Save its text as .docx.")
+            for number, contents, skipped, _ in _read_part(root, numbers):
+                self.segments += [Segment(number, content) for content in contents]
+                self.skipped += [(number, reason) for reason in dict.fromkeys(skipped)]
+            self._counts.append(len(self.segments) - before)
+
+    def render(self, translations: Sequence[Marked | None]) -> bytes:
+        changes = (
+            None if translation == segment.content else translation
+            for segment, translation in zip(self.segments, translations, strict=True)
+        )
+        rewritten = {}
+        for part, count in zip(self._parts, self._counts, strict=True):
+            own = list(itertools.islice(changes, count))
+            if any(change is not None for change in own):
+                rewritten[part] = self._rewrite(part, iter(own))
+        if not rewritten:
+            return self._data
+        output, members = io.BytesIO(), self._members | rewritten
+        with zipfile.ZipFile(output, "w") as archive:
+            for entry in self._entries:
+                archive.writestr(copy.copy(entry), members[entry.filename])
+        return output.getvalue()
+
+    def _rewrite(self, part: str, changes: Iterator[Marked | None]) -> bytes:
+        file = self._parse(part)  # a fresh tree, since it is changed
+        for _, contents, _, holder in _read_part(file.root, itertools.count(1)):
+            own = list(itertools.islice(changes, len(contents)))
+            if all(change is None for change in own):
+                continue
+            if isinstance(holder, Paragraph):
+                holder.rebuild(holder.passage.rendered(own), self._language)
+            else:
+                holder.set("descr", xml_text("".join(map(str, own[0] or ()))))
+        _renumber_format_changes(file.root)
+        return file.to_bytes()
+
+    def _parse(self, part: str) -> XmlFile:
+        return XmlFile(self._members[part], f"{self._name} ({part})")
+
+    def _find_parts(self) -> list[str]:
+        """The main part, and then the others that hold prose. Their names differ between programs."""
+        main = self._related("", ["officeDocument"])
+        if not main:
+            raise UserError(f"{self._name} is a zip, but no Word document. Save it as .docx in Word.")
+        return list(dict.fromkeys([main[0], *self._related(main[0], _PROSE_PARTS)]))
+
+    def _related(self, part: str, kinds: Sequence[str]) -> list[str]:
+        folder, base = posixpath.split(part)
+        names = {name.lower(): name for name in self._members}  # the standard ignores case
+        listing = names.get(posixpath.join(folder, "_rels", base + ".rels").lower())
+        found = defaultdict(list)
+        for relation in self._parse(listing).root.iterchildren("{*}Relationship") if listing else ():
+            kind = relation.get("Type", "").rpartition("/")[2]
+            if kind in kinds and relation.get("TargetMode") != "External":
+                path = posixpath.normpath(posixpath.join("/", folder, relation.get("Target", ""))).lstrip("/")
+                name = names.get(path.lower()) or names.get(unquote(path).lower())
+                if not name:
+                    raise _damaged(self._name, f"it lacks {path:.80}")
+                found[kind].append(name)
+        return [name for kind in kinds for name in sorted(found[kind])]
+
+
+def _read_part(
+    root: Element, numbers: Iterator[int]
+) -> Iterator[tuple[int, list[Marked], list[str], Paragraph | Element]]:
+    """For each paragraph and picture's description: its number, its segments, what is left, and itself."""
+    w = root.tag.removesuffix(local_name(root.tag))
+    stories = [w + name for name in _STORIES]
+    fields: dict[Element, list[Field]] = defaultdict(list)
+    left_out: set[Element] = set()
+    number = 0
+    wanted = (w + "p", w + "sdt", w + "del", w + "moveFrom", w + "altChunk", "{*}docPr", "{*}graphicData")
+    for element in list(root.iter(*wanted)):
+        name, skipped = local_name(element.tag), list[str]()
+        if name == "p":
+            number = next(numbers)
+        place = number
+        if element in left_out:
+            continue
+        if name == "p" and len(element):
+            paragraph = Paragraph(element, fields[next(element.iterancestors(*stories), root)])
+            yield number, paragraph.passage.contents, paragraph.skipped, paragraph
+        elif name == "docPr" and any(map(str.isalpha, element.get("descr", ""))):
+            yield number, [(element.get("descr"),)], [], element
+        elif name in ("del", "moveFrom") or (name == "sdt" and not control_holds_prose(element, skipped)):
+            left_out.update(element.iter(*wanted))
+            if element.find(f"{w}sdtContent/{w}p") is not None:
+                place += 1  # its first paragraph is yet to be counted
+        elif name == "altChunk":
+            skipped.append("an embedded file is left as it is; saving the document in Word merges it in")
+        elif name == "graphicData" and element.get("uri", "").endswith(("/chart", "/chartex", "/diagram")):
+            skipped.append("the text of a chart or a SmartArt graphic is left as it is")
+        if skipped:
+            yield max(place, 1), [], skipped, element
+
+
+def _renumber_format_changes(root: Element) -> None:
+    """A run that was split has left copies of its tracked change of formatting, and each needs its own id."""
+    w = root.tag.removesuffix(local_name(root.tag))
+    if changes := list(root.iter(w + "rPrChange")):
+        taken, seen = {element.get(w + "id") for element in root.iter("{*}*")}, set()
+        free = (str(number) for number in itertools.count(1_000_000) if str(number) not in taken)
+        for change in changes:
+            if change.get(w + "id") in seen:
+                change.set(w + "id", next(free))
+            seen.add(change.get(w + "id"))
+
+
+def _proofing_language(tag: str) -> dict[str, str]:
+    """The attributes of <w:lang>. Word needs a region to pick a dictionary, so take the likeliest."""
+    language, *rest = normal_tag(tag).split("-")
+    likely = get_global("likely_subtags")
+    known = likely.get("_".join([language, *map(str.title, rest)])) or likely.get(language)
+    if not known:
+        return {}
+    _, script, region = known.split("_")
+    region = next((part.upper() for part in rest if len(part) == 2), region)
+    return {_SCRIPT_ATTRIBUTES.get(script, "val"): f"{language}-{region}"}
+
+
+def _unpack(data: bytes, name: object) -> tuple[list[zipfile.ZipInfo], dict[str, bytes]]:
+    if data.startswith(b"\xd0\xcf\x11\xe0"):
+        raise UserError(f"{name} is an old .doc file, or has a password. Save it as .docx, with no password.")
+    if not data.startswith(b"PK"):
+        raise UserError(f"{name} is not a Word document, whatever its name. Save it as .docx in Word.")
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            entries = archive.infolist()
+            _check_entries(entries, len(data), name)
+            members = {}
+            for entry in entries:
+                with archive.open(entry) as member:  # no more is unpacked than is asked for
+                    members[entry.filename] = member.read(entry.file_size + 1)
+    except UserError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, RuntimeError) as error:
+        raise _damaged(name, str(error)) from None
+    return entries, members
+
+
+def _check_entries(entries: list[zipfile.ZipInfo], packed: int, name: object) -> None:
+    unpacked = sum(entry.file_size for entry in entries)
+    if unpacked > max(_ALWAYS_ALLOWED, MAX_EXPANSION * packed):
+        raise UserError(
+            f"{name} expands to more than {MAX_EXPANSION} times its size, which a real document does not. "
+            "If you trust it, save its text as a plain text file."
+        )
+    if unpacked > MAX_UNPACKED or len(entries) > MAX_PARTS:
+        raise UserError(
+            f"{name} is over the limit of {MAX_UNPACKED:,} bytes or {MAX_PARTS:,} parts when unpacked. "
+            "Split it, or compress its pictures."
+        )
+    if any(entry.flag_bits & 1 for entry in entries):
+        raise UserError(f"{name} is a zip with a password. Save the document with no password.")
+    if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
+        raise _damaged(name, "it is packed in a way that Word does not read")
+    if len({entry.filename for entry in entries}) < len(entries):
+        raise _damaged(name, "two of its parts have the same name")
+
+
+def _damaged(name: object, problem: str) -> UserError:
+    return UserError(f"{name} is damaged or cut short ({problem:.100}). Copy it again, or repair it in Word.")

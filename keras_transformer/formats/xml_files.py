@@ -1,0 +1,125 @@
+"""An XML file held whole in memory, to be changed and written back. No entity is fetched or expanded."""
+
+import codecs
+import re
+from typing import Any, NamedTuple
+
+from lxml import etree
+
+from keras_transformer.errors import UserError
+from keras_transformer.formats.files import MAX_DEPTH, decode, line_end, preview
+
+Element = Any  # lxml's element class is private
+
+MAX_TAGS = 5_000_000  # in one document; each takes about 200 bytes of memory
+XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+XML_SPACE = "{http://www.w3.org/XML/1998/namespace}space"
+
+_DECLARED_ENCODING = re.compile(r"""(\s*<\?xml[^>]*encoding\s*=\s*["'])([\w.-]+)""")
+_DECLARATION = re.compile(r"\s*(<\?xml\s[^>]*>\s*)?")
+_DOCTYPE = re.compile(r"(?:\s+|<\?.*?\?>|<!--.*?-->)*+<!DOCTYPE", re.DOTALL)
+_ENTITY = re.compile(r"<!ENTITY[\s%]*([^\s>]*)")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f]")
+_NO_CHARACTER = re.compile("[\ud800-\udfff\ufffe\uffff]")
+
+
+class Enter(NamedTuple):
+    """In a flat list of what an element holds, the start of a child that has text inside."""
+
+    element: Element
+
+
+class Leave(NamedTuple):
+    """The end of such a child."""
+
+    element: Element
+
+
+class XmlFile:
+    """The `root` of a file, and how the file was saved."""
+
+    def __init__(self, data: bytes, name: object) -> None:
+        check_tag_count(data.count(b"<"), name)
+        declared = declared_encoding(data[:1000])
+        text = "".join(decode([data], name, None, declared, "Save the file as UTF-8."))
+        self._mark = "\ufeff" if data.startswith(_BYTE_ORDER_MARKS) else ""
+        self._line_end = line_end(text)
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        # An editor leaves blank lines above the declaration, and does not update the encoding in it.
+        start = _DECLARATION.match(text)
+        assert start
+        self._declaration = start[1] or ""
+        if declared and declared.lower() != "utf-8":
+            self._declaration = _DECLARED_ENCODING.sub(r"\1UTF-8", self._declaration)
+        self._ending = text[len(text.rstrip()) :]
+        self.root = _parse("\n" * start[0].count("\n") + text[start.end() :], name)
+
+    def to_bytes(self) -> bytes:
+        """The file in UTF-8, with its own line ends and byte-order mark."""
+        body = etree.tostring(self.root.getroottree(), encoding="unicode")
+        return (self._mark + self._declaration + body + self._ending).replace("\n", self._line_end).encode()
+
+
+def _parse(text: str, name: object) -> Element:
+    if _DOCTYPE.match(text) and (entity := _ENTITY.search(text)):
+        raise entity_refused(name, text.count("\n", 0, entity.start()) + 1, entity[1])
+    # `huge_tree` admits the original document that some XLIFF files embed as one long text.
+    parser = etree.XMLParser(
+        resolve_entities=False, no_network=True, huge_tree=True, collect_ids=False, strip_cdata=False
+    )
+    try:
+        root = etree.fromstring(text.encode(), parser)
+    except etree.XMLSyntaxError as error:
+        line, problem = error.lineno or 1, re.sub(r",\s*line \d+, column \d+$", "", error.msg)
+        if "Excessive depth" in problem:
+            raise too_deep(name, line) from None
+        at_end = not text.strip() or (line > text.rstrip().count("\n") and not text.rstrip().endswith(">"))
+        raise not_well_formed(name, line, problem, at_end or "Premature end" in problem) from None
+    for element in root.xpath("/*" * (MAX_DEPTH + 1)):
+        raise too_deep(name, element.sourceline)
+    for reference in root.iter(etree.Entity):
+        raise entity_refused(name, reference.getparent().sourceline, reference.name)
+    return root
+
+
+def declared_encoding(head: bytes) -> str | None:
+    declared = _DECLARED_ENCODING.match(preview(head))
+    return declared[2] if declared else None
+
+
+def local_name(name: object) -> str:
+    """A tag's or an attribute's name without its namespace or prefix. Empty for a comment's tag."""
+    return name.rpartition("}")[2].rpartition(":")[2] if isinstance(name, str) else ""
+
+
+def xml_text(text: str) -> str:
+    """`text` without the characters that XML forbids."""
+    return _NO_CHARACTER.sub("\ufffd", _CONTROL.sub(" ", text))
+
+
+def check_tag_count(count: int, name: object) -> None:
+    if count > MAX_TAGS:
+        raise UserError(f"{name} has more than the limit of {MAX_TAGS:,} XML tags. Split it.")
+
+
+def not_well_formed(name: object, line: int, problem: str, at_end: bool) -> UserError:
+    remedy = "It may be cut short" if at_end else "In text, write & as &amp; and < as &lt;"
+    return UserError(
+        f"{name}, line {line}: not well-formed XML ({problem.strip():.100}). {remedy}. "
+        "Mend it or export it again."
+    )
+
+
+def too_deep(name: object, line: int) -> UserError:
+    return UserError(
+        f"{name}, line {line}: elements are nested deeper than the limit of {MAX_DEPTH} levels. "
+        "Look for tags that are never closed."
+    )
+
+
+def entity_refused(name: object, line: int, entity: str) -> UserError:
+    return UserError(
+        f"{name}, line {line}: the XML entity {entity!r:.40} is not read, since entities can fetch other "
+        "files or expand without bound. Write its text in its place."
+    )
