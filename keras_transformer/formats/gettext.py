@@ -6,6 +6,7 @@ and keeps each entry's own lines for writing back.
 
 import gettext
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,10 +15,13 @@ import polib
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import MAX_LINE, InputFile, preview, read_lines, too_long
 from keras_transformer.formats.languages import compatible, missing_languages, short_tags
-from keras_transformer.formats.markup import Segment
-from keras_transformer.formats.report import Pair, ReadOptions, Report, Row
+from keras_transformer.formats.po_messages import Message, accelerator_markers
+from keras_transformer.formats.report import Languages, Pair, ReadOptions, Report, Row
+from keras_transformer.formats.segments import Marked, Segment
+from keras_transformer.formats.wrapping import visible
 
 _MAX_PLURAL_FORMS = 20
+_NO_LANGUAGE = ("", "LANGUAGE", "LL", "ll", "ll_CC", "xx", "xx_XX")  # as in templates
 _STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
 _STATEMENT = re.compile(rf"(msgctxt|msgid|msgid_plural|msgstr(?:\[\d\d?\])?)?((?:\s*{_STRING.pattern})*+)")
 _MSGID = re.compile(r"msgid\b")
@@ -113,35 +117,49 @@ class PoCorpus:
 
 
 class PoDocument:
-    """A catalogue to translate. Empty entries are filled in and marked fuzzy; no other line changes."""
+    """A catalogue to translate. Empty entries are filled in and marked fuzzy; no other line changes.
 
-    def __init__(self, lines: list[str], name: object) -> None:
-        self._entries = list(_read_entries(lines, name))
-        self._plurals = _Plurals.declared(next((entry.header for entry in self._entries if entry.header), {}))
-        self._empty = [entry for entry in self._entries if entry.sources and not any(entry.targets)]
-        self.segments = [Segment(entry.line, entry.sources) for entry in self._empty]
+    A plural entry has a segment for each of its two messages, and is filled only if both are translated.
+    """
 
-    def fits(self, index: int, translations: Sequence[str]) -> bool:
+    def __init__(self, text: str, name: object, languages: Languages | None) -> None:
+        self._entries = list(_read_entries(text.split("\n"), name))
+        header = next((entry.header for entry in self._entries if entry.header), {})
+        _check_language(header, name, languages)
+        self._plurals = _Plurals.declared(header)
+        markers = accelerator_markers(source for entry in self._entries for source in entry.sources)
+        self._messages = [
+            (entry, Message(source, markers))
+            for entry in self._entries
+            if not any(entry.targets)
+            for source in entry.sources
+        ]
+        self.segments = [Segment(entry.line, message.content) for entry, message in self._messages]
+
+    def fits(self, index: int, translation: Marked) -> bool:
         """A new % or brace breaks a string that is flagged as a format, even one with no placeholder."""
-        entry = self._empty[index]
+        entry, message = self._messages[index]
+        old, new = visible(message.content), visible(translation)
         formatted = any(flag.endswith("-format") and not flag.startswith("no-") for flag in entry.flags)
-        return not formatted or all(
-            translation.count(sign) <= source.count(sign)
-            for source, translation in zip(entry.sources, translations, strict=True)
-            for sign in "%{}"
-        )
+        if formatted and any(new.count(sign) != old.count(sign) for sign in "%{}"):
+            return False
+        return message.fits(translation)
 
-    def render(self, translations: Sequence[Sequence[str] | None]) -> list[str]:
-        filled = {entry.line: texts for entry, texts in zip(self._empty, translations, strict=True)}
+    def render(self, translations: Sequence[Marked | None]) -> str:
+        filled = defaultdict(list)
+        for (entry, message), translation in zip(self._messages, translations, strict=True):
+            if translation is not None:
+                same = translation == message.content
+                filled[entry.line].append(message.text if same else message.render(translation))
         lines = []
         for entry in self._entries:
             if entry.header is not None:  # the output is UTF-8, whatever the input was
                 lines += [_OTHER_CHARSET.sub("UTF-8", line) for line in entry.lines]
-            elif texts := filled.get(entry.line):
-                lines += self._fill(entry, texts)
+            elif entry.sources and len(filled[entry.line]) == len(entry.sources):
+                lines += self._fill(entry, filled[entry.line])
             else:
                 lines += entry.lines
-        return lines
+        return "\n".join(lines)
 
     def _fill(self, entry: _Entry, texts: Sequence[str]) -> list[str]:
         lines = list(entry.lines)
@@ -163,6 +181,15 @@ class PoDocument:
             else:
                 lines.insert(place, "#, fuzzy")
         return lines
+
+
+def _check_language(header: dict[str, str], name: object, languages: Languages | None) -> None:
+    stated = re.split("[@.]", header.get("language", ""))[0].strip()
+    if languages and stated not in _NO_LANGUAGE and not compatible(stated, languages[1]):
+        raise UserError(
+            f"{name} is a catalogue for {stated:.40}, but the model translates into {languages[1]}. "
+            "Use a model for that language, or correct `Language:` in the catalogue's header."
+        )
 
 
 def _statement(keyword: str, text: str) -> list[str]:

@@ -1,87 +1,117 @@
-"""SRT and WebVTT. Only the lines of cue text change: subtitle libraries renumber cues and drop comments."""
+"""SRT and WebVTT as documents to translate. Only the lines of cue text change."""
 
+import html
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 
-from keras_transformer.errors import UserError
-from keras_transformer.formats.markup import Segment, spaces_outside_markup
+from keras_transformer.formats.cues import TIMING, find_cues
+from keras_transformer.formats.loose_tags import Spellings
+from keras_transformer.formats.report import Languages
+from keras_transformer.formats.segments import Anchor, Inline, Marked, Segment, joined
+from keras_transformer.formats.turns import ENTITY, TAG, Turn, read_turns, sentences
+from keras_transformer.formats.wrapping import cut, gaps_near, self_contained, visible, wrap
+
+__all__ = ["TIMING", "Subtitles"]
 
 _MAX_WRAPPED_LINES = 10
-_TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[,.:]\d+)?"
-TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}")
-_BROKEN_TIMING = re.compile(r"\s*\d+:\d+:\d+[,.]\d|\s*\d[\d:,.\s]*-+>")
-# After any tags: a dialogue dash, a note, a bracket, >> or a voice tag.
-_NEW_SPEAKER = re.compile(r"\s*+(?:<[^<>]*+>|\{\\[^{}]*+\})*\s*+(?:[-–—♪♫\[(]|>>|<v[ .])")
-_VTT_BLOCK = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
-_BARE_AMPERSAND = re.compile(r"&(?!#?\w+;)")
+# How far a cue's end may stray from its share of the source, as a part of the sentence. Word order can put
+# nearly all the words into one cue, which nobody could then read in its time.
+_MAX_DRIFT = 0.2
+_SPACE = re.compile(r"[ \x00-\x1f\x85\u2028\u2029]+")
+_TAG_START = re.compile(r"<[A-Za-z/]|\{\\")
 
 
 class Subtitles:
-    """A subtitle file to translate. A segment is one speaker's lines in one cue, since sentences wrap."""
+    """A segment is one speaker's lines in one cue, or in several if a sentence runs on.
 
-    def __init__(self, lines: list[str], name: object, webvtt: bool) -> None:
-        self._lines, self._webvtt = lines, webvtt
-        if webvtt and not next(filter(str.strip, lines), "").startswith("WEBVTT"):
-            raise UserError(f"{name}, line 1: a WebVTT file starts with the line WEBVTT. Add it.")
-        self._spans = self._find_spans(name)
-        self.segments = [
-            Segment(start + 1, (" ".join(line.strip() for line in lines[start:stop]),))
-            for start, stop in self._spans
-        ]
+    An Anchor stands at each boundary between two cues.
+    """
 
-    def fits(self, index: int, translations: Sequence[str]) -> bool:
-        return "-->" not in translations[0]
+    def __init__(self, text: str, name: object, languages: Languages | None, webvtt: bool) -> None:
+        self._lines = text.split("\n")
+        cues, strays = find_cues(self._lines, name, webvtt)
+        self.skipped = [(index + 1, "it is in no cue, since it has no timing above it") for index in strays]
+        self._spellings = Spellings()
+        self._groups = list(sentences(read_turns(self._lines, cues, self._spellings), self._spellings))
+        self._webvtt = webvtt
+        self.segments = [Segment(group[0].lines[0] + 1, self._content(group)) for group in self._groups]
 
-    def render(self, translations: Sequence[Sequence[str] | None]) -> list[str]:
+    def fits(self, index: int, translation: Marked) -> bool:
+        """Whether it has words, and none that would be read as a tag or a timing. SRT has no escapes."""
+        group = self._groups[index]
+        if not _SPACE.sub("", visible(translation)).strip():
+            return False
+        source, prose = (
+            self._escape(group[0], visible(parts)) for parts in (self.segments[index].content, translation)
+        )
+        if TAG.search(prose) or len(_TAG_START.findall(prose)) > len(_TAG_START.findall(source)):
+            return False
+        return not any("-->" in text for text in self._texts(index, translation))
+
+    def render(self, translations: Sequence[Marked | None]) -> str:
         lines: list[str] = []
         position = 0
-        for (start, stop), segment, texts in zip(self._spans, self.segments, translations, strict=True):
-            if texts is not None and tuple(texts) != segment.texts:
-                text = _BARE_AMPERSAND.sub("&amp;", texts[0]) if self._webvtt else texts[0]
-                lines += self._lines[position:start] + _wrap(text, min(stop - start, _MAX_WRAPPED_LINES))
-                position = stop
-        return lines + self._lines[position:]
+        for index, (segment, translation) in enumerate(zip(self.segments, translations, strict=True)):
+            if translation is not None and translation != segment.content:
+                for turn, text in zip(self._groups[index], self._texts(index, translation), strict=True):
+                    lines += [*self._lines[position : turn.lines[0]], text]
+                    position = turn.lines[-1] + 1
+        return "\n".join(lines + self._lines[position:])
 
-    def _find_spans(self, name: object) -> list[tuple[int, int]]:
-        """For each segment, the index of its first line and of the line after its last."""
-        spans: list[tuple[int, int]] = []
-        in_cue = any_cue = False
-        after_blank = True
-        for index, (line, following) in enumerate(zip(self._lines, [*self._lines[1:], ""], strict=False)):
-            text = line.strip()
-            if TIMING.match(line):
-                in_cue = any_cue = True
-            elif _BROKEN_TIMING.match(line) and (after_blank or not in_cue):
-                example = "00:00:01.000 --> 00:00:02.500" if self._webvtt else "00:00:01,000 --> 00:00:02,500"
-                raise UserError(
-                    f"{name}, line {index + 1}: {text!r:.60} is not a valid timing. Write it like {example}."
-                )
-            elif not text:
-                # An empty line ends a WebVTT cue. In SRT, text after one can only belong to the cue above.
-                in_cue = in_cue and not (self._webvtt and not line)
-            elif self._is_label(text, following, after_blank):
-                in_cue = False
-            elif in_cue and spans and spans[-1][1] == index and not _NEW_SPEAKER.match(line):
-                spans[-1] = spans[-1][0], index + 1
-            elif in_cue:
-                spans.append((index, index + 1))
-            after_blank = not text
-        if not any_cue and not self._webvtt and any(map(str.strip, self._lines)):
-            raise UserError(f"{name} has no subtitle timings. If it is plain text, rename it to end in .txt.")
-        return spans
+    def _content(self, group: Sequence[Turn]) -> Marked:
+        parts = list(group[0].content)
+        for turn in group[1:]:
+            parts += [" ", self._spellings.add(Anchor, ""), *turn.content]
+        return joined(parts)
 
-    def _is_label(self, text: str, following: str, after_blank: bool) -> bool:
-        """Whether a line is a cue's number or name, or opens a WebVTT comment."""
-        if self._webvtt and after_blank and (_VTT_BLOCK.match(text) or TIMING.match(following)):
-            return True
-        return text.isdecimal() and (after_blank or bool(TIMING.match(following)))
+    def _texts(self, index: int, translation: Marked) -> list[str]:
+        """The new text of each of a segment's turns."""
+        group = self._groups[index]
+        # Time stamps must rise, so Anchors keep their order wherever the translation has put them.
+        anchors = (part for part in self.segments[index].content if isinstance(part, Anchor))
+        parts = _tidied([next(anchors) if isinstance(part, Anchor) else part for part in translation])
+        shares = _share(parts, group) if len(group) > 1 else [parts]
+        return [self._text(turn, share) for turn, share in zip(group, shares, strict=True)]
+
+    def _text(self, turn: Turn, content: Marked) -> str:
+        lines = wrap([*turn.before, *content, *turn.after], min(turn.height, _MAX_WRAPPED_LINES))
+        return "\n".join(
+            "".join(
+                self._escape(turn, part) if isinstance(part, str) else self._spellings[part] for part in line
+            )
+            for line in (self_contained(lines) if turn.tags_each_line else lines)
+        )
+
+    def _escape(self, turn: Turn, prose: str) -> str:
+        """Some SRT files are written with entities. In the others, a player would show them as they are."""
+        if self._webvtt or any(ENTITY.search(self._lines[index]) for index in turn.lines):
+            return html.escape(prose, quote=False)
+        return prose
 
 
-def _wrap(text: str, count: int) -> list[str]:
-    """`text` in up to `count` lines of about equal length."""
-    lines = []
-    while count > 1 and (spaces := spaces_outside_markup(text)):
-        cut = min(spaces, key=lambda place: abs(place - len(text) / count))
-        lines.append(text[:cut])
-        text, count = text[cut + 1 :], count - 1
-    return [*lines, text]
+def _tidied(parts: Sequence[Inline]) -> Marked:
+    """With single spaces for line breaks, which could end the cue, and with none at the edges."""
+    tidy = [_SPACE.sub(" ", part) if isinstance(part, str) else part for part in parts]
+    for strip, order in ((str.lstrip, range(len(tidy))), (str.rstrip, range(len(tidy) - 1, -1, -1))):
+        for index in order:
+            if isinstance(part := tidy[index], str):
+                tidy[index] = strip(part)
+                if tidy[index]:
+                    break
+    return joined(tidy)
+
+
+def _share(parts: Marked, group: Sequence[Turn]) -> list[Marked]:
+    """A sentence cut between words near its Anchors, so that each of its cues has some."""
+    text = visible(parts)
+    offsets = accumulate(len(part) if isinstance(part, str) else 0 for part in parts)
+    aligned = [offset for offset, part in zip(offsets, parts, strict=True) if isinstance(part, Anchor)]
+    *ends, total = accumulate(len(visible(turn.content)) + 1 for turn in group)
+    places = [
+        min(max(offset, (end / total - _MAX_DRIFT) * len(text)), (end / total + _MAX_DRIFT) * len(text))
+        for offset, end in zip(aligned, ends, strict=True)
+    ]
+    shares = self_contained(cut(parts, gaps_near(text, places)))
+    # With fewer words than cues, the last word stays on the screen.
+    return shares + [(visible(shares[-1]),)] * (len(group) - len(shares))

@@ -1,0 +1,187 @@
+"""A program's message as prose: without its wraps, keyboard accelerator, tags, entities and code."""
+
+import html
+import re
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
+
+from keras_transformer.formats.loose_tags import Spellings
+from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, joined
+from keras_transformer.formats.wrapping import visible, wrap
+
+_FULL_LINE = 50  # characters; a line this long has probably been wrapped
+_MAX_LABEL = 80  # characters in a message with an accelerator that is not plainly one
+
+_TAG = r"(?<!%)<(?!PRI\w+>)/?(?:[A-Za-z][^<>\n]*+|\d+/?)>"
+_PLACEHOLDER = r"\{\{[^{}\n]*+\}\}|\{[^{}\n]*+\}|%\(\w+\)|%[-+#0-9.$*']{0,12}<PRI\w+>"
+_CODE = "|".join(
+    [
+        r"`[^`'\n]{1,200}[`']",  # also GNU's `quotes'
+        r"%<[^%\n]{0,200}%>",  # GCC's quotes
+        r"(?<![\w+])[a-z]++://[^\s<>\"]*[\w/]",
+        r"(?<![^\s(\[\"'“‘|])--?[A-Za-z][\w-]*+(?:\[?=[\w|-]++\]?)?",  # a command's option
+        r"(?<![^\s(\"'“‘])(?=\w*?[^\W_]_|_++[^\W_])\w++(?:\(\))?(?=[.,:;!?)\"'”’]*+(?:\s|$))",  # file_name
+    ]
+)
+_TOKEN = re.compile(
+    rf"(?P<placeholder>{_PLACEHOLDER})|(?P<tag>{_TAG})|(?P<code>{_CODE})"
+    r"|(?P<entity>&(?:[A-Za-z][\w.-]{1,40}|#\d{1,7}|#[xX][\da-fA-F]{1,6});)"
+)
+_LINE_TAG = re.compile(
+    r"</|<(?:br|hr|p|li)\b", re.IGNORECASE
+)  # without a partner, other tags are like <file>
+
+# A line break with its indentation, or the gap between two columns. Two spaces may just end a sentence.
+_BREAK = re.compile(r"((?<! ) *+(?:[\n\r\t\v\f] *+)++|(?<![ .!?])  ++|(?<! ) {3,}+)")
+_STARTS_ITEM = re.compile(r"[-*•+#(\[]|\w{1,3}[.)] |[\w-]++(?: [\w-]++){0,2} ?[:=](?: |$)")
+_JOINING_WORD = re.compile("a|an|and|as|at|by|for|from|in|is|not|of|on|or|that|the|to|with")
+
+# One word with a marker before a letter: _File, E&xit. In Chinese and Japanese it is in brackets.
+_ACCELERATOR = re.compile(r"(?<![^\s(>\"“'-])([^\W\d_]*+)([_&])([^\W_]++)(?![\w;/\\@=]|\.\w|\(\))")
+_UNTOUCHABLE = re.compile(rf"{_PLACEHOLDER}|[%$][^\s]*+|(?<!\S)\S*[/\\@]\S*|(?P<word>[^\W_]+)")
+
+
+def accelerator_markers(texts: Iterable[str]) -> set[str]:
+    """Which of _ and & a catalogue's messages plainly use to mark a key, as in _File."""
+    matches = (match for text in texts for match in _ACCELERATOR.finditer(text))
+    return {match[2] for match in matches if not match[1] and match[3].istitle()}
+
+
+class Message:
+    """`content` is the text to translate. `markers` are the catalogue's `accelerator_markers`."""
+
+    def __init__(self, text: str, markers: Collection[str] = ()) -> None:
+        self.text = text
+        self._spellings = Spellings()
+        self._escapes: dict[int, str] = {}
+        self._accelerator = ""  # the marker and its key
+        if match := _find_accelerator(text, markers):
+            self._accelerator = match[2] + match[3][0]
+            text = text[: match.start(2)] + text[match.end(2) :]
+        self._breaks: list[str] = []  # between the pieces, each of which ends a sentence
+        self._wraps: list[list[str]] = [[]]  # within each piece
+        self.content = self._parse(self._unwrapped(text))
+
+    def fits(self, translation: Marked) -> bool:
+        """Whether it has the message's lines and columns, and no new tag, entity or accelerator."""
+        old, new = visible(self.content), visible(translation)
+        if re.findall("[\n\t]", old) != re.findall("[\n\t]", new) or re.search("[\0\4\r\v\f]", new):
+            return False
+        if self._accelerator and new.count(self._accelerator[0]) > old.count(self._accelerator[0]):
+            return False
+        return _count_markup(new.translate(self._escapes)) <= _count_markup(old.translate(self._escapes))
+
+    def render(self, translation: Marked) -> str:
+        """A translation that `fits`, as the catalogue spells it."""
+        parts: list[Inline] = [
+            part.translate(self._escapes) if isinstance(part, str) else part for part in translation
+        ]
+        pieces: list[list[Inline]] = [[]]
+        for part in parts:
+            first, *others = re.split("[\n\t]", part) if isinstance(part, str) else [part]
+            pieces[-1].append(first)
+            pieces += [[other] for other in others]
+        written: list[Inline] = []
+        for piece, wraps, end in zip(pieces, self._wraps, [*self._breaks, ""], strict=True):
+            *lines, last = wrap(piece, len(wraps) + 1)
+            for line, line_break in zip(lines, wraps, strict=False):
+                written += [*line, line_break]
+            written += [*last, end]
+        if self._accelerator:
+            written = _with_accelerator(joined(written), self._accelerator)
+        return "".join(part if isinstance(part, str) else self._spellings[part] for part in written)
+
+    def _unwrapped(self, text: str) -> str:
+        """With a space for each mere wrap, and one newline or tab for each other break."""
+        split = _BREAK.split(text)
+        lines, breaks = split[::2], split[1::2]
+        result = [lines[0]]
+        for index, ((above, line), between) in enumerate(zip(pairwise(lines), breaks, strict=True)):
+            in_columns = index + 1 < len(breaks) and "\n" not in breaks[index + 1]
+            if between.count("\n") == 1 and not in_columns and _is_wrap(above, line):
+                self._wraps[-1].append(between)
+                result += [" ", line]
+            else:
+                self._breaks.append(between)
+                self._wraps.append([])
+                result += ["\n" if "\n" in between else "\t", line]
+        return "".join(result)
+
+    def _parse(self, text: str) -> Marked:
+        tokens = [token for token in _TOKEN.finditer(text) if not token["placeholder"]]
+        paired = self._spellings.pair({token.start(): token[0] for token in tokens if token["tag"]})
+        edges = [0, *(edge for token in tokens for edge in token.span()), len(text)]
+        prose = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+        unescaped = set("".join(prose))
+        parts: list[Inline] = [prose[0]]
+        for token, following in zip(tokens, prose[1:], strict=True):
+            parts += [paired.get(token.start()) or self._inline(token, unescaped), following]
+        if paired or self._escapes:  # the program reads this message as markup
+            for sign in {"&", "<"} - unescaped:
+                self._escapes.setdefault(ord(sign), html.escape(sign))
+        return joined(parts)
+
+    def _inline(self, token: re.Match[str], unescaped: set[str]) -> Inline:
+        """The character of an entity, if that can be spelt the same way again, or else a mark."""
+        character = html.unescape(token[0]) if token["entity"] else ""
+        if len(character) == 1 and character not in unescaped and (character in "&<>'\"" or character > "~"):
+            self._escapes[ord(character)] = token[0]
+            return character
+        return self._spellings.add(Anchor if _LINE_TAG.match(token[0]) else Verbatim, token[0])
+
+
+def _count_markup(prose: str) -> int:
+    return len(re.findall(r"<[A-Za-z/]|&#?\w+;", prose))
+
+
+def _is_wrap(above: str, line: str) -> bool:
+    """Whether `line` goes on with the sentence `above` it, unlike a list's item or a sentence of its own."""
+    if " " not in above.strip() or not line or _STARTS_ITEM.match(line):
+        return False
+    if above.rstrip("\"'”’)").endswith((".", "!", "?", ":", ";", "…", ">")):
+        return False
+    if above.endswith(",") or _JOINING_WORD.fullmatch(above.rpartition(" ")[2]):
+        return True
+    if re.search(r"[:=] *\S+$", above[-_FULL_LINE:]):  # "Size: %d"
+        return False
+    return line[0].islower() or (len(above) >= _FULL_LINE and not line.split(" ")[0].istitle())
+
+
+def _find_accelerator(text: str, markers: Collection[str]) -> re.Match[str] | None:
+    """The word that has the message's accelerator. Names such as file_name and AT&T have none."""
+    if "_" not in text and "&" not in text:
+        return None
+    prose = _TOKEN.sub(lambda token: token[0] if token[0].isidentifier() else ">" * len(token[0]), text)
+    found = list(_ACCELERATOR.finditer(prose))
+    if len(found) != 1:
+        return None
+    before, marker, after = found[0].groups()
+    if not before and after.istitle():
+        return found[0]
+    is_label = (
+        len(text) <= _MAX_LABEL and "\n" not in text and prose.replace(marker, "").lstrip(">")[0].isupper()
+    )
+    if not is_label or (before and not after.islower()):
+        return None
+    return found[0] if marker == "&" or marker in markers or (len(before) == 1 and before.isupper()) else None
+
+
+def _with_accelerator(parts: Sequence[Inline], accelerator: str) -> list[Inline]:
+    """Mark the same key if a word has it, at best as its first letter, or else the first Latin letter."""
+    marker, key = accelerator
+    places = [
+        (letter.lower() != key.lower(), offset > match.start(), index, offset)
+        for index, part in enumerate(parts)
+        if isinstance(part, str)
+        for match in _UNTOUCHABLE.finditer(re.sub(r"&#?\w+;", lambda entity: " " * len(entity[0]), part))
+        if match["word"]
+        for offset, letter in enumerate(match[0], match.start())
+        if letter.lower() == key.lower() or (letter.isascii() and letter.isalpha())
+    ]
+    if not places:  # the custom for other scripts
+        text = parts[-1] if isinstance(parts[-1], str) else ""
+        kept = text.rstrip(".…:： \n")
+        return [*parts[: len(parts) - bool(text)], f"{kept}({marker}{key.upper()}){text[len(kept) :]}"]
+    *_, index, offset = min(places)
+    text = str(parts[index])
+    return [*parts[:index], text[:offset] + marker + text[offset:], *parts[index + 1 :]]
