@@ -2,26 +2,38 @@
 
 import os
 import shutil
+import signal
+import stat
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _SUFFIX = ".partial"
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+_unfinished: dict[Path, int] = {}  # each scratch name, and its process: a forked child must leave it alone
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Yield a scratch name beside `path`. What is made there becomes `path` if the block succeeds."""
+    """Yield a scratch name beside `path`. What is made there becomes `path` if the block succeeds.
+
+    A file that is replaced keeps its permissions, and until then only its owner can read the new one.
+    """
     scratch = path.parent / f".{uuid.uuid4().hex}{_SUFFIX}"
-    try:
+    replaced = path.stat() if path.is_file() else None
+    with _removed_at_end(scratch):
+        if replaced:
+            scratch.touch(0o600, exist_ok=False)
         yield scratch
         for part in [*scratch.rglob("*"), scratch]:
             _flush(part)
+        if replaced:
+            _copy_permissions(replaced, scratch)
         scratch.replace(path)
         _flush(path.parent)
-    finally:
-        _remove(scratch)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -33,6 +45,54 @@ def remove_leftovers(folder: Path) -> None:
     """Delete what killed writers left in `folder`. The caller must be its only writer."""
     for path in folder.glob(f".{'?' * 32}{_SUFFIX}"):
         _remove(path)
+
+
+@contextmanager
+def _removed_at_end(scratch: Path) -> Iterator[None]:
+    """Remove `scratch` after the block, or when a signal is about to end the process without unwinding it.
+
+    A signal that the program handles or ignores, as `train` and `nohup` do, is left to it. The handler is
+    set for the block only, since Python runs one only after the current call into native code has returned.
+    """
+    taken = []
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        taken = [number for number in _ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        _unfinished[scratch] = os.getpid()
+        for number in taken:
+            signal.signal(number, _remove_and_end)
+        yield
+    finally:
+        try:
+            _remove(scratch)
+        finally:
+            _unfinished.pop(scratch, None)
+            for number in taken:
+                if signal.getsignal(number) is _remove_and_end:
+                    signal.signal(number, signal.SIG_DFL)
+
+
+def _remove_and_end(number: int, _: object) -> None:
+    for scratch, process in list(_unfinished.items()):
+        if process == os.getpid():
+            with suppress(OSError):
+                _remove(scratch)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # a container's first process outlives the signal
+
+
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    mode = old.st_mode & 0o777
+    if hasattr(os, "chown"):
+        with suppress(OSError):  # only root may give a file away
+            os.chown(path, old.st_uid, -1)
+        try:
+            os.chown(path, -1, old.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # another group gets no more than everyone
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
 
 
 def _remove(path: Path) -> None:
