@@ -27,6 +27,7 @@ from keras_transformer.formats.files import (
     too_long,
 )
 from keras_transformer.formats.report import Pair, ReadOptions, Report, Row, listing
+from keras_transformer.formats.spreadsheets import check_cells, without_errors
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 
@@ -63,7 +64,8 @@ class DelimitedText:
         self.languages = self._layout.languages
 
     def rows(self, report: Report) -> Iterator[Row]:
-        return columns.table_rows(self._records(), self._layout, report, delimited=True)
+        rows = columns.table_rows(self._records(), self._layout, report, delimited=True)
+        return without_errors(rows, report)
 
     def _records(self) -> Iterator[Record]:
         lines = read_lines(self._file, self._encoding)
@@ -213,7 +215,8 @@ class Workbook:
             report.note(f"Sheets read: {listing(self._layouts)}. Not read: {listing(unread)}.")
         with self._open() as book:
             for title, layout in self._layouts.items():
-                yield from columns.table_rows(_sheet_records(book[title]), layout, report, delimited=False)
+                rows = columns.table_rows(_sheet_records(book[title]), layout, report, delimited=False)
+                yield from without_errors(rows, report)
 
     def _choose_sheets(
         self, samples: dict[str, list[Record]], options: ReadOptions
@@ -266,6 +269,7 @@ class Workbook:
                 archive = stack.enter_context(zipfile.ZipFile(stream))
                 entries = archive.infolist()
                 check_expansion(self._file, stream.seek(0, 2), sum(entry.file_size for entry in entries))
+                check_cells(self._file, archive)
                 # With defusedxml installed, openpyxl refuses XML entities, which can expand without bound.
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
                 stack.callback(book.close)

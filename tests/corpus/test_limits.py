@@ -59,3 +59,28 @@ def test_parts_of_a_workbook_that_are_not_xml_do_no_harm(tmp_path):
     book = zipfile.ZipFile(io.BytesIO(workbook(Sheet=[("Yes", "Ja")])))
     parts = {name: book.read(name) for name in book.namelist()} | {"xl/media/logo.png": b"\x89PNG\r\n\0"}
     assert read(save(tmp_path / "a.xlsx", zipped(parts))) == [("Yes", "Ja")]
+
+
+def padded_workbook(before, padding):
+    book = zipfile.ZipFile(io.BytesIO(workbook(Sheet=[("Yes", "Ja")])))
+    return zipped({name: book.read(name).replace(before, padding + before, 1) for name in book.namelist()})
+
+
+@pytest.mark.parametrize(
+    ("before", "element", "message"),
+    [
+        (b"</row>", b"<c/>", "a row of more than the limit of 16,384 cells"),
+        (b"</sheetData>", b"<row/>", "XML tags .* limit of 20 a byte"),
+        (b"</cellXfs>", b"<xf/>", "XML tags .* limit of 20 a byte"),
+    ],
+)
+def test_millions_of_empty_elements_are_refused_unparsed(tmp_path, monkeypatch, before, element, message):
+    content = padded_workbook(before, element * 2_000_000)
+    assert len(content) < 30_000
+    monkeypatch.delattr("openpyxl.load_workbook")
+    with pytest.raises(UserError, match=message):
+        read(save(tmp_path / "a.xlsx", content))
+
+
+def test_a_row_as_wide_as_excels_is_read(tmp_path):
+    assert read(save(tmp_path / "a.xlsx", padded_workbook(b"</row>", b"<c/>" * 16_382))) == [("Yes", "Ja")]

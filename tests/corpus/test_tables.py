@@ -178,3 +178,24 @@ def test_a_gap_in_the_first_record_does_not_turn_the_direction(tmp_path, keys, n
 def test_json_refusals(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         read(save(tmp_path / "a.jsonl", text))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.xlsx"])
+def test_a_failed_formula_is_skipped_and_counted(tmp_path, name):
+    good = [("Total", "Summe"), ("#NAME? means a typo", "#NAME? heißt Tippfehler"), ("#YES!", "#JA!")]
+    bad = [("- Free delivery", "#NAME?"), ("Price", "#N/A"), ("#REF!", "Preis"), ("Sum", "#WERT!")]
+    rows = [("en", "de"), *good, *bad]
+    content = (
+        workbook(S=rows) if name == "a.xlsx" else table(rows, delimiter="," if name == "a.csv" else "\t")
+    )
+    pairs, report = read_reported(save(tmp_path / name, content))
+    assert (pairs, report.skipped) == (good, {"a spreadsheet's error value": 4})
+
+
+def test_a_cell_that_excel_stored_as_an_error_is_skipped(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("en", "de"), ("Total", "Summe"), ("Price", "#DIV/0!")]:
+        book.active.append(row)
+    assert book.active["B3"].data_type == "e"
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [("Total", "Summe")]
