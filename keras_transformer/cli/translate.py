@@ -25,11 +25,12 @@ from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output
 from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
-from keras_transformer.formats.documents import Document, check_output_kind, document_kind
+from keras_transformer.formats.documents import Saved, check_output_kind, check_supported, document_kind
 from keras_transformer.formats.files import Input, check_encoding, decode
 from keras_transformer.formats.report import excerpt
 from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.inference.documents import Search, translate_document, translate_lines
+from keras_transformer.inference.documents import translate_document, translate_lines, warning_codes
+from keras_transformer.inference.folders import Folder, Model
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
 from keras_transformer.inference.results import Translation
 from keras_transformer.translator import Translator, choose_engine
@@ -44,9 +45,13 @@ def translate(
         str, typer.Argument(help="A model folder or ONNX export; with --server, a served model's name.")
     ],
     file: Annotated[
-        Path | None, typer.Argument(help="Text, SRT, WebVTT or PO. By default, standard input.")
+        Path | None,
+        typer.Argument(
+            help="Text, HTML, Markdown, JSON, XLIFF, DOCX, SRT, WebVTT, PO, or a folder of them. "
+            "By default, standard input."
+        ),
     ] = None,
-    output: Path | None = flag("--output -o F", "Write here, not to standard output."),
+    output: Path | None = flag("--output -o F", "Write to this file or folder, not to standard output."),
     beam: int | None = flag("--beam N", "Beam size. By default, the model's.", min=1),
     n_best: int | None = flag(
         "--n-best N",
@@ -61,6 +66,10 @@ def translate(
         "--no-repeat-ngram N", "Never repeat a run of N pieces in a sentence."
     ),
     split: bool = flag("--split/--no-split", "Translate a line sentence by sentence.", True),
+    protect: bool | None = flag(
+        "--protect/--no-protect",
+        "Copy addresses, placeholders and unknown characters. By default, the model's; on in documents.",
+    ),
     glossary: Path | None = flag("--glossary F", "Two columns: source terms, and their translations."),
     languages: tuple[str, str] | None = flag("--languages SRC TGT", "The glossary's direction."),
     columns: tuple[str, str] | None = flag("--columns SRC TGT", "The glossary's columns."),
@@ -71,7 +80,7 @@ def translate(
     top_k: int | None = _sampling_flag("--top-k N", "Draw from this many best pieces."),
     top_p: float | None = _sampling_flag("--top-p X", "Draw from the best pieces with this share."),
     seed: int | None = _sampling_flag("--seed N", "Default: 0."),
-    as_json: bool = flag("--json", "Write JSON Lines with translation, score and truncated.", False),
+    as_json: bool = flag("--json", "Write JSON Lines with translation, score and warnings.", False),
     encoding: str | None = CORPUS_FLAGS["encoding"],
     engine: Engine = ENGINE,
     quantization: Quantization | None = QUANTIZATION,
@@ -86,15 +95,14 @@ def translate(
     cert: Path | None = _server_flag("--cert F", "Use TLS, showing this PEM certificate."),
     key: Path | None = _server_flag("--key F", "The private key of --cert."),
 ) -> None:
-    """Translate text line for line, or subtitles or a gettext catalogue in their own format."""
+    """Translate text line for line, a document in its own format, or a folder of them."""
     if encoding:
         check_encoding(encoding)
     # `Path.exists` would raise for a sentence that is too long to be a file's name.
     if file and " " in str(file) and not os.path.exists(as_path(file)):  # noqa: PTH110
         raise UserError(f"There is no file {excerpt(str(file))}. To translate a text, pipe it in with echo.")
-    source = Input(file)
     output = None if str(output) == "-" else output
-    check_output(output, source)
+    source = _source(file, output)
     if output and glossary and output.exists() and glossary.exists() and output.samefile(glossary):
         raise UserError(f"{output} is the glossary. Name another file with -o.")
     if (languages or columns) and not glossary:
@@ -108,7 +116,9 @@ def translate(
     SearchOptions(**settings, n_best=n_best or 1)
     if sampling and not sample:
         raise UserError("--temperature, --top-k, --top-p and --seed need --sample.")
-    if sample and (settings or n_best or glossary or target_prefix or align or not split):
+    if sample and (
+        settings or n_best or glossary or target_prefix or align or not split or protect is not None
+    ):
         raise UserError("--sample takes only --temperature, --top-k, --top-p and --seed. Drop the others.")
     as_json |= align
     if not server and (model_version or timeout is not None or tls or cacert or cert or key):
@@ -117,42 +127,59 @@ def translate(
         raise UserError("A server chooses its own engine. Drop --engine, --quantization and --threads.")
     connection = client_options(model_version, timeout, tls, cacert, cert, key)
 
-    def load() -> Search:
+    def load() -> Model:
         if server:
             translator = _client(server, model, **connection)
         else:
             translator = _translator(Path(model), engine, quantization, threads, sample)
-        if sample:
-            return partial(translator.sample, **sampling)
         stored = getattr(translator, "languages", None)
+        if sample:
+            draw = partial(translator.sample, **sampling)
+            return Model(draw, lambda texts, align: draw(texts), stored)
         terms = glossary and read_glossary(glossary, encoding, stored, languages, columns)
-        constraints: dict[str, Any] = {
-            "split": split,
-            "glossary": terms,
-            "target_prefix": target_prefix,
-            "align": align,
-        }
-        return partial(translator.search, n_best=n_best or 1, **settings, **constraints)
+        constraints: dict[str, Any] = {"split": split, "glossary": terms, "target_prefix": target_prefix}
+        search = partial(translator.search, n_best=n_best or 1, **settings, **constraints)
+        # A document's stand-ins rely on protection, whatever the model's own setting is.
+        return Model(
+            partial(search, align=align, protect=protect),
+            partial(search, protect=protect is not False),
+            stored,
+        )
 
-    # Loading is slow, so check a file first. For a stream, load first: its writer may be waiting for us.
-    search = None if source.file else load()
-    if kind := document_kind(source.name, source.suffix, source.head()):
+    def check_flags(kind: str) -> None:
         if as_json or n_best or target_prefix:
             raise UserError(
-                f"{source.name} is {kind}, but --json, --align, --n-best and --target-prefix need plain text."
+                f"{file or 'The input'} is {kind}, "
+                "but --json, --align, --n-best and --target-prefix need plain text."
             )
-        if output:
-            check_output_kind(kind, output, output.suffix)
-        document = Document(kind, source.chunks(), source.name, encoding)
-        search = search or load()
+
+    if isinstance(source, Folder):
+        check_flags("a folder")
+        source.translate(load(), encoding)
+        return
+    # Loading is slow, so check a file first. For a stream, load first: its writer may be waiting for us.
+    loaded = None if source.file else load()
+    kind = document_kind(source.name, source.suffix, source.head())
+    if output:
+        check_output_kind(kind, output, output.suffix)
+    on_screen = output is None and sys.stdout.isatty()
+    if kind:
+        check_flags(kind)
+        if kind == "DOCX" and on_screen:
+            raise UserError(f"{source.name} is DOCX, which a terminal cannot show. Name a file with -o.")
+        saved = Saved.read(kind, source.chunks(), source.name, encoding)
+        if not loaded:
+            saved.open()
+            loaded = load()
+        document = saved.open(loaded.languages)
         with open_output(output) as stream:
-            stream.write(translate_document(document, source.name, search))
+            stream.buffer.write(translate_document(saved, document, loaded.for_documents))
     else:
         total = sum(map(len, source.lines(encoding))) if source.file else None
-        search = search or load()
-        on_screen = output is None and sys.stdout.isatty()  # then the results themselves show the progress
+        search = (loaded or load()).for_lines
         ranked = n_best is not None
         with open_output(output) as stream:
+            # On a screen, the results themselves show the progress.
             for results in translate_lines(
                 source.lines(encoding), source.name, search, None if on_screen else total
             ):
@@ -160,6 +187,18 @@ def translate(
                     _as_json(one, ranked, align) if as_json else _as_text(one, ranked) for one in results
                 )
                 stream.flush()
+
+
+def _source(file: Path | None, output: Path | None) -> Input | Folder:
+    """What is to be translated, once it is clear that it may be written to `output`."""
+    if file and str(file) != "-" and os.path.isdir(as_path(file)):  # noqa: PTH112
+        if output is None:
+            raise UserError(f"{file} is a folder. Name a folder for its translation with -o.")
+        return Folder(as_path(file), output)
+    source = Input(file)
+    check_supported(source.name, source.suffix)
+    check_output(output, source)
+    return source
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -195,6 +234,7 @@ def _as_text(result: Translation, alternatives: bool) -> str:
 
 def _as_json(result: Translation, alternatives: bool, words: bool) -> str:
     record = {"translation": result.text, "score": result.score, "truncated": result.truncated}
+    record["warnings"] = list(warning_codes([result]))
     if alternatives:
         record["alternatives"] = [
             {"translation": one.text, "score": one.score} for one in result.alternatives

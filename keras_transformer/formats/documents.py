@@ -1,101 +1,198 @@
-"""Reading a document, translating its text and writing it back in the same format."""
+"""Telling what kind of document a file is, opening it, and writing it back as it was saved."""
 
 import codecs
 import itertools
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import AnyStr
 
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import decode, line_batches, line_end, preview
-from keras_transformer.formats.gettext import PoDocument, declared_charset, looks_like_catalogue
-from keras_transformer.formats.markup import Segment, Translate, translate_marked
+from keras_transformer.formats.gettext import declared_charset, looks_like_catalogue
+from keras_transformer.formats.report import Languages
+from keras_transformer.formats.segments import Document, Marked
 from keras_transformer.formats.subtitles import TIMING, Subtitles
 
-MAX_DOCUMENT = 100_000_000  # characters; a document is held in memory, unlike plain text
-MAX_SEGMENT = 100_000
+MAX_DOCUMENT = 100_000_000  # characters, or bytes of XLIFF and DOCX; unlike plain text, it is held in memory
 
-_KINDS = {".srt": "SRT", ".vtt": "WebVTT", ".po": "PO", ".pot": "PO"}
-_NOT_TRANSLATED = (".tmx", ".xlf", ".xliff", ".xlsx", ".docx", ".odt", ".ass", ".ssa")
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+KINDS = {
+    **dict.fromkeys([".html", ".htm", ".xhtml"], "HTML"),
+    **dict.fromkeys([".md", ".markdown"], "Markdown"),
+    **dict.fromkeys([".json", ".arb"], "JSON"),
+    **dict.fromkeys([".xlf", ".xliff"], "XLIFF"),
+    ".docx": "DOCX",
+    ".srt": "SRT",
+    ".vtt": "WebVTT",
+    **dict.fromkeys([".po", ".pot"], "PO"),
+}
+PLAIN = (".txt", ".text")
+# Each module is imported on first use, with its library, to keep the start quick.
+_CLASSES = {
+    "HTML": ("html", "HtmlDocument"),
+    "Markdown": ("markdown", "MarkdownDocument"),
+    "JSON": ("messages", "JsonDocument"),
+    "XLIFF": ("xliff", "XliffDocument"),
+    "DOCX": ("docx", "DocxDocument"),
+    "PO": ("gettext", "PoDocument"),
+}
+_READ_AS_BYTES = ("XLIFF", "DOCX")
+
+# What such files are, and what to do with them. Suffixes that are also common language codes (.cs, .pl, .sh)
+# are left out: corpora are named that way.
+_CONVERT = "Convert it to XLIFF, PO or JSON"
+_REFUSED_TEXT = {
+    "xml svg resx resw plist dita ditamap xsl xslt rss sgm sgml ttml dfxp": ("XML", _CONVERT),
+    "tmx tbx": ("a translation memory or term base", "It is for training or for --glossary"),
+    "sdlxliff mqxliff mxliff": ("a translation tool's own XLIFF", "Export it as standard XLIFF"),
+    "yaml yml toml ini cfg conf properties strings stringsdict xcstrings ftl rc": (
+        "a file of keys and values",
+        _CONVERT,
+    ),
+    "jsonl ndjson json5 jsonc ipynb": ("not plain JSON", _CONVERT),
+    "csv tsv": ("a table", "Save the column to translate as a text file"),
+    "tex ltx bib rst adoc asciidoc org textile mdx rmd qmd rtf": (
+        "in a markup language that is not supported",
+        "Convert it to Markdown, HTML or DOCX",
+    ),
+    "ass ssa sub sbv smi lrc": ("in a subtitle format that is not supported", "Convert it to SRT or WebVTT"),
+    "eml mht mhtml": ("a mail or web archive", "Save it as HTML"),
+    "py js mjs cjs jsx ts tsx vue svelte java kt c h cc cpp hpp go rs rb php swift lua sql css scss bat ps1 "
+    "bash jsp aspx erb hbs j2 jinja twig": ("source code", "Extract its messages to PO, XLIFF or JSON"),
+}
+_REFUSED_BINARY = {
+    "doc dot docm dotx odt ott fodt pages epub pdf": ("not a DOCX document", "Save it as DOCX"),
+    "xlsx xlsm xls ods numbers": ("a spreadsheet", "Save the column to translate as a text file"),
+    "pptx ppt odp": ("a presentation", "Save its text as DOCX or plain text"),
+    "zip": ("an archive", "Unpack it, and name the folder"),
+}
+_AS_TEXT = ", or rename it to end in .txt to translate each line as plain text"
+_REFUSED = {
+    f".{suffix}": f"{what}. {remedy}{ending}"
+    for table, ending in ((_REFUSED_TEXT, _AS_TEXT), (_REFUSED_BINARY, ""))
+    for suffixes, (what, remedy) in table.items()
+    for suffix in suffixes.split()
+}
+_PROLOGUE = r"(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*|<!DOCTYPE\s+(?!html)[^>]*>\s*)*+"
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+# How a file begins, for one whose name says nothing, and the suffix that it would have.
+_BEGINNINGS = {
+    rf"{_PROLOGUE}<(?:\w+:)?xliff[\s>]": ".xlf",
+    rf"{_PROLOGUE}<(?:!DOCTYPE\s+html|html[\s>]|(head|body|div|p|h[1-6]|[ou]l|table)[\s>].*</\1>)": ".html",
+    rf"\{{\s*{_STRING}\s*:|\[\s*(?:\{{\s*{_STRING}\s*:|{_STRING}\s*,\s*\")": ".json",
+    rf"{_PROLOGUE}<tmx[\s>]": ".tmx",
+    r"<\?xml\s|<(?:svg|resources)[\s>]": ".xml",
+    r"%PDF-\d": ".pdf",
+    r"\{\\rtf\d|\\documentclass\b": ".tex",
+    r"%YAML\s": ".yaml",
+    r"\[Script Info\]": ".ass",
+    r"#! ?/|<\?php|using System[\w.]*;": ".py",
+}
+_HTML_CHARSET = re.compile(r"<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*[\"']?([\w:.-]+)", re.I)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
-@dataclass(frozen=True)
-class TranslatedDocument:
-    """The new text, how many segments were translated, and those that were left as they were."""
+class Saved:
+    """A document's content, and how it was saved: with what line ends, and whether with a byte-order mark."""
 
-    text: str
-    translated: int
-    untranslated: list[Segment]
-    inputs: list[tuple[int, str]]  # each text that the model translated, and the line it is from
+    def __init__(
+        self, kind: str, content: str | bytes, name: object, mark: str = "", end: str = "\n"
+    ) -> None:
+        self.kind, self.name = kind, name
+        self._content, self._mark, self._line_end = content, mark, end
 
-
-class Document:
-    """A file of the `kind` that `document_kind` gave, held in memory and written back as it was saved.
-
-    Its `content` lists the `segments` to translate, says whether a translation `fits` the format, and can
-    `render` the lines from each segment's translations, or from None to leave one as it is.
-    """
-
-    def __init__(self, kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None) -> None:
+    @classmethod
+    def read(cls, kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None) -> "Saved":
+        """A file of the `kind` that `document_kind` gave."""
+        if kind in _READ_AS_BYTES:
+            return cls(kind, b"".join(_within_limit(chunks, name, "bytes")), name)
         chunks = iter(chunks)
         head = next(chunks, b"")
-        declared = declared_charset(head) if kind == "PO" else None
-        pieces, size = [], 0
-        for piece in decode(itertools.chain([head], chunks), name, encoding, declared):
-            pieces.append(piece)
-            size += len(piece)
-            if size > MAX_DOCUMENT:
-                raise UserError(f"{name} is longer than the limit of {MAX_DOCUMENT:,} characters. Split it.")
+        decoded = decode(itertools.chain([head], chunks), name, encoding, _declared(kind, head))
+        pieces = _within_limit(decoded, name, "characters")
         lines = list(itertools.chain.from_iterable(line_batches(pieces, name)))
-        self.content = PoDocument(lines, name) if kind == "PO" else Subtitles(lines, name, kind == "WebVTT")
-        for segment in self.content.segments:
-            if max(map(len, segment.texts)) > MAX_SEGMENT:
-                raise UserError(
-                    f"{name}, line {segment.line}: this text is longer than the limit of {MAX_SEGMENT:,} "
-                    "characters. Split or remove it."
-                )
-        # Some players need the byte-order mark to see UTF-8, while gettext refuses it.
-        self._mark = "\ufeff" if head.startswith(_BYTE_ORDER_MARKS) and kind != "PO" else ""
-        self._line_end = line_end(pieces[0]) if pieces else "\n"
-        self._last_line_end = self._line_end if pieces and pieces[-1].endswith(("\n", "\r")) else ""
+        if pieces and pieces[-1].endswith(("\n", "\r")):
+            lines.append("")
+        # Players and browsers may need the mark to see UTF-8. gettext refuses it, and JSON must not gain it.
+        marks = {"PO": (), "JSON": (codecs.BOM_UTF8,)}.get(kind, _BYTE_ORDER_MARKS)
+        mark = "\ufeff" if head.startswith(marks) else ""
+        return cls(kind, "\n".join(lines), name, mark, line_end("".join(pieces[:2])))
 
-    def translate(self, translate: Translate) -> TranslatedDocument:
-        """Translate every segment whose markup survives. `translate` maps texts to their translations."""
-        segments = self.content.segments
-        texts = [text for segment in segments for text in segment.texts]
-        renderings = iter(translate_marked(texts, translate))
-        results: list[list[str] | None] = []
-        untranslated, inputs = [], []
-        for index, segment in enumerate(segments):
-            own = [rendering for rendering in itertools.islice(renderings, len(segment.texts)) if rendering]
-            translations = [rendering.text for rendering in own]
-            if len(own) == len(segment.texts) and self.content.fits(index, translations):
-                results.append(translations)
-                inputs += [(segment.line, text) for rendering in own for text in rendering.inputs]
-            else:
-                results.append(None)
-                untranslated.append(segment)
-        text = self._mark + self._line_end.join(self.content.render(results)) + self._last_line_end
-        return TranslatedDocument(text, len(segments) - len(untranslated), untranslated, inputs)
+    @classmethod
+    def from_text(cls, kind: str, text: str, name: object) -> "Saved":
+        _within_limit([text], name, "characters")
+        mark = "\ufeff" if text.startswith("\ufeff") else ""
+        return cls(kind, re.sub("\r\n?", "\n", text.removeprefix(mark)), name, mark, line_end(text))
+
+    def open(self, languages: Languages | None = None) -> Document:
+        """Parse it, for a model with these `languages`. A damaged document is refused."""
+        if self.kind in ("SRT", "WebVTT"):
+            return Subtitles(str(self._content), self.name, languages, self.kind == "WebVTT")
+        module, name = _CLASSES[self.kind]
+        reader = getattr(import_module(f"keras_transformer.formats.{module}"), name)
+        return reader(self._content, self.name, languages)
+
+    def render(self, document: Document, translations: Sequence[Marked | None]) -> bytes:
+        """The translated file. Text is in UTF-8."""
+        result = document.render(translations)
+        if isinstance(result, bytes):
+            return result
+        return (self._mark + result.replace("\n", self._line_end)).encode(errors="replace")
+
+
+def _within_limit(pieces: Iterable[AnyStr], name: object, unit: str) -> list[AnyStr]:
+    kept, size = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        size += len(piece)
+        if size > MAX_DOCUMENT:
+            raise UserError(f"{name} is longer than the limit of {MAX_DOCUMENT:,} {unit}. Split it.")
+    return kept
+
+
+def _declared(kind: str, head: bytes) -> str | None:
+    if kind == "HTML":
+        match = _HTML_CHARSET.search(preview(head[:4096]))
+        return match[1] if match else None
+    return declared_charset(head) if kind == "PO" else None
+
+
+def check_supported(name: object, suffix: str) -> None:
+    """Refuse a structured file that is not supported. Translated as plain text, it would be destroyed."""
+    if suffix in _REFUSED:
+        raise UserError(f"{name} cannot be translated: it is {_REFUSED[suffix]}.")
 
 
 def document_kind(name: object, suffix: str, head: bytes) -> str | None:
-    """SRT, WebVTT or PO, by the file's suffix or else its first bytes. None for plain text."""
-    if suffix in _NOT_TRANSLATED:
-        raise UserError(f"{name} cannot be translated as it is. Save it as plain text, SRT, WebVTT or PO.")
+    """One of `KINDS`, by the file's suffix or else its first bytes. None for plain text."""
+    check_supported(name, suffix)
     text = preview(head).lstrip()
-    lines = re.split(r"\r\n?|\n", text, maxsplit=2)
-    if text.startswith("WEBVTT") and (suffix in _KINDS or "-->" in text):
+    named = KINDS.get(suffix)
+    if text.startswith("WEBVTT") and (named in ("SRT", "WebVTT") or (not named and "-->" in text)):
         return "WebVTT"
-    if suffix in _KINDS:
-        return _KINDS[suffix]
+    if named:
+        return named
+    lines = re.split(r"\r\n?|\n", text, maxsplit=2)
     if len(lines) > 2 and lines[0].strip().isdecimal() and TIMING.match(lines[1]):
         return "SRT"
-    return "PO" if looks_like_catalogue(text) else None
+    if looks_like_catalogue(text):
+        return "PO"
+    if suffix in PLAIN:
+        return None
+    if head.startswith(b"PK\x03\x04"):
+        suffix = ".docx" if b"word/" in head else ".xlsx" if b"xl/" in head else ".zip"
+    else:
+        suffix = next((own for start, own in _BEGINNINGS.items() if re.match(start, text, re.I | re.S)), "")
+    check_supported(name, suffix)
+    return KINDS.get(suffix)
 
 
-def check_output_kind(kind: str, name: object, suffix: str) -> None:
-    """A player would refuse subtitles whose name promises another format."""
-    if (named := _KINDS.get(suffix.lower(), kind)) != kind:
-        raise UserError(f"{name} is named as {named}, but the output is {kind}, like the input. Rename it.")
+def check_output_kind(kind: str | None, name: object, suffix: str) -> None:
+    """Other programs would refuse a file whose name promises another format. None is plain text."""
+    named = KINDS.get(suffix.lower(), kind)
+    # Plain text has always been written under any name, and with --json it is JSON of a kind.
+    if named != kind and (kind or named in _READ_AS_BYTES):
+        raise UserError(
+            f"{name} is named as {named}, but the output is {kind or 'plain text'}, like the input. "
+            "Rename it."
+        )

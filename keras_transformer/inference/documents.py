@@ -1,19 +1,33 @@
 """Translating a whole input in batches, lines as they arrive or a document, with progress and warnings."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from statistics import fmean
+from typing import NamedTuple
 
-from keras_transformer.formats.documents import MAX_SEGMENT, Document
-from keras_transformer.formats.report import excerpt
-from keras_transformer.inference.results import Translation
+from keras_transformer.errors import UserError
+from keras_transformer.formats.documents import Saved
+from keras_transformer.formats.files import MAX_LINE
+from keras_transformer.formats.report import Languages, excerpt
+from keras_transformer.formats.segments import Document, Marked
+from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
 from keras_transformer.progress import Progress, say
+from keras_transformer.text.markup import translate_marked
 
-Search = Callable[[list[str]], list[Translation]]
+Search = Callable[..., list[Translation]]  # takes the texts and, for a document, `align=`
 
+_FORMATS = {"html": "HTML", "markdown": "Markdown"}
 _BATCH_LINES = 512
 _BATCH_CHARACTERS = 200_000
 _TITLE = "Translating"
-_CUT_SHORT = "the text, its translation or a glossary term is cut short at a limit"
+
+
+class _Outcome(NamedTuple):
+    """What became of a segment."""
+
+    content: Marked | None  # None if it is left as it is
+    problem: str  # and then why
+    results: list[Translation]  # the model's, for its lines
 
 
 def translate_lines(
@@ -23,39 +37,104 @@ def translate_lines(
     done = 0
     with Progress(_TITLE, total) if total else nullcontext() as progress:
         for batch in (batch for lines in arriving for batch in _batches(lines)):
-            results = search([line[:MAX_SEGMENT] for line in batch])
+            results = search(batch)
             for line, result in zip(batch, results, strict=True):
                 done += 1
-                if result.truncated or len(line) > MAX_SEGMENT:
-                    _warn(name, done, _CUT_SHORT)
+                if len(line) >= MAX_LINE:
+                    say(f"warning: {name}, line {done}: only its first {MAX_LINE:,} characters are read")
+                for code in warning_codes([result]):
+                    say(f"warning: {name}, line {done}: {WARNINGS[code]}")
             yield results
             if progress:
                 progress.update(done, log=done == total)
 
 
-def translate_document(document: Document, name: str, search: Search) -> str:
-    """The text of the translated document. What was cut short or left untranslated is reported."""
-    truncated: set[str] = set()
+def translate_document(saved: Saved, document: Document, search: Search) -> bytes:
+    """The translated file. What is doubtful or left untranslated is reported, with its line."""
+    done = total = 0
 
-    def translate_all(texts: list[str]) -> list[str]:
+    def with_progress(texts: list[str], align: bool) -> list[Translation]:
+        nonlocal done, total
+        total += len(texts)
         results: list[Translation] = []
-        with Progress(_TITLE, len(texts)) as progress:
-            for batch in _batches(texts):
-                results += search(batch)
-                progress.update(len(results))
-        truncated.update(text for text, result in zip(texts, results, strict=True) if result.truncated)
-        return [result.text for result in results]
+        for batch in _batches(texts):
+            results += search(batch, align=align)
+            done += len(batch)
+            progress.update(done, total=total)
+        return results
 
-    outcome = document.translate(translate_all)
-    for line in sorted({line for line, text in outcome.inputs if text in truncated}):
-        _warn(name, line, _CUT_SHORT)
-    for line, texts in outcome.untranslated:
-        _warn(
-            name, line, f"left untranslated, as its placeholders or tags did not survive: {excerpt(texts[0])}"
-        )
-    left = len(outcome.untranslated)
-    say(f"{name}: {outcome.translated:,} translated, {left:,} left untranslated")
-    return outcome.text
+    with Progress(_TITLE) as progress:
+        [outcomes] = _translate([document], with_progress)
+    problems = [(line, f"left untranslated: {reason}") for line, reason in _skipped(document)]
+    left, translated = len(problems), 0
+    for (line, content), outcome in zip(document.segments, outcomes, strict=True):
+        if outcome.content is None:
+            left += 1
+            prose = "".join(part for part in content if isinstance(part, str))
+            problems.append((line, f"left untranslated, as {outcome.problem}: {excerpt(prose)}"))
+        else:
+            translated += 1
+            problems += [(line, WARNINGS[code]) for code in warning_codes(outcome.results)]
+    data = saved.render(document, [outcome.content for outcome in outcomes])
+    unit = "paragraph" if saved.kind == "DOCX" else "line"
+    for line, problem in sorted(dict.fromkeys(problems), key=lambda problem: problem[0]):
+        say(f"warning: {saved.name}, {unit} {line}: {problem}")
+    say(f"{saved.name}: {translated:,} translated, {left:,} left untranslated")
+    return data
+
+
+def translate_markup(
+    texts: list[str], format: str, search: Search, languages: Languages | None
+) -> list[Translation]:
+    """Translate texts that are each a document or a fragment of one, in "html" or "markdown"."""
+    if format not in _FORMATS:
+        raise UserError(f"format={format!r} is not known. Choose 'text', 'html' or 'markdown'.")
+    files = [Saved.from_text(_FORMATS[format], text, f"texts[{row}]") for row, text in enumerate(texts)]
+    documents = [saved.open(languages) for saved in files]
+    translations = []
+    for saved, document, outcomes in zip(files, documents, _translate(documents, search), strict=True):
+        text = saved.render(document, [outcome.content for outcome in outcomes]).decode()
+        results = [result for one in outcomes if one.content is not None for result in one.results]
+        left = _skipped(document) or any(outcome.content is None for outcome in outcomes)
+        codes = warning_codes(results, ["untranslated"] if left else [])
+        score = fmean(result.score for result in results) if results else 0.0
+        truncated = any(result.truncated for result in results)
+        translations.append(Translation(text, score, truncated, (Hypothesis(text, score),), (), codes))
+    return translations
+
+
+def warning_codes(results: Iterable[Translation], more: Iterable[str] = ()) -> tuple[str, ...]:
+    """The warnings of all the `results`, each once and in the order of `WARNINGS`."""
+    codes = set(more)
+    for result in results:
+        codes.update(result.warnings, ["cut"] if result.truncated else [])
+    return tuple(code for code in WARNINGS if code in codes)
+
+
+def _translate(documents: Sequence[Document], search: Search) -> list[list[_Outcome]]:
+    """The outcome for each segment of each document. They all share the model's batches."""
+    results: dict[str, Translation] = {}
+
+    def translate(texts: list[str], align: bool) -> list[Translation]:
+        found = search(texts, align=align)
+        results.update(zip(texts, found, strict=True))
+        return found
+
+    contents = [segment.content for document in documents for segment in document.segments]
+    renderings = iter(translate_marked(contents, translate))
+    outcomes: list[list[_Outcome]] = []
+    for document in documents:
+        outcomes.append([])
+        fits = getattr(document, "fits", None)
+        for index, (content, inputs, problem) in zip(range(len(document.segments)), renderings, strict=False):
+            if content is not None and fits and not fits(index, content):
+                content, problem = None, "its translation would not be valid in this format"
+            outcomes[-1].append(_Outcome(content, problem, [results[text] for text in inputs]))
+    return outcomes
+
+
+def _skipped(document: Document) -> list[tuple[int, str]]:
+    return getattr(document, "skipped", [])
 
 
 def _batches(lines: list[str]) -> Iterator[list[str]]:
@@ -65,7 +144,3 @@ def _batches(lines: list[str]) -> Iterator[list[str]]:
         if stop - start == _BATCH_LINES or size >= _BATCH_CHARACTERS or stop == len(lines):
             yield lines[start:stop]
             start, size = stop, 0
-
-
-def _warn(name: str, line: int, problem: str) -> None:
-    say(f"warning: {name}, line {line}: {problem}")

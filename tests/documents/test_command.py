@@ -1,18 +1,20 @@
 """`translate`, with a stand-in for the model."""
 
 import importlib
+import io
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import docx
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from keras_transformer.errors import UserError
-from keras_transformer.inference.results import Hypothesis, Translation
+from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
 
 command = importlib.import_module("keras_transformer.cli.translate")
 app = typer.Typer()
@@ -20,24 +22,40 @@ app.command()(command.translate)
 
 
 class Shouter:
+    languages = ("en", "de")
+
+    def __init__(self):
+        self.settings = []
+
+    def sample(self, texts):
+        return self.search(texts, n_best=1)
+
     def search(self, texts, *, n_best, **settings):
         assert len(texts) <= 512
+        self.settings.append(settings)
         if "fail" in texts:
             raise UserError("The server went away.")
         return [
             Translation(
-                text.upper(),
+                text.upper().replace("DROP X1", ""),
                 -1.0,
                 "endless" in text,
                 tuple(Hypothesis(text.upper() + "!" * rank, -1.0 - rank) for rank in range(n_best)),
+                warnings=("number", "term") if "doubt" in text else (),
             )
             for text in texts
         ]
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path):
-    monkeypatch.setattr(command, "_translator", lambda *arguments: Shouter())
+def loaded():
+    """Each model that the command has loaded."""
+    return []
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, loaded):
+    monkeypatch.setattr(command, "_translator", lambda *arguments: loaded.append(Shouter()) or loaded[-1])
     monkeypatch.chdir(tmp_path)
     return lambda *arguments, stdin=None: CliRunner().invoke(
         app, ["m", *arguments], stdin, catch_exceptions=False
@@ -59,11 +77,35 @@ def test_a_text_in_place_of_the_file_is_told_to_be_piped(run, text):
 
 def test_one_line_for_one_line(run):
     result = run(stdin="\ufeffé\r\n\r\na\u2028b\r\nendless\r\n" + "x" * 200_000 + "\r\nlast")
-    assert result.stdout == "É\n\nA\u2028B\nENDLESS\n" + "X" * 100_000 + "\nLAST\n"
-    assert [line.split(": ")[1] for line in result.stderr.splitlines()] == [
-        "standard input, line 4",
-        "standard input, line 5",
-    ]
+    assert result.stdout == "É\n\nA\u2028B\nENDLESS\n" + "X" * 200_000 + "\nLAST\n"
+    assert result.stderr == f"warning: standard input, line 4: {WARNINGS['cut']}\n"
+
+
+def test_a_line_past_the_limit_is_reported(run):
+    assert "line 2: only its first 10,000,000" in run(stdin="a\n" + "x" * 10_000_001 + "\n").stderr
+
+
+def test_each_warning_is_said_with_its_line_and_is_in_the_json(run):
+    result = run("--json", stdin="a\nin doubt\nendless\n")
+    codes = [json.loads(line)["warnings"] for line in result.stdout.splitlines()]
+    assert codes == [[], ["term", "number"], ["cut"]]
+    assert f"line 2: {WARNINGS['number']}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "in_text", "in_documents"),
+    [([], None, True), (["--protect"], True, True), (["--no-protect"], False, False)],
+)
+def test_protection_is_on_in_documents_unless_turned_off(run, loaded, flags, in_text, in_documents):
+    run(*flags, stdin="a")
+    run(*flags, stdin='{"a": "b"}')
+    assert [model.settings[0]["protect"] for model in loaded] == [in_text, in_documents]
+
+
+def test_sampling_translates_documents_and_takes_no_protection_flag(run):
+    assert run("--sample", stdin="<p>A <b>big</b> dog</p>").stdout == "<p>A <b>BIG</b> DOG</p>"
+    with pytest.raises(UserError, match="--sample takes only"):
+        run("--sample", "--no-protect", stdin="a")
 
 
 def test_json_and_n_best(run):
@@ -72,6 +114,7 @@ def test_json_and_n_best(run):
         "translation": "A",
         "score": -1,
         "truncated": False,
+        "warnings": [],
     }
     assert json.loads(run("--json", "--n-best", "2", stdin="a").stdout)["alternatives"] == [
         {"translation": "A", "score": -1},
@@ -87,13 +130,90 @@ def test_file_to_file(run):
 
 
 def test_a_document_reports_its_lines(run):
-    Path("a.PO").write_text('msgid "endless"\nmsgstr ""\n\nmsgid "a %s%d b"\nmsgstr ""\n')
+    Path("a.PO").write_text('msgid "endless"\nmsgstr ""\n\nmsgid "drop %s"\nmsgstr ""\n')
     result = run("a.PO")
-    assert result.stdout == '#, fuzzy\nmsgid "endless"\nmsgstr "ENDLESS"\n\nmsgid "a %s%d b"\nmsgstr ""\n'
-    assert "line 1: the text, its translation or a glossary term is cut short" in result.stderr
+    assert result.stdout == '#, fuzzy\nmsgid "endless"\nmsgstr "ENDLESS"\n\nmsgid "drop %s"\nmsgstr ""\n'
+    assert f"line 1: {WARNINGS['cut']}" in result.stderr
     assert "line 4: left untranslated" in result.stderr
+    assert "1 translated, 1 left untranslated" in result.stderr
     with pytest.raises(UserError, match="need plain text"):
         run("a.PO", "--json")
+
+
+def test_a_damaged_document_is_refused_before_the_model_loads(run, loaded):
+    Path("en.json").write_text('{\n"a": "b",\n"c" "d"}')
+    with pytest.raises(UserError, match="line 3"):
+        run("en.json")
+    assert not loaded
+
+
+def test_a_document_for_another_language_is_refused(run):
+    Path("fr.po").write_text('msgid ""\nmsgstr "Language: fr\\n"\n\nmsgid "Go"\nmsgstr ""\n')
+    with pytest.raises(UserError, match="fr"):
+        run("fr.po", "-o", "out.po")
+    assert not Path("out.po").exists()
+
+
+def test_docx_goes_through_a_pipe_unharmed(run):
+    document, data = docx.Document(), io.BytesIO()
+    document.add_paragraph("A ").add_run("dog").bold = True
+    document.save(data)
+    [paragraph] = docx.Document(io.BytesIO(run(stdin=data.getvalue()).stdout_bytes)).paragraphs
+    assert [(one.text, one.bold) for one in paragraph.runs] == [("A ", None), ("DOG", True)]
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def read(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_text()
+        for path in Path(folder).rglob("*")
+        if path.is_file()
+    }
+
+
+def test_a_folder_gives_a_folder_with_one_model(run, loaded):
+    write({"en/a.txt": "one\n", "en/sub/b.MD": "# Two\n", "en/sub/c.css": "p {}", "en/.git/d.txt": "no"})
+    write({"private.txt": "secret"})
+    Path("en/link.txt").symlink_to("../private.txt")
+    result = run("en", "-o", "de")
+    assert read("de") == {"a.txt": "ONE\n", "sub/b.MD": "# TWO\n", "sub/c.css": "p {}"}
+    assert len(loaded) == 1
+    assert "not supported: sub/c.css" in result.stderr
+    assert ".git, link.txt" in result.stderr
+
+
+def test_a_damaged_file_fails_the_folder_but_loses_no_other(run):
+    write(
+        {"en/a.json": "{", "en/b.json": '{"k": "go"}', "en/c.txt": "x", "de/c.txt/keep": "", "en/d.txt": "y"}
+    )
+    with pytest.raises(UserError, match=r"2 files failed.*a\.json, c\.txt"):
+        run("en", "-o", "de")
+    assert read("de") == {"b.json": '{"k": "GO"}', "c.txt/keep": "", "d.txt": "Y\n"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a folder"),
+        (["-o", "en"], "inside it"),
+        (["-o", "en/de"], "inside it"),
+        (["-o", "alias/de"], "inside it"),
+        (["-o", "file"], "is a file"),
+        (["-o", "de", "--json"], "need plain text"),
+        (["-o", "."], "1 file failed"),  # en/en/a.txt would replace en/a.txt
+    ],
+)
+def test_nothing_is_written_into_the_input_folder(run, arguments, message):
+    write({"en/a.txt": "one", "en/en/a.txt": "two", "file": ""})
+    Path("alias").symlink_to("en")
+    with pytest.raises(UserError, match=message):
+        run("en", *arguments)
+    assert read("en") == {"a.txt": "one", "en/a.txt": "two"}
 
 
 def test_a_failure_leaves_the_old_output(run):

@@ -1,0 +1,144 @@
+"""Telling documents apart, keeping how they were saved, and translating HTML and Markdown in strings."""
+
+import pytest
+
+from keras_transformer.errors import UserError
+from keras_transformer.formats import documents
+from keras_transformer.formats.documents import Saved, check_output_kind, document_kind
+from keras_transformer.inference.documents import translate_document, translate_markup
+from keras_transformer.inference.results import Hypothesis, Translation
+
+SRT = "1\n00:00:01,000 --> 00:00:02,000\nCafé\n"
+SAMPLES = {
+    "SRT": SRT,
+    "PO": 'msgid "Café"\nmsgstr "Café"\n',
+    "HTML": "<p>Café</p>\n<p>Tea</p>\n",
+    "Markdown": "# Café\n\nTea\n",
+    "JSON": '{\n"1": "Café"\n}\n',
+}
+
+
+def search(texts, align):
+    return [
+        Translation(
+            text.upper().replace("DROP X1", "GONE"),
+            -len(text),
+            text == "endless",
+            (),
+            warnings=("number",) if "7" in text else (),
+        )
+        for text in texts
+    ]
+
+
+def translated(kind, data):
+    saved = Saved.read(kind, [data], "doc")
+    return translate_document(saved, saved.open(), search)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "kind"),
+    [
+        (".htm", "Words", "HTML"),
+        (".md", "WEBVTT --> is a format", "Markdown"),
+        (".srt", "WEBVTT\n", "WebVTT"),
+        (".txt", SRT, "SRT"),
+        ("", "<!-- a -->\n<!doctype HTML>\n<title>", "HTML"),
+        ("", "<p class=a>One\ntwo</p>", "HTML"),
+        ("", '<?xml version="1.0"?>\n<xliff version="1.2">', "XLIFF"),
+        ("", '\ufeff{\n  "a \\" b": ', "JSON"),
+        (".txt", '{"a": "b"}', None),
+        (".txt", "<?xml version", None),
+        (".en", "{name} has come.", None),
+        (".cs", "[1] Viz výše.", None),
+        ("", '["Quoted," he said.]', None),
+        ("", "<b>Bold</b> words", None),
+        ("", "# 1 in the charts", None),
+    ],
+)
+def test_the_kind_is_told_by_the_name_or_else_by_a_plain_beginning(suffix, text, kind):
+    assert document_kind("doc", suffix, text.encode()) == kind
+    assert document_kind("doc", suffix, text.encode("utf-16")) == kind
+
+
+@pytest.mark.parametrize(
+    ("suffix", "head", "message"),
+    [
+        *[
+            (suffix, b"a", r"\.txt")
+            for suffix in (".xml", ".yml", ".tmx", ".csv", ".tex", ".properties", ".py")
+        ],
+        (".odt", b"PK\x03\x04", "Save it as DOCX"),
+        ("", b"PK\x03\x04 xl/workbook.xml", "spreadsheet"),
+        ("", b"%PDF-1.7", "DOCX"),
+        ("", b'<?xml version="1.0"?><resources>', "it is XML"),
+        (".dat", b"{\\rtf1", "markup language"),
+        ("", b"#!/bin/sh", "source code"),
+    ],
+)
+def test_other_structured_files_are_refused(suffix, head, message):
+    with pytest.raises(UserError, match=f"cannot be translated.*{message}"):
+        document_kind("doc", suffix, head)
+
+
+def test_plain_text_may_have_any_name_but_that_of_a_file_that_would_not_open():
+    check_output_kind(None, "out.json", ".json")
+    with pytest.raises(UserError, match="named as DOCX, but the output is plain text"):
+        check_output_kind(None, "out.docx", ".docx")
+
+
+@pytest.mark.parametrize("kind", SAMPLES)
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_line_ends_are_kept(kind, end):
+    text = SAMPLES[kind].replace("\n", end)
+    expected = text if kind == "PO" else text.replace("Café", "CAFÉ").replace("Tea", "TEA")
+    assert translated(kind, text.encode()).decode() == expected
+    assert translated(kind, text.rstrip().encode()).decode() == expected.rstrip()
+
+
+@pytest.mark.parametrize(
+    ("kind", "encoding", "mark"),
+    [
+        ("SRT", "utf-16", True),
+        ("HTML", "utf-8-sig", True),
+        ("PO", "utf-8-sig", False),
+        ("JSON", "utf-16", False),
+    ],
+)
+def test_the_output_is_utf8_with_a_mark_only_where_that_helps(kind, encoding, mark):
+    clean = translated(kind, SAMPLES[kind].encode()).decode()
+    assert translated(kind, SAMPLES[kind].encode(encoding)).decode() == ("\ufeff" if mark else "") + clean
+
+
+def test_a_page_is_read_in_the_charset_that_it_declares():
+    page = translated("HTML", '<meta charset="windows-1251"><p>да</p>'.encode("cp1251")).decode()
+    assert page.lower() == '<meta charset="utf-8"><p>да</p>'
+
+
+@pytest.mark.parametrize("kind", ["HTML", "DOCX"])
+def test_a_document_past_the_limit_is_not_read_to_its_end(monkeypatch, kind):
+    monkeypatch.setattr(documents, "MAX_DOCUMENT", 1000)
+    with pytest.raises(UserError, match="limit of 1,000"):
+        Saved.read(kind, iter(lambda: b"line\n", None), "doc")
+
+
+def test_strings_share_batches_and_each_gets_its_own_result(capsys):
+    batches = []
+    texts = ["<p>one</p>\r\n<p>endless</p>", "<p>one</p><p>drop <code>a</code></p><p>7 up</p>", "", "<hr>"]
+    results = translate_markup(
+        texts, "html", lambda batch, align: batches.append(batch) or search(batch, align), None
+    )
+    assert batches == [["one", "endless", "drop X1", "7 up"]]
+    assert [(one.text, one.score, one.truncated, one.warnings) for one in results] == [
+        ("<p>ONE</p>\r\n<p>ENDLESS</p>", -5, True, ("cut",)),
+        ("<p>ONE</p><p>drop <code>a</code></p><p>7 UP</p>", -3.5, False, ("number", "untranslated")),
+        ("", 0, False, ()),
+        ("<hr>", 0, False, ()),
+    ]
+    assert results[0].alternatives == (Hypothesis(results[0].text, -5),)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_markdown_as_a_string():
+    [result] = translate_markup(["- Run `ls` **now**"], "markdown", search, ("en", "de"))
+    assert result.text == "- RUN `ls` **NOW**"
