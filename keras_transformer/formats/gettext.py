@@ -6,16 +6,16 @@ and keeps each entry's own lines for writing back.
 
 import gettext
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import polib
 
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import MAX_LINE, InputFile, preview, read_lines, too_long
 from keras_transformer.formats.languages import compatible, missing_languages, short_tags
-from keras_transformer.formats.po_messages import Message, accelerator_markers
+from keras_transformer.formats.po_messages import Source, accelerator_markers
 from keras_transformer.formats.report import Languages, Pair, ReadOptions, Report, Row
 from keras_transformer.formats.segments import Marked, Segment
 from keras_transformer.formats.wrapping import visible
@@ -119,7 +119,7 @@ class PoCorpus:
 class PoDocument:
     """A catalogue to translate. Empty entries are filled in and marked fuzzy; no other line changes.
 
-    A plural entry has a segment for each of its two messages, and is filled only if both are translated.
+    An entry with a plural, or with ICU branches, has several segments, and is filled only if all are done.
     """
 
     def __init__(self, text: str, name: object, languages: Languages | None) -> None:
@@ -128,11 +128,16 @@ class PoDocument:
         _check_language(header, name, languages)
         self._plurals = _Plurals.declared(header)
         markers = accelerator_markers(source for entry in self._entries for source in entry.sources)
+        self.skipped: list[tuple[int, str]] = []
+        self._empty: list[tuple[_Entry, list[Source]]] = []
+        for entry in self._entries:
+            if entry.sources and not any(entry.targets):
+                try:
+                    self._empty.append((entry, [Source(source, markers) for source in entry.sources]))
+                except ValueError as problem:
+                    self.skipped.append((entry.line, f"it is not a valid ICU message: {problem}"))
         self._messages = [
-            (entry, Message(source, markers))
-            for entry in self._entries
-            if not any(entry.targets)
-            for source in entry.sources
+            (entry, message) for entry, sources in self._empty for one in sources for message in one.messages
         ]
         self.segments = [Segment(entry.line, message.content) for entry, message in self._messages]
 
@@ -146,17 +151,21 @@ class PoDocument:
         return message.fits(translation)
 
     def render(self, translations: Sequence[Marked | None]) -> str:
-        filled = defaultdict(list)
-        for (entry, message), translation in zip(self._messages, translations, strict=True):
-            if translation is not None:
-                same = translation == message.content
-                filled[entry.line].append(message.text if same else message.render(translation))
+        filled = {}
+        remaining = iter(translations)
+        for entry, sources in self._empty:
+            own = [
+                [one for one in islice(remaining, len(source.messages)) if one is not None]
+                for source in sources
+            ]
+            if list(map(len, own)) == [len(source.messages) for source in sources]:
+                filled[entry.line] = list(map(Source.render, sources, own))
         lines = []
         for entry in self._entries:
             if entry.header is not None:  # the output is UTF-8, whatever the input was
                 lines += [_OTHER_CHARSET.sub("UTF-8", line) for line in entry.lines]
-            elif entry.sources and len(filled[entry.line]) == len(entry.sources):
-                lines += self._fill(entry, filled[entry.line])
+            elif texts := filled.get(entry.line):
+                lines += self._fill(entry, texts)
             else:
                 lines += entry.lines
         return "\n".join(lines)

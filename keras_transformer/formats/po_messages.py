@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
+from keras_transformer.formats import icu
 from keras_transformer.formats.loose_tags import Spellings
 from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, joined
 from keras_transformer.formats.wrapping import visible, wrap
@@ -14,8 +15,11 @@ _MAX_LABEL = 80  # characters in a message with an accelerator that is not plain
 
 _TAG = r"(?<!%)<(?!PRI\w+>)/?(?:[A-Za-z][^<>\n]*+|\d+/?)>"
 _PLACEHOLDER = r"\{\{[^{}\n]*+\}\}|\{[^{}\n]*+\}|%\(\w+\)|%[-+#0-9.$*']{0,12}<PRI\w+>"
+# Decoded text never holds a lone surrogate, so two of them around a number stand in for an ICU argument.
+_ARGUMENT = "\ud800{}\ud800"
 _CODE = "|".join(
     [
+        _ARGUMENT.format(r"\d+"),
         r"`[^`'\n]{1,200}[`']",  # also GNU's `quotes'
         r"%<[^%\n]{0,200}%>",  # GCC's quotes
         r"(?<![\w+])[a-z]++://[^\s<>\"]*[\w/]",
@@ -33,7 +37,7 @@ _LINE_TAG = re.compile(
 
 # A line break with its indentation, or the gap between two columns. Two spaces may just end a sentence.
 _BREAK = re.compile(r"((?<! ) *+(?:[\n\r\t\v\f] *+)++|(?<![ .!?])  ++|(?<! ) {3,}+)")
-_STARTS_ITEM = re.compile(r"[-*•+#(\[]|\w{1,3}[.)] |[\w-]++(?: [\w-]++){0,2} ?[:=](?: |$)")
+_STARTS_ITEM = re.compile(r"[-*•+#(\[]|\w{1,3}[.)] |\S{1,3} - |[\w-]++(?: [\w-]++){0,2} ?[:=](?: |$)")
 _JOINING_WORD = re.compile("a|an|and|as|at|by|for|from|in|is|not|of|on|or|that|the|to|with")
 
 # One word with a marker before a letter: _File, E&xit. In Chinese and Japanese it is in brackets.
@@ -47,11 +51,46 @@ def accelerator_markers(texts: Iterable[str]) -> set[str]:
     return {match[2] for match in matches if not match[1] and match[3].istitle()}
 
 
+class Source:
+    """A msgid as `messages` to translate: itself, or each branch of its ICU plurals and selects.
+
+    Raises ValueError, with the cause, if it has such a choice but is no valid ICU message.
+    """
+
+    def __init__(self, text: str, markers: Collection[str]) -> None:
+        self._text = text
+        self._icu = icu.whole_sentences(icu.parse(text.strip())) if icu.CHOICE.search(text) else None
+        self._arguments: list[icu.Part] = []
+        texts = [text] if self._icu is None else map(self._as_text, icu.stretches(self._icu))
+        self.messages = [Message(one, markers) for one in texts]
+
+    def render(self, translations: Sequence[Marked]) -> str:
+        if list(translations) == [message.content for message in self.messages]:
+            return self._text
+        texts = map(Message.render, self.messages, translations)
+        if self._icu is None:
+            return next(texts)
+        before, _, after = self._text.partition(self._text.strip())
+        return before + icu.write(self._icu, lambda _: self._as_parts(next(texts))) + after
+
+    def _as_text(self, stretch: icu.Message) -> str:
+        first = len(self._arguments)
+        self._arguments += stretch
+        return "".join(
+            part if isinstance(part, str) else _ARGUMENT.format(index)
+            for index, part in enumerate(stretch, first)
+        )
+
+    def _as_parts(self, text: str) -> icu.Message:
+        pieces = enumerate(re.split(_ARGUMENT.format(r"(\d+)"), text))
+        return tuple(self._arguments[int(piece)] if index % 2 else piece for index, piece in pieces if piece)
+
+
 class Message:
     """`content` is the text to translate. `markers` are the catalogue's `accelerator_markers`."""
 
-    def __init__(self, text: str, markers: Collection[str] = ()) -> None:
-        self.text = text
+    def __init__(self, text: str, markers: Collection[str]) -> None:
+        self._text = text
         self._spellings = Spellings()
         self._escapes: dict[int, str] = {}
         self._accelerator = ""  # the marker and its key
@@ -69,7 +108,10 @@ class Message:
             return False
         if self._accelerator and new.count(self._accelerator[0]) > old.count(self._accelerator[0]):
             return False
-        return _count_markup(new.translate(self._escapes)) <= _count_markup(old.translate(self._escapes))
+        harmless = dict.fromkeys(self._escapes, " ")
+        if _count_markup(new.translate(harmless)) > _count_markup(old.translate(harmless)):
+            return False
+        return _edges(self.render(translation)) == _edges(self._text)
 
     def render(self, translation: Marked) -> str:
         """A translation that `fits`, as the catalogue spells it."""
@@ -128,6 +170,11 @@ class Message:
             self._escapes[ord(character)] = token[0]
             return character
         return self._spellings.add(Anchor if _LINE_TAG.match(token[0]) else Verbatim, token[0])
+
+
+def _edges(text: str) -> tuple[bool, bool, bool]:
+    """msgfmt wants a translation to begin and end with a newline exactly if its message does."""
+    return text.startswith("\n"), text.endswith("\n"), bool(text.strip())
 
 
 def _count_markup(prose: str) -> int:

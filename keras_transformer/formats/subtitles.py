@@ -2,7 +2,8 @@
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 from keras_transformer.formats.cues import TIMING, find_cues
@@ -39,12 +40,10 @@ class Subtitles:
 
     def fits(self, index: int, translation: Marked) -> bool:
         """Whether it has words, and none that would be read as a tag or a timing. SRT has no escapes."""
-        group = self._groups[index]
         if not _SPACE.sub("", visible(translation)).strip():
             return False
-        source, prose = (
-            self._escape(group[0], visible(parts)) for parts in (self.segments[index].content, translation)
-        )
+        escape = self._escaping(self._groups[index])
+        source, prose = escape(visible(self.segments[index].content)), escape(visible(translation))
         if TAG.search(prose) or len(_TAG_START.findall(prose)) > len(_TAG_START.findall(source)):
             return False
         return not any("-->" in text for text in self._texts(index, translation))
@@ -72,22 +71,20 @@ class Subtitles:
         anchors = (part for part in self.segments[index].content if isinstance(part, Anchor))
         parts = _tidied([next(anchors) if isinstance(part, Anchor) else part for part in translation])
         shares = _share(parts, group) if len(group) > 1 else [parts]
-        return [self._text(turn, share) for turn, share in zip(group, shares, strict=True)]
+        escape = self._escaping(group)
+        return [self._text(turn, share, escape) for turn, share in zip(group, shares, strict=True)]
 
-    def _text(self, turn: Turn, content: Marked) -> str:
+    def _text(self, turn: Turn, content: Marked, escape: Callable[[str], str]) -> str:
         lines = wrap([*turn.before, *content, *turn.after], min(turn.height, _MAX_WRAPPED_LINES))
         return "\n".join(
-            "".join(
-                self._escape(turn, part) if isinstance(part, str) else self._spellings[part] for part in line
-            )
+            "".join(escape(part) if isinstance(part, str) else self._spellings[part] for part in line)
             for line in (self_contained(lines) if turn.tags_each_line else lines)
         )
 
-    def _escape(self, turn: Turn, prose: str) -> str:
+    def _escaping(self, group: Sequence[Turn]) -> Callable[[str], str]:
         """Some SRT files are written with entities. In the others, a player would show them as they are."""
-        if self._webvtt or any(ENTITY.search(self._lines[index]) for index in turn.lines):
-            return html.escape(prose, quote=False)
-        return prose
+        lines = (self._lines[index] for turn in group for index in turn.lines)
+        return partial(html.escape, quote=False) if self._webvtt or any(map(ENTITY.search, lines)) else str
 
 
 def _tidied(parts: Sequence[Inline]) -> Marked:
