@@ -142,9 +142,9 @@ def _read_part(
             if element.find(f"{w}sdtContent/{w}p") is not None:
                 place += 1  # its first paragraph is yet to be counted
         elif name == "altChunk":
-            skipped.append("an embedded file is left as it is; saving the document in Word merges it in")
+            skipped.append("an embedded file, which Word merges in when it saves the document")
         elif name == "graphicData" and element.get("uri", "").endswith(("/chart", "/chartex", "/diagram")):
-            skipped.append("the text of a chart or a SmartArt graphic is left as it is")
+            skipped.append("the text of a chart or a SmartArt graphic")
         if skipped:
             yield max(place, 1), [], skipped, element
 

@@ -79,7 +79,7 @@ class Paragraph:
         self._held_from: Field | None = None  # that field, if it began in this paragraph
         self.skipped: list[str] = []
         if not self._in_prose() and has_words(element):
-            self.skipped.append("the result of a field, such as a bibliography, is left as it is")
+            self.skipped.append("the result of a field, such as a bibliography")
         self._read(element)
         self._release(Role.BARRIER)
         is_code = _CODE_STYLE.fullmatch(self._value(element, "pPr", "pStyle") or "")
@@ -128,14 +128,14 @@ class Paragraph:
         """The role of something that is kept whole."""
         name = local_name(element.tag)
         if name == "ruby":
-            self.skipped.append("text with a phonetic guide is left as it is")
+            self.skipped.append("text with a phonetic guide")
         if name in _ROLES:
             return _ROLES[name]
         if name == "drawing":
             return Role.VERBATIM if element.find("{*}inline") is not None else Role.ANCHOR
         if next(element.iter(self._w + "p"), None) is None and element.find(f".//{self._w}t") is not None:
             if has_words(element):
-                self.skipped.append(f"text inside <{name:.40}> is left as it is")
+                self.skipped.append(f"text inside <{name:.40}>")
             return Role.VERBATIM  # Word stores emoji like this
         return Role.ANCHOR
 
@@ -250,7 +250,7 @@ def control_holds_prose(control: Element, skipped: list[str]) -> bool:
     """Whether a content control's text is to be translated. If it is prose that cannot be, say so."""
     kinds = {local_name(child.tag) for child in control.iterfind("{*}sdtPr/*")}
     if kinds & _FIXED_CONTROLS and not kinds & _VALUE_CONTROLS and has_words(control):
-        skipped.append("a content control that shows a list's entry or stored data is left as it is")
+        skipped.append("a content control that shows a list's entry or stored data")
     return not kinds & (_FIXED_CONTROLS | _VALUE_CONTROLS) and control.find("{*}sdtContent") is not None
 
 

@@ -52,6 +52,7 @@ class XliffDocument:
         self._data, self._name = data, name
         self._language = languages[1] if languages else None
         reading = _Reading(data, name, self._language)
+        self._unchanged: _Reading | None = reading
         self.skipped = reading.skipped
         self.segments = [
             Segment(gap.source.sourceline, content)
@@ -72,7 +73,8 @@ class XliffDocument:
 
     def render(self, translations: Sequence[Marked | None]) -> bytes:
         """A source that has several segments gets a target only if all of them are translated."""
-        reading = _Reading(self._data, self._name, self._language)  # a fresh tree, since it is changed
+        reading = self._unchanged or _Reading(self._data, self._name, self._language)
+        self._unchanged = None  # filling changes the tree, so another call parses the file again
         if not reading.gaps or (translations and all(one is None for one in translations)):
             return self._data
         remaining = iter(translations)
@@ -159,7 +161,7 @@ class _Reading:
                 self.skipped.append((own.sourceline, "its target has no mark for this sentence"))
                 continue
             if any(any(map(str.isalpha, _text(sub))) for sub in own.iter(self._ns + "sub")):
-                self.skipped.append((own.sourceline, "text inside a code (<sub>) is copied"))
+                self.skipped.append((own.sourceline, "text inside a code (<sub>)"))
             keeps_order = any(code.get("canReorder", "yes") != "yes" for code in own.iter("{*}*"))
             self.gaps.append(_Gap(part, own, records.get(number), Passage(tokens), embedded, keeps_order))
 
@@ -185,8 +187,9 @@ class _Reading:
             yield Code(Role.VERBATIM, [text])
         elif text:
             for token in embedded.tokens(text):
-                is_wrapped = isinstance(token, Text) and not keeps_space and "\n" in token.text
-                yield Text(_SPACE.sub(_unwrapped, token.text)) if is_wrapped else token
+                if isinstance(token, Text) and not keeps_space and "\n" in token.text:
+                    token = Text(_SPACE.sub(_unwrapped, token.text))
+                yield token
 
     def _code(self, code: Element, name: str) -> Code:
         key = code.get("startRef") or code.get("rid") or code.get("id")

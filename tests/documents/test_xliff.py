@@ -192,7 +192,7 @@ def test_a_source_that_is_partly_translated_gets_no_target():
 
 def test_text_inside_a_code_is_reported():
     assert opened(one('See <ph id="1">alt="<sub>A cat</sub>"</ph>')).skipped == [
-        (3, "text inside a code (<sub>) is copied")
+        (3, "text inside a code (<sub>)")
     ]
 
 
