@@ -1,0 +1,283 @@
+"""An application's messages in JSON, as i18next, FormatJS, vue-i18n, Flutter and Chrome keep them."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from keras_transformer.errors import UserError
+from keras_transformer.formats import icu
+from keras_transformer.formats.report import Languages
+from keras_transformer.formats.segments import Anchor, Close, Inline, Marked, Open, Segment, Verbatim, joined
+from keras_transformer.formats.spliced import has_letters
+
+MAX_DEPTH = 100
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
+_TOKEN = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]")
+_MARK = re.compile(
+    r"""
+      (?P<word> <(?P<code>code|kbd|samp|var)\b[^<>]*>[^<]*</(?P=code)>
+        | '\{[^'\s]*'                                   # quoted in ICU, and a placeholder elsewhere
+        | \{\{[^{}]*\}\} | [$%]?\{[^{}]*\} | [{}] | \$t\((?:[^()]|\([^()]*\))*\)
+        | \$\w+\$ | \$\d+\b(?![.,]\d) | \$\$            # Chrome
+        | @(?:\.\w+)?:(?:\([\w.-]+\)|[\w.-]*\w)         # vue-i18n
+        | &\#?\w+; | \ufffc )
+    | <(?P<slash>/?)(?P<tag>[A-Za-z][\w:-]*|\d+)(?:\s[^<>]*)?/?>
+    """,
+    re.VERBOSE,
+)
+_BAR = re.compile(r"(\s\|\s)")  # between vue-i18n's plural forms
+_OPENS_SYNTAX = re.compile(r"<(?:[A-Za-z/!?]|\Z)|\$t\(|\s\|\s")
+_NO_PROSE = re.compile(
+    r"""
+      (?:[a-z][a-z0-9+.-]*://|(?:mailto|tel|data|urn):|www\.|[.~]*/)\S+ | [^\s@]+@[^\s@]+
+    | \#[0-9a-fA-F]{3,8} | (?:rgb|hsl)a?\([^()]*\) | [0-9a-fA-F]{8}[0-9a-fA-F-]* | -?[\d.]+[a-z%]{1,4}
+    | (?=[^_]*_)[\w.-]+ | [a-z]+[A-Z]\w* | [\w/-]+(?:\.[\w-]{2,})+
+    | [a-z]{2,3}-[A-Z]{2} | ltr | rtl | true | false
+    | (?:(?:[yY]{2,4}|M{1,4}|[dD]{1,4}|E{3,4}|[Hh]{1,2}|mm|ss|a)(?:[ ,./:-]+|\Z)){2,}    # a date's format
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_LOCALE = re.compile(r"[a-z]{2,3}(?:[_-][A-Za-z0-9]+)*")
+_DOUBLED = re.compile(r"(?<=\w)''(?=\w)")  # ICU's and Java's apostrophe
+_METADATA = {"description", "placeholders", "meaning", "context", "comment", "id", "file"}
+
+
+class _String(NamedTuple):
+    """A string that is a value, and the keys that lead to it. In an array, the key is None."""
+
+    path: tuple[str | None, ...]
+    text: str
+    start: int
+    end: int
+    line: int
+
+
+class _Stretch(NamedTuple):
+    """A message, or a branch of one, with the source of each of its marks."""
+
+    content: Marked
+    sources: dict[Inline, icu.Message]
+    ordered: set[Inline]  # the marks that must not change places with each other
+    in_icu: bool
+
+
+class _Value(NamedTuple):
+    """A string with prose in it. Each stretch comes with its segment's index, if it has one."""
+
+    string: _String
+    message: icu.Message | None  # None if it has no ICU plural or select
+    stretches: list[tuple[_Stretch, int | None]]
+
+
+class JsonDocument:
+    """A file of messages, of which only the values that are prose change."""
+
+    def __init__(self, text: str, name: object, languages: Languages | None) -> None:
+        self.segments: list[Segment] = []
+        self.skipped: list[tuple[int, str]] = []
+        self._text, self._languages = text, languages
+        self._stretches: list[_Stretch] = []  # by segment
+        self._values: list[_Value] = []
+        self._locales: list[_String] = []
+        strings, data = _read(text, name)
+        message_key = _message_key(data)
+        paths = {string.path for string in strings}
+        for string in strings:
+            if string.path in (("@@locale",), ("locale",)) and _LOCALE.fullmatch(string.text):
+                self._locales.append(string)
+            elif not _is_metadata(string.path, message_key) and not _NO_PROSE.fullmatch(string.text):
+                self._add(string)
+                self._check_plural_keys(string, paths)
+
+    def fits(self, index: int, translation: Marked) -> bool:
+        content, _, ordered, in_icu = self._stretches[index]
+        if translation == content:
+            return True
+        if [part for part in translation if part in ordered] != [part for part in content if part in ordered]:
+            return False
+        # Only ICU can escape a brace, and nothing escapes a tag or a reference in every framework.
+        prose = [re.sub("[{}]", "_", p) if in_icu else p for p in translation if isinstance(p, str)]
+        return not any(_MARK.search(part) or _OPENS_SYNTAX.search(part) for part in prose)
+
+    def render(self, translations: Sequence[Marked | None]) -> str:
+        changed: dict[int | None, Marked] = {
+            index: translation
+            for index, (segment, translation) in enumerate(zip(self.segments, translations, strict=True))
+            if translation and translation != segment.content and self.fits(index, translation)
+        }
+        edits = [(string, self._languages[1]) for string in self._locales] if self._languages else []
+        for value in self._values:
+            if any(index in changed for _, index in value.stretches):
+                edits.append((value.string, _written(value, changed)))
+        parts, at = [], 0
+        for string, text in sorted(edits, key=lambda edit: edit[0].start):
+            # Half of a surrogate pair can only be written as an escape.
+            literal = json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
+            parts += [self._text[at : string.start], literal]
+            at = string.end
+        return "".join([*parts, self._text[at:]])
+
+    def _add(self, string: _String) -> None:
+        message = None
+        if icu.CHOICE.search(string.text):
+            try:
+                message = icu.whole_sentences(icu.parse(string.text))
+            except ValueError as error:
+                self.skipped.append((string.line, f"it is no valid ICU message, since {error}"))
+                return
+            self._check_plurals(string.line, message)
+            stretches = [_marked(stretch, in_icu=True) for stretch in icu.stretches(message)]
+        else:
+            text = _DOUBLED.sub("'", string.text)
+            stretches = [_marked((form,), in_icu=False) for form in _BAR.split(text)]
+        value = _Value(string, message, [])
+        for stretch in stretches:
+            is_prose = any(isinstance(part, str) and has_letters(part) for part in stretch.content)
+            value.stretches.append((stretch, len(self.segments) if is_prose else None))
+            if is_prose:
+                self.segments.append(Segment(string.line, stretch.content))
+                self._stretches.append(stretch)
+        self._values.append(value)
+
+    def _check_plurals(self, line: int, message: icu.Message) -> None:
+        choices = [*icu.choices(message)]
+        if any(choice.kind == "selectordinal" for choice in choices):
+            self.skipped.append((line, "the forms of its ordinal numbers, which differ by language"))
+        plurals = [dict(choice.branches) for choice in choices if choice.kind == "plural"]
+        self._report_forms(line, lambda form: all(form in branches for branches in plurals))
+
+    def _check_plural_keys(self, string: _String, paths: set[tuple[str | None, ...]]) -> None:
+        """i18next has a key for each form, such as `file_other`, and Rails an object of them."""
+        *parents, key = string.path or (None,)
+        if key and re.search("(?:^|_)other$", key):
+            stem = key.removesuffix("other")
+            if (*parents, stem + "one") in paths:
+                self._report_forms(string.line, lambda form: (*parents, stem + form) in paths)
+
+    def _report_forms(self, line: int, has: Callable[[str], bool]) -> None:
+        if self._languages and (lacks := [f for f in icu.new_plural_forms(self._languages) if not has(f)]):
+            forms = ", ".join(lacks)
+            self.skipped.append((line, f"the plural forms that {self._languages[1]} also needs: add {forms}"))
+
+
+def _read(text: str, name: object) -> tuple[list[_String], object]:
+    """The string values, in their order, and the whole file's value."""
+    # Chrome and many editors allow comments.
+    text = _STRING_OR_COMMENT.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
+    found = []
+    path: list[str | None] = []
+    line, at = 1, 0
+    for token in _TOKEN.finditer(text):
+        line, at = line + text.count("\n", at, token.start()), token.start()
+        if token[0] in "[{":
+            path.append(None)
+            if len(path) > MAX_DEPTH:
+                raise UserError(f"{name}, line {line}: it is nested more than {MAX_DEPTH} deep. Flatten it.")
+        elif token[0] in "]}":
+            del path[-1:]
+        elif token[2]:
+            path[-1:] = [token[1]]
+        else:
+            found.append((tuple(path), token, line))
+    try:
+        data = json.loads(text, parse_int=float)  # an int of many digits takes quadratic time
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise UserError(
+            f"{name}, line {error.lineno}: this is not valid JSON ({cause}, column {error.colno}). "
+            "Correct it there, or at the end of the line before."
+        ) from None
+    decoded = cache(json.loads)
+    return [
+        _String(tuple(key and decoded(key) for key in keys), json.loads(token[1]), *token.span(), line)
+        for keys, token, line in found
+    ], data
+
+
+def _message_key(data: object) -> str | None:
+    """Where an entry has its text, if each is an object with notes for translators, as Chrome's are."""
+    for key in ("message", "defaultMessage"):
+        if isinstance(data, dict) and all(
+            isinstance(entry, dict) and key in entry and entry.keys() <= {key, *_METADATA}
+            for entry in data.values()
+        ):
+            return key
+    return None
+
+
+def _is_metadata(path: tuple[str | None, ...], message_key: str | None) -> bool:
+    if message_key:
+        return path[1:] != (message_key,)
+    return any(key and (key.startswith("@") or key == "$schema") for key in path)
+
+
+def _marked(stretch: icu.Message, in_icu: bool) -> _Stretch:
+    # A tag may have an argument inside it, so each argument is one character of the text that is searched.
+    items = [item for part in stretch for item in (part if isinstance(part, str) else [part])]
+    text = "".join(item if isinstance(item, str) else "\ufffc" for item in items)
+    matches = [*_MARK.finditer(text)]
+    partners = dict(_pairs(matches))
+    closing = {last: first for first, last in partners.items()}
+    parts: list[Inline] = []
+    sources: dict[Inline, icu.Message] = {}
+    ordered: set[Inline] = set()
+    at = 0
+    for number, match in enumerate(matches):
+        mark: Inline
+        if match["word"]:
+            mark = Verbatim(number)
+        elif number in partners or number in closing:
+            mark = Open(number) if number in partners else Close(closing[number])
+        else:
+            mark = Anchor(number)
+        if match[0] in ("{}", "{", "}") or (isinstance(mark, Anchor) and not _is_empty_tag(match)):
+            ordered.add(mark)
+        parts += [text[at : match.start()], mark]
+        sources[mark], at = tuple(items[match.start() : match.end()]), match.end()
+    return _Stretch(joined([*parts, text[at:]]), sources, ordered, in_icu)
+
+
+def _is_empty_tag(match: re.Match[str]) -> bool:
+    return match[0].endswith("/>") or match["tag"].lower() in ("br", "hr", "img", "wbr")
+
+
+def _pairs(matches: list[re.Match[str]]) -> Iterator[tuple[int, int]]:
+    """The indices of the start and end tags that belong together and nest."""
+    opened: list[int] = []
+    for number, match in enumerate(matches):
+        if not match["tag"] or _is_empty_tag(match):
+            continue
+        if not match["slash"]:
+            opened.append(number)
+        elif opened and matches[opened[-1]]["tag"] == match["tag"]:
+            yield opened.pop(), number
+        else:
+            opened.clear()
+
+
+def _unmarked(stretch: _Stretch, content: Marked) -> icu.Message:
+    sources = [(part,) if isinstance(part, str) else stretch.sources[part] for part in content]
+    return tuple(item for source in sources for item in source)
+
+
+def _written(value: _Value, changed: dict[int | None, Marked]) -> str:
+    if value.message is not None:
+        stretches = (_unmarked(one, changed.get(index, one.content)) for one, index in value.stretches)
+        return icu.write(value.message, stretches)
+    doubles = bool(_DOUBLED.search(value.string.text))
+    texts = []
+    for stretch, index in value.stretches:
+        content = changed.get(index, stretch.content)
+        for part, following in zip(content, [*content[1:], None], strict=False):
+            if not isinstance(part, str):
+                part = "".join(map(str, stretch.sources[part]))
+            elif doubles:
+                part = part.replace("'", "''")
+            elif part.endswith("'") and isinstance(following, Verbatim) and index in changed:
+                part = part[:-1] + "’"  # ICU would read `l'{name}` as a quotation
+            texts.append(part)
+    return "".join(texts)
