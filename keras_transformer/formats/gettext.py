@@ -139,7 +139,9 @@ class PoDocument:
         self._messages = [
             (entry, message) for entry, sources in self._empty for one in sources for message in one.messages
         ]
-        self.segments = [Segment(entry.line, message.content) for entry, message in self._messages]
+        self.segments: Sequence[Segment] = [
+            Segment(entry.line, message.content) for entry, message in self._messages
+        ]
 
     def fits(self, index: int, translation: Marked) -> bool:
         """A new % or brace breaks a string that is flagged as a format, even one with no placeholder."""

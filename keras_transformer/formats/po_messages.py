@@ -215,7 +215,7 @@ def _find_accelerator(text: str, markers: Collection[str]) -> re.Match[str] | No
 
 def _with_accelerator(parts: Sequence[Inline], accelerator: str) -> list[Inline]:
     """Mark the same key if a word has it, at best as its first letter, or else the first Latin letter."""
-    marker, key = accelerator
+    marker, key = accelerator[0], accelerator[1]
     places = [
         (letter.lower() != key.lower(), offset > match.start(), index, offset)
         for index, part in enumerate(parts)

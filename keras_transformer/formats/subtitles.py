@@ -19,7 +19,7 @@ _MAX_WRAPPED_LINES = 10
 # How far a cue's end may stray from its share of the source, as a part of the sentence. Word order can put
 # nearly all the words into one cue, which nobody could then read in its time.
 _MAX_DRIFT = 0.2
-_SPACE = re.compile(r"[ \x00-\x1f\x85\u2028\u2029]+")
+_SPACE = re.compile(r"[ \0\t-\r\x1c-\x1e\x85\u2028\u2029]+")
 _TAG_START = re.compile(r"<[A-Za-z/]|\{\\")
 
 
@@ -36,7 +36,9 @@ class Subtitles:
         self._spellings = Spellings()
         self._groups = list(sentences(read_turns(self._lines, cues, self._spellings), self._spellings))
         self._webvtt = webvtt
-        self.segments = [Segment(group[0].lines[0] + 1, self._content(group)) for group in self._groups]
+        self.segments: Sequence[Segment] = [
+            Segment(group[0].lines[0] + 1, self._content(group)) for group in self._groups
+        ]
 
     def fits(self, index: int, translation: Marked) -> bool:
         """Whether it has words, and none that would be read as a tag or a timing. SRT has no escapes."""
