@@ -71,7 +71,7 @@ class Source:
         if self._icu is None:
             return next(texts)
         before, _, after = self._text.partition(self._text.strip())
-        return before + icu.write(self._icu, lambda _: self._as_parts(next(texts))) + after
+        return before + icu.write(self._icu, map(self._as_parts, texts)) + after
 
     def _as_text(self, stretch: icu.Message) -> str:
         first = len(self._arguments)
