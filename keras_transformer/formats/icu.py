@@ -181,7 +181,8 @@ def _stretches_and_choices(message: Message) -> Iterator[Message | Choice]:
 
 def _joined(message: Message) -> Message:
     parts: list[Part] = []
-    for is_text, run in groupby(message, lambda part: isinstance(part, str)):
+    for is_text, group in groupby(message, lambda part: isinstance(part, str)):
+        run = list(group)
         parts += ["".join(map(str, run))] if is_text else run
     return tuple(parts)
 
