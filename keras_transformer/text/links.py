@@ -10,6 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
+from itertools import pairwise
 from typing import Protocol
 
 # Scripts without spaces, in which each character counts as a word: Thai, Lao, Myanmar, Khmer, kana and Han.
@@ -21,6 +22,8 @@ _TOKEN = re.compile(rf"((?:[^\W_{UNSPACED}]|[{_INSIDE_WORDS}])+)|\S[{_ON_A_CHARA
 _IS_UNSPACED = re.compile(f"[{UNSPACED}]").match
 _SENTENCE_END = re.compile(r"[.!?…؟।][\"'”“’»«)\]]*\s|[。！？][」』”）]*")
 _LONG_ENOUGH = 4  # letters; a shorter word is often spelt like another language's by chance
+_SMALL_WORD = 6  # letters of an article or a possessive
+_LEADING = 3  # how many words ahead a small word attends
 
 
 class Aligned(Protocol):
@@ -94,6 +97,7 @@ def link(
             links[place], token.evidence = bisect_right(source_starts, fixed[token.start]) - 1, Evidence.FIXED
     guessed = _away_from_punctuation(source, target, links)
     _share_out(source, target, links, guessed)
+    _free_compounds(source, target, links)
     for token, place in zip(target, links, strict=True):
         token.origin = source[place]
 
@@ -178,9 +182,39 @@ def _share_out(source: Sequence[Token], target: Sequence[Token], links: list[int
         else:
             main = max(places, key=lambda place: (_likeness(source[origin].text, target[place].text), place))
         target[main].evidence = max(target[main].evidence, Evidence.MAIN)
-        earlier = [place for place in reversed(places) if place < main and not target[place].evidence]
+        for step in (-2, 2):  # the other parts of a hyphenated word
+            part = main
+            while _is_hyphenated(target, min(part, part + step)) and links[part + step] == origin:
+                part += step
+                target[part].evidence = max(target[part].evidence, Evidence.MAIN)
+        earlier = [one for one in reversed(places) if 0 < main - one <= _LEADING and not target[one].evidence]
         for place, before in zip(earlier, left_out, strict=False):
             links[place], target[place].evidence = before, Evidence.MAIN
+
+
+def _is_hyphenated(text: Sequence[Token], first: int) -> bool:
+    if first < 0 or first + 2 >= len(text):
+        return False
+    return text[first + 1].text == "-" and text[first + 2].start == text[first].end + 1
+
+
+def _free_compounds(source: Sequence[Token], target: Sequence[Token], links: list[int]) -> None:
+    """In "eine Felswand" for "a rock wall", the article attends to "rock". Link it to "a" instead."""
+    linked = {origin for origin, token in zip(links, target, strict=True) if token.is_word and token.evidence}
+    for place, (token, following) in enumerate(pairwise(target)):
+        origin = links[place]
+        if token.evidence is not Evidence.MAIN or not origin or links[place + 1] != origin + 1:
+            continue
+        article, first_part, second_part = source[origin - 1 : origin + 2]
+        if (
+            article.is_word
+            and origin - 1 not in linked
+            and max(len(article.text), len(token.text)) <= _SMALL_WORD
+            and token.text[0].casefold() != first_part.text[0].casefold()
+            and min(len(first_part.text), len(second_part.text)) >= 3
+            and len(following.text) >= len(second_part.text) + 3
+        ):
+            links[place] = origin - 1
 
 
 def _likeness(word: str, translation: str) -> float:
