@@ -21,6 +21,7 @@ from keras_transformer.runtime import (
     require_decoding,
     require_keras,
 )
+from keras_transformer.text.protection import Rules, rules_for
 from keras_transformer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # whatever needs Keras is imported where it is used, since the ONNX engine does without
@@ -44,6 +45,7 @@ class Translator(BaseTranslator):
         split: whether texts may be translated sentence by sentence.
         languages: the source's and the target's codes, which `evaluate` uses.
         prefix: goes before every input.
+        protect: whether to copy what must not change, such as addresses. By default, if it has `languages`.
     """
 
     _latest: "_Traced | None" = None
@@ -59,11 +61,13 @@ class Translator(BaseTranslator):
         split: bool = True,
         languages: tuple[str, str] | None = None,
         prefix: str = "",
+        protect: bool | None = None,
     ) -> None:
         from keras_transformer.store import Bundle
 
         _check_labels(languages, prefix)
-        search = dataclasses.asdict(SearchDefaults(beam_size, length_penalty, split))
+        search = dataclasses.asdict(SearchDefaults(beam_size, length_penalty, split, protect))
+        languages = languages and (languages[0], languages[1])
         self.bundle = Bundle(model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix)
         _check_fit(self.bundle)
         model.expect_prefix(prefix)
@@ -136,6 +140,15 @@ class Translator(BaseTranslator):
     @property
     def languages(self) -> tuple[str, str] | None:
         return self._info.languages
+
+    @property
+    def _languages(self) -> tuple[str, str] | None:
+        return self.languages
+
+    @property
+    def _rules(self) -> Rules:
+        info = self._info
+        return rules_for(info.tokenizer, info.target_tokenizer, info.languages)
 
     def batches(self, corpus: ParallelCorpus, tokens: int = 2048, *, seed: int = 0) -> Any:
         """`corpus.batches`, with this translator's tokenizers and prefix, for `model.fit`."""

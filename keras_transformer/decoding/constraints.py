@@ -50,6 +50,23 @@ class TokenFilter(NamedTuple):
         return tf.cond(length < 2, opening, lambda: candidates)
 
 
+class Strictness(NamedTuple):
+    """What a sentence's second search forbids: the unknown piece, and making a longer word of a stand-in."""
+
+    unknown_id: int
+    stand_ins: np.ndarray  # [n, L], padded on the left with -1
+    is_suffix: np.ndarray  # [V]; whether a token continues a word
+
+    def apply(self, beams: Beams, candidates: Candidates) -> Candidates:
+        longest = self.stand_ins.shape[1]
+        last = tf.pad(_hypotheses(beams), [[0, 0], [longest, 0]], constant_values=-2)[:, None, -longest:]
+        after_one = tf.reduce_any(tf.reduce_all(tf.equal(last, self.stand_ins) | (self.stand_ins < 0), 2), 1)
+        forbidden = (after_one[:, None] & self.is_suffix) | (
+            np.arange(len(self.is_suffix)) == self.unknown_id
+        )
+        return candidates._replace(log_probs=tf.where(forbidden, IMPOSSIBLE, candidates.log_probs))
+
+
 class Prefix(NamedTuple):
     """How each row's output must begin: with `ids`, and then with any of the tokens in `then`."""
 
@@ -188,8 +205,8 @@ def select_with_terms(
     forced = tf.reduce_sum(tf.where(tf.equal(depths, reached), tf.maximum(terms[:, None], 0), 0), axis=-1)
     forced_log_probs = tf.gather(log_probs, tf.reshape(forced, [batch * beam_size, -1]), batch_dims=1)
     forced_totals = beams.log_probs[:, :, None] + tf.reshape(forced_log_probs, tf.shape(forced))
-    totals = tf.concat([children, tf.where(met, IMPOSSIBLE, forced_totals)], axis=2)
-    ids = tf.concat([ids, tf.where(met, -1, forced)], axis=2)  # [B, K, X]
+    totals = tf.concat([children, tf.where(begun[..., 0], forced_totals, IMPOSSIBLE)], axis=2)
+    ids = tf.concat([ids, tf.where(begun[..., 0], forced, -1)], axis=2)  # [B, K, X]
     repeated = tf.equal(ids[..., :, None], ids[..., None, :]) & _earlier(tf.shape(ids)[2])
     totals = tf.where(tf.reduce_any(repeated, axis=-1), IMPOSSIBLE, totals)
 
@@ -233,15 +250,22 @@ def _allocate(log_probs: tf.Tensor, banks: tf.Tensor, beam_size: tf.Tensor) -> t
 
 
 def _progress(history: tf.Tensor, terms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Whether each hypothesis holds each term `[B, K, C]`, and ends in its first j tokens `[B, K, C, L]`."""
+    """Whether each hypothesis holds each term `[B, K, C]`, and ends in its first j tokens `[B, K, C, L]`.
+
+    A term that is listed twice must occur twice. Only its next occurrence can be under way.
+    """
     length, longest = tf.shape(history)[2], tf.shape(terms)[2]
     padded = tf.pad(history, [[0, 0], [0, 0], [longest, longest]], constant_values=-2)
     windows = tf.gather(padded, tf.range(longest + length + 1)[:, None] + tf.range(longest), axis=2)
     wanted = terms[:, None, :, None, :]
     agrees = tf.equal(windows[:, :, None], wanted)  # [B, K, C, start, L]
-    met = tf.reduce_any(tf.reduce_all(agrees | (wanted < 0), axis=-1), axis=-1)
+    occurrences = tf.reduce_sum(tf.cast(tf.reduce_all(agrees | (wanted < 0), axis=-1), "int32"), axis=-1)
+    same = tf.reduce_all(tf.equal(terms[:, :, None], terms[:, None]), axis=-1) & _earlier(tf.shape(terms)[1])
+    before = tf.reduce_sum(tf.cast(same, "int32"), axis=-1)[:, None]  # [B, 1, C]
+    met, is_next = (occurrences > before) | (terms[:, None, :, 0] < 0), tf.equal(occurrences, before)
     at_the_end = tf.gather(agrees, longest + length - tf.range(longest), axis=3)
-    return met, tf.reduce_all(at_the_end | ~_earlier(longest), axis=-1) & (terms[:, None] >= 0)
+    begun = tf.reduce_all(at_the_end | ~_earlier(longest), axis=-1) & (terms[:, None] >= 0)
+    return met, begun & is_next[..., None]
 
 
 def _earlier(count: tf.Tensor) -> tf.Tensor:

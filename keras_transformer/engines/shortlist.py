@@ -31,7 +31,8 @@ class Estimate(NamedTuple):
 def sample_pairs(info: ModelInfo, exact: Runner) -> tuple[list[list[int]], list[list[int]]]:
     """Ids of made-up texts and their translations to fit on, so the corpus that tells the cost is unseen."""
     texts = sample_texts(info.tokenizer, _SAMPLES, commonest=None)
-    translations = BaseTranslator(exact).translate(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    found = BaseTranslator(exact).search(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    translations = [one.text for one in found]
     sources = info.tokenizer.encode([info.prefix + text for text in texts])
     targets = info.target_tokenizer.encode(translations)
     return (

@@ -74,7 +74,7 @@ def translate_all(model: BaseTranslator, sources: Sequence[str], title: str, **o
     with Progress(title, len(sources)) as shown:
         for number, rows in enumerate(chunks(by_length, _AT_ONCE)):
             shown.update(_AT_ONCE * number)
-            found = model.translate([sources[row] for row in rows], split=False, **options)
+            found = [one.text for one in model.search([sources[row] for row in rows], split=False, **options)]
             for row, text in zip(rows, found, strict=True):
                 translations[row] = text
     return translations
@@ -139,7 +139,7 @@ def check_cost(
     sources, references = zip(*pairs[:_MOST_LINES], strict=True)
     outputs, seconds = [], []
     for title, model in ("Translating exactly", exact), (f"Translating with {name}", fast):
-        model.translate(sources[:16], split=False)  # the first call is slow
+        model.search(sources[:16], split=False)  # the first call is slow
         start = time.perf_counter()
         outputs.append(translate_all(model, sources, title))
         seconds.append(time.perf_counter() - start)

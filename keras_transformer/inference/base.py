@@ -2,24 +2,33 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.checks import as_texts
-from keras_transformer.errors import UserError
+from keras_transformer.checks import as_texts, check_choice
+from keras_transformer.errors import Adapted, UserError
+from keras_transformer.inference.documents import translate_markup
+from keras_transformer.inference.long_texts import in_parts, join_parts
 from keras_transformer.inference.options import (
     INPUT_TYPES,
     MAX_BEAM_SIZE,
+    PROTECT_LINES,
     SIGNATURES,
     UNSET,
     SamplingOptions,
     SearchOptions,
 )
-from keras_transformer.inference.results import Hypothesis, PairScore, Translation, Word
+from keras_transformer.inference.results import WARNINGS, Hypothesis, PairScore, Translation, Word
+from keras_transformer.inference.review import review
+from keras_transformer.text.protection import Rules
+
+_NAMED_ROWS = 5  # in a warning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +56,13 @@ class BaseTranslator:
         self.runner = runner
 
     def translate(self, texts: Iterable[str], **options: Any) -> list[str]:
-        """The best translation of each text, with the options of `search`."""
-        return [translation.text for translation in self.search(texts, **options)]
+        """The best translation of each text, with the options of `search`. It warns of what is lost."""
+        found = self.search(texts, **options)
+        for code, count in Counter(code for one in found for code in one.warnings).items():
+            rows = [f"texts[{row}]" for row, one in enumerate(found) if code in one.warnings][:_NAMED_ROWS]
+            more = f" and {count - len(rows):,} more" if count > len(rows) else ""
+            warnings.warn(f"In {', '.join(rows)}{more}, {WARNINGS[code]} ({code}).", Adapted, stacklevel=2)
+        return [translation.text for translation in found]
 
     def search(
         self,
@@ -63,6 +77,8 @@ class BaseTranslator:
         target_prefix: str | Sequence[str] | None = None,
         glossary: Mapping[str, str] | None = None,
         align: bool = False,
+        protect: bool | None = None,
+        format: str = "text",
     ) -> list[Translation]:
         """Translations with scores. An option left out takes the value stored with the model.
 
@@ -73,7 +89,10 @@ class BaseTranslator:
             target_prefix: how the translations begin; one for all texts, or one each.
             glossary: source terms, and the translations that must then appear.
             align: whether to fill `words`, with confidences and alignments.
+            protect: whether to copy what must not change, such as addresses and unreadable characters.
+            format: "text", or "html" or "markdown", of which only the prose is translated.
         """
+        check_choice("format", format, ("text", "html", "markdown"))
         options = SearchOptions(
             n_best=n_best,
             beam_size=beam_size,
@@ -84,18 +103,38 @@ class BaseTranslator:
             target_prefix=target_prefix or None,
             glossary=glossary or None,
             align=align,
+            protect=protect,
         )
-        rows = _encode(texts)
-        if options == SearchOptions():
-            return self._best_only("serving_default", {"text": rows})
-        values = {**vars(options), "text": rows}
-        if target_prefix:
-            one_each = [target_prefix] * len(rows) if isinstance(target_prefix, str) else target_prefix
-            values["target_prefix"] = _one_per_row(rows, one_each, "target prefixes")
-        if glossary:
-            values["glossary"] = _glossaries(rows, glossary)
-        wanted = RunOptions(n_best=n_best, align=bool(align))
-        return [_translation(row, wanted) for row in self._rows("beam_search", values, wanted)]
+        texts = as_texts(texts)
+        if format == "text":
+            return self._search(texts, options)
+        if n_best > 1 or target_prefix or align:
+            raise UserError(f"n_best, target_prefix and align need plain text, but format is {format!r}.")
+        options = replace(options, protect=protect is not False)  # code and the like rely on stand-ins
+
+        def search(segments: list[str], align: bool) -> list[Translation]:
+            return self._search(segments, replace(options, align=align))
+
+        return translate_markup(texts, format, search, self._languages)
+
+    def _search(self, texts: list[str], options: SearchOptions) -> list[Translation]:
+        def run(parts: list[str]) -> list[Translation]:
+            rows = _encode(parts)
+            values, glossaries = {**vars(options), "text": rows}, _glossaries(parts, options.glossary)
+            if options == SearchOptions():
+                return self._reviewed(parts, self._best_only("serving_default", values), glossaries)
+            if prefix := options.target_prefix:
+                one_each = [prefix] * len(rows) if isinstance(prefix, str) else prefix
+                values["target_prefix"] = _one_per_row(rows, one_each, "target prefixes")
+            first = "" if options.protect is None else PROTECT_LINES[options.protect] + "\n"
+            values["glossary"] = _encode(first + lines for lines in glossaries)
+            wanted = RunOptions(n_best=options.n_best, align=bool(options.align))
+            found = [_translation(row, wanted) for row in self._rows("beam_search", values, wanted)]
+            return self._reviewed(parts, found, glossaries)
+
+        if not options.split or options.target_prefix:
+            return run(texts)
+        return self._whole(texts, run, bool(options.align))
 
     def sample(
         self,
@@ -108,7 +147,12 @@ class BaseTranslator:
     ) -> list[Translation]:
         """A random translation of each text, which depends only on that text and these options."""
         options = SamplingOptions(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-        return self._best_only("sample", {**vars(options), "text": _encode(texts)})
+
+        def run(parts: list[str]) -> list[Translation]:
+            found = self._best_only("sample", {**vars(options), "text": _encode(parts)})
+            return self._reviewed(parts, found, [""] * len(parts))
+
+        return self._whole(as_texts(texts), run, align=False)
 
     def score(self, texts: Iterable[str], targets: Iterable[str]) -> list[PairScore]:
         """How likely the model finds each target as the translation of its text."""
@@ -118,6 +162,29 @@ class BaseTranslator:
             PairScore(float(row["log_probability"]), int(row["length"]), bool(row["truncated"]))
             for row in self._rows("score", values, RunOptions())
         ]
+
+    @property
+    def _languages(self) -> tuple[str, str] | None:
+        return None
+
+    @property
+    def _rules(self) -> Rules | None:
+        """The model's, where its vocabulary is at hand."""
+        return None
+
+    def _whole(
+        self, texts: list[str], run: Callable[[list[str]], list[Translation]], align: bool
+    ) -> list[Translation]:
+        """A text that is too long for a signature is sent in parts."""
+        by_text = [in_parts(text, align, self._languages and self._languages[0]) for text in texts]
+        found = iter(run([part for parts in by_text for part in parts]))
+        return [join_parts(parts, [next(found) for _ in parts]) for parts in by_text]
+
+    def _reviewed(
+        self, texts: list[str], found: list[Translation], glossaries: list[str]
+    ) -> list[Translation]:
+        rules = self._rules
+        return [review(*row, rules) for row in zip(texts, found, glossaries, strict=True)]
 
     def _best_only(self, signature: str, values: dict[str, Any]) -> list[Translation]:
         found = []
@@ -152,8 +219,10 @@ def _one_per_row(rows: np.ndarray, texts: Iterable[str], what: str) -> np.ndarra
     return others
 
 
-def _glossaries(rows: np.ndarray, glossary: Mapping[str, str]) -> np.ndarray:
+def _glossaries(texts: list[str], glossary: Mapping[str, str] | None) -> list[str]:
     """For each row, only the entries that could match, so that a large glossary makes small requests."""
+    if glossary is None:
+        return [""] * len(texts)
     if not isinstance(glossary, Mapping):
         raise UserError("glossary takes a dict from source terms to their translations: {'dog': 'Hund'}.")
     entries = []
@@ -162,12 +231,12 @@ def _glossaries(rows: np.ndarray, glossary: Mapping[str, str]) -> np.ndarray:
             raise UserError(f"The glossary entry {pair!r} needs text on both sides.")
         source, target = (" ".join(term.split()) for term in pair)
         entries.append((_folded(source), f"{source}\t{target}\n"))
-    texts = (_folded(row.decode()) for row in rows)
-    return _encode("".join(line for term, line in entries if term in text) for text in texts)
+    return ["".join(line for term, line in entries if term in text) for text in map(_folded, texts)]
 
 
 def _folded(text: str) -> str:
-    return re.sub(r"\s", "", unicodedata.normalize("NFC", text).casefold().replace("’", "'"))
+    """Only its letters and digits, since an engine may change the rest before it looks for terms."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _translation(row: dict[str, Any], wanted: RunOptions) -> Translation:

@@ -18,8 +18,7 @@ MAX_OUTPUT_PIECES = 1024
 MAX_TEXT_BYTES = 32_768  # of a text, a target prefix and a row's glossary
 MAX_ALIGNED_WORDS = 4096
 MAX_TERMS = 16  # glossary terms in one sentence
-MAX_TERM_WORDS = 12  # of a source term
-MAX_TERM_PIECES = 32  # of its translation
+MAX_TERM_PIECES = 32  # of a term's translation
 
 LONG_SENTENCE = 256  # pieces; a longer one is cut at clauses, since few models have been trained on such
 LEAST_TEMPERATURE = 1e-4  # in the `sample` signature, since 0 would turn sampling off
@@ -78,6 +77,8 @@ INPUT_TYPES = {
     "split": "bool",
 }
 UNSET = {"string": b"", "int32": -1, "float32": -1.0, "bool": False}  # asks for an input's default
+# An option that came after the signatures is a line of `glossary` with no source term. Older exports skip it.
+PROTECT_LINES = {True: "\tprotect=on", False: "\tprotect=off"}
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,19 @@ class SearchDefaults:
     beam_size: int = 4
     length_penalty: float = 0.6
     split: bool = True  # whether texts may be translated sentence by sentence
+    protect: bool | None = (
+        None  # whether to copy what must not change; None is yes for a model with languages
+    )
 
     def __post_init__(self) -> None:
         check_option("beam_size", self.beam_size)
         check_option("length_penalty", self.length_penalty)
         check_flag("split", self.split)
+        if self.protect is not None:
+            check_flag("protect", self.protect)
+
+    def protects(self, languages: tuple[str, str] | None) -> bool:
+        return bool(languages) if self.protect is None else self.protect
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,8 +116,11 @@ class SearchOptions:
     target_prefix: str | Sequence[str] | None = None
     glossary: Mapping[str, str] | None = None
     align: bool = False
+    protect: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.protect is not None:
+            check_flag("protect", self.protect)
         check_option("n_best", self.n_best)
         _check_numbers(self)
         if self.beam_size is not None and self.n_best > self.beam_size:

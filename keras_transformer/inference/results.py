@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 WARNINGS = {
-    "cut": "the text or its translation is cut short at a limit: "
-    "512 subwords for a text that is not split, or max_length for a sentence's translation",
+    "cut": "something is cut short at a limit, such as 512 subwords for a text that is not split, "
+    "or max_length for a sentence's translation",
     "characters": "some characters that the model cannot read or copy are missing from the translation",
-    "term": "a glossary term is not used: a sentence takes at most 16, of at most 32 subwords each",
+    "term": "a glossary term is not used: the limits are 16 a sentence, 12 words and 32 subwords",
     "number": "a number in the text is missing from the translation",
     "untranslated": "a sentence is not translated",
 }

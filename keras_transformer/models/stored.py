@@ -22,6 +22,7 @@ _SEARCH_CHECKS: dict[str, Callable[[str, object], None]] = {
     "beam_size": check_size,
     "length_penalty": partial(check_amount, zero=True),
     "split": check_flag,
+    "protect": check_flag,
 }
 
 
@@ -83,7 +84,7 @@ class ModelInfo:
             "prefix": self.prefix,
             "config": self.config.as_stored(),
             "attention": self.attention,
-            "search": self.search,
+            "search": {name: value for name, value in self.search.items() if value is not None},
             "history": {"parent": None, **self.history},
         }
         files = {"weights": safetensors.numpy.save(weights), "tokenizer": self.tokenizer.serialized}

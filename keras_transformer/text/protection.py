@@ -1,16 +1,216 @@
-"""What must reach the output as it is, as RE2 patterns for an engine to apply."""
+"""What must reach the output as it is, as RE2 patterns for an engine to apply.
 
-_PRINTF = (
-    r"%(?:\(\w+\)|\d+\$)?[-+#0']*(?:\d+|\*)?(?:\.(?:\d+|\*))?(?:<PRI\w+>|(?:hh|ll|[hlLqjzt])?[a-zA-Z]\b|@)"
-)
+An engine takes these steps for each sentence. stand_ins.py has them in Python, and the graph as ops.
+
+1. Clean it, and put `OPEN` and `CLOSE` around each span that is to be copied.
+2. Give the model a stand-in for each span: "Mr. X1 flew to X2."
+3. Search as usual. If the result lacks a stand-in, search again with the stand-ins as required terms.
+4. Put the spans back in place of their stand-ins.
+"""
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import groupby
+
+import numpy as np
+import regex
+
+from keras_transformer.formats.languages import primary
+from keras_transformer.text.sentences import INVISIBLE, SPACE, TERM_BOUNDARIES
+from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, Tokenizer
+
+OPEN, CLOSE = "\x02", "\x03"
+
+# Models that can copy at all copy a letter and a digit, and none of these is the beginning of another.
+STAND_INS = tuple(f"{letter}{digit}" for letter in "XYZ" for digit in range(1, 10))
+STAND_IN = r"\b[XYZ][1-9]\b"
+LIKE_A_STAND_IN = r"\b[XYZ]\d{1,3}\b"  # copied too, so that a source's own "X1" is not mistaken for one
+
+_FORMAT = r"%(?:\(\w+\)|\d+\$)?[-+#0']*(?:\d+|\*)?(?:\.(?:\d+|\*))?"
+_CONVERSION = r"(?:hh|ll|[hlLqjzt])?[a-zA-Z]"
 # Where a program will put a value.
 PLACEHOLDER = "|".join(
     [
         r"%%",
-        _PRINTF,
+        rf"{_FORMAT}(?:<PRI\w+>|@|{_CONVERSION}\b)",
+        rf"\B{_FORMAT}{_CONVERSION}",  # as in "%dpx", but not in "50%off"
         r"%L?\d+\b",  # Qt
         r"\{\{[^{}]*\}\}",
         r"[$%]?\{[\w.\[\]]*(?:![rsa])?(?:[:,][^{}]*)?\}",
         r"\$[A-Za-z_]\w*",
     ]
 )
+
+_NAME = r"\w\x{C0}-\x{D6}\x{D8}-\x{F6}\x{F8}-\x{24F}\x{370}-\x{52F}"  # far smaller than \p{L}, so faster
+# An address runs up to a space, a quote, a bracket that it did not open, or text in a script without spaces.
+_IN_ADDRESS = rf"(?:[{_NAME}!#$%&'*+,./:;=?@\\^{{|}}~-]|\([{_NAME}.,-]*\)|\[\w*\]|[/=\\][{TERM_BOUNDARIES}]+)"
+_REST = rf"{_IN_ADDRESS}*(?:[{_NAME}#%&*+/=\\}}~-]|\([{_NAME}.,-]*\)|[/=\\][{TERM_BOUNDARIES}]+)"
+_SUFFIXES = (
+    "com|org|net|edu|gov|info|io|eu|de|fr|uk|ch|pdf|txt|csv|tsv|json|xml|html?|ya?ml|toml|ini|cfg|conf|log|md|"
+    "docx?|xlsx?|pptx?|png|jpe?g|gif|svg|mp[34]|zip|tar|gz|exe|dll|py|js|css|sh"
+)
+_LITERAL = "|".join(
+    [
+        rf"\b(?i:[a-z][a-z\d+]*://|www\.|mailto:){_REST}",
+        rf"[{_NAME}][{_NAME}.%+-]*@[{_NAME}-]+(?:\.[{_NAME}-]+)+",
+        rf"(?:\b[A-Za-z]:|[{_NAME}%.~-]*)\\{_REST}",  # a Windows path
+        rf"[{_NAME}][{_NAME}./-]*\.(?:{_SUFFIXES})\b(?:[/?]{_REST})?",  # a site or a file
+        r"`[^`]+`",
+        r"</?[A-Za-z][\w:-]*(?: [^<>]*=[^<>]*)? ?/?>|&(?:[a-z]\w{1,30}|#\d+|#x[\da-fA-F]+);",
+        PLACEHOLDER,
+        rf"[{_NAME}]*[^\W_]_[{_NAME}]+",  # an identifier
+        LIKE_A_STAND_IN,
+    ]
+)
+# These count only at the start of a word: a Unix path, a command's option, a handle or a hashtag.
+_OPENING = rf"(?:(?:~|\.\.?)?/[{_NAME}.]|~[A-Za-z_]){_REST}|--[a-z][\w-]*|[@#][A-Za-z_][{_NAME}]+"
+MARKED = rf"\1{OPEN}\2\3{CLOSE}"  # what a match of `Rules.copied` becomes
+
+_SPAN = rf"{OPEN}[^{CLOSE}]*{CLOSE}"
+# These apply to a marked sentence.
+WORDLESS = rf"(?s)(?:[^\p{{L}}{OPEN}]|{_SPAN})*"
+_NOT_SMALL = rf"(?:[^\p{{Ll}}\p{{Lo}}{OPEN}]|ß|{_SPAN})*"
+# A word of up to three capitals, on its own, is more likely an acronym.
+CAPITALS = (
+    rf"{_NOT_SMALL}\p{{Lu}}(?:\p{{Lu}}{{3}}|\p{{Lu}}?,?[ '’]\p{{Lu}}{{2}}|\p{{Lu}} \p{{Lu}}){_NOT_SMALL}"
+)
+ENGLISH_I = r"( )i([ ',!?]|\.?$)"
+TIDYING = (
+    (rf"{CLOSE}([ /·.:-]?){OPEN}", r"\1"),  # neighbours share a stand-in
+    (rf"([\p{{L}}\p{{N}}\p{{M}}_]){OPEN}", rf"\1 {OPEN}"),  # which must be a word of its own
+    (rf"{CLOSE}([\p{{L}}\p{{N}}_])", rf"{CLOSE} \1"),
+)
+CLOSING_UP = rf"({STAND_IN}) ([.,](?: |$))", r"\1\2"  # web text teaches a space after an address
+# "X1-Seite" is good German for a name, but would change an address.
+ADDRESS = r"(?s).*[/@\\].*"
+
+# How an engine spells the unknown piece. Before a letter, at the start of a word or among capitals, it may be
+# a capital that the vocabulary lacks.
+UNKNOWN = "\ue003"
+_ALPHABETS = {"de": "äöü", "fr": "àâçèéêîôœ", "ro": "ăâîșț"}  # T5's languages; fewer letters are fewer to try
+
+# To align words, each word of a span but its first is written as this.
+FILLER = "\ufffc"
+
+# Typography that a model has hardly seen becomes plain. Each is: usual characters, rare ones, and the plain
+# form. If a usual one must change, so does the whole group, so that quotes still pair.
+_PLAINER = (
+    ("’", "‘‚‛ʼ", "'"),
+    ("“”", "„‟", '"'),
+    ("«»", "", '"'),
+    ("", "‐‑‒–—―", "-"),
+    ("", "…", "..."),
+    *(("", ligature, unicodedata.normalize("NFKC", ligature)) for ligature in "ﬀﬁﬂﬃﬄ"),
+)
+_EMOJI = r"\x{2600}-\x{27BF}\x{2B00}-\x{2BFF}\x{1F000}-\x{1FAFF}"
+_IN_UNITS = "µ°²³‰"  # a measurement is copied whole: 5 µg/m³
+_LARGE_SCRIPTS = ("Han", "Hangul")
+_CHANGES_MEANING = ("<super>", "<sub>", "<fraction>", "<circle>", "<square>", "<font>")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The patterns that depend on a model."""
+
+    cleaning: tuple[tuple[str, str], ...]  # patterns and their replacements
+    copied: str  # see `MARKED`
+    writable: str = "(?s).*"  # a glossary term that the model can spell
+    lead: str = ""  # a language token, which stays at the start of the sentence as it is
+    small_letters: str = ""  # those whose capitals the model can write only as its unknown piece
+    english: bool = False  # whose "I" keeps its capital
+
+    @cached_property
+    def anything(self) -> str:
+        """A sentence with no match of this, and with a small letter, needs no protection."""
+        return "|".join([self.copied, *(pattern for pattern, _ in self.cleaning)])
+
+    @property
+    def lost_character(self) -> str:
+        """A translation with an unknown piece that none of `small_letters` can be."""
+        if not self.small_letters:
+            return rf"(?s).*{UNKNOWN}.*"
+        return rf"(?s).*(?:\p{{Ll}}{UNKNOWN}.*|{UNKNOWN}(?:\P{{L}}.*)?)"
+
+
+_CLEANING = ((rf"[{INVISIBLE}]", ""), (rf"[\x{{A0}}\x{{2007}}\x{{202F}}{OPEN}{CLOSE}]", " "))
+
+
+def _copied(unreadable: str) -> str:
+    return rf"(^|[{SPACE}(\[\"'“„])({_OPENING})|({_LITERAL}|{unreadable})"
+
+
+FOR_ANY_MODEL = Rules(_CLEANING, _copied(f"[{_EMOJI}]"))
+
+
+@lru_cache(maxsize=8)
+def rules_for(source: Tokenizer, target: Tokenizer, languages: tuple[str, str] | None) -> Rules:
+    characters = _readable(source)
+    cleaning = list(_CLEANING)
+    for usual, rare, plain in _PLAINER:
+        strange = {one for one in usual + rare if one not in characters or source.is_rarer(one, plain[0])}
+        changed = {*usual, *rare} if strange & set(usual) else strange
+        if changed and set(plain) <= characters:
+            cleaning.append((f"[{_as_class(changed)}]", plain))
+    readable = _as_class(characters)
+    if (
+        source.spells_in_bytes
+    ):  # a vocabulary has no room for all of such a script, and the model learns bytes
+        scripts = (rf"\p{{{name}}}" for name in _LARGE_SCRIPTS)
+        readable += "".join(one for one in scripts if len(regex.findall(one, "".join(characters))) >= 20)
+
+    # A letter takes its word along, a sign its number. Scripts without spaces have no words to go by.
+    in_word = rf"(?:[^\P{{L}}{TERM_BOUNDARIES}]|[\p{{N}}\p{{M}}])"
+    letter = rf"[^\P{{L}}{TERM_BOUNDARIES}{readable}]|[^\P{{N}}{readable}]|[^\P{{M}}{readable}]"
+    sign = rf"(?:[^{SPACE}{readable}]|[{_EMOJI}])(?:[\x{{200D}}\x{{FE0F}}])*"
+    number = r"\d+(?:[.,]\d+)*"
+    patterns = [
+        rf"[^\P{{Sm}}{readable}] ?{number}\b|[^\P{{Sc}}{readable}] ?{number}\b",
+        rf"{in_word}*(?:{letter}){in_word}*",
+        rf"(?:\b{number})?{sign}(?:{number}\b)?",
+    ]
+    if in_units := _as_class(set(_IN_UNITS) - characters):
+        patterns.insert(0, rf"(?:\b{number} ?)?(?:\b[A-Za-z/]{{1,4}})?[{in_units}][A-Za-z/{_IN_UNITS}]*")
+
+    source_language, target_language = map(primary, languages) if languages else ("", "")
+    letters = _ALPHABETS.get(target_language, target.characters) if not target.spells_in_bytes else ""
+    small = (one for one in letters if one in target.characters and len(one.upper()) == 1)
+    missing = "".join(sorted(one for one in small if one.upper() not in target.characters))
+    return Rules(
+        tuple(cleaning),
+        _copied("|".join(patterns)),
+        writable=r"\P{Cc}*" if target.spells_in_bytes else f"[ {_as_class(target.characters)}]*",
+        lead=LANGUAGE_TOKEN if getattr(source, "language_tokens", None) else "",
+        small_letters=missing,
+        english=source_language == "en",
+    )
+
+
+def stand_in_ids(tokenizer: Tokenizer) -> list[list[int]]:
+    """The pieces of each stand-in, or none if the model cannot write it."""
+    return [[] if tokenizer.unknown_id in ids else ids for ids in tokenizer.encode(STAND_INS)]
+
+
+def suffix_ids(tokenizer: Tokenizer) -> np.ndarray:
+    """The pieces that would make a longer word of a stand-in before them."""
+    return np.flatnonzero([piece[:1].isalnum() or piece[:1] in (b"-", b"_") for piece in tokenizer.pieces])
+
+
+def _readable(tokenizer: Tokenizer) -> set[str]:
+    """The vocabulary's characters, and those that its normaliser turns into them with the same meaning."""
+    known = set(tokenizer.characters)
+    if tokenizer.spells_in_bytes:
+        known |= set(".,;:!?'\"()-")  # a sentence reads better with these unknown than with stand-ins
+    for one in map(chr, [*range(0xA0, 0x3400), *range(0xF900, 0xFFF0)]):
+        kind = unicodedata.decomposition(one)
+        if one in "\u200c\u200d" or (kind.startswith("<") and not kind.startswith(_CHANGES_MEANING)):
+            known |= {one} if set(tokenizer.normalize(one)) <= known | {" "} else set()
+    return known
+
+
+def _as_class(characters: Iterable[str]) -> str:
+    """The inside of a character class, as ranges."""
+    codes = sorted(map(ord, characters))
+    runs = ([code for _, code in run] for _, run in groupby(enumerate(codes), lambda pair: pair[1] - pair[0]))
+    return "".join(rf"\x{{{run[0]:X}}}-\x{{{run[-1]:X}}}" for run in runs)

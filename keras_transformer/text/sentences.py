@@ -4,8 +4,15 @@ RE2 cannot look ahead or behind. So a first pass puts `SHIELD` after each full s
 a second puts `END` after each sentence. Each rule is a pair: the patterns before and after the new mark.
 """
 
+import re
+from functools import cache
+
+from keras_transformer.formats.languages import primary
+
 BREAK = r"\n\r\v\f\x{85}\x{2028}\x{2029}"
 SPACE = rf"\s\p{{Z}}{BREAK}"
+# Soft hyphens, zero-width spaces and marks of direction, but not joiners, which shape letters.
+INVISIBLE = r"\x{AD}\x{200B}\x{200E}\x{200F}\x{202A}-\x{202E}\x{2060}\x{2066}-\x{2069}\x{FEFF}"
 # Scripts that are written without spaces between words.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 
@@ -16,21 +23,24 @@ NEEDS_NO_SPACE = r"(?s)|.*[。！？｡，、；][\p{Pe}\p{Pf}]*"  # a translati
 
 END, SHIELD = "\x1e", "\x1f"
 
+# These go for any model. `shielded` adds the published list for a model's source language.
 _TITLES = (
     "Mr|Mrs|Ms|Messrs|Dr|Prof|St|Sr|Sra|Jr|Mt|Ft|Gen|Gov|Sen|Rep|Rev|Hon|Pres|Col|Capt|Lt|Sgt|Cpl|Maj|Adm|"
-    "Hr|Fr|Dipl|Ing|Mme|Mlle|Dra|Sig|Dott|vs|cf|viz|bzw|ca|vgl|ggf|evtl|inkl|sog|geb|Mio|Mrd|Abs|Str|ул|проф"
+    "Hr|Fr|Dipl|Ing|Mme|Mlle|Dra|Sig|Dott|vs|cf|viz|bzw|ca|vgl|ggf|evtl|inkl|sog|geb|Mio|Mrd|Abs|Str|ул|проф|"
+    "MR|MRS|DR|PROF"
 )
 # These may end a sentence, so they are shielded only before a number or a small letter.
 _SHORTENED = (
     "No|Nos|Nr|Fig|Figs|Eq|Vol|Art|Ch|Sec|Tel|Inc|Ltd|Corp|Co|Bros|Dept|Univ|Ave|Blvd|Rd|Jan|Feb|Mar|Apr|Jun|"
     "Jul|Aug|Sep|Sept|Oct|Okt|Nov|Dec|Dez|Mon|Tue|Wed|Thu|Fri|Calif|Mass|Fla|no|fig|vol|pp|al|etc|approx|est|"
-    "incl|dept|misc|min|max|sec|hrs|lbs|oz|ft|usw|env|ex"
+    "incl|dept|misc|min|max|sec|hrs|lbs|oz|ft|usw|env|ex|para|paras|Para|pg|pgs|ch|chap|eq|ref|ed|eds"
 )
 _MONTHS = "Januar|Februar|März|April|Mai|Juni|Juli|August|September|Oktober|November|Dezember|Jahrhundert"
 _EDGE = r"(?:^|[^\p{L}\p{N}'’])"
-SHIELDED = (
+_GOES_ON = rf"[{SPACE}]+(?:\(?\p{{N}}|\p{{Ll}})"
+_SHIELDED = (
     (rf"{_EDGE}(?:{_TITLES})\.", ""),
-    (rf"{_EDGE}(?:{_SHORTENED})\.", rf"[{SPACE}]+[\p{{N}}\p{{Ll}}]"),
+    (rf"{_EDGE}(?:{_SHORTENED})\.", _GOES_ON),
     (r"(?:^|[^\p{L}\p{N}'’°-])[\p{Lu}\p{Ll}]\.", ""),  # an initial, or a letter of U.S. or z. B.
     (r"(?m:^)[ \t]*\d{1,3}\.", ""),  # a list item
     (r"(?i:\b(?:am|im|de[rmns]|die|das|zu[mr]|vom|beim)) \d{1,3}\.", ""),  # German ordinals
@@ -38,7 +48,8 @@ SHIELDED = (
     # An initial's pattern takes up the character before it, which in U.S. is the last one's full stop.
     (rf"{SHIELD}[\p{{Lu}}\p{{Ll}}]\.", ""),
 )
-_CLOSE, _OPEN = r"[\p{Pe}\p{Pf}\p{Pi}\"']", r"(?:[\p{Ps}\p{Pi}\p{Pf}\"'¿¡]|[\p{Sc}\p{Pd}#•] ?)"
+_CLOSE = rf"[\p{{Pe}}\p{{Pf}}\p{{Pi}}\"'{INVISIBLE}]"
+_OPEN = rf"(?:[\p{{Ps}}\p{{Pi}}\p{{Pf}}\"'¿¡{INVISIBLE}]|[\p{{Sc}}\p{{Pd}}#•] ?)"
 ENDS = (
     (rf"[.!?…؟।۔։።]{_CLOSE}*[{SPACE}]+", rf"{_OPEN}*[\p{{Lu}}\p{{Lt}}\p{{Lo}}\p{{N}}]"),
     (rf"\p{{L}}\p{{Ll}}[.!?][{SPACE}]+", r"\p{Ll}"),  # for those who write without capitals
@@ -49,9 +60,30 @@ ENDS = (
 )
 
 
+@cache
+def shielded(language: str | None) -> tuple[tuple[str, str], ...]:
+    """The rules for full stops that end no sentence, with Moses's abbreviations for `language`, if any."""
+    if not language:
+        return _SHIELDED
+    from sacremoses.corpus import NonbreakingPrefixes  # slow to import, and a lone sentence does without
+
+    lists, code = NonbreakingPrefixes(), primary(language)
+    titles: list[str] = []
+    shortened: list[str] = []
+    for entry in lists.words(code) if code in lists.available_langs else ():
+        name, *numeric_only = entry.split()
+        if len(name) > 1 and not name.isdecimal() and name not in _SHORTENED.split("|"):
+            # Moses never splits after any of these, but "art." or "XIV." may well end a sentence.
+            is_title = not numeric_only and not name.islower() and not name.isupper()
+            (titles if is_title else shortened).append(re.escape(name))
+    published = (titles, ""), (shortened, _GOES_ON)
+    return *((rf"{_EDGE}(?:{'|'.join(names)})\.", after) for names, after in published if names), *_SHIELDED
+
+
 def word(single: str = UNSPACED) -> str:
-    """A run of letters and digits, or any other one character, as are those of the scripts `single`."""
-    return rf"(?:[^\P{{L}}{single}]|[\p{{N}}\p{{M}}])+|[^{SPACE}\p{{C}}]\p{{M}}*"
+    """A run of letters and digits, three dots, or any other one character, as in the scripts `single`."""
+    run = rf"(?:[^\P{{L}}{single}]|[\p{{N}}\p{{M}}])+"
+    return rf"{run}(?:[{INVISIBLE}]+{run})*|\.{{3}}|[^{SPACE}\p{{C}}]\p{{M}}*"
 
 
 def cuts(most_bytes: int) -> list[str]:

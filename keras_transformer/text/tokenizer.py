@@ -41,6 +41,8 @@ Item = TypeVar("Item")
 class Tokenizer:
     """Text to ids and back. `decode(encode(texts))` is `texts` in NFC, whatever characters they hold."""
 
+    unknown_id = 1
+
     def __init__(self, model: bytes) -> None:
         """`model` is a serialised SentencePiece model, as `train` makes it."""
         if not isinstance(model, bytes):
@@ -151,6 +153,29 @@ class Tokenizer:
         """Each id's piece, as SentencePiece writes it."""
         return self._processor.id_to_piece(list(range(self.vocab_size)))
 
+    @cached_property
+    def characters(self) -> frozenset[str]:
+        """Those that have a piece of their own."""
+        return frozenset(name for name in self.piece_names if len(name) == 1) - {SPACE_MARK}
+
+    @property
+    def spells_in_bytes(self) -> bool:
+        """Whether any other character is spelled in bytes, and not as the unknown piece."""
+        return self._processor.is_byte(self._processor.piece_to_id("<0x41>"))
+
+    def is_rarer(self, character: str, than: str) -> bool:
+        """Whether it was rarer than another in the corpus, and too rare to be part of any longer piece."""
+        ids = self._processor.piece_to_id([character, than])  # characters are numbered by frequency
+        return ids[0] > ids[1] and self._all_pieces.count(character) == 1
+
+    @cached_property
+    def _all_pieces(self) -> str:
+        return "".join(self.piece_names)
+
+    def normalize(self, text: str) -> str:
+        """What SentencePiece makes of a text before splitting it."""
+        return self._processor.normalize(text).replace(SPACE_MARK, " ")
+
     def never_written(self, size: int) -> np.ndarray:
         """Which of a model's `size` ids no translation holds: marks, spare ids and control characters."""
         pieces = [*self.pieces, *[b""] * (size - self.vocab_size)]
@@ -197,7 +222,7 @@ class PublishedTokenizer(Tokenizer):
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=self.sentencepiece_model)
         self.piece_names: list[str] = stored["vocabulary"]
         self._marks: list[int] = stored["marks"]
-        self.unknown_id: int = stored["unknown_id"]
+        self.unknown_id = stored["unknown_id"]
 
     @classmethod
     def of(
@@ -239,8 +264,12 @@ class PublishedTokenizer(Tokenizer):
         return re.findall(LANGUAGE_TOKEN, text) if self.language_tokens else []
 
     def never_chosen(self, size: int) -> np.ndarray:
-        # T5 has no Ö. Forbidden its unknown piece there, it says something else altogether, or loops.
+        # T5 has no Ö. Forbidden its unknown piece there, it often says something else, so the letter is
+        # chosen afterwards.
         return self.never_written(size) & (np.arange(size) != self.unknown_id)
+
+    def is_rarer(self, character: str, than: str) -> bool:
+        return False  # its corpus was large enough to teach every character that has a piece
 
     def _restore(self, text: str) -> str:
         return text

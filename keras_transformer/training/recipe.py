@@ -48,6 +48,7 @@ class Recipe:
     beam_size: int = 4
     length_penalty: float = 0.6
     split: bool = True
+    protect: bool | None = None
     freeze: str | None = None  # parts, with commas between
     lora_rank: int | None = None
 
@@ -60,7 +61,7 @@ class Recipe:
                 checks.check_size(name, value, smallest=0 if name == "seed" else 1)
             elif kinds in (float, float | None):
                 checks.check_amount(name, value, zero=name in ("holdout", "r_drop", "length_penalty"))
-            elif kinds is bool:
+            elif kinds in (bool, bool | None):
                 checks.check_flag(name, value)
         if not isinstance(self.freeze, str | None):
             raise UserError(f'freeze is {self.freeze!r}; give one string, as in "embedding,encoder".')
@@ -92,7 +93,7 @@ RECIPES: dict[str, Settings] = {
 }
 
 RATE_NAMES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing")
-SEARCH_NAMES = ("beam_size", "length_penalty", "split")
+SEARCH_NAMES = tuple(field.name for field in dataclasses.fields(SearchDefaults))
 RECIPE_NAMES = tuple(field.name for field in dataclasses.fields(Recipe))
 MODEL_NAMES = tuple(one.name for one in dataclasses.fields(TransformerConfig) if not one.name.endswith("_id"))
 

@@ -5,8 +5,9 @@ from itertools import accumulate
 import numpy as np
 
 from keras_transformer.engines.onnx.searcher import TextEncoder
-from keras_transformer.engines.onnx.text import word_spans
 from keras_transformer.inference.results import Word
+from keras_transformer.text.splitting import word_spans
+from keras_transformer.text.stand_ins import Protected, model_words
 from keras_transformer.text.tokenizer import Tokenizer
 
 
@@ -14,6 +15,8 @@ def describe_words(
     source: TextEncoder,
     target: Tokenizer,
     texts: tuple[str, str],
+    protected: Protected,
+    target_outline: str,
     ids: list[int],
     log_probs: np.ndarray,
     attention: np.ndarray,
@@ -22,16 +25,18 @@ def describe_words(
 
     Args:
         texts: the user's sentence, and its translation as the user gets it.
+        protected: that sentence as the model got it. All words of a span count as their stand-in.
         ids: the translation's pieces. `log_probs` `[T]` are theirs, as is `attention` `[T, S]`.
     """
     source_spans, target_spans = word_spans(texts[0]) or [(0, 0)], word_spans(texts[1])
-    prepared, ends = source.tokenizer.piece_ends(source.prepare(texts[0]))
+    prepared, ends = source.tokenizer.piece_ends(source.prepare(protected.text))
     ends = ends[: attention.shape[1] - 1]  # the last column is the end mark's
     in_source = _overlap(prepared, ends)[:, len(word_spans(source.prefix)) :]
     spelled = [target.pieces[one] for one in ids]
     in_target = _overlap(b"".join(spelled).decode(errors="replace"), list(accumulate(map(len, spelled))))
 
-    in_source, in_target = _resized(in_source, len(source_spans)), _resized(in_target, len(target_spans))
+    in_source = _columns(in_source, model_words(protected.outline, len(source_spans)))
+    in_target = _columns(in_target, model_words(target_outline, len(target_spans)))
     confidences = np.exp(log_probs @ in_target).tolist()
     strongest: list[int] = (in_target.T @ attention[:, : len(ends)] @ in_source).argmax(axis=1).tolist()
     return [
@@ -48,6 +53,11 @@ def _overlap(text: str, ends: list[int]) -> np.ndarray:
     return ((pieces[:-1, None] < words[1:]) & (pieces[1:, None] > words[:-1])).astype("float32")
 
 
-def _resized(overlap: np.ndarray, words: int) -> np.ndarray:
+def copied_words(sentence: str, copy: str) -> list[Word]:
+    pairs = zip(word_spans(copy), word_spans(sentence), strict=False)
+    return [Word(*span, *source_span, 1.0) for span, source_span in pairs]
+
+
+def _columns(overlap: np.ndarray, words: list[int]) -> np.ndarray:
     """Normalising a text may, rarely, change its number of words."""
-    return np.pad(overlap, ((0, 0), (0, words)))[:, :words]
+    return np.pad(overlap, ((0, 0), (0, len(words))))[:, words]

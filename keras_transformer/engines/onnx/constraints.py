@@ -33,6 +33,20 @@ class TokenFilter:
             log_probs[rows[:, None], hypotheses[:, None], self._blank_ids] = IMPOSSIBLE
 
 
+class Strictness(NamedTuple):
+    """What a sentence's second search forbids: the unknown piece, and making a longer word of a stand-in."""
+
+    unknown_id: int
+    stand_ins: list[list[int]]
+    suffix_ids: np.ndarray  # the tokens that continue a word
+
+    def apply(self, history: np.ndarray, log_probs: np.ndarray) -> None:
+        log_probs[:, self.unknown_id] = IMPOSSIBLE
+        for past, own in zip(history.tolist(), log_probs, strict=True):
+            if any(past[-len(ids) :] == ids for ids in self.stand_ins if ids):
+                own[self.suffix_ids] = IMPOSSIBLE
+
+
 class Prefix(NamedTuple):
     """How an output must begin: with `ids`, and then with any of the tokens in `then`."""
 
@@ -65,10 +79,13 @@ class Constraints(NamedTuple):
     no_repeat_ngram: int  # no run of so many tokens may occur twice; 0 is off
     prefix: Prefix | None
     sampling: Sampling | None
+    strictness: Strictness | None
 
     def apply(self, history: np.ndarray, log_probs: np.ndarray, end_log_probs: np.ndarray) -> bool:
         """Narrow `log_probs` `[K, V]` after `history` `[K, t]`. Returns whether a hypothesis may end here."""
         length = history.shape[1]
+        if self.strictness:
+            self.strictness.apply(history, log_probs)
         if self.prefix and length <= len(self.prefix.ids):  # it is kept even where it repeats itself
             _allow_only(log_probs, self.prefix.ids[length : length + 1] or self.prefix.then)
             return False
@@ -106,9 +123,11 @@ def select_with_terms(
     """
     candidates, complete = [], []
     for parent, (past, tokens) in enumerate(zip(history.tolist(), likeliest.tolist(), strict=True)):
-        missing = [term for term in terms if not _holds(past, term)]
+        # A term that is listed twice must occur twice. Only its next occurrence can be under way.
+        shortfall = [terms[: c + 1].count(term) - _occurrences(past, term) for c, term in enumerate(terms)]
+        missing = [term for term, short in zip(terms, shortfall, strict=True) if short == 1]
         complete.append(not missing)
-        placed = sum(map(len, terms)) - sum(map(len, missing))
+        placed = sum(len(term) for term, short in zip(terms, shortfall, strict=True) if short < 1)
         # For each missing term: the tokens that continue it, and how many of its tokens are then in place.
         depths = [
             {
@@ -138,5 +157,5 @@ def select_with_terms(
     return np.array(best, "float32"), np.array(parents), np.array(ids), np.array(complete)
 
 
-def _holds(ids: list[int], term: list[int]) -> bool:
-    return any(ids[start : start + len(term)] == term for start in range(len(ids)) if ids[start] == term[0])
+def _occurrences(ids: list[int], term: list[int]) -> int:
+    return sum(ids[start : start + len(term)] == term for start, first in enumerate(ids) if first == term[0])

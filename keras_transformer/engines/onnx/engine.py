@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.onnx import text
-from keras_transformer.engines.onnx.alignment import describe_words
+from keras_transformer.engines.onnx.alignment import copied_words, describe_words
 from keras_transformer.engines.onnx.network import Cache, Graphs, Network
 from keras_transformer.engines.onnx.search import Task, search
 from keras_transformer.engines.onnx.searcher import RowOptions, Searcher
@@ -24,12 +23,17 @@ from keras_transformer.inference.options import (
     MAX_ALIGNED_WORDS,
     MAX_BEAM_SIZE,
     MAX_TEXT_BYTES,
+    PROTECT_LINES,
     RANGES,
     SearchDefaults,
 )
 from keras_transformer.inference.results import Hypothesis, Word
 from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.glossary import parse_glossary
+from keras_transformer.text.protection import UNKNOWN
 from keras_transformer.text.sentences import END, SHIELD
+from keras_transformer.text.splitting import gap, one_line, split_sentences
+from keras_transformer.text.stand_ins import Protected
 
 _STRINGS = ("text", "target_prefix", "glossary")
 _SHARED_HYPOTHESES = 16  # fewer are not worth splitting among threads, each of which reads all weights
@@ -42,8 +46,11 @@ class _Sentence:
     """One sentence of a row, on its way through the engine."""
 
     text: str
+    options: RowOptions
+    protected: Protected
     task: Task
     lost: bool  # whether some of its input had to be left out
+    drafts: list[Hypothesis] = field(default_factory=list)  # as the model wrote them, with stand-ins
     alternatives: list[Hypothesis] = field(default_factory=list)  # each text with the gap that follows it
     words: list[Word] = field(default_factory=list)
 
@@ -53,7 +60,9 @@ class OnnxEngine:
 
     def __init__(self, info: ModelInfo, graphs: Graphs, threads: int | None = None) -> None:
         self._config, self._searcher = info.config, Searcher(info)
-        self._defaults = {**vars(SearchDefaults(**info.search)), "top_p": 1.0}
+        stored = SearchDefaults(**info.search)
+        self._defaults = {**vars(stored), "protect": stored.protects(info.languages), "top_p": 1.0}
+        self._language = info.languages and info.languages[0]
         # In a batch. More make matrix products no faster, and push a wide model's cache out of the CPU's.
         self._most_hypotheses = 128 if info.config.d_model < WIDE else 64
         self.workers = Workers(graphs, info.config, threads)
@@ -101,7 +110,7 @@ class OnnxEngine:
         truncated = np.zeros(len(texts), bool)
         sides = []
         for side, strings in (self._searcher.source, texts), (self._searcher.target, targets):
-            encoded = [side.encode(text.bounded(string)) for string in strings]
+            encoded = [side.encode(_bounded(string)) for string in strings]
             truncated |= np.array([len(ids) > side.limit for ids in encoded], bool)
             truncated |= np.array([len(string) > MAX_TEXT_BYTES for string in strings], bool)
             sides.append([ids[: side.limit] for ids in encoded])
@@ -112,32 +121,34 @@ class OnnxEngine:
 
     def _translate(self, rows: list[dict[str, Any]], align: bool, deadline: float) -> Arrays:
         """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
-        options = [self._within_range(row) for row in rows]
-        paragraphs = [list(self._sentences(own)) for own in options]
+        paragraphs = [list(self._sentences(self._within_range(row))) for row in rows]
         sentences = [sentence for paragraph in paragraphs for sentence in paragraph]
-        self._search([sentence.task for sentence in sentences if sentence.task.source], deadline)
-        for own, paragraph in zip(options, paragraphs, strict=True):
+        self._draft(sentences, deadline)
+        self._choose_letters(sentences, deadline)
+        for paragraph in paragraphs:
             for sentence in paragraph:
-                last = sentence is paragraph[-1]
-                sentence.alternatives = [
-                    Hypothesis(one.text + text.gap(sentence.text, one.text, own.split, last), one.score)
-                    for one in self._searcher.alternatives(sentence.task)
-                ]
+                for draft in sentence.drafts:
+                    copied = sentence.protected.copied
+                    text = one_line(sentence.text) if copied else sentence.protected.restore(draft.text)
+                    text += gap(sentence.text, text, sentence.options.split, sentence is paragraph[-1])
+                    sentence.alternatives.append(Hypothesis(text, draft.score))
         outputs = _joined(paragraphs)
         for index, row in enumerate(rows):
             outputs["truncated"][index] |= any(len(row.get(name, b"")) > MAX_TEXT_BYTES for name in _STRINGS)
         if align:
-            self._align([sentence for sentence in sentences if sentence.task.finished], deadline)
+            self._align(sentences, deadline)
             outputs.update(_word_tables(paragraphs))
         return outputs
 
     def _within_range(self, row: dict[str, Any]) -> RowOptions:
         """Clamp each number, and replace a negative one by its default."""
-        values: dict[str, Any] = {name: text.bounded(row.get(name, b"")) for name in _STRINGS}
+        values: dict[str, Any] = {name: _bounded(row.get(name, b"")) for name in _STRINGS}
         values |= {name: _clamp(name, row.get(name, -1), self._defaults.get(name, 0)) for name in RANGES}
         if row.get("max_length", -1) < 0:
             values["max_length"] = 0
-        split = row.get("split", True) and self._defaults["split"] and text.one_line(values["text"])
+        split = row.get("split", True) and self._defaults["split"] and one_line(values["text"])
+        asked = [on for on, line in PROTECT_LINES.items() if line in values["glossary"].split("\n")]
+        values["protect"] = all(asked) if asked else self._defaults["protect"]
         # A prefix belongs to the text as a whole.
         return RowOptions(**values, split=bool(split) and not values["target_prefix"])
 
@@ -147,13 +158,40 @@ class OnnxEngine:
             longest = min(LONG_SENTENCE, source.limit)
             # At worst a byte is a piece, and the prefix and a leading space take some more.
             most_bytes = max(1, longest - 1 - source.prefix_length)
-            parts = text.split_sentences(
-                parts[0], lambda part: len(source.encode(part)) > longest, most_bytes
+            parts = split_sentences(
+                parts[0], lambda part: len(source.encode(part)) > longest, most_bytes, self._language
             )
-        glossary = text.parse_glossary(options.glossary)
+        glossary = parse_glossary(options.glossary)
         for part in parts:
-            terms = text.match_glossary(part, glossary) if glossary else []
-            yield _Sentence(part, *self._searcher.task(part, options, terms))
+            protected = self._searcher.protect(part, options, glossary)
+            yield _Sentence(part, options, protected, *self._searcher.task(protected, options))
+
+    def _draft(self, sentences: list[_Sentence], deadline: float) -> None:
+        """Search, and search again, strictly, where the best translation is faulty."""
+        searcher = self._searcher
+        for strict in (False, True):
+            self._search([one.task for one in sentences if one.task.source], deadline)
+            again = []
+            for one in sentences:
+                best, *others = searcher.alternatives(one.task, one.options.protect)
+                one.drafts = [best, *(d for d in others if not searcher.is_faulty(one.protected, d.text))]
+                if not strict and searcher.is_faulty(one.protected, best.text):
+                    one.task, _ = searcher.task(one.protected, one.options, strict=True)
+                    again.append(one)
+            sentences = again
+
+    def _choose_letters(self, sentences: list[_Sentence], deadline: float) -> None:
+        """Each unknown piece becomes the capital whose small letter the model finds likeliest there."""
+        letters, target = self._searcher.rules.small_letters, self._searcher.target
+        places = [(one, k) for one in sentences for k in range(len(one.drafts))] if letters else []
+        while places := [(one, k) for one, k in places if UNKNOWN in one.drafts[k].text]:
+            texts = (one.drafts[k].text.replace(UNKNOWN, small, 1) for one, k in places for small in letters)
+            targets = [[*target.encode(text)[: target.limit], self._config.eos_id] for text in texts]
+            sources = [one.task.source for one, _ in places for _ in letters]
+            totals = [log_probs.sum() for log_probs, _ in self.read(sources, targets, "attention", deadline)]
+            for (one, k), best in zip(places, np.reshape(totals, (len(places), -1)).argmax(1), strict=True):
+                draft = one.drafts[k]
+                one.drafts[k] = Hypothesis(draft.text.replace(UNKNOWN, letters[best].upper(), 1), draft.score)
 
     def _search(self, tasks: list[Task], deadline: float) -> None:
         def work(network: Network, batch: list[Task], check: Check) -> None:
@@ -176,13 +214,23 @@ class OnnxEngine:
         self.workers.run(work, batches, deadline)
 
     def _align(self, sentences: list[_Sentence], deadline: float) -> None:
+        for sentence in sentences:
+            if sentence.protected.copied:
+                sentence.words = copied_words(sentence.text, sentence.alternatives[0].text)
+        sentences = [sentence for sentence in sentences if sentence.task.finished]
         targets = [sentence.task.finished[0].ids for sentence in sentences]
         found = self.read([sentence.task.source for sentence in sentences], targets, "attention", deadline)
         for sentence, ids, (log_probs, attention) in zip(sentences, targets, found, strict=True):
             texts = sentence.text, sentence.alternatives[0].text
             attention = attention[:, : len(sentence.task.source) + 1]
-            target = self._searcher.target.tokenizer
-            sentence.words = describe_words(self._searcher.source, target, texts, ids, log_probs, attention)
+            sides, protected = (self._searcher.source, self._searcher.target.tokenizer), sentence.protected
+            outline = protected.restore(sentence.drafts[0].text, outline=True)
+            sentence.words = describe_words(*sides, texts, protected, outline, ids, log_probs, attention)
+
+
+def _bounded(text: bytes) -> str:
+    """A signature's string, within its limit. Bytes that are no UTF-8 become U+FFFD."""
+    return text[:MAX_TEXT_BYTES].decode(errors="replace")
 
 
 def _clamp(name: str, value: float, default: float) -> float:

@@ -1,11 +1,12 @@
 """A sentence and its options to a task for the search, and what the search found to texts."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from keras_transformer.engines.onnx.constraints import Constraints, Prefix, Sampling, TokenFilter
+from keras_transformer.engines.onnx.constraints import Constraints, Prefix, Sampling, Strictness, TokenFilter
 from keras_transformer.engines.onnx.network import BLOCK
 from keras_transformer.engines.onnx.search import Task
-from keras_transformer.engines.onnx.text import matches, one_line
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
@@ -19,7 +20,11 @@ from keras_transformer.inference.options import (
 from keras_transformer.inference.results import Hypothesis
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.glossary import Glossary
+from keras_transformer.text.protection import UNKNOWN, rules_for, stand_in_ids, suffix_ids
 from keras_transformer.text.sentences import SPACE, UNSPACED
+from keras_transformer.text.splitting import matches, one_line
+from keras_transformer.text.stand_ins import Protected, protect
 from keras_transformer.text.tokenizer import Tokenizer
 
 
@@ -36,6 +41,7 @@ class RowOptions(NamedTuple):
     top_p: float
     seed: int
     split: bool
+    protect: bool
     text: str
     target_prefix: str
     glossary: str
@@ -63,16 +69,26 @@ class Searcher:
     def __init__(self, info: ModelInfo) -> None:
         self.source = TextEncoder(info.tokenizer, info.config, MAX_SOURCE_PIECES, info.prefix)
         self.target = TextEncoder(info.target_tokenizer, info.config, MAX_OUTPUT_PIECES)
+        self.rules = rules_for(info.tokenizer, info.target_tokenizer, info.languages)
         tokenizer, size = info.target_tokenizer, -(-info.config.output_size // BLOCK) * BLOCK
         self._pieces, self._never_written = tokenizer.pieces, tokenizer.never_written(size)
         self.tokens = TokenFilter(tokenizer.never_chosen(size), tokenizer.blank(size), info.config.eos_id)
 
-    def task(self, sentence: str, options: RowOptions, terms: list[str]) -> tuple[Task, bool]:
-        """Also says whether some of the sentence, its prefix or its terms had to be left out."""
-        ids = self.source.encode(sentence)
+    def protect(self, sentence: str, options: RowOptions, glossary: Glossary) -> Protected:
+        rules = self.rules if options.protect and one_line(sentence) else None
+        return protect(sentence, rules, glossary, self.rules.writable, recase=not options.target_prefix)
+
+    def task(self, sentence: Protected, options: RowOptions, strict: bool = False) -> tuple[Task, bool]:
+        """Also says whether some of the sentence, its prefix or its terms had to be left out.
+
+        A `strict` search must place the stand-ins, and may not write the unknown piece.
+        """
+        ids = self.source.encode(sentence.text)
         source = ids[: self.source.limit]
-        prefix, prefix_lost = self._prefix(options.target_prefix)
-        term_ids, term_lost = self._terms(terms)
+        prefix, prefix_lost = self._prefix(sentence.with_stand_ins(options.target_prefix, self.rules))
+        term_ids, term_lost = self._terms(sentence.terms)
+        if strict:
+            term_ids += filter(None, self._strictness.stand_ins[: len(sentence.originals)])
         in_terms = sum(map(len, term_ids))
         limit = options.max_length or len(source) + EXTRA_LENGTH + in_terms + (
             len(prefix.ids) if prefix else 0
@@ -81,10 +97,12 @@ class Searcher:
         natural = natural_length(len(source) - self.source.prefix_length, in_terms)
 
         sampling = None
-        if options.temperature > 0:
-            key = f"{options.seed} {one_line(sentence)}"
+        if options.temperature > 0 and not strict:
+            key = f"{options.seed} {one_line(sentence.text)}"
             sampling = Sampling(options.temperature, options.top_k, options.top_p, key)
-        constraints = Constraints(options.no_repeat_ngram, prefix, sampling)
+        constraints = Constraints(
+            options.no_repeat_ngram, prefix, sampling, self._strictness if strict else None
+        )
         task = Task(
             source,
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
@@ -96,18 +114,36 @@ class Searcher:
             constraints=constraints if any(constraints) else None,
             terms=term_ids,
         )
-        return task, len(ids) > len(source) or prefix_lost or term_lost
+        return task, len(ids) > len(source) or prefix_lost or term_lost or sentence.crowded
 
-    def alternatives(self, task: Task) -> list[Hypothesis]:
+    def alternatives(self, task: Task, protected: bool) -> list[Hypothesis]:
         """At least one. Different pieces can spell the same text, which then counts once."""
         scores: dict[str, float] = {}
         for score, ids, _ in task.finished:
-            scores.setdefault(one_line(self.target.tokenizer.decode([ids])[0]), score)
+            scores.setdefault(one_line(self._decode(ids, protected)), score)
             if len(scores) == task.n_best:
                 break
         return [Hypothesis(*pair) for pair in scores.items()] or [
             Hypothesis("", IMPOSSIBLE if task.source else 0)
         ]
+
+    def is_faulty(self, sentence: Protected, translation: str) -> bool:
+        """Whether it lacks a stand-in, or has an unknown piece for which no letter can be chosen."""
+        if UNKNOWN in translation and matches(self.rules.lost_character, translation):
+            return True
+        return sentence.lacks_stand_ins(translation)
+
+    def _decode(self, ids: list[int], show_unknown: bool) -> str:
+        tokenizer = self.target.tokenizer
+        if not show_unknown or tokenizer.unknown_id not in ids:
+            return tokenizer.decode([ids])[0]
+        spelled = (UNKNOWN.encode() if one == tokenizer.unknown_id else self._pieces[one] for one in ids)
+        return b"".join(spelled).decode(errors="replace")
+
+    @cached_property
+    def _strictness(self) -> Strictness:
+        tokenizer = self.target.tokenizer
+        return Strictness(tokenizer.unknown_id, stand_in_ids(tokenizer), suffix_ids(tokenizer))
 
     def _prefix(self, text: str) -> tuple[Prefix | None, bool]:
         """The user may have stopped typing inside a piece, so the last one is only a stem."""
@@ -122,12 +158,10 @@ class Searcher:
         then = [index for index, piece in enumerate(self._pieces) if piece.startswith(stem)]
         return Prefix(whole, then), len(ids) < len(typed)
 
-    def _terms(self, terms: list[str]) -> tuple[list[list[int]], bool]:
+    def _terms(self, terms: Sequence[str]) -> tuple[list[list[int]], bool]:
         kept = []
         for term in terms:
             ids = self.target.encode(term)
-            if self._writable(ids) != ids:
-                continue
             if ids and self._pieces[ids[0]] == b" " and matches(rf"(?s)[{UNSPACED}].*", term):
                 del ids[0]  # in a script without spaces, a term need not follow one
             if len(ids) <= MAX_TERM_PIECES:

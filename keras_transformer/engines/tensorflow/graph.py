@@ -9,11 +9,12 @@ import tensorflow as tf
 from keras_transformer.artifacts import Arrays
 from keras_transformer.decoding.beam_search import IMPOSSIBLE
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
-from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer, no_words
+from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer, copied_words, no_words
 from keras_transformer.engines.tensorflow.searcher import Ranked, RowOptions, Searcher
+from keras_transformer.engines.tensorflow.stand_ins import Glossaries, Protected, protect
 from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
 from keras_transformer.engines.tensorflow.text import one_line, split_sentences, valid_utf8, with_gaps
-from keras_transformer.engines.tensorflow.tokenizer import TextEncoder, in_graph
+from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder, in_graph
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     INPUT_TYPES,
@@ -24,23 +25,26 @@ from keras_transformer.inference.options import (
     MAX_OUTPUT_PIECES,
     MAX_SOURCE_PIECES,
     MAX_TEXT_BYTES,
+    PROTECT_LINES,
     RANGES,
     SIGNATURES,
     UNSET,
     SearchDefaults,
 )
 from keras_transformer.store import Bundle
+from keras_transformer.text.protection import rules_for
 
 Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
 
 _TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # split and tokenised at a time
+_TYPES = {**INPUT_TYPES, "protect": "bool"}
 
 
 class Features(NamedTuple):
     """The optional parts of a search. One that is off is not traced, so it costs no time at all."""
 
     constraints: bool = False  # n-gram blocking, a target prefix, sampling
-    glossary: bool = False
+    glossary: bool = False  # which may also turn protection on
     align: bool = False
 
 
@@ -58,7 +62,9 @@ class TranslationGraph:
         in_prefix = len(bundle.tokenizer.encode([bundle.prefix.rstrip()])[0])
         self.source = TextEncoder(source, bundle.model.config, MAX_SOURCE_PIECES, bundle.prefix, in_prefix)
         self.target = TextEncoder(target, bundle.model.config, MAX_OUTPUT_PIECES)
-        self._searcher = Searcher(bundle, self._step, self.source, self.target)
+        self._languages = bundle.languages
+        self._rules = rules_for(bundle.tokenizer, bundle.target_tokenizer, bundle.languages)
+        self._searcher = Searcher(bundle, self._step, self.source, self.target, self._rules)
         self._scorer = Scorer(bundle.model, self.source, self.target)
         self._traced: dict[Features, Callable] = {}
         self.signatures = {
@@ -105,14 +111,14 @@ class TranslationGraph:
 
     def best_pieces(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids of each whole text's translation, with the stored settings, and whether it was cut."""
-        options = self._within_range(_row_options({"text": texts}))
+        options = self._within_range(_row_options({"text": texts}))._replace(protect=tf.constant([False]))
         found, ids = self._searcher.search(options, self.source.encode(texts), False, None)
         return ids, found.truncated
 
     def _search(self, inputs: dict[str, Any], features: Features) -> Tensors:
         """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
         if features not in self._traced:
-            specs = RowOptions(*(tf.TensorSpec([None], INPUT_TYPES[name]) for name in RowOptions._fields))
+            specs = RowOptions(*(tf.TensorSpec([None], _TYPES[name]) for name in RowOptions._fields))
             self._traced[features] = tf.function(
                 lambda options: self._search_rows(options, features), input_signature=[specs], autograph=False
             )
@@ -149,7 +155,11 @@ class TranslationGraph:
         defaults = {**vars(self._defaults), "top_p": 1}
         clamped = {name: _clamp(name, getattr(options, name), defaults.get(name, 0)) for name in RANGES}
         clamped["max_length"] = tf.where(options.max_length < 0, 0, clamped["max_length"])
-        return options._replace(**clamped)
+        on, off = (
+            tf.strings.regex_full_match(options.glossary, f"(?s)(?:.*\n)?{PROTECT_LINES[asked]}(?:\n.*)?")
+            for asked in (True, False)
+        )
+        return options._replace(**clamped, protect=(on | self._defaults.protects(self._languages)) & ~off)
 
     def _translate_paragraphs(self, options: RowOptions, features: Features) -> "_Paragraphs":
         """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
@@ -159,11 +169,13 @@ class TranslationGraph:
         sentences = self._split(options.text, split)
         texts, rows = sentences.values, tf.cast(sentences.value_rowids(), "int32")
 
-        source = self.source.encode(texts)
-        terms = self._searcher.find_terms(texts, rows, options.glossary) if features.glossary else None
         by_sentence = take_rows(options._replace(glossary=tf.fill([count], "")), rows)._replace(text=texts)
-        found, ids = self._searcher.search(by_sentence, source, features.constraints, terms)
-        parts = with_gaps(sentences, found.translations, split)
+        glossaries = Glossaries(options.glossary, rows) if features.glossary else None
+        protected, source, found, ids = self._draft(by_sentence, glossaries, features)
+        translations = tf.where(
+            protected.copied[:, None], one_line(texts)[:, None], protected.restore(found.translations)
+        )
+        parts = with_gaps(sentences, translations, split)
 
         def offsets(strings: tf.Tensor) -> tf.Tensor:
             """Where each sentence starts in its paragraph, in characters."""
@@ -173,7 +185,13 @@ class TranslationGraph:
         words = no_words()
         if features.align:
             pair = texts, parts[:, 0]
-            words = self._scorer.describe_words(source, ids, pair, (offsets(texts), offsets(pair[1])))
+            starts = offsets(texts), offsets(pair[1])
+            outlines = protected.outline, protected.restore(found.translations[:, :1], outline=True)[:, 0]
+            tables = (
+                self._scorer.describe_words(source, ids, protected.text, pair, outlines, starts),
+                copied_words(protected.copied, pair, starts),
+            )
+            words = Table(*(tf.concat(columns, axis=0) for columns in zip(*tables, strict=True))).by_row()
             words = words._replace(rows=tf.gather(rows, words.rows))
         not_blank = tf.math.unsorted_segment_sum(tf.cast(source.lengths > 0, "float32"), rows, count)
         joined = Ranked(
@@ -184,12 +202,42 @@ class TranslationGraph:
         )
         return _Paragraphs(joined, words)
 
+    def _draft(
+        self, options: RowOptions, glossaries: Glossaries | None, features: Features
+    ) -> tuple[Protected, Encoded, Ranked, tf.Tensor]:
+        """Sentences as the model gets them, their pieces, translations with stand-ins, and the best's ids."""
+        if not (glossaries or self._defaults.protects(self._languages)):
+            source = self.source.encode(options.text)
+            ranked, ids = self._searcher.search(options, source, features.constraints, None)
+            return Protected.plain(options.text), source, ranked, ids
+        recase = tf.equal(options.target_prefix, "")
+        protected, terms = protect(options.text, options.protect, recase, self._rules, glossaries)
+        options = options._replace(text=protected.text)
+        if features.constraints:
+            options = options._replace(
+                target_prefix=protected.with_stand_ins(options.target_prefix, self._rules)
+            )
+        source = self.source.encode(protected.text)
+        term_ids = self._searcher.encode_terms(terms if glossaries else None, tf.size(options.text))
+        ranked, ids = self._searcher.search_protected(
+            options, source, features.constraints, term_ids, protected
+        )
+        if letters := self._rules.small_letters:
+            ranked = ranked._replace(
+                translations=self._scorer.choose_letters(protected.text, ranked.translations, letters)
+            )
+        return protected, source, ranked, ids
+
     def _split(self, texts: tf.Tensor, wanted: tf.Tensor) -> tf.RaggedTensor:
         longest = min(LONG_SENTENCE, self.source.limit)
         # At worst a byte is a piece, and the prefix and a leading space take some more.
         most_bytes = max(1, longest - 1 - self.source.prefix_length)
         return split_sentences(
-            texts, wanted, lambda parts: self.source.encode(parts).ids.row_lengths() > longest, most_bytes
+            texts,
+            wanted,
+            lambda parts: self.source.encode(parts).ids.row_lengths() > longest,
+            most_bytes,
+            self._languages and self._languages[0],
         )
 
 
@@ -218,7 +266,7 @@ def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> 
 
 def _row_options(inputs: dict[str, Any]) -> RowOptions:
     """`inputs` holds `text`, and any other options as one value or one a row."""
-    values = {**{name: UNSET[kind] for name, kind in INPUT_TYPES.items()}, "split": True, **inputs}
+    values = {**{name: UNSET[kind] for name, kind in _TYPES.items()}, "split": True, **inputs}
     return RowOptions(
         *(tf.broadcast_to(values[name], tf.shape(inputs["text"])) for name in RowOptions._fields)
     )

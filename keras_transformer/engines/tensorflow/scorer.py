@@ -11,6 +11,7 @@ from keras_transformer.engines.tensorflow.text import valid_utf8, words
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
 from keras_transformer.errors import Adapted
 from keras_transformer.models.transformer import Transformer
+from keras_transformer.text.protection import FILLER, UNKNOWN
 
 Pair = tuple[tf.Tensor, tf.Tensor]  # of the source and of the target
 
@@ -66,23 +67,57 @@ class Scorer:
         totals = in_chunks(run, tf.zeros(tf.shape(texts)), sizes, _BUDGET)
         return PairScores(totals, target.lengths + 1, source.cut | target.cut)
 
-    def describe_words(self, source: Encoded, ids: tf.Tensor, texts: Pair, offsets: Pair) -> Table:
+    def choose_letters(self, texts: tf.Tensor, translations: tf.Tensor, letters: str) -> tf.Tensor:
+        """Each unknown piece becomes the capital whose small letter the model finds likeliest there.
+
+        `translations` is `[sentences, N]`, and may repeat itself.
+        """
+        flat, width = tf.reshape(translations, [-1]), tf.shape(translations)[1]
+        owners = tf.range(tf.size(flat)) // width
+
+        def unfinished(flat: tf.Tensor) -> tf.Tensor:
+            return tf.strings.regex_full_match(flat, f"(?s).*{UNKNOWN}.*")
+
+        def choose_first(flat: tf.Tensor) -> list[tf.Tensor]:
+            places = tf.cast(tf.where(unfinished(flat))[:, 0], "int32")
+            drafts, sources = tf.gather(flat, places), tf.gather(texts, tf.gather(owners, places))
+            distinct, which = tf.unique(tf.strings.join([sources, drafts], "\n"))
+            firsts = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(distinct))
+            drafts, sources = take_rows((drafts, sources), firsts)
+            small, capital = (
+                tf.stack([tf.strings.regex_replace(drafts, UNKNOWN, one, False) for one in case], axis=1)
+                for case in (letters, letters.upper())
+            )
+            pairs = (tf.reshape(x, [-1]) for x in (tf.tile(sources[:, None], [1, len(letters)]), small))
+            totals = tf.reshape(self.score(*pairs).log_probability, tf.shape(small))
+            chosen = tf.gather(capital, tf.argmax(totals, axis=1, output_type="int32"), batch_dims=1)
+            return [tf.tensor_scatter_nd_update(flat, places[:, None], tf.gather(chosen, which))]
+
+        [flat] = tf.while_loop(lambda flat: tf.reduce_any(unfinished(flat)), choose_first, [flat])
+        return tf.reshape(flat, tf.shape(translations))
+
+    def describe_words(
+        self, source: Encoded, ids: tf.Tensor, read: tf.Tensor, texts: Pair, outlines: Pair, offsets: Pair
+    ) -> Table:
         """Each translated word's confidence, and the source word that it attended to most, by sentence.
 
         Args:
             ids: each sentence's translation, padded with the end mark.
+            read: the sentences as the model got them.
             texts: the user's sentences, and their translations as the user gets them.
-            offsets: where those start in their paragraphs.
+            outlines: of those. All words of a span count as their stand-in.
+            offsets: where the texts start in their paragraphs.
         """
         lengths = tf.reduce_sum(tf.cast(tf.not_equal(ids, self._config.eos_id), "int32"), axis=1)
 
         def run(rows: tf.Tensor) -> Table:
-            own_texts, own_offsets = take_rows((texts, offsets), rows)
+            own_read, own_texts, own_outlines, own_offsets = take_rows((read, texts, outlines, offsets), rows)
             target = tf.gather(ids, rows)[:, : tf.reduce_max(tf.gather(lengths, rows))]
             log_probs, attention = self._read(self._source.padded(source, rows), target)
             source_spans, target_spans = map(_spans, own_texts, own_offsets)
-            in_source = _resized(self._source_overlap(own_texts[0], tf.shape(attention)[2]), source_spans)
-            in_target = _resized(self._target_overlap(target), target_spans)
+            in_source = self._source_overlap(own_read, tf.shape(attention)[2])
+            in_source = _columns(in_source, own_outlines[0], source_spans)
+            in_target = _columns(self._target_overlap(target), own_outlines[1], target_spans)
 
             confidences = tf.exp(tf.reduce_sum(in_target * log_probs[:, :, None], axis=1))
             between_words = tf.matmul(in_target, attention @ in_source, transpose_a=True)
@@ -116,10 +151,25 @@ def _overlap(texts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
     return tf.cast(overlap, "float32")
 
 
-def _resized(overlap: tf.Tensor, spans: tf.Tensor) -> tf.Tensor:
+def copied_words(copied: tf.Tensor, texts: Pair, offsets: Pair) -> Table:
+    """For the sentences that were `copied` whole."""
+    rows = tf.cast(tf.where(copied)[:, 0], "int32")
+
+    def describe() -> Table:
+        source_spans, spans = map(_spans, *take_rows((texts, offsets), rows))
+        numbers = tf.cast(tf.concat([spans, source_spans, tf.ones_like(spans[:, :, :1])], axis=2), "float32")
+        real = tf.cast(tf.where(spans[:, :, 1] > spans[:, :, 0]), "int32")
+        return Table(tf.gather(rows, real[:, 0]), tf.gather_nd(numbers, real))
+
+    return tf.cond(tf.size(rows) > 0, describe, no_words)
+
+
+def _columns(overlap: tf.Tensor, outlines: tf.Tensor, spans: tf.Tensor) -> tf.Tensor:
     """`overlap` with one column for each of `spans`. Normalising may, rarely, change the number of words."""
     count = tf.shape(spans)[1]
-    return tf.pad(overlap, [[0, 0], [0, 0], [0, count]])[:, :, :count]
+    outlined = tf.pad(words(outlines)[0].to_tensor(), [[0, 0], [0, count]], constant_values="")[:, :count]
+    indices = tf.maximum(tf.cumsum(tf.cast(tf.not_equal(outlined, FILLER), "int32"), axis=1) - 1, 0)
+    return tf.gather(tf.pad(overlap, [[0, 0], [0, 0], [0, count]]), indices, axis=2, batch_dims=1)
 
 
 def _spans(texts: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding import beam_search
@@ -11,12 +12,14 @@ from keras_transformer.decoding.constraints import (
     Constraints,
     Prefix,
     Sampling,
+    Strictness,
     TokenFilter,
     select_with_terms,
 )
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
+from keras_transformer.engines.tensorflow.stand_ins import GlossaryTerms, Protected
 from keras_transformer.engines.tensorflow.step import DecoderStep
-from keras_transformer.engines.tensorflow.text import match_glossary, one_line
+from keras_transformer.engines.tensorflow.text import one_line
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
@@ -27,6 +30,7 @@ from keras_transformer.inference.options import (
     natural_length,
 )
 from keras_transformer.store import Bundle
+from keras_transformer.text.protection import UNKNOWN, Rules, stand_in_ids, suffix_ids
 from keras_transformer.text.sentences import SPACE, UNSPACED
 
 _BUDGET = 32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
@@ -42,6 +46,7 @@ class RowOptions(NamedTuple):
     length_penalty: tf.Tensor
     max_length: tf.Tensor  # once within range, 0 stands for the paper's limit
     split: tf.Tensor
+    protect: tf.Tensor
     glossary: tf.Tensor
     no_repeat_ngram: tf.Tensor
     target_prefix: tf.Tensor
@@ -90,16 +95,82 @@ class _Found(NamedTuple):
 class Searcher:
     """Turns each sentence's options into the arguments of `search`, and its result into texts."""
 
-    def __init__(self, bundle: Bundle, step: DecoderStep, source: TextEncoder, target: TextEncoder) -> None:
-        self._step, self._source, self._target = step, source, target
+    def __init__(
+        self, bundle: Bundle, step: DecoderStep, source: TextEncoder, target: TextEncoder, rules: Rules
+    ) -> None:
+        self._step, self._source, self._target, self._rules = step, source, target, rules
         self._config, tokenizer = bundle.model.config, bundle.target_tokenizer
         size = self._config.output_size
         self._pieces = [*tokenizer.pieces, *[b""] * (size - tokenizer.vocab_size)]
         self._never_written = tokenizer.never_written(size)
         self._filter = TokenFilter(tokenizer.never_chosen(size), tokenizer.blank(size), self._config.eos_id)
+        stand_ins = stand_in_ids(tokenizer)
+        longest = max(1, *map(len, stand_ins))
+        self._stand_in_ids = np.array([ids + [-1] * (longest - len(ids)) for ids in stand_ins], "int32")
+        endings = np.array([[-1] * (longest - len(ids)) + ids for ids in stand_ins if ids], "int32")
+        is_suffix = np.isin(np.arange(size), suffix_ids(tokenizer))
+        self._strictness = Strictness(tokenizer.unknown_id, endings.reshape(-1, longest), is_suffix)
 
-    def search(self, options: RowOptions, source: Encoded, constrained: bool, terms: Terms | None) -> _Found:
-        """`options` are each sentence's, within range. Their constraints count only if `constrained`."""
+    def search_protected(
+        self, options: RowOptions, source: Encoded, constrained: bool, terms: Terms, protected: Protected
+    ) -> _Found:
+        """Search, and search again, strictly, where the best translation is faulty.
+
+        The two are passes of one loop, so that the graph holds the search only once.
+        """
+
+        def faulty(ranked: Ranked) -> tf.Tensor:
+            lost = tf.strings.regex_full_match(ranked.translations, self._rules.lost_character)
+            return (lost & options.protect[:, None]) | protected.lacks_stand_ins(ranked.translations)
+
+        def one_pass(strict: tf.Tensor, wanted: tf.Tensor, found: _Found) -> tuple:
+            own_terms = tf.cond(strict, lambda: self._with_stand_ins(terms, protected), lambda: terms)
+            own = options._replace(temperature=tf.where(strict, 0.0, options.temperature))
+            new = self.search(own, source, constrained, own_terms, wanted, strict)
+            is_faulty = faulty(new.ranked)
+            ranked = _only(new.ranked, ~is_faulty | tf.equal(tf.range(MAX_BEAM_SIZE), 0))
+            best_ids = tf.pad(
+                found.best_ids, [[0, 0], [0, tf.shape(new.best_ids)[1]]], constant_values=eos_id
+            )
+            earlier = found._replace(best_ids=best_ids[:, : tf.shape(new.best_ids)[1]])
+            merged = tf.nest.map_structure(
+                lambda a, b: tf.where(wanted if a.shape.rank == 1 else wanted[:, None], a, b),
+                _Found(ranked, new.best_ids),
+                earlier,
+            )
+            return tf.constant(True), wanted & is_faulty[:, 0] & ~strict, merged
+
+        count, eos_id = tf.size(options.text), self._config.eos_id
+        blank = Ranked.blank(count)._replace(truncated=terms.lost)
+        state = tf.constant(False), source.lengths > 0, _Found(blank, tf.zeros([count, 0], "int32"))
+        shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
+        found = tf.while_loop(lambda _, wanted, __: tf.reduce_any(wanted), one_pass, state, shapes)[-1]
+        return found._replace(
+            ranked=found.ranked._replace(truncated=found.ranked.truncated | protected.crowded)
+        )
+
+    def _with_stand_ins(self, terms: Terms, protected: Protected) -> Terms:
+        stand_ins = tf.where(tf.not_equal(protected.originals, "")[:, :, None], self._stand_in_ids, -1)
+        longest = tf.maximum(tf.shape(terms.ids)[2], self._stand_in_ids.shape[1])
+        both = [
+            tf.pad(ids, [[0, 0], [0, 0], [0, longest - tf.shape(ids)[2]]], constant_values=-1)
+            for ids in (terms.ids, stand_ins)
+        ]
+        return terms._replace(ids=tf.concat(both, axis=1))
+
+    def search(
+        self,
+        options: RowOptions,
+        source: Encoded,
+        constrained: bool,
+        terms: Terms | None,
+        wanted: tf.Tensor | None = None,
+        strict: tf.Tensor | None = None,
+    ) -> _Found:
+        """`options` are each sentence's, within range. Their constraints count only if `constrained`.
+
+        Only the `wanted` sentences are searched, by default all that are not blank. `strict` is one flag.
+        """
         beam_size, limit, cut = options.beam_size, source.lengths + EXTRA_LENGTH, source.cut
         groups, least_size, penalty_length_cap = beam_size, 0, tf.fill(tf.shape(limit), self._target.limit)
         typed = self._encode_prefixes(options.target_prefix) if constrained else None
@@ -133,15 +204,16 @@ class Searcher:
                 n_best=own.n_best,
                 penalty_length_cap=tf.gather(penalty_length_cap, rows),
                 horizon=HORIZON,
-                select=partial(self._select, own.max_length, constraints, own_terms),
+                select=partial(self._select, own.max_length, constraints, own_terms, strict),
             )
             padding = [[0, 0], [0, longest - tf.shape(finished.ids)[2]]]
             best_ids = tf.pad(finished.ids[:, 0], padding, constant_values=eos_id)
-            return _Found(self._as_texts(finished, own.n_best), best_ids)
+            return _Found(self._as_texts(finished, own), best_ids)
 
         blank = _Found(Ranked.blank(tf.size(limit)), tf.fill([tf.size(limit), longest], eos_id))
         sizes = tf.maximum(beam_size * tf.maximum(limit, source.lengths), least_size)
-        ranked, best_ids = in_chunks(run, blank, sizes, _BUDGET, wanted=source.lengths > 0, groups=groups)
+        wanted = source.lengths > 0 if wanted is None else wanted
+        ranked, best_ids = in_chunks(run, blank, sizes, _BUDGET, wanted=wanted, groups=groups)
         return _Found(ranked._replace(truncated=ranked.truncated | cut), best_ids)
 
     def _select(
@@ -149,6 +221,7 @@ class Searcher:
         max_length: tf.Tensor,
         constraints: Constraints | None,
         terms: tf.Tensor | None,
+        strict: tf.Tensor | None,
         beams: Beams,
         log_probs: tf.Tensor,
     ) -> Selection:
@@ -159,14 +232,23 @@ class Searcher:
             )
         shape = tf.shape(beams.log_probs)
         endings = beams.log_probs + tf.reshape(candidates.end_log_probs, shape)
-        children = beam_search.likeliest_children(beams, candidates.log_probs)
 
-        def with_terms() -> Selection:
-            own = tf.gather(terms, beams.rows)
-            return select_with_terms(beams, *children, endings, candidates.log_probs, own)
+        def plain(log_probs: tf.Tensor) -> Selection:
+            return beam_search.most_likely(*beam_search.likeliest_children(beams, log_probs), endings)
 
-        plain = partial(beam_search.most_likely, *children, endings)
-        selection = plain() if terms is None else tf.cond(tf.size(terms) > 0, with_terms, plain)
+        def with_terms(log_probs: tf.Tensor) -> Selection:
+            children = beam_search.likeliest_children(beams, log_probs)
+            return select_with_terms(beams, *children, endings, log_probs, tf.gather(terms, beams.rows))
+
+        def unusual() -> Selection:
+            left = tf.cond(strict, lambda: self._strictness.apply(beams, candidates), lambda: candidates)
+            return tf.cond(
+                tf.size(terms) > 0, partial(with_terms, left.log_probs), partial(plain, left.log_probs)
+            )
+
+        usual = partial(plain, candidates.log_probs)
+        # One branch in the usual step, since each costs time.
+        selection = usual() if strict is None else tf.cond(strict | (tf.size(terms) > 0), unusual, usual)
         return selection._replace(may_end=selection.may_end & tf.reshape(candidates.may_end, shape))
 
     def _constraints(self, options: RowOptions, typed: _Typed) -> Constraints:
@@ -199,49 +281,58 @@ class Searcher:
 
         return tf.cond(tf.reduce_any(tf.not_equal(texts, "")), encode, none)
 
-    def find_terms(self, sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor) -> Terms:
-        """Sentence i has the glossary `glossaries[rows[i]]`."""
-        count = tf.size(sentences)
+    def encode_terms(self, found: GlossaryTerms | None, count: tf.Tensor) -> Terms:
+        """For each of `count` sentences."""
+        none = Terms(tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool"))
+        if found is None:
+            return none
+        terms, owners = found
 
-        def find() -> Terms:
-            terms, owners = match_glossary(sentences, rows, glossaries)
-            ids, lost = self._writable(self._target.encode(terms).ids)
+        def encode() -> Terms:
+            ids = self._target.encode(terms).ids
             ids = tf.pad(ids[:, : MAX_TERM_PIECES + 2].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1)
             # In a script without spaces, a term need not follow one.
             unspaced = tf.strings.regex_full_match(terms, rf"(?s)[{UNSPACED}].*")
             unspaced &= tf.equal(self._target.tokenizer.spell(ids[:, 0]), " ")
             ids = tf.where(unspaced[:, None], ids[:, 1:], ids[:, :-1])
-            lost |= tf.reduce_any(ids[:, MAX_TERM_PIECES:] >= 0, axis=1)
+            lost = tf.reduce_any(ids[:, MAX_TERM_PIECES:] >= 0, axis=1)
             kept = tf.RaggedTensor.from_value_rowids(ids[~lost], owners[~lost], count, validate=False)
             lost = tf.math.unsorted_segment_sum(tf.cast(lost, "int32"), owners, count) > 0
             return Terms(kept[:, :MAX_TERMS].to_tensor(-1), lost | (kept.row_lengths() > MAX_TERMS))
 
-        def none() -> Terms:
-            return Terms(tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool"))
-
-        return tf.cond(tf.reduce_any(tf.not_equal(glossaries, "")), find, none)
+        return tf.cond(tf.size(terms) > 0, encode, lambda: none)
 
     def _writable(self, ids: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
         """Each row without the pieces that no translation may hold, and whether it had any."""
         kept = tf.ragged.boolean_mask(ids, ids.with_values(~tf.gather(self._never_written, ids.values)))
         return kept, kept.row_lengths() < ids.row_lengths()
 
-    def _as_texts(self, finished: Finished, n_best: tf.Tensor) -> Ranked:
+    def _as_texts(self, finished: Finished, options: RowOptions) -> Ranked:
         """Different pieces can spell the same text, which then counts once."""
-        texts = one_line(self._target.tokenizer.decode(finished.ids))
+        unknown = tf.where(options.protect, UNKNOWN, "")[:, None, None]
+        texts = one_line(self._target.tokenizer.decode(finished.ids, unknown))
         ranks = tf.range(tf.shape(texts)[1])
         repeats = tf.equal(texts[:, :, None], texts[:, None, :]) & (ranks[:, None] > ranks[None, :])
         kept = (finished.scores > IMPOSSIBLE / 2) & ~tf.reduce_any(repeats, axis=2)
-        count = tf.clip_by_value(tf.reduce_sum(tf.cast(kept, "int32"), axis=1), 1, n_best)
+        count = tf.clip_by_value(tf.reduce_sum(tf.cast(kept, "int32"), axis=1), 1, options.n_best)
         order = tf.math.top_k(tf.where(kept, finished.scores, IMPOSSIBLE), tf.size(ranks)).indices
         order = tf.gather(order, tf.minimum(tf.range(MAX_BEAM_SIZE), count[:, None] - 1), batch_dims=1)
         texts, scores = (tf.gather(x, order, batch_dims=1) for x in (texts, finished.scores))
         return Ranked(texts, scores, count, finished.cut[:, 0] | ~kept[:, 0])
 
 
+def _only(ranked: Ranked, kept: tf.Tensor) -> Ranked:
+    """The alternatives that are `kept` `[B, MAX_BEAM_SIZE]`, in their order."""
+    ranks = tf.range(MAX_BEAM_SIZE)
+    kept &= ranks < ranked.count[:, None]
+    count = tf.reduce_sum(tf.cast(kept, "int32"), axis=1)
+    order = tf.math.top_k(tf.where(kept, -ranks, -MAX_BEAM_SIZE), MAX_BEAM_SIZE).indices
+    order = tf.gather(order, tf.minimum(ranks, count[:, None] - 1), batch_dims=1)
+    texts, scores = (tf.gather(x, order, batch_dims=1) for x in (ranked.translations, ranked.scores))
+    return Ranked(texts, scores, count, ranked.truncated)
+
+
 def _without_padding(terms: tf.Tensor) -> tf.Tensor:
     """`[B, terms, pieces]`, cut to what these rows use. If they have no terms, it is empty."""
-    count, longest = (
-        tf.reduce_sum(tf.cast(tf.reduce_any(terms >= 0, axes), "int32")) for axes in ([0, 2], [0, 1])
-    )
-    return terms[:, :count, :longest]
+    longest = tf.reduce_sum(tf.cast(tf.reduce_any(terms >= 0, [0, 1]), "int32"))
+    return tf.gather(terms, tf.where(tf.reduce_any(terms >= 0, [0, 2]))[:, 0], axis=1)[:, :, :longest]

@@ -1,13 +1,15 @@
 """Lines, words, sentences and glossary terms, as TensorFlow ops."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 import tensorflow_text
 
-from keras_transformer.inference.options import MAX_TERM_WORDS
 from keras_transformer.text import sentences as rules
-from keras_transformer.text.sentences import BREAK, END, ENDS, SHIELD, SHIELDED, SPACE, UNSPACED
+from keras_transformer.text.glossary import MAX_TERM_WORDS
+from keras_transformer.text.protection import CLOSE, OPEN
+from keras_transformer.text.sentences import BREAK, END, ENDS, INVISIBLE, SHIELD, SPACE, UNSPACED
 
 
 def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
@@ -27,7 +29,11 @@ def words(texts: tf.Tensor, single: str = UNSPACED) -> tuple[tf.RaggedTensor, ..
 
 
 def split_sentences(
-    texts: tf.Tensor, wanted: tf.Tensor, too_long: Callable[[tf.Tensor], tf.Tensor], most_bytes: int
+    texts: tf.Tensor,
+    wanted: tf.Tensor,
+    too_long: Callable[[tf.Tensor], tf.Tensor],
+    most_bytes: int,
+    language: str | None = None,
 ) -> tf.RaggedTensor:
     """The sentences of the `wanted` texts, and the others whole. They add up to the text, character for
     character, each with the space that follows it.
@@ -35,7 +41,7 @@ def split_sentences(
     A sentence that is `too_long` is cut at clauses, and if need be into parts of at most `most_bytes` bytes.
     """
     texts = marked = tf.strings.regex_replace(texts, f"[{END}{SHIELD}]", " ")
-    for before, after in SHIELDED:
+    for before, after in rules.shielded(language):
         marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{SHIELD}\2")
     for before, after in ENDS:
         marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{END}\2")
@@ -72,23 +78,26 @@ def _at_ends(marked: tf.Tensor) -> tf.RaggedTensor:
     return tf.strings.split(marked, END)
 
 
-def match_glossary(
-    sentences: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Target terms, and the sentence of each. Sentence i has the glossary `glossaries[rows[i]]`.
+class Occurrences(NamedTuple):
+    """Where source terms stand, in bytes, with their translations and their sentences."""
 
-    A source term matches whole words, and if it has no capitals, in any case. Of overlapping terms the one
-    that starts first wins, and then the longest.
-    """
+    starts: tf.Tensor
+    ends: tf.Tensor
+    targets: tf.Tensor
+    owners: tf.Tensor
+
+
+def find_terms(marked: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor) -> Occurrences:
+    """As in text/glossary.py. Sentence i has the glossary `glossaries[rows[i]]`."""
     lines = tf.strings.split(glossaries, "\n")
-    sources = tf.strings.regex_replace(lines.values, r"(?s)\t.*", "")
+    sources = tensorflow_text.normalize_utf8(tf.strings.regex_replace(lines.values, r"(?s)\t.*", ""), "NFC")
     targets = one_line(tf.strings.regex_replace(lines.values, r"(?s)^[^\t]*\t?([^\t]*).*", r"\1"))
-    spelled = tf.strings.reduce_join(_words(sources), axis=1, separator=" ")
+    spelled = tf.strings.reduce_join(_words(sources)[0], axis=1, separator=" ")
     keys = tf.strings.join([tf.as_string(lines.value_rowids()), spelled], " ")
     keys = tf.where(tf.equal(targets, ""), "", keys)
 
     # Every run of words is looked up at once. One that crosses a sentence's end holds a line break.
-    found = _words(sentences)
+    found, word_starts, word_ends = _words(marked)
     owners, count, ahead = (
         tf.cast(found.value_rowids(), "int32"),
         tf.size(found.values),
@@ -109,11 +118,30 @@ def match_glossary(
 
     lengths = tf.reduce_max(tf.where(matches < terms, ahead + 1, 0), axis=1)
     behind = tf.gather(tf.pad(lengths, [[MAX_TERM_WORDS, 0]]), tf.range(count)[:, None] + ahead)
-    starts = tf.where((lengths > 0) & tf.reduce_all(behind <= MAX_TERM_WORDS - ahead, axis=1))[:, 0]
-    chosen = tf.gather(tf.gather(matches, starts), tf.gather(lengths, starts) - 1, batch_dims=1)
-    return tf.gather(targets, chosen), tf.gather(owners, starts)
+    firsts = tf.where((lengths > 0) & tf.reduce_all(behind <= MAX_TERM_WORDS - ahead, axis=1))[:, 0]
+    lengths, owners = tf.gather(lengths, firsts), tf.gather(owners, firsts)
+    chosen = tf.gather(tf.gather(matches, firsts), lengths - 1, batch_dims=1)
+    starts = tf.cast(tf.gather(word_starts.values, firsts), "int32")
+    ends = tf.cast(tf.gather(word_ends.values, tf.cast(firsts, "int32") + lengths - 1), "int32")
+    return _outside_spans(marked, Occurrences(starts, ends, tf.gather(targets, chosen), owners))
 
 
-def _words(texts: tf.Tensor) -> tf.RaggedTensor:
-    texts = tf.strings.regex_replace(tensorflow_text.normalize_utf8(texts, "NFC"), "’", "'")
-    return words(texts, rules.TERM_BOUNDARIES)[0]
+def _outside_spans(marked: tf.Tensor, found: Occurrences) -> Occurrences:
+    """Each with the marks of its spans, and without those that begin or end inside one."""
+    # All sentences' bytes in one row, each sentence followed by a space.
+    joined = tf.strings.join([" ", tf.strings.reduce_join(marked, separator=" "), " "])
+    places = tf.range(tf.strings.length(joined))
+    data = tf.strings.substr(joined, places, tf.ones_like(places))
+    opens, closes = (tf.cast(tf.equal(data, mark), "int32") for mark in (OPEN, CLOSE))
+    depth = tf.cumsum(opens - closes, exclusive=True)
+    offsets = 1 + tf.gather(tf.cumsum(tf.strings.length(marked) + 1, exclusive=True), found.owners)
+    starts = found.starts - tf.gather(opens, offsets + found.starts - 1)
+    ends = found.ends + tf.gather(closes, offsets + found.ends)
+    outside = tf.equal(tf.gather(depth, offsets + starts) + tf.gather(depth, offsets + ends), 0)
+    return Occurrences(*(column[outside] for column in found._replace(starts=starts, ends=ends)))
+
+
+def _words(texts: tf.Tensor) -> tuple[tf.RaggedTensor, ...]:
+    found, starts, ends = words(texts, rules.TERM_BOUNDARIES)
+    spelled = tf.strings.regex_replace(tf.strings.regex_replace(found.values, "’", "'"), f"[{INVISIBLE}]", "")
+    return found.with_values(spelled), starts, ends

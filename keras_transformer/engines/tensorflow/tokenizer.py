@@ -31,6 +31,7 @@ class GraphTokenizer(tf.Module):
         self._sentencepiece._model_resource = _SharedModel(tokenizer.sentencepiece_model, None)  # noqa: SLF001
         # Ids past the vocabulary, as in a model with more rows than pieces, all spell nothing.
         self._pieces = tf.constant([*tokenizer.pieces, b""])
+        self._unknown_id = tokenizer.unknown_id
 
     def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
         """Valid UTF-8 `[B]` to ids `[B, None]`."""
@@ -52,10 +53,11 @@ class GraphTokenizer(tf.Module):
         nothing = len(self._pieces) - 1
         return tf.gather(self._pieces, tf.where(ids < 0, nothing, tf.minimum(ids, nothing)))
 
-    def decode(self, ids: tf.Tensor) -> tf.Tensor:
+    def decode(self, ids: tf.Tensor, unknown: tf.Tensor | str = "") -> tf.Tensor:
         """Ids `[..., T]` to valid UTF-8 `[...]`. Padding and marks leave no trace."""
         # SentencePiece's own detokeniser prints a mark for the unknown piece, and crashes on a stray id.
-        texts = tf.strings.reduce_join(self.spell(ids), axis=-1)
+        spelled = tf.where(tf.equal(ids, self._unknown_id), unknown, self.spell(ids))
+        texts = tf.strings.reduce_join(spelled, axis=-1)
         return self._restore(tf.strings.regex_replace(valid_utf8(texts), "^ ", "", replace_global=False))
 
     def _restore(self, texts: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,107 @@
+"""Comparing a translation with its source, for what is lost or doubtful.
+
+The signatures can gain no output, so this needs only the two texts, and works on any server's answer too.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import replace
+
+from keras_transformer.inference.options import MAX_TEXT_BYTES
+from keras_transformer.inference.results import WARNINGS, Translation
+from keras_transformer.text.glossary import MAX_TERM_WORDS, find_terms, parse_glossary
+from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN, Rules
+from keras_transformer.text.splitting import split_sentences
+from keras_transformer.text.stand_ins import clean, is_plain, mark
+
+_SPAN = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
+_DIGITS = re.compile(r"\d+")
+_NUMBER = re.compile(r"\d+(?:[.,:'’]\d+|\s\d{3}\b)*")
+_WORD = re.compile(r"[^\W\d_]+")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+
+
+def review(text: str, found: Translation, glossary: str, rules: Rules | None) -> Translation:
+    """`found` with its warnings. `glossary` is as in the signature. `rules` are the model's, if known."""
+    text = text[:MAX_TEXT_BYTES].encode(errors="replace").decode()
+    patterns = rules or FOR_ANY_MODEL
+    plain = is_plain(text, patterns)
+    marked, output = (text, found.text) if plain else (mark(text, patterns), clean(found.text, patterns))
+    terms, marked = _take_terms(marked, glossary)
+    folded = _squeezed(output) if terms else ""
+    unused = any(folded.count(_squeezed(term)) < count for term, count in terms.items())
+    found_wrong = {
+        "cut": found.truncated,
+        "characters": any(span not in output for span in _SPAN.findall(marked))
+        or (rules is None and _lacks_letters(marked, output)),
+        "term": unused or (bool(glossary) and _has_overlong_term(text, glossary)),
+        "number": _lacks_a_number(_SPAN.sub(" ", marked), output),
+        "untranslated": _is_unchanged(text, found.text),
+    }
+    codes = tuple(code for code in WARNINGS if found_wrong[code])
+    return replace(found, warnings=codes) if codes else found
+
+
+def _take_terms(marked: str, glossary: str) -> tuple[Counter[str], str]:
+    """The translations that the glossary calls for, and the text without their source terms."""
+    terms: Counter[str] = Counter()
+    rest, done = [], 0
+    for start, end, target in find_terms(marked, parse_glossary(glossary)) if glossary else ():
+        terms[target] += 1
+        rest.append(marked[done:start])
+        done = end
+    return terms, " ".join([*rest, marked[done:]])
+
+
+def _has_overlong_term(text: str, glossary: str) -> bool:
+    """One with too many words never matches."""
+    sources = (source for source in parse_glossary(glossary) if source.count(" ") >= MAX_TERM_WORDS)
+    return any(_squeezed(source) in _squeezed(text) for source in sources)
+
+
+def _squeezed(text: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _lacks_letters(text: str, output: str) -> bool:
+    """Whether a word came back without its letters from beyond ASCII, as Dvořák does as Dvoák."""
+    if text.isascii():
+        return False
+    written = set(_WORD.findall(output))
+    outlines = {_NOT_ASCII.sub("", word): word for word in written - set(_WORD.findall(text))}
+    for word in set(_WORD.findall(text)) - written:
+        if len(outline := _NOT_ASCII.sub("", word)) > 2 and len(outlines.get(outline, word)) < len(word):
+            return True
+    return False
+
+
+def _lacks_a_number(text: str, output: str) -> bool:
+    """Languages group digits in different ways: 1,000.50 is there if its digits are, together or in parts."""
+    if not (numbers := _NUMBER.findall(text)):
+        return False
+    written = {_digits(number) for pattern in (_NUMBER, _DIGITS) for number in pattern.findall(output)}
+    return any(
+        _digits(number) not in written
+        and not all(_digits(part) in written for part in _DIGITS.findall(number))
+        for number in numbers
+    )
+
+
+def _digits(number: str) -> str:
+    return "".join(str(int(one)) for one in number if one.isdecimal()).lstrip("0")
+
+
+def _is_unchanged(text: str, output: str) -> bool:
+    """Whether a sentence is in the output as it was. One word may well be its own translation."""
+    text, output = (unicodedata.normalize("NFKC", one) for one in (text, output))
+    for sentence in map(str.strip, split_sentences(text, lambda _: False, 1000)):
+        if sentence and sentence in output:
+            words = _WORD.findall(_SPAN.sub(" ", mark(sentence, FOR_ANY_MODEL)))
+            if len(words) > 1:
+                return True
+            if any(
+                len(word) > 5 and word.lower() == word.upper() for word in words
+            ):  # a script without spaces
+                return True
+    return False

@@ -1,0 +1,144 @@
+"""The steps of protection.py in Python. engines/tensorflow/stand_ins.py does the same inside a graph."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from keras_transformer.text import protection
+from keras_transformer.text.glossary import Glossary, find_terms
+from keras_transformer.text.protection import CLOSE, FILLER, OPEN, STAND_INS, Rules
+from keras_transformer.text.sentences import word
+from keras_transformer.text.splitting import compiled, matches, word_spans
+
+_MARKS = re.compile(f"[{OPEN}{CLOSE}]")
+_STAND_IN = re.compile(f"({protection.STAND_IN})", re.ASCII)
+_SMALL_LETTER = re.compile("[a-z]")
+
+
+class Protected(NamedTuple):
+    """A sentence as the model gets it, and what it takes to finish the translation."""
+
+    text: str  # empty if the sentence is to be copied whole
+    originals: Sequence[str] = ()  # what each stand-in turns into
+    terms: Sequence[str] = ()  # the glossary's, which the search must place
+    capitals: bool = False
+    copied: bool = False
+    crowded: bool = False  # it has more spans than there are stand-ins, so the last one took in some words
+    outline: str = ""  # if it has stand-ins: the user's words, with `FILLER`s for those of a span
+
+    def lacks_stand_ins(self, translation: str) -> bool:
+        return bool(self.originals) and not set(_STAND_IN.findall(translation)) >= set(self._by_stand_in())
+
+    def restore(self, translation: str, outline: bool = False) -> str:
+        """Each original goes where its stand-in first occurs, or else at the end."""
+        translation = translation.upper() if self.capitals else translation
+        if not self.originals:
+            return translation
+        pattern, replacement = protection.CLOSING_UP
+        left, parts = self._by_stand_in(), _STAND_IN.split(compiled(pattern).sub(replacement, translation))
+        for place in range(1, len(parts), 2):
+            original = left.pop(parts[place], "")
+            if not original:
+                parts[place - 1] = parts[place - 1].removesuffix(" ")
+            elif parts[place + 1].startswith("-") and matches(protection.ADDRESS, original):
+                parts[place + 1] = " " + parts[place + 1][1:]
+            parts[place] = _outline(original) if outline else original
+        missing = map(_outline, left.values()) if outline else left.values()
+        return " ".join(["".join(parts), *missing]).strip(" ")
+
+    def with_stand_ins(self, prefix: str, rules: Rules) -> str:
+        """A target prefix as the model would write it."""
+        if not (prefix and self.originals):
+            return prefix
+        parts = _parts(mark(prefix, rules))
+        stand_ins = dict(reversed([*zip(self.originals, STAND_INS, strict=False)]))
+        parts[1::2] = [stand_ins.get(span, span) for span in parts[1::2]]
+        return "".join(parts)
+
+    def _by_stand_in(self) -> dict[str, str]:
+        return dict(zip(STAND_INS, self.originals, strict=False))
+
+
+def is_plain(text: str, rules: Rules) -> bool:
+    """A quick test, which most sentences pass."""
+    return bool(_SMALL_LETTER.search(text)) and not compiled(rules.anything).search(text)
+
+
+def clean(text: str, rules: Rules) -> str:
+    text = unicodedata.normalize("NFC", text)
+    for pattern, plain in rules.cleaning:
+        text = compiled(pattern).sub(plain, text)
+    return text
+
+
+def mark(text: str, rules: Rules) -> str:
+    """Cleaned, with `OPEN` and `CLOSE` around what is to be copied."""
+    return compiled(rules.copied).sub(
+        lambda found: f"{found[1] or ''}{OPEN}{found[2] or found[3]}{CLOSE}", clean(text, rules)
+    )
+
+
+def protect(sentence: str, rules: Rules | None, glossary: Glossary, writable: str, recase: bool) -> Protected:
+    """Without `rules`, the only stand-ins are those for glossary terms that do not match `writable`.
+
+    `recase` allows text in capitals to be translated as ordinary text.
+    """
+    if not glossary and (rules is None or is_plain(sentence, rules)):
+        return Protected(sentence)
+    lead = ""
+    if rules:
+        lead = "".join(re.findall(rules.lead, sentence)) if rules.lead else ""
+        marked = mark(sentence.removeprefix(lead), rules)
+    else:
+        marked = _MARKS.sub(" ", unicodedata.normalize("NFC", sentence))
+        marked = compiled(protection.LIKE_A_STAND_IN).sub(lambda found: OPEN + found[0] + CLOSE, marked)
+    capitals = bool(rules) and recase and matches(protection.CAPITALS, marked)
+
+    # Two versions, which differ where a term gets a stand-in: with its source, and with its translation.
+    with_sources, with_targets, terms, done = "", "", [], 0
+    for start, end, target in find_terms(marked, glossary):
+        source = _MARKS.sub("", marked[start:end])
+        if len(source) == end - start and matches(writable, target):
+            terms.append(target)
+        else:
+            with_sources += f"{marked[done:start]}{OPEN}{source}{CLOSE}"
+            with_targets += f"{marked[done:start]}{OPEN}{_MARKS.sub(' ', target)}{CLOSE}"
+            done = end
+    if rules and not (lead or terms or done) and matches(protection.WORDLESS, marked):
+        return Protected("", copied=True)
+    sources, parts = (_parts(version + marked[done:]) for version in (with_sources, with_targets))
+    if crowded := len(parts) > 2 * len(STAND_INS) + 1:
+        last = slice(2 * len(STAND_INS) - 1, -1)
+        sources[last], parts[last] = ["".join(sources[last])], ["".join(parts[last])]
+
+    originals = parts[1::2]
+    parts[1::2], sources[1::2] = STAND_INS[: len(originals)], map(_outline, sources[1::2])
+    if capitals:
+        parts[::2] = map(str.lower, parts[::2])
+    text = _sentence_case("".join(parts), rules.english) if rules and capitals else "".join(parts)
+    outline = lead + "".join(sources) if originals else ""
+    return Protected(lead + text, originals, terms, capitals, crowded=crowded, outline=outline)
+
+
+def model_words(outline: str, count: int) -> list[int]:
+    """For each of the user's `count` words, the index of the word that stands for it in the model's text."""
+    is_first = [outline[start] != FILLER for start, _ in word_spans(outline)] + [True] * count
+    return [max(total - 1, 0) for total in accumulate(map(int, is_first[:count]))]
+
+
+def _parts(marked: str) -> list[str]:
+    """Text, span, text, ..., text."""
+    for pattern, replacement in protection.TIDYING:
+        marked = compiled(pattern).sub(replacement, marked)
+    return _MARKS.split(marked)
+
+
+def _outline(span: str) -> str:
+    return compiled(word()).sub(lambda _: FILLER, span).replace(FILLER, "X", 1)
+
+
+def _sentence_case(text: str, english: bool) -> str:
+    text = compiled(r"\p{L}").sub(lambda letter: letter[0].upper(), text, count=1)
+    return compiled(protection.ENGLISH_I).sub(r"\1I\2", text) if english else text
