@@ -29,7 +29,7 @@ from keras_transformer.formats.documents import Saved, check_output_kind, check_
 from keras_transformer.formats.files import Input, check_encoding, decode
 from keras_transformer.formats.report import excerpt
 from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.inference.documents import translate_document, translate_lines, warning_codes
+from keras_transformer.inference.documents import Search, translate_document, translate_lines, warning_codes
 from keras_transformer.inference.folders import Folder, Model
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
 from keras_transformer.inference.results import Translation
@@ -134,7 +134,7 @@ def translate(
             translator = _translator(Path(model), engine, quantization, threads, sample)
         stored = getattr(translator, "languages", None)
         if sample:
-            draw = partial(translator.sample, **sampling)
+            draw: Search = partial(translator.sample, **sampling)
             return Model(draw, lambda texts, align: draw(texts), stored)
         terms = glossary and read_glossary(glossary, encoding, stored, languages, columns)
         constraints: dict[str, Any] = {"split": split, "glossary": terms, "target_prefix": target_prefix}

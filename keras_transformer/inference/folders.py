@@ -87,7 +87,7 @@ class Folder:
             if not self._write(relative, partial(Path.write_bytes, data=data)):
                 failed.append(relative)
         translated = len(set(self._documents).difference(failed))
-        copied = []
+        copied: list[Path] = []
         for relative in self._others:
             written = self._write(relative, partial(shutil.copyfile, self._source / relative))
             (copied if written else failed).append(relative)

@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import cycle
+from itertools import chain, cycle
 from typing import NamedTuple, Protocol
 
 from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, joined
@@ -141,7 +141,8 @@ class _Text:
         length = 0
         for start, end, goes_to_model in self._pieces():
             own = new = self._text[start:end]
-            aligned, stand_ins = [], self._stand_ins_in(start, end)
+            stand_ins = self._stand_ins_in(start, end)
+            aligned: list[tuple[int, int, int]] = []
             if goes_to_model:
                 new, aligned = _cleaned(answers[own])
             if new == own:
@@ -208,8 +209,9 @@ def _with_stand_ins(plain: str, copied: list[tuple[int, int, str | Verbatim]]) -
     in_use = set(re.findall(r"X\d+", plain.upper()))
     # A paragraph with more stand-ins than names uses them again, and they are then told apart by their order.
     free = (name for number in range(1, 1000) if (name := f"X{number}") not in in_use)
-    names = cycle(free) if len(in_use) < 999 else cycle([*free] or ["X0"])
-    parts, stand_ins, done, length = [], [], 0, 0
+    names = cycle(chain([next(free, "X0")], free))
+    stand_ins: list[_StandIn] = []
+    parts, done, length = [], 0, 0
     for index, (start, end, original) in enumerate(copied):
         between = plain[done:start]
         next_start = copied[index + 1][0] if index + 1 < len(copied) else len(plain)

@@ -5,12 +5,11 @@ always nests, and every mark keeps its parent.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from itertools import takewhile
 
 from keras_transformer.formats.segments import Anchor, Close, Open
+from keras_transformer.text.anchors import Node, set_offsets
 from keras_transformer.text.links import Evidence, Token
 
 Placed = tuple[int, Open | Close | Anchor]  # a mark, and its offset in a text
@@ -19,32 +18,7 @@ Placed = tuple[int, Open | Close | Anchor]  # a mark, and its offset in a text
 _GAIN = {Evidence.SPARE: -0.01, Evidence.MAIN: 1.0, Evidence.SAME: 1.5, Evidence.FIXED: 4.0}
 _STRANGER = {Evidence.SPARE: 0.2, Evidence.MAIN: 0.8, Evidence.SAME: 1.2, Evidence.FIXED: 2.0}
 _NEARBY = 3  # words on each side, among which a tag looks if none is linked to it
-_REACH = 12  # words and signs on each side of its first estimate, among which an anchor looks
-
-
-@dataclass(eq=False)
-class _Node:
-    """A tag, an anchor, or with no mark the whole text."""
-
-    mark: Open | Anchor | None
-    start: int  # in the source, as is `end`
-    end: int
-    children: list["_Node"] = field(default_factory=list)
-    own: range = range(0)  # its tokens in the source
-    span: range = range(0)  # its tokens in the translation
-    new_start: int = 0
-    new_end: int = 0
-
-
-class _Unit(NamedTuple):
-    """What an anchor cannot split: a token, or a tag beside it with all its tokens."""
-
-    start: int
-    end: int
-    origin: int
-    words: int
-    first: Token
-    last: Token
+_MOST_SIGNS = 12  # in a row, between a tag and the next word of its sentence
 
 
 def place(
@@ -64,24 +38,24 @@ def place(
     """
     source, target = _split_words(marks, source, target)
     starts = [token.start for token in source]
-    root = _Node(None, 0, lengths[0], span=range(len(target)), new_end=lengths[1])
+    root = Node(None, 0, lengths[0], span=range(len(target)), new_end=lengths[1])
     root.own, path = range(len(source)), [root]
     for offset, mark in marks:
         if isinstance(mark, Close):
             node = path.pop()
             node.end = offset
         else:
-            node = _Node(mark, offset, offset)
+            node = Node(mark, offset, offset)
             path[-1].children.append(node)
             if isinstance(mark, Open):
                 path.append(node)
         node.own = range(bisect_left(starts, node.start), bisect_left(starts, node.end))
 
     placed: list[Placed] = []
-    waiting: list[_Node | Placed] = [root]
+    waiting: list[Node | Placed] = [root]
     while waiting:
         item = waiting.pop()
-        if not isinstance(item, _Node):
+        if not isinstance(item, Node):
             placed.append(item)
             continue
         if item.mark:
@@ -91,7 +65,7 @@ def place(
         if item.children:
             if not _Tags(item, source, target, pinned).place():
                 return None
-            _place_points(item, _units(item, source, target), source)
+            set_offsets(item, source, target)
             waiting += sorted(item.children, key=lambda child: (child.new_start, child.new_end))[::-1]
     return placed
 
@@ -146,11 +120,11 @@ class _Tags:
     """Gives each tag directly inside `parent` a `span`. Each starts from its surest word, and then grows."""
 
     def __init__(
-        self, parent: _Node, source: Sequence[Token], target: Sequence[Token], pinned: Collection[int]
+        self, parent: Node, source: Sequence[Token], target: Sequence[Token], pinned: Collection[int]
     ) -> None:
         self._parent, self._source, self._target, self._pinned = parent, source, target, pinned
         self._tags = [child for child in parent.children if child.own]
-        self._hits: dict[_Node, list[int]] = {tag: [] for tag in self._tags}
+        self._hits: dict[Node, list[int]] = {tag: [] for tag in self._tags}
         self._taken: set[int] = set()
         starts = [tag.start for tag in self._tags]
         for index in parent.span if starts else ():
@@ -185,22 +159,22 @@ class _Tags:
                 self._take_punctuation(tag, step)
         return True
 
-    def _words(self, node: _Node) -> int:
+    def _words(self, node: Node) -> int:
         return sum(self._source[index].is_word for index in node.own)
 
-    def _take(self, tag: _Node, *indices: int) -> None:
+    def _take(self, tag: Node, *indices: int) -> None:
         ends = [*indices, *tag.span[:1], *tag.span[-1:]]
         tag.span = range(min(ends), max(ends) + 1)
         self._taken.update(tag.span)
 
-    def _free(self, tag: _Node, step: int) -> range:
+    def _free(self, tag: Node, step: int) -> range:
         """The tokens from `tag` outwards, to the right for a `step` of 1, as far as nobody has them."""
         start = stop = tag.span.stop if step > 0 else tag.span.start - 1
         while stop in self._parent.span and stop not in self._taken:
             stop += step
         return range(start, stop, step)
 
-    def _start_from_a_hit(self, tag: _Node) -> None:
+    def _start_from_a_hit(self, tag: Node) -> None:
         """Take the surest word in the best run of words that are linked to the tag."""
         has_words = self._words(tag) > 0
         hits = [
@@ -215,15 +189,15 @@ class _Tags:
                 runs.append([])
             runs[-1].append(index)
         if runs:
-            best = max(runs, key=lambda run: sum(_GAIN[self._target[index].evidence] for index in run))
+            best = max(runs, key=lambda run: sum(_gain(self._target[index]) for index in run))
             self._take(tag, max(best, key=lambda index: self._target[index].evidence))
 
-    def _start_from_neighbours(self, tags: list[_Node]) -> None:
+    def _start_from_neighbours(self, tags: list[Node]) -> None:
         """A word that nothing is linked to is mostly part of a neighbour's translation, as in a compound."""
-        if not tags:
-            return
         target = self._target
-        words = [index for index in self._parent.span if target[index].is_word]
+        words = [index for index in self._parent.span if target[index].is_word] if tags else []
+        if len(words) < len(self._tags):  # some must stay empty anyway
+            return
         words.sort(key=lambda index: target[index].origin.start)
         origins = [target[index].origin.start for index in words]
         for tag in tags:
@@ -240,13 +214,13 @@ class _Tags:
             if nearby:
                 self._take(tag, max(nearby, key=lambda index: _may_include(target[index], own, tag)))
 
-    def _is_an_ending(self, tag: _Node) -> bool:
+    def _is_an_ending(self, tag: Node) -> bool:
         """Whether it holds just a word's ending, as in 1<sup>st</sup>. No other word should get it."""
         before = self._source[tag.own.start - 1]
         short = tag.end - tag.start <= 2 and self._source[tag.own.start].text.isascii()
         return short and before.is_word and before.end == tag.start
 
-    def _grow(self, tag: _Node) -> None:
+    def _grow(self, tag: Node) -> None:
         """Extend the span each way as far as that gains most."""
         hits, whole = set(self._hits[tag]), self._is_whole_sentences(tag)
         for step in (1, -1):
@@ -259,15 +233,15 @@ class _Tags:
                 if index not in hits:
                     total -= _STRANGER[token.evidence]
                 else:
-                    total += 1 if whole else _GAIN[token.evidence]
+                    total += 1 if whole else _gain(token)
                 if total > best:
                     best, reach = total, [index]
             self._take(tag, *reach)
 
-    def _is_whole_sentences(self, tag: _Node) -> bool:
+    def _is_whole_sentences(self, tag: Node) -> bool:
         """Whether it leaves out no word of its first and last sentence."""
         for edge, step in ((tag.own[0], -1), (tag.own[-1], 1)):
-            for index in range(edge + step, edge + step * _REACH, step):
+            for index in range(edge + step, edge + step * _MOST_SIGNS, step):
                 if not 0 <= index < len(self._source):
                     break
                 token = self._source[index]
@@ -275,7 +249,7 @@ class _Tags:
                     return False
         return True
 
-    def _take_the_rest(self, placed: list[_Node]) -> None:
+    def _take_the_rest(self, placed: list[Node]) -> None:
         """Every word of the source is in one of the tags, so every word of the translation should be."""
         for tag, step in [*((tag, -1) for tag in placed), *((tag, 1) for tag in placed)]:
             free = self._free(tag, step)
@@ -288,7 +262,7 @@ class _Tags:
                     words = [index for index in words if self._target[index].sentence != before.sentence]
                 self._take(tag, *words)
 
-    def _take_punctuation(self, tag: _Node, step: int) -> None:
+    def _take_punctuation(self, tag: Node, step: int) -> None:
         """Take in the signs beside the span if the tag has signs at that end, or holds whole sentences."""
         signs = []
         for index in tag.own[::-step]:
@@ -315,7 +289,13 @@ class _Tags:
         self._take(tag, *reach)
 
 
-def _may_include(token: Token, word: Token, tag: _Node) -> float:
+def _gain(token: Token) -> float:
+    """A small word with a longer source word is often a pronoun or an article that looked ahead."""
+    doubtful = token.evidence is Evidence.MAIN and 1 < len(token.text) < min(4, len(token.origin.text))
+    return _GAIN[token.evidence] * (0.7 if doubtful else 1)
+
+
+def _may_include(token: Token, word: Token, tag: Node) -> float:
     """How likely `token`, which is linked to a neighbour of `word`, also translates `word`."""
     origin = token.origin
     distance = max(origin.start - tag.end, tag.start - origin.end, 0)
@@ -324,101 +304,3 @@ def _may_include(token: Token, word: Token, tag: _Node) -> float:
     return (
         20 * contains + surplus + 3 * (token.evidence is Evidence.SPARE) - 6 * (distance > 1) - distance / 10
     )
-
-
-def _units(parent: _Node, source: Sequence[Token], target: Sequence[Token]) -> list[_Unit]:
-    """Set the offsets of the tags that have a span, each with the space that it had inside its ends."""
-    tags = {child.span.start: child for child in parent.children if child.span}
-    units: list[_Unit] = []
-    index = parent.span.start
-    while index < parent.span.stop:
-        first = target[index]
-        if not (tag := tags.get(index)):
-            units.append(_Unit(first.start, first.end, first.origin.start, first.is_word, first, first))
-            index += 1
-            continue
-        index = tag.span.stop
-        last = target[index - 1]
-        lowest = units[-1].end if units else parent.new_start
-        highest = target[index].start if index < parent.span.stop else parent.new_end
-        tag.new_start = max(first.start - (source[tag.own[0]].start - tag.start), lowest)
-        tag.new_end = min(last.end + (tag.end - source[tag.own[-1]].end), highest)
-        words = sum(target[inner].is_word for inner in tag.span)
-        units.append(_Unit(tag.new_start, tag.new_end, tag.start, words, first, last))
-    return units
-
-
-def _place_points(parent: _Node, units: list[_Unit], source: Sequence[Token]) -> None:
-    """Put the anchors, and the tags that got no words, between the units, in the order that they had."""
-    points = [child for child in parent.children if not child.span]
-    # Where the space before a source token starts, if that is at a tag.
-    after_tags = {tag.own.stop: tag.end for tag in parent.children if tag.span}
-    after_tags[parent.own.start] = parent.start
-    offset = parent.new_start
-    for point, cut in zip(points, _cuts(points, parent, units, source), strict=True):
-        start = units[cut - 1].end if cut else parent.new_start
-        end = units[cut].start if cut < len(units) else parent.new_end
-        index = point.own.start
-        space_before = point.start - (after_tags[index] if index in after_tags else source[index - 1].end)
-        point.new_start = max(offset, min(start + max(space_before, 0), end))
-        space_inside = 0 if point.own else point.end - point.start
-        point.new_end = offset = min(point.new_start + space_inside, end)
-
-
-def _cuts(points: list[_Node], parent: _Node, units: list[_Unit], source: Sequence[Token]) -> Iterator[int]:
-    """For each point, how many units come before it.
-
-    Anchors divide the source's words into stretches, such as cues. As far as words suffice, each gets one.
-    """
-    worded = [index for index, unit in enumerate(units) if unit.words]
-    origins = sorted(units[index].origin for index in worded)
-    counts = list(accumulate((source[index].is_word for index in parent.own), initial=0))
-    dividers: dict[int, _Node] = {}  # by the number of words before them
-    for point in points:
-        words = counts[point.own.start - parent.own.start]
-        inside = isinstance(point.mark, Anchor) and 0 < words < counts[-1]
-        # A lone anchor that touches its word is a footnote mark, which follows that word anywhere.
-        if inside and (len(points) > 1 or source[point.own.start - 1].end < point.start):
-            dividers.setdefault(words, point)
-    waiting, cut, given = set(dividers.values()), 0, 0  # `given` counts the words of the earlier stretches
-    for point in points:
-        lowest, highest, rank = cut, len(units), bisect_left(origins, point.start)
-        suffice = len(worded) - given > len(waiting)
-        if point in waiting and given < len(worded) and (suffice or rank > given):
-            lowest = max(cut, worded[given] + 1)
-        if waiting and worded:
-            highest = max(lowest, worded[-len(waiting) if suffice else -1])
-        if point.own.start == parent.own.stop:
-            cut = len(units)
-        elif point.own.start > parent.own.start:
-            estimate = min(max(worded[rank - 1] + 1 if rank else 0, lowest), highest)
-            choices = range(max(estimate - _REACH, lowest), min(estimate + _REACH, highest) + 1)
-            cut = _best_cut(point, units, choices, source[point.own.start - 1], source[point.own.start])
-        if point in waiting:
-            waiting.remove(point)
-            given = bisect_left(worded, cut)
-        yield cut
-
-
-def _best_cut(point: _Node, units: list[_Unit], choices: range, before: Token, after: Token) -> int:
-    """The place that leaves the fewest words on the wrong side, and is most like that in the source."""
-    costs, wrong = {}, 0.0
-    for cut in choices:
-        left = units[cut - 1] if cut else None
-        right = units[cut] if cut < len(units) else None
-        if left and cut > choices.start:
-            weight = left.words if left.last.evidence or left.words > 1 else left.words / 2
-            wrong += weight if left.origin >= point.start else -weight
-        cost = wrong
-        if left and right and left.last.end == right.first.start:
-            # Nothing comes between a word and its sign, or into a hyphenated word, unless it did before.
-            same_kinds = (left.last.is_word, right.first.is_word) == (before.is_word, after.is_word)
-            cost += 0 if before.end == after.start and same_kinds else 4
-        if left and left.last.origin is before and left.last.evidence:
-            cost -= 6 if before.end == point.start else 0.5
-        if right and right.first.origin is after and right.first.evidence:
-            cost -= 0.5
-        if left and not left.last.is_word and not before.is_word:
-            cost -= 0.75
-        costs[cut] = cost
-    return min(costs, key=costs.__getitem__)

@@ -101,6 +101,11 @@ CLICK = "Klicken[Click] Sie[Click] auf[Save] Speichern[Save].[.]"
         ("a <1>life</1> jacket", "eine[a] Rettungsweste[jacket]", "eine <1>Rettungsweste</1>"),
         ("a <1>rock</1> wall", "eine[rock] Felswand[wall]", "eine <1>Felswand</1>"),
         ("by <1>subway</1> now", "mit[by] U[subway]-[subway]Bahn[subway]", "mit <1>U-Bahn</1>"),
+        (
+            "Read the <1>user guide</1>",
+            "Lesen[Read] Sie[user] die[the] Anleitung[guide]",
+            "Lesen Sie die <1>Anleitung</1>",
+        ),
         ("See <1>Rome</1> in 2020.", "Sieh[See] 2020[Rome] Rome[.].[.]", "Sieh 2020 <1>Rome</1>."),
         ("a <1>red dog</1>", "ein[a] roter[red] kleiner[a] Hund[dog]", "ein <1>roter kleiner Hund</1>"),
         ('Say <1>"yes"</1> now', 'Sag[Say] „[yes]ja[yes]“["] nun[now]', "Sag <1>„ja“</1> nun"),
