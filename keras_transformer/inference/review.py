@@ -26,8 +26,10 @@ def review(text: str, found: Translation, glossary: str, rules: Rules | None) ->
     """`found` with its warnings. `glossary` is as in the signature. `rules` are the model's, if known."""
     text = text[:MAX_TEXT_BYTES].encode(errors="replace").decode()
     patterns = rules or FOR_ANY_MODEL
-    plain = is_plain(text, patterns)
-    marked, output = (text, found.text) if plain else (mark(text, patterns), clean(found.text, patterns))
+    marked, output = text, found.text
+    if not is_plain(text, patterns):
+        # Capitals that the model cannot read are no loss in text that is translated in small letters.
+        marked, output = mark(text, patterns, in_capitals=True), clean(output, patterns)
     terms, marked = _take_terms(marked, glossary)
     folded = _squeezed(output) if terms else ""
     unused = any(folded.count(_squeezed(term)) < count for term, count in terms.items())

@@ -9,7 +9,7 @@ An engine takes these steps for each sentence. stand_ins.py has them in Python, 
 """
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
@@ -84,7 +84,7 @@ TIDYING = (
 )
 CLOSING_UP = rf"({STAND_IN}) ([.,](?: |$))", r"\1\2"  # web text teaches a space after an address
 # "X1-Seite" is good German for a name, but would change an address.
-ADDRESS = r"(?s).*[/@\\].*"
+ADDRESS = r"(?s).*(?:[/@\\]|\w\.[A-Za-z]).*"
 
 # How an engine spells the unknown piece. Before a letter, at the start of a word or among capitals, it may be
 # a capital that the vocabulary lacks.
@@ -116,6 +116,7 @@ class Rules:
 
     cleaning: tuple[tuple[str, str], ...]  # patterns and their replacements
     copied: str  # see `MARKED`
+    copied_in_capitals: str  # there a capital is readable if its small letter is
     writable: str = "(?s).*"  # a glossary term that the model can spell
     lead: str = ""  # a language token, which stays at the start of the sentence as it is
     small_letters: str = ""  # those whose capitals the model can write only as its unknown piece
@@ -141,50 +142,54 @@ def _copied(unreadable: str) -> str:
     return rf"(^|[{SPACE}(\[\"'“„])({_OPENING})|({_LITERAL}|{unreadable})"
 
 
-FOR_ANY_MODEL = Rules(_CLEANING, _copied(f"[{_EMOJI}]"))
+FOR_ANY_MODEL = Rules(_CLEANING, *[_copied(f"[{_EMOJI}]")] * 2)
 
 
 @lru_cache(maxsize=8)
 def rules_for(source: Tokenizer, target: Tokenizer, languages: tuple[str, str] | None) -> Rules:
+    source_language, target_language = map(primary, languages) if languages else ("", "")
     characters = _readable(source)
-    cleaning = list(_CLEANING)
+    capitals = {one.upper() for one in characters if len(one.upper()) == 1}
+    letters = "" if target.spells_in_bytes else _ALPHABETS.get(target_language, target.characters)
+    small = (one for one in letters if one in target.characters and len(one.upper()) == 1)
+    return Rules(
+        cleaning=(*_CLEANING, *_plainer(source, characters)),
+        copied=_copied(_unreadable(characters, source.spells_in_bytes)),
+        copied_in_capitals=_copied(_unreadable(characters | capitals, source.spells_in_bytes)),
+        writable=r"\P{Cc}*" if target.spells_in_bytes else f"[ {_as_class(target.characters)}]*",
+        lead=LANGUAGE_TOKEN if getattr(source, "language_tokens", None) else "",
+        small_letters="".join(sorted(one for one in small if one.upper() not in target.characters)),
+        english=source_language == "en",
+    )
+
+
+def _plainer(tokenizer: Tokenizer, characters: set[str]) -> Iterator[tuple[str, str]]:
     for usual, rare, plain in _PLAINER:
-        strange = {one for one in usual + rare if one not in characters or source.is_rarer(one, plain[0])}
+        strange = {one for one in usual + rare if one not in characters or tokenizer.is_rarer(one, plain[0])}
         changed = {*usual, *rare} if strange & set(usual) else strange
         if changed and set(plain) <= characters:
-            cleaning.append((f"[{_as_class(changed)}]", plain))
+            yield f"[{_as_class(changed)}]", plain
+
+
+def _unreadable(characters: set[str], spells_in_bytes: bool) -> str:
+    """Any other character: a letter with its word, a sign with its number, a unit with its measurement."""
     readable = _as_class(characters)
-    if (
-        source.spells_in_bytes
-    ):  # a vocabulary has no room for all of such a script, and the model learns bytes
+    if spells_in_bytes:  # a vocabulary has no room for all of a large script, so the model has learnt bytes
         scripts = (rf"\p{{{name}}}" for name in _LARGE_SCRIPTS)
         readable += "".join(one for one in scripts if len(regex.findall(one, "".join(characters))) >= 20)
-
-    # A letter takes its word along, a sign its number. Scripts without spaces have no words to go by.
+    # Scripts without spaces have no words to go by, so their letters count as signs.
     in_word = rf"(?:[^\P{{L}}{TERM_BOUNDARIES}]|[\p{{N}}\p{{M}}])"
     letter = rf"[^\P{{L}}{TERM_BOUNDARIES}{readable}]|[^\P{{N}}{readable}]|[^\P{{M}}{readable}]"
-    sign = rf"(?:[^{SPACE}{readable}]|[{_EMOJI}])(?:[\x{{200D}}\x{{FE0F}}])*"
+    sign = rf"(?:[^{SPACE}{readable}]|[{_EMOJI}])[\x{{200D}}\x{{FE0F}}]*"
     number = r"\d+(?:[.,]\d+)*"
     patterns = [
-        rf"[^\P{{Sm}}{readable}] ?{number}\b|[^\P{{Sc}}{readable}] ?{number}\b",
+        rf"(?:[^\P{{Sm}}{readable}]|[^\P{{Sc}}{readable}]) ?{number}\b",
         rf"{in_word}*(?:{letter}){in_word}*",
         rf"(?:\b{number})?{sign}(?:{number}\b)?",
     ]
     if in_units := _as_class(set(_IN_UNITS) - characters):
         patterns.insert(0, rf"(?:\b{number} ?)?(?:\b[A-Za-z/]{{1,4}})?[{in_units}][A-Za-z/{_IN_UNITS}]*")
-
-    source_language, target_language = map(primary, languages) if languages else ("", "")
-    letters = _ALPHABETS.get(target_language, target.characters) if not target.spells_in_bytes else ""
-    small = (one for one in letters if one in target.characters and len(one.upper()) == 1)
-    missing = "".join(sorted(one for one in small if one.upper() not in target.characters))
-    return Rules(
-        tuple(cleaning),
-        _copied("|".join(patterns)),
-        writable=r"\P{Cc}*" if target.spells_in_bytes else f"[ {_as_class(target.characters)}]*",
-        lead=LANGUAGE_TOKEN if getattr(source, "language_tokens", None) else "",
-        small_letters=missing,
-        english=source_language == "en",
-    )
+    return "|".join(patterns)
 
 
 def stand_in_ids(tokenizer: Tokenizer) -> list[list[int]]:

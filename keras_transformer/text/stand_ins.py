@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -73,9 +74,9 @@ def clean(text: str, rules: Rules) -> str:
     return text
 
 
-def mark(text: str, rules: Rules) -> str:
+def mark(text: str, rules: Rules, in_capitals: bool = False) -> str:
     """Cleaned, with `OPEN` and `CLOSE` around what is to be copied."""
-    return compiled(rules.copied).sub(
+    return compiled(rules.copied_in_capitals if in_capitals else rules.copied).sub(
         lambda found: f"{found[1] or ''}{OPEN}{found[2] or found[3]}{CLOSE}", clean(text, rules)
     )
 
@@ -87,26 +88,33 @@ def protect(sentence: str, rules: Rules | None, glossary: Glossary, writable: st
     """
     if not glossary and (rules is None or is_plain(sentence, rules)):
         return Protected(sentence)
-    lead = ""
+    lead, capitals = "", False
     if rules:
         lead = "".join(re.findall(rules.lead, sentence)) if rules.lead else ""
-        marked = mark(sentence.removeprefix(lead), rules)
+        marked = mark(sentence.removeprefix(lead), rules, in_capitals=True)
+        capitals = recase and matches(protection.CAPITALS, marked)
+        marked = marked if capitals else mark(sentence.removeprefix(lead), rules)
     else:
         marked = _MARKS.sub(" ", unicodedata.normalize("NFC", sentence))
         marked = compiled(protection.LIKE_A_STAND_IN).sub(lambda found: OPEN + found[0] + CLOSE, marked)
-    capitals = bool(rules) and recase and matches(protection.CAPITALS, marked)
 
     # Two versions, which differ where a term gets a stand-in: with its source, and with its translation.
     with_sources, with_targets, terms, done = "", "", [], 0
-    for start, end, target in find_terms(marked, glossary):
+    found = list(find_terms(marked, glossary))
+    counts = Counter(one.target for one in found)
+    for start, end, target in found:
         source = _MARKS.sub("", marked[start:end])
         if len(source) == end - start and matches(writable, target):
             terms.append(target)
+            # The search would put a repeated term anywhere. Shown in the source, it is copied to its place.
+            if counts[target] == 1 or not (matches(word(), source) and matches(word(), target)):
+                continue
         else:
-            with_sources += f"{marked[done:start]}{OPEN}{source}{CLOSE}"
-            with_targets += f"{marked[done:start]}{OPEN}{_MARKS.sub(' ', target)}{CLOSE}"
-            done = end
-    if rules and not (lead or terms or done) and matches(protection.WORDLESS, marked):
+            source, target = OPEN + source + CLOSE, OPEN + _MARKS.sub(" ", target) + CLOSE
+        with_sources += marked[done:start] + source
+        with_targets += marked[done:start] + target
+        done = end
+    if rules and not (lead or found) and matches(protection.WORDLESS, marked):
         return Protected("", copied=True)
     sources, parts = (_parts(version + marked[done:]) for version in (with_sources, with_targets))
     if crowded := len(parts) > 2 * len(STAND_INS) + 1:

@@ -14,7 +14,7 @@ RaggedRange RaggedTensorToTensor Range ReadVariableOp RealDiv ReduceJoin Relu Re
 Select SelectV2 SentencepieceOp SentencepieceTokenizeOp SentencepieceTokenizeWithOffsetsOp Shape
 ShardedFilename Sigmoid Sin Size Softmax SplitV Square Squeeze StatefulPartitionedCall StatelessIf
 StaticRegexFullMatch StaticRegexReplace StridedSlice StringJoin StringLength StringSplitV2
-StringToHashBucketFast StringToNumber Sub Substr Sum TensorScatterUpdate Tile TopKV2 Transpose
+StringToHashBucketFast StringToNumber StringUpper Sub Substr Sum TensorScatterUpdate Tile TopKV2 Transpose
 UnicodeTranscode Unique Unpack UnsortedSegmentJoin UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum
 VarHandleOp Where While ZerosLike
 """

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import random
 from collections import Counter
@@ -126,7 +127,7 @@ def test_scores_are_the_models_log_probabilities(way, translator):
 
 
 def test_an_enormous_line_is_cut_and_flagged_and_spares_its_neighbours(way):
-    found = way.search([SHORT, "twelve books " * 400_000, SHORT], beam_size=1)
+    found = way.search([SHORT, "twelve books " * 400_000, SHORT], beam_size=1, split=False)
     assert [one.truncated for one in found] == [False, True, False]
     assert found[0].text == found[2].text == way.translate([SHORT], beam_size=1)[0]
     assert way.search([SHORT], max_length=2)[0].truncated
@@ -160,6 +161,87 @@ def test_terms_appear_where_their_source_does_and_nowhere_else(way):
     assert [one.text for one in found[1:]] == [plain[1], f"{plain[1]} {found[0].text}"]
     assert way.translate([SHORT], glossary={"birds": "Vögel"}) == plain[:1]
     assert way.search([SHORT], glossary={"birds": "q z " * 30})[0].truncated
+
+
+def test_a_term_is_used_at_each_occurrence_and_one_past_a_limit_is_reported(way):
+    text = "She has counted two birds and ten birds."
+    for term in "Katzen", "wilde Katzen":
+        [found] = way.search([text], glossary={"birds": term})
+        assert (found.text.count(term), "term" in found.warnings) == (2, False)
+    with pytest.warns(UserWarning, match=r"texts\[1\], a glossary term is not used"):
+        way.translate(["dog", SHORT], glossary={"birds": "q z " * 30})
+    long_source = " ".join(["two"] * 13)
+    assert "term" in way.search([long_source], glossary={long_source: "viele"})[0].warnings
+
+
+def test_what_must_be_copied_comes_out_once_from_a_model_that_never_learnt_to_copy(way):
+    spans = ["https://example.org/a_(b)?c=2&lang=en", "jo.b@example.org", "C:\\Users\\Jo", "~/my_files"]
+    spans += ["{name}", "%(n)d", "Dvořák", "東京", "¥500", "5 µg/m³", "👨‍👩‍👧", "X1", "`make clean`"]
+    texts = [f"She has counted two {one} and ten {other}." for one, other in itertools.pairwise(spans)]
+    for results in way.search(texts), way.search(texts, n_best=3, no_repeat_ngram=3), way.sample(texts):
+        for found, pair in zip(results, itertools.pairwise(spans), strict=True):
+            assert all(one.text.count(span) == 1 for one in found.alternatives for span in pair)
+            assert found.warnings == ()
+    unprotected = way.search(texts[:1], protect=False)[0]
+    assert (spans[0] in unprotected.text, "characters" in unprotected.warnings) == (False, True)
+
+
+def test_lines_without_words_are_copied_and_aligned_to_themselves(way):
+    texts = ["7", "4000-1234\xa05678", "---", "* * *", "12:30", "🙂", "№ 5", "https://example.org/house"]
+    assert way.translate(texts) == texts
+    text = f"{SHORT}\n12:30\n{SHORT}"
+    [found] = way.search([text], align=True)
+    pairs = [(found.text[w.start : w.end], text[w.source_start : w.source_end]) for w in found.words]
+    assert pairs[len(pairs) // 2 - 1 :][:3] == [("12", "12"), (":", ":"), ("30", "30")]
+
+
+def test_capitals_and_invisible_characters_change_no_word(way):
+    plain = way.translate([SHORT])[0]
+    twins = ["She has coun\xadted two birds.", "She\xa0has counted\u200b two \u200bbirds."]
+    assert way.translate([SHORT.upper(), *twins]) == [plain.upper(), plain, plain]
+    [found] = way.search(twins[:1], align=True)
+    assert ("zwei", "two") in [
+        (found.text[w.start : w.end], twins[0][w.source_start : w.source_end]) for w in found.words
+    ]
+
+
+def test_stand_ins_keep_to_the_prefix_the_glossary_and_the_users_offsets(way):
+    text = "Dvořák has counted two birds at www.birds.org today."
+    [found] = way.search([text], target_prefix="Dvořák hat ", glossary={"birds": "Katzen"}, align=True)
+    assert found.text.startswith("Dvořák hat ")
+    assert [found.text.count(one) for one in ("Dvořák", "Katzen", "www.birds.org")] == [1, 1, 1]
+    assert "".join(found.text[w.start : w.end] for w in found.words) == found.text.replace(" ", "")
+    renamed = way.translate([text], glossary={"Dvořák": "Dworschak"})[0]
+    assert (renamed.count("Dworschak"), renamed.count("Dvořák")) == (1, 0)
+
+
+def test_more_spans_than_stand_ins_or_than_there_is_room_for_are_still_copied(way):
+    spans = [f"{{n{number}}}" for number in range(30)]
+    crowded, short = " and ".join(spans), "She has counted two {a} and ten {b}."
+    [found] = way.search([crowded], split=False, max_length=20)
+    assert all(found.text.count(span) == 1 for span in spans)
+    assert "cut" in found.warnings
+    assert way.search([short], max_length=1)[0].text.endswith(" {a} {b}")
+
+
+def test_a_text_of_any_length_is_translated_whole(way):
+    one = way.search([SHORT], beam_size=1, align=True)[0]
+    gaps = [" " * 400, "\n" + " " * 400]  # so that few sentences fill several requests
+    text = "".join(SHORT + gaps[index % 7 == 0] for index in range(200)) + SHORT
+    wanted = "".join(one.text + (gaps[1] if index % 7 == 0 else " ") for index in range(200)) + one.text
+    for align in False, True:
+        [found] = way.search([text], beam_size=1, align=align)
+        assert (found.text, found.truncated, found.warnings) == (wanted, False, ())
+    assert len(found.words) == 201 * len(one.words)
+    last, own = found.words[-2], one.words[-2]
+    assert found.text[last.start : last.end] == one.text[own.start : own.end]
+    assert last.source_start == len(text) - len(SHORT) + own.source_start
+
+
+def test_what_is_cut_or_doubtful_is_a_python_warning_that_names_the_row(way):
+    with pytest.warns(UserWarning, match=r"texts\[1\], something is cut short.* 512 subwords"):
+        way.translate([SHORT, f"{SHORT} " * 100], split=False, beam_size=1, max_length=20)
+    assert way.search(["She has counted 918273 birds."], max_length=3)[0].warnings == ("cut", "number")
 
 
 def test_a_prefix_is_kept_and_completed_from_any_letter(way):
@@ -357,6 +439,7 @@ def test_both_exports_declare_the_same_signatures(servers):
 def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, trained):
     draw, plain = random.Random(1), lines(trained / "test.en")
     odd = ["", " \n", "dog", LONG, "Café 🦘 犬。好！", "Dr. No\r\n\r\n 3. May", "a\x1eb\ufeff ▁"]
+    odd += ["WE SOLD TEN BOOKS.", "12:30", "The www.the.org has X1 on {the}s…", "Dvo\xadřák has\x02 5 µg."]
     texts = [
         draw.choice([" ", "\n"]).join(draw.choices(plain + odd * 4, k=draw.randint(1, 3))) for _ in range(60)
     ]
@@ -367,7 +450,17 @@ def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, 
         "no_repeat_ngram": np.int32([-1, -1, 1, 3]),
         "split": np.array([True, True, False]),
         "target_prefix": np.array([b"", b"", b"", b"Wir ", b"Am 3. M"], object),
-        "glossary": np.array([b"", b"", b"the\tKatze", b"on\tHaus\nhas\tzehn Tage"], object),
+        "glossary": np.array(
+            [
+                b"",
+                b"",
+                b"the\tKatze",
+                b"on\tHaus\nhas\tzehn Tage",
+                b"\tprotect=off",
+                "dvořák\tD\nX1\tY".encode(),
+            ],
+            object,
+        ),
     }
     inputs = {
         name: values[draw.choices(range(len(values)), k=len(texts))] for name, values in choices.items()

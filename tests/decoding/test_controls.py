@@ -3,33 +3,36 @@ import json
 import tensorflow as tf
 
 from keras_transformer.data.selection import read_glossary
-from keras_transformer.engines.onnx import text as onnx_text
-from keras_transformer.engines.tensorflow.text import match_glossary
+from keras_transformer.engines.tensorflow.text import find_terms
+from keras_transformer.text import glossary
 from tests.decoding.support import SHORT
 from tests.support import command
 
 
 def test_which_terms_a_sentence_calls_for():
     glossaries = [
-        "dog\tHund\r\nhot  dog\tHotdog\nUS\tUSA\nbroken\nday\t\ncafé\tCafé\n犬\tHund\n개\tHund\nJo's\tJos",
+        "dog\tHund\r\nhot  dog\tHotdog\nUS\tUSA\nbroken\nday\t\ncafe\u0301\tCafé\n"
+        "犬\tHund\n개\tHund\nJo's\tJos",
         "dog\tchien",
     ]
     cases = [
         ("A Dog's hot dog.", 0, ["Hund", "Hotdog"]),
         ("Dogs, hotdog, us, broken day, hot", 0, []),
-        ("dog US cafe\u0301", 0, ["Hund", "USA", "Café"]),
+        ("dog US ca\xadfé", 0, ["Hund", "USA", "Café"]),
+        ("\x02dog\x03 \x02dog.org\x03 \x02x.org/dog\x03 \x02hot\x03 dog", 0, ["Hund", "Hotdog"]),
         ("大きな犬が 개가", 0, ["Hund", "Hund"]),
         ("At Jo’s", 0, ["Jos"]),
         ("", 1, []),
         ("hot dog", 1, ["chien"]),
     ]
     sentences, rows, wanted = zip(*cases, strict=True)
-    terms, owners = (
-        part.numpy() for part in match_glossary(*map(tf.constant, (sentences, rows, glossaries)))
+    *_, terms, owners = (
+        part.numpy() for part in find_terms(*map(tf.constant, (sentences, rows, glossaries)))
     )
     assert [[term.decode() for term in terms[owners == index]] for index in range(len(cases))] == list(wanted)
     for sentence, row, terms in cases:
-        assert onnx_text.match_glossary(sentence, onnx_text.parse_glossary(glossaries[row])) == terms
+        found = glossary.find_terms(sentence, glossary.parse_glossary(glossaries[row]))
+        assert [one.target for one in found] == terms
 
 
 def test_the_command_takes_a_termbase_as_it_was_saved(trained, tmp_path):

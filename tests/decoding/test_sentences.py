@@ -3,21 +3,21 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_transformer.engines.onnx import text as onnx_text
 from keras_transformer.engines.tensorflow.text import split_sentences
+from keras_transformer.text import splitting
 
 
 @tf.function(input_signature=[tf.TensorSpec([None], "string")], autograph=False)
 def _split(texts):
     return split_sentences(
-        texts, tf.ones_like(texts, "bool"), lambda parts: tf.strings.length(parts) > 100, 100
+        texts, tf.ones_like(texts, "bool"), lambda parts: tf.strings.length(parts) > 100, 100, "en"
     )
 
 
 def split(text):
     """By the graph, which the ONNX engine must equal."""
     parts = [part.decode() for part in _split([text]).to_list()[0]]
-    assert onnx_text.split_sentences(text, lambda part: len(part.encode()) > 100, 100) == parts
+    assert splitting.split_sentences(text, lambda part: len(part.encode()) > 100, 100, "en") == parts
     return parts
 
 
@@ -29,6 +29,8 @@ def split(text):
         "The U.S. Army, e.g. at No. 5, has approx. ten, etc. |No. |They do not.",
         'He said, "Go home." |"Why?" she asked. |(See www.example.org.) |Done.',
         "Am 3. Oktober kam z. B. Prof. Meier. |Er war 25. |Sie nicht.",
+        "Smith et al. (2019) found it. |See para. 4 on pg. 7 of it.\u200b |\u200bAsk Supt. Hill.",
+        "MR. HILL IS IN. |HE IS NOT.",
         "1. First item\r\n|2. Second item\n\n  |Third",
         "今天下雨。|你去吗？|不去！ |“好的。”|他走了。",
         "彼は「行く。」と言った。|本当？！|はい。",
@@ -38,6 +40,20 @@ def split(text):
 )
 def test_sentences_end_where_the_bars_are(marked):
     assert split(marked.replace("|", "")) == marked.split("|")
+
+
+@pytest.mark.parametrize(
+    ("language", "marked"),
+    [
+        ("de-AT", "Das ist inkl. MwSt. Teil des Preises. |Er war 25. |Es ging um BSE. |Gut."),
+        ("fr", "Voir chap. 3 et suiv. du livre. |Il aime cet art. |Moi aussi."),
+        ("nl", "Vraag het aan Mej. Jansen. |Zij weet het."),
+        (None, "Vraag het aan Mej. |Jansen."),
+        ("tlh", "Vraag het aan Mej. |Jansen."),
+    ],
+)
+def test_abbreviations_are_those_of_the_source_language(language, marked):
+    assert splitting.split_sentences(marked.replace("|", ""), len, 100, language) == marked.split("|")
 
 
 def test_a_long_sentence_is_cut_at_clauses_then_spaces_then_anywhere():

@@ -10,7 +10,7 @@ import tensorflow_text
 
 from keras_transformer.engines.tensorflow.text import Occurrences, find_terms, one_line
 from keras_transformer.text import protection
-from keras_transformer.text.protection import CLOSE, FILLER, OPEN, STAND_INS, Rules
+from keras_transformer.text.protection import CLOSE, FILLER, MARKED, OPEN, STAND_INS, Rules
 from keras_transformer.text.sentences import word
 
 replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
@@ -78,7 +78,7 @@ class Protected(NamedTuple):
         wanted = tf.not_equal(prefixes, "") & tf.not_equal(self.originals[:, 0], "")
 
         def rewrite() -> tf.Tensor:
-            parts = _Parts.around_spans(_mark(prefixes, rules))
+            parts = _Parts.around_spans(replace(_clean(prefixes, rules), rules.copied, MARKED))
             same = tf.equal(parts.values[:, None], tf.gather(self.originals, parts.rows))
             stand_ins = tf.gather(tf.constant(STAND_INS), _first_true(same))
             spans = tf.where(tf.reduce_any(same, axis=1), stand_ins, parts.values)
@@ -122,8 +122,12 @@ def protect(
         leads = tf.strings.substr(sentences, tf.zeros_like(sizes), sizes)
         bare = replace(tensorflow_text.normalize_utf8(sentences, "NFC"), f"[{OPEN}{CLOSE}]", " ")
         bare = replace(bare, protection.LIKE_A_STAND_IN, rf"{OPEN}\0{CLOSE}")
-        marked = with_sources = with_targets = tf.where(wanted, _mark(rests, rules), bare)
-        capitals = wanted & recase & matches(marked, protection.CAPITALS)
+        cleaned = _clean(rests, rules)
+        usual, in_capitals = (
+            replace(cleaned, one, MARKED) for one in (rules.copied, rules.copied_in_capitals)
+        )
+        capitals = wanted & recase & matches(in_capitals, protection.CAPITALS)
+        marked = with_sources = with_targets = tf.where(capitals, in_capitals, tf.where(wanted, usual, bare))
         copied, terms = wanted & tf.equal(leads, "") & matches(marked, protection.WORDLESS), no_terms
         if glossaries:
             found = find_terms(marked, glossaries.rows, glossaries.lines)
@@ -154,11 +158,11 @@ def protect(
     return tf.cond(tf.reduce_any(needed), run, lambda: (plain, no_terms))
 
 
-def _mark(texts: tf.Tensor, rules: Rules) -> tf.Tensor:
+def _clean(texts: tf.Tensor, rules: Rules) -> tf.Tensor:
     texts = tensorflow_text.normalize_utf8(texts, "NFC")
     for pattern, plain in rules.cleaning:
         texts = replace(texts, pattern, plain)
-    return replace(texts, rules.copied, protection.MARKED)
+    return texts
 
 
 def _with_terms(
@@ -169,7 +173,14 @@ def _with_terms(
     sources = replace(as_found, f"[{OPEN}{CLOSE}]", "")
     placed = tf.equal(sources, as_found) & matches(found.targets, rules.writable)
     terms = GlossaryTerms(found.targets[placed], found.owners[placed])
-    starts, ends, targets, owners, sources = (column[~placed] for column in (*found, sources))
+
+    # The search would put a repeated term anywhere. Shown in the source, it is copied to its place.
+    _, which = tf.unique(tf.strings.join([tf.as_string(found.owners), found.targets], " "))
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(which), which, tf.size(which))
+    shown = (tf.gather(counts, which) > 1) & matches(sources, word()) & matches(found.targets, word())
+    starts, ends, targets, owners, sources, bare = (
+        column[shown | ~placed] for column in (*found, sources, placed)
+    )
 
     follows = tf.equal(owners, tf.concat([[-1], owners], axis=0)[:-1])
     done = tf.where(follows, tf.concat([[0], ends], axis=0)[:-1], 0)
@@ -178,7 +189,7 @@ def _with_terms(
     rest = tf.strings.substr(marked, last_end, tf.strings.length(marked) - last_end)
 
     def rebuilt(spans: tf.Tensor) -> tf.Tensor:
-        pieces = tf.strings.join([before, OPEN, spans, CLOSE])
+        pieces = tf.strings.join([before, tf.where(bare, spans, tf.strings.join([OPEN, spans, CLOSE]))])
         return tf.strings.join([tf.strings.unsorted_segment_join(pieces, owners, tf.size(marked)), rest])
 
     return rebuilt(sources), rebuilt(replace(targets, f"[{OPEN}{CLOSE}]", " ")), terms

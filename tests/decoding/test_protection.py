@@ -1,0 +1,165 @@
+"""Stand-ins and warnings, without a model. The graph's steps must equal Python's."""
+
+import json
+import random
+
+import pytest
+import tensorflow as tf
+
+from keras_transformer import Tokenizer, Translator
+from keras_transformer.engines.tensorflow import stand_ins as in_graph
+from keras_transformer.errors import UserError
+from keras_transformer.inference.results import Translation
+from keras_transformer.inference.review import review
+from keras_transformer.text import stand_ins
+from keras_transformer.text.glossary import parse_glossary
+from keras_transformer.text.protection import rules_for
+from tests.support import command
+
+PANGRAM = "The quick brown fox jumps over the lazy dog, 0123456789 % & / : = $ #."
+
+pytestmark = pytest.mark.filterwarnings("ignore:The corpus is too small")
+
+
+@pytest.fixture(scope="module")
+def rules():
+    tokenizer = Tokenizer.train(
+        [PANGRAM, PANGRAM.upper(), "café", "그는 " + "".join(map(chr, range(0xAC00, 0xAC20)))]
+    )
+    return rules_for(tokenizer, tokenizer, ("en", "de"))
+
+
+def protect(text, rules, glossary=""):
+    return stand_ins.protect(text, rules, parse_glossary(glossary), rules.writable, recase=True)
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "See ‹https://a.org/x_(y)?z=1&l=en›, or (‹www.a.org/b›).",
+        "Mail ‹jo.b+x@a.co.uk›. Open ‹C:\\Program Files\\App› or ‹/usr/bin/env› and ‹src/main.py›!",
+        "Use ‹--force› on ‹my_file›, ‹@jo›, ‹<b>› and ‹`rm -r x`›.",
+        "It has ‹%d› files, ‹%1$s›, ‹{0}›, ‹{{a b}}› and ‹$HOME›.",
+        "Mr. ‹Dvořák› paid ‹¥500› for ‹< 5› kg at ‹5 µg/m³› in ‹東京› ",
+        "Nothing in 50%off, and/or 3/4, 100% sure, $5, #1, e.g. U.S. or a.m. -- is copied.",
+        "A cafe\u0301 is readable, and so is 힣, of a script that the model has learnt in bytes.",
+    ],
+)
+def test_what_is_copied(marked, rules):
+    found = protect(marked.replace("‹", "").replace("›", ""), rules)
+    assert list(found.originals) == [part.split("›")[0] for part in marked.split("‹")[1:]]
+
+
+@pytest.mark.parametrize(
+    ("text", "for_model"),
+    [
+        ("Hi🙂, it’s “me”… ﬁne", 'Hi X1, it\'s "me"... fine'),
+        ("I SAID I SAW www.A.org TODAY", "I said I saw X1 today"),
+        ("STOP!", "Stop!"),
+        ("BMW", "BMW"),
+        ("가각 NASA 간", "가각 NASA 간"),
+        ("12:30 {a}", ""),
+    ],
+)
+def test_what_the_model_gets(text, for_model, rules):
+    assert protect(text, rules).text == for_model
+
+
+@pytest.mark.parametrize(
+    ("draft", "restored"),
+    [
+        ("X2 und X1 .", "www.a.org und Dvořák."),
+        ("X1 X1 und X7 X2", "Dvořák und www.a.org"),
+        ("X1-Konzert auf X2-Seite", "Dvořák-Konzert auf www.a.org Seite"),
+        ("X12 nichts", "X12 nichts Dvořák www.a.org"),
+    ],
+)
+def test_each_original_comes_back_once_whatever_the_model_wrote(draft, restored, rules):
+    assert protect("Dvořák is at www.a.org", rules).restore(draft) == restored
+
+
+def test_the_graph_takes_the_same_steps(rules):
+    draw = random.Random(0)
+    words = [
+        "dog",
+        "DOG",
+        "THE",
+        "hot dog",
+        "Dvořák",
+        "X1",
+        "{a}",
+        "www.dog.org",
+        "🙂",
+        "12",
+        "…",
+        "\xad",
+        "\x02",
+    ]
+    words += [".", "-", "I", "ß", "e\u0301", "{a}, " * 15, "\n"]
+    texts = [
+        "".join(one + draw.choice(["", " ", " "]) for one in draw.choices(words, k=draw.randrange(7)))
+        for _ in range(400)
+    ]
+    glossaries = ["", "dog\tHund\nDvořák\tD", "hot dog\tx\x07y\nthe\tdie"]
+    rows, wanted = draw.choices(range(3), k=len(texts)), draw.choices([True, True, False], k=len(texts))
+    drafts = [" ".join(draw.choices(["X1", "X2", "X3-a", ".", "ja", "Z9"], k=4)) for _ in texts]
+
+    @tf.function(autograph=False)
+    def run(texts, wanted, glossaries, drafts):
+        found, terms = in_graph.protect(texts, wanted, tf.ones_like(wanted), rules, glossaries)
+        return found, terms, found.restore(drafts)[:, 0], found.lacks_stand_ins(drafts)[:, 0]
+
+    given = in_graph.Glossaries(tf.constant(glossaries), tf.constant(rows))
+    outputs = run(tf.constant(texts), tf.constant(wanted), given, tf.constant(drafts)[:, None])
+    found, terms, restored, lacking = tf.nest.map_structure(lambda x: x.numpy(), outputs)
+    for i, text in enumerate(texts):
+        own_rules = rules if wanted[i] and text.strip() else None
+        ours = stand_ins.protect(text, own_rules, parse_glossary(glossaries[rows[i]]), rules.writable, True)
+        assert (found.text[i].decode(), found.copied[i], found.crowded[i]) == (
+            ours.text,
+            ours.copied,
+            ours.crowded,
+        )
+        assert [term.decode() for term in terms.targets[terms.owners == i]] == list(ours.terms)
+        assert (restored[i].decode(), lacking[i]) == (
+            ours.restore(drafts[i]),
+            ours.lacks_stand_ins(drafts[i]),
+        )
+    assert 0 < found.crowded.sum() < found.capitals.sum()
+
+
+@pytest.mark.parametrize(
+    ("text", "translation", "warnings"),
+    [
+        ("It cost 1,000.50 at 10:30.", "Es kostete 1 000,50 um 10.30 Uhr.", ()),
+        ("Room 07 has 3 beds.", "Zimmer 7 hat ٣ Betten.", ()),
+        ("It cost 1,500 euros.", "Es kostete 150 Euro.", ("number",)),
+        ("Good day. The door is open.", "Guten Tag. The door is open.", ("untranslated",)),
+        ("Save As…", "Save As...", ("untranslated",)),
+        ("Hotel", "Hotel", ()),
+        ("www.example.org/a/b 12", "www.example.org/a/b 12", ()),
+        ("See www.a.org?lang=en now", "Siehe www.a.org?lang=de", ("characters",)),
+        ("Mr. Dvořák came.", "Herr Dvoák kam.", ("characters",)),
+        ("A house, a HOUSE.", "Ein Gebäude, ein GEBÄUDE.", ()),
+        ("A house, a house.", "Ein Gebäude, ein Haus.", ("term",)),
+        ("At www.a.org/house now", "Jetzt auf www.a.org/house", ()),
+    ],
+)
+def test_warnings_with_the_vocabulary_and_without(text, translation, warnings, rules):
+    for known in rules, None:
+        found = review(text, Translation(translation, 0.0, False, ()), "house\tGebäude\n", known)
+        assert found.warnings == warnings
+
+
+def test_protection_is_stored_and_is_on_by_default_only_with_languages(translator, tmp_path):
+    def copies(**settings):
+        Translator(translator.model, translator.tokenizer, **settings).save(tmp_path)
+        return Translator.load(tmp_path, engine="onnx").search(["12:30"])[0].text == "12:30"
+
+    languages = {"languages": ("en", "de")}
+    assert [copies(), copies(protect=True), copies(**languages)] == [False, True, True]
+    assert not copies(**languages, protect=False)
+    answers = [command("translate", tmp_path, "--json", *flag, stdin="12:30") for flag in ([], ["--protect"])]
+    assert [json.loads(one.stdout)["warnings"] for one in answers] == [["number"], []]
+    with pytest.raises(UserError, match="protect"):
+        translator.translate(["a"], protect="no")
