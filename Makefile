@@ -13,7 +13,7 @@ IMAGE ?= tensorflow/serving:$(SERVING_VERSION)
 
 # The quick tests: the layers, the search, files in and out, and the manual against the code. A file listed
 # here must not import PyTorch or JAX. Mark a test in one `slow` to leave it to `make test`.
-QUICK := tests/corpus tests/documents/test_formats.py tests/documents/test_markup.py \
+QUICK := tests/corpus $(filter-out %/test_command.py,$(wildcard tests/documents/test_*.py)) \
 	tests/model/test_layers.py tests/model/test_transformer.py tests/model/test_cache.py \
 	tests/decoding/test_beam_search.py tests/decoding/test_tokenizer.py tests/project/test_reference.py
 

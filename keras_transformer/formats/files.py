@@ -37,7 +37,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\xfd7zXZ\x00": lzma.open,
 }
 _UNSUPPORTED = {
-    rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as .xlsx or .csv, unprotected",
+    rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as .xlsx or .docx, unprotected",
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and pass the files inside",
     rb"7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd": "a 7z, RAR or Zstandard archive. Unpack it first",
     rb"%PDF-\d": "a PDF. Save its text as a plain text file",

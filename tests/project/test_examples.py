@@ -29,6 +29,7 @@ PUBLISHED = {
 }
 FILES = {
     "notes.txt": "She has counted two birds.\n",
+    "site/index.html": "<p>She has counted <b>two</b> birds.</p>\n",
     "film.srt": "1\n00:00:01,000 --> 00:00:02,000\nShe has counted two birds.\n",
     "de.po": 'msgid "She has counted two birds."\nmsgstr ""\n',
     "phrases.csv": "en,de\nA dog runs.,Ein Hund läuft.\nGood night,\n",
