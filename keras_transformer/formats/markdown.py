@@ -53,6 +53,7 @@ class MarkdownDocument(HtmlDocument):
         self._html_blocks: list[tuple[int, int]] = []
         self._line_openers: set[int] = set()  # the prose that a block's syntax could take the place of
         self._labels: set[str] = set()
+        self._has_math = False
         self._read_definitions()
         return self._read_events(events(self._view))
 
@@ -65,6 +66,7 @@ class MarkdownDocument(HtmlDocument):
             self.text[slot.start - 1 : slot.start],
             self.text[slot.end : slot.end + 1],
             self._labels,
+            self._has_math,
         )
         return write_inline(translation, slot.marks, partial(self.source, slot), place)
 
@@ -125,6 +127,7 @@ class MarkdownDocument(HtmlDocument):
             view = _unquoted(self._html_view[start : end - 1]) + ">"
             return [*self.html_pieces(view, start)]
         if event.name in _KINDS:
+            self._has_math |= event.name.endswith("Math")
             if event.name == "HardBreak":  # with the next line's `>` or indent, which must move with it
                 end = match.end() if (match := re.compile("[ \t>]*").match(self._view, end)) else end
             return [Piece(_KINDS[event.name], start, end, event.name, markdown=True)]

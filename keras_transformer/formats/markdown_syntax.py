@@ -49,7 +49,7 @@ _SPECIAL = r"""
     | (?<![ ])\* | \*(?![ ]) | (?<![^\W_])_ | _(?![^\W_])
     | :(?=//) | (?<=\bwww)\.            # GitHub links these
 """
-# `(~5 $)` and `[sic]` are usually harmless. If they are not, the strict way is tried next.
+# `(~5)`, ` $5` and `[sic]` are usually harmless. If they are not, the strict way is tried next.
 _LIGHT = re.compile(rf"(?P<plain>\[\w[\w .,]+\](?![(\[:]|\Z)) | (?<=[^ (])[$~] | {_SPECIAL}", re.VERBOSE)
 _STRICT = re.compile(rf"(?P<plain>(?!)) | [$~*_] | {_SPECIAL}", re.VERBOSE)
 _OPENS_BLOCK = re.compile(r"\A(?:\d{1,9}(?=[.)](?: |\Z))|(?=[>#=+:-]|!!!|\?\?\?))")
@@ -72,6 +72,7 @@ class Place(NamedTuple):
     before: str  # one character or none
     after: str
     labels: Collection[str]  # the document's reference definitions
+    has_math: bool  # whether the document has a formula, whose `$` a stray one could pair with
 
 
 def offsets(text: str) -> Sequence[int]:
@@ -128,6 +129,9 @@ def write_inline(
     parts = _tidy(translation, marks)
     for special, style in ((_LIGHT, ""), (_LIGHT, "*"), (_STRICT, "*"), (_LIGHT, "html"), (_STRICT, "html")):
         texts = [part if isinstance(part, str) else _mark(part, marks, source, style) for part in parts]
+        # Parsers differ on which signs pair up, so none is left bare beside another that could end a formula.
+        if special is _LIGHT and _could_pair_dollars("".join(texts), place):
+            special = _STRICT
         for index, part in enumerate(parts):
             if isinstance(part, str):
                 before = texts[index - 1] if index else "\n" if place.opens_line else place.before
@@ -136,6 +140,10 @@ def write_inline(
         if _parses(parts, texts, marks, place):
             return "".join(texts)
     return None
+
+
+def _could_pair_dollars(text: str, place: Place) -> bool:
+    return "$" in text and (place.has_math or bool(re.search(r"\S\$", text)))
 
 
 def _name_and_data(event: Any) -> tuple[str, Any]:
@@ -216,6 +224,11 @@ def _parses(parts: Marked, texts: list[str], marks: Sequence[Node], place: Place
             continue
         node = marks[part.id]
         if isinstance(part, Open | Close) and text[0] != "<":
+            # pulldown-cmark lets `a~~(b)~~` pass, but GitHub does not.
+            left, right = view[start - 1 : start], view[at : at + 1]
+            outer, inner = (left, right) if isinstance(part, Open) else (right, left)
+            if text[0] == "~" and ("~" in (left, right) or (outer.isalnum() and not inner.isalnum())):
+                return False
             if isinstance(part, Open):
                 opened.append(start)
             else:

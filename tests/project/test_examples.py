@@ -106,6 +106,7 @@ def provide(folder, page, trained):
     write_pairs(folder / "val", PAIRS[:2])
     write_pairs(folder / "test", PAIRS[:5])
     for name, content in FILES.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(content, encoding="utf-8")
     for name in ("pipelines", "serving"):
         (folder / name).symlink_to(ROOT / name)

@@ -1,0 +1,79 @@
+"""For the tests of HTML, Markdown and JSON: a hostile translator, and a page as html5lib reads it."""
+
+import re
+
+import html5lib
+
+from keras_transformer.formats.segments import Anchor, Close, Open, Verbatim, joined
+
+HOSTILE = [
+    *"<b> </p> <!-- --> <script> &amp; &#60; & < > \" ' '' \\ * ** _ __ ~ ~~ ` ``` [ ] [a](b) [ref] [^1]".split(),
+    *"! # ## - + 1. 2) = === --- | $ $x$ : ( ) {{ }} {% { } . , Wort Wort Wort Größe 東京 😀".split(),
+    *[" "] * 20,
+    "\n",
+    "\n\n",
+    "\t",
+    "    ",
+    "\xa0",
+]
+
+
+def scrambled(content, rng, hostile=HOSTILE):
+    """Hostile prose, and the marks in any order that keeps each inside the same tags."""
+    levels = [[]]
+    for part in (*content, None):
+        if isinstance(part, Open):
+            levels.append([])
+        elif isinstance(part, Anchor | Verbatim):
+            levels[-1].append([part])
+        elif not isinstance(part, str):
+            groups = [*levels.pop(), ["Wort"], *([rng.choice(hostile)] for _ in range(rng.randint(0, 6)))]
+            rng.shuffle(groups)
+            inside = [one for group in groups for one in group]
+            if part is None:
+                return joined(inside)
+            levels[-1].append([Open(part.id), *inside, part])
+    raise AssertionError("the tags do not nest")
+
+
+def shown(document):
+    """Each segment as one string: <tags>, ^ for an anchor and $ for a verbatim."""
+    signs = {Open: "<", Close: ">", Anchor: "^", Verbatim: "$"}
+    return ["".join(signs.get(type(part), part) for part in one.content) for one in document.segments]
+
+
+def shouted(document):
+    return document.render(
+        [tuple(p.upper() if isinstance(p, str) else p for p in one.content) for one in document.segments]
+    )
+
+
+def body(html):
+    return html5lib.parse(f"<!DOCTYPE html><body>{html}", namespaceHTMLElements=False).find("body")
+
+
+def structure(element):
+    """The tree without its prose. Siblings are sorted, since a translation may swap them."""
+    name = element.tag if isinstance(element.tag, str) else "comment"
+    attributes = sorted((key, "" if key in ("alt", "title") else value) for key, value in element.items())
+    is_kept = name in ("code", "script", "comment") or element.get("translate") == "no"
+    text = " ".join("".join(element.itertext()).split()) if is_kept else ""
+    return name, attributes, text, sorted(map(structure, element))
+
+
+def characters(texts):
+    """What a reader sees of `texts`, in no order and without space."""
+    return sorted(re.sub(r"\s", "", "".join(texts)))
+
+
+def prose(contents):
+    return [part for content in contents for part in content if isinstance(part, str)]
+
+
+def visible(element):
+    """The texts of a page, with those of its `alt` and `title` attributes."""
+    yield from (element.get(name, "") for name in ("alt", "title"))
+    yield element.text or ""
+    for child in element:
+        yield from visible(child)
+        yield child.tail or ""
