@@ -59,7 +59,9 @@ def main() -> None:
             Translator.load(args.model, engine=one).translate(texts) for one in ("tensorflow", "onnx")
         )
     else:
-        ours = Translator.load(args.model).translate(texts, beam_size=1, max_length=LONGEST, split=False)
+        ours = Translator.load(args.model).translate(
+            texts, beam_size=1, max_length=LONGEST, split=False, protect=False
+        )
         prefix = json.loads((args.model / "manifest.json").read_bytes())["prefix"]
         other = by_transformers if args.transformers else by_ctranslate2
         theirs = other(args.transformers or args.ctranslate2, [prefix + text for text in texts])
