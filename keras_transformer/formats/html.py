@@ -219,7 +219,7 @@ class HtmlDocument(SplicedDocument):
     def _declare_language(
         self, language: str, piece: Piece, token: Token, values: dict[str, tuple[int, int, str]], at: int
     ) -> None:
-        settings = {name: language for name in ("lang", "xml:lang") if name in values}
+        settings: dict[str, str] = {name: language for name in ("lang", "xml:lang") if name in values}
         if piece.name == "html":
             settings["lang"] = language
             if (direction := _direction(language)) != (token.attr("dir") or "ltr").lower():

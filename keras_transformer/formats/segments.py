@@ -66,6 +66,7 @@ class Document(Protocol):
 def joined(parts: Sequence[Inline]) -> Marked:
     """`parts`, with neighbouring strings joined and empty ones left out."""
     content: list[Inline] = []
-    for is_prose, run in groupby(parts, lambda part: isinstance(part, str)):
+    for is_prose, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
         content += filter(None, ["".join(map(str, run))]) if is_prose else run
     return tuple(content)

@@ -142,7 +142,7 @@ def _copied(unreadable: str) -> str:
     return rf"(^|[{SPACE}(\[\"'“„])({_OPENING})|({_LITERAL}|{unreadable})"
 
 
-FOR_ANY_MODEL = Rules(_CLEANING, *[_copied(f"[{_EMOJI}]")] * 2)
+FOR_ANY_MODEL = Rules(_CLEANING, copied=_copied(f"[{_EMOJI}]"), copied_in_capitals=_copied(f"[{_EMOJI}]"))
 
 
 @lru_cache(maxsize=8)

@@ -6,16 +6,11 @@ import html5lib
 
 from keras_transformer.formats.segments import Anchor, Close, Open, Verbatim, joined
 
-HOSTILE = [
-    *"<b> </p> <!-- --> <script> &amp; &#60; & < > \" ' '' \\ * ** _ __ ~ ~~ ` ``` [ ] [a](b) [ref] [^1]".split(),
-    *"! # ## - + 1. 2) = === --- | $ $x$ : ( ) {{ }} {% { } . , Wort Wort Wort Größe 東京 😀".split(),
-    *[" "] * 20,
-    "\n",
-    "\n\n",
-    "\t",
-    "    ",
-    "\xa0",
-]
+HOSTILE_WORDS = r"""
+    <b> </p> <!-- --> <script> &amp; &#60; & < > " ' '' \ * ** _ __ ~ ~~ ` ``` [ ] [a](b) [ref] [^1]
+    ! # ## - + 1. 2) = === --- | $ $x$ : ( ) {{ }} {% { } . , Wort Wort Wort Größe 東京 😀
+"""
+HOSTILE = [*HOSTILE_WORDS.split(), *[" "] * 20, "\n", "\n\n", "\t", "    ", "\xa0"]
 
 
 def scrambled(content, rng, hostile=HOSTILE):
