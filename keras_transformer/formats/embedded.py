@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from keras_transformer.formats.passages import Code, Role, Text, Token
+from keras_transformer.formats.segments import is_count
 
 _TAG = r"<(?P<closing>/?)(?P<name>[A-Za-z\d][\w:-]*+)(?:\s[^<>]*+)?/?>|<!--[^<>]*+>"
 _CHOICE = r"\{\s*+[\w.]++\s*+,\s*+(?:plural|select|selectordinal)\s*+,"
@@ -38,7 +39,7 @@ class Embedded:
             name = (match["name"] or "").lower()
             if role := self._role(match, name):
                 yield from self._between(text[done : match.start()])
-                yield Code(role, [match[0]], name)
+                yield Code(role, [match[0]], name, is_count(match[0]))
                 done = match.end()
                 if name == self._literal and match["closing"]:
                     self._literal = None

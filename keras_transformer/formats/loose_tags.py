@@ -23,6 +23,11 @@ class Spellings:
         self._text[mark] = text
         return mark
 
+    def add_count(self, text: str) -> Inline:
+        mark = Verbatim(len(self._text), is_count=True)
+        self._text[mark] = text
+        return mark
+
     def pair(self, tags: Mapping[int, str]) -> dict[int, Inline]:
         """An Open or Close for each of `tags`, by its position, that has a partner. Those always nest."""
         marks: dict[int, Inline] = {}

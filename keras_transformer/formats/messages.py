@@ -9,7 +9,17 @@ from typing import NamedTuple
 from keras_transformer.errors import UserError
 from keras_transformer.formats import icu
 from keras_transformer.formats.report import Languages
-from keras_transformer.formats.segments import Anchor, Close, Inline, Marked, Open, Segment, Verbatim, joined
+from keras_transformer.formats.segments import (
+    Anchor,
+    Close,
+    Inline,
+    Marked,
+    Open,
+    Segment,
+    Verbatim,
+    is_count,
+    joined,
+)
 from keras_transformer.formats.spliced import has_letters
 
 MAX_DEPTH = 100
@@ -229,7 +239,8 @@ def _marked(stretch: icu.Message, in_icu: bool) -> _Stretch:
     for number, match in enumerate(matches):
         mark: Inline
         if match["word"]:
-            mark = Verbatim(number)
+            first = items[match.start()]
+            mark = Verbatim(number, is_count(first.source if isinstance(first, icu.Argument) else match[0]))
         elif number in partners or number in closing:
             mark = Open(number) if number in partners else Close(closing[number])
         else:

@@ -45,6 +45,7 @@ class Code:
     role: Role
     items: list[Any]
     key: Hashable = None  # the same for both halves of a pair
+    is_count: bool = False  # as in `Verbatim`
 
 
 Token = Text | Code
@@ -145,7 +146,9 @@ class _Stretch:
             if node.role is Role.BREAK and not (isinstance(last, str) and last[-1].isspace()):
                 self._parts.append(" ")
                 self._spaced.add(number)
-            self._parts.append(Verbatim(number) if node.role is Role.VERBATIM else Anchor(number))
+            self._parts.append(
+                Verbatim(number, node.is_count) if node.role is Role.VERBATIM else Anchor(number)
+            )
 
     def _open(self, start: list[Any], base: Any, end: list[Any]) -> int:
         number = len(self._points) + len(self._tags)
@@ -203,7 +206,7 @@ def _nested(tokens: list[Token]) -> list[Token | _Pair]:
             if token.role is Role.OPEN:
                 pairs.append(_Pair(token))
                 continue
-            node = Code(token.role, list(token.items))
+            node = Code(token.role, list(token.items), is_count=token.is_count)
             if token.role is Role.CLOSE:
                 pairs[-1].end = token.items
                 node = _collapsed(pairs.pop())

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from keras_transformer.formats import icu
 from keras_transformer.formats.loose_tags import Spellings
-from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, joined
+from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, is_count, joined
 from keras_transformer.formats.wrapping import visible, wrap
 
 _FULL_LINE = 50  # characters; a line this long has probably been wrapped
@@ -61,8 +61,13 @@ class Source:
         self._text = text
         self._icu = icu.whole_sentences(icu.parse(text.strip())) if icu.CHOICE.search(text) else None
         self._arguments: list[icu.Part] = []
-        texts = [text] if self._icu is None else map(self._as_text, icu.stretches(self._icu))
-        self.messages = [Message(one, markers) for one in texts]
+        texts = [text] if self._icu is None else [*map(self._as_text, icu.stretches(self._icu))]
+        counts = {
+            _ARGUMENT.format(index)
+            for index, part in enumerate(self._arguments)
+            if isinstance(part, icu.Argument) and is_count(part.source)
+        }
+        self.messages = [Message(one, markers, counts) for one in texts]
 
     def render(self, translations: Sequence[Marked]) -> str:
         if list(translations) == [message.content for message in self.messages]:
@@ -87,10 +92,13 @@ class Source:
 
 
 class Message:
-    """`content` is the text to translate. `markers` are the catalogue's `accelerator_markers`."""
+    """`content` is the text to translate. `markers` are the catalogue's `accelerator_markers`.
 
-    def __init__(self, text: str, markers: Collection[str]) -> None:
-        self._text = text
+    `counts` are the ICU arguments in `text` that stand for a number of things.
+    """
+
+    def __init__(self, text: str, markers: Collection[str], counts: Collection[str]) -> None:
+        self._text, self._counts = text, counts
         self._spellings = Spellings()
         self._escapes: dict[int, str] = {}
         self._accelerator = ""  # the marker and its key
@@ -169,6 +177,8 @@ class Message:
         if len(character) == 1 and character not in unescaped and (character in "&<>'\"" or character > "~"):
             self._escapes[ord(character)] = token[0]
             return character
+        if token[0] in self._counts:
+            return self._spellings.add_count(token[0])
         return self._spellings.add(Anchor if _LINE_TAG.match(token[0]) else Verbatim, token[0])
 
 

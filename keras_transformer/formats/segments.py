@@ -4,10 +4,16 @@ A format says only what kind of thing each bit of markup is. It keeps the markup
 its `id`, which is unique within a segment. Open and Close share one.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple, Protocol
+
+_COUNT = re.compile(
+    r"#|%(?:\(\w+\)|\d+\$)?'?\d*(?:[hlzj]{0,2}[diu]|<PRI[diu]\w+>)"
+    r"|[$%]?\{\{?\s*(?:(?:n|num|number|total|(?:\w*_)?count|\w*Count)\b[^{}]*|\w*(?::,?d|,\s*number\s*))\}\}?"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Verbatim:
     """A part of the sentence that is never translated, such as code or a variable."""
 
     id: int
+    is_count: bool = False  # see `is_count`
 
 
 # A string is prose as a reader sees it, with no entities or escapes. The format escapes it when it writes.
@@ -61,6 +68,11 @@ class Document(Protocol):
         A translation has each of its segment's marks exactly once, and inside the same tags, though marks
         may have changed places. Its prose may hold any character.
         """
+
+
+def is_count(placeholder: str) -> bool:
+    """Whether it plainly stands for a number of things, as `%d`, `{count}` and ICU's `#` do."""
+    return bool(_COUNT.fullmatch(placeholder))
 
 
 def joined(parts: Sequence[Inline]) -> Marked:

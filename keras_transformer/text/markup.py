@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, cycle
 from typing import NamedTuple, Protocol
 
-from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, joined
+from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, is_count, joined
 from keras_transformer.text.links import UNSPACED, Aligned, Token, link, tokens
 from keras_transformer.text.placement import Placed, place
 from keras_transformer.text.protection import PLACEHOLDER
@@ -29,6 +29,7 @@ _IS_POSITIONAL = re.compile(r"%(?![(%{]|\d+\$|L?\d+$).*|\{(?:[!:].*)?\}", re.DOT
 _SPACED_LETTER = rf"[^\W{UNSPACED}]"
 _STAND_IN = re.compile(rf"(?<![^\W_{UNSPACED}])X\d{{1,3}}(?![^\W_{UNSPACED}])")
 _LETTER = re.compile(r"[^\W\d_]")
+_HYPHENED_WORD = re.compile(r"-[^\W\d_]++(?![\w-])")  # not "5-Tage-Woche", nor the range "X1-X2"
 _BREAKS = "\t\n\r"
 _LINE = re.compile(f"[^{_BREAKS}]+")
 # Dialogue dashes, notes and bullets, but not a minus sign or a command's option.
@@ -68,6 +69,7 @@ class _StandIn(NamedTuple):
     start: int  # in the text with stand-ins
     original: str | Verbatim
     touched: tuple[str, str]  # the letters that it touched before and after, and is now set off from
+    counts: bool  # it is the number of the things that the next word names
 
 
 class _Unusable(Exception):
@@ -222,7 +224,9 @@ def _with_stand_ins(plain: str, copied: list[tuple[int, int, str | Verbatim]]) -
         if stand_ins and not between:
             before = stand_ins[-1].name
         lead = between + (" " if before else "")
-        stand_ins.append(_StandIn(next(names), length + len(lead), original, (before, after)))
+        is_number = original.is_count if isinstance(original, Verbatim) else is_count(original)
+        counts = is_number and plain.startswith(" ", end)
+        stand_ins.append(_StandIn(next(names), length + len(lead), original, (before, after), counts))
         parts.append(lead + stand_ins[-1].name + (" " if after else ""))
         length += len(parts[-1])
         done = end
@@ -277,7 +281,7 @@ def _located(stand_ins: list[_StandIn], line: str, translation: str) -> list[tup
 def _put_together(translation: str, marks: list[Placed], found: list[tuple[int, _StandIn]]) -> Marked:
     """The translation with its marks, and with what each stand-in stood for."""
     edits: list[tuple[int, int, Inline]] = [(offset, offset, mark) for offset, mark in marks]
-    for start, (name, _, original, (before, after)) in found:
+    for start, (name, _, original, (before, after), counts) in found:
         end = start + len(name)
         edits.append((start, end, original))
         # A space that set the stand-in off goes again if it is still beside the same letters.
@@ -287,6 +291,8 @@ def _put_together(translation: str, marks: list[Placed], found: list[tuple[int, 
             edits.append((end, end + 1, ""))
         elif str(original).startswith("http") and translation.startswith("-", end):
             edits.append((end, end + 1, " "))  # "X1-Seite" is good German, but would change the address
+        elif counts and _HYPHENED_WORD.match(translation, end):
+            edits.append((end, end + 1, " "))  # and "X1-Dateien" is wrong for "5 files"
     parts: list[Inline] = []
     done = 0
     for start, end, part in sorted(edits, key=lambda edit: edit[:2]):

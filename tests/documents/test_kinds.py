@@ -1,5 +1,7 @@
 """Telling documents apart, keeping how they were saved, and translating HTML and Markdown in strings."""
 
+import re
+
 import pytest
 
 from keras_transformer.errors import UserError
@@ -142,3 +144,40 @@ def test_strings_share_batches_and_each_gets_its_own_result(capsys):
 def test_markdown_as_a_string():
     [result] = translate_markup(["- Run `ls` **now**"], "markdown", search, ("en", "de"))
     assert result.text == "- RUN `ls` **NOW**"
+
+
+def compounding(texts, align):
+    """A model that takes each stand-in for a name, as T5 does."""
+    words = {" files": "-Dateien", " day trial": "-Tage-Test", " page": "-Seite", "-bit": "-Bit"}
+    pattern = "|".join(words)
+    return [Translation(re.sub(pattern, lambda one: words[one[0]], text), 0.0, False, ()) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("kind", "template"),
+    [
+        ("JSON", '{"a": "MESSAGE"}'),
+        ("PO", 'msgid "MESSAGE"\nmsgstr ""\n'),
+        (
+            "XLIFF",
+            '<xliff version="1.2"><file source-language="en" target-language="de"><body><trans-unit id="1">'
+            "<source>MESSAGE</source></trans-unit></body></file></xliff>",
+        ),
+    ],
+)
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Delete %d files", "Delete %d Dateien"),
+        ("Delete {count} files", "Delete {count} Dateien"),
+        ("Delete {{fileCount}} files", "Delete {{fileCount}} Dateien"),
+        ("{n, plural, other {Delete # files}}", "Delete # Dateien"),
+        ("Start a %d day trial", "%d-Tage-Test"),
+        ("Use %d-bit", "%d-Bit"),
+        ("Open the {account} page", "{account}-Seite"),
+        ("Delete %s files", "%s-Dateien"),
+    ],
+)
+def test_a_count_forms_no_compound(kind, template, message, expected):
+    saved = Saved.read(kind, [template.replace("MESSAGE", message).encode()], "doc")
+    assert expected in translate_document(saved, saved.open(), compounding).decode()

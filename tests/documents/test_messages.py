@@ -30,7 +30,8 @@ def message(text, languages=None):
 def test_only_the_values_that_are_prose_change():
     document = read(ENGLISH)
     assert [segment.line for segment in document.segments] == [2, 3, 4, 4]
-    translations = [None, (Verbatim(0), ' "neue" Grüße'), (Verbatim(0), " löschen?"), ("Sichern\n",)]
+    count = Verbatim(0, is_count=True)
+    translations = [None, (count, ' "neue" Grüße'), (Verbatim(0), " löschen?"), ("Sichern\n",)]
     assert document.render(translations) == (
         ENGLISH.replace("You have {count} new messages.", '{count} \\"neue\\" Grüße')
         .replace("Delete {{file}} from the server?", "{{file}} löschen?")
@@ -67,7 +68,8 @@ def test_what_is_offered(text, segments):
 
 def test_each_branch_becomes_a_whole_sentence():
     document = message("I deleted {n, plural, one {a file} other {# files}}.")
-    translations = [("Ich habe eine Datei gelöscht.",), ("Ich habe ", Verbatim(0), " Dateien gelöscht.")]
+    count = Verbatim(0, is_count=True)
+    translations = [("Ich habe eine Datei gelöscht.",), ("Ich habe ", count, " Dateien gelöscht.")]
     assert json.loads(document.render(translations)) == [
         "{n, plural, one {Ich habe eine Datei gelöscht.} other {Ich habe # Dateien gelöscht.}}"
     ]
