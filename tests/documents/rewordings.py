@@ -1,4 +1,4 @@
-"""Stand-ins for a model, for the tests of XLIFF and Word files."""
+"""What stands in for a model, where a test hands a document its translations."""
 
 from keras_transformer.formats.segments import Anchor, Close, Open, Verbatim, joined
 
@@ -30,7 +30,7 @@ def shouted(content):
     return tuple(part.upper() if isinstance(part, str) else part for part in content)
 
 
-def scrambled(content, rng):
+def scrambled(content, rng, hostile=HOSTILE):
     """Hostile prose, and the marks in any order that keeps each inside the same tags."""
     levels = [[]]
     for part in (*content, None):
@@ -39,7 +39,7 @@ def scrambled(content, rng):
         elif isinstance(part, Anchor | Verbatim):
             levels[-1].append([part])
         elif not isinstance(part, str):
-            groups = levels.pop() + [[rng.choice(HOSTILE)] for _ in range(rng.randint(0, 3))] + [["Wort"]]
+            groups = [*levels.pop(), ["Wort"], *([rng.choice(hostile)] for _ in range(rng.randint(0, 6)))]
             rng.shuffle(groups)
             inside = [one for group in groups for one in group]
             if part is None:

@@ -4,7 +4,7 @@ import re
 
 import html5lib
 
-from keras_transformer.formats.segments import Anchor, Close, Open, Verbatim, joined
+from tests.documents import rewordings
 
 HOSTILE_WORDS = r"""
     <b> </p> <!-- --> <script> &amp; &#60; & < > " ' '' \ * ** _ __ ~ ~~ ` ``` [ ] [a](b) [ref] [^1]
@@ -13,34 +13,16 @@ HOSTILE_WORDS = r"""
 HOSTILE = [*HOSTILE_WORDS.split(), *[" "] * 20, "\n", "\n\n", "\t", "    ", "\xa0"]
 
 
-def scrambled(content, rng, hostile=HOSTILE):
-    """Hostile prose, and the marks in any order that keeps each inside the same tags."""
-    levels = [[]]
-    for part in (*content, None):
-        if isinstance(part, Open):
-            levels.append([])
-        elif isinstance(part, Anchor | Verbatim):
-            levels[-1].append([part])
-        elif not isinstance(part, str):
-            groups = [*levels.pop(), ["Wort"], *([rng.choice(hostile)] for _ in range(rng.randint(0, 6)))]
-            rng.shuffle(groups)
-            inside = [one for group in groups for one in group]
-            if part is None:
-                return joined(inside)
-            levels[-1].append([Open(part.id), *inside, part])
-    raise AssertionError("the tags do not nest")
+def scrambled(content, rng):
+    return rewordings.scrambled(content, rng, HOSTILE)
 
 
 def shown(document):
-    """Each segment as one string: <tags>, ^ for an anchor and $ for a verbatim."""
-    signs = {Open: "<", Close: ">", Anchor: "^", Verbatim: "$"}
-    return ["".join(signs.get(type(part), part) for part in one.content) for one in document.segments]
+    return [rewordings.shown(one.content) for one in document.segments]
 
 
 def shouted(document):
-    return document.render(
-        [tuple(p.upper() if isinstance(p, str) else p for p in one.content) for one in document.segments]
-    )
+    return rewordings.rendered(document, rewordings.shouted)
 
 
 def body(html):
