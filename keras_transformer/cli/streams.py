@@ -14,6 +14,7 @@ import typer
 from keras_transformer import atomic
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import Input, is_stream
+from keras_transformer.progress import say
 
 
 def check_output(output: Path | None, source: Input | None = None) -> None:
@@ -24,6 +25,8 @@ def check_output(output: Path | None, source: Input | None = None) -> None:
         return
     if output.is_dir():
         raise UserError(f"{output} is a folder. Give -o the name of a file.")
+    if output.suffix.lower() in (".gz", ".bz2", ".xz"):
+        say(f"warning: {output} will not be compressed, despite its name.")
     if not output.parent.is_dir():
         raise UserError(f"The folder {output.parent} does not exist. Create it, or give -o another path.")
     if not os.access(output.resolve().parent, os.W_OK):

@@ -27,16 +27,19 @@ from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import Saved, check_output_kind, check_supported, document_kind
 from keras_transformer.formats.files import Input, check_encoding, decode
+from keras_transformer.formats.languages import compatible
 from keras_transformer.formats.report import excerpt
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.documents import Search, translate_document, translate_lines, warning_codes
 from keras_transformer.inference.folders import Folder, Model
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
 from keras_transformer.inference.results import Translation
+from keras_transformer.progress import say
 from keras_transformer.translator import Translator, choose_engine
 
 _sampling_flag = partial(flag, rich_help_panel="Sampling")
 _server_flag = partial(flag, rich_help_panel="On a server")
+_WITHOUT_LANGUAGE = ("SRT", "WebVTT", "Markdown")  # formats that state none
 _MAX_PEM_BYTES = 4 * 2**20
 
 
@@ -71,7 +74,9 @@ def translate(
         "Copy addresses, placeholders and unknown characters. By default, the model's; on in documents.",
     ),
     glossary: Path | None = flag("--glossary F", "Two columns: source terms, and their translations."),
-    languages: tuple[str, str] | None = flag("--languages SRC TGT", "The glossary's direction."),
+    languages: tuple[str, str] | None = flag(
+        "--languages SRC TGT", "The glossary's direction, and the model's if that is not known."
+    ),
     columns: tuple[str, str] | None = flag("--columns SRC TGT", "The glossary's columns."),
     target_prefix: str | None = flag("--target-prefix TEXT", "How every translation begins."),
     align: bool = flag("--align", "Add each word's confidence and source to --json.", False),
@@ -105,8 +110,8 @@ def translate(
     source = _source(file, output)
     if output and glossary and output.exists() and glossary.exists() and output.samefile(glossary):
         raise UserError(f"{output} is the glossary. Name another file with -o.")
-    if (languages or columns) and not glossary:
-        raise UserError("--languages and --columns describe a --glossary. A model has one direction.")
+    if columns and not glossary:
+        raise UserError("--columns describes a --glossary. Give one, or drop it.")
     sampling = _given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     settings = _given(
         beam_size=beam, length_penalty=length_penalty, max_length=max_length, no_repeat_ngram=no_repeat_ngram
@@ -133,9 +138,11 @@ def translate(
         else:
             translator = _translator(Path(model), engine, quantization, threads, sample)
         stored = getattr(translator, "languages", None)
+        if stored and languages and not glossary and not all(map(compatible, stored, languages)):
+            raise UserError(f"The model translates {stored[0]} to {stored[1]} only. Drop --languages.")
         if sample:
             draw: Search = partial(translator.sample, **sampling)
-            return Model(draw, lambda texts, align: draw(texts), stored)
+            return Model(draw, lambda texts, align: draw(texts), stored or languages)
         terms = glossary and read_glossary(glossary, encoding, stored, languages, columns)
         constraints: dict[str, Any] = {"split": split, "glossary": terms, "target_prefix": target_prefix}
         search = partial(translator.search, n_best=n_best or 1, **settings, **constraints)
@@ -143,7 +150,7 @@ def translate(
         return Model(
             partial(search, align=align, protect=protect),
             partial(search, protect=protect is not False),
-            stored,
+            stored or languages,
         )
 
     def check_flags(kind: str) -> None:
@@ -155,7 +162,7 @@ def translate(
 
     if isinstance(source, Folder):
         check_flags("a folder")
-        source.translate(load(), encoding)
+        source.translate(_for_documents(load()), encoding)
         return
     # Loading is slow, so check a file first. For a stream, load first: its writer may be waiting for us.
     loaded = None if source.file else load()
@@ -171,7 +178,7 @@ def translate(
         if not loaded:
             saved.open()
             loaded = load()
-        document = saved.open(loaded.languages)
+        document = saved.open((loaded if kind in _WITHOUT_LANGUAGE else _for_documents(loaded)).languages)
         with open_output(output) as stream:
             stream.buffer.write(translate_document(saved, document, loaded.for_documents))
     else:
@@ -199,6 +206,15 @@ def _source(file: Path | None, output: Path | None) -> Input | Folder:
     check_supported(source.name, source.suffix)
     check_output(output, source)
     return source
+
+
+def _for_documents(model: Model) -> Model:
+    if not model.languages:
+        say(
+            "warning: the model's languages are not known, so a language that a document states is neither "
+            "checked nor changed. Give them, as in --languages en de."
+        )
+    return model
 
 
 def _given(**options: Any) -> dict[str, Any]:

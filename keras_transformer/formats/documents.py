@@ -61,7 +61,7 @@ _REFUSED_TEXT = {
     "bash jsp aspx erb hbs j2 jinja twig": ("source code", "Extract its messages to PO, XLIFF or JSON"),
 }
 _REFUSED_BINARY = {
-    "doc dot docm dotx odt ott fodt pages epub pdf": ("not a DOCX document", "Save it as DOCX"),
+    "doc dot docm dotx odt ott fodt pages epub pdf": ("in a format that is not supported", "Save it as DOCX"),
     "xlsx xlsm xls ods numbers": ("a spreadsheet", "Save the column to translate as a text file"),
     "pptx ppt odp": ("a presentation", "Save its text as DOCX or plain text"),
     "zip": ("an archive", "Unpack it, and name the folder"),

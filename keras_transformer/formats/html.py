@@ -47,6 +47,8 @@ _PROSE_ATTRIBUTES = _names(
 )
 _PROSE_ATTRIBUTE_OF = {"optgroup": "label", "option": "label", "track": "label", "th": "abbr"}
 _PROSE_META = re.compile(r"(?:(?:og|twitter):)?(?:description|title|keywords|image:alt)")
+# In an icon font, a word is the name of a picture.
+_UNTRANSLATED_CLASS = re.compile(r"notranslate|material-(?:icons|symbols)(?:-[\w-]+)?")
 
 _TEMPLATES = templates.syntax(
     f"{templates.STATEMENT}|{templates.SERVER_STATEMENT}", f"{templates.VALUE}|{templates.SERVER_VALUE}"
@@ -186,7 +188,7 @@ class HtmlDocument(SplicedDocument):
         choice = element.attr("translate")
         if choice is not None and choice.lower() in ("", "yes", "no"):
             return choice.lower() != "no"
-        if "notranslate" in (element.attr("class") or "").split():
+        if any(map(_UNTRANSLATED_CLASS.fullmatch, (element.attr("class") or "").split())):
             return False
         language = element.attr("lang") or ""
         if self.languages and element.tag not in ("html", "body") and has_letters(language[:1]):

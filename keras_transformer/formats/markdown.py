@@ -13,6 +13,7 @@ from keras_transformer.formats import templates
 from keras_transformer.formats.html import HtmlDocument
 from keras_transformer.formats.markdown_syntax import (
     EMPHASIS,
+    INDENTING,
     OPTIONS,
     TEMPLATES,
     Event,
@@ -24,7 +25,7 @@ from keras_transformer.formats.markdown_syntax import (
     write_inline,
 )
 from keras_transformer.formats.segments import Marked
-from keras_transformer.formats.spliced import Kind, Piece, Slot, one_line
+from keras_transformer.formats.spliced import Kind, Piece, Slot, has_letters, one_line
 
 _FRONT_MATTER = re.compile(
     r"---[ \t]*\n(?![ \t]*\n).*?^(?:---|\.\.\.)[ \t]*$|\+\+\+[ \t]*\n.*?^\+\+\+[ \t]*$",
@@ -39,6 +40,9 @@ _KINDS: dict[str, Kind] = {
 }
 _INLINE = {*EMPHASIS, "Link", "Image", "Text", "SoftBreak", "InlineHtml", *_KINDS}
 _TITLE = re.compile(r"""\s(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)')\s*\)?\Z""")
+_INDENTING, _INDENT = re.compile(INDENTING), re.compile(" *")
+_ADMONITION = re.compile(r'[:!?=][^"]*"(.*)"|::: ?(?:note|tip|info|warning|danger|caution|details) +(\S.*)')
+_PLAIN_TITLE = re.compile(r"(?:[^\W_]|[ ,.;:?!'’()/+-])+")
 _ESCAPE_OR_ENTITY = re.compile(r"\\([!-/:-@\[-`{-~])|&#?\w+;")
 
 
@@ -48,7 +52,7 @@ class MarkdownDocument(HtmlDocument):
     def pieces(self) -> Iterable[Piece]:
         front = match.end() if (match := _FRONT_MATTER.match(self.text)) else 0
         view, self.hidden = templates.hide("\n" * front + self.text[front:].replace("\r", "\n"), TEMPLATES)
-        self._html_view = view
+        self._html_view = view = self._with_bodies_as_items(view)
         self._view, self._addresses = hide_addresses(view)
         self._html_blocks: list[tuple[int, int]] = []
         self._line_openers: set[int] = set()  # the prose that a block's syntax could take the place of
@@ -73,6 +77,27 @@ class MarkdownDocument(HtmlDocument):
     def escape_value(self, prose: str, quote: str) -> str:
         # These two are read before the tag is.
         return super().escape_value(prose, quote).replace("|", "&#124;").replace("`", "&#96;")
+
+    def _with_bodies_as_items(self, view: str) -> str:
+        """`view`, with a list's item in place of each line whose indented body would be taken for code."""
+        parts, done = [], 0
+        for piece in self.hidden:
+            line_start = self.line_starts[self.line(piece.start) - 1]
+            if _INDENTING.match(self.text, piece.start) and _INDENT.fullmatch(view, line_start, piece.start):
+                parts += [view[done : piece.start], "-   "]
+                done = piece.start + 4
+        return "".join([*parts, view[done:]])
+
+    def _add_admonition_title(self, start: int, end: int) -> None:
+        """Nothing can be escaped in one, so it must be plain words."""
+
+        def write(_: Slot, translation: Marked) -> str | None:
+            return text if _PLAIN_TITLE.fullmatch(text := "".join(map(str, translation))) else None
+
+        if _PLAIN_TITLE.fullmatch(title := self.text[start:end]):
+            self.add(Slot(start, end, (title,), write))
+        elif has_letters(title):
+            self.skipped.append((self.line(start), "a title with markup in it"))
 
     def _read_definitions(self) -> None:
         definitions = pyromark.reference_definitions(self._view, options=OPTIONS)
@@ -117,6 +142,11 @@ class MarkdownDocument(HtmlDocument):
             found = [
                 *templates.reveal(templates.reveal(whole, self.hidden, self.text), self._addresses, self.text)
             ]
+            for piece in found:
+                if piece.kind == "edge" and (
+                    title := _ADMONITION.fullmatch(self.text, piece.start, piece.end)
+                ):
+                    self._add_admonition_title(*title.span(title.lastindex or 0))
             found = [piece for piece in found if piece.start >= done]
             if escaped and found:
                 found[0].start -= 1

@@ -19,21 +19,24 @@ OPTIONS = (
     | Options.ENABLE_TASKLISTS
     | Options.ENABLE_MATH
     | Options.ENABLE_GFM
+    | Options.ENABLE_DEFINITION_LIST
 )
 EMPHASIS = {"Emphasis": "em", "Strong": "strong", "Strikethrough": "del"}
+INDENTING = r"(?:!!!|\?\?\?\+?) (?=[a-z]{3})|===[+!]? (?=\"[^\"\n])"  # MkDocs's admonitions and tabs
 # What site generators add to Markdown.
 TEMPLATES = templates.syntax(
     "|".join(
         [
             templates.STATEMENT,
-            # Admonitions: `:::tip`, `!!! note "Title"`
-            r"(?<![^\n ])(?::::|!!! (?=[a-z])|\?\?\?\+? (?=[a-z]))(?:[\w +-]*(?:\"[^\"\n]*\")?)$",
+            rf"(?<![^\n ])(?::::|{INDENTING})(?:[\w +-]*(?:\"[^\"\n]*\")?)$",  # `:::tip`, `!!! note "Title"`
+            r"^(?:\[TOC\]|--8<--[^\n]*|import [^\n]*? from ['\"][^\s'\"]+['\"];?)$",
             r"\{(?:[#.]\w|:[ .#])[^{}`\n]*\}",  # {#id}, {: .class}
         ]
     ),
     "|".join(
         [
             templates.VALUE,
+            r"(?<![\w:]):[a-z][a-z\d_]+:(?![\w:`])",  # an emoji's name
             r"(?<!\\)\[\[[^\[\]`\n]+\]\](?![(\[:\]])",  # wiki links
             r"(?<!\\)\\[(\[](?=[^`\n]{0,200}?(?:[_^=]|\\[a-z]))(?:[^\\`\n]|\\[a-zA-Z{},;])*\\[)\]]",  # LaTeX
         ]

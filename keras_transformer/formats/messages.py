@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from keras_transformer.errors import UserError
@@ -30,17 +31,19 @@ _TOKEN = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]")
 _MARK = re.compile(
     r"""
       (?P<word> <(?P<code>code|kbd|samp|var)\b[^<>]*>[^<]*</(?P=code)>
-        | '\{[^'\s]*'                                   # quoted in ICU, and a placeholder elsewhere
+        | '[{}][^'\s]*'                                 # quoted in ICU, and a placeholder elsewhere
         | \{\{[^{}]*\}\} | [$%]?\{[^{}]*\} | [{}] | \$t\((?:[^()]|\([^()]*\))*\)
         | \$\w+\$ | \$\d+\b(?![.,]\d) | \$\$            # Chrome
         | @(?:\.\w+)?:(?:\([\w.-]+\)|[\w.-]*\w)         # vue-i18n
+        | (?<![\w:]):[a-z_]\w+\b:?                      # Laravel, and an emoji's name
         | &\#?\w+; | \ufffc )
     | <(?P<slash>/?)(?P<tag>[A-Za-z][\w:-]*|\d+)(?:\s[^<>]*)?/?>
     """,
     re.VERBOSE,
 )
-_BAR = re.compile(r"(\s\|\s)")  # between vue-i18n's plural forms
-_OPENS_SYNTAX = re.compile(r"<(?:[A-Za-z/!?]|\Z)|\$t\(|\s\|\s")
+# vue-i18n and Laravel have a bar between plural forms. Laravel's may begin with their range: `[2,*]`.
+_BAR = re.compile(r"\|\s*(?:\{\d+\}|\[\d+, ?(?:\d+|\*)\])?|\A\{\d+\}(?=[^|]*\|\s*[{\[]\d)|\A\[\d+, ?\d+\]")
+_OPENS_SYNTAX = re.compile(r"<(?:[A-Za-z/!?]|\Z)|\$t\(")
 _NO_PROSE = re.compile(
     r"""
       (?:[a-z][a-z0-9+.-]*://|(?:mailto|tel|data|urn):|www\.|[.~]*/)\S+ | [^\s@]+@[^\s@]+
@@ -54,6 +57,7 @@ _NO_PROSE = re.compile(
 _LOCALE = re.compile(r"[a-z]{2,3}(?:[_-][A-Za-z0-9]+)*")
 _DOUBLED = re.compile(r"(?<=\w)''(?=\w)")  # ICU's and Java's apostrophe
 _METADATA = {"description", "placeholders", "meaning", "context", "comment", "id", "file"}
+_SETTINGS = {"align", "class", "color", "icon", "id", "type", "variant"}  # as in `"icon": "home"`
 
 
 class _String(NamedTuple):
@@ -99,7 +103,7 @@ class JsonDocument:
         for string in strings:
             if string.path in (("@@locale",), ("locale",)) and _LOCALE.fullmatch(string.text):
                 self._locales.append(string)
-            elif not _is_metadata(string.path, message_key) and not _NO_PROSE.fullmatch(string.text):
+            elif not _is_metadata(string.path, message_key) and _is_prose(string):
                 self._add(string)
                 self._check_plural_keys(string, paths)
 
@@ -110,8 +114,8 @@ class JsonDocument:
         if [part for part in translation if part in ordered] != [part for part in content if part in ordered]:
             return False
         # Only ICU can escape a brace, and nothing escapes a tag or a reference in every framework.
-        prose = [re.sub("[{}]", "_", p) if in_icu else p for p in translation if isinstance(p, str)]
-        return not any(_MARK.search(part) or _OPENS_SYNTAX.search(part) for part in prose)
+        prose = [re.sub("[{}|]", "_", p) if in_icu else p for p in translation if isinstance(p, str)]
+        return not any("|" in part or _MARK.search(part) or _OPENS_SYNTAX.search(part) for part in prose)
 
     def render(self, translations: Sequence[Marked | None]) -> str:
         changed: dict[int | None, Marked] = {
@@ -143,7 +147,7 @@ class JsonDocument:
             stretches = [_marked(stretch, in_icu=True) for stretch in icu.stretches(message)]
         else:
             text = _DOUBLED.sub("'", string.text)
-            stretches = [_marked((form,), in_icu=False) for form in _BAR.split(text)]
+            stretches = [_marked((form,), in_icu=False) for form in _forms(text)]
         value = _Value(string, message, [])
         for stretch in stretches:
             is_prose = any(isinstance(part, str) and has_letters(part) for part in stretch.content)
@@ -156,7 +160,7 @@ class JsonDocument:
     def _check_plurals(self, line: int, message: icu.Message) -> None:
         choices = [*icu.choices(message)]
         if any(choice.kind == "selectordinal" for choice in choices):
-            self.skipped.append((line, "the forms of its ordinal numbers, which differ by language"))
+            self.skipped.append((line, "the endings of its ordinal numbers, such as #st: correct them"))
         plurals = [dict(choice.branches) for choice in choices if choice.kind == "plural"]
         self._report_forms(line, lambda form: all(form in branches for branches in plurals))
 
@@ -197,6 +201,8 @@ def _read(text: str, name: object) -> tuple[list[_String], object]:
         data = json.loads(text, parse_int=float)  # an int of many digits takes quadratic time
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        if cause == "Invalid control character" and text[error.pos] == "\n":
+            cause = "Unterminated string"
         raise UserError(
             f"{name}, line {error.lineno}: this is not valid JSON ({cause}, column {error.colno}). "
             "Correct it there, or at the end of the line before."
@@ -223,6 +229,19 @@ def _is_metadata(path: tuple[str | None, ...], message_key: str | None) -> bool:
     if message_key:
         return path[1:] != (message_key,)
     return any(key and (key.startswith("@") or key == "$schema") for key in path)
+
+
+def _is_prose(string: _String) -> bool:
+    key = string.path[-1] if string.path else None
+    is_setting = key in _SETTINGS and string.text != key and re.fullmatch("[a-z-]+", string.text)
+    return not (is_setting or _NO_PROSE.fullmatch(string.text))
+
+
+def _forms(text: str) -> list[str]:
+    """The plural forms of a message, and what stands between them. A bar inside a mark divides nothing."""
+    masked = _MARK.sub(lambda mark: mark[0].replace("|", " "), text)
+    edges = [0, *(edge for bar in _BAR.finditer(masked) for edge in bar.span()), len(text)]
+    return [text[start:end] for start, end in pairwise(edges)]
 
 
 def _marked(stretch: icu.Message, in_icu: bool) -> _Stretch:

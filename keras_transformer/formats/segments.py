@@ -82,3 +82,33 @@ def joined(parts: Sequence[Inline]) -> Marked:
         run = list(group)
         content += filter(None, ["".join(map(str, run))]) if is_prose else run
     return tuple(content)
+
+
+def respaced(source: Marked, translation: Marked) -> Marked:
+    """The model reads two spaces as one. An anchor with one on each side, such as a picture, keeps both."""
+    spaced = {
+        mark
+        for before, mark, after in zip(source, source[1:], source[2:], strict=False)
+        if isinstance(mark, Anchor) and str(before).endswith(" ") and str(after).startswith(" ")
+    }
+    parts = list(translation)
+    for index in range(1, len(parts) - 1):
+        before, mark, after = parts[index - 1 : index + 2]
+        between_prose = mark in spaced and isinstance(before, str) and isinstance(after, str)
+        if between_prose and str(before).endswith(" ") != str(after).startswith(" "):
+            parts[index - 1], parts[index + 1] = str(before).rstrip(" ") + " ", " " + str(after).lstrip(" ")
+    return tuple(parts)
+
+
+def worded_tags(content: Marked) -> set[int]:
+    """The tags that are around more than space and punctuation."""
+    worded: set[int] = set()
+    opened: list[int] = []
+    for part in content:
+        if isinstance(part, Open):
+            opened.append(part.id)
+        elif isinstance(part, Close):
+            opened.pop()
+        elif not isinstance(part, str) or any(map(str.isalnum, part)):
+            worded.update(opened)
+    return worded

@@ -23,9 +23,22 @@ STATEMENT = "|".join(
     ]
 )
 VALUE = "|".join([_between(r"\{\{(?!\{)", r"\}\}"), r"\{\{\{[^{}`\n]*\}\}\}", r"\$\{[^{}`\n]*\}"])
-# PHP, ERB, EJS and JSP
-SERVER_STATEMENT = "|".join([r"<\?php\b(?! +echo\b).*?(?:\?>|\Z)", _between("<%(?![=-])", "%>", "<%")])
-SERVER_VALUE = "|".join([r"<\?(?:=|php\b).*?(?:\?>|\Z)", _between("<%", "%>", "<%")])
+# PHP, ERB, EJS, JSP, Template Toolkit, and the brackets that Vue and Polymer use beside another engine
+SERVER_STATEMENT = "|".join(
+    [
+        r"<\?php\b(?! +echo\b).*?(?:\?>|\Z)",
+        _between("<%(?![=-])", "%>", "<%"),
+        _between(r"\[%(?=-? *[A-Z]{2})", r"%\]", r"\[%"),
+    ]
+)
+SERVER_VALUE = "|".join(
+    [
+        r"<\?(?:=|php\b).*?(?:\?>|\Z)",
+        _between("<%", "%>", "<%"),
+        _between(r"\[%", r"%\]"),
+        r"\[\[ ?[\w.$]+ ?\]\]",
+    ]
+)
 
 _OPENING = re.compile(r"\{(?=[{%#:.]|\Z)|(?<=\$)\{")
 

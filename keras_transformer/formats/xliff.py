@@ -109,8 +109,8 @@ class _Reading:
             self._read_file(file)
         if self._is_2 and self.gaps and not (root.get("trgLang") or language):
             raise UserError(
-                f"{name} has no trgLang, which its targets need, and the model does not name its languages. "
-                'Add one, such as trgLang="de", to <xliff>.'
+                f"{name} has no trgLang, which its targets need, and the model's languages are not known. "
+                'Add one, such as trgLang="de", to <xliff>, or give --languages.'
             )
 
     def _check_language(self, element: Element, attribute: str) -> None:

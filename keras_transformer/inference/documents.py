@@ -1,15 +1,18 @@
 """Translating a whole input in batches, lines as they arrive or a document, with progress and warnings."""
 
+import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.documents import Saved
 from keras_transformer.formats.files import MAX_LINE
 from keras_transformer.formats.report import Languages, excerpt
-from keras_transformer.formats.segments import Document, Marked
+from keras_transformer.formats.segments import Document, Marked, respaced, worded_tags
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
 from keras_transformer.progress import Progress, say
 from keras_transformer.text.markup import translate_marked
@@ -17,6 +20,7 @@ from keras_transformer.text.markup import translate_marked
 Search = Callable[..., list[Translation]]  # takes the texts and, for a document, `align=`
 
 _FORMATS = {"html": "HTML", "markdown": "Markdown"}
+_DECLARES_LANGUAGE = re.compile(r"<\w[^<>]*\slang\s*=", re.IGNORECASE)
 _BATCH_LINES = 512
 _BATCH_CHARACTERS = 200_000
 _TITLE = "Translating"
@@ -28,6 +32,7 @@ class _Outcome(NamedTuple):
     content: Marked | None  # None if it is left as it is
     problem: str  # and then why
     results: list[Translation]  # the model's, for its lines
+    warnings: tuple[str, ...] = ()
 
 
 def translate_lines(
@@ -74,7 +79,7 @@ def translate_document(saved: Saved, document: Document, search: Search) -> byte
             problems.append((line, f"left untranslated, as {outcome.problem}: {excerpt(prose)}"))
         else:
             translated += 1
-            problems += [(line, WARNINGS[code]) for code in warning_codes(outcome.results)]
+            problems += [(line, WARNINGS[code]) for code in outcome.warnings]
     data = saved.render(document, [outcome.content for outcome in outcomes])
     unit = "paragraph" if saved.kind == "DOCX" else "line"
     for line, problem in sorted(dict.fromkeys(problems), key=lambda problem: problem[0]):
@@ -91,12 +96,19 @@ def translate_markup(
         raise UserError(f"format={format!r} is not known. Choose 'text', 'html' or 'markdown'.")
     files = [Saved.from_text(_FORMATS[format], text, f"texts[{row}]") for row, text in enumerate(texts)]
     documents = [saved.open(languages) for saved in files]
+    if not languages and any(_DECLARES_LANGUAGE.search(text) for text in texts):
+        message = (
+            "The model's languages are not known, so `lang` attributes stay as they are. Set them yourself."
+        )
+        warnings.warn(message, Adapted, stacklevel=3)
     translations = []
     for saved, document, outcomes in zip(files, documents, _translate(documents, search), strict=True):
         text = saved.render(document, [outcome.content for outcome in outcomes]).decode()
         results = [result for one in outcomes if one.content is not None for result in one.results]
         left = _skipped(document) or any(outcome.content is None for outcome in outcomes)
-        codes = warning_codes(results, ["untranslated"] if left else [])
+        codes = warning_codes(
+            [], chain(["untranslated"] if left else [], *(one.warnings for one in outcomes))
+        )
         score = fmean(result.score for result in results) if results else 0.0
         truncated = any(result.truncated for result in results)
         translations.append(Translation(text, score, truncated, (Hypothesis(text, score),), (), codes))
@@ -126,10 +138,17 @@ def _translate(documents: Sequence[Document], search: Search) -> list[list[_Outc
     for document in documents:
         outcomes.append([])
         fits = getattr(document, "fits", None)
-        for index, (content, inputs, problem) in zip(range(len(document.segments)), renderings, strict=False):
+        for index, segment in enumerate(document.segments):
+            content, inputs, problem = next(renderings)
+            content = content and respaced(segment.content, content)
             if content is not None and fits and not fits(index, content):
                 content, problem = None, "its translation would not be valid in this format"
-            outcomes[-1].append(_Outcome(content, problem, [results[text] for text in inputs]))
+            own = [results[text] for text in inputs]
+            codes: tuple[str, ...] = ()
+            if content is not None:
+                emptied = worded_tags(segment.content) - worded_tags(content)
+                codes = warning_codes(own, ["tag"] if emptied else [])
+            outcomes[-1].append(_Outcome(content, problem, own, codes))
     return outcomes
 
 

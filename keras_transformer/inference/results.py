@@ -11,6 +11,7 @@ WARNINGS = {
     "term": "a glossary term is not used: the limits are 16 a sentence, 12 words and 32 subwords",
     "number": "a number in the text is missing from the translation",
     "untranslated": "a sentence is not translated",
+    "tag": "a tag that was around words, such as a link, is around none in the translation",
 }
 
 

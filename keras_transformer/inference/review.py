@@ -41,7 +41,7 @@ def review(text: str, found: Translation, glossary: str, rules: Rules | None) ->
         "number": _lacks_a_number(_SPAN.sub(" ", marked), output),
         "untranslated": _is_unchanged(text, found.text),
     }
-    codes = tuple(code for code in WARNINGS if found_wrong[code])
+    codes = tuple(code for code in WARNINGS if found_wrong.get(code))
     return replace(found, warnings=codes) if codes else found
 
 
@@ -97,13 +97,12 @@ def _digits(number: str) -> str:
 def _is_unchanged(text: str, output: str) -> bool:
     """Whether a sentence is in the output as it was. One word may well be its own translation."""
     text, output = (unicodedata.normalize("NFKC", one) for one in (text, output))
+    output = "".join(output.split())
     for sentence in map(str.strip, split_sentences(text, lambda _: False, 1000)):
-        if sentence and sentence in output:
+        if sentence and "".join(sentence.split()) in output:
             words = _WORD.findall(_SPAN.sub(" ", mark(sentence, FOR_ANY_MODEL)))
             if len(words) > 1:
                 return True
-            if any(
-                len(word) > 5 and word.lower() == word.upper() for word in words
-            ):  # a script without spaces
+            if any(len(word) > 5 and word.lower() == word.upper() for word in words):  # an unspaced script
                 return True
     return False

@@ -57,7 +57,9 @@ _LITERAL = "|".join(
         rf"[{_NAME}][{_NAME}.%+-]*@[{_NAME}-]+(?:\.[{_NAME}-]+)+",
         rf"(?:\b[A-Za-z]:|[{_NAME}%.~-]*)\\{_REST}",  # a Windows path
         rf"[{_NAME}][{_NAME}./-]*\.(?:{_SUFFIXES})\b(?:[/?]{_REST})?",  # a site or a file
-        r"`[^`]+`",
+        rf"\b(?:src|lib|bin|docs|tests|dist)/[{_NAME}.-]*/{_REST}",  # a relative path, unlike "he/she/they"
+        r"`[^`]+`|\b[A-Za-z_][\w.]*\(\)",  # code
+        r"<<\w+(?: \w+){0,2}>>",  # a field of a mail merge
         r"</?[A-Za-z][\w:-]*(?: [^<>]*=[^<>]*)? ?/?>|&(?:[a-z]\w{1,30}|#\d+|#x[\da-fA-F]+);",
         PLACEHOLDER,
         rf"[{_NAME}]*[^\W_]_[{_NAME}]+",  # an identifier
@@ -178,7 +180,7 @@ def _unreadable(characters: set[str], spells_in_bytes: bool) -> str:
         scripts = (rf"\p{{{name}}}" for name in _LARGE_SCRIPTS)
         readable += "".join(one for one in scripts if len(regex.findall(one, "".join(characters))) >= 20)
     # Scripts without spaces have no words to go by, so their letters count as signs.
-    in_word = rf"(?:[^\P{{L}}{TERM_BOUNDARIES}]|[\p{{N}}\p{{M}}])"
+    in_word = rf"(?:[^\P{{L}}{TERM_BOUNDARIES}]|[\p{{N}}\p{{M}}\x{{200C}}\x{{200D}}])"
     letter = rf"[^\P{{L}}{TERM_BOUNDARIES}{readable}]|[^\P{{N}}{readable}]|[^\P{{M}}{readable}]"
     sign = rf"(?:[^{SPACE}{readable}]|[{_EMOJI}])[\x{{200D}}\x{{FE0F}}]*"
     number = r"\d+(?:[.,]\d+)*"

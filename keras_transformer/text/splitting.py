@@ -7,7 +7,7 @@ from typing import Any
 import re2
 
 from keras_transformer.text import sentences as rules
-from keras_transformer.text.sentences import BREAK, END, SHIELD, SPACE
+from keras_transformer.text.sentences import BREAK, END, KEPT, SHIELD, SPACE
 
 Span = tuple[int, int]
 
@@ -57,9 +57,9 @@ def _mark(text: str, before: str, after: str, mark: str) -> str:
 
 
 def gap(sentence: str, translation: str, keep_breaks: bool, last: bool) -> str:
-    """What follows a sentence's translation: the sentence's line breaks, or else a space."""
+    """What follows a sentence's translation: the sentence's line breaks and tabs, or else a space."""
     if keep_breaks and not sentence.isprintable():
         space = compiled(rf"(?s)^.*[^{SPACE}]").sub("", sentence)
-        if compiled(f"[{BREAK}]").search(space):
+        if compiled(f"[{KEPT}]").search(space):
             return space
     return "" if last or matches(rules.NEEDS_NO_SPACE, translation) else " "

@@ -136,7 +136,7 @@ def test_an_enormous_line_is_cut_and_flagged_and_spares_its_neighbours(way):
 def test_a_paragraph_gives_its_sentences_translations_and_keeps_its_breaks(way, trained):
     texts = lines(trained / "test.en")[:5]
     alone = way.search(texts, n_best=2)
-    layout = "\n{} {}\r\n\r\n  {} {}\n{}\n"
+    layout = "\n{} {}\r\n\r\n  {}\t{}\n{}\n"
     joined = way.search([layout.format(*texts)], n_best=2)[0]
     for k, alternative in enumerate(joined.alternatives):
         assert alternative.text == layout.format(*(one.alternatives[k].text for one in alone))

@@ -154,6 +154,16 @@ def test_a_document_for_another_language_is_refused(run):
     assert not Path("out.po").exists()
 
 
+def test_languages_that_the_model_does_not_tell_are_asked_for(run, monkeypatch):
+    page = "<html lang=en><p>Go</p>"
+    with pytest.raises(UserError, match="translates en to de only"):
+        run("--languages", "en", "fr", stdin=page)
+    monkeypatch.setattr(Shouter, "languages", None)
+    assert "--languages en de" in run(stdin=page).stderr
+    told = run("--languages", "en", "de", stdin=page)
+    assert (told.stdout, "warning" in told.stderr) == ("<html lang=de><p>GO</p>", False)
+
+
 def test_docx_goes_through_a_pipe_unharmed(run):
     document, data = docx.Document(), io.BytesIO()
     document.add_paragraph("A ").add_run("dog").bold = True

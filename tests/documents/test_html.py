@@ -52,6 +52,8 @@ def test_only_the_prose_and_the_language_of_a_page_change():
         ("Be <svg><title/><text>x</text></svg> or <math><mi>x</mi></math> now", ["Be ^ or $ now"]),
         ("Try <span translate=no>Acme</span> and <b class='x notranslate'>Go</b>", ["Try $ and $"]),
         ("<div translate=no>No <i translate=yes>yes</i><img alt=No><p>No</div>Yes", ["yes", "Yes"]),
+        ("<button><i class=material-icons>search</i> Find</button>", ["$ Find"]),
+        ("Hi [[ user ]] [% user.name %][% IF a %]there[% END %]", ["Hi $ $", "there"]),
         ("<p translate=no>No<p>Yes", ["Yes"]),
         ("<tr><td translate=no>No<td>Yes", ["Yes"]),
         ("<p>Run <code>this<p>and this", ["Run"]),  # a browser opens <code> again in the next paragraph

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats import documents
 from keras_transformer.formats.documents import Saved, check_output_kind, document_kind
 from keras_transformer.inference.documents import translate_document, translate_markup
@@ -181,3 +181,23 @@ def compounding(texts, align):
 def test_a_count_forms_no_compound(kind, template, message, expected):
     saved = Saved.read(kind, [template.replace("MESSAGE", message).encode()], "doc")
     assert expected in translate_document(saved, saved.open(), compounding).decode()
+
+
+def answering(text):
+    return lambda texts, align: [Translation(text, 0.0, False, ())]
+
+
+def test_a_picture_keeps_the_space_on_both_sides():
+    [found] = translate_markup(["It is late. <img> Go."], "html", answering("Es ist spät. Geh."), None)
+    assert found.text == "Es ist spät. <img> Geh."
+
+
+def test_a_tag_that_loses_its_words_is_reported():
+    text = "<a href=a>Click</a> or <a href=b>sign in</a>"
+    assert translate_markup([text], "html", answering("Los"), None)[0].warnings == ("tag",)
+    assert translate_markup([text], "html", answering("Klicken oder anmelden"), None)[0].warnings == ()
+
+
+def test_a_language_that_cannot_be_set_is_reported():
+    with pytest.warns(Adapted, match="`lang` attributes stay"):
+        translate_markup(["<p lang=en>Go</p>"], "html", search, None)

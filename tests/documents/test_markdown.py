@@ -72,6 +72,11 @@ def test_only_the_prose_changes():
         ("press <kbd>esc</kbd> or <b title=tip>go</b>", 'PRESS <kbd>esc</kbd> OR <b title="TIP">GO</b>'),
         ("> <div>\n> one *a*\n> two\n> </div>", "> <div>\n> ONE *A* TWO\n> </div>"),
         ("<div translate=no>\n\na *b*\n\n</div>\n\nc", "<div translate=no>\n\na *b*\n\n</div>\n\nC"),
+        ('!!! note "read"\n\n    one\n\n        code', '!!! note "READ"\n\n    ONE\n\n        code'),
+        ('!!! tip\n    a\n\n    === "b"\n\n        c', '!!! tip\n    A\n\n    === "B"\n\n        C'),
+        ('```\n!!! note "a"\n```\n:::tip a title\nb\n:::', '```\n!!! note "a"\n```\n:::tip A TITLE\nB\n:::'),
+        ("term\n: its *meaning* :tada:", "TERM\n: ITS *MEANING* :tada:"),
+        *[(f"a\n\n{line}\n", f"A\n\n{line}\n") for line in ["import A from '@b/a';", '--8<-- "a b.md"']],
         ("# title {#the-id}\n:::tip\nsome\n:::", "# TITLE {#the-id}\n:::tip\nSOME\n:::"),
         (
             "see {{ a_b | c }} [[a page]]\n{% include a.md %}",

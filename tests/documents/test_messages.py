@@ -45,7 +45,9 @@ def test_only_the_values_that_are_prose_change():
         ("Read <0>the <b>terms</b></0><br/>now", ["Read <the <terms>>^now"]),
         ('See $t(a.b, {"n": 1}), {{- x}}, %{y}, @:a.b and <code>z</code>', ["See $, $, $, $ and $"]),
         ("Hi $USER$, $1 of {n, number, ::percent} &amp; %s", ["Hi $, $ of $ $ %s"]),
-        ("no cars | one car | {n} cars", ["no cars", "one car", "$ cars"]),
+        ("no cars | one car | {n} cars", ["no cars ", "one car ", "$ cars"]),
+        ("{0} none|{1} one|[2,*] :count cars", [" none", " one", " $ cars"]),
+        ("Hi {{ name | upper }}, use '{' and '}'", ["Hi $, use $ and $"]),
         ("It''s {n}", ["It's $"]),
         ("Got {n, plural, =0 {none} other {<b># files</b>}}.", ["Got none.", "Got <$ files>."]),
         ("{n, plural, other {It''s '#'1, isn't it}}", ["It's #1, isn't it"]),
@@ -220,3 +222,8 @@ def test_any_translation_of_a_random_file_keeps_its_structure():
         assert document.render(contents) == text
         new = document.render([scrambled(content, rng) for content in contents])
         assert shape(json.loads(new)) == shape(json.loads(text)), seed
+
+
+def test_a_keyword_is_no_prose():
+    document = read('{"icon": "home", "type": "type", "color": "Color", "label": "home"}')
+    assert shown(document) == ["type", "Color", "home"]
