@@ -1,13 +1,16 @@
 """A text of any length as parts that a signature takes whole, and their translations as one."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from keras_transformer.inference.options import MAX_ALIGNED_WORDS, MAX_TEXT_BYTES
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation, Word
 from keras_transformer.text.sentences import END, SHIELD
-from keras_transformer.text.splitting import gap, split_sentences
+from keras_transformer.text.splitting import gap, whole_sentences
 
-_LONGEST_SENTENCE = 1000  # bytes; RE2 counts no further
+_TO_LAST_CLAUSE = re.compile(r"(?s).*(?:[,;:]\s|[，、；])")
+_TO_LAST_SPACE = re.compile(r"(?s).*\s")
 
 
 def in_parts(text: str, align: bool, language: str | None) -> list[str]:
@@ -17,7 +20,7 @@ def in_parts(text: str, align: bool, language: str | None) -> list[str]:
     if len(text) * 4 <= most or len(encoded := text.encode(errors="replace")) <= most:
         return [text]
     text = encoded.decode().replace(END, " ").replace(SHIELD, " ")
-    sentences = split_sentences(text, lambda part: len(part.encode()) > most, _LONGEST_SENTENCE, language)
+    sentences = (part for whole in whole_sentences(text, language) for part in _within(whole, most))
     parts: list[list[str]] = [[]]
     size = 0
     for sentence in sentences:
@@ -27,6 +30,17 @@ def in_parts(text: str, align: bool, language: str | None) -> list[str]:
             size = own
         parts[-1].append(sentence)
     return ["".join(part) for part in parts]
+
+
+def _within(sentence: str, most_bytes: int) -> Iterator[str]:
+    """One that is too long is cut at a clause, else at a space, else anywhere."""
+    encoded, start = sentence.encode(), 0
+    while len(encoded) - start > most_bytes:
+        window = encoded[start : start + most_bytes].decode(errors="ignore")  # less any half character
+        match = _TO_LAST_CLAUSE.match(window) or _TO_LAST_SPACE.match(window)
+        yield (part := match[0] if match else window)
+        start += len(part.encode())
+    yield encoded[start:].decode()
 
 
 def join_parts(parts: list[str], found: list[Translation]) -> Translation:

@@ -12,7 +12,7 @@ from keras_transformer.inference.options import MAX_TEXT_BYTES
 from keras_transformer.inference.results import WARNINGS, Translation
 from keras_transformer.text.glossary import MAX_TERM_WORDS, find_terms, parse_glossary
 from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN, Rules
-from keras_transformer.text.splitting import split_sentences
+from keras_transformer.text.splitting import whole_sentences
 from keras_transformer.text.stand_ins import clean, is_plain, mark
 
 _SPAN = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
@@ -98,7 +98,7 @@ def _is_unchanged(text: str, output: str) -> bool:
     """Whether a sentence is in the output as it was. One word may well be its own translation."""
     text, output = (unicodedata.normalize("NFKC", one) for one in (text, output))
     output = "".join(output.split())
-    for sentence in map(str.strip, split_sentences(text, lambda _: False, 1000)):
+    for sentence in map(str.strip, whole_sentences(text)):
         if sentence and "".join(sentence.split()) in output:
             words = _WORD.findall(_SPAN.sub(" ", mark(sentence, FOR_ANY_MODEL)))
             if len(words) > 1:

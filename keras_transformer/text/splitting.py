@@ -33,19 +33,21 @@ def word_spans(text: str, single: str = rules.UNSPACED) -> list[Span]:
     return [word.span() for word in compiled(rules.word(single)).finditer(text)]
 
 
-def split_sentences(
-    text: str, too_long: Callable[[str], bool], most_bytes: int, language: str | None = None
-) -> list[str]:
-    """They add up to the text, each with the space that follows it.
-
-    A sentence that is `too_long` is cut at clauses, and if need be into parts of at most `most_bytes` bytes.
-    """
+def whole_sentences(text: str, language: str | None = None) -> list[str]:
+    """They add up to the text, each with the space that follows it."""
     if compiled(_ANY_END).search(text):
         for before, after in rules.shielded(language):
             text = _mark(text, before, after, SHIELD)
         for before, after in rules.ENDS:
             text = _mark(text, before, after, END)
-    parts = text.replace(SHIELD, "").split(END)
+    return text.replace(SHIELD, "").split(END)
+
+
+def split_sentences(
+    text: str, too_long: Callable[[str], bool], most_bytes: int, language: str | None = None
+) -> list[str]:
+    """A sentence that is `too_long` is cut at clauses, and if need be into parts of `most_bytes` bytes."""
+    parts = whole_sentences(text, language)
     if any(len(part.encode()) > most_bytes for part in parts):
         for cut in map(compiled, rules.cuts(most_bytes)):
             parts = [finer for part in parts for finer in (cut.findall(part) if too_long(part) else [part])]

@@ -8,6 +8,7 @@ from keras_transformer import Translator
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.opening import open_model
 from keras_transformer.evaluation.scores import check_cost
+from keras_transformer.inference.results import Translation
 from tests.decoding.allow_list import forbidden_ops
 from tests.model.support import RECENT, small_model, two_replicas
 from tests.support import command, lines, python
@@ -78,8 +79,8 @@ def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, t
     assert 1e-4 < max(abs(fast.score - exact.score) for fast, exact in pairs) < 0.2
 
     class Broken:
-        def translate(self, texts, **options):
-            return ["Nichts."] * len(texts)
+        def search(self, texts, **options):
+            return [Translation("Nichts.", 0.0, False, ())] * len(texts)
 
     with pytest.raises(UserError, match="not written"):
         check_cost(translator, Broken(), [(text, None) for text in texts], "de")

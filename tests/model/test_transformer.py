@@ -92,7 +92,7 @@ def test_a_model_with_a_window_loads_scores_and_translates(tmp_path):
     logits = paper.logits(model.config, read_weights(model), [*source, 3], [2, *target])
     wanted = np.log(paper.softmax(logits))[range(len(logits)), [*target, 3]].sum()
     assert translator.score(texts[:1], texts[1:])[0].log_probability == pytest.approx(wanted, rel=1e-4)
-    assert translator.translate(texts[:1])[0]
+    assert translator.search(texts[:1])[0].text
 
 
 def test_a_later_target_does_not_move_earlier_logits():

@@ -174,7 +174,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
     ]
     batch = reference([PREFIX + text for text in texts], padding=True, return_tensors="pt")
     wanted = reference.batch_decode(theirs.generate(**batch, max_new_tokens=60), skip_special_tokens=True)
-    assert ours.translate(texts, beam_size=1) == wanted
+    assert [one.text for one in ours.search(texts, beam_size=1, protect=False)] == wanted
     if DATA.is_dir():
         texts = [line for side in ("en", "de") for line in real_lines(f"wmt14-en-de/newstest2014.{side}.gz")]
         ids = [row[:-1] for row in reference(texts).input_ids]

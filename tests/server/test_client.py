@@ -18,7 +18,7 @@ from tensorflow_serving.apis import prediction_service_pb2_grpc as prediction
 
 from keras_transformer import Client
 from keras_transformer.cli.translate import client_options
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.server.app import Server
 from keras_transformer.server.config import Batching, Limits
 from tests.server.support import PATIENCE, connect, publish, wait_until
@@ -118,10 +118,20 @@ def test_a_long_list_goes_in_several_requests_and_keeps_its_order(relay):
 
 
 def test_long_texts_stay_inside_the_server_s_limits(relay):
-    with Client(relay.address, "ende") as client:
-        found = client.translate(["a" * 30_000] * 3 + ["b" * 40_000_000, "c"])
+    with Client(relay.address, "ende") as client, pytest.warns(Adapted, match="cut"):
+        found = client.translate(["a" * 30_000] * 3 + ["b" * 40_000_000, "c"], split=False)
     assert found == ["A" * 30_000 + "!"] * 3 + ["B" * 2**20 + "!", "C!"]
     assert relay.rows() == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize("unit", ["b", "é", "ab ", "a b, ", "Ab. "])
+def test_a_text_of_any_length_is_sent_in_parts(relay, unit):
+    with Client(relay.address, "ende") as client:
+        [found] = client.search([unit * 100_000])
+    parts = [text.decode() for request in relay.requests for text in request.inputs["text"].string_val]
+    assert "".join(parts) == unit * 100_000
+    assert all(part.endswith(unit) and len(part.encode()) <= 32_768 for part in parts)
+    assert found.text.count("!") == len(parts)
 
 
 def test_alignments_of_different_widths_are_joined(relay):
@@ -132,7 +142,7 @@ def test_alignments_of_different_widths_are_joined(relay):
 
     relay.amend = one_word_a_letter
     with Client(relay.address, "ende") as client:
-        found = client.search(["a", "ab", "a" * 70_000, "abc"], align=True)
+        found = client.search(["a", "ab", "a" * 70_000, "abc"], align=True, split=False)
     assert ([len(each.words) for each in found], relay.rows()) == ([1, 2, 70_000, 3], [2, 1, 1])
 
 

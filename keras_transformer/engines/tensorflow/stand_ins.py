@@ -11,9 +11,11 @@ import tensorflow_text
 from keras_transformer.engines.tensorflow.text import Occurrences, find_terms, one_line
 from keras_transformer.text import protection
 from keras_transformer.text.protection import CLOSE, FILLER, MARKED, OPEN, STAND_INS, Rules
-from keras_transformer.text.sentences import word
+from keras_transformer.text.sentences import SPACE, word
 
 replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
+
+_HAS_A_TERM = rf"(?s)(?:.*\n)?[^\t\n]+\t[^\t\n]*[^{SPACE}].*"  # unlike the line that sets `protect`
 
 
 class Protected(NamedTuple):
@@ -112,7 +114,7 @@ def protect(
     needed = matches(sentences, rf"(?s).*(?:{rules.anything}).*") | ~matches(sentences, "(?s).*[a-z].*")
     needed &= wanted
     if glossaries:
-        needed |= tf.gather(tf.not_equal(glossaries.lines, ""), glossaries.rows)
+        needed |= tf.gather(matches(glossaries.lines, _HAS_A_TERM), glossaries.rows)
     no_terms = GlossaryTerms(tf.zeros([0], "string"), tf.zeros([0], "int32"))
     plain, count = Protected.plain(sentences), tf.size(sentences)
 
