@@ -13,7 +13,7 @@ import typer
 
 from keras_transformer import atomic
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import Input, is_stream
+from keras_transformer.formats.files import COMPRESSED_SUFFIX, Input, is_stream
 from keras_transformer.progress import say
 
 
@@ -25,7 +25,7 @@ def check_output(output: Path | None, source: Input | None = None) -> None:
         return
     if output.is_dir():
         raise UserError(f"{output} is a folder. Give -o the name of a file.")
-    if output.suffix.lower() in (".gz", ".bz2", ".xz"):
+    if COMPRESSED_SUFFIX.search(output.name):
         say(f"warning: {output} will not be compressed, despite its name.")
     if not output.parent.is_dir():
         raise UserError(f"The folder {output.parent} does not exist. Create it, or give -o another path.")

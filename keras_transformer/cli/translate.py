@@ -162,7 +162,9 @@ def translate(
 
     if isinstance(source, Folder):
         check_flags("a folder")
-        source.translate(_for_documents(load()), encoding)
+        for_folder = load()
+        _warn_of_unknown_languages(for_folder)
+        source.translate(for_folder, encoding)
         return
     # Loading is slow, so check a file first. For a stream, load first: its writer may be waiting for us.
     loaded = None if source.file else load()
@@ -178,7 +180,9 @@ def translate(
         if not loaded:
             saved.open()
             loaded = load()
-        document = saved.open((loaded if kind in _WITHOUT_LANGUAGE else _for_documents(loaded)).languages)
+        if kind not in _WITHOUT_LANGUAGE:
+            _warn_of_unknown_languages(loaded)
+        document = saved.open(loaded.languages)
         with open_output(output) as stream:
             stream.buffer.write(translate_document(saved, document, loaded.for_documents))
     else:
@@ -208,13 +212,12 @@ def _source(file: Path | None, output: Path | None) -> Input | Folder:
     return source
 
 
-def _for_documents(model: Model) -> Model:
+def _warn_of_unknown_languages(model: Model) -> None:
     if not model.languages:
         say(
             "warning: the model's languages are not known, so a language that a document states is neither "
             "checked nor changed. Give them, as in --languages en de."
         )
-    return model
 
 
 def _given(**options: Any) -> dict[str, Any]:

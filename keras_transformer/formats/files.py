@@ -29,7 +29,7 @@ _ALWAYS_ALLOWED = 32 << 20  # bytes that a file may expand to, whatever the rati
 _CHUNK = 1 << 18
 _PIPE_CHUNK = 1 << 16
 
-_COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz)$", re.IGNORECASE)
+COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz)$", re.IGNORECASE)
 # Keyed by the first bytes, since a browser may unpack a download and keep its name. xopen trusts the name.
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -91,7 +91,7 @@ class InputFile:
     @property
     def plain_name(self) -> str:
         """The base name without a compression suffix."""
-        return _COMPRESSED_SUFFIX.sub("", PurePosixPath(self.member).name if self.member else self.path.name)
+        return COMPRESSED_SUFFIX.sub("", PurePosixPath(self.member).name if self.member else self.path.name)
 
     @property
     def suffix(self) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from keras_transformer.formats.segments import Anchor, Close, Inline, Open, Verbatim
 
@@ -18,13 +18,8 @@ class Spellings:
     def __getitem__(self, mark: Inline) -> str:
         return self._text[mark]
 
-    def add(self, kind: type[Anchor] | type[Verbatim], text: str) -> Inline:
+    def add(self, kind: Callable[[int], Anchor | Verbatim], text: str) -> Inline:
         mark = kind(len(self._text))
-        self._text[mark] = text
-        return mark
-
-    def add_count(self, text: str) -> Inline:
-        mark = Verbatim(len(self._text), is_count=True)
         self._text[mark] = text
         return mark
 

@@ -79,7 +79,7 @@ class MarkdownDocument(HtmlDocument):
         return super().escape_value(prose, quote).replace("|", "&#124;").replace("`", "&#96;")
 
     def _with_bodies_as_items(self, view: str) -> str:
-        """`view`, with a list's item in place of each line whose indented body would be taken for code."""
+        """The parser takes the indented body of `!!! note` for code, so show it that line as a list item."""
         parts, done = [], 0
         for piece in self.hidden:
             line_start = self.line_starts[self.line(piece.start) - 1]
@@ -88,8 +88,11 @@ class MarkdownDocument(HtmlDocument):
                 done = piece.start + 4
         return "".join([*parts, view[done:]])
 
-    def _add_admonition_title(self, start: int, end: int) -> None:
-        """Nothing can be escaped in one, so it must be plain words."""
+    def _add_admonition_title(self, line: Piece) -> None:
+        """Offer the title in `!!! note "Title"`, if any. It has no escapes, so it must be plain words."""
+        if not (match := _ADMONITION.fullmatch(self.text, line.start, line.end)):
+            return
+        start, end = match.span(match.lastindex or 0)
 
         def write(_: Slot, translation: Marked) -> str | None:
             return text if _PLAIN_TITLE.fullmatch(text := "".join(map(str, translation))) else None
@@ -143,10 +146,8 @@ class MarkdownDocument(HtmlDocument):
                 *templates.reveal(templates.reveal(whole, self.hidden, self.text), self._addresses, self.text)
             ]
             for piece in found:
-                if piece.kind == "edge" and (
-                    title := _ADMONITION.fullmatch(self.text, piece.start, piece.end)
-                ):
-                    self._add_admonition_title(*title.span(title.lastindex or 0))
+                if piece.kind == "edge":
+                    self._add_admonition_title(piece)
             found = [piece for piece in found if piece.start >= done]
             if escaped and found:
                 found[0].start -= 1

@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 
 from keras_transformer.formats import icu
@@ -177,9 +178,9 @@ class Message:
         if len(character) == 1 and character not in unescaped and (character in "&<>'\"" or character > "~"):
             self._escapes[ord(character)] = token[0]
             return character
-        if token[0] in self._counts:
-            return self._spellings.add_count(token[0])
-        return self._spellings.add(Anchor if _LINE_TAG.match(token[0]) else Verbatim, token[0])
+        if _LINE_TAG.match(token[0]):
+            return self._spellings.add(Anchor, token[0])
+        return self._spellings.add(partial(Verbatim, is_count=token[0] in self._counts), token[0])
 
 
 def _edges(text: str) -> tuple[bool, bool, bool]:

@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
@@ -29,10 +28,18 @@ _TITLE = "Translating"
 class _Outcome(NamedTuple):
     """What became of a segment."""
 
+    source: Marked
     content: Marked | None  # None if it is left as it is
     problem: str  # and then why
     results: list[Translation]  # the model's, for its lines
-    warnings: tuple[str, ...] = ()
+
+    @property
+    def codes(self) -> tuple[str, ...]:
+        """The warnings about it."""
+        if self.content is None:
+            return ("untranslated",)
+        emptied = worded_tags(self.source) - worded_tags(self.content)
+        return warning_codes(self.results, ["tag"] if emptied else [])
 
 
 def translate_lines(
@@ -79,7 +86,7 @@ def translate_document(saved: Saved, document: Document, search: Search) -> byte
             problems.append((line, f"left untranslated, as {outcome.problem}: {excerpt(prose)}"))
         else:
             translated += 1
-            problems += [(line, WARNINGS[code]) for code in outcome.warnings]
+            problems += [(line, WARNINGS[code]) for code in outcome.codes]
     data = saved.render(document, [outcome.content for outcome in outcomes])
     unit = "paragraph" if saved.kind == "DOCX" else "line"
     for line, problem in sorted(dict.fromkeys(problems), key=lambda problem: problem[0]):
@@ -105,10 +112,10 @@ def translate_markup(
     for saved, document, outcomes in zip(files, documents, _translate(documents, search), strict=True):
         text = saved.render(document, [outcome.content for outcome in outcomes]).decode()
         results = [result for one in outcomes if one.content is not None for result in one.results]
-        left = _skipped(document) or any(outcome.content is None for outcome in outcomes)
-        codes = warning_codes(
-            [], chain(["untranslated"] if left else [], *(one.warnings for one in outcomes))
-        )
+        found = {code for outcome in outcomes for code in outcome.codes}
+        if _skipped(document):
+            found.add("untranslated")
+        codes = warning_codes([], found)
         score = fmean(result.score for result in results) if results else 0.0
         truncated = any(result.truncated for result in results)
         translations.append(Translation(text, score, truncated, (Hypothesis(text, score),), (), codes))
@@ -144,11 +151,7 @@ def _translate(documents: Sequence[Document], search: Search) -> list[list[_Outc
             if content is not None and fits and not fits(index, content):
                 content, problem = None, "its translation would not be valid in this format"
             own = [results[text] for text in inputs]
-            codes: tuple[str, ...] = ()
-            if content is not None:
-                emptied = worded_tags(segment.content) - worded_tags(content)
-                codes = warning_codes(own, ["tag"] if emptied else [])
-            outcomes[-1].append(_Outcome(content, problem, own, codes))
+            outcomes[-1].append(_Outcome(segment.content, content, problem, own))
     return outcomes
 
 

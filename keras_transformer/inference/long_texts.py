@@ -33,10 +33,13 @@ def in_parts(text: str, align: bool, language: str | None) -> list[str]:
 
 
 def _within(sentence: str, most_bytes: int) -> Iterator[str]:
-    """One that is too long is cut at a clause, else at a space, else anywhere."""
+    """The sentence in parts that fit, cut at a clause, else at a space, else anywhere.
+
+    The patterns of `sentences.cuts` do the same, but RE2 is far too slow with them for parts this long.
+    """
     encoded, start = sentence.encode(), 0
     while len(encoded) - start > most_bytes:
-        window = encoded[start : start + most_bytes].decode(errors="ignore")  # less any half character
+        window = encoded[start : start + most_bytes].decode(errors="ignore")  # drops a cut character
         match = _TO_LAST_CLAUSE.match(window) or _TO_LAST_SPACE.match(window)
         yield (part := match[0] if match else window)
         start += len(part.encode())

@@ -10,7 +10,7 @@ from functools import cache
 from keras_transformer.formats.languages import primary
 
 BREAK = r"\n\r\v\f\x{85}\x{2028}\x{2029}"
-KEPT = rf"\t{BREAK}"  # ends a sentence, and is put back after its translation
+BREAK_OR_TAB = rf"\t{BREAK}"  # ends a sentence, and is put back after its translation
 SPACE = rf"\s\p{{Z}}{BREAK}"
 # Soft hyphens, zero-width spaces and marks of direction, but not joiners, which shape letters.
 INVISIBLE = r"\x{AD}\x{200B}\x{200E}\x{200F}\x{202A}-\x{202E}\x{2060}\x{2066}-\x{2069}\x{FEFF}"
@@ -57,7 +57,7 @@ ENDS = (
     (rf"(?:[。！？｡]|[{UNSPACED}][!?])[{SPACE}]*", rf"[^{SPACE}。！？!?｡\p{{Pe}}\p{{Pf}}{END}]"),
     # After a closing quote, but not in 「…。」と言った.
     (rf"[。！？｡][\p{{Pe}}\p{{Pf}}]+[{SPACE}]*", rf"[^{SPACE}とっ、，。\p{{Pe}}\p{{Pf}}{END}]"),
-    (rf"[{KEPT}][{SPACE}]*", rf"[^{SPACE}{END}]"),
+    (rf"[{BREAK_OR_TAB}][{SPACE}]*", rf"[^{SPACE}{END}]"),
 )
 
 

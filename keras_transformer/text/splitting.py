@@ -7,7 +7,7 @@ from typing import Any
 import re2
 
 from keras_transformer.text import sentences as rules
-from keras_transformer.text.sentences import BREAK, END, KEPT, SHIELD, SPACE
+from keras_transformer.text.sentences import BREAK, BREAK_OR_TAB, END, SHIELD, SPACE
 
 Span = tuple[int, int]
 
@@ -34,7 +34,7 @@ def word_spans(text: str, single: str = rules.UNSPACED) -> list[Span]:
 
 
 def whole_sentences(text: str, language: str | None = None) -> list[str]:
-    """They add up to the text, each with the space that follows it."""
+    """The sentences of `text`. They add up to it, each with the space that follows it."""
     if compiled(_ANY_END).search(text):
         for before, after in rules.shielded(language):
             text = _mark(text, before, after, SHIELD)
@@ -62,6 +62,6 @@ def gap(sentence: str, translation: str, keep_breaks: bool, last: bool) -> str:
     """What follows a sentence's translation: the sentence's line breaks and tabs, or else a space."""
     if keep_breaks and not sentence.isprintable():
         space = compiled(rf"(?s)^.*[^{SPACE}]").sub("", sentence)
-        if compiled(f"[{KEPT}]").search(space):
+        if compiled(f"[{BREAK_OR_TAB}]").search(space):
             return space
     return "" if last or matches(rules.NEEDS_NO_SPACE, translation) else " "

@@ -15,7 +15,8 @@ from keras_transformer.text.sentences import SPACE, word
 
 replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
 
-_HAS_A_TERM = rf"(?s)(?:.*\n)?[^\t\n]+\t[^\t\n]*[^{SPACE}].*"  # unlike the line that sets `protect`
+# A glossary that holds only the line that sets `protect` has no term.
+_HAS_A_TERM = rf"(?s)(?:.*\n)?[^\t\n]+\t[^\t\n]*[^{SPACE}].*"
 
 
 class Protected(NamedTuple):

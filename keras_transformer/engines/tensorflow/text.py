@@ -9,7 +9,16 @@ import tensorflow_text
 from keras_transformer.text import sentences as rules
 from keras_transformer.text.glossary import MAX_TERM_WORDS
 from keras_transformer.text.protection import CLOSE, OPEN
-from keras_transformer.text.sentences import BREAK, END, ENDS, INVISIBLE, KEPT, SHIELD, SPACE, UNSPACED
+from keras_transformer.text.sentences import (
+    BREAK,
+    BREAK_OR_TAB,
+    END,
+    ENDS,
+    INVISIBLE,
+    SHIELD,
+    SPACE,
+    UNSPACED,
+)
 
 
 def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
@@ -67,7 +76,7 @@ def with_gaps(sentences: tf.RaggedTensor, translations: tf.Tensor, keep_breaks: 
     """`translations` `[sentences, N]`, each followed by its sentence's breaks and tabs, or by a space."""
     rows = sentences.value_rowids()
     gaps = tf.strings.regex_replace(sentences.values, rf"(?s)^.*[^{SPACE}]", "")
-    breaks = tf.strings.regex_full_match(gaps, rf"(?s).*[{KEPT}].*") & tf.gather(keep_breaks, rows)
+    breaks = tf.strings.regex_full_match(gaps, rf"(?s).*[{BREAK_OR_TAB}].*") & tf.gather(keep_breaks, rows)
     last = tf.range(1, tf.size(rows, rows.dtype) + 1) >= tf.gather(sentences.row_limits(), rows)
     unspaced = tf.strings.regex_full_match(translations, rules.NEEDS_NO_SPACE)
     space = tf.where(last[:, None] | unspaced, "", " ")
