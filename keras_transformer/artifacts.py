@@ -25,7 +25,7 @@ TRAINING = "training"  # the folder, inside a model folder, from which `train` r
 VERSION_NAME = re.compile(r"[+-]?[0-9]+")
 
 _DATA_FILE = re.compile(r"(weights|tokenizer|target_tokenizer)-[0-9a-f]{16}\.(safetensors|model)")
-_JSON_KINDS = {dict: "an object", str: "a string"}
+_JSON_KINDS = {dict: "an object", str: "a string", list: "a list"}
 
 
 class Damaged(UserError):
@@ -73,7 +73,11 @@ class Format:
         return record
 
 
-MODEL_FORMAT = Format("keras-transformer model")
+def _with_one_direction(record: Record) -> Record:
+    return {**record, "marks": {}, "directions": []}
+
+
+MODEL_FORMAT = Format("keras-transformer model", (_with_one_direction,))
 EXPORT_FORMAT = Format("keras-transformer export")
 ONNX_FORMAT = Format("keras-transformer onnx export")
 BERT_EXPORT_FORMAT = Format("keras-transformer bert export")
@@ -214,6 +218,7 @@ def check_model_manifest(manifest: Record, folder: Path) -> None:
         return damaged_manifest(folder, f"{field} is {json.dumps(value):.60}; it must be {wanted}")
 
     kinds = {"config": dict, "search": dict, "history": dict, "files": dict, "attention": str, "prefix": str}
+    kinds |= {"marks": dict, "directions": list}
     for field in (*kinds, "languages"):
         if field not in manifest:
             raise damaged_manifest(folder, f"it has no {field}")

@@ -9,6 +9,7 @@ from keras_transformer.layers.blocks import attention_name
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights, plain_weights
+from keras_transformer.text.directions import Directions
 from keras_transformer.text.tokenizer import Tokenizer
 
 
@@ -20,9 +21,16 @@ class Bundle:
     tokenizer: Tokenizer
     target_tokenizer: Tokenizer
     search: Record
-    languages: tuple[str, str] | None = None
-    prefix: str = ""
+    directions: Directions = field(default_factory=Directions)
     history: Record = field(default_factory=dict)
+
+    @property
+    def languages(self) -> tuple[str, str] | None:
+        return self.directions.languages
+
+    @property
+    def prefix(self) -> str:
+        return self.directions.default.cue.prefix
 
     @property
     def info(self) -> ModelInfo:

@@ -21,6 +21,7 @@ from keras_transformer.runtime import (
     require_decoding,
     require_keras,
 )
+from keras_transformer.text.directions import Cue, Directions
 from keras_transformer.text.protection import Rules, rules_for
 from keras_transformer.text.tokenizer import Tokenizer
 
@@ -67,8 +68,8 @@ class Translator(BaseTranslator):
 
         _check_labels(languages, prefix)
         search = dataclasses.asdict(SearchDefaults(beam_size, length_penalty, split, protect))
-        languages = languages and (languages[0], languages[1])
-        self.bundle = Bundle(model, tokenizer, target_tokenizer or tokenizer, search, languages, prefix)
+        directions = Directions(languages and (languages[0], languages[1]), Cue(prefix))
+        self.bundle = Bundle(model, tokenizer, target_tokenizer or tokenizer, search, directions)
         _check_fit(self.bundle)
         model.expect_prefix(prefix)
 
@@ -142,8 +143,8 @@ class Translator(BaseTranslator):
         return self._info.languages
 
     @property
-    def _languages(self) -> tuple[str, str] | None:
-        return self.languages
+    def _known_directions(self) -> Directions:  # type: ignore[override]
+        return self._info.directions
 
     @property
     def _rules(self) -> Rules:
@@ -254,7 +255,8 @@ class _OnnxTranslator(Translator):
     def sample(self, texts: Iterable[str], **options: Any) -> list[Translation]:
         """The engines draw different samples from one seed, so "auto" keeps the graph's where it can."""
         on_graph = self._samples_on_graph and not decoding_obstacle()
-        return BaseTranslator(self._graph if on_graph else self.runner).sample(texts, **options)
+        runner = self._graph if on_graph else self.runner
+        return BaseTranslator(runner, self._directions).sample(texts, **options)
 
 
 def choose_engine(path: Path, engine: str | None, quantization: str | None, threads: int | None) -> str:

@@ -1,6 +1,7 @@
 """Language tags however they are spelled (en, EN, en_US, eng, English), and picking two among a file's."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, lru_cache
 
@@ -41,6 +42,33 @@ def compatible(first: str, second: str) -> bool:
     """True for en and en-US; false for zh-CN and zh-TW."""
     (one, *ones), (other, *others) = normal_tag(first).split("-"), normal_tag(second).split("-")
     return one == other and (set(ones) <= set(others) or set(others) <= set(ones))
+
+
+@lru_cache(maxsize=16)
+def spellings(languages: tuple[str, ...]) -> dict[str, str]:
+    """The ways to write each of `languages`, in lower case with hyphens. `de-*` stands for any region.
+
+    A graph cannot run `normal_tag`, so it looks these up. One that two languages share is left out.
+    """
+    exact, usual, loose = ranks = [defaultdict[str, set[str]](set) for _ in range(3)]
+    for language in languages:
+        code, *rest = normal_tag(language).split("-")
+        script = next((part for part in rest if len(part) == 4), None)
+        scripts = _likely_scripts().get(code, {})
+        for name in (code, *_other_names().get(code, ())):
+            exact["-".join([name, *rest])].add(language)
+            loose[name].add(language)
+            if rest in ([], [script]):
+                own = script or scripts.get("")
+                usual[f"{name}-{own}"].add(language)
+                usual[f"{name}-{own}-*"].add(language)
+                for region in (one for one, likely in scripts.items() if script and likely == script):
+                    usual[f"{name}-{region}".rstrip("-")].add(language)  # zh-TW is written in zh-Hant
+                if not script or len(set(scripts.values())) == 1:
+                    usual[f"{name}-*"].add(language)
+    found = {name: own for rank in reversed(ranks) for name, own in rank.items()}
+    own_names = {language.lower().replace("_", "-"): language for language in languages}
+    return {name: min(own) for name, own in found.items() if len(own) == 1} | own_names
 
 
 def known_tag(text: str) -> str | None:
@@ -104,6 +132,28 @@ def _codes() -> frozenset[str]:
 @cache
 def _two_letter_codes() -> dict[str, str]:
     return {old: new for old, new in get_global("language_aliases").items() if len(new) == 2}
+
+
+@cache
+def _other_names() -> dict[str, list[str]]:
+    """For each two-letter code, its longer codes and its English name."""
+    names = defaultdict(list)
+    english = ((name.lower(), code) for code, name in Locale("en").languages.items() if len(code) == 2)
+    for name, code in (*_two_letter_codes().items(), *english):
+        if name.isascii() and name.isalpha():
+            names[code].append(name)
+    return dict(names)
+
+
+@cache
+def _likely_scripts() -> dict[str, dict[str, str]]:
+    """For each language, its usual script under "", and under any region where that may differ."""
+    scripts: dict[str, dict[str, str]] = defaultdict(dict)
+    for tag, likely in get_global("likely_subtags").items():
+        (code, _, region), (_, script, usual_region) = tag.lower().partition("_"), likely.lower().split("_")
+        if len(region) < 4:
+            scripts[code] |= {region: script, usual_region: script}
+    return dict(scripts)
 
 
 @cache

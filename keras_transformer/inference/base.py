@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +27,8 @@ from keras_transformer.inference.options import (
 )
 from keras_transformer.inference.results import WARNINGS, Hypothesis, PairScore, Translation, Word
 from keras_transformer.inference.review import review
+from keras_transformer.inference.rows import Language, Row, directed, wishes_of
+from keras_transformer.text.directions import Direction, Directions
 from keras_transformer.text.protection import Rules
 
 _NAMED_ROWS = 5  # in a warning
@@ -51,9 +54,10 @@ class BaseTranslator:
     """The methods that `Translator`, `Client` and a loaded export share."""
 
     _rows_per_call = 1024  # the more rows an engine can sort by length, the less it pads
+    _known_directions = Directions()
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, directions: Directions | None = None) -> None:
+        self.runner, self._known_directions = runner, directions or Directions()
 
     def translate(self, texts: Iterable[str], **options: Any) -> list[str]:
         """The best translation of each text, with the options of `search`. It warns of what is lost."""
@@ -79,6 +83,8 @@ class BaseTranslator:
         align: bool = False,
         protect: bool | None = None,
         format: str = "text",
+        target_language: Language = None,
+        source_language: Language = None,
     ) -> list[Translation]:
         """Translations with scores. An option left out takes the value stored with the model.
 
@@ -91,6 +97,9 @@ class BaseTranslator:
             align: whether to fill `words`, with confidences and alignments.
             protect: whether to copy what must not change, such as addresses and unreadable characters.
             format: "text", or "html" or "markdown", of which only the prose is translated.
+            target_language: chooses among the `directions`; one for all texts, or one each. A tag at the
+                start of a text, such as `>>de<<`, comes first.
+            source_language: likewise.
         """
         check_choice("format", format, ("text", "html", "markdown"))
         options = SearchOptions(
@@ -105,21 +114,23 @@ class BaseTranslator:
             align=align,
             protect=protect,
         )
-        texts = as_texts(texts)
         if format == "text":
-            return self._search(texts, options)
+            return self._search(self._directed(texts, source_language, target_language), options)
         if n_best > 1 or target_prefix or align:
             raise UserError(f"n_best, target_prefix and align need plain text, but format is {format!r}.")
         options = replace(options, protect=protect is not False)  # code and the like rely on stand-ins
+        directions = self._directions
+        wishes = wishes_of(texts, source_language, target_language, lambda: directions)
 
-        def search(segments: list[str], align: bool) -> list[Translation]:
-            return self._search(segments, replace(options, align=align))
+        def search(segments: list[str], direction: Direction, align: bool) -> list[Translation]:
+            rows = [Row(segment, directions.tag(direction), direction.languages) for segment in segments]
+            return self._search(rows, replace(options, align=align))
 
-        return translate_markup(texts, format, search, self._languages)
+        return translate_markup(wishes, format, search, directions)
 
-    def _search(self, texts: list[str], options: SearchOptions) -> list[Translation]:
-        def run(parts: list[str]) -> list[Translation]:
-            rows = _encode(parts)
+    def _search(self, given: list[Row], options: SearchOptions) -> list[Translation]:
+        def run(own: list[Row]) -> list[Translation]:
+            parts, rows = [row.text for row in own], _tagged(own)
             values, glossaries = {**vars(options), "text": rows}, _glossaries(parts, options.glossary)
             if options == SearchOptions():
                 return self._reviewed(parts, self._best_only("serving_default", values), glossaries)
@@ -130,11 +141,12 @@ class BaseTranslator:
             values["glossary"] = _encode(first + lines for lines in glossaries)
             wanted = RunOptions(n_best=options.n_best, align=bool(options.align))
             found = [_translation(row, wanted) for row in self._rows("beam_search", values, wanted)]
+            found = [_shifted(one, -len(row.tag)) for row, one in zip(own, found, strict=True)]
             return self._reviewed(parts, found, glossaries)
 
-        if not options.split or options.target_prefix:
-            return run(texts)
-        return self._whole(texts, run, bool(options.align))
+        whole = not options.split or options.target_prefix
+        found = run(given) if whole else _in_parts(given, run, bool(options.align))
+        return [_shifted(one, row.start) for row, one in zip(given, found, strict=True)]
 
     def sample(
         self,
@@ -144,19 +156,28 @@ class BaseTranslator:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int = 0,
+        target_language: Language = None,
+        source_language: Language = None,
     ) -> list[Translation]:
         """A random translation of each text, which depends only on that text and these options."""
         options = SamplingOptions(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
 
-        def run(parts: list[str]) -> list[Translation]:
-            found = self._best_only("sample", {**vars(options), "text": _encode(parts)})
-            return self._reviewed(parts, found, [""] * len(parts))
+        def run(rows: list[Row]) -> list[Translation]:
+            found = self._best_only("sample", {**vars(options), "text": _tagged(rows)})
+            return self._reviewed([row.text for row in rows], found, [""] * len(rows))
 
-        return self._whole(as_texts(texts), run, align=False)
+        return _in_parts(self._directed(texts, source_language, target_language), run, align=False)
 
-    def score(self, texts: Iterable[str], targets: Iterable[str]) -> list[PairScore]:
+    def score(
+        self,
+        texts: Iterable[str],
+        targets: Iterable[str],
+        *,
+        target_language: Language = None,
+        source_language: Language = None,
+    ) -> list[PairScore]:
         """How likely the model finds each target as the translation of its text."""
-        rows = _encode(texts)
+        rows = _tagged(self._directed(texts, source_language, target_language))
         values = {"text": rows, "target": _one_per_row(rows, targets, "targets")}
         return [
             PairScore(float(row["log_probability"]), int(row["length"]), bool(row["truncated"]))
@@ -164,21 +185,28 @@ class BaseTranslator:
         ]
 
     @property
+    def directions(self) -> list[tuple[str, str]]:
+        """Each source and target language that it translates between, the default first."""
+        return self._directions.pairs()
+
+    @property
+    def _directions(self) -> Directions:
+        """This may take a request to a server."""
+        return self._known_directions
+
+    @property
     def _languages(self) -> tuple[str, str] | None:
-        return None
+        """The default direction's, if they are at hand."""
+        return self._known_directions.languages
 
     @property
     def _rules(self) -> Rules | None:
         """The model's, where its vocabulary is at hand."""
         return None
 
-    def _whole(
-        self, texts: list[str], run: Callable[[list[str]], list[Translation]], align: bool
-    ) -> list[Translation]:
-        """A text that is too long for a signature is sent in parts."""
-        by_text = [in_parts(text, align, self._languages and self._languages[0]) for text in texts]
-        found = iter(run([part for parts in by_text for part in parts]))
-        return [join_parts(parts, [next(found) for _ in parts]) for parts in by_text]
+    def _directed(self, texts: Iterable[str], source: Language, target: Language) -> list[Row]:
+        directions = cache(lambda: self._directions)
+        return directed(wishes_of(texts, source, target, directions), directions, self._languages)
 
     def _reviewed(
         self, texts: list[str], found: list[Translation], glossaries: list[str]
@@ -206,6 +234,29 @@ class BaseTranslator:
             outputs = self.runner.run(signature, inputs, options)
             for row in zip(*outputs.values(), strict=True):
                 yield dict(zip(outputs, row, strict=True))
+
+
+def _in_parts(
+    rows: list[Row], run: Callable[[list[Row]], list[Translation]], align: bool
+) -> list[Translation]:
+    """A text that is too long for a signature is sent in parts."""
+    by_row = [in_parts(row.text, align, row.languages and row.languages[0], len(row.tag)) for row in rows]
+    found = iter(
+        run([row._replace(text=one) for row, parts in zip(rows, by_row, strict=True) for one in parts])
+    )
+    return [join_parts(parts, [next(found) for _ in parts]) for parts in by_row]
+
+
+def _shifted(found: Translation, by: int) -> Translation:
+    """With its words' places in the source moved by so many characters."""
+    if not (by and found.words):
+        return found
+    words = (replace(w, source_start=w.source_start + by, source_end=w.source_end + by) for w in found.words)
+    return replace(found, words=tuple(words))
+
+
+def _tagged(rows: list[Row]) -> np.ndarray:
+    return _encode(row.tag + row.text for row in rows)
 
 
 def _encode(texts: Iterable[str], what: str = "texts") -> np.ndarray:

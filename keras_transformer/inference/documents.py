@@ -4,16 +4,19 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.documents import Saved
 from keras_transformer.formats.files import MAX_LINE
-from keras_transformer.formats.report import Languages, excerpt
+from keras_transformer.formats.report import excerpt
 from keras_transformer.formats.segments import Document, Marked, respaced, worded_tags
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
+from keras_transformer.inference.rows import Wish
 from keras_transformer.progress import Progress, say
+from keras_transformer.text.directions import Directions
 from keras_transformer.text.markup import translate_marked
 
 Search = Callable[..., list[Translation]]  # takes the texts and, for a document, `align=`
@@ -96,11 +99,13 @@ def translate_document(saved: Saved, document: Document, search: Search) -> byte
 
 
 def translate_markup(
-    texts: list[str], format: str, search: Search, languages: Languages | None
+    wishes: list[Wish], format: str, directed: Search, directions: Directions
 ) -> list[Translation]:
     """Translate texts that are each a document or a fragment of one, in "html" or "markdown"."""
     if format not in _FORMATS:
         raise UserError(f"format={format!r} is not known. Choose 'text', 'html' or 'markdown'.")
+    texts, direction = [wish.text for wish in wishes], directions.default
+    languages, search = direction.languages, partial(directed, direction=direction)
     files = [Saved.from_text(_FORMATS[format], text, f"texts[{row}]") for row, text in enumerate(texts)]
     documents = [saved.open(languages) for saved in files]
     if not languages and any(_DECLARES_LANGUAGE.search(text) for text in texts):

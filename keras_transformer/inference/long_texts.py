@@ -13,10 +13,10 @@ _TO_LAST_CLAUSE = re.compile(r"(?s).*(?:[,;:]\s|[，、；])")
 _TO_LAST_SPACE = re.compile(r"(?s).*\s")
 
 
-def in_parts(text: str, align: bool, language: str | None) -> list[str]:
-    """They end where sentences do, and add up to the text."""
+def in_parts(text: str, align: bool, language: str | None, reserved: int = 0) -> list[str]:
+    """They end where sentences do, and add up to the text. Each leaves room for `reserved` bytes."""
     # A word takes at least a byte, and a translation rarely has more words than its source has bytes.
-    most = MAX_ALIGNED_WORDS if align else MAX_TEXT_BYTES
+    most = MAX_ALIGNED_WORDS if align else MAX_TEXT_BYTES - reserved
     if len(text) * 4 <= most or len(encoded := text.encode(errors="replace")) <= most:
         return [text]
     text = encoded.decode().replace(END, " ").replace(SHIELD, " ")

@@ -13,6 +13,7 @@ from keras_transformer.checks import check_amount, check_flag, check_names, chec
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.shapes import check_shapes
+from keras_transformer.text.directions import Directions
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 
 STOCK_ATTENTION = "keras_transformer>MultiHeadAttention"
@@ -35,9 +36,17 @@ class ModelInfo:
     tokenizer: Tokenizer
     target_tokenizer: Tokenizer  # the same object if the vocabulary is shared
     search: Record  # the fields of `SearchDefaults`
-    languages: tuple[str, str] | None
-    prefix: str
+    directions: Directions
     history: Record  # settings, data hashes, scores, parent
+
+    @property
+    def languages(self) -> tuple[str, str] | None:
+        """Those of the default direction."""
+        return self.directions.languages
+
+    @property
+    def prefix(self) -> str:
+        return self.directions.default.cue.prefix
 
     @classmethod
     def parse(cls, manifest: Record, files: Mapping[str, bytes], folder: Path) -> "ModelInfo":
@@ -55,11 +64,11 @@ class ModelInfo:
                 tokenizer,
                 load_tokenizer(files["target_tokenizer"]) if "target_tokenizer" in files else tokenizer,
                 manifest["search"],
-                tuple(manifest["languages"]) if manifest["languages"] else None,
-                manifest["prefix"],
+                Directions.from_record(manifest),
                 manifest["history"],
             )
             info._check_tokenizers()
+            info.directions.check(info.config.vocab_size, info.config.output_size)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:  # the last is SentencePiece's
             raise artifacts.damaged_manifest(folder, error) from None
         return info
@@ -80,8 +89,7 @@ class ModelInfo:
     def serialize(self, weights: Arrays) -> tuple[Record, dict[str, bytes]]:
         """The manifest's settings, and the content of each file by its role."""
         settings = {
-            "languages": self.languages,
-            "prefix": self.prefix,
+            **self.directions.as_record(),
             "config": self.config.as_stored(),
             "attention": self.attention,
             "search": {name: value for name, value in self.search.items() if value is not None},

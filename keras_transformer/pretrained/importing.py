@@ -11,6 +11,7 @@ from keras_transformer.formats.languages import named_language, short_tags
 from keras_transformer.pretrained.marian import read_marian
 from keras_transformer.pretrained.published import CONFIG, PublishedModel
 from keras_transformer.pretrained.t5 import read_t5
+from keras_transformer.text.directions import Cue, Directions
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, PublishedTokenizer
 
 _READERS = {"marian": read_marian, "t5": read_t5}
@@ -31,11 +32,12 @@ def import_model(name: str, prefix: str, languages: tuple[str, str] | None) -> s
     bundle = _READERS[family](published)
     assert isinstance(bundle.tokenizer, PublishedTokenizer)
     language_tokens = bundle.tokenizer.language_tokens
-    bundle.prefix = _checked_prefix(prefix, family, language_tokens)
+    cue = Cue(_checked_prefix(prefix, family, language_tokens))
     if not prefix and (family == "t5" or language_tokens):
         # Each input must begin with its task or language. Split into sentences, only the first would have it.
         bundle.search["split"] = False
-    bundle.languages = short_tags(*languages) if languages else bundle.languages or _languages_in(prefix)
+    languages = short_tags(*languages) if languages else bundle.languages or _languages_in(prefix)
+    bundle.directions = Directions(languages, cue)
     bundle.history = {"parent": {"name": published.name, "revision": published.revision}}
     return bundle
 

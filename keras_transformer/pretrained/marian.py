@@ -13,6 +13,7 @@ from keras_transformer.models.transformer import Transformer
 from keras_transformer.pretrained.mapping import load_transformer, take_tied
 from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.store import Bundle
+from keras_transformer.text.directions import Directions
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
 _LAYER = r"(\w+\.layers\.\d+)"  # as in encoder.layers.0
@@ -40,7 +41,7 @@ def read_marian(published: PublishedModel) -> Bundle:
     search = {"beam_size": beams if beams in range(1, 17) else 4, "length_penalty": 1.0}
     tags = [known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang")]
     languages = (tags[0], tags[1]) if tags[0] and tags[1] else None
-    return Bundle(model, source, target, search, languages)
+    return Bundle(model, source, target, search, Directions(languages))
 
 
 def _config(published: PublishedModel) -> TransformerConfig:

@@ -16,6 +16,7 @@ from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
+from keras_transformer.text.directions import Cue, Directions
 from keras_transformer.training.divergence import Probe
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.plan import Plan
@@ -49,7 +50,8 @@ class ModelKeeper:
             "settings": settings,
             "data": {**plan.data, "weights": plan.weights},
         }
-        bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.languages, plan.prefix, history)
+        directions = Directions(plan.languages, Cue(plan.prefix))
+        bundle = store.Bundle(self._model, *plan.tokenizers, search, directions, history)
         self._translator = Translator.from_bundle(bundle)
         self.sets = {name: pairs[: plan.recipe.valid_size] for name, pairs in data.validation.items()}
         self._batches = {name: _batches(name, pairs, plan.encoding) for name, pairs in self.sets.items()}

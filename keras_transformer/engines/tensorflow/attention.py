@@ -3,9 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
+from keras_transformer.engines.tensorflow.encoder import TextEncoder
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.kernels import record_weights
-from keras_transformer.engines.tensorflow.tokenizer import TextEncoder
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import MAX_ATTENTION_PIECES, check_attention_length
 from keras_transformer.inference.results import Attention

@@ -9,12 +9,13 @@ import tensorflow as tf
 from keras_transformer.artifacts import Arrays
 from keras_transformer.decoding.beam_search import IMPOSSIBLE
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
+from keras_transformer.engines.tensorflow.encoder import Encoded, TextEncoder
 from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer, copied_words, no_words
 from keras_transformer.engines.tensorflow.searcher import Ranked, RowOptions, Searcher
 from keras_transformer.engines.tensorflow.stand_ins import Glossaries, Protected, protect
 from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
 from keras_transformer.engines.tensorflow.text import one_line, split_sentences, valid_utf8, with_gaps
-from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder, in_graph
+from keras_transformer.engines.tensorflow.tokenizer import in_graph
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     INPUT_TYPES,

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
+from keras_transformer.engines.tensorflow.encoder import Encoded, TextEncoder
 from keras_transformer.engines.tensorflow.kernels import engine_copy, record_weights
 from keras_transformer.engines.tensorflow.text import valid_utf8, words
-from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
 from keras_transformer.errors import Adapted
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.text.protection import FILLER, UNKNOWN

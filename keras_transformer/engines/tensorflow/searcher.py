@@ -17,10 +17,10 @@ from keras_transformer.decoding.constraints import (
     select_with_terms,
 )
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
+from keras_transformer.engines.tensorflow.encoder import Encoded, TextEncoder
 from keras_transformer.engines.tensorflow.stand_ins import GlossaryTerms, Protected
 from keras_transformer.engines.tensorflow.step import DecoderStep
 from keras_transformer.engines.tensorflow.text import one_line
-from keras_transformer.engines.tensorflow.tokenizer import Encoded, TextEncoder
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
     HORIZON,

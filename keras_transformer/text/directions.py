@@ -1,0 +1,240 @@
+"""The directions that a model translates, how it is told each, and how a user asks for one."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from keras_transformer.errors import UserError
+from keras_transformer.formats.languages import compatible, normal_tag, spellings
+from keras_transformer.formats.report import Languages
+
+# As OPUS-MT writes it: >>de<<, or >>fr:de<< with the source. Either language may be left out.
+TAG = r"^\x{FEFF}?[ \t]*>>(?:([A-Za-z\d_-]{0,35}):)?([A-Za-z\d_-]{0,35})<< ?"
+REGION = r"-(?:[a-z]{2}|\d{3})$", "-*"  # a spelling that is not known is tried again with this replaced
+
+_TAG = re.compile(TAG.replace(r"\x{FEFF}", "\ufeff"), re.ASCII)
+
+
+class Cue(NamedTuple):
+    """What a model is given, beside the text, to tell it its task. A mark is the id of a silent piece."""
+
+    prefix: str = ""  # goes before the source, as T5's "translate English to German: " does
+    source_mark: int | None = None  # goes before that: our own tag for the target, or NLLB's for the source
+    target_mark: int | None = None  # follows the decoder's start mark: NLLB's tag for the target
+
+    def source_ids(self, ids: list[int]) -> list[int]:
+        """`ids`, which are those of the prefix and the text, after the mark."""
+        return ids if self.source_mark is None else [self.source_mark, *ids]
+
+    def target_ids(self, ids: list[int]) -> list[int]:
+        return ids if self.target_mark is None else [self.target_mark, *ids]
+
+    def as_record(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value not in ("", None)}
+
+    @classmethod
+    def from_record(cls, record: Any) -> "Cue":
+        cue = cls(**record)
+        marks = [mark for mark in cue[1:] if mark is not None]
+        if not isinstance(cue.prefix, str) or not all(type(mark) is int and mark >= 0 for mark in marks):
+            raise UserError(f"{record!r:.80} must have a string as its prefix, and ids as its marks")
+        return cue
+
+
+class Direction(NamedTuple):
+    """One task of a model. It has no `languages` if those are not known, or the text is taken as it is."""
+
+    languages: Languages | None
+    cue: Cue
+
+
+@dataclass(frozen=True)
+class Group:
+    """Every direction from one of `sources` to another of `targets`. NLLB's 40,000 are one group.
+
+    A direction's cue is its source's and its target's together.
+    """
+
+    sources: Mapping[str, Cue]
+    targets: Mapping[str, Cue]
+
+    def cue(self, source: str, target: str) -> Cue | None:
+        if source == target or source not in self.sources or target not in self.targets:
+            return None
+        one, other = self.sources[source], self.targets[target]
+        marks = (a if b is None else b for a, b in zip(one[1:], other[1:], strict=True))
+        return Cue(one.prefix + other.prefix, *marks)
+
+    def as_record(self) -> dict[str, Any]:
+        return {side: {name: cue.as_record() for name, cue in of.items()} for side, of in vars(self).items()}
+
+    @classmethod
+    def from_record(cls, record: Any) -> "Group":
+        sides = (dict(record[side]).items() for side in ("sources", "targets"))
+        return cls(*({name: Cue.from_record(cue) for name, cue in side} for side in sides))
+
+
+def groups_of(cues: Mapping[Languages, Cue]) -> tuple[Group, ...]:
+    """Exactly these directions: a group for each source."""
+    return tuple(
+        Group({source: Cue()}, {pair[1]: cue for pair, cue in cues.items() if pair[0] == source})
+        for source in dict.fromkeys(pair[0] for pair in cues)
+    )
+
+
+class Asked(NamedTuple):
+    """The languages that a user names, in any spelling. None leaves one to the model."""
+
+    source: str | None = None
+    target: str | None = None
+
+    def over(self, other: "Asked") -> "Asked":
+        """With `other`'s in place of those that are left out."""
+        return Asked(self.source or other.source, self.target or other.target)
+
+
+def split_tag(text: str) -> tuple[Asked, str]:
+    """What a leading tag asks for, and the text after it."""
+    found = _TAG.match(text)
+    return (Asked(found[1] or None, found[2] or None), text[found.end() :]) if found else (Asked(), text)
+
+
+@dataclass(frozen=True)
+class Directions:
+    """All that a model translates. Only one with `groups` has a choice, and reads tags.
+
+    Attributes:
+        languages: the default direction. If it is None, a text that asks for none is taken as it is.
+        cue: for such a text, and for every text if there are no groups.
+    """
+
+    languages: Languages | None = None
+    cue: Cue = Cue()  # noqa: RUF009 (it is immutable)
+    groups: tuple[Group, ...] = ()
+
+    @cached_property
+    def default(self) -> Direction:
+        if not (self.groups and self.languages):
+            return Direction(self.languages, self.cue)
+        if found := self._exactly(*self.languages):
+            return found
+        raise UserError(f"The default, {' to '.join(self.languages)}, is none of the directions: {self}.")
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for group in self.groups for name in group.sources))
+
+    @cached_property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for group in self.groups for name in group.targets))
+
+    def pairs(self) -> list[Languages]:
+        """Each source and target, the default first."""
+        offered = ((s, t) for group in self.groups for s in group.sources for t in group.targets if s != t)
+        return list(dict.fromkeys([*([self.languages] if self.languages else []), *offered]))
+
+    def choose(self, asked: Asked) -> Direction:
+        """The direction that a user means. It is an error if the model has none such."""
+        if not any(asked):
+            return self.default
+        if not self.groups:
+            both = zip(asked, self.languages or (), strict=False)
+            if self.languages and all(name is None or compatible(name, own) for name, own in both):
+                return self.default
+        elif found := self.find(asked) or self.find(Asked(*(name and normal_tag(name) for name in asked))):
+            return found
+        raise self._refusal(asked)
+
+    def find(self, asked: Asked) -> Direction | None:
+        """Among the groups, as an engine does for a tag."""
+        source, target = _spelled(asked.source, self.sources), _spelled(asked.target, self.targets)
+        known = (source or not asked.source) and (target or not asked.target)
+        return self.complete(source, target) if known else None
+
+    def complete(self, source: str | None, target: str | None) -> Direction | None:
+        """Of the model's own names for languages, one that is None is the default's, or the only one left."""
+        if not (source or target):
+            return self.default
+        usual = self.languages or (None, None)
+        if found := self._exactly(source or usual[0], target or usual[1]):
+            return found
+        left = list(self._matching(source, target))
+        # Where the model is not told the source, any will do.
+        return left[0] if len({(one.languages and one.languages[1], one.cue) for one in left}) == 1 else None
+
+    def tag(self, direction: Direction) -> str:
+        """What to put before a text, so that a signature translates it in that direction."""
+        return f">>{':'.join(direction.languages or ())}<< " if self.groups else ""
+
+    def as_record(self) -> dict[str, Any]:
+        """Its fields in a manifest."""
+        return {
+            "languages": self.languages,
+            "prefix": self.cue.prefix,
+            "marks": self.cue._replace(prefix="").as_record(),
+            "directions": [group.as_record() for group in self.groups],
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Directions":
+        return cls(
+            tuple(record["languages"]) if record["languages"] else None,
+            Cue.from_record({"prefix": record["prefix"], **record["marks"]}),
+            tuple(map(Group.from_record, record["directions"])),
+        )
+
+    def check(self, vocab_size: int, output_size: int) -> None:
+        """Refuse what no engine could run."""
+        sides = [side for group in self.groups for side in (group.sources, group.targets)]
+        for cue in (self.cue, *(cue for side in sides for cue in side.values())):
+            if (cue.source_mark or 0) >= vocab_size or (cue.target_mark or 0) >= output_size:
+                raise UserError(f"A mark of {cue.as_record()} is outside the vocabulary.")
+        marked = self.default.cue.target_mark is not None
+        if any((cue.target_mark is not None) != marked for g in self.groups for cue in g.targets.values()):
+            raise UserError("Either every direction has a target_mark, the default too, or none has.")
+        for name in (*self.sources, *self.targets):
+            if split_tag(f">>{name}<<") != (Asked(None, name), ""):
+                raise UserError(f"A language is called {name!r:.40}. Name it by a code, such as de or pt-br.")
+
+    def __str__(self) -> str:
+        """As in "en to de, fr; de to en"."""
+        if not self.groups:
+            return " to ".join(self.languages or ())
+        return "; ".join(
+            f"between any two of {', '.join(group.sources)}"
+            if len(group.sources) > 2 and set(group.sources) == set(group.targets)
+            else f"{', '.join(group.sources)} to {', '.join(group.targets)}"
+            for group in self.groups
+        )
+
+    def _exactly(self, source: str | None, target: str | None) -> Direction | None:
+        for group in self.groups:
+            if source and target and (cue := group.cue(source, target)) is not None:
+                return Direction((source, target), cue)
+        return None
+
+    def _matching(self, source: str | None, target: str | None) -> Iterator[Direction]:
+        sources, targets = [source] if source else self.sources, [target] if target else self.targets
+        return filter(None, (self._exactly(one, other) for one in sources for other in targets))
+
+    def _refusal(self, asked: Asked) -> UserError:
+        wish = " ".join(
+            f"{word} {name:.40}" for word, name in zip(("from", "to"), asked, strict=True) if name
+        )
+        if not (self.groups or self.languages):
+            return UserError(f"This model's languages are not recorded, so it cannot be asked for {wish}.")
+        source, target = _spelled(asked.source, self.sources), _spelled(asked.target, self.targets)
+        if not all(asked) and (source or target) and any(self._matching(source, target)):
+            side = "target" if source else "source"
+            return UserError(
+                f"This model has several directions {wish}. Name the {side} too. It has: {self}."
+            )
+        return UserError(f"This model does not translate {wish}. It has: {self}.")
+
+
+def _spelled(name: str | None, languages: tuple[str, ...]) -> str | None:
+    """Which of `languages` that name stands for."""
+    known, name = spellings(languages), (name or "").lower().replace("_", "-")
+    return known.get(name) or known.get(re.sub(*REGION, name))
