@@ -42,6 +42,9 @@ class Tokenizer:
     """Text to ids and back. `decode(encode(texts))` is `texts` in NFC, whatever characters they hold."""
 
     unknown_id = 1
+    word_start = (
+        ""  # what `encode` needs before a word inside a sentence. SentencePiece adds the space itself
+    )
 
     def __init__(self, model: bytes) -> None:
         """`model` is a serialised SentencePiece model, as `train` makes it."""
@@ -97,6 +100,10 @@ class Tokenizer:
         texts = as_texts(texts)
         return self._encode(texts) if texts else []
 
+    def encode_words(self, texts: Iterable[str]) -> list[list[int]]:
+        """The ids of each text where it follows a space, as a glossary's term does."""
+        return self.encode([text and self.word_start + text for text in texts])
+
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self._split([_escape(text) for text in texts], int)
 
@@ -126,7 +133,8 @@ class Tokenizer:
         if wrong := [piece for piece in ids if not 0 <= piece < self.vocab_size]:
             raise UserError(f"The id {wrong[0]} is outside the vocabulary of {self.vocab_size} pieces.")
         spelled = b"".join(self.pieces[piece] for piece in ids)
-        return self._restore(spelled.decode(errors="replace").removeprefix(" "))
+        text = spelled.decode(errors="replace")
+        return self._restore(text if self.word_start else text.removeprefix(" "))
 
     def _restore(self, text: str) -> str:
         for plain, escaped in reversed(ESCAPES):
@@ -218,11 +226,14 @@ class PublishedTokenizer(Tokenizer):
         """`model` is what `of` serialised."""
         self.serialized = model
         stored = json.loads(model)
-        self.sentencepiece_model = base64.b64decode(stored["sentencepiece"])
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=self.sentencepiece_model)
         self.piece_names: list[str] = stored["vocabulary"]
-        self._marks: list[int] = stored["marks"]
+        self._marks = frozenset(stored["marks"])
         self.unknown_id = stored["unknown_id"]
+        self.sentencepiece_model = self._sentencepiece_model(stored)
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=self.sentencepiece_model)
+
+    def _sentencepiece_model(self, stored: dict[str, Any]) -> bytes:
+        return base64.b64decode(stored["sentencepiece"])
 
     @classmethod
     def of(
@@ -277,13 +288,12 @@ class PublishedTokenizer(Tokenizer):
     @cached_property
     def pieces(self) -> list[bytes]:
         silent = {*(self.piece_names[mark] for mark in self._marks), *self.language_tokens}
+        return [b"" if piece in silent else self._spelling(piece) for piece in self.piece_names]
 
-        def spelling(piece: str) -> bytes:
-            if self._processor.is_byte(self._processor.piece_to_id(piece)):
-                return bytes.fromhex(piece[3:5])
-            return b"" if piece in silent else piece.replace(SPACE_MARK, " ").encode()
-
-        return list(map(spelling, self.piece_names))
+    def _spelling(self, piece: str) -> bytes:
+        if piece.startswith("<0x") and self._processor.is_byte(self._processor.piece_to_id(piece)):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace(SPACE_MARK, " ").encode()
 
 
 def sample_texts(tokenizer: Tokenizer, count: int = 32, commonest: int | None = 2000) -> list[str]:
@@ -295,7 +305,11 @@ def sample_texts(tokenizer: Tokenizer, count: int = 32, commonest: int | None = 
 
 
 def load_tokenizer(model: bytes) -> Tokenizer:
-    """Either kind, from its `serialized`. Ours is a protocol buffer, and a published one is JSON."""
+    """Any kind, from its `serialized`. Ours is a protocol buffer, and a published one is JSON."""
+    if model.startswith(b'{"merges"'):
+        from keras_transformer.text.byte_pairs import BytePairTokenizer  # which imports this file
+
+        return BytePairTokenizer(model)
     return PublishedTokenizer(model) if model.startswith(b"{") else Tokenizer(model)
 
 
