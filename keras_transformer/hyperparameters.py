@@ -10,7 +10,7 @@ from keras_transformer.errors import UserError
 
 EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
 
-POSITION_KINDS = ("sinusoidal", "learned", "sines_then_cosines")
+POSITION_KINDS = ("sinusoidal", "learned", "sines_then_cosines", "fairseq")
 NORMS = ("post", "pre", "absent")
 # Every name that Keras has, but for "threshold", which needs arguments.
 ACTIVATIONS = (
@@ -19,8 +19,9 @@ ACTIVATIONS = (
     *("relu6", "selu", "sigmoid", "soft_shrink", "softmax", "softplus", "softsign", "sparse_plus"),
     *("sparse_sigmoid", "sparsemax", "squareplus", "tanh", "tanh_shrink"),
 )
+GELU_TANH = "gelu_tanh"  # GELU's approximation by tanh, as in T5 1.1. Keras has no name for it
 # A stored config leaves these out while they have their defaults, so that the first release still opens it.
-_LATER_FIELDS = ("num_key_value_heads", "gated", "tie_embeddings")
+_LATER_FIELDS = ("num_key_value_heads", "gated", "tie_embeddings", "scale_embeddings", "embedding_norm")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ class LayerOptions:
         for name in ("rms_norm", "use_bias", "gated"):
             check_flag(name, getattr(self, name))
         check_choice("norm", self.norm, NORMS)
-        check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("activation", self.activation, (*ACTIVATIONS, GELU_TANH))
         key_value_heads(self.num_heads, self.num_key_value_heads)
         inner_width(self.d_ff, self.activation)
         if self.d_model is not None:
@@ -115,6 +116,24 @@ def sinusoid_rates(d_model: int, interleaved: bool) -> tuple[np.ndarray, np.ndar
     """For each dimension of section 3.5's encoding: 1 / 10000^(2i / d_model), and whether it is a sine."""
     dimensions = np.arange(d_model) if interleaved else np.r_[0:d_model:2, 1:d_model:2]
     return (10000.0 ** (-2 * (dimensions // 2) / d_model)).astype("float32"), dimensions % 2 == 0
+
+
+def sinusoids_of(kind: str, d_model: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """For that kind of positions: each dimension's rate, whether it is a sine, and the first position."""
+    if kind != "fairseq":
+        return *sinusoid_rates(d_model, interleaved=kind == "sinusoidal"), 0
+    half = d_model // 2
+    if d_model % 2 or half < 2:
+        raise UserError(f"d_model is {d_model}; with fairseq's positions it must be even, and at least 4.")
+    rates = 10000.0 ** (-np.arange(half) / (half - 1))
+    return np.tile(rates, 2).astype("float32"), np.arange(d_model) < half, 2
+
+
+def sinusoid_table(kind: str, d_model: int, length: int) -> np.ndarray:
+    """The encodings `[length, D]` of the first positions."""
+    rates, is_sine, first = sinusoids_of(kind, d_model)
+    angles = np.arange(first, first + length, dtype="float32")[:, None] * rates
+    return np.where(is_sine, np.sin(angles), np.cos(angles))
 
 
 def check_buckets(buckets: int, max_distance: int) -> None:

@@ -23,6 +23,7 @@ from keras_transformer.layers.dense import quantize_projections, quantized_proje
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
+from keras_transformer.layers.feed_forward import for_keras
 from keras_transformer.layers.normalization import LayerNormalization
 from keras_transformer.layers.positions import PositionalEncoding
 from keras_transformer.models.weights import named_weights, plain_model
@@ -262,7 +263,9 @@ class WordHead(keras.layers.Layer):
     def __init__(self, config: BertConfig, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         width, dtype = config.d_model, self.dtype_policy
-        self.dense = _built_dense(width, width, activation=config.activation, dtype=dtype, name="dense")
+        self.dense = _built_dense(
+            width, width, activation=for_keras(config.activation), dtype=dtype, name="dense"
+        )
         self.norm = LayerNormalization(config.norm_epsilon, dtype=dtype, name="norm")
         self.norm.build((None, width))
         self.bias = self.add_weight(

@@ -5,10 +5,20 @@ from typing import Any
 import keras
 
 from keras_transformer.checks import check_flag, check_size
-from keras_transformer.hyperparameters import inner_width
+from keras_transformer.hyperparameters import GELU_TANH, inner_width
 from keras_transformer.layers.common import Shape, Tensor, position_wise, register
 from keras_transformer.layers.dense import DenseOptions, LayerWithProjections
 from keras_transformer.layers.dropout import Dropout
+
+
+@register
+def gelu_tanh(x: Tensor) -> Tensor:
+    return keras.activations.gelu(x, approximate=True)
+
+
+def for_keras(activation: Any) -> Any:
+    """An activation as a Keras layer takes it."""
+    return gelu_tanh if activation == GELU_TANH else activation
 
 
 @register
@@ -17,7 +27,7 @@ class FeedForward(LayerWithProjections):
 
     Args:
         d_ff: the inner width.
-        activation: any Keras activation.
+        activation: any Keras activation, or "gelu_tanh".
         dropout: rate on the inner activations. The paper has none.
         use_bias: whether b₁ and b₂ exist.
         gated: whether to multiply the activations by a second projection of x (Shazeer 2020).
@@ -45,7 +55,7 @@ class FeedForward(LayerWithProjections):
         check_size("d_ff", d_ff)
         check_flag("gated", gated)
         self._dense_options, self.use_bias, self.gated = DenseOptions.among(locals()), use_bias, gated
-        self.inner = self._dense("inner", d_ff, activation)
+        self.inner = self._dense("inner", d_ff, for_keras(activation))
         self.dropout = Dropout(dropout, dtype=self.dtype_policy, name="dropout")
         self.supports_masking = True
 

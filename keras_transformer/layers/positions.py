@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import POSITION_KINDS, distance_buckets, sinusoid_rates
+from keras_transformer.hyperparameters import POSITION_KINDS, distance_buckets, sinusoids_of
 from keras_transformer.layers.common import Shape, Tensor, arange, on_device, register
 
 
@@ -16,8 +16,9 @@ class PositionalEncoding(keras.layers.Layer):
     """Adds each position's encoding to `[B, T, D]`.
 
     Args:
-        kind: "sinusoidal", which serves any length; "learned" (row E of Table 3); or
-            "sines_then_cosines", the same sinusoids in Marian's order.
+        kind: "sinusoidal", which serves any length; "learned" (row E of Table 3);
+            "sines_then_cosines", the same sinusoids in Marian's order; or "fairseq", M2M-100's, which are in
+            that order too, have the exponent i / (D/2 - 1) and count from 2.
         max_positions: how many positions are learned.
     """
 
@@ -44,7 +45,7 @@ class PositionalEncoding(keras.layers.Layer):
         if self.kind == "learned":
             encoding = self._learned(indices, inputs.shape[1])
         else:
-            encoding = _sinusoids(indices, inputs.shape[-1], interleaved=self.kind == "sinusoidal")
+            encoding = _sinusoids(indices, inputs.shape[-1], self.kind)
         if positions is not None:
             encoding = ops.take(encoding, positions, axis=0)
         return inputs + ops.cast(encoding, inputs.dtype)
@@ -61,10 +62,10 @@ class PositionalEncoding(keras.layers.Layer):
         return {**super().get_config(), "kind": self.kind, "max_positions": self.max_positions}
 
 
-def _sinusoids(positions: Tensor, d_model: int, interleaved: bool) -> Tensor:
+def _sinusoids(positions: Tensor, d_model: int, kind: str) -> Tensor:
     """PE(pos, 2i) = sin(pos / 10000^(2i / d_model)) and PE(pos, 2i + 1) = its cosine, as `[T, D]`."""
-    rates, is_sine = sinusoid_rates(d_model, interleaved)
-    angles = ops.expand_dims(ops.cast(positions, "float32"), -1) * rates
+    rates, is_sine, first = sinusoids_of(kind, d_model)
+    angles = ops.expand_dims(ops.cast(positions + first if first else positions, "float32"), -1) * rates
     return ops.where(is_sine, ops.sin(angles), ops.cos(angles))
 
 

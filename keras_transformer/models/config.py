@@ -5,7 +5,13 @@ from typing import Any
 
 from keras_transformer.checks import check_choice, check_flag, check_names, check_rate, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import POSITION_KINDS, LayerOptions, check_buckets, rotation
+from keras_transformer.hyperparameters import (
+    POSITION_KINDS,
+    LayerOptions,
+    check_buckets,
+    rotation,
+    sinusoids_of,
+)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"num_layers": 3, "d_model": 128, "d_ff": 512, "num_heads": 4, "norm": "pre"},
@@ -32,6 +38,8 @@ class TransformerConfig(LayerOptions):
     max_distance: int = 128  # from here on, all relative positions share a bucket
     output_bias: bool = False
     tie_embeddings: bool = True  # whether the output layer shares the decoder's embedding matrix
+    scale_embeddings: bool = True  # whether they are multiplied by sqrt(d_model)
+    embedding_norm: bool = False  # whether the sum of embeddings and positions is normalised, as in BART
     pad_id: int = 0
     bos_id: int = 2  # the decoder's first input
     eos_id: int = 3  # ends every source and target
@@ -47,8 +55,10 @@ class TransformerConfig(LayerOptions):
         check_choice("positions", self.positions, (*POSITION_KINDS, "relative", "rotary", "absent"))
         if self.positions == "rotary":
             rotation(self.head_widths(self.d_model)[0])  # checks the width
+        if self.positions == "fairseq":
+            sinusoids_of(self.positions, self.d_model)  # likewise
         check_buckets(self.relative_buckets, self.max_distance)
-        for name in ("output_bias", "tie_embeddings"):
+        for name in ("output_bias", "tie_embeddings", "scale_embeddings", "embedding_norm"):
             check_flag(name, getattr(self, name))
         for name in ("pad_id", "bos_id", "eos_id"):
             check_size(name, getattr(self, name), smallest=0)

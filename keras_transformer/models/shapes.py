@@ -41,6 +41,9 @@ def weight_shapes(config: TransformerConfig) -> Shapes:
     if config.positions == "learned":
         for side in ("source", "target"):
             yield f"{side}_positions.table", (config.max_positions, config.d_model)
+    if config.embedding_norm:
+        for side in ("source", "target"):
+            yield from _norm(config, f"{side}_norm")
     yield from _stack(config, "encoder", config.num_layers, ["self_attention"])
     depth = config.num_decoder_layers or config.num_layers
     yield from _stack(config, "decoder", depth, ["self_attention", "cross_attention"])

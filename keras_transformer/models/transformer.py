@@ -27,6 +27,7 @@ from keras_transformer.layers.dense import quantize_projections, quantized_proje
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
+from keras_transformer.layers.normalization import LayerNormalization
 from keras_transformer.layers.positions import PositionalEncoding
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.lora import enable_lora
@@ -71,7 +72,12 @@ class Transformer(SequenceModel):
         dtype = self.dtype_policy
         stack = {**config.layer_options(), "attention": self.attention_class, "dtype": dtype}
         positions = {"kind": config.positions, "max_positions": config.max_positions, "dtype": dtype}
-        embedding = {"d_model": config.d_model, "pad_id": None, "dtype": dtype}
+        embedding = {
+            "d_model": config.d_model,
+            "pad_id": None,
+            "scale": config.scale_embeddings,
+            "dtype": dtype,
+        }
         self.embedding = TokenEmbedding(config.vocab_size, **embedding, name="embedding")
         if config.target_vocab_size:
             self.target_embedding = TokenEmbedding(config.output_size, **embedding, name="target_embedding")
@@ -90,6 +96,10 @@ class Transformer(SequenceModel):
         self.decoder = Decoder(config.num_decoder_layers or config.num_layers, **stack, name="decoder")
         if not config.tie_embeddings:
             self.output_layer = TokenEmbedding(config.output_size, **embedding, name="output_layer")
+        if config.embedding_norm:
+            norm = {"epsilon": config.norm_epsilon, "rms": config.rms_norm, "dtype": dtype}
+            self.source_norm = LayerNormalization(**norm, name="source_norm")
+            self.target_norm = LayerNormalization(**norm, name="target_norm")
         self.build()  # the config fixes every shape, so the weights can exist at once, in the caller's scope
 
     def build(self, input_shape: Any = None) -> None:
@@ -104,6 +114,9 @@ class Transformer(SequenceModel):
         for positions in (self.source_positions, self.target_positions):
             if isinstance(positions, PositionalEncoding):
                 positions.build(shape)
+        if self.config.embedding_norm:
+            self.source_norm.build(shape)
+            self.target_norm.build(shape)
         if self.config.output_bias:
             self.output_bias = self.add_weight(
                 shape=(self.config.output_size,), initializer="zeros", autocast=False, name="output_bias"
@@ -143,6 +156,8 @@ class Transformer(SequenceModel):
         mask = over_keys(real) if segments is None else _same_sentence(segments, segments)
         positions = _positions(segments)
         x = self.source_positions(self.embedding(source_ids), positions)
+        if self.config.embedding_norm:
+            x = self.source_norm(x)
         x = self.source_dropout(x, training=training)
         memory = self.encoder(x, attention_mask=mask, positions=positions, training=training)
         return with_keras_mask(memory, real) if segments is None else memory
@@ -166,6 +181,8 @@ class Transformer(SequenceModel):
         _check_batched(ids)
         positions, start = _positions(segments), 0 if cache is None else cache.length
         x = self.target_positions(self.output_embedding(ids), positions, start=start)
+        if self.config.embedding_norm:
+            x = self.target_norm(x)
         output = self.decoder(
             self.target_dropout(x, training=training),
             memory,

@@ -13,6 +13,7 @@ _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     **{name: (name.title(), {}) for name in ("sigmoid", "softmax", "softplus", "softsign")},
     **dict.fromkeys(("hard_silu", "hard_swish"), ("HardSwish", {})),
     "exponential": ("Exp", {}),
+    "gelu_tanh": ("Gelu", {"approximate": b"tanh"}),
     "hard_shrink": ("Shrink", {"lambd": 0.5, "bias": 0.0}),
     "hard_sigmoid": ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}),
     "leaky_relu": ("LeakyRelu", {"alpha": 0.2}),

@@ -14,6 +14,7 @@ Value: TypeAlias = str  # the name of a tensor in the graph
 CONTRIB = "com.microsoft"  # ONNX Runtime's own operators
 _OPSETS = {"": 23, CONTRIB: 1}
 _IR_VERSION = 11
+_ATTRIBUTES = {int: ("i", "INT"), float: ("f", "FLOAT"), list: ("ints", "INTS"), bytes: ("s", "STRING")}
 # Processors without VNNI add two products of a byte and a weight in 16 bits. With 8-bit weights, that
 # can overflow.
 _WEIGHT_LEVELS = 63
@@ -73,7 +74,7 @@ class GraphBuilder:
         names = [one if isinstance(one, Value) else self._constant(one) for one in inputs]
         node = self._graph.node.add(op_type=kind, domain=domain, input=names, output=outputs)
         for name, value in attributes.items():
-            field, type_name = {int: ("i", "INT"), float: ("f", "FLOAT"), list: ("ints", "INTS")}[type(value)]
+            field, type_name = _ATTRIBUTES[type(value)]
             node.attribute.add(name=name, type=type_name, **{field: value})
         return outputs
 

@@ -13,7 +13,7 @@ from keras_transformer.engines.onnx.builder import CONTRIB, GraphBuilder, Value
 from keras_transformer.engines.onnx.network import BLOCK, Graphs
 from keras_transformer.engines.shortlist import Estimate, fit_estimate
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import distance_buckets, inner_width, rotation, sinusoid_rates
+from keras_transformer.hyperparameters import distance_buckets, inner_width, rotation, sinusoid_table
 from keras_transformer.inference.options import IMPOSSIBLE, MAX_OUTPUT_PIECES
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
@@ -70,7 +70,7 @@ class _Writer:
     def encoder(self) -> None:
         """Source ids to the memory's keys and values, for each layer of the decoder."""
         graph = self._graph
-        x, mask = self._inputs("encoder", "embedding", self._config.vocab_size, "source_positions")
+        x, mask = self._inputs("encoder", "embedding", self._config.vocab_size, "source")
         for index in range(self._config.num_layers):
             x, _ = self._self_attention(f"encoder.layers.{index}.self_attention", x, mask, past=[])
             x = self._feed_forward(f"encoder.layers.{index}.feed_forward", x)
@@ -88,7 +88,7 @@ class _Writer:
         """Ids and the cache to log-probabilities and the next cache."""
         graph, config = self._graph, self._config
         embedding = "target_embedding" if config.target_vocab_size else "embedding"
-        x, mask = self._inputs("decoder", embedding, config.output_size, "target_positions")
+        x, mask = self._inputs("decoder", embedding, config.output_size, "target")
         memory_mask = graph.input("memory_mask", "float32", "B", 1, "Q", "S")
         widths = {"keys": self._d_k, "values": self._d_v}
         for index in self._decoder_layers:
@@ -112,16 +112,20 @@ class _Writer:
         logits = self._logits(f"{embedding if config.tie_embeddings else 'output_layer'}.table", x, states)
         graph.output("log_probs", self._op("LogSoftmax", logits), "B", "Q", "V")
 
-    def _inputs(self, stack: str, embedding: str, size: int, encoding: str) -> tuple[Value, Value]:
+    def _inputs(self, stack: str, embedding: str, size: int, side: str) -> tuple[Value, Value]:
         """The embedded ids with their positions, and the mask of the stack's self-attention."""
         graph, op, config = self._graph, self._op, self._config
         ids, positions = graph.input("ids", "int64", "B", "Q"), graph.input("positions", "int64", "Q")
         mask = graph.input("mask", "float32", "B", 1, "Q", "E")
         table = self._weights.get(f"{embedding}.table", size, self._d_model)
-        x = op("Mul", graph.rows(f"{embedding}.table", table, ids), self._d_model**0.5)
-        if (encodings := self._encodings(encoding)) is not None:
-            name = f"{encoding}.table" if config.positions == "learned" else "sinusoids"
+        x = graph.rows(f"{embedding}.table", table, ids)
+        if config.scale_embeddings:
+            x = op("Mul", x, self._d_model**0.5)
+        if (encodings := self._encodings(f"{side}_positions")) is not None:
+            name = f"{side}_positions.table" if config.positions == "learned" else "sinusoids"
             x = op("Add", x, op("Gather", graph.weight(name, encodings), positions))
+        if config.embedding_norm:
+            x = self._norm(f"{side}_norm", x)
         if config.positions == "rotary":
             rates, _, signs = rotation(self._d_k)
             angles = np.arange(MAX_OUTPUT_PIECES + 1, dtype="float32")[:, None, None] * rates
@@ -142,9 +146,7 @@ class _Writer:
             return self._weights.get(f"{name}.table", self._config.max_positions, self._d_model)
         if kind in ("relative", "rotary", "absent"):
             return None
-        rates, is_sine = sinusoid_rates(self._d_model, interleaved=kind == "sinusoidal")
-        angles = np.arange(MAX_OUTPUT_PIECES + 1, dtype="float32")[:, None] * rates
-        return np.where(is_sine, np.sin(angles), np.cos(angles))
+        return sinusoid_table(kind, self._d_model, MAX_OUTPUT_PIECES + 1)
 
     def _biases(self, stack: str) -> np.ndarray | None:
         """What T5's positions and a window add to a score, `[offsets, H or 1]`, by the key's offset."""
