@@ -149,19 +149,27 @@ class Translator(BaseTranslator):
     @property
     def _rules(self) -> Rules:
         info = self._info
-        return rules_for(info.tokenizer, info.target_tokenizer, info.languages)
+        return rules_for(info.tokenizer, info.target_tokenizer)
 
     def batches(self, corpus: ParallelCorpus, tokens: int = 2048, *, seed: int = 0) -> Any:
         """`corpus.batches`, with this translator's tokenizers and prefix, for `model.fit`."""
         return packed_batches(corpus, self.tokenizer, self.target_tokenizer, tokens, seed, self._info.prefix)
 
-    def attention(self, text: str, target: str | None = None) -> Attention:
+    def attention(
+        self,
+        text: str,
+        target: str | None = None,
+        *,
+        target_language: str | None = None,
+        source_language: str | None = None,
+    ) -> Attention:
         """Every head's weights as the model translates `text`, or reads `target` as its translation.
 
         The text is taken whole, as with `split=False`.
         """
         check_attention_texts(text, target)
-        return self._traced().attention.read(text, target)
+        [row] = self._directed([text], source_language, target_language)
+        return self._traced().attention.read(row, target)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder, atomically. Other files in it are left alone."""

@@ -4,6 +4,7 @@ The estimate is a low-rank copy of the output layer (after Shim et al. 2017, SVD
 likely translations, it needs no corpus, rules no piece out, and never depends on the batch's other rows.
 """
 
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from keras_transformer.inference.base import BaseTranslator, Runner
 from keras_transformer.inference.options import MAX_OUTPUT_PIECES, MAX_SOURCE_PIECES
 from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.directions import Asked
 from keras_transformer.text.tokenizer import sample_texts
 
 LEAST_PIECES = 8192  # a smaller output layer costs less than the detour
@@ -31,10 +33,15 @@ class Estimate(NamedTuple):
 def sample_pairs(info: ModelInfo, exact: Runner) -> tuple[list[list[int]], list[list[int]]]:
     """Ids of made-up texts and their translations to fit on, so the corpus that tells the cost is unseen."""
     texts = sample_texts(info.tokenizer, _SAMPLES, commonest=None)
-    found = BaseTranslator(exact).search(texts, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
-    translations = [one.text for one in found]
-    sources = info.tokenizer.encode([info.prefix + text for text in texts])
-    targets = info.target_tokenizer.encode(translations)
+    offered, draw = info.directions, random.Random(0)
+    pairs = draw.choices(offered.pairs(), k=len(texts)) if offered.groups else [()] * len(texts)
+    chosen = [offered.choose(Asked(*pair)) for pair in pairs]
+    tagged = [offered.tag(one) + text for one, text in zip(chosen, texts, strict=True)]
+    found = BaseTranslator(exact, offered).search(tagged, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    sources, targets = [], []
+    for (_, cue), text, translation in zip(chosen, texts, found, strict=True):
+        sources.append(cue.source_ids(info.tokenizer.encode([cue.prefix + text])[0]))
+        targets.append(cue.target_ids(info.target_tokenizer.encode([translation.text])[0]))
     return (
         [ids[: info.config.most_pieces(MAX_SOURCE_PIECES)] for ids in sources],
         [ids[: info.config.most_pieces(MAX_OUTPUT_PIECES)] for ids in targets],

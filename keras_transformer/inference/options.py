@@ -99,8 +99,13 @@ class SearchDefaults:
         if self.protect is not None:
             check_flag("protect", self.protect)
 
-    def protects(self, languages: tuple[str, str] | None) -> bool:
+    def protects(self, languages: object) -> bool:
+        """Whether it does in a direction with these languages, which may be None."""
         return bool(languages) if self.protect is None else self.protect
+
+    def splits(self, several_directions: bool, languages: object) -> bool:
+        """A text that chooses none of several directions names its task itself, and only once."""
+        return self.split and (bool(languages) or not several_directions)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,11 +43,22 @@ class Cue(NamedTuple):
         return cue
 
 
+NO_CUE = Cue()
+
+
 class Direction(NamedTuple):
     """One task of a model. It has no `languages` if those are not known, or the text is taken as it is."""
 
     languages: Languages | None
     cue: Cue
+
+    @property
+    def source(self) -> str | None:
+        return self.languages[0] if self.languages else None
+
+    @property
+    def target(self) -> str | None:
+        return self.languages[1] if self.languages else None
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ class Group:
 def groups_of(cues: Mapping[Languages, Cue]) -> tuple[Group, ...]:
     """Exactly these directions: a group for each source."""
     return tuple(
-        Group({source: Cue()}, {pair[1]: cue for pair, cue in cues.items() if pair[0] == source})
+        Group({source: NO_CUE}, {pair[1]: cue for pair, cue in cues.items() if pair[0] == source})
         for source in dict.fromkeys(pair[0] for pair in cues)
     )
 
@@ -111,7 +122,7 @@ class Directions:
     """
 
     languages: Languages | None = None
-    cue: Cue = Cue()  # noqa: RUF009 (it is immutable)
+    cue: Cue = NO_CUE
     groups: tuple[Group, ...] = ()
 
     @cached_property
@@ -129,6 +140,14 @@ class Directions:
     @cached_property
     def targets(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for group in self.groups for name in group.targets))
+
+    @cached_property
+    def prefixes(self) -> frozenset[str]:
+        found = {self.default.cue.prefix}
+        for group in self.groups:
+            firsts, seconds = ({cue.prefix for cue in side.values()} for side in vars(group).values())
+            found |= {first + second for first in firsts for second in seconds}
+        return frozenset(found)
 
     def pairs(self) -> list[Languages]:
         """Each source and target, the default first."""
@@ -162,7 +181,7 @@ class Directions:
             return found
         left = list(self._matching(source, target))
         # Where the model is not told the source, any will do.
-        return left[0] if len({(one.languages and one.languages[1], one.cue) for one in left}) == 1 else None
+        return left[0] if len({(one.target, one.cue) for one in left}) == 1 else None
 
     def tag(self, direction: Direction) -> str:
         """What to put before a text, so that a signature translates it in that direction."""

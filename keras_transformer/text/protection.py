@@ -92,6 +92,10 @@ ADDRESS = r"(?s).*(?:[/@\\]|\w\.[A-Za-z]).*"
 # a capital that the vocabulary lacks.
 UNKNOWN = "\ue003"
 _ALPHABETS = {"de": "äöü", "fr": "àâçèéêîôœ", "ro": "ăâîșț"}  # T5's languages; fewer letters are fewer to try
+_MOST_LETTERS = 40  # each takes a pass of the model. A vocabulary of many scripts lacks only rare capitals
+# A translation with an unknown piece; and one where that cannot be a capital.
+HAS_UNKNOWN = rf"(?s).*{UNKNOWN}.*"
+HAS_UNKNOWN_SIGN = rf"(?s).*(?:\p{{Ll}}{UNKNOWN}.*|{UNKNOWN}(?:\P{{L}}.*)?)"
 
 # To align words, each word of a span but its first is written as this.
 FILLER = "\ufffc"
@@ -121,20 +125,11 @@ class Rules:
     copied_in_capitals: str  # there a capital is readable if its small letter is
     writable: str = "(?s).*"  # a glossary term that the model can spell
     lead: str = ""  # a language token, which stays at the start of the sentence as it is
-    small_letters: str = ""  # those whose capitals the model can write only as its unknown piece
-    english: bool = False  # whose "I" keeps its capital
 
     @cached_property
     def anything(self) -> str:
         """A sentence with no match of this, and with a small letter, needs no protection."""
         return "|".join([self.copied, *(pattern for pattern, _ in self.cleaning)])
-
-    @property
-    def lost_character(self) -> str:
-        """A translation with an unknown piece that none of `small_letters` can be."""
-        if not self.small_letters:
-            return rf"(?s).*{UNKNOWN}.*"
-        return rf"(?s).*(?:\p{{Ll}}{UNKNOWN}.*|{UNKNOWN}(?:\P{{L}}.*)?)"
 
 
 _CLEANING = ((rf"[{INVISIBLE}]", ""), (rf"[\x{{A0}}\x{{2007}}\x{{202F}}{OPEN}{CLOSE}]", " "))
@@ -148,21 +143,34 @@ FOR_ANY_MODEL = Rules(_CLEANING, copied=_copied(f"[{_EMOJI}]"), copied_in_capita
 
 
 @lru_cache(maxsize=8)
-def rules_for(source: Tokenizer, target: Tokenizer, languages: tuple[str, str] | None) -> Rules:
-    source_language, target_language = map(primary, languages) if languages else ("", "")
+def rules_for(source: Tokenizer, target: Tokenizer) -> Rules:
     characters = _readable(source)
     capitals = {one.upper() for one in characters if len(one.upper()) == 1}
-    letters = "" if target.spells_in_bytes else _ALPHABETS.get(target_language, target.characters)
-    small = (one for one in letters if one in target.characters and len(one.upper()) == 1)
     return Rules(
         cleaning=(*_CLEANING, *_plainer(source, characters)),
         copied=_copied(_unreadable(characters, source.spells_in_bytes)),
         copied_in_capitals=_copied(_unreadable(characters | capitals, source.spells_in_bytes)),
         writable=r"\P{Cc}*" if target.spells_in_bytes else f"[ {_as_class(target.characters)}]*",
         lead=LANGUAGE_TOKEN if getattr(source, "language_tokens", None) else "",
-        small_letters="".join(sorted(one for one in small if one.upper() not in target.characters)),
-        english=source_language == "en",
     )
+
+
+def is_english(language: str | None) -> bool:
+    """Its "I" keeps its capital."""
+    return primary(language or "") == "en"
+
+
+def small_letters(target: Tokenizer, language: str | None) -> str:
+    """Those whose capitals the model can write only as its unknown piece."""
+    return _without_capitals(target, _ALPHABETS.get(primary(language or "")))
+
+
+@lru_cache(maxsize=32)
+def _without_capitals(target: Tokenizer, alphabet: str | None) -> str:
+    letters = "" if target.spells_in_bytes else alphabet or target.characters
+    small = (one for one in letters if one in target.characters and len(one.upper()) == 1)
+    found = "".join(sorted(one for one in small if one.upper() not in target.characters))
+    return found if len(found) <= _MOST_LETTERS else ""
 
 
 def _plainer(tokenizer: Tokenizer, characters: set[str]) -> Iterator[tuple[str, str]]:

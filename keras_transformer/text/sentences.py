@@ -24,7 +24,7 @@ NEEDS_NO_SPACE = r"(?s)|.*[。！？｡，、；][\p{Pe}\p{Pf}]*"  # a translati
 
 END, SHIELD = "\x1e", "\x1f"
 
-# These go for any model. `shielded` adds the published list for a model's source language.
+# These go for any model. `abbreviations` adds the published list for a model's source language.
 _TITLES = (
     "Mr|Mrs|Ms|Messrs|Dr|Prof|St|Sr|Sra|Jr|Mt|Ft|Gen|Gov|Sen|Rep|Rev|Hon|Pres|Col|Capt|Lt|Sgt|Cpl|Maj|Adm|"
     "Hr|Fr|Dipl|Ing|Mme|Mlle|Dra|Sig|Dott|vs|cf|viz|bzw|ca|vgl|ggf|evtl|inkl|sog|geb|Mio|Mrd|Abs|Str|ул|проф|"
@@ -39,7 +39,7 @@ _SHORTENED = (
 _MONTHS = "Januar|Februar|März|April|Mai|Juni|Juli|August|September|Oktober|November|Dezember|Jahrhundert"
 _EDGE = r"(?:^|[^\p{L}\p{N}'’])"
 _GOES_ON = rf"[{SPACE}]+(?:\(?\p{{N}}|\p{{Ll}})"
-_SHIELDED = (
+SHIELDED = (
     (rf"{_EDGE}(?:{_TITLES})\.", ""),
     (rf"{_EDGE}(?:{_SHORTENED})\.", _GOES_ON),
     (r"(?:^|[^\p{L}\p{N}'’°-])[\p{Lu}\p{Ll}]\.", ""),  # an initial, or a letter of U.S. or z. B.
@@ -62,10 +62,10 @@ ENDS = (
 
 
 @cache
-def shielded(language: str | None) -> tuple[tuple[str, str], ...]:
-    """The rules for full stops that end no sentence, with Moses's abbreviations for `language`, if any."""
+def abbreviations(language: str | None) -> tuple[tuple[str, str], ...]:
+    """Rules like `SHIELDED`, and to apply before those, from Moses's list for `language`, if it has one."""
     if not language:
-        return _SHIELDED
+        return ()
     from sacremoses.corpus import NonbreakingPrefixes  # slow to import, and a lone sentence does without
 
     lists, code = NonbreakingPrefixes(), primary(language)
@@ -78,7 +78,7 @@ def shielded(language: str | None) -> tuple[tuple[str, str], ...]:
             is_title = not numeric_only and not name.islower() and not name.isupper()
             (titles if is_title else shortened).append(re.escape(name))
     published = (titles, ""), (shortened, _GOES_ON)
-    return *((rf"{_EDGE}(?:{'|'.join(names)})\.", after) for names, after in published if names), *_SHIELDED
+    return tuple((rf"{_EDGE}(?:{'|'.join(names)})\.", after) for names, after in published if names)
 
 
 def word(single: str = UNSPACED) -> str:

@@ -36,7 +36,7 @@ def word_spans(text: str, single: str = rules.UNSPACED) -> list[Span]:
 def whole_sentences(text: str, language: str | None = None) -> list[str]:
     """The sentences of `text`. They add up to it, each with the space that follows it."""
     if compiled(_ANY_END).search(text):
-        for before, after in rules.shielded(language):
+        for before, after in (*rules.abbreviations(language), *rules.SHIELDED):
             text = _mark(text, before, after, SHIELD)
         for before, after in rules.ENDS:
             text = _mark(text, before, after, END)

@@ -81,7 +81,9 @@ def mark(text: str, rules: Rules, in_capitals: bool = False) -> str:
     )
 
 
-def protect(sentence: str, rules: Rules | None, glossary: Glossary, writable: str, recase: bool) -> Protected:
+def protect(
+    sentence: str, rules: Rules | None, glossary: Glossary, writable: str, recase: bool, english: bool
+) -> Protected:
     """Without `rules`, the only stand-ins are those for glossary terms that do not match `writable`.
 
     `recase` allows text in capitals to be translated as ordinary text.
@@ -125,7 +127,7 @@ def protect(sentence: str, rules: Rules | None, glossary: Glossary, writable: st
     parts[1::2], sources[1::2] = STAND_INS[: len(originals)], map(_outline, sources[1::2])
     if capitals:
         parts[::2] = map(str.lower, parts[::2])
-    text = _sentence_case("".join(parts), rules.english) if rules and capitals else "".join(parts)
+    text = _sentence_case("".join(parts), english) if capitals else "".join(parts)
     outline = lead + "".join(sources) if originals else ""
     return Protected(lead + text, originals, terms, capitals, crowded=crowded, outline=outline)
 

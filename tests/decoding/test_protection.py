@@ -26,11 +26,11 @@ def rules():
     tokenizer = Tokenizer.train(
         [PANGRAM, PANGRAM.upper(), "café", "그는 " + "".join(map(chr, range(0xAC00, 0xAC20)))]
     )
-    return rules_for(tokenizer, tokenizer, ("en", "de"))
+    return rules_for(tokenizer, tokenizer)
 
 
 def protect(text, rules, glossary=""):
-    return stand_ins.protect(text, rules, parse_glossary(glossary), rules.writable, recase=True)
+    return stand_ins.protect(text, rules, parse_glossary(glossary), rules.writable, recase=True, english=True)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from keras_transformer.text import splitting
 @tf.function(input_signature=[tf.TensorSpec([None], "string")], autograph=False)
 def _split(texts):
     return split_sentences(
-        texts, tf.ones_like(texts, "bool"), lambda parts: tf.strings.length(parts) > 100, 100, "en"
+        texts, tf.ones_like(texts, "bool"), lambda parts, _: tf.strings.length(parts) > 100, 100, ["en"]
     )
 
 

@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
+from keras_transformer.engines.limits import sentence_limits
 from keras_transformer.engines.onnx.alignment import copied_words, describe_words
 from keras_transformer.engines.onnx.network import Cache, Graphs, Network
 from keras_transformer.engines.onnx.search import Task, search
@@ -19,7 +21,6 @@ from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
     LEAST_TEMPERATURE,
-    LONG_SENTENCE,
     MAX_ALIGNED_WORDS,
     MAX_BEAM_SIZE,
     MAX_TEXT_BYTES,
@@ -29,6 +30,7 @@ from keras_transformer.inference.options import (
 )
 from keras_transformer.inference.results import Hypothesis, Word
 from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.directions import Cue, Direction, split_tag
 from keras_transformer.text.glossary import parse_glossary
 from keras_transformer.text.protection import UNKNOWN
 from keras_transformer.text.sentences import END, SHIELD
@@ -39,6 +41,15 @@ _STRINGS = ("text", "target_prefix", "glossary")
 _SHARED_HYPOTHESES = 16  # fewer are not worth splitting among threads, each of which reads all weights
 _CACHED_POSITIONS = 16_384  # in a batch, if all its hypotheses reach their limit
 _READ_POSITIONS = 512  # in a batch of whole targets, each with a full row of logits
+
+
+class _Tagged(NamedTuple):
+    """A row whose tag has been read."""
+
+    text: str  # after the tag; empty if the row is refused
+    direction: Direction
+    start: int  # the tag's length
+    refused: bool  # whether the model lacks the direction
 
 
 @dataclass
@@ -60,9 +71,9 @@ class OnnxEngine:
 
     def __init__(self, info: ModelInfo, graphs: Graphs, threads: int | None = None) -> None:
         self._config, self._searcher = info.config, Searcher(info)
-        stored = SearchDefaults(**info.search)
-        self._defaults = {**vars(stored), "protect": stored.protects(info.languages), "top_p": 1.0}
-        self._language = info.languages and info.languages[0]
+        self._stored, self._directions = SearchDefaults(**info.search), info.directions
+        self._defaults = {**vars(self._stored), "top_p": 1.0}
+        self._sentence_limits = sentence_limits(info)
         # In a batch. More make matrix products no faster, and push a wide model's cache out of the CPU's.
         self._most_hypotheses = 128 if info.config.d_model < WIDE else 64
         self.workers = Workers(graphs, info.config, threads)
@@ -106,22 +117,45 @@ class OnnxEngine:
         self.workers.run(work, list(batches), deadline)
         return found
 
+    def _read_after_cues(
+        self, cues: list[Cue], sources: list[list[int]], targets: list[list[int]], deadline: float
+    ) -> list[tuple[np.ndarray, ...]]:
+        """Like `read`, with attention. The targets' marks are read too, and left out of the result."""
+        marked = [cue.target_ids(ids) for cue, ids in zip(cues, targets, strict=True)]
+        found = zip(self.read(sources, marked, "attention", deadline), marked, targets, strict=True)
+        return [tuple(part[len(all_ids) - len(ids) :] for part in parts) for parts, all_ids, ids in found]
+
     def _score(self, texts: list[bytes], targets: list[bytes], deadline: float) -> Arrays:
-        truncated = np.zeros(len(texts), bool)
-        sides = []
-        for side, strings in (self._searcher.source, texts), (self._searcher.target, targets):
-            encoded = [side.encode(_bounded(string)) for string in strings]
+        source, target = self._searcher.source, self._searcher.target
+        tagged = [self._read_tag(text) for text in texts]
+        sources = [source.encode(row.text, row.direction.cue) for row in tagged]
+        wanted = [target.encode(_bounded(text)) for text in targets]
+        refused = np.array([row.refused for row in tagged], bool)
+        truncated = refused.copy()
+        for side, encoded, strings in (source, sources, texts), (target, wanted, targets):
             truncated |= np.array([len(ids) > side.limit for ids in encoded], bool)
             truncated |= np.array([len(string) > MAX_TEXT_BYTES for string in strings], bool)
-            sides.append([ids[: side.limit] for ids in encoded])
-        ended = [[*ids, self._config.eos_id] for ids in sides[1]]
-        totals = [log_probs.sum() for log_probs, _ in self.read(sides[0], ended, "attention", deadline)]
-        lengths = np.array([len(ids) for ids in ended], "int32")
-        return {"log_probability": np.array(totals, "float32"), "length": lengths, "truncated": truncated}
+        ended = [[*ids[: target.limit], self._config.eos_id] for ids in wanted]
+        cues, sources = [row.direction.cue for row in tagged], [ids[: source.limit] for ids in sources]
+        totals = [log_probs.sum() for log_probs, _ in self._read_after_cues(cues, sources, ended, deadline)]
+        return {
+            "log_probability": np.where(refused, IMPOSSIBLE, totals).astype("float32"),
+            "length": np.array([len(ids) for ids in ended], "int32"),
+            "truncated": truncated,
+        }
+
+    def _read_tag(self, given: bytes) -> _Tagged:
+        text, default = _bounded(given), self._directions.default
+        if not self._directions.groups:
+            return _Tagged(text, default, 0, refused=False)
+        asked, rest = split_tag(text)
+        found = self._directions.find(asked)
+        return _Tagged(rest if found else "", found or default, len(text) - len(rest), refused=not found)
 
     def _translate(self, rows: list[dict[str, Any]], align: bool, deadline: float) -> Arrays:
         """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
-        paragraphs = [list(self._sentences(self._within_range(row))) for row in rows]
+        tagged = [self._read_tag(row["text"]) for row in rows]
+        paragraphs = [list(self._sentences(options)) for options in map(self._within_range, rows, tagged)]
         sentences = [sentence for paragraph in paragraphs for sentence in paragraph]
         self._draft(sentences, deadline)
         self._choose_letters(sentences, deadline)
@@ -135,31 +169,36 @@ class OnnxEngine:
         outputs = _joined(paragraphs)
         for index, row in enumerate(rows):
             outputs["truncated"][index] |= any(len(row.get(name, b"")) > MAX_TEXT_BYTES for name in _STRINGS)
+            if tagged[index].refused:
+                outputs["scores"][index], outputs["truncated"][index] = IMPOSSIBLE, True
         if align:
             self._align(sentences, deadline)
-            outputs.update(_word_tables(paragraphs))
+            outputs.update(_word_tables(paragraphs, [row.start for row in tagged]))
         return outputs
 
-    def _within_range(self, row: dict[str, Any]) -> RowOptions:
+    def _within_range(self, row: dict[str, Any], tagged: _Tagged) -> RowOptions:
         """Clamp each number, and replace a negative one by its default."""
         values: dict[str, Any] = {name: _bounded(row.get(name, b"")) for name in _STRINGS}
+        values |= {"text": tagged.text, "direction": tagged.direction}
         values |= {name: _clamp(name, row.get(name, -1), self._defaults.get(name, 0)) for name in RANGES}
         if row.get("max_length", -1) < 0:
             values["max_length"] = 0
-        split = row.get("split", True) and self._defaults["split"] and one_line(values["text"])
+        languages, several = tagged.direction.languages, bool(self._directions.groups)
+        split = row.get("split", True) and self._stored.splits(several, languages) and one_line(tagged.text)
         asked = [on for on, line in PROTECT_LINES.items() if line in values["glossary"].split("\n")]
-        values["protect"] = all(asked) if asked else self._defaults["protect"]
+        values["protect"] = all(asked) if asked else self._stored.protects(languages)
         # A prefix belongs to the text as a whole.
         return RowOptions(**values, split=bool(split) and not values["target_prefix"])
 
     def _sentences(self, options: RowOptions) -> Iterator[_Sentence]:
         source, parts = self._searcher.source, [options.text.replace(END, " ").replace(SHIELD, " ")]
         if options.split:
-            longest = min(LONG_SENTENCE, source.limit)
-            # At worst a byte is a piece, and the prefix and a leading space take some more.
-            most_bytes = max(1, longest - 1 - source.prefix_length)
+            (longest, most_bytes), direction = self._sentence_limits, options.direction
             parts = split_sentences(
-                parts[0], lambda part: len(source.encode(part)) > longest, most_bytes, self._language
+                parts[0],
+                lambda part: len(source.encode(part, direction.cue)) > longest,
+                most_bytes,
+                direction.source,
             )
         glossary = parse_glossary(options.glossary)
         for part in parts:
@@ -174,29 +213,42 @@ class OnnxEngine:
             again = []
             for one in sentences:
                 best, *others = searcher.alternatives(one.task, one.options.protect)
-                one.drafts = [best, *(d for d in others if not searcher.is_faulty(one.protected, d.text))]
-                if not strict and searcher.is_faulty(one.protected, best.text):
+                is_faulty = partial(searcher.is_faulty, one.protected, one.options.direction)
+                one.drafts = [best, *(other for other in others if not is_faulty(other.text))]
+                if not strict and is_faulty(best.text):
                     one.task, _ = searcher.task(one.protected, one.options, strict=True)
                     again.append(one)
             sentences = again
 
     def _choose_letters(self, sentences: list[_Sentence], deadline: float) -> None:
         """Each unknown piece becomes the capital whose small letter the model finds likeliest there."""
-        letters, target = self._searcher.rules.small_letters, self._searcher.target
-        places = [(one, k) for one in sentences for k in range(len(one.drafts))] if letters else []
-        while places := [(one, k) for one, k in places if UNKNOWN in one.drafts[k].text]:
-            texts = (one.drafts[k].text.replace(UNKNOWN, small, 1) for one, k in places for small in letters)
+        target = self._searcher.target
+        places = [(one, k) for one in sentences for k in range(len(one.drafts))]
+        while places := [
+            (one, k) for one, k in places if UNKNOWN in one.drafts[k].text and self._letters(one)
+        ]:
+            tried = [(one, k, small) for one, k in places for small in self._letters(one)]
+            texts = (one.drafts[k].text.replace(UNKNOWN, small, 1) for one, k, small in tried)
             targets = [[*target.encode(text)[: target.limit], self._config.eos_id] for text in texts]
-            sources = [one.task.source for one, _ in places for _ in letters]
-            totals = [log_probs.sum() for log_probs, _ in self.read(sources, targets, "attention", deadline)]
-            for (one, k), best in zip(places, np.reshape(totals, (len(places), -1)).argmax(1), strict=True):
-                draft = one.drafts[k]
-                one.drafts[k] = Hypothesis(draft.text.replace(UNKNOWN, letters[best].upper(), 1), draft.score)
+            found = iter(self._read_sentences([one for one, _, _ in tried], targets, deadline))
+            for one, k in places:
+                totals = {small: next(found)[0].sum() for small in self._letters(one)}
+                draft, best = one.drafts[k], max(totals, key=totals.__getitem__)
+                one.drafts[k] = Hypothesis(draft.text.replace(UNKNOWN, best.upper(), 1), draft.score)
+
+    def _letters(self, sentence: _Sentence) -> str:
+        return self._searcher.letters(sentence.options.direction)
+
+    def _read_sentences(
+        self, sentences: list[_Sentence], targets: list[list[int]], deadline: float
+    ) -> list[tuple[np.ndarray, ...]]:
+        cues = [one.options.direction.cue for one in sentences]
+        return self._read_after_cues(cues, [one.task.source for one in sentences], targets, deadline)
 
     def _search(self, tasks: list[Task], deadline: float) -> None:
         def work(network: Network, batch: list[Task], check: Check) -> None:
             cache = Cache(network, [task.source for task in batch])
-            search(cache, batch, self._searcher.tokens, self._config.bos_id, check)
+            search(cache, batch, self._searcher.tokens, check)
 
         def kind(task: Task) -> tuple[int, bool]:
             return task.beam_size, bool(task.terms)
@@ -219,13 +271,14 @@ class OnnxEngine:
                 sentence.words = copied_words(sentence.text, sentence.alternatives[0].text)
         sentences = [sentence for sentence in sentences if sentence.task.finished]
         targets = [sentence.task.finished[0].ids for sentence in sentences]
-        found = self.read([sentence.task.source for sentence in sentences], targets, "attention", deadline)
+        found = self._read_sentences(sentences, targets, deadline)
+        sides = self._searcher.source.tokenizer, self._searcher.target.tokenizer
         for sentence, ids, (log_probs, attention) in zip(sentences, targets, found, strict=True):
             texts = sentence.text, sentence.alternatives[0].text
             attention = attention[:, : len(sentence.task.source) + 1]
-            sides, protected = (self._searcher.source, self._searcher.target.tokenizer), sentence.protected
+            cue, protected = sentence.options.direction.cue, sentence.protected
             outline = protected.restore(sentence.drafts[0].text, outline=True)
-            sentence.words = describe_words(*sides, texts, protected, outline, ids, log_probs, attention)
+            sentence.words = describe_words(*sides, cue, texts, protected, outline, ids, log_probs, attention)
 
 
 def _bounded(text: bytes) -> str:
@@ -256,11 +309,11 @@ def _joined(paragraphs: list[list[_Sentence]]) -> Arrays:
     return {"translations": translations, "scores": scores, "count": counts, "truncated": truncated}
 
 
-def _word_tables(paragraphs: list[list[_Sentence]]) -> Arrays:
-    """Each row's words, with offsets counted from the start of the row, padded with -1."""
+def _word_tables(paragraphs: list[list[_Sentence]], starts: list[int]) -> Arrays:
+    """Each row's words, with offsets counted from the start of its tag, padded with -1."""
     rows = []
-    for sentences in paragraphs:
-        words, before = [], np.zeros(5)
+    for sentences, start in zip(paragraphs, starts, strict=True):
+        words, before = [], np.array([0.0, 0, start, start, 0])
         for sentence in sentences:
             words += [before + astuple(word) for word in sentence.words]
             before[:2] += len(sentence.alternatives[0].text)

@@ -27,6 +27,7 @@ class Task:
     """One sentence to translate, and what the search has found for it."""
 
     source: list[int]
+    starts: list[int]  # what the decoder reads before it writes: the start mark, and any target's mark
     beam_size: int
     n_best: int
     max_length: int
@@ -57,16 +58,17 @@ class Task:
         self.done = self.done or settled >= self.n_best or length >= self.max_length
 
 
-def search(
-    cache: Cache, tasks: list[Task], tokens: TokenFilter, bos_id: int, check: Callable[[], None]
-) -> None:
+def search(cache: Cache, tasks: list[Task], tokens: TokenFilter, check: Callable[[], None]) -> None:
     """Fill in each task's `finished`. The tasks have one beam size, and all have terms or none has.
 
     `check` is called before each step, and stops the search by raising.
     """
     beam_size, constrained = tasks[0].beam_size, any(task.constraints for task in tasks)
     history = np.zeros((len(tasks), 1, 0), "int64")  # [B, K, t], without the start mark
-    so_far, newest = np.zeros((len(tasks), 1), "float32"), np.full((len(tasks), 1), bos_id)
+    so_far = np.zeros((len(tasks), 1), "float32")
+    *earlier, newest = np.array([task.starts for task in tasks]).T[:, :, None]
+    for ids in earlier:
+        cache.step(ids)
     while tasks:
         check()
         batch, width, length = history.shape

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from keras_transformer.engines.limits import target_limit
 from keras_transformer.engines.onnx.constraints import Constraints, Prefix, Sampling, Strictness, TokenFilter
 from keras_transformer.engines.onnx.network import BLOCK
 from keras_transformer.engines.onnx.search import Task
@@ -11,17 +12,24 @@ from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
     MAX_BEAM_SIZE,
-    MAX_OUTPUT_PIECES,
     MAX_SOURCE_PIECES,
     MAX_TERM_PIECES,
     MAX_TERMS,
     natural_length,
 )
 from keras_transformer.inference.results import Hypothesis
-from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.directions import NO_CUE, Cue, Direction
 from keras_transformer.text.glossary import Glossary
-from keras_transformer.text.protection import UNKNOWN, rules_for, stand_in_ids, suffix_ids
+from keras_transformer.text.protection import (
+    HAS_UNKNOWN_SIGN,
+    UNKNOWN,
+    is_english,
+    rules_for,
+    small_letters,
+    stand_in_ids,
+    suffix_ids,
+)
 from keras_transformer.text.sentences import SPACE, UNSPACED
 from keras_transformer.text.splitting import matches, one_line
 from keras_transformer.text.stand_ins import Protected, protect
@@ -42,7 +50,8 @@ class RowOptions(NamedTuple):
     seed: int
     split: bool
     protect: bool
-    text: str
+    direction: Direction
+    text: str  # without its tag
     target_prefix: str
     glossary: str
 
@@ -50,40 +59,42 @@ class RowOptions(NamedTuple):
 class TextEncoder:
     """One side of a model, source or target: from text to ids, of which the model takes `limit`."""
 
-    def __init__(self, tokenizer: Tokenizer, config: TransformerConfig, limit: int, prefix: str = "") -> None:
-        self.tokenizer, self.prefix, self.limit = tokenizer, prefix, config.most_pieces(limit)
-        self.prefix_length = len(tokenizer.encode([prefix.rstrip()])[0])
+    def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
+        self.tokenizer, self.limit = tokenizer, limit
 
-    def prepare(self, text: str) -> str:
-        """As the tokenizer gets it."""
+    def encode(self, text: str, cue: Cue = NO_CUE) -> list[int]:
+        """A source follows its direction's `cue`. A blank text stays blank."""
         line = one_line(text)
-        return line and self.prefix + line
+        ids = self.tokenizer.encode([line and cue.prefix + line])[0]
+        return ids and cue.source_ids(ids)
 
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode([self.prepare(text)])[0]
+    def cue_length(self, cue: Cue) -> int:
+        return len(cue.source_ids(self.tokenizer.encode([cue.prefix.rstrip()])[0]))
 
 
 class Searcher:
     """What engines/tensorflow/searcher.py does, for one sentence at a time."""
 
     def __init__(self, info: ModelInfo) -> None:
-        self.source = TextEncoder(info.tokenizer, info.config, MAX_SOURCE_PIECES, info.prefix)
-        self.target = TextEncoder(info.target_tokenizer, info.config, MAX_OUTPUT_PIECES)
-        self.rules = rules_for(info.tokenizer, info.target_tokenizer, info.languages)
+        self.source = TextEncoder(info.tokenizer, info.config.most_pieces(MAX_SOURCE_PIECES))
+        self.target = TextEncoder(info.target_tokenizer, target_limit(info))
+        self.rules, self._bos_id = rules_for(info.tokenizer, info.target_tokenizer), info.config.bos_id
         tokenizer, size = info.target_tokenizer, -(-info.config.output_size // BLOCK) * BLOCK
         self._pieces, self._never_written = tokenizer.pieces, tokenizer.never_written(size)
         self.tokens = TokenFilter(tokenizer.never_chosen(size), tokenizer.blank(size), info.config.eos_id)
 
     def protect(self, sentence: str, options: RowOptions, glossary: Glossary) -> Protected:
         rules = self.rules if options.protect and one_line(sentence) else None
-        return protect(sentence, rules, glossary, self.rules.writable, recase=not options.target_prefix)
+        english = is_english(options.direction.source)
+        return protect(sentence, rules, glossary, self.rules.writable, not options.target_prefix, english)
 
     def task(self, sentence: Protected, options: RowOptions, strict: bool = False) -> tuple[Task, bool]:
         """Also says whether some of the sentence, its prefix or its terms had to be left out.
 
         A `strict` search must place the stand-ins, and may not write the unknown piece.
         """
-        ids = self.source.encode(sentence.text)
+        cue = options.direction.cue
+        ids = self.source.encode(sentence.text, cue)
         source = ids[: self.source.limit]
         prefix, prefix_lost = self._prefix(sentence.with_stand_ins(options.target_prefix, self.rules))
         term_ids, term_lost = self._terms(sentence.terms)
@@ -94,7 +105,7 @@ class Searcher:
             len(prefix.ids) if prefix else 0
         )
         limit = min(limit, self.target.limit)
-        natural = natural_length(len(source) - self.source.prefix_length, in_terms)
+        natural = natural_length(len(source) - self.source.cue_length(cue), in_terms) if term_ids else limit
 
         sampling = None
         if options.temperature > 0 and not strict:
@@ -105,12 +116,13 @@ class Searcher:
         )
         task = Task(
             source,
+            starts=[self._bos_id, *cue.target_ids([])],
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
             beam_size=MAX_BEAM_SIZE if term_ids else options.beam_size,
             n_best=min(options.n_best, options.beam_size),
             max_length=limit,
             alpha=options.length_penalty,
-            penalty_length_cap=min(natural, limit) if term_ids else limit,
+            penalty_length_cap=min(natural, limit),
             constraints=constraints if any(constraints) else None,
             terms=term_ids,
         )
@@ -127,11 +139,14 @@ class Searcher:
             Hypothesis("", IMPOSSIBLE if task.source else 0)
         ]
 
-    def is_faulty(self, sentence: Protected, translation: str) -> bool:
+    def is_faulty(self, sentence: Protected, direction: Direction, translation: str) -> bool:
         """Whether it lacks a stand-in, or has an unknown piece for which no letter can be chosen."""
-        if UNKNOWN in translation and matches(self.rules.lost_character, translation):
+        if UNKNOWN in translation and (not self.letters(direction) or matches(HAS_UNKNOWN_SIGN, translation)):
             return True
         return sentence.lacks_stand_ins(translation)
+
+    def letters(self, direction: Direction) -> str:
+        return small_letters(self.target.tokenizer, direction.target)
 
     def _decode(self, ids: list[int], show_unknown: bool) -> str:
         tokenizer = self.target.tokenizer

@@ -3,12 +3,13 @@
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.engines.tensorflow.encoder import TextEncoder
+from keras_transformer.engines.tensorflow.encoder import Encoded
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.kernels import record_weights
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import MAX_ATTENTION_PIECES, check_attention_length
 from keras_transformer.inference.results import Attention
+from keras_transformer.inference.rows import Row
 from keras_transformer.optimization.keras_compat import copy_sharing_weights
 from keras_transformer.store import Bundle
 from keras_transformer.text.labels import END, START, labels
@@ -24,19 +25,27 @@ class AttentionReader:
         self._bundle, self._graph = bundle, graph
         # The ids themselves: the translation's text, tokenised again, may give other pieces.
         self._search = tf.function(
-            graph.best_pieces, input_signature=[tf.TensorSpec([1], "string")], autograph=False
+            graph.best_pieces,
+            input_signature=[tf.TensorSpec([1], "string"), tf.TensorSpec([1], "int32")],
+            autograph=False,
         )
 
-    def read(self, text: str, target: str | None) -> Attention:
+    def read(self, row: Row, target: str | None) -> Attention:
         bundle, graph = self._bundle, self._graph
-        text = text.encode(errors="replace").decode()
-        source_ids, truncated = _ids(graph.source, text, "text"), False
+        text = row.text.encode(errors="replace").decode()
+        texts, direction = tf.constant([text]), graph.source.directions.read(tf.constant([row.tag])).direction
+        source_ids, truncated = _ids(graph.source.cued(texts, direction), graph.source.limit, "text"), False
+        starts = graph.source.decoder_starts(direction).numpy()[0].tolist()
         if target is None:
-            tokens, truncated = (found.numpy()[0] for found in self._search(tf.constant([text])))
+            tokens, truncated = (found.numpy()[0] for found in self._search(texts, direction))
             target_ids = tokens[tokens != bundle.model.config.eos_id].tolist()
         else:
-            target_ids = _ids(graph.target, target.encode(errors="replace").decode(), "target")
-        written = labels(bundle.target_tokenizer, target_ids)
+            target_ids = _ids(
+                graph.target.encode(tf.constant([target.encode(errors="replace")])),
+                graph.target.limit,
+                "target",
+            )
+        written = labels(bundle.target_tokenizer, [*starts[1:], *target_ids])
         return Attention(
             text=text,
             translation=bundle.target_tokenizer.decode([target_ids])[0].strip(),
@@ -44,7 +53,7 @@ class AttentionReader:
             source=(*labels(bundle.tokenizer, source_ids), END),
             target=(*written, END),
             decoder_input=(START, *written),
-            **self._weights(source_ids, target_ids),
+            **self._weights(source_ids, [*starts[1:], *target_ids]),
         )
 
     def _weights(self, source: list[int], target: list[int]) -> dict[str, np.ndarray]:
@@ -68,9 +77,9 @@ class AttentionReader:
         return {"encoder": stack(encoder, s, s), "decoder": stack(decoder, t, t), "cross": stack(cross, t, s)}
 
 
-def _ids(side: TextEncoder, text: str, name: str) -> list[int]:
-    ids = side.encode(tf.constant([text])).ids.values.numpy().tolist()
-    check_attention_length(name, len(ids), min(MAX_ATTENTION_PIECES[name], side.limit), "pieces")
+def _ids(encoded: Encoded, limit: int, name: str) -> list[int]:
+    ids = encoded.ids.values.numpy().tolist()
+    check_attention_length(name, len(ids), min(MAX_ATTENTION_PIECES[name], limit), "pieces")
     if not ids:
         raise UserError(f"The {name} holds nothing that the model's tokenizer keeps. Give one sentence.")
     return ids

@@ -1,12 +1,16 @@
 """From text to the ids that the model takes."""
 
+from functools import cache
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_transformer.engines.tensorflow.directions import GraphDirections
 from keras_transformer.engines.tensorflow.text import one_line
-from keras_transformer.engines.tensorflow.tokenizer import GraphTokenizer
+from keras_transformer.engines.tensorflow.tokenizer import GraphTokenizer, in_graph
+from keras_transformer.inference.options import MAX_SOURCE_PIECES
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.stored import ModelInfo
 
 
 class Encoded(NamedTuple):
@@ -18,29 +22,16 @@ class Encoded(NamedTuple):
 
 
 class TextEncoder:
-    """One side of a model, source or target: from text to the ids that the model takes, within its limit."""
+    """One side of a model: from text to ids, of which the model takes `limit`."""
 
-    def __init__(
-        self,
-        tokenizer: GraphTokenizer,
-        config: TransformerConfig,
-        limit: int,
-        prefix: str = "",
-        prefix_length: int = 0,
-    ) -> None:
-        self.tokenizer, self.prefix, self._config = tokenizer, prefix, config
-        self.prefix_length = prefix_length  # in pieces
-        self.limit = config.most_pieces(limit)
-
-    def prepare(self, texts: tf.Tensor) -> tf.Tensor:
-        """Valid UTF-8 as the tokenizer gets it."""
-        texts = one_line(texts)
-        return (
-            tf.where(tf.equal(texts, ""), "", tf.strings.join([self.prefix, texts])) if self.prefix else texts
-        )
+    def __init__(self, tokenizer: GraphTokenizer, config: TransformerConfig, limit: int) -> None:
+        self.tokenizer, self.limit, self._config = tokenizer, limit, config
 
     def encode(self, texts: tf.Tensor) -> Encoded:
-        ids = self.tokenizer.encode(self.prepare(texts)).with_row_splits_dtype("int32")
+        """Of valid UTF-8."""
+        return self._within_limit(self.tokenizer.encode(one_line(texts)).with_row_splits_dtype("int32"))
+
+    def _within_limit(self, ids: tf.RaggedTensor) -> Encoded:
         return Encoded(ids, tf.minimum(ids.row_lengths(), self.limit), ids.row_lengths() > self.limit)
 
     def padded(self, encoded: Encoded, rows: tf.Tensor) -> tf.Tensor:
@@ -50,3 +41,51 @@ class TextEncoder:
         marks = tf.size(encoded.ids.values) + tf.cast(columns > lengths, "int32")
         values = tf.concat([encoded.ids.values, [self._config.eos_id, self._config.pad_id]], axis=0)
         return tf.gather(values, tf.where(columns < lengths, starts + columns, marks))
+
+
+class SourceEncoder(TextEncoder):
+    """The source's side, where each text follows the cue of its direction."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        super().__init__(in_graph(info.tokenizer), info.config, info.config.most_pieces(MAX_SOURCE_PIECES))
+        self.directions = GraphDirections(info.directions)
+        self._marked = any(cue.source_mark is not None for cue in self.directions.cues)
+        self._prefixed = any(cue.prefix for cue in self.directions.cues)
+        self._in_prefix = cache(lambda prefix: len(info.tokenizer.encode([prefix.rstrip()])[0]))
+
+    def prefixes(self, direction: tf.Tensor) -> tf.Tensor:
+        return self.directions.of_cue(direction, lambda cue: cue.prefix)
+
+    def marks(self, direction: tf.Tensor) -> tf.Tensor:
+        """-1 where there is none."""
+        return self.directions.of_cue(direction, lambda cue: [*cue.source_ids([]), -1][0])
+
+    def cue_lengths(self, direction: tf.Tensor) -> tf.Tensor:
+        """In pieces."""
+        return self.directions.of_cue(
+            direction, lambda cue: self._in_prefix(cue.prefix) + (cue.source_mark is not None)
+        )
+
+    def prepare(self, texts: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
+        """Valid UTF-8 as the tokenizer gets it."""
+        texts = one_line(texts)
+        if not self._prefixed:
+            return texts
+        return tf.where(tf.equal(texts, ""), "", tf.strings.join([self.prefixes(direction), texts]))
+
+    def cued(self, texts: tf.Tensor, direction: tf.Tensor) -> Encoded:
+        """A blank text stays blank."""
+        ids = self.tokenizer.encode(self.prepare(texts, direction)).with_row_splits_dtype("int32")
+        if self._marked:
+            marks = self.marks(direction)
+            led = (marks >= 0) & (ids.row_lengths() > 0)
+            firsts = tf.RaggedTensor.from_row_lengths(marks[led], tf.cast(led, "int32"), validate=False)
+            ids = tf.concat([firsts, ids], axis=1)
+        return self._within_limit(ids)
+
+    def decoder_starts(self, direction: tf.Tensor) -> tf.Tensor:
+        """What the decoder reads before it writes, `[B, 1 or 2]`: the start mark, and any target's mark."""
+        starts = [tf.fill(tf.shape(direction), self._config.bos_id)]
+        if self.directions.default.cue.target_mark is not None:
+            starts.append(self.directions.of_cue(direction, lambda cue: cue.target_mark))
+        return tf.stack(starts, axis=1)

@@ -1,6 +1,7 @@
 """The decoding graph, text in and text out. `Translator` runs it, and the SavedModel holds it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,10 @@ import tensorflow as tf
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.decoding.beam_search import IMPOSSIBLE
+from keras_transformer.engines.limits import sentence_limits, target_limit
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
-from keras_transformer.engines.tensorflow.encoder import Encoded, TextEncoder
+from keras_transformer.engines.tensorflow.directions import Tagged
+from keras_transformer.engines.tensorflow.encoder import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer, copied_words, no_words
 from keras_transformer.engines.tensorflow.searcher import Ranked, RowOptions, Searcher
 from keras_transformer.engines.tensorflow.stand_ins import Glossaries, Protected, protect
@@ -20,11 +23,8 @@ from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     INPUT_TYPES,
     LEAST_TEMPERATURE,
-    LONG_SENTENCE,
     MAX_ALIGNED_WORDS,
     MAX_BEAM_SIZE,
-    MAX_OUTPUT_PIECES,
-    MAX_SOURCE_PIECES,
     MAX_TEXT_BYTES,
     PROTECT_LINES,
     RANGES,
@@ -33,12 +33,12 @@ from keras_transformer.inference.options import (
     SearchDefaults,
 )
 from keras_transformer.store import Bundle
-from keras_transformer.text.protection import rules_for
+from keras_transformer.text.protection import is_english, rules_for, small_letters
 
 Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
 
 _TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # split and tokenised at a time
-_TYPES = {**INPUT_TYPES, "protect": "bool"}
+_TYPES = {**INPUT_TYPES, "protect": "bool", "direction": "int32"}
 
 
 class Features(NamedTuple):
@@ -58,14 +58,14 @@ class TranslationGraph:
     def __init__(self, bundle: Bundle, frozen: InferenceOptions | None = None) -> None:
         self._model, self._defaults = bundle.model, SearchDefaults(**bundle.search)
         self._step = DecoderStep(bundle.model, frozen)
-        source = in_graph(bundle.tokenizer)
-        target = source if bundle.target_tokenizer == bundle.tokenizer else in_graph(bundle.target_tokenizer)
-        in_prefix = len(bundle.tokenizer.encode([bundle.prefix.rstrip()])[0])
-        self.source = TextEncoder(source, bundle.model.config, MAX_SOURCE_PIECES, bundle.prefix, in_prefix)
-        self.target = TextEncoder(target, bundle.model.config, MAX_OUTPUT_PIECES)
-        self._languages = bundle.languages
-        self._rules = rules_for(bundle.tokenizer, bundle.target_tokenizer, bundle.languages)
-        self._searcher = Searcher(bundle, self._step, self.source, self.target, self._rules)
+        info = self._info = bundle.info
+        self.source = SourceEncoder(info)
+        shared = info.target_tokenizer == info.tokenizer
+        target = self.source.tokenizer if shared else in_graph(info.target_tokenizer)
+        self.target = TextEncoder(target, info.config, target_limit(info))
+        self._directions = self.source.directions
+        self._rules = rules_for(info.tokenizer, info.target_tokenizer)
+        self._searcher = Searcher(info, self._step, self.source, self.target)
         self._scorer = Scorer(bundle.model, self.source, self.target)
         self._traced: dict[Features, Callable] = {}
         self.signatures = {
@@ -103,17 +103,21 @@ class TranslationGraph:
         sizes = tf.maximum(*map(tf.strings.length, pairs))
 
         def run(rows: tf.Tensor) -> PairScores:
-            return self._scorer.score(*map(_bounded, take_rows(pairs, rows)))
+            texts, targets = map(_bounded, take_rows(pairs, rows))
+            texts, direction, _, refused = self._directions.read(texts)
+            found = self._scorer.score(texts, targets, direction)
+            total = tf.where(refused, IMPOSSIBLE, found.log_probability)
+            return PairScores(total, found.length, found.truncated | refused)
 
         zeros = tf.zeros_like(sizes)
         blank = PairScores(tf.cast(zeros, "float32"), zeros, tf.cast(zeros, "bool"))
         found = in_chunks(run, blank, sizes, _TEXT_BUDGET, wanted=sizes >= 0, most_rows=1024)
         return found._replace(truncated=found.truncated | (sizes > MAX_TEXT_BYTES))._asdict()
 
-    def best_pieces(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def best_pieces(self, texts: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids of each whole text's translation, with the stored settings, and whether it was cut."""
-        options = self._within_range(_row_options({"text": texts}))._replace(protect=tf.constant([False]))
-        found, ids = self._searcher.search(options, self.source.encode(texts), False, None)
+        options = self._within_range(_row_options({"text": texts, "direction": direction}))
+        found, ids = self._searcher.search(options, self.source.cued(texts, direction), False, None)
         return ids, found.truncated
 
     def _search(self, inputs: dict[str, Any], features: Features) -> Tensors:
@@ -133,7 +137,10 @@ class TranslationGraph:
         def run(rows: tf.Tensor) -> _Paragraphs:
             own = take_rows(options, rows)
             own = own._replace(**{name: _bounded(getattr(own, name)) for name in strings})
-            return self._translate_paragraphs(own, features)
+            tagged = self._directions.read(own.text)
+            own = self._with_defaults(own._replace(text=tagged.text, direction=tagged.direction))
+            found = self._translate_paragraphs(own, features)
+            return found.after_tags(tagged) if self._directions.several else found
 
         blank, wanted = _Paragraphs(Ranked.blank(batch), no_words()), tf.not_equal(options.text, "")
         found, words = in_chunks(run, blank, sizes, _TEXT_BUDGET, wanted=wanted, most_rows=1024)
@@ -156,18 +163,25 @@ class TranslationGraph:
         defaults = {**vars(self._defaults), "top_p": 1}
         clamped = {name: _clamp(name, getattr(options, name), defaults.get(name, 0)) for name in RANGES}
         clamped["max_length"] = tf.where(options.max_length < 0, 0, clamped["max_length"])
+        return options._replace(**clamped)
+
+    def _with_defaults(self, options: RowOptions) -> RowOptions:
+        """Settle `split` and `protect`, whose defaults depend on the row's direction."""
+        defaults, directions = self._defaults, self._directions
+        splits = directions.of_target(options.direction, lambda to: defaults.splits(directions.several, to))
+        protects = directions.of_target(options.direction, defaults.protects)
         on, off = (
             tf.strings.regex_full_match(options.glossary, f"(?s)(?:.*\n)?{PROTECT_LINES[asked]}(?:\n.*)?")
             for asked in (True, False)
         )
-        return options._replace(**clamped, protect=(on | self._defaults.protects(self._languages)) & ~off)
+        return options._replace(split=options.split & splits, protect=(on | protects) & ~off)
 
     def _translate_paragraphs(self, options: RowOptions, features: Features) -> "_Paragraphs":
         """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
         count = tf.size(options.text)
-        split = options.split & self._defaults.split & tf.not_equal(one_line(options.text), "")
+        split = options.split & tf.not_equal(one_line(options.text), "")
         split &= tf.equal(options.target_prefix, "")  # a prefix belongs to the text as a whole
-        sentences = self._split(options.text, split)
+        sentences = self._split(options.text, options.direction, split)
         texts, rows = sentences.values, tf.cast(sentences.value_rowids(), "int32")
 
         by_sentence = take_rows(options._replace(glossary=tf.fill([count], "")), rows)._replace(text=texts)
@@ -189,7 +203,9 @@ class TranslationGraph:
             starts = offsets(texts), offsets(pair[1])
             outlines = protected.outline, protected.restore(found.translations[:, :1], outline=True)[:, 0]
             tables = (
-                self._scorer.describe_words(source, ids, protected.text, pair, outlines, starts),
+                self._scorer.describe_words(
+                    source, by_sentence.direction, ids, protected.text, pair, outlines, starts
+                ),
                 copied_words(protected.copied, pair, starts),
             )
             words = Table(*(tf.concat(columns, axis=0) for columns in zip(*tables, strict=True))).by_row()
@@ -207,39 +223,39 @@ class TranslationGraph:
         self, options: RowOptions, glossaries: Glossaries | None, features: Features
     ) -> tuple[Protected, Encoded, Ranked, tf.Tensor]:
         """Sentences as the model gets them, their pieces, translations with stand-ins, and the best's ids."""
-        if not (glossaries or self._defaults.protects(self._languages)):
-            source = self.source.encode(options.text)
+        direction, targets = options.direction, self._directions.targets
+        if not (glossaries or any(map(self._defaults.protects, targets))):
+            source = self.source.cued(options.text, direction)
             ranked, ids = self._searcher.search(options, source, features.constraints, None)
             return Protected.plain(options.text), source, ranked, ids
         recase = tf.equal(options.target_prefix, "")
-        protected, terms = protect(options.text, options.protect, recase, self._rules, glossaries)
+        english = self._directions.of_source(direction, is_english)
+        protected, terms = protect(options.text, options.protect, recase, english, self._rules, glossaries)
         options = options._replace(text=protected.text)
         if features.constraints:
             options = options._replace(
                 target_prefix=protected.with_stand_ins(options.target_prefix, self._rules)
             )
-        source = self.source.encode(protected.text)
+        source = self.source.cued(protected.text, direction)
         term_ids = self._searcher.encode_terms(terms if glossaries else None, tf.size(options.text))
         ranked, ids = self._searcher.search_protected(
             options, source, features.constraints, term_ids, protected
         )
-        if letters := self._rules.small_letters:
-            ranked = ranked._replace(
-                translations=self._scorer.choose_letters(protected.text, ranked.translations, letters)
-            )
+        letters_of = partial(small_letters, self._info.target_tokenizer)
+        if any(map(letters_of, targets)):
+            letters = self._directions.of_target(direction, letters_of)
+            chosen = self._scorer.choose_letters(protected.text, ranked.translations, direction, letters)
+            ranked = ranked._replace(translations=chosen)
         return protected, source, ranked, ids
 
-    def _split(self, texts: tf.Tensor, wanted: tf.Tensor) -> tf.RaggedTensor:
-        longest = min(LONG_SENTENCE, self.source.limit)
-        # At worst a byte is a piece, and the prefix and a leading space take some more.
-        most_bytes = max(1, longest - 1 - self.source.prefix_length)
-        return split_sentences(
-            texts,
-            wanted,
-            lambda parts: self.source.encode(parts).ids.row_lengths() > longest,
-            most_bytes,
-            self._languages and self._languages[0],
-        )
+    def _split(self, texts: tf.Tensor, direction: tf.Tensor, wanted: tf.Tensor) -> tf.RaggedTensor:
+        longest, most_bytes = sentence_limits(self._info)
+
+        def too_long(parts: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+            return self.source.cued(parts, tf.gather(direction, rows)).ids.row_lengths() > longest
+
+        languages = self._directions.sources, self._directions.source(direction)
+        return split_sentences(texts, wanted, too_long, most_bytes, *languages)
 
 
 class _Paragraphs(NamedTuple):
@@ -247,6 +263,16 @@ class _Paragraphs(NamedTuple):
 
     ranked: Ranked
     words: Table
+
+    def after_tags(self, tagged: Tagged) -> "_Paragraphs":
+        """Places in the source count the tag, and a row whose direction is refused has no result."""
+        ranked, words = self
+        scores = tf.where(tagged.refused[:, None], IMPOSSIBLE, ranked.scores)
+        shifts = tf.cast(tf.gather(tagged.start, words.rows), "float32")[:, None] * [0, 0, 1, 1, 0]
+        return _Paragraphs(
+            ranked._replace(scores=scores, truncated=ranked.truncated | tagged.refused),
+            words._replace(values=words.values + shifts),
+        )
 
 
 def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> Any:

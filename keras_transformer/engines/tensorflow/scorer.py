@@ -6,12 +6,13 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
-from keras_transformer.engines.tensorflow.encoder import Encoded, TextEncoder
+from keras_transformer.engines.tensorflow.encoder import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.kernels import engine_copy, record_weights
 from keras_transformer.engines.tensorflow.text import valid_utf8, words
 from keras_transformer.errors import Adapted
+from keras_transformer.inference.options import IMPOSSIBLE
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.text.protection import FILLER, UNKNOWN
+from keras_transformer.text.protection import FILLER, HAS_UNKNOWN, UNKNOWN
 
 Pair = tuple[tf.Tensor, tf.Tensor]  # of the source and of the target
 
@@ -34,21 +35,26 @@ def no_words() -> Table:
 class Scorer:
     """Reads a source and a whole target in one pass of the model, as training does."""
 
-    def __init__(self, model: Transformer, source: TextEncoder, target: TextEncoder) -> None:
+    def __init__(self, model: Transformer, source: SourceEncoder, target: TextEncoder) -> None:
         self._model, self._config, self._source, self._target = model, model.config, source, target
         ids = tf.TensorSpec([None, None], "int32")
-        self._read = tf.function(self._whole_pass, input_signature=[ids, ids], autograph=False)
+        self._read = tf.function(self._whole_pass, input_signature=[ids, ids, ids], autograph=False)
 
-    def _whole_pass(self, source: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each target token's log-probability `[B, T]`, and its attention over the source `[B, T, S]`."""
+    def _whole_pass(
+        self, source: tf.Tensor, starts: tf.Tensor, target: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each target token's log-probability `[B, T]`, and its attention over the source `[B, T, S]`.
+
+        `starts` are what the decoder reads before the target.
+        """
         model = engine_copy(self._model)
         # The layer before the last aligns best (Garg et al. 2019).
         recorded = record_weights(model.decoder.layers[-2:][0].cross_attention)
-        shifted = tf.pad(target[:, :-1], [[0, 0], [1, 0]], constant_values=self._config.bos_id)
-        logits = model((source, shifted), training=False)
+        shifted, first = tf.concat([starts, target[:, :-1]], axis=1), tf.shape(starts)[1] - 1
+        logits = model((source, shifted), training=False)[:, first:]
         log_probs = tf.gather(tf.nn.log_softmax(tf.cast(logits, "float32")), target, batch_dims=2)
         if recorded:
-            attention = tf.reduce_mean(tf.cast(recorded[-1], "float32"), axis=1)
+            attention = tf.reduce_mean(tf.cast(recorded[-1], "float32"), axis=1)[:, first:]
         else:
             name = model.attention_class.__name__
             message = f"{name} gives no attention weights, so every word is aligned to the source's first."
@@ -56,48 +62,66 @@ class Scorer:
             attention = tf.zeros([*tf.unstack(tf.shape(target)), tf.shape(source)[1]])
         return tf.where(tf.equal(target, self._config.pad_id), 0.0, log_probs), attention
 
-    def score(self, texts: tf.Tensor, targets: tf.Tensor) -> PairScores:
-        source, target = self._source.encode(texts), self._target.encode(targets)
+    def _read_rows(self, source: Encoded, direction: tf.Tensor, rows: tf.Tensor, target: tf.Tensor) -> Pair:
+        starts = self._source.decoder_starts(tf.gather(direction, rows))
+        return self._read(self._source.padded(source, rows), starts, target)
+
+    def score(self, texts: tf.Tensor, targets: tf.Tensor, direction: tf.Tensor) -> PairScores:
+        source, target = self._source.cued(texts, direction), self._target.encode(targets)
 
         def run(rows: tf.Tensor) -> tf.Tensor:
-            log_probs, _ = self._read(self._source.padded(source, rows), self._target.padded(target, rows))
+            log_probs, _ = self._read_rows(source, direction, rows, self._target.padded(target, rows))
             return tf.reduce_sum(log_probs, axis=1)
 
         sizes = tf.maximum(source.lengths, target.lengths) + 1
         totals = in_chunks(run, tf.zeros(tf.shape(texts)), sizes, _BUDGET)
         return PairScores(totals, target.lengths + 1, source.cut | target.cut)
 
-    def choose_letters(self, texts: tf.Tensor, translations: tf.Tensor, letters: str) -> tf.Tensor:
+    def choose_letters(
+        self, texts: tf.Tensor, translations: tf.Tensor, direction: tf.Tensor, letters: tf.Tensor
+    ) -> tf.Tensor:
         """Each unknown piece becomes the capital whose small letter the model finds likeliest there.
 
-        `translations` is `[sentences, N]`, and may repeat itself.
+        `translations` is `[sentences, N]`, and may repeat itself. Each sentence has its own `letters`.
         """
         flat, width = tf.reshape(translations, [-1]), tf.shape(translations)[1]
         owners = tf.range(tf.size(flat)) // width
 
         def unfinished(flat: tf.Tensor) -> tf.Tensor:
-            return tf.strings.regex_full_match(flat, f"(?s).*{UNKNOWN}.*")
+            return tf.strings.regex_full_match(flat, HAS_UNKNOWN) & tf.not_equal(
+                tf.gather(letters, owners), ""
+            )
 
         def choose_first(flat: tf.Tensor) -> list[tf.Tensor]:
             places = tf.cast(tf.where(unfinished(flat))[:, 0], "int32")
-            drafts, sources = tf.gather(flat, places), tf.gather(texts, tf.gather(owners, places))
-            distinct, which = tf.unique(tf.strings.join([sources, drafts], "\n"))
+            drafts, sentences = take_rows((flat, owners), places)
+            distinct, which = tf.unique(tf.strings.join([tf.as_string(sentences), drafts], " "))
             firsts = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(distinct))
-            drafts, sources = take_rows((drafts, sources), firsts)
-            small, capital = (
-                tf.stack([tf.strings.regex_replace(drafts, UNKNOWN, one, False) for one in case], axis=1)
-                for case in (letters, letters.upper())
-            )
-            pairs = (tf.reshape(x, [-1]) for x in (tf.tile(sources[:, None], [1, len(letters)]), small))
-            totals = tf.reshape(self.score(*pairs).log_probability, tf.shape(small))
-            chosen = tf.gather(capital, tf.argmax(totals, axis=1, output_type="int32"), batch_dims=1)
+            drafts, sentences = take_rows((drafts, sentences), firsts)
+
+            tried = tf.strings.unicode_split(tf.gather(letters, sentences), "UTF-8")
+            drafts, sentences = take_rows((drafts, sentences), tried.value_rowids())
+            before = tf.strings.regex_replace(drafts, f"(?s){UNKNOWN}.*", "")
+            after = tf.strings.regex_replace(drafts, f"(?s)^.*?{UNKNOWN}", "", replace_global=False)
+            small = tf.strings.join([before, tried.values, after])
+            capital = tf.strings.join([before, tf.strings.upper(tried.values, "utf-8"), after])
+            totals = self.score(tf.gather(texts, sentences), small, tf.gather(direction, sentences))
+            best = tf.argmax(tried.with_values(totals.log_probability).to_tensor(IMPOSSIBLE), axis=1)
+            chosen = tf.gather(capital, tried.row_starts() + best)
             return [tf.tensor_scatter_nd_update(flat, places[:, None], tf.gather(chosen, which))]
 
         [flat] = tf.while_loop(lambda flat: tf.reduce_any(unfinished(flat)), choose_first, [flat])
         return tf.reshape(flat, tf.shape(translations))
 
     def describe_words(
-        self, source: Encoded, ids: tf.Tensor, read: tf.Tensor, texts: Pair, outlines: Pair, offsets: Pair
+        self,
+        source: Encoded,
+        direction: tf.Tensor,
+        ids: tf.Tensor,
+        read: tf.Tensor,
+        texts: Pair,
+        outlines: Pair,
+        offsets: Pair,
     ) -> Table:
         """Each translated word's confidence, and the source word that it attended to most, by sentence.
 
@@ -113,9 +137,9 @@ class Scorer:
         def run(rows: tf.Tensor) -> Table:
             own_read, own_texts, own_outlines, own_offsets = take_rows((read, texts, outlines, offsets), rows)
             target = tf.gather(ids, rows)[:, : tf.reduce_max(tf.gather(lengths, rows))]
-            log_probs, attention = self._read(self._source.padded(source, rows), target)
+            log_probs, attention = self._read_rows(source, direction, rows, target)
             source_spans, target_spans = map(_spans, own_texts, own_offsets)
-            in_source = self._source_overlap(own_read, tf.shape(attention)[2])
+            in_source = self._source_overlap(own_read, tf.gather(direction, rows), tf.shape(attention)[2])
             in_source = _columns(in_source, own_outlines[0], source_spans)
             in_target = _columns(self._target_overlap(target), own_outlines[1], target_spans)
 
@@ -130,11 +154,16 @@ class Scorer:
         sizes = tf.maximum(source.lengths, lengths)
         return in_chunks(run, no_words(), sizes, _BUDGET, wanted=lengths > 0).by_row()
 
-    def _source_overlap(self, texts: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-        prepared, ends = self._source.tokenizer.piece_ends(self._source.prepare(texts))
-        ends = tf.pad(tf.cast(ends.to_tensor(), "int32"), [[0, 0], [0, width]])[:, :width]
-        in_prefix = tf.size(words(tf.constant([self._source.prefix]))[0].values)
-        return _overlap(prepared, ends)[:, :, in_prefix:]
+    def _source_overlap(self, texts: tf.Tensor, direction: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+        """A mark overlaps no word, and the prefix's words are left out."""
+        prepared, ends = self._source.tokenizer.piece_ends(self._source.prepare(texts, direction))
+        ends = tf.pad(tf.cast(ends.to_tensor(), "int32"), [[0, 0], [1, width]])
+        marked = self._source.marks(direction)[:, None] >= 0
+        overlap = _overlap(prepared, tf.where(marked, ends[:, :width], ends[:, 1 : width + 1]))
+        in_prefix = tf.cast(words(self._source.prefixes(direction))[0].row_lengths(), "int32")
+        count = tf.shape(overlap)[2]
+        columns = tf.minimum(tf.range(count) + in_prefix[:, None], count)
+        return tf.gather(tf.pad(overlap, [[0, 0], [0, 0], [0, 1]]), columns, axis=2, batch_dims=1)
 
     def _target_overlap(self, ids: tf.Tensor) -> tf.Tensor:
         spelled = self._target.tokenizer.spell(ids)

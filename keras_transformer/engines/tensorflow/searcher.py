@@ -17,7 +17,7 @@ from keras_transformer.decoding.constraints import (
     select_with_terms,
 )
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
-from keras_transformer.engines.tensorflow.encoder import Encoded, TextEncoder
+from keras_transformer.engines.tensorflow.encoder import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.stand_ins import GlossaryTerms, Protected
 from keras_transformer.engines.tensorflow.step import DecoderStep
 from keras_transformer.engines.tensorflow.text import one_line
@@ -29,8 +29,15 @@ from keras_transformer.inference.options import (
     MAX_TERMS,
     natural_length,
 )
-from keras_transformer.store import Bundle
-from keras_transformer.text.protection import UNKNOWN, Rules, stand_in_ids, suffix_ids
+from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.protection import (
+    HAS_UNKNOWN,
+    HAS_UNKNOWN_SIGN,
+    UNKNOWN,
+    small_letters,
+    stand_in_ids,
+    suffix_ids,
+)
 from keras_transformer.text.sentences import SPACE, UNSPACED
 
 _BUDGET = 32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
@@ -41,6 +48,7 @@ class RowOptions(NamedTuple):
     """A text and its options, as in the signatures. Each tensor has a value for every row."""
 
     text: tf.Tensor
+    direction: tf.Tensor  # set once the text's tag has been read
     beam_size: tf.Tensor
     n_best: tf.Tensor
     length_penalty: tf.Tensor
@@ -96,10 +104,11 @@ class Searcher:
     """Turns each sentence's options into the arguments of `search`, and its result into texts."""
 
     def __init__(
-        self, bundle: Bundle, step: DecoderStep, source: TextEncoder, target: TextEncoder, rules: Rules
+        self, info: ModelInfo, step: DecoderStep, source: SourceEncoder, target: TextEncoder
     ) -> None:
-        self._step, self._source, self._target, self._rules = step, source, target, rules
-        self._config, tokenizer = bundle.model.config, bundle.target_tokenizer
+        self._step, self._source, self._target = step, source, target
+        self._config, tokenizer = info.config, info.target_tokenizer
+        self._has_letters = lambda language: bool(small_letters(tokenizer, language))
         size = self._config.output_size
         self._pieces = [*tokenizer.pieces, *[b""] * (size - tokenizer.vocab_size)]
         self._never_written = tokenizer.never_written(size)
@@ -119,8 +128,11 @@ class Searcher:
         The two are passes of one loop, so that the graph holds the search only once.
         """
 
+        has_letters = self._source.directions.of_target(options.direction, self._has_letters)[:, None]
+
         def faulty(ranked: Ranked) -> tf.Tensor:
-            lost = tf.strings.regex_full_match(ranked.translations, self._rules.lost_character)
+            has = partial(tf.strings.regex_full_match, ranked.translations)
+            lost = tf.where(has_letters, has(HAS_UNKNOWN_SIGN), has(HAS_UNKNOWN))
             return (lost & options.protect[:, None]) | protected.lacks_stand_ins(ranked.translations)
 
         def one_pass(strict: tf.Tensor, wanted: tf.Tensor, found: _Found) -> tuple:
@@ -180,7 +192,7 @@ class Searcher:
         if terms is not None:
             pieces = tf.reduce_sum(tf.cast(terms.ids >= 0, "int32"), axis=[1, 2])
             limit, cut = limit + pieces, cut | terms.lost
-            natural = natural_length(source.lengths - self._source.prefix_length, pieces)
+            natural = natural_length(source.lengths - self._source.cue_lengths(options.direction), pieces)
             penalty_length_cap = tf.where(pieces > 0, natural, penalty_length_cap)
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
             beam_size = tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size)
@@ -193,10 +205,14 @@ class Searcher:
             own = take_rows(options, rows)
             constraints = None if typed is None else self._constraints(own, take_rows(typed, rows))
             own_terms = None if terms is None else _without_padding(tf.gather(terms.ids, rows))
+            cache = self._step.new_cache(self._source.padded(source, rows))
+            *earlier, start_ids = tf.unstack(self._source.decoder_starts(own.direction), axis=1)
+            for ids in earlier:
+                _, cache = self._step(ids[:, None], cache)
             finished = beam_search.search(
                 self._step,
-                self._step.new_cache(self._source.padded(source, rows)),
-                tf.fill(tf.shape(rows), self._config.bos_id),
+                cache,
+                start_ids,
                 eos_id=eos_id,
                 beam_size=beam_size[rows[0]],
                 max_length=own.max_length,

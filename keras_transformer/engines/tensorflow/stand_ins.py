@@ -105,7 +105,12 @@ class GlossaryTerms(NamedTuple):
 
 
 def protect(
-    sentences: tf.Tensor, wanted: tf.Tensor, recase: tf.Tensor, rules: Rules, glossaries: Glossaries | None
+    sentences: tf.Tensor,
+    wanted: tf.Tensor,
+    recase: tf.Tensor,
+    english: tf.Tensor,
+    rules: Rules,
+    glossaries: Glossaries | None,
 ) -> tuple[Protected, GlossaryTerms]:
     """A sentence whose protection is not `wanted` has stand-ins only for terms that the model cannot write.
 
@@ -150,7 +155,7 @@ def protect(
             tf.gather(capitals, parts.rows), tf.strings.lower(parts.values, "utf-8"), parts.values
         )
         text = parts.join(texts, tf.gather(tf.constant(STAND_INS), numbers))
-        text = tf.where(capitals, _sentence_case(text, rules.english), text)
+        text = tf.where(capitals, _sentence_case(text, english), text)
         text = tf.where(copied, "", tf.where(needed, tf.strings.join([leads, text]), sentences))
         outline = tf.strings.join([leads, sources.join(sources.values, _outline(sources.values))])
         originals = tf.where(needed[:, None], originals, "")
@@ -265,7 +270,7 @@ def _outline(spans: tf.Tensor) -> tf.Tensor:
     return replace(replace(spans, word(), FILLER), FILLER, "X", replace_global=False)
 
 
-def _sentence_case(texts: tf.Tensor, english: bool) -> tf.Tensor:
+def _sentence_case(texts: tf.Tensor, english: tf.Tensor) -> tf.Tensor:
     heads, tails = (replace(texts, r"(?s)^(\P{L}*\p{L}?)(.*)$", group) for group in (r"\1", r"\2"))
     texts = tf.strings.join([tf.strings.upper(heads, "utf-8"), tails])
-    return replace(texts, protection.ENGLISH_I, r"\1I\2") if english else texts
+    return tf.where(english, replace(texts, protection.ENGLISH_I, r"\1I\2"), texts)

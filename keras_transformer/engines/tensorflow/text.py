@@ -1,6 +1,6 @@
 """Lines, words, sentences and glossary terms, as TensorFlow ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -40,27 +40,32 @@ def words(texts: tf.Tensor, single: str = UNSPACED) -> tuple[tf.RaggedTensor, ..
 def split_sentences(
     texts: tf.Tensor,
     wanted: tf.Tensor,
-    too_long: Callable[[tf.Tensor], tf.Tensor],
+    too_long: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
     most_bytes: int,
-    language: str | None = None,
+    languages: Sequence[str | None] = (None,),
+    language: tf.Tensor | None = None,
 ) -> tf.RaggedTensor:
     """The sentences of the `wanted` texts, and the others whole. They add up to the text, character for
     character, each with the space that follows it.
 
-    A sentence that is `too_long` is cut at clauses, and if need be into parts of at most `most_bytes` bytes.
+    A sentence that is `too_long(sentences, their rows)` is cut at clauses, and if need be into parts of at
+    most `most_bytes` bytes. Of several `languages`, each text has the one that `language` indexes.
     """
     texts = marked = tf.strings.regex_replace(texts, f"[{END}{SHIELD}]", " ")
-    for before, after in rules.shielded(language):
-        marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{SHIELD}\2")
-    for before, after in ENDS:
-        marked = tf.strings.regex_replace(marked, f"({before})({after})", rf"\1{END}\2")
+    for index, own_rules in enumerate(map(rules.abbreviations, languages)):
+        if len(languages) == 1:
+            marked = _mark(marked, own_rules, SHIELD)
+        elif own_rules:
+            own = tf.equal(language, index)
+            marked = tf.where(own, _mark(tf.where(own, marked, ""), own_rules, SHIELD), marked)
+    marked = _mark(_mark(marked, rules.SHIELDED, SHIELD), ENDS, END)
     sentences = _at_ends(tf.where(wanted, tf.strings.regex_replace(marked, SHIELD, ""), texts))
 
     def shorten() -> tuple[tf.Tensor, tf.Tensor]:
         parts = sentences
         for pattern in rules.cuts(most_bytes):
             cut = tf.strings.regex_replace(parts.values, pattern, rf"\0{END}")
-            long = too_long(parts.values) & tf.gather(wanted, parts.value_rowids())
+            long = too_long(parts.values, parts.value_rowids()) & tf.gather(wanted, parts.value_rowids())
             finer = _at_ends(tf.where(long, tf.strings.regex_replace(cut, f"{END}$", ""), parts.values))
             parts = tf.RaggedTensor.from_row_splits(
                 finer.values, tf.gather(finer.row_splits, parts.row_splits), validate=False
@@ -70,6 +75,12 @@ def split_sentences(
     suspect = tf.reduce_any(tf.strings.length(sentences.values) > most_bytes)
     found = tf.cond(suspect, shorten, lambda: (sentences.values, sentences.row_splits))
     return tf.RaggedTensor.from_row_splits(*found, validate=False)
+
+
+def _mark(texts: tf.Tensor, pairs: Sequence[tuple[str, str]], mark: str) -> tf.Tensor:
+    for before, after in pairs:
+        texts = tf.strings.regex_replace(texts, f"({before})({after})", rf"\1{mark}\2")
+    return texts
 
 
 def with_gaps(sentences: tf.RaggedTensor, translations: tf.Tensor, keep_breaks: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,93 @@
+"""Each row's direction inside a graph. text/directions.py has the rules, and this file turns them to tables.
+
+A direction is one number, `source * (targets + 1) + target`. The index after the last language stands for
+none. A model with one direction needs no tables, and its graph has no op for any of this.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_transformer.formats.languages import spellings
+from keras_transformer.text.directions import REGION, TAG, Cue, Directions
+
+
+class Tagged(NamedTuple):
+    """Rows whose tags have been read."""
+
+    text: tf.Tensor  # after the tag; empty if the row is refused
+    direction: tf.Tensor
+    start: tf.Tensor  # the tag's length in characters
+    refused: tf.Tensor  # whether the model lacks the direction
+
+
+class GraphDirections:
+    """Reads tags, and looks up what belongs to each row's direction."""
+
+    def __init__(self, directions: Directions) -> None:
+        self._directions, self.several = directions, bool(directions.groups)
+        self.default = directions.default
+        source, target = directions.languages or (None, None)
+        self.sources: Sequence[str | None] = (*directions.sources, None) if self.several else (source,)
+        self.targets: Sequence[str | None] = (*directions.targets, None) if self.several else (target,)
+        pairs = list(itertools.product(self.sources, self.targets))
+        numbers = {pair: number for number, pair in enumerate(pairs)}
+        found = [directions.complete(*pair) for pair in pairs] if self.several else [self.default]
+        self._completed = np.array(
+            [numbers[one.languages or (None, None)] if one else -1 for one in found], "int32"
+        )
+        cues: dict[Cue, int] = {self.default.cue: 0}
+        self._cue_of = np.array([cues.setdefault(one.cue, len(cues)) if one else 0 for one in found], "int32")
+        self.cues = list(cues)
+
+    def read(self, texts: tf.Tensor) -> Tagged:
+        """Of valid UTF-8."""
+        zeros = tf.zeros_like(texts, "int32")
+        if not self.several:
+            return Tagged(texts, zeros, zeros, tf.cast(zeros, "bool"))
+        rests = tf.strings.regex_replace(texts, TAG, "", replace_global=False)
+        tags = tf.strings.substr(texts, zeros, tf.strings.length(texts) - tf.strings.length(rests))
+        source = _index(tf.strings.regex_replace(tags, TAG, r"\1"), self._directions.sources)
+        target = _index(tf.strings.regex_replace(tags, TAG, r"\2"), self._directions.targets)
+        known = (source >= 0) & (target >= 0)
+        direction = tf.gather(self._completed, tf.where(known, source * len(self.targets) + target, 0))
+        refused = ~known | (direction < 0)
+        direction = tf.where(refused, self._completed[-1], direction)
+        return Tagged(tf.where(refused, "", rests), direction, tf.strings.length(tags, "UTF8_CHAR"), refused)
+
+    def source(self, direction: tf.Tensor) -> tf.Tensor:
+        """Its index in `sources`."""
+        return direction // len(self.targets)
+
+    def of_source(self, direction: tf.Tensor, value: Callable[[str | None], Any]) -> tf.Tensor:
+        """`value(language)` for each row."""
+        return _for_each_row(list(map(value, self.sources)), direction, lambda: self.source(direction))
+
+    def of_target(self, direction: tf.Tensor, value: Callable[[str | None], Any]) -> tf.Tensor:
+        values = list(map(value, self.targets))
+        return _for_each_row(values, direction, lambda: direction % len(self.targets))
+
+    def of_cue(self, direction: tf.Tensor, value: Callable[[Cue], Any]) -> tf.Tensor:
+        values = list(map(value, self.cues))
+        return _for_each_row(values, direction, lambda: tf.gather(self._cue_of, direction))
+
+
+def _for_each_row(values: list, direction: tf.Tensor, index: Callable[[], tf.Tensor]) -> tf.Tensor:
+    if len(set(values)) == 1:
+        return tf.fill(tf.shape(direction), values[0])
+    return tf.gather(tf.constant(values), index())
+
+
+def _index(names: tf.Tensor, languages: tuple[str, ...]) -> tf.Tensor:
+    """Of the language that each name spells: the one after the last for "", and -1 if there is none."""
+    known = {name: languages.index(language) for name, language in spellings(languages).items()}
+    known[""] = len(languages)
+    names = tf.strings.regex_replace(tf.strings.lower(names), "_", "-")
+    # `unique` numbers the spellings first, which makes it a hash table that needs no resource.
+    _, ids = tf.unique(tf.concat([list(known), names, tf.strings.regex_replace(names, *REGION)], axis=0))
+    found = tf.gather([*known.values(), -1], tf.minimum(ids[len(known) :], len(known)))
+    as_written, in_any_region = tf.split(found, 2)
+    return tf.where(as_written >= 0, as_written, in_any_region)

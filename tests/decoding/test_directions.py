@@ -1,0 +1,250 @@
+"""Choosing a direction, row by row, on both engines."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_transformer import Translator
+from keras_transformer.engines.tensorflow.directions import GraphDirections
+from keras_transformer.errors import UserError
+from keras_transformer.inference.base import RunOptions
+from keras_transformer.text.directions import Asked, Cue, Directions, Group, groups_of, split_tag
+from tests.decoding.multilingual import SOURCE_CUES, TARGET_CUES, multilingual, with_directions
+from tests.decoding.support import SHORT
+
+ENGINES = ("tensorflow", "onnx")
+OTHER = "We sold nine books."
+CODES = ("de", "en", "pt-br", "pt-pt", "sr-cyrl", "zh-hans", "zh-hant")
+MANY = Directions(
+    ("en", "de"),
+    groups=(
+        Group(
+            {code: Cue(source_mark=index) for index, code in enumerate(CODES)},
+            {code: Cue(target_mark=index) for index, code in enumerate(CODES)},
+        ),
+    ),
+)
+TAGS = {
+    "": ("en", "de"),
+    ">><<": ("en", "de"),
+    ">>DE<<": ("en", "de"),
+    ">>deu_Latn<< ": ("en", "de"),
+    "\ufeff >>German<<": ("en", "de"),
+    ">>de-CH:en_XX<<": ("de", "en"),
+    ">>pt_BR:<<": ("pt-br", "de"),
+    ">>:por-PT<<": ("en", "pt-pt"),
+    ">>zh<<": ("en", "zh-hans"),
+    ">>zh-TW<<": ("en", "zh-hant"),
+    ">>cmn_Hant<<": ("en", "zh-hant"),
+    ">>sr<<": ("en", "sr-cyrl"),
+    ">>sr-Latn<<": None,
+    ">>pt<<": None,  # which of the two?
+    ">>en<<": None,  # from what?
+    ">>de:de<<": None,
+    ">>xx<<": None,
+    ">>xx:de<<": None,
+}
+
+
+def test_a_tag_means_the_same_in_python_and_in_the_graph():
+    graph = GraphDirections(MANY)
+    read = graph.read(tf.constant([f"{tag}Hi" for tag in TAGS]))
+    sources, targets = (of(read.direction, str).numpy() for of in (graph.of_source, graph.of_target))
+    for row, (tag, languages) in enumerate(TAGS.items()):
+        asked, rest = split_tag(f"{tag}Hi")
+        found = MANY.find(asked)
+        assert (rest, found and found.languages) == ("Hi", languages), tag
+        assert (read.refused[row], read.start[row]) == (languages is None, len(tag)), tag
+        if languages:
+            assert (sources[row].decode(), targets[row].decode(), read.text[row]) == (*languages, "Hi"), tag
+
+
+@pytest.mark.parametrize("text", [">>Good day<< he said", "a >>de<< b", ">>dé<< a", ">>a:b:c<<", ">de< a"])
+def test_other_text_in_angle_brackets_is_no_tag(text):
+    assert split_tag(text) == (Asked(), text)
+    assert GraphDirections(MANY).read(tf.constant([text])).text.numpy().tolist() == [text.encode()]
+
+
+def test_a_source_need_not_be_named_if_the_model_is_not_told_it():
+    cues = {("en", "de"): Cue(source_mark=5), ("de", "en"): Cue(source_mark=6)}
+    to_english = Directions(("en", "de"), groups=groups_of({**cues, ("fr", "en"): cues["de", "en"]}))
+    assert to_english.choose(Asked(target="en")).cue == Cue(source_mark=6)
+    assert to_english.choose(Asked(source="Französisch")).languages == ("fr", "en")
+    with pytest.raises(UserError, match=r"Name the source too.*between any two of de, en, pt-br"):
+        MANY.choose(Asked(target="en"))
+
+
+@pytest.fixture(scope="module")
+def models(translator, tmp_path_factory):
+    @functools.cache
+    def load(kind, engine):
+        if engine == "tensorflow":
+            return multilingual(translator, TARGET_CUES if kind == "target marks" else SOURCE_CUES)
+        load(kind, "tensorflow").save(folder := tmp_path_factory.mktemp("directions"))
+        return Translator.load(folder, engine="onnx")
+
+    return load
+
+
+@pytest.fixture(params=ENGINES)
+def model(request, models):
+    return models("source cues", request.param)
+
+
+def by_hand(translator, cue, text, target):
+    """The log-probabilities of the target's pieces and its end, from the Keras model's whole pass."""
+    source, wanted = translator.tokenizer.encode([cue.prefix + text, target])
+    source = [*([] if cue.source_mark is None else [cue.source_mark]), *source, 3]
+    starts = [2] if cue.target_mark is None else [2, cue.target_mark]
+    logits = translator.model((np.array([source]), np.array([starts + wanted])))[0, len(starts) - 1 :]
+    return tf.nn.log_softmax(logits).numpy(), [*wanted, 3]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("kind", "cues"), [("source cues", SOURCE_CUES), ("target marks", TARGET_CUES)])
+def test_each_row_gets_its_own_cue(models, translator, engine, kind, cues):
+    model, target = models(kind, engine), "Sie hat zwei Vögel gezählt."
+    texts = [f">>{source}:{to}<< {SHORT}" for source, to in cues]
+    scores = model.score(texts, [target] * len(cues))
+    firsts = model.search(texts, beam_size=1, max_length=1, length_penalty=0, protect=False)
+    assert len({round(score.log_probability, 3) for score in scores}) == len(cues)
+    for cue, score, first in zip(cues.values(), scores, firsts, strict=True):
+        log_probs, wanted = by_hand(translator, cue, SHORT, target)
+        assert score.length == len(wanted)
+        assert score.log_probability == pytest.approx(log_probs[range(len(wanted)), wanted].sum(), abs=2e-3)
+        log_probs, wanted = by_hand(translator, cue, SHORT, first.text)
+        assert first.score == pytest.approx(log_probs[range(2), wanted].sum(), abs=2e-3)
+
+
+CONTROLS = [
+    {},
+    {"n_best": 3, "align": True, "no_repeat_ngram": 2},
+    {"glossary": {"birds": "Katzen"}, "align": True},
+    {"target_prefix": "Wir ha", "align": True},
+    {"split": False, "protect": False},
+]
+
+
+@pytest.mark.parametrize("kind", ["source cues", "target marks"])
+def test_mixed_rows_are_as_from_models_of_one_direction(models, translator, tmp_path, kind):
+    """With every control. The German list of abbreviations has "Bsp", the English not."""
+    cues, texts = TARGET_CUES if kind == "target marks" else SOURCE_CUES, []
+    paragraph = f"{SHORT} See www.a.org, Bsp. Two.\nI SOLD WHAT I HAD."
+    singles = []
+    for pair, cue in cues.items():
+        with_directions(translator, Directions(pair, cue)).save(tmp_path / "-".join(pair))
+        singles.append(Translator.load(tmp_path / "-".join(pair), engine="onnx"))
+        texts.append(f">>{':'.join(pair)}<< {paragraph}")
+    for options in CONTROLS:
+        wanted = [single.search([paragraph], **options)[0] for single in singles]
+        for engine in ENGINES:
+            for text, one, alone in zip(
+                texts, models(kind, engine).search(texts, **options), wanted, strict=True
+            ):
+                assert [h.text for h in one.alternatives] == [h.text for h in alone.alternatives]
+                assert (one.score, one.warnings) == (pytest.approx(alone.score, abs=1e-3), alone.warnings)
+                sources = [text[word.source_start : word.source_end] for word in one.words]
+                assert sources == [paragraph[word.source_start : word.source_end] for word in alone.words]
+
+
+def test_arguments_tags_and_the_default_agree(model):
+    assert model.directions == list(SOURCE_CUES)
+    tagged = model.search([f">>de<< {SHORT}", f">>fr<<{SHORT}", f">>de:fr<< {SHORT}"])
+    assert len({one.score for one in tagged}) == 3
+    given = model.search(
+        [SHORT] * 3, target_language=[None, "French", "fr"], source_language=[None, "en", "de"]
+    )
+    overruled = model.search([SHORT, f">>fr<< {SHORT}", f">>de:fr<< {SHORT}"], target_language="de")
+    for found in given, overruled:
+        assert [one.score for one in found] == pytest.approx([one.score for one in tagged], abs=1e-4)
+    drawn = model.sample([SHORT, f">>de:fr<< {SHORT}"], seed=3, target_language="fr", source_language="de")
+    assert drawn[0].text == drawn[1].text
+    assert drawn[0].score != pytest.approx(model.sample([SHORT], seed=3)[0].score)
+
+
+def test_places_in_the_source_count_only_what_the_caller_wrote(model):
+    [given] = model.search([SHORT], target_language="fr", align=True)
+    assert {SHORT[word.source_start : word.source_end] for word in given.words} <= {*SHORT[:-1].split(), "."}
+    inputs = {"text": np.array([f">>fr<< {SHORT}".encode()], object), "split": np.array([True])}
+    inputs |= {name: np.array([b""], object) for name in ("target_prefix", "glossary")}
+    inputs |= {name: np.array([-1], "int32") for name in ("beam_size", "max_length", "no_repeat_ngram")}
+    raw = model.runner.run("beam_search", {**inputs, "length_penalty": np.float32([-1])}, RunOptions())
+    assert raw["alignments"][0, :, 2].tolist() == [word.source_start + 7 for word in given.words]
+
+
+def test_a_text_too_long_for_a_signature_keeps_its_direction(models):
+    model = models("source cues", "onnx")
+    text = f"{SHORT}{' ' * 20_000}" * 3 + SHORT
+    [one], [whole] = (model.search([f">>de:fr<< {own}"]) for own in (SHORT, text))
+    assert (whole.text, whole.truncated) == (" ".join([one.text] * 4), False)
+    assert whole.score == pytest.approx(one.score, abs=1e-4)
+
+
+def test_a_direction_that_the_model_lacks_is_refused_and_fails_no_other_row(model):
+    for texts, options in ([SHORT], {"target_language": "it"}), ([SHORT, f">>it<< {SHORT}"], {}):
+        with pytest.raises(
+            UserError, match=r"does not translate to it. It has: en to de, fr; de to fr, zh-hant"
+        ):
+            model.translate(texts, **options)
+    texts = np.array([f">>it<< {SHORT}".encode(), SHORT.encode(), b">>fr:de<<", b">>fr<< "], object)
+    found = model.runner.run("serving_default", {"text": texts}, RunOptions())
+    assert found["translation"].tolist() == [b"", model.translate([SHORT])[0].encode(), b"", b""]
+    scored = model.runner.run("score", {"text": texts, "target": texts}, RunOptions())
+    for outputs, name in (found, "score"), (scored, "log_probability"):
+        assert outputs["truncated"].tolist() == (outputs[name] == -1e9).tolist() == [True, False, True, False]
+
+
+@pytest.mark.parametrize("wrong", [3, "", ["de"], ("de", b"fr")])
+def test_a_language_must_be_a_code(models, wrong):
+    with pytest.raises(UserError, match=r"target.language"):
+        models("source cues", "onnx").translate([SHORT, OTHER], target_language=wrong)
+
+
+def test_a_model_of_one_direction_reads_no_tag(translator):
+    assert translator.directions == [("en", "de")]
+    text = f">>fr<< {SHORT}"
+    log_probs, wanted = by_hand(translator, Cue(), text, "Sie")
+    [score] = translator.score([text], ["Sie"], target_language="de-AT", source_language="English")
+    assert score.log_probability == pytest.approx(log_probs[range(len(wanted)), wanted].sum(), abs=2e-3)
+    with pytest.raises(UserError, match=r"does not translate to fr. It has: en to de"):
+        translator.translate([SHORT], target_language="fr")
+    with pytest.raises(UserError, match="languages are not recorded"):
+        with_directions(translator, Directions()).translate([SHORT], target_language="de")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_without_a_default_an_untagged_text_is_taken_as_it_is(translator, models, tmp_path, engine):
+    multilingual(translator, default=None).save(tmp_path)
+    model, text = Translator.load(tmp_path, engine=engine), f"{SHORT} See www.a.org. {OTHER}"
+    plain, tagged = model.search([text, f">>de<< {text}"])
+    for found, options in (plain, {"split": False, "protect": False}), (tagged, {}):
+        [wanted] = models("source cues", "onnx").search([text], **options)
+        assert (found.text, found.score) == (wanted.text, pytest.approx(wanted.score, abs=1e-3))
+    assert plain.text != tagged.text
+
+
+def test_attention_shows_the_marks(models):
+    model = models("target marks", "tensorflow")
+    found = model.attention(SHORT, target_language="fr")
+    assert found.translation == model.translate([SHORT], target_language="fr")[0]
+    assert found.source[0] == found.target[0] == found.decoder_input[1] == "<unk>"
+    assert found.cross.shape[2:] == (len(found.target), len(found.source))
+
+
+def test_a_manifest_with_impossible_directions_is_refused_in_one_line(models, tmp_path):
+    models("source cues", "tensorflow").save(tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert manifest["directions"][0] == {
+        "sources": {"en": {}},
+        "targets": {"de": {}, "fr": {"source_mark": 1}},
+    }
+    cues = [{"source_mark": 10**6}, {"source_mark": -1}, {"target_mark": 1}, {"prefix": 3}, {"tag": 1}, 7]
+    changes = [{"directions": [{"sources": {"en": {}}, "targets": {"de": {}, "fr": cue}}]} for cue in cues]
+    changes += [{"languages": ["en", "it"]}, {"directions": [3]}, {"directions": None}, {"marks": {"a": 1}}]
+    for change in changes:
+        (tmp_path / "manifest.json").write_text(json.dumps(manifest | change))
+        with pytest.raises(UserError, match=r"manifest.json is damaged"):
+            Translator.load(tmp_path, engine="onnx")
