@@ -10,11 +10,12 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
-import regex
+import re2
+import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from keras_transformer.errors import UserError
-from keras_transformer.text.tokenizer import PublishedTokenizer
+from keras_transformer.text.tokenizer import SPACE_MARK, PublishedTokenizer
 
 Pair = tuple[str, str]
 
@@ -28,7 +29,7 @@ _BYTES = {ord(letter): byte for byte, letter in enumerate(ALPHABET)}
 _SPACE = "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 SPACED = f"[{_SPACE}][^{_SPACE}]+"
 WORD = rf"'(?:s|t|re|ve|m|ll|d)| ?\p{{L}}+| ?\p{{N}}+| ?[^{_SPACE}\p{{L}}\p{{N}}]+|[{_SPACE}]+"
-_SPACED, _WORD = regex.compile(f"({SPACED})"), regex.compile(WORD)
+_SPACED, _WORD = re2.compile(f"({SPACED})".encode()), re2.compile(WORD.encode())
 
 
 class BytePairTokenizer(PublishedTokenizer):
@@ -64,6 +65,10 @@ class BytePairTokenizer(PublishedTokenizer):
         scores = dict.fromkeys(ALPHABET, 0) | {"".join(pair): -rank for rank, pair in enumerate(self.merges)}
         model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         model.trainer_spec.model_type = model.trainer_spec.BPE
+        # With no rule at all, tensorflow-text logs a line at every load. This one never applies.
+        sentencepiece.set_min_log_level(2)
+        rule = sentencepiece.SentencePieceNormalizer(norm_map=[(SPACE_MARK, " ")])
+        model.normalizer_spec.ParseFromString(rule.serialized_normalizer_spec())
         model.normalizer_spec.add_dummy_prefix = False
         kinds = model.SentencePiece
         for index, piece in enumerate(self.piece_names):
@@ -77,7 +82,7 @@ class BytePairTokenizer(PublishedTokenizer):
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         # A space is no letter of the alphabet, so it keeps words apart, and comes out as the unknown piece.
-        rows = self._split([" ".join(map(_as_letters, _words(text))) for text in texts], int)
+        rows = self._split([" ".join(_words(text)) for text in texts], int)
         return [[piece for piece in row if piece != self.unknown_id] for row in rows]
 
     def piece_ends(self, text: str) -> tuple[str, list[int]]:
@@ -102,11 +107,9 @@ class BytePairTokenizer(PublishedTokenizer):
 
 
 def _words(text: str) -> list[str]:
-    return [word for part in _SPACED.split(text) for word in _WORD.findall(part)]
-
-
-def _as_letters(word: str) -> str:
-    return word.encode().decode("latin-1").translate(ALPHABET)
+    """In the letters of the alphabet."""
+    words = (word for part in _SPACED.split(text.encode()) if part for word in _WORD.findall(part))
+    return [word.decode("latin-1").translate(ALPHABET) for word in words]
 
 
 def _usable(merges: Sequence[Pair]) -> list[Pair]:

@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Sequence
+from itertools import groupby, islice
 
 from keras_transformer.text.tokenizer import SPACE_MARK, Tokenizer
 
@@ -13,30 +13,41 @@ _BASE = "\u25cc"  # the dotted circle, on which a lone accent or vowel sign is s
 
 def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """One for each id. The pieces of a character spelled in bytes are `한 1/3`, `한 2/3`, `한 3/3`."""
-    found: list[str] = []
-    for in_bytes, run in groupby(ids, lambda piece: _is_part(tokenizer.pieces[piece])):
-        if in_bytes:
-            found += _byte_labels(b"".join(tokenizer.pieces[piece] for piece in run))
-        else:  # a piece that spells nothing, such as <unk>, goes by its name
-            found += (_visible(tokenizer.pieces[i].decode()) or tokenizer.piece_names[i] for i in run)
-    return found
+    pieces = [tokenizer.pieces[piece] for piece in ids]
+    text = b"".join(pieces).decode(errors="surrogateescape")
+    # For each byte: its character's position in the text, and its own in the character.
+    places = ((at, part) for at, one in enumerate(text) for part in range(1, _size(one) + 1))
+    # A piece that spells nothing, such as <unk> or a language's tag, goes by its name.
+    return [
+        _label(text, islice(places, len(piece))) or tokenizer.piece_names[index]
+        for index, piece in zip(ids, pieces, strict=True)
+    ]
 
 
 def code_point(character: str) -> str:
     return f"<U+{ord(character):04X}>"
 
 
-def _is_part(piece: bytes) -> bool:
-    return len(piece) == 1 and not piece.isascii()
-
-
-def _byte_labels(spelled: bytes) -> Iterator[str]:
-    for character in spelled.decode(errors="surrogateescape"):
-        own = character.encode(errors="surrogateescape")
-        if len(own) == 1:  # a model can write a byte that belongs to no character
-            yield f"<0x{own[0]:02X}>"
+def _label(text: str, places: Iterable[tuple[int, int]]) -> str:
+    """A byte-level piece may hold whole characters and parts of others, as in `▁ 한 1-2/3`."""
+    shown, whole = [], ""
+    for at, run in groupby(places, lambda place: place[0]):
+        character, parts = text[at], [part for _, part in run]
+        if "\udc80" <= character <= "\udcff":  # a model can write a byte that belongs to no character
+            partial = f"<0x{ord(character) - 0xDC00:02X}>"
+        elif len(parts) < _size(character):
+            span = parts[0] if len(parts) == 1 else f"{parts[0]}-{parts[-1]}"
+            partial = f"{_visible(character)} {span}/{_size(character)}"
         else:
-            yield from (f"{_visible(character)} {part + 1}/{len(own)}" for part in range(len(own)))
+            whole += character
+            continue
+        shown += [_visible(whole), partial]
+        whole = ""
+    return " ".join(filter(None, [*shown, _visible(whole)]))
+
+
+def _size(character: str) -> int:
+    return len(character.encode(errors="surrogateescape"))
 
 
 def _visible(piece: str) -> str:

@@ -23,6 +23,8 @@ ALLOWED += """
 ArgMax Assert Erfc HashTableV2 If LookupTableFindV2 LookupTableImportV2 PlaceholderWithDefault
 RegexSplitWithOffsets StringLower Tanh WordpieceTokenizeWithOffsets
 """
+# What only byte-level BPE uses.
+ALLOWED += "DecodeRaw UnicodeEncode"
 
 
 def forbidden_ops(version):

@@ -7,6 +7,7 @@ import tensorflow_text
 from tensorflow_text.python.ops import sentencepiece_tokenizer as sentencepiece_ops
 
 from keras_transformer.engines.tensorflow.text import valid_utf8
+from keras_transformer.text.byte_pairs import ALPHABET, SPACED, WORD, BytePairTokenizer
 from keras_transformer.text.tokenizer import ESCAPES, LANGUAGE_TOKEN, PublishedTokenizer, Tokenizer
 
 
@@ -29,11 +30,17 @@ class GraphTokenizer(tf.Module):
         self._sentencepiece._model_resource = _SharedModel(tokenizer.sentencepiece_model, None)  # noqa: SLF001
         # Ids past the vocabulary, as in a model with more rows than pieces, all spell nothing.
         self._pieces = tf.constant([*tokenizer.pieces, b""])
-        self._unknown_id = tokenizer.unknown_id
+        self._unknown_id, self._word_start = tokenizer.unknown_id, tokenizer.word_start
 
     def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
         """Valid UTF-8 `[B]` to ids `[B, None]`."""
         return self._sentencepiece.tokenize(self._escape(texts))
+
+    def encode_words(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        """The ids of each text where it follows a space, as a glossary's term does."""
+        if self._word_start:
+            texts = tf.where(tf.equal(texts, ""), "", tf.strings.join([self._word_start, texts]))
+        return self.encode(texts)
 
     def piece_ends(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.RaggedTensor]:
         """The texts as they are tokenised, and the byte of those at which each piece of `encode` ends."""
@@ -55,10 +62,10 @@ class GraphTokenizer(tf.Module):
         """Ids `[..., T]` to valid UTF-8 `[...]`. Padding and marks leave no trace."""
         # SentencePiece's own detokeniser prints a mark for the unknown piece, and crashes on a stray id.
         spelled = tf.where(tf.equal(ids, self._unknown_id), unknown, self.spell(ids))
-        texts = tf.strings.reduce_join(spelled, axis=-1)
-        return self._restore(tf.strings.regex_replace(valid_utf8(texts), "^ ", "", replace_global=False))
+        return self._restore(valid_utf8(tf.strings.reduce_join(spelled, axis=-1)))
 
     def _restore(self, texts: tf.Tensor) -> tf.Tensor:
+        texts = _without_first_space(texts)
         for plain, escaped in reversed(ESCAPES):
             texts = tf.strings.regex_replace(texts, escaped, plain)
         return texts
@@ -105,10 +112,41 @@ class PublishedGraphTokenizer(GraphTokenizer):
         )
 
     def _restore(self, texts: tf.Tensor) -> tf.Tensor:
+        return _without_first_space(texts)
+
+
+class BytePairGraphTokenizer(GraphTokenizer):
+    """The same for byte-level BPE."""
+
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        # regex_split stops at NUL, so it gets another control character, and gives only the words' lengths.
+        parts = tensorflow_text.regex_split(tf.strings.regex_replace(texts, r"\x00", "\x01"), SPACED, SPACED)
+        words = tensorflow_text.regex_split(parts.values, WORD, WORD)
+        codes = tf.cast(tf.io.decode_raw(tf.strings.reduce_join(texts), tf.uint8), "int32")
+        letters = tf.gather(tf.constant(list(map(ord, ALPHABET))), codes)
+        in_words = tf.RaggedTensor.from_row_lengths(letters, tf.strings.length(words.values), validate=False)
+        ids = self._sentencepiece.tokenize(tf.strings.unicode_encode(in_words, "UTF-8"))
+        splits = tf.gather(ids.row_splits, tf.gather(words.row_splits, parts.row_splits))
+        return tf.RaggedTensor.from_row_splits(ids.values, splits, validate=False)
+
+    def piece_ends(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.RaggedTensor]:
+        ids = self.encode(texts)
+        ends = tf.cumsum(tf.strings.length(self.spell(ids.values)))
+        starts = tf.cumsum(tf.strings.length(texts), exclusive=True)
+        return texts, ids.with_values(ends - tf.gather(starts, ids.value_rowids()))
+
+    def _restore(self, texts: tf.Tensor) -> tf.Tensor:
         return texts
 
 
+def _without_first_space(texts: tf.Tensor) -> tf.Tensor:
+    """SentencePiece puts one before every text."""
+    return tf.strings.regex_replace(texts, "^ ", "", replace_global=False)
+
+
 def in_graph(tokenizer: Tokenizer) -> GraphTokenizer:
+    if isinstance(tokenizer, BytePairTokenizer):
+        return BytePairGraphTokenizer(tokenizer)
     if isinstance(tokenizer, PublishedTokenizer):
         return PublishedGraphTokenizer(tokenizer)
     return GraphTokenizer(tokenizer)
