@@ -7,7 +7,7 @@ import enum
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from keras_transformer.errors import UserError
 
 Record = dict[str, Any]  # a JSON object
 Arrays = dict[str, np.ndarray]
+Content = bytes | Iterable[bytes | memoryview]  # of a file: whole, or in parts that can be gone through twice
 
 MANIFEST = "manifest.json"
 TRAINING = "training"  # the folder, inside a model folder, from which `train` resumes
@@ -77,12 +78,16 @@ def _with_one_direction(record: Record) -> Record:
     return {**record, "marks": {}, "directions": []}
 
 
+def _with_no_routes(record: Record) -> Record:
+    return {**_with_one_direction(record), "routes": None, "parent_competes": True}
+
+
 MODEL_FORMAT = Format("keras-transformer model", (_with_one_direction,))
 EXPORT_FORMAT = Format("keras-transformer export")
 ONNX_FORMAT = Format("keras-transformer onnx export")
 BERT_EXPORT_FORMAT = Format("keras-transformer bert export")
 TOKENIZER_FORMAT = Format("keras-transformer tokenizer")
-RUN_FORMAT = Format()
+RUN_FORMAT = Format(migrations=(_with_no_routes,))
 CHECKPOINT_FORMAT = Format()
 RECIPE_FORMAT = Format(version_if_missing=1)
 TRANSFORMER_FORMAT = Format(version_if_missing=1)  # its config in a `.keras` file
@@ -160,16 +165,23 @@ def next_version(base_path: Path, kind: Kind = Kind.SAVED_MODEL) -> Path:
     return base_path / str(max([0, *versions]) + 1)
 
 
-def model_manifest(settings: Record, files: Mapping[str, bytes]) -> Record:
+def _parts(content: Content) -> Iterable[bytes | memoryview]:
+    return [content] if isinstance(content, bytes) else content
+
+
+def model_manifest(settings: Record, files: Mapping[str, Content]) -> Record:
     """The manifest of a model folder. `files` holds the content of each role, such as `weights`."""
     entries = {}
     for role, content in files.items():
-        digest, suffix = hashlib.sha256(content).hexdigest(), "safetensors" if role == "weights" else "model"
+        hashed = hashlib.sha256()
+        for part in _parts(content):
+            hashed.update(part)
+        digest, suffix = hashed.hexdigest(), "safetensors" if role == "weights" else "model"
         entries[role] = {"name": f"{role}-{digest[:16]}.{suffix}", "sha256": digest}
     return MODEL_FORMAT.stamp({**settings, "files": entries})
 
 
-def write_model(folder: Path, settings: Record, files: Mapping[str, bytes]) -> None:
+def write_model(folder: Path, settings: Record, files: Mapping[str, Content]) -> None:
     """Write or replace the model in `folder`. Files that are not the model's stay as they are.
 
     Each data file has its hash in its name, and the manifest is replaced last. A reader therefore finds the
@@ -183,7 +195,8 @@ def write_model(folder: Path, settings: Record, files: Mapping[str, bytes]) -> N
     contents = {entry["name"]: files[role] for role, entry in manifest["files"].items()}
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in contents.items():
-        atomic.write_bytes(folder / name, content)
+        with atomic.writing(folder / name) as scratch, scratch.open("wb") as file:
+            file.writelines(_parts(content))
     atomic.write_bytes(folder / MANIFEST, to_json(manifest))
     for path in folder.iterdir():
         if _DATA_FILE.fullmatch(path.name) and path.name not in contents:

@@ -152,8 +152,9 @@ class Translator(BaseTranslator):
         return rules_for(info.tokenizer, info.target_tokenizer)
 
     def batches(self, corpus: ParallelCorpus, tokens: int = 2048, *, seed: int = 0) -> Any:
-        """`corpus.batches`, with this translator's tokenizers and prefix, for `model.fit`."""
-        return packed_batches(corpus, self.tokenizer, self.target_tokenizer, tokens, seed, self._info.prefix)
+        """`corpus.batches`, with this translator's tokenizers, prefix and language tags, for `model.fit`."""
+        info = self._info
+        return packed_batches(corpus, info.tokenizer, info.target_tokenizer, tokens, seed, info.directions)
 
     def attention(
         self,

@@ -1,5 +1,6 @@
 """The commands `export` and `import`."""
 
+import math
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,11 +15,11 @@ from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import describe_direction
 from keras_transformer.gpus import hide_gpus
+from keras_transformer.models.shapes import weight_shapes
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
 from keras_transformer.text.tokenizer import sample_texts
-from keras_transformer.translator import Translator
 
 
 @partial(with_corpus_flags, without=("dataset", "columns"))
@@ -94,7 +95,7 @@ def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tup
         from keras_transformer.training.preparation import Prepared
 
         prepared = Prepared.find(RunFolder(model).data)
-        pairs = prepared.all_validation() if prepared else []
+        pairs = prepared.all_validation(info.languages) if prepared else []
     language = info.languages[1] if info.languages else None
     return pairs or [(text, None) for text in sample_texts(info.tokenizer)], language
 
@@ -106,15 +107,21 @@ def import_(
     out: Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")],
     prefix: Annotated[str, typer.Option(metavar="TEXT", help="Goes before every input.")] = "",
     languages: Annotated[
-        tuple[str, str] | None, typer.Option(metavar="SRC TGT", help="By default, what the model declares.")
+        tuple[str, str] | None, typer.Option(metavar="SRC TGT", help="Its direction, or its default one.")
     ] = None,
 ) -> None:
-    """Turn a published OPUS-MT or T5 checkpoint into a model folder."""
+    """Turn a published OPUS-MT, NLLB, M2M-100, MADLAD, T5 or BART checkpoint into a model folder."""
     if kind_of(out) in (Kind.MODEL, Kind.UNFINISHED_RUN):
         raise UserError(f"{out} already holds a model or a run. Use another folder.")
-    import_frameworks()
+    from keras_transformer.pretrained.importing import import_to_folder
+    from keras_transformer.pretrained.languages import describe
+
     say(f"Importing {name}.")
-    translator = Translator.from_pretrained(name, prefix=prefix, languages=languages)
-    translator.save(out)
-    direction = describe_direction(translator.languages)
-    say(f"The model is in {out}: {translator.model.count_params():,} parameters{direction}.")
+    info = import_to_folder(name, prefix, languages, out)
+    size = sum(math.prod(shape) for _, shape in weight_shapes(info.config))
+    say(f"Licence: {info.history['parent']['licence']}.")
+    if info.directions.groups:
+        default = f"; by default {' to '.join(info.languages)}" if info.languages else ""
+        say(f"Directions: {describe(info.directions)}{default}.")
+    direction = "" if info.directions.groups else describe_direction(info.languages)
+    say(f"The model is in {out}: {size:,} parameters{direction}.")

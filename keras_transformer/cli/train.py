@@ -138,7 +138,7 @@ def demo(
         translator = Translator.load(model_folder)
         if (test := selection.other_split(opened, "test")) is not None:
             name, pairs = f"test pairs of {selection.dataset}", list(test)
-        elif pairs := Prepared(RunFolder(model_folder).data).all_validation():
+        elif pairs := Prepared(RunFolder(model_folder).data).all_validation(translator.languages):
             name = "pairs held out of training"
         else:
             name, pairs = "training pairs, as the corpus is too small to hold any out", list(opened[0])

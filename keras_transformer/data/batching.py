@@ -5,6 +5,7 @@ Several pairs are packed into each row, so that all batches have one shape and a
 
 import copy
 import math
+from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -46,6 +47,7 @@ class Batches(BatchSource):
     """Packed rows from one corpus or several, at most `tokens` a side, padding included.
 
     Each corpus supplies a share of the rows in proportion to its weight, or without weights to its size.
+    If the corpora are `marked`, each target starts with its cue's mark.
     """
 
     def __init__(
@@ -55,7 +57,9 @@ class Batches(BatchSource):
         seed: int = 0,
         weights: Sequence[float] | None = None,
         tokenizer: Tokenizer | None = None,
+        marked: bool = False,
     ) -> None:
+        self._marked = marked
         if tokenizer:
             first = corpora[0].source
             self.first_source = tokenizer.decode([first.ids[: first.lengths[0]]])[0]
@@ -113,8 +117,11 @@ class Batches(BatchSource):
             _fill(target[row], target_segments[row], stream.corpus.target, pairs, config.eos_id)
         # The decoder's input is the target shifted right, with a start mark where each segment begins.
         shifted[:, 1:] = target[:, :-1]
-        shifted[np.diff(target_segments, prepend=0) > 0] = config.bos_id
+        starts = np.diff(target_segments, prepend=0) > 0
+        shifted[starts] = config.bos_id
         shifted[target_segments == 0] = config.pad_id
+        if self._marked:  # the decoder is given the mark, and nothing in the source foretells it
+            target[starts] = config.pad_id
         return (source, shifted, source_segments, target_segments), target
 
     def _rows_of(self, number: int) -> list[tuple[_PackedRows, int]]:
@@ -131,6 +138,22 @@ class Batches(BatchSource):
             shares.append(int(rows * weight / sum(self._weights[index:])))
             rows -= shares[-1]
         return shares
+
+
+def tempered(corpora: Sequence[EncodedCorpus], directions: Sequence[object], temperature: float) -> list[int]:
+    """Weights that give each direction its size to the power 1 / `temperature` (Arivazhagan et al. 2019).
+
+    The corpora of one direction share that by their sizes. Whole numbers come out the same on every worker.
+    """
+    sizes = [int(np.maximum(one.source.lengths, one.target.lengths).sum()) + len(one) for one in corpora]
+    totals: Counter[object] = Counter()
+    for direction, size in zip(directions, sizes, strict=True):
+        totals[direction] += size
+    shares = {one: (total / max(totals.values())) ** (1 / temperature) for one, total in totals.items()}
+    return [
+        math.ceil(1e9 * shares[one] * size / totals[one]) or 1
+        for one, size in zip(directions, sizes, strict=True)
+    ]
 
 
 def _row_width(longest: int, mean: float, tokens: int) -> int:

@@ -37,7 +37,7 @@ def clean(
     for pair in pairs:
         source, target, line = pair
         if not (source.isprintable() and target.isprintable()):
-            source, target = _one_line(source), _one_line(target)
+            source, target = one_line(source), one_line(target)
             pair = Pair(source, target, line)
         reason = _flaw(source, target)
         if not reason:
@@ -62,6 +62,17 @@ def read_exclusions(
     if is_plain_text(file, encoding):
         return [(line, "") for line in read_lines(file.unzipped(), encoding)]
     return ParallelCorpus.from_file(path, languages=languages, encoding=encoding)
+
+
+def read_excluded_texts(path: str | os.PathLike[str], encoding: str | None = None) -> list[tuple[str, str]]:
+    """Like `read_exclusions`, with each side in each language by itself, as any direction may hold it."""
+    plain = is_plain_text(InputFile.at(path), encoding)
+    found = (
+        [read_exclusions(path, None, encoding)]
+        if plain
+        else ParallelCorpus.all_from_file(path, encoding=encoding)
+    )
+    return [(text, "") for pairs in found for pair in pairs for text in pair]
 
 
 def _flaw(source: str, target: str) -> str | None:
@@ -90,7 +101,7 @@ def _index(exclude: Mapping[str, Iterable[tuple[str, str]]]) -> tuple[dict[int, 
     sides: dict[int, str] = {}
     for reason, excluded in exclude.items():
         for pair in excluded:
-            source, target = (_one_line(normalize("NFC", side)) for side in pair[:2])
+            source, target = (one_line(normalize("NFC", side)) for side in pair[:2])
             if source and target:
                 pairs.setdefault(_key(source, target), reason)
                 pairs.setdefault(_key(target, source), reason)
@@ -99,7 +110,7 @@ def _index(exclude: Mapping[str, Iterable[tuple[str, str]]]) -> tuple[dict[int, 
     return pairs, sides
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return _BREAKS.sub(" ", text).strip()
 
 

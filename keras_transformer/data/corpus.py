@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.corpora import GivenPairs, ParallelText, open_file, read_pairs
 from keras_transformer.formats.files import InputFile, check_encoding
+from keras_transformer.formats.languages import SeveralLanguages, compatible, named_direction, whole_tags
 from keras_transformer.formats.report import Languages, Pair, Reader, ReadOptions, Report
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.text.directions import Asked, Direction, Directions
 from keras_transformer.text.tokenizer import PublishedTokenizer, Tokenizer
 
 MAX_LENGTH = 256  # subwords a side; a longer pair is left out
@@ -66,6 +69,26 @@ class ParallelCorpus:
         file = InputFile.at(path)
         options = _options(languages, encoding, columns)
         return cls(open_file(file, options), file.path.name, (file.path,), options)
+
+    @classmethod
+    def all_from_file(
+        cls, path: _Path, *, source: str | None = None, encoding: str | None = None
+    ) -> list["ParallelCorpus"]:
+        """A corpus from the source to each other language of a file. One with two is read by `from_file`.
+
+        `source` is by default the language that the file declares as its source, or else its first.
+        """
+        try:
+            corpus = cls.from_file(path, encoding=encoding)
+        except SeveralLanguages as several:
+            if source and not several.has(source):
+                raise UserError(f"The source {source!r:.40} is not among the languages. {several}") from None
+            return [
+                cls.from_file(path, languages=two, encoding=encoding) for two in several.directions(source)
+            ]
+        if not (source and corpus.languages) or compatible(source, corpus.languages[0]):
+            return [corpus]
+        return [cls.from_file(path, languages=(source, corpus.languages[0]), encoding=encoding)]
 
     @classmethod
     def from_pairs(
@@ -148,28 +171,48 @@ def packed_batches(
     target: Tokenizer | None,
     tokens: int,
     seed: int,
-    prefix: str = "",
+    directions: Directions | None = None,
 ) -> Any:
-    """`ParallelCorpus.batches`, with a `prefix` before every source."""
+    """`ParallelCorpus.batches`, with the cue that a model of those `directions` takes for this corpus."""
     from keras_transformer.data.batching import Batches  # imports Keras
 
     check_corpus(corpus)
     check_size("tokens", tokens, smallest=2)
     check_size("seed", seed, smallest=0)
-    encoded = encode_temporarily(corpus, _encoding(source, target, min(MAX_LENGTH, tokens), prefix))
-    return Batches([encoded], tokens, seed, tokenizer=source)
+    cue = direction_of(corpus, directions or Directions()).cue
+    encoding = replace(_encoding(source, target, min(MAX_LENGTH, tokens)), cue=cue)
+    marked = cue.target_mark is not None
+    return Batches([encode_temporarily(corpus, encoding)], tokens, seed, tokenizer=source, marked=marked)
 
 
-def _encoding(source: Tokenizer, target: Tokenizer | None, max_length: int, prefix: str = "") -> Encoding:
+def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:
+    """The one in which a model takes the corpus. If it has a choice, it is an error that none fits."""
+    languages = likely_languages(corpus)
+    if not (directions.groups and languages) or languages[0] == languages[1]:
+        return directions.default
+    if found := directions.find(Asked(*whole_tags(languages))):
+        return found
+    try:
+        return directions.choose(Asked(*languages))
+    except UserError as error:
+        raise UserError(f"{corpus.name}: {error}") from None
+
+
+def likely_languages(corpus: ParallelCorpus) -> Languages | None:
+    """Its own, or else those in the name of its one file, as in news.en-de.tsv."""
+    return corpus.languages or (named_direction(corpus.files[0].name) if len(corpus.files) == 1 else None)
+
+
+def _encoding(source: Tokenizer, target: Tokenizer | None, max_length: int) -> Encoding:
     if not isinstance(source, Tokenizer):
         raise UserError(
             f"tokenizer has the type {type(source).__name__}. Get one from Tokenizer.train or a Translator."
         )
-    return Encoding(source, target or source, max_length, prefix)
+    return Encoding(source, target or source, max_length)
 
 
 def declared_languages(corpora: Iterable[ParallelCorpus]) -> Languages | None:
-    """The languages of the first corpus that has any, which sets the direction for all."""
+    """The languages of the first corpus that has any, which sets the default direction."""
     return next((corpus.languages for corpus in corpora if corpus.languages), None)
 
 

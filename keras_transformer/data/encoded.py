@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.report import Pair, Report
+from keras_transformer.text.directions import Cue
 from keras_transformer.text.tokenizer import Tokenizer
 
 Item = TypeVar("Item")
@@ -37,11 +38,11 @@ class Encoding:
     source: Tokenizer
     target: Tokenizer
     max_length: int  # pieces a side, with the end mark
-    prefix: str = ""  # goes before every source
+    cue: Cue = Cue()  # noqa: RUF009 (it is immutable)
 
 
 class EncodedSide:
-    """The ids of all sentences of one language, end to end, without start and end marks."""
+    """The ids of all sentences of one language, end to end, with their cue and no start and end marks."""
 
     def __init__(self, folder: Path, name: str) -> None:
         ids = folder / f"{name}.ids"
@@ -70,16 +71,16 @@ class EncodedCorpus:
 def encode_corpus(pairs: Iterable[Pair], encoding: Encoding, folder: Path, report: Report) -> None:
     """Write what `EncodedCorpus(folder)` reads. Blank and over-long pairs are left out, and reported."""
     folder.mkdir(parents=True, exist_ok=True)
+    cue = encoding.cue
     with ExitStack() as stack:
         files = [
             [stack.enter_context((folder / f"{name}.{kind}").open("wb")) for kind in ("ids", "lengths")]
             for name in _SIDES
         ]
         for chunk in chunks(_not_blank(pairs, report), 10_000):
-            sides = (
-                encoding.source.encode([encoding.prefix + pair.source for pair in chunk]),
-                encoding.target.encode([pair.target for pair in chunk]),
-            )
+            sources = encoding.source.encode([cue.prefix + pair.source for pair in chunk])
+            targets = encoding.target.encode([pair.target for pair in chunk])
+            sides = list(map(cue.source_ids, sources)), list(map(cue.target_ids, targets))
             lengths = np.array([[len(ids) for ids in side] for side in sides], _DTYPE)
             fits = lengths.max(axis=0) < encoding.max_length
             for index in np.flatnonzero(~fits):

@@ -67,6 +67,11 @@ def score(translations: Sequence[str], references: Sequence[str], bleu: BLEU) ->
     )
 
 
+def asking_for(languages: tuple[str, str] | None) -> dict[str, Any]:
+    """The options of `search` and `score` that choose a direction."""
+    return {"source_language": languages[0], "target_language": languages[1]} if languages else {}
+
+
 def translate_all(model: BaseTranslator, sources: Sequence[str], title: str, **options: Any) -> list[str]:
     """Translate each line whole, showing progress. Lines of similar length go together, which is faster."""
     translations = [""] * len(sources)

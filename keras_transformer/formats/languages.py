@@ -11,6 +11,7 @@ from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.report import Languages, listing
 
 _TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
+_NAMED_DIRECTION = re.compile(r"(?:^|[._-])([a-z]{2}(?:[-_][A-Z]{2})?)[-_2]([a-z]{2}(?:[-_][A-Z]{2})?)(?=\.)")
 _NAMED_IN = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "ko", "ja", "zh")  # Deutsch, allemand
 
 
@@ -30,11 +31,40 @@ def primary(tag: str) -> str:
     return normal_tag(tag).partition("-")[0]
 
 
+class _Shortened(tuple):
+    """Two tags that remember their regions, which matter beside another corpus in the same language."""
+
+    whole: Languages
+
+
 def short_tags(source: str, target: str) -> tuple[str, str]:
     """The two tags without their regions, unless only those tell them apart."""
-    if primary(source) == primary(target):
-        return normal_tag(source), normal_tag(target)
-    return primary(source), primary(target)
+    whole = normal_tag(source), normal_tag(target)
+    short = _Shortened(whole if primary(source) == primary(target) else map(primary, whole))
+    short.whole = whole
+    return short
+
+
+def whole_tags(languages: Languages) -> Languages:
+    """The normal tags, with any regions that `short_tags` left out."""
+    return getattr(languages, "whole", None) or (normal_tag(languages[0]), normal_tag(languages[1]))
+
+
+def distinct_tags(directions: Sequence[Languages]) -> dict[str, str]:
+    """A name for each normal tag. It has a region only where a model must be asked for that: pt-br, pt-pt."""
+    targets = {target for _, target in directions}
+    rivals = [*directions, *((one, other) for one in targets for other in targets)]
+    told_apart = {
+        primary(one)
+        for one, other in rivals
+        if primary(one) == primary(other) and one != other and _are_variants(one, other, directions)
+    }
+    tags = (tag for direction in directions for tag in direction)
+    return {tag: tag if primary(tag) in told_apart else primary(tag) for tag in tags}
+
+
+def _are_variants(one: str, other: str, directions: Sequence[Languages]) -> bool:
+    return (one, other) in directions or not compatible(one, other)
 
 
 @lru_cache(maxsize=1024)
@@ -82,6 +112,14 @@ def named_language(text: str) -> str | None:
     return _names().get(text.strip().lower())
 
 
+def named_direction(file_name: str) -> Languages | None:
+    """The two languages in a name such as en-de.tsv, news.en_fr.csv.gz or en-pt_BR.tsv."""
+    for source, target in _NAMED_DIRECTION.findall(file_name):
+        if known_tag(source) and known_tag(target) and source != target:
+            return short_tags(source, target)
+    return None
+
+
 def only_languages(name: object, units: Sequence[Collection[str]], source: str | None = None) -> Languages:
     """The two languages among the tags of a file's `units`. A declared `source` comes first."""
     # The order of the tags can set the direction, so take it from a unit that has them all.
@@ -93,13 +131,37 @@ def only_languages(name: object, units: Sequence[Collection[str]], source: str |
     if len(found) < 2:
         raise UserError(f"{name} has no translations: its languages are {listing(found) or 'not marked'}.")
     if len(found) > 2:
-        raise UserError(
+        raise SeveralLanguages(name, found, tags, source)
+    if source and matching(found, source) == [1]:
+        found.reverse()
+    variants = ([tag for tag in tags if primary(tag) == one] for one in found)
+    return short_tags(*(own[0] if len(own) == 1 else one for one, own in zip(found, variants, strict=True)))
+
+
+class SeveralLanguages(UserError):
+    """A file has more than two languages, and none were chosen."""
+
+    def __init__(self, name: object, found: list[str], tags: list[str], source: str | None) -> None:
+        super().__init__(
             f"{name} has {len(found)} languages: {listing(found)}. "
             f"Choose two, such as {argument('languages', *found[:2])}."
         )
-    if source and matching(found, source) == [1]:
-        found.reverse()
-    return short_tags(*found)
+        self._found, self._tags, self._source = found, tags, source
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return UserError, self.args
+
+    def has(self, language: str) -> bool:
+        return bool(matching(self._tags, language))
+
+    def directions(self, source: str | None = None) -> list[Languages]:
+        """From the source to each other language. By default it is the declared one, or else the first."""
+        places = matching(self._tags, source or self._source or "") or [0]
+        first = self._tags[places[0]]
+        # Its other regions are no targets, unless a unit has two of them side by side.
+        others = [tag for tag in self._tags if primary(tag) != primary(first) or tag in self._found]
+        names = distinct_tags([(first, tag) for tag in others if tag != first])
+        return list(dict.fromkeys((names[first], names[tag]) for tag in others if tag != first))
 
 
 def matching(tags: Sequence[str | None], wanted: str, other: str | None = None) -> list[int]:

@@ -42,9 +42,11 @@ class Probe:
     model must hold the run's initial weights at first, so that a parent may start from any loss.
     """
 
-    def __init__(self, model: Transformer, corpora: Sequence[EncodedCorpus]) -> None:
+    def __init__(self, model: Transformer, corpora: Sequence[EncodedCorpus], marked: bool) -> None:
         self._model = model
         self._batch = _probe_batch(corpora, model.config)
+        if marked:  # as in `Batches`
+            self._batch[1][:, 0] = model.config.pad_id
         self._lowest = self._loss()
 
     def has_diverged(self) -> bool:

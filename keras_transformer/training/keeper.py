@@ -16,7 +16,6 @@ from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
-from keras_transformer.text.directions import Cue, Directions
 from keras_transformer.training.divergence import Probe
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.plan import Plan
@@ -50,14 +49,17 @@ class ModelKeeper:
             "settings": settings,
             "data": {**plan.data, "weights": plan.weights},
         }
-        directions = Directions(plan.languages, Cue(plan.prefix))
-        bundle = store.Bundle(self._model, *plan.tokenizers, search, directions, history)
+        bundle = store.Bundle(self._model, *plan.tokenizers, search, plan.directions, history)
         self._translator = Translator.from_bundle(bundle)
         self.sets = {name: pairs[: plan.recipe.valid_size] for name, pairs in data.validation.items()}
-        self._batches = {name: _batches(name, pairs, plan.encoding) for name, pairs in self.sets.items()}
+        self._routes = data.routes
+        self._batches = {
+            name: _batches(name, pairs, plan.encoding(data.routes.get(name)))
+            for name, pairs in self.sets.items()
+        }
         if initial:
             self._load(initial)
-        self._probe = Probe(self._model, data.corpora)
+        self._probe = Probe(self._model, data.corpora, plan.marked)
         self.kept: Result | None = None  # the result of the folder's model, once that is known
 
     def has_diverged(self, weights: Arrays) -> bool:
@@ -71,7 +73,8 @@ class ModelKeeper:
         samples: Samples = []
         for name, pairs in self.sets.items():
             figures = self._model.evaluate(self._batches[name], verbose=0, return_dict=True)
-            found, translations = validate(self._translator, pairs, self._plan.languages)
+            languages = self._routes.get(name, self._plan.directions.languages)
+            found, translations = validate(self._translator, pairs, languages)
             figures.update(bleu=found.bleu, chrf=found.chrf)
             scores[name] = {measure: round(float(value), 4) for measure, value in figures.items()}
             samples += ((*pair, text) for pair, text in zip(pairs[:_SAMPLES], translations, strict=False))
@@ -136,7 +139,7 @@ def _batches(name: str, pairs: Pairs, encoding: Encoding) -> Batches:
             encoded = encode_temporarily(ParallelCorpus.from_pairs(pairs), encoding)
         except UserError:
             raise UserError(f"Every pair of {name} is longer than max_length. Raise that setting.") from None
-    return Batches([encoded], max(2048, encoding.max_length))
+    return Batches([encoded], max(2048, encoding.max_length), marked=encoding.cue.target_mark is not None)
 
 
 def is_better(result: Result, best: Result | None) -> bool:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import statistics
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,17 @@ import numpy as np
 
 from keras_transformer import artifacts, atomic, store
 from keras_transformer.checks import check_names
-from keras_transformer.data.encoded import Encoding
+from keras_transformer.data.batching import tempered
+from keras_transformer.data.encoded import EncodedCorpus, Encoding
 from keras_transformer.errors import Adapted, UserError, either
+from keras_transformer.formats.report import Languages
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights, read_weights
 from keras_transformer.progress import say
+from keras_transformer.text.directions import Asked, Directions
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
-from keras_transformer.training import checkpoints
+from keras_transformer.training import checkpoints, vocabulary
 from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.folder import RunFolder
@@ -38,10 +41,11 @@ from keras_transformer.training.recipe import (
     Settings,
     pick,
 )
+from keras_transformer.training.routes import Routes, find_routes
 
 # These shaped the weights or the prepared data. Any other setting may change when a run resumes.
 _SIZES = tuple(name for name in MODEL_NAMES if name not in RATE_NAMES)
-_FIXED = ("preset", "seed", "max_length", "holdout", "freeze", "lora_rank", *_SIZES)
+_FIXED = ("preset", "seed", "max_length", "holdout", "both_ways", "freeze", "lora_rank", "prefix", *_SIZES)
 
 _STEP_SIZE = 0.003  # fine-tuning's rate over the typical weight: 1e-4 for weights of 0.03, 1e-3 for T5's 0.3
 _LORA_FACTOR = 3  # LoRA's rate is higher, as an adapter starts at zero and has few directions to move in
@@ -58,22 +62,39 @@ class Plan:
     asked_sizes: Settings  # the vocabulary sizes asked for; those in `config` may have come out smaller
     data: dict[str, list[dict[str, Any]]]  # from `Inputs.fingerprint`
     weights: list[float] | None  # how often each corpus is drawn from
-    languages: tuple[str, str] | None
-    prefix: str = ""
+    directions: Directions  # stored as in a manifest
+    routes: Routes | None = None  # if the model has several directions
     parent: dict[str, Any] | None = None  # the identity of the model that the run started from
+    parent_competes: bool = True  # not if it would offer a direction that it never learnt
     finished: dict[str, Any] | None = None  # the step at which the run ended, and its best result
 
-    @property
-    def encoding(self) -> Encoding:
-        recipe = self.recipe
+    def encoding(self, route: Languages | None = None) -> Encoding:
+        """For pairs in that direction, or in the default one."""
+        recipe, cue = self.recipe, self.directions.choose(Asked(*route or ())).cue
         longest = min(recipe.max_length, self.config.position_limit or recipe.max_length)
-        return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate), self.prefix)
+        return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate), cue)
+
+    @property
+    def marked(self) -> bool:
+        """Whether each target starts with a mark."""
+        return self.directions.default.cue.target_mark is not None
 
     @property
     def data_key(self) -> str:
         """A hash of all that the prepared data depends on, which tells whether it can be used again."""
-        parts = [_contents(self.data), self.recipe.holdout, self.encoding.max_length, self.prefix]
+        encoding = self.encoding()
+        parts = [_contents(self.data), self.recipe.holdout, encoding.max_length, encoding.cue.prefix]
+        if self.routes:
+            parts.append([self.encoding(route).cue for route in self.routes.trained])
         return _sha256(json.dumps(parts).encode() + b"".join(one.serialized for one in self.tokenizers))
+
+    def shares(self, corpora: Sequence[EncodedCorpus]) -> Sequence[float] | None:
+        """How often each prepared corpus is drawn from. None means by its size."""
+        if not self.routes or len(self.routes.trained) == 1:
+            return self.weights
+        if self.weights:
+            return self.weights * (2 if self.routes.both_ways else 1)
+        return tempered(corpora, self.routes.with_reverses(self.routes.training), self.recipe.temperature)
 
     def write(self, folder: RunFolder) -> None:
         for tokenizer, path in zip(self.tokenizers, folder.tokenizers, strict=True):
@@ -83,8 +104,8 @@ class Plan:
     def as_record(self) -> artifacts.Record:
         """The plan as JSON, in which hashes stand for the tokenizers."""
         hashes = [_sha256(tokenizer.serialized) for tokenizer in self.tokenizers]
-        record = dataclasses.asdict(dataclasses.replace(self, tokenizers=hashes))  # type: ignore[arg-type]
-        return {**record, "config": self.config.as_stored()}
+        plain = dataclasses.replace(self, tokenizers=hashes, directions=None)  # type: ignore[arg-type]
+        return {**dataclasses.asdict(plain), "config": self.config.as_stored(), **self.directions.as_record()}
 
     @classmethod
     def from_record(cls, record: artifacts.Record, tokenizers: Iterable[Tokenizer]) -> "Plan":
@@ -92,9 +113,11 @@ class Plan:
             "recipe": Recipe(**record["recipe"]),
             "config": TransformerConfig(**record["config"]),
             "tokenizers": tuple(tokenizers),
-            "languages": tuple(record["languages"] or ()) or None,
+            "directions": Directions.from_record(record),
+            "routes": record["routes"] and Routes.from_record(record["routes"]),
         }
-        return cls(**record | parsed)
+        of_directions = Directions().as_record()
+        return cls(**{name: value for name, value in record.items() if name not in of_directions} | parsed)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Plan":
@@ -144,7 +167,7 @@ class Parent:
         }
         recipe = recipes.complete(given, defaults, cluster.devices, has_gpu, cluster.best_precision)
         pair = bundle.tokenizer, bundle.target_tokenizer
-        return Plan(recipe, config, pair, {}, data, None, bundle.languages, bundle.prefix, self.identity)
+        return Plan(recipe, config, pair, {}, data, None, bundle.directions, parent=self.identity)
 
     def check_spelling(self, pairs: list[tuple[str, str]]) -> None:
         """Warn if the parent's vocabulary cannot spell the corpus, as an imported one may lack its script."""
@@ -194,11 +217,11 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
         if parent:
             plan = parent.plan(given, data, cluster)
             adapt(parent.bundle.model, plan.recipe)  # only to check `freeze`: the run builds its own model
-        cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), out.training)
-        if parent:
-            parent.check_spelling(cleaned.sample)
-        plan = plan or _from_scratch(cleaned, given, data, cluster)
-        plan = dataclasses.replace(plan, languages=inputs.languages or plan.languages, weights=weights)
+        routes = find_routes(inputs.corpora, inputs.validation, given.get("both_ways", False), Directions())
+        routes = routes if routes and len(routes.trained) > 1 else None
+        cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), out.training, routes)
+        plan = plan or _from_scratch(cleaned, inputs.languages, routes, given, data, cluster)
+        plan = dataclasses.replace(plan, weights=weights)
         write_prepared(cleaned, plan.encoding, out.data, plan.data_key)
         plan.write(out)
         return plan
@@ -240,28 +263,38 @@ def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> P
         return prepared
     if folder == fallback and folder.exists():
         say(f"The tokenised corpus in {folder} is damaged or out of date, and is prepared again.")
-    cleaned = read_and_clean(inputs, plan.recipe.holdout, fallback.parent)
+    cleaned = read_and_clean(inputs, plan.recipe.holdout, fallback.parent, plan.routes)
     return write_prepared(cleaned, plan.encoding, fallback, plan.data_key)
 
 
-def _from_scratch(cleaned: Cleaned, given: Settings, data: dict, cluster: Cluster) -> Plan:
+def _from_scratch(
+    cleaned: Cleaned,
+    languages: Languages | None,
+    routes: Routes | None,
+    given: Settings,
+    data: dict,
+    cluster: Cluster,
+) -> Plan:
     count = sum(spool.count for spool in cleaned.corpora)
     preset = given.get("preset") or recipes.choose_preset(count, cluster.has_gpu)
     if not given.get("preset"):
         say(f"Chose the preset {preset} for {count:,} pairs on {cluster}.")
     recipe, asked = _from_preset(preset, given, cluster)
 
-    say(f"Learning the vocabulary from {len(cleaned.sample):,} pairs.")
-    if asked.target_vocab_size is None:
-        source = target = Tokenizer.train(cleaned.sample, asked.vocab_size)
+    if routes:
+        asked = dataclasses.replace(
+            asked, **{"vocab_size": vocabulary.default_size(asked, routes), **pick(given, ["vocab_size"])}
+        )
+        source, target, directions = vocabulary.for_directions(
+            cleaned.samples, routes, asked, recipe.temperature
+        )
     else:
-        sources, targets = zip(*cleaned.sample, strict=True)
-        source = Tokenizer.train(sources, asked.vocab_size)
-        target = Tokenizer.train(targets, asked.target_vocab_size)
+        source, target = vocabulary.for_one_direction(cleaned.samples[None], asked)
+        directions = Directions(languages)
     target_size = target.vocab_size if asked.target_vocab_size else None
     config = dataclasses.replace(asked, vocab_size=source.vocab_size, target_vocab_size=target_size)
     sizes = {"vocab_size": asked.vocab_size, "target_vocab_size": asked.target_vocab_size}
-    return Plan(recipe, config, (source, target), sizes, data, None, None)
+    return Plan(recipe, config, (source, target), sizes, data, None, directions, routes)
 
 
 def _from_preset(preset: str, given: Settings, cluster: Cluster) -> tuple[Recipe, TransformerConfig]:

@@ -9,26 +9,28 @@ import pickle
 import shutil
 import tempfile
 import zlib
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from keras_transformer import artifacts, atomic
-from keras_transformer.data.cleaning import clean, read_exclusions
+from keras_transformer.data.cleaning import clean, one_line, read_excluded_texts, read_exclusions
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, chunks, encode_corpus
 from keras_transformer.errors import UserError, either
-from keras_transformer.formats.languages import short_tags
-from keras_transformer.formats.report import Pair, Report
+from keras_transformer.formats.languages import describe_direction, short_tags
+from keras_transformer.formats.report import Languages, Pair, Report
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import counted, say, tracked
 from keras_transformer.text.tokenizer import Sample
+from keras_transformer.training.routes import Routes
 
 Pairs = list[tuple[str, str]]
 
 _MOST_HELD_OUT = 10_000  # kept for scoring, from each corpus
+_SAMPLE = 500_000  # pairs at most, to learn a vocabulary from
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,8 @@ class Inputs:
 class Spool:
     """One corpus's cleaned pairs, in a temporary file that has no name and so outlives no process."""
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.count, self.report = name, 0, Report()
+    def __init__(self, name: str, folder: Path, route: Languages | None = None) -> None:
+        self.name, self.route, self.count, self.report = name, route, 0, Report()
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`drain` closes it)
 
     def append(self, chunk: list[Pair]) -> None:
@@ -87,11 +89,13 @@ class Spool:
 
 
 class Cleaned(NamedTuple):
-    """The cleaned data, which waits to be tokenised until the vocabulary is learnt from `sample`."""
+    """The cleaned data, which waits to be tokenised until the vocabulary is learnt from `samples`."""
 
     corpora: list[Spool]
     validation: dict[str, Pairs]
-    sample: Pairs
+    samples: dict[Languages | None, Pairs]  # of each direction
+    validation_routes: dict[str, Languages]
+    withheld: Container[str]  # texts that no direction may train on
 
 
 class Prepared:
@@ -102,13 +106,17 @@ class Prepared:
         self.key: str = summary["key"]
         self.checksums: dict[str, str] | None = summary.get("sha256")  # the first release wrote none
         self.corpora = [EncodedCorpus(folder / f"corpus-{index}") for index in range(summary["corpora"])]
+        routes = summary.get("routes", {}).items()
+        self.routes: dict[str, Languages] = {name: tuple(route) for name, route in routes}  # of `validation`
         self.validation: dict[str, Pairs] = {}
         for name, file in summary["validation"].items():
             rows = map(json.loads, (folder / file).read_bytes().splitlines())
             self.validation[name] = [(row["source"], row["target"]) for row in rows]
 
-    def all_validation(self) -> Pairs:
-        return [pair for pairs in self.validation.values() for pair in pairs]
+    def all_validation(self, languages: Languages | None) -> Pairs:
+        """The pairs in that direction, or all if the model has only one."""
+        own = (pairs for name, pairs in self.validation.items() if self.routes.get(name) in (None, languages))
+        return list(itertools.chain(*own))
 
     def holds_only_text(self, config: TransformerConfig) -> bool:
         """Whether all ids are pieces of text. Without checksums, this shows zeroed and random bytes."""
@@ -131,43 +139,89 @@ class Prepared:
         return prepared if whole else None
 
 
-def read_and_clean(inputs: Inputs, holdout: float, scratch: Path) -> Cleaned:
-    """Read each corpus once. `holdout` is the share of pairs that is set aside for validation."""
-    validation: dict[str, Pairs] = {}
-    for corpus in inputs.validation:
+def read_and_clean(inputs: Inputs, holdout: float, scratch: Path, routes: Routes | None = None) -> Cleaned:
+    """Read each corpus once. `holdout` is the share of pairs that is set aside for validation.
+
+    `routes` are given if the model has several directions.
+    """
+    several = bool(routes and len(routes.trained) > 1)
+    sets = _ValidationSets(bool(routes and routes.both_ways))
+    for index, corpus in enumerate(inputs.validation):
         pairs = [pair for pair in corpus if all(pair)]
         if not pairs:
             raise UserError(f"The validation set {corpus.name} has no pairs.")
-        validation[_unique_name(corpus.name, validation)] = pairs
-    exclude: dict[str, Any] = {"also in the validation set": list(itertools.chain(*validation.values()))}
+        sets.add(corpus.name, routes and routes.validation[index], pairs)
+    validated = set(sets.routes.values())
+    exclude: dict[str, Any] = {"also in the validation set": list(itertools.chain(*sets.pairs.values()))}
     for path in inputs.exclude:
         reason = _unique_name(f"excluded by {path.name}", exclude)
-        exclude[reason] = read_exclusions(path, inputs.languages, inputs.encoding)
+        if several:
+            exclude[reason] = read_excluded_texts(path, inputs.encoding)
+        else:
+            exclude[reason] = read_exclusions(path, inputs.languages, inputs.encoding)
 
     # Held-out sources are removed from every corpus, even one with its own validation set. Otherwise a pair
     # that is in two corpora would be both validated and trained on.
-    share = holdout if inputs.hold_out_of else 0.0
-    spools, sample = [Spool(corpus.name, scratch) for corpus in inputs.corpora], Sample[tuple[str, str]]()
-    for corpus, spool in zip(inputs.corpora, spools, strict=True):
+    unvalidated = set(routes.training) - validated if routes and several else set()
+    share = holdout if inputs.hold_out_of or unvalidated else 0.0
+    spools: list[Spool] = []
+    reverses: list[Spool] = []
+    samples: dict[Languages | None, Sample[tuple[str, str]]] = {}
+    for index, corpus in enumerate(inputs.corpora):
+        route = routes and routes.training[index]
+        spools.append(spool := Spool(corpus.name + describe_direction(route), scratch, route))
+        if route and routes and routes.both_ways:
+            back = route[1], route[0]
+            reverses.append(Spool(corpus.name + describe_direction(back), scratch, back))
+        sample = samples.setdefault(route, Sample(_SAMPLE // (len(set(routes.training)) if routes else 1)))
         held: list[tuple[int, str, str]] = []
-        cleaned = clean(tracked(corpus.read(spool.report), f"Reading {corpus.name}"), spool.report, exclude)
+        cleaned = clean(tracked(corpus.read(spool.report), f"Reading {spool.name}"), spool.report, exclude)
         for chunk in chunks(_hold_out(cleaned, share, held, spool.report), 10_000):
             spool.append(chunk)
             sample.extend(pair[:2] for pair in chunk)
+            if reverses:
+                reverses[-1].append([Pair(target, source, line) for source, target, line in chunk])
         if not spool.count:
             raise spool.nothing_left()
-        if held and corpus in inputs.hold_out_of:
-            name = _unique_name(f"{corpus.name} (held out)", validation)
-            validation[name] = [pair[1:] for pair in sorted(held, reverse=True)]
-    return Cleaned(spools, validation, sample.items)
+        if held and (corpus in inputs.hold_out_of or route in unvalidated):
+            sets.add(f"{corpus.name} (held out)", route, [pair[1:] for pair in sorted(held, reverse=True)])
+
+    # With several directions, a sentence comes back on the other side, or beside a third language.
+    texts = (text for pairs in sets.pairs.values() for pair in pairs for text in pair)
+    withheld = set(map(one_line, texts)) if several else set()
+    sampled = {route: sample.items for route, sample in samples.items()}
+    return Cleaned(spools + reverses, sets.pairs, sampled, sets.routes, withheld)
 
 
-def write_prepared(cleaned: Cleaned, encoding: Encoding, folder: Path, key: str) -> Prepared:
+class _ValidationSets:
+    """Under the name that reports each: its pairs, and its direction if the model has several."""
+
+    def __init__(self, both_ways: bool) -> None:
+        self._both_ways = both_ways
+        self.pairs: dict[str, Pairs] = {}
+        self.routes: dict[str, Languages] = {}
+
+    def add(self, name: str, route: Languages | None, pairs: Pairs) -> None:
+        ways = [(route, pairs)]
+        if route and self._both_ways:
+            ways.append(((route[1], route[0]), [(target, source) for source, target in pairs]))
+        for way, own in ways:
+            title = _unique_name(name + describe_direction(way), self.pairs)
+            self.pairs[title] = own
+            if way:
+                self.routes[title] = way
+
+
+def write_prepared(
+    cleaned: Cleaned, encoding: Callable[[Languages | None], Encoding], folder: Path, key: str
+) -> Prepared:
+    """`encoding` gives that of a direction."""
     shutil.rmtree(folder, ignore_errors=True)
     with atomic.writing(folder) as scratch:
         for index, spool in enumerate(cleaned.corpora):
             pairs = tracked(spool.drain(), f"Tokenising {spool.name}", spool.count)
-            encode_corpus(pairs, encoding, scratch / f"corpus-{index}", spool.report)
+            allowed = _without(pairs, cleaned.withheld, spool.report)
+            encode_corpus(allowed, encoding(spool.route), scratch / f"corpus-{index}", spool.report)
             if not (kept := len(EncodedCorpus(scratch / f"corpus-{index}"))):
                 raise spool.nothing_left()
             say("\n  ".join([f"{spool.name}: {counted(kept, 'pair')} to train on.", *spool.report.lines()]))
@@ -176,8 +230,17 @@ def write_prepared(cleaned: Cleaned, encoding: Encoding, folder: Path, key: str)
             rows = ({"source": source, "target": target} for source, target in cleaned.validation[name])
             (scratch / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
         summary = {"key": key, "corpora": len(cleaned.corpora), "validation": files}
-        (scratch / "summary.json").write_bytes(artifacts.to_json({**summary, "sha256": _checksums(scratch)}))
+        summary |= {"routes": cleaned.validation_routes, "sha256": _checksums(scratch)}
+        (scratch / "summary.json").write_bytes(artifacts.to_json(summary))
     return Prepared(folder)
+
+
+def _without(pairs: Iterable[Pair], withheld: Container[str], report: Report) -> Iterator[Pair]:
+    for pair in pairs:
+        if pair.source in withheld or pair.target in withheld:
+            report.skip("one side is in a validation set", pair)
+        else:
+            yield pair
 
 
 def _checksums(folder: Path) -> dict[str, str]:

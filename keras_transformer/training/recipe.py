@@ -33,6 +33,8 @@ class Recipe:
     accumulate: int = 1
     max_length: int = 256
     holdout: float = 0.02
+    both_ways: bool = False
+    temperature: float = 5.0  # not the paper's, which has one direction; see `tempered`
     peak_rate: float | None = None
     warmup_steps: int = 4000
     decay: str = "inverse_sqrt"
@@ -51,6 +53,7 @@ class Recipe:
     protect: bool | None = None
     freeze: str | None = None  # parts, with commas between
     lora_rank: int | None = None
+    prefix: str | None = None  # in place of the parent's
 
     def __post_init__(self) -> None:
         for name, kinds in typing.get_type_hints(type(self)).items():
@@ -65,6 +68,8 @@ class Recipe:
                 checks.check_flag(name, value)
         if not isinstance(self.freeze, str | None):
             raise UserError(f'freeze is {self.freeze!r}; give one string, as in "embedding,encoder".')
+        if not isinstance(self.prefix, str | None):
+            raise UserError(f"prefix is {self.prefix!r}; it must be a string.")
         if self.seed >= 2**31:
             raise UserError(f"seed is {self.seed}; it must be below {2**31}.")
         if self.steps is None and self.minutes is None:
@@ -153,6 +158,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise UserError(f"--set takes key=value, as in dropout=0.2, not {text!r}.")
+    if name == "prefix" and value.lower() != "none" and not value.startswith(("'", '"')):
+        return name, text.partition("=")[2]  # with the space that it ends in
     words = {"none": None, "true": True, "false": False}
     if value.lower() in words:
         return name, words[value.lower()]

@@ -118,7 +118,8 @@ def _fit(
     model = _compiled_model(plan, start, cluster)
     if plan.parent and not state.step:
         cluster.from_chief(lambda: writer.validate_parent(model) if writer else None)
-    batches = Batches(data.corpora, recipe.tokens // recipe.accumulate, recipe.seed, plan.weights)
+    tokens = recipe.tokens // recipe.accumulate
+    batches = Batches(data.corpora, tokens, recipe.seed, plan.shares(data.corpora), marked=plan.marked)
     if cluster.is_chief:
         say(_announcement(model, recipe, state, cluster))
     budget = TimeBudget(recipe, plan.config.d_model, state.seconds + time.monotonic() - started)

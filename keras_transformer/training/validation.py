@@ -9,7 +9,7 @@ from keras_transformer.data.corpus import ParallelCorpus, check_corpus
 from keras_transformer.engines.onnx.engine import OnnxEngine
 from keras_transformer.engines.onnx.graphs import write_graphs
 from keras_transformer.errors import UserError
-from keras_transformer.evaluation.scores import CorpusScores, bleu_metric, score, translate_all
+from keras_transformer.evaluation.scores import CorpusScores, asking_for, bleu_metric, score, translate_all
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.models.transformer import Transformer
@@ -48,9 +48,10 @@ class BleuCallback(keras.callbacks.Callback):
 def validate(
     translator: Translator, pairs: Sequence[tuple[str, str]], languages: tuple[str, str] | None
 ) -> tuple[CorpusScores, list[str]]:
-    """The scores and the translations, with the model's present weights."""
+    """The scores and the translations in that direction, with the model's present weights."""
     sources, references = zip(*pairs, strict=True)
-    translations = translate_all(_quickest(translator), sources, "Validating")
+    asked = asking_for(languages if translator.bundle.directions.groups else None)
+    translations = translate_all(_quickest(translator), sources, "Validating", **asked)
     bleu = bleu_metric(languages[1] if languages else None, references)
     return score(translations, references, bleu), translations
 
@@ -66,4 +67,6 @@ def _quickest(translator: Translator) -> BaseTranslator:
         if tf.config.list_logical_devices("GPU"):
             return translator
     info = translator.bundle.info
-    return BaseTranslator(OnnxEngine(info, write_graphs(info, plain_weights(model), "float32")))
+    return BaseTranslator(
+        OnnxEngine(info, write_graphs(info, plain_weights(model), "float32")), info.directions
+    )
