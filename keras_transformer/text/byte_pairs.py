@@ -5,7 +5,7 @@ the order of a list of pairs. SentencePiece does the merging, as it also runs in
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,6 +15,8 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from keras_transformer.errors import UserError
+from keras_transformer.text.sentences import UNSPACED
+from keras_transformer.text.splitting import matches
 from keras_transformer.text.tokenizer import SPACE_MARK, PublishedTokenizer
 
 Pair = tuple[str, str]
@@ -29,13 +31,12 @@ _BYTES = {ord(letter): byte for byte, letter in enumerate(ALPHABET)}
 _SPACE = "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 SPACED = f"[{_SPACE}][^{_SPACE}]+"
 WORD = rf"'(?:s|t|re|ve|m|ll|d)| ?\p{{L}}+| ?\p{{N}}+| ?[^{_SPACE}\p{{L}}\p{{N}}]+|[{_SPACE}]+"
+FOLLOWS_SPACE = f"(?s)[^{UNSPACED}].*"  # a term in a script without spaces does not
 _SPACED, _WORD = re2.compile(f"({SPACED})".encode()), re2.compile(WORD.encode())
 
 
 class BytePairTokenizer(PublishedTokenizer):
     """Lossless, and it changes no character. A text's first word has no space before it."""
-
-    word_start = " "
 
     @classmethod
     def of(  # type: ignore[override]
@@ -84,6 +85,12 @@ class BytePairTokenizer(PublishedTokenizer):
         # A space is no letter of the alphabet, so it keeps words apart, and comes out as the unknown piece.
         rows = self._split([" ".join(_words(text)) for text in texts], int)
         return [[piece for piece in row if piece != self.unknown_id] for row in rows]
+
+    def encode_words(self, texts: Iterable[str]) -> list[list[int]]:
+        return self.encode([f" {text}" if matches(FOLLOWS_SPACE, text) else text for text in texts])
+
+    def _restore(self, text: str) -> str:
+        return text
 
     def piece_ends(self, text: str) -> tuple[str, list[int]]:
         return text, list(accumulate(len(self.pieces[piece]) for piece in self._encode([text])[0]))

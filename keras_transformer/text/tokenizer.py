@@ -1,50 +1,40 @@
-"""A lossless SentencePiece vocabulary. engines/tensorflow/tokenizer.py does the same inside a graph."""
+"""Our lossless SentencePiece vocabulary, and an imported model's. byte_pairs.py has a third kind.
+
+engines/tensorflow/tokenizer.py does the same inside a graph.
+"""
 
 import base64
 import binascii
-import io
 import json
 import random
 import re
-import tempfile
 import unicodedata
-import warnings
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import sentencepiece
-from sentencepiece import sentencepiece_model_pb2
 
 from keras_transformer import atomic
 from keras_transformer.artifacts import TOKENIZER_FORMAT, to_json
 from keras_transformer.checks import as_path, as_texts
-from keras_transformer.errors import Adapted, UserError
+from keras_transformer.errors import UserError
+from keras_transformer.text.learning import Sample, learn_vocabulary
 
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 # A space mark in the text itself would come back as a space, so it is spelled with private-use characters.
 # Apply in this order, and undo in the reverse.
 ESCAPES = (("\ue000", "\ue000\ue002"), (SPACE_MARK, "\ue000\ue001"))
-_RESERVED = 4 + 256  # padding, unknown, start and end; then one piece for each byte
-_SMALLEST = _RESERVED + 4
-_LONGEST_WORD = 1000  # characters; the trainer's time is quadratic in a word's length
-
-Item = TypeVar("Item")
 
 
 class Tokenizer:
     """Text to ids and back. `decode(encode(texts))` is `texts` in NFC, whatever characters they hold."""
 
     unknown_id = 1
-    word_start = (
-        ""  # what `encode` needs before a word inside a sentence. SentencePiece adds the space itself
-    )
 
     def __init__(self, model: bytes) -> None:
         """`model` is a serialised SentencePiece model, as `train` makes it."""
@@ -102,7 +92,7 @@ class Tokenizer:
 
     def encode_words(self, texts: Iterable[str]) -> list[list[int]]:
         """The ids of each text where it follows a space, as a glossary's term does."""
-        return self.encode([text and self.word_start + text for text in texts])
+        return self.encode(texts)  # SentencePiece puts one before every text
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self._split([_escape(text) for text in texts], int)
@@ -133,13 +123,12 @@ class Tokenizer:
         if wrong := [piece for piece in ids if not 0 <= piece < self.vocab_size]:
             raise UserError(f"The id {wrong[0]} is outside the vocabulary of {self.vocab_size} pieces.")
         spelled = b"".join(self.pieces[piece] for piece in ids)
-        text = spelled.decode(errors="replace")
-        return self._restore(text if self.word_start else text.removeprefix(" "))
+        return self._restore(spelled.decode(errors="replace"))
 
     def _restore(self, text: str) -> str:
         for plain, escaped in reversed(ESCAPES):
             text = text.replace(escaped, plain)
-        return text
+        return text.removeprefix(" ")
 
     @cached_property
     def pieces(self) -> list[bytes]:
@@ -217,6 +206,8 @@ def _escape(text: str) -> str:
 
 
 LANGUAGE_TOKEN = r"^>>[^<]*<<"  # as in >>fra<<, by which a multilingual OPUS-MT model picks its target
+# MADLAD-400's <2de> and mT5's <extra_id_0> are ordinary pieces to SentencePiece. A model only reads them.
+_INSTRUCTION = re.compile(rf"{SPACE_MARK}?<(?:2[A-Za-z][\w-]*|extra_id_\d+)>")
 
 
 class PublishedTokenizer(Tokenizer):
@@ -255,7 +246,8 @@ class PublishedTokenizer(Tokenizer):
 
     @cached_property
     def language_tokens(self) -> list[str]:
-        return [piece for piece in self.piece_names if re.fullmatch(LANGUAGE_TOKEN, piece)]
+        """Those that may lead a text. A mark may have such a name too, but no text encodes to it."""
+        return [piece for piece in self.ids if piece.startswith(">>") and re.fullmatch(LANGUAGE_TOKEN, piece)]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         leads = list(map(self._language_token, texts))
@@ -283,7 +275,7 @@ class PublishedTokenizer(Tokenizer):
         return False  # its corpus was large enough to teach every character that has a piece
 
     def _restore(self, text: str) -> str:
-        return text
+        return text.removeprefix(" ")
 
     @cached_property
     def pieces(self) -> list[bytes]:
@@ -293,7 +285,7 @@ class PublishedTokenizer(Tokenizer):
     def _spelling(self, piece: str) -> bytes:
         if piece.startswith("<0x") and self._processor.is_byte(self._processor.piece_to_id(piece)):
             return bytes.fromhex(piece[3:5])
-        return piece.replace(SPACE_MARK, " ").encode()
+        return b"" if _INSTRUCTION.fullmatch(piece) else piece.replace(SPACE_MARK, " ").encode()
 
 
 def sample_texts(tokenizer: Tokenizer, count: int = 32, commonest: int | None = 2000) -> list[str]:
@@ -311,78 +303,3 @@ def load_tokenizer(model: bytes) -> Tokenizer:
 
         return BytePairTokenizer(model)
     return PublishedTokenizer(model) if model.startswith(b"{") else Tokenizer(model)
-
-
-class Sample(Generic[Item]):
-    """Evenly spaced items from a stream of unknown length: all, or from half of `limit` to `limit`."""
-
-    def __init__(self, limit: int = 500_000) -> None:
-        self.items: list[Item] = []
-        self._limit = limit
-        self._stride = 1
-        self._seen = 0
-
-    def extend(self, stream: Iterable[Item]) -> None:
-        for item in stream:
-            if self._seen % self._stride == 0:
-                self.items.append(item)
-                if len(self.items) > self._limit:
-                    del self.items[1::2]
-                    self._stride *= 2
-            self._seen += 1
-
-
-def learn_vocabulary(texts: list[str], vocab_size: int) -> bytes:
-    """Byte-pair pieces (section 5.1) that change no character, and spell in bytes what has no piece."""
-    if not isinstance(vocab_size, int) or vocab_size < _SMALLEST:
-        raise UserError(f"vocab_size is {vocab_size!r}; it must be at least {_SMALLEST}: bytes take 256.")
-    texts = [text[:_LONGEST_WORD] for text in texts if text.strip()]
-    if not texts:
-        raise UserError("There is no text to learn a vocabulary from.")
-    model = io.BytesIO()
-    with tempfile.TemporaryDirectory() as folder:
-        # With no rule at all, tensorflow-text logs a line at every load. This one never applies, as
-        # U+2581 is escaped first.
-        rules = Path(folder, "identity.tsv")
-        rules.write_text("2581\t20\n")
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(_without_rare_characters(texts, vocab_size)),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=vocab_size,
-            hard_vocab_limit=False,
-            character_coverage=1.0,
-            byte_fallback=True,
-            normalization_rule_tsv=str(rules),
-            remove_extra_whitespaces=False,
-            pad_id=0,
-            unk_id=1,
-            bos_id=2,
-            eos_id=3,
-            minloglevel=2,
-        )
-    # The model records that temporary name, and the same texts must give the same bytes.
-    proto = sentencepiece_model_pb2.ModelProto.FromString(model.getvalue())  # type: ignore[attr-defined]
-    proto.normalizer_spec.ClearField("normalization_rule_tsv")
-    learned = len(proto.pieces)
-    if learned < vocab_size:
-        message = f"The corpus is too small for {vocab_size:,} pieces; the vocabulary has {learned:,}."
-        warnings.warn(message, Adapted, stacklevel=3)
-    return proto.SerializeToString()
-
-
-def _without_rare_characters(texts: list[str], vocab_size: int) -> list[str]:
-    """Every character that the trainer sees takes a piece, so hide those that there is no room for."""
-    counts = Counter("".join(texts))
-    room = (vocab_size - _RESERVED) * 3 // 4  # the rest is for longer pieces
-    rare = [character for character, _ in counts.most_common()[room:] if character != " "]
-    if rare:
-        warnings.warn(
-            f"The corpus has {len(counts):,} distinct characters, too many for {vocab_size:,} pieces; "
-            f"the {len(rare):,} rarest are spelled in bytes.",
-            Adapted,
-            stacklevel=4,
-        )
-    # The trainer drops every sentence that holds U+2585, and has no pieces for NUL and tab.
-    hidden = {ord(character): " " for character in [*rare, "\u2585", "\0", "\t"] if character in counts}
-    return [text.translate(hidden) for text in texts] if hidden else texts

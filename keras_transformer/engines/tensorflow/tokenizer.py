@@ -7,7 +7,7 @@ import tensorflow_text
 from tensorflow_text.python.ops import sentencepiece_tokenizer as sentencepiece_ops
 
 from keras_transformer.engines.tensorflow.text import valid_utf8
-from keras_transformer.text.byte_pairs import ALPHABET, SPACED, WORD, BytePairTokenizer
+from keras_transformer.text.byte_pairs import ALPHABET, FOLLOWS_SPACE, SPACED, WORD, BytePairTokenizer
 from keras_transformer.text.tokenizer import ESCAPES, LANGUAGE_TOKEN, PublishedTokenizer, Tokenizer
 
 
@@ -30,7 +30,7 @@ class GraphTokenizer(tf.Module):
         self._sentencepiece._model_resource = _SharedModel(tokenizer.sentencepiece_model, None)  # noqa: SLF001
         # Ids past the vocabulary, as in a model with more rows than pieces, all spell nothing.
         self._pieces = tf.constant([*tokenizer.pieces, b""])
-        self._unknown_id, self._word_start = tokenizer.unknown_id, tokenizer.word_start
+        self._unknown_id = tokenizer.unknown_id
 
     def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
         """Valid UTF-8 `[B]` to ids `[B, None]`."""
@@ -38,8 +38,6 @@ class GraphTokenizer(tf.Module):
 
     def encode_words(self, texts: tf.Tensor) -> tf.RaggedTensor:
         """The ids of each text where it follows a space, as a glossary's term does."""
-        if self._word_start:
-            texts = tf.where(tf.equal(texts, ""), "", tf.strings.join([self._word_start, texts]))
         return self.encode(texts)
 
     def piece_ends(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.RaggedTensor]:
@@ -128,6 +126,10 @@ class BytePairGraphTokenizer(GraphTokenizer):
         ids = self._sentencepiece.tokenize(tf.strings.unicode_encode(in_words, "UTF-8"))
         splits = tf.gather(ids.row_splits, tf.gather(words.row_splits, parts.row_splits))
         return tf.RaggedTensor.from_row_splits(ids.values, splits, validate=False)
+
+    def encode_words(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        spaced = tf.strings.regex_full_match(texts, FOLLOWS_SPACE)
+        return self.encode(tf.where(spaced, tf.strings.join([" ", texts]), texts))
 
     def piece_ends(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.RaggedTensor]:
         ids = self.encode(texts)
