@@ -107,7 +107,8 @@ def test_the_graph_takes_the_same_steps(rules):
 
     @tf.function(autograph=False)
     def run(texts, wanted, glossaries, drafts):
-        found, terms = in_graph.protect(texts, wanted, tf.ones_like(wanted), rules, glossaries)
+        yes = tf.ones_like(wanted)
+        found, terms = in_graph.protect(texts, wanted, yes, yes, rules, glossaries)
         return found, terms, found.restore(drafts)[:, 0], found.lacks_stand_ins(drafts)[:, 0]
 
     given = in_graph.Glossaries(tf.constant(glossaries), tf.constant(rows))
@@ -115,7 +116,9 @@ def test_the_graph_takes_the_same_steps(rules):
     found, terms, restored, lacking = tf.nest.map_structure(lambda x: x.numpy(), outputs)
     for i, text in enumerate(texts):
         own_rules = rules if wanted[i] and text.strip() else None
-        ours = stand_ins.protect(text, own_rules, parse_glossary(glossaries[rows[i]]), rules.writable, True)
+        ours = stand_ins.protect(
+            text, own_rules, parse_glossary(glossaries[rows[i]]), rules.writable, True, True
+        )
         assert (found.text[i].decode(), found.copied[i], found.crowded[i]) == (
             ours.text,
             ours.copied,

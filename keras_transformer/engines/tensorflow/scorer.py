@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
 from keras_transformer.engines.tensorflow.encoder import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.kernels import engine_copy, record_weights
+from keras_transformer.engines.tensorflow.step import log_probabilities
 from keras_transformer.engines.tensorflow.text import valid_utf8, words
 from keras_transformer.errors import Adapted
 from keras_transformer.inference.options import IMPOSSIBLE
@@ -52,7 +53,7 @@ class Scorer:
         recorded = record_weights(model.decoder.layers[-2:][0].cross_attention)
         shifted, first = tf.concat([starts, target[:, :-1]], axis=1), tf.shape(starts)[1] - 1
         logits = model((source, shifted), training=False)[:, first:]
-        log_probs = tf.gather(tf.nn.log_softmax(tf.cast(logits, "float32")), target, batch_dims=2)
+        log_probs = tf.gather(log_probabilities(logits, self._config), target, batch_dims=2)
         if recorded:
             attention = tf.reduce_mean(tf.cast(recorded[-1], "float32"), axis=1)[:, first:]
         else:
@@ -99,7 +100,7 @@ class Scorer:
             firsts = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(distinct))
             drafts, sentences = take_rows((drafts, sentences), firsts)
 
-            tried = tf.strings.unicode_split(tf.gather(letters, sentences), "UTF-8")
+            tried = tf.strings.split(tf.strings.regex_replace(tf.gather(letters, sentences), ".", r"\0 "))
             drafts, sentences = take_rows((drafts, sentences), tried.value_rowids())
             before = tf.strings.regex_replace(drafts, f"(?s){UNKNOWN}.*", "")
             after = tf.strings.regex_replace(drafts, f"(?s)^.*?{UNKNOWN}", "", replace_global=False)
