@@ -84,6 +84,14 @@ class TransformerConfig(LayerOptions):
         """The longest sequence that the model can take, if there is one."""
         return self.max_positions if self.positions == "learned" else None
 
+    @property
+    def masks_pad(self) -> bool:
+        """Whether the engines leave padding out of the softmax, as for OPUS-MT, known by these options.
+
+        Marian has no such piece. The checkpoints have it untrained, and its logit is often the largest.
+        """
+        return self.positions == "sines_then_cosines" and self.output_bias and self.pad_id == self.bos_id
+
     def most_pieces(self, limit: int) -> int:
         """`limit`, or less if the model cannot take so many pieces and a mark."""
         return limit if self.position_limit is None else min(limit, self.position_limit - 1)

@@ -274,6 +274,8 @@ class _Writer:
         config = self._config
         table = self._weights.get(name, config.output_size, self._d_model)
         bias = self._weights.get("output_bias", len(table)) if config.output_bias else None
+        if bias is not None and config.masks_pad:
+            bias = np.where(np.arange(len(bias)) == config.pad_id, _SPARE, bias)
         if states is not None:
             estimate = fit_estimate(table, np.zeros(len(table), "float32") if bias is None else bias, states)
             return self._shortlisted(name, x, table, bias, estimate)

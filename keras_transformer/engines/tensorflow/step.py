@@ -20,7 +20,9 @@ from keras_transformer.engines.tensorflow.kernels import (
     on_eigen,
     with_table,
 )
+from keras_transformer.inference.options import IMPOSSIBLE
 from keras_transformer.layers.decoder import DecoderLayer
+from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.optimization.keras_compat import replace_part
 
@@ -70,7 +72,7 @@ class DecoderStep:
 
     def _step(self, ids: tf.Tensor, cache: Any) -> tuple[tf.Tensor, Any]:
         logits, cache = self._model.decode(ids, cache=cache, training=False)
-        return tf.nn.log_softmax(tf.cast(tf.squeeze(logits, 1), "float32")), cache
+        return log_probabilities(tf.squeeze(logits, 1), self._model.config), cache
 
     def _new_cache(self, source: tf.Tensor) -> Any:
         """Encodes a few rows at a time: in a batch of real sentences, half of all positions are padding."""
@@ -135,6 +137,14 @@ class DecoderStep:
     def _keep(self, array: np.ndarray) -> tf.Variable:
         self.variables.append(tf.Variable(array, trainable=False))
         return self.variables[-1]
+
+
+def log_probabilities(logits: tf.Tensor, config: TransformerConfig) -> tf.Tensor:
+    """In float32, over the last axis."""
+    logits = tf.cast(logits, "float32")
+    if config.masks_pad:
+        logits += np.where(np.arange(config.output_size) == config.pad_id, IMPOSSIBLE, 0).astype("float32")
+    return tf.nn.log_softmax(logits)
 
 
 def _corrected(estimates: tf.Tensor, ids: tf.Tensor, exact: tf.Tensor) -> tf.Tensor:
