@@ -6,13 +6,17 @@ import math
 import random
 import re
 import time
+from collections.abc import Callable
 from itertools import accumulate
 from numbers import Integral, Real
-from typing import Self
+from typing import Self, TypeVar
 
 import grpc
 import numpy as np
 import tensorflow as tf
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.struct_pb2 import Struct
+from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
@@ -20,6 +24,16 @@ from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServic
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator, RunOptions
+from keras_transformer.inference.served import (
+    DIRECTIONS,
+    DirectionsChanged,
+    ServedDirections,
+    from_answer,
+    from_summary,
+)
+from keras_transformer.text.directions import Directions
+
+_Result = TypeVar("_Result")
 
 # A request that gets UNAVAILABLE is sent again, and each wait is twice the one before. Together the waits
 # outlast a brief restart or a full queue.
@@ -75,6 +89,28 @@ class Client(BaseTranslator):
         self._connection = GrpcRunner(address, spec, float(timeout), credentials)
         super().__init__(self._connection)
 
+    @property
+    def directions(self) -> list[tuple[str, str]]:
+        """The server is asked each time. The list is empty if it cannot tell."""
+        return self._connection.served.refresh().pairs()
+
+    @property
+    def _directions(self) -> Directions:
+        return self._connection.served.current()
+
+    def _directing(self, work: Callable[[], _Result]) -> _Result:
+        """Work that failed because the directions at hand were an earlier version's is done again."""
+        served = self._connection.served
+        assumed = served.at_hand()
+        try:
+            return work()
+        except DirectionsChanged:
+            pass
+        except UserError as error:
+            if assumed is None or isinstance(error.__cause__, grpc.RpcError) or served.refresh() == assumed:
+                raise
+        return work()
+
     def close(self) -> None:
         self._connection.close()
 
@@ -112,6 +148,7 @@ class GrpcRunner:
         else:
             self._channel = grpc.secure_channel(address, credentials, options)
         self._stub = PredictionServiceStub(self._channel)
+        self.served = ServedDirections(self._fetch_directions)
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
         """Send the rows in as many requests as they need.
@@ -127,12 +164,14 @@ class GrpcRunner:
             rows = max(1, int(fits.sum()))
             chunk = {name: column[start : start + rows] for name, column in inputs.items()}
             try:
-                parts.append(self._predict(signature, chunk))
+                response = self._predict(self._spec, signature, chunk)
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.INVALID_ARGUMENT or rows == 1:
                     raise UserError(self._explain(error.code(), error.details())) from error
                 most_rows = 2 ** ((rows - 1).bit_length() - 1)  # the power of two below, as most limits are
             else:
+                self.served.answered(response.model_spec.version.value, options.promises)
+                parts.append({name: tf.make_ndarray(tensor) for name, tensor in response.outputs.items()})
                 start += rows
         # Every row has been answered, so any refusal was for the request's size and not for a bad row.
         self._most_rows = min(self._most_rows, most_rows)
@@ -142,11 +181,44 @@ class GrpcRunner:
         self._closed = True
         self._channel.close()
 
-    def _predict(self, signature: str, inputs: Arrays) -> Arrays:
+    def _fetch_directions(self, version: int | None) -> tuple[int, Directions]:
+        self._check_open()
+        spec = self._spec if version is None else _model_spec(self._spec.name, version, None)
+        # A version that has just answered may be gone, or on only some of the servers behind one name.
+        tries = 1 if version is None else 1 + _RETRIES
+        for _ in range(tries):
+            try:
+                return self._told_directions(spec)
+            except grpc.RpcError as error:
+                if version is None or error.code() != grpc.StatusCode.NOT_FOUND:
+                    raise UserError(self._explain(error.code(), error.details())) from error
+        raise DirectionsChanged(f"The server at {self._address} is changing versions. Try again.")
+
+    def _told_directions(self, spec: ModelSpec) -> tuple[int, Directions]:
+        try:
+            response = self._predict(spec, DIRECTIONS, {"text": np.array([b""], object)})
+            [answer] = tf.make_ndarray(response.outputs[DIRECTIONS])
+            return response.model_spec.version.value, from_answer(answer)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.FAILED_PRECONDITION:
+                raise
+        # An export from before that signature. Our server reads its manifest, and TF Serving does not.
+        request = GetModelMetadataRequest(model_spec=spec, metadata_field=["signature_def"])
+        try:
+            found, told = self._stub.GetModelMetadata(request, timeout=self._timeout), Struct()
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:  # as from a proxy that passes only Predict on
+                raise
+            return spec.version.value, Directions()
+        if DIRECTIONS in found.metadata:
+            found.metadata[DIRECTIONS].Unpack(told)
+        return found.model_spec.version.value, from_summary(MessageToDict(told))
+
+    def _predict(self, spec: ModelSpec, signature: str, inputs: Arrays) -> PredictResponse:
         protos = {name: tf.make_tensor_proto(array) for name, array in inputs.items()}
-        request = PredictRequest(model_spec=self._spec, inputs=protos)
+        request = PredictRequest(model_spec=spec, inputs=protos)
         request.model_spec.signature_name = signature
-        return {name: tf.make_ndarray(tensor) for name, tensor in self._send(request).outputs.items()}
+        return self._send(request)
 
     def _send(self, request: PredictRequest) -> PredictResponse:
         """Wait out overload. gRPC's own retries cannot: they end after four, and do not read the message."""

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from keras_transformer.data.selection import CorpusSelection
+from keras_transformer.errors import UserError
+from keras_transformer.text.directions import Asked
 
 
 def flag(usage: str, meaning: str | None = None, default: Any = None, **more: Any) -> Any:
@@ -28,6 +30,8 @@ _engine_flag = functools.partial(flag, rich_help_panel="Engine")
 ENGINE = _engine_flag("--engine", "auto is ONNX, the faster one, wherever it can run the model.", "auto")
 QUANTIZATION = _engine_flag("--quantization", "int8 is faster still, at a small cost in quality.")
 THREADS = _engine_flag("--threads N", "By default, one for each core.", min=1)
+TO = flag("--to LANG", "The target language, for a model with several directions.")
+FROM = flag("--from LANG", "The source language, likewise.")
 
 # By the field of `CorpusSelection` that each one sets.
 CORPUS_FLAGS = {
@@ -39,6 +43,14 @@ CORPUS_FLAGS = {
     "encoding": corpus_flag("--encoding NAME", "Of files that are neither UTF-8 nor UTF-16, such as cp1252."),
     "columns": corpus_flag("--columns SRC TGT", "A table's two columns, by name or by number from 1."),
 }
+
+
+def asked_for(source: str | None, target: str | None) -> Asked:
+    """--from and --to. An empty one, as an unset shell variable gives, must not pass for the default."""
+    for name, language in ("--from", source), ("--to", target):
+        if language is not None and not language.strip():
+            raise UserError(f"{name} is empty. Give a language's code, such as de.")
+    return Asked(source, target)
 
 
 def with_corpus_flags(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:

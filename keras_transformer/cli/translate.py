@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from collections import deque
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,36 +11,37 @@ from typing import Annotated, Any
 
 import typer
 
-from keras_transformer.artifacts import Kind, kind_of
+from keras_transformer.artifacts import Kind, highest_version, kind_of
 from keras_transformer.checks import as_path
 from keras_transformer.cli.options import (
     CORPUS_FLAGS,
     ENGINE,
+    FROM,
     QUANTIZATION,
     THREADS,
+    TO,
     Engine,
     Quantization,
+    asked_for,
     flag,
 )
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output
-from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import Saved, check_output_kind, check_supported, document_kind
 from keras_transformer.formats.files import Input, check_encoding, decode
-from keras_transformer.formats.languages import compatible
 from keras_transformer.formats.report import excerpt
-from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.inference.documents import Search, translate_document, translate_lines, warning_codes
-from keras_transformer.inference.folders import Folder, Model
+from keras_transformer.inference.base import BaseTranslator, directions_of
+from keras_transformer.inference.documents import Search, warning_codes
+from keras_transformer.inference.folders import Folder
+from keras_transformer.inference.job import Glossary, Job, settle
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
 from keras_transformer.inference.results import Translation
-from keras_transformer.progress import say
+from keras_transformer.inference.served import stored_directions
 from keras_transformer.translator import Translator, choose_engine
 
 _sampling_flag = partial(flag, rich_help_panel="Sampling")
 _server_flag = partial(flag, rich_help_panel="On a server")
-_WITHOUT_LANGUAGE = ("SRT", "WebVTT", "Markdown")  # formats that state none
 _MAX_PEM_BYTES = 4 * 2**20
 
 
@@ -55,6 +57,8 @@ def translate(
         ),
     ] = None,
     output: Path | None = flag("--output -o F", "Write to this file or folder, not to standard output."),
+    target_language: str | None = TO,
+    source_language: str | None = FROM,
     beam: int | None = flag("--beam N", "Beam size. By default, the model's.", min=1),
     n_best: int | None = flag(
         "--n-best N",
@@ -132,26 +136,26 @@ def translate(
         raise UserError("A server chooses its own engine. Drop --engine, --quantization and --threads.")
     connection = client_options(model_version, timeout, tls, cacert, cert, key)
 
-    def load() -> Model:
+    asked = asked_for(source_language, target_language)
+    if not server and (stored := stored_directions(highest_version(Path(model)))):
+        settle(stored, asked, languages, bool(glossary))  # to refuse a direction before the model loads
+
+    def load() -> Job:
         if server:
             translator = _client(server, model, **connection)
         else:
             translator = _translator(Path(model), engine, quantization, threads, sample)
-        stored = getattr(translator, "languages", None)
-        if stored and languages and not glossary and not all(map(compatible, stored, languages)):
-            raise UserError(f"The model translates {stored[0]} to {stored[1]} only. Drop --languages.")
         if sample:
             draw: Search = partial(translator.sample, **sampling)
-            return Model(draw, lambda texts, align: draw(texts), stored or languages)
-        terms = glossary and read_glossary(glossary, encoding, stored, languages, columns)
-        constraints: dict[str, Any] = {"split": split, "glossary": terms, "target_prefix": target_prefix}
-        search = partial(translator.search, n_best=n_best or 1, **settings, **constraints)
-        # A document's stand-ins rely on protection, whatever the model's own setting is.
-        return Model(
-            partial(search, align=align, protect=protect),
-            partial(search, protect=protect is not False),
-            stored or languages,
-        )
+            for_lines, for_documents = draw, lambda texts, align, **chosen: draw(texts, **chosen)
+        else:
+            constraints: dict[str, Any] = {"split": split, "target_prefix": target_prefix}
+            search = partial(translator.search, n_best=n_best or 1, **settings, **constraints)
+            for_lines = partial(search, align=align, protect=protect)
+            # A document's stand-ins rely on protection, whatever the model's own setting is.
+            for_documents = partial(search, protect=protect is not False)
+        terms = Glossary(glossary, encoding, languages, columns) if glossary else None
+        return Job(directions_of(translator), for_lines, for_documents, asked, languages, terms)
 
     def check_flags(kind: str) -> None:
         if as_json or n_best or target_prefix:
@@ -162,9 +166,7 @@ def translate(
 
     if isinstance(source, Folder):
         check_flags("a folder")
-        for_folder = load()
-        _warn_of_unknown_languages(for_folder)
-        source.translate(for_folder, encoding)
+        source.translate(load(), encoding)
         return
     # Loading is slow, so check a file first. For a stream, load first: its writer may be waiting for us.
     loaded = None if source.file else load()
@@ -178,22 +180,18 @@ def translate(
             raise UserError(f"{source.name} is DOCX, which a terminal cannot show. Name a file with -o.")
         saved = Saved.read(kind, source.chunks(), source.name, encoding)
         if not loaded:
-            saved.open()
-            loaded = load()
-        if kind not in _WITHOUT_LANGUAGE:
-            _warn_of_unknown_languages(loaded)
-        document = saved.open(loaded.languages)
+            saved.check()
+        translated = (loaded or load()).document(saved)
         with open_output(output) as stream:
-            stream.buffer.write(translate_document(saved, document, loaded.for_documents))
+            stream.buffer.write(translated())
     else:
-        total = sum(map(len, source.lines(encoding))) if source.file else None
-        search = (loaded or load()).for_lines
+        if not loaded:
+            deque(source.lines(encoding), maxlen=0)  # refuses a file that does not decode
+        # On a screen, the results themselves show the progress.
+        batches = (loaded or load()).lines(source, encoding, show_progress=not on_screen)
         ranked = n_best is not None
         with open_output(output) as stream:
-            # On a screen, the results themselves show the progress.
-            for results in translate_lines(
-                source.lines(encoding), source.name, search, None if on_screen else total
-            ):
+            for results in batches:
                 stream.writelines(
                     _as_json(one, ranked, align) if as_json else _as_text(one, ranked) for one in results
                 )
@@ -210,14 +208,6 @@ def _source(file: Path | None, output: Path | None) -> Input | Folder:
     check_supported(source.name, source.suffix)
     check_output(output, source)
     return source
-
-
-def _warn_of_unknown_languages(model: Model) -> None:
-    if not model.languages:
-        say(
-            "warning: the model's languages are not known, so a language that a document states is neither "
-            "checked nor changed. Give them, as in --languages en de."
-        )
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def export_onnx(
     if fast or quantization != "float32":
         exact = OnnxEngine(info, graphs)
         graphs = write_graphs(info, weights, quantization, _typical_states(info, exact) if fast else None)
-        check(BaseTranslator(exact), BaseTranslator(OnnxEngine(info, graphs)))
+        check(*(BaseTranslator(engine, info.directions) for engine in (exact, OnnxEngine(info, graphs))))
 
     files = _serialize(info, graphs)
     manifest = {

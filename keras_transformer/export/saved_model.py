@@ -20,11 +20,13 @@ from keras_transformer.engines.tensorflow.step import InferenceOptions
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator, RunOptions
 from keras_transformer.inference.options import UNSET
+from keras_transformer.inference.served import DIRECTIONS, as_answer, stored_directions
 from keras_transformer.models.weights import plain_model
 from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
 from keras_transformer.progress import say
 from keras_transformer.runtime import load_text_ops
 from keras_transformer.store import Bundle
+from keras_transformer.text.directions import Directions
 
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
 _MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
@@ -72,11 +74,25 @@ def export_saved_model(
         bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
         graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else InferenceOptions())
     if check_fast:
-        check_fast(BaseTranslator(TranslationGraph(bundle, InferenceOptions())), BaseTranslator(graph))
+        exact = TranslationGraph(bundle, InferenceOptions())
+        check_fast(BaseTranslator(exact, bundle.directions), BaseTranslator(graph, bundle.directions))
+    signatures = {**graph.signatures, DIRECTIONS: _directions_signature(bundle.directions)}
     write_version(
-        version, graph.signatures, graph.resources(), store.export_manifest(bundle, fast=bool(check_fast))
+        version, signatures, graph.resources(), store.export_manifest(bundle, fast=bool(check_fast))
     )
     return version
+
+
+def _directions_signature(directions: Directions) -> Any:
+    def signature(text: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {DIRECTIONS: tf.fill([tf.size(text)], as_answer(directions))}
+
+    specs = [tf.TensorSpec([None], tf.string, name="text")]
+    return tf.function(signature, input_signature=specs, autograph=False)
+
+
+def open_saved_model(version: Path) -> BaseTranslator:
+    return BaseTranslator(SavedModelRunner(version), stored_directions(version))
 
 
 class SavedModelRunner:
@@ -112,7 +128,7 @@ def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
 
 
 def typical_states(bundle: Bundle) -> np.ndarray:
-    """The decoder's outputs `[n, D]` on made-up texts."""
+    """The decoder's outputs `[n, D]` on made-up texts, whose ids come with their cues."""
     config = bundle.model.config
     sources, targets = sample_pairs(bundle.info, TranslationGraph(bundle))
     sources, targets = [[*ids, config.eos_id] for ids in sources], [[config.bos_id, *ids] for ids in targets]

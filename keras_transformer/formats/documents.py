@@ -4,14 +4,15 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib import import_module
-from typing import AnyStr
+from typing import Any, AnyStr
 
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import decode, line_batches, line_end, preview
 from keras_transformer.formats.gettext import declared_charset, looks_like_catalogue
 from keras_transformer.formats.report import Languages
-from keras_transformer.formats.segments import Document, Marked
+from keras_transformer.formats.segments import Document, Marked, NeedsLanguage, Stated
 from keras_transformer.formats.subtitles import TIMING, Subtitles
 
 MAX_DOCUMENT = 100_000_000  # characters, or bytes of XLIFF and DOCX; unlike plain text, it is held in memory
@@ -27,6 +28,7 @@ KINDS = {
     **dict.fromkeys([".po", ".pot"], "PO"),
 }
 PLAIN = (".txt", ".text")
+STATE_NO_LANGUAGE = ("SRT", "WebVTT", "Markdown")
 # Each module is imported on first use, with its library, to keep the start quick.
 _CLASSES = {
     "HTML": ("html", "HtmlDocument"),
@@ -128,9 +130,19 @@ class Saved:
         """Parse it, for a model with these `languages`. A damaged document is refused."""
         if self.kind in ("SRT", "WebVTT"):
             return Subtitles(str(self._content), self.name, languages, self.kind == "WebVTT")
+        return self._reader()(self._content, self.name, languages)
+
+    def check(self) -> None:
+        """Refuse a damaged document, before the languages are known."""
+        with suppress(NeedsLanguage):
+            self.open()
+
+    def stated(self) -> Stated:
+        return Stated() if self.kind in STATE_NO_LANGUAGE else self._reader().stated(self._content, self.name)
+
+    def _reader(self) -> Any:
         module, name = _CLASSES[self.kind]
-        reader = getattr(import_module(f"keras_transformer.formats.{module}"), name)
-        return reader(self._content, self.name, languages)
+        return getattr(import_module(f"keras_transformer.formats.{module}"), name)
 
     def render(self, document: Document, translations: Sequence[Marked | None]) -> bytes:
         """The translated file. Text is in UTF-8."""

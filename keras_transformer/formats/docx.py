@@ -8,9 +8,10 @@ import copy
 import io
 import itertools
 import posixpath
+import unicodedata
 import zipfile
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from urllib.parse import unquote
 
@@ -19,9 +20,9 @@ from babel.core import get_global
 from keras_transformer.errors import UserError
 from keras_transformer.formats.docx_paragraphs import Field, Paragraph, control_holds_prose
 from keras_transformer.formats.files import MAX_EXPANSION
-from keras_transformer.formats.languages import normal_tag
+from keras_transformer.formats.languages import normal_tag, primary
 from keras_transformer.formats.report import Languages
-from keras_transformer.formats.segments import Marked, Segment
+from keras_transformer.formats.segments import Marked, Segment, Stated
 from keras_transformer.formats.xml_files import Element, XmlFile, check_tag_count, local_name, xml_text
 
 MAX_UNPACKED = 500_000_000  # bytes
@@ -57,6 +58,36 @@ class DocxDocument:
                 self.segments += [Segment(number, content) for content in contents]
                 self.skipped += [(number, reason) for reason in dict.fromkeys(skipped)]
             self._counts.append(len(self.segments) - before)
+
+    @classmethod
+    def stated(cls, data: bytes, name: object) -> Stated:
+        return Stated(cls(data, name, None).proofing_language())
+
+    def proofing_language(self) -> str | None:
+        """That of most of the body's text: a run's own, or else its paragraph style's, or the default."""
+        root = self._parse(self._parts[0]).root
+        w = root.tag.removesuffix("document")
+        by_style: dict[str | None, Element] = {}  # None is for a paragraph without a style
+        defaults = []
+        for part in self._related(self._parts[0], ["styles"]):
+            styles = self._parse(part).root
+            defaults += styles.findall(f"{w}docDefaults/{w}rPrDefault/{w}rPr/{w}lang")
+            for mark in styles.iterfind(f"{w}style[@{w}type='paragraph']/{w}rPr/{w}lang"):
+                style = mark.getparent().getparent()
+                is_default = style.get(w + "default") in ("1", "true")
+                by_style[None if is_default else style.get(w + "styleId")] = mark
+        letters = Counter[str]()
+        for run in root.iter(w + "r"):
+            text = [one for t in run.iterchildren(w + "t") for one in t.text or "" if one.isalpha()]
+            paragraph = next(run.iterancestors(w + "p"), run)
+            style = paragraph.find(f"{w}pPr/{w}pStyle")
+            own = by_style.get(None if style is None else style.get(w + "val"))
+            marks = [run.find(f"{w}rPr/{w}lang"), own, by_style.get(None), *defaults]
+            for attribute, count in Counter(map(_script_attribute, text)).items():
+                tags = (mark.get(w + attribute) for mark in marks if mark is not None)
+                letters[next(filter(None, tags), "")] += count
+        [(commonest, _)] = letters.most_common(1) or [("", 0)]
+        return None if primary(commonest) in ("", "x", "zxx", "und") else commonest
 
     def render(self, translations: Sequence[Marked | None]) -> bytes:
         changes = (
@@ -159,6 +190,14 @@ def _renumber_format_changes(root: Element) -> None:
             if change.get(w + "id") in seen:
                 change.set(w + "id", next(free))
             seen.add(change.get(w + "id"))
+
+
+def _script_attribute(letter: str) -> str:
+    """The attribute of <w:lang> that holds this letter's language."""
+    if unicodedata.east_asian_width(letter) == "W":
+        return "eastAsia"
+    is_complex = unicodedata.bidirectional(letter) in ("R", "AL") or "\u0900" <= letter <= "\u0eff"  # to Lao
+    return "bidi" if is_complex else "val"
 
 
 def _proofing_language(tag: str) -> dict[str, str]:

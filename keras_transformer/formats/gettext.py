@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 import polib
+from babel.messages.plurals import PLURALS
 
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import MAX_LINE, InputFile, preview, read_lines, too_long
-from keras_transformer.formats.languages import compatible, missing_languages, short_tags
+from keras_transformer.formats.languages import compatible, missing_languages, normal_tag, primary, short_tags
 from keras_transformer.formats.po_messages import Source, accelerator_markers
 from keras_transformer.formats.report import Languages, Pair, ReadOptions, Report, Row
-from keras_transformer.formats.segments import Marked, Segment
+from keras_transformer.formats.segments import Marked, Segment, Stated
 from keras_transformer.formats.wrapping import visible
 
 _MAX_PLURAL_FORMS = 20
@@ -143,6 +144,27 @@ class PoDocument:
             Segment(entry.line, message.content) for entry, message in self._messages
         ]
 
+    @staticmethod
+    def stated(text: str, name: object) -> Stated:
+        header = next((entry.header for entry in _read_entries(text.split("\n"), name) if entry.header), {})
+        return Stated(_language(header, "x-source-language"), _language(header, "language"))
+
+    def declare(self, language: str) -> None:
+        """Fill in what a template's header leaves open: its language, and that language's plural forms."""
+        index = next((index for index, entry in enumerate(self._entries) if entry.header), None)
+        if index is None:
+            return
+        entry, fields = self._entries[index], {}
+        code, *rest = normal_tag(language).split("-")
+        locale = "_".join([code, *(part.title() if len(part) == 4 else part.upper() for part in rest)])
+        if not _language(entry.header or {}, "language"):
+            fields["Language"] = locale
+        if not self._plurals and (rule := PLURALS.get(locale) or PLURALS.get(primary(language))):
+            fields["Plural-Forms"] = "nplurals={}; plural={};".format(*rule)
+            self._plurals = _Plurals.declared({"plural-forms": fields["Plural-Forms"]})
+        if fields:
+            self._entries[index] = replace(entry, lines=_with_fields(entry.lines, fields))
+
     def fits(self, index: int, translation: Marked) -> bool:
         """A new % or brace breaks a string that is flagged as a format, even one with no placeholder."""
         entry, message = self._messages[index]
@@ -174,8 +196,7 @@ class PoDocument:
 
     def _fill(self, entry: _Entry, texts: Sequence[str]) -> list[str]:
         lines = list(entry.lines)
-        start = next(index for index, line in enumerate(lines) if line.lstrip().startswith("msgstr"))
-        stop = max(index for index, line in enumerate(lines) if line.strip()) + 1
+        start, stop = _msgstr_span(lines)
         if len(texts) == 1:
             lines[start:stop] = _statement("msgstr", texts[0])
         else:
@@ -194,9 +215,30 @@ class PoDocument:
         return lines
 
 
+def _msgstr_span(lines: list[str]) -> tuple[int, int]:
+    start = next(index for index, line in enumerate(lines) if line.lstrip().startswith("msgstr"))
+    return start, max(index for index, line in enumerate(lines) if line.strip()) + 1
+
+
+def _with_fields(lines: list[str], fields: dict[str, str]) -> list[str]:
+    """A header's lines, with these fields replaced or added."""
+    start, stop = _msgstr_span(lines)
+    text = polib.unescape("".join(_STRING.findall("".join(lines[start:stop])))).removesuffix("\n") + "\n"
+    for field, value in fields.items():
+        text, found = re.subn(rf"(?im)^{field}:.*", f"{field}: {value}", text)
+        if not found:
+            text += f"{field}: {value}\n"
+    return [*lines[:start], *_statement("msgstr", text), *lines[stop:]]
+
+
+def _language(header: dict[str, str], field: str) -> str | None:
+    stated = re.split("[@.]", header.get(field, ""))[0].strip()
+    return None if stated in (*_NO_LANGUAGE, "C") else stated
+
+
 def _check_language(header: dict[str, str], name: object, languages: Languages | None) -> None:
-    stated = re.split("[@.]", header.get("language", ""))[0].strip()
-    if languages and stated not in _NO_LANGUAGE and not compatible(stated, languages[1]):
+    stated = _language(header, "language")
+    if languages and stated and not compatible(stated, languages[1]):
         raise UserError(
             f"{name} is a catalogue for {stated:.40}, but the model translates into {languages[1]}. "
             "Use a model for that language, or correct `Language:` in the catalogue's header."

@@ -13,7 +13,7 @@ from turbohtml import Element, Text, Token, TokenType
 from keras_transformer.formats import templates
 from keras_transformer.formats.languages import primary
 from keras_transformer.formats.report import Languages
-from keras_transformer.formats.segments import Inline, Marked, Verbatim, joined
+from keras_transformer.formats.segments import Inline, Marked, Stated, Verbatim, joined
 from keras_transformer.formats.spliced import (
     SPACE,
     Kind,
@@ -58,6 +58,7 @@ _ATTRIBUTE = re.compile(
     f"""([^{SPACE}/>][^{SPACE}/>=]*)(?:[{SPACE}]*=[{SPACE}]*("[^"]*"|'[^']*'|[^{SPACE}>]*))?"""
 )
 _CHARSET = re.compile(r"""(?:charset|encoding)\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
+_LANGUAGE = re.compile(r"(?!und$|mul$|zxx$)[a-z]{2,}(?:[-_][a-z\d]+)*", re.IGNORECASE)  # those three are none
 _NUMBERED_TEXT = re.compile("\ue000([0-9]+)\ue001")
 
 
@@ -76,6 +77,17 @@ class HtmlDocument(SplicedDocument):
         self._start_tags = []
         _settle_breaks(pieces)
         self.read(pieces)
+
+    @staticmethod
+    def stated(text: str, _name: object) -> Stated:
+        """The language of <body>, or else of <html>."""
+        language = ""
+        for token in turbohtml.tokenize(templates.hide(text, _TEMPLATES)[0]):
+            if token.type == TokenType.START_TAG and token.tag in ("html", "body"):
+                language = (token.attr("lang") or token.attr("xml:lang") or language).strip()
+                if token.tag == "body":
+                    break
+        return Stated(language if _LANGUAGE.fullmatch(language) else None)
 
     def pieces(self) -> Iterable[Piece]:
         view, self.hidden = templates.hide(self.text, _TEMPLATES)

@@ -17,6 +17,7 @@ from keras_transformer.formats.segments import (
     Marked,
     Open,
     Segment,
+    Stated,
     Verbatim,
     is_count,
     joined,
@@ -101,11 +102,15 @@ class JsonDocument:
         message_key = _message_key(data)
         paths = {string.path for string in strings}
         for string in strings:
-            if string.path in (("@@locale",), ("locale",)) and _LOCALE.fullmatch(string.text):
+            if _is_locale(string):
                 self._locales.append(string)
             elif not _is_metadata(string.path, message_key) and _is_prose(string):
                 self._add(string)
                 self._check_plural_keys(string, paths)
+
+    @staticmethod
+    def stated(text: str, name: object) -> Stated:
+        return Stated(next((string.text for string in _read(text, name)[0] if _is_locale(string)), None))
 
     def fits(self, index: int, translation: Marked) -> bool:
         content, _, ordered, in_icu = self._stretches[index]
@@ -176,6 +181,10 @@ class JsonDocument:
         if self._languages and (lacks := [f for f in icu.new_plural_forms(self._languages) if not has(f)]):
             forms = ", ".join(lacks)
             self.skipped.append((line, f"the plural forms that {self._languages[1]} also needs: add {forms}"))
+
+
+def _is_locale(string: _String) -> bool:
+    return string.path in (("@@locale",), ("locale",)) and bool(_LOCALE.fullmatch(string.text))
 
 
 def _read(text: str, name: object) -> tuple[list[_String], object]:

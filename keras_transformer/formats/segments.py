@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple, Protocol
 
+from keras_transformer.errors import UserError
+
 _COUNT = re.compile(
     r"#|%(?:\(\w+\)|\d+\$)?'?\d*(?:[hlzj]{0,2}[diu]|<PRI[diu]\w+>)"
     r"|[$%]?\{\{?\s*(?:(?:n|num|number|total|(?:\w*_)?count|\w*Count)\b[^{}]*|\w*(?::,?d|,\s*number\s*))\}\}?"
@@ -55,6 +57,17 @@ class Segment(NamedTuple):
 
     line: int  # where it begins, for messages; in a format without lines, the paragraph's number
     content: Marked
+
+
+class Stated(NamedTuple):
+    """The languages that a document says it is in, and is to be translated into."""
+
+    source: str | None = None
+    target: str | None = None
+
+
+class NeedsLanguage(UserError):
+    """A sound document that can be written only once its target language is known."""
 
 
 class Document(Protocol):

@@ -15,8 +15,8 @@ from keras_transformer.formats import xliff_dialects as dialects
 from keras_transformer.formats.embedded import Embedded
 from keras_transformer.formats.languages import compatible
 from keras_transformer.formats.passages import Code, Passage, Role, Text, Token
-from keras_transformer.formats.report import Languages
-from keras_transformer.formats.segments import Marked, Segment
+from keras_transformer.formats.report import Languages, listing
+from keras_transformer.formats.segments import Marked, NeedsLanguage, Segment, Stated
 from keras_transformer.formats.xml_files import (
     XML_LANG,
     XML_SPACE,
@@ -63,6 +63,16 @@ class XliffDocument:
             (gap.embedded.reserved, gap.keeps_order) for gap in reading.gaps for _ in gap.passage.contents
         ]
 
+    @staticmethod
+    def stated(data: bytes, name: object) -> Stated:
+        root = XmlFile(data, name).root
+        files = list(root.iterchildren("{*}file"))
+        sources = [root.get("srcLang"), *(file.get("source-language") for file in files)]
+        targets = [root.get("trgLang"), *(file.get("target-language") for file in files)]
+        if not any(targets):
+            targets = [target.get(XML_LANG) for target in root.iterfind(".//{*}trans-unit/{*}target")]
+        return Stated(_only(sources, "source", name), _only(targets, "target", name))
+
     def fits(self, index: int, translation: Marked) -> bool:
         """False if a program that shows the target would find new markup in it, or codes out of order."""
         (reserved, keeps_order), source = self._rules[index], self.segments[index].content
@@ -108,7 +118,7 @@ class _Reading:
         for file in root.iterchildren(self._ns + "file"):
             self._read_file(file)
         if self._is_2 and self.gaps and not (root.get("trgLang") or language):
-            raise UserError(
+            raise NeedsLanguage(
                 f"{name} has no trgLang, which its targets need, and the model's languages are not known. "
                 'Add one, such as trgLang="de", to <xliff>, or give --languages.'
             )
@@ -252,6 +262,15 @@ class _Reading:
         for number, mark in dialects.sentence_marks(target).items():
             if not dialects.Status.of(part, target, records.get(number), is_copy=True).locked:
                 mark.text, mark[:] = None, []
+
+
+def _only(stated: Iterable[str | None], side: str, name: object) -> str | None:
+    languages = list(dict.fromkeys(one.strip() for one in stated if one and one.strip() not in ("", "und")))
+    if not all(compatible(one, languages[0]) for one in languages):
+        raise UserError(
+            f"{name} has several {side} languages: {listing(languages)}. Split it into one file for each."
+        )
+    return languages[0] if languages else None
 
 
 def _write(place: Element, items: Iterable[Any], embedded: Embedded) -> None:

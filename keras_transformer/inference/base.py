@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -28,10 +28,12 @@ from keras_transformer.inference.options import (
 from keras_transformer.inference.results import WARNINGS, Hypothesis, PairScore, Translation, Word
 from keras_transformer.inference.review import review
 from keras_transformer.inference.rows import Language, Row, directed, wishes_of
+from keras_transformer.inference.served import Promise
 from keras_transformer.text.directions import Direction, Directions
 from keras_transformer.text.protection import Rules
 
 _NAMED_ROWS = 5  # in a warning
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,7 @@ class RunOptions:
     n_best: int = MAX_BEAM_SIZE  # how many of the `beam_search` signature's alternatives will be read
     align: bool = True  # whether its alignments and confidences will be read
     timeout: float | None = None  # seconds, after which the caller no longer wants the result
+    promises: frozenset[Promise] = frozenset()  # for a runner whose model may be replaced at any time
 
 
 class Runner(Protocol):
@@ -114,33 +117,38 @@ class BaseTranslator:
             align=align,
             protect=protect,
         )
+        texts, languages = as_texts(texts), (source_language, target_language)
         if format == "text":
-            return self._search(self._directed(texts, source_language, target_language), options)
+            return self._directing(lambda: self._search(self._directed(texts, *languages), options))
         if n_best > 1 or target_prefix or align:
             raise UserError(f"n_best, target_prefix and align need plain text, but format is {format!r}.")
         options = replace(options, protect=protect is not False)  # code and the like rely on stand-ins
+        return self._directing(lambda: self._search_markup(texts, languages, format, options))
+
+    def _search_markup(
+        self, texts: list[str], languages: tuple[Language, Language], format: str, options: SearchOptions
+    ) -> list[Translation]:
         directions = self._directions
-        wishes = wishes_of(texts, source_language, target_language, lambda: directions)
 
         def search(segments: list[str], direction: Direction, align: bool) -> list[Translation]:
             rows = [Row(segment, directions.tag(direction), direction.languages) for segment in segments]
             return self._search(rows, replace(options, align=align))
 
-        return translate_markup(wishes, format, search, directions)
+        return translate_markup(wishes_of(texts, *languages, lambda: directions), format, search, directions)
 
     def _search(self, given: list[Row], options: SearchOptions) -> list[Translation]:
         def run(own: list[Row]) -> list[Translation]:
             parts, rows = [row.text for row in own], _tagged(own)
             values, glossaries = {**vars(options), "text": rows}, _glossaries(parts, options.glossary)
             if options == SearchOptions():
-                return self._reviewed(parts, self._best_only("serving_default", values), glossaries)
+                return self._reviewed(parts, self._best_only("serving_default", own, values), glossaries)
             if prefix := options.target_prefix:
                 one_each = [prefix] * len(rows) if isinstance(prefix, str) else prefix
                 values["target_prefix"] = _one_per_row(rows, one_each, "target prefixes")
             first = "" if options.protect is None else PROTECT_LINES[options.protect] + "\n"
             values["glossary"] = _encode(first + lines for lines in glossaries)
             wanted = RunOptions(n_best=options.n_best, align=bool(options.align))
-            found = [_translation(row, wanted) for row in self._rows("beam_search", values, wanted)]
+            found = [_translation(row, wanted) for row in self._rows("beam_search", own, values, wanted)]
             found = [_shifted(one, -len(row.tag)) for row, one in zip(own, found, strict=True)]
             return self._reviewed(parts, found, glossaries)
 
@@ -163,10 +171,11 @@ class BaseTranslator:
         options = SamplingOptions(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
 
         def run(rows: list[Row]) -> list[Translation]:
-            found = self._best_only("sample", {**vars(options), "text": _tagged(rows)})
+            found = self._best_only("sample", rows, {**vars(options), "text": _tagged(rows)})
             return self._reviewed([row.text for row in rows], found, [""] * len(rows))
 
-        return _in_parts(self._directed(texts, source_language, target_language), run, align=False)
+        texts, languages = as_texts(texts), (source_language, target_language)
+        return self._directing(lambda: _in_parts(self._directed(texts, *languages), run, align=False))
 
     def score(
         self,
@@ -177,12 +186,18 @@ class BaseTranslator:
         source_language: Language = None,
     ) -> list[PairScore]:
         """How likely the model finds each target as the translation of its text."""
-        rows = _tagged(self._directed(texts, source_language, target_language))
-        values = {"text": rows, "target": _one_per_row(rows, targets, "targets")}
-        return [
-            PairScore(float(row["log_probability"]), int(row["length"]), bool(row["truncated"]))
-            for row in self._rows("score", values, RunOptions())
-        ]
+        texts, targets = as_texts(texts), as_texts(targets, "targets")
+
+        def run() -> list[PairScore]:
+            rows = self._directed(texts, source_language, target_language)
+            tagged = _tagged(rows)
+            values = {"text": tagged, "target": _one_per_row(tagged, targets, "targets")}
+            return [
+                PairScore(float(row["log_probability"]), int(row["length"]), bool(row["truncated"]))
+                for row in self._rows("score", rows, values, RunOptions())
+            ]
+
+        return self._directing(run)
 
     @property
     def directions(self) -> list[tuple[str, str]]:
@@ -204,6 +219,10 @@ class BaseTranslator:
         """The model's, where its vocabulary is at hand."""
         return None
 
+    def _directing(self, work: Callable[[], _Result]) -> _Result:
+        """Do `work`, which may look `_directions` up. Where those can change, it may be done again."""
+        return work()
+
     def _directed(self, texts: Iterable[str], source: Language, target: Language) -> list[Row]:
         directions = cache(lambda: self._directions)
         return directed(wishes_of(texts, source, target, directions), directions, self._languages)
@@ -214,16 +233,20 @@ class BaseTranslator:
         rules = self._rules
         return [review(*row, rules) for row in zip(texts, found, glossaries, strict=True)]
 
-    def _best_only(self, signature: str, values: dict[str, Any]) -> list[Translation]:
+    def _best_only(self, signature: str, rows: list[Row], values: dict[str, Any]) -> list[Translation]:
         found = []
-        for row in self._rows(signature, values, RunOptions()):
+        for row in self._rows(signature, rows, values, RunOptions()):
             best = Hypothesis(row["translation"].decode(), float(row["score"]))
             found.append(Translation(best.text, best.score, bool(row["truncated"]), (best,)))
         return found
 
-    def _rows(self, signature: str, values: dict[str, Any], options: RunOptions) -> Iterator[dict[str, Any]]:
+    def _rows(
+        self, signature: str, rows: list[Row], values: dict[str, Any], options: RunOptions
+    ) -> Iterator[dict[str, Any]]:
         """Each row's outputs. An input's value is one for all rows, one a row, or None for the default."""
-        count, columns = len(values["text"]), {}
+        promises = frozenset((row.tag, row.languages) for row in rows if row.tag or row.languages)
+        options = replace(options, promises=promises)
+        count, columns = len(rows), {}
         for name in SIGNATURES[signature]:
             kind = INPUT_TYPES[name]
             dtype = object if kind == "string" else kind
@@ -234,6 +257,11 @@ class BaseTranslator:
             outputs = self.runner.run(signature, inputs, options)
             for row in zip(*outputs.values(), strict=True):
                 yield dict(zip(outputs, row, strict=True))
+
+
+def directions_of(translator: BaseTranslator) -> Directions:
+    """The whole record, of which `translator.directions` shows the pairs."""
+    return translator._directions  # noqa: SLF001
 
 
 def _in_parts(

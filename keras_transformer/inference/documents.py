@@ -13,10 +13,11 @@ from keras_transformer.formats.documents import Saved
 from keras_transformer.formats.files import MAX_LINE
 from keras_transformer.formats.report import excerpt
 from keras_transformer.formats.segments import Document, Marked, respaced, worded_tags
+from keras_transformer.inference.choosing import open_document
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
 from keras_transformer.inference.rows import Wish
 from keras_transformer.progress import Progress, say
-from keras_transformer.text.directions import Directions
+from keras_transformer.text.directions import Direction, Directions
 from keras_transformer.text.markup import translate_marked
 
 Search = Callable[..., list[Translation]]  # takes the texts and, for a document, `align=`
@@ -104,27 +105,34 @@ def translate_markup(
     """Translate texts that are each a document or a fragment of one, in "html" or "markdown"."""
     if format not in _FORMATS:
         raise UserError(f"format={format!r} is not known. Choose 'text', 'html' or 'markdown'.")
-    texts, direction = [wish.text for wish in wishes], directions.default
-    languages, search = direction.languages, partial(directed, direction=direction)
-    files = [Saved.from_text(_FORMATS[format], text, f"texts[{row}]") for row, text in enumerate(texts)]
-    documents = [saved.open(languages) for saved in files]
-    if not languages and any(_DECLARES_LANGUAGE.search(text) for text in texts):
-        message = (
-            "The model's languages are not known, so `lang` attributes stay as they are. Set them yourself."
-        )
-        warnings.warn(message, Adapted, stacklevel=3)
-    translations = []
-    for saved, document, outcomes in zip(files, documents, _translate(documents, search), strict=True):
-        text = saved.render(document, [outcome.content for outcome in outcomes]).decode()
-        results = [result for one in outcomes if one.content is not None for result in one.results]
-        found = {code for outcome in outcomes for code in outcome.codes}
-        if _skipped(document):
-            found.add("untranslated")
-        codes = warning_codes([], found)
-        score = fmean(result.score for result in results) if results else 0.0
-        truncated = any(result.truncated for result in results)
-        translations.append(Translation(text, score, truncated, (Hypothesis(text, score),), (), codes))
-    return translations
+    files, documents, rows_by_direction = [], [], dict[Direction, list[int]]()
+    for row, wish in enumerate(wishes):
+        files.append(Saved.from_text(_FORMATS[format], wish.text, f"texts[{row}]"))
+        direction, document = open_document(files[row], directions, wish.asked, _warn)
+        if not direction.languages and _DECLARES_LANGUAGE.search(wish.text):
+            _warn("The languages are not known, so `lang` attributes stay as they are. Set them yourself.")
+        documents.append(document)
+        rows_by_direction.setdefault(direction, []).append(row)
+    outcomes: dict[int, list[_Outcome]] = {}
+    for direction, rows in rows_by_direction.items():
+        found = _translate([documents[row] for row in rows], partial(directed, direction=direction))
+        outcomes.update(zip(rows, found, strict=True))
+    return [_as_one(files[row], documents[row], outcomes[row]) for row in range(len(wishes))]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, Adapted, stacklevel=2)
+
+
+def _as_one(saved: Saved, document: Document, outcomes: list[_Outcome]) -> Translation:
+    text = saved.render(document, [outcome.content for outcome in outcomes]).decode()
+    results = [result for one in outcomes if one.content is not None for result in one.results]
+    found = {code for outcome in outcomes for code in outcome.codes}
+    if _skipped(document):
+        found.add("untranslated")
+    score = fmean(result.score for result in results) if results else 0.0
+    truncated = any(result.truncated for result in results)
+    return Translation(text, score, truncated, (Hypothesis(text, score),), (), warning_codes([], found))
 
 
 def warning_codes(results: Iterable[Translation], more: Iterable[str] = ()) -> tuple[str, ...]:

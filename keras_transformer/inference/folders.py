@@ -5,25 +5,16 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from keras_transformer import atomic
 from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import KINDS, PLAIN, Saved, document_kind
 from keras_transformer.formats.files import Input
-from keras_transformer.formats.report import Languages, listing
-from keras_transformer.inference.documents import Search, translate_document, translate_lines
+from keras_transformer.formats.report import listing
+from keras_transformer.inference.job import Job
 from keras_transformer.progress import counted, say
 
 _HIDDEN = (".", "~$")  # the second begins the lock file of a document that is open in Word
-
-
-class Model(NamedTuple):
-    """A loaded model, with the user's options."""
-
-    for_lines: Search
-    for_documents: Search
-    languages: Languages | None
 
 
 class Folder:
@@ -69,7 +60,7 @@ class Folder:
     def _holds(self, path: Path) -> bool:
         return Path(os.path.realpath(path)).is_relative_to(self._source.resolve())
 
-    def translate(self, model: Model, encoding: str | None) -> None:
+    def translate(self, job: Job, encoding: str | None) -> None:
         """Translate the documents and copy the other files. If some fail, raise after doing the rest."""
         failed = []
         for error in self._unreadable:
@@ -77,7 +68,7 @@ class Folder:
             failed.append(Path(error.filename).relative_to(self._source))
         for relative in self._documents:
             try:
-                translate = _opened(Input(self._source / relative), model, encoding)
+                translate = _opened(Input(self._source / relative), job, encoding)
             except UserError as error:
                 say(f"error: {error}")
                 failed.append(relative)
@@ -117,11 +108,9 @@ class Folder:
         return True
 
 
-def _opened(source: Input, model: Model, encoding: str | None) -> Callable[[], bytes]:
+def _opened(source: Input, job: Job, encoding: str | None) -> Callable[[], bytes]:
     """Read and check a file. The result translates it."""
     if kind := document_kind(source.name, source.suffix, source.head()):
-        saved = Saved.read(kind, source.chunks(), source.name, encoding)
-        return partial(translate_document, saved, saved.open(model.languages), model.for_documents)
-    total = sum(map(len, source.lines(encoding)))
-    batches = translate_lines(source.lines(encoding), source.name, model.for_lines, total)
+        return job.document(Saved.read(kind, source.chunks(), source.name, encoding))
+    batches = job.lines(source, encoding)
     return lambda: "".join(result.text + "\n" for batch in batches for result in batch).encode()

@@ -13,6 +13,12 @@ Language = str | Sequence[str | None] | None  # one for all texts, or one each
 Lookup = Callable[[], Directions]  # called only where a text makes a choice, since it may ask a server
 
 
+class Prose(str):
+    """A text from inside a document. Whatever it begins with, that is no tag."""
+
+    __slots__ = ()
+
+
 class Wish(NamedTuple):
     """A text without its tag, and the languages that are asked for it."""
 
@@ -36,7 +42,7 @@ def wishes_of(texts: Iterable[str], source: Language, target: Language, lookup: 
     wishes = []
     for text, asked in zip(texts, given, strict=True):
         tagged, rest = split_tag(text)
-        if rest != text and lookup().groups:
+        if rest != text and not isinstance(text, Prose) and lookup().groups:
             wishes.append(Wish(rest, tagged.over(asked), len(text) - len(rest)))
         else:
             wishes.append(Wish(text, asked, 0))
@@ -51,10 +57,12 @@ def directed(wishes: list[Wish], lookup: Lookup, default: Languages | None) -> l
         direction = lookup().choose(asked)
         return lookup().tag(direction), direction.languages
 
-    return [
-        Row(text, *settle(asked), start) if start or asked != Asked() else Row(text, "", default)
-        for text, asked, start in wishes
-    ]
+    rows = []
+    for text, asked, start in wishes:
+        # Such a text, or one of the parts that a long one is sent in, could begin as a tag does.
+        needs_tag = start or any(asked) or (">>" in text and "<<" in text)
+        rows.append(Row(text, *settle(asked), start) if needs_tag else Row(text, "", default))
+    return rows
 
 
 def _one_each(side: str, language: Language, count: int) -> list[str | None]:

@@ -1,4 +1,4 @@
-"""An ONNX version under the SavedModel's four signatures, so that no client can tell them apart."""
+"""An ONNX version under the SavedModel's signatures, so that no client can tell them apart."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from keras_transformer.engines.onnx.workers import Closed
 from keras_transformer.export.onnx_model import load_onnx
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import INPUT_TYPES, OUTPUTS, SIGNATURES, UNSET
+from keras_transformer.inference.served import DIRECTIONS, as_answer
 from keras_transformer.server.status import ServingError
 
 
@@ -26,18 +27,22 @@ class OnnxRunner:
             info, graphs, tf.config.threading.get_intra_op_parallelism_threads() or None
         )
         self._engine.workers.prepare()
+        self._directions = as_answer(info.directions)
         self.signatures = SignatureDefMap()
-        for name, inputs in SIGNATURES.items():
+        outputs = {**OUTPUTS, DIRECTIONS: {DIRECTIONS: ("string",)}}
+        for name, inputs in {**SIGNATURES, DIRECTIONS: ("text",)}.items():
             definition = self.signatures.signature_def[name]
             definition.method_name = "tensorflow/serving/predict"
             for key in inputs:
                 definition.inputs[key].CopyFrom(_declared(f"{name}_{key}", INPUT_TYPES[key]))
-            for key, kind in OUTPUTS[name].items():
+            for key, kind in outputs[name].items():
                 definition.outputs[key].CopyFrom(_declared(f"{name}_{key}", *kind))
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
         """As in the SavedModel, an input may come with any rank and any number of values."""
         rows, columns = inputs["text"].size, {}
+        if signature == DIRECTIONS:
+            return {DIRECTIONS: np.array([self._directions] * rows, object)}
         for name, values in inputs.items():
             columns[name] = np.full(rows, np.array(UNSET[INPUT_TYPES[name]], values.dtype))
             columns[name][: values.size] = values.ravel()[:rows]

@@ -15,12 +15,14 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
+from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
+from keras_transformer.inference.served import DIRECTIONS
 from keras_transformer.server import metrics, tensors
 from keras_transformer.server.config import join_address, listen
 from keras_transformer.server.servable import DEFAULT_SIGNATURE
@@ -169,7 +171,10 @@ class RestServer:
         asked = GetModelMetadataRequest(model_spec=_model_spec(request), metadata_field=["signature_def"])
         found = self._service.metadata(asked)
         signatures = _as_dict(SignatureDefMap.FromString(found.metadata["signature_def"].value))
-        return _json({"model_spec": _as_dict(found.model_spec), "metadata": {"signature_def": signatures}})
+        metadata = {"signature_def": signatures}
+        if DIRECTIONS in found.metadata:
+            metadata[DIRECTIONS] = _as_dict(Struct.FromString(found.metadata[DIRECTIONS].value))
+        return _json({"model_spec": _as_dict(found.model_spec), "metadata": metadata})
 
     async def _predict(self, request: web.Request) -> web.Response:
         spec = _model_spec(request)

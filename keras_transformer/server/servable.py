@@ -21,11 +21,13 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from keras_transformer.artifacts import Arrays, Kind, kind_of
 from keras_transformer.inference.base import Runner, RunOptions
+from keras_transformer.inference.served import stored_directions
 from keras_transformer.runtime import load_text_ops
 from keras_transformer.server import tensors
 from keras_transformer.server.config import Limits
 from keras_transformer.server.onnx_runner import OnnxRunner
 from keras_transformer.server.status import ServingError, invalid
+from keras_transformer.text.directions import Directions
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -64,6 +66,7 @@ class Servable:
     """Checks requests against the signatures of a runner."""
 
     runner: ServedRunner
+    directions: Directions | None = None  # None unless it is a translator's export
 
     def input_types(self, signature: str) -> dict[str, tf.DType]:
         return {key: tf.as_dtype(info.dtype) for key, info in self._signature(signature).inputs.items()}
@@ -163,7 +166,7 @@ def load(folder: Path, *, warm_up: bool) -> Servable:
     try:
         if (kind := kind_of(folder)) not in _RUNNERS:
             raise ServingError(StatusCode.NOT_FOUND, "it has no saved_model.pb, and is no ONNX export")
-        servable = Servable(_RUNNERS[kind](folder))
+        servable = Servable(_RUNNERS[kind](folder), stored_directions(folder))
         if warm_up and (folder / _WARMUP_FILE).exists():
             _warm_up(servable, folder / _WARMUP_FILE)
     except ServingError:

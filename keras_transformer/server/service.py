@@ -8,11 +8,14 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Literal
 
+from google.protobuf.json_format import ParseDict
+from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, GetModelMetadataResponse
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, GetModelStatusResponse
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
+from keras_transformer.inference.served import DIRECTIONS, summary
 from keras_transformer.server import tensors
 from keras_transformer.server.batching import Batcher
 from keras_transformer.server.config import Batching, Limits
@@ -97,6 +100,8 @@ class Service:
         with self.models.use(spec) as (version, servable):
             response = GetModelMetadataResponse(model_spec={"name": spec.name, "version": {"value": version}})
             response.metadata["signature_def"].Pack(servable.runner.signatures)
+            if servable.directions is not None:
+                response.metadata[DIRECTIONS].Pack(ParseDict(summary(servable.directions), Struct()))
         return response
 
     def status(self, request: GetModelStatusRequest) -> GetModelStatusResponse:

@@ -65,7 +65,7 @@ def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained
     extra = trained / "export/1/assets.extra"
     manifest = json.loads((extra / "manifest.json").read_text())
     assert manifest["model"] == json.loads((trained / "model/manifest.json").read_text())
-    assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 4
+    assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 5
 
 
 def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, tmp_path):

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 from keras_transformer.errors import UserError
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
+from keras_transformer.text.directions import Directions
 
 command = importlib.import_module("keras_transformer.cli.translate")
 app = typer.Typer()
@@ -22,12 +23,12 @@ app.command()(command.translate)
 
 
 class Shouter:
-    languages = ("en", "de")
+    _directions = Directions(("en", "de"))
 
     def __init__(self):
         self.settings = []
 
-    def sample(self, texts):
+    def sample(self, texts, **_languages):
         return self.search(texts, n_best=1)
 
     def search(self, texts, *, n_best, **settings):
@@ -158,7 +159,7 @@ def test_languages_that_the_model_does_not_tell_are_asked_for(run, monkeypatch):
     page = "<html lang=en><p>Go</p>"
     with pytest.raises(UserError, match="translates en to de only"):
         run("--languages", "en", "fr", stdin=page)
-    monkeypatch.setattr(Shouter, "languages", None)
+    monkeypatch.setattr(Shouter, "_directions", Directions())
     assert "--languages en de" in run(stdin=page).stderr
     told = run("--languages", "en", "de", stdin=page)
     assert (told.stdout, "warning" in told.stderr) == ("<html lang=de><p>GO</p>", False)

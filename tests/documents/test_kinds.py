@@ -9,6 +9,8 @@ from keras_transformer.formats import documents
 from keras_transformer.formats.documents import Saved, check_output_kind, document_kind
 from keras_transformer.inference.documents import translate_document, translate_markup
 from keras_transformer.inference.results import Hypothesis, Translation
+from keras_transformer.inference.rows import Wish
+from keras_transformer.text.directions import Asked, Directions
 
 SRT = "1\n00:00:01,000 --> 00:00:02,000\nCafé\n"
 SAMPLES = {
@@ -31,6 +33,13 @@ def search(texts, align):
         )
         for text in texts
     ]
+
+
+def markup(texts, format, search, languages):
+    wishes = [Wish(text, Asked(), 0) for text in texts]
+    return translate_markup(
+        wishes, format, lambda texts, align, direction: search(texts, align), Directions(languages)
+    )
 
 
 def translated(kind, data):
@@ -127,9 +136,7 @@ def test_a_document_past_the_limit_is_not_read_to_its_end(monkeypatch, kind):
 def test_strings_share_batches_and_each_gets_its_own_result(capsys):
     batches = []
     texts = ["<p>one</p>\r\n<p>endless</p>", "<p>one</p><p>drop <code>a</code></p><p>7 up</p>", "", "<hr>"]
-    results = translate_markup(
-        texts, "html", lambda batch, align: batches.append(batch) or search(batch, align), None
-    )
+    results = markup(texts, "html", lambda batch, align: batches.append(batch) or search(batch, align), None)
     assert batches == [["one", "endless", "drop X1", "7 up"]]
     assert [(one.text, one.score, one.truncated, one.warnings) for one in results] == [
         ("<p>ONE</p>\r\n<p>ENDLESS</p>", -5, True, ("cut",)),
@@ -142,7 +149,7 @@ def test_strings_share_batches_and_each_gets_its_own_result(capsys):
 
 
 def test_markdown_as_a_string():
-    [result] = translate_markup(["- Run `ls` **now**"], "markdown", search, ("en", "de"))
+    [result] = markup(["- Run `ls` **now**"], "markdown", search, ("en", "de"))
     assert result.text == "- RUN `ls` **NOW**"
 
 
@@ -188,16 +195,16 @@ def answering(text):
 
 
 def test_a_picture_keeps_the_space_on_both_sides():
-    [found] = translate_markup(["It is late. <img> Go."], "html", answering("Es ist spät. Geh."), None)
+    [found] = markup(["It is late. <img> Go."], "html", answering("Es ist spät. Geh."), None)
     assert found.text == "Es ist spät. <img> Geh."
 
 
 def test_a_tag_that_loses_its_words_is_reported():
     text = "<a href=a>Click</a> or <a href=b>sign in</a>"
-    assert translate_markup([text], "html", answering("Los"), None)[0].warnings == ("tag",)
-    assert translate_markup([text], "html", answering("Klicken oder anmelden"), None)[0].warnings == ()
+    assert markup([text], "html", answering("Los"), None)[0].warnings == ("tag",)
+    assert markup([text], "html", answering("Klicken oder anmelden"), None)[0].warnings == ()
 
 
 def test_a_language_that_cannot_be_set_is_reported():
     with pytest.warns(Adapted, match="`lang` attributes stay"):
-        translate_markup(["<p lang=en>Go</p>"], "html", search, None)
+        markup(["<p lang=en>Go</p>"], "html", search, None)

@@ -5,6 +5,7 @@ import { byId, clearPrediction, showCurl, showError, showPrediction, showProgres
 
 const TYPING_PAUSE_MS = 500;
 const MAX_BEAM_SIZE = 16;
+const REFUSED = -1e9; // the score of a text whose tag names none of the model's directions
 
 let timer;
 let latest = new AbortController();
@@ -32,6 +33,8 @@ async function translate() {
     const { predictions } = await call(request.url, { method: "POST", headers, body: request.body, signal });
     if (signal.aborted) return;
     if (!predictions[0].alignments) throw new Error("This model was not written by `keras-transformer export`.");
+    // A row that is refused comes back empty, since an error would fail the other rows of its batch.
+    if (predictions[0].scores[0] <= REFUSED) throw new Error(await refusal(byId("model").value, signal));
     showPrediction(text, predictions[0]);
     showError("");
     showCurl(curl);
@@ -39,6 +42,13 @@ async function translate() {
   } catch (error) {
     if (!signal.aborted) showNothing(error.message, curl);
   }
+}
+
+async function refusal(model, signal) {
+  const { metadata } = await call(`v1/models/${encodeURIComponent(model)}/metadata`, { signal });
+  if (!metadata.directions?.reads_tags) return "The model found no translation.";
+  const listed = metadata.directions.groups.map(({ sources, targets }) => `${sources.join(", ")} to ${targets.join(", ")}`);
+  return `Begin with a tag for one of this model's directions, as >>TARGET<< or >>SOURCE:TARGET<<. It has: ${listed.join("; ")}.`;
 }
 
 function showNothing(error, curl) {
