@@ -1,6 +1,10 @@
 """A numbered CTranslate2 version, compared with its source before it is written."""
 
+import json
+import random
+import re
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +13,19 @@ import numpy as np
 
 from keras_transformer import artifacts, atomic, store
 from keras_transformer.errors import UserError
+from keras_transformer.hyperparameters import GELU_TANH
 from keras_transformer.inference.options import MAX_OUTPUT_PIECES
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.progress import say
-from keras_transformer.text.tokenizer import Tokenizer, sample_texts
+from keras_transformer.text.byte_pairs import BytePairTokenizer
+from keras_transformer.text.directions import Cue, Directions
+from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, PublishedTokenizer, Tokenizer, sample_texts
 
 # The largest mean difference in a piece's log-probability. A misplaced tensor gives more than 1.
 TOLERANCES = {"float32": 0.001, "int8": 0.25}
 
+_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", GELU_TANH: "GELUTanh", "swish": "SWISH", "silu": "SWISH"}
+_DIRECTIONS = "directions.json"
 _FORBIDDEN = -1e4
 _LONGEST = 24  # pieces of a sample's translation
 
@@ -31,21 +40,66 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
     bias = np.where(never, _FORBIDDEN, 0).astype("float32")
     spec = _describe(bundle, bias)
     spec.optimize(quantization=None if precision == "float32" else precision)
+    cues = _cues(bundle.directions)
+    requests = {name: _request(bundle, cue) for name, cue in cues.items()}
     version = artifacts.next_version(base_path, artifacts.Kind.CTRANSLATE2)
     with atomic.writing(version) as scratch:
         scratch.mkdir()
         spec.save(str(scratch))
-        (scratch / "source.spm").write_bytes(bundle.tokenizer.sentencepiece_model)
-        (scratch / "target.spm").write_bytes(bundle.target_tokenizer.sentencepiece_model)
+        _write_tokenizer(bundle.tokenizer, scratch / "source")
+        _write_tokenizer(bundle.target_tokenizer, scratch / "target")
+        (scratch / _DIRECTIONS).write_text(f"{{\n{_by_line(requests)}\n}}\n", "utf-8")
         (scratch / artifacts.MANIFEST).write_bytes(
             artifacts.to_json(store.export_manifest(bundle, quantization=precision))
         )
-        difference = _difference(bundle, scratch, bias)
+        difference = _difference(bundle, scratch, bias, list(cues.values()))
         found = f"A piece's log-probability differs from the source model's by {difference:.2g} on average"
         if not difference <= TOLERANCES[precision]:
             raise UserError(f"{found}, more than {TOLERANCES[precision]}, so nothing was written.")
     say(f"{found} over sample texts.")
+    if bundle.directions.groups or any(requests["default"].values()):
+        example = dict([max(requests.items(), key=lambda item: any(item[1].values()))])
+        say(f"{version / _DIRECTIONS} says what to put before a text in each direction:\n{_by_line(example)}")
     return version
+
+
+def _write_tokenizer(tokenizer: Tokenizer, stem: Path) -> None:
+    """As the files that its own library reads."""
+    if isinstance(tokenizer, BytePairTokenizer):
+        ids = {piece: index for index, piece in enumerate(tokenizer.piece_names)}
+        stem.with_suffix(".vocab.json").write_bytes(json.dumps(ids).encode())
+        lines = ["#version: 0.2", *map(" ".join, tokenizer.merges), ""]
+        stem.with_suffix(".merges.txt").write_bytes("\n".join(lines).encode())
+    else:
+        stem.with_suffix(".spm").write_bytes(tokenizer.sentencepiece_model)
+
+
+def _cues(directions: Directions) -> dict[str, Cue]:
+    """Under "default", and under names such as "en:de"."""
+    cues = {"default": directions.default.cue}
+    if directions.languages:
+        cues[":".join(directions.languages)] = directions.default.cue
+    for group in directions.groups:
+        for source, target in product(group.sources, group.targets):
+            if (cue := group.cue(source, target)) is not None:
+                cues.setdefault(f"{source}:{target}", cue)
+    return cues
+
+
+def _request(bundle: store.Bundle, cue: Cue) -> dict[str, Any]:
+    """A cue as CTranslate2's user gives it: pieces and text before the source, and a target prefix."""
+    source, text = [bundle.tokenizer.piece_names[mark] for mark in cue.source_ids([])], cue.prefix
+    if isinstance(bundle.tokenizer, PublishedTokenizer) and bundle.tokenizer.language_tokens:
+        # OPUS-MT's SentencePiece model lacks these tokens, and would spell one out.
+        source += re.findall(LANGUAGE_TOKEN, text)
+        text = re.sub(LANGUAGE_TOKEN, "", text)
+    target = [bundle.target_tokenizer.piece_names[mark] for mark in cue.target_ids([])]
+    return {"source_prefix": source, "text_prefix": text, "target_prefix": target}
+
+
+def _by_line(requests: dict[str, Any]) -> str:
+    """The inside of a JSON object."""
+    return ",\n".join(f"  {json.dumps({name: request})[1:-1]}" for name, request in requests.items())
 
 
 def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
@@ -55,17 +109,17 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
     model, config = bundle.model, bundle.model.config
     if model.attention_class is not MultiHeadAttention:
         raise UserError(f"CTranslate2 cannot run {model.attention_class.__name__}. Export a SavedModel.")
-    if set(config.head_widths(config.d_model)) != {config.d_model / config.num_heads}:
-        raise UserError("CTranslate2 needs d_k = d_v = d_model / num_heads. Export a SavedModel.")
+    d_k, d_v = config.head_widths(config.d_model)
+    if d_k != d_v:
+        raise UserError("CTranslate2 needs d_k = d_v. Export a SavedModel.")
     if config.window is not None or config.norm == "absent":
         raise UserError(
             "CTranslate2 cannot run a window or a model without normalisation. Export a SavedModel."
         )
-    activation = {"silu": "swish"}.get(config.activation, config.activation).upper()
     lacking = {
         "rotary positions": config.positions == "rotary",
         "num_key_value_heads": config.num_key_value_heads not in (None, config.num_heads),
-        f"the activation {config.activation}": activation not in ("RELU", "GELU", "SWISH"),
+        f"the activation {config.activation}": config.activation not in _ACTIVATIONS,
     }
     if any(lacking.values()):
         raise UserError(
@@ -75,7 +129,8 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
         (len(model.encoder.layers), len(model.decoder.layers)),
         config.num_heads,
         pre_norm=config.norm == "pre",
-        activation=specs.Activation[activation],
+        activation=specs.Activation[_ACTIVATIONS[config.activation]],
+        layernorm_embedding=config.embedding_norm,
         ffn_glu=config.gated,
         relative_attention_bias=config.positions == "relative",
         rms_norm=config.rms_norm,
@@ -84,6 +139,10 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
     spec.decoder.embeddings.weight = _array(model.output_embedding.table)
     spec.decoder.projection.weight = _array(model.output_table)
     spec.decoder.projection.bias = output_bias + (_array(model.output_bias) if config.output_bias else 0)
+    spec.encoder.scale_embeddings = spec.decoder.scale_embeddings = config.scale_embeddings
+    if config.embedding_norm:
+        _norm(spec.encoder.layernorm_embedding, model.source_norm)
+        _norm(spec.decoder.layernorm_embedding, model.target_norm)
     _stack(spec.encoder, model.encoder)
     _stack(spec.decoder, model.decoder)
     if config.positions != "relative":
@@ -129,6 +188,8 @@ def _attention(spec: Any, layer: Any, residual: Any, fused: int) -> None:
     for linear, group in zip(spec.linear, groups, strict=True):
         _linear(linear, group)
     _norm(spec.layer_norm, residual.norm)
+    # Its default is for heads of d_model / num_heads, and those of T5 1.1 are narrower or wider.
+    spec.queries_scale = np.float32(layer.key_dim**-0.5)
 
 
 def _linear(spec: Any, layers: list[Any]) -> None:
@@ -147,20 +208,23 @@ def _array(tensor: Any) -> np.ndarray:
     return np.array(tensor, "float32")
 
 
-def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray) -> float:
-    """CTranslate2 translates, and the source model scores what it wrote."""
+def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray, cues: list[Cue]) -> float:
+    """CTranslate2 translates, in directions drawn from `cues`, and the source model scores what it wrote."""
     import ctranslate2
 
-    config = bundle.model.config
-    encoded = bundle.tokenizer.encode([bundle.prefix + text for text in sample_texts(bundle.tokenizer)])
-    sources = [ids[: (config.position_limit or 512) - 1] for ids in encoded]
+    config, texts = bundle.model.config, sample_texts(bundle.tokenizer)
+    cues = random.Random(0).choices(cues, k=len(texts))
+    encoded = bundle.tokenizer.encode([cue.prefix + text for cue, text in zip(cues, texts, strict=True)])
+    sources = [cue.source_ids(ids)[: config.most_pieces(511)] for cue, ids in zip(cues, encoded, strict=True)]
     engine = ctranslate2.Translator(str(folder))
     pieces = [[bundle.tokenizer.piece_names[index] for index in ids] for ids in sources]
-    longest = min(_LONGEST, (config.position_limit or _LONGEST) - 1)
-    targets = [
-        one.hypotheses[0] for one in engine.translate_batch(pieces, beam_size=1, max_decoding_length=longest)
-    ]
-    theirs = np.concatenate([one.log_probs for one in engine.score_batch(pieces, targets)])
+    marks = [_request(bundle, cue)["target_prefix"] for cue in cues]
+    marked = len(marks[0])  # all directions have one, or none has. It is given, so its score does not count
+    found = engine.translate_batch(
+        pieces, marks if marked else None, beam_size=1, max_decoding_length=config.most_pieces(_LONGEST)
+    )
+    targets = [one.hypotheses[0] for one in found]
+    theirs = np.concatenate([one.log_probs[marked:] for one in engine.score_batch(pieces, targets)])
 
     def padded(rows: list[list[int]]) -> np.ndarray:
         return keras.utils.pad_sequences(rows, padding="post", value=config.pad_id)
@@ -171,4 +235,4 @@ def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray) -> float:
     shifted = np.pad(wanted[:, :-1], ((0, 0), (1, 0)), constant_values=config.bos_id)
     logits = bundle.model((padded([[*ids, config.eos_id] for ids in sources]), shifted))
     ours = np.take_along_axis(np.asarray(keras.ops.log_softmax(logits + bias)), wanted[..., None], axis=-1)
-    return float(np.abs(ours[wanted != config.pad_id, 0] - theirs).mean())
+    return float(np.abs(ours[:, marked:, 0][wanted[:, marked:] != config.pad_id] - theirs).mean())
