@@ -79,7 +79,7 @@ def _with_one_direction(record: Record) -> Record:
 
 
 def _with_no_routes(record: Record) -> Record:
-    return {**_with_one_direction(record), "routes": None, "parent_competes": True}
+    return {**_with_one_direction(record), "routes": None, "parent_competes": True, "first_new_ids": None}
 
 
 MODEL_FORMAT = Format("keras-transformer model", (_with_one_direction,))

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from keras_transformer import artifacts
-from keras_transformer.artifacts import Arrays, Record
+from keras_transformer.artifacts import Record
 from keras_transformer.layers.blocks import attention_name
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.models.weights import assign_weights, named_weights, plain_weights
+from keras_transformer.models.weights import assign_weights, named_weights, weights_to_store
+from keras_transformer.models.weights_file import Weights
 from keras_transformer.text.directions import Directions
 from keras_transformer.text.tokenizer import Tokenizer
 
@@ -39,12 +40,12 @@ class Bundle:
 
 
 def save(folder: Path, bundle: Bundle) -> None:
-    artifacts.write_model(folder, *bundle.info.serialize(plain_weights(bundle.model)))
+    artifacts.write_model(folder, *bundle.info.serialize(weights_to_store(bundle.model)))
 
 
 def export_manifest(bundle: Bundle, **options: object) -> Record:
     """What an export records: its own `options`, and the manifest of the model that it came from."""
-    model = artifacts.model_manifest(*bundle.info.serialize(plain_weights(bundle.model)))
+    model = artifacts.model_manifest(*bundle.info.serialize(weights_to_store(bundle.model)))
     return artifacts.EXPORT_FORMAT.stamp({**options, "model": model})
 
 
@@ -52,7 +53,7 @@ def load(folder: Path) -> Bundle:
     return in_keras(*read_folder(folder))
 
 
-def in_keras(info: ModelInfo, weights: Arrays) -> Bundle:
+def in_keras(info: ModelInfo, weights: Weights) -> Bundle:
     rest = dict(vars(info))
     model = Transformer(rest.pop("config"), attention=rest.pop("attention"), dtype="float32")
     assign_weights(named_weights(model), weights)

@@ -10,7 +10,8 @@ import keras
 from keras_transformer.bert.config import MARKS, SETTINGS, BertConfig, Vocabulary, read_pieces
 from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.pretrained.mapping import load_weights, take_tied
+from keras_transformer.models.weights import assign_weights, named_weights
+from keras_transformer.pretrained.mapping import Source, map_weights, tied_name
 from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.pretrained.tensors import Tensors
 
@@ -169,8 +170,12 @@ def _load_weights(bert: keras.Model, tensors: Tensors, new_parts: list[str]) -> 
             "word_head.bias": ["cls.predictions.bias", "cls.predictions.decoder.bias"],
         }
     advice = "Bert ties them. Pass masked_words=False to load it without that head."
-    ready = {ours: take_tied(tensors, names, advice) for ours, names in tied.items()}
-    load_weights(bert, tensors, layer_names, ready, new_parts)
+    special = {ours: Source(tied_name(tensors, names, advice)) for ours, names in tied.items()}
+    variables = {
+        name: one for name, one in named_weights(bert).items() if name.split(".")[0] not in new_parts
+    }
+    shapes = ((name, tuple(one.shape)) for name, one in variables.items())
+    assign_weights(variables, map_weights(shapes, tensors, layer_names, special))
 
 
 def _read_tokenizer(published: PublishedModel) -> tuple[tuple[str, ...], dict[str, Any]]:

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,14 +12,16 @@ import typer
 from keras_transformer.artifacts import TRAINING, Kind, kind_of
 from keras_transformer.cli.options import with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
-from keras_transformer.data.selection import CorpusSelection
+from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import describe_direction
+from keras_transformer.formats.report import listing
 from keras_transformer.gpus import hide_gpus
 from keras_transformer.models.shapes import weight_shapes
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
+from keras_transformer.text.directions import Asked, Direction
 from keras_transformer.text.tokenizer import sample_texts
 
 
@@ -62,7 +65,8 @@ def export(
     info, weights = read_folder(model)
     pairs, language = _test_pairs(model, info, selection) if inexact else ([], None)
     check = partial(check_cost, pairs=pairs, language=language, name=" with ".join(inexact))
-    say(f"Exporting {model}.")
+    count = len(info.directions.pairs())
+    say(f"Exporting {model}, with {count:,} directions." if count > 1 else f"Exporting {model}.")
     if kind == "onnx":
         from keras_transformer.export.onnx_model import export_onnx
 
@@ -86,18 +90,34 @@ def export(
 
 def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tuple[list, str | None]:
     """The given corpus, or the run's validation pairs if the folder has them, or texts with no reference."""
-    if selection.given:
-        return selection.all_pairs(info)
-    pairs = []
-    if (model / TRAINING).is_dir() and find_spec("keras"):
+    offered = info.directions
+    test_sets = selection.test_sets(offered.pairs()) if selection.given else []
+    if not test_sets and (model / TRAINING).is_dir() and find_spec("keras"):
         import_frameworks()
         from keras_transformer.training.folder import RunFolder
         from keras_transformer.training.preparation import Prepared
 
-        prepared = Prepared.find(RunFolder(model).data)
-        pairs = prepared.all_validation(info.languages) if prepared else []
-    language = info.languages[1] if info.languages else None
-    return pairs or [(text, None) for text in sample_texts(info.tokenizer)], language
+        if prepared := Prepared.find(RunFolder(model).data):
+            named = prepared.validation.items()
+            test_sets = [
+                TestSet(own, prepared.routes.get(name, info.languages)) for name, own in named if own
+            ]
+    if not test_sets:
+        made_up: list = [(text, None) for text in sample_texts(info.tokenizer)]
+        test_sets = [TestSet(made_up, next(iter(offered.pairs()), None))]
+    targets = {one.target for one in test_sets}
+    language = targets.pop() if len(targets) == 1 else None
+    if not offered.groups:
+        return [pair for one in test_sets for pair in one.pairs], language
+    by_direction: dict[Direction, list] = {}
+    for pairs, languages in test_sets:
+        direction = offered.choose(Asked(*languages or ()))
+        tag = offered.tag(direction)
+        by_direction.setdefault(direction, []).extend((tag + source, target) for source, target in pairs)
+    names = (" to ".join(one.languages or ["texts as they are"]) for one in by_direction)
+    say(f"The cost is measured on {listing(names)}.")
+    # In turns, since only the first pairs are used.
+    return [pair for turn in zip_longest(*by_direction.values()) for pair in turn if pair], language
 
 
 def import_(

@@ -8,11 +8,12 @@ from pathlib import Path
 import safetensors.numpy
 
 from keras_transformer import artifacts
-from keras_transformer.artifacts import Arrays, Record
+from keras_transformer.artifacts import Arrays, Content, Record
 from keras_transformer.checks import check_amount, check_flag, check_names, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.shapes import check_shapes
+from keras_transformer.models.weights_file import Weights, WeightsFile
 from keras_transformer.text.directions import Directions
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -67,14 +68,15 @@ class ModelInfo:
                 Directions.from_record(manifest),
                 manifest["history"],
             )
-            info._check_tokenizers()
-            info.directions.check(info.config.vocab_size, info.config.output_size)
+            info.check()
         except (KeyError, TypeError, ValueError, RuntimeError) as error:  # the last is SentencePiece's
             raise artifacts.damaged_manifest(folder, error) from None
         return info
 
-    def _check_tokenizers(self) -> None:
+    def check(self) -> None:
+        """Refuse tokenizers or directions that do not fit the config."""
         config = self.config
+        self.directions.check(config.vocab_size, config.output_size)
         for tokenizer, size in (
             (self.tokenizer, config.vocab_size),
             (self.target_tokenizer, config.output_size),
@@ -86,7 +88,7 @@ class ModelInfo:
                 if special < tokenizer.vocab_size and tokenizer.pieces[special]:
                     raise UserError(f"{name} is {special}, which the tokenizer uses for text")
 
-    def serialize(self, weights: Arrays) -> tuple[Record, dict[str, bytes]]:
+    def serialize(self, weights: Weights) -> tuple[Record, dict[str, Content]]:
         """The manifest's settings, and the content of each file by its role."""
         settings = {
             **self.directions.as_record(),
@@ -95,7 +97,7 @@ class ModelInfo:
             "search": {name: value for name, value in self.search.items() if value is not None},
             "history": {"parent": None, **self.history},
         }
-        files = {"weights": safetensors.numpy.save(weights), "tokenizer": self.tokenizer.serialized}
+        files: dict[str, Content] = {"weights": WeightsFile(weights), "tokenizer": self.tokenizer.serialized}
         if self.target_tokenizer != self.tokenizer:
             files["target_tokenizer"] = self.target_tokenizer.serialized
         return settings, files

@@ -9,6 +9,7 @@ import numpy as np
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
 from keras_transformer.models.lora import is_adapter, merge_adapters
+from keras_transformer.models.weights_file import Weights
 from keras_transformer.optimization.keras_compat import all_layers, dequantized_kernel, own_strategy
 
 AnyModel = TypeVar("AnyModel", bound=keras.Model)
@@ -72,7 +73,18 @@ def plain_weights(model: keras.Layer) -> Arrays:
     return merge_adapters(arrays)
 
 
-def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:
+def weights_to_store(model: keras.Layer) -> Arrays:
+    """`plain_weights`, to be read only. On a CPU, those of an ordinary model share its memory.
+
+    They stay as they are if the model changes: the backend copies a buffer that another holds before writing.
+    """
+    variables = named_weights(model)
+    if any(is_adapter(name) or one.dtype != "float32" for name, one in variables.items()):
+        return plain_weights(model)
+    return {name: np.asarray(keras.ops.convert_to_tensor(one.value)) for name, one in variables.items()}
+
+
+def assign_weights(variables: Mapping[str, keras.Variable], arrays: Weights) -> None:
     """Set every variable, from every array: nothing is skipped and nothing keeps its initial value."""
     if odd := sorted(set(variables) ^ set(arrays)):
         raise UserError(f"The weights do not fit the model: only one of them has {', '.join(odd[:3])}.")
@@ -80,7 +92,7 @@ def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str,
         if tuple(variable.shape) != arrays[name].shape:
             raise UserError(f"The weight {name} has shape {arrays[name].shape}, not {variable.shape}.")
     for name, variable in variables.items():
-        variable.assign(arrays[name])
+        variable.assign(np.asarray(arrays[name]))
 
 
 def plain_model(model: AnyModel) -> AnyModel:

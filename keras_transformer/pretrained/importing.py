@@ -1,68 +1,158 @@
-"""From a published translation model to all that a model folder holds."""
+"""From a published translation model to all that a model folder holds. Only `import_model` needs Keras."""
 
 import re
 import warnings
+from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from keras_transformer import store
-from keras_transformer.artifacts import Kind, kind_of
+import numpy as np
+
+from keras_transformer.artifacts import Kind, kind_of, write_model
 from keras_transformer.errors import Adapted, UserError, argument, either
-from keras_transformer.formats.languages import named_language, short_tags
+from keras_transformer.formats.languages import normal_tag, short_tags
+from keras_transformer.formats.report import Languages
+from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
+from keras_transformer.models.weights_file import Deferred
+from keras_transformer.pretrained.bart import read_bart, read_mbart
+from keras_transformer.pretrained.languages import describe, usual_direction
+from keras_transformer.pretrained.licences import read_licence
+from keras_transformer.pretrained.m2m import read_m2m
+from keras_transformer.pretrained.mapping import Imported
 from keras_transformer.pretrained.marian import read_marian
 from keras_transformer.pretrained.published import CONFIG, PublishedModel
-from keras_transformer.pretrained.t5 import read_t5
-from keras_transformer.text.directions import Cue, Directions
-from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, PublishedTokenizer
+from keras_transformer.pretrained.t5 import languages_in, read_t5
+from keras_transformer.progress import Progress
+from keras_transformer.text.directions import Asked, Cue, Directions, Group
+from keras_transformer.text.tokenizer import LANGUAGE_TOKEN
 
-_READERS = {"marian": read_marian, "t5": read_t5}
+if TYPE_CHECKING:
+    from keras_transformer.store import Bundle
+
+_READERS = {
+    "marian": read_marian,
+    "t5": read_t5,
+    "mt5": read_t5,
+    "bart": read_bart,
+    "mbart": read_mbart,
+    "m2m_100": read_m2m,
+}
+_TOLD_IN_WORDS = ("T5", "mT5")  # these have other tasks too, so a text need not have a direction
 
 
-def import_model(name: str, prefix: str, languages: tuple[str, str] | None) -> store.Bundle:
+def import_model(name: str, prefix: str, languages: Languages | None) -> "Bundle":
     """Read a published model by its name on Hugging Face or its folder."""
+    from keras_transformer.store import in_keras
+
+    info, weights = _read(name, prefix, languages)
+    for weight in weights.values():
+        weight.load()  # checks it before the model is built, which a wrong size would make huge
+    return in_keras(info, weights)
+
+
+def import_to_folder(name: str, prefix: str, languages: Languages | None, folder: Path) -> ModelInfo:
+    """The same as a model folder, with one tensor in memory at a time."""
+    info, weights = _read(name, prefix, languages)
+    # Each is read twice: for the hash in the file's name, which checks it, and to be written.
+    with Progress("Converting tensors", 2 * len(weights)) as progress:
+        done = count(1)
+
+        def load(weight: Deferred) -> np.ndarray:
+            progress.update(next(done))
+            return weight.load()
+
+        shown = {ours: Deferred(one.shape, partial(load, one)) for ours, one in weights.items()}
+        write_model(folder, *info.serialize(shown))
+    return info
+
+
+def _read(name: str, prefix: str, languages: Languages | None) -> tuple[ModelInfo, dict[str, Deferred]]:
     if kind_of(Path(name)) is Kind.MODEL and not Path(name, CONFIG).exists():
         raise UserError(f"{name} is a model folder already. Use it as it is.")
     published = PublishedModel.open(name.removeprefix("https://huggingface.co/"))
-    family = published.config.get("model_type")
-    if family == "bert":
+    architecture = published.config.get("model_type")
+    if architecture == "bert":
         raise UserError(f"{name} is a BERT, which does not translate. Load it with Bert.from_pretrained.")
-    if not isinstance(family, str) or family not in _READERS:
+    if not isinstance(architecture, str) or architecture not in _READERS:
         raise UserError(
-            f"{name} has the architecture {family!r}. Importing reads OPUS-MT ('marian') and 't5' models."
+            f"{name} has the architecture {architecture!r}, which cannot be imported. These can: OPUS-MT "
+            "('marian'); T5, FLAN-T5 and MADLAD-400 ('t5'); 'mt5'; 'bart'; mBART-50 ('mbart'); M2M-100 and "
+            "NLLB-200 without experts ('m2m_100')."
         )
-    bundle = _READERS[family](published)
-    assert isinstance(bundle.tokenizer, PublishedTokenizer)
-    language_tokens = bundle.tokenizer.language_tokens
-    cue = Cue(_checked_prefix(prefix, family, language_tokens))
-    if not prefix and (family == "t5" or language_tokens):
-        # Each input must begin with its task or language. Split into sentences, only the first would have it.
-        bundle.search["split"] = False
-    languages = short_tags(*languages) if languages else bundle.languages or _languages_in(prefix)
-    bundle.directions = Directions(languages, cue)
-    bundle.history = {"parent": {"name": published.name, "revision": published.revision}}
-    return bundle
+    model = _READERS[architecture](published)
+    directions = _directions(model, f"{prefix} " if prefix.endswith(":") else prefix, languages)
+    search = {"beam_size": model.beam_size, "length_penalty": 1.0}
+    # Split into sentences, only the first would have the task that an input begins with.
+    takes_task = model.family in _TOLD_IN_WORDS and not prefix and not directions.groups
+    if takes_task or (model.family == "BART" and not directions.languages):
+        search["split"] = False
+    licence = read_licence(published, model.family)
+    history = {"parent": {"name": published.name, "revision": published.revision, "licence": licence.text}}
+    info = ModelInfo(
+        model.config, STOCK_ATTENTION, model.tokenizer, model.target_tokenizer, search, directions, history
+    )
+    try:
+        info.check()
+    except UserError as error:
+        raise UserError(f"The files of {name} do not fit each other: {error}") from None
+    if licence.warning:
+        _warn(licence.warning)
+    return info, model.weights
 
 
-def _checked_prefix(prefix: str, family: str, tokens: list[str]) -> str:
-    """The prefix to store. Warns if the model needs one, and refuses a language token not in `tokens`."""
+def _directions(model: Imported, prefix: str, languages: Languages | None) -> Directions:
+    group = model.group
+    if model.family in _TOLD_IN_WORDS and not prefix:
+        option = either("prefix=", "--prefix ")
+        hint = f'T5 is told its task in words, such as {option}"translate English to German: ".'
+        if group and not languages:
+            _warn(f"{hint} This one takes a text as it is, unless {_asking()} asks for a translation.")
+            return Directions(groups=(group,))
+        _warn(hint)
+    elif group and any(cue.source_mark is not None for cue in group.sources.values()):
+        sources = {name: cue._replace(prefix=prefix) for name, cue in group.sources.items()}
+        return _with_default(replace(group, sources=sources), languages, model.declared)
+    elif group and not prefix:
+        # The model is not told the source, so it is the user's to name.
+        if languages and not Directions(groups=(group,)).find(Asked(*map(normal_tag, languages))):
+            group = replace(group, sources={short_tags(*languages)[0]: Cue(), **group.sources})
+        return _with_default(group, languages, model.declared)
+    _check_language_token(model, prefix)
+    source, target = model.declared
+    declared = (source, target) if source and target else languages_in(prefix)
+    return Directions(short_tags(*languages) if languages else declared, model.cue._replace(prefix=prefix))
+
+
+def _with_default(group: Group, languages: Languages | None, declared: Asked) -> Directions:
+    offered = Directions(groups=(group,))
+    if languages:
+        return replace(offered, languages=offered.choose(Asked(*languages)).languages)
+    source, target = usual_direction(group, declared)
+    _warn(
+        f"This model needs a target language. It translates {describe(offered)}, and {source} to {target} "
+        f"unless {_asking()} asks for another. {argument('languages', 'SRC', 'TGT')} sets that default."
+    )
+    return replace(offered, languages=(source, target))
+
+
+def _check_language_token(model: Imported, prefix: str) -> None:
+    """Refuse an OPUS-MT token that the model lacks, and warn of a prefix that needs one."""
+    tokens = getattr(model.tokenizer, "language_tokens", [])
     choices = " ".join(tokens if len(tokens) <= 40 else [*tokens[:40], "..."]) or "none"
     if lead := re.match(LANGUAGE_TOKEN, prefix):
         if lead[0] not in tokens:
             raise UserError(f"This model has no language token {lead[0]}. It has: {choices}")
     elif tokens:
-        option = argument("prefix")
-        hint = (
-            f"This model needs a target language. Give {option}, or start each input, with one of: {choices}"
-        )
-        warnings.warn(hint, Adapted, stacklevel=4)
-    elif family == "t5" and not prefix:
-        option = either("prefix=", "--prefix ")
-        hint = f'T5 is told its task in words, such as {option}"translate English to German: ".'
-        warnings.warn(hint, Adapted, stacklevel=4)
-    return f"{prefix} " if prefix.endswith(":") else prefix  # the text's first word needs a space before it
+        _warn(f"This model needs a target language. Start {argument('prefix')} with one of: {choices}")
+    elif model.family == "MADLAD-400" and not prefix.startswith("<2"):
+        _warn(f"This model needs a target language. Start {argument('prefix')} with one, such as <2de>.")
 
 
-def _languages_in(prefix: str) -> tuple[str, str] | None:
-    """The languages that one of T5's translation prefixes names."""
-    task = re.match(r"translate (\w+) to (\w+):", prefix)
-    source, target = map(named_language, task.groups()) if task else (None, None)
-    return (source, target) if source and target else None
+def _asking() -> str:
+    return either("`target_language`", "--to")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, Adapted, stacklevel=2)

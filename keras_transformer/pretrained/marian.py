@@ -1,47 +1,34 @@
 """OPUS-MT (Tiedemann and Thottingal 2020): the paper's architecture as Marian trains it."""
 
 import math
+import re
 import warnings
 from typing import Any
 
-import numpy as np
-
-from keras_transformer.errors import Adapted, UserError
+from keras_transformer.errors import Adapted
 from keras_transformer.formats.languages import known_tag
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.transformer import Transformer
-from keras_transformer.pretrained.mapping import load_transformer, take_tied
+from keras_transformer.pretrained import bart_layout
+from keras_transformer.pretrained.languages import UNKNOWN_SOURCE, language_names
+from keras_transformer.pretrained.mapping import Imported
 from keras_transformer.pretrained.published import PublishedModel
-from keras_transformer.store import Bundle
-from keras_transformer.text.directions import Directions
+from keras_transformer.text.directions import Asked, Cue, Group
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
-_LAYER = r"(\w+\.layers\.\d+)"  # as in encoder.layers.0
-_LAYER_NAMES = {
-    rf"{_LAYER}\.self_attention\.(q|k|v|out)[a-z]+_dense": r"model.\1.self_attn.\2_proj",
-    rf"{_LAYER}\.self_attention_residual\.norm": r"model.\1.self_attn_layer_norm",
-    rf"{_LAYER}\.cross_attention\.(q|k|v|out)[a-z]+_dense": r"model.\1.encoder_attn.\2_proj",
-    rf"{_LAYER}\.cross_attention_residual\.norm": r"model.\1.encoder_attn_layer_norm",
-    rf"{_LAYER}\.feed_forward\.inner": r"model.\1.fc1",
-    rf"{_LAYER}\.feed_forward\.outer": r"model.\1.fc2",
-    rf"{_LAYER}\.feed_forward_residual\.norm": r"model.\1.final_layer_norm",
-}
-_ACTIVATIONS = {"relu": "relu", "swish": "swish", "silu": "swish", "gelu": "gelu"}
 _MOST_UNKNOWN = 0.005  # the share of running text; a sound vocabulary misses a tenth of that
+_TOKEN = re.compile(r">>([\w-]{1,35})<<", re.ASCII)
 
 
-def read_marian(published: PublishedModel) -> Bundle:
+def read_marian(published: PublishedModel) -> Imported:
     config = _config(published)
-    model = _model(published, config)
-    settings = published.optional_json("tokenizer_config.json")
+    weights = bart_layout.read_weights(published.tensors(), config)
+    settings = published.tokenizer_config
     target_vocabulary = "target_vocab.json" if settings.get("separate_vocabs") else "vocab.json"
     source = _tokenizer(published, "source.spm", "vocab.json", config.vocab_size, config)
     target = _tokenizer(published, "target.spm", target_vocabulary, config.output_size, config)
-    beams = {**published.config, **published.optional_json("generation_config.json")}.get("num_beams")
-    search = {"beam_size": beams if beams in range(1, 17) else 4, "length_penalty": 1.0}
-    tags = [known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang")]
-    languages = (tags[0], tags[1]) if tags[0] and tags[1] else None
-    return Bundle(model, source, target, search, Directions(languages))
+    declared = Asked(*(known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang")))
+    beams, group = bart_layout.beam_size(published), _group(published, source, declared.source)
+    return Imported("OPUS-MT", config, weights, source, target, beams, group=group, declared=declared)
 
 
 def _config(published: PublishedModel) -> TransformerConfig:
@@ -49,23 +36,12 @@ def _config(published: PublishedModel) -> TransformerConfig:
     for name in ("normalize_before", "normalize_embedding", "add_final_layer_norm"):
         published.supported(name, False)
     published.supported("scale_embedding", False, [True])
-    for name in ("static_position_embeddings", "tie_word_embeddings"):
-        published.supported(name, True)
-    d_ff, heads = published.required("encoder_ffn_dim"), published.required("encoder_attention_heads")
+    published.supported("static_position_embeddings", True)
     shared, size = theirs.get("share_encoder_decoder_embeddings", True), published.required("vocab_size")
-    return TransformerConfig(
-        vocab_size=size,
+    return bart_layout.read_config(
+        published,
+        "gelu",
         target_vocab_size=None if shared else theirs.get("decoder_vocab_size") or size,
-        num_layers=published.required("encoder_layers"),
-        num_decoder_layers=published.required("decoder_layers"),
-        d_model=published.required("d_model"),
-        d_ff=published.supported("decoder_ffn_dim", d_ff),
-        num_heads=published.supported("decoder_attention_heads", heads),
-        activation=_ACTIVATIONS[published.supported("activation_function", "gelu", _ACTIVATIONS)],
-        dropout=theirs.get("dropout", 0.1),
-        attention_dropout=theirs.get("attention_dropout", 0.0),
-        activation_dropout=theirs.get("activation_dropout", 0.0),
-        norm_epsilon=1e-5,
         positions="sines_then_cosines",
         output_bias=True,
         pad_id=published.required("pad_token_id"),
@@ -74,43 +50,28 @@ def _config(published: PublishedModel) -> TransformerConfig:
     )
 
 
-def _model(published: PublishedModel, config: TransformerConfig) -> Transformer:
-    tensors = published.tensors()
-    encoder, decoder = ["model.encoder.embed_tokens.weight"], ["model.decoder.embed_tokens.weight"]
-    ready = {"output_bias": tensors.take("final_logits_bias").reshape(-1)}
-    if config.target_vocab_size:
-        ready["embedding.table"] = take_tied(tensors, encoder)
-        ready["target_embedding.table"] = take_tied(tensors, [*decoder, "lm_head.weight"])
-    else:
-        names = ["model.shared.weight", *encoder, *decoder, "lm_head.weight"]
-        ready["embedding.table"] = take_tied(tensors, names)
-    # Some files hold the position table, which we compute. It is read only to check that the two agree.
-    stored = {name: tensors.take(name) for name in tensors.names() if "embed_positions" in name}
-    model = load_transformer(config, tensors, _LAYER_NAMES, ready)
-    for name, table in stored.items():
-        ours = np.asarray(model.source_positions(np.zeros((1, len(table), config.d_model), "float32")))[0]
-        # The tolerance is for tables that were rounded to half precision.
-        if table.shape != ours.shape or not np.allclose(table, ours, atol=5e-3):
-            raise UserError(f"The tensor {name} of {published.name} does not hold Marian's sinusoids.")
-    return model
+def _group(published: PublishedModel, tokenizer: PublishedTokenizer, source: str | None) -> Group | None:
+    """A model with several targets has a token for each. It is never told the source."""
+    tokens = enumerate(map(_TOKEN.fullmatch, tokenizer.piece_names))
+    ids = {token[1]: index for index, token in tokens if token}
+    targets = {name: Cue(source_mark=ids[code]) for code, name in language_names(ids).items()}
+    if not targets:
+        return None
+    if source:
+        return Group({source: Cue()}, targets)
+    # Its files name only a family of sources. The card lists languages, without saying on which side.
+    listed = published.card.get("language")
+    sources = [known_tag(str(code)) for code in listed] if isinstance(listed, list) else []
+    return Group(dict.fromkeys([UNKNOWN_SOURCE, *filter(None, sources)], Cue()), targets)
 
 
 def _tokenizer(
     published: PublishedModel, model_file: str, vocabulary_file: str, size: int, config: TransformerConfig
 ) -> PublishedTokenizer:
     content, pieces = published.sentencepiece_model(model_file)
-    ids = published.json(vocabulary_file)
-    if "<unk>" not in ids or not all(type(index) is int and 0 <= index < size for index in ids.values()):
-        raise UserError(
-            f"The {vocabulary_file} of {published.name} does not fit its model: it must hold <unk>, "
-            f"and ids from 0 to {size - 1}."
-        )
-    spelled = {index: piece for piece, index in ids.items()}
-    marks = [config.pad_id, config.bos_id, config.eos_id, *([ids["<s>"]] if "<s>" in ids else [])]
-    marks += [index for index in range(size) if index not in spelled]
+    ids = bart_layout.read_vocabulary(published, vocabulary_file, size)
     _check_coverage(pieces, ids, f"The {vocabulary_file} of {published.name}", model_file)
-    vocabulary = [spelled.get(index, f"<unused {index}>") for index in range(size)]
-    return PublishedTokenizer.of(content, vocabulary, ids["<unk>"], marks)
+    return bart_layout.numbered_tokenizer(content, ids, size, config)
 
 
 def _check_coverage(pieces: Any, ids: dict[str, int], title: str, model_file: str) -> None:

@@ -1,7 +1,9 @@
 """A published model in Hugging Face's layout, from the hub or from a folder. Nothing in it is ever run."""
 
 import json
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 import huggingface_hub
 import sentencepiece
+import yaml
 from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 
@@ -88,6 +91,54 @@ class PublishedModel:
     def config(self) -> dict[str, Any]:
         return self.json(CONFIG)
 
+    @cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self.optional_json("tokenizer_config.json")
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        """The settings of its search, which older checkpoints keep in config.json."""
+        return {**self.config, **self.optional_json("generation_config.json")}
+
+    @cached_property
+    def card(self) -> dict[str, Any]:
+        """The metadata that head its model card. A model whose card cannot be had, or read, has none."""
+        with suppress(UserError, yaml.YAMLError, RecursionError):
+            if head := re.match(r"\s*---\s*\n(.*?)\n---", read_text(self.file("README.md")), re.DOTALL):
+                # This loader leaves every value a string. Others would read Norwegian's `no` as false.
+                metadata = yaml.load(head[1], yaml.BaseLoader)
+                return metadata if isinstance(metadata, dict) else {}
+        return {}
+
+    def tokenizer_class(self, *supported: str) -> str | None:
+        """The one that its files name, if they name any. It must be supported."""
+        named = self.tokenizer_config.get("tokenizer_class") or self.config.get("tokenizer_class")
+        if named in (None, "PreTrainedTokenizerFast", "TokenizersBackend"):
+            return None
+        if (kind := str(named).removesuffix("Fast")) not in supported:
+            allowed = " or ".join(supported)
+            raise UserError(
+                f"{self.name} has a {kind}, and this architecture is supported only with {allowed}."
+            )
+        return kind
+
+    def added_tokens(self) -> dict[str, int]:
+        """The ids of the tokens that `transformers` keeps beside the tokenizer's model."""
+        try:
+            listed = self.tokenizer_config.get("added_tokens_decoder", {}).items()
+            added = {token["content"]: int(index) for index, token in listed}
+            added = added or self.optional_json("added_tokens.json")
+            if not added:  # this file is large
+                listed = self.optional_json("tokenizer.json").get("added_tokens", [])
+                added = {token["content"]: token["id"] for token in listed}
+            if all(type(index) is int and index >= 0 for index in added.values()):
+                return added
+        except UserError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError):
+            pass
+        raise UserError(f"The tokenizer of {self.name} is damaged: each added token needs a text and an id.")
+
     def required(self, name: str) -> Any:
         """That setting of config.json, which must be there."""
         if self.config.get(name) is None:
@@ -104,6 +155,11 @@ class PublishedModel:
 
     def sentencepiece_model(self, name: str) -> tuple[bytes, Any]:
         """The file's content, and a processor that has loaded it."""
+        if not self.optional_file(name) and self.optional_file("tokenizer.json"):
+            raise UserError(
+                f"{self.name} has no {name}, which `transformers` no longer saves. Copy it from the model "
+                "that this one was fine-tuned from."
+            )
         content, processor = self.file(name).read_bytes(), sentencepiece.SentencePieceProcessor()
         try:
             processor.load_from_serialized_proto(content)

@@ -1,5 +1,6 @@
 """A published model's tensors, from safetensors, HDF5 or PyTorch files. No code in them is run."""
 
+import hashlib
 import math
 import pickle
 import re
@@ -18,7 +19,7 @@ from safetensors import safe_open
 
 from keras_transformer.errors import UserError
 
-Loaders: TypeAlias = dict[str, Callable[[], np.ndarray]]  # they keep a file open, and read it on demand
+Loaders: TypeAlias = dict[str, Callable[[], np.ndarray]]  # each reads its tensor on demand
 
 _SHOWN = 8  # unused tensors that an error names
 _H5_VARIABLES = {"kernel": "weight", "embeddings": "weight", "gamma": "weight", "beta": "bias"}
@@ -56,13 +57,23 @@ class Tensors:
         """All of them, taken or not."""
         return sorted(self._loaders)
 
-    def take(self, name: str) -> np.ndarray:
+    def claim(self, name: str) -> None:
+        """Note that it will be taken."""
         if name not in self._loaders:
             raise UserError(f"{self.origin} has no tensor {name}, which its config.json calls for.")
         self._unused.discard(name)
+
+    def take(self, name: str) -> np.ndarray:
+        """The array may be read-only."""
+        self.claim(name)
         path, load = self._loaders[name]
         with _reading(path):
-            return np.array(load(), dtype="float32", order="C")
+            return np.asarray(load(), dtype="float32", order="C")
+
+    def digest(self, name: str) -> tuple[tuple[int, ...], bytes]:
+        """Equal for equal tensors, which need then not be in memory together."""
+        array = self.take(name)
+        return array.shape, hashlib.sha256(array.reshape(-1).data).digest()
 
     def ignore(self, *patterns: str) -> None:
         """Mark as unneeded the tensors whose whole name matches one of these regular expressions."""
@@ -98,8 +109,13 @@ def _modern_name(name: str) -> str:
 
 
 def read_safetensors(path: Path) -> Loaders:
-    file = safe_open(path, "numpy")
-    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+    def load(name: str) -> np.ndarray:
+        # The file is mapped, and what has been read of it counts as our memory until it is closed.
+        with safe_open(path, "numpy") as file:
+            return file.get_tensor(name)
+
+    with safe_open(path, "numpy") as file:
+        return {name: partial(load, name) for name in file.keys()}  # noqa: SIM118
 
 
 def read_h5(path: Path) -> Loaders:

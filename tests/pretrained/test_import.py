@@ -110,7 +110,8 @@ def test_a_vocabulary_that_does_not_fit_its_tokenizer_is_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "bart"}, {}, "architecture 'bart'"),
+        ({"model_type": "nllb-moe"}, {}, "architecture 'nllb-moe', which cannot be imported"),
+        ({"model_type": "umt5"}, {}, "architecture 'umt5'"),
         ({"model_type": "bert"}, {}, r"Bert\.from_pretrained"),
         ({"normalize_before": True}, {}, "normalize_before=True"),
         ({"d_model": None}, {}, "has no d_model"),
@@ -135,10 +136,10 @@ def test_what_cannot_be_imported_is_named_and_nothing_is_written(tmp_path, confi
     assert not (tmp_path / "ours").exists()
 
 
-def test_later_t5s_missing_files_and_used_folders_are_refused(tmp_path):
-    models.t5(tmp_path / "flan", feed_forward_proj="gated-gelu")
-    with pytest.raises(UserError, match="feed_forward_proj='gated-gelu'"):
-        imported(tmp_path / "flan")
+def test_odd_t5s_missing_files_and_used_folders_are_refused(tmp_path):
+    models.t5(tmp_path / "odd", feed_forward_proj="gated-mish")
+    with pytest.raises(UserError, match="feed_forward_proj='gated-mish'"):
+        imported(tmp_path / "odd")
     models.t5(tmp_path / "t5")
     imported(tmp_path / "t5", PREFIX)
     assert (
@@ -150,7 +151,7 @@ def test_later_t5s_missing_files_and_used_folders_are_refused(tmp_path):
         Translator.from_pretrained(tmp_path / "t5")
 
 
-def test_the_real_t5_small_imports_without_pytorch_and_agrees(tmp_path):
+def test_the_real_t5_small_imports_without_pytorch_or_keras_and_agrees(tmp_path):
     name = "google-t5/t5-small"
     try:
         huggingface_hub.hf_hub_download(name, "config.json")
@@ -160,7 +161,7 @@ def test_the_real_t5_small_imports_without_pytorch_and_agrees(tmp_path):
 import sys
 from keras_transformer.cli.main import app
 app(standalone_mode=False)
-assert not {"torch", "transformers"} & set(sys.modules)
+assert not {"torch", "transformers", "keras", "tensorflow"} & set(sys.modules)
 """
     python("-c", script, "import", name, "--prefix", PREFIX, "--out", tmp_path)
     ours, theirs = Translator.load(tmp_path), transformers.T5ForConditionalGeneration.from_pretrained(name)
