@@ -2,34 +2,43 @@
 
 import dataclasses
 import math
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from keras_transformer.cli.options import (
     ENGINE,
+    FROM,
     QUANTIZATION,
     THREADS,
+    TO,
     AnyModel,
     Engine,
     Quantization,
+    asked_for,
     corpus_flag,
     flag,
     with_corpus_flags,
 )
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output, utf8_stdout
-from keras_transformer.data.selection import CorpusSelection
+from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.opening import open_model
-from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.formats.languages import describe_direction
+from keras_transformer.formats.report import Languages
+from keras_transformer.inference.base import BaseTranslator, directions_of
 from keras_transformer.inference.options import check_attention_texts
+from keras_transformer.inference.served import stored_directions
 from keras_transformer.progress import Progress, counted, say
+from keras_transformer.text.directions import Asked, split_tag
 from keras_transformer.translator import Translator
 
 if TYPE_CHECKING:
-    from keras_transformer.evaluation.scores import Comparison
+    from keras_transformer.evaluation.scores import Comparison, CorpusScores
 
 NO_GO = 3  # the exit status of a no-go. No error uses it: those exit with 1, or 2 for a wrong argument.
 _SCORED_AT_ONCE = 1024
@@ -53,32 +62,77 @@ def evaluate(
     """Score a model's translations with sacreBLEU and chrF, and say go or no-go against another's."""
     if max_drop is not None and (against is None or not math.isfinite(max_drop)):
         raise UserError("--max-drop takes a number of BLEU points, and needs --against OTHER.")
-    from keras_transformer.evaluation.scores import bleu_metric, compare, translate_all
+    from keras_transformer.evaluation.scores import (
+        asking_for,
+        bleu_metric,
+        compare,
+        same_direction,
+        translate_all,
+    )
     from keras_transformer.evaluation.scores import score as score_translations
 
     candidate = _open(model, selection, engine=engine, quantization=quantization, threads=threads)
     # The other model runs as it is, so that a model can be compared with its own int8 form.
     baseline = _open(against, selection) if against else None
-    pairs, language = selection.all_pairs(candidate, split)
-    sources, references = zip(*pairs, strict=True)
-    bleu = bleu_metric(language, references, tokenize)
+    own, others = candidate.directions, baseline.directions if baseline else []
+    test_sets = selection.test_sets(own, split)
+    baseline_asked = [same_direction(one.languages, own, others, str(against)) for one in test_sets]
     search = {"beam_size": beam, "length_penalty": length_penalty}
-    theirs = translate_all(baseline, sources, f"Translating with {against}", **search) if baseline else None
-    ours = translate_all(candidate, sources, f"Translating with {model}", **search)
-    scores = score_translations(ours, references, bleu)
-    comparison = None if theirs is None else compare(pairs, ours, theirs, bleu, max_drop or 0.0)
+    results = []
+    for test_set, asked in zip(test_sets, baseline_asked, strict=True):
+        sources, references = zip(*test_set.pairs, strict=True)
+        bleu, direction = bleu_metric(test_set.target, references, tokenize), _choice(test_set, own)
+        title = f"Translating{' ' + ' to '.join(direction) if direction else ''} with"
+        theirs = baseline and translate_all(
+            baseline, sources, f"{title} {against}", **search, **asking_for(asked)
+        )
+        ours = translate_all(candidate, sources, f"{title} {model}", **search, **asking_for(direction))
+        comparison = compare(test_set.pairs, ours, theirs, bleu, max_drop or 0.0) if theirs else None
+        results.append(_Result(direction, score_translations(ours, references, bleu), comparison))
 
+    go = all(one.comparison.go for one in results if one.comparison)
     with utf8_stdout() as stdout:
         if as_json:
-            more = {"comparison": dataclasses.asdict(comparison)} if comparison else {}
-            stdout.write(json_line({**dataclasses.asdict(scores), **more}))
+            stdout.write(json_line(_as_json(results, go if against else None)))
         else:
-            print(f"{scores}  on {counted(scores.sentences, 'line')}", file=stdout)
-            print(scores.signature, file=stdout)
-            if comparison:
-                print(_verdict(comparison, str(against)), file=stdout)
-    if comparison and not comparison.go:
+            print("\n\n".join(_as_text(one, str(against)) for one in results), file=stdout)
+            if against and len(results) > 1:
+                print(
+                    f"\n{'GO in every direction' if go else 'NO-GO in at least one direction'}.", file=stdout
+                )
+    if not go:
         raise typer.Exit(NO_GO)
+
+
+class _Result(NamedTuple):
+    """Of one test set. It has a `direction` if the model had a choice."""
+
+    direction: Languages | None
+    scores: "CorpusScores"
+    comparison: "Comparison | None"
+
+
+def _choice(test_set: TestSet, directions: Sequence[Languages]) -> Languages | None:
+    return test_set.languages if len(directions) > 1 else None
+
+
+def _as_text(result: _Result, against: str) -> str:
+    direction, scores, comparison = result
+    first = f"{scores}  on {counted(scores.sentences, 'line')}{describe_direction(direction)}"
+    return "\n".join([first, scores.signature, *([_verdict(comparison, against)] if comparison else [])])
+
+
+def _as_json(results: list[_Result], go: bool | None) -> dict[str, Any]:
+    """The one result's fields, or else the means and a list of the results."""
+    records = []
+    for direction, scores, comparison in results:
+        more = {"languages": direction, "comparison": comparison and dataclasses.asdict(comparison)}
+        records.append(dataclasses.asdict(scores) | {name: value for name, value in more.items() if value})
+    if len(records) == 1:
+        return records[0]
+    means = {name: statistics.fmean(one[name] for one in records) for name in ("bleu", "chrf")}
+    verdict = {} if go is None else {"comparison": {"go": go}}
+    return {**means, "sentences": sum(one["sentences"] for one in records), **verdict, "directions": records}
 
 
 def _open(name: str, selection: CorpusSelection, **engine: Any) -> BaseTranslator:
@@ -106,6 +160,8 @@ def score(
     model: AnyModel,
     selection: CorpusSelection,
     split: str = corpus_flag("--split NAME", "The split of a --dataset.", "test"),
+    target_language: str | None = TO,
+    source_language: str | None = FROM,
     as_json: bool = flag("--json", "Write JSON Lines with log_probability, length and truncated.", False),
     engine: Engine = ENGINE,
     quantization: Quantization | None = QUANTIZATION,
@@ -113,11 +169,17 @@ def score(
 ) -> None:
     """Print the log-probability of each pair's target given its source, one line for one pair."""
     scorer = _open(model, selection, engine=engine, quantization=quantization, threads=threads)
-    pairs, _ = selection.all_pairs(scorer, split)
-    with utf8_stdout() as stdout, Progress("Scoring", len(pairs)) as shown:
-        for start in range(0, len(pairs), _SCORED_AT_ONCE):
+    asked, directions = asked_for(source_language, target_language), scorer.directions
+    if any(asked) and len(directions) > 1:  # the corpus is then read as for a model of that direction
+        directions = [directions_of(scorer).choose(asked).languages or directions[0]]
+        asked = Asked(*directions[0])
+    test_sets = selection.test_sets(directions, split)
+    rows = [(*pair, *(_choice(one, directions) or asked)) for one in test_sets for pair in one.pairs]
+    with utf8_stdout() as stdout, Progress("Scoring", len(rows)) as shown:
+        for start in range(0, len(rows), _SCORED_AT_ONCE):
             shown.update(start)
-            found = scorer.score(*zip(*pairs[start : start + _SCORED_AT_ONCE], strict=True))
+            texts, targets, froms, tos = zip(*rows[start : start + _SCORED_AT_ONCE], strict=True)
+            found = scorer.score(texts, targets, source_language=froms, target_language=tos)
             for number, one in enumerate(found, start + 1):
                 if one.truncated:
                     say(f"warning: pair {number} is too long, and only its beginning is scored")
@@ -131,6 +193,8 @@ def attention(
     text: Annotated[str, typer.Argument(metavar="TEXT", help="One sentence, in quotes.")],
     output: Path = flag("--output -o F", "An .html or a .png file.", default=...),
     target: str | None = flag("--target TEXT", "A translation to read, in place of the model's own."),
+    target_language: str | None = TO,
+    source_language: str | None = FROM,
 ) -> None:
     """Draw every layer and head of the three attentions, for one sentence and its translation."""
     check_output(output)
@@ -138,13 +202,18 @@ def attention(
     if suffix not in (".html", ".htm", ".png"):
         raise UserError(f"The name {output} does not tell the format. End it in .html or .png.")
     check_attention_texts(text, target)
+    asked = asked_for(source_language, target_language)
+    if offered := stored_directions(model):  # to refuse a direction before the model loads
+        offered.choose(split_tag(text)[0].over(asked) if offered.groups else asked)
 
     say(f"Loading {model}")
     import_frameworks()
     from keras_transformer.visualization.attention_page import attention_page
     from keras_transformer.visualization.attention_sheet import attention_sheet
 
-    found = Translator.load(model).attention(text, target)
+    found = Translator.load(model).attention(
+        text, target, target_language=target_language, source_language=source_language
+    )
     if found.truncated:
         say("warning: the translation was cut at its length limit")
     picture = attention_sheet(found) if suffix == ".png" else attention_page(found)

@@ -19,8 +19,10 @@ from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import describe_direction
 from keras_transformer.formats.report import Report
+from keras_transformer.inference.served import stored_directions
 from keras_transformer.progress import counted, say
 from keras_transformer.runtime import require_decoding
+from keras_transformer.text.directions import Directions
 
 _DEMO_SENTENCES = 4
 _valid_flag = partial(flag, rich_help_panel="Validation (by default, a slice of the corpus is held out)")
@@ -58,6 +60,7 @@ def train(
     out: Path = flag("--out MODEL", "The model folder to write, or to resume.", default=...),
     weight: list[float] | None = corpus_flag("--weight W", "Each corpus's share of a batch, in order."),
     exclude: list[Path] | None = corpus_flag("--exclude F", "Never train on this file's pairs or lines."),
+    both_ways: bool = corpus_flag("--both-ways", "Also learn each corpus's reverse direction.", False),
     valid_source: Path | None = _valid_flag("--valid-source F"),
     valid_target: Path | None = _valid_flag("--valid-target F"),
     valid_corpus: list[Path] | None = _valid_flag("--valid-corpus F", "Repeatable."),
@@ -76,8 +79,11 @@ def train(
         raise UserError("--valid-source and --valid-target go together. For one file, use --valid-corpus.")
     if selection.dataset or parent:
         import_frameworks()
-    opened = selection.open_for(read_manifest(parent).get("languages") if parent else None)
-    validation = selection.open_validation(opened, valid_source, valid_target, valid_corpus)
+    if parent:
+        read_manifest(parent)  # says why a path is no model folder
+    directions = (parent and stored_directions(parent)) or Directions()
+    opened = selection.open_for_training(directions)
+    validation = selection.open_validation(opened, valid_source, valid_target, valid_corpus, directions)
 
     import_frameworks()
     from keras_transformer.training import run
@@ -85,6 +91,7 @@ def train(
     from keras_transformer.training.recipe import gather, parse_assignment
 
     flags = {"preset": preset, "steps": steps, "minutes": minutes, "save_every": save_every, "seed": seed}
+    flags["both_ways"] = both_ways or None
     flags = {name: value for name, value in flags.items() if value is not None}
     given = gather(recipe, dict(map(parse_assignment, assignments or ())), flags)
     validation, hold_out_of = (validation, []) if validation else selection.default_validation(opened)
@@ -136,7 +143,8 @@ def demo(
     with utf8_stdout() as stdout:
         say("\n2. Score")
         translator = Translator.load(model_folder)
-        if (test := selection.other_split(opened, "test")) is not None:
+        test = selection.other_split(opened, "test") if len(translator.directions) < 2 else None
+        if test is not None:
             name, pairs = f"test pairs of {selection.dataset}", list(test)
         elif pairs := Prepared(RunFolder(model_folder).data).all_validation(translator.languages):
             name = "pairs held out of training"

@@ -1,6 +1,7 @@
 """A parallel corpus, read lazily from wherever it is kept."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +12,16 @@ from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.corpora import GivenPairs, ParallelText, open_file, read_pairs
 from keras_transformer.formats.files import InputFile, check_encoding
-from keras_transformer.formats.languages import SeveralLanguages, compatible, named_direction, whole_tags
+from keras_transformer.formats.languages import (
+    SeveralLanguages,
+    ShortTags,
+    compatible,
+    named_direction,
+    whole_tags,
+)
 from keras_transformer.formats.report import Languages, Pair, Reader, ReadOptions, Report
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.text.directions import Asked, Direction, Directions
+from keras_transformer.text.directions import Asked, Cue, Direction, Directions, Group
 from keras_transformer.text.tokenizer import PublishedTokenizer, Tokenizer
 
 MAX_LENGTH = 256  # subwords a side; a longer pair is left out
@@ -182,7 +189,9 @@ def packed_batches(
     cue = direction_of(corpus, directions or Directions()).cue
     encoding = replace(_encoding(source, target, min(MAX_LENGTH, tokens)), cue=cue)
     marked = cue.target_mark is not None
-    return Batches([encode_temporarily(corpus, encoding)], tokens, seed, tokenizer=source, marked=marked)
+    batches = Batches([encode_temporarily(corpus, encoding)], tokens, seed, tokenizer=source, marked=marked)
+    batches.cued = directions is not None
+    return batches
 
 
 def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:
@@ -190,12 +199,23 @@ def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:
     languages = likely_languages(corpus)
     if not (directions.groups and languages) or languages[0] == languages[1]:
         return directions.default
-    if found := directions.find(Asked(*whole_tags(languages))):
-        return found
     try:
-        return directions.choose(Asked(*languages))
+        return find_direction(languages, directions) or directions.choose(Asked(*languages))
     except UserError as error:
         raise UserError(f"{corpus.name}: {error}") from None
+
+
+def find_direction(languages: Languages, directions: Directions) -> Direction | None:
+    """A region or script counts if the model tells it apart: zh-TW is its zh-hant, or else its zh."""
+    return directions.find(Asked(*whole_tags(languages))) or directions.find(Asked(*languages))
+
+
+def offering(pairs: Sequence[Languages]) -> Directions:
+    """Those directions without their cues, to look a corpus's up in. The first is the default."""
+    targets: dict[str, dict[str, Cue]] = defaultdict(dict)
+    for source, target in pairs:
+        targets[source][target] = Cue()
+    return Directions(pairs[0], Cue(), tuple(Group({one: Cue()}, own) for one, own in targets.items()))
 
 
 def likely_languages(corpus: ParallelCorpus) -> Languages | None:
@@ -221,9 +241,8 @@ def _options(
 ) -> ReadOptions:
     if encoding:
         check_encoding(encoding)
-    return ReadOptions(
-        _two("languages", languages, ("en", "de")), encoding or None, _two("columns", columns, (1, 2))
-    )
+    two = languages if isinstance(languages, ShortTags) else _two("languages", languages, ("en", "de"))
+    return ReadOptions(two, encoding or None, _two("columns", columns, (1, 2)))
 
 
 def _two(what: str, values: Sequence[str | int] | None, example: tuple) -> tuple[str, str] | None:

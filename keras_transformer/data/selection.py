@@ -1,16 +1,46 @@
 """From the files and names that a user gave to corpora: their direction, validation sets and glossaries."""
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from keras_transformer.data.corpus import ParallelCorpus, declared_languages
+from keras_transformer.data.corpus import (
+    ParallelCorpus,
+    declared_languages,
+    direction_of,
+    find_direction,
+    likely_languages,
+    offering,
+)
 from keras_transformer.errors import UserError
 from keras_transformer.formats.files import InputFile, read_lines
-from keras_transformer.formats.languages import compatible, describe_direction
+from keras_transformer.formats.languages import (
+    SeveralLanguages,
+    compatible,
+    describe_direction,
+    distinct_tags,
+    primary,
+    reversed_tags,
+    whole_tags,
+)
 from keras_transformer.formats.report import Languages, Report, excerpt
 from keras_transformer.progress import say
+from keras_transformer.text.directions import Directions
+
+
+class TestSet(NamedTuple):
+    """Pairs in one direction."""
+
+    pairs: list[tuple[str, str]]
+    languages: Languages | None
+
+    @property
+    def target(self) -> str | None:
+        return self.languages[1] if self.languages else None
 
 
 @dataclass(frozen=True)
@@ -38,23 +68,77 @@ class CorpusSelection:
 
     def open(self, split: str = "train") -> list[ParallelCorpus]:
         """The --source and --target pair, then each --corpus, then `split` of the --dataset."""
+        return self._open(split, lambda path: [self._file(path, self.languages)])
+
+    def open_all(
+        self, split: str = "train", known: Sequence[Languages] = (), only_known: bool = False
+    ) -> list[ParallelCorpus]:
+        """Like `open`, but a file of several languages gives every pair from its source.
+
+        A corpus is turned round if only its reverse is among the `known` directions. With `only_known`,
+        a file of several languages gives those of them that it has.
+        """
+
+        def read(path: Path) -> list[ParallelCorpus]:
+            try:
+                return [self._file(path, self.languages)]
+            except SeveralLanguages as several:
+                held = [pair for pair in known if all(map(several.has, pair))] if only_known else []
+                pairs = held or several.directions()
+                return [self._file(path, languages) for languages in pairs]
+
+        return self._open(split, read, known)
+
+    def _open(
+        self, split: str, read: Callable[[Path], list[ParallelCorpus]], known: Sequence[Languages] = ()
+    ) -> list[ParallelCorpus]:
         if not self.given:
             raise UserError("No corpus given. Pass --source F --target F, or --corpus F, or --dataset NAME.")
-        languages, encoding, columns = self.languages, self.encoding, self.columns
-        opened = []
+        languages, offered = self.languages, offering(known) if known else None
+        opened: list[ParallelCorpus] = []
+
+        def turned(corpus: ParallelCorpus, earlier: Sequence[ParallelCorpus]) -> Languages | None:
+            """An earlier corpus or the model sets the direction, whatever order a file lists languages in."""
+            if not corpus.languages or languages or self.columns:
+                return None
+            own, back = corpus.languages, reversed_tags(corpus.languages)
+            if offered and (find_direction(own, offered) or find_direction(back, offered)):
+                return None if find_direction(own, offered) else back
+            declared = [one.languages for one in earlier]
+            return back if back in declared and own not in declared else None
+
         if self.source and self.target:
             sides = self.source, self.target
-            opened.append(ParallelCorpus.from_files(*sides, languages=languages, encoding=encoding))
+            opened.append(ParallelCorpus.from_files(*sides, languages=languages, encoding=self.encoding))
         for path in self.files or ():
-            corpus = ParallelCorpus.from_file(path, languages=languages, encoding=encoding, columns=columns)
-            first = declared_languages(opened)
-            if first and first != corpus.languages and first[::-1] == corpus.languages and not columns:
-                # The first corpus sets the direction, whatever order a later file lists its languages in.
-                corpus = ParallelCorpus.from_file(path, languages=first, encoding=encoding)
-            opened.append(corpus)
+            for corpus in read(path):
+                back = turned(corpus, opened)
+                opened.append(self._file(path, back) if back else corpus)
         if self.dataset:
-            opened.append(ParallelCorpus.from_dataset(self.dataset, split, languages=languages))
+            corpus = ParallelCorpus.from_dataset(self.dataset, split, languages=languages)
+            back = turned(corpus, ())
+            opened.append(
+                ParallelCorpus.from_dataset(self.dataset, split, languages=back) if back else corpus
+            )
         return opened
+
+    def _file(self, path: Path, languages: Languages | None) -> ParallelCorpus:
+        return ParallelCorpus.from_file(
+            path, languages=languages, encoding=self.encoding, columns=self.columns
+        )
+
+    def open_for_training(self, parent: Directions) -> list[ParallelCorpus]:
+        """A parent of one direction takes just that from a file of several languages."""
+        if parent.groups or not parent.languages:
+            # The reverse of one of its directions is a new one, so no corpus is turned to suit it.
+            pairs = set(parent.pairs())
+            return self.open_all(known=[pair for pair in parent.pairs() if pair[::-1] in pairs])
+        stored = parent.languages
+        with suppress(UserError):  # naming the model's languages may make a table readable
+            found = self.open_all(known=[stored], only_known=True)
+            if any(set(map(primary, one.languages or stored)) != set(map(primary, stored)) for one in found):
+                return found
+        return self.open_for(stored)
 
     def open_for(self, stored: Sequence[str] | None, split: str = "train") -> list[ParallelCorpus]:
         """Like `open`, but turned to a model's `stored` direction where the user has not set one."""
@@ -76,13 +160,30 @@ class CorpusSelection:
         return found
 
     def open_validation(
-        self, opened: list[ParallelCorpus], source: Path | None, target: Path | None, files: list[Path] | None
+        self,
+        opened: list[ParallelCorpus],
+        source: Path | None,
+        target: Path | None,
+        files: list[Path] | None,
+        parent: Directions,
     ) -> list[ParallelCorpus]:
         """The validation files that the user named, if any, read like the `opened` training corpora."""
         if not (source or files):
             return []
-        languages, columns = self.languages or declared_languages(opened), self.columns if files else None
-        return CorpusSelection(source, target, files, None, languages, self.encoding, columns).open()
+        named = replace(
+            self,
+            source=source,
+            target=target,
+            files=files,
+            dataset=None,
+            columns=self.columns if files else None,
+        )
+        trained = [whole_tags(one) for one in map(likely_languages, opened) if one]
+        names = distinct_tags(trained)
+        known = list(dict.fromkeys((names[one], names[other]) for one, other in trained))
+        if len(known) > 1 or (known and parent.groups):
+            return named.open_all(known=known, only_known=True)
+        return replace(named, languages=self.languages or declared_languages(opened)).open()
 
     def default_validation(
         self, opened: list[ParallelCorpus]
@@ -102,19 +203,53 @@ class CorpusSelection:
         except MissingSplit:
             return None
 
-    def all_pairs(self, model: object, split: str = "test") -> tuple[list[tuple[str, str]], str | None]:
-        """Pairs to measure `model` on, with none cleaned away, and the target language if it is known."""
-        stored = getattr(model, "languages", None)
-        found = self.open_for(stored, split)
-        pairs: list[tuple[str, str]] = []
+    def test_sets(self, directions: Sequence[Languages], split: str = "test") -> list[TestSet]:
+        """Pairs to measure a model of those `directions` on, in order and with none cleaned away."""
+        if len(directions) < 2:
+            stored = directions[0] if directions else None
+            found = self.open_for(stored, split)
+            return [TestSet(_all_pairs(found), declared_languages(found) or stored)]
+        offered = offering(directions)
+
+        def direction(corpus: ParallelCorpus) -> Languages | None:
+            languages = likely_languages(corpus)
+            if languages and languages[0] != languages[1]:
+                return direction_of(corpus, offered).languages
+            say(f"Note: {corpus.name} states no direction, so the model is asked for none.")
+            return None
+
+        corpora = self._offered_only(self.open_all(split, directions), offered)
+        runs = [(languages, list(own)) for languages, own in itertools.groupby(corpora, direction)]
+        return [TestSet(_all_pairs(own), languages) for languages, own in runs]
+
+    @staticmethod
+    def _offered_only(found: list[ParallelCorpus], offered: Directions) -> Iterator[ParallelCorpus]:
+        """A file of several languages may have more than the model, as long as one pair fits."""
+        fitting = [one for one in found if one.languages and find_direction(one.languages, offered)]
         for corpus in found:
-            report = Report()
-            pairs += (pair[:2] for pair in corpus.read(report))
-            for line in report.lines():
-                say(f"{corpus.name}: {line}")
-        if not pairs:
-            raise UserError(f"{found[0].name} has no pairs.")
-        return pairs, (declared_languages(found) or stored or (None, None))[1]
+            if corpus in fitting or all(one.files != corpus.files for one in fitting):
+                yield corpus
+            else:
+                name = corpus.name + describe_direction(corpus.languages)
+                say(f"Note: leaving out {name}, which the model does not translate.")
+
+    def all_pairs(self, model: object, split: str = "test") -> tuple[list[tuple[str, str]], str | None]:
+        """Pairs in the default direction of `model`, and the target language if it is known."""
+        stored = getattr(model, "languages", None)
+        [found] = self.test_sets([stored] if stored else [], split)
+        return found.pairs, found.target
+
+
+def _all_pairs(corpora: Sequence[ParallelCorpus]) -> list[tuple[str, str]]:
+    pairs: list[tuple[str, str]] = []
+    for corpus in corpora:
+        report = Report()
+        pairs += (pair[:2] for pair in corpus.read(report))
+        for line in report.lines():
+            say(f"{corpus.name}: {line}")
+    if not pairs:
+        raise UserError(f"{corpora[0].name} has no pairs.")
+    return pairs
 
 
 def read_glossary(

@@ -37,10 +37,10 @@ def open_model(
         if engine == "onnx" or quantization == "int8":
             raise UserError(f"{name} is a SavedModel, which only TensorFlow runs. Name its model folder.")
         before_tensorflow()
-        from keras_transformer.export.saved_model import SavedModelRunner
+        from keras_transformer.export.saved_model import open_saved_model
 
         limit_tensorflow_threads(threads)
-        return BaseTranslator(SavedModelRunner(path))
+        return open_saved_model(path)
     if choose_engine(path, engine, quantization, threads) == "tensorflow":
         before_tensorflow()
     return Translator.load(path, engine=engine, quantization=quantization, threads=threads)

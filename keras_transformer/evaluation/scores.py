@@ -9,11 +9,14 @@ import regex
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
+from keras_transformer.data.corpus import find_direction, offering
 from keras_transformer.data.encoded import chunks
 from keras_transformer.errors import UserError
 from keras_transformer.formats.languages import primary
+from keras_transformer.formats.report import Languages
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.progress import Progress, counted, say
+from keras_transformer.text.directions import Asked
 
 # These languages do not separate words by spaces. sacreBLEU's MeCab tokenisers need dictionaries that may not
 # be installed, so Japanese and Korean are scored by character, which gives the same score on every machine.
@@ -67,9 +70,25 @@ def score(translations: Sequence[str], references: Sequence[str], bleu: BLEU) ->
     )
 
 
-def asking_for(languages: tuple[str, str] | None) -> dict[str, Any]:
+def asking_for(languages: Languages | None) -> dict[str, Any]:
     """The options of `search` and `score` that choose a direction."""
     return {"source_language": languages[0], "target_language": languages[1]} if languages else {}
+
+
+def same_direction(
+    languages: Languages | None, own: Sequence[Languages], others: Sequence[Languages], name: str
+) -> Languages | None:
+    """What to ask of the baseline `name`, with the directions `others`, beside a candidate with `own`."""
+    if not others or (len(own) < 2 and len(others) < 2):
+        return None
+    if languages is None and (not own or own[0] == others[0]):
+        return None
+    wanted, offered = languages or own[0], offering(others)
+    try:
+        found = find_direction(wanted, offered) or offered.choose(Asked(*wanted))
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+    return found.languages if len(others) > 1 else None
 
 
 def translate_all(model: BaseTranslator, sources: Sequence[str], title: str, **options: Any) -> list[str]:

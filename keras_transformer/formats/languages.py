@@ -31,7 +31,7 @@ def primary(tag: str) -> str:
     return normal_tag(tag).partition("-")[0]
 
 
-class _Shortened(tuple):
+class ShortTags(tuple):
     """Two tags that remember their regions, which matter beside another corpus in the same language."""
 
     whole: Languages
@@ -40,7 +40,7 @@ class _Shortened(tuple):
 def short_tags(source: str, target: str) -> tuple[str, str]:
     """The two tags without their regions, unless only those tell them apart."""
     whole = normal_tag(source), normal_tag(target)
-    short = _Shortened(whole if primary(source) == primary(target) else map(primary, whole))
+    short = ShortTags(whole if primary(source) == primary(target) else map(primary, whole))
     short.whole = whole
     return short
 
@@ -48,6 +48,10 @@ def short_tags(source: str, target: str) -> tuple[str, str]:
 def whole_tags(languages: Languages) -> Languages:
     """The normal tags, with any regions that `short_tags` left out."""
     return getattr(languages, "whole", None) or (normal_tag(languages[0]), normal_tag(languages[1]))
+
+
+def reversed_tags(languages: Languages) -> Languages:
+    return short_tags(*languages.whole[::-1]) if isinstance(languages, ShortTags) else languages[::-1]
 
 
 def distinct_tags(directions: Sequence[Languages]) -> dict[str, str]:
@@ -112,6 +116,13 @@ def named_language(text: str) -> str | None:
     return _names().get(text.strip().lower())
 
 
+def english_name(tag: str) -> str:
+    """Such as German, or Portuguese (BR). A language with no name keeps its code."""
+    code, *rest = normal_tag(tag).split("-")
+    name = Locale("en").languages.get(code, code)
+    return f"{name} ({' '.join(rest).upper()})" if rest else name
+
+
 def named_direction(file_name: str) -> Languages | None:
     """The two languages in a name such as en-de.tsv, news.en_fr.csv.gz or en-pt_BR.tsv."""
     for source, target in _NAMED_DIRECTION.findall(file_name):
@@ -131,7 +142,7 @@ def only_languages(name: object, units: Sequence[Collection[str]], source: str |
     if len(found) < 2:
         raise UserError(f"{name} has no translations: its languages are {listing(found) or 'not marked'}.")
     if len(found) > 2:
-        raise SeveralLanguages(name, found, tags, source)
+        raise SeveralLanguages(name, found, fullest_first, source)
     if source and matching(found, source) == [1]:
         found.reverse()
     variants = ([tag for tag in tags if primary(tag) == one] for one in found)
@@ -141,25 +152,29 @@ def only_languages(name: object, units: Sequence[Collection[str]], source: str |
 class SeveralLanguages(UserError):
     """A file has more than two languages, and none were chosen."""
 
-    def __init__(self, name: object, found: list[str], tags: list[str], source: str | None) -> None:
+    def __init__(
+        self, name: object, found: list[str], units: Sequence[Collection[str]], source: str | None
+    ) -> None:
         super().__init__(
             f"{name} has {len(found)} languages: {listing(found)}. "
             f"Choose two, such as {argument('languages', *found[:2])}."
         )
-        self._found, self._tags, self._source = found, tags, source
+        self._units, self._source = [list(map(normal_tag, unit)) for unit in units], source
+        self.tags = list(dict.fromkeys(tag for unit in self._units for tag in unit))
 
     def __reduce__(self) -> tuple[type, tuple]:
         return UserError, self.args
 
     def has(self, language: str) -> bool:
-        return bool(matching(self._tags, language))
+        return bool(matching(self.tags, language))
 
     def directions(self, source: str | None = None) -> list[Languages]:
         """From the source to each other language. By default it is the declared one, or else the first."""
-        places = matching(self._tags, source or self._source or "") or [0]
-        first = self._tags[places[0]]
+        places = matching(self.tags, source or self._source or "") or [0]
+        first = self.tags[places[0]]
         # Its other regions are no targets, unless a unit has two of them side by side.
-        others = [tag for tag in self._tags if primary(tag) != primary(first) or tag in self._found]
+        beside = {tag for unit in self._units if first in unit for tag in unit}
+        others = [tag for tag in self.tags if primary(tag) != primary(first) or tag in beside]
         names = distinct_tags([(first, tag) for tag in others if tag != first])
         return list(dict.fromkeys((names[first], names[tag]) for tag in others if tag != first))
 

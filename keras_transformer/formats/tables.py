@@ -8,7 +8,7 @@ import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -26,6 +26,7 @@ from keras_transformer.formats.files import (
     read_lines,
     too_long,
 )
+from keras_transformer.formats.languages import SeveralLanguages, only_languages, whole_tags
 from keras_transformer.formats.report import Pair, ReadOptions, Report, Row, listing
 from keras_transformer.formats.spreadsheets import check_cells, without_errors
 
@@ -238,7 +239,7 @@ class Workbook:
             )
         layouts: dict[str, TableLayout] = {}
         refusals = []
-        chosen = bool(options.languages)
+        given, chosen = options, bool(options.languages)
         for title in titles:
             try:
                 layouts[title] = columns.find_layout(
@@ -246,6 +247,7 @@ class Workbook:
                 )
             except UserError as refusal:
                 if not chosen:
+                    self._refuse_several({title: samples[title] for title in titles}, given)
                     raise
                 refusals.append(refusal)  # a sheet for other languages
             else:  # the first sheet sets the direction
@@ -253,6 +255,21 @@ class Workbook:
         if not layouts:
             raise refusals[0]
         return layouts
+
+    def _refuse_several(self, samples: dict[str, list[Record]], options: ReadOptions) -> None:
+        """Sheets that differ in their languages are together a file of several."""
+        units: list[Sequence[str]] = []
+        for title, sample in samples.items():
+            try:
+                languages = columns.find_layout(f"{self._file}, sheet {title!r}", sample, options).languages
+            except SeveralLanguages as several:
+                units.append(several.tags)
+                continue
+            if not languages:  # it would be read as every one of the directions
+                return
+            units.append(whole_tags(languages))
+        if len({tag for unit in units for tag in unit}) > 2:
+            only_languages(self._file, units, units[0][0])
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

@@ -102,7 +102,8 @@ class Objective:
         """Apply the gradient of a sum over `count` targets."""
         divisor = self.divisor(count)
         means = [gradient / ops.cast(divisor, gradient.dtype) for gradient in gradients]
-        optimizer.apply(means, self.model.trainable_weights)
+        weights = self.model.trainable_weights
+        optimizer.apply(list(map(_without_frozen_rows, means, weights)), weights)
 
     def update_if(self, finite: Tensor, optimizer: Optimizer, gradients: list[Tensor], count: Tensor) -> None:
         """`update`, which is undone unless `finite`. A branch would make a GPU wait for the host.
@@ -119,6 +120,22 @@ class Objective:
     @property
     def _loss_is_sum(self) -> bool:
         return getattr(self.model.loss, "reduction", None) == "sum"
+
+
+def freeze_rows(table: keras.Variable, count: int) -> None:
+    """Train only the rows after the first `count`. Adam never moves a weight whose gradient is always 0."""
+    table.trainable, table.frozen_rows = True, count
+
+
+def frozen_rows(weight: keras.Variable) -> int:
+    return getattr(weight, "frozen_rows", 0)
+
+
+def _without_frozen_rows(gradient: Tensor, weight: keras.Variable) -> Tensor:
+    if not (count := frozen_rows(weight)):
+        return gradient
+    free = ops.cast(ops.arange(weight.shape[0]) >= count, gradient.dtype)
+    return ops.multiply(gradient, ops.reshape(free, (-1,) + (1,) * (len(weight.shape) - 1)))
 
 
 def has_own_output(model: keras.Model) -> bool:

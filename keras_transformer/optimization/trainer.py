@@ -52,6 +52,7 @@ class BatchSource(ABC):
     """An endless, numbered series of batches of one shape. `len` of them make one pass over the data."""
 
     first_source: str | None = None  # as text, if that is known
+    cued = False  # whether it has the prefix and the language tags of a `Translator`
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -131,7 +132,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
     config: Any
     seed: int
     _objective_class: type[Objective] = Objective
-    _prefix = ""
+    _prefix, _tags = "", False
     _loading = False
 
     def compile(
@@ -266,9 +267,9 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         else:
             super().make_test_function(force)
 
-    def expect_prefix(self, prefix: str) -> None:
+    def expect_prefix(self, prefix: str, tags: bool = False) -> None:
         """Make `fit` and `evaluate` warn of batches that lack what a `Translator` puts before its inputs."""
-        self._prefix = prefix.strip()
+        self._prefix, self._tags = prefix.strip(), tags
 
     @property
     def skipped_updates(self) -> int:
@@ -314,8 +315,10 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         return None
 
     def _feed(self, batches: BatchSource, start: int = 0) -> Any:
-        if batches.first_source is not None and not batches.first_source.startswith(self._prefix):
-            message = f"This model translates with the prefix {self._prefix!r}, which these batches lack."
+        first = None if batches.cued else batches.first_source
+        if first is not None and (self._tags or not first.startswith(self._prefix)):
+            cue = "tags of its own" if self._tags else f"the prefix {self._prefix!r}"
+            message = f"This model translates with {cue}, which these batches lack."
             warnings.warn(f"{message} Use translator.batches(corpus).", Adapted, stacklevel=3)
         strategy = getattr(self, "distribute_strategy", None)  # JAX has none
         return batches.for_model(self.config).feed(strategy, start)

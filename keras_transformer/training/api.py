@@ -32,14 +32,14 @@ def train(
     """Train into the model folder `out`, and return its best model. The same call again resumes the run.
 
     Args:
-        corpus: one corpus, or several to mix.
+        corpus: one corpus, or several to mix. Those in other languages make a model of several directions.
         out: the folder.
         valid: one validation set or several. By default, a slice of each corpus is held out.
         parent: a model folder to fine-tune.
         weights: each corpus's share of a batch.
         exclude: files whose pairs or lines are never trained on.
         recipe: a TOML file of settings, which `settings` override.
-        **settings: those of the command's `--set`, such as `preset`, `steps` or `dropout`.
+        **settings: those of the command's `--set`, such as `preset`, `steps` or `both_ways`.
     """
     started = time.monotonic()
     corpora, validation = _as_corpora("corpus", corpus), [] if valid is None else _as_corpora("valid", valid)

@@ -7,7 +7,6 @@ import dataclasses
 import hashlib
 import json
 import statistics
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +17,14 @@ import numpy as np
 from keras_transformer import artifacts, atomic, store
 from keras_transformer.checks import check_names
 from keras_transformer.data.batching import tempered
+from keras_transformer.data.corpus import offering
 from keras_transformer.data.encoded import EncodedCorpus, Encoding
-from keras_transformer.errors import Adapted, UserError, either
+from keras_transformer.errors import UserError, either
 from keras_transformer.formats.report import Languages
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights, read_weights
+from keras_transformer.optimization.step import freeze_rows
 from keras_transformer.progress import say
 from keras_transformer.text.directions import Asked, Directions
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
@@ -31,6 +32,7 @@ from keras_transformer.training import checkpoints, vocabulary
 from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.new_pieces import Vocabularies, tables, with_new_rows
 from keras_transformer.training.preparation import Cleaned, Inputs, Prepared, read_and_clean, write_prepared
 from keras_transformer.training.recipe import (
     MODEL_NAMES,
@@ -42,6 +44,7 @@ from keras_transformer.training.recipe import (
     pick,
 )
 from keras_transformer.training.routes import Routes, find_routes
+from keras_transformer.training.tuning import tune
 
 # These shaped the weights or the prepared data. Any other setting may change when a run resumes.
 _SIZES = tuple(name for name in MODEL_NAMES if name not in RATE_NAMES)
@@ -49,7 +52,6 @@ _FIXED = ("preset", "seed", "max_length", "holdout", "both_ways", "freeze", "lor
 
 _STEP_SIZE = 0.003  # fine-tuning's rate over the typical weight: 1e-4 for weights of 0.03, 1e-3 for T5's 0.3
 _LORA_FACTOR = 3  # LoRA's rate is higher, as an adapter starts at zero and has few directions to move in
-_MOST_UNKNOWN = 0.01  # the share of pieces that the parent's vocabulary may lack without a warning
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Plan:
     routes: Routes | None = None  # if the model has several directions
     parent: dict[str, Any] | None = None  # the identity of the model that the run started from
     parent_competes: bool = True  # not if it would offer a direction that it never learnt
+    first_new_ids: list[int] | None = None  # of each side, if fine-tuning added pieces
     finished: dict[str, Any] | None = None  # the step at which the run ended, and its best result
 
     def encoding(self, route: Languages | None = None) -> Encoding:
@@ -138,7 +141,7 @@ class Parent:
 
     def __init__(self, folder: Path) -> None:
         self.bundle = store.load(folder)
-        self.weights = read_weights(self.bundle.model)
+        self._weights = read_weights(self.bundle.model)
         sha256 = artifacts.read_manifest(folder)["files"]["weights"]["sha256"]
         self.identity = {"name": str(folder), "sha256": sha256, "parent": self.bundle.history.get("parent")}
 
@@ -151,7 +154,7 @@ class Parent:
         config = dataclasses.replace(config, **pick(given, RATE_NAMES))
 
         # Adam moves a weight by about the learning rate, so the rate follows the weights' size.
-        kernels = [array for name, array in self.weights.items() if name.endswith(".kernel")]
+        kernels = [array for name, array in self._weights.items() if name.endswith(".kernel")]
         rate = _STEP_SIZE * statistics.median(float(np.sqrt(np.mean(kernel**2))) for kernel in kernels)
         defaults = {
             **bundle.search,
@@ -167,21 +170,44 @@ class Parent:
         }
         recipe = recipes.complete(given, defaults, cluster.devices, has_gpu, cluster.best_precision)
         pair = bundle.tokenizer, bundle.target_tokenizer
-        return Plan(recipe, config, pair, {}, data, None, bundle.directions, parent=self.identity)
+        sizes = {"vocab_size": config.vocab_size, "target_vocab_size": config.target_vocab_size}
+        return Plan(recipe, config, pair, sizes, data, None, bundle.directions, parent=self.identity)
 
-    def check_spelling(self, pairs: list[tuple[str, str]]) -> None:
-        """Warn if the parent's vocabulary cannot spell the corpus, as an imported one may lack its script."""
-        tokenizers = {"source": self.bundle.tokenizer, "target": self.bundle.target_tokenizer}
-        sides = zip(*pairs[:: len(pairs) // 2000 + 1], strict=True)
-        for (side, tokenizer), texts in zip(tokenizers.items(), sides, strict=True):
-            unknown = [not tokenizer.pieces[piece] for ids in tokenizer.encode(texts) for piece in ids]
-            if unknown and (share := statistics.fmean(unknown)) > _MOST_UNKNOWN:
-                message = f"The parent's vocabulary cannot spell {share:.0%} of the {side}'s pieces."
-                warnings.warn(f"{message} Start from a model of these languages.", Adapted, stacklevel=2)
+    def prepare(self, inputs: Inputs, given: Settings, plan: Plan, scratch: Path) -> tuple[Plan, Cleaned]:
+        """Read the data, and give `plan` its directions and the pieces that it needs."""
+        recipe, vocabularies = plan.recipe, Vocabularies(self.bundle)
+        # The settings are checked first, so that an error does not wait for the corpus to be read.
+        adapt(self.bundle.model, plan)  # only to check `freeze`: the run builds its own model
+        tuning = tune(self.bundle.directions, inputs, recipe.both_ways, recipe.prefix, vocabularies)
+        for note in tuning.notes:
+            say(note)
+        if self.bundle.directions.groups and not (tuning.directions.languages or "split" in given):
+            recipe = dataclasses.replace(recipe, split=False)  # the parent takes such a text whole
+        cleaned = read_and_clean(inputs, recipe.holdout, scratch, tuning.routes)
+        pairs = [pair for sample in cleaned.samples.values() for pair in sample]
+        sources, targets = zip(*pairs, strict=True)
+        vocabularies.spell(*((sources + targets,) * 2 if recipe.both_ways else (sources, targets)))
+        source, target = vocabularies.tokenizers
+        has_grown = (source, target) != plan.tokenizers
+        return dataclasses.replace(
+            plan,
+            recipe=recipe,
+            config=vocabularies.fit(plan.config),
+            tokenizers=(source, target),
+            directions=tuning.directions,
+            routes=tuning.routes,
+            parent_competes=tuning.parent_competes,
+            first_new_ids=[one.vocab_size for one in plan.tokenizers] if has_grown else None,
+        ), cleaned
+
+    def weights_for(self, plan: Plan) -> artifacts.Arrays:
+        """Those that the run starts from."""
+        return with_new_rows(self._weights, self.bundle, plan.tokenizers, plan.config)
 
 
-def adapt(model: Transformer, recipe: Recipe) -> None:
-    """Leave trainable only what the recipe trains."""
+def adapt(model: Transformer, plan: Plan) -> None:
+    """Leave trainable only what the recipe trains, and the rows of any new pieces."""
+    recipe = plan.recipe
     if recipe.lora_rank:
         model.enable_lora(recipe.lora_rank)
     weights = named_weights(model)
@@ -194,6 +220,10 @@ def adapt(model: Transformer, recipe: Recipe) -> None:
             weight.trainable = False
     if not model.trainable_weights:
         raise UserError(f"freeze={recipe.freeze} leaves nothing to train.")
+    for name, side in tables(plan.config).items() if plan.first_new_ids else ():
+        first = plan.first_new_ids[side]  # type: ignore[index]
+        if not weights[name].trainable and first < plan.tokenizers[side].vocab_size:
+            freeze_rows(weights[name], first)
 
 
 def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolder, cluster: Cluster) -> Plan:
@@ -208,19 +238,10 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
     weights = list(inputs.weights) if inputs.weights else plan.weights if plan else None
 
     if plan is None:
-        if parent is None and (given.get("freeze") or given.get("lora_rank")):
-            option = either("`parent`", "--from")
-            raise UserError(
-                f"freeze and lora_rank are for fine-tuning. Name the model to tune with {option}."
-            )
-        # The parent checks the settings first, so that an error does not wait for the corpus to be read.
         if parent:
-            plan = parent.plan(given, data, cluster)
-            adapt(parent.bundle.model, plan.recipe)  # only to check `freeze`: the run builds its own model
-        routes = find_routes(inputs.corpora, inputs.validation, given.get("both_ways", False), Directions())
-        routes = routes if routes and len(routes.trained) > 1 else None
-        cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), out.training, routes)
-        plan = plan or _from_scratch(cleaned, inputs.languages, routes, given, data, cluster)
+            plan, cleaned = parent.prepare(inputs, given, parent.plan(given, data, cluster), out.training)
+        else:
+            plan, cleaned = _from_scratch(inputs, given, out.training, cluster)
         plan = dataclasses.replace(plan, weights=weights)
         write_prepared(cleaned, plan.encoding, out.data, plan.data_key)
         plan.write(out)
@@ -267,14 +288,18 @@ def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> P
     return write_prepared(cleaned, plan.encoding, fallback, plan.data_key)
 
 
-def _from_scratch(
-    cleaned: Cleaned,
-    languages: Languages | None,
-    routes: Routes | None,
-    given: Settings,
-    data: dict,
-    cluster: Cluster,
-) -> Plan:
+def _from_scratch(inputs: Inputs, given: Settings, scratch: Path, cluster: Cluster) -> tuple[Plan, Cleaned]:
+    if given.get("freeze") or given.get("lora_rank") or given.get("prefix"):
+        option = either("`parent`", "--from")
+        raise UserError(
+            f"prefix, freeze and lora_rank are for fine-tuning. Name the model to tune with {option}."
+        )
+    routes = find_routes(inputs.corpora, inputs.validation, given.get("both_ways", False), Directions())
+    if routes and len(routes.trained) > 1:
+        routes.check_validation(inputs.validation, offering(routes.trained))
+    else:
+        routes = None
+    cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), scratch, routes)
     count = sum(spool.count for spool in cleaned.corpora)
     preset = given.get("preset") or recipes.choose_preset(count, cluster.has_gpu)
     if not given.get("preset"):
@@ -282,19 +307,20 @@ def _from_scratch(
     recipe, asked = _from_preset(preset, given, cluster)
 
     if routes:
-        asked = dataclasses.replace(
-            asked, **{"vocab_size": vocabulary.default_size(asked, routes), **pick(given, ["vocab_size"])}
-        )
+        if "vocab_size" not in given:
+            asked = dataclasses.replace(asked, vocab_size=vocabulary.default_size(asked, routes))
         source, target, directions = vocabulary.for_directions(
             cleaned.samples, routes, asked, recipe.temperature
         )
     else:
         source, target = vocabulary.for_one_direction(cleaned.samples[None], asked)
-        directions = Directions(languages)
+        directions = Directions(inputs.languages)
     target_size = target.vocab_size if asked.target_vocab_size else None
     config = dataclasses.replace(asked, vocab_size=source.vocab_size, target_vocab_size=target_size)
     sizes = {"vocab_size": asked.vocab_size, "target_vocab_size": asked.target_vocab_size}
-    return Plan(recipe, config, (source, target), sizes, data, None, directions, routes)
+    return Plan(
+        recipe, config, (source, target), sizes, inputs.fingerprint, None, directions, routes
+    ), cleaned
 
 
 def _from_preset(preset: str, given: Settings, cluster: Cluster) -> tuple[Recipe, TransformerConfig]:

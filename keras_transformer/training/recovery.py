@@ -132,7 +132,7 @@ def _own_weights(plan: Plan, folder: RunFolder, reported: Result | None, state: 
 def _others(plan: Plan, folder: RunFolder, reported: Result | None, initial: Arrays) -> Iterator[Candidate]:
     """Each checkpoint, the means of the last few, and the parent. One is in memory at a time."""
     files = checkpoints.saved(folder.checkpoints)
-    if initial and (files or not (plan.finished or folder.checkpointed.exists())):
+    if initial and plan.parent_competes and (files or not (plan.finished or folder.checkpointed.exists())):
         yield {"step": 0}, initial, "the parent model"
     for step, path in files.items():
         if checkpoint := Checkpoint.read(path):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from keras_transformer.data.corpus import ParallelCorpus, likely_languages
+from keras_transformer.data.corpus import ParallelCorpus, likely_languages, offering
 from keras_transformer.errors import UserError, argument, either
 from keras_transformer.formats.languages import distinct_tags, normal_tag, primary, spellings, whole_tags
 from keras_transformer.formats.report import Languages, listing
 from keras_transformer.progress import say
-from keras_transformer.text.directions import REGION, Cue, Directions, groups_of
+from keras_transformer.text.directions import REGION, Directions
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def find_routes(
         validation.append(_renamed(whole_tags(languages), names, parent) if languages and own else first)
     result = Routes(tuple(route or first for route in routes), tuple(validation), both_ways)
     if several:
-        Directions(first, Cue(), groups_of(dict.fromkeys(result.trained, Cue()))).check(1, 1)  # the names
+        offering(result.trained).check(1, 1)  # refuses a name that no tag could hold
     return result
 
 

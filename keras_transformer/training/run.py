@@ -17,6 +17,7 @@ from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.optimization.keras_compat import build_compiled_state
 from keras_transformer.optimization.schedules import paper_adam
+from keras_transformer.optimization.step import frozen_rows
 from keras_transformer.progress import clock, counted, say
 from keras_transformer.text.tokenizer import load_tokenizer
 from keras_transformer.training import checkpoints
@@ -55,7 +56,7 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
         stack.enter_context(folder.claimed())
         plan = settle(inputs, parent, given, folder, cluster)
         data = prepared_data(inputs, plan, folder.data, folder.data)
-        initial = parent.weights if parent else {}
+        initial = parent.weights_for(plan) if parent else {}
         keeper = ModelKeeper(plan, folder, data, initial)
         start = starting_point(plan, folder, keeper, initial)
         over = _is_over(plan.recipe, start.state)
@@ -168,7 +169,7 @@ def _compiled_model(plan: Plan, start: Checkpoint, cluster: Cluster) -> Transfor
         model = Transformer(plan.config, seed=recipe.seed, dtype=policy)
         if plan.parent and not start.state.step:
             assign_weights(named_weights(model), start.weights)
-        adapt(model, recipe)
+        adapt(model, plan)
         optimizer = paper_adam(
             0.0,  # the callback sets each step's rate
             global_clipnorm=recipe.clip_norm,
@@ -183,7 +184,7 @@ def _compiled_model(plan: Plan, start: Checkpoint, cluster: Cluster) -> Transfor
 
 
 def _announcement(model: Transformer, recipe: Recipe, state: State, cluster: Cluster) -> str:
-    trained = sum(math.prod(weight.shape) for weight in model.trainable_weights)
+    trained = sum((w.shape[0] - frozen_rows(w)) * math.prod(w.shape[1:]) for w in model.trainable_weights)
     length = counted(recipe.steps, "step") if recipe.steps else f"{recipe.minutes:g} minutes"
     pieces = f" in {recipe.accumulate} parts" if recipe.accumulate > 1 else ""
     sentences = [f"Resuming from step {state.step:,}."] if state.step else []

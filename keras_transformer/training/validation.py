@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_transformer.data.corpus import ParallelCorpus, check_corpus
+from keras_transformer.data.corpus import ParallelCorpus, check_corpus, direction_of
 from keras_transformer.engines.onnx.engine import OnnxEngine
 from keras_transformer.engines.onnx.graphs import write_graphs
 from keras_transformer.errors import UserError
@@ -32,7 +32,9 @@ class BleuCallback(keras.callbacks.Callback):
         self._translator, self._pairs = translator, [pair for pair in corpus if all(pair)]
         if not self._pairs:
             raise UserError(f"The validation set {corpus.name} has no pairs.")
-        self._languages = corpus.languages or translator.languages
+        directions = translator.bundle.directions
+        chosen = direction_of(corpus, directions).languages
+        self._languages = chosen if directions.groups else corpus.languages or chosen
 
     def on_train_begin(self, logs: Any = None) -> None:
         trained = set(map(id, self.model.weights))

@@ -42,8 +42,19 @@ class RunWriter:
         return True
 
     def validate_parent(self, model: Transformer) -> None:
-        """The parent competes too, so fine-tuning never leaves a model that validates worse."""
-        self._state.before = self._compete(read_weights(model), "Before fine-tuning")
+        """The parent competes too, so fine-tuning never leaves a model that validates worse.
+
+        Where the run adds a direction it is only scored: its lead in the others could keep it the model.
+        """
+        weights, title = read_weights(model), "Before fine-tuning"
+        if self._plan.parent_competes:
+            self._state.before = self._compete(weights, title)
+            return
+        scores, samples = self._keeper.score(weights)
+        self._state.before = result = {"step": 0, "validation": scores}
+        self.log.validation(result, samples)
+        if scores:
+            say(f"{title}: {summary(result)}.")
 
     def save(self, model: Transformer) -> None:
         recipe = self._plan.recipe

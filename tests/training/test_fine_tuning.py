@@ -62,14 +62,14 @@ def test_lora_resumes_and_is_merged_into_an_ordinary_model(tune, translator, tmp
         tune("--steps", 30, parent=tmp_path / "model")
 
 
-def test_an_imported_model_keeps_its_prefix_and_tokenizer(tune, tmp_path):
+def test_an_imported_model_keeps_its_prefix_and_gains_what_it_cannot_spell(tune, tmp_path):
     models.t5(tmp_path / "t5")
     parent = Translator.from_pretrained(tmp_path / "t5", "two: ")
     parent.save(tmp_path / "parent")
     with pytest.warns(Adapted, match="cannot spell"):  # it has no exclamation mark
         tune("--steps", 5, parent=tmp_path / "parent", beam_size=1)
     child = Translator.load(tmp_path / "model").bundle
-    assert (child.prefix, child.tokenizer) == ("two: ", parent.tokenizer)
+    assert (child.prefix, child.tokenizer.piece_names) == ("two: ", [*parent.tokenizer.piece_names, "!"])
     assert child.history["scores"]["step"] == 5
     stored = np.fromfile(tmp_path / "model/training/data/corpus-0/source.ids", "<i4")
     prefix = parent.tokenizer.encode(["two:"])[0]
