@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
-from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest
+from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
@@ -192,7 +192,10 @@ class GrpcRunner:
             except grpc.RpcError as error:
                 if version is None or error.code() != grpc.StatusCode.NOT_FOUND:
                     raise UserError(self._explain(error.code(), error.details())) from error
-        raise DirectionsChanged(f"The server at {self._address} is changing versions. Try again.")
+        raise self._changing()
+
+    def _changing(self) -> DirectionsChanged:
+        return DirectionsChanged(f"The server at {self._address} is changing versions. Try again.")
 
     def _told_directions(self, spec: ModelSpec) -> tuple[int, Directions]:
         try:
@@ -210,6 +213,8 @@ class GrpcRunner:
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:  # as from a proxy that passes only Predict on
                 raise
             return spec.version.value, Directions()
+        if DIRECTIONS in SignatureDefMap.FromString(found.metadata["signature_def"].value).signature_def:
+            raise self._changing()
         if DIRECTIONS in found.metadata:
             found.metadata[DIRECTIONS].Unpack(told)
         return found.model_spec.version.value, from_summary(MessageToDict(told))

@@ -27,6 +27,7 @@ from keras_transformer.cli.options import (
 )
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output
+from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import Saved, check_output_kind, check_supported, document_kind
 from keras_transformer.formats.files import Input, check_encoding, decode
@@ -154,7 +155,9 @@ def translate(
             for_lines = partial(search, align=align, protect=protect)
             # A document's stand-ins rely on protection, whatever the model's own setting is.
             for_documents = partial(search, protect=protect is not False)
-        terms = Glossary(glossary, encoding, languages, columns) if glossary else None
+        terms = None
+        if glossary:
+            terms = Glossary(glossary, partial(read_glossary, glossary, encoding, columns=columns), languages)
         return Job(directions_of(translator), for_lines, for_documents, asked, languages, terms)
 
     def check_flags(kind: str) -> None:

@@ -5,7 +5,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
 from keras_transformer.formats.documents import STATE_NO_LANGUAGE, Saved
 from keras_transformer.formats.files import Input
@@ -39,12 +38,13 @@ def settle(
 
 
 class Glossary:
-    """A glossary file, read once for each direction that needs it."""
+    """A glossary file, read once for each direction that needs it.
 
-    def __init__(
-        self, path: Path, encoding: str | None, languages: Languages | None, columns: tuple[str, str] | None
-    ) -> None:
-        self._path, self._encoding, self._languages, self._columns = path, encoding, languages, columns
+    `read` takes the model's direction, and the languages to look for in the file. Either may be None.
+    """
+
+    def __init__(self, path: Path, read: Callable[..., dict[str, str]], languages: Languages | None) -> None:
+        self._path, self._read_file, self._languages = path, read, languages
         self._terms: dict[Direction, dict[str, str]] = {}
 
     def terms(self, direction: Direction, offered: Directions) -> dict[str, str]:
@@ -55,14 +55,14 @@ class Glossary:
     def _read(self, direction: Direction, offered: Directions) -> dict[str, str]:
         own = direction.languages
         if not (offered.groups and own):
-            return read_glossary(self._path, self._encoding, own, self._languages, self._columns)
+            return self._read_file(own, self._languages)
         if self._languages and offered.choose(Asked(*self._languages)) != direction:
             raise UserError(
                 f"--languages gives the glossary as {' to '.join(self._languages)}, "
                 f"so it has no terms for {' to '.join(own)}."
             )
         # With its languages given, a file that names others is refused, and not read for the wrong one.
-        terms = read_glossary(self._path, self._encoding, own, self._languages or own, self._columns)
+        terms = self._read_file(own, self._languages or own)
         if terms in self._terms.values():
             say(f"warning: {self._path} gives {' to '.join(own)} the same terms as another direction")
         return terms

@@ -40,8 +40,6 @@ def summary(directions: Directions) -> dict[str, Any]:
 
 def from_summary(told: Mapping[str, Any]) -> Directions:
     """Only an export without the signature is known by its summary, and that has one direction at most."""
-    if told.get("reads_tags"):  # the version has been replaced since its signature was called
-        raise DirectionsChanged("The server is changing versions. Try again.")
     return Directions(tuple(told["default"]) if told.get("default") else None)
 
 

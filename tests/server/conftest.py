@@ -6,6 +6,8 @@ import pytest
 
 from keras_transformer.server.app import Server
 from keras_transformer.server.config import METRICS_PATH
+from tests.conftest import TrainedFolder
+from tests.decoding.multilingual import multilingual
 from tests.server.support import OTHER_REST, OTHER_SERVER, connect, publish, publish_fixed, save_model
 
 
@@ -25,6 +27,14 @@ def exclaiming(tmp_path_factory):
 @pytest.fixture(scope="session")
 def asking(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("asking"), "?")
+
+
+@pytest.fixture(scope="module")
+def several(once, translator):
+    """As `trained`, for a model with several directions."""
+    return TrainedFolder(
+        once("several", lambda folder: multilingual(translator).save(folder / "model")), once
+    )
 
 
 @pytest.fixture(scope="module")

@@ -100,6 +100,24 @@ def test_the_page_shows_what_the_model_gives_over_grpc(page, server):
     ]
 
 
+def test_a_typed_tag_chooses_the_direction_and_an_unknown_one_is_explained(context, several):
+    text = ">>de:fr<< She has counted two birds."
+    with Server("ende", several / "onnx", rest_port=0) as server, context.new_page() as page:
+        with Client(server.address, "ende") as client:
+            (found,) = client.search([text], beam_size=3, align=True)
+        page.goto(f"http://{server.rest_address}/")
+        page.select_option("#beam", "3")
+        translate(page, text)
+        assert texts(page, "#translation") == [found.text]
+        columns = texts(page, "#map thead th")
+        places = page.locator("#map .aligned").evaluate_all("cells => cells.map(cell => cell.cellIndex - 1)")
+        assert [columns[place] for place in places] == [
+            text[w.source_start : w.source_end] for w in found.words
+        ]
+        translate(page, ">>ja<< Hello")
+        assert "It has: en to de, fr; de to fr, zh-hant." in page.text_content("#error")
+
+
 def test_markup_stays_text(page):
     markup = '<img src=x onerror="alert(1)">'
     translate(page, f"one {markup}", "one\t<b>x</b>")
