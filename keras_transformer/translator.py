@@ -118,7 +118,8 @@ class Translator(BaseTranslator):
     @classmethod
     def from_bundle(cls, bundle: "Bundle") -> "Translator":
         translator = cls(bundle.model, bundle.tokenizer, target_tokenizer=bundle.target_tokenizer)
-        bundle.model.expect_prefix(bundle.prefix)
+        prefix, *marks = bundle.directions.default.cue
+        bundle.model.expect_prefix(prefix, tags=marks != [None, None])
         translator.bundle = bundle
         return translator
 

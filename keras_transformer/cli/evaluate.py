@@ -124,7 +124,7 @@ def _as_text(result: _Result, against: str) -> str:
 
 def _as_json(results: list[_Result], go: bool | None) -> dict[str, Any]:
     """The one result's fields, or else the means and a list of the results."""
-    records = []
+    records: list[dict[str, Any]] = []
     for direction, scores, comparison in results:
         more = {"languages": direction, "comparison": comparison and dataclasses.asdict(comparison)}
         records.append(dataclasses.asdict(scores) | {name: value for name, value in more.items() if value})

@@ -150,7 +150,7 @@ def read_and_clean(inputs: Inputs, holdout: float, scratch: Path, routes: Routes
         pairs = [pair for pair in corpus if all(pair)]
         if not pairs:
             raise UserError(f"The validation set {corpus.name} has no pairs.")
-        sets.add(corpus.name, routes and routes.validation[index], pairs)
+        sets.add(corpus.name, routes.validation[index] if routes else None, pairs)
     validated = set(sets.routes.values())
     exclude: dict[str, Any] = {"also in the validation set": list(itertools.chain(*sets.pairs.values()))}
     for path in inputs.exclude:
@@ -168,7 +168,7 @@ def read_and_clean(inputs: Inputs, holdout: float, scratch: Path, routes: Routes
     reverses: list[Spool] = []
     samples: dict[Languages | None, Sample[tuple[str, str]]] = {}
     for index, corpus in enumerate(inputs.corpora):
-        route = routes and routes.training[index]
+        route = routes.training[index] if routes else None
         spools.append(spool := Spool(corpus.name + describe_direction(route), scratch, route))
         if route and routes and routes.both_ways:
             back = route[1], route[0]

@@ -36,7 +36,7 @@ def tune(
     if prefix is not None and parent.groups and parent.default.cue.source_mark is not None:
         raise UserError("The parent is told its direction by tags. Leave out the setting prefix.")
     if not routes or not (several or (parent.groups and prefix is None)):
-        return _one_direction(parent, inputs, routes and routes.trained[0], prefix)
+        return _one_direction(parent, inputs, routes.trained[0] if routes else None, prefix)
 
     notes = []
     if parent.groups:
