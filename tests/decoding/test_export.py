@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer import Translator
+from keras_transformer.artifacts import MODEL_FORMAT, read_manifest
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.opening import open_model
 from keras_transformer.evaluation.scores import check_cost
@@ -64,7 +65,7 @@ def test_with_all_recent_options_it_agrees_with_the_onnx_engine_on_ops_that_tf_s
 def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained):
     extra = trained / "export/1/assets.extra"
     manifest = json.loads((extra / "manifest.json").read_text())
-    assert manifest["model"] == json.loads((trained / "model/manifest.json").read_text())
+    assert MODEL_FORMAT.upgrade(manifest["model"], extra) == read_manifest(trained / "model")
     assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 5
 
 
