@@ -17,7 +17,7 @@ from sentencepiece import sentencepiece_model_pb2
 from keras_transformer.errors import UserError
 from keras_transformer.text.sentences import UNSPACED
 from keras_transformer.text.splitting import matches
-from keras_transformer.text.tokenizer import SPACE_MARK, PublishedTokenizer
+from keras_transformer.text.subwords import SPACE_MARK, PublishedTokenizer
 
 Pair = tuple[str, str]
 
@@ -35,7 +35,7 @@ FOLLOWS_SPACE = f"(?s)[^{UNSPACED}].*"  # a term in a script without spaces does
 _SPACED, _WORD = re2.compile(f"({SPACED})".encode()), re2.compile(WORD.encode())
 
 
-class BytePairTokenizer(PublishedTokenizer):
+class BytePairTokenizer(PublishedTokenizer, begins=b'{"merges"'):
     """Lossless, and it changes no character. A text's first word has no space before it."""
 
     @classmethod
