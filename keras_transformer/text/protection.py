@@ -204,7 +204,7 @@ def _unreadable(characters: set[str], spells_in_bytes: bool) -> str:
 
 def stand_in_ids(tokenizer: Tokenizer) -> list[list[int]]:
     """The pieces of each stand-in, or none if the model cannot write it."""
-    return [[] if tokenizer.unknown_id in ids else ids for ids in tokenizer.encode(STAND_INS)]
+    return [[] if tokenizer.unknown_id in ids else ids for ids in tokenizer.encode_words(STAND_INS)]
 
 
 def suffix_ids(tokenizer: Tokenizer) -> np.ndarray:

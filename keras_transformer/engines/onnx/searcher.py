@@ -176,7 +176,7 @@ class Searcher:
     def _terms(self, terms: Sequence[str]) -> tuple[list[list[int]], bool]:
         kept = []
         for term in terms:
-            ids = self.target.encode(term)
+            [ids] = self.target.tokenizer.encode_words([one_line(term)])
             if ids and self._pieces[ids[0]] == b" " and matches(rf"(?s)[{UNSPACED}].*", term):
                 del ids[0]  # in a script without spaces, a term need not follow one
             if len(ids) <= MAX_TERM_PIECES:

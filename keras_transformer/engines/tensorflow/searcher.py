@@ -305,7 +305,7 @@ class Searcher:
         terms, owners = found
 
         def encode() -> Terms:
-            ids = self._target.encode(terms).ids
+            ids = self._target.tokenizer.encode_words(one_line(terms))
             ids = tf.pad(ids[:, : MAX_TERM_PIECES + 2].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1)
             # In a script without spaces, a term need not follow one.
             unspaced = tf.strings.regex_full_match(terms, rf"(?s)[{UNSPACED}].*")
