@@ -81,7 +81,8 @@ def weights_to_store(model: keras.Layer) -> Arrays:
     variables = named_weights(model)
     if any(is_adapter(name) or one.dtype != "float32" for name, one in variables.items()):
         return plain_weights(model)
-    return {name: np.asarray(keras.ops.convert_to_tensor(one.value)) for name, one in variables.items()}
+    # NumPy would copy a variable, but not a tensor that is read from it.
+    return {name: np.asarray(keras.ops.stop_gradient(one.value)) for name, one in variables.items()}
 
 
 def assign_weights(variables: Mapping[str, keras.Variable], arrays: Weights) -> None:

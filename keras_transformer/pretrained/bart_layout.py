@@ -92,7 +92,7 @@ def _check_sinusoids(tensors: Tensors, config: TransformerConfig) -> None:
 
 def beam_size(published: PublishedModel) -> int:
     beams = published.generation.get("num_beams")
-    return beams if beams in range(1, 17) else 4
+    return beams if type(beams) is int and 1 <= beams <= 16 else 4
 
 
 def read_vocabulary(published: PublishedModel, name: str, size: int) -> dict[str, int]:

@@ -27,7 +27,7 @@ def language_names(codes: Iterable[str]) -> dict[str, str]:
         usual = usual or [code for code in own if _understood({code: language})]
         short = normal | (dict.fromkeys(usual, language) if len(usual) == 1 else {})
         as_written = {code: code.lower().replace("_", "-") for code in own}
-        names |= next(filter(_understood, (short, normal)), as_written)
+        names |= next((one for one in (short, normal) if _understood(one)), as_written)
     return {code: names[code] for code in codes}
 
 

@@ -9,7 +9,7 @@ from keras_transformer import TransformerConfig
 from keras_transformer.errors import UserError
 from keras_transformer.layers import FeedForward
 from keras_transformer.models.shapes import check_shapes
-from keras_transformer.models.weights import plain_weights
+from keras_transformer.models.weights import plain_weights, weights_to_store
 from tests.model.support import small_model
 
 
@@ -21,6 +21,16 @@ def test_they_survive_a_keras_file_and_have_the_weights_that_their_config_calls_
     model.save(tmp_path / "model.keras")
     ids = np.array([[4, 5, 6]])
     assert_allclose(keras.saving.load_model(tmp_path / "model.keras")((ids, ids)), model((ids, ids)))
+
+
+def test_weights_that_are_being_stored_stay_as_they_were_while_the_model_learns():
+    model = small_model()
+    before, held = plain_weights(model), weights_to_store(model)
+    model.compile(keras.optimizers.Adam(0.1))
+    ids = np.array([[4, 5, 6]])
+    model.train_on_batch((ids, ids), ids)
+    assert not np.array_equal(plain_weights(model)["embedding.table"], before["embedding.table"])
+    np.testing.assert_equal(held, before)
 
 
 def test_gelu_tanh_follows_its_formula_also_in_a_rebuilt_layer():

@@ -43,6 +43,10 @@ def saved(model, folder):
 
 def t5(folder, **overrides):
     sizes = {"vocab_size": 110, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 2}
+    sizes["task_specific_params"] = {
+        f"translation_en_to_{code}": {"prefix": f"translate English to {name}: "}
+        for code, name in (("de", "German"), ("fr", "French"), ("ro", "Romanian"))
+    }
     config = transformers.T5Config(
         **{**sizes, "num_decoder_layers": 3, "decoder_start_token_id": 0, **overrides}
     )
