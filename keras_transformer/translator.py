@@ -105,9 +105,10 @@ class Translator(BaseTranslator):
     def from_pretrained(
         cls, name_or_folder: str | PathLike[str], prefix: str = "", languages: tuple[str, str] | None = None
     ) -> "Translator":
-        """A published OPUS-MT or T5 model, by its name on Hugging Face or its folder.
+        """A published model, such as T5, OPUS-MT or NLLB, by its name on Hugging Face or its folder.
 
-        `prefix` goes before every input. `languages` are by default those that the model declares.
+        `prefix` goes before every input. `languages` are by default those that the model declares. Of several
+        directions, they choose the default.
         """
         _check_labels(languages, prefix)
         require_keras()
