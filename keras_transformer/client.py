@@ -89,10 +89,9 @@ class Client(BaseTranslator):
         self._connection = GrpcRunner(address, spec, float(timeout), credentials)
         super().__init__(self._connection)
 
-    @property
-    def directions(self) -> list[tuple[str, str]]:
-        """The server is asked each time. The list is empty if it cannot tell."""
-        return self._connection.served.refresh().pairs()
+    def _latest_directions(self) -> Directions:
+        """The server is asked each time. There are none if it cannot tell."""
+        return self._connection.served.refresh()
 
     @property
     def _directions(self) -> Directions:

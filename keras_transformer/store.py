@@ -26,14 +26,6 @@ class Bundle:
     history: Record = field(default_factory=dict)
 
     @property
-    def languages(self) -> tuple[str, str] | None:
-        return self.directions.languages
-
-    @property
-    def prefix(self) -> str:
-        return self.directions.default.cue.prefix
-
-    @property
     def info(self) -> ModelInfo:
         rest = {name: value for name, value in vars(self).items() if name != "model"}
         return ModelInfo(self.model.config, attention_name(self.model.attention_class), **rest)

@@ -233,12 +233,6 @@ class CorpusSelection:
                 name = corpus.name + describe_direction(corpus.languages)
                 say(f"Note: leaving out {name}, which the model does not translate.")
 
-    def all_pairs(self, model: object, split: str = "test") -> tuple[list[tuple[str, str]], str | None]:
-        """Pairs in the default direction of `model`, and the target language if it is known."""
-        stored = getattr(model, "languages", None)
-        [found] = self.test_sets([stored] if stored else [], split)
-        return found.pairs, found.target
-
 
 def _all_pairs(corpora: Sequence[ParallelCorpus]) -> list[tuple[str, str]]:
     pairs: list[tuple[str, str]] = []

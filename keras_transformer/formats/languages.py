@@ -13,6 +13,7 @@ from keras_transformer.formats.report import Languages, listing
 _TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
 _NAMED_DIRECTION = re.compile(r"(?:^|[._-])([a-z]{2}(?:[-_][A-Z]{2})?)[-_2]([a-z]{2}(?:[-_][A-Z]{2})?)(?=\.)")
 _NAMED_IN = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "ko", "ja", "zh")  # Deutsch, allemand
+_ALSO_CALLED = (("fil", "tl"), ("nb", "no"), ("no", "nb"))  # models have one of the two codes
 
 
 @lru_cache(maxsize=1024)
@@ -103,6 +104,12 @@ def spellings(languages: tuple[str, ...]) -> dict[str, str]:
     found = {name: own for rank in reversed(ranks) for name, own in rank.items()}
     own_names = {language.lower().replace("_", "-"): language for language in languages}
     return {name: min(own) for name, own in found.items() if len(own) == 1} | own_names
+
+
+def in_another_script(tag: str, language: str) -> bool:
+    """Whether `tag` has a region that writes otherwise than a bare `language` does, as zh-TW beside zh."""
+    scripts, region = _likely_scripts().get(language, {}), normal_tag(tag).rpartition("-")[2]
+    return scripts.get(region, scripts.get("")) != scripts.get("")
 
 
 def known_tag(text: str) -> str | None:
@@ -208,7 +215,9 @@ def _codes() -> frozenset[str]:
 
 @cache
 def _two_letter_codes() -> dict[str, str]:
-    return {old: new for old, new in get_global("language_aliases").items() if len(new) == 2}
+    aliases = {old: new for old, new in get_global("language_aliases").items() if len(new) == 2}
+    del aliases["tw"]
+    return aliases | {"tgl": "tl", "twi": "tw"}  # CLDR makes Filipino of the one, and Akan of the other
 
 
 @cache
@@ -216,7 +225,7 @@ def _other_names() -> dict[str, list[str]]:
     """For each two-letter code, its longer codes and its English name."""
     names = defaultdict(list)
     english = ((name.lower(), code) for code, name in Locale("en").languages.items() if len(code) == 2)
-    for name, code in (*_two_letter_codes().items(), *english):
+    for name, code in (*_two_letter_codes().items(), *english, *_ALSO_CALLED):
         if name.isascii() and name.isalpha():
             names[code].append(name)
     return dict(names)
@@ -230,6 +239,7 @@ def _likely_scripts() -> dict[str, dict[str, str]]:
         (code, _, region), (_, script, usual_region) = tag.lower().partition("_"), likely.lower().split("_")
         if len(region) < 4:
             scripts[code] |= {region: script, usual_region: script}
+    scripts["ko"] = dict.fromkeys(scripts["ko"], "hang")  # as models write it; CLDR has Kore
     return dict(scripts)
 
 

@@ -202,7 +202,10 @@ class BaseTranslator:
     @property
     def directions(self) -> list[tuple[str, str]]:
         """Each source and target language that it translates between, the default first."""
-        return self._directions.pairs()
+        return self._latest_directions().pairs()
+
+    def _latest_directions(self) -> Directions:
+        return self._directions
 
     @property
     def _directions(self) -> Directions:

@@ -45,10 +45,6 @@ class ModelInfo:
         """Those of the default direction."""
         return self.directions.languages
 
-    @property
-    def prefix(self) -> str:
-        return self.directions.default.cue.prefix
-
     @classmethod
     def parse(cls, manifest: Record, files: Mapping[str, bytes], folder: Path) -> "ModelInfo":
         """From a model's manifest, and the content of each file by its role."""

@@ -1,13 +1,14 @@
 """The directions that a model translates, how it is told each, and how a user asks for one."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from keras_transformer.errors import UserError
-from keras_transformer.formats.languages import compatible, normal_tag, spellings
+from keras_transformer.errors import Adapted, UserError
+from keras_transformer.formats.languages import compatible, in_another_script, normal_tag, spellings
 from keras_transformer.formats.report import Languages
 
 # As OPUS-MT writes it: >>de<<, or >>fr:de<< with the source. Either language may be left out.
@@ -163,6 +164,9 @@ class Directions:
             if self.languages and all(name is None or compatible(name, own) for name, own in both):
                 return self.default
         elif found := self.find(asked) or self.find(Asked(*(name and normal_tag(name) for name in asked))):
+            if asked.target and found.target and in_another_script(asked.target, found.target):
+                message = f"This model's {found.target} may not be in the script of {asked.target}."
+                warnings.warn(message, Adapted, stacklevel=2)
             return found
         raise self._refusal(asked)
 

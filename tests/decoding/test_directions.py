@@ -2,6 +2,7 @@
 
 import functools
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from keras_transformer import Translator
 from keras_transformer.engines.tensorflow.directions import GraphDirections
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.text.directions import Asked, Cue, Directions, Group, groups_of, split_tag
 from tests.decoding.multilingual import SOURCE_CUES, TARGET_CUES, multilingual, with_directions
@@ -75,6 +76,15 @@ def test_a_source_need_not_be_named_if_the_model_is_not_told_it():
     assert to_english.choose(Asked(source="Französisch")).languages == ("fr", "en")
     with pytest.raises(UserError, match=r"Name the source too.*between any two of de, en, pt-br"):
         MANY.choose(Asked(target="en"))
+
+
+def test_a_region_with_another_script_gives_a_warning_where_the_model_cannot_tell():
+    one_each = Directions(groups=groups_of({("en", "zh"): Cue("a"), ("en", "no"): Cue("b")}))
+    with pytest.warns(Adapted, match="may not be in the script of zh_TW"):
+        assert one_each.choose(Asked(target="zh_TW")).target == "zh"
+    with warnings.catch_warnings(action="error"):
+        assert [one_each.choose(Asked(target=tag)).target for tag in ("zh-CN", "nb-NO")] == ["zh", "no"]
+        assert MANY.choose(Asked(target="zh-TW")).target == "zh-hant"
 
 
 @pytest.fixture(scope="module")

@@ -269,6 +269,9 @@ def test_the_real_bart_base_agrees(tmp_path):
     cases = plain_cases(reference, [("", "")] * 3, REAL)
     cases = [case._replace(forced=case.target_ids[:1], target_ids=case.target_ids[1:]) for case in cases]
     assert_agrees(tmp_path, theirs, reference, cases, length=20)
+    # A text's first word has no space before it, but a glossary term must have one.
+    [found] = Translator.load(tmp_path, engine="onnx").search(["The cat sat."], glossary={"cat": "terrier"})
+    assert " terrier" in found.text
 
 
 def test_bart_as_transformers_saves_it_today_agrees(folder):
