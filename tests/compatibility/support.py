@@ -9,11 +9,20 @@ import keras
 import numpy as np
 
 import keras_transformer.layers  # noqa: F401 (registers our classes)
+from keras_transformer.data.generated import generated_pairs
 from tests.support import command, lines
 
 # Relative names, so that no path of the machine is stored.
 TRAIN = ["train", "--source", "train.en", "--target", "train.de", "--recipe", "recipe.toml", "--out", "run"]
 LORA = [*TRAIN[:5], "--from", "run", "--recipe", "lora/recipe.toml", "--out", "lora/run"]
+BOTH_WAYS = [*TRAIN[:-2], "--languages", "en", "de", "--both-ways", *TRAIN[-2:]]
+
+
+def tagged_pairs():
+    """Sources and targets that no fixture was trained on, from English and from German by turns."""
+    pairs = generated_pairs(166)[:6]
+    turned = [(f">>de:en<< {de}", en) if row % 2 else (en, de) for row, (en, de) in enumerate(pairs)]
+    return map(list, zip(*turned, strict=True))
 
 
 def resume(folder, steps, train=TRAIN):
@@ -22,11 +31,11 @@ def resume(folder, steps, train=TRAIN):
     rows = map(json.loads, lines(folder / train[-1] / "metrics.jsonl"))
     rows = [row for row in rows if row["step"] == steps]
     training, validation = rows[:2]
-    (scores,) = validation["validation"].values()
+    losses = [scores["loss"] for scores in validation["validation"].values()]
     return said, {
         "loss": training["loss"],
         "learning_rate": training["learning_rate"],
-        "validation_loss": scores["loss"],
+        "validation_loss": sum(losses) / len(losses),
     }
 
 
