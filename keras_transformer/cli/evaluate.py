@@ -180,12 +180,11 @@ def score(
             shown.update(start)
             texts, targets, froms, tos = zip(*rows[start : start + _SCORED_AT_ONCE], strict=True)
             found = scorer.score(texts, targets, source_language=froms, target_language=tos)
-            for number, one in enumerate(found, start + 1):
+            for number, (one, *languages) in enumerate(zip(found, froms, tos, strict=True), start + 1):
                 if one.truncated:
                     say(f"warning: pair {number} is too long, and only its beginning is scored")
-                stdout.write(
-                    json_line(dataclasses.asdict(one)) if as_json else f"{one.log_probability:.4f}\n"
-                )
+                record = dataclasses.asdict(one) | ({"languages": languages} if len(test_sets) > 1 else {})
+                stdout.write(json_line(record) if as_json else f"{one.log_probability:.4f}\n")
 
 
 def attention(

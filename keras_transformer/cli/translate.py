@@ -80,7 +80,7 @@ def translate(
     ),
     glossary: Path | None = flag("--glossary F", "Two columns: source terms, and their translations."),
     languages: tuple[str, str] | None = flag(
-        "--languages SRC TGT", "The glossary's direction, and the model's if that is not known."
+        "--languages SRC TGT", "The glossary's direction. It also stands for --from and --to."
     ),
     columns: tuple[str, str] | None = flag("--columns SRC TGT", "The glossary's columns."),
     target_prefix: str | None = flag("--target-prefix TEXT", "How every translation begins."),

@@ -16,7 +16,7 @@ from keras_transformer.data.corpus import (
     likely_languages,
     offering,
 )
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, argument
 from keras_transformer.formats.files import InputFile, read_lines
 from keras_transformer.formats.languages import (
     SeveralLanguages,
@@ -28,7 +28,7 @@ from keras_transformer.formats.languages import (
     whole_tags,
 )
 from keras_transformer.formats.report import Languages, Report, excerpt
-from keras_transformer.progress import say
+from keras_transformer.progress import counted, say
 from keras_transformer.text.directions import Directions
 
 
@@ -215,12 +215,16 @@ class CorpusSelection:
             languages = likely_languages(corpus)
             if languages and languages[0] != languages[1]:
                 return direction_of(corpus, offered).languages
-            say(f"Note: {corpus.name} states no direction, so the model is asked for none.")
+            option = argument("languages", "SRC", "TGT")
+            say(f"Note: {corpus.name} states no direction, so the model uses its default. Give {option}.")
             return None
 
         corpora = self._offered_only(self.open_all(split, directions), offered)
         runs = [(languages, list(own)) for languages, own in itertools.groupby(corpora, direction)]
-        return [TestSet(_all_pairs(own), languages) for languages, own in runs]
+        found = [TestSet(_all_pairs(own), languages) for languages, own in runs]
+        for pairs, languages in (one for one in found if one.languages):
+            say(f"Reading {counted(len(pairs), 'pair')}{describe_direction(languages)}.")
+        return found
 
     @staticmethod
     def _offered_only(found: list[ParallelCorpus], offered: Directions) -> Iterator[ParallelCorpus]:

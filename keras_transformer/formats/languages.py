@@ -90,6 +90,8 @@ def spellings(languages: tuple[str, ...]) -> dict[str, str]:
         code, *rest = normal_tag(language).split("-")
         script = next((part for part in rest if len(part) == 4), None)
         scripts = _likely_scripts().get(code, {})
+        if not rest:
+            loose.update({name: {language} for name, named in _names().items() if named == code})
         for name in (code, *_other_names().get(code, ())):
             exact["-".join([name, *rest])].add(language)
             loose[name].add(language)

@@ -60,7 +60,9 @@ def _for_monolingual(
         if found := _offered(directions, Asked(stated, asked.target)):
             return found
         if saved.kind not in _DOUBTFUL:
+            is_source = any(directions.find(Asked(stated, target)) for target in directions.targets)
             remedy = f" If it is in another language, give that as {_option('source')}."
+            remedy = "" if is_source and not asked.target else remedy
             return _chosen(saved, directions, Asked(stated, asked.target), Asked(stated), remedy)
     direction = _chosen(saved, directions, asked, Asked())
     if stated and direction.source and not _is_side(directions, direction, "source", stated):

@@ -140,6 +140,9 @@ class Job:
 
     def _search_lines(self, lines: list[str]) -> list[Translation]:
         """Directions share a batch, unless each has its own glossary. A blank line needs neither."""
+        if not self._warned and any(map(self._has_no_task, lines)):
+            self._warned = True
+            say(f"warning: a line names no task or direction. Give --to. The model has: {self._offered}.")
         rows_by_kind: dict[tuple[Asked, Direction | None], list[int]] = {}
         for row, line in enumerate(lines):
             rows_by_kind.setdefault(self._kind(line), []).append(row)
@@ -148,6 +151,11 @@ class Job:
             results = self._for_lines([lines[row] for row in rows], **self._options(*kind))
             found.update(zip(rows, results, strict=True))
         return [found[row] for row in range(len(lines))]
+
+    def _has_no_task(self, line: str) -> bool:
+        """T5 takes a line as it is, which is right only if that says what to do, as "summarize: " does."""
+        as_it_is = self._offered.groups and line.strip() and not self._direction(line).languages
+        return bool(as_it_is) and ":" not in line
 
     def _kind(self, line: str) -> tuple[Asked, Direction | None]:
         if self._offered.groups and not line.strip():

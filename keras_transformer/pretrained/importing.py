@@ -110,7 +110,13 @@ def _directions(model: Imported, prefix: str, languages: Languages | None) -> Di
         if group and not languages:
             _warn(f"{hint} This one takes a text as it is, unless {_asking()} asks for a translation.")
             return Directions(groups=(group,))
-        _warn(hint)
+        if group and languages and Directions(groups=(group,)).find(Asked(*map(normal_tag, languages))):
+            return _with_default(group, languages, model.declared)
+        _warn(
+            f"{hint} Without that, nothing tells it to translate {' to '.join(languages)}."
+            if languages
+            else hint
+        )
     elif group and any(cue.source_mark is not None for cue in group.sources.values()):
         sources = {name: cue._replace(prefix=prefix) for name, cue in group.sources.items()}
         return _with_default(replace(group, sources=sources), languages, model.declared)
@@ -119,6 +125,8 @@ def _directions(model: Imported, prefix: str, languages: Languages | None) -> Di
         if languages and not Directions(groups=(group,)).find(Asked(*map(normal_tag, languages))):
             group = replace(group, sources={short_tags(*languages)[0]: Cue(), **group.sources})
         return _with_default(group, languages, model.declared)
+    if model.family == "BART" and not languages:
+        _warn("Unless it was fine-tuned to, BART does not translate. Fine-tune it with `train --from`.")
     _check_language_token(model, prefix)
     source, target = model.declared
     declared = (source, target) if source and target else languages_in(prefix)

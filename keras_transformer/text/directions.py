@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from keras_transformer.errors import Adapted, UserError
+from keras_transformer.errors import Adapted, UserError, either
 from keras_transformer.formats.languages import compatible, in_another_script, normal_tag, spellings
 from keras_transformer.formats.report import Languages
 
 # As OPUS-MT writes it: >>de<<, or >>fr:de<< with the source. Either language may be left out.
-TAG = r"^\x{FEFF}?[ \t]*>>(?:([A-Za-z\d_-]{0,35}):)?([A-Za-z\d_-]{0,35})<< ?"
+_NAME = "([A-Za-z0-9_\u00c0-\ud7ff-]{0,35})"  # \pL would be too large for RE2
+TAG = f"^\ufeff?[ \t]*>> ?(?:{_NAME}:)?{_NAME} ?<< ?"
 REGION = r"-(?:[a-z]{2}|\d{3})$", "-*"  # a spelling that is not known is tried again with this replaced
 
-_TAG = re.compile(TAG.replace(r"\x{FEFF}", "\ufeff"), re.ASCII)
+_TAG = re.compile(TAG)
 
 
 class Cue(NamedTuple):
@@ -150,6 +151,29 @@ class Directions:
             found |= {first + second for first in firsts for second in seconds}
         return frozenset(found)
 
+    @cached_property
+    def tasks(self) -> dict[str, Asked]:
+        """What each prefix asks for, if a user writes it before a text, as users of T5 do."""
+        return {
+            cue.prefix: Asked(next(iter(group.sources)) if len(group.sources) == 1 else None, target)
+            for group in self.groups
+            for target, cue in group.targets.items()
+            if cue.prefix
+        }
+
+    def read(self, text: str) -> tuple[Direction | None, str]:
+        """A signature's row: its direction, or None if the model lacks that, and the text to translate.
+
+        A text that would get a prefix, and begins with one, keeps its own and does not get a second.
+        """
+        if not self.groups:
+            return self.default, text
+        asked, rest = split_tag(text)
+        found = self.find(asked)
+        if found and found.cue.prefix and (own := next(filter(rest.startswith, self.tasks), None)):
+            return self.complete(*self.tasks[own].over(Asked(found.source))), rest.removeprefix(own)
+        return found, rest
+
     def pairs(self) -> list[Languages]:
         """Each source and target, the default first."""
         offered = ((s, t) for group in self.groups for s in group.sources for t in group.targets if s != t)
@@ -247,12 +271,16 @@ class Directions:
             f"{word} {name:.40}" for word, name in zip(("from", "to"), asked, strict=True) if name
         )
         if not (self.groups or self.languages):
-            return UserError(f"This model's languages are not recorded, so it cannot be asked for {wish}.")
+            return UserError(
+                f"This model's languages are not recorded, so it cannot be asked to translate {wish}. "
+                "Leave the language out, or import the model again to get any directions that it has."
+            )
         source, target = _spelled(asked.source, self.sources), _spelled(asked.target, self.targets)
         if not all(asked) and (source or target) and any(self._matching(source, target)):
-            side = "target" if source else "source"
+            side, option = ("target", "--to") if source else ("source", "--from")
             return UserError(
-                f"This model has several directions {wish}. Name the {side} too. It has: {self}."
+                f"This model has several directions {wish}. "
+                f"Name the {side} too, with {either(f'{side}_language', option)}. It has: {self}."
             )
         return UserError(f"This model does not translate {wish}. It has: {self}.")
 

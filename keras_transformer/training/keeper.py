@@ -166,4 +166,5 @@ def summary(result: Result) -> str:
         bleu = f", BLEU {scores['bleu']:.2f}, chrF {scores['chrf']:.2f}" if "bleu" in scores else ""
         return f"validation loss {scores['loss']:.3f}{bleu}"
 
-    return "; ".join(f"{figures(scores)} on {name}" for name, scores in result["validation"].items())
+    separator = ";\n  " if len(result["validation"]) > 2 else "; "
+    return separator.join(f"{figures(scores)} on {name}" for name, scores in result["validation"].items())

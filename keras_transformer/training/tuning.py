@@ -2,16 +2,20 @@
 
 import re
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from keras_transformer.errors import UserError, either
 from keras_transformer.formats.languages import english_name, named_language, primary
 from keras_transformer.formats.report import Languages
 from keras_transformer.pretrained.t5 import languages_in
+from keras_transformer.progress import say
 from keras_transformer.text.directions import Cue, Directions, Group
 from keras_transformer.training.new_pieces import Vocabularies
 from keras_transformer.training.preparation import Inputs
 from keras_transformer.training.routes import Routes, describe, find_routes
+
+_LOOKED_AT = 100  # pairs of each corpus
 
 
 class Tuning(NamedTuple):
@@ -29,6 +33,9 @@ def tune(
     """`prefix` is the user's, if any. A tag for a new language is added to `vocabularies`."""
     if not parent.groups and not parent.languages:
         parent = replace(parent, languages=languages_in(parent.cue.prefix))
+    if prefix is None and _names_its_task(inputs, parent):
+        say("The sources begin with their task already, so no prefix is put before them.")
+        prefix = ""
     routes = find_routes(inputs.corpora, inputs.validation, both_ways, parent)
     several = bool(routes and len(routes.trained) > 1)
     if prefix and several:
@@ -64,7 +71,14 @@ def tune(
             f"The default becomes {describe(routes.trained[:1])}. Still on offer, but with no corpus and so "
             f"likely to get worse: {named}."
         )
+    if parent.groups and not parent.languages:
+        notes.append("A text that asks for no direction now gets the default, and can name no other task.")
     return Tuning(directions, routes, not added, notes)
+
+
+def _names_its_task(inputs: Inputs, parent: Directions) -> bool:
+    firsts = (source for corpus in inputs.corpora for source, _ in islice(corpus, _LOOKED_AT))
+    return bool(parent.tasks) and any(source.startswith(tuple(parent.tasks)) for source in firsts)
 
 
 def _one_direction(parent: Directions, inputs: Inputs, route: Languages | None, prefix: str | None) -> Tuning:

@@ -34,6 +34,9 @@ TAGS = {
     ">>DE<<": ("en", "de"),
     ">>deu_Latn<< ": ("en", "de"),
     "\ufeff >>German<<": ("en", "de"),
+    ">> Deutsch << ": ("en", "de"),
+    ">>Alemán:Inglés<<": ("de", "en"),
+    ">>Grüße<<": None,
     ">>de-CH:en_XX<<": ("de", "en"),
     ">>pt_BR:<<": ("pt-br", "de"),
     ">>:por-PT<<": ("en", "pt-pt"),
@@ -63,7 +66,7 @@ def test_a_tag_means_the_same_in_python_and_in_the_graph():
             assert (sources[row].decode(), targets[row].decode(), read.text[row]) == (*languages, "Hi"), tag
 
 
-@pytest.mark.parametrize("text", [">>Good day<< he said", "a >>de<< b", ">>dé<< a", ">>a:b:c<<", ">de< a"])
+@pytest.mark.parametrize("text", [">>Good day<< he said", "a >>de<< b", ">>a:b:c<<", ">de< a"])
 def test_other_text_in_angle_brackets_is_no_tag(text):
     assert split_tag(text) == (Asked(), text)
     assert GraphDirections(MANY).read(tf.constant([text])).text.numpy().tolist() == [text.encode()]
@@ -173,6 +176,19 @@ def test_arguments_tags_and_the_default_agree(model):
     drawn = model.sample([SHORT, f">>de:fr<< {SHORT}"], seed=3, target_language="fr", source_language="de")
     assert drawn[0].text == drawn[1].text
     assert drawn[0].score != pytest.approx(model.sample([SHORT], seed=3)[0].score)
+
+
+def test_a_text_that_begins_with_a_prefix_gets_no_second_one(model):
+    texts = [f">>de:fr<< {SHORT}", f">>de:fr<< On May 4: {SHORT}", f">>de:zh-hant<< On May 4: {SHORT}"]
+    found = model.search(texts, align=True)
+    assert [one.score for one in found] == pytest.approx([found[0].score] * 3, abs=1e-4)
+    words = [
+        [text[w.source_start : w.source_end] for w in one.words]
+        for text, one in zip(texts, found, strict=True)
+    ]
+    assert words == [words[0]] * 3
+    [as_it_is] = model.search([f">>de<< On May 4: {SHORT}"])  # this direction has no prefix
+    assert as_it_is.text != model.translate([SHORT])[0]
 
 
 def test_places_in_the_source_count_only_what_the_caller_wrote(model):

@@ -286,6 +286,16 @@ def test_bart_as_transformers_saves_it_today_agrees(folder):
     assert ours.tokenizer.encode([REAL[2][0]]) == [reference(REAL[2][0]).input_ids[1:-1]]
 
 
+def test_t5_small_writes_the_language_that_it_is_imported_with(tmp_path):
+    downloaded(name := "google-t5/t5-small")
+    command("import", name, "--languages", "en", "fr", "--out", tmp_path / "fr")
+    lines = "The house is wonderful.\ntranslate English to German: The house is wonderful.\n"
+    done = command("translate", tmp_path / "fr", stdin=lines)
+    assert done.stdout == "La maison est merveilleuse.\nDas Haus ist wunderbar.\n"
+    command("import", name, "--out", tmp_path / "any")
+    assert command("translate", tmp_path / "any", stdin=lines).stderr.count("names no task or direction") == 1
+
+
 def test_t5_small_translates_to_three_languages_from_one_export(tmp_path):
     downloaded(name := "google-t5/t5-small")
     version = Translator.from_pretrained(name).export(tmp_path)

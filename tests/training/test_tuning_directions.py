@@ -11,7 +11,7 @@ from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.models.weights import read_weights
 from keras_transformer.store import Bundle
-from keras_transformer.text.directions import Asked, Cue, Directions, Group
+from keras_transformer.text.directions import Asked, Cue, Directions, Group, groups_of
 from keras_transformer.text.growth import with_marks
 from keras_transformer.training.new_pieces import Vocabularies, with_new_rows
 from keras_transformer.training.preparation import Inputs
@@ -45,6 +45,14 @@ def tuned(bundle, parent, routes, prefix=None):
     languages = [tuple(route.split(":")) if route != "?" else None for route in routes.split()]
     corpora = [ParallelCorpus.from_pairs([("a", "b")], languages=one) for one in languages]
     return tune(parent, Inputs(corpora), False, prefix, Vocabularies(bundle))
+
+
+def test_sources_that_begin_with_their_task_get_no_second_prefix(bundle):
+    parent = Directions(groups=groups_of({("en", "de"): Cue(GERMAN), ("en", "fr"): Cue(FRENCH)}))
+    corpus = ParallelCorpus.from_pairs([(f"{FRENCH}a", "b")], languages=("en", "fr"))
+    assert tune(parent, Inputs([corpus]), False, None, Vocabularies(bundle)).directions == Directions(
+        ("en", "fr")
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ from keras_transformer.inference.options import (
 )
 from keras_transformer.inference.results import Hypothesis, Word
 from keras_transformer.models.stored import ModelInfo
-from keras_transformer.text.directions import Cue, Direction, split_tag
+from keras_transformer.text.directions import Cue, Direction
 from keras_transformer.text.glossary import parse_glossary
 from keras_transformer.text.protection import UNKNOWN
 from keras_transformer.text.sentences import END, SHIELD
@@ -146,10 +146,7 @@ class OnnxEngine:
 
     def _read_tag(self, given: bytes) -> _Tagged:
         text, default = _bounded(given), self._directions.default
-        if not self._directions.groups:
-            return _Tagged(text, default, 0, refused=False)
-        asked, rest = split_tag(text)
-        found = self._directions.find(asked)
+        found, rest = self._directions.read(text)
         return _Tagged(rest if found else "", found or default, len(text) - len(rest), refused=not found)
 
     def _translate(self, rows: list[dict[str, Any]], align: bool, deadline: float) -> Arrays:
