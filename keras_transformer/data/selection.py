@@ -221,10 +221,10 @@ class CorpusSelection:
 
         corpora = self._offered_only(self.open_all(split, directions), offered)
         runs = [(languages, list(own)) for languages, own in itertools.groupby(corpora, direction)]
-        found = [TestSet(_all_pairs(own), languages) for languages, own in runs]
-        for pairs, languages in (one for one in found if one.languages):
+        sets = [TestSet(_all_pairs(own), languages) for languages, own in runs]
+        for pairs, languages in (one for one in sets if one.languages):
             say(f"Reading {counted(len(pairs), 'pair')}{describe_direction(languages)}.")
-        return found
+        return sets
 
     @staticmethod
     def _offered_only(found: list[ParallelCorpus], offered: Directions) -> Iterator[ParallelCorpus]:
