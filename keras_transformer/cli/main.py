@@ -11,13 +11,13 @@ from keras_transformer.cli.evaluate import attention, evaluate, score
 from keras_transformer.cli.export import export, import_
 from keras_transformer.cli.options import flag
 from keras_transformer.cli.serve import ServeCommand, serve
-from keras_transformer.cli.train import corpus, demo, train
+from keras_transformer.cli.train import corpus, demo, distill, train
 from keras_transformer.cli.translate import translate
 from keras_transformer.errors import Adapted, Caller, UserError
 from keras_transformer.progress import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo, train, translate, evaluate, score, corpus, attention, export):
+for _command in (demo, train, distill, translate, evaluate, score, corpus, attention, export):
     app.command()(_command)
 app.command(cls=ServeCommand)(serve)
 app.command("import")(import_)

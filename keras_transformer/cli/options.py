@@ -53,6 +53,19 @@ def asked_for(source: str | None, target: str | None) -> Asked:
     return Asked(source, target)
 
 
+def with_flags_of(shared: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the keyword-only arguments of `shared` as flags. They reach it in its `**flags`."""
+
+    def extend(command: Callable[..., None]) -> Callable[..., None]:
+        own, more = (inspect.signature(one).parameters.values() for one in (command, shared))
+        parameters = [one for one in own if one.kind is not one.VAR_KEYWORD]
+        parameters += (one for one in more if one.kind is one.KEYWORD_ONLY)
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return command
+
+    return extend
+
+
 def with_corpus_flags(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Give `command` the flags that name a corpus. They reach it as one argument, `selection`."""
     fields = inspect.signature(CorpusSelection).parameters

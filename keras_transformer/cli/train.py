@@ -1,4 +1,4 @@
-"""The commands `corpus`, `train` and `demo`."""
+"""The commands `corpus`, `train`, `distill` and `demo`."""
 
 import itertools
 import shlex
@@ -7,11 +7,12 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from keras_transformer.artifacts import read_manifest
-from keras_transformer.cli.options import corpus_flag, flag, with_corpus_flags
+from keras_transformer.cli.options import Quantization, corpus_flag, flag, with_corpus_flags, with_flags_of
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import json_line, utf8_stdout
 from keras_transformer.data.generated import write_generated
@@ -54,17 +55,26 @@ def corpus(
                 say(f"  {line}")
 
 
-@with_corpus_flags
-def train(
+def _train(
     selection: CorpusSelection,
+    teacher: Path | None = None,
+    monolingual: list[Path] | None = None,
+    quantization: str = "int8",
+    *,
     out: Path = flag("--out MODEL", "The model folder to write, or to resume.", default=...),
     weight: list[float] | None = corpus_flag("--weight W", "Each corpus's share of a batch, in order."),
     exclude: list[Path] | None = corpus_flag("--exclude F", "Never train on this file's pairs or lines."),
     both_ways: bool = corpus_flag("--both-ways", "Also learn each corpus's reverse direction.", False),
+    back_translate: list[Path] | None = corpus_flag(
+        "--back-translate F", "Text in the target language, to make pairs of. Repeatable."
+    ),
+    reverse: Path | None = corpus_flag("--reverse MODEL", "Translates that text into the source language."),
     valid_source: Path | None = _valid_flag("--valid-source F"),
     valid_target: Path | None = _valid_flag("--valid-target F"),
     valid_corpus: list[Path] | None = _valid_flag("--valid-corpus F", "Repeatable."),
-    preset: str | None = flag("--preset NAME", "tiny, small, base or big. By default, one that suits."),
+    preset: str | None = flag(
+        "--preset NAME", "tiny, small, base, big or student. By default, one that suits."
+    ),
     parent: Path | None = flag("--from MODEL", "Fine-tune this model folder."),
     steps: int | None = flag("--steps N", "How many updates to make."),
     minutes: float | None = flag("--minutes M", "Fit the run to this time."),
@@ -73,22 +83,25 @@ def train(
     recipe: Path | None = flag("--recipe F.toml", "Settings, from a file."),
     assignments: list[str] | None = flag("--set KEY=VALUE", "One setting. Repeatable."),
 ) -> None:
-    """Train a translator. The same command again resumes the run."""
+    """What `train` and `distill` do, with the flags that they share."""
     started = time.monotonic()
     if (valid_source is None) != (valid_target is None):
         raise UserError("--valid-source and --valid-target go together. For one file, use --valid-corpus.")
     if selection.dataset or parent:
         import_frameworks()
-    if parent:
-        read_manifest(parent)  # says why a path is no model folder
-    directions = (parent and stored_directions(parent)) or Directions()
+    for folder in filter(None, (parent, teacher, reverse)):
+        read_manifest(folder)  # says why a path is no model folder
+    guide = parent or teacher
+    directions = (guide and stored_directions(guide)) or Directions()
     opened = selection.open_for_training(directions)
     validation = selection.open_validation(opened, valid_source, valid_target, valid_corpus, directions)
 
     import_frameworks()
     from keras_transformer.training import run
-    from keras_transformer.training.preparation import Inputs
+    from keras_transformer.training.distillation import comparison
+    from keras_transformer.training.inputs import Inputs
     from keras_transformer.training.recipe import gather, parse_assignment
+    from keras_transformer.training.synthesizer import Synthesizer
 
     flags = {"preset": preset, "steps": steps, "minutes": minutes, "save_every": save_every, "seed": seed}
     flags["both_ways"] = both_ways or None
@@ -96,10 +109,48 @@ def train(
     given = gather(recipe, dict(map(parse_assignment, assignments or ())), flags)
     validation, hold_out_of = (validation, []) if validation else selection.default_validation(opened)
     inputs = Inputs(
-        opened, weight or None, validation, hold_out_of, exclude or (), selection.encoding, parent
+        opened,
+        weight or None,
+        validation,
+        hold_out_of,
+        exclude or (),
+        selection.encoding,
+        parent,
+        teacher=Synthesizer(teacher, quantization) if teacher else None,
+        monolingual=monolingual or (),
+        reverse=Synthesizer(reverse, quantization) if reverse else None,
+        back_translate=back_translate or (),
     )
-    if stopped_by := run.train(inputs, given, out, started):
+
+    def compare() -> None:
+        if inputs.teacher:
+            with utf8_stdout() as stdout:
+                print(comparison(inputs.teacher, out), file=stdout)
+
+    if stopped_by := run.train(inputs, given, out, started, compare):
         raise typer.Exit(128 + stopped_by)  # how a shell reports death by that signal
+
+
+@with_corpus_flags
+@with_flags_of(_train)
+def train(selection: CorpusSelection, **flags: Any) -> None:
+    """Train a translator. The same command again resumes the run."""
+    _train(selection, **flags)
+
+
+@with_corpus_flags
+@with_flags_of(_train)
+def distill(
+    teacher: Annotated[Path, typer.Argument(metavar="TEACHER", help="A model folder.")],
+    selection: CorpusSelection,
+    monolingual: list[Path] | None = corpus_flag(
+        "--monolingual F", "More text in the source language, for the teacher to translate. Repeatable."
+    ),
+    quantization: Quantization = flag("--quantization", "What the teacher translates in.", "int8"),
+    **flags: Any,
+) -> None:
+    """Train a small, fast student on a teacher's translations. The same command again resumes the run."""
+    _train(selection, teacher, monolingual, quantization, **flags)
 
 
 @with_corpus_flags
@@ -117,7 +168,8 @@ def demo(
     from keras_transformer.server.app import Server
     from keras_transformer.training import recipe, run
     from keras_transformer.training.folder import RunFolder
-    from keras_transformer.training.preparation import Inputs, Prepared
+    from keras_transformer.training.inputs import Inputs
+    from keras_transformer.training.preparation import Prepared
     from keras_transformer.translator import Translator
 
     given = recipe.gather(None, {"preset": "tiny", "minutes": minutes, "valid_size": 300})

@@ -11,36 +11,12 @@ from fractions import Fraction
 
 import numpy as np
 
-from keras_transformer.data.encoded import EncodedCorpus, EncodedSide
+from keras_transformer.data.encoded import EncodedCorpus, Encoding, IdPair, Ids
+from keras_transformer.data.rows import PackedRows, VariedRows
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.optimization.trainer import Batch, BatchSource
 from keras_transformer.text.tokenizer import Tokenizer
-
-
-class _PackedRows:
-    """One corpus as an endless series of packed rows, shuffled anew for each pass."""
-
-    def __init__(self, corpus: EncodedCorpus, width: int, seed: int) -> None:
-        self.corpus = corpus
-        self._seed = seed
-        row_of = pack(corpus.source.lengths + 1, corpus.target.lengths + 1, width, seed)
-        # Row r holds the pairs _pairs[_bounds[r] : _bounds[r + 1]].
-        self._pairs = np.argsort(row_of, kind="stable")
-        self._bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
-        self._order = -1, np.empty(0, "int64")  # the latest epoch, and its order of rows
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def pairs_in(self, number: int) -> np.ndarray:
-        """The indices of the pairs in row `number` of the series."""
-        epoch, index = divmod(number, len(self))
-        cached_epoch, order = self._order
-        if cached_epoch != epoch:
-            order = np.random.default_rng([self._seed, epoch]).permutation(len(self))
-            self._order = epoch, order
-        return self._pairs[self._bounds[order[index]] : self._bounds[order[index] + 1]]
 
 
 class Batches(BatchSource):
@@ -69,9 +45,10 @@ class Batches(BatchSource):
             max(int(side.ids.max(initial=0)) for side in sides[first::2]) for first in (0, 1)
         ]
         self.width = _row_width(self._longest, max(side.lengths.mean() + 1 for side in sides), tokens)
-        self._streams = [
-            _PackedRows(corpus, self.width, seed + index) for index, corpus in enumerate(corpora)
-        ]
+        self._seed = seed
+        self._streams = [PackedRows(corpus, self.width, seed + index) for index, corpus in enumerate(corpora)]
+        self._varied: list[VariedRows] = []
+        self._varied_share = Fraction(0)
         self._weights = [Fraction(weight) for weight in weights or map(len, self._streams)]
         self._rows_per_pass = sum(map(len, self._streams))
         self._count = math.ceil(self._rows_per_pass / (tokens // self.width))
@@ -90,6 +67,14 @@ class Batches(BatchSource):
             * self._rows_per_pass
             / len(self)
         )
+
+    def vary(self, share: float, encodings: Sequence[Encoding]) -> None:
+        """Give that share of each corpus's rows to variations of its pairs, which have those `encodings`."""
+        self._varied_share = Fraction(str(share))
+        self._varied = [
+            VariedRows(rows.corpus, encoding, self.width, self._seed + index)
+            for index, (rows, encoding) in enumerate(zip(self._streams, encodings, strict=True))
+        ]
 
     def for_model(self, config: TransformerConfig) -> "Batches":
         for largest, size in zip(self._largest_ids, (config.vocab_size, config.output_size), strict=True):
@@ -111,10 +96,10 @@ class Batches(BatchSource):
         shape = (math.ceil(self.rows / parts), self.width)
         source, target, shifted = (np.full(shape, config.pad_id, "int32") for _ in range(3))
         source_segments, target_segments = np.zeros(shape, "int32"), np.zeros(shape, "int32")
-        for row, (stream, index) in enumerate(self._rows_of(number)[part::parts]):
-            pairs = stream.pairs_in(index)
-            _fill(source[row], source_segments[row], stream.corpus.source, pairs, config.eos_id)
-            _fill(target[row], target_segments[row], stream.corpus.target, pairs, config.eos_id)
+        for row, place in enumerate(self._rows_of(number)[part::parts]):
+            sources, targets = zip(*self._row(*place), strict=True)
+            _fill(source[row], source_segments[row], sources, config.eos_id)
+            _fill(target[row], target_segments[row], targets, config.eos_id)
         # The decoder's input is the target shifted right, with a start mark where each segment begins.
         shifted[:, 1:] = target[:, :-1]
         starts = np.diff(target_segments, prepend=0) > 0
@@ -124,12 +109,19 @@ class Batches(BatchSource):
             target[starts] = config.pad_id
         return (source, shifted, source_segments, target_segments), target
 
-    def _rows_of(self, number: int) -> list[tuple[_PackedRows, int]]:
-        """The rows of batch `number`, each as its corpus's series and its number in that."""
+    def _row(self, corpus: int, number: int) -> list[IdPair]:
+        """The varied rows are evenly spaced between the others, and take the place of none."""
+        before, after = int(number * self._varied_share), int((number + 1) * self._varied_share)
+        return (
+            self._varied[corpus].row(before) if after > before else self._streams[corpus].row(number - before)
+        )
+
+    def _rows_of(self, number: int) -> list[tuple[int, int]]:
+        """The rows of batch `number`, each as its corpus's index and its number among that one's rows."""
         # Spreading a pass evenly over its batches avoids a nearly empty last one.
         before, after = (self._shares(n * self._rows_per_pass // self._count) for n in (number, number + 1))
-        spans = zip(self._streams, before, after, strict=True)
-        return [(stream, index) for stream, first, last in spans for index in range(first, last)]
+        spans = enumerate(zip(before, after, strict=True))
+        return [(corpus, row) for corpus, span in spans for row in range(*span)]
 
     def _shares(self, rows: int) -> list[int]:
         """How many of the first `rows` rows each corpus supplies. No share falls as `rows` grows."""
@@ -166,54 +158,11 @@ def _row_width(longest: int, mean: float, tokens: int) -> int:
     return min(widths or [narrowest], key=lambda width: (tokens % width > tokens // 32, width))
 
 
-def _fill(ids: np.ndarray, segments: np.ndarray, side: EncodedSide, pairs: np.ndarray, eos_id: int) -> None:
-    """Write one side of `pairs` into a row, each with its end mark and its segment number from 1."""
+def _fill(ids: np.ndarray, segments: np.ndarray, sentences: Sequence[Ids], eos_id: int) -> None:
+    """Write `sentences` into a row, each with its end mark and its segment number from 1."""
     at = 0
-    spans = zip(side.starts[pairs].tolist(), side.lengths[pairs].tolist(), strict=True)
-    for segment, (start, length) in enumerate(spans, 1):
-        ids[at : at + length] = side.ids[start : start + length]
-        ids[at + length] = eos_id
-        segments[at : at + length + 1] = segment
-        at += length + 1
-
-
-def pack(source_sizes: np.ndarray, target_sizes: np.ndarray, width: int, seed: int) -> np.ndarray:
-    """The row, from 0, that each pair goes into. Neither side of a row holds more than `width` tokens.
-
-    This is best-fit decreasing for many rows at once: in each round, every open row takes one of the largest
-    pairs that still fit it.
-    """
-    sizes = np.maximum(source_sizes, target_sizes)
-    shuffled = np.random.default_rng(seed).permutation(len(sizes))
-    by_size = shuffled[np.argsort(sizes[shuffled], kind="stable")]
-    left = np.bincount(sizes, minlength=width + 1)  # how many pairs of each size have no row yet
-    starts = np.cumsum(left) - left
-    row_of = np.empty(len(sizes), "int64")
-    rows = 0
-    while left.any():
-        # Opening an eighth of the rows still needed leaves small pairs for filling the later ones.
-        count = max(1, int(left @ np.arange(width + 1)) // width // 8)
-        source_room, target_room = np.full(count, width), np.full(count, width)
-        waiting = np.arange(count)
-        while len(waiting):
-            room = np.minimum(source_room, target_room)[waiting]
-            served = []
-            for space in np.unique(room):
-                takers = waiting[room == space]
-                while len(takers) and (size := _largest(left, space)):
-                    some, takers = takers[: left[size]], takers[left[size] :]
-                    left[size] -= len(some)
-                    pairs = by_size[starts[size] + left[size] :][: len(some)]
-                    row_of[pairs] = rows + some
-                    source_room[some] -= source_sizes[pairs]
-                    target_room[some] -= target_sizes[pairs]
-                    served.append(some)
-            waiting = np.concatenate(served) if served else waiting[:0]
-        rows += count
-    return row_of
-
-
-def _largest(left: np.ndarray, space: int) -> int:
-    """The largest size that is left and fits, or 0."""
-    sizes = np.flatnonzero(left[: space + 1])
-    return int(sizes[-1]) if len(sizes) else 0
+    for segment, sentence in enumerate(sentences, 1):
+        end = at + len(sentence)
+        ids[at:end], ids[end] = sentence, eos_id
+        segments[at : end + 1] = segment
+        at = end + 1

@@ -17,6 +17,8 @@ from keras_transformer.text.directions import Cue
 from keras_transformer.text.tokenizer import Tokenizer
 
 Item = TypeVar("Item")
+Ids = list[int] | np.ndarray
+IdPair = tuple[Ids, Ids]
 
 _SIDES = ("source", "target")
 _DTYPE = "<i4"
@@ -39,6 +41,14 @@ class Encoding:
     target: Tokenizer
     max_length: int  # pieces a side, with the end mark
     cue: Cue = Cue()  # noqa: RUF009 (it is immutable)
+    tag: int | None = None  # the id of a mark before all else, as back-translated sources have
+
+    def ids(self, sources: list[str], targets: list[str]) -> tuple[list[list[int]], list[list[int]]]:
+        cue, lead = self.cue, [] if self.tag is None else [self.tag]
+        return (
+            [lead + cue.source_ids(ids) for ids in self.source.encode([cue.prefix + one for one in sources])],
+            [cue.target_ids(ids) for ids in self.target.encode(targets)],
+        )
 
 
 class EncodedSide:
@@ -51,6 +61,10 @@ class EncodedSide:
         if ids.stat().st_size != 4 * self.lengths.sum(dtype="int64"):
             raise OSError(f"{ids} is damaged")
         self.ids = np.asarray(np.memmap(ids, _DTYPE, mode="r")) if ids.stat().st_size else np.zeros(0, _DTYPE)
+
+    def sentence(self, index: int) -> np.ndarray:
+        start = self.starts[index]
+        return self.ids[start : start + self.lengths[index]]
 
     def ids_within(self, vocab_size: int, marks: tuple[int, ...]) -> bool:
         """Whether every id is in the vocabulary, and none is one of `marks`."""
@@ -67,20 +81,20 @@ class EncodedCorpus:
     def __len__(self) -> int:
         return len(self.source.lengths)
 
+    def pair(self, index: int) -> IdPair:
+        return self.source.sentence(index), self.target.sentence(index)
+
 
 def encode_corpus(pairs: Iterable[Pair], encoding: Encoding, folder: Path, report: Report) -> None:
     """Write what `EncodedCorpus(folder)` reads. Blank and over-long pairs are left out, and reported."""
     folder.mkdir(parents=True, exist_ok=True)
-    cue = encoding.cue
     with ExitStack() as stack:
         files = [
             [stack.enter_context((folder / f"{name}.{kind}").open("wb")) for kind in ("ids", "lengths")]
             for name in _SIDES
         ]
         for chunk in chunks(_not_blank(pairs, report), 10_000):
-            sources = encoding.source.encode([cue.prefix + pair.source for pair in chunk])
-            targets = encoding.target.encode([pair.target for pair in chunk])
-            sides = list(map(cue.source_ids, sources)), list(map(cue.target_ids, targets))
+            sides = encoding.ids([pair.source for pair in chunk], [pair.target for pair in chunk])
             lengths = np.array([[len(ids) for ids in side] for side in sides], _DTYPE)
             fits = lengths.max(axis=0) < encoding.max_length
             for index in np.flatnonzero(~fits):

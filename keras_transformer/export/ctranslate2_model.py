@@ -117,7 +117,6 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
             "CTranslate2 cannot run a window or a model without normalisation. Export a SavedModel."
         )
     lacking = {
-        "rotary positions": config.positions == "rotary",
         "num_key_value_heads": config.num_key_value_heads not in (None, config.num_heads),
         f"the activation {config.activation}": config.activation not in _ACTIVATIONS,
     }
@@ -190,6 +189,8 @@ def _attention(spec: Any, layer: Any, residual: Any, fused: int) -> None:
     _norm(spec.layer_norm, residual.norm)
     # Its default is for heads of d_model / num_heads, and those of T5 1.1 are narrower or wider.
     spec.queries_scale = np.float32(layer.key_dim**-0.5)
+    if layer.rotary:
+        spec.rotary_dim, spec.rotary_interleave = np.int32(layer.key_dim), True
 
 
 def _linear(spec: Any, layers: list[Any]) -> None:

@@ -19,7 +19,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "base": {},
     "big": {"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3},
 }
-VOCAB_SIZES = {"tiny": 4000, "small": 8000, "base": 37000, "big": 37000}
+# The encoder runs once for a sentence and the decoder once for a subword (Kasai et al. 2021).
+PRESETS["student"] = {**PRESETS["tiny"], "num_layers": 6, "num_decoder_layers": 2}
+VOCAB_SIZES = {"tiny": 4000, "small": 8000, "base": 37000, "big": 37000, "student": 4000}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +71,7 @@ class TransformerConfig(LayerOptions):
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> "TransformerConfig":
-        """`tiny`, `small`, or the paper's `base` or `big`, with any field overridden."""
+        """`tiny`, `small`, `student`, or the paper's `base` or `big`, with any field overridden."""
         check_choice("preset", name, PRESETS)
         check_names(overrides, [field.name for field in dataclasses.fields(cls)], "model setting")
         return cls(**{"vocab_size": VOCAB_SIZES[name], **PRESETS[name], **overrides})

@@ -1,6 +1,6 @@
 """Every use of a private Keras name. setup.cfg caps Keras at the minor version that this was tested with."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -8,6 +8,7 @@ import keras
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 AnyLayer = TypeVar("AnyLayer", bound=keras.Layer)
+Update = tuple[Any, keras.Variable]  # a gradient and its weight
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
@@ -151,9 +152,31 @@ def for_one_device(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Op
     return view
 
 
+class PartialAdam(keras.optimizers.Adam):
+    """Adam, except for the weights that a subclass `takes`. Those have a momentum, and no velocity."""
+
+    def takes(self, weight: keras.Variable) -> bool:
+        raise NotImplementedError
+
+    def update_together(self, updates: Sequence[Update], learning_rate: Any) -> None:
+        """Update all of those weights. Keras's public `update_step` sees only one at a time."""
+        raise NotImplementedError
+
+    def add_variable_from_reference(self, reference_variable: Any, name: str, **options: Any) -> Any:
+        if name == "velocity" and self.takes(reference_variable):
+            return None
+        return super().add_variable_from_reference(reference_variable, name, **options)
+
+    def _backend_update_step(self, gradients: list, weights: list, learning_rate: Any) -> None:
+        updates = list(zip(gradients, weights, strict=True))
+        self.update_together([one for one in updates if self.takes(one[1])], learning_rate)
+        if rest := [one for one in updates if not self.takes(one[1])]:
+            super()._backend_update_step(*zip(*rest, strict=True), learning_rate)
+
+
 def adam_moments(
     adam: keras.optimizers.Adam, weight: keras.Variable
-) -> tuple[keras.Variable, keras.Variable]:
-    """The running means of the weight's gradient and of its square."""
+) -> tuple[keras.Variable, keras.Variable | None]:
+    """The running means of the weight's gradient and, if the optimizer keeps it, of its square."""
     index = adam._get_variable_index(weight)
     return adam._momentums[index], adam._velocities[index]

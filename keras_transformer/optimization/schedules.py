@@ -8,6 +8,8 @@ from keras import ops
 from keras_transformer.checks import check_amount, check_size
 from keras_transformer.layers.common import Tensor, register
 
+PAPER_ADAM = {"beta_1": 0.9, "beta_2": 0.98, "epsilon": 1e-9}
+
 
 @register
 class WarmupSchedule(keras.optimizers.schedules.LearningRateSchedule):
@@ -54,4 +56,4 @@ class WarmupSchedule(keras.optimizers.schedules.LearningRateSchedule):
 
 def paper_adam(learning_rate: Any, **options: Any) -> keras.optimizers.Adam:
     """Adam with the betas and epsilon of section 5.3."""
-    return keras.optimizers.Adam(learning_rate, beta_1=0.9, beta_2=0.98, epsilon=1e-9, **options)
+    return keras.optimizers.Adam(learning_rate, **PAPER_ADAM, **options)

@@ -4,14 +4,16 @@ import signal
 import time
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from keras_transformer.checks import as_path
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.errors import UserError
 from keras_transformer.training import run
-from keras_transformer.training.preparation import Inputs
+from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.recipe import gather
+from keras_transformer.training.synthesizer import Synthesizer
 from keras_transformer.translator import Translator
 
 Corpora = ParallelCorpus | Sequence[ParallelCorpus]
@@ -27,6 +29,10 @@ def train(
     weights: Sequence[float] | None = None,
     exclude: Sequence[_Path] = (),
     recipe: _Path | None = None,
+    back_translate: _Path | Sequence[_Path] = (),
+    reverse: _Path | None = None,
+    teacher: _Path | None = None,
+    monolingual: _Path | Sequence[_Path] = (),
     **settings: Any,
 ) -> Translator:
     """Train into the model folder `out`, and return its best model. The same call again resumes the run.
@@ -39,25 +45,37 @@ def train(
         weights: each corpus's share of a batch.
         exclude: files whose pairs or lines are never trained on.
         recipe: a TOML file of settings, which `settings` override.
+        back_translate: files of text in the target language, which become pairs.
+        reverse: the model folder that translates those into the source language.
+        teacher: a model folder whose translations replace the targets, as in the command `distill`.
+        monolingual: files of further text in the source language, for the teacher.
         **settings: those of the command's `--set`, such as `preset`, `steps` or `both_ways`.
     """
     started = time.monotonic()
     corpora, validation = _as_corpora("corpus", corpus), [] if valid is None else _as_corpora("valid", valid)
-    if not isinstance(parent, str | PathLike | None):
-        raise UserError(f"parent is a {type(parent).__name__}. Save it, and give the path of its folder.")
-    excluded = [exclude] if isinstance(exclude, str | PathLike) else exclude
+    for name, model in {"parent": parent, "reverse": reverse, "teacher": teacher}.items():
+        if not isinstance(model, str | PathLike | None):
+            raise UserError(f"{name} is a {type(model).__name__}. Save it, and give the path of its folder.")
     inputs = Inputs(
         corpora,
         weights,
         validation,
         hold_out_of=[] if validation else corpora,
-        exclude=list(map(as_path, excluded)),
+        exclude=_as_paths(exclude),
         parent=None if parent is None else as_path(parent),
+        teacher=None if teacher is None else Synthesizer(as_path(teacher)),
+        monolingual=_as_paths(monolingual),
+        reverse=None if reverse is None else Synthesizer(as_path(reverse)),
+        back_translate=_as_paths(back_translate),
     )
     given = gather(None if recipe is None else as_path(recipe), settings)
     if stopped_by := run.train(inputs, given, as_path(out), started):
         raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
     return Translator.load(as_path(out))
+
+
+def _as_paths(given: _Path | Sequence[_Path]) -> list[Path]:
+    return list(map(as_path, [given] if isinstance(given, str | PathLike) else given))
 
 
 def _as_corpora(name: str, given: Corpora) -> list[ParallelCorpus]:

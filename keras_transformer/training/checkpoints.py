@@ -137,7 +137,9 @@ def _variables(model: Transformer) -> dict[str, keras.Variable]:
     variables = {"iterations": adam.iterations, **{_WEIGHTS + name: v for name, v in weights.items()}}
     for name, weight in weights.items():
         if weight.trainable:
-            variables[f"momentum/{name}"], variables[f"velocity/{name}"] = adam_moments(adam, weight)
+            variables[f"momentum/{name}"], velocity = adam_moments(adam, weight)
+            if velocity is not None:
+                variables[f"velocity/{name}"] = velocity
     if model.optimizer is not adam:  # float16
         variables["loss_scale/scale"] = model.optimizer.dynamic_scale
         variables["loss_scale/good_steps"] = model.optimizer.step_counter

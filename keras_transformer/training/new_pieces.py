@@ -38,6 +38,11 @@ class Vocabularies:
                 self._tags[language, own] = self.tokenizers[own].vocab_size - 1
         return self._tags[language, side]
 
+    def add_source_mark(self, name: str) -> None:
+        """Unless the parent has it."""
+        if name not in self.tokenizers[0].piece_names:
+            self._grow(0, lambda tokenizer: with_marks(tokenizer, [name]))
+
     def spell(self, sources: Sequence[str], targets: Sequence[str]) -> None:
         """Add the characters of these texts that have no piece, and say which."""
         counts = list(map(unspelled, self.tokenizers, (sources, targets)))

@@ -19,7 +19,7 @@ from keras_transformer.checks import check_names
 from keras_transformer.data.batching import tempered
 from keras_transformer.data.corpus import offering
 from keras_transformer.data.encoded import EncodedCorpus, Encoding
-from keras_transformer.errors import UserError, either
+from keras_transformer.errors import UserError, argument, either
 from keras_transformer.formats.report import Languages
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
@@ -27,13 +27,15 @@ from keras_transformer.models.weights import named_weights, read_weights
 from keras_transformer.optimization.step import freeze_rows
 from keras_transformer.progress import say
 from keras_transformer.text.directions import Asked, Directions
+from keras_transformer.text.growth import with_marks
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 from keras_transformer.training import checkpoints, vocabulary
 from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.new_pieces import Vocabularies, tables, with_new_rows
-from keras_transformer.training.preparation import Cleaned, Inputs, Prepared, read_and_clean, write_prepared
+from keras_transformer.training.preparation import Cleaned, Prepared, read_and_clean, write_prepared
 from keras_transformer.training.recipe import (
     MODEL_NAMES,
     RATE_NAMES,
@@ -44,11 +46,15 @@ from keras_transformer.training.recipe import (
     pick,
 )
 from keras_transformer.training.routes import Routes, find_routes
+from keras_transformer.training.synthesizer import BACK_TRANSLATED
 from keras_transformer.training.tuning import tune
 
 # These shaped the weights or the prepared data. Any other setting may change when a run resumes.
 _SIZES = tuple(name for name in MODEL_NAMES if name not in RATE_NAMES)
-_FIXED = ("preset", "seed", "max_length", "holdout", "both_ways", "freeze", "lora_rank", "prefix", *_SIZES)
+_FIXED = (
+    *("preset", "seed", "max_length", "holdout", "both_ways", "optimizer", "freeze", "lora_rank", "prefix"),
+    *_SIZES,
+)
 
 _STEP_SIZE = 0.003  # fine-tuning's rate over the typical weight: 1e-4 for weights of 0.03, 1e-3 for T5's 0.3
 _LORA_FACTOR = 3  # LoRA's rate is higher, as an adapter starts at zero and has few directions to move in
@@ -78,6 +84,23 @@ class Plan:
         return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate), cue)
 
     @property
+    def encodings(self) -> list[Encoding]:
+        """Of each prepared corpus."""
+        found = list(map(self.encoding, self._corpus_routes))
+        if count := len(self.data.get("back-translated", ())):
+            tag = self.tokenizers[0].piece_names.index(BACK_TRANSLATED)
+            found[-count:] = [dataclasses.replace(found[-1], tag=tag)] * count
+        return found
+
+    @property
+    def _corpus_routes(self) -> Sequence[Languages | None]:
+        """The prepared corpora are those given, any reverses of them, and then the monolingual files."""
+        texts = len(self.data.get("monolingual", ())) + len(self.data.get("back-translated", ()))
+        if not self.routes:
+            return [None] * (len(self.data["training"]) + texts)
+        return [*self.routes.with_reverses(self.routes.training), *self.routes.training[:1] * texts]
+
+    @property
     def marked(self) -> bool:
         """Whether each target starts with a mark."""
         return self.directions.default.cue.target_mark is not None
@@ -96,8 +119,9 @@ class Plan:
         if not self.routes or len(self.routes.trained) == 1:
             return self.weights
         if self.weights:
-            return self.weights * (2 if self.routes.both_ways else 1)
-        return tempered(corpora, self.routes.with_reverses(self.routes.training), self.recipe.temperature)
+            given = len(self.routes.training)
+            return self.weights[:given] * (2 if self.routes.both_ways else 1) + self.weights[given:]
+        return tempered(corpora, self._corpus_routes, self.recipe.temperature)
 
     def write(self, folder: RunFolder) -> None:
         for tokenizer, path in zip(self.tokenizers, folder.tokenizers, strict=True):
@@ -160,6 +184,7 @@ class Parent:
             **bundle.search,
             "peak_rate": float(f"{rate * (_LORA_FACTOR if given.get('lora_rank') else 1):.1g}"),
             "steps": 1000,
+            "augment": recipes.AUGMENT,
             "tokens": 8192 if has_gpu else 2048,
             "warmup_steps": 100,
             "decay": "linear",
@@ -187,6 +212,8 @@ class Parent:
         pairs = [pair for sample in cleaned.samples.values() for pair in sample]
         sources, targets = zip(*pairs, strict=True)
         vocabularies.spell(*((sources + targets,) * 2 if recipe.both_ways else (sources, targets)))
+        if inputs.reverse:
+            vocabularies.add_source_mark(BACK_TRANSLATED)
         source, target = vocabularies.tokenizers
         has_grown = (source, target) != plan.tokenizers
         return dataclasses.replace(
@@ -243,7 +270,10 @@ def settle(inputs: Inputs, parent: Parent | None, given: Settings, out: RunFolde
         else:
             plan, cleaned = _from_scratch(inputs, given, out.training, cluster)
         plan = dataclasses.replace(plan, weights=weights)
-        write_prepared(cleaned, plan.encoding, out.data, plan.data_key)
+        if given.get("augment") and not plan.directions.languages:
+            option = argument("languages", "SRC", "TGT")
+            raise UserError(f"augment varies text in a human language. Name the corpus's, with {option}.")
+        write_prepared(cleaned, plan.encodings, out.data, plan.data_key)
         plan.write(out)
         return plan
     if difference := _difference(plan, data, parent, given):
@@ -285,7 +315,7 @@ def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> P
     if folder == fallback and folder.exists():
         say(f"The tokenised corpus in {folder} is damaged or out of date, and is prepared again.")
     cleaned = read_and_clean(inputs, plan.recipe.holdout, fallback.parent, plan.routes)
-    return write_prepared(cleaned, plan.encoding, fallback, plan.data_key)
+    return write_prepared(cleaned, plan.encodings, fallback, plan.data_key)
 
 
 def _from_scratch(inputs: Inputs, given: Settings, scratch: Path, cluster: Cluster) -> tuple[Plan, Cleaned]:
@@ -301,20 +331,25 @@ def _from_scratch(inputs: Inputs, given: Settings, scratch: Path, cluster: Clust
         routes = None
     cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), scratch, routes)
     count = sum(spool.count for spool in cleaned.corpora)
-    preset = given.get("preset") or recipes.choose_preset(count, cluster.has_gpu)
-    if not given.get("preset"):
+    preset = given.get("preset") or ("student" if inputs.teacher else None)
+    if not preset:
+        preset = recipes.choose_preset(count, cluster.has_gpu)
         say(f"Chose the preset {preset} for {count:,} pairs on {cluster}.")
     recipe, asked = _from_preset(preset, given, cluster)
 
+    if routes and "vocab_size" not in given:
+        asked = dataclasses.replace(asked, vocab_size=vocabulary.default_size(asked, routes))
+    marks = [BACK_TRANSLATED] if inputs.reverse else []
+    learnt = dataclasses.replace(asked, vocab_size=asked.vocab_size - len(marks))
     if routes:
-        if "vocab_size" not in given:
-            asked = dataclasses.replace(asked, vocab_size=vocabulary.default_size(asked, routes))
         source, target, directions = vocabulary.for_directions(
-            cleaned.samples, routes, asked, recipe.temperature
+            cleaned.samples, routes, learnt, recipe.temperature
         )
     else:
-        source, target = vocabulary.for_one_direction(cleaned.samples[None], asked)
+        source, target = vocabulary.for_one_direction(cleaned.samples[None], learnt)
         directions = Directions(inputs.languages)
+    source = with_marks(source, marks)
+    target = target if asked.target_vocab_size else source
     target_size = target.vocab_size if asked.target_vocab_size else None
     config = dataclasses.replace(asked, vocab_size=source.vocab_size, target_vocab_size=target_size)
     sizes = {"vocab_size": asked.vocab_size, "target_vocab_size": asked.target_vocab_size}
@@ -324,9 +359,9 @@ def _from_scratch(inputs: Inputs, given: Settings, scratch: Path, cluster: Clust
 
 
 def _from_preset(preset: str, given: Settings, cluster: Cluster) -> tuple[Recipe, TransformerConfig]:
-    defaults = {"preset": preset, **recipes.RECIPES[preset]}
+    defaults = {"preset": preset, **pick(recipes.RECIPES[preset], RECIPE_NAMES)}
     recipe = recipes.complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
-    return recipe, TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))
+    return recipe, recipes.model_config(preset, given)
 
 
 def _settings(plan: Plan) -> Settings:
@@ -343,9 +378,9 @@ def _difference(plan: Plan, data: dict, parent: Parent | None, given: Settings) 
     if (plan.parent and plan.parent["sha256"]) != (parent and parent.identity["sha256"]):
         option = either("parent", "--from")
         return f"{option} {plan.parent['name']}, as it was then" if plan.parent else f"no {option}"
-    for role, entries in plan.data.items():
-        if _contents(data)[role] != _contents(plan.data)[role]:
-            names = ", ".join(entry["name"] for entry in entries) or "none"
+    for role in plan.data | data:
+        if _contents(data).get(role) != _contents(plan.data).get(role):
+            names = ", ".join(entry["name"] for entry in plan.data.get(role, ())) or "none"
             return f"other {role} data ({names}, as it was then)"
     for name, value in pick(_changes(plan, given), _FIXED).items():
         return f"{name}={_settings(plan)[name]}, not {value}"

@@ -1,91 +1,32 @@
 """From corpora to token arrays, once: clean, hold out, learn the vocabulary from a sample, tokenise."""
 
-import hashlib
 import heapq
 import itertools
 import json
-import math
-import pickle
 import shutil
-import tempfile
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import clean, one_line, read_excluded_texts, read_exclusions
-from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, chunks, encode_corpus
-from keras_transformer.errors import UserError, either
-from keras_transformer.formats.languages import describe_direction, short_tags
+from keras_transformer.errors import UserError
+from keras_transformer.formats.languages import describe_direction
 from keras_transformer.formats.report import Languages, Pair, Report
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import counted, say, tracked
 from keras_transformer.text.tokenizer import Sample
+from keras_transformer.training.inputs import Inputs, file_hash
 from keras_transformer.training.routes import Routes
+from keras_transformer.training.spool import Spool
+from keras_transformer.training.synthesis import Synthesis
 
 Pairs = list[tuple[str, str]]
 
 _MOST_HELD_OUT = 10_000  # kept for scoring, from each corpus
 _SAMPLE = 500_000  # pairs at most, to learn a vocabulary from
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """The data of a run."""
-
-    corpora: Sequence[ParallelCorpus]
-    weights: Sequence[float] | None = None
-    validation: Sequence[ParallelCorpus] = ()
-    hold_out_of: Sequence[ParallelCorpus] = ()  # those of `corpora` that have no validation set
-    exclude: Sequence[Path] = ()
-    encoding: str | None = None  # of the excluded files
-    parent: Path | None = None  # the model folder to start from
-
-    def __post_init__(self) -> None:
-        weights, count = self.weights, len(self.corpora)
-        if weights is not None and (len(weights) != count or not all(0 < one < math.inf for one in weights)):
-            raise UserError(
-                f"Give one positive {either('weight', '--weight')} for each corpus ({count}), or none."
-            )
-
-    @property
-    def languages(self) -> tuple[str, str] | None:
-        declared = declared_languages(self.corpora)
-        return short_tags(*declared) if declared else None
-
-    @cached_property
-    def fingerprint(self) -> dict[str, list[dict[str, Any]]]:
-        """Each input's name and content hashes, by role. It has no paths, so the files may move."""
-        return {
-            "training": [_fingerprint(corpus) for corpus in self.corpora],
-            "validation": [_fingerprint(corpus) for corpus in self.validation],
-            "excluded": [{"name": path.name, "sha256": [_file_hash(path)]} for path in self.exclude],
-        }
-
-
-class Spool:
-    """One corpus's cleaned pairs, in a temporary file that has no name and so outlives no process."""
-
-    def __init__(self, name: str, folder: Path, route: Languages | None = None) -> None:
-        self.name, self.route, self.count, self.report = name, route, 0, Report()
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`drain` closes it)
-
-    def append(self, chunk: list[Pair]) -> None:
-        pickle.dump(list(map(tuple, chunk)), self._file)  # plain tuples pickle faster than named ones
-        self.count += len(chunk)
-
-    def drain(self) -> Iterator[Pair]:
-        with self._file as file:
-            file.seek(0)
-            while file.peek(1):
-                yield from map(Pair._make, pickle.load(file))
-
-    def nothing_left(self) -> UserError:
-        return UserError("\n  ".join([f"{self.name} has no pair to train on.", *self.report.lines()]))
 
 
 class Cleaned(NamedTuple):
@@ -145,6 +86,7 @@ def read_and_clean(inputs: Inputs, holdout: float, scratch: Path, routes: Routes
     `routes` are given if the model has several directions.
     """
     several = bool(routes and len(routes.trained) > 1)
+    synthesis = Synthesis(inputs, routes, scratch)
     sets = _ValidationSets(bool(routes and routes.both_ways))
     for index, corpus in enumerate(inputs.validation):
         pairs = [pair for pair in corpus if all(pair)]
@@ -186,11 +128,15 @@ def read_and_clean(inputs: Inputs, holdout: float, scratch: Path, routes: Routes
         if held and (corpus in inputs.hold_out_of or route in unvalidated):
             sets.add(f"{corpus.name} (held out)", route, [pair[1:] for pair in sorted(held, reverse=True)])
 
+    exclude["also in the validation set"] = list(
+        itertools.chain(*sets.pairs.values())
+    )  # now with the held out
+    corpora = synthesis.applied_to(spools + reverses, samples, exclude)
     # With several directions, a sentence comes back on the other side, or beside a third language.
     texts = (text for pairs in sets.pairs.values() for pair in pairs for text in pair)
     withheld = set(map(one_line, texts)) if several else set()
     sampled = {route: sample.items for route, sample in samples.items()}
-    return Cleaned(spools + reverses, sets.pairs, sampled, sets.routes, withheld)
+    return Cleaned(corpora, sets.pairs, sampled, sets.routes, withheld)
 
 
 class _ValidationSets:
@@ -212,16 +158,14 @@ class _ValidationSets:
                 self.routes[title] = way
 
 
-def write_prepared(
-    cleaned: Cleaned, encoding: Callable[[Languages | None], Encoding], folder: Path, key: str
-) -> Prepared:
-    """`encoding` gives that of a direction."""
+def write_prepared(cleaned: Cleaned, encodings: Sequence[Encoding], folder: Path, key: str) -> Prepared:
+    """`encodings` has one for each corpus."""
     shutil.rmtree(folder, ignore_errors=True)
     with atomic.writing(folder) as scratch:
         for index, spool in enumerate(cleaned.corpora):
             pairs = tracked(spool.drain(), f"Tokenising {spool.name}", spool.count)
             allowed = _without(pairs, cleaned.withheld, spool.report)
-            encode_corpus(allowed, encoding(spool.route), scratch / f"corpus-{index}", spool.report)
+            encode_corpus(allowed, encodings[index], scratch / f"corpus-{index}", spool.report)
             if not (kept := len(EncodedCorpus(scratch / f"corpus-{index}"))):
                 raise spool.nothing_left()
             say("\n  ".join([f"{spool.name}: {counted(kept, 'pair')} to train on.", *spool.report.lines()]))
@@ -246,7 +190,7 @@ def _without(pairs: Iterable[Pair], withheld: Container[str], report: Report) ->
 def _checksums(folder: Path) -> dict[str, str]:
     patterns = "corpus-*/*.ids", "corpus-*/*.lengths", "validation-*.jsonl"
     paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    return {path.relative_to(folder).as_posix(): _file_hash(path) for path in paths}
+    return {path.relative_to(folder).as_posix(): file_hash(path) for path in paths}
 
 
 def _hold_out(
@@ -271,20 +215,3 @@ def _hold_out(
 def _unique_name(name: str, taken: Container[str]) -> str:
     candidates = (name if number == 1 else f"{name} #{number}" for number in itertools.count(1))
     return next(candidate for candidate in candidates if candidate not in taken)
-
-
-def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:
-    hashes = [_file_hash(path) for path in corpus.files]
-    if corpus.identity.startswith("pairs;"):  # from Python, so that there is no file to hash
-        digest = hashlib.sha256()
-        for pair in corpus:
-            digest.update(json.dumps(pair).encode())
-        hashes.append(digest.hexdigest())
-    return {"name": corpus.name, "read_as": corpus.identity, "sha256": hashes}
-
-
-def _file_hash(path: Path) -> str:
-    if not path.is_file():
-        raise UserError(f"{path} is not a file. Save it to one, because resuming reads the data again.")
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

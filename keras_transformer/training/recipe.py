@@ -19,6 +19,7 @@ from keras_transformer.models.config import TransformerConfig
 Settings = dict[str, Any]
 
 _MAX_RECIPE_BYTES = 1 << 20  # so that a corpus named by mistake is not read whole
+_MAY_BE_ZERO = ("holdout", "augment", "weight_decay", "r_drop", "length_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,9 @@ class Recipe:
     holdout: float = 0.02
     both_ways: bool = False
     temperature: float = 5.0  # not the paper's, which has one direction; see `tempered`
+    augment: float = 0.0  # the share of rows that hold varied pairs
+    optimizer: str = "adam"
+    weight_decay: float = 0.0
     peak_rate: float | None = None
     warmup_steps: int = 4000
     decay: str = "inverse_sqrt"
@@ -63,7 +67,7 @@ class Recipe:
             if kinds in (int, int | None):
                 checks.check_size(name, value, smallest=0 if name == "seed" else 1)
             elif kinds in (float, float | None):
-                checks.check_amount(name, value, zero=name in ("holdout", "r_drop", "length_penalty"))
+                checks.check_amount(name, value, zero=name in _MAY_BE_ZERO)
             elif kinds in (bool, bool | None):
                 checks.check_flag(name, value)
         if not isinstance(self.freeze, str | None):
@@ -76,16 +80,20 @@ class Recipe:
             raise UserError(f"Give {argument('steps')} or {argument('minutes')}.")
         checks.check_size("tokens per accumulated batch", self.tokens // self.accumulate, smallest=8)
         checks.check_rate("holdout", self.holdout)
+        checks.check_rate("augment", self.augment)
+        checks.check_choice("optimizer", self.optimizer, ("adam", "muon"))
         checks.check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
         checks.check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
         SearchDefaults(self.beam_size, self.length_penalty)  # checks these two
 
 
-_SHORT_RUN = {"decay": "linear", "beam_size": 5, "length_penalty": 1.0}
+AUGMENT = 0.05  # for every run but the paper's
+_SHORT_RUN = {"augment": AUGMENT, "decay": "linear", "beam_size": 5, "length_penalty": 1.0}
 RECIPES: dict[str, Settings] = {
     "tiny": {
         **_SHORT_RUN,
-        **{"steps": 4000, "tokens": 2048, "peak_rate": 0.005, "warmup_steps": 200},
+        **{"optimizer": "muon", "weight_decay": 0.1, "positions": "rotary"},
+        **{"steps": 4000, "tokens": 2048, "peak_rate": 0.012, "warmup_steps": 100},
         **{"save_every": 100, "validate_every": 500},
     },
     "small": {
@@ -96,6 +104,7 @@ RECIPES: dict[str, Settings] = {
     "base": {},
     "big": {"steps": 300_000, "save_every": 600, "average": 20},  # the paper saved every ten minutes
 }
+RECIPES["student"] = {**RECIPES["tiny"], "beam_size": 1}
 
 RATE_NAMES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing")
 SEARCH_NAMES = tuple(field.name for field in dataclasses.fields(SearchDefaults))
@@ -122,6 +131,14 @@ def gather(recipe_file: Path | None, *overrides: Settings) -> Settings:
 
 def pick(settings: Settings, names: Iterable[str]) -> Settings:
     return {name: settings[name] for name in names if name in settings}
+
+
+def model_config(preset: str, given: Settings) -> TransformerConfig:
+    """`given` over the options in the preset's recipe, over its sizes."""
+    config = TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))
+    with suppress(UserError):  # the user's sizes come first: heads of an odd width cannot be rotary
+        config = TransformerConfig.preset(preset, **pick(RECIPES[preset] | given, MODEL_NAMES))
+    return config
 
 
 def choose_preset(pairs: int, has_gpu: bool) -> str:

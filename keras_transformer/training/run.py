@@ -5,6 +5,7 @@ import errno
 import math
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from keras_transformer.errors import UserError, argument, either
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.optimization.keras_compat import build_compiled_state
+from keras_transformer.optimization.muon import Muon
 from keras_transformer.optimization.schedules import paper_adam
 from keras_transformer.optimization.step import frozen_rows
 from keras_transformer.progress import clock, counted, say
@@ -24,9 +26,10 @@ from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.keeper import ModelKeeper, read_kept, recorded_result, summary
 from keras_transformer.training.plan import Parent, Plan, adapt, adopt, prepared_data, settle
-from keras_transformer.training.preparation import Inputs, Prepared
+from keras_transformer.training.preparation import Prepared
 from keras_transformer.training.recipe import Recipe, Settings
 from keras_transformer.training.recovery import starting_point
 from keras_transformer.training.stepping import TimeBudget, TrainingCallback
@@ -36,11 +39,18 @@ _ENDLESS = 2**40  # the steps that `fit` is asked for; the callback stops it
 _SIDES = ("source", "target")
 
 
-def train(inputs: Inputs, given: Settings, out: Path, started: float | None = None) -> int:
+def train(
+    inputs: Inputs,
+    given: Settings,
+    out: Path,
+    started: float | None = None,
+    afterwards: Callable[[], None] = lambda: None,
+) -> int:
     """Train into `out`. Returns 0, or the number of the signal that stopped the run after a checkpoint.
 
     `given` holds the settings that the user gave. `started` is the `time.monotonic()` from which
-    `minutes` count.
+    `minutes` count, unless another model has to translate first, which may take longer than they allow.
+    The chief calls `afterwards` if the run has ended.
     """
     started = time.monotonic() if started is None else started
     folder, cluster = RunFolder(out), Cluster()
@@ -80,10 +90,13 @@ def train(inputs: Inputs, given: Settings, out: Path, started: float | None = No
                 _send(cluster, plan, start)
 
             state = start.state
+            started = time.monotonic() if inputs.teacher or inputs.reverse else started
             over = _is_over(plan.recipe, state)
             stopped_by = 0 if over else _fit(plan, data, start, writer, cluster, started)
             # `from_chief` also makes the other workers wait until the chief has saved.
             cluster.from_chief(lambda: _finish(writer, state, out, stopped_by))
+            if cluster.is_chief and not stopped_by:
+                afterwards()
             return stopped_by
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -121,6 +134,8 @@ def _fit(
         cluster.from_chief(lambda: writer.validate_parent(model) if writer else None)
     tokens = recipe.tokens // recipe.accumulate
     batches = Batches(data.corpora, tokens, recipe.seed, plan.shares(data.corpora), marked=plan.marked)
+    if plan.directions.languages:  # without them, the pairs may be no prose at all
+        batches.vary(recipe.augment, plan.encodings)
     if cluster.is_chief:
         say(_announcement(model, recipe, state, cluster))
     budget = TimeBudget(recipe, plan.config.d_model, state.seconds + time.monotonic() - started)
@@ -170,17 +185,28 @@ def _compiled_model(plan: Plan, start: Checkpoint, cluster: Cluster) -> Transfor
         if plan.parent and not start.state.step:
             assign_weights(named_weights(model), start.weights)
         adapt(model, plan)
-        optimizer = paper_adam(
-            0.0,  # the callback sets each step's rate
-            global_clipnorm=recipe.clip_norm,
-            gradient_accumulation_steps=recipe.accumulate if recipe.accumulate > 1 else None,
-        )
-        model.compile(optimizer, jit_compile=recipe.xla, r_drop=recipe.r_drop)
+        model.compile(make_optimizer(model, recipe), jit_compile=recipe.xla, r_drop=recipe.r_drop)
     build_compiled_state(model)
     if start.state.step:
         start.restore(model)
     start.arrays.clear()  # with Adam's moments, they take three times the model's memory
     return model
+
+
+def make_optimizer(model: Transformer, recipe: Recipe) -> keras.optimizers.Optimizer:
+    """Muon and weight decay are for the layers' matrices, not for embeddings, biases or norms."""
+    weights = {name: one for name, one in named_weights(model).items() if one.trainable}
+    matrices = [one for name, one in weights.items() if "kernel" in name.rpartition(".")[2]]
+    options = {
+        "learning_rate": 0.0,  # the callback sets each step's
+        "weight_decay": recipe.weight_decay or None,
+        "global_clipnorm": recipe.clip_norm,
+        "gradient_accumulation_steps": recipe.accumulate if recipe.accumulate > 1 else None,
+    }
+    optimizer = Muon(matrices, **options) if recipe.optimizer == "muon" else paper_adam(**options)
+    decayed = set(map(id, matrices))
+    optimizer.exclude_from_weight_decay([one for one in weights.values() if id(one) not in decayed])
+    return optimizer
 
 
 def _announcement(model: Transformer, recipe: Recipe, state: State, cluster: Cluster) -> str:

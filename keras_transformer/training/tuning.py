@@ -11,8 +11,8 @@ from keras_transformer.formats.report import Languages
 from keras_transformer.pretrained.t5 import languages_in
 from keras_transformer.progress import say
 from keras_transformer.text.directions import Cue, Directions, Group
+from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.new_pieces import Vocabularies
-from keras_transformer.training.preparation import Inputs
 from keras_transformer.training.routes import Routes, describe, find_routes
 
 _LOOKED_AT = 100  # pairs of each corpus

@@ -78,7 +78,8 @@ def test_every_family_passes_the_comparison_and_a_misplaced_tensor_does_not(
         model = small_model(vocab_size=400, positions="learned", max_positions=20, use_bias=False)
         bundle = Translator(model, translator.tokenizer).bundle
     elif family == "recent":
-        model = small_model(vocab_size=400, gated=True, tie_embeddings=False, activation="silu")
+        options = {"gated": True, "tie_embeddings": False, "activation": "silu", "positions": "rotary"}
+        model = small_model(vocab_size=400, **options)
         bundle = Translator(model, translator.tokenizer).bundle
     else:
         getattr(models, family)(tmp_path / family)
@@ -155,7 +156,6 @@ def test_each_direction_of_a_trained_model_translates_the_same(trained, translat
         ({"d_v": 3}, "d_v"),
         ({"window": 2}, "window"),
         ({"norm": "absent"}, "normalisation"),
-        ({"positions": "rotary"}, "rotary"),
         ({"num_key_value_heads": 1}, "num_key_value_heads"),
         ({"activation": "tanh"}, "activation tanh"),
     ],

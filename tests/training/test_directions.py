@@ -20,8 +20,9 @@ from keras_transformer.models.weights import read_weights
 from keras_transformer.text.directions import Directions
 from keras_transformer.training.checkpoints import Checkpoint
 from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.plan import Plan
-from keras_transformer.training.preparation import Inputs, Prepared, read_and_clean
+from keras_transformer.training.preparation import Prepared, read_and_clean
 from keras_transformer.training.routes import find_routes
 from tests.support import command
 from tests.training.support import write_table

@@ -14,7 +14,8 @@ from keras_transformer import ParallelCorpus, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.training import checkpoints, recipe, stepping
-from keras_transformer.training.preparation import Inputs, read_and_clean
+from keras_transformer.training.inputs import Inputs
+from keras_transformer.training.preparation import read_and_clean
 from tests.support import ROOT, SMALL_MODEL, lines, python, write_pairs
 
 

@@ -1,0 +1,58 @@
+"""Muon (Jordan et al. 2024): momentum, orthogonalised, for the layers' matrices, and Adam for the rest."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_transformer.layers.common import Tensor
+from keras_transformer.optimization.keras_compat import PartialAdam, Update, adam_moments
+from keras_transformer.optimization.schedules import PAPER_ADAM
+
+_MOMENTUM = 0.95
+_QUINTIC = 3.4445, -4.7750, 2.0315  # a x + b x^3 + c x^5, repeated, takes a singular value to about 1
+_ITERATIONS = 5
+_ADAM_RMS = 0.2  # of a typical update by Adam. Matching it lets both share one rate (Liu et al. 2025)
+
+
+class Muon(PartialAdam):
+    """`keras.optimizers.Muon`'s update, but all matrices of one shape are orthogonalised as one batch.
+
+    It is for our train step only, which gives every device the summed gradient.
+    """
+
+    def __init__(self, matrices: Sequence[keras.Variable], learning_rate: Any, **options: Any) -> None:
+        super().__init__(learning_rate, **PAPER_ADAM, **options)
+        self._matrix_ids = frozenset(map(id, matrices))
+
+    def takes(self, weight: keras.Variable) -> bool:
+        return id(weight) in self._matrix_ids
+
+    def update_together(self, updates: Sequence[Update], learning_rate: Tensor) -> None:
+        by_shape = defaultdict(list)
+        for gradient, weight in updates:
+            momentum, _ = adam_moments(self, weight)
+            moved = _MOMENTUM * momentum + gradient
+            self.assign(momentum, moved)
+            by_shape[tuple(weight.shape)].append((weight, gradient + _MOMENTUM * moved))  # Nesterov's
+        for shape, group in by_shape.items():
+            weights, directions = zip(*group, strict=True)
+            size = learning_rate * _ADAM_RMS * math.sqrt(max(shape))
+            steps = ops.unstack(size * orthogonalized(ops.stack(directions)))
+            for weight, step in zip(weights, steps, strict=True):
+                self.assign_sub(weight, step)
+
+
+def orthogonalized(x: Tensor) -> Tensor:
+    """Each matrix of `[N, A, B]` with its singular values brought near 1, by Newton-Schulz iteration."""
+    a, b, c = _QUINTIC
+    is_wide = x.shape[1] <= x.shape[2]  # the Gram matrix is taken on the shorter side
+    x = x / (ops.sqrt(ops.sum(ops.square(x), axis=(1, 2), keepdims=True)) + 1e-7)
+    for _ in range(_ITERATIONS):
+        gram = ops.einsum("nik,njk->nij" if is_wide else "nki,nkj->nij", x, x)
+        factor = b * gram + c * ops.matmul(gram, gram)
+        x = a * x + (ops.matmul(factor, x) if is_wide else ops.matmul(x, factor))
+    return x
