@@ -134,6 +134,11 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
         relative_attention_bias=config.positions == "relative",
         rms_norm=config.rms_norm,
     )
+    if config.positions == "rotary":  # which `from_config` does not offer
+        for layer in (*spec.encoder.layer, *spec.decoder.layer):
+            layer.self_attention = specs.attention_spec.MultiHeadAttentionSpec(
+                self_attention=True, rms_norm=config.rms_norm, rotary_dim=d_k
+            )
     spec.encoder.embeddings[0].weight = _array(model.embedding.table)
     spec.decoder.embeddings.weight = _array(model.output_embedding.table)
     spec.decoder.projection.weight = _array(model.output_table)
@@ -189,8 +194,6 @@ def _attention(spec: Any, layer: Any, residual: Any, fused: int) -> None:
     _norm(spec.layer_norm, residual.norm)
     # Its default is for heads of d_model / num_heads, and those of T5 1.1 are narrower or wider.
     spec.queries_scale = np.float32(layer.key_dim**-0.5)
-    if layer.rotary:
-        spec.rotary_dim, spec.rotary_interleave = np.int32(layer.key_dim), True
 
 
 def _linear(spec: Any, layers: list[Any]) -> None:

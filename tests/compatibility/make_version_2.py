@@ -17,7 +17,7 @@ from keras_transformer.data.generated import generated_pairs
 from keras_transformer.text.byte_pairs import ALPHABET, BytePairTokenizer
 from keras_transformer.text.directions import Cue, Directions, Group
 from tests.compatibility.make import interrupted_run, record_keras_file, write_record
-from tests.compatibility.support import BOTH_WAYS, outputs, resume, tagged_pairs
+from tests.compatibility.support import BOTH_WAYS, SYNTHETIC, outputs, resume, tagged_pairs
 from tests.support import command, write_pairs
 
 FOLDER = Path(__file__).parent / "version_2"
@@ -71,8 +71,22 @@ def record_options(part):
     return record_keras_file(part, **OPTIONS)
 
 
+def record_synthetic(part):
+    """A run with Muon, varied pairs and back-translations by the first run's model, stopped part-way."""
+    pairs = generated_pairs(166)[6:]
+    write_pairs(part / "train", pairs[:100])
+    (part / "more.de").write_text("".join(f"{german}\n" for _, german in pairs[100:]), encoding="utf-8")
+    shutil.copy(FOLDER.parent / "version_1/recipe.toml", part)
+    shutil.copytree(FOLDER / "trained/run", part / "reverse")
+    step = interrupted_run(part, SYNTHETIC)
+    with tempfile.TemporaryDirectory() as scratch:
+        _, resumed = resume(shutil.copytree(part, Path(scratch) / "copy"), step + 10, SYNTHETIC)
+    shutil.rmtree(part / "reverse")
+    return {"step": step, "resumed": resumed}
+
+
 if __name__ == "__main__":
-    for record in (record_trained, record_exports, record_imported, record_options):
+    for record in (record_trained, record_exports, record_imported, record_options, record_synthetic):
         part = FOLDER / record.__name__.removeprefix("record_")
         if not part.exists():
             part.mkdir(parents=True)

@@ -16,6 +16,8 @@ from tests.support import command, lines
 TRAIN = ["train", "--source", "train.en", "--target", "train.de", "--recipe", "recipe.toml", "--out", "run"]
 LORA = [*TRAIN[:5], "--from", "run", "--recipe", "lora/recipe.toml", "--out", "lora/run"]
 BOTH_WAYS = [*TRAIN[:-2], "--languages", "en", "de", "--both-ways", *TRAIN[-2:]]
+SYNTHETIC = [*TRAIN[:-2], "--languages", "en", "de", "--back-translate", "more.de", "--reverse", "reverse"]
+SYNTHETIC += ["--set", "optimizer=muon", "--set", "augment=0.2", *TRAIN[-2:]]
 
 
 def tagged_pairs():

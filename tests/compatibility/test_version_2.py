@@ -9,7 +9,7 @@ import pytest
 
 from keras_transformer import Client, Translator
 from keras_transformer.server.app import Server
-from tests.compatibility.support import BOTH_WAYS, outputs, resume, step_keras_file, tagged_pairs
+from tests.compatibility.support import BOTH_WAYS, SYNTHETIC, outputs, resume, step_keras_file, tagged_pairs
 
 FIXTURE = Path(__file__).parent / "version_2"
 
@@ -32,6 +32,14 @@ def test_the_run_translates_and_resumes_as_it_did(tmp_path):
     said, figures = resume(moved, wanted["step"] + 10, BOTH_WAYS)
     assert f"Resuming from step {wanted['step']:,}." in said
     assert "Tokenising" not in said  # the stored arrays were read
+    assert figures == pytest.approx(wanted["resumed"], rel=1e-3)
+
+
+def test_a_run_with_muon_variations_and_back_translations_resumes_as_it_did(tmp_path):
+    moved, wanted = shutil.copytree(FIXTURE / "synthetic", tmp_path / "moved"), recorded("synthetic")
+    shutil.copytree(FIXTURE / "trained/run", moved / "reverse")
+    said, figures = resume(moved, wanted["step"] + 10, SYNTHETIC)
+    assert "translates" not in said
     assert figures == pytest.approx(wanted["resumed"], rel=1e-3)
 
 

@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 from keras_transformer import TransformerConfig
-from keras_transformer.training.recipe import RECIPES
 from pipelines.experiments import files
 from pipelines.experiments.ablations import report, training
 from pipelines.experiments.ablations.variants import SEEDS, STEPS, VARIANTS, plan
@@ -48,15 +47,16 @@ def test_the_quick_mode_trains_only_what_is_missing(tmp_path):
     assert files.read(tmp_path / "ablations.json") == results
 
 
-def test_the_baseline_is_tiny_and_each_variant_differs_from_its_reference_in_one_thing():
+def test_the_baseline_has_tinys_sizes_and_each_variant_differs_from_its_reference_in_one_thing():
     def settings(name):
         run = dict(PLAN[f"{name}/0"])
         config = TransformerConfig(vocab_size=run["vocab_size"], **run.pop("model"))
         return {**run, **dataclasses.asdict(config), "max_positions": None}
 
     baseline = settings("baseline")
-    tiny = {**dataclasses.asdict(TransformerConfig.preset("tiny")), **RECIPES["tiny"]}
-    assert {key for key in tiny.keys() & baseline if tiny[key] != baseline[key]} == {"steps", "max_positions"}
+    tiny = dataclasses.asdict(TransformerConfig.preset("tiny"))
+    assert {key for key in tiny.keys() & baseline if tiny[key] != baseline[key]} == {"max_positions"}
+    assert (baseline["peak_rate"], baseline["warmup_steps"], baseline["tokens"]) == (0.005, 200, 2048)
     for name, variant in list(VARIANTS.items())[1:]:
         assert len(settings(name).items() - settings(variant.against).items()) == 1, name
 

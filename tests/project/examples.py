@@ -21,7 +21,7 @@ NOT_RUN = {
 # Rewrites that make an example quick. If a flag is given twice, the later one counts.
 _QUICKER = {
     r"--minutes \d+ ": "",
-    r"(keras-transformer train .*)": r"\1 --steps 2 --set xla=false --set valid_size=2 --set tokens=256",
+    r"(transformer (train|distill) .*)": r"\1 --steps 2 --set xla=false --set valid_size=2 --set tokens=256",
     r"(keras-transformer train (?!--from).*)": r"\1 --set num_layers=1",
     r"(keras-transformer serve .*)": r"\1 --enable_model_warmup=false",
     r"--megabytes \d+": "--megabytes 1",

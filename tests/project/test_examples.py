@@ -29,6 +29,7 @@ PUBLISHED = {
 }
 FILES = {
     "notes.txt": "She has counted two birds.\n",
+    "more.en": "".join(f"{english}\n" for english, _ in generated_pairs(50, seed=2)),
     "site/index.html": "<p>She has counted <b>two</b> birds.</p>\n",
     "film.srt": "1\n00:00:01,000 --> 00:00:02,000\nShe has counted two birds.\n",
     "de.po": 'msgid "She has counted two birds."\nmsgstr ""\n',

@@ -114,7 +114,7 @@ def test_back_translations_are_tagged_made_once_and_part_of_the_run(train, teach
     assert reverse.translate([target for _, target in made]) == [source for source, _ in made]
     assert tag not in plan.tokenizers[0].encode([BACK_TRANSLATED])[0]
 
-    monkeypatch.delattr(Synthesizer, "open")
+    monkeypatch.setattr(Synthesizer, "open", lambda self: pytest.fail("translated again"))
     shutil.rmtree(tmp_path / "model/training/data")
     assert "Resuming from step 2" in train(*args, *synthetic, "--steps", 3)
     assert prepared(tmp_path / "model")[2] == [real, made]
@@ -219,7 +219,7 @@ def test_a_mistake_is_named_before_anything_is_translated(
     teacher, tmp_path, monkeypatch, given, languages, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(Synthesizer, "open")
+    monkeypatch.setattr(Synthesizer, "open", lambda self: pytest.fail("translated first"))
     write_lines(tmp_path / "text.txt", ["One line.", "Another."])
     write_lines(tmp_path / "empty.txt", ["", " "])
     write_lines(tmp_path / "pairs.tsv", map("\t".join, PAIRS))
