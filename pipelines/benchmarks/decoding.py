@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -151,19 +151,34 @@ def prepare(args: argparse.Namespace, work: Path) -> tuple[dict[str, tuple], Cal
     return contestants, lambda texts: sum(len(ids) + 1 for ids in loaded.target_tokenizer.encode(texts))
 
 
-def race(pipes: dict[str, Connection], pairs: list, batch: int, beam: int, count: Callable) -> None:
-    sources, references = zip(*pairs, strict=True)
-    batches = [list(sources[start : start + batch]) for start in range(0, len(sources), batch)]
-    times, texts, turn = {name: [] for name in pipes}, {name: [] for name in pipes}, max(1, 8 // batch)
-    for pipe in pipes.values():
-        pipe.send(([batches[0][:2]], beam))  # untimed
+def launch(setup: tuple) -> Connection:
+    """A contestant's process, from an entry of `prepare`."""
+    context = multiprocessing.get_context("spawn")
+    pipe, far_end = context.Pipe()
+    context.Process(target=contestant, args=(far_end, *setup), daemon=True).start()
+    far_end.close()
+    return pipe
+
+
+def take_turns(pipes: dict, beams: dict, sources: Sequence[str], batch: int, turn: int) -> tuple[dict, dict]:
+    """Each contestant's seconds for every batch, and its translations. A turn has `turn` batches."""
+    batches = [list(sources[first : first + batch]) for first in range(0, len(sources), batch)]
+    times, texts = {name: [] for name in pipes}, {name: [] for name in pipes}
+    for name, pipe in pipes.items():
+        pipe.send(([batches[0][:2]], beams[name]))  # untimed
         pipe.recv()
-    for start, name in itertools.product(range(0, len(batches), turn), pipes):
+    for first, name in itertools.product(range(0, len(batches), turn), pipes):
         time.sleep(0.25)  # until the last contestant's threads have stopped spinning
-        pipes[name].send((batches[start : start + turn], beam))
+        pipes[name].send((batches[first : first + turn], beams[name]))
         new_times, new_texts = pipes[name].recv()
         times[name] += new_times
         texts[name] += new_texts
+    return times, texts
+
+
+def race(pipes: dict[str, Connection], pairs: list, batch: int, beam: int, count: Callable) -> None:
+    sources, references = zip(*pairs, strict=True)
+    times, texts = take_turns(pipes, dict.fromkeys(pipes, beam), sources, batch, turn=max(1, 8 // batch))
     speeds = {name: count(texts[name]) / sum(times[name]) for name in pipes}
     for name, speed in speeds.items():
         median, slow = np.percentile(times[name], [50, 95])
@@ -190,15 +205,13 @@ def main() -> None:
     pairs = list(ParallelCorpus.from_files(args.source, args.target))
     with tempfile.TemporaryDirectory() as work:
         contestants, count = prepare(args, args.exports or Path(work))
-        context, pipes, ready = multiprocessing.get_context("spawn"), {}, {}
+        pipes, ready = {}, {}
         for name, setup in contestants.items():
-            start = time.perf_counter()
-            pipes[name], far_end = context.Pipe()
-            context.Process(target=contestant, args=(far_end, *setup), daemon=True).start()
-            far_end.close()
+            began = time.perf_counter()
+            pipes[name] = launch(setup)
             pipes[name].send(([[pairs[0][0]]], args.beams[0]))
             pipes[name].recv()
-            ready[name] = time.perf_counter() - start
+            ready[name] = time.perf_counter() - began
         print(f"\n{os.cpu_count()} cores of {processor()}. The peer is CTranslate2 at the same precision.\n")
         print("| Beam | Batch | Contestant | Tokens a second | Ratio to peer | Median ms | 95th ms | BLEU |")
         print("|---|---|---|---|---|---|---|---|")
