@@ -110,7 +110,7 @@ def test_every_command_has_a_section():
 @pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"serve"}))
 def test_a_commands_table_has_exactly_its_flags(command):
     page = sections("docs/commands.md")
-    text = page[f"`{command}`"].replace("| TRAIN |", page["`train`"] + "| |")
+    text = page[f"`{command}`"].replace("| TRAIN |", page["`train`"] + "| TRAIN |")
     assert flags_in(text.replace("| CORPUS |", page["Naming a corpus"] + "|")) == flags_of(command)
 
 
