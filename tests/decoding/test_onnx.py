@@ -53,6 +53,8 @@ def network(translator, model, quantization="float32", states=None):
 def whole_pass(model, source, prefixes):
     """Keras's log-probabilities of what follows each of `prefixes`, with no cache."""
     logits = np.array(model((np.array([[*source, 3]] * len(prefixes)), np.array(prefixes))))[:, -1]
+    if model.config.positions == "sines_then_cosines":  # as in OPUS-MT, whose <pad> is masked
+        logits[:, 0] -= 1e4
     return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
 
 
