@@ -14,6 +14,7 @@ from pathlib import Path
 import sacrebleu
 from decoding import IN_PARTS, launch, prepare, take_turns
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from training import processor
 
 from keras_transformer import ParallelCorpus
@@ -55,8 +56,10 @@ def draw(standings: Standings, path: Path) -> None:
         axes.annotate(name, (speed, bleu), xytext=(-4, -18), textcoords="offset points")
     axes.margins(0.08, 0.2)
     axes.set(xscale="log", xlabel=f"Sentences a second, on {os.cpu_count()} cores", ylabel="BLEU")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.grid(alpha=0.3, which="both")
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)
 
