@@ -43,7 +43,7 @@ def main() -> None:
 
     def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
         if issubclass(category, Adapted):  # meant for the user, who needs no file name or line of code
-            return f"{message}\n"
+            return f"warning: {message}\n"
         return usual_format(message, category, *place, **more)
 
     warnings.formatwarning = format_warning

@@ -61,12 +61,12 @@ def train(
         weights,
         validation,
         hold_out_of=[] if validation else corpora,
-        exclude=_as_paths(exclude),
+        exclude=_as_paths("exclude", exclude),
         parent=None if parent is None else as_path(parent),
         teacher=None if teacher is None else Synthesizer(as_path(teacher)),
-        monolingual=_as_paths(monolingual),
+        monolingual=_as_paths("monolingual", monolingual),
         reverse=None if reverse is None else Synthesizer(as_path(reverse)),
-        back_translate=_as_paths(back_translate),
+        back_translate=_as_paths("back_translate", back_translate),
     )
     given = gather(None if recipe is None else as_path(recipe), settings)
     if stopped_by := run.train(inputs, given, as_path(out), started):
@@ -74,8 +74,11 @@ def train(
     return Translator.load(as_path(out))
 
 
-def _as_paths(given: _Path | Sequence[_Path]) -> list[Path]:
-    return list(map(as_path, [given] if isinstance(given, str | PathLike) else given))
+def _as_paths(name: str, given: _Path | Sequence[_Path]) -> list[Path]:
+    paths = [given] if isinstance(given, str | PathLike | ParallelCorpus) else list(given)
+    if not all(isinstance(one, str | PathLike) for one in paths):
+        raise UserError(f"{name} must be the path of a file, or a list of them.")
+    return list(map(as_path, paths))
 
 
 def _as_corpora(name: str, given: Corpora) -> list[ParallelCorpus]:

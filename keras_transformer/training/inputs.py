@@ -90,6 +90,10 @@ def _of_file(path: Path) -> dict[str, Any]:
 
 
 def file_hash(path: Path) -> str:
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Check the name and the current folder.")
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file in it.")
     if not path.is_file():
         raise UserError(f"{path} is not a file. Save it to one, because resuming reads the data again.")
     with path.open("rb") as file:

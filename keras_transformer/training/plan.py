@@ -380,11 +380,21 @@ def _difference(plan: Plan, data: dict, parent: Parent | None, given: Settings) 
         return f"{option} {plan.parent['name']}, as it was then" if plan.parent else f"no {option}"
     for role in plan.data | data:
         if _contents(data).get(role) != _contents(plan.data).get(role):
-            names = ", ".join(entry["name"] for entry in plan.data.get(role, ())) or "none"
-            return f"other {role} data ({names}, as it was then)"
+            return _other_data(role, plan.data.get(role, []), data.get(role, []))
     for name, value in pick(_changes(plan, given), _FIXED).items():
         return f"{name}={_settings(plan)[name]}, not {value}"
     return None
+
+
+def _other_data(role: str, then: list[dict], now: list[dict]) -> str:
+    names = ", ".join(entry["name"] for entry in then) or "none"
+    if role in ("teacher", "reverse"):
+        if not (then and now):
+            return f"the {role} model {names}, which is now left out" if then else f"no {role} model"
+        if then[0]["sha256"] == now[0]["sha256"]:
+            return f"the {role} model in {then[0]['read_as']}, not {now[0]['read_as']}"
+        return f"another {role} model ({names}, as it was then)"
+    return f"other {role} data ({names}, {'as it was then' if now else 'which is now left out'})"
 
 
 def _contents(data: dict) -> dict[str, list]:

@@ -84,7 +84,8 @@ class Synthesis:
         """The sources of `given` with their translations. They are also written to a file, for the user."""
         spool = Spool(given.name, self._scratch, given.route)
         spool.report, languages = given.report, self._languages(given.route, backwards)
-        say(f"{model.folder} translates {counted(given.count, 'line')} of {given.name}.")
+        lines = counted(given.count, "line")
+        say(f"{model.folder} translates {lines} of {given.name}. If you stop it, its work so far is kept.")
         pairs = model.translated(given.drain(), given.count, languages, self._kept, spool.report)
         if backwards:
             pairs = (Pair(translation, text, line) for text, translation, line in pairs)

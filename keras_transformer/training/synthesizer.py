@@ -27,7 +27,7 @@ from keras_transformer.formats.languages import compatible
 from keras_transformer.formats.report import Languages, Pair, Report, excerpt
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.models.stored import STOCK_ATTENTION
-from keras_transformer.progress import Progress, clock
+from keras_transformer.progress import Progress, clock, counted, say
 from keras_transformer.text.directions import Asked, Directions
 
 # A silent piece before each back-translated source, so that the model can tell those from real ones
@@ -73,7 +73,10 @@ class Synthesizer:
                 return asking_for((find_direction(languages, own) or own.choose(Asked(*languages))).languages)
         elif not own.languages or all(map(compatible, own.languages, languages)):
             return {}
-        raise UserError(f"{self.folder} must translate {' to '.join(languages)} here, and it has: {own}.")
+        raise UserError(
+            f"{self.folder} must translate {' to '.join(languages)} here, and it has: {own}. "
+            "Give another model, or check which directions you train."
+        )
 
     def translated(
         self, lines: Iterable[Pair], total: int, languages: Languages | None, cache_in: Path, report: Report
@@ -87,6 +90,8 @@ class Synthesizer:
                 key = hashlib.sha256(json.dumps([self._settings, options, texts]).encode()).hexdigest()
                 path = cache_in / f"{key[:32]}.json.gz"
                 if (outputs := _cached(path)) is None:
+                    if done and not timed:
+                        say(f"Going on after {counted(done, 'line')} translated earlier.")
                     search, began = model().search, time.monotonic()
                     outputs = [[one.text, one.warnings] for one in search(texts, **options)]
                     atomic.write_bytes(path, gzip.compress(json.dumps(outputs).encode()))

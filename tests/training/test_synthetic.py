@@ -18,7 +18,7 @@ from keras_transformer.inference.results import Translation
 from keras_transformer.training import synthesizer
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.inputs import Inputs
-from keras_transformer.training.plan import Plan
+from keras_transformer.training.plan import Plan, _other_data
 from keras_transformer.training.preparation import Prepared, read_and_clean
 from keras_transformer.training.routes import Routes
 from keras_transformer.training.synthesizer import BACK_TRANSLATED, Synthesizer
@@ -118,8 +118,23 @@ def test_back_translations_are_tagged_made_once_and_part_of_the_run(train, teach
     shutil.rmtree(tmp_path / "model/training/data")
     assert "Resuming from step 2" in train(*args, *synthetic, "--steps", 3)
     assert prepared(tmp_path / "model")[2] == [real, made]
-    with pytest.raises(UserError, match=r"a run with other reverse data \(.*model, as it was then"):
+    with pytest.raises(UserError, match=r"a run with the reverse model .*model, which is now left out"):
         train(*args, "--steps", 4)
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "message"),
+    [
+        (None, ("a", "int8"), "no teacher model"),
+        (("a", "int8"), ("a", "float32"), "the teacher model in int8, not float32"),
+        (("a", "int8"), ("b", "int8"), "another teacher model (runs/t5, as it was then)"),
+    ],
+)
+def test_a_refusal_to_resume_says_how_the_teacher_differs(then, now, message):
+    entries = (
+        [{"name": "runs/t5", "sha256": one[0], "read_as": one[1]}] if one else [] for one in (then, now)
+    )
+    assert _other_data("teacher", *entries) == message
 
 
 def test_fine_tuning_adds_the_tag_to_the_parents_vocabulary(teacher, tmp_path):
@@ -175,7 +190,7 @@ def test_poor_translations_are_dropped_and_counted(teacher, tmp_path):
     assert list(report.skipped.values()) == [1] * 5
 
 
-def test_an_interrupted_or_damaged_translation_goes_on_where_it_must(teacher, tmp_path, monkeypatch):
+def test_an_interrupted_or_damaged_translation_goes_on_where_it_must(teacher, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(synthesizer, "_AT_ONCE", 2)
     texts = list("abcde")
     with pytest.raises(KeyboardInterrupt):
@@ -183,6 +198,7 @@ def test_an_interrupted_or_damaged_translation_goes_on_where_it_must(teacher, tm
     [first] = tmp_path.iterdir()
     whole = translated(teacher, model := Scripted({}), texts, tmp_path)
     assert model.seen == texts[2:]
+    assert capsys.readouterr().err.count("Going on after 2 lines translated earlier") == 1
     assert [pair.target for pair in whole] == [f"None: {text}" for text in texts]
     first.write_bytes(first.read_bytes()[:-3])
     assert translated(teacher, model := Scripted({}), texts, tmp_path) == whole
@@ -212,6 +228,9 @@ def test_a_teacher_of_several_directions_is_asked_for_each(teacher, tmp_path):
         ({"teacher": 1, "monolingual": "pairs.tsv"}, None, "is a corpus or a table"),
         ({"teacher": 1, "monolingual": "empty.txt"}, None, "is empty"),
         ({"teacher": 1, "monolingual": "text.txt", "weights": [1]}, None, r"each monolingual file \(2\)"),
+        ({"teacher": 1, "monolingual": "absent.txt"}, None, "absent.txt does not exist"),
+        ({"teacher": 1, "monolingual": "."}, None, "is a folder"),
+        ({"teacher": 1, "monolingual": [PAIRS[0]]}, None, "monolingual must be the path of a file"),
         ({"teacher": "missing"}, None, "There is no folder"),
     ],
 )
