@@ -11,7 +11,7 @@ from typing import Any
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.errors import UserError, argument, either
-from keras_transformer.formats.files import check_encoding
+from keras_transformer.formats.files import InputFile, check_encoding
 from keras_transformer.formats.languages import short_tags
 from keras_transformer.training.synthesizer import Synthesizer
 
@@ -90,11 +90,5 @@ def _of_file(path: Path) -> dict[str, Any]:
 
 
 def file_hash(path: Path) -> str:
-    if not path.exists():
-        raise UserError(f"{path} does not exist. Check the name and the current folder.")
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file in it.")
-    if not path.is_file():
-        raise UserError(f"{path} is not a file. Save it to one, because resuming reads the data again.")
-    with path.open("rb") as file:
+    with InputFile.at(path).path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
