@@ -130,7 +130,7 @@ def test_the_command_draws(tokenizer, tmp_path):
     untrained(tokenizer).save(tmp_path / "model")
     arguments = "attention", tmp_path / "model", "$two$ 한", "--target", "zwei", "-o", tmp_path / "a.PNG"
     done = command(*arguments, MPL_IGNORE_SYSTEM_FONTS=1, MPLCONFIGDIR=tmp_path / "matplotlib")
-    assert "\nNo font on this machine has 한" in done.stderr
+    assert "\nwarning: No font on this machine has 한" in done.stderr
     assert done.stdout == ""
     with Image.open(tmp_path / "a.PNG") as picture:
         assert picture.format == "PNG"
