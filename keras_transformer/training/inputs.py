@@ -27,7 +27,7 @@ class Inputs:
     exclude: Sequence[Path] = ()
     encoding: str | None = None  # of the files that are given as paths
     parent: Path | None = None  # the model folder to start from
-    teacher: Synthesizer | None = None  # its translations replace the corpora's targets
+    teacher: Synthesizer | None = None  # its translations of the corpora's sources are further corpora
     monolingual: Sequence[Path] = ()  # text in the first corpus's source language, for the teacher
     reverse: Synthesizer | None = None
     back_translate: Sequence[Path] = ()  # text in its target language, for `reverse`

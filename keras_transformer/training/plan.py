@@ -94,11 +94,17 @@ class Plan:
 
     @property
     def _corpus_routes(self) -> Sequence[Languages | None]:
-        """The prepared corpora are those given, any reverses of them, and then the monolingual files."""
+        """The prepared corpora are those given and any reverses, those as distilled, and monolingual files."""
         texts = len(self.data.get("monolingual", ())) + len(self.data.get("back-translated", ()))
         if not self.routes:
-            return [None] * (len(self.data["training"]) + texts)
-        return [*self.routes.with_reverses(self.routes.training), *self.routes.training[:1] * texts]
+            return [None] * (len(self.data["training"]) * self._versions + texts)
+        real = [*self.routes.with_reverses(self.routes.training)]
+        return [*real * self._versions, *self.routes.training[:1] * texts]
+
+    @property
+    def _versions(self) -> int:
+        """Of each corpus: with its own targets, and with a teacher's."""
+        return 2 if "teacher" in self.data else 1
 
     @property
     def marked(self) -> bool:
@@ -116,11 +122,12 @@ class Plan:
 
     def shares(self, corpora: Sequence[EncodedCorpus]) -> Sequence[float] | None:
         """How often each prepared corpus is drawn from. None means by its size."""
-        if not self.routes or len(self.routes.trained) == 1:
-            return self.weights
         if self.weights:
-            given = len(self.routes.training)
-            return self.weights[:given] * (2 if self.routes.both_ways else 1) + self.weights[given:]
+            given, ways = len(self.data["training"]), 2 if self.routes and self.routes.both_ways else 1
+            each = [weight / self._versions for weight in self.weights[:given]]
+            return each * ways * self._versions + self.weights[given:]
+        if not self.routes or len(self.routes.trained) == 1:
+            return None
         return tempered(corpora, self._corpus_routes, self.recipe.temperature)
 
     def write(self, folder: RunFolder) -> None:

@@ -1,4 +1,4 @@
-"""Where synthetic pairs enter a run: in place of the corpora's, and as further corpora."""
+"""Where synthetic pairs enter a run: as further corpora, beside the real ones."""
 
 import itertools
 import json
@@ -48,7 +48,7 @@ class Synthesis:
         self, real: list[Spool], samples: Mapping[Languages | None, Sample], exclude: Exclusions
     ) -> list[Spool]:
         """The corpora to train on. The monolingual files' pairs are added to the `samples`."""
-        inputs, corpora = self._inputs, real
+        inputs, corpora = self._inputs, list(real)
         if not (inputs.teacher or inputs.reverse):
             return corpora
         self._kept.mkdir(exist_ok=True)
@@ -59,10 +59,12 @@ class Synthesis:
         texts = [(self._read(path, side=0), inputs.teacher, False) for path in inputs.monolingual]
         texts += [(self._read(path, side=1), inputs.reverse, True) for path in inputs.back_translate]
         if inputs.teacher:
-            corpora = [self._translated(spool, inputs.teacher) for spool in real]
+            for spool in real:
+                copy = spool.copy(f"{spool.name} (distilled)")
+                corpora.append(self._translated(copy, inputs.teacher))
         for spool, model, backwards in texts:
             assert model is not None
-            corpora = [*corpora, self._translated(spool, model, backwards, samples[self._route])]
+            corpora.append(self._translated(spool, model, backwards, samples[self._route]))
         return corpora
 
     def _read(self, path: Path, side: int) -> Spool:

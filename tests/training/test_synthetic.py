@@ -49,7 +49,7 @@ def prepared(folder):
     return plan, ids, [[tuple(plan.tokenizers[0].decode(pair)) for pair in one] for one in ids]
 
 
-def test_a_student_learns_the_teachers_translations_and_is_measured_on_the_real_ones(
+def test_a_student_learns_both_kinds_of_pairs_and_is_measured_on_the_real_ones(
     teacher, tmp_path, capsys
 ):
     pairs = [(source, f"{target} Falsch.") for source, target in PAIRS]
@@ -61,19 +61,23 @@ def test_a_student_learns_the_teachers_translations_and_is_measured_on_the_real_
         "float32",
         "--set=xla=false",
         "--set=holdout=0.1",
+        "--weight=3",
+        "--weight=1",
         "--out",
         tmp_path / "student",
     ]
     app(list(map(str, words)), standalone_mode=False)
     table = capsys.readouterr().out
 
-    plan, _, (distilled, more) = prepared(tmp_path / "student")
+    plan, _, (real, distilled, more) = prepared(tmp_path / "student")
     assert (plan.recipe.preset, plan.recipe.beam_size, plan.config.num_decoder_layers) == ("student", 1, 2)
     [held] = Prepared(RunFolder(tmp_path / "student").data).validation.values()
     assert len(held) > 20
     assert set(held) <= set(pairs)
     sources, references = zip(*held, strict=True)
+    assert set(real) == set(pairs) - set(held)
     assert not set(sources) & {source for source, _ in distilled + more}
+    assert plan.shares([]) == [1.5, 1.5, 1]
     assert len(distilled) > 300
     assert len(more) > len(distilled) + 100
     model = Translator.load(teacher, engine="onnx")
@@ -212,7 +216,7 @@ def test_a_teacher_of_several_directions_is_asked_for_each(teacher, tmp_path):
     model.open = lambda: Scripted({})
     inputs = Inputs([ParallelCorpus.from_pairs(PAIRS[:3], languages=("en", "de"))], teacher=model)
     cleaned = read_and_clean(inputs, 0, tmp_path, Routes((("en", "de"),), (), both_ways=True))
-    assert [[pair[:2] for pair in spool.drain()] for spool in cleaned.corpora] == [
+    assert [[pair[:2] for pair in spool.drain()] for spool in cleaned.corpora[2:]] == [
         [(pair[side], f"{language}: {pair[side]}") for pair in PAIRS[:3]]
         for side, language in enumerate(("de", "en"))
     ]
