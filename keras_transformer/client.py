@@ -30,6 +30,7 @@ from keras_transformer.inference.served import (
     ServedDirections,
     from_answer,
     from_summary,
+    joined,
 )
 from keras_transformer.text.directions import Directions
 
@@ -174,7 +175,7 @@ class GrpcRunner:
                 start += rows
         # Every row has been answered, so any refusal was for the request's size and not for a bad row.
         self._most_rows = min(self._most_rows, most_rows)
-        return {name: _joined([part[name] for part in parts]) for name in parts[0]}
+        return joined(parts)
 
     def close(self) -> None:
         self._closed = True
@@ -337,17 +338,6 @@ def _retry_config(timeout: float) -> str:
 
 def _clipped(column: np.ndarray) -> np.ndarray:
     return np.array([text[:_STRING_BYTES] for text in column], object) if column.dtype == object else column
-
-
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    """One output of several requests. Confidences and alignments differ in width, and are padded with -1."""
-    widest = np.max([part.shape[1:] for part in parts], axis=0).astype(int)
-    whole = np.full((sum(map(len, parts)), *widest), -1, parts[0].dtype)
-    start = 0
-    for part in parts:
-        whole[start : start + len(part), *map(slice, part.shape[1:])] = part
-        start += len(part)
-    return whole
 
 
 def _is_loopback(address: str) -> bool:

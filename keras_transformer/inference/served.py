@@ -1,10 +1,12 @@
-"""How an export and a server tell a model's directions, and what a client remembers of them."""
+"""What a server and its clients share: how directions are told and remembered, and outputs joined."""
 
 import json
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from keras_transformer import artifacts
 from keras_transformer.errors import UserError
@@ -24,6 +26,20 @@ Promise = tuple[str, Languages | None]  # the tag that a row is sent with, and t
 
 class DirectionsChanged(UserError):
     """Rows were answered by a version that does not read them as they were meant."""
+
+
+def joined(parts: list[artifacts.Arrays]) -> artifacts.Arrays:
+    """The outputs of several runs. Confidences and alignments differ in width, and are padded with -1."""
+
+    def widened(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        widest = np.max([array.shape[1:] for array in arrays], axis=0).astype(int)
+        gaps = ([(0, 0), *((0, gap) for gap in widest - array.shape[1:])] for array in arrays)
+        return [
+            np.pad(a, gap, constant_values=-1) if np.any(gap) else a
+            for a, gap in zip(arrays, gaps, strict=True)
+        ]
+
+    return {name: np.concatenate(widened([part[name] for part in parts])) for name in parts[0]}
 
 
 def summary(directions: Directions) -> dict[str, Any]:
