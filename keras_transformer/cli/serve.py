@@ -1,6 +1,7 @@
 """The `serve` command, which takes TF Serving's flags as TF Serving reads them."""
 
 import gc
+import ipaddress
 import logging
 from typing import Annotated, Any
 
@@ -28,9 +29,8 @@ _IGNORED = (
 _REFUSED = {
     **dict.fromkeys(("grpc_socket_path", "platform_config_file", "mixed_precision"), ("",)),
     **dict.fromkeys(("tensorflow_session_config_file", "thread_pool_factory_config_file"), ("",)),
-    **dict.fromkeys(("rest_api_enable_cors_support", "use_alts_credentials"), ("false", "0")),
     **dict.fromkeys(("prefer_tflite_model", "enable_per_model_batching_parameters"), ("false", "0")),
-    "enable_serialization_as_tensor_content": ("false", "0"),
+    **dict.fromkeys(("use_alts_credentials", "enable_serialization_as_tensor_content"), ("false", "0")),
     "per_process_gpu_memory_fraction": ("0", "0.0"),
     "saved_model_tags": ("serve",),
 }
@@ -96,7 +96,14 @@ def serve(
     host: Annotated[str, _text("host", "HOST", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, _text("port", "N", "The gRPC port; 0 picks a free one.")] = 8500,
     rest_port: Annotated[int, _text("rest_api_port", "N", "For REST and the playground; 0 is off.")] = 0,
-    rest_timeout: Annotated[int, _count("rest_api_timeout_in_ms", "REST's deadline; 0 is none.")] = 30000,
+    rest_timeout: Annotated[
+        int, _count("rest_api_timeout_in_ms", "REST's deadline; 0 is the next one.")
+    ] = 30000,
+    max_seconds: Annotated[
+        float | None, _text("max_request_seconds", "S", "The deadline of a request without one (600).")
+    ] = None,
+    cors: Annotated[Any, _switch("rest_api_enable_cors_support", "Let other sites' pages call.")] = "false",
+    keys_file: Annotated[str | None, _text("api_keys_file", "FILE", "Clients need one of its keys.")] = None,
     monitoring_file: Annotated[str, _text("monitoring_config_file", "FILE", "Turns on metrics.")] = "",
     ssl_file: Annotated[str, _text("ssl_config_file", "FILE", "Turns on TLS for gRPC.")] = "",
     grpc_arguments: Annotated[str, _text("grpc_channel_arguments", "A=1,B=2", "Settings of gRPC.")] = "",
@@ -108,11 +115,21 @@ def serve(
 ) -> None:
     """Serve exported models over TF Serving's gRPC and REST protocols, with its flags."""
     from keras_transformer.server import config
+    from keras_transformer.server.keys import Keys
 
     # All this is checked before TensorFlow's slow import.
     if batching_file and not batching_enabled:
         raise UserError("--batching_parameters_file contradicts --enable_batching=false. Leave one out.")
     batching = config.read_batching(batching_file) if batching_file else config.Batching(batching_enabled)
+    if max_seconds is not None and not 0 < max_seconds < 2**31:
+        raise UserError(f"--max_request_seconds is {max_seconds:g}. Give a positive number of seconds.")
+    if keys_file == "":  # as from a variable that is not set; an open server is not what was asked for
+        raise UserError("--api_keys_file is empty. Give the path of a file with one key on each line.")
+    limits = config.Limits(
+        rows=max(config.Limits.rows, batching.request_rows or 0),
+        request_seconds=max_seconds or max(config.Limits.request_seconds, rest_timeout / 1000),
+    )
+    credentials, verifies_clients = config.read_credentials(ssl_file) if ssl_file else (None, False)
     options: dict[str, Any] = {
         "config_file": config_file,
         "config_poll_seconds": config_poll,
@@ -120,8 +137,10 @@ def serve(
         "poll_seconds": poll,
         "warm_up": warm_up,
         "batching": batching,
-        "limits": config.Limits(rows=max(config.Limits.rows, batching.request_rows or 0)),
-        "credentials": config.read_credentials(ssl_file) if ssl_file else None,
+        "limits": limits,
+        "credentials": credentials,
+        "api_keys": Keys.read(keys_file) if keys_file else None,
+        "cors": cors,
         "channel_arguments": _channel_arguments(grpc_arguments),
         "rest_port": rest_port or None,
         "rest_timeout_seconds": rest_timeout / 1000,
@@ -132,7 +151,10 @@ def serve(
     if config_file and base_path:
         say("--model_config_file takes the place of --model_base_path and --model_name.")
     config.check_start(config.configured_models(name, base_path, config_file), early_labels)
-    config.check_ports(host, port, rest_port or None)
+    is_local = ipaddress.ip_address(config.check_ports(host, port, rest_port or None)).is_loopback
+    if not (is_local or keys_file) and (rest_port or not verifies_clients):
+        way = " over REST, which asks for no certificate" if verifies_clients else ""
+        say(f"warning: Anyone who can reach {host} can use this server{way}. Give it --api_keys_file.")
 
     _start_tensorflow(intra_op or both_ops, inter_op or both_ops)
     from keras_transformer.server.app import Server

@@ -12,6 +12,7 @@ import grpc
 
 from keras_transformer.server import config, servable
 from keras_transformer.server.config import Batching, Limits, join_address
+from keras_transformer.server.keys import Keys
 from keras_transformer.server.rest import RestServer
 from keras_transformer.server.rpc import RpcServer
 from keras_transformer.server.service import Service
@@ -49,19 +50,23 @@ class Server(AbstractContextManager):
         rest_port: int | None = None,
         rest_timeout_seconds: float = 30,
         metrics_path: str | None = None,
+        api_keys: Keys | None = None,
+        cors: bool = False,
     ) -> None:
         configs = config.configured_models(model_name, base_path, config_file)
         # Check the ports now, but open them after loading: an open port tells a probe that all is ready.
         host = config.check_ports(host, port, rest_port)
         models = Models(configs, partial(servable.load, warm_up=warm_up), allow_early_labels)
         self.service = Service(models, limits or Limits(), batching or Batching())
-        self._grpc = RpcServer(self.service, channel_arguments or {})
+        self._grpc = RpcServer(self.service, channel_arguments or {}, api_keys or Keys())
         self._secure = credentials is not None
         self._rest: RestServer | None = None
         try:
             self.address = join_address(host, self._grpc.listen(join_address(host, port), credentials))
             if rest_port is not None:
-                self._rest = RestServer(self.service, host, rest_port, rest_timeout_seconds, metrics_path)
+                self._rest = RestServer(
+                    self.service, host, rest_port, rest_timeout_seconds, metrics_path, api_keys, cors
+                )
         except BaseException:
             self.close()
             raise

@@ -48,7 +48,7 @@ _BATCHING_RANGES = {
 
 @dataclass(frozen=True)
 class Limits:
-    """How much the server takes on. A transport enforces `request_bytes`, and `Service` the others."""
+    """How much the server takes on. Transports enforce `request_bytes` and the times, `Service` the rest."""
 
     request_bytes: int = 32 * 2**20  # of a gRPC message or an HTTP body
     rows: int = 1000  # in one request; also TF Serving's default max_batch_size
@@ -56,6 +56,10 @@ class Limits:
     # Predict calls waiting or running. Each blocks a thread, so a transport needs more threads than this.
     requests: int = 256
     held_bytes: int = 256 * 2**20  # of the inputs of all those calls
+    request_seconds: float = 600  # the deadline of a request that brings none
+    silent_seconds: float = 10  # for a new connection to speak, and between two pieces of an HTTP body
+    transfer_seconds: float = 60  # for a gRPC message to arrive, and for an HTTP answer to be read
+    idle_seconds: float = 620  # longer than load balancers keep a connection, so that they close it first
 
 
 @dataclass(frozen=True)
@@ -247,7 +251,8 @@ def read_metrics_path(path: str | Path) -> str | None:
     return route if config.enable else None
 
 
-def read_credentials(path: str | Path) -> grpc.ServerCredentials:
+def read_credentials(path: str | Path) -> tuple[grpc.ServerCredentials, bool]:
+    """Also says whether clients need a certificate."""
     example = (
         r'server_key: "-----BEGIN PRIVATE KEY-----\n..." server_cert: "-----BEGIN CERTIFICATE-----\n..."'
         r", with \n in place of each line break"
@@ -272,7 +277,7 @@ def read_credentials(path: str | Path) -> grpc.ServerCredentials:
         [(config.server_key.encode(), config.server_cert.encode())],
         root_certificates=authority.encode() if authority else None,
         require_client_auth=config.client_verify,
-    )
+    ), config.client_verify
 
 
 def _check_pem(key_and_chain: str, authority: str | None) -> None:
@@ -295,7 +300,8 @@ def _read_message(path: str | Path, name: str, example: str, *, secret: bool = F
         place = f", line {error.GetLine()}" if error.GetLine() else ""
         reason = "" if secret else f" ({str(error).split(' : ', 1)[-1][:300].rstrip('.')})"
         raise UserError(
-            f"{path}{place}: not a {name} in protobuf's text format{reason}. Write it like this: {example}"
+            f"Invalid protobuf file: '{path}'{place}. It is not a {name} in text format{reason}. "
+            f"Write it like this: {example}"
         ) from None
 
 

@@ -1,13 +1,15 @@
 """The service over gRPC, with the standard health and reflection services beside it."""
 
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection
 from tensorflow_serving.apis import model_service_pb2, prediction_service_pb2
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest
@@ -15,7 +17,8 @@ from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from keras_transformer.errors import UserError
-from keras_transformer.server.service import Service
+from keras_transformer.server.keys import Keys, bearer
+from keras_transformer.server.service import Caller, Service
 from keras_transformer.server.status import ServingError, unexpected
 
 # Importing their descriptors is also what lets reflection describe them.
@@ -30,35 +33,53 @@ _NO_DEADLINE = 10**9  # gRPC reports a call without one as having some 10^18 sec
 class RpcServer:
     """The gRPC server. It has no port until `listen`. TF Serving's other methods answer UNIMPLEMENTED."""
 
-    def __init__(self, service: Service, channel_arguments: Mapping[str, int | str]) -> None:
-        self._service = service
+    def __init__(self, service: Service, channel_arguments: Mapping[str, int | str], keys: Keys) -> None:
+        self._service, limits = service, service.limits
+        self._health, self._uploads = health.HealthServicer(), _Uploads(limits.transfer_seconds)
         # Predict has more threads than the service admits requests, so one is always free to refuse the next.
-        # The other methods use the server's own pool, and so never wait behind predictions.
-        predicting = ThreadPoolExecutor(service.limits.requests + _SPARE_THREADS, "grpc-predict")
+        # Probes have their own, and so never wait behind predictions, or behind streams that never end.
+        predicting = ThreadPoolExecutor(limits.requests + _SPARE_THREADS, "grpc-predict")
+        probing = ThreadPoolExecutor(_SPARE_THREADS, "grpc-probe")
+        method = partial(_method, self._uploads)
         methods = {
             _PREDICTION: {
-                "Predict": _method(PredictRequest, self._predict, predicting),
-                "GetModelMetadata": _method(GetModelMetadataRequest, lambda sent, _: service.metadata(sent)),
+                "Predict": method(predicting, PredictRequest, self._predict),
+                "GetModelMetadata": method(
+                    probing, GetModelMetadataRequest, lambda sent, _: service.metadata(sent)
+                ),
             },
-            _MODEL: {"GetModelStatus": _method(GetModelStatusRequest, lambda sent, _: service.status(sent))},
+            _MODEL: {
+                "GetModelStatus": method(probing, GetModelStatusRequest, lambda sent, _: service.status(sent))
+            },
+            health.SERVICE_NAME: {
+                "Check": method(probing, health_pb2.HealthCheckRequest, self._health.Check),
+                "Watch": grpc.unary_stream_rpc_method_handler(
+                    self._health.Watch,
+                    health_pb2.HealthCheckRequest.FromString,
+                    health_pb2.HealthCheckResponse.SerializeToString,
+                ),
+            },
         }
         options = {
             # By default a second server binds the same port without complaint, and takes half the clients.
             "grpc.so_reuseport": 0,
-            "grpc.max_receive_message_length": service.limits.request_bytes,
+            "grpc.max_receive_message_length": limits.request_bytes,
+            "grpc.server_handshake_timeout_ms": round(1000 * limits.silent_seconds),
+            "grpc.max_connection_idle_ms": round(1000 * limits.idle_seconds),
+            # Only a ping shows that a client has vanished without closing its connection.
+            "grpc.keepalive_time_ms": round(1000 * limits.transfer_seconds),
             **channel_arguments,
         }
         self._server = grpc.server(
             ThreadPoolExecutor(_SPARE_THREADS, "grpc"),
             handlers=[grpc.method_handlers_generic_handler(*each) for each in methods.items()],
+            interceptors=[_Guard(keys)] if keys else None,
             options=list(options.items()),
         )
-        self._health = health.HealthServicer()
-        for name in methods:
+        # TF Serving reports the health of its services under their short names.
+        for name in (_PREDICTION, _MODEL, "PredictionService", "ModelService"):
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = [*methods, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self._server)
+        reflection.enable_server_reflection([*methods, reflection.SERVICE_NAME], self._server)
 
     def listen(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
         """Start answering, and return the port."""
@@ -76,23 +97,67 @@ class RpcServer:
     def stop(self, grace_seconds: float) -> threading.Event:
         """Refuse new calls, and cancel those that outlast the grace. The event is set when all have ended."""
         self._health.enter_graceful_shutdown()
+        self._uploads.stopped.set()
         return self._server.stop(grace_seconds)
 
     def _predict(self, request: PredictRequest, context: grpc.ServicerContext) -> PredictResponse:
         cancellation: Future[None] = Future()
         if not context.add_callback(cancellation.cancel):  # the call has ended already
             cancellation.cancel()
-        remaining = context.time_remaining()
-        timeout = None if remaining is None or remaining > _NO_DEADLINE else remaining
-        return self._service.predict(request, timeout, entrypoint="GRPC", cancellation=cancellation)
+        seconds = context.time_remaining()
+        if seconds is None or seconds > _NO_DEADLINE:
+            seconds = self._service.limits.request_seconds
+        return self._service.predict(request, Caller.within(seconds, "GRPC", cancellation))
+
+
+class _Guard(grpc.ServerInterceptor):
+    """Refuses any call but health's that has no valid key, before its message is read."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    def intercept_service(self, continuation: Callable, call: grpc.HandlerCallDetails) -> Any:
+        try:
+            if not call.method.startswith(f"/{health.SERVICE_NAME}/"):
+                self._keys.check(bearer(dict(call.invocation_metadata).get("authorization")))
+        except ServingError as error:
+            status = error.code, error.message
+            return grpc.stream_unary_rpc_method_handler(lambda _, context: context.abort(*status))
+        return continuation(call)
+
+
+class _Uploads:
+    """Cancels the calls whose message does not arrive in time, since each holds a thread."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self.stopped = seconds, threading.Event()
+        self._deadlines: dict[grpc.ServicerContext, float] = {}
+        threading.Thread(target=self._watch, name="grpc-uploads", daemon=True).start()
+
+    def receive(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+        self._deadlines[context] = time.monotonic() + self._seconds
+        try:
+            return next(messages, b"")
+        finally:
+            del self._deadlines[context]
+
+    def _watch(self) -> None:
+        while not self.stopped.wait(self._seconds / 10):
+            for context, deadline in self._deadlines.copy().items():
+                if deadline < time.monotonic():
+                    context.cancel()
 
 
 def _method(
-    request_type: Any, answer: Callable[[Any, Any], Any], pool: ThreadPoolExecutor | None = None
+    uploads: _Uploads, pool: ThreadPoolExecutor, request_type: Any, answer: Callable[[Any, Any], Any]
 ) -> grpc.RpcMethodHandler:
-    """A handler that calls `answer(request, context)` on `pool`, and turns its errors into statuses."""
+    """A handler that calls `answer(request, context)` on `pool`, and turns its errors into statuses.
 
-    def handle(sent: bytes, context: grpc.ServicerContext) -> bytes:
+    It takes its one message as a stream, which is the same on the wire, so that it can time the wait.
+    """
+
+    def handle(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+        sent = uploads.receive(messages, context)
         try:
             # Parsed here: gRPC would answer a client's garbage with INTERNAL, and log a traceback.
             return answer(request_type.FromString(sent), context).SerializeToString()
@@ -107,7 +172,7 @@ def _method(
         return context.abort(code, _truncated(message))
 
     handle.experimental_thread_pool = pool  # type: ignore[attr-defined]
-    return grpc.unary_unary_rpc_method_handler(handle)
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
 def _truncated(message: str) -> str:

@@ -5,7 +5,7 @@ Only the runners and `_RUNNERS` know what kind of export a version is.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -76,13 +76,17 @@ class Servable:
         name = request.model_spec.signature_name or DEFAULT_SIGNATURE
         signature = self._signature(name)
         outputs = _select_outputs(signature, request.output_filter)
-        inputs = _read_inputs(signature, request.inputs, limits)
+        return replace(self.call(name, _read_inputs(signature, request.inputs, limits)), outputs=outputs)
+
+    def call(self, name: str, inputs: Arrays) -> Call:
+        """For all outputs of the signature called `name`, whose inputs these are."""
+        signature = self._signature(name)
         input_shapes = {key: tensors.shape_of(info) for key, info in signature.inputs.items()}
         output_shapes = [tensors.shape_of(info) for info in signature.outputs.values()]
         by_rows = all(shape[:1] == [-1] for shape in [*input_shapes.values(), *output_shapes])
         by_rows &= all(array.ndim == len(input_shapes[key]) for key, array in inputs.items())
         fixed_width = by_rows and all(-1 not in shape[1:] for shape in output_shapes)
-        return Call(name, inputs, outputs, by_rows, fixed_width)
+        return Call(name, inputs, sorted(signature.outputs), by_rows, fixed_width)
 
     def _signature(self, name: str) -> SignatureDef:
         known = self.runner.signatures.signature_def

@@ -1,11 +1,11 @@
 """TF Serving's three methods, from request message to response message, whatever the transport."""
 
-import math
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Literal
 
 from google.protobuf.json_format import ParseDict
@@ -13,15 +13,33 @@ from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, GetModelMetadataResponse
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, GetModelStatusResponse
+from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
+from keras_transformer.artifacts import Arrays
 from keras_transformer.inference.served import DIRECTIONS, summary
 from keras_transformer.server import tensors
 from keras_transformer.server.batching import Batcher
 from keras_transformer.server.config import Batching, Limits
 from keras_transformer.server.metrics import Metrics
+from keras_transformer.server.servable import Call, Servable
 from keras_transformer.server.status import ServingError, invalid
 from keras_transformer.server.versions import Models
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The client of one request."""
+
+    deadline: float  # by `time.monotonic`
+    entrypoint: Literal["GRPC", "REST"]
+    cancellation: Future[None]  # which the transport cancels when the client has gone
+
+    @classmethod
+    def within(
+        cls, seconds: float, entrypoint: Literal["GRPC", "REST"], cancellation: Future[None]
+    ) -> "Caller":
+        return cls(time.monotonic() + seconds, entrypoint, cancellation)
 
 
 class Budget:
@@ -60,38 +78,35 @@ class Service:
         """Predictions that are waiting or running."""
         return self._requests.used
 
-    def predict(
-        self,
-        request: PredictRequest,
-        timeout: float | None,
-        *,
-        entrypoint: Literal["GRPC", "REST"],
-        cancellation: Future[None],
-    ) -> PredictResponse:
-        """Wait for the answer, for at most `timeout` seconds.
-
-        A transport cancels `cancellation` when its client has gone. This then raises CANCELLED, and what is
-        still queued of the request is not computed.
-        """
-        name, began, code = request.model_spec.name, time.monotonic(), StatusCode.INTERNAL
-        deadline = math.inf if timeout is None else began + timeout
-        try:
-            with self._requests.taking(1), self.models.use(request.model_spec) as (version, servable):
-                call = servable.read(request, self.limits)
-                with self._bytes.taking(call.size()):
-                    found = self._batcher.run(name, servable, call, deadline, cancellation)
-            response = PredictResponse(
+    def predict(self, request: PredictRequest, caller: Caller) -> PredictResponse:
+        name = request.model_spec.name
+        with self.request(request.model_spec, caller) as (version, servable):
+            call = servable.read(request, self.limits)
+            found = self.run(name, servable, call, caller)
+            return PredictResponse(
                 model_spec={"name": name, "version": {"value": version}, "signature_name": call.signature},
                 outputs={key: tensors.to_proto(found[key]) for key in call.outputs},
             )
+
+    @contextmanager
+    def request(self, spec: ModelSpec, caller: Caller) -> Iterator[tuple[int, Servable]]:
+        """Admit a request, hold the version that it names, and count how it ends."""
+        began, code = time.monotonic(), StatusCode.INTERNAL
+        try:
+            with self._requests.taking(1), self.models.use(spec) as held:
+                yield held
             code = StatusCode.OK
-            return response
         except ServingError as error:
             code = error.code
             raise
         finally:
-            known = name if name in self.models.names() else ""  # a client must not choose a metric's label
-            self.metrics.count_request(known, entrypoint, code, time.monotonic() - began)
+            known = spec.name if spec.name in self.models.names() else ""  # a client must not choose a label
+            self.metrics.count_request(known, caller.entrypoint, code, time.monotonic() - began)
+
+    def run(self, name: str, servable: Servable, call: Call, caller: Caller) -> Arrays:
+        """Wait for the outputs, within a `request`. It ends when the caller's time is up or it has gone."""
+        with self._bytes.taking(call.size()):
+            return self._batcher.run(name, servable, call, caller.deadline, caller.cancellation)
 
     def metadata(self, request: GetModelMetadataRequest) -> GetModelMetadataResponse:
         if set(request.metadata_field) != {"signature_def"}:

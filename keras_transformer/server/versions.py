@@ -5,6 +5,7 @@ import ctypes
 import gc
 import logging
 import platform
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -129,7 +130,7 @@ class ModelVersions:
         if version is None:
             wanted = "no version" if number is None else f"no version {number}"
             others = f" Available: {', '.join(map(str, sorted(self._available)))}." if self._available else ""
-            raise ServingError(StatusCode.NOT_FOUND, f"Model '{spec.name}' has {wanted} loaded.{others}")
+            raise _not_found(f"model '{spec.name}' has {wanted} loaded.{others}")
         return version
 
     def _scan(self, config: ModelConfig) -> dict[int, Path] | None:
@@ -171,19 +172,19 @@ class ModelVersions:
         with self._changed:
             self._tried[number] = version
         logger.info("Loading version %d of '%s' from %s", number, self.config.name, folder)
+        failure = ""
         try:
             version.servable = self._load(folder)
         except ServingError as error:
             # Keep only the code and message: the exception's traceback holds the half-loaded model.
+            failure = error.message.encode(errors="replace").decode() or error.code.name
             with self._changed:
                 status.state, status.status.error_code = Status.END, error.code.value[0]
-                status.status.error_message = (
-                    error.message.encode(errors="replace").decode() or error.code.name
-                )
+                status.status.error_message = _without_paths(failure, folder)
         else:
             self._publish(number, version)
         _release_memory()  # optimising a graph leaves much garbage, and so does a failed load
-        return status.status.error_message
+        return failure
 
     def _publish(self, number: int, version: _Version) -> None:
         with self._changed:
@@ -244,8 +245,7 @@ class Models:
     def get(self, name: str) -> ModelVersions:
         models = self._models
         if name not in models:
-            message = f"No model is named '{name}'. This server has: {', '.join(models) or 'none'}."
-            raise ServingError(StatusCode.NOT_FOUND, message)
+            raise _not_found(f"no model is named '{name}'. This server has: {', '.join(models) or 'none'}.")
         return models[name]
 
     def use(self, spec: ModelSpec) -> AbstractContextManager[tuple[int, Servable]]:
@@ -338,9 +338,21 @@ class Models:
                 )
 
 
+def _not_found(why: str) -> ServingError:
+    """Programs that wait for a model look for TF Serving's words."""
+    return ServingError(StatusCode.NOT_FOUND, f"Servable not found for request: {why}")
+
+
 def _unknown_label(spec: ModelSpec, labels: Collection[str] = ()) -> ServingError:
     known = f". The labels are: {', '.join(labels)}." if labels else ""
     return invalid(f"Unrecognized servable version label: {spec.version_label}{known}")
+
+
+def _without_paths(message: str, folder: Path) -> str:
+    """For clients, who have no business with the server's disk. Files in the version keep their own names."""
+    for known in (folder.resolve(), folder):
+        message = message.replace(f"{known}/", "").replace(str(known), f"version {folder.name}")
+    return re.sub(r"(?<![\w/.])(?:/[^\s/'\"]+){2,}", "...", message)
 
 
 def _fingerprint(folder: Path) -> frozenset[tuple[Path, int, int]]:

@@ -263,7 +263,7 @@ def ssl_config(key, certificate, authority=None):
 @pytest.mark.parametrize("verify", [False, True])
 def test_tls(start, file, pems, verify):
     path = file(ssl_config(*pems["server"], pems["client"][1] if verify else None))
-    plain = start(credentials=read_credentials(path))
+    plain = start(credentials=read_credentials(path)[0])
 
     def outcome(*identity):
         with connect(

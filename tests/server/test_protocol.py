@@ -172,7 +172,10 @@ def test_graph_errors_keep_their_code_and_hold_no_stack_trace(stubs, tmp_path):
 def test_long_errors_are_cut_between_characters(stubs):
     with fails_with("NOT_FOUND") as caught:
         stubs.translate("a", name="€" * 5000)
-    assert caught.value.details() == "No model is named '" + "€" * 335 + "...TRUNCATED"
+    assert (
+        caught.value.details()
+        == f"Servable not found for request: no model is named '{'€' * 324}...TRUNCATED"
+    )
     with fails_with("NOT_FOUND") as caught:
         stubs.translate("a", name="x" + "€" * 5000)
     assert caught.value.details() == "No model is named 'x" + "€" * 334 + "...TRUNCATED"

@@ -202,7 +202,7 @@ def test_timeouts(serve, gate):
     ids=["requests", "queue"],
 )
 def test_overload_is_refused_while_probes_are_answered(serve, gate, options, monkeypatch):
-    monkeypatch.setattr("keras_transformer.server.rest._SPARE_WORKERS", 0)
+    monkeypatch.setattr("keras_transformer.server.handling._SPARE_WORKERS", 0)
     server = serve(**options)
     running, waiting = occupy(server, gate), begin(server.rest_address, body=BODY)
     wait_until(lambda: queued(server) == 1)
