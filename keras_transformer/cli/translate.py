@@ -29,6 +29,7 @@ from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output
 from keras_transformer.data.selection import read_glossary
 from keras_transformer.errors import UserError
+from keras_transformer.evaluation.opening import open_served
 from keras_transformer.formats.documents import Saved, check_output_kind, check_supported, document_kind
 from keras_transformer.formats.files import Input, check_encoding, decode
 from keras_transformer.formats.report import excerpt
@@ -100,6 +101,9 @@ def translate(
         "--model-version V", "A number or label. By default, the highest."
     ),
     timeout: float | None = _server_flag("--timeout S", "Seconds for each request. Default: 120."),
+    api_key: str | None = _server_flag(
+        "--api-key KEY", "By default, KERAS_TRANSFORMER_API_KEY, which other users cannot see in `ps`."
+    ),
     tls: bool = _server_flag("--tls", "Use TLS, trusting the public authorities.", False),
     cacert: Path | None = _server_flag("--cacert F", "Use TLS, trusting this PEM certificate."),
     cert: Path | None = _server_flag("--cert F", "Use TLS, showing this PEM certificate."),
@@ -131,8 +135,10 @@ def translate(
     ):
         raise UserError("--sample takes only --temperature, --top-k, --top-p and --seed. Drop the others.")
     as_json |= align
-    if not server and (model_version or timeout is not None or tls or cacert or cert or key):
-        raise UserError("--model-version, --timeout, --tls, --cacert, --cert and --key need --server.")
+    if not server and (model_version or timeout is not None or api_key or tls or cacert or cert or key):
+        raise UserError(
+            "--model-version, --timeout, --api-key, --tls, --cacert, --cert and --key need --server."
+        )
     if server and (engine != "auto" or quantization or threads):
         raise UserError("A server chooses its own engine. Drop --engine, --quantization and --threads.")
     connection = client_options(model_version, timeout, tls, cacert, cert, key)
@@ -143,7 +149,7 @@ def translate(
 
     def load() -> Job:
         if server:
-            translator = _client(server, model, **connection)
+            translator = open_served(server, model, api_key, **connection)
         else:
             translator = _translator(Path(model), engine, quantization, threads, sample)
         if sample:
@@ -215,13 +221,6 @@ def _source(file: Path | None, output: Path | None) -> Input | Folder:
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _client(server: str, name: str, **connection: Any) -> BaseTranslator:
-    import_frameworks()
-    from keras_transformer.client import Client
-
-    return Client(server, name, **connection)
 
 
 def _translator(
