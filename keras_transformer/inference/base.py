@@ -5,6 +5,7 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Protocol, TypeVar
@@ -43,6 +44,8 @@ class RunOptions:
     n_best: int = MAX_BEAM_SIZE  # how many of the `beam_search` signature's alternatives will be read
     align: bool = True  # whether its alignments and confidences will be read
     timeout: float | None = None  # seconds, after which the caller no longer wants the result
+    cancellation: Future[None] | None = None  # cancelled, from any thread, once it is no longer wanted
+    background: bool = False  # whether it is long, so that other runs must not queue behind it
     promises: frozenset[Promise] = frozenset()  # for a runner whose model may be replaced at any time
 
 

@@ -9,6 +9,7 @@ import re
 import socket
 import ssl
 import tempfile
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
@@ -22,7 +23,7 @@ from tensorflow_serving.config import model_server_config_pb2 as protos
 
 from keras_transformer.artifacts import EXPORT_KINDS, VERSION_NAME, Kind, kind_of, list_versions
 from keras_transformer.checks import as_path
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.formats.files import read_text
 
 METRICS_PATH = "/monitoring/prometheus/metrics"
@@ -118,6 +119,11 @@ def read_models(path: str | Path) -> list[ModelConfig]:
             models[entry.name] = _model_config(entry)
         except UserError as error:
             raise UserError(f"{path}, config {number}: {error}") from None
+        if not entry.model_platform:
+            message = (
+                f"{path}: '{entry.name}' lacks model_platform: \"tensorflow\". TF Serving would not start."
+            )
+            warnings.warn(message, Adapted, stacklevel=1)  # one place, so that each is shown once
     return list(models.values())
 
 

@@ -1,5 +1,6 @@
 """An ONNX version under the SavedModel's signatures, so that no client can tell them apart."""
 
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,8 @@ class OnnxRunner:
             return self._engine.run(signature, columns, options)
         except TimeoutError as error:
             raise ServingError(StatusCode.DEADLINE_EXCEEDED, str(error)) from None
+        except CancelledError:
+            raise ServingError(StatusCode.CANCELLED, "The client has gone.") from None
         except Closed:
             raise ServingError(StatusCode.UNAVAILABLE, "This version has been unloaded.") from None
 

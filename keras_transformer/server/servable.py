@@ -6,6 +6,7 @@ Only the runners and `_RUNNERS` know what kind of export a version is.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -22,10 +23,11 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from keras_transformer.artifacts import Arrays, Kind, kind_of
 from keras_transformer.inference.base import Runner, RunOptions
 from keras_transformer.inference.served import stored_directions
-from keras_transformer.runtime import load_text_ops
 from keras_transformer.server import tensors
 from keras_transformer.server.config import Limits
+from keras_transformer.server.costs import row_costs
 from keras_transformer.server.onnx_runner import OnnxRunner
+from keras_transformer.server.session_runner import SessionRunner
 from keras_transformer.server.status import ServingError, invalid
 from keras_transformer.text.directions import Directions
 
@@ -33,7 +35,6 @@ DEFAULT_SIGNATURE = "serving_default"
 
 _WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 _MAX_WARMUP_RECORDS = 1000
-_CODES = {code.value[0]: code for code in StatusCode}  # TensorFlow numbers its errors as gRPC does
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,11 @@ class Call:
     inputs: Arrays
     outputs: list[str]
     by_rows: bool  # every input and output is declared [batch, ...], and the inputs have their declared ranks
-    fixed_width: bool  # and no output's other dimensions vary, so those of several runs can be joined
+    joinable: bool  # and the outputs of several runs can be joined: their widths are fixed, or padded with -1
+
+    @cached_property
+    def costs(self) -> np.ndarray:
+        return row_costs(self.inputs)
 
     def size(self) -> int:
         """About how many bytes the inputs take."""
@@ -85,8 +90,9 @@ class Servable:
         output_shapes = [tensors.shape_of(info) for info in signature.outputs.values()]
         by_rows = all(shape[:1] == [-1] for shape in [*input_shapes.values(), *output_shapes])
         by_rows &= all(array.ndim == len(input_shapes[key]) for key, array in inputs.items())
-        fixed_width = by_rows and all(-1 not in shape[1:] for shape in output_shapes)
-        return Call(name, inputs, sorted(signature.outputs), by_rows, fixed_width)
+        padded = self.directions is not None and name == "beam_search"
+        joinable = by_rows and (padded or all(-1 not in shape[1:] for shape in output_shapes))
+        return Call(name, inputs, sorted(signature.outputs), by_rows, joinable)
 
     def _signature(self, name: str) -> SignatureDef:
         known = self.runner.signatures.signature_def
@@ -99,64 +105,6 @@ class Servable:
         if not all(info.name and info.dtype for info in declared):
             raise invalid(f'Signature "{name}" has an input or output that is not a dense tensor.')
         return signature
-
-
-class SessionRunner:
-    """Runs a SavedModel in a TF1 session, as TF Serving does.
-
-    So it refuses the same models, some of which `tf.saved_model.load` would take.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        load_text_ops()
-        config = tf.compat.v1.ConfigProto(
-            allow_soft_placement=True,
-            intra_op_parallelism_threads=tf.config.threading.get_intra_op_parallelism_threads(),
-            inter_op_parallelism_threads=tf.config.threading.get_inter_op_parallelism_threads(),
-        )
-        graph = tf.Graph()
-        self._session = tf.compat.v1.Session(graph=graph, config=config)
-        try:
-            with graph.as_default():
-                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
-        except tf.errors.OpError as error:
-            raise _graph_error(error) from None
-        # A copy, because a part of the meta graph would keep all of it in memory.
-        self.signatures = SignatureDefMap(signature_def=meta_graph.signature_def)
-        # Let an input of any shape reach the graph, as TF Serving does. Python's `Session.run` compares
-        # shapes, and no public API turns that off or widens a tensor's shape.
-        for signature in self.signatures.signature_def.values():
-            for info in signature.inputs.values():
-                if info.name:
-                    graph.get_tensor_by_name(info.name)._shape_val = tf.TensorShape(None)  # noqa: SLF001
-
-    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        """Compute every output of the signature.
-
-        For each new subset of them, TensorFlow would spend seconds on optimising the graph, and keep the
-        result for ever.
-        """
-        definition, session = self.signatures.signature_def[signature], self._session
-        if session is None:
-            raise ServingError(StatusCode.UNAVAILABLE, "This version has been unloaded.")
-        session_options = tf.compat.v1.RunOptions()
-        if options.timeout is not None:
-            session_options.timeout_in_ms = max(1, math.ceil(options.timeout * 1000))
-        feeds = {definition.inputs[key].name: array for key, array in inputs.items()}
-        fetches = {key: definition.outputs[key].name for key in sorted(definition.outputs)}
-        try:
-            results = session.run(fetches, feeds, options=session_options)
-        except tf.errors.OpError as error:
-            raise _graph_error(error) from None
-        return {
-            key: np.asarray(value, tf.as_dtype(definition.outputs[key].dtype).as_numpy_dtype)
-            for key, value in results.items()
-        }
-
-    def close(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            session.close()
 
 
 _RUNNERS: dict[Kind, Callable[[Path], ServedRunner]] = {
@@ -199,13 +147,6 @@ def _warm_up(servable: Servable, path: Path) -> None:
             servable.runner.run(call.signature, call.inputs, RunOptions())
         except ServingError as error:
             raise ServingError(error.code, f"request {number} of {_WARMUP_FILE} failed: {error}") from None
-
-
-def _graph_error(error: tf.errors.OpError) -> ServingError:
-    """The runtime's own error, without the wrapper in which Python's session adds our stack trace."""
-    while isinstance(error.__context__, tf.errors.OpError):
-        error = error.__context__
-    return ServingError(_CODES.get(error.error_code, StatusCode.UNKNOWN), error.message)
 
 
 def _read_inputs(signature: SignatureDef, sent: Mapping[str, TensorProto], limits: Limits | None) -> Arrays:

@@ -21,6 +21,7 @@ from keras_transformer.inference.served import DIRECTIONS, summary
 from keras_transformer.server import tensors
 from keras_transformer.server.batching import Batcher
 from keras_transformer.server.config import Batching, Limits
+from keras_transformer.server.costs import is_quick
 from keras_transformer.server.metrics import Metrics
 from keras_transformer.server.servable import Call, Servable
 from keras_transformer.server.status import ServingError, invalid
@@ -69,9 +70,12 @@ class Service:
 
     def __init__(self, models: Models, limits: Limits, batching: Batching) -> None:
         self.models, self.limits, self.metrics = models, limits, Metrics()
-        self._batcher = Batcher(batching, self.metrics)
+        self._batching, self._batcher = batching, Batcher(batching, self.metrics)
         self._requests = Budget(limits.requests, "requests")
         self._bytes = Budget(limits.held_bytes, "bytes")
+        # Costly requests stay for long, and must leave room for the others.
+        self._costly = Budget(limits.requests - limits.requests // 4, "costly requests")
+        self._costly_bytes = Budget(limits.held_bytes - limits.held_bytes // 8, "bytes of costly requests")
 
     @property
     def in_progress(self) -> int:
@@ -105,7 +109,8 @@ class Service:
 
     def run(self, name: str, servable: Servable, call: Call, caller: Caller) -> Arrays:
         """Wait for the outputs, within a `request`. It ends when the caller's time is up or it has gone."""
-        with self._bytes.taking(call.size()):
+        size, costly = call.size(), int(not is_quick(call.costs, self._batching))
+        with self._costly.taking(costly), self._costly_bytes.taking(costly * size), self._bytes.taking(size):
             return self._batcher.run(name, servable, call, caller.deadline, caller.cancellation)
 
     def metadata(self, request: GetModelMetadataRequest) -> GetModelMetadataResponse:
@@ -134,6 +139,8 @@ class Service:
 
     def close(self) -> None:
         """Fail what is queued, cancel what is running, and unload the models."""
-        self._batcher.scheduler.stop()
+        for lane in self._batcher.lanes.values():
+            lane.stop()
         self.models.close()
-        self._batcher.scheduler.join()
+        for lane in self._batcher.lanes.values():
+            lane.join()

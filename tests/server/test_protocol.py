@@ -17,7 +17,8 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataReque
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-from keras_transformer.server.servable import Servable, SessionRunner
+from keras_transformer.server.servable import Servable
+from keras_transformer.server.session_runner import SessionRunner
 from tests.server.support import NUMBERS, PATIENCE, connect, embedded_only, fails_with, request, strings
 
 
@@ -178,7 +179,10 @@ def test_long_errors_are_cut_between_characters(stubs):
     )
     with fails_with("NOT_FOUND") as caught:
         stubs.translate("a", name="x" + "€" * 5000)
-    assert caught.value.details() == "No model is named 'x" + "€" * 334 + "...TRUNCATED"
+    assert (
+        caught.value.details()
+        == f"Servable not found for request: no model is named 'x{'€' * 324}...TRUNCATED"
+    )
 
 
 @embedded_only

@@ -156,8 +156,8 @@ def test_classify_and_regress(server):
         assert refusal(fetch(server.rest_address, f"{BASE}:{method}", BODY))[0] == 501
 
 
-def test_only_the_playground_s_own_files_are_served(server):
-    assert fetch(server.rest_address, "/playground/main.js").headers.get_content_type() == "text/javascript"
+def test_no_path_reaches_the_disk(server):
+    assert fetch(server.rest_address, "/").headers.get_content_type() == "text/html"
     for path in ("/playground/../rest.py", "/playground/%2e%2e%2frest.py", "/playground/"):
         assert fetch(server.rest_address, path).status == 404
 

@@ -1,7 +1,5 @@
 """The four signatures, text in and text out. engines/tensorflow/graph.py is the reference for all of it."""
 
-import math
-import time
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field
 from functools import partial
@@ -16,7 +14,7 @@ from keras_transformer.engines.onnx.alignment import copied_words, describe_word
 from keras_transformer.engines.onnx.network import Cache, Graphs, Network
 from keras_transformer.engines.onnx.search import Task, search
 from keras_transformer.engines.onnx.searcher import RowOptions, Searcher
-from keras_transformer.engines.onnx.workers import WIDE, Check, Workers, in_batches
+from keras_transformer.engines.onnx.workers import WIDE, Check, Urgency, Workers, in_batches
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
@@ -79,25 +77,25 @@ class OnnxEngine:
         self.workers = Workers(graphs, info.config, threads)
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
+        urgency = Urgency(options)
         if signature == "score":
-            return self._score(inputs["text"].tolist(), inputs["target"].tolist(), deadline)
+            return self._score(inputs["text"].tolist(), inputs["target"].tolist(), urgency)
         columns = {name: column.tolist() for name, column in inputs.items()}
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         if signature == "beam_search":
             return self._translate(
-                [{**row, "n_best": options.n_best} for row in rows], options.align, deadline
+                [{**row, "n_best": options.n_best} for row in rows], options.align, urgency
             )
         if signature == "sample":
             for row in rows:
                 temperature = _clamp("temperature", row["temperature"], 1.0)
                 row.update(temperature=max(temperature, LEAST_TEMPERATURE), beam_size=1)
-        found = self._translate(rows, False, deadline)
+        found = self._translate(rows, False, urgency)
         best = {"translation": found["translations"][:, 0], "score": found["scores"][:, 0]}
         return {**best, "truncated": found["truncated"]}
 
     def read(
-        self, sources: list[list[int]], targets: list[list[int]], output: str, deadline: float = math.inf
+        self, sources: list[list[int]], targets: list[list[int]], output: str, urgency: Urgency | None = None
     ) -> list[tuple[np.ndarray, ...]]:
         """For each pair: its target's log-probabilities `[T]`, and the decoder's `states` or `attention`."""
         found: list[Any] = [None] * len(sources)
@@ -114,18 +112,18 @@ class OnnxEngine:
         batches = in_batches(
             range(len(sources)), size, 1, lambda rows: len(rows) * size(rows[0]) <= _READ_POSITIONS
         )
-        self.workers.run(work, list(batches), deadline)
+        self.workers.run(work, list(batches), urgency or Urgency(RunOptions()))
         return found
 
     def _read_after_cues(
-        self, cues: list[Cue], sources: list[list[int]], targets: list[list[int]], deadline: float
+        self, cues: list[Cue], sources: list[list[int]], targets: list[list[int]], urgency: Urgency
     ) -> list[tuple[np.ndarray, ...]]:
         """Like `read`, with attention. The targets' marks are read too, and left out of the result."""
         marked = [cue.target_ids(ids) for cue, ids in zip(cues, targets, strict=True)]
-        found = zip(self.read(sources, marked, "attention", deadline), marked, targets, strict=True)
+        found = zip(self.read(sources, marked, "attention", urgency), marked, targets, strict=True)
         return [tuple(part[len(all_ids) - len(ids) :] for part in parts) for parts, all_ids, ids in found]
 
-    def _score(self, texts: list[bytes], targets: list[bytes], deadline: float) -> Arrays:
+    def _score(self, texts: list[bytes], targets: list[bytes], urgency: Urgency) -> Arrays:
         source, target = self._searcher.source, self._searcher.target
         tagged = [self._read_tag(text) for text in texts]
         sources = [source.encode(row.text, row.direction.cue) for row in tagged]
@@ -137,7 +135,7 @@ class OnnxEngine:
             truncated |= np.array([len(string) > MAX_TEXT_BYTES for string in strings], bool)
         ended = [[*ids[: target.limit], self._config.eos_id] for ids in wanted]
         cues, sources = [row.direction.cue for row in tagged], [ids[: source.limit] for ids in sources]
-        totals = [log_probs.sum() for log_probs, _ in self._read_after_cues(cues, sources, ended, deadline)]
+        totals = [log_probs.sum() for log_probs, _ in self._read_after_cues(cues, sources, ended, urgency)]
         return {
             "log_probability": np.where(refused, IMPOSSIBLE, totals).astype("float32"),
             "length": np.array([len(ids) for ids in ended], "int32"),
@@ -149,13 +147,13 @@ class OnnxEngine:
         found, rest = self._directions.read(text)
         return _Tagged(rest if found else "", found or default, len(text) - len(rest), refused=not found)
 
-    def _translate(self, rows: list[dict[str, Any]], align: bool, deadline: float) -> Arrays:
+    def _translate(self, rows: list[dict[str, Any]], align: bool, urgency: Urgency) -> Arrays:
         """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
         tagged = [self._read_tag(row["text"]) for row in rows]
-        paragraphs = [list(self._sentences(options)) for options in map(self._within_range, rows, tagged)]
+        paragraphs = [list(self._sentences(one, urgency)) for one in map(self._within_range, rows, tagged)]
         sentences = [sentence for paragraph in paragraphs for sentence in paragraph]
-        self._draft(sentences, deadline)
-        self._choose_letters(sentences, deadline)
+        self._draft(sentences, urgency)
+        self._choose_letters(sentences, urgency)
         for paragraph in paragraphs:
             for sentence in paragraph:
                 for draft in sentence.drafts:
@@ -169,7 +167,7 @@ class OnnxEngine:
             if tagged[index].refused:
                 outputs["scores"][index], outputs["truncated"][index] = IMPOSSIBLE, True
         if align:
-            self._align(sentences, deadline)
+            self._align(sentences, urgency)
             outputs.update(_word_tables(paragraphs, [row.start for row in tagged]))
         return outputs
 
@@ -187,7 +185,7 @@ class OnnxEngine:
         # A prefix belongs to the text as a whole.
         return RowOptions(**values, split=bool(split) and not values["target_prefix"])
 
-    def _sentences(self, options: RowOptions) -> Iterator[_Sentence]:
+    def _sentences(self, options: RowOptions, urgency: Urgency) -> Iterator[_Sentence]:
         source, parts = self._searcher.source, [options.text.replace(END, " ").replace(SHIELD, " ")]
         if options.split:
             (longest, most_bytes), direction = self._sentence_limits, options.direction
@@ -199,14 +197,15 @@ class OnnxEngine:
             )
         glossary = parse_glossary(options.glossary)
         for part in parts:
+            urgency.check()
             protected = self._searcher.protect(part, options, glossary)
             yield _Sentence(part, options, protected, *self._searcher.task(protected, options))
 
-    def _draft(self, sentences: list[_Sentence], deadline: float) -> None:
+    def _draft(self, sentences: list[_Sentence], urgency: Urgency) -> None:
         """Search, and search again, strictly, where the best translation is faulty."""
         searcher = self._searcher
         for strict in (False, True):
-            self._search([one.task for one in sentences if one.task.source], deadline)
+            self._search([one.task for one in sentences if one.task.source], urgency)
             again = []
             for one in sentences:
                 best, *others = searcher.alternatives(one.task, one.options.protect)
@@ -217,7 +216,7 @@ class OnnxEngine:
                     again.append(one)
             sentences = again
 
-    def _choose_letters(self, sentences: list[_Sentence], deadline: float) -> None:
+    def _choose_letters(self, sentences: list[_Sentence], urgency: Urgency) -> None:
         """Each unknown piece becomes the capital whose small letter the model finds likeliest there."""
         target = self._searcher.target
         places = [(one, k) for one in sentences for k in range(len(one.drafts))]
@@ -227,7 +226,7 @@ class OnnxEngine:
             tried = [(one, k, small) for one, k in places for small in self._letters(one)]
             texts = (one.drafts[k].text.replace(UNKNOWN, small, 1) for one, k, small in tried)
             targets = [[*target.encode(text)[: target.limit], self._config.eos_id] for text in texts]
-            found = iter(self._read_sentences([one for one, _, _ in tried], targets, deadline))
+            found = iter(self._read_sentences([one for one, _, _ in tried], targets, urgency))
             for one, k in places:
                 totals = {small: next(found)[0].sum() for small in self._letters(one)}
                 draft, best = one.drafts[k], max(totals, key=totals.__getitem__)
@@ -237,12 +236,12 @@ class OnnxEngine:
         return self._searcher.letters(sentence.options.direction)
 
     def _read_sentences(
-        self, sentences: list[_Sentence], targets: list[list[int]], deadline: float
+        self, sentences: list[_Sentence], targets: list[list[int]], urgency: Urgency
     ) -> list[tuple[np.ndarray, ...]]:
         cues = [one.options.direction.cue for one in sentences]
-        return self._read_after_cues(cues, [one.task.source for one in sentences], targets, deadline)
+        return self._read_after_cues(cues, [one.task.source for one in sentences], targets, urgency)
 
-    def _search(self, tasks: list[Task], deadline: float) -> None:
+    def _search(self, tasks: list[Task], urgency: Urgency) -> None:
         def work(network: Network, batch: list[Task], check: Check) -> None:
             cache = Cache(network, [task.source for task in batch])
             search(cache, batch, self._searcher.tokens, check)
@@ -260,15 +259,15 @@ class OnnxEngine:
             alike = list(group)
             count = min(self.workers.threads, -(-len(alike) * beam_size // _SHARED_HYPOTHESES))
             batches += in_batches(alike, lambda task: len(task.source), count, fits)
-        self.workers.run(work, batches, deadline)
+        self.workers.run(work, batches, urgency)
 
-    def _align(self, sentences: list[_Sentence], deadline: float) -> None:
+    def _align(self, sentences: list[_Sentence], urgency: Urgency) -> None:
         for sentence in sentences:
             if sentence.protected.copied:
                 sentence.words = copied_words(sentence.text, sentence.alternatives[0].text)
         sentences = [sentence for sentence in sentences if sentence.task.finished]
         targets = [sentence.task.finished[0].ids for sentence in sentences]
-        found = self._read_sentences(sentences, targets, deadline)
+        found = self._read_sentences(sentences, targets, urgency)
         sides = self._searcher.source.tokenizer, self._searcher.target.tokenizer
         for sentence, ids, (log_probs, attention) in zip(sentences, targets, found, strict=True):
             texts = sentence.text, sentence.alternatives[0].text

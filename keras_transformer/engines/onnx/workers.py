@@ -1,13 +1,15 @@
 """Running many rows as batches of similar ones, on all cores."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 from keras_transformer.engines.onnx.network import Graphs, Network
+from keras_transformer.inference.base import RunOptions
 from keras_transformer.models.config import TransformerConfig
 
 WIDE = 256  # the d_model from which a step's time goes to its products, and not to running its operators
@@ -17,6 +19,20 @@ Check = Callable[[], None]  # raises if the work is no longer wanted
 
 class Closed(Exception):
     """The engine was closed before the work was done."""
+
+
+class Urgency:
+    """When one call's work must end, and whether it is long."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self._deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
+        self._cancellation, self.background = options.cancellation, options.background
+
+    def check(self) -> None:
+        if self._cancellation and self._cancellation.cancelled():
+            raise CancelledError
+        if time.monotonic() > self._deadline:
+            raise TimeoutError("The deadline passed before the work was done.")
 
 
 class Workers:
@@ -44,21 +60,22 @@ class Workers:
             self._graphs, self._networks = None, {}
 
     def run(
-        self, work: Callable[[Network, list[Row], Check], None], batches: list[list[Row]], deadline: float
+        self, work: Callable[[Network, list[Row], Check], None], batches: list[list[Row]], urgency: Urgency
     ) -> None:
-        """`deadline` is by `time.monotonic`. Once a batch has failed, as on Ctrl-C, the others stop too."""
+        """Once a batch has failed, as on Ctrl-C, the others stop too."""
         over = False
 
         def check() -> None:
             if self._graphs is None or over:
                 raise Closed
-            if time.monotonic() > deadline:
-                raise TimeoutError("The deadline passed before the work was done.")
+            urgency.check()
 
         def run_batch(threads: int, batch: list[Row]) -> None:
             check()
             work(self._network(threads), batch, check)
 
+        # The shared pool takes batches in turn, so long work has one of its own.
+        pool = ThreadPoolExecutor(self.threads, "onnx-long") if urgency.background else self._pool
         try:
             with self._lock:
                 self._calls += 1
@@ -66,11 +83,13 @@ class Workers:
             if alone:
                 run_batch(self._threads_when_alone, batches[0])
             else:
-                list(self._pool.map(run_batch, [1] * len(batches), batches))
+                list(pool.map(run_batch, [1] * len(batches), batches))
         finally:
             over = True
             with self._lock:
                 self._calls -= 1
+            if urgency.background:
+                pool.shutdown(cancel_futures=True)
 
     def _network(self, threads: int) -> Network:
         """A session's number of threads is fixed, so each way has its own, made when it is first needed."""

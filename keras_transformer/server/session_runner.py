@@ -1,0 +1,162 @@
+"""A SavedModel in a TF1 session, and a way to stop one of its runs."""
+
+import math
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from grpc import StatusCode
+from tensorflow_serving.apis.get_model_metadata_pb2 import SignatureDefMap
+
+from keras_transformer.artifacts import Arrays
+from keras_transformer.inference.base import RunOptions
+from keras_transformer.runtime import load_text_ops
+from keras_transformer.server.status import ServingError
+
+_CODES = {code.value[0]: code for code in StatusCode}  # TensorFlow numbers its errors as gRPC does
+_SLOTS = 32 + 4 * (os.cpu_count() or 1)  # runs of one version at once; more would wait
+_THIS_THREAD = -1
+_CLOSED = tf.errors.OpError, RuntimeError  # what a closed session raises
+
+
+class SessionRunner:
+    """Runs a SavedModel in a TF1 session, as TF Serving does.
+
+    So it refuses the same models, some of which `tf.saved_model.load` would take.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        load_text_ops()
+        config = tf.compat.v1.ConfigProto(
+            allow_soft_placement=True,
+            intra_op_parallelism_threads=tf.config.threading.get_intra_op_parallelism_threads(),
+            inter_op_parallelism_threads=tf.config.threading.get_inter_op_parallelism_threads(),
+        )
+        graph = tf.Graph()
+        self._session = tf.compat.v1.Session(graph=graph, config=config)
+        try:
+            with graph.as_default():
+                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+        except tf.errors.OpError as error:
+            raise _graph_error(error) from None
+        # A copy, because a part of the meta graph would keep all of it in memory.
+        self.signatures = SignatureDefMap(signature_def=meta_graph.signature_def)
+        # Let an input of any shape reach the graph, as TF Serving does. Python's `Session.run` compares
+        # shapes, and no public API turns that off or widens a tensor's shape.
+        for signature in self.signatures.signature_def.values():
+            for info in signature.inputs.values():
+                if info.name:
+                    graph.get_tensor_by_name(info.name)._shape_val = tf.TensorShape(None)  # noqa: SLF001
+        with graph.as_default():
+            self._interrupter = _Interrupter(self.signatures)
+        self._interrupter.prepare(self._session)
+
+    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
+        """Compute every output of the signature.
+
+        For each new subset of them, TensorFlow would spend seconds on optimising the graph, and keep the
+        result for ever.
+        """
+        definition, session = self.signatures.signature_def[signature], self._session
+        if session is None:
+            raise ServingError(StatusCode.UNAVAILABLE, "This version has been unloaded.")
+        # A long loop would keep a thread of the pool that all runs share.
+        session_options = tf.compat.v1.RunOptions(
+            inter_op_thread_pool=_THIS_THREAD if options.background else 0
+        )
+        if options.timeout is not None:
+            session_options.timeout_in_ms = max(1, math.ceil(options.timeout * 1000))
+        feeds = {definition.inputs[key].name: array for key, array in inputs.items()}
+        fetches = {key: definition.outputs[key].name for key in sorted(definition.outputs)}
+        try:
+            with self._interrupter.watching(session, signature, options.cancellation) as (watch, slot):
+                results, _ = session.run((fetches, watch), feeds | slot, options=session_options)
+        except tf.errors.OpError as error:
+            raise _graph_error(error) from None
+        return {
+            key: np.asarray(value, tf.as_dtype(definition.outputs[key].dtype).as_numpy_dtype)
+            for key, value in results.items()
+        }
+
+    def close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
+
+
+class _Interrupter:
+    """A session can stop all its runs, but not one. An op that fails, however, ends the loops beside it.
+
+    So each run takes a slot, and also waits on that slot's queue, which holds no thread. The run's own end
+    puts True there. A cancellation puts False, which fails an assertion.
+    """
+
+    def __init__(self, signatures: SignatureDefMap) -> None:
+        """Adds its ops to the default graph, which holds the model."""
+        graph = tf.compat.v1.get_default_graph()
+        self._free: queue.LifoQueue[int] = queue.LifoQueue()
+        for slot in range(_SLOTS):
+            self._free.put(slot)
+        with tf.device("CPU"), tf.name_scope("interrupter"):
+            self._slot = tf.compat.v1.placeholder(tf.int32, [])
+            queues = [tf.queue.FIFOQueue(2, tf.bool, shapes=[[]]) for _ in range(_SLOTS)]
+            own = tf.queue.QueueBase.from_list(self._slot, queues)
+            waiting = tf.raw_ops.Assert(condition=own.dequeue(), data=["The client has gone."])
+            self._interrupt, self._clear = own.enqueue(False), own.dequeue_many(own.size()).op
+            self._watches = {}
+            for name, signature in signatures.signature_def.items():
+                names = [info.name for info in signature.outputs.values() if info.name and info.dtype]
+                with graph.control_dependencies([tf.identity(graph.get_tensor_by_name(n)) for n in names]):
+                    self._watches[name] = [waiting, own.enqueue(True)]
+
+    def prepare(self, session: Any) -> None:
+        """An op's first run is slow, and `watching` interrupts on a thread that must not wait."""
+        for op in (self._interrupt, self._clear):
+            self._run(session, op, 0)
+
+    @contextmanager
+    def watching(
+        self, session: Any, signature: str, cancellation: Future[None] | None
+    ) -> Iterator[tuple[list[Any], dict[Any, int]]]:
+        """What a run of the signature must also fetch and feed, to be stopped by `cancellation`."""
+        slot, lock = self._free.get(), threading.Lock()
+        running, interrupted, failed = True, False, True
+
+        def interrupt(_: object) -> None:
+            nonlocal interrupted
+            with lock:
+                if running:
+                    interrupted = True
+                    self._run(session, self._interrupt, slot)
+
+        try:
+            if cancellation:
+                cancellation.add_done_callback(interrupt)
+            yield self._watches[signature], {self._slot: slot}
+            failed = False
+        finally:
+            with lock:
+                running = False
+            if failed or interrupted:  # what was left in the queue would reach the slot's next run
+                self._run(session, self._clear, slot)
+            session = None  # a cancellation may outlive the version
+            self._free.put(slot)
+
+    def _run(self, session: Any, op: Any, slot: int) -> None:
+        options = tf.compat.v1.RunOptions(inter_op_thread_pool=_THIS_THREAD)  # the pool's may all be busy
+        with suppress(*_CLOSED):
+            session.run(op, {self._slot: slot}, options=options)
+
+
+def _graph_error(error: tf.errors.OpError) -> ServingError:
+    """The runtime's own error, without the wrapper in which Python's session adds our stack trace."""
+    while isinstance(error.__context__, tf.errors.OpError):
+        error = error.__context__
+    return ServingError(_CODES.get(error.error_code, StatusCode.UNKNOWN), error.message)
