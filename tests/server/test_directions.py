@@ -17,8 +17,8 @@ from keras_transformer.server.config import Batching
 from keras_transformer.visualization.attention_page import attention_page
 from tests.decoding.multilingual import SOURCE_CUES, TARGET_CUES, multilingual
 from tests.server.plain_http import BASE, answer
+from tests.server.relay import relay_to
 from tests.server.support import PATIENCE, connect, publish, wait_until
-from tests.server.test_client import relay_to
 from tests.support import ROOT, command
 
 TEXT = "She has counted two birds."
