@@ -94,9 +94,12 @@ def misbehave(server: Served, stop: threading.Event) -> int:
     return sent
 
 
-def swap(server: Served, version: Path, base: Path, count: int) -> None:
-    """Publish `count` versions, of which the second is corrupt and the third at first half copied."""
-    serving = 1
+def swap(server: Served, version: Path, base: Path, count: int) -> list[float]:
+    """Publish `count` versions, of which the second is corrupt and the third at first half copied.
+
+    Gives the server's memory after each hand-over.
+    """
+    serving, sizes = 1, []
     for number in range(2, count + 2):
         folder = shutil.copytree(version, base / "incoming")
         damaged = {3: "saved_model.pb", 4: WEIGHTS}.get(number)
@@ -113,6 +116,8 @@ def swap(server: Served, version: Path, base: Path, count: int) -> None:
         await_state(server, serving, "END")
         shutil.rmtree(base / str(serving))
         serving = number
+        sizes.append(server.megabytes())
+    return sizes
 
 
 def swaps(server: Served, texts: list[str], version: Path, base: Path, count: int) -> bool:
@@ -127,16 +132,18 @@ def swaps(server: Served, texts: list[str], version: Path, base: Path, count: in
             pool.submit(misbehave, server, stop),
         )
         try:
-            swap(server, version, base, count)
+            sizes = swap(server, version, base, count)
         finally:
             stop.set()
     outcomes = valid.result()[0]
     answered = load.seconds_of(outcomes)
+    growth = sizes[-1] / sizes[0] - 1
     return verdict(
-        len(answered) == len(outcomes) > 0 and "Traceback" not in server.log.read_text(),
+        growth < 0.05 and len(answered) == len(outcomes) > 0 and "Traceback" not in server.log.read_text(),
         f"Swaps: {count}, among {malformed.result():,} malformed requests. Valid: {load.tally(outcomes)}; "
         f"{' / '.join(load.percentiles(answered))} ms at the 50th / 95th / 99th percentile, at worst "
-        f"{max(answered, default=0):.1f} s. Memory went from {before:,.0f} to {server.megabytes():,.0f} MB",
+        f"{max(answered, default=0):.1f} s. Memory: {growth:+.1%} since the first. "
+        f"MB before, and after each: {' '.join(f'{size:,.0f}' for size in (before, *sizes))}",
     )
 
 

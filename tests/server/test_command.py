@@ -165,6 +165,9 @@ def test_bad_flag_values(base_path, refusal):
     assert "name is empty" in refusal(path, "--port=0", "--model_name=")
     assert "--model_base_path or --model_config_file" in refusal("--port=0")
     assert "both 8500" in refusal(path, "--rest_api_port=8500")
+    assert "positive number of seconds" in refusal(path, "--port=0", "--max_request_seconds=0")
+    assert "is empty" in refusal(path, "--port=0", "--api_keys_file=")
+    assert "missing cannot be read" in refusal(path, "--port=0", "--api_keys_file=missing")
     assert "NAME=VALUE" in refusal(path, "--port=0", "--grpc_channel_arguments=a=1,b")
     assert "contradicts" in refusal(path, "--enable_batching=false", "--batching_parameters_file=any")
     assert "missing cannot be read" in refusal("--model_config_file=missing")
@@ -180,6 +183,37 @@ def test_the_defaults(options):
     given = options()
     assert (given["host"], given["rest_port"], given["metrics_path"]) == ("127.0.0.1", None, None)
     assert given["batching"] == Batching(enabled=True)
+    assert (given["api_keys"], given["cors"], given["limits"].request_seconds) == (None, False, 600)
+
+
+def test_deadlines_and_cors(options):
+    assert options("--rest_api_timeout_in_ms=900000")["limits"].request_seconds == 900
+    given = options("--max_request_seconds", "2.5", "--rest_api_enable_cors_support")
+    assert (given["limits"].request_seconds, given["cors"]) == (2.5, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "verifies_clients", "warns"),
+    [
+        ("--host=localhost", False, False),
+        ("--host=0.0.0.0", False, True),
+        ("--host=0.0.0.0 --api_keys_file=keys", False, False),
+        ("--host=0.0.0.0 --ssl_config_file=ssl", False, True),
+        ("--host=0.0.0.0 --ssl_config_file=ssl", True, False),
+        ("--host=0.0.0.0 --ssl_config_file=ssl --rest_api_port=8501", True, True),
+    ],
+)
+def test_a_server_that_is_open_to_the_network_says_so(
+    options, tmp_path, monkeypatch, capsys, flags, verifies_clients, warns
+):
+    monkeypatch.chdir(tmp_path)
+    Path("keys").write_text("key")
+    monkeypatch.setattr("keras_transformer.server.config.read_credentials", lambda _: (1, verifies_clients))
+    monkeypatch.setattr(
+        "keras_transformer.server.config.check_ports", lambda host, *_: socket.gethostbyname(host)
+    )
+    assert bool(options(*flags.split())["api_keys"]) == ("keys" in flags)
+    assert ("warning: Anyone who can reach" in capsys.readouterr().err) == warns
 
 
 def test_flags_are_read_as_tf_serving_reads_them(options, tmp_path, capsys):

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.server import config
 from keras_transformer.server.config import (
     METRICS_PATH,
@@ -201,6 +201,14 @@ def test_the_compiled_messages_are_those_of_the_proto_file():
             source.append(f"{repeated} {kind} {field.name} = {field.number};")
         source.append("}")
     assert " ".join(source).split() == re.sub("//.*", "", (folder / "config.proto").read_text()).split()
+
+
+def test_a_model_file_is_judged_as_tf_serving_would(file):
+    path = file("model_config_list {")
+    with pytest.raises(UserError, match=re.escape(f"Invalid protobuf file: '{path}'")):
+        read_models(path)
+    with pytest.warns(Adapted, match="'a' lacks model_platform"):
+        assert read_models(file('model_config_list { config { name: "a" base_path: "/a" } }'))
 
 
 def test_batching_parameters(file):

@@ -102,6 +102,8 @@ def test_a_broken_version_is_reported_while_the_old_serves(base_path, start, ask
     status = stubs.statuses()[0].status
     assert status.error_code != grpc.StatusCode.OK.value[0]
     assert reason in status.error_message
+    assert str(base_path.parent) not in status.error_message
+    assert str(base_path) in caplog.text
     assert stubs.translate("a") == "A!"
     assert caplog.text.count("Cannot load") == 1
 
