@@ -151,6 +151,9 @@ function drawScale() {
 document.title = `Attention: ${data.text}`;
 byId("text").textContent = data.text;
 byId("translation").textContent = data.translation;
+for (const [label, meaning] of data.legend) {
+  byId("legend").append(element("dt", { translate: false }, piece(label)), element("dd", {}, meaning));
+}
 for (const view of data.views) {
   view.numbers = new DataView(Uint8Array.from(atob(view.weights), (byte) => byte.charCodeAt(0)).buffer);
   byId("view").append(new Option(view.title));

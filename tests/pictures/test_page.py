@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from matplotlib import colormaps
 
-from keras_transformer.visualization.attention_page import attention_page
+from keras_transformer.visualization.attention_page import attention_page, legend
 from tests.browser import chromium
 from tests.pictures.support import made_up
 
@@ -52,6 +52,32 @@ def test_text_stays_text(page):
     assert page.title() == f"Attention: {TEXT}"
     assert tuple(page.locator("#matrix th[scope=col]").all_text_contents()) == FOUND.source
     assert page.locator("b").count() == 0
+
+
+def test_the_prefix_and_the_marks_are_explained(browser, tmp_path):
+    found = made_up(["▁translate", "▁to", "▁<b>", ":", "▁trans", "late", "▁it"], text="translate it")
+    (tmp_path / "attention.html").write_bytes(attention_page(found))
+    with browser.new_page() as page:
+        page.goto((tmp_path / "attention.html").as_uri())
+        labels, meanings = (page.locator(f"#legend {tag}").all_inner_texts() for tag in ("dt", "dd"))
+    assert labels == ["▁translate▁to▁<b>:", "<s>", "</s>", "▁"]
+    assert [meaning.split()[:3] for meaning in meanings[:3]] == [
+        ["The", "model's", "prefix."],
+        ["The", "start", "mark,"],
+        ["The", "end", "mark."],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "added"),
+    [
+        (["▁", "A", "▁dog"], ["▁Ein", "▁Hund"], []),
+        (["eng_Latn", "▁A", "▁dog"], ["deu_Latn", "▁Ein", "▁Hund"], ["eng_Latn", "deu_Latn"]),
+        (["▁A", "▁", "<unk>"], ["▁Ein", "▁Hund"], ["…"]),
+    ],
+)
+def test_only_what_is_known_to_be_added_is_named(source, target, added):
+    assert [label for label, _ in legend(made_up(source, target))] == [*added, "<s>", "</s>", "▁"]
 
 
 def test_the_overview_has_every_head(page):
