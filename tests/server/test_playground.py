@@ -1,28 +1,35 @@
-"""The playground in headless Chromium, on a real export."""
+"""The playground in headless Chromium, on real exports."""
 
 import json
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
+from itertools import product
 
 import pytest
 from playwright.sync_api import expect
 
 from keras_transformer import Client
 from keras_transformer.server.app import Server
+from keras_transformer.server.keys import Keys
+from keras_transformer.server.playground.sentences import DOUBTFUL
 from tests.browser import chromium, needs_chromium
-from tests.server.support import PATIENCE, publish, wait_until
+from tests.server.plain_http import fetch
+from tests.server.support import PATIENCE, publish
 
 pytestmark = needs_chromium
+needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
-PREDICT = "**/*:predict"
+MODELS, PLAN, TRANSLATE = "**/playground/models", "**/playground/plan", "**/playground/translate"
+PHONE = {"width": 320, "height": 640}
 
 
 @pytest.fixture(scope="module")
-def server(trained, exclaiming, tmp_path_factory):
+def server(trained, several, exclaiming, tmp_path_factory):
     folder = tmp_path_factory.mktemp("playground")
     publish(exclaiming, folder / "other", 1)
-    models = {"ende": trained / "export", "it's/other": folder / "other"}
+    models = {"ende": trained / "onnx", "it's/many": several / "onnx", "other": folder / "other"}
     configs = "".join(
         f'config {{ name: "{name}" base_path: "{path}" model_platform: "tensorflow" }}'
         for name, path in models.items()
@@ -34,15 +41,15 @@ def server(trained, exclaiming, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def context():
-    """One for all tests, because starting one is slow and the page stores nothing."""
+    """One for all tests, because starting one is slow and the page stores nothing beyond its tab."""
     expect.set_options(timeout=1000 * PATIENCE)
     permissions = ["clipboard-read", "clipboard-write"]
     with chromium() as browser, browser.new_context(permissions=permissions) as context:
         yield context
 
 
-@pytest.fixture
-def page(context, server):
+@contextmanager
+def tab(context, server):
     """Fails the test if the page throws, breaks its security policy, or asks another host for anything."""
     origin, faults = f"http://{server.rest_address}/", []
     with context.new_page() as page:
@@ -50,166 +57,327 @@ def page(context, server):
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
-        page.policy = page.goto(origin).headers["content-security-policy"]
-        expect(page.locator("#model")).to_be_visible()
+        page.response = page.goto(origin)
+        settled(page)
         yield page
     assert not faults
+
+
+@pytest.fixture
+def page(context, server):
+    with tab(context, server) as page:
+        yield page
+
+
+def settled(page):
+    expect(page.locator("#result")).to_have_attribute("aria-busy", "false")
 
 
 def translate(page, text, glossary=""):
     page.fill("#glossary", glossary)
     page.fill("#text", text)
     page.keyboard.press("Control+Enter")
-    expect(page.locator("#result")).to_have_attribute("aria-busy", "false")
+    settled(page)
 
 
 def texts(page, selector):
     return page.locator(selector).all_text_contents()
 
 
-def canned(text, truncated=False):
-    """An answer that aligns each word of `text` to itself."""
-    spans = [[text.index(word), text.index(word) + len(word)] * 2 for word in text.split()]
-    row = {"translations": [text], "scores": [-1], "count": 1, "truncated": truncated}
-    return {"predictions": [{**row, "alignments": spans, "confidences": [0.9] * len(spans)}]}
+def copied(page, button="#copy-translation"):
+    page.click(button)
+    expect(page.locator(button)).to_have_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def echo(route):
+    """Answers as a model that copies its text."""
+    found = []
+    for sentence in route.request.post_data_json["sentences"]:
+        text = sentence.rstrip()
+        words = [
+            {"before": " " if index else "", "text": word, "source": word, "probability": 0.9}
+            for index, word in enumerate(text.split())
+        ]
+        rest = {"after": "", "alternatives": [{"text": text, "score": -1}], "warnings": []}
+        found.append({"text": text, "words": words, "gap": sentence[len(text) :], **rest})
+    route.fulfill(json={"sentences": found})
+
+
+def in_a_shell(script, folder, **variables):
+    environment = {**os.environ, "no_proxy": "*", **variables}
+    done = subprocess.run(["sh"], input=script.encode(), cwd=folder, env=environment, capture_output=True)
+    return json.loads(done.stdout)
+
+
+def offer(page, directions, names):
+    """Reload, with a list of models that says this of `ende`."""
+    answer = {"models": ["ende"], "directions": {"ende": directions}, "language_names": names}
+    page.route(MODELS, lambda route: route.fulfill(json=answer))
+    page.reload()
+    settled(page)
 
 
 def test_the_page_shows_what_the_model_gives_over_grpc(page, server):
     # An emoji is one character to the model and two to JavaScript, and here it is on both sides.
-    text = "🐕 dog twenty-one.\nthree hundred"
+    text = "🐕 dog twenty-one quickly vexes jumpy zebras"
     with Client(server.address, "ende") as client:
         (found,) = client.search([text], n_best=3, beam_size=3, glossary={"dog": "🐩 Hund"}, align=True)
     page.select_option("#beam", "3")
-    translate(page, text, "dog = 🐩 Hund\n")
+    translate(page, text, "dog => 🐩 Hund\n")
 
     assert "🐩 Hund" in found.text
-    assert texts(page, "#translation") == [found.text]
+    assert texts(page, ".sentence") == [found.text] == [copied(page)]
     assert texts(page, "#alternatives span") == [each.text for each in found.alternatives]
     scores = [float(score) for score in texts(page, "#alternatives data")]
     assert scores == pytest.approx([each.score for each in found.alternatives], abs=0.006)
 
-    doubtful = [found.text[word.start : word.end] for word in found.words if word.confidence < 0.5]
-    assert 0 < len(doubtful) < len(found.words)
-    assert texts(page, "#translation mark") == doubtful
+    written = [found.text[word.start : word.end] for word in found.words]
+    assert texts(page, "#map .word") == written
+    assert texts(page, "#map .origin") == [text[word.source_start : word.source_end] for word in found.words]
+    term = {written.index("🐩"), written.index("🐩") + 1}  # the model may give Hund an ending
+    kinds = [certainty.split()[-1] for certainty in texts(page, "#map small")]
+    assert kinds == ["glossary" if place in term else "sure" for place in range(len(written))]
 
-    columns = texts(page, "#map thead th")
-    assert "".join(columns) == "".join(text.split())
-    places = page.locator("#map .aligned").evaluate_all("cells => cells.map(cell => cell.cellIndex - 1)")
-    assert list(zip(texts(page, "#map tbody th"), [columns[place] for place in places], strict=True)) == [
-        (found.text[word.start : word.end], text[word.source_start : word.source_end]) for word in found.words
-    ]
+    unlikely = [place for place, word in enumerate(found.words) if word.confidence < DOUBTFUL]
+    marked = [written[place] for place in unlikely if place not in term and written[place].isalnum()]
+    assert term <= set(unlikely) and marked
+    assert texts(page, "#translation mark") == marked
 
 
-def test_a_typed_tag_chooses_the_direction_and_an_unknown_one_is_explained(context, several):
-    text = ">>de:fr<< She has counted two birds."
-    with Server("ende", several / "onnx", rest_port=0) as server, context.new_page() as page:
-        with Client(server.address, "ende") as client:
-            (found,) = client.search([text], beam_size=3, align=True)
-        page.goto(f"http://{server.rest_address}/")
-        page.select_option("#beam", "3")
-        translate(page, text)
-        assert texts(page, "#translation") == [found.text]
-        columns = texts(page, "#map thead th")
-        places = page.locator("#map .aligned").evaluate_all("cells => cells.map(cell => cell.cellIndex - 1)")
-        assert [columns[place] for place in places] == [
-            text[w.source_start : w.source_end] for w in found.words
-        ]
-        translate(page, ">>ja<< Hello")
-        assert "It has: en to de, fr; de to fr, zh-hant." in page.text_content("#error")
+def test_an_ordinary_sentence_has_no_marks_and_its_figures_are_explained(page):
+    translate(page, "She has counted two birds.")
+    assert page.locator("#translation mark").count() == 0 and not page.is_visible("#legend")
+    assert "how many drafts" in page.inner_text("#form")
+    assert "Nearer 0 is likelier" in page.inner_text("#ranking")
+    assert "how sure the model was" in page.inner_text("#alignment")
+
+
+def test_languages_are_shown_and_chosen(page, server):
+    text = "She has counted two birds."
+    assert page.inner_text("#only-direction") == "English → German" and not page.is_visible("#languages")
+    page.select_option("#model", "it's/many")
+    assert texts(page, "#source option") == ["English", "German"]
+    assert texts(page, "#target option") == ["French", "German"]
+    page.select_option("#source", "de")
+    assert texts(page, "#target option") == ["Chinese (HANT)", "French"]
+
+    def shown(typed):
+        translate(page, typed)
+        return page.text_content("#direction"), float(
+            page.locator("#alternatives data").first.get_attribute("value")
+        )
+
+    with Client(server.address, "it's/many") as client:
+        de_fr, en_de = client.search([f">>de:fr<< {text}", f">>en:de<< {text}"])
+    assert de_fr.score != pytest.approx(en_de.score, abs=1e-3)
+    assert shown(text) == ("German → French", pytest.approx(de_fr.score, abs=1e-4))
+    # The menu's source, German, cannot go with this tag.
+    assert shown(f">>de<< {text}") == ("English → German", pytest.approx(en_de.score, abs=1e-4))
+    assert shown(f">>fr<< {text}")[0] == "German → French"
+    translate(page, ">>ja<< Hello")
+    assert "It has: en to de, fr; de to fr, zh-hant." in page.text_content("#error")
+
+
+def test_two_hundred_languages(page):
+    codes = ["".join(letters) for letters in product("abcdefghij", "ab", "abcdefghij")]
+    groups = [{"sources": codes, "targets": codes}]
+    names = {code: f"{code[::-1]}ish, as it is spoken in a land far away" for code in codes}
+    page.set_viewport_size(PHONE)
+    offer(page, {"default": ["aab", "jbj"], "reads_tags": True, "groups": groups}, names)
+    assert texts(page, "#source option") == sorted(names.values())
+    assert page.locator("#target option").count() == 199
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    page.click("#swap")
+    with page.expect_request(PLAN) as sent:
+        translate(page, "one")
+    assert (sent.value.post_data_json["source"], sent.value.post_data_json["target"]) == ("jbj", "aab")
+
+
+def test_models_without_a_default_or_without_languages(page):
+    groups = [{"sources": ["en"], "targets": ["de"]}]
+    offer(page, {"default": None, "reads_tags": True, "groups": groups}, {"en": "English", "de": "German"})
+    assert page.input_value("#target") == "de"
+    page.select_option("#target", label="None: text as it is")
+    with page.expect_request(PLAN) as sent:
+        translate(page, "one")
+    assert not {"source", "target"} & set(sent.value.post_data_json)
+
+    offer(page, {"default": None, "reads_tags": False, "groups": []}, {})
+    assert page.inner_text("#only-direction") == "Languages not recorded"
+    assert page.text_content("#translation") and not page.is_visible("#languages")
+
+
+def test_a_model_that_is_no_export_of_ours(page):
+    translate(page, "one")
+    page.select_option("#model", "other")
+    expect(page.locator("#error")).to_contain_text("not written by `keras-transformer export`")
+
+
+def test_a_warning_follows_its_sentence_and_is_not_copied(page):
+    long_term = " ".join(["Quixotisch"] * 20)
+    translate(page, "She has counted two birds. He has one dog. She has three.", f"dog = {long_term}")
+    warning = page.locator(".warning.term")
+    assert warning.text_content().endswith(f"Unused: dog → {long_term}")
+    order = page.locator("#translation > *").evaluate_all("all => all.map(one => one.classList[0])")
+    assert order == ["sentence", "sentence", *["warning"] * (len(order) - 3), "sentence"]
+    assert copied(page) == " ".join(texts(page, ".sentence"))
+
+
+def test_a_half_typed_glossary_line_keeps_the_result(page):
+    translate(page, "He has one house.", "house => Gebäude\ncat -> Katze")
+    before = copied(page)
+    assert "Gebäude" in before and ">" not in before
+    assert page.inner_text("#glossary-notes").startswith("Not found in the text: cat.")
+    page.fill("#glossary", "house => Gebäude\ndog =")
+    expect(page.locator("#glossary-notes")).to_contain_text("Line 2 is left out")
+    assert copied(page) == before and not page.is_visible("#error")
+
+
+def test_copying_without_the_clipboard_api(page):
+    translate(page, "one")
+    page.evaluate("() => { navigator.clipboard.writeText = undefined }")  # as over plain HTTP
+    assert copied(page) == page.text_content(".sentence")
+
+
+def test_a_reload_keeps_the_form(page):
+    page.select_option("#model", "it's/many")
+    page.select_option("#target", "fr")
+    page.select_option("#beam", "2")
+    translate(page, "one\ntwo", "one = eins")
+    before = copied(page)
+    page.reload()
+    assert copied(page) == before
+    values = [page.input_value(f"#{name}") for name in ("model", "target", "beam", "text", "glossary")]
+    assert values == ["it's/many", "fr", "2", "one\ntwo", "one = eins"]
 
 
 def test_markup_stays_text(page):
     markup = '<img src=x onerror="alert(1)">'
-    translate(page, f"one {markup}", "one\t<b>x</b>")
+    translate(page, f"one {markup}", "one\t<b>x</b>\n<i>y</i>\tz")
     assert "<b>x</b>" in page.text_content("#translation")
-    page.route(PREDICT, lambda route: route.fulfill(status=400, json={"error": markup}))
+    assert "<i>y</i>" in page.text_content("#glossary-notes")
+    assert page.locator("main img, main i, #translation b").count() == 0
+    page.route(PLAN, lambda route: route.fulfill(status=400, json={"error": markup}))
     translate(page, markup)
     assert page.text_content("#error") == f"{markup} (HTTP 400)"
-    assert page.locator("main img, main b").count() == 0
-    assert page.policy.startswith("default-src 'none'") and "unsafe" not in page.policy
+    policy = page.response.headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'; script-src 'sha256-") and "unsafe" not in policy
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@needs_curl
 def test_the_curl_line_repeats_the_request_in_a_shell(page, tmp_path):
     text = "one's \"two\" $(touch a) `touch b` '; touch c; ' \\ !! é\u202e\x7f\nthree"
-    translate(page, text)
-    page.click("#copy")
-    expect(page.locator("#copy")).to_have_text("Copied")
-    line = page.evaluate("navigator.clipboard.readText()")
+    page.select_option("#model", "it's/many")
+    page.select_option("#target", "fr")
+    translate(page, text, "three => drei")
+    line = copied(page, "#copy")
     assert line.isprintable()
-
-    def run(script):
-        environment = {**os.environ, "no_proxy": "*"}
-        done = subprocess.run(["sh", "-c", script], cwd=tmp_path, env=environment, capture_output=True)
-        return json.loads(done.stdout)
-
-    assert run(f'curl() {{ printf %s "$3"; }}; {line}')["instances"][0]["text"] == text
-    assert run(line)["predictions"][0]["translations"][0] == page.text_content("#translation")
+    [sent] = in_a_shell(f'curl() {{ printf %s "$3"; }}; {line}', tmp_path)["instances"]
+    assert (sent["text"], sent["glossary"]) == (f">>en:fr<< {text}", "three\tdrei")
+    assert in_a_shell(line, tmp_path)["predictions"][0]["translations"][0] == copied(page)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_reply_to_earlier_text_is_dropped(page):
-    held, dropped = [], []
-    page.route(PREDICT, lambda route: held.append(route))
-    page.on("requestfailed", lambda request: dropped.append(request))
-    for count, text in enumerate(["first", "second"], 1):
-        page.fill("#text", text)  # and no key: a pause sends it
-        wait_until(lambda count=count: page.title() and len(held) == count)
-    held[1].fulfill(json=canned("zweiter"))
-    expect(page.locator("#translation")).to_have_text("zweiter")
-    held[0].fulfill(json=canned("erster"))
-    wait_until(lambda: page.title() and dropped)
-    assert dropped == [held[0].request]
-    assert (page.text_content("#translation"), page.is_visible("#error")) == ("zweiter", False)
+@needs_curl
+def test_the_key_is_asked_for_sent_kept_and_never_shown(context, trained, tmp_path):
+    def enter(key):
+        expect(page.locator("#key")).to_be_focused()
+        page.fill("#key", key)
+        page.keyboard.press("Enter")
+        settled(page)
+
+    keyed = Server(
+        "ende", trained / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE, api_keys=Keys(["s3cret"])
+    )
+    with keyed, tab(context, keyed) as page:
+        assert page.response.status == 401 and not page.is_visible("#error")
+        assert page.get_attribute("#key", "type") == "password"
+        for key, complaint in (("schlüssel", "only ASCII"), ("wrong", "does not accept")):
+            enter(key)
+            assert complaint in page.inner_text("#error")
+        enter("s3cret")
+        expect(page.locator("#text")).to_be_focused()
+        translate(page, "one")
+        page.reload()
+        line = copied(page, "#copy")
+        assert not page.is_visible("#key") and "s3cret" not in page.content()
+        answer = in_a_shell(line, tmp_path, KERAS_TRANSFORMER_API_KEY="s3cret")
+        assert answer["predictions"][0]["translations"][0] == copied(page)
+
+        page.click("#forget-key")
+        expect(page.locator("#key")).to_be_visible()
+        assert "s3cret" not in page.evaluate("JSON.stringify(sessionStorage)")
+
+
+@pytest.mark.parametrize("path", ["/mt/", "/mt"])
+def test_under_a_proxy_s_path_prefix(page, server, path):
+    def proxy(route):
+        asked = route.request.url.removeprefix(origin)
+        if not asked.startswith("/mt"):
+            return route.abort()
+        found = fetch(server.rest_address, asked.removeprefix("/mt") or "/", route.request.post_data_buffer)
+        return route.fulfill(status=found.status, headers=dict(found.headers), body=found.body)
+
+    origin = f"http://{server.rest_address}"
+    page.route("**/*", proxy)
+    page.goto(origin + path)
+    translate(page, "one")
+    assert page.text_content(".sentence")
+    assert page.text_content("#curl").startswith(f"curl '{origin}/mt/v1/models/ende:predict'")
 
 
 def test_errors_are_shown_until_they_pass(page):
-    def error(text="one", glossary=""):
-        translate(page, text, glossary)
+    def error(text="one"):
+        translate(page, text)
         assert page.is_visible("#error") != bool(page.text_content("#translation")) or not text
         return page.text_content("#error")
 
     assert error() == ""
-    assert "Line 2 of the glossary" in error(glossary="one = eins\ntwo")
-    page.route(PREDICT, lambda route: route.abort())
+    page.route(TRANSLATE, lambda route: route.abort())
     assert "cannot be reached" in error()
-    page.route(PREDICT, lambda route: route.fulfill(status=502, body="<h1>Bad gateway</h1>"))
+    page.route(TRANSLATE, lambda route: route.fulfill(status=502, body="<h1>Bad gateway</h1>"))
     assert "HTTP 502" in error()
     assert error(text="") == ""
-    page.unroute(PREDICT)
+    page.unroute(TRANSLATE)
     assert error() == ""
 
 
-def test_choosing_a_model(page):
-    assert texts(page, "#model option") == ["ende", "it's/other"]
-    translate(page, "one")
-    page.select_option("#model", "it's/other")
-    expect(page.locator("#error")).to_contain_text("not written by `keras-transformer export`")
+def test_an_error_is_on_a_phone_s_screen(page):
+    page.set_viewport_size({"width": 320, "height": 400})
+    page.route(PLAN, lambda route: route.fulfill(status=400, json={"error": "No such direction. " * 100}))
+    page.fill("#text", "one\n" * 30)
+    page.click("#translate")
+    settled(page)
+    assert page.evaluate("scrollY") > 150
+    expect(page.locator("#error")).to_be_in_viewport(ratio=1, timeout=5000)
 
 
 def test_by_keyboard_alone(page):
     expect(page.locator("#text")).to_be_focused()
-    page.keyboard.type("one")
+    page.keyboard.type("He has one. She has two.")
     page.keyboard.press("Control+Enter")
-    expect(page.locator("#alternatives li").first).to_be_visible()
+    settled(page)
     stops = []
-    for _ in range(6):
+    for _ in range(8):
         page.keyboard.press("Tab")
-        stops.append(page.evaluate("document.activeElement.id || document.activeElement.className"))
-    assert stops == ["glossary", "beam", "primary", "scroll", "copy", "curl"]
+        stops.append(page.evaluate("document.activeElement.id"))
+        if stops[-1] == "next":
+            page.keyboard.press("Enter")
+    assert stops == ["glossary", "beam", "translate", "copy-translation", "previous", "next", "copy", "curl"]
+    assert page.text_content("#chosen-source") == "She has two."
+    assert texts(page, "#alternatives span")[0] == texts(page, ".sentence")[1]
+    page.locator(".sentence").first.click()
+    assert page.text_content("#position") == "Sentence 1 of 2"
 
 
 def test_long_right_to_left_text_on_a_phone(page):
-    text = " ".join(["שלום" * 50, *(f"מילה{number}." for number in range(200))])
-    page.set_viewport_size({"width": 320, "height": 640})
-    page.route(PREDICT, lambda route: route.fulfill(json=canned(text, truncated=True)))
-    translate(page, text)
-
-    assert page.evaluate("document.documentElement.scrollWidth") <= 320
-    for selector in ("#text", "#translation", "#alternatives span"):
+    page.set_viewport_size(PHONE)
+    page.route(TRANSLATE, echo)
+    translate(page, " ".join(["שלום" * 50, *(f"מילה{number}." for number in range(200))]))
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    for selector in ("#text", "#translation", "#alternatives span", "#map"):
         expect(page.locator(selector)).to_have_css("direction", "rtl")
-    assert page.text_content("#map-note") == "These are the first 120 of 201 words."
-    assert page.is_visible("#truncated") and page.is_visible("#map-scrolls")
 
 
 def test_light_and_dark(page):

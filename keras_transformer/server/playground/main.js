@@ -1,101 +1,169 @@
 // What the controls do.
 
-import { buildRequest, call, curlLine } from "./request.js";
-import { byId, clearPrediction, showCurl, showError, showPrediction, showProgress } from "./view.js";
+import { byId, copyText, recall, remember } from "./dom.js";
+import { chosenLanguages, showLanguages, showModels } from "./languages.js";
+import { inParts } from "./parts.js";
+import { Failure, call, curlLine, hasKey, useKey } from "./request.js";
+import {
+  addSentences, beginTranslation, clearTranslation, showCurl, showError, showGlossaryNotes, showProgress, showStale,
+  showStatus, stepSentence, translationText,
+} from "./view.js";
 
 const TYPING_PAUSE_MS = 500;
 const MAX_BEAM_SIZE = 16;
-const REFUSED = -1e9; // the score of a text whose tag names none of the model's directions
 
 let timer;
 let latest = new AbortController();
+let server = null; // what `/playground/models` said
+// The sentences that need no request: those that an edit left alone, or that arrived before a failure.
+let kept = { settings: "", results: new Map(), complete: false };
 
-/** Drop the request in progress: its answer would be stale, and the server need not compute it. */
+/** Drop the work in progress: its answers would be stale, and the server need not compute them. */
 function supersede() {
   clearTimeout(timer);
   latest.abort();
   latest = new AbortController();
+  showStale();
   return latest.signal;
 }
 
 async function translate() {
   const signal = supersede();
-  const text = byId("text").value;
-  if (!text.trim()) return showNothing("", "");
-  showProgress(true, "Translating…");
-  let curl = "";
+  const began = performance.now();
+  const progress = { curl: "", done: 0, total: 0 };
   try {
-    if (!byId("model").value) await loadModels();
-    const request = buildRequest(byId("model").value, text, byId("glossary").value, Number(byId("beam").value));
-    curl = curlLine(request);
-    const began = performance.now();
-    const headers = { "Content-Type": "application/json" };
-    const { predictions } = await call(request.url, { method: "POST", headers, body: request.body, signal });
-    if (signal.aborted) return;
-    if (!predictions[0].alignments) throw new Error("This model was not written by `keras-transformer export`.");
-    // A row that is refused comes back empty, since an error would fail the other rows of its batch.
-    if (predictions[0].scores[0] <= REFUSED) throw new Error(await refusal(byId("model").value, signal));
-    showPrediction(text, predictions[0]);
+    if (!server) await loadModels(signal);
+    if (byId("text").value.trim()) {
+      await translateText(progress, signal);
+      byId("copy-translation").disabled = false;
+      const elapsed = performance.now() - began;
+      showStatus(false, elapsed < 1000 ? `${Math.round(elapsed)} ms` : `${(elapsed / 1000).toFixed(1)} s`);
+    } else {
+      showGlossaryNotes({});
+      showEnd(progress);
+    }
     showError("");
-    showCurl(curl);
-    showProgress(false, `${Math.round(performance.now() - began)} ms`);
-  } catch (error) {
-    if (!signal.aborted) showNothing(error.message, curl);
+  } catch (failure) {
+    if (signal.aborted) return;
+    showEnd(progress);
+    if (failure.status === 401) return askForKey();
+    if (failure.status === 404) server = null; // its models have changed
+    showError(failure.message);
   }
 }
 
-async function refusal(model, signal) {
-  const { metadata } = await call(`v1/models/${encodeURIComponent(model)}/metadata`, { signal });
-  if (!metadata.directions?.reads_tags) return "The model found no translation.";
-  const listed = metadata.directions.groups.map(({ sources, targets }) => `${sources.join(", ")} to ${targets.join(", ")}`);
-  return `Begin with a tag for one of this model's directions, as >>TARGET<< or >>SOURCE:TARGET<<. It has: ${listed.join("; ")}.`;
+async function translateText(progress, signal) {
+  showStatus(true, "Translating…");
+  const model = byId("model").value;
+  const given = { model, glossary: byId("glossary").value, beam_size: Number(byId("beam").value) || null };
+  const plan = await call("playground/plan", { ...given, ...chosenLanguages(), text: byId("text").value }, signal);
+  const { sentences, source, target, terms } = plan;
+  Object.assign(progress, { curl: curlLine(model, plan.request, server.needs_key), total: sentences.length });
+  showError("");
+  showCurl(progress.curl);
+  showGlossaryNotes(plan);
+  beginTranslation(plan);
+  showProgress();
+
+  const settings = JSON.stringify([model, given.beam_size, source, target, terms]);
+  const wanted = new Set(settings === kept.settings ? sentences : []);
+  kept = { settings, results: new Map([...kept.results].filter(([one]) => wanted.has(one))), complete: false };
+  for await (const results of inParts(sentences, { ...given, source, target }, kept.results, signal)) {
+    progress.done += results.length;
+    addSentences(results);
+    showProgress();
+  }
+  kept.complete = true;
 }
 
-function showNothing(error, curl) {
-  clearPrediction();
-  showError(error);
+/** For work that ends without a whole translation. The sentences that have arrived stay. */
+function showEnd({ curl, done, total }) {
+  if (!done) clearTranslation();
   showCurl(curl);
-  showProgress(false, "");
+  showStatus(false, done ? `Stopped after ${done} of ${total} sentences` : "");
 }
 
-async function loadModels() {
-  const { models } = await call("playground/models");
-  if (!models.length) throw new Error("This server has no translation model loaded.");
-  byId("model").replaceChildren(...models.map((name) => new Option(name, name)));
-  byId("chooser").hidden = models.length === 1;
-  byId("only-model").textContent = models.length === 1 ? `Model: ${models[0]}` : "";
+async function loadModels(signal) {
+  const answer = await call("playground/models", undefined, signal);
+  if (byId("key-form").contains(document.activeElement)) byId("text").focus();
+  byId("key-form").hidden = true;
+  byId("forget-key").hidden = !hasKey();
+  if (!answer.models.length) throw new Failure("This server has no translation model loaded.");
+  server = answer;
+  showModels(server, recall("model"));
+  showLanguages(recall("source"), recall("target"));
 }
 
-async function copyCurl() {
-  try {
-    await navigator.clipboard.writeText(byId("curl").textContent);
-    byId("copy").textContent = "Copied";
-  } catch {
-    // Over plain HTTP from another machine, a page has no clipboard.
-    getSelection().selectAllChildren(byId("curl"));
-    byId("copy").textContent = "Selected: copy it now";
-  }
+function askForKey() {
+  showError(hasKey() ? "The server does not accept this API key. Check it, and enter it again." : "");
+  useKey("");
+  server = null;
+  byId("forget-key").hidden = true;
+  if (!byId("key-form").hidden) return; // the user may be typing elsewhere
+  byId("key-form").hidden = false;
+  byId("key").focus();
 }
 
-function translateAfterPause() {
-  supersede();
-  showProgress(true, "");
-  timer = setTimeout(translate, TYPING_PAUSE_MS);
+function submitKey(event) {
+  event.preventDefault();
+  const key = byId("key").value.trim();
+  if (!/^[!-~]+$/.test(key)) return showError("An API key has only ASCII letters, digits and signs, and no spaces.");
+  useKey(key);
+  byId("key").value = "";
+  translate();
+}
+
+function choose(source, target) {
+  showLanguages(source, target);
+  for (const id of ["source", "target"]) remember(id, byId(id).value);
+  translate();
+}
+
+/** The button and Ctrl+Enter go on after a failure, and otherwise ask again, as the model may have been replaced. */
+function submit(event) {
+  event.preventDefault();
+  if (kept.complete) kept.results.clear();
+  translate();
+}
+
+function onCopy(id, text) {
+  byId(id).addEventListener("click", async () => {
+    const copied = await copyText(text());
+    if (!byId(id).disabled) byId(id).textContent = copied ? "Copied" : "Not allowed: select the text";
+  });
 }
 
 for (let size = 1; size <= MAX_BEAM_SIZE; size++) byId("beam").append(new Option(size, size));
-for (const id of ["text", "glossary"]) byId(id).addEventListener("input", translateAfterPause);
-for (const id of ["model", "beam"]) byId(id).addEventListener("change", translate);
-byId("copy").addEventListener("click", copyCurl);
-byId("form").addEventListener("submit", (event) => {
-  event.preventDefault();
+for (const id of ["text", "glossary", "beam"]) {
+  byId(id).value ||= recall(id) ?? ""; // a quick typist may be ahead of this script
+  byId(id).addEventListener("input", () => {
+    remember(id, byId(id).value);
+    supersede();
+    timer = setTimeout(translate, id === "beam" ? 0 : TYPING_PAUSE_MS);
+  });
+}
+// Another model gets the languages that the user has chosen, and not the last model's defaults.
+byId("model").addEventListener("change", () => {
+  remember("model", byId("model").value);
+  showLanguages(recall("source"), recall("target"));
   translate();
 });
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-    event.preventDefault();
-    translate();
-  }
+for (const id of ["source", "target"]) {
+  byId(id).addEventListener("change", () => choose(byId("source").value, byId("target").value));
+}
+byId("swap").addEventListener("click", () => choose(byId("target").value, byId("source").value));
+byId("previous").addEventListener("click", () => stepSentence(-1));
+byId("next").addEventListener("click", () => stepSentence(1));
+onCopy("copy", () => byId("curl").textContent);
+onCopy("copy-translation", translationText);
+byId("key-form").addEventListener("submit", submitKey);
+byId("forget-key").addEventListener("click", () => {
+  useKey("");
+  server = null;
+  translate();
 });
-// The browser may have restored the text, or a quick typist may be ahead of this script.
-loadModels().then(translate, (error) => showError(error.message));
+byId("form").addEventListener("submit", submit);
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit(event);
+});
+translate();

@@ -1,59 +1,63 @@
-// The call to the `beam_search` signature, and the same call as a shell command.
+// Calls to the server, and the public call as a shell command.
 
-/** Lines of "term = translation", or of two columns pasted from a spreadsheet, as the signature takes them. */
-function glossaryLines(typed) {
-  return typed.split("\n").flatMap((line, index) => {
-    if (!line.trim()) return [];
-    const separator = ["\t", " = ", "="].find((each) => line.includes(each));
-    const sides = separator ? line.split(separator).map((side) => side.trim()).filter(Boolean) : [];
-    if (sides.length !== 2) {
-      throw new Error(`Line ${index + 1} of the glossary needs one term and one translation, as in: dog = Hund`);
-    }
-    return [sides.join("\t")];
-  }).join("\n");
+import { recall, remember } from "./dom.js";
+
+const KEY_VARIABLE = "KERAS_TRANSFORMER_API_KEY";
+const LONGEST_ARGUMENT = 40_000; // characters; Linux takes 128 KB in one argument
+const TIMEOUTS = [408, 504, 524]; // the last is Cloudflare's
+
+// The page is at the server's root, which a proxy may have moved to a path, with or without a final slash.
+const root = location.origin + location.pathname.replace(/\/?$/, "/");
+let apiKey = recall("key") ?? "";
+
+/** Its message can be shown. */
+export class Failure extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+    this.timedOut = TIMEOUTS.includes(status);
+  }
 }
 
-export function buildRequest(model, text, glossary, beamSize) {
-  const instance = {
-    text,
-    beam_size: beamSize,
-    max_length: -1,
-    no_repeat_ngram: -1,
-    length_penalty: -1,
-    split: true,
-    target_prefix: "",
-    glossary: glossaryLines(glossary),
-  };
-  return {
-    url: new URL(`v1/models/${encodeURIComponent(model)}:predict`, document.baseURI).href,
-    // One line, with spaces for the `curl` line to wrap at.
-    body: JSON.stringify({ signature_name: "beam_search", instances: [instance] }, null, 1).replace(/\n */g, " "),
-  };
+export const hasKey = () => Boolean(apiKey);
+
+export function useKey(key) {
+  apiKey = key;
+  remember("key", key);
+}
+
+/** The server's JSON, by POST if there is a `body`. It throws a `Failure`, or the signal's reason. */
+export async function call(path, body, signal) {
+  const headers = apiKey ? { Authorization: `Bearer ${apiKey}` } : {};
+  if (body) headers["Content-Type"] = "application/json";
+  let response, answer;
+  try {
+    response = await fetch(root + path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
+    answer = await response.json();
+  } catch {} // what is missing tells what failed
+  signal.throwIfAborted();
+  if (!response) throw new Failure("The server cannot be reached. Check that it is still running, then translate again.");
+  if (response.ok && answer) return answer;
+  throw new Failure(`${explanation(response.status, answer)} (HTTP ${response.status})`, response.status);
+}
+
+function explanation(status, answer) {
+  if (TIMEOUTS.includes(status)) {
+    return "The server did not answer in time, and may be busy. Press Translate to go on, or choose a narrower beam. " +
+      "If you run it, raise --rest_api_timeout_in_ms, --max_request_seconds or your proxy's timeout.";
+  }
+  if (!answer) return "The answer is not JSON. Is there a proxy in between?";
+  return answer.error ?? "The request failed.";
 }
 
 /** In single quotes a POSIX shell expands nothing. Invisible characters are escaped, so that what shows is what runs. */
-export function curlLine({ url, body }) {
+export function curlLine(model, request, needsKey) {
   const escape = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  const visible = body.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (found) => found.split("").map(escape).join(""));
   const quote = (word) => `'${word.replaceAll("'", "'\\''")}'`;
-  return `curl ${quote(url)} -d ${quote(visible)}`;
-}
-
-/** The server's JSON. Any failure is thrown as an Error whose message can be shown. */
-export async function call(url, options) {
-  let response, text;
-  try {
-    response = await fetch(url, options);
-    text = await response.text();
-  } catch {
-    throw new Error("The server cannot be reached. Check that it is still running, then translate again.");
-  }
-  let answer;
-  try {
-    answer = JSON.parse(text);
-  } catch {
-    throw new Error(`The answer is not JSON (HTTP ${response.status}). Is there a proxy in between?`);
-  }
-  if (!response.ok) throw new Error(`${answer.error ?? "The request failed."} (HTTP ${response.status})`);
-  return answer;
+  const body = JSON.stringify(request, null, 1)
+    .replace(/\n */g, " ") // one line, with spaces to wrap at
+    .replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (found) => found.split("").map(escape).join(""));
+  const key = needsKey ? ` -H "Authorization: Bearer $${KEY_VARIABLE}"` : "";
+  const curl = `curl ${quote(`${root}v1/models/${encodeURIComponent(model)}:predict`)}${key}`;
+  return body.length > LONGEST_ARGUMENT ? `printf %s ${quote(body)} | ${curl} -d @-` : `${curl} -d ${quote(body)}`;
 }

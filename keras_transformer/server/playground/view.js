@@ -1,101 +1,105 @@
-// Drawing a prediction. Text reaches the page only as text nodes, never as markup.
+// Drawing the translation as it arrives, and the details of one of its sentences.
 
-const DOUBTFUL = 0.5;
-const MOST_MAPPED_WORDS = 120;
+import { byId, element } from "./dom.js";
+import { directionName } from "./languages.js";
 
-export const byId = (id) => document.getElementById(id);
+const MOST_NOTES = 5;
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+const shown = { sources: [], results: [], spans: [], chosen: 0, fresh: false };
+
+const percent = (share) => (share < 0.01 ? "<1%" : `${Math.floor(share * 100)}%`);
+const certainty = ({ term, probability }) => (term ? "glossary" : `${percent(probability)} sure`);
+
+/** The old translation stays until the new one begins to arrive. */
+export function beginTranslation({ sentences, source, target }) {
+  Object.assign(shown, { sources: sentences, results: [], spans: [], fresh: true });
+  // The form already names a model's only direction.
+  byId("direction").textContent = byId("languages").hidden ? "" : directionName(source, target);
+  byId("translation").lang = byId("map").lang = target ?? "";
 }
 
-const percent = (share) => `${Math.floor(share * 100)}%`;
-
-/** The model counts code points, where a JavaScript string counts UTF-16 units. */
-function slicer(text) {
-  const points = Array.from(text);
-  return (start, end) => points.slice(start, end).join("");
-}
-
-function wordsOf({ alignments, confidences }) {
-  return alignments
-    .map(([start, end, from, to], index) => ({ start, end, from, to, confidence: confidences[index] }))
-    .filter((word) => word.confidence >= 0);
-}
-
-function showTranslation(target, words) {
-  const parts = document.createDocumentFragment();
-  let done = 0;
-  for (const { start, end, confidence } of words) {
-    const tag = confidence < DOUBTFUL ? "mark" : "span";
-    parts.append(target(done, start), element(tag, { title: percent(confidence) }, target(start, end)));
-    done = end;
+export function addSentences(results) {
+  if (shown.fresh) clearTranslation();
+  for (const result of results) {
+    const index = shown.results.push(result) - 1;
+    const words = result.words.flatMap((word) =>
+      [word.before, word.doubtful ? element("mark", { title: certainty(word) }, word.text) : word.text]);
+    const span = element("span", { className: "sentence" }, ...words, result.after);
+    span.normalize();
+    span.classList.toggle("warned", result.warnings.length > 0);
+    span.addEventListener("click", () => shown.spans[index] === span && chooseSentence(index));
+    shown.spans.push(span);
+    const warnings = result.warnings.map(({ code, message }) =>
+      element("small", { className: `warning ${code}`, lang: "en", dir: "ltr", role: "note" }, message));
+    byId("translation").append(span, ...warnings, gapAfter(index));
+    if (result.words.some((word) => word.doubtful)) byId("legend").hidden = false;
   }
-  parts.append(target(done));
-  byId("translation").replaceChildren(parts);
-  byId("legend").hidden = !words.some((word) => word.confidence < DOUBTFUL);
+  byId("result").classList.remove("stale");
+  chooseSentence(shown.fresh ? 0 : shown.chosen);
+  shown.fresh = false;
 }
 
-function showAlternatives({ translations, scores, count }) {
-  const rows = translations.slice(0, count).map((text, rank) =>
-    element("li", {}, element("span", { dir: "auto", lang: "" }, text),
-      element("data", { value: scores[rank] }, scores[rank].toFixed(2))));
-  byId("alternatives").replaceChildren(...rows);
+function gapAfter(index) {
+  const { gap } = shown.results[index];
+  return index === shown.sources.length - 1 && gap === " " ? "" : gap;
 }
 
-/** The source words that were attended to, and those in the gaps between them, in order. */
-function sourceColumns(source, words, toTheEnd) {
-  const attended = new Map(words.filter(({ from, to }) => to > from).map(({ from, to }) => [from, to]));
-  const between = (start, end) =>
-    (source(start, end).match(/[\p{L}\p{N}\p{M}]+|\S/gu) ?? []).slice(0, MOST_MAPPED_WORDS).map((text) => ({ text }));
-  const columns = [];
-  let done = 0;
-  for (const [from, to] of [...attended].sort(([a], [b]) => a - b)) {
-    columns.push(...between(done, from), { from, text: source(from, to) });
-    done = to;
-  }
-  return toTheEnd ? [...columns, ...between(done)] : columns;
-}
+/** Without the warnings. */
+export const translationText = () => shown.results.map(({ text }, index) => text + gapAfter(index)).join("");
 
-function showMap(source, target, allWords) {
-  const words = allWords.slice(0, MOST_MAPPED_WORDS);
-  const whole = words.length === allWords.length;
-  const columns = sourceColumns(source, words, whole);
-  const heading = (scope, text) => element("th", { scope, title: text }, element("bdi", {}, text));
-  const rows = words.map(({ start, end, from, confidence }) => {
-    const cells = columns.map((column) => {
-      if (column.from !== from) return element("td", {});
-      const cell = element("td", { className: confidence < DOUBTFUL ? "aligned doubtful" : "aligned" },
-        String(Math.floor(confidence * 100)));
-      cell.title = `${target(start, end)} ← ${column.text}: ${percent(confidence)}`;
-      cell.style.setProperty("--confidence", confidence);
-      return cell;
-    });
-    return element("tr", {}, heading("row", target(start, end)), ...cells);
-  });
-  const top = element("tr", {}, element("td", {}), ...columns.map(({ text }) => heading("col", text)));
-  byId("map").replaceChildren(element("thead", {}, top), element("tbody", {}, ...rows));
-  byId("map-note").textContent = whole ? "" : `These are the first ${words.length} of ${allWords.length} words.`;
-}
-
-export function showPrediction(text, prediction) {
-  const words = wordsOf(prediction);
-  const target = slicer(prediction.translations[0]);
-  showTranslation(target, words);
-  showAlternatives(prediction);
-  showMap(slicer(text), target, words);
-  byId("truncated").hidden = !prediction.truncated;
-  byId("ranking").hidden = false;
-  byId("alignment").hidden = !words.length;
-  const frame = byId("map").parentElement; // phones show no scroll bar
-  byId("map-scrolls").hidden = frame.scrollWidth <= frame.clientWidth;
-}
-
-export function clearPrediction() {
+export function clearTranslation() {
   byId("translation").replaceChildren();
-  for (const id of ["legend", "truncated", "ranking", "alignment"]) byId(id).hidden = true;
+  for (const id of ["legend", "stepper", "ranking", "alignment"]) byId(id).hidden = true;
+}
+
+function chooseSentence(index) {
+  const result = shown.results[index];
+  if (!result) return;
+  const several = shown.sources.length > 1;
+  shown.chosen = index;
+  byId("translation").querySelector(".chosen")?.classList.remove("chosen");
+  shown.spans[index].classList.toggle("chosen", several);
+  byId("position").textContent = `Sentence ${index + 1} of ${shown.sources.length}`;
+  byId("chosen-source").textContent = shown.sources[index].trim();
+  byId("stepper").hidden = !several;
+  showWords(result);
+  showAlternatives(result);
+}
+
+export function stepSentence(by) {
+  chooseSentence(shown.chosen + by);
+  // Not `scrollIntoView`, which would also move the page from under the button.
+  byId("translation").scrollTop = shown.spans[shown.chosen]?.offsetTop;
+}
+
+function showWords({ words }) {
+  const items = words.map((word) =>
+    element("li", {},
+      element(word.doubtful ? "mark" : "b", { className: "word", dir: "auto" }, word.text),
+      element("bdi", { className: "origin" }, word.source),
+      element("small", { dir: "ltr" }, certainty(word))));
+  byId("map").replaceChildren(...items);
+  byId("map").dir = getComputedStyle(byId("translation")).direction;
+  byId("alignment").hidden = !words.length;
+  byId("alignment").classList.remove("stale");
+}
+
+function showAlternatives({ text, alternatives }) {
+  const rows = alternatives.map((one) =>
+    element("li", {}, element("span", { dir: "auto", lang: byId("translation").lang, translate: false }, one.text),
+      element("data", { value: one.score }, one.score.toFixed(2))));
+  byId("alternatives").replaceChildren(...rows);
+  byId("ranking").hidden = !text;
+  byId("ranking").classList.remove("stale");
+}
+
+export function showGlossaryNotes({ notes = [], unmatched = [] }) {
+  const lines = notes.slice(0, MOST_NOTES);
+  if (notes.length > MOST_NOTES) lines.push(`And ${notes.length - MOST_NOTES} more lines.`);
+  if (unmatched.length) {
+    lines.push(`Not found in the text: ${unmatched.join("; ")}. A term matches whole words, and its capitals must match.`);
+  }
+  byId("glossary-notes").replaceChildren(...lines.map((line) => element("li", {}, line)));
 }
 
 export function showError(message) {
@@ -103,13 +107,28 @@ export function showError(message) {
   byId("error").hidden = !message;
 }
 
-export function showProgress(busy, status) {
-  for (const part of document.querySelectorAll(".answer")) part.setAttribute("aria-busy", busy);
+/** What is shown no longer answers the form, so it is dimmed and cannot be copied. */
+export function showStale() {
+  for (const part of document.querySelectorAll(".answer")) part.classList.add("stale");
+  byId("request").classList.add("stale");
+  for (const id of ["copy", "copy-translation"]) Object.assign(byId(id), { disabled: true, textContent: "Copy" });
+  showStatus(true, "");
+}
+
+export function showProgress() {
+  const [value, max] = [shown.results.length, shown.sources.length];
+  showStatus(true, max > 1 ? `${value} of ${max} sentences` : "Translating…");
+  Object.assign(byId("progress"), { max, value, hidden: max === 1 });
+}
+
+export function showStatus(busy, status) {
+  byId("result").ariaBusy = busy;
   byId("status").textContent = status;
+  byId("progress").hidden = true;
 }
 
 export function showCurl(line) {
   byId("curl").textContent = line;
-  byId("copy").textContent = "Copy";
-  byId("request").hidden = !line;
+  byId("request").hidden = byId("copy").disabled = !line;
+  byId("request").classList.remove("stale");
 }

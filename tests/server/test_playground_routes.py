@@ -1,0 +1,137 @@
+"""What the playground asks the server, without a browser."""
+
+import pytest
+
+from keras_transformer import Client, Translator
+from keras_transformer.inference.results import Hypothesis, Translation, Word
+from keras_transformer.server.app import Server
+from keras_transformer.server.keys import Keys
+from keras_transformer.server.playground.sentences import describe
+from keras_transformer.server.playground.terms import Term, TypedGlossary
+from keras_transformer.text.splitting import word_spans
+from tests.server.plain_http import answer, fetch, refusal
+from tests.server.support import PATIENCE
+from tests.support import command
+
+PLAN, TRANSLATE = "/playground/plan", "/playground/translate"
+
+
+@pytest.fixture(scope="module")
+def server(trained):
+    with Server("ende", trained / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE) as server:
+        yield server
+
+
+def plan(server, text, **settings):
+    return answer(server.rest_address, PLAN, {"model": "ende", "text": text, **settings})
+
+
+def unsure_of(text, warnings=()):
+    """A translation whose every word is unlikely."""
+    words = tuple(Word(start, end, 0, 1, 0.001) for start, end in word_spans(text))
+    return Translation(text, -1.0, False, (Hypothesis(text, -1.0),), words, warnings)
+
+
+@pytest.mark.parametrize("separator", ["=>", "->", "→", "\t", "=", "-->"])
+@pytest.mark.parametrize("space", ["", " ", "\t"])
+def test_each_separator_is_read(separator, space):
+    glossary = TypedGlossary(f"\n old  house{space}{separator}{space}Gebäude \r\n")
+    assert (glossary.terms, glossary.notes) == ([("old house", "Gebäude")], [])
+
+
+@pytest.mark.parametrize("line", ["a=b => c", "a=b = c", "a=b\tc"])
+def test_a_term_may_hold_a_separator(line):
+    assert TypedGlossary(line).terms == [("a=b", "c")]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["house", "house -", "house =", "house =>", "house=>", "=> Haus", "a=b =", "a = b = c", "dog = Köter"],
+)
+def test_an_unfinished_or_repeated_line_is_left_out(line):
+    glossary = TypedGlossary(f"dog = Hund\n\n{line}")
+    assert glossary.terms == [("dog", "Hund")]
+    assert [note[:18] for note in glossary.notes] == ["Line 3 is left out"]
+
+
+def test_neither_terms_nor_punctuation_are_doubtful():
+    terms = [Term("within", "in"), Term("house", "altes Gebäude")]
+    words = describe("x", unsure_of("Altes Gebäude, in Berlin."), terms)["words"]
+    assert [word["text"] for word in words if word["doubtful"]] == ["Berlin"]
+    assert [word["text"] for word in words if word["term"]] == ["Altes", "Gebäude", "in"]
+
+
+def test_a_warning_names_only_the_unused_terms():
+    terms = [Term("dog", "Hund"), Term("cat", "Katze")]
+    [warning] = describe("A dog and a cat.", unsure_of("Ein Hund.", ("term",)), terms)["warnings"]
+    assert warning["message"].endswith("Unused: cat → Katze")
+
+
+def test_the_list_of_models_keeps_its_form(server):
+    assert answer(server.rest_address, "/playground/models")["models"] == ["ende"]
+
+
+def test_terms_are_matched_as_the_engines_match_them(server):
+    glossary = "dog = Hund\ncat = Katze\nBird = Vogel\nhound = Hund"
+    assert plan(server, "A Dog. The cattle and a bird.", glossary=glossary)["unmatched"] == [
+        "cat",
+        "Bird",
+        "hound",
+    ]
+
+
+@pytest.mark.parametrize("text", ["one two " * 4000, "語" * 30_000], ids=["spaced", "unspaced"])
+def test_text_without_full_stops_is_cut_too(server, text):
+    planned = plan(server, text)
+    assert max(len(sentence.encode()) for sentence in planned["sentences"]) <= 1000
+    rows = [instance["text"] for instance in planned["request"]["instances"]]
+    assert "".join(planned["sentences"]) == "".join(rows) == text
+    assert max(len(row.encode()) for row in rows) <= 32_768
+
+
+@pytest.mark.parametrize("kind", ["onnx", "export"])
+def test_the_sentences_add_up_to_the_translation_of_the_whole(trained, kind):
+    text = "\n She has counted two birds. Dr. Who has one.\n\n  three\tfour\n"
+    with Server("ende", trained / kind, rest_port=0, rest_timeout_seconds=PATIENCE) as server:
+        sentences = plan(server, text)["sentences"]
+        found = answer(server.rest_address, TRANSLATE, {"model": "ende", "sentences": sentences})["sentences"]
+        with Client(server.address, "ende") as client:
+            [whole] = client.search([text])
+    assert len(sentences) == 5
+    assert "".join(one["text"] + one["gap"] for one in found) == whole.text
+
+
+def test_a_model_that_does_not_split_gets_its_text_whole(translator, tmp_path):
+    Translator(translator.model, translator.tokenizer, split=False).save(tmp_path / "model")
+    command("export", tmp_path / "model", tmp_path / "onnx", "--format", "onnx")
+    with Server("ende", tmp_path / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE) as server:
+        assert plan(server, "He has one. She has two.")["sentences"] == ["He has one. She has two."]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "words"),
+    [
+        (PLAN, b"[]", 400, "JSON object"),
+        (PLAN, b"\xff", 400, "JSON object"),
+        (PLAN, {"text": 1}, 400, "'text' must be a string"),
+        (PLAN, {"text": "a" * 100_001}, 400, "keras-transformer translate"),
+        (PLAN, {"glossary": "a" * 40_000}, 400, "--glossary"),
+        (PLAN, {"beam_size": 17}, 400, "from 1 to 16"),
+        (PLAN, {"model": "none"}, 404, "none"),
+        (TRANSLATE, {"sentences": "one"}, 400, "list of strings"),
+        (TRANSLATE, {"sentences": ["one"] * 65}, 400, "at most 64"),
+    ],
+)
+def test_bad_requests_are_refused(server, path, body, status, words):
+    body = {"model": "ende", **body} if isinstance(body, dict) else body
+    found, message = refusal(fetch(server.rest_address, path, body))
+    assert found == status and words in message
+
+
+def test_with_keys_on_nothing_succeeds_without_one(trained):
+    body = {"model": "ende", "text": "one", "sentences": ["one"]}
+    calls = [("/", None), ("/playground/models", None), (PLAN, body), (TRANSLATE, body)]
+    with Server("ende", trained / "onnx", rest_port=0, api_keys=Keys(["secret"])) as server:
+        for key, status in ((None, 401), ("wrong", 401), ("secret", 200)):
+            headers = {"Authorization": f"Bearer {key}"} if key else {}
+            assert [fetch(server.rest_address, *call, headers).status for call in calls] == [status] * 4
