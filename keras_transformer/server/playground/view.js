@@ -34,6 +34,7 @@ export function addSentences(results) {
     byId("translation").append(span, ...warnings, gapAfter(index));
     if (result.words.some((word) => word.doubtful)) byId("legend").hidden = false;
   }
+  byId("direction").hidden = false;
   byId("result").classList.remove("stale");
   chooseSentence(shown.fresh ? 0 : shown.chosen);
   shown.fresh = false;
@@ -49,7 +50,7 @@ export const translationText = () => shown.results.map(({ text }, index) => text
 
 export function clearTranslation() {
   byId("translation").replaceChildren();
-  for (const id of ["legend", "stepper", "ranking", "alignment"]) byId(id).hidden = true;
+  for (const id of ["direction", "legend", "stepper", "ranking", "alignment"]) byId(id).hidden = true;
 }
 
 function chooseSentence(index) {
