@@ -12,10 +12,8 @@ from playwright.sync_api import expect
 
 from keras_transformer import Client
 from keras_transformer.server.app import Server
-from keras_transformer.server.keys import Keys
 from keras_transformer.server.playground.sentences import DOUBTFUL
 from tests.browser import chromium, needs_chromium
-from tests.server.plain_http import fetch
 from tests.server.support import PATIENCE, publish
 
 pytestmark = needs_chromium
@@ -277,54 +275,6 @@ def test_the_curl_line_repeats_the_request_in_a_shell(page, tmp_path):
     assert (sent["text"], sent["glossary"]) == (f">>en:fr<< {text}", "three\tdrei")
     assert in_a_shell(line, tmp_path)["predictions"][0]["translations"][0] == copied(page)
     assert not list(tmp_path.iterdir())
-
-
-@needs_curl
-def test_the_key_is_asked_for_sent_kept_and_never_shown(context, trained, tmp_path):
-    def enter(key):
-        expect(page.locator("#key")).to_be_focused()
-        page.fill("#key", key)
-        page.keyboard.press("Enter")
-        settled(page)
-
-    keyed = Server(
-        "ende", trained / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE, api_keys=Keys(["s3cret"])
-    )
-    with keyed, tab(context, keyed) as page:
-        assert page.response.status == 401 and not page.is_visible("#error")
-        assert page.get_attribute("#key", "type") == "password"
-        for key, complaint in (("schlüssel", "only ASCII"), ("wrong", "does not accept")):
-            enter(key)
-            assert complaint in page.inner_text("#error")
-        enter("s3cret")
-        expect(page.locator("#text")).to_be_focused()
-        translate(page, "one")
-        page.reload()
-        line = copied(page, "#copy")
-        assert not page.is_visible("#key") and "s3cret" not in page.content()
-        answer = in_a_shell(line, tmp_path, KERAS_TRANSFORMER_API_KEY="s3cret")
-        assert answer["predictions"][0]["translations"][0] == copied(page)
-
-        page.click("#forget-key")
-        expect(page.locator("#key")).to_be_visible()
-        assert "s3cret" not in page.evaluate("JSON.stringify(sessionStorage)")
-
-
-@pytest.mark.parametrize("path", ["/mt/", "/mt"])
-def test_under_a_proxy_s_path_prefix(page, server, path):
-    def proxy(route):
-        asked = route.request.url.removeprefix(origin)
-        if not asked.startswith("/mt"):
-            return route.abort()
-        found = fetch(server.rest_address, asked.removeprefix("/mt") or "/", route.request.post_data_buffer)
-        return route.fulfill(status=found.status, headers=dict(found.headers), body=found.body)
-
-    origin = f"http://{server.rest_address}"
-    page.route("**/*", proxy)
-    page.goto(origin + path)
-    translate(page, "one")
-    assert page.text_content(".sentence")
-    assert page.text_content("#curl").startswith(f"curl '{origin}/mt/v1/models/ende:predict'")
 
 
 def test_errors_are_shown_until_they_pass(page):

@@ -1,23 +1,16 @@
 """How the playground sends long text in parts, and what it shows while they are on their way."""
 
-import pytest
 from playwright.sync_api import expect
 
 from keras_transformer import Client
 from keras_transformer.server.app import Server
 from tests.browser import needs_chromium
-from tests.server import test_playground
-from tests.server.support import PATIENCE, wait_until
+from tests.server import test_playground, test_playground_routes
+from tests.server.support import wait_until
 from tests.server.test_playground import TRANSLATE, copied, echo, in_a_shell, settled, tab, translate
 
 pytestmark = needs_chromium
-context, page = test_playground.context, test_playground.page
-
-
-@pytest.fixture(scope="module")
-def server(trained):
-    with Server("ende", trained / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE) as server:
-        yield server
+context, page, server = test_playground.context, test_playground.page, test_playground_routes.server
 
 
 def numbered(count):
