@@ -20,10 +20,7 @@ from keras_transformer.server.service import Service
 from keras_transformer.server.status import ServingError, unexpected
 
 _HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
-    ),
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",  # the playground has its own
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
     "Server": "keras-transformer",

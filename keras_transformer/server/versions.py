@@ -162,7 +162,9 @@ class ModelVersions:
         if last and last.status.status.error_code and last.fingerprint == _fingerprint(folder):
             return False  # try again once its files change, as it may have been half copied
         if error := self._try_load(number, folder):
-            logger.error("Cannot load version %d of '%s': %s", number, self.config.name, error)
+            logger.error(
+                "Cannot load version %d of '%s' from %s: %s", number, self.config.name, folder, error
+            )
         return not error
 
     def _try_load(self, number: int, folder: Path) -> str:
