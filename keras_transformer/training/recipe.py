@@ -110,6 +110,7 @@ RATE_NAMES = ("dropout", "attention_dropout", "activation_dropout", "label_smoot
 SEARCH_NAMES = tuple(field.name for field in dataclasses.fields(SearchDefaults))
 RECIPE_NAMES = tuple(field.name for field in dataclasses.fields(Recipe))
 MODEL_NAMES = tuple(one.name for one in dataclasses.fields(TransformerConfig) if not one.name.endswith("_id"))
+SIZE_NAMES = tuple(name for name in MODEL_NAMES if name not in RATE_NAMES)
 
 
 def gather(recipe_file: Path | None, *overrides: Settings) -> Settings:

@@ -28,10 +28,11 @@ from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.keeper import ModelKeeper, read_kept, recorded_result, summary
-from keras_transformer.training.plan import Parent, Plan, adapt, adopt, prepared_data, settle
+from keras_transformer.training.plan import Parent, Plan, adapt
 from keras_transformer.training.preparation import Prepared
 from keras_transformer.training.recipe import Recipe, Settings
 from keras_transformer.training.recovery import starting_point
+from keras_transformer.training.settling import adopt, prepared_data, settle
 from keras_transformer.training.stepping import TimeBudget, TrainingCallback
 from keras_transformer.training.writer import RunWriter
 

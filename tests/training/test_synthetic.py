@@ -18,9 +18,10 @@ from keras_transformer.inference.results import Translation
 from keras_transformer.training import synthesizer
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.inputs import Inputs
-from keras_transformer.training.plan import Plan, _other_data
+from keras_transformer.training.plan import Plan
 from keras_transformer.training.preparation import Prepared, read_and_clean
 from keras_transformer.training.routes import Routes
+from keras_transformer.training.settling import _other_data
 from keras_transformer.training.synthesizer import BACK_TRANSLATED, Synthesizer
 from tests import trained_model
 from tests.support import SMALL_MODEL, write_pairs
@@ -49,9 +50,7 @@ def prepared(folder):
     return plan, ids, [[tuple(plan.tokenizers[0].decode(pair)) for pair in one] for one in ids]
 
 
-def test_a_student_learns_both_kinds_of_pairs_and_is_measured_on_the_real_ones(
-    teacher, tmp_path, capsys
-):
+def test_a_student_learns_both_kinds_of_pairs_and_is_measured_on_the_real_ones(teacher, tmp_path, capsys):
     pairs = [(source, f"{target} Falsch.") for source, target in PAIRS]
     corpus = write_pairs(tmp_path / "train", pairs)
     text = write_lines(tmp_path / "more.txt", [source for source, _ in MORE + PAIRS])
