@@ -18,7 +18,8 @@ _NO_LANGUAGE = "zxx"
 
 # A text is clearly in a language that has over half of the probability, and this many times any candidate's.
 _CLEAR_ODDS = 100
-# A text that says little is so much likelier in its list's language, and so much less in the target.
+# A text that says little is so much likelier in its list's language. Any text is so much less likely in the
+# target, or in a language that is not on offer.
 _PRIOR_ODDS = 10
 # py3langid can be sure of the wrong one of these, and a model for one makes sense of the others.
 _CLOSE = [
@@ -56,7 +57,7 @@ def assume(texts: Sequence[str], source: str, target: str) -> list[Detected]:
         other = _clearly_other(chances, [own])
         if other == Tag.of(target).language:
             found.append(Detected(target, chances[other]))
-        elif other and own in chances:
+        elif own in chances and chances[own] < _rival(chances, [own]):
             found.append(Detected(source, chances[own], doubtful=True))
         else:
             found.append(Detected(source, 1.0))
@@ -69,9 +70,10 @@ def detect(texts: Sequence[str], sources: Sequence[str], target: str) -> list[De
     codes: dict[str, str] = {}
     for code in sorted(sources, key=lambda code: "-" in code):
         codes.setdefault(Tag.of(code).language, code)
-    priors = dict.fromkeys(codes, 1.0)
-    priors.setdefault(into := Tag.of(target).language, 1 / _PRIOR_ODDS)
+    alone = dict.fromkeys(codes, 1.0)
+    alone.setdefault(into := Tag.of(target).language, 1 / _PRIOR_ODDS)
     codes.setdefault(into, target)
+    priors = dict(alone)
     if len(texts) > 1:  # a word or two say little, but most lists are in one language
         together = _chances(" ".join(text[: max(20, _SAMPLE // len(texts))] for text in texts))
         priors[max(priors, key=lambda one: priors[one] * together.get(one, 0))] *= _PRIOR_ODDS
@@ -81,7 +83,7 @@ def detect(texts: Sequence[str], sources: Sequence[str], target: str) -> list[De
         chances = _chances(text)
         unknown = [code for language, code in codes.items() if language not in chances and code != target]
         speaks_for_itself = max(chances, key=chances.__getitem__) in codes
-        weights = {one: chances.get(one, 0) * (1 if speaks_for_itself else priors[one]) for one in codes}
+        weights = {one: chances.get(one, 0) * (alone if speaks_for_itself else priors)[one] for one in codes}
         best = max(weights, key=weights.__getitem__)
         sure = chances.get(best, 0) > 0.5
         if len(unknown) == len(sources) == 1 and not sure:
@@ -90,17 +92,25 @@ def detect(texts: Sequence[str], sources: Sequence[str], target: str) -> list[De
             catch_all = UNKNOWN_SOURCE in sources
             found.append(Detected(UNKNOWN_SOURCE if catch_all else other, chances[other], not catch_all))
         else:
-            share = weights[best] / (sum(weights.values()) or 1)
+            share = weights[best] / (sum(weights.values()) + _rival(chances, list(codes)) or 1)
             found.append(Detected(codes[best], share, doubtful=share < 0.5 or (bool(unknown) and not sure)))
     return found
 
 
 def _clearly_other(chances: dict[str, float], languages: Sequence[str]) -> str | None:
-    best = max(chances, key=chances.__getitem__)
-    if best == _NO_LANGUAGE or any(best in group and not group.isdisjoint(languages) for group in _CLOSE):
-        return None
+    best = _likeliest_other(chances, languages)
     theirs = max(chances.get(language, 0) for language in languages)
     return best if chances[best] > max(0.5, _CLEAR_ODDS * theirs) else None
+
+
+def _rival(chances: dict[str, float], languages: Sequence[str]) -> float:
+    """The weight of the doubt that a text is in any of `languages`."""
+    return chances[_likeliest_other(chances, languages)] / _PRIOR_ODDS
+
+
+def _likeliest_other(chances: dict[str, float], languages: Sequence[str]) -> str:
+    ours = {_NO_LANGUAGE, *languages}.union(*(group for group in _CLOSE if not group.isdisjoint(languages)))
+    return max((one for one in chances if one not in ours), key=chances.__getitem__, default=_NO_LANGUAGE)
 
 
 def _chances(text: str) -> dict[str, float]:

@@ -16,7 +16,7 @@ from keras_transformer.export.onnx_model import load_onnx
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import INPUT_TYPES, OUTPUTS, SIGNATURES, UNSET
 from keras_transformer.inference.served import DIRECTIONS, as_answer
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.status import ServingError, gone
 
 
 class OnnxRunner:
@@ -52,7 +52,7 @@ class OnnxRunner:
         except TimeoutError as error:
             raise ServingError(StatusCode.DEADLINE_EXCEEDED, str(error)) from None
         except CancelledError:
-            raise ServingError(StatusCode.CANCELLED, "The client has gone.") from None
+            raise gone() from None
         except Closed:
             raise ServingError(StatusCode.UNAVAILABLE, "This version has been unloaded.") from None
 

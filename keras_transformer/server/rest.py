@@ -19,6 +19,7 @@ from keras_transformer.server.keys import Keys, bearer
 from keras_transformer.server.service import Service
 from keras_transformer.server.status import ServingError, unexpected
 
+_NOT_FOUND = "Not found. The APIs are at /v1/models/, and at POST /translate and GET /languages.\n"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",  # the playground has its own
     "X-Content-Type-Options": "nosniff",
@@ -144,7 +145,7 @@ class RestServer:
         # As in TF Serving, a wrong path or method is a 400 under /v1/, and a 404 elsewhere.
         if request.path.lower().startswith("/v1/"):
             raise predict_routes.malformed(request)
-        return web.Response(status=404, text="Not found. The API is under /v1/models/.\n")
+        return web.Response(status=404, text=_NOT_FOUND)
 
     async def _metrics(self, _request: web.Request) -> web.Response:
         return web.Response(body=self._service.metrics.text(), headers={"Content-Type": metrics.CONTENT_TYPE})

@@ -14,7 +14,7 @@ from keras_transformer.artifacts import Arrays
 from keras_transformer.server.config import Batching
 from keras_transformer.server.costs import Lane, batch_cost
 from keras_transformer.server.servable import Servable
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.status import ServingError, gone, too_late
 
 # Clients that were just answered often send again at once. The next batch waits for them for this share of
 # the last one's run time, and no longer than these seconds.
@@ -63,14 +63,12 @@ class Task:
         try:
             outcome = self.future.result(seconds_until(self.deadline))
         except (CancelledError, TimeoutError):
-            outcome = ServingError(StatusCode.CANCELLED, "The client has gone.")
+            outcome = gone()
         if not isinstance(outcome, ServingError):
             return outcome
         # gRPC reports an expired deadline as a cancellation, so the clock decides.
         if not self.future.done() or time.monotonic() >= self.deadline:
-            raise ServingError(
-                StatusCode.DEADLINE_EXCEEDED, "The deadline passed before there was an answer."
-            )
+            raise too_late()
         raise ServingError(outcome.code, outcome.message)
 
 

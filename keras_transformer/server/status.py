@@ -21,6 +21,18 @@ def invalid(message: str) -> ServingError:
     return ServingError(StatusCode.INVALID_ARGUMENT, message)
 
 
+def gone() -> ServingError:
+    return ServingError(StatusCode.CANCELLED, "The client has gone.")
+
+
+def too_late() -> ServingError:
+    return ServingError(
+        StatusCode.DEADLINE_EXCEEDED,
+        "The deadline passed before there was an answer. Send less at once, or raise the call's timeout or "
+        "the server's --rest_api_timeout_in_ms and --max_request_seconds.",
+    )
+
+
 def unexpected(error: Exception, doing: str) -> ServingError:
     """Log a bug of ours, with its place and without its message, which may quote the user's text."""
     frames = "".join(traceback.format_tb(error.__traceback__))

@@ -5,12 +5,10 @@ import time
 from dataclasses import dataclass
 from typing import Self
 
-from grpc import StatusCode
-
 from keras_transformer.artifacts import Arrays
 from keras_transformer.inference.base import Runner, RunOptions
 from keras_transformer.server.service import Caller
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.status import gone, too_late
 
 _POLL_SECONDS = 0.1
 
@@ -42,9 +40,9 @@ class Turn:
 
     def check(self) -> None:
         if self._caller.cancellation.cancelled():
-            raise ServingError(StatusCode.CANCELLED, "The client has gone.")
+            raise gone()
         if time.monotonic() > self._caller.deadline:
-            raise ServingError(StatusCode.DEADLINE_EXCEEDED, "The request's time is up. Send less at once.")
+            raise too_late()
 
 
 @dataclass(frozen=True)

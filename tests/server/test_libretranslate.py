@@ -344,5 +344,5 @@ def test_a_large_request_gives_up_its_turn_while_the_model_works(server, monkeyp
 
 
 def test_waiting_for_a_turn_ends_at_the_deadline():
-    with (lock := threading.Lock()), pytest.raises(ServingError, match="time is up"):
+    with (lock := threading.Lock()), pytest.raises(ServingError, match="deadline passed"):
         Turn(lock, Caller(time.monotonic() + 0.05, "REST", Future())).take()

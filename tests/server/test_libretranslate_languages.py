@@ -115,6 +115,21 @@ def test_what_says_little_is_neither_foreign_nor_in_the_target(text):
     assert languages([text], ["en"], "de") == ["en"]
 
 
+def test_a_few_words_that_might_be_the_targets_are_translated():
+    texts = ["Warm winter jacket", "Winter sale", "Kindergarten teacher"]
+    assert [languages([text], ["en"], "de") for text in texts] == [["en"]] * 3
+    assert languages([*texts, "Speichern"], ["en"], "de") == ["en", "en", "en", "de"]
+
+
+@pytest.mark.parametrize("text", ["Привет", "Merci beaucoup", "Muchas gracias"])
+def test_a_few_foreign_words_are_doubted(text):
+    for found, usual in (
+        assume([text, "Save"], "en", "de"),
+        detect([text], ["en"], "de") + detect(["Save"], ["en"], "de"),
+    ):
+        assert (found.doubtful, found.confidence < 0.5, usual.doubtful) == (True, True, False)
+
+
 def test_a_language_that_is_not_on_offer_is_told():
     [found] = detect([FRENCH], ["en", "es"], "de")
     assert (found.language, found.foreign) == ("fr", True)
