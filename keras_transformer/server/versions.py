@@ -8,8 +8,9 @@ import platform
 import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from grpc import StatusCode
@@ -34,6 +35,9 @@ class _Version:
     status: Status  # its number, state and error, as clients are told them
     servable: Servable | None = None
     requests: int = 0  # that are using it now
+    # glibc gives each living thread a heap. In a shared one, a graph's many small blocks would lie among its
+    # successor's, and each hand-over would leave more pages that cannot be given back.
+    loader: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "version"))
 
 
 class ModelVersions:
@@ -56,7 +60,7 @@ class ModelVersions:
         """Load the first versions. As in TF Serving, there is no fallback if one is broken."""
         folders = list_versions(self.config.base_path)
         for number in self.config.candidates(folders)[: self.config.latest]:
-            if error := self._try_load(number, folders[number]):
+            if error := self._try_load(number, folders[number], at_start=True):
                 raise UserError(
                     f"Cannot load {folders[number]}: {error.rstrip('. ')}. "
                     "If it is damaged, export the model again, or delete that version."
@@ -167,7 +171,7 @@ class ModelVersions:
             )
         return not error
 
-    def _try_load(self, number: int, folder: Path) -> str:
+    def _try_load(self, number: int, folder: Path, *, at_start: bool = False) -> str:
         """Load a version and serve it. Returns the error's message, which is empty if there was none."""
         status = Status(version=number, state=Status.LOADING, status={})
         version = _Version(folder, _fingerprint(folder), status)
@@ -176,8 +180,12 @@ class ModelVersions:
         logger.info("Loading version %d of '%s' from %s", number, self.config.name, folder)
         failure = ""
         try:
-            version.servable = self._load(folder)
+            # At the start, Ctrl-C must be able to end the load.
+            version.servable = (
+                self._load(folder) if at_start else version.loader.submit(self._load, folder).result()
+            )
         except ServingError as error:
+            version.loader.shutdown()
             # Keep only the code and message: the exception's traceback holds the half-loaded model.
             failure = error.message.encode(errors="replace").decode() or error.code.name
             with self._changed:
@@ -209,6 +217,7 @@ class ModelVersions:
             servable, version.servable = version.servable, None
         if servable is not None:
             servable.runner.close()
+        version.loader.shutdown()
         _release_memory()
         with self._changed:
             version.status.state = Status.END

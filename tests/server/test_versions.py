@@ -4,6 +4,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,6 +116,23 @@ def test_a_rollback_passes_over_a_broken_version(base_path, start, asking):
     wait_until(lambda: stubs.states()[-1] == (1, "END"))
     withdraw(base_path / "3")
     wait_until(lambda: stubs.translate("a") == "A!")
+
+
+def test_a_version_keeps_a_thread_only_while_it_is_loaded(base_path, start, asking):
+    def loaders():
+        return {each for each in threading.enumerate() if each.name.startswith("version")} - others
+
+    others = set(threading.enumerate())
+    stubs = start()
+    publish(asking, base_path, 2)
+    wait_until(lambda: stubs.states() == [(2, "AVAILABLE"), (1, "END")])
+    (second,) = loaders()
+    publish(asking, base_path, 3, lambda folder: cut_short(folder / "saved_model.pb"))
+    wait_until(lambda: stubs.states()[0] == (3, "END"))
+    assert loaders() == {second}
+    publish(asking, base_path, 4)
+    wait_until(lambda: (2, "END") in stubs.states())
+    assert len(loaders()) == 1 and second not in loaders()
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators return memory when they like")
