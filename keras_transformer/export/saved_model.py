@@ -47,7 +47,8 @@ def write_version(
         (extra / artifacts.MANIFEST).write_bytes(artifacts.to_json(manifest))
         with tf.io.TFRecordWriter(str(extra / "tf_serving_warmup_requests")) as writer:
             for name, function in signatures.items():  # each is optimised on its first call
-                writer.write(_warm_up(name, tf.nest.flatten(function.input_signature)).SerializeToString())
+                record = _warm_up(name, tf.nest.flatten(function.input_signature))
+                writer.write(record.SerializeToString(deterministic=True))  # or a map's order could vary
 
 
 def _warm_up(signature: str, specs: list[tf.TensorSpec]) -> PredictionLog:
