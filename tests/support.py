@@ -39,7 +39,7 @@ def environment(**more):
 
 for _name in ("KERAS_TRANSFORMER_DATA", "TF_CONFIG"):  # a developer's own must not reach the tests
     os.environ.pop(_name, None)
-_SERVER_ENVIRONMENT = environment(PYTHONPATH="")  # taken now, before any test can change it
+SERVER_ENVIRONMENT = environment(PYTHONPATH="")  # taken now, before any test can change it
 
 
 @functools.cache
@@ -50,7 +50,7 @@ def forking_python():
     address = f"{folder}/socket"
     server = subprocess.Popen(
         [sys.executable, fork_server.__file__, "serve", address],
-        env=_SERVER_ENVIRONMENT,
+        env=SERVER_ENVIRONMENT,
         # Pipes, because Python sets up its streams by their kind, and the programs' will be pipes.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
