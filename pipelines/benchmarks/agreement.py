@@ -9,10 +9,10 @@ Our ONNX engine is compared with the model's own search settings, not greedily.
 
 import argparse
 import gzip
-import json
 from pathlib import Path
 
 from keras_transformer import Translator
+from keras_transformer.inference.served import stored_directions
 
 LONGEST = 200
 
@@ -62,7 +62,7 @@ def main() -> None:
         ours = Translator.load(args.model).translate(
             texts, beam_size=1, max_length=LONGEST, split=False, protect=False
         )
-        prefix = json.loads((args.model / "manifest.json").read_bytes())["prefix"]
+        prefix = stored_directions(args.model).default.cue.prefix
         other = by_transformers if args.transformers else by_ctranslate2
         theirs = other(args.transformers or args.ctranslate2, [prefix + text for text in texts])
     different = [(one, two) for one, two in zip(ours, theirs, strict=True) if one != two.strip()]

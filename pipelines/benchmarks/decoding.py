@@ -28,6 +28,7 @@ import sacrebleu
 from training import processor
 
 from keras_transformer import ParallelCorpus, Translator
+from keras_transformer.inference.served import stored_directions
 
 Engine = Callable[[list[str], int], list[str]]  # texts and beam size to translations
 LONGEST = 256
@@ -118,7 +119,7 @@ def prepare(args: argparse.Namespace, work: Path) -> tuple[dict[str, tuple], Cal
         json.loads((args.model / "manifest.json").read_bytes()),
         Translator.load(args.model, engine="onnx"),
     )
-    prefix, alpha = manifest["prefix"], manifest["search"]["length_penalty"]
+    prefix, alpha = stored_directions(args.model).default.cue.prefix, manifest["search"]["length_penalty"]
 
     def export(name: str, *flags: str, model: Path = args.model) -> Path:
         if not (work / name / "1").exists():
