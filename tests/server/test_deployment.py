@@ -168,7 +168,9 @@ def test_the_plain_client_translates(run_script, capsys):
 
 
 def test_the_plain_client_reports_errors(run_script):
-    with pytest.raises(SystemExit, match="NOT_FOUND: No model is named 'enfr'"):
+    with pytest.raises(
+        SystemExit, match="NOT_FOUND: Servable not found for request: no model is named 'enfr'"
+    ):
         run_script("--model", "enfr", "a")
 
 
