@@ -170,7 +170,8 @@ def test_the_serving_page_translates_over_rest_and_tls(follow):
     printed = follow(ROOT / "docs/serving.md")
     assert json.loads(output(printed, '["A dog runs."]'))["predictions"][0]["translation"]
     assert "Hund" in json.loads(output(printed, "beam_search"))["predictions"][0]["translations"][0]
-    assert output(printed, "--cacert") == output(printed, "translate ende --server 127.0.0.1") != "\n"
+    plain = output(printed, "| keras-transformer translate ende --server 127.0.0.1")
+    assert output(printed, "--cacert") == output(printed, "KERAS_TRANSFORMER_API_KEY") == plain != "\n"
 
 
 def test_the_experiments_page_shows_the_stored_results(follow):
