@@ -51,9 +51,12 @@ def draw(standings: Standings, path: Path) -> None:
     for engine, marker in zip(ENGINES, "so^Dv", strict=True):
         speeds, scores = zip(*(standings[role, engine] for role in BEAMS), strict=True)
         axes.plot(speeds, scores, marker=marker, linestyle=":", linewidth=0.8, label=engine)
-    for role, name in zip(BEAMS, ("Teacher, beam 4", "Student, no beam"), strict=True):
+    for role, name, offset in (
+        ("teacher", "Teacher, beam 4", (-4, 10)),
+        ("student", "Student, no beam", (-90, -16)),
+    ):
         speed, bleu = min(standings[role, engine] for engine in ENGINES)
-        axes.annotate(name, (speed, bleu), xytext=(-4, -18), textcoords="offset points")
+        axes.annotate(name, (speed, bleu), xytext=offset, textcoords="offset points")
     axes.margins(0.08, 0.2)
     axes.set(xscale="log", xlabel=f"Sentences a second, on {os.cpu_count()} cores", ylabel="BLEU")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
