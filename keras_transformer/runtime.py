@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from keras_transformer.errors import UserError
 
 _M_ARENA_MAX = -8  # from malloc.h
-_HEAPS = 256
+_HEAPS = 256  # more than a server's usual number of threads
 _NO_KERAS = (
     "This needs Keras, which is not installed. Install the whole package, or translate on the ONNX engine."
 )
@@ -33,7 +33,7 @@ def return_tensor_memory() -> None:
     """The opposite, for a server: both of TensorFlow's pools would keep an unloaded model's memory."""
     os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "false"
     os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
-    # Each version is loaded into a heap of its own. glibc would start sharing them at eight for each core.
+    # Each version needs a heap of its own, and by default threads share heaps once there are eight per core.
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, max(_HEAPS, 8 * (os.cpu_count() or 1)))
 

@@ -35,8 +35,8 @@ class _Version:
     status: Status  # its number, state and error, as clients are told them
     servable: Servable | None = None
     requests: int = 0  # that are using it now
-    # glibc gives each living thread a heap. In a shared one, a graph's many small blocks would lie among its
-    # successor's, and each hand-over would leave more pages that cannot be given back.
+    # Loads this version, and stays until it is unloaded, because glibc gives each living thread its own heap.
+    # Versions that shared a heap would fragment it, and memory would grow with every swap.
     loader: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "version"))
 
 
@@ -180,7 +180,7 @@ class ModelVersions:
         logger.info("Loading version %d of '%s' from %s", number, self.config.name, folder)
         failure = ""
         try:
-            # At the start, Ctrl-C must be able to end the load.
+            # The first load stays on the main thread, where Ctrl-C can interrupt it.
             version.servable = (
                 self._load(folder) if at_start else version.loader.submit(self._load, folder).result()
             )
