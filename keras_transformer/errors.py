@@ -1,5 +1,10 @@
 """How users hear of a mistake, or of a choice made for them."""
 
+from collections.abc import Iterable
+
+_EXAMPLE_WIDTH = 60
+_MAX_LISTED = 30
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line prints it with no traceback."""
@@ -24,3 +29,14 @@ def argument(name: str, *values: object) -> str:
     """An option as the caller would write it: `languages=('en', 'de')`, or `--languages en de`."""
     python = f"{name}={values[0] if len(values) == 1 else values!r}" if values else f"`{name}`"
     return either(python, " ".join([f"--{name}", *map(str, values)]))
+
+
+def excerpt(text: str) -> str:
+    """The start of `text`, quoted, with control characters escaped."""
+    return repr(text if len(text) <= _EXAMPLE_WIDTH else text[:_EXAMPLE_WIDTH] + "...")
+
+
+def listing(choices: Iterable[object]) -> str:
+    """The first few `choices`, for a message."""
+    names = [f"{choice!s:.80}" for choice in choices]
+    return ", ".join(names[:_MAX_LISTED]) + (", ..." if len(names) > _MAX_LISTED else "")

@@ -14,6 +14,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator, Runner
 from keras_transformer.inference.options import SearchDefaults, check_attention_texts
 from keras_transformer.inference.results import Attention, Translation
+from keras_transformer.languages.directions import Cue, Directions
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
 from keras_transformer.runtime import (
     decoding_obstacle,
@@ -21,15 +22,14 @@ from keras_transformer.runtime import (
     require_decoding,
     require_keras,
 )
-from keras_transformer.text.directions import Cue, Directions
 from keras_transformer.text.protection import Rules, rules_for
 from keras_transformer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # whatever needs Keras is imported where it is used, since the ONNX engine does without
     from keras_transformer.engines.tensorflow.attention import AttentionReader
     from keras_transformer.engines.tensorflow.graph import TranslationGraph
+    from keras_transformer.models.store import Bundle
     from keras_transformer.models.transformer import Transformer
-    from keras_transformer.store import Bundle
 
 ENGINES = ("auto", "onnx", "tensorflow")
 
@@ -64,7 +64,7 @@ class Translator(BaseTranslator):
         prefix: str = "",
         protect: bool | None = None,
     ) -> None:
-        from keras_transformer.store import Bundle
+        from keras_transformer.models.store import Bundle
 
         _check_labels(languages, prefix)
         search = dataclasses.asdict(SearchDefaults(beam_size, length_penalty, split, protect))
@@ -96,7 +96,7 @@ class Translator(BaseTranslator):
                 highest_version(path), quantization, threads, samples_on_graph=engine == "auto"
             )
         require_keras()
-        from keras_transformer import store
+        from keras_transformer.models import store
 
         limit_tensorflow_threads(threads)
         return cls.from_bundle(store.load(path))
@@ -176,7 +176,7 @@ class Translator(BaseTranslator):
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder, atomically. Other files in it are left alone."""
-        from keras_transformer import store
+        from keras_transformer.models import store
 
         store.save(Path(folder), self.bundle)
 

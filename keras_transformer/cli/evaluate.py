@@ -28,13 +28,12 @@ from keras_transformer.cli.streams import check_output, json_line, open_output, 
 from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.opening import open_model
-from keras_transformer.formats.languages import describe_direction
-from keras_transformer.formats.report import Languages
 from keras_transformer.inference.base import BaseTranslator, directions_of
 from keras_transformer.inference.options import check_attention_texts
 from keras_transformer.inference.served import stored_directions
+from keras_transformer.languages.directions import Asked, split_tag
+from keras_transformer.languages.tags import Languages, describe_direction
 from keras_transformer.progress import Progress, counted, say
-from keras_transformer.text.directions import Asked, split_tag
 from keras_transformer.translator import Translator
 
 if TYPE_CHECKING:

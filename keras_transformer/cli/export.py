@@ -13,15 +13,14 @@ from keras_transformer.artifacts import TRAINING, Kind, kind_of
 from keras_transformer.cli.options import with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.selection import CorpusSelection, TestSet
-from keras_transformer.errors import UserError
-from keras_transformer.formats.languages import describe_direction
-from keras_transformer.formats.report import listing
+from keras_transformer.errors import UserError, listing
 from keras_transformer.gpus import hide_gpus
+from keras_transformer.languages.directions import Asked, Direction
+from keras_transformer.languages.tags import describe_direction
 from keras_transformer.models.shapes import weight_shapes
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.progress import say
 from keras_transformer.runtime import require_decoding
-from keras_transformer.text.directions import Asked, Direction
 from keras_transformer.text.tokenizer import sample_texts
 
 
@@ -73,7 +72,7 @@ def export(
         print(export_onnx(info, weights, base_path, quantization or "float32", fast, check))
         return
     import_frameworks()
-    from keras_transformer.store import in_keras
+    from keras_transformer.models.store import in_keras
 
     bundle = in_keras(info, weights)
     del weights  # Keras has copies

@@ -9,7 +9,7 @@ import typer
 
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
-from keras_transformer.text.directions import Asked
+from keras_transformer.languages.directions import Asked
 
 
 def flag(usage: str, meaning: str | None = None, default: Any = None, **more: Any) -> Any:

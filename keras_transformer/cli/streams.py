@@ -13,7 +13,7 @@ import typer
 
 from keras_transformer import atomic
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import COMPRESSED_SUFFIX, Input, is_stream
+from keras_transformer.files.reading import COMPRESSED_SUFFIX, Input, is_stream
 from keras_transformer.progress import say
 
 

@@ -16,14 +16,14 @@ from keras_transformer.cli.options import Quantization, corpus_flag, flag, with_
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import json_line, utf8_stdout
 from keras_transformer.data.generated import write_generated
+from keras_transformer.data.readers.report import Report
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
-from keras_transformer.formats.languages import describe_direction
-from keras_transformer.formats.report import Report
 from keras_transformer.inference.served import stored_directions
+from keras_transformer.languages.directions import Directions
+from keras_transformer.languages.tags import describe_direction
 from keras_transformer.progress import counted, say
 from keras_transformer.runtime import require_decoding
-from keras_transformer.text.directions import Directions
 
 _DEMO_SENTENCES = 4
 _valid_flag = partial(flag, rich_help_panel="Validation (by default, a slice of the corpus is held out)")

@@ -28,11 +28,10 @@ from keras_transformer.cli.options import (
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output
 from keras_transformer.data.selection import read_glossary
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, excerpt
 from keras_transformer.evaluation.opening import open_served
+from keras_transformer.files.reading import Input, check_encoding, decode
 from keras_transformer.formats.documents import Saved, check_output_kind, check_supported, document_kind
-from keras_transformer.formats.files import Input, check_encoding, decode
-from keras_transformer.formats.report import excerpt
 from keras_transformer.inference.base import BaseTranslator, directions_of
 from keras_transformer.inference.documents import Search, warning_codes
 from keras_transformer.inference.folders import Folder

@@ -9,12 +9,12 @@ from typing import Self, TypeVar
 import grpc
 
 from keras_transformer.client.connection import Connection
-from keras_transformer.client.messages import Message, ModelSpec
 from keras_transformer.client.runner import REQUEST_ROWS, GrpcRunner
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.served import DirectionsChanged
-from keras_transformer.text.directions import Directions
+from keras_transformer.languages.directions import Directions
+from keras_transformer.protocol.messages import Message, ModelSpec
 
 _Result = TypeVar("_Result")
 

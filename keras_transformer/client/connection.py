@@ -9,8 +9,8 @@ from itertools import accumulate
 import grpc
 
 from keras_transformer.client.failures import explain, is_overload
-from keras_transformer.client.messages import GetModelMetadataResponse, Message, PredictResponse
 from keras_transformer.errors import UserError
+from keras_transformer.protocol.messages import GetModelMetadataResponse, Message, PredictResponse
 
 # A request that gets UNAVAILABLE is sent again, and each wait is twice the one before. Together the waits
 # outlast a brief restart or a full queue.

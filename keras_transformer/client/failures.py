@@ -4,8 +4,8 @@ import re
 
 import grpc
 
-from keras_transformer.client.messages import Message
 from keras_transformer.errors import either
+from keras_transformer.protocol.messages import Message
 
 # RESOURCE_EXHAUSTED is also the status of these two failures, which waiting does not mend. They are told
 # by their words because overload cannot be: some versions of gRPC give it no message.

@@ -7,15 +7,6 @@ from google.protobuf.struct_pb2 import Struct
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.client.connection import STRING_BYTES, Connection
-from keras_transformer.client.messages import (
-    GetModelMetadataRequest,
-    Message,
-    ModelSpec,
-    PredictRequest,
-    SignatureDefMap,
-    to_array,
-    to_tensor,
-)
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.served import (
     DIRECTIONS,
@@ -25,7 +16,16 @@ from keras_transformer.inference.served import (
     from_summary,
     joined,
 )
-from keras_transformer.text.directions import Directions
+from keras_transformer.languages.directions import Directions
+from keras_transformer.protocol.messages import (
+    GetModelMetadataRequest,
+    Message,
+    ModelSpec,
+    PredictRequest,
+    SignatureDefMap,
+    to_array,
+    to_tensor,
+)
 
 REQUEST_ROWS = 256
 _REQUEST_BYTES = 2**16  # of text, unless one row has more: about as much work as 500 sentences

@@ -8,9 +8,10 @@ from types import MappingProxyType
 from unicodedata import normalize
 
 from keras_transformer.data.corpus import ParallelCorpus
-from keras_transformer.formats.corpora import is_plain_text
-from keras_transformer.formats.files import InputFile, read_lines
-from keras_transformer.formats.report import Languages, Pair, Report
+from keras_transformer.data.readers.corpora import is_plain_text
+from keras_transformer.data.readers.report import Pair, Report
+from keras_transformer.files.reading import InputFile, read_lines
+from keras_transformer.languages.tags import Languages
 
 MAX_CHARACTERS = 5000
 MAX_RATIO = 3

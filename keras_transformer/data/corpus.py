@@ -9,19 +9,20 @@ from typing import Any
 
 from keras_transformer.checks import check_size
 from keras_transformer.data.encoded import Encoding, encode_temporarily
+from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, open_file, read_pairs
+from keras_transformer.data.readers.report import Pair, Reader, ReadOptions, Report
 from keras_transformer.errors import UserError, argument
-from keras_transformer.formats.corpora import GivenPairs, ParallelText, open_file, read_pairs
-from keras_transformer.formats.files import InputFile, check_encoding
-from keras_transformer.formats.languages import (
+from keras_transformer.files.reading import InputFile, check_encoding
+from keras_transformer.languages.directions import Asked, Cue, Direction, Directions, Group
+from keras_transformer.languages.tags import (
+    Languages,
     SeveralLanguages,
     ShortTags,
     compatible,
     named_direction,
     whole_tags,
 )
-from keras_transformer.formats.report import Languages, Pair, Reader, ReadOptions, Report
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.text.directions import Asked, Cue, Direction, Directions, Group
 from keras_transformer.text.tokenizer import PublishedTokenizer, Tokenizer
 
 MAX_LENGTH = 256  # subwords a side; a longer pair is left out

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 
 import tensorflow_datasets as tfds
 
+from keras_transformer.data.readers.corpora import ParallelText, read_pairs
+from keras_transformer.data.readers.report import ReadOptions, Report
 from keras_transformer.errors import UserError, argument
-from keras_transformer.formats.corpora import ParallelText, read_pairs
-from keras_transformer.formats.files import InputFile
-from keras_transformer.formats.languages import compatible
-from keras_transformer.formats.report import Languages, ReadOptions, Report
+from keras_transformer.files.reading import InputFile
+from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.progress import say
 
 # Multi30k (Elliott et al. 2016, 2017)

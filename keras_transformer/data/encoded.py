@@ -11,9 +11,9 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.formats.report import Pair, Report
-from keras_transformer.text.directions import Cue
+from keras_transformer.languages.directions import Cue
 from keras_transformer.text.tokenizer import Tokenizer
 
 Item = TypeVar("Item")

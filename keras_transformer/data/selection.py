@@ -16,9 +16,12 @@ from keras_transformer.data.corpus import (
     likely_languages,
     offering,
 )
-from keras_transformer.errors import UserError, argument
-from keras_transformer.formats.files import InputFile, read_lines
-from keras_transformer.formats.languages import (
+from keras_transformer.data.readers.report import Report
+from keras_transformer.errors import UserError, argument, excerpt
+from keras_transformer.files.reading import InputFile, read_lines
+from keras_transformer.languages.directions import Directions
+from keras_transformer.languages.tags import (
+    Languages,
     SeveralLanguages,
     compatible,
     describe_direction,
@@ -27,9 +30,7 @@ from keras_transformer.formats.languages import (
     reversed_tags,
     whole_tags,
 )
-from keras_transformer.formats.report import Languages, Report, excerpt
 from keras_transformer.progress import counted, say
-from keras_transformer.text.directions import Directions
 
 
 class TestSet(NamedTuple):

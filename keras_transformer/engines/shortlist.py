@@ -11,8 +11,8 @@ import numpy as np
 
 from keras_transformer.inference.base import BaseTranslator, Runner
 from keras_transformer.inference.options import MAX_OUTPUT_PIECES, MAX_SOURCE_PIECES
+from keras_transformer.languages.directions import Asked
 from keras_transformer.models.stored import ModelInfo
-from keras_transformer.text.directions import Asked
 from keras_transformer.text.tokenizer import sample_texts
 
 LEAST_PIECES = 8192  # a smaller output layer costs less than the detour

@@ -12,11 +12,10 @@ from sacrebleu.significance import PairedTest
 from keras_transformer.data.corpus import find_direction, offering
 from keras_transformer.data.encoded import chunks
 from keras_transformer.errors import UserError
-from keras_transformer.formats.languages import primary
-from keras_transformer.formats.report import Languages
 from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.languages.directions import Asked
+from keras_transformer.languages.tags import Languages, primary
 from keras_transformer.progress import Progress, counted, say
-from keras_transformer.text.directions import Asked
 
 # These languages do not separate words by spaces. sacreBLEU's MeCab tokenisers need dictionaries that may not
 # be installed, so Japanese and Korean are scored by character, which gives the same score on every machine.

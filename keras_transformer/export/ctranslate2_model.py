@@ -11,14 +11,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_transformer import artifacts, atomic, store
+from keras_transformer import artifacts, atomic
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import GELU_TANH
 from keras_transformer.inference.options import MAX_OUTPUT_PIECES
+from keras_transformer.languages.directions import Cue, Directions
 from keras_transformer.layers.attention import MultiHeadAttention
+from keras_transformer.models import store
 from keras_transformer.progress import say
 from keras_transformer.text.byte_pairs import BytePairTokenizer
-from keras_transformer.text.directions import Cue, Directions
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, PublishedTokenizer, Tokenizer, sample_texts
 
 # The largest mean difference in a piece's log-probability. A misplaced tensor gives more than 1.

@@ -11,7 +11,7 @@ from keras.utils import pad_sequences
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from keras_transformer import artifacts, atomic, store
+from keras_transformer import artifacts, atomic
 from keras_transformer.artifacts import Arrays, next_version
 from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
@@ -21,12 +21,13 @@ from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator, RunOptions
 from keras_transformer.inference.options import UNSET
 from keras_transformer.inference.served import DIRECTIONS, as_answer, stored_directions
+from keras_transformer.languages.directions import Directions
+from keras_transformer.models import store
+from keras_transformer.models.store import Bundle
 from keras_transformer.models.weights import plain_model
 from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
 from keras_transformer.progress import say
 from keras_transformer.runtime import load_text_ops
-from keras_transformer.store import Bundle
-from keras_transformer.text.directions import Directions
 
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
 _MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB

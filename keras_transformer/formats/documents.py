@@ -9,11 +9,11 @@ from importlib import import_module
 from typing import Any, AnyStr
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import decode, line_batches, line_end, preview
+from keras_transformer.files.reading import decode, line_batches, line_end, preview
 from keras_transformer.formats.gettext import declared_charset, looks_like_catalogue
-from keras_transformer.formats.report import Languages
 from keras_transformer.formats.segments import Document, Marked, NeedsLanguage, Stated
 from keras_transformer.formats.subtitles import TIMING, Subtitles
+from keras_transformer.languages.tags import Languages
 
 MAX_DOCUMENT = 100_000_000  # characters, or bytes of XLIFF and DOCX; unlike plain text, it is held in memory
 

@@ -18,12 +18,11 @@ from urllib.parse import unquote
 from babel.core import get_global
 
 from keras_transformer.errors import UserError
+from keras_transformer.files.reading import MAX_EXPANSION
+from keras_transformer.files.xml_files import Element, XmlFile, check_tag_count, local_name, xml_text
 from keras_transformer.formats.docx_paragraphs import Field, Paragraph, control_holds_prose
-from keras_transformer.formats.files import MAX_EXPANSION
-from keras_transformer.formats.languages import normal_tag, primary
-from keras_transformer.formats.report import Languages
 from keras_transformer.formats.segments import Marked, Segment, Stated
-from keras_transformer.formats.xml_files import Element, XmlFile, check_tag_count, local_name, xml_text
+from keras_transformer.languages.tags import Languages, normal_tag, primary
 
 MAX_UNPACKED = 500_000_000  # bytes
 MAX_PARTS = 10_000

@@ -13,13 +13,20 @@ from itertools import islice
 import polib
 from babel.messages.plurals import PLURALS
 
+from keras_transformer.data.readers.report import Pair, ReadOptions, Report, Row
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import MAX_LINE, InputFile, preview, read_lines, too_long
-from keras_transformer.formats.languages import compatible, missing_languages, normal_tag, primary, short_tags
+from keras_transformer.files.reading import MAX_LINE, InputFile, preview, read_lines, too_long
 from keras_transformer.formats.po_messages import Source, accelerator_markers
-from keras_transformer.formats.report import Languages, Pair, ReadOptions, Report, Row
 from keras_transformer.formats.segments import Marked, Segment, Stated
 from keras_transformer.formats.wrapping import visible
+from keras_transformer.languages.tags import (
+    Languages,
+    compatible,
+    missing_languages,
+    normal_tag,
+    primary,
+    short_tags,
+)
 
 _MAX_PLURAL_FORMS = 20
 _NO_LANGUAGE = ("", "LANGUAGE", "LL", "ll", "ll_CC", "xx", "xx_XX")  # as in templates

@@ -11,8 +11,6 @@ from babel.core import Locale, UnknownLocaleError
 from turbohtml import Element, Text, Token, TokenType
 
 from keras_transformer.formats import templates
-from keras_transformer.formats.languages import primary
-from keras_transformer.formats.report import Languages
 from keras_transformer.formats.segments import Inline, Marked, Stated, Verbatim, joined
 from keras_transformer.formats.spliced import (
     SPACE,
@@ -24,6 +22,7 @@ from keras_transformer.formats.spliced import (
     has_letters,
     one_line,
 )
+from keras_transformer.languages.tags import Languages, primary
 
 
 def _names(text: str) -> frozenset[str]:

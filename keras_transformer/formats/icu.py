@@ -11,8 +11,7 @@ from itertools import groupby
 
 from babel.core import Locale, UnknownLocaleError
 
-from keras_transformer.formats.languages import primary
-from keras_transformer.formats.report import Languages
+from keras_transformer.languages.tags import Languages, primary
 
 MAX_DEPTH = 20
 MAX_SENTENCES = 64

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from keras_transformer.errors import UserError
 from keras_transformer.formats import icu
-from keras_transformer.formats.report import Languages
 from keras_transformer.formats.segments import (
     Anchor,
     Close,
@@ -23,6 +22,7 @@ from keras_transformer.formats.segments import (
     joined,
 )
 from keras_transformer.formats.spliced import has_letters
+from keras_transformer.languages.tags import Languages
 
 MAX_DEPTH = 100
 

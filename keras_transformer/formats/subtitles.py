@@ -8,10 +8,10 @@ from itertools import accumulate
 
 from keras_transformer.formats.cues import TIMING, find_cues
 from keras_transformer.formats.loose_tags import Spellings
-from keras_transformer.formats.report import Languages
 from keras_transformer.formats.segments import Anchor, Inline, Marked, Segment, joined
 from keras_transformer.formats.turns import ENTITY, TAG, Turn, read_turns, sentences
 from keras_transformer.formats.wrapping import cut, gaps_near, self_contained, visible, wrap
+from keras_transformer.languages.tags import Languages
 
 __all__ = ["TIMING", "Subtitles"]
 

@@ -10,14 +10,9 @@ from typing import Any
 
 from lxml import etree
 
-from keras_transformer.errors import UserError
-from keras_transformer.formats import xliff_dialects as dialects
-from keras_transformer.formats.embedded import Embedded
-from keras_transformer.formats.languages import compatible
-from keras_transformer.formats.passages import Code, Passage, Role, Text, Token
-from keras_transformer.formats.report import Languages, listing
-from keras_transformer.formats.segments import Marked, NeedsLanguage, Segment, Stated
-from keras_transformer.formats.xml_files import (
+from keras_transformer.errors import UserError, listing
+from keras_transformer.files import xliff_dialects as dialects
+from keras_transformer.files.xml_files import (
     XML_LANG,
     XML_SPACE,
     Element,
@@ -27,6 +22,10 @@ from keras_transformer.formats.xml_files import (
     local_name,
     xml_text,
 )
+from keras_transformer.formats.embedded import Embedded
+from keras_transformer.formats.passages import Code, Passage, Role, Text, Token
+from keras_transformer.formats.segments import Marked, NeedsLanguage, Segment, Stated
+from keras_transformer.languages.tags import Languages, compatible
 
 _STARTS, _ENDS = ("bpt", "bx", "sc", "sm"), ("ept", "ex", "ec", "em")
 _ANGULAR_TAG = re.compile(r"(START|CLOSE)_(\w+?)(?:_\d+)?")  # the ids of <x> for <b> and </b>

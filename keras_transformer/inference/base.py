@@ -30,7 +30,7 @@ from keras_transformer.inference.results import WARNINGS, Hypothesis, PairScore,
 from keras_transformer.inference.review import review
 from keras_transformer.inference.rows import Language, Row, directed, wishes_of
 from keras_transformer.inference.served import Promise
-from keras_transformer.text.directions import Direction, Directions
+from keras_transformer.languages.directions import Direction, Directions
 from keras_transformer.text.protection import Rules
 
 _NAMED_ROWS = 5  # in a warning

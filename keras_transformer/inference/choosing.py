@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from keras_transformer.errors import UserError, either
 from keras_transformer.formats.documents import Saved
-from keras_transformer.formats.languages import compatible
 from keras_transformer.formats.segments import Document
-from keras_transformer.text.directions import Asked, Direction, Directions
+from keras_transformer.languages.directions import Asked, Direction, Directions
+from keras_transformer.languages.tags import compatible
 
 Warn = Callable[[str], None]
 

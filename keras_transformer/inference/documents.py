@@ -8,16 +8,15 @@ from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
-from keras_transformer.errors import Adapted, UserError
+from keras_transformer.errors import Adapted, UserError, excerpt
+from keras_transformer.files.reading import MAX_LINE
 from keras_transformer.formats.documents import Saved
-from keras_transformer.formats.files import MAX_LINE
-from keras_transformer.formats.report import excerpt
 from keras_transformer.formats.segments import Document, Marked, respaced, worded_tags
 from keras_transformer.inference.choosing import open_document
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
 from keras_transformer.inference.rows import Wish
+from keras_transformer.languages.directions import Direction, Directions
 from keras_transformer.progress import Progress, say
-from keras_transformer.text.directions import Direction, Directions
 from keras_transformer.text.markup import translate_marked
 
 Search = Callable[..., list[Translation]]  # takes the texts and, for a document, `align=`

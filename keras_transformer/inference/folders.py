@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from keras_transformer import atomic
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, listing
+from keras_transformer.files.reading import Input
 from keras_transformer.formats.documents import KINDS, PLAIN, Saved, document_kind
-from keras_transformer.formats.files import Input
-from keras_transformer.formats.report import listing
 from keras_transformer.inference.job import Job
 from keras_transformer.progress import counted, say
 

@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from keras_transformer.errors import UserError
+from keras_transformer.files.reading import Input
 from keras_transformer.formats.documents import STATE_NO_LANGUAGE, Saved
-from keras_transformer.formats.files import Input
-from keras_transformer.formats.languages import compatible
-from keras_transformer.formats.report import Languages
 from keras_transformer.inference.choosing import open_document
 from keras_transformer.inference.documents import Search, translate_document, translate_lines
 from keras_transformer.inference.results import Translation
 from keras_transformer.inference.rows import Prose
+from keras_transformer.languages.directions import Asked, Direction, Directions, split_tag
+from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.progress import say
-from keras_transformer.text.directions import Asked, Direction, Directions, split_tag
 
 
 def settle(

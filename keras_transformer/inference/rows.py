@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from keras_transformer.checks import as_texts
 from keras_transformer.errors import UserError
-from keras_transformer.formats.report import Languages
-from keras_transformer.text.directions import Asked, Directions, split_tag
+from keras_transformer.languages.directions import Asked, Directions, split_tag
+from keras_transformer.languages.tags import Languages
 
 Language = str | Sequence[str | None] | None  # one for all texts, or one each
 Lookup = Callable[[], Directions]  # called only where a text makes a choice, since it may ask a server

@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_transformer import artifacts
 from keras_transformer.errors import UserError
-from keras_transformer.formats.report import Languages
-from keras_transformer.text.directions import Asked, Directions
+from keras_transformer.languages.directions import Asked, Directions
+from keras_transformer.languages.tags import Languages
 
 # The name of the signature, of its one output, and of the entry in our server's metadata. TF Serving's own
 # metadata holds nothing but signatures. This one takes a `text` that it ignores, since REST and batching need

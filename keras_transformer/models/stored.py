@@ -11,10 +11,10 @@ from keras_transformer import artifacts
 from keras_transformer.artifacts import Arrays, Content, Record
 from keras_transformer.checks import check_amount, check_flag, check_names, check_size
 from keras_transformer.errors import UserError
+from keras_transformer.languages.directions import Directions
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.shapes import check_shapes
 from keras_transformer.models.weights_file import Weights, WeightsFile
-from keras_transformer.text.directions import Directions
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 
 STOCK_ATTENTION = "keras_transformer>MultiHeadAttention"

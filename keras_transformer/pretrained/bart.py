@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import read_text
+from keras_transformer.files.reading import read_text
+from keras_transformer.languages.directions import Cue
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.weights_file import Deferred
 from keras_transformer.pretrained import bart_layout, fairseq
@@ -11,7 +12,6 @@ from keras_transformer.pretrained.language_codes import MBART_50
 from keras_transformer.pretrained.mapping import Imported
 from keras_transformer.pretrained.published import PublishedModel
 from keras_transformer.text.byte_pairs import BytePairTokenizer
-from keras_transformer.text.directions import Cue
 
 
 def read_bart(published: PublishedModel) -> Imported:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from keras_transformer.errors import UserError
+from keras_transformer.languages.directions import Asked, Cue, Group
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.pretrained.bart_layout import numbered_tokenizer
 from keras_transformer.pretrained.languages import language_names
 from keras_transformer.pretrained.published import PublishedModel
-from keras_transformer.text.directions import Asked, Cue, Group
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
 SENTENCEPIECE = "sentencepiece.bpe.model"

@@ -12,8 +12,8 @@ import numpy as np
 
 from keras_transformer.artifacts import Kind, kind_of, write_model
 from keras_transformer.errors import Adapted, UserError, argument, either
-from keras_transformer.formats.languages import normal_tag, short_tags
-from keras_transformer.formats.report import Languages
+from keras_transformer.languages.directions import Asked, Cue, Directions, Group
+from keras_transformer.languages.tags import Languages, normal_tag, short_tags
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
 from keras_transformer.models.weights_file import Deferred
 from keras_transformer.pretrained.bart import read_bart, read_mbart
@@ -25,11 +25,10 @@ from keras_transformer.pretrained.marian import read_marian
 from keras_transformer.pretrained.published import CONFIG, PublishedModel
 from keras_transformer.pretrained.t5 import languages_in, read_t5
 from keras_transformer.progress import Progress
-from keras_transformer.text.directions import Asked, Cue, Directions, Group
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN
 
 if TYPE_CHECKING:
-    from keras_transformer.store import Bundle
+    from keras_transformer.models.store import Bundle
 
 _READERS = {
     "marian": read_marian,
@@ -44,7 +43,7 @@ _TOLD_IN_WORDS = ("T5", "mT5")  # these have other tasks too, so a text need not
 
 def import_model(name: str, prefix: str, languages: Languages | None) -> "Bundle":
     """Read a published model by its name on Hugging Face or its folder."""
-    from keras_transformer.store import in_keras
+    from keras_transformer.models.store import in_keras
 
     info, weights = _read(name, prefix, languages)
     for weight in weights.values():

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from itertools import product
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.languages import normal_tag, primary
-from keras_transformer.formats.report import Languages
-from keras_transformer.text.directions import Asked, Cue, Directions, Group
+from keras_transformer.languages.directions import Asked, Cue, Directions, Group
+from keras_transformer.languages.tags import Languages, normal_tag, primary
 
 UNKNOWN_SOURCE = "mul"  # ISO 639's code for several languages
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_transformer.errors import UserError
+from keras_transformer.languages.directions import Asked, Cue, Group
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.weights_file import Deferred
 from keras_transformer.pretrained.tensors import Tensors
-from keras_transformer.text.directions import Asked, Cue, Group
 from keras_transformer.text.tokenizer import Tokenizer
 
 

@@ -6,13 +6,13 @@ import warnings
 from typing import Any
 
 from keras_transformer.errors import Adapted
-from keras_transformer.formats.languages import known_tag
+from keras_transformer.languages.directions import Asked, Cue, Group
+from keras_transformer.languages.tags import known_tag
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.pretrained import bart_layout
 from keras_transformer.pretrained.languages import UNKNOWN_SOURCE, language_names
 from keras_transformer.pretrained.mapping import Imported
 from keras_transformer.pretrained.published import PublishedModel
-from keras_transformer.text.directions import Asked, Cue, Group
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
 _MOST_UNKNOWN = 0.005  # the share of running text; a sound vocabulary misses a tenth of that

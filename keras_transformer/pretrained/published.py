@@ -17,7 +17,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import read_text
+from keras_transformer.files.reading import read_text
 from keras_transformer.pretrained.tensors import Tensors, read_h5, read_safetensors, read_torch
 
 CONFIG = "config.json"

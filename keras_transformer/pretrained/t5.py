@@ -6,16 +6,15 @@ T5 1.1, FLAN-T5, mT5 and MADLAD-400 gate the feed-forward network, and have an o
 import re
 from dataclasses import replace
 
-from keras_transformer.formats.languages import named_language
-from keras_transformer.formats.report import Languages
 from keras_transformer.hyperparameters import GELU_TANH
+from keras_transformer.languages.directions import Cue, Group
+from keras_transformer.languages.tags import Languages, named_language
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.shapes import weight_shapes
 from keras_transformer.models.weights_file import Deferred
 from keras_transformer.pretrained.languages import language_names
 from keras_transformer.pretrained.mapping import Imported, Source, are_equal, map_weights, tied_name, times
 from keras_transformer.pretrained.published import PublishedModel
-from keras_transformer.text.directions import Cue, Group
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
 # T5 calls a layer a block, and numbers the sub-layers in it.

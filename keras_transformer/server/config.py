@@ -24,7 +24,7 @@ from tensorflow_serving.config import model_server_config_pb2 as protos
 from keras_transformer.artifacts import EXPORT_KINDS, VERSION_NAME, Kind, kind_of, list_versions
 from keras_transformer.checks import as_path
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.formats.files import read_text
+from keras_transformer.files.reading import read_text
 
 METRICS_PATH = "/monitoring/prometheus/metrics"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from grpc import StatusCode
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import read_text
+from keras_transformer.files.reading import read_text
 from keras_transformer.server.status import ServingError
 
 _MAX_FILE_BYTES = 2**20

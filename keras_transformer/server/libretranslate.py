@@ -12,9 +12,9 @@ from aiohttp import web
 from grpc import StatusCode
 
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.formats.languages import english_name
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.rows import Prose
+from keras_transformer.languages.tags import english_name
 from keras_transformer.server import detection
 from keras_transformer.server.detection import Detected
 from keras_transformer.server.handling import Workers, json_response, unguarded

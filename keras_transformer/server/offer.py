@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from babel.core import Locale, get_global
 
-from keras_transformer.formats.languages import english_name, normal_tag
+from keras_transformer.languages.directions import Directions
+from keras_transformer.languages.tags import english_name, normal_tag
 from keras_transformer.server.status import ServingError, invalid
-from keras_transformer.text.directions import Directions
 
 _OWN_CODES = {"zt": "zh-hant", "pb": "pt-br"}  # LibreTranslate's
 _SAME_LANGUAGE = {"nb": "no", "fil": "tl", "pbt": "ps", "quy": "qu"}  # the last two are NLLB's

@@ -8,10 +8,11 @@ from typing import Any
 
 from aiohttp import web
 
-from keras_transformer.formats.languages import english_name
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.options import MAX_TEXT_BYTES, check_option
 from keras_transformer.inference.served import summary
+from keras_transformer.languages.directions import Asked
+from keras_transformer.languages.tags import english_name
 from keras_transformer.server.handling import Workers, json_response, unguarded, valid_unicode
 from keras_transformer.server.keys import Keys, bearer
 from keras_transformer.server.playground import sentences
@@ -20,7 +21,6 @@ from keras_transformer.server.playground.terms import TypedGlossary
 from keras_transformer.server.service import Caller, Service
 from keras_transformer.server.status import ServingError, invalid
 from keras_transformer.server.translators import translating, translators
-from keras_transformer.text.directions import Asked
 
 _MAX_BODY_BYTES = 2**21
 _MAX_CHARACTERS = 100_000  # of a text

@@ -23,13 +23,13 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from keras_transformer.artifacts import Arrays, Kind, kind_of
 from keras_transformer.inference.base import Runner, RunOptions
 from keras_transformer.inference.served import stored_directions
+from keras_transformer.languages.directions import Directions
 from keras_transformer.server import tensors
 from keras_transformer.server.config import Limits
 from keras_transformer.server.costs import row_costs
 from keras_transformer.server.onnx_runner import OnnxRunner
 from keras_transformer.server.session_runner import SessionRunner
 from keras_transformer.server.status import ServingError, invalid
-from keras_transformer.text.directions import Directions
 
 DEFAULT_SIGNATURE = "serving_default"
 

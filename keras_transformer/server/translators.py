@@ -9,10 +9,10 @@ from tensorflow_serving.apis.model_pb2 import ModelSpec
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator, RunOptions
+from keras_transformer.languages.directions import Directions
 from keras_transformer.server.servable import Servable
 from keras_transformer.server.service import Caller, Service
 from keras_transformer.server.status import ServingError, invalid
-from keras_transformer.text.directions import Directions
 
 
 def translators(service: Service) -> dict[str, Directions]:

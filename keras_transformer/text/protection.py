@@ -17,7 +17,7 @@ from itertools import groupby
 import numpy as np
 import regex
 
-from keras_transformer.formats.languages import primary
+from keras_transformer.languages.tags import primary
 from keras_transformer.text.sentences import INVISIBLE, SPACE, TERM_BOUNDARIES
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, Tokenizer
 

@@ -7,7 +7,7 @@ a second puts `END` after each sentence. Each rule is a pair: the patterns befor
 import re
 from functools import cache
 
-from keras_transformer.formats.languages import primary
+from keras_transformer.languages.tags import primary
 
 BREAK = r"\n\r\v\f\x{85}\x{2028}\x{2029}"
 BREAK_OR_TAB = rf"\t{BREAK}"  # ends a sentence, and is put back after its translation

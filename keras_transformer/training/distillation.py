@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from keras_transformer import artifacts
 from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
-from keras_transformer.formats.languages import describe_direction
-from keras_transformer.formats.report import Languages
+from keras_transformer.languages.tags import Languages, describe_direction
 from keras_transformer.progress import counted
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.plan import Plan

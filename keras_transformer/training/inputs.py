@@ -11,8 +11,8 @@ from typing import Any
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.errors import UserError, argument, either
-from keras_transformer.formats.files import InputFile, check_encoding
-from keras_transformer.formats.languages import short_tags
+from keras_transformer.files.reading import InputFile, check_encoding
+from keras_transformer.languages.tags import short_tags
 from keras_transformer.training.synthesizer import Synthesizer
 
 

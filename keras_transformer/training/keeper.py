@@ -7,11 +7,12 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from keras_transformer import artifacts, store
+from keras_transformer import artifacts
 from keras_transformer.data.batching import Batches
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.errors import Adapted, UserError, either
+from keras_transformer.models import store
 from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.stored import ModelInfo, read_folder
 from keras_transformer.models.transformer import Transformer

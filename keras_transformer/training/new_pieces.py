@@ -9,11 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.errors import Adapted
-from keras_transformer.formats.report import listing
+from keras_transformer.errors import Adapted, listing
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.store import Bundle
 from keras_transformer.progress import say
-from keras_transformer.store import Bundle
 from keras_transformer.text.growth import padded, unspelled, with_characters, with_marks
 from keras_transformer.text.tokenizer import Tokenizer
 

@@ -11,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from keras_transformer import artifacts, atomic, store
+from keras_transformer import artifacts, atomic
 from keras_transformer.checks import check_names
 from keras_transformer.data.batching import tempered
 from keras_transformer.data.encoded import EncodedCorpus, Encoding
 from keras_transformer.errors import UserError
-from keras_transformer.formats.report import Languages
+from keras_transformer.languages.directions import Asked, Directions
+from keras_transformer.languages.tags import Languages
+from keras_transformer.models import store
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights, read_weights
 from keras_transformer.optimization.step import freeze_rows
 from keras_transformer.progress import say
-from keras_transformer.text.directions import Asked, Directions
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import clean, one_line, read_excluded_texts, read_exclusions
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, chunks, encode_corpus
+from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import UserError
-from keras_transformer.formats.languages import describe_direction
-from keras_transformer.formats.report import Languages, Pair, Report
+from keras_transformer.languages.tags import Languages, describe_direction
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import counted, say, tracked
 from keras_transformer.text.tokenizer import Sample

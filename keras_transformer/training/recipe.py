@@ -12,7 +12,7 @@ from typing import Any
 
 from keras_transformer import artifacts, checks
 from keras_transformer.errors import UserError, argument
-from keras_transformer.formats.files import read_text
+from keras_transformer.files.reading import read_text
 from keras_transformer.inference.options import SearchDefaults
 from keras_transformer.models.config import TransformerConfig
 

@@ -7,11 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_transformer.data.corpus import ParallelCorpus, likely_languages, offering
-from keras_transformer.errors import UserError, argument, either
-from keras_transformer.formats.languages import distinct_tags, normal_tag, primary, spellings, whole_tags
-from keras_transformer.formats.report import Languages, listing
+from keras_transformer.errors import UserError, argument, either, listing
+from keras_transformer.languages.directions import REGION, Directions
+from keras_transformer.languages.tags import (
+    Languages,
+    distinct_tags,
+    normal_tag,
+    primary,
+    spellings,
+    whole_tags,
+)
 from keras_transformer.progress import say
-from keras_transformer.text.directions import REGION, Directions
 
 
 @dataclass(frozen=True)

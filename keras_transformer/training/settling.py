@@ -3,12 +3,12 @@
 import dataclasses
 from pathlib import Path
 
-from keras_transformer import store
 from keras_transformer.data.corpus import offering
 from keras_transformer.errors import UserError, argument, either
+from keras_transformer.languages.directions import Directions
+from keras_transformer.models import store
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import say
-from keras_transformer.text.directions import Directions
 from keras_transformer.text.growth import with_marks
 from keras_transformer.training import checkpoints, vocabulary
 from keras_transformer.training import recipe as recipes

@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import UserError
-from keras_transformer.formats.report import Languages, Pair, Report
+from keras_transformer.languages.tags import Languages
 
 
 class Spool:

@@ -8,8 +8,9 @@ from pathlib import Path
 from keras_transformer import atomic
 from keras_transformer.data.cleaning import clean
 from keras_transformer.data.encoded import chunks
+from keras_transformer.data.readers.report import Pair
 from keras_transformer.errors import UserError
-from keras_transformer.formats.report import Languages, Pair
+from keras_transformer.languages.tags import Languages
 from keras_transformer.progress import counted, say, tracked
 from keras_transformer.text.tokenizer import Sample
 from keras_transformer.training.inputs import Inputs

@@ -18,17 +18,17 @@ import regex
 from keras_transformer import artifacts, atomic
 from keras_transformer.data.corpus import find_direction
 from keras_transformer.data.encoded import chunks
-from keras_transformer.errors import Adapted, UserError, argument
+from keras_transformer.data.readers.corpora import is_plain_text
+from keras_transformer.data.readers.report import Pair, Report
+from keras_transformer.errors import Adapted, UserError, argument, excerpt
 from keras_transformer.evaluation.opening import open_model
 from keras_transformer.evaluation.scores import asking_for
-from keras_transformer.formats.corpora import is_plain_text
-from keras_transformer.formats.files import InputFile, read_lines
-from keras_transformer.formats.languages import compatible
-from keras_transformer.formats.report import Languages, Pair, Report, excerpt
+from keras_transformer.files.reading import InputFile, read_lines
 from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.languages.directions import Asked, Directions
+from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.models.stored import STOCK_ATTENTION
 from keras_transformer.progress import Progress, clock, counted, say
-from keras_transformer.text.directions import Asked, Directions
 
 # A silent piece before each back-translated source, so that the model can tell those from real ones
 # (Caswell et al. 2019). Runs find it by this name.

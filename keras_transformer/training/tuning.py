@@ -6,11 +6,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from keras_transformer.errors import UserError, either
-from keras_transformer.formats.languages import english_name, named_language, primary
-from keras_transformer.formats.report import Languages
+from keras_transformer.languages.directions import Cue, Directions, Group
+from keras_transformer.languages.tags import Languages, english_name, named_language, primary
 from keras_transformer.pretrained.t5 import languages_in
 from keras_transformer.progress import say
-from keras_transformer.text.directions import Cue, Directions, Group
 from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.new_pieces import Vocabularies
 from keras_transformer.training.routes import Routes, describe, find_routes

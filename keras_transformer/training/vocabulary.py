@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from keras_transformer.formats.report import Languages
+from keras_transformer.languages.directions import Cue, Directions, groups_of
+from keras_transformer.languages.tags import Languages
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import say
-from keras_transformer.text.directions import Cue, Directions, groups_of
 from keras_transformer.text.growth import with_marks
 from keras_transformer.text.tokenizer import Tokenizer
 from keras_transformer.training.preparation import Pairs

@@ -14,8 +14,8 @@ import keras
 
 from keras_transformer import Transformer, TransformerConfig, Translator
 from keras_transformer.data.generated import generated_pairs
+from keras_transformer.languages.directions import Cue, Directions, Group
 from keras_transformer.text.byte_pairs import ALPHABET, BytePairTokenizer
-from keras_transformer.text.directions import Cue, Directions, Group
 from tests.compatibility.make import interrupted_run, record_keras_file, write_record
 from tests.compatibility.support import BOTH_WAYS, SYNTHETIC, outputs, resume, tagged_pairs
 from tests.support import command, write_pairs

@@ -10,7 +10,7 @@ import openpyxl
 import polib
 
 from keras_transformer import ParallelCorpus
-from keras_transformer.formats.report import Report
+from keras_transformer.data.readers.report import Report
 
 PAIRS = [
     ("A dog runs.", "Ein Hund läuft."),

@@ -2,7 +2,7 @@ import pytest
 
 from keras_transformer import ParallelCorpus
 from keras_transformer.data.cleaning import clean, read_exclusions
-from keras_transformer.formats.report import Report
+from keras_transformer.data.readers.report import Report
 from tests.corpus.support import save
 from tests.support import DATA, needs_data
 

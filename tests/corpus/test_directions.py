@@ -6,8 +6,8 @@ import pytest
 from keras_transformer import ParallelCorpus
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
-from keras_transformer.formats.languages import named_direction
-from keras_transformer.text.directions import Directions
+from keras_transformer.languages.directions import Directions
+from keras_transformer.languages.tags import named_direction
 from keras_transformer.training.routes import find_routes
 from tests.support import DATA, needs_data
 

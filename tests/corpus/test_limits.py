@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import MAX_LINE
+from keras_transformer.files.reading import MAX_LINE
 from tests.corpus.support import read, save, tmx_file, tmx_unit, workbook, zipped
 
 HUGE = MAX_LINE + 600_000

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from keras_transformer import ParallelCorpus
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import decode, line_batches
+from keras_transformer.files.reading import decode, line_batches
 from tests.corpus.support import read, read_reported, save, zipped
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from keras_transformer import Translator
-from keras_transformer.text.directions import Cue, Directions, groups_of
+from keras_transformer.languages.directions import Cue, Directions, groups_of
 
 # The marks are pieces that spell nothing. Each cue changes the model's input, and so its scores.
 SOURCE_CUES = {

@@ -12,7 +12,7 @@ from keras_transformer import Translator
 from keras_transformer.engines.tensorflow.directions import GraphDirections
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.base import RunOptions
-from keras_transformer.text.directions import Asked, Cue, Directions, Group, groups_of, split_tag
+from keras_transformer.languages.directions import Asked, Cue, Directions, Group, groups_of, split_tag
 from tests.decoding.multilingual import SOURCE_CUES, TARGET_CUES, multilingual, with_directions
 from tests.decoding.support import SHORT
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from keras_transformer.errors import UserError
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
-from keras_transformer.text.directions import Directions
+from keras_transformer.languages.directions import Directions
 
 command = importlib.import_module("keras_transformer.cli.translate")
 app = typer.Typer()

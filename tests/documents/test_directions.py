@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.text.directions import Cue, Directions, groups_of
+from keras_transformer.languages.directions import Cue, Directions, groups_of
 from tests.documents.test_command import app, command, read, write
 
 PAIRS = [

@@ -10,7 +10,7 @@ from keras_transformer.formats.documents import Saved, check_output_kind, docume
 from keras_transformer.inference.documents import translate_document, translate_markup
 from keras_transformer.inference.results import Hypothesis, Translation
 from keras_transformer.inference.rows import Wish
-from keras_transformer.text.directions import Asked, Directions
+from keras_transformer.languages.directions import Asked, Directions
 
 SRT = "1\n00:00:01,000 --> 00:00:02,000\nCafé\n"
 SAMPLES = {

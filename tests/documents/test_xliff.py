@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 import pytest
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats import xml_files
+from keras_transformer.files import xml_files
 from keras_transformer.formats.xliff import XliffDocument
 from tests.corpus.support import xliff1_file, xliff2_file
 from tests.documents.rewordings import backwards, rendered, scrambled, shouted, shown

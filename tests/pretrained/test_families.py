@@ -13,11 +13,11 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 from keras_transformer import Client, Translator
 from keras_transformer.artifacts import read_manifest
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.languages.directions import Asked, Cue
 from keras_transformer.models.weights_file import WeightsFile
 from keras_transformer.pretrained.importing import import_to_folder
 from keras_transformer.pretrained.languages import language_names
 from keras_transformer.server.app import Server
-from keras_transformer.text.directions import Asked, Cue
 from tests.pretrained import families, models
 from tests.pretrained.families import Case, assert_agrees, downloaded, edit
 from tests.support import command

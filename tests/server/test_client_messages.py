@@ -11,9 +11,9 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow_serving.apis import get_model_metadata_pb2 as metadata_pb2
 from tensorflow_serving.apis import predict_pb2
 
-from keras_transformer.client import messages
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import INPUT_TYPES
+from keras_transformer.protocol import messages
 from tests.support import python
 
 VALUES = {

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
+from keras_transformer.languages.directions import NO_CUE, Directions, Group
 from keras_transformer.server.detection import assume, detect, html_prose
 from keras_transformer.server.offer import Offer, Tag
 from keras_transformer.server.status import ServingError
-from keras_transformer.text.directions import NO_CUE, Directions, Group
 
 ENGLISH = "The children are playing in the garden behind the old house."
 GERMAN = "Die Kinder spielen im Garten hinter dem alten Haus."

@@ -16,8 +16,8 @@ from keras_transformer.data.batching import Batches
 from keras_transformer.data.encoded import encode_temporarily
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.languages.directions import Directions
 from keras_transformer.models.weights import read_weights
-from keras_transformer.text.directions import Directions
 from keras_transformer.training.checkpoints import Checkpoint
 from keras_transformer.training.folder import RunFolder
 from keras_transformer.training.inputs import Inputs

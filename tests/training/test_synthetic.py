@@ -12,8 +12,8 @@ from keras_transformer import ParallelCorpus, Translator
 from keras_transformer.cli.main import app
 from keras_transformer.data.corpus import offering
 from keras_transformer.data.generated import generated_pairs
+from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.formats.report import Pair, Report
 from keras_transformer.inference.results import Translation
 from keras_transformer.training import synthesizer
 from keras_transformer.training.folder import RunFolder

@@ -9,9 +9,9 @@ import sentencepiece
 from keras_transformer import ParallelCorpus, Tokenizer, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
+from keras_transformer.languages.directions import Asked, Cue, Directions, Group, groups_of
+from keras_transformer.models.store import Bundle
 from keras_transformer.models.weights import read_weights
-from keras_transformer.store import Bundle
-from keras_transformer.text.directions import Asked, Cue, Directions, Group, groups_of
 from keras_transformer.text.growth import with_marks
 from keras_transformer.training.new_pieces import Vocabularies, with_new_rows
 from keras_transformer.training.preparation import Inputs

@@ -13,7 +13,7 @@ from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.data.variations import Variations
 from keras_transformer.errors import UserError
-from keras_transformer.text.directions import Cue
+from keras_transformer.languages.directions import Cue
 from keras_transformer.text.growth import with_marks
 from tests.training.test_batches import texts, unpacked
 

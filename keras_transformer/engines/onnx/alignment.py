@@ -5,7 +5,7 @@ from itertools import accumulate
 import numpy as np
 
 from keras_transformer.inference.results import Word
-from keras_transformer.text.directions import Cue
+from keras_transformer.languages.directions import Cue
 from keras_transformer.text.splitting import one_line, word_spans
 from keras_transformer.text.stand_ins import Protected, model_words
 from keras_transformer.text.tokenizer import Tokenizer

@@ -27,8 +27,8 @@ from keras_transformer.inference.options import (
     SearchDefaults,
 )
 from keras_transformer.inference.results import Hypothesis, Word
+from keras_transformer.languages.directions import Cue, Direction
 from keras_transformer.models.stored import ModelInfo
-from keras_transformer.text.directions import Cue, Direction
 from keras_transformer.text.glossary import parse_glossary
 from keras_transformer.text.protection import UNKNOWN
 from keras_transformer.text.sentences import END, SHIELD

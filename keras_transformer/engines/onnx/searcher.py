@@ -18,8 +18,8 @@ from keras_transformer.inference.options import (
     natural_length,
 )
 from keras_transformer.inference.results import Hypothesis
+from keras_transformer.languages.directions import NO_CUE, Cue, Direction
 from keras_transformer.models.stored import ModelInfo
-from keras_transformer.text.directions import NO_CUE, Cue, Direction
 from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.protection import (
     HAS_UNKNOWN_SIGN,

@@ -10,8 +10,8 @@ from keras_transformer.errors import UserError
 from keras_transformer.inference.options import MAX_ATTENTION_PIECES, check_attention_length
 from keras_transformer.inference.results import Attention
 from keras_transformer.inference.rows import Row
+from keras_transformer.models.store import Bundle
 from keras_transformer.optimization.keras_compat import copy_sharing_weights
-from keras_transformer.store import Bundle
 from keras_transformer.text.labels import END, START, labels
 
 

@@ -1,4 +1,4 @@
-"""Each row's direction inside a graph. text/directions.py has the rules, and this file turns them to tables.
+"""Each row's direction inside a graph. languages/directions.py has the rules, and this file turns them to tables.
 
 A direction is one number, `source * (targets + 1) + target`. The index after the last language stands for
 none. A model with one direction needs no tables, and its graph has no op for any of this.
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.formats.languages import spellings
-from keras_transformer.text.directions import REGION, TAG, Cue, Directions
+from keras_transformer.languages.directions import REGION, TAG, Cue, Directions
+from keras_transformer.languages.tags import spellings
 
 
 class Tagged(NamedTuple):

@@ -32,7 +32,7 @@ from keras_transformer.inference.options import (
     UNSET,
     SearchDefaults,
 )
-from keras_transformer.store import Bundle
+from keras_transformer.models.store import Bundle
 from keras_transformer.text.protection import is_english, rules_for, small_letters
 
 Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs

@@ -12,8 +12,8 @@ from keras_transformer.inference.options import INPUT_TYPES, MAX_BEAM_SIZE, MAX_
 from keras_transformer.inference.results import WARNINGS, Translation
 from keras_transformer.inference.review import review
 from keras_transformer.inference.rows import Prose
+from keras_transformer.languages.directions import Asked, Direction, Directions, split_tag
 from keras_transformer.server.playground.terms import Term, TypedGlossary, places
-from keras_transformer.text.directions import Asked, Direction, Directions, split_tag
 from keras_transformer.text.splitting import gap, whole_sentences
 
 # A word's probability is the product of its subwords', and synonyms share it, so most right words are far

@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from keras_transformer.errors import Adapted, UserError, either
-from keras_transformer.formats.languages import compatible, in_another_script, normal_tag, spellings
-from keras_transformer.formats.report import Languages
+from keras_transformer.languages.tags import Languages, compatible, in_another_script, normal_tag, spellings
 
 # As OPUS-MT writes it: >>de<<, or >>fr:de<< with the source. Either language may be left out.
 _NAME = "([A-Za-z0-9_\u00c0-\ud7ff-]{0,35})"  # \pL would be too large for RE2

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 from unicodedata import normalize
 
-from keras_transformer.errors import UserError, argument
-from keras_transformer.formats.files import MAX_LINE
-from keras_transformer.formats.languages import (
+from keras_transformer.data.readers.report import Pair, ReadOptions, Report, Row
+from keras_transformer.errors import UserError, argument, excerpt, listing
+from keras_transformer.files.reading import MAX_LINE
+from keras_transformer.languages.tags import (
+    Languages,
     compatible,
     known_tag,
     matching,
@@ -22,7 +24,6 @@ from keras_transformer.formats.languages import (
     primary,
     short_tags,
 )
-from keras_transformer.formats.report import Languages, Pair, ReadOptions, Report, Row, excerpt, listing
 
 _T = TypeVar("_T")
 Record = tuple[int, list[str]]  # the line on which a row starts, and its cells

@@ -7,25 +7,26 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from unicodedata import normalize
 
-from keras_transformer.errors import UserError, argument
-from keras_transformer.formats.files import InputFile, preview, read_lines
-from keras_transformer.formats.gettext import PoCorpus, looks_like_catalogue
-from keras_transformer.formats.languages import (
-    known_tag,
-    matching,
-    missing_languages,
-    only_languages,
-    short_tags,
-)
-from keras_transformer.formats.report import Languages, Pair, Reader, ReadOptions, Report, Row, listing
-from keras_transformer.formats.tables import (
+from keras_transformer.data.readers.report import Pair, Reader, ReadOptions, Report, Row
+from keras_transformer.data.readers.tables import (
     TABLE_SUFFIXES,
     DelimitedText,
     JsonLines,
     Workbook,
     find_separator,
 )
-from keras_transformer.formats.translation_memory import Tmx, Xliff
+from keras_transformer.data.readers.translation_memory import Tmx, Xliff
+from keras_transformer.errors import UserError, argument, listing
+from keras_transformer.files.reading import InputFile, preview, read_lines
+from keras_transformer.formats.gettext import PoCorpus, looks_like_catalogue
+from keras_transformer.languages.tags import (
+    Languages,
+    known_tag,
+    matching,
+    missing_languages,
+    only_languages,
+    short_tags,
+)
 from keras_transformer.progress import counted
 
 _OpenReader = Callable[[InputFile, ReadOptions], Reader]

@@ -4,8 +4,8 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator
 
+from keras_transformer.data.readers.report import Pair, Report, Row
 from keras_transformer.errors import UserError
-from keras_transformer.formats.report import Pair, Report, Row
 
 MAX_ROW_CELLS = 16_384  # as in Excel
 # A reader makes an object of every XML element. Real sheets have about one for each byte that they take in

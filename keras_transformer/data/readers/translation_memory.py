@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 from lxml import etree
 
-from keras_transformer.errors import UserError, argument
-from keras_transformer.formats import xliff_dialects as dialects
-from keras_transformer.formats.files import MAX_DEPTH, MAX_LINE, InputFile, decode, too_long
-from keras_transformer.formats.languages import matching, missing_languages, normal_tag, only_languages
-from keras_transformer.formats.report import Languages, ReadOptions, Report, Row, excerpt, listing
-from keras_transformer.formats.xml_files import (
+from keras_transformer.data.readers.report import ReadOptions, Report, Row
+from keras_transformer.errors import UserError, argument, excerpt, listing
+from keras_transformer.files import xliff_dialects as dialects
+from keras_transformer.files.reading import MAX_DEPTH, MAX_LINE, InputFile, decode, too_long
+from keras_transformer.files.xml_files import (
     XML_LANG,
     Element,
     declared_encoding,
@@ -23,6 +22,13 @@ from keras_transformer.formats.xml_files import (
     local_name,
     not_well_formed,
     too_deep,
+)
+from keras_transformer.languages.tags import (
+    Languages,
+    matching,
+    missing_languages,
+    normal_tag,
+    only_languages,
 )
 
 _SAMPLE_UNITS = 2000

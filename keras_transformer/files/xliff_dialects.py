@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from keras_transformer.formats.xml_files import Element, local_name
+from keras_transformer.files.xml_files import Element, local_name
 
 # These hold the original document's formatting codes, not text. Other inline elements, such as <hi>, <g>,
 # <pc> and <mrk>, wrap text.

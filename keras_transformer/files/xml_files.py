@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lxml import etree
 
 from keras_transformer.errors import UserError
-from keras_transformer.formats.files import MAX_DEPTH, decode, line_end, preview
+from keras_transformer.files.reading import MAX_DEPTH, decode, line_end, preview
 
 Element = Any  # lxml's element class is private
 

@@ -1,14 +1,13 @@
 """What every reader of a corpus takes and gives: options, pairs, and a report of what was left out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-_EXAMPLE_WIDTH = 60
-_MAX_LISTED = 30
+from keras_transformer.errors import excerpt
+from keras_transformer.languages.tags import Languages
 
-Languages = tuple[str, str]  # the source's tag and the target's
 Row = tuple[str, str, int]  # source and target exactly as the file has them, and their line
 
 
@@ -68,14 +67,3 @@ def _describe(example: Pair | tuple[str, str] | str) -> str:
         return example
     sides = f"{excerpt(example[0])} -> {excerpt(example[1])}"
     return f"line {example.line}: {sides}" if isinstance(example, Pair) else sides
-
-
-def excerpt(text: str) -> str:
-    """The start of `text`, quoted, with control characters escaped."""
-    return repr(text if len(text) <= _EXAMPLE_WIDTH else text[:_EXAMPLE_WIDTH] + "...")
-
-
-def listing(choices: Iterable[object]) -> str:
-    """The first few `choices`, for a message."""
-    names = [f"{choice!s:.80}" for choice in choices]
-    return ", ".join(names[:_MAX_LISTED]) + (", ..." if len(names) > _MAX_LISTED else "")

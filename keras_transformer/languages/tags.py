@@ -7,8 +7,9 @@ from functools import cache, lru_cache
 
 from babel.core import Locale, get_global
 
-from keras_transformer.errors import UserError, argument
-from keras_transformer.formats.report import Languages, listing
+from keras_transformer.errors import UserError, argument, listing
+
+Languages = tuple[str, str]  # the source's tag and the target's
 
 _TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
 _NAMED_DIRECTION = re.compile(r"(?:^|[._-])([a-z]{2}(?:[-_][A-Z]{2})?)[-_2]([a-z]{2}(?:[-_][A-Z]{2})?)(?=\.)")

@@ -15,10 +15,12 @@ from typing import Any
 
 from defusedxml import EntitiesForbidden
 
-from keras_transformer.errors import UserError, either
-from keras_transformer.formats import columns
-from keras_transformer.formats.columns import Record, TableLayout, take_sample, usual_width
-from keras_transformer.formats.files import (
+from keras_transformer.data.readers import columns
+from keras_transformer.data.readers.columns import Record, TableLayout, take_sample, usual_width
+from keras_transformer.data.readers.report import Pair, ReadOptions, Report, Row
+from keras_transformer.data.readers.spreadsheets import check_cells, without_errors
+from keras_transformer.errors import UserError, either, listing
+from keras_transformer.files.reading import (
     MAX_DEPTH,
     MAX_LINE,
     InputFile,
@@ -26,9 +28,7 @@ from keras_transformer.formats.files import (
     read_lines,
     too_long,
 )
-from keras_transformer.formats.languages import SeveralLanguages, only_languages, whole_tags
-from keras_transformer.formats.report import Pair, ReadOptions, Report, Row, listing
-from keras_transformer.formats.spreadsheets import check_cells, without_errors
+from keras_transformer.languages.tags import SeveralLanguages, only_languages, whole_tags
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 

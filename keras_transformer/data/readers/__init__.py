@@ -1,0 +1,1 @@
+"""The file formats that a corpus can come in."""

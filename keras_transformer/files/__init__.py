@@ -1,0 +1,1 @@
+"""From files to text: encodings, archives, safe XML and gettext entries."""

@@ -1,0 +1,1 @@
+"""Language tags, a model's directions, and the one place that chooses among them."""

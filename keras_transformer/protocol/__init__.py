@@ -1,0 +1,1 @@
+"""TF Serving's messages and tensors, for the client and the server. It needs no TensorFlow."""
