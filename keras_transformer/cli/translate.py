@@ -28,14 +28,14 @@ from keras_transformer.cli.options import (
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import check_output, json_line, open_output
 from keras_transformer.data.selection import read_glossary
+from keras_transformer.documents.file import DocumentFile, check_output_kind, check_supported, document_kind
+from keras_transformer.documents.folders import Folder
+from keras_transformer.documents.job import Glossary, Job, settle
+from keras_transformer.documents.translating import Search, warning_codes
 from keras_transformer.errors import UserError, excerpt
 from keras_transformer.evaluation.opening import open_served
 from keras_transformer.files.reading import Input, check_encoding, decode
-from keras_transformer.formats.documents import Saved, check_output_kind, check_supported, document_kind
 from keras_transformer.inference.base import BaseTranslator, directions_of
-from keras_transformer.inference.documents import Search, warning_codes
-from keras_transformer.inference.folders import Folder
-from keras_transformer.inference.job import Glossary, Job, settle
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
 from keras_transformer.inference.results import Translation
 from keras_transformer.inference.served import stored_directions
@@ -186,7 +186,7 @@ def translate(
         check_flags(kind)
         if kind == "DOCX" and on_screen:
             raise UserError(f"{source.name} is DOCX, which a terminal cannot show. Name a file with -o.")
-        saved = Saved.read(kind, source.chunks(), source.name, encoding)
+        saved = DocumentFile.read(kind, source.chunks(), source.name, encoding)
         if not loaded:
             saved.check()
         translated = (loaded or load()).document(saved)

@@ -14,8 +14,8 @@ import numpy as np
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.checks import as_texts, check_choice
+from keras_transformer.documents.translating import translate_markup
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.inference.documents import translate_markup
 from keras_transformer.inference.long_texts import in_parts, join_parts
 from keras_transformer.inference.options import (
     INPUT_TYPES,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-from keras_transformer.formats.documents import Saved
+from keras_transformer.documents.file import DocumentFile
 from keras_transformer.pretrained.languages import UNKNOWN_SOURCE
 from keras_transformer.server.offer import Tag
 
@@ -45,7 +45,7 @@ class Detected(NamedTuple):
 
 def html_prose(html: str, name: str) -> str:
     """What would be translated of it, so no tags, code or scripts."""
-    segments = Saved.from_text("HTML", html, name).open().segments
+    segments = DocumentFile.from_text("HTML", html, name).open().segments
     return " ".join("".join(part for part in one.content if isinstance(part, str)) for one in segments)
 
 

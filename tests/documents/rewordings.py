@@ -1,6 +1,6 @@
 """What stands in for a model, where a test hands a document its translations."""
 
-from keras_transformer.formats.segments import Anchor, Close, Open, Verbatim, joined
+from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim, joined
 
 HOSTILE = [
     "<b>",

@@ -1,11 +1,11 @@
 """Translations of segments that need no model, for the tests of subtitles and catalogues."""
 
-from keras_transformer.formats.documents import Saved
-from keras_transformer.formats.segments import Close, Open, joined
+from keras_transformer.documents.file import DocumentFile
+from keras_transformer.documents.segments import Close, Open, joined
 
 
 def opened(kind, content, languages=("en", "de")):
-    saved = Saved.read(kind, [content if isinstance(content, bytes) else content.encode()], "doc")
+    saved = DocumentFile.read(kind, [content if isinstance(content, bytes) else content.encode()], "doc")
     return saved, saved.open(languages)
 
 

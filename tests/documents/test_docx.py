@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import docx
 import pytest
 
+from keras_transformer.documents.formats.docx import DocxDocument
 from keras_transformer.errors import UserError
-from keras_transformer.formats.docx import DocxDocument
 from tests.corpus.support import zipped
 from tests.documents.rewordings import backwards, rendered, scrambled, shouted, shown
 

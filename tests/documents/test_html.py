@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from keras_transformer.documents.formats.html import HtmlDocument
+from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim
 from keras_transformer.errors import UserError
-from keras_transformer.formats.html import HtmlDocument
-from keras_transformer.formats.segments import Anchor, Close, Open, Verbatim
 from tests.documents.web_pages import body, characters, prose, scrambled, shouted, shown, structure, visible
 
 HELP = """<!DOCTYPE html>

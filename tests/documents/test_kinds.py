@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from keras_transformer.documents import file as documents
+from keras_transformer.documents.file import DocumentFile, check_output_kind, document_kind
+from keras_transformer.documents.translating import translate_document, translate_markup
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.formats import documents
-from keras_transformer.formats.documents import Saved, check_output_kind, document_kind
-from keras_transformer.inference.documents import translate_document, translate_markup
 from keras_transformer.inference.results import Hypothesis, Translation
 from keras_transformer.inference.rows import Wish
 from keras_transformer.languages.directions import Asked, Directions
@@ -43,7 +43,7 @@ def markup(texts, format, search, languages):
 
 
 def translated(kind, data):
-    saved = Saved.read(kind, [data], "doc")
+    saved = DocumentFile.read(kind, [data], "doc")
     return translate_document(saved, saved.open(), search)
 
 
@@ -130,7 +130,7 @@ def test_a_page_is_read_in_the_charset_that_it_declares():
 def test_a_document_past_the_limit_is_not_read_to_its_end(monkeypatch, kind):
     monkeypatch.setattr(documents, "MAX_DOCUMENT", 1000)
     with pytest.raises(UserError, match="limit of 1,000"):
-        Saved.read(kind, iter(lambda: b"line\n", None), "doc")
+        DocumentFile.read(kind, iter(lambda: b"line\n", None), "doc")
 
 
 def test_strings_share_batches_and_each_gets_its_own_result(capsys):
@@ -186,7 +186,7 @@ def compounding(texts, align):
     ],
 )
 def test_a_count_forms_no_compound(kind, template, message, expected):
-    saved = Saved.read(kind, [template.replace("MESSAGE", message).encode()], "doc")
+    saved = DocumentFile.read(kind, [template.replace("MESSAGE", message).encode()], "doc")
     assert expected in translate_document(saved, saved.open(), compounding).decode()
 
 

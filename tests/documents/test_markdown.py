@@ -7,9 +7,9 @@ from markdown_it import MarkdownIt
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
+from keras_transformer.documents.formats.markdown import MarkdownDocument
+from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim
 from keras_transformer.errors import UserError
-from keras_transformer.formats.markdown import MarkdownDocument
-from keras_transformer.formats.segments import Anchor, Close, Open, Verbatim
 from tests.documents.web_pages import body, characters, prose, scrambled, shouted, shown, structure, visible
 
 QUICK_START = """# Quick start

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from keras_transformer.formats.segments import Anchor, Close, Open, Verbatim, joined
+from keras_transformer.documents.markup import translating as markup
+from keras_transformer.documents.markup.translating import translate_marked
+from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim, joined
 from keras_transformer.inference.results import Translation, Word
-from keras_transformer.text import markup
-from keras_transformer.text.markup import translate_marked
 
 WORD = re.compile(r"[^\W犬]+|\S")
 MARKS = {"<": Open, "</": Close, "<|": Anchor, "<=": Verbatim}

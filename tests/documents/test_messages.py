@@ -6,9 +6,9 @@ import random
 import pytest
 from pyicumessageformat import Parser
 
+from keras_transformer.documents.formats.messages import JsonDocument
+from keras_transformer.documents.segments import Close, Open, Verbatim
 from keras_transformer.errors import UserError
-from keras_transformer.formats.messages import JsonDocument
-from keras_transformer.formats.segments import Close, Open, Verbatim
 from tests.documents.web_pages import scrambled, shouted, shown
 
 ENGLISH = """{

@@ -8,9 +8,9 @@ from xml.sax.saxutils import escape
 
 import pytest
 
+from keras_transformer.documents.formats.xliff import XliffDocument
 from keras_transformer.errors import UserError
 from keras_transformer.files import xml_files
-from keras_transformer.formats.xliff import XliffDocument
 from tests.corpus.support import xliff1_file, xliff2_file
 from tests.documents.rewordings import backwards, rendered, scrambled, shouted, shown
 

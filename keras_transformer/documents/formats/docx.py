@@ -17,11 +17,11 @@ from urllib.parse import unquote
 
 from babel.core import get_global
 
+from keras_transformer.documents.formats.docx_paragraphs import Field, Paragraph, control_holds_prose
+from keras_transformer.documents.segments import DeclaredLanguages, Marked, Segment
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import MAX_EXPANSION
 from keras_transformer.files.xml_files import Element, XmlFile, check_tag_count, local_name, xml_text
-from keras_transformer.formats.docx_paragraphs import Field, Paragraph, control_holds_prose
-from keras_transformer.formats.segments import Marked, Segment, Stated
 from keras_transformer.languages.tags import Languages, normal_tag, primary
 
 MAX_UNPACKED = 500_000_000  # bytes
@@ -59,8 +59,8 @@ class DocxDocument:
             self._counts.append(len(self.segments) - before)
 
     @classmethod
-    def stated(cls, data: bytes, name: object) -> Stated:
-        return Stated(cls(data, name, None).proofing_language())
+    def stated(cls, data: bytes, name: object) -> DeclaredLanguages:
+        return DeclaredLanguages(cls(data, name, None).proofing_language())
 
     def proofing_language(self) -> str | None:
         """That of most of the body's text: a run's own, or else its paragraph style's, or the default."""

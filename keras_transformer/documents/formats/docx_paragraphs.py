@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from lxml import etree
 
+from keras_transformer.documents.formats.inline_codes import Code, Passage, Role, Text, Token
 from keras_transformer.files.xml_files import XML_SPACE, Element, Enter, Leave, local_name, xml_text
-from keras_transformer.formats.passages import Code, Passage, Role, Text, Token
 
 _CONTAINERS = {"hyperlink", "ins", "moveTo", "smartTag", "customXml", "dir", "bdo", "sdt", "fldSimple"}
 _PROPERTIES = {"pPr", "smartTagPr", "customXmlPr", "fldData"}

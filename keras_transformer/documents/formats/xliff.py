@@ -10,6 +10,9 @@ from typing import Any
 
 from lxml import etree
 
+from keras_transformer.documents.formats.embedded import Embedded
+from keras_transformer.documents.formats.inline_codes import Code, Passage, Role, Text, Token
+from keras_transformer.documents.segments import DeclaredLanguages, Marked, NeedsLanguage, Segment
 from keras_transformer.errors import UserError, listing
 from keras_transformer.files import xliff_dialects as dialects
 from keras_transformer.files.xml_files import (
@@ -22,9 +25,6 @@ from keras_transformer.files.xml_files import (
     local_name,
     xml_text,
 )
-from keras_transformer.formats.embedded import Embedded
-from keras_transformer.formats.passages import Code, Passage, Role, Text, Token
-from keras_transformer.formats.segments import Marked, NeedsLanguage, Segment, Stated
 from keras_transformer.languages.tags import Languages, compatible
 
 _STARTS, _ENDS = ("bpt", "bx", "sc", "sm"), ("ept", "ex", "ec", "em")
@@ -63,14 +63,14 @@ class XliffDocument:
         ]
 
     @staticmethod
-    def stated(data: bytes, name: object) -> Stated:
+    def stated(data: bytes, name: object) -> DeclaredLanguages:
         root = XmlFile(data, name).root
         files = list(root.iterchildren("{*}file"))
         sources = [root.get("srcLang"), *(file.get("source-language") for file in files)]
         targets = [root.get("trgLang"), *(file.get("target-language") for file in files)]
         if not any(targets):
             targets = [target.get(XML_LANG) for target in root.iterfind(".//{*}trans-unit/{*}target")]
-        return Stated(_only(sources, "source", name), _only(targets, "target", name))
+        return DeclaredLanguages(_only(sources, "source", name), _only(targets, "target", name))
 
     def fits(self, index: int, translation: Marked) -> bool:
         """False if a program that shows the target would find new markup in it, or codes out of order."""

@@ -8,9 +8,9 @@ import numpy as np
 import pyromark
 from pyromark import Options
 
-from keras_transformer.formats import templates
-from keras_transformer.formats.segments import Anchor, Close, Inline, Marked, Open, Verbatim, joined
-from keras_transformer.formats.spliced import Node, Pair, Piece, one_line
+from keras_transformer.documents.formats import templates
+from keras_transformer.documents.formats.source_ranges import Node, Pair, Piece, one_line
+from keras_transformer.documents.segments import Anchor, Close, Inline, Marked, Open, Verbatim, joined
 
 OPTIONS = (
     Options.ENABLE_TABLES

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from keras_transformer.formats.segments import Anchor, Open
-from keras_transformer.text.links import Token
+from keras_transformer.documents.markup.word_alignment import Token
+from keras_transformer.documents.segments import Anchor, Open
 
 _REACH = 12  # words and signs on each side of its first estimate, among which an anchor looks
 

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from keras_transformer.formats.segments import Anchor, Close, Inline, Marked, Open, Verbatim, joined
+from keras_transformer.documents.segments import Anchor, Close, Inline, Marked, Open, Verbatim, joined
 
 _MAX_TAGS = 8  # of one kind inside each other; deeper ones are treated as if they did not nest
 

@@ -10,8 +10,17 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
+from keras_transformer.documents.segments import (
+    Anchor,
+    Close,
+    Inline,
+    Marked,
+    Open,
+    Segment,
+    Verbatim,
+    joined,
+)
 from keras_transformer.errors import UserError
-from keras_transformer.formats.segments import Anchor, Close, Inline, Marked, Open, Segment, Verbatim, joined
 
 Kind = Literal["text", "open", "close", "word", "point", "break", "edge"]
 

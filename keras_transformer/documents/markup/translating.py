@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, cycle
 from typing import NamedTuple, Protocol
 
-from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, is_count, joined
-from keras_transformer.text.links import UNSPACED, Aligned, Token, link, tokens
-from keras_transformer.text.placement import Placed, place
+from keras_transformer.documents.markup.placement import Placed, place
+from keras_transformer.documents.markup.word_alignment import UNSPACED, Aligned, Token, link, tokens
+from keras_transformer.documents.segments import Anchor, Inline, Marked, Verbatim, is_count, joined
 from keras_transformer.text.protection import PLACEHOLDER
 
 _OBJECT = "\ufffc"  # holds a Verbatim's place while the placeholders are found

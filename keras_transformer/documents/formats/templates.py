@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from keras_transformer.formats.spliced import Piece
+from keras_transformer.documents.formats.source_ranges import Piece
 
 
 def _between(start: str, end: str, never: str = r"`|</|\n\s*\n") -> str:

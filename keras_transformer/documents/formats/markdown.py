@@ -9,9 +9,9 @@ from typing import Any
 
 import pyromark
 
-from keras_transformer.formats import templates
-from keras_transformer.formats.html import HtmlDocument
-from keras_transformer.formats.markdown_syntax import (
+from keras_transformer.documents.formats import templates
+from keras_transformer.documents.formats.html import HtmlDocument
+from keras_transformer.documents.formats.markdown_syntax import (
     EMPHASIS,
     INDENTING,
     OPTIONS,
@@ -24,8 +24,8 @@ from keras_transformer.formats.markdown_syntax import (
     offsets,
     write_inline,
 )
-from keras_transformer.formats.segments import Marked
-from keras_transformer.formats.spliced import Kind, Piece, Slot, has_letters, one_line
+from keras_transformer.documents.formats.source_ranges import Kind, Piece, Slot, has_letters, one_line
+from keras_transformer.documents.segments import Marked
 
 _FRONT_MATTER = re.compile(
     r"---[ \t]*\n(?![ \t]*\n).*?^(?:---|\.\.\.)[ \t]*$|\+\+\+[ \t]*\n.*?^\+\+\+[ \t]*$",

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 
-from keras_transformer.formats import icu
-from keras_transformer.formats.loose_tags import Spellings
-from keras_transformer.formats.segments import Anchor, Inline, Marked, Verbatim, is_count, joined
-from keras_transformer.formats.wrapping import visible, wrap
+from keras_transformer.documents.formats import icu
+from keras_transformer.documents.formats.loose_tags import Spellings
+from keras_transformer.documents.formats.wrapping import visible, wrap
+from keras_transformer.documents.segments import Anchor, Inline, Marked, Verbatim, is_count, joined
 
 _FULL_LINE = 50  # characters; a line this long has probably been wrapped
 _MAX_LABEL = 80  # characters in a message with an accelerator that is not plainly one

@@ -8,9 +8,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from itertools import takewhile
 
-from keras_transformer.formats.segments import Anchor, Close, Open
-from keras_transformer.text.anchors import Node, set_offsets
-from keras_transformer.text.links import Evidence, Token
+from keras_transformer.documents.markup.anchors import Node, set_offsets
+from keras_transformer.documents.markup.word_alignment import Evidence, Token
+from keras_transformer.documents.segments import Anchor, Close, Open
 
 Placed = tuple[int, Open | Close | Anchor]  # a mark, and its offset in a text
 

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from keras_transformer import atomic
+from keras_transformer.documents.file import KINDS, PLAIN, DocumentFile, document_kind
+from keras_transformer.documents.job import Job
 from keras_transformer.errors import UserError, listing
 from keras_transformer.files.reading import Input
-from keras_transformer.formats.documents import KINDS, PLAIN, Saved, document_kind
-from keras_transformer.inference.job import Job
 from keras_transformer.progress import counted, say
 
 _HIDDEN = (".", "~$")  # the second begins the lock file of a document that is open in Word
@@ -110,6 +110,6 @@ class Folder:
 def _opened(source: Input, job: Job, encoding: str | None) -> Callable[[], bytes]:
     """Read and check a file. The result translates it."""
     if kind := document_kind(source.name, source.suffix, source.head()):
-        return job.document(Saved.read(kind, source.chunks(), source.name, encoding))
+        return job.document(DocumentFile.read(kind, source.chunks(), source.name, encoding))
     batches = job.lines(source, encoding)
     return lambda: "".join(result.text + "\n" for batch in batches for result in batch).encode()

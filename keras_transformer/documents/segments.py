@@ -59,7 +59,7 @@ class Segment(NamedTuple):
     content: Marked
 
 
-class Stated(NamedTuple):
+class DeclaredLanguages(NamedTuple):
     """The languages that a document says it is in, and is to be translated into."""
 
     source: str | None = None

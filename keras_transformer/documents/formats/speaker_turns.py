@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from keras_transformer.formats.cues import Cue
-from keras_transformer.formats.loose_tags import Spellings
-from keras_transformer.formats.segments import Anchor, Close, Inline, Marked, Open, joined
-from keras_transformer.formats.wrapping import visible
+from keras_transformer.documents.formats.cues import Cue
+from keras_transformer.documents.formats.loose_tags import Spellings
+from keras_transformer.documents.formats.wrapping import visible
+from keras_transformer.documents.segments import Anchor, Close, Inline, Marked, Open, joined
 
 MAX_PAUSE = 1.5  # seconds between two cues of one sentence
 MAX_JOINED = 8  # cues in one segment

@@ -8,11 +8,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, AnyStr
 
+from keras_transformer.documents.formats.gettext import declared_charset, looks_like_catalogue
+from keras_transformer.documents.formats.subtitles import TIMING, Subtitles
+from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, NeedsLanguage
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import decode, line_batches, line_end, preview
-from keras_transformer.formats.gettext import declared_charset, looks_like_catalogue
-from keras_transformer.formats.segments import Document, Marked, NeedsLanguage, Stated
-from keras_transformer.formats.subtitles import TIMING, Subtitles
 from keras_transformer.languages.tags import Languages
 
 MAX_DOCUMENT = 100_000_000  # characters, or bytes of XLIFF and DOCX; unlike plain text, it is held in memory
@@ -94,7 +94,7 @@ _HTML_CHARSET = re.compile(r"<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
-class Saved:
+class DocumentFile:
     """A document's content, and how it was saved: with what line ends, and whether with a byte-order mark."""
 
     def __init__(
@@ -104,7 +104,9 @@ class Saved:
         self._content, self._mark, self._line_end = content, mark, end
 
     @classmethod
-    def read(cls, kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None) -> "Saved":
+    def read(
+        cls, kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None
+    ) -> "DocumentFile":
         """A file of the `kind` that `document_kind` gave."""
         if kind in _READ_AS_BYTES:
             return cls(kind, b"".join(_within_limit(chunks, name, "bytes")), name)
@@ -121,7 +123,7 @@ class Saved:
         return cls(kind, "\n".join(lines), name, mark, line_end("".join(pieces[:2])))
 
     @classmethod
-    def from_text(cls, kind: str, text: str, name: object) -> "Saved":
+    def from_text(cls, kind: str, text: str, name: object) -> "DocumentFile":
         _within_limit([text], name, "characters")
         mark = "\ufeff" if text.startswith("\ufeff") else ""
         return cls(kind, re.sub("\r\n?", "\n", text.removeprefix(mark)), name, mark, line_end(text))
@@ -137,12 +139,16 @@ class Saved:
         with suppress(NeedsLanguage):
             self.open()
 
-    def stated(self) -> Stated:
-        return Stated() if self.kind in STATE_NO_LANGUAGE else self._reader().stated(self._content, self.name)
+    def stated(self) -> DeclaredLanguages:
+        return (
+            DeclaredLanguages()
+            if self.kind in STATE_NO_LANGUAGE
+            else self._reader().stated(self._content, self.name)
+        )
 
     def _reader(self) -> Any:
         module, name = _CLASSES[self.kind]
-        return getattr(import_module(f"keras_transformer.formats.{module}"), name)
+        return getattr(import_module(f"keras_transformer.documents.formats.{module}"), name)
 
     def render(self, document: Document, translations: Sequence[Marked | None]) -> bytes:
         """The translated file. Text is in UTF-8."""

@@ -8,16 +8,16 @@ from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
+from keras_transformer.documents.choosing import open_document
+from keras_transformer.documents.file import DocumentFile
+from keras_transformer.documents.markup.translating import translate_marked
+from keras_transformer.documents.segments import Document, Marked, respaced, worded_tags
 from keras_transformer.errors import Adapted, UserError, excerpt
 from keras_transformer.files.reading import MAX_LINE
-from keras_transformer.formats.documents import Saved
-from keras_transformer.formats.segments import Document, Marked, respaced, worded_tags
-from keras_transformer.inference.choosing import open_document
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
 from keras_transformer.inference.rows import Wish
 from keras_transformer.languages.directions import Direction, Directions
 from keras_transformer.progress import Progress, say
-from keras_transformer.text.markup import translate_marked
 
 Search = Callable[..., list[Translation]]  # takes the texts and, for a document, `align=`
 
@@ -64,7 +64,7 @@ def translate_lines(
                 progress.update(done, log=done == total)
 
 
-def translate_document(saved: Saved, document: Document, search: Search) -> bytes:
+def translate_document(saved: DocumentFile, document: Document, search: Search) -> bytes:
     """The translated file. What is doubtful or left untranslated is reported, with its line."""
     done = total = 0
 
@@ -106,7 +106,7 @@ def translate_markup(
         raise UserError(f"format={format!r} is not known. Choose 'text', 'html' or 'markdown'.")
     files, documents, rows_by_direction = [], [], dict[Direction, list[int]]()
     for row, wish in enumerate(wishes):
-        files.append(Saved.from_text(_FORMATS[format], wish.text, f"texts[{row}]"))
+        files.append(DocumentFile.from_text(_FORMATS[format], wish.text, f"texts[{row}]"))
         direction, document = open_document(files[row], directions, wish.asked, _warn)
         if not direction.languages and _DECLARES_LANGUAGE.search(wish.text):
             _warn("The languages are not known, so `lang` attributes stay as they are. Set them yourself.")
@@ -123,7 +123,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, Adapted, stacklevel=2)
 
 
-def _as_one(saved: Saved, document: Document, outcomes: list[_Outcome]) -> Translation:
+def _as_one(saved: DocumentFile, document: Document, outcomes: list[_Outcome]) -> Translation:
     text = saved.render(document, [outcome.content for outcome in outcomes]).decode()
     results = [result for one in outcomes if one.content is not None for result in one.results]
     found = {code for outcome in outcomes for code in outcome.codes}

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from keras_transformer.documents.file import DocumentFile
+from keras_transformer.documents.segments import Document
 from keras_transformer.errors import UserError, either
-from keras_transformer.formats.documents import Saved
-from keras_transformer.formats.segments import Document
 from keras_transformer.languages.directions import Asked, Direction, Directions
 from keras_transformer.languages.tags import compatible
 
@@ -16,7 +16,7 @@ _DOUBTFUL = ("DOCX", "JSON")  # Word marks text with the keyboard's language, an
 
 
 def open_document(
-    saved: Saved, directions: Directions, asked: Asked, warn: Warn
+    saved: DocumentFile, directions: Directions, asked: Asked, warn: Warn
 ) -> tuple[Direction, Document]:
     """Choose its direction, and parse it for that. A model with one direction has nothing to choose."""
     if not directions.groups:
@@ -37,7 +37,7 @@ def open_document(
     return direction, document
 
 
-def _for_bilingual(saved: Saved, directions: Directions, asked: Asked, stated: Asked) -> Direction:
+def _for_bilingual(saved: DocumentFile, directions: Directions, asked: Asked, stated: Asked) -> Direction:
     wanted = stated.over(asked)
     direction = None
     if saved.kind == "PO" and wanted.target and not wanted.source:
@@ -53,7 +53,7 @@ def _for_bilingual(saved: Saved, directions: Directions, asked: Asked, stated: A
 
 
 def _for_monolingual(
-    saved: Saved, directions: Directions, asked: Asked, stated: str | None, warn: Warn
+    saved: DocumentFile, directions: Directions, asked: Asked, stated: str | None, warn: Warn
 ) -> Direction:
     """The user may overrule such a document, since templates leave their own language in many."""
     if stated and not asked.source:
@@ -71,7 +71,7 @@ def _for_monolingual(
 
 
 def _chosen(
-    saved: Saved, directions: Directions, wanted: Asked, stated: Asked, remedy: str = ""
+    saved: DocumentFile, directions: Directions, wanted: Asked, stated: Asked, remedy: str = ""
 ) -> Direction:
     try:
         return directions.choose(wanted)

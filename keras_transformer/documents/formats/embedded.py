@@ -4,8 +4,8 @@ import html
 import re
 from collections.abc import Iterator
 
-from keras_transformer.formats.passages import Code, Role, Text, Token
-from keras_transformer.formats.segments import is_count
+from keras_transformer.documents.formats.inline_codes import Code, Role, Text, Token
+from keras_transformer.documents.segments import is_count
 
 _TAG = r"<(?P<closing>/?)(?P<name>[A-Za-z\d][\w:-]*+)(?:\s[^<>]*+)?/?>|<!--[^<>]*+>"
 _CHOICE = r"\{\s*+[\w.]++\s*+,\s*+(?:plural|select|selectordinal)\s*+,"

@@ -10,9 +10,8 @@ import turbohtml
 from babel.core import Locale, UnknownLocaleError
 from turbohtml import Element, Text, Token, TokenType
 
-from keras_transformer.formats import templates
-from keras_transformer.formats.segments import Inline, Marked, Stated, Verbatim, joined
-from keras_transformer.formats.spliced import (
+from keras_transformer.documents.formats import templates
+from keras_transformer.documents.formats.source_ranges import (
     SPACE,
     Kind,
     Piece,
@@ -22,6 +21,7 @@ from keras_transformer.formats.spliced import (
     has_letters,
     one_line,
 )
+from keras_transformer.documents.segments import DeclaredLanguages, Inline, Marked, Verbatim, joined
 from keras_transformer.languages.tags import Languages, primary
 
 
@@ -78,7 +78,7 @@ class HtmlDocument(SplicedDocument):
         self.read(pieces)
 
     @staticmethod
-    def stated(text: str, _name: object) -> Stated:
+    def stated(text: str, _name: object) -> DeclaredLanguages:
         """The language of <body>, or else of <html>."""
         language = ""
         for token in turbohtml.tokenize(templates.hide(text, _TEMPLATES)[0]):
@@ -86,7 +86,7 @@ class HtmlDocument(SplicedDocument):
                 language = (token.attr("lang") or token.attr("xml:lang") or language).strip()
                 if token.tag == "body":
                     break
-        return Stated(language if _LANGUAGE.fullmatch(language) else None)
+        return DeclaredLanguages(language if _LANGUAGE.fullmatch(language) else None)
 
     def pieces(self) -> Iterable[Piece]:
         view, self.hidden = templates.hide(self.text, _TEMPLATES)

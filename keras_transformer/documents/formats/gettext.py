@@ -14,11 +14,11 @@ import polib
 from babel.messages.plurals import PLURALS
 
 from keras_transformer.data.readers.report import Pair, ReadOptions, Report, Row
+from keras_transformer.documents.formats.po_messages import Source, accelerator_markers
+from keras_transformer.documents.formats.wrapping import visible
+from keras_transformer.documents.segments import DeclaredLanguages, Marked, Segment
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import MAX_LINE, InputFile, preview, read_lines, too_long
-from keras_transformer.formats.po_messages import Source, accelerator_markers
-from keras_transformer.formats.segments import Marked, Segment, Stated
-from keras_transformer.formats.wrapping import visible
 from keras_transformer.languages.tags import (
     Languages,
     compatible,
@@ -152,9 +152,9 @@ class PoDocument:
         ]
 
     @staticmethod
-    def stated(text: str, name: object) -> Stated:
+    def stated(text: str, name: object) -> DeclaredLanguages:
         header = next((entry.header for entry in _read_entries(text.split("\n"), name) if entry.header), {})
-        return Stated(_language(header, "x-source-language"), _language(header, "language"))
+        return DeclaredLanguages(_language(header, "x-source-language"), _language(header, "language"))
 
     def declare(self, language: str) -> None:
         """Fill in what a template's header leaves open: its language, and that language's plural forms."""

@@ -5,11 +5,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from keras_transformer.documents.choosing import open_document
+from keras_transformer.documents.file import STATE_NO_LANGUAGE, DocumentFile
+from keras_transformer.documents.translating import Search, translate_document, translate_lines
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import Input
-from keras_transformer.formats.documents import STATE_NO_LANGUAGE, Saved
-from keras_transformer.inference.choosing import open_document
-from keras_transformer.inference.documents import Search, translate_document, translate_lines
 from keras_transformer.inference.results import Translation
 from keras_transformer.inference.rows import Prose
 from keras_transformer.languages.directions import Asked, Direction, Directions, split_tag
@@ -90,7 +90,7 @@ class Job:
         if glossary and (all(self._asked) or not offered.groups):  # nothing else can choose, so read it now
             glossary.terms(self._choose(self._asked), self._offered)
 
-    def document(self, saved: Saved) -> Callable[[], bytes]:
+    def document(self, saved: DocumentFile) -> Callable[[], bytes]:
         """Open and check a document. The result translates it."""
         direction, document = open_document(
             saved, self._offered, self._asked, lambda message: say(f"warning: {message}")

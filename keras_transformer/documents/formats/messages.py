@@ -7,21 +7,21 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from keras_transformer.errors import UserError
-from keras_transformer.formats import icu
-from keras_transformer.formats.segments import (
+from keras_transformer.documents.formats import icu
+from keras_transformer.documents.formats.source_ranges import has_letters
+from keras_transformer.documents.segments import (
     Anchor,
     Close,
+    DeclaredLanguages,
     Inline,
     Marked,
     Open,
     Segment,
-    Stated,
     Verbatim,
     is_count,
     joined,
 )
-from keras_transformer.formats.spliced import has_letters
+from keras_transformer.errors import UserError
 from keras_transformer.languages.tags import Languages
 
 MAX_DEPTH = 100
@@ -109,8 +109,10 @@ class JsonDocument:
                 self._check_plural_keys(string, paths)
 
     @staticmethod
-    def stated(text: str, name: object) -> Stated:
-        return Stated(next((string.text for string in _read(text, name)[0] if _is_locale(string)), None))
+    def stated(text: str, name: object) -> DeclaredLanguages:
+        return DeclaredLanguages(
+            next((string.text for string in _read(text, name)[0] if _is_locale(string)), None)
+        )
 
     def fits(self, index: int, translation: Marked) -> bool:
         content, _, ordered, in_icu = self._stretches[index]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
-from keras_transformer.formats.cues import TIMING, find_cues
-from keras_transformer.formats.loose_tags import Spellings
-from keras_transformer.formats.segments import Anchor, Inline, Marked, Segment, joined
-from keras_transformer.formats.turns import ENTITY, TAG, Turn, read_turns, sentences
-from keras_transformer.formats.wrapping import cut, gaps_near, self_contained, visible, wrap
+from keras_transformer.documents.formats.cues import TIMING, find_cues
+from keras_transformer.documents.formats.loose_tags import Spellings
+from keras_transformer.documents.formats.speaker_turns import ENTITY, TAG, Turn, read_turns, sentences
+from keras_transformer.documents.formats.wrapping import cut, gaps_near, self_contained, visible, wrap
+from keras_transformer.documents.segments import Anchor, Inline, Marked, Segment, joined
 from keras_transformer.languages.tags import Languages
 
 __all__ = ["TIMING", "Subtitles"]

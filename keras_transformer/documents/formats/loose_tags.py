@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
-from keras_transformer.formats.segments import Anchor, Close, Inline, Open, Verbatim
+from keras_transformer.documents.segments import Anchor, Close, Inline, Open, Verbatim
 
 _NAME = re.compile(r"<(/?)([A-Za-z][\w:-]*|\d+(?=>))[^<>]*(?<!/)>")
 

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import takewhile
 
-from keras_transformer.formats.segments import Close, Inline, Marked, Open, Verbatim, joined
+from keras_transformer.documents.segments import Close, Inline, Marked, Open, Verbatim, joined
 
 Gap = tuple[int, int]  # where the spaces between two words start and stop in `visible` text; it may be empty
 

@@ -1,0 +1,1 @@
+"""Translating documents and folders, so that only their prose changes."""

@@ -1,0 +1,1 @@
+"""Carrying a segment's tags and placeholders into its translation, by word alignment."""
