@@ -222,7 +222,7 @@ class _OnnxTranslator(Translator):
     def __init__(
         self, path: Path, quantization: str | None, threads: int | None, samples_on_graph: bool
     ) -> None:
-        from keras_transformer.engines.onnx.engine import OnnxEngine
+        from keras_transformer.engines.cpu.engine import OnnxEngine
 
         self._path, self._manifest = path, None
         if kind_of(path) is Kind.ONNX:
@@ -234,7 +234,7 @@ class _OnnxTranslator(Translator):
                     f"{path} is an export in {written_in}. For {quantization}, export the model again."
                 )
         else:
-            from keras_transformer.engines.onnx.graphs import write_graphs
+            from keras_transformer.engines.architecture import write_graphs
 
             self._manifest = read_manifest(path)
             self._stored, weights = read_folder(path)

@@ -10,8 +10,8 @@ import safetensors.numpy
 
 from keras_transformer import artifacts, atomic
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.onnx.engine import OnnxEngine
-from keras_transformer.engines.onnx.network import Graph, Graphs
+from keras_transformer.engines.cpu.engine import OnnxEngine
+from keras_transformer.engines.cpu.onnx.network import Graph, Graphs
 from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator
@@ -30,7 +30,7 @@ def export_onnx(
     check: Callable[[BaseTranslator, BaseTranslator], None],
 ) -> Path:
     """Write the next version. Unless it is exact, `check` sees it beside the exact model, and may refuse."""
-    from keras_transformer.engines.onnx.graphs import write_graphs  # reading an export does without
+    from keras_transformer.engines.architecture import write_graphs  # reading an export does without
 
     version = artifacts.next_version(base_path, artifacts.Kind.ONNX)
     graphs = write_graphs(info, weights, "float32")
@@ -66,7 +66,7 @@ def _typical_states(info: ModelInfo, exact: OnnxEngine) -> np.ndarray:
 
 
 def _serialize(info: ModelInfo, graphs: Graphs) -> dict[str, bytes]:
-    from keras_transformer.engines.onnx.builder import with_locations
+    from keras_transformer.engines.cpu.onnx.builder import with_locations
 
     stored = safetensors.numpy.save({**graphs.encoder.weights, **graphs.decoder.weights})
     # A safetensors file is the length of its header, that header in JSON, and then the plain arrays.

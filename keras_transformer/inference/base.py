@@ -27,9 +27,9 @@ from keras_transformer.inference.options import (
     SearchOptions,
 )
 from keras_transformer.inference.results import WARNINGS, Hypothesis, PairScore, Translation, Word
-from keras_transformer.inference.review import review
 from keras_transformer.inference.rows import Language, Row, directed, wishes_of
 from keras_transformer.inference.served import Promise
+from keras_transformer.inference.warnings import review
 from keras_transformer.languages.directions import Direction, Directions
 from keras_transformer.text.protection import Rules
 

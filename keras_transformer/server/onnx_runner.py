@@ -10,8 +10,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 from tensorflow_serving.apis.get_model_metadata_pb2 import SignatureDefMap
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.onnx.engine import OnnxEngine
-from keras_transformer.engines.onnx.workers import Closed
+from keras_transformer.engines.cpu.engine import OnnxEngine
+from keras_transformer.engines.cpu.workers import Closed
 from keras_transformer.export.onnx_model import load_onnx
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import INPUT_TYPES, OUTPUTS, SIGNATURES, UNSET

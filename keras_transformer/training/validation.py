@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from keras_transformer.data.corpus import ParallelCorpus, check_corpus, direction_of
-from keras_transformer.engines.onnx.engine import OnnxEngine
-from keras_transformer.engines.onnx.graphs import write_graphs
+from keras_transformer.engines.architecture import write_graphs
+from keras_transformer.engines.cpu.engine import OnnxEngine
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.scores import CorpusScores, asking_for, bleu_metric, score, translate_all
 from keras_transformer.inference.base import BaseTranslator

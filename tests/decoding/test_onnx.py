@@ -16,13 +16,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from keras_transformer import Translator
-from keras_transformer.engines.onnx.activations import activate
-from keras_transformer.engines.onnx.builder import GraphBuilder
-from keras_transformer.engines.onnx.engine import OnnxEngine
-from keras_transformer.engines.onnx.graphs import write_graphs
-from keras_transformer.engines.onnx.network import BLOCK, Cache, Network
-from keras_transformer.engines.onnx.search import likeliest
-from keras_transformer.engines.onnx.workers import Closed
+from keras_transformer.engines.architecture import write_graphs
+from keras_transformer.engines.cpu.engine import OnnxEngine
+from keras_transformer.engines.cpu.onnx.activations import activate
+from keras_transformer.engines.cpu.onnx.builder import GraphBuilder
+from keras_transformer.engines.cpu.onnx.network import BLOCK, Cache, Network
+from keras_transformer.engines.cpu.search import likeliest
+from keras_transformer.engines.cpu.workers import Closed
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import ACTIVATIONS
 from keras_transformer.inference.base import RunOptions

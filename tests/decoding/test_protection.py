@@ -10,7 +10,7 @@ from keras_transformer import Tokenizer, Translator
 from keras_transformer.engines.tensorflow import stand_ins as in_graph
 from keras_transformer.errors import UserError
 from keras_transformer.inference.results import Translation
-from keras_transformer.inference.review import review
+from keras_transformer.inference.warnings import review
 from keras_transformer.text import stand_ins
 from keras_transformer.text.glossary import parse_glossary
 from keras_transformer.text.protection import rules_for

@@ -10,8 +10,8 @@ from keras_transformer.inference.base import BaseTranslator, directions_of
 from keras_transformer.inference.long_texts import in_parts
 from keras_transformer.inference.options import INPUT_TYPES, MAX_BEAM_SIZE, MAX_TEXT_BYTES, SIGNATURES, UNSET
 from keras_transformer.inference.results import WARNINGS, Translation
-from keras_transformer.inference.review import review
 from keras_transformer.inference.rows import Prose
+from keras_transformer.inference.warnings import review
 from keras_transformer.languages.directions import Asked, Direction, Directions, split_tag
 from keras_transformer.server.playground.terms import Term, TypedGlossary, places
 from keras_transformer.text.splitting import gap, whole_sentences

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.onnx.network import Graph
+from keras_transformer.engines.cpu.onnx.network import Graph
 
 Value: TypeAlias = str  # the name of a tensor in the graph
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from keras_transformer.engines.cpu.constraints import Constraints, Prefix, Sampling, Strictness, TokenFilter
+from keras_transformer.engines.cpu.onnx.network import BLOCK
+from keras_transformer.engines.cpu.search import Task
 from keras_transformer.engines.limits import target_limit
-from keras_transformer.engines.onnx.constraints import Constraints, Prefix, Sampling, Strictness, TokenFilter
-from keras_transformer.engines.onnx.network import BLOCK
-from keras_transformer.engines.onnx.search import Task
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
     IMPOSSIBLE,

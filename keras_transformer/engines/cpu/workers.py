@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
-from keras_transformer.engines.onnx.network import Graphs, Network
+from keras_transformer.engines.cpu.onnx.network import Graphs, Network
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.models.config import TransformerConfig
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_transformer.engines.onnx.constraints import Constraints, TokenFilter, select_with_terms
-from keras_transformer.engines.onnx.network import BLOCK, Cache
+from keras_transformer.engines.cpu.constraints import Constraints, TokenFilter, select_with_terms
+from keras_transformer.engines.cpu.onnx.network import BLOCK, Cache
 from keras_transformer.inference.options import HORIZON, IMPOSSIBLE
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_transformer.engines.onnx.builder import GraphBuilder, Value
+from keras_transformer.engines.cpu.onnx.builder import GraphBuilder, Value
 
 # Those that are one operator: its name and its attributes.
 _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -8,9 +8,9 @@ their inputs and outputs are part of a stored format.
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.onnx.activations import activate
-from keras_transformer.engines.onnx.builder import CONTRIB, GraphBuilder, Value
-from keras_transformer.engines.onnx.network import BLOCK, Graphs
+from keras_transformer.engines.cpu.onnx.activations import activate
+from keras_transformer.engines.cpu.onnx.builder import CONTRIB, GraphBuilder, Value
+from keras_transformer.engines.cpu.onnx.network import BLOCK, Graphs
 from keras_transformer.engines.shortlist import Estimate, fit_estimate
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import distance_buckets, inner_width, rotation, sinusoid_table

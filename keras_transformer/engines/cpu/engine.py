@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
+from keras_transformer.engines.cpu.alignment import copied_words, describe_words
+from keras_transformer.engines.cpu.onnx.network import Cache, Graphs, Network
+from keras_transformer.engines.cpu.search import Task, search
+from keras_transformer.engines.cpu.searcher import RowOptions, Searcher
+from keras_transformer.engines.cpu.workers import WIDE, Check, Urgency, Workers, in_batches
 from keras_transformer.engines.limits import sentence_limits
-from keras_transformer.engines.onnx.alignment import copied_words, describe_words
-from keras_transformer.engines.onnx.network import Cache, Graphs, Network
-from keras_transformer.engines.onnx.search import Task, search
-from keras_transformer.engines.onnx.searcher import RowOptions, Searcher
-from keras_transformer.engines.onnx.workers import WIDE, Check, Urgency, Workers, in_batches
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import (
     IMPOSSIBLE,

@@ -1,0 +1,1 @@
+"""The network on ONNX Runtime: writing its graphs, and running them."""
