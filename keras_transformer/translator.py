@@ -14,7 +14,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator, Runner
 from keras_transformer.inference.options import SearchDefaults, check_attention_texts
 from keras_transformer.inference.results import Attention, Translation
-from keras_transformer.languages.directions import Cue, Directions
+from keras_transformer.languages.directions import Directions, TaskPrompt
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
 from keras_transformer.runtime import (
     decoding_obstacle,
@@ -68,7 +68,7 @@ class Translator(BaseTranslator):
 
         _check_labels(languages, prefix)
         search = dataclasses.asdict(SearchDefaults(beam_size, length_penalty, split, protect))
-        directions = Directions(languages and (languages[0], languages[1]), Cue(prefix))
+        directions = Directions(languages and (languages[0], languages[1]), TaskPrompt(prefix))
         self.bundle = Bundle(model, tokenizer, target_tokenizer or tokenizer, search, directions)
         _check_fit(self.bundle)
         model.expect_prefix(prefix)
@@ -119,7 +119,7 @@ class Translator(BaseTranslator):
     @classmethod
     def from_bundle(cls, bundle: "Bundle") -> "Translator":
         translator = cls(bundle.model, bundle.tokenizer, target_tokenizer=bundle.target_tokenizer)
-        prefix, *marks = bundle.directions.default.cue
+        prefix, *marks = bundle.directions.default.prompt
         bundle.model.expect_prefix(prefix, tags=marks != [None, None])
         translator.bundle = bundle
         return translator

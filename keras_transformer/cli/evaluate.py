@@ -31,7 +31,7 @@ from keras_transformer.evaluation.opening import open_model
 from keras_transformer.inference.base import BaseTranslator, directions_of
 from keras_transformer.inference.options import check_attention_texts
 from keras_transformer.inference.served import stored_directions
-from keras_transformer.languages.directions import Asked, split_tag
+from keras_transformer.languages.directions import LanguageRequest, split_tag
 from keras_transformer.languages.tags import Languages, describe_direction
 from keras_transformer.progress import Progress, counted, say
 from keras_transformer.translator import Translator
@@ -171,7 +171,7 @@ def score(
     asked, directions = asked_for(source_language, target_language), scorer.directions
     if any(asked) and len(directions) > 1:  # the corpus is then read as for a model of that direction
         directions = [directions_of(scorer).choose(asked).languages or directions[0]]
-        asked = Asked(*directions[0])
+        asked = LanguageRequest(*directions[0])
     test_sets = selection.test_sets(directions, split)
     rows = [(*pair, *(_choice(one, directions) or asked)) for one in test_sets for pair in one.pairs]
     with utf8_stdout() as stdout, Progress("Scoring", len(rows)) as shown:

@@ -15,7 +15,7 @@ from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError, listing
 from keras_transformer.gpus import hide_gpus
-from keras_transformer.languages.directions import Asked, Direction
+from keras_transformer.languages.directions import Direction, LanguageRequest
 from keras_transformer.languages.tags import describe_direction
 from keras_transformer.models.shapes import weight_shapes
 from keras_transformer.models.stored import ModelInfo, read_folder
@@ -110,7 +110,7 @@ def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tup
         return [pair for one in test_sets for pair in one.pairs], language
     by_direction: dict[Direction, list] = {}
     for pairs, languages in test_sets:
-        direction = offered.choose(Asked(*languages or ()))
+        direction = offered.choose(LanguageRequest(*languages or ()))
         tag = offered.tag(direction)
         by_direction.setdefault(direction, []).extend((tag + source, target) for source, target in pairs)
     names = (" to ".join(one.languages or ["texts as they are"]) for one in by_direction)

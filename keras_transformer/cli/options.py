@@ -9,7 +9,7 @@ import typer
 
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Asked
+from keras_transformer.languages.directions import LanguageRequest
 
 
 def flag(usage: str, meaning: str | None = None, default: Any = None, **more: Any) -> Any:
@@ -45,12 +45,12 @@ CORPUS_FLAGS = {
 }
 
 
-def asked_for(source: str | None, target: str | None) -> Asked:
+def asked_for(source: str | None, target: str | None) -> LanguageRequest:
     """--from and --to. An empty one, as an unset shell variable gives, must not pass for the default."""
     for name, language in ("--from", source), ("--to", target):
         if language is not None and not language.strip():
             raise UserError(f"{name} is empty. Give a language's code, such as de.")
-    return Asked(source, target)
+    return LanguageRequest(source, target)
 
 
 def with_flags_of(shared: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:

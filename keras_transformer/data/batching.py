@@ -23,7 +23,7 @@ class Batches(BatchSource):
     """Packed rows from one corpus or several, at most `tokens` a side, padding included.
 
     Each corpus supplies a share of the rows in proportion to its weight, or without weights to its size.
-    If the corpora are `marked`, each target starts with its cue's mark.
+    If the corpora are `marked`, each target starts with its prompt's mark.
     """
 
     def __init__(

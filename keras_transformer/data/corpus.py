@@ -13,7 +13,7 @@ from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, ope
 from keras_transformer.data.readers.report import Pair, Reader, ReadOptions, Report
 from keras_transformer.errors import UserError, argument
 from keras_transformer.files.reading import InputFile, check_encoding
-from keras_transformer.languages.directions import Asked, Cue, Direction, Directions, Group
+from keras_transformer.languages.directions import Direction, Directions, Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import (
     Languages,
     SeveralLanguages,
@@ -181,17 +181,17 @@ def packed_batches(
     seed: int,
     directions: Directions | None = None,
 ) -> Any:
-    """`ParallelCorpus.batches`, with the cue that a model of those `directions` takes for this corpus."""
+    """`ParallelCorpus.batches`, with the prompt that a model of those `directions` takes for this corpus."""
     from keras_transformer.data.batching import Batches  # imports Keras
 
     check_corpus(corpus)
     check_size("tokens", tokens, smallest=2)
     check_size("seed", seed, smallest=0)
-    cue = direction_of(corpus, directions or Directions()).cue
-    encoding = replace(_encoding(source, target, min(MAX_LENGTH, tokens)), cue=cue)
-    marked = cue.target_mark is not None
+    prompt = direction_of(corpus, directions or Directions()).prompt
+    encoding = replace(_encoding(source, target, min(MAX_LENGTH, tokens)), prompt=prompt)
+    marked = prompt.target_mark is not None
     batches = Batches([encode_temporarily(corpus, encoding)], tokens, seed, tokenizer=source, marked=marked)
-    batches.cued = directions is not None
+    batches.prompted = directions is not None
     return batches
 
 
@@ -201,22 +201,26 @@ def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:
     if not (directions.groups and languages) or languages[0] == languages[1]:
         return directions.default
     try:
-        return find_direction(languages, directions) or directions.choose(Asked(*languages))
+        return find_direction(languages, directions) or directions.choose(LanguageRequest(*languages))
     except UserError as error:
         raise UserError(f"{corpus.name}: {error}") from None
 
 
 def find_direction(languages: Languages, directions: Directions) -> Direction | None:
     """A region or script counts if the model tells it apart: zh-TW is its zh-hant, or else its zh."""
-    return directions.find(Asked(*whole_tags(languages))) or directions.find(Asked(*languages))
+    return directions.find(LanguageRequest(*whole_tags(languages))) or directions.find(
+        LanguageRequest(*languages)
+    )
 
 
 def offering(pairs: Sequence[Languages]) -> Directions:
-    """Those directions without their cues, to look a corpus's up in. The first is the default."""
-    targets: dict[str, dict[str, Cue]] = defaultdict(dict)
+    """Those directions without their prompts, to look a corpus's up in. The first is the default."""
+    targets: dict[str, dict[str, TaskPrompt]] = defaultdict(dict)
     for source, target in pairs:
-        targets[source][target] = Cue()
-    return Directions(pairs[0], Cue(), tuple(Group({one: Cue()}, own) for one, own in targets.items()))
+        targets[source][target] = TaskPrompt()
+    return Directions(
+        pairs[0], TaskPrompt(), tuple(Group({one: TaskPrompt()}, own) for one, own in targets.items())
+    )
 
 
 def likely_languages(corpus: ParallelCorpus) -> Languages | None:

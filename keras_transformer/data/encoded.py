@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.languages.directions import Cue
+from keras_transformer.languages.directions import TaskPrompt
 from keras_transformer.text.tokenizer import Tokenizer
 
 Item = TypeVar("Item")
@@ -40,19 +40,22 @@ class Encoding:
     source: Tokenizer
     target: Tokenizer
     max_length: int  # pieces a side, with the end mark
-    cue: Cue = Cue()  # noqa: RUF009 (it is immutable)
+    prompt: TaskPrompt = TaskPrompt()  # noqa: RUF009 (it is immutable)
     tag: int | None = None  # the id of a mark before all else, as back-translated sources have
 
     def ids(self, sources: list[str], targets: list[str]) -> tuple[list[list[int]], list[list[int]]]:
-        cue, lead = self.cue, [] if self.tag is None else [self.tag]
+        prompt, lead = self.prompt, [] if self.tag is None else [self.tag]
         return (
-            [lead + cue.source_ids(ids) for ids in self.source.encode([cue.prefix + one for one in sources])],
-            [cue.target_ids(ids) for ids in self.target.encode(targets)],
+            [
+                lead + prompt.source_ids(ids)
+                for ids in self.source.encode([prompt.prefix + one for one in sources])
+            ],
+            [prompt.target_ids(ids) for ids in self.target.encode(targets)],
         )
 
 
 class EncodedSide:
-    """The ids of all sentences of one language, end to end, with their cue and no start and end marks."""
+    """The ids of all sentences of one language, end to end, with their prompt and no start and end marks."""
 
     def __init__(self, folder: Path, name: str) -> None:
         ids = folder / f"{name}.ids"

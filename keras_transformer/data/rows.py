@@ -65,7 +65,7 @@ class VariedRows:
 
     def _texts(self, pair: IdPair) -> TextPair:
         [source], [target] = self._encoding.source.decode([pair[0]]), self._encoding.target.decode([pair[1]])
-        return source.removeprefix(self._encoding.cue.prefix), target
+        return source.removeprefix(self._encoding.prompt.prefix), target
 
     @cached_property
     def _variations(self) -> Variations:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from keras_transformer.documents.file import DocumentFile
 from keras_transformer.documents.segments import Document
 from keras_transformer.errors import UserError, either
-from keras_transformer.languages.directions import Asked, Direction, Directions
+from keras_transformer.languages.directions import Direction, Directions, LanguageRequest
 from keras_transformer.languages.tags import compatible
 
 Warn = Callable[[str], None]
@@ -16,13 +16,13 @@ _DOUBTFUL = ("DOCX", "JSON")  # Word marks text with the keyboard's language, an
 
 
 def open_document(
-    saved: DocumentFile, directions: Directions, asked: Asked, warn: Warn
+    saved: DocumentFile, directions: Directions, asked: LanguageRequest, warn: Warn
 ) -> tuple[Direction, Document]:
     """Choose its direction, and parse it for that. A model with one direction has nothing to choose."""
     if not directions.groups:
         direction = directions.choose(asked)
         return direction, saved.open(direction.languages)
-    stated = Asked(*saved.stated())
+    stated = LanguageRequest(*saved.stated())
     if saved.kind in _BILINGUAL:
         direction = _for_bilingual(saved, directions, asked, stated)
     else:
@@ -37,13 +37,15 @@ def open_document(
     return direction, document
 
 
-def _for_bilingual(saved: DocumentFile, directions: Directions, asked: Asked, stated: Asked) -> Direction:
+def _for_bilingual(
+    saved: DocumentFile, directions: Directions, asked: LanguageRequest, stated: LanguageRequest
+) -> Direction:
     wanted = stated.over(asked)
     direction = None
     if saved.kind == "PO" and wanted.target and not wanted.source:
-        direction = _offered(directions, Asked("en", wanted.target))  # as gettext assumes
+        direction = _offered(directions, LanguageRequest("en", wanted.target))  # as gettext assumes
     direction = direction or _chosen(saved, directions, wanted, stated)
-    for side, own, given in zip(Asked._fields, stated, asked, strict=True):
+    for side, own, given in zip(LanguageRequest._fields, stated, asked, strict=True):
         if own and given and not _is_side(directions, direction, side, given):
             raise UserError(
                 f"{saved.name} states {own:.40} as its {side} language, but {_option(side)} is {given:.40}. "
@@ -53,25 +55,31 @@ def _for_bilingual(saved: DocumentFile, directions: Directions, asked: Asked, st
 
 
 def _for_monolingual(
-    saved: DocumentFile, directions: Directions, asked: Asked, stated: str | None, warn: Warn
+    saved: DocumentFile, directions: Directions, asked: LanguageRequest, stated: str | None, warn: Warn
 ) -> Direction:
     """The user may overrule such a document, since templates leave their own language in many."""
     if stated and not asked.source:
-        if found := _offered(directions, Asked(stated, asked.target)):
+        if found := _offered(directions, LanguageRequest(stated, asked.target)):
             return found
         if saved.kind not in _DOUBTFUL:
-            is_source = any(directions.find(Asked(stated, target)) for target in directions.targets)
+            is_source = any(directions.find(LanguageRequest(stated, target)) for target in directions.targets)
             remedy = f" If it is in another language, give that as {_option('source')}."
             remedy = "" if is_source and not asked.target else remedy
-            return _chosen(saved, directions, Asked(stated, asked.target), Asked(stated), remedy)
-    direction = _chosen(saved, directions, asked, Asked())
+            return _chosen(
+                saved, directions, LanguageRequest(stated, asked.target), LanguageRequest(stated), remedy
+            )
+    direction = _chosen(saved, directions, asked, LanguageRequest())
     if stated and direction.source and not _is_side(directions, direction, "source", stated):
         warn(f"{saved.name} states {stated:.40} as its language, but is translated from {direction.source}.")
     return direction
 
 
 def _chosen(
-    saved: DocumentFile, directions: Directions, wanted: Asked, stated: Asked, remedy: str = ""
+    saved: DocumentFile,
+    directions: Directions,
+    wanted: LanguageRequest,
+    stated: LanguageRequest,
+    remedy: str = "",
 ) -> Direction:
     try:
         return directions.choose(wanted)
@@ -81,7 +89,7 @@ def _chosen(
         raise UserError(f"{saved.name}{states} {error}{remedy}") from None
 
 
-def _offered(directions: Directions, asked: Asked) -> Direction | None:
+def _offered(directions: Directions, asked: LanguageRequest) -> Direction | None:
     with suppress(UserError):
         return directions.choose(asked)
     return None
@@ -89,7 +97,7 @@ def _offered(directions: Directions, asked: Asked) -> Direction | None:
 
 def _is_side(directions: Directions, direction: Direction, side: str, name: str) -> bool:
     """Whether `name` is a way to write that side's language."""
-    own = Asked(*direction.languages or ())
+    own = LanguageRequest(*direction.languages or ())
     found = _offered(directions, own._replace(**{side: name}))
     return found == direction if found else compatible(name, getattr(own, side))
 

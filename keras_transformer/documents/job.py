@@ -12,17 +12,17 @@ from keras_transformer.errors import UserError
 from keras_transformer.files.reading import Input
 from keras_transformer.inference.results import Translation
 from keras_transformer.inference.rows import Prose
-from keras_transformer.languages.directions import Asked, Direction, Directions, split_tag
+from keras_transformer.languages.directions import Direction, Directions, LanguageRequest, split_tag
 from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.progress import say
 
 
 def settle(
-    offered: Directions, asked: Asked, languages: Languages | None, has_glossary: bool
-) -> tuple[Directions, Asked]:
+    offered: Directions, asked: LanguageRequest, languages: Languages | None, has_glossary: bool
+) -> tuple[Directions, LanguageRequest]:
     """What the model has and what the user asks, once --languages is counted. Refuses what it cannot do."""
     if languages and offered.groups:
-        named, asked = offered.choose(Asked(*languages)), asked.over(Asked(*languages))
+        named, asked = offered.choose(LanguageRequest(*languages)), asked.over(LanguageRequest(*languages))
         if offered.choose(asked) != named:
             raise UserError("--languages names another direction than --from and --to. Drop it.")
     elif languages and not offered.languages:
@@ -30,7 +30,7 @@ def settle(
     elif languages and not has_glossary and not all(map(compatible, offered.languages or (), languages)):
         raise UserError(f"The model translates {offered} only. Drop --languages.")
     # Where only one side is named, a tag or a document may yet name the other.
-    completions = [asked.over(Asked(name, name)) for name in (*offered.sources, *offered.targets)]
+    completions = [asked.over(LanguageRequest(name, name)) for name in (*offered.sources, *offered.targets)]
     if not any(map(offered.find, completions)):
         offered.choose(asked)
     return offered, asked
@@ -55,7 +55,7 @@ class Glossary:
         own = direction.languages
         if not (offered.groups and own):
             return self._read_file(own, self._languages)
-        if self._languages and offered.choose(Asked(*self._languages)) != direction:
+        if self._languages and offered.choose(LanguageRequest(*self._languages)) != direction:
             raise UserError(
                 f"--languages gives the glossary as {' to '.join(self._languages)}, "
                 f"so it has no terms for {' to '.join(own)}."
@@ -78,7 +78,7 @@ class Job:
         offered: Directions,
         for_lines: Search,
         for_documents: Search,
-        asked: Asked,
+        asked: LanguageRequest,
         languages: Languages | None,
         glossary: Glossary | None,
     ) -> None:
@@ -105,7 +105,7 @@ class Job:
                 "warning: the model's languages are not known, so a language that a document states is "
                 "neither checked nor changed. Give them, as in --languages en de."
             )
-        options = self._options(Asked(*direction.languages or ()), direction)
+        options = self._options(LanguageRequest(*direction.languages or ()), direction)
 
         def search(texts: list[str], align: bool) -> list[Translation]:
             return self._for_documents(list(map(Prose, texts)), align=align, **options)
@@ -127,7 +127,7 @@ class Job:
             for index, line in enumerate(lines if self._offered.groups else ()):
                 try:
                     if line.strip():
-                        self._options(Asked(), self._direction(line))
+                        self._options(LanguageRequest(), self._direction(line))
                 except UserError as error:
                     yield lines[:index]
                     raise UserError(f"{name}, line {done + index + 1}: {error}") from None
@@ -142,7 +142,7 @@ class Job:
         if not self._warned and any(map(self._has_no_task, lines)):
             self._warned = True
             say(f"warning: a line names no task or direction. Give --to. The model has: {self._offered}.")
-        rows_by_kind: dict[tuple[Asked, Direction | None], list[int]] = {}
+        rows_by_kind: dict[tuple[LanguageRequest, Direction | None], list[int]] = {}
         for row, line in enumerate(lines):
             rows_by_kind.setdefault(self._kind(line), []).append(row)
         found: dict[int, Translation] = {}
@@ -156,15 +156,15 @@ class Job:
         as_it_is = self._offered.groups and line.strip() and not self._direction(line).languages
         return bool(as_it_is) and ":" not in line
 
-    def _kind(self, line: str) -> tuple[Asked, Direction | None]:
+    def _kind(self, line: str) -> tuple[LanguageRequest, Direction | None]:
         if self._offered.groups and not line.strip():
-            return Asked(), None
+            return LanguageRequest(), None
         if not self._glossary:
             return self._asked, None
         direction = self._direction(line)
-        return Asked(*direction.languages or ()), direction
+        return LanguageRequest(*direction.languages or ()), direction
 
-    def _options(self, asked: Asked, direction: Direction | None) -> dict[str, Any]:
+    def _options(self, asked: LanguageRequest, direction: Direction | None) -> dict[str, Any]:
         """`direction` is the glossary's."""
         options: dict[str, Any] = {}
         if self._can_be_asked and any(asked):

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_transformer.inference.base import BaseTranslator, Runner
 from keras_transformer.inference.options import MAX_OUTPUT_PIECES, MAX_SOURCE_PIECES
-from keras_transformer.languages.directions import Asked
+from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text.tokenizer import sample_texts
 
@@ -35,13 +35,13 @@ def sample_pairs(info: ModelInfo, exact: Runner) -> tuple[list[list[int]], list[
     texts = sample_texts(info.tokenizer, _SAMPLES, commonest=None)
     offered, draw = info.directions, random.Random(0)
     pairs = draw.choices(offered.pairs(), k=len(texts)) if offered.groups else [()] * len(texts)
-    chosen = [offered.choose(Asked(*pair)) for pair in pairs]
+    chosen = [offered.choose(LanguageRequest(*pair)) for pair in pairs]
     tagged = [offered.tag(one) + text for one, text in zip(chosen, texts, strict=True)]
     found = BaseTranslator(exact, offered).search(tagged, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
     sources, targets = [], []
-    for (_, cue), text, translation in zip(chosen, texts, found, strict=True):
-        sources.append(cue.source_ids(info.tokenizer.encode([cue.prefix + text])[0]))
-        targets.append(cue.target_ids(info.target_tokenizer.encode([translation.text])[0]))
+    for (_, prompt), text, translation in zip(chosen, texts, found, strict=True):
+        sources.append(prompt.source_ids(info.tokenizer.encode([prompt.prefix + text])[0]))
+        targets.append(prompt.target_ids(info.target_tokenizer.encode([translation.text])[0]))
     return (
         [ids[: info.config.most_pieces(MAX_SOURCE_PIECES)] for ids in sources],
         [ids[: info.config.most_pieces(MAX_OUTPUT_PIECES)] for ids in targets],

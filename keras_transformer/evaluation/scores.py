@@ -13,7 +13,7 @@ from keras_transformer.data.corpus import find_direction, offering
 from keras_transformer.data.encoded import chunks
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.languages.directions import Asked
+from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import Languages, primary
 from keras_transformer.progress import Progress, counted, say
 
@@ -84,7 +84,7 @@ def same_direction(
         return None
     wanted, offered = languages or own[0], offering(others)
     try:
-        found = find_direction(wanted, offered) or offered.choose(Asked(*wanted))
+        found = find_direction(wanted, offered) or offered.choose(LanguageRequest(*wanted))
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
     return found.languages if len(others) > 1 else None

@@ -15,7 +15,7 @@ from keras_transformer import artifacts, atomic
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import GELU_TANH
 from keras_transformer.inference.options import MAX_OUTPUT_PIECES
-from keras_transformer.languages.directions import Cue, Directions
+from keras_transformer.languages.directions import Directions, TaskPrompt
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.models import store
 from keras_transformer.progress import say
@@ -41,8 +41,8 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
     bias = np.where(never, _FORBIDDEN, 0).astype("float32")
     spec = _describe(bundle, bias)
     spec.optimize(quantization=None if precision == "float32" else precision)
-    cues = _cues(bundle.directions)
-    requests = {name: _request(bundle, cue) for name, cue in cues.items()}
+    prompts = _prompts(bundle.directions)
+    requests = {name: _request(bundle, prompt) for name, prompt in prompts.items()}
     version = artifacts.next_version(base_path, artifacts.Kind.CTRANSLATE2)
     with atomic.writing(version) as scratch:
         scratch.mkdir()
@@ -53,7 +53,7 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
         (scratch / artifacts.MANIFEST).write_bytes(
             artifacts.to_json(store.export_manifest(bundle, quantization=precision))
         )
-        difference = _difference(bundle, scratch, bias, list(cues.values()))
+        difference = _difference(bundle, scratch, bias, list(prompts.values()))
         found = f"A piece's log-probability differs from the source model's by {difference:.2g} on average"
         if not difference <= TOLERANCES[precision]:
             raise UserError(f"{found}, more than {TOLERANCES[precision]}, so nothing was written.")
@@ -75,26 +75,26 @@ def _write_tokenizer(tokenizer: Tokenizer, stem: Path) -> None:
         stem.with_suffix(".spm").write_bytes(tokenizer.sentencepiece_model)
 
 
-def _cues(directions: Directions) -> dict[str, Cue]:
+def _prompts(directions: Directions) -> dict[str, TaskPrompt]:
     """Under "default", and under names such as "en:de"."""
-    cues = {"default": directions.default.cue}
+    prompts = {"default": directions.default.prompt}
     if directions.languages:
-        cues[":".join(directions.languages)] = directions.default.cue
+        prompts[":".join(directions.languages)] = directions.default.prompt
     for group in directions.groups:
         for source, target in product(group.sources, group.targets):
-            if (cue := group.cue(source, target)) is not None:
-                cues.setdefault(f"{source}:{target}", cue)
-    return cues
+            if (prompt := group.prompt(source, target)) is not None:
+                prompts.setdefault(f"{source}:{target}", prompt)
+    return prompts
 
 
-def _request(bundle: store.Bundle, cue: Cue) -> dict[str, Any]:
-    """A cue as CTranslate2's user gives it: pieces and text before the source, and a target prefix."""
-    source, text = [bundle.tokenizer.piece_names[mark] for mark in cue.source_ids([])], cue.prefix
+def _request(bundle: store.Bundle, prompt: TaskPrompt) -> dict[str, Any]:
+    """A prompt as CTranslate2's user gives it: pieces and text before the source, and a target prefix."""
+    source, text = [bundle.tokenizer.piece_names[mark] for mark in prompt.source_ids([])], prompt.prefix
     if isinstance(bundle.tokenizer, PublishedTokenizer) and bundle.tokenizer.language_tokens:
         # OPUS-MT's SentencePiece model lacks these tokens, and would spell one out.
         source += re.findall(LANGUAGE_TOKEN, text)
         text = re.sub(LANGUAGE_TOKEN, "", text)
-    target = [bundle.target_tokenizer.piece_names[mark] for mark in cue.target_ids([])]
+    target = [bundle.target_tokenizer.piece_names[mark] for mark in prompt.target_ids([])]
     return {"source_prefix": source, "text_prefix": text, "target_prefix": target}
 
 
@@ -213,17 +213,22 @@ def _array(tensor: Any) -> np.ndarray:
     return np.array(tensor, "float32")
 
 
-def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray, cues: list[Cue]) -> float:
-    """CTranslate2 translates, in directions drawn from `cues`, and the source model scores what it wrote."""
+def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray, prompts: list[TaskPrompt]) -> float:
+    """CTranslate2 translates, in directions drawn from `prompts`, and the source model scores what it wrote."""
     import ctranslate2
 
     config, texts = bundle.model.config, sample_texts(bundle.tokenizer)
-    cues = random.Random(0).choices(cues, k=len(texts))
-    encoded = bundle.tokenizer.encode([cue.prefix + text for cue, text in zip(cues, texts, strict=True)])
-    sources = [cue.source_ids(ids)[: config.most_pieces(511)] for cue, ids in zip(cues, encoded, strict=True)]
+    prompts = random.Random(0).choices(prompts, k=len(texts))
+    encoded = bundle.tokenizer.encode(
+        [prompt.prefix + text for prompt, text in zip(prompts, texts, strict=True)]
+    )
+    sources = [
+        prompt.source_ids(ids)[: config.most_pieces(511)]
+        for prompt, ids in zip(prompts, encoded, strict=True)
+    ]
     engine = ctranslate2.Translator(str(folder))
     pieces = [[bundle.tokenizer.piece_names[index] for index in ids] for ids in sources]
-    marks = [_request(bundle, cue)["target_prefix"] for cue in cues]
+    marks = [_request(bundle, prompt)["target_prefix"] for prompt in prompts]
     marked = len(marks[0])  # all directions have one, or none has. It is given, so its score does not count
     found = engine.translate_batch(
         pieces, marks if marked else None, beam_size=1, max_decoding_length=config.most_pieces(_LONGEST)

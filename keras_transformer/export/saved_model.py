@@ -130,7 +130,7 @@ def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
 
 
 def typical_states(bundle: Bundle) -> np.ndarray:
-    """The decoder's outputs `[n, D]` on made-up texts, whose ids come with their cues."""
+    """The decoder's outputs `[n, D]` on made-up texts, whose ids come with their prompts."""
     config = bundle.model.config
     sources, targets = sample_pairs(bundle.info, TranslationGraph(bundle))
     sources, targets = [[*ids, config.eos_id] for ids in sources], [[config.bos_id, *ids] for ids in targets]

@@ -28,7 +28,7 @@ from keras_transformer.inference.options import (
 )
 from keras_transformer.inference.results import WARNINGS, Hypothesis, PairScore, Translation, Word
 from keras_transformer.inference.rows import Language, Row, directed, wishes_of
-from keras_transformer.inference.served import Promise
+from keras_transformer.inference.served import ExpectedDirection
 from keras_transformer.inference.warnings import review
 from keras_transformer.languages.directions import Direction, Directions
 from keras_transformer.text.protection import Rules
@@ -46,7 +46,9 @@ class RunOptions:
     timeout: float | None = None  # seconds, after which the caller no longer wants the result
     cancellation: Future[None] | None = None  # cancelled, from any thread, once it is no longer wanted
     background: bool = False  # whether it is long, so that other runs must not queue behind it
-    promises: frozenset[Promise] = frozenset()  # for a runner whose model may be replaced at any time
+    promises: frozenset[ExpectedDirection] = (
+        frozenset()
+    )  # for a runner whose model may be replaced at any time
 
 
 class Runner(Protocol):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from keras_transformer.checks import as_texts
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Asked, Directions, split_tag
+from keras_transformer.languages.directions import Directions, LanguageRequest, split_tag
 from keras_transformer.languages.tags import Languages
 
 Language = str | Sequence[str | None] | None  # one for all texts, or one each
@@ -23,7 +23,7 @@ class Wish(NamedTuple):
     """A text without its tag, and the languages that are asked for it."""
 
     text: str
-    asked: Asked
+    asked: LanguageRequest
     start: int  # where `text` starts in what the user gave
 
 
@@ -38,7 +38,9 @@ class Row(NamedTuple):
 
 def wishes_of(texts: Iterable[str], source: Language, target: Language, lookup: Lookup) -> list[Wish]:
     texts = as_texts(texts)
-    given = map(Asked, _one_each("source", source, len(texts)), _one_each("target", target, len(texts)))
+    given = map(
+        LanguageRequest, _one_each("source", source, len(texts)), _one_each("target", target, len(texts))
+    )
     wishes = []
     for text, asked in zip(texts, given, strict=True):
         tagged, rest = split_tag(text)
@@ -53,7 +55,7 @@ def directed(wishes: list[Wish], lookup: Lookup, default: Languages | None) -> l
     """It is an error if the model lacks a direction."""
 
     @cache
-    def settle(asked: Asked) -> tuple[str, Languages | None]:
+    def settle(asked: LanguageRequest) -> tuple[str, Languages | None]:
         direction = lookup().choose(asked)
         return lookup().tag(direction), direction.languages
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_transformer import artifacts
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Asked, Directions
+from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages
 
 # The name of the signature, of its one output, and of the entry in our server's metadata. TF Serving's own
@@ -21,7 +21,9 @@ DIRECTIONS = "directions"
 # A version's number usually stands for one model, but a server may be restarted with another under it.
 _TRUSTED_SECONDS = 10.0
 
-Promise = tuple[str, Languages | None]  # the tag that a row is sent with, and the direction that it must give
+ExpectedDirection = tuple[
+    str, Languages | None
+]  # the tag that a row is sent with, and the direction that it must give
 
 
 class DirectionsChanged(UserError):
@@ -110,7 +112,7 @@ class ServedDirections:
         self._latest, directions = self._ask(None)
         return directions
 
-    def answered(self, version: int, promises: Collection[Promise]) -> None:
+    def answered(self, version: int, promises: Collection[ExpectedDirection]) -> None:
         """Note that `version` has answered some rows, and raise unless it keeps their `promises`."""
         self._latest = version
         if promises:
@@ -133,5 +135,5 @@ class ServedDirections:
 
 
 def _keeps(directions: Directions, tag: str, languages: Languages | None) -> bool:
-    found = directions.find(Asked(*languages or ())) if directions.groups else directions.default
+    found = directions.find(LanguageRequest(*languages or ())) if directions.groups else directions.default
     return found is not None and (directions.tag(found), found.languages) == (tag, languages)

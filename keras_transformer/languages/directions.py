@@ -18,7 +18,7 @@ REGION = r"-(?:[a-z]{2}|\d{3})$", "-*"  # a spelling that is not known is tried 
 _TAG = re.compile(TAG)
 
 
-class Cue(NamedTuple):
+class TaskPrompt(NamedTuple):
     """What a model is given, beside the text, to tell it its task. A mark is the id of a silent piece."""
 
     prefix: str = ""  # goes before the source, as T5's "translate English to German: " does
@@ -36,22 +36,22 @@ class Cue(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value not in ("", None)}
 
     @classmethod
-    def from_record(cls, record: Any) -> "Cue":
-        cue = cls(**record)
-        marks = [mark for mark in cue[1:] if mark is not None]
-        if not isinstance(cue.prefix, str) or not all(type(mark) is int and mark >= 0 for mark in marks):
+    def from_record(cls, record: Any) -> "TaskPrompt":
+        prompt = cls(**record)
+        marks = [mark for mark in prompt[1:] if mark is not None]
+        if not isinstance(prompt.prefix, str) or not all(type(mark) is int and mark >= 0 for mark in marks):
             raise UserError(f"{record!r:.80} must have a string as its prefix, and ids as its marks")
-        return cue
+        return prompt
 
 
-NO_CUE = Cue()
+NO_PROMPT = TaskPrompt()
 
 
 class Direction(NamedTuple):
     """One task of a model. It has no `languages` if those are not known, or the text is taken as it is."""
 
     languages: Languages | None
-    cue: Cue
+    prompt: TaskPrompt
 
     @property
     def source(self) -> str | None:
@@ -66,51 +66,57 @@ class Direction(NamedTuple):
 class Group:
     """Every direction from one of `sources` to another of `targets`. NLLB's 40,000 are one group.
 
-    A direction's cue is its source's and its target's together.
+    A direction's prompt is its source's and its target's together.
     """
 
-    sources: Mapping[str, Cue]
-    targets: Mapping[str, Cue]
+    sources: Mapping[str, TaskPrompt]
+    targets: Mapping[str, TaskPrompt]
 
-    def cue(self, source: str, target: str) -> Cue | None:
+    def prompt(self, source: str, target: str) -> TaskPrompt | None:
         if source == target or source not in self.sources or target not in self.targets:
             return None
         one, other = self.sources[source], self.targets[target]
         marks = (a if b is None else b for a, b in zip(one[1:], other[1:], strict=True))
-        return Cue(one.prefix + other.prefix, *marks)
+        return TaskPrompt(one.prefix + other.prefix, *marks)
 
     def as_record(self) -> dict[str, Any]:
-        return {side: {name: cue.as_record() for name, cue in of.items()} for side, of in vars(self).items()}
+        return {
+            side: {name: prompt.as_record() for name, prompt in of.items()} for side, of in vars(self).items()
+        }
 
     @classmethod
     def from_record(cls, record: Any) -> "Group":
         sides = (dict(record[side]).items() for side in ("sources", "targets"))
-        return cls(*({name: Cue.from_record(cue) for name, cue in side} for side in sides))
+        return cls(*({name: TaskPrompt.from_record(prompt) for name, prompt in side} for side in sides))
 
 
-def groups_of(cues: Mapping[Languages, Cue]) -> tuple[Group, ...]:
+def groups_of(prompts: Mapping[Languages, TaskPrompt]) -> tuple[Group, ...]:
     """Exactly these directions: a group for each source."""
     return tuple(
-        Group({source: NO_CUE}, {pair[1]: cue for pair, cue in cues.items() if pair[0] == source})
-        for source in dict.fromkeys(pair[0] for pair in cues)
+        Group({source: NO_PROMPT}, {pair[1]: prompt for pair, prompt in prompts.items() if pair[0] == source})
+        for source in dict.fromkeys(pair[0] for pair in prompts)
     )
 
 
-class Asked(NamedTuple):
+class LanguageRequest(NamedTuple):
     """The languages that a user names, in any spelling. None leaves one to the model."""
 
     source: str | None = None
     target: str | None = None
 
-    def over(self, other: "Asked") -> "Asked":
+    def over(self, other: "LanguageRequest") -> "LanguageRequest":
         """With `other`'s in place of those that are left out."""
-        return Asked(self.source or other.source, self.target or other.target)
+        return LanguageRequest(self.source or other.source, self.target or other.target)
 
 
-def split_tag(text: str) -> tuple[Asked, str]:
+def split_tag(text: str) -> tuple[LanguageRequest, str]:
     """What a leading tag asks for, and the text after it."""
     found = _TAG.match(text)
-    return (Asked(found[1] or None, found[2] or None), text[found.end() :]) if found else (Asked(), text)
+    return (
+        (LanguageRequest(found[1] or None, found[2] or None), text[found.end() :])
+        if found
+        else (LanguageRequest(), text)
+    )
 
 
 @dataclass(frozen=True)
@@ -119,17 +125,17 @@ class Directions:
 
     Attributes:
         languages: the default direction. If it is None, a text that asks for none is taken as it is.
-        cue: for such a text, and for every text if there are no groups.
+        prompt: for such a text, and for every text if there are no groups.
     """
 
     languages: Languages | None = None
-    cue: Cue = NO_CUE
+    prompt: TaskPrompt = NO_PROMPT
     groups: tuple[Group, ...] = ()
 
     @cached_property
     def default(self) -> Direction:
         if not (self.groups and self.languages):
-            return Direction(self.languages, self.cue)
+            return Direction(self.languages, self.prompt)
         if found := self._exactly(*self.languages):
             return found
         raise UserError(f"The default, {' to '.join(self.languages)}, is none of the directions: {self}.")
@@ -144,20 +150,22 @@ class Directions:
 
     @cached_property
     def prefixes(self) -> frozenset[str]:
-        found = {self.default.cue.prefix}
+        found = {self.default.prompt.prefix}
         for group in self.groups:
-            firsts, seconds = ({cue.prefix for cue in side.values()} for side in vars(group).values())
+            firsts, seconds = ({prompt.prefix for prompt in side.values()} for side in vars(group).values())
             found |= {first + second for first in firsts for second in seconds}
         return frozenset(found)
 
     @cached_property
-    def tasks(self) -> dict[str, Asked]:
+    def tasks(self) -> dict[str, LanguageRequest]:
         """What each prefix asks for, if a user writes it before a text, as users of T5 do."""
         return {
-            cue.prefix: Asked(next(iter(group.sources)) if len(group.sources) == 1 else None, target)
+            prompt.prefix: LanguageRequest(
+                next(iter(group.sources)) if len(group.sources) == 1 else None, target
+            )
             for group in self.groups
-            for target, cue in group.targets.items()
-            if cue.prefix
+            for target, prompt in group.targets.items()
+            if prompt.prefix
         }
 
     def read(self, text: str) -> tuple[Direction | None, str]:
@@ -169,8 +177,8 @@ class Directions:
             return self.default, text
         asked, rest = split_tag(text)
         found = self.find(asked)
-        if found and found.cue.prefix and (own := next(filter(rest.startswith, self.tasks), None)):
-            return self.complete(*self.tasks[own].over(Asked(found.source))), rest.removeprefix(own)
+        if found and found.prompt.prefix and (own := next(filter(rest.startswith, self.tasks), None)):
+            return self.complete(*self.tasks[own].over(LanguageRequest(found.source))), rest.removeprefix(own)
         return found, rest
 
     def pairs(self) -> list[Languages]:
@@ -178,7 +186,7 @@ class Directions:
         offered = ((s, t) for group in self.groups for s in group.sources for t in group.targets if s != t)
         return list(dict.fromkeys([*([self.languages] if self.languages else []), *offered]))
 
-    def choose(self, asked: Asked) -> Direction:
+    def choose(self, asked: LanguageRequest) -> Direction:
         """The direction that a user means. It is an error if the model has none such."""
         if not any(asked):
             return self.default
@@ -186,14 +194,16 @@ class Directions:
             both = zip(asked, self.languages or (), strict=False)
             if self.languages and all(name is None or compatible(name, own) for name, own in both):
                 return self.default
-        elif found := self.find(asked) or self.find(Asked(*(name and normal_tag(name) for name in asked))):
+        elif found := self.find(asked) or self.find(
+            LanguageRequest(*(name and normal_tag(name) for name in asked))
+        ):
             if asked.target and found.target and in_another_script(asked.target, found.target):
                 message = f"This model's {found.target} may not be in the script of {asked.target}."
                 warnings.warn(message, Adapted, stacklevel=2)
             return found
         raise self._refusal(asked)
 
-    def find(self, asked: Asked) -> Direction | None:
+    def find(self, asked: LanguageRequest) -> Direction | None:
         """Among the groups, as an engine does for a tag."""
         source, target = _spelled(asked.source, self.sources), _spelled(asked.target, self.targets)
         known = (source or not asked.source) and (target or not asked.target)
@@ -208,7 +218,7 @@ class Directions:
             return found
         left = list(self._matching(source, target))
         # Where the model is not told the source, any will do.
-        return left[0] if len({(one.target, one.cue) for one in left}) == 1 else None
+        return left[0] if len({(one.target, one.prompt) for one in left}) == 1 else None
 
     def tag(self, direction: Direction) -> str:
         """What to put before a text, so that a signature translates it in that direction."""
@@ -218,8 +228,8 @@ class Directions:
         """Its fields in a manifest."""
         return {
             "languages": self.languages,
-            "prefix": self.cue.prefix,
-            "marks": self.cue._replace(prefix="").as_record(),
+            "prefix": self.prompt.prefix,
+            "marks": self.prompt._replace(prefix="").as_record(),
             "directions": [group.as_record() for group in self.groups],
         }
 
@@ -227,21 +237,23 @@ class Directions:
     def from_record(cls, record: Mapping[str, Any]) -> "Directions":
         return cls(
             tuple(record["languages"]) if record["languages"] else None,
-            Cue.from_record({"prefix": record["prefix"], **record["marks"]}),
+            TaskPrompt.from_record({"prefix": record["prefix"], **record["marks"]}),
             tuple(map(Group.from_record, record["directions"])),
         )
 
     def check(self, vocab_size: int, output_size: int) -> None:
         """Refuse what no engine could run."""
         sides = [side for group in self.groups for side in (group.sources, group.targets)]
-        for cue in (self.cue, *(cue for side in sides for cue in side.values())):
-            if (cue.source_mark or 0) >= vocab_size or (cue.target_mark or 0) >= output_size:
-                raise UserError(f"A mark of {cue.as_record()} is outside the vocabulary.")
-        marked = self.default.cue.target_mark is not None
-        if any((cue.target_mark is not None) != marked for g in self.groups for cue in g.targets.values()):
+        for prompt in (self.prompt, *(prompt for side in sides for prompt in side.values())):
+            if (prompt.source_mark or 0) >= vocab_size or (prompt.target_mark or 0) >= output_size:
+                raise UserError(f"A mark of {prompt.as_record()} is outside the vocabulary.")
+        marked = self.default.prompt.target_mark is not None
+        if any(
+            (prompt.target_mark is not None) != marked for g in self.groups for prompt in g.targets.values()
+        ):
             raise UserError("Either every direction has a target_mark, the default too, or none has.")
         for name in (*self.sources, *self.targets):
-            if split_tag(f">>{name}<<") != (Asked(None, name), ""):
+            if split_tag(f">>{name}<<") != (LanguageRequest(None, name), ""):
                 raise UserError(f"A language is called {name!r:.40}. Name it by a code, such as de or pt-br.")
 
     def __str__(self) -> str:
@@ -257,15 +269,15 @@ class Directions:
 
     def _exactly(self, source: str | None, target: str | None) -> Direction | None:
         for group in self.groups:
-            if source and target and (cue := group.cue(source, target)) is not None:
-                return Direction((source, target), cue)
+            if source and target and (prompt := group.prompt(source, target)) is not None:
+                return Direction((source, target), prompt)
         return None
 
     def _matching(self, source: str | None, target: str | None) -> Iterator[Direction]:
         sources, targets = [source] if source else self.sources, [target] if target else self.targets
         return filter(None, (self._exactly(one, other) for one in sources for other in targets))
 
-    def _refusal(self, asked: Asked) -> UserError:
+    def _refusal(self, asked: LanguageRequest) -> UserError:
         wish = " ".join(
             f"{word} {name:.40}" for word, name in zip(("from", "to"), asked, strict=True) if name
         )

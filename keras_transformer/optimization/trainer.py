@@ -52,7 +52,7 @@ class BatchSource(ABC):
     """An endless, numbered series of batches of one shape. `len` of them make one pass over the data."""
 
     first_source: str | None = None  # as text, if that is known
-    cued = False  # whether it has the prefix and the language tags of a `Translator`
+    prompted = False  # whether it has the prefix and the language tags of a `Translator`
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -315,10 +315,10 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         return None
 
     def _feed(self, batches: BatchSource, start: int = 0) -> Any:
-        first = None if batches.cued else batches.first_source
+        first = None if batches.prompted else batches.first_source
         if first is not None and (self._tags or not first.startswith(self._prefix)):
-            cue = "tags of its own" if self._tags else f"the prefix {self._prefix!r}"
-            message = f"This model translates with {cue}, which these batches lack."
+            prompt = "tags of its own" if self._tags else f"the prefix {self._prefix!r}"
+            message = f"This model translates with {prompt}, which these batches lack."
             warnings.warn(f"{message} Use translator.batches(corpus).", Adapted, stacklevel=3)
         strategy = getattr(self, "distribute_strategy", None)  # JAX has none
         return batches.for_model(self.config).feed(strategy, start)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import read_text
-from keras_transformer.languages.directions import Cue
+from keras_transformer.languages.directions import TaskPrompt
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.weights_file import Deferred
 from keras_transformer.pretrained import bart_layout, fairseq
@@ -21,8 +21,8 @@ def read_bart(published: PublishedModel) -> Imported:
     forced = published.generation.get("forced_bos_token_id")
     if forced not in (None, start):
         raise UserError(f"{published.name} has forced_bos_token_id={forced!r}, and only <s> is supported.")
-    cue = Cue(source_mark=start, target_mark=forced)
-    return Imported("BART", config, weights, tokenizer, tokenizer, bart_layout.beam_size(published), cue)
+    prompt = TaskPrompt(source_mark=start, target_mark=forced)
+    return Imported("BART", config, weights, tokenizer, tokenizer, bart_layout.beam_size(published), prompt)
 
 
 def read_mbart(published: PublishedModel) -> Imported:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Asked, Cue, Group
+from keras_transformer.languages.directions import Group, LanguageRequest, TaskPrompt
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.pretrained.bart_layout import numbered_tokenizer
 from keras_transformer.pretrained.languages import language_names
@@ -66,13 +66,13 @@ def with_languages(
     return numbered_tokenizer(content, ids | languages, max(marks | set(ids.values())) + 1, config, [*marks])
 
 
-def directions(published: PublishedModel, languages: Mapping[str, int]) -> tuple[Group, Asked]:
+def directions(published: PublishedModel, languages: Mapping[str, int]) -> tuple[Group, LanguageRequest]:
     """Any of the `languages` to any other, by their tokens' ids, and the two that the checkpoint names."""
     names = language_names(languages)
     group = Group(
-        {names[code]: Cue(source_mark=index) for code, index in languages.items()},
-        {names[code]: Cue(target_mark=index) for code, index in languages.items()},
+        {names[code]: TaskPrompt(source_mark=index) for code, index in languages.items()},
+        {names[code]: TaskPrompt(target_mark=index) for code, index in languages.items()},
     )
     settings, forced = published.tokenizer_config, published.generation.get("forced_bos_token_id")
     target = next((code for code, index in languages.items() if index == forced), settings.get("tgt_lang"))
-    return group, Asked(names.get(str(settings.get("src_lang"))), names.get(str(target)))
+    return group, LanguageRequest(names.get(str(settings.get("src_lang"))), names.get(str(target)))

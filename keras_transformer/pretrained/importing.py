@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_transformer.artifacts import Kind, kind_of, write_model
 from keras_transformer.errors import Adapted, UserError, argument, either
-from keras_transformer.languages.directions import Asked, Cue, Directions, Group
+from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import Languages, normal_tag, short_tags
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
 from keras_transformer.models.weights_file import Deferred
@@ -109,33 +109,37 @@ def _directions(model: Imported, prefix: str, languages: Languages | None) -> Di
         if group and not languages:
             _warn(f"{hint} This one takes a text as it is, unless {_asking()} asks for a translation.")
             return Directions(groups=(group,))
-        if group and languages and Directions(groups=(group,)).find(Asked(*map(normal_tag, languages))):
+        if (
+            group
+            and languages
+            and Directions(groups=(group,)).find(LanguageRequest(*map(normal_tag, languages)))
+        ):
             return _with_default(group, languages, model.declared)
         _warn(
             f"{hint} Without that, nothing tells it to translate {' to '.join(languages)}."
             if languages
             else hint
         )
-    elif group and any(cue.source_mark is not None for cue in group.sources.values()):
-        sources = {name: cue._replace(prefix=prefix) for name, cue in group.sources.items()}
+    elif group and any(prompt.source_mark is not None for prompt in group.sources.values()):
+        sources = {name: prompt._replace(prefix=prefix) for name, prompt in group.sources.items()}
         return _with_default(replace(group, sources=sources), languages, model.declared)
     elif group and not prefix:
         # The model is not told the source, so it is the user's to name.
-        if languages and not Directions(groups=(group,)).find(Asked(*map(normal_tag, languages))):
-            group = replace(group, sources={short_tags(*languages)[0]: Cue(), **group.sources})
+        if languages and not Directions(groups=(group,)).find(LanguageRequest(*map(normal_tag, languages))):
+            group = replace(group, sources={short_tags(*languages)[0]: TaskPrompt(), **group.sources})
         return _with_default(group, languages, model.declared)
     if model.family == "BART" and not languages:
         _warn("Unless it was fine-tuned to, BART does not translate. Fine-tune it with `train --from`.")
     _check_language_token(model, prefix)
     source, target = model.declared
     declared = (source, target) if source and target else languages_in(prefix)
-    return Directions(short_tags(*languages) if languages else declared, model.cue._replace(prefix=prefix))
+    return Directions(short_tags(*languages) if languages else declared, model.prompt._replace(prefix=prefix))
 
 
-def _with_default(group: Group, languages: Languages | None, declared: Asked) -> Directions:
+def _with_default(group: Group, languages: Languages | None, declared: LanguageRequest) -> Directions:
     offered = Directions(groups=(group,))
     if languages:
-        return replace(offered, languages=offered.choose(Asked(*languages)).languages)
+        return replace(offered, languages=offered.choose(LanguageRequest(*languages)).languages)
     source, target = usual_direction(group, declared)
     _warn(
         f"This model needs a target language. It translates {describe(offered)}, and {source} to {target} "

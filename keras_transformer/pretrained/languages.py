@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import product
 
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Asked, Cue, Directions, Group
+from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import Languages, normal_tag, primary
 
 UNKNOWN_SOURCE = "mul"  # ISO 639's code for several languages
@@ -32,20 +32,20 @@ def language_names(codes: Iterable[str]) -> dict[str, str]:
 
 def _understood(names: dict[str, str]) -> bool:
     """Whether each code, in a tag, asks for its own name and no other's."""
-    offered = Directions(groups=(Group({"und": Cue()}, dict.fromkeys(names.values(), Cue())),))
-    found = (offered.find(Asked("und", code)) for code in names)
+    offered = Directions(groups=(Group({"und": TaskPrompt()}, dict.fromkeys(names.values(), TaskPrompt())),))
+    found = (offered.find(LanguageRequest("und", code)) for code in names)
     distinct = len(set(names.values())) == len(names)
     return distinct and [one and one.target for one in found] == list(names.values())
 
 
-def usual_direction(group: Group, declared: Asked) -> Languages:
+def usual_direction(group: Group, declared: LanguageRequest) -> Languages:
     """The languages that the checkpoint declares, or else English to German, or else the first there are."""
     offered = Directions(groups=(group,))
     sources = [declared.source, "en", *group.sources]
     targets = [declared.target, "de", "en", *group.targets]
     # A checkpoint that is made for one target must keep it, even if that is also its usual source.
     for target, source in product(filter(None, targets), filter(None, sources)):
-        if (found := offered.find(Asked(source, target))) and found.languages:
+        if (found := offered.find(LanguageRequest(source, target))) and found.languages:
             return found.languages
     raise UserError("This model has no two languages to translate between.")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Asked, Cue, Group
+from keras_transformer.languages.directions import Group, LanguageRequest, TaskPrompt
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.weights_file import Deferred
 from keras_transformer.pretrained.tensors import Tensors
@@ -26,9 +26,9 @@ class Imported:
     tokenizer: Tokenizer
     target_tokenizer: Tokenizer
     beam_size: int = 4
-    cue: Cue = Cue()  # noqa: RUF009 (it is immutable)
+    prompt: TaskPrompt = TaskPrompt()  # noqa: RUF009 (it is immutable)
     group: Group | None = None  # its directions, if it has a choice
-    declared: Asked = Asked()  # noqa: RUF009 (the languages that its files name)
+    declared: LanguageRequest = LanguageRequest()  # noqa: RUF009 (the languages that its files name)
 
 
 class Source(NamedTuple):

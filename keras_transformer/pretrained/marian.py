@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from keras_transformer.errors import Adapted
-from keras_transformer.languages.directions import Asked, Cue, Group
+from keras_transformer.languages.directions import Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import known_tag
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.pretrained import bart_layout
@@ -26,7 +26,9 @@ def read_marian(published: PublishedModel) -> Imported:
     target_vocabulary = "target_vocab.json" if settings.get("separate_vocabs") else "vocab.json"
     source = _tokenizer(published, "source.spm", "vocab.json", config.vocab_size, config)
     target = _tokenizer(published, "target.spm", target_vocabulary, config.output_size, config)
-    declared = Asked(*(known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang")))
+    declared = LanguageRequest(
+        *(known_tag(str(settings.get(side))) for side in ("source_lang", "target_lang"))
+    )
     beams, group = bart_layout.beam_size(published), _group(published, source, declared.source)
     return Imported("OPUS-MT", config, weights, source, target, beams, group=group, declared=declared)
 
@@ -54,15 +56,15 @@ def _group(published: PublishedModel, tokenizer: PublishedTokenizer, source: str
     """A model with several targets has a token for each. It is never told the source."""
     tokens = enumerate(map(_TOKEN.fullmatch, tokenizer.piece_names))
     ids = {token[1]: index for index, token in tokens if token}
-    targets = {name: Cue(source_mark=ids[code]) for code, name in language_names(ids).items()}
+    targets = {name: TaskPrompt(source_mark=ids[code]) for code, name in language_names(ids).items()}
     if not targets:
         return None
     if source:
-        return Group({source: Cue()}, targets)
+        return Group({source: TaskPrompt()}, targets)
     # Its files name only a family of sources. The card lists languages, without saying on which side.
     listed = published.card.get("language")
     sources = [known_tag(str(code)) for code in listed] if isinstance(listed, list) else []
-    return Group(dict.fromkeys([UNKNOWN_SOURCE, *filter(None, sources)], Cue()), targets)
+    return Group(dict.fromkeys([UNKNOWN_SOURCE, *filter(None, sources)], TaskPrompt()), targets)
 
 
 def _tokenizer(

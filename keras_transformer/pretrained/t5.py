@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from keras_transformer.hyperparameters import GELU_TANH
-from keras_transformer.languages.directions import Cue, Group
+from keras_transformer.languages.directions import Group, TaskPrompt
 from keras_transformer.languages.tags import Languages, named_language
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.shapes import weight_shapes
@@ -43,8 +43,8 @@ def read_t5(published: PublishedModel) -> Imported:
     config, weights = _weights(published, config)
     if codes := [found[1] for found in map(_TARGET_PIECE.fullmatch, vocabulary) if found]:
         # A prefix, and no mark: the model learned its token after the space that begins every text.
-        targets = {name: Cue(f"<2{code}> ") for code, name in language_names(codes).items()}
-        family, group = "MADLAD-400", Group(dict.fromkeys(targets, Cue()), targets)
+        targets = {name: TaskPrompt(f"<2{code}> ") for code, name in language_names(codes).items()}
+        family, group = "MADLAD-400", Group(dict.fromkeys(targets, TaskPrompt()), targets)
         return Imported(family, config, weights, tokenizer, tokenizer, group=group)
     family = "mT5" if published.config["model_type"] == "mt5" else "T5"
     return Imported(family, config, weights, tokenizer, tokenizer, group=_tasks(published))
@@ -63,8 +63,10 @@ def _tasks(published: PublishedModel) -> Group | None:
     described = tasks.values() if isinstance(tasks, dict) else ()
     prefixes = [str(task.get("prefix")) for task in described if isinstance(task, dict)]
     found = {pair: prefix for prefix in prefixes if (pair := languages_in(prefix))}
-    targets = {pair[1]: Cue(f"{prefix.rstrip()} ") for pair, prefix in found.items() if pair[0] == "en"}
-    return Group({"en": Cue()}, targets) if targets else None
+    targets = {
+        pair[1]: TaskPrompt(f"{prefix.rstrip()} ") for pair, prefix in found.items() if pair[0] == "en"
+    }
+    return Group({"en": TaskPrompt()}, targets) if targets else None
 
 
 def _config(published: PublishedModel) -> TransformerConfig:

@@ -11,7 +11,7 @@ from aiohttp import web
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.options import MAX_TEXT_BYTES, check_option
 from keras_transformer.inference.served import summary
-from keras_transformer.languages.directions import Asked
+from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import english_name
 from keras_transformer.server.handling import Workers, json_response, unguarded, valid_unicode
 from keras_transformer.server.keys import Keys, bearer
@@ -113,7 +113,7 @@ def _settings(document: _Document) -> sentences.Settings:
         )
     if (beam_size := document.get("beam_size")) is not None:
         check_option("beam_size", beam_size)
-    languages = Asked(_string(document, "source") or None, _string(document, "target") or None)
+    languages = LanguageRequest(_string(document, "source") or None, _string(document, "target") or None)
     return sentences.Settings(languages, TypedGlossary(glossary), beam_size)
 
 

@@ -140,7 +140,7 @@ def _batches(name: str, pairs: Pairs, encoding: Encoding) -> Batches:
             encoded = encode_temporarily(ParallelCorpus.from_pairs(pairs), encoding)
         except UserError:
             raise UserError(f"Every pair of {name} is longer than max_length. Raise that setting.") from None
-    return Batches([encoded], max(2048, encoding.max_length), marked=encoding.cue.target_mark is not None)
+    return Batches([encoded], max(2048, encoding.max_length), marked=encoding.prompt.target_mark is not None)
 
 
 def is_better(result: Result, best: Result | None) -> bool:

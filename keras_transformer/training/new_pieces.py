@@ -100,8 +100,8 @@ def with_new_rows(
 ) -> Arrays:
     """The parent's `weights` for a model of `config`, whose `tokenizers` may have more pieces."""
     before, grown = (parent.tokenizer, parent.target_tokenizer), dict(weights)
-    cues = [cue for group in parent.directions.groups for cue in group.targets.values()]
-    tags = sorted({mark for cue in cues for mark in cue[1:] if mark is not None})
+    prompts = [prompt for group in parent.directions.groups for prompt in group.targets.values()]
+    tags = sorted({mark for prompt in prompts for mark in prompt[1:] if mark is not None})
     for name, side in tables(config).items():
         old, new, table = before[side], tokenizers[side], weights[name]
         if old == new:

@@ -16,7 +16,7 @@ from keras_transformer.checks import check_names
 from keras_transformer.data.batching import tempered
 from keras_transformer.data.encoded import EncodedCorpus, Encoding
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Asked, Directions
+from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages
 from keras_transformer.models import store
 from keras_transformer.models.config import TransformerConfig
@@ -65,9 +65,9 @@ class Plan:
 
     def encoding(self, route: Languages | None = None) -> Encoding:
         """For pairs in that direction, or in the default one."""
-        recipe, cue = self.recipe, self.directions.choose(Asked(*route or ())).cue
+        recipe, prompt = self.recipe, self.directions.choose(LanguageRequest(*route or ())).prompt
         longest = min(recipe.max_length, self.config.position_limit or recipe.max_length)
-        return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate), cue)
+        return Encoding(*self.tokenizers, min(longest, recipe.tokens // recipe.accumulate), prompt)
 
     @property
     def encodings(self) -> list[Encoding]:
@@ -95,15 +95,15 @@ class Plan:
     @property
     def marked(self) -> bool:
         """Whether each target starts with a mark."""
-        return self.directions.default.cue.target_mark is not None
+        return self.directions.default.prompt.target_mark is not None
 
     @property
     def data_key(self) -> str:
         """A hash of all that the prepared data depends on, which tells whether it can be used again."""
         encoding = self.encoding()
-        parts = [contents(self.data), self.recipe.holdout, encoding.max_length, encoding.cue.prefix]
+        parts = [contents(self.data), self.recipe.holdout, encoding.max_length, encoding.prompt.prefix]
         if self.routes:
-            parts.append([self.encoding(route).cue for route in self.routes.trained])
+            parts.append([self.encoding(route).prompt for route in self.routes.trained])
         return _sha256(json.dumps(parts).encode() + b"".join(one.serialized for one in self.tokenizers))
 
     def shares(self, corpora: Sequence[EncodedCorpus]) -> Sequence[float] | None:

@@ -25,7 +25,7 @@ from keras_transformer.evaluation.opening import open_model
 from keras_transformer.evaluation.scores import asking_for
 from keras_transformer.files.reading import InputFile, read_lines
 from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.languages.directions import Asked, Directions
+from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.models.stored import STOCK_ATTENTION
 from keras_transformer.progress import Progress, clock, counted, say
@@ -70,7 +70,9 @@ class Synthesizer:
             return {}
         if own.groups:
             with suppress(UserError):
-                return asking_for((find_direction(languages, own) or own.choose(Asked(*languages))).languages)
+                return asking_for(
+                    (find_direction(languages, own) or own.choose(LanguageRequest(*languages))).languages
+                )
         elif not own.languages or all(map(compatible, own.languages, languages)):
             return {}
         raise UserError(

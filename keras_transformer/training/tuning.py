@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from keras_transformer.errors import UserError, either
-from keras_transformer.languages.directions import Cue, Directions, Group
+from keras_transformer.languages.directions import Directions, Group, TaskPrompt
 from keras_transformer.languages.tags import Languages, english_name, named_language, primary
 from keras_transformer.pretrained.t5 import languages_in
 from keras_transformer.progress import say
@@ -31,7 +31,7 @@ def tune(
 ) -> Tuning:
     """`prefix` is the user's, if any. A tag for a new language is added to `vocabularies`."""
     if not parent.groups and not parent.languages:
-        parent = replace(parent, languages=languages_in(parent.cue.prefix))
+        parent = replace(parent, languages=languages_in(parent.prompt.prefix))
     if prefix is None and _names_its_task(inputs, parent):
         say("The sources begin with their task already, so no prefix is put before them.")
         prefix = ""
@@ -39,28 +39,30 @@ def tune(
     several = bool(routes and len(routes.trained) > 1)
     if prefix and several:
         raise UserError("One prefix cannot tell several directions apart. Leave that setting out.")
-    if prefix is not None and parent.groups and parent.default.cue.source_mark is not None:
+    if prefix is not None and parent.groups and parent.default.prompt.source_mark is not None:
         raise UserError("The parent is told its direction by tags. Leave out the setting prefix.")
     if not routes or not (several or (parent.groups and prefix is None)):
         return _one_direction(parent, inputs, routes.trained[0] if routes else None, prefix)
 
     notes = []
     if parent.groups:
-        cues = _Cues(parent.groups, parent.default.cue, vocabularies)
+        prompts = _Prompts(parent.groups, parent.default.prompt, vocabularies)
     else:
-        cue = parent.cue if prefix is None else parent.cue._replace(prefix=prefix)
-        if cue.prefix and not languages_in(cue.prefix):
-            raise _stale_prefix(cue.prefix, "several directions", "")
-        cues = _Cues((), cue, vocabularies)
+        prompt = parent.prompt if prefix is None else parent.prompt._replace(prefix=prefix)
+        if prompt.prefix and not languages_in(prompt.prefix):
+            raise _stale_prefix(prompt.prefix, "several directions", "")
+        prompts = _Prompts((), prompt, vocabularies)
         if parent.languages in routes.trained:
-            cues.groups.append(Group({parent.languages[0]: Cue()}, {parent.languages[1]: cue}))
+            prompts.groups.append(Group({parent.languages[0]: TaskPrompt()}, {parent.languages[1]: prompt}))
         elif parent.languages:
             notes.append(_replaced(parent.languages))
-    offered = set(Directions(groups=tuple(cues.groups)).pairs())
+    offered = set(Directions(groups=tuple(prompts.groups)).pairs())
     added = [route for route in routes.trained if route not in offered]
     for route in added:
-        cues.add(*route)
-    directions = Directions(routes.trained[0], parent.cue if parent.groups else Cue(), tuple(cues.groups))
+        prompts.add(*route)
+    directions = Directions(
+        routes.trained[0], parent.prompt if parent.groups else TaskPrompt(), tuple(prompts.groups)
+    )
     routes.check_validation(inputs.validation, directions)
     if added:
         notes.append(f"Adding to the parent's directions: {describe(added)}.")
@@ -81,54 +83,54 @@ def _names_its_task(inputs: Inputs, parent: Directions) -> bool:
 
 
 def _one_direction(parent: Directions, inputs: Inputs, route: Languages | None, prefix: str | None) -> Tuning:
-    """The model will have no choice, so the parent's cue must fit the corpus."""
-    cue, notes = parent.default.cue, []
+    """The model will have no choice, so the parent's prompt must fit the corpus."""
+    prompt, notes = parent.default.prompt, []
     languages = inputs.languages or route or parent.languages
     other = route if route and route != parent.languages else None
     if prefix is not None:
-        cue = cue._replace(prefix=f"{prefix} " if prefix.endswith(":") else prefix)
-    elif other and languages_in(cue.prefix):
-        cue = cue._replace(prefix=_task(*other))
-        notes.append(f"The prefix becomes {cue.prefix!r}.")
-    elif other and cue.prefix and (parent.languages or _names_another_language(cue.prefix, other)):
-        raise _stale_prefix(cue.prefix, describe([other]), "TEXT")
-    elif cue.prefix and not (route and parent.languages):
-        notes.append(f"Keeping the parent's prefix, {cue.prefix!r}. The setting prefix gives another.")
+        prompt = prompt._replace(prefix=f"{prefix} " if prefix.endswith(":") else prefix)
+    elif other and languages_in(prompt.prefix):
+        prompt = prompt._replace(prefix=_task(*other))
+        notes.append(f"The prefix becomes {prompt.prefix!r}.")
+    elif other and prompt.prefix and (parent.languages or _names_another_language(prompt.prefix, other)):
+        raise _stale_prefix(prompt.prefix, describe([other]), "TEXT")
+    elif prompt.prefix and not (route and parent.languages):
+        notes.append(f"Keeping the parent's prefix, {prompt.prefix!r}. The setting prefix gives another.")
     if parent.groups:
         notes.append("The model will have only this corpus's task, and no choice of direction.")
     elif other and parent.languages:
         notes.append(_replaced(parent.languages))
-    return Tuning(Directions(languages, cue), None, True, notes)
+    return Tuning(Directions(languages, prompt), None, True, notes)
 
 
-class _Cues:
-    """Adds directions to `groups`, each told in the way that those there are. `usual` is the parent's cue."""
+class _Prompts:
+    """Adds directions to `groups`, each told in the way that those there are. `usual` is the parent's prompt."""
 
-    def __init__(self, groups: tuple[Group, ...], usual: Cue, vocabularies: Vocabularies) -> None:
+    def __init__(self, groups: tuple[Group, ...], usual: TaskPrompt, vocabularies: Vocabularies) -> None:
         self.groups, self._vocabularies = list(groups), vocabularies
-        self._sources = {name: cue for group in groups for name, cue in group.sources.items()}
-        self._usual_source = next(iter(self._sources.values()), Cue())
+        self._sources = {name: prompt for group in groups for name, prompt in group.sources.items()}
+        self._usual_source = next(iter(self._sources.values()), TaskPrompt())
         self._usual_target = next(iter(groups[0].targets.values())) if groups else usual
 
     def add(self, source: str, target: str) -> None:
-        source_cue, target_cue = self._source_cue(source), self._target_cue(source, target)
+        source_prompt, target_prompt = self._source_prompt(source), self._target_prompt(source, target)
         for index, group in enumerate(self.groups):
             if list(group.sources) == [source]:
-                self.groups[index] = replace(group, targets={**group.targets, target: target_cue})
+                self.groups[index] = replace(group, targets={**group.targets, target: target_prompt})
                 return
-        self.groups.append(Group({source: source_cue}, {target: target_cue}))
+        self.groups.append(Group({source: source_prompt}, {target: target_prompt}))
 
     @property
     def _marks_both_sides(self) -> bool:
         """As NLLB does. Other models are told only the target, before the source."""
         return self._usual_source.source_mark is not None
 
-    def _source_cue(self, source: str) -> Cue:
+    def _source_prompt(self, source: str) -> TaskPrompt:
         if source in self._sources or not self._marks_both_sides:
             return self._sources.get(source, self._usual_source)
         return self._usual_source._replace(source_mark=self._vocabularies.tag(source, 0))
 
-    def _target_cue(self, source: str, target: str) -> Cue:
+    def _target_prompt(self, source: str, target: str) -> TaskPrompt:
         usual = self._usual_target
         if languages_in(usual.prefix):
             return usual._replace(prefix=_task(source, target))
@@ -136,7 +138,7 @@ class _Cues:
             return known
         if self._marks_both_sides:
             return usual._replace(target_mark=self._vocabularies.tag(target, 1))
-        return Cue("", self._vocabularies.tag(target, 0), usual.target_mark)
+        return TaskPrompt("", self._vocabularies.tag(target, 0), usual.target_mark)
 
 
 def _task(source: str, target: str) -> str:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from keras_transformer.languages.directions import Cue, Directions, groups_of
+from keras_transformer.languages.directions import Directions, TaskPrompt, groups_of
 from keras_transformer.languages.tags import Languages
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import say
@@ -53,8 +53,11 @@ def for_directions(
     sources, targets = (list(dict.fromkeys(side)) for side in zip(*routes.trained, strict=True))
     untagged = learn(sources if asked.target_vocab_size else texts, asked.vocab_size - len(targets))
     tokenizer = with_marks(untagged, [f">>{language}<<" for language in targets])
-    cues = {route: Cue(source_mark=untagged.vocab_size + targets.index(route[1])) for route in routes.trained}
-    directions = Directions(routes.trained[0], Cue(), groups_of(cues))
+    prompts = {
+        route: TaskPrompt(source_mark=untagged.vocab_size + targets.index(route[1]))
+        for route in routes.trained
+    }
+    directions = Directions(routes.trained[0], TaskPrompt(), groups_of(prompts))
     return (
         tokenizer,
         learn(targets, asked.target_vocab_size) if asked.target_vocab_size else tokenizer,

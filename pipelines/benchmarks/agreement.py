@@ -62,7 +62,7 @@ def main() -> None:
         ours = Translator.load(args.model).translate(
             texts, beam_size=1, max_length=LONGEST, split=False, protect=False
         )
-        prefix = stored_directions(args.model).default.cue.prefix
+        prefix = stored_directions(args.model).default.prompt.prefix
         other = by_transformers if args.transformers else by_ctranslate2
         theirs = other(args.transformers or args.ctranslate2, [prefix + text for text in texts])
     different = [(one, two) for one, two in zip(ours, theirs, strict=True) if one != two.strip()]

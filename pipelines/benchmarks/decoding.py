@@ -119,7 +119,7 @@ def prepare(args: argparse.Namespace, work: Path) -> tuple[dict[str, tuple], Cal
         json.loads((args.model / "manifest.json").read_bytes()),
         Translator.load(args.model, engine="onnx"),
     )
-    prefix, alpha = stored_directions(args.model).default.cue.prefix, manifest["search"]["length_penalty"]
+    prefix, alpha = stored_directions(args.model).default.prompt.prefix, manifest["search"]["length_penalty"]
 
     def export(name: str, *flags: str, model: Path = args.model) -> Path:
         if not (work / name / "1").exists():

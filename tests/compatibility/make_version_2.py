@@ -14,7 +14,7 @@ import keras
 
 from keras_transformer import Transformer, TransformerConfig, Translator
 from keras_transformer.data.generated import generated_pairs
-from keras_transformer.languages.directions import Cue, Directions, Group
+from keras_transformer.languages.directions import Directions, Group, TaskPrompt
 from keras_transformer.text.byte_pairs import ALPHABET, BytePairTokenizer
 from tests.compatibility.make import interrupted_run, record_keras_file, write_record
 from tests.compatibility.support import BOTH_WAYS, SYNTHETIC, outputs, resume, tagged_pairs
@@ -60,7 +60,9 @@ def record_imported(part):
     tokenizer = BytePairTokenizer.of({one: i for i, one in enumerate(pieces)}, merges, [0, 2, 3, 7, 8], 1)
     sizes = {"vocab_size": len(pieces), "num_layers": 1, "d_model": 8, "d_ff": 8, "num_heads": 2}
     bundle = Translator(Transformer(TransformerConfig(**sizes, **OPTIONS)), tokenizer).bundle
-    group = Group(*({"en": Cue(**{mark: 7}), "de": Cue(**{mark: 8})} for mark in Cue._fields[1:]))
+    group = Group(
+        *({"en": TaskPrompt(**{mark: 7}), "de": TaskPrompt(**{mark: 8})} for mark in TaskPrompt._fields[1:])
+    )
     directions = Directions(("en", "de"), groups=(group,))
     translator = Translator.from_bundle(dataclasses.replace(bundle, directions=directions))
     translator.save(part / "model")

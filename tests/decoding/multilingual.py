@@ -1,24 +1,26 @@
-"""Models with several directions, made by giving cues to one that has learned a single direction."""
+"""Models with several directions, made by giving prompts to one that has learned a single direction."""
 
 import dataclasses
 
 from keras_transformer import Translator
-from keras_transformer.languages.directions import Cue, Directions, groups_of
+from keras_transformer.languages.directions import Directions, TaskPrompt, groups_of
 
-# The marks are pieces that spell nothing. Each cue changes the model's input, and so its scores.
-SOURCE_CUES = {
-    ("en", "de"): Cue(),
-    ("en", "fr"): Cue(source_mark=1),
-    ("de", "fr"): Cue("On May 4: ", source_mark=2),
-    ("de", "zh-hant"): Cue("He "),
+# The marks are pieces that spell nothing. Each prompt changes the model's input, and so its scores.
+SOURCE_PROMPTS = {
+    ("en", "de"): TaskPrompt(),
+    ("en", "fr"): TaskPrompt(source_mark=1),
+    ("de", "fr"): TaskPrompt("On May 4: ", source_mark=2),
+    ("de", "zh-hant"): TaskPrompt("He "),
 }
-TARGET_CUES = {pair: cue._replace(target_mark=1 + pair.count("de") % 2) for pair, cue in SOURCE_CUES.items()}
+TARGET_PROMPTS = {
+    pair: prompt._replace(target_mark=1 + pair.count("de") % 2) for pair, prompt in SOURCE_PROMPTS.items()
+}
 
 
 def with_directions(translator, directions):
     return Translator.from_bundle(dataclasses.replace(translator.bundle, directions=directions))
 
 
-def multilingual(translator, cues=SOURCE_CUES, default=("en", "de")):
+def multilingual(translator, prompts=SOURCE_PROMPTS, default=("en", "de")):
     """The same weights, with these directions."""
-    return with_directions(translator, Directions(default, groups=groups_of(cues)))
+    return with_directions(translator, Directions(default, groups=groups_of(prompts)))

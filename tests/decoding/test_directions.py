@@ -12,8 +12,15 @@ from keras_transformer import Translator
 from keras_transformer.engines.tensorflow.directions import GraphDirections
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.base import RunOptions
-from keras_transformer.languages.directions import Asked, Cue, Directions, Group, groups_of, split_tag
-from tests.decoding.multilingual import SOURCE_CUES, TARGET_CUES, multilingual, with_directions
+from keras_transformer.languages.directions import (
+    Directions,
+    Group,
+    LanguageRequest,
+    TaskPrompt,
+    groups_of,
+    split_tag,
+)
+from tests.decoding.multilingual import SOURCE_PROMPTS, TARGET_PROMPTS, multilingual, with_directions
 from tests.decoding.support import SHORT
 
 ENGINES = ("tensorflow", "onnx")
@@ -23,8 +30,8 @@ MANY = Directions(
     ("en", "de"),
     groups=(
         Group(
-            {code: Cue(source_mark=index) for index, code in enumerate(CODES)},
-            {code: Cue(target_mark=index) for index, code in enumerate(CODES)},
+            {code: TaskPrompt(source_mark=index) for index, code in enumerate(CODES)},
+            {code: TaskPrompt(target_mark=index) for index, code in enumerate(CODES)},
         ),
     ),
 )
@@ -68,26 +75,29 @@ def test_a_tag_means_the_same_in_python_and_in_the_graph():
 
 @pytest.mark.parametrize("text", [">>Good day<< he said", "a >>de<< b", ">>a:b:c<<", ">de< a"])
 def test_other_text_in_angle_brackets_is_no_tag(text):
-    assert split_tag(text) == (Asked(), text)
+    assert split_tag(text) == (LanguageRequest(), text)
     assert GraphDirections(MANY).read(tf.constant([text])).text.numpy().tolist() == [text.encode()]
 
 
 def test_a_source_need_not_be_named_if_the_model_is_not_told_it():
-    cues = {("en", "de"): Cue(source_mark=5), ("de", "en"): Cue(source_mark=6)}
-    to_english = Directions(("en", "de"), groups=groups_of({**cues, ("fr", "en"): cues["de", "en"]}))
-    assert to_english.choose(Asked(target="en")).cue == Cue(source_mark=6)
-    assert to_english.choose(Asked(source="Französisch")).languages == ("fr", "en")
+    prompts = {("en", "de"): TaskPrompt(source_mark=5), ("de", "en"): TaskPrompt(source_mark=6)}
+    to_english = Directions(("en", "de"), groups=groups_of({**prompts, ("fr", "en"): prompts["de", "en"]}))
+    assert to_english.choose(LanguageRequest(target="en")).prompt == TaskPrompt(source_mark=6)
+    assert to_english.choose(LanguageRequest(source="Französisch")).languages == ("fr", "en")
     with pytest.raises(UserError, match=r"Name the source too.*between any two of de, en, pt-br"):
-        MANY.choose(Asked(target="en"))
+        MANY.choose(LanguageRequest(target="en"))
 
 
 def test_a_region_with_another_script_gives_a_warning_where_the_model_cannot_tell():
-    one_each = Directions(groups=groups_of({("en", "zh"): Cue("a"), ("en", "no"): Cue("b")}))
+    one_each = Directions(groups=groups_of({("en", "zh"): TaskPrompt("a"), ("en", "no"): TaskPrompt("b")}))
     with pytest.warns(Adapted, match="may not be in the script of zh_TW"):
-        assert one_each.choose(Asked(target="zh_TW")).target == "zh"
+        assert one_each.choose(LanguageRequest(target="zh_TW")).target == "zh"
     with warnings.catch_warnings(action="error"):
-        assert [one_each.choose(Asked(target=tag)).target for tag in ("zh-CN", "nb-NO")] == ["zh", "no"]
-        assert MANY.choose(Asked(target="zh-TW")).target == "zh-hant"
+        assert [one_each.choose(LanguageRequest(target=tag)).target for tag in ("zh-CN", "nb-NO")] == [
+            "zh",
+            "no",
+        ]
+        assert MANY.choose(LanguageRequest(target="zh-TW")).target == "zh-hant"
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +105,7 @@ def models(translator, tmp_path_factory):
     @functools.cache
     def load(kind, engine):
         if engine == "tensorflow":
-            return multilingual(translator, TARGET_CUES if kind == "target marks" else SOURCE_CUES)
+            return multilingual(translator, TARGET_PROMPTS if kind == "target marks" else SOURCE_PROMPTS)
         load(kind, "tensorflow").save(folder := tmp_path_factory.mktemp("directions"))
         return Translator.load(folder, engine="onnx")
 
@@ -104,31 +114,33 @@ def models(translator, tmp_path_factory):
 
 @pytest.fixture(params=ENGINES)
 def model(request, models):
-    return models("source cues", request.param)
+    return models("source prompts", request.param)
 
 
-def by_hand(translator, cue, text, target):
+def by_hand(translator, prompt, text, target):
     """The log-probabilities of the target's pieces and its end, from the Keras model's whole pass."""
-    source, wanted = translator.tokenizer.encode([cue.prefix + text, target])
-    source = [*([] if cue.source_mark is None else [cue.source_mark]), *source, 3]
-    starts = [2] if cue.target_mark is None else [2, cue.target_mark]
+    source, wanted = translator.tokenizer.encode([prompt.prefix + text, target])
+    source = [*([] if prompt.source_mark is None else [prompt.source_mark]), *source, 3]
+    starts = [2] if prompt.target_mark is None else [2, prompt.target_mark]
     logits = translator.model((np.array([source]), np.array([starts + wanted])))[0, len(starts) - 1 :]
     return tf.nn.log_softmax(logits).numpy(), [*wanted, 3]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(("kind", "cues"), [("source cues", SOURCE_CUES), ("target marks", TARGET_CUES)])
-def test_each_row_gets_its_own_cue(models, translator, engine, kind, cues):
+@pytest.mark.parametrize(
+    ("kind", "prompts"), [("source prompts", SOURCE_PROMPTS), ("target marks", TARGET_PROMPTS)]
+)
+def test_each_row_gets_its_own_prompt(models, translator, engine, kind, prompts):
     model, target = models(kind, engine), "Sie hat zwei Vögel gezählt."
-    texts = [f">>{source}:{to}<< {SHORT}" for source, to in cues]
-    scores = model.score(texts, [target] * len(cues))
+    texts = [f">>{source}:{to}<< {SHORT}" for source, to in prompts]
+    scores = model.score(texts, [target] * len(prompts))
     firsts = model.search(texts, beam_size=1, max_length=1, length_penalty=0, protect=False)
-    assert len({round(score.log_probability, 3) for score in scores}) == len(cues)
-    for cue, score, first in zip(cues.values(), scores, firsts, strict=True):
-        log_probs, wanted = by_hand(translator, cue, SHORT, target)
+    assert len({round(score.log_probability, 3) for score in scores}) == len(prompts)
+    for prompt, score, first in zip(prompts.values(), scores, firsts, strict=True):
+        log_probs, wanted = by_hand(translator, prompt, SHORT, target)
         assert score.length == len(wanted)
         assert score.log_probability == pytest.approx(log_probs[range(len(wanted)), wanted].sum(), abs=2e-3)
-        log_probs, wanted = by_hand(translator, cue, SHORT, first.text)
+        log_probs, wanted = by_hand(translator, prompt, SHORT, first.text)
         assert first.score == pytest.approx(log_probs[range(2), wanted].sum(), abs=2e-3)
 
 
@@ -141,14 +153,14 @@ CONTROLS = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["source cues", "target marks"])
+@pytest.mark.parametrize("kind", ["source prompts", "target marks"])
 def test_mixed_rows_are_as_from_models_of_one_direction(models, translator, tmp_path, kind):
     """With every control. The German list of abbreviations has "Bsp", the English not."""
-    cues, texts = TARGET_CUES if kind == "target marks" else SOURCE_CUES, []
+    prompts, texts = TARGET_PROMPTS if kind == "target marks" else SOURCE_PROMPTS, []
     paragraph = f"{SHORT} See www.a.org, Bsp. Two.\nI SOLD WHAT I HAD."
     singles = []
-    for pair, cue in cues.items():
-        with_directions(translator, Directions(pair, cue)).save(tmp_path / "-".join(pair))
+    for pair, prompt in prompts.items():
+        with_directions(translator, Directions(pair, prompt)).save(tmp_path / "-".join(pair))
         singles.append(Translator.load(tmp_path / "-".join(pair), engine="onnx"))
         texts.append(f">>{':'.join(pair)}<< {paragraph}")
     for options in CONTROLS:
@@ -164,7 +176,7 @@ def test_mixed_rows_are_as_from_models_of_one_direction(models, translator, tmp_
 
 
 def test_arguments_tags_and_the_default_agree(model):
-    assert model.directions == list(SOURCE_CUES)
+    assert model.directions == list(SOURCE_PROMPTS)
     tagged = model.search([f">>de<< {SHORT}", f">>fr<<{SHORT}", f">>de:fr<< {SHORT}"])
     assert len({one.score for one in tagged}) == 3
     given = model.search(
@@ -202,7 +214,7 @@ def test_places_in_the_source_count_only_what_the_caller_wrote(model):
 
 
 def test_a_text_too_long_for_a_signature_keeps_its_direction(models):
-    model = models("source cues", "onnx")
+    model = models("source prompts", "onnx")
     text = f"{SHORT}{' ' * 20_000}" * 3 + SHORT
     [one], [whole] = (model.search([f">>de:fr<< {own}"]) for own in (SHORT, text))
     assert (whole.text, whole.truncated) == (" ".join([one.text] * 4), False)
@@ -226,13 +238,13 @@ def test_a_direction_that_the_model_lacks_is_refused_and_fails_no_other_row(mode
 @pytest.mark.parametrize("wrong", [3, "", ["de"], ("de", b"fr")])
 def test_a_language_must_be_a_code(models, wrong):
     with pytest.raises(UserError, match=r"target.language"):
-        models("source cues", "onnx").translate([SHORT, OTHER], target_language=wrong)
+        models("source prompts", "onnx").translate([SHORT, OTHER], target_language=wrong)
 
 
 def test_a_model_of_one_direction_reads_no_tag(translator):
     assert translator.directions == [("en", "de")]
     text = f">>fr<< {SHORT}"
-    log_probs, wanted = by_hand(translator, Cue(), text, "Sie")
+    log_probs, wanted = by_hand(translator, TaskPrompt(), text, "Sie")
     [score] = translator.score([text], ["Sie"], target_language="de-AT", source_language="English")
     assert score.log_probability == pytest.approx(log_probs[range(len(wanted)), wanted].sum(), abs=2e-3)
     with pytest.raises(UserError, match=r"does not translate to fr. It has: en to de"):
@@ -247,7 +259,7 @@ def test_without_a_default_an_untagged_text_is_taken_as_it_is(translator, models
     model, text = Translator.load(tmp_path, engine=engine), f"{SHORT} See www.a.org. {OTHER}"
     plain, tagged = model.search([text, f">>de<< {text}"])
     for found, options in (plain, {"split": False, "protect": False}), (tagged, {}):
-        [wanted] = models("source cues", "onnx").search([text], **options)
+        [wanted] = models("source prompts", "onnx").search([text], **options)
         assert (found.text, found.score) == (wanted.text, pytest.approx(wanted.score, abs=1e-3))
     assert plain.text != tagged.text
 
@@ -261,14 +273,16 @@ def test_attention_shows_the_marks(models):
 
 
 def test_a_manifest_with_impossible_directions_is_refused_in_one_line(models, tmp_path):
-    models("source cues", "tensorflow").save(tmp_path)
+    models("source prompts", "tensorflow").save(tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["directions"][0] == {
         "sources": {"en": {}},
         "targets": {"de": {}, "fr": {"source_mark": 1}},
     }
-    cues = [{"source_mark": 10**6}, {"source_mark": -1}, {"target_mark": 1}, {"prefix": 3}, {"tag": 1}, 7]
-    changes = [{"directions": [{"sources": {"en": {}}, "targets": {"de": {}, "fr": cue}}]} for cue in cues]
+    prompts = [{"source_mark": 10**6}, {"source_mark": -1}, {"target_mark": 1}, {"prefix": 3}, {"tag": 1}, 7]
+    changes = [
+        {"directions": [{"sources": {"en": {}}, "targets": {"de": {}, "fr": prompt}}]} for prompt in prompts
+    ]
     changes += [{"languages": ["en", "it"]}, {"directions": [3]}, {"directions": None}, {"marks": {"a": 1}}]
     for change in changes:
         (tmp_path / "manifest.json").write_text(json.dumps(manifest | change))

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.languages.directions import Cue, Directions, groups_of
+from keras_transformer.languages.directions import Directions, TaskPrompt, groups_of
 from tests.documents.test_command import app, command, read, write
 
 PAIRS = [
@@ -28,7 +28,9 @@ PAIRS = [
     ("de", "en"),
     ("de", "fr"),
 ]
-OFFERED = Directions(PAIRS[0], groups=groups_of({pair: Cue(source_mark=n) for n, pair in enumerate(PAIRS)}))
+OFFERED = Directions(
+    PAIRS[0], groups=groups_of({pair: TaskPrompt(source_mark=n) for n, pair in enumerate(PAIRS)})
+)
 
 
 class Signer:

@@ -10,7 +10,7 @@ from keras_transformer.documents.translating import translate_document, translat
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.results import Hypothesis, Translation
 from keras_transformer.inference.rows import Wish
-from keras_transformer.languages.directions import Asked, Directions
+from keras_transformer.languages.directions import Directions, LanguageRequest
 
 SRT = "1\n00:00:01,000 --> 00:00:02,000\nCafé\n"
 SAMPLES = {
@@ -36,7 +36,7 @@ def search(texts, align):
 
 
 def markup(texts, format, search, languages):
-    wishes = [Wish(text, Asked(), 0) for text in texts]
+    wishes = [Wish(text, LanguageRequest(), 0) for text in texts]
     return translate_markup(
         wishes, format, lambda texts, align, direction: search(texts, align), Directions(languages)
     )

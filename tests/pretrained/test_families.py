@@ -13,7 +13,7 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 from keras_transformer import Client, Translator
 from keras_transformer.artifacts import read_manifest
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.languages.directions import Asked, Cue
+from keras_transformer.languages.directions import LanguageRequest, TaskPrompt
 from keras_transformer.models.weights_file import WeightsFile
 from keras_transformer.pretrained.importing import import_to_folder
 from keras_transformer.pretrained.languages import language_names
@@ -82,9 +82,13 @@ def test_every_code_of_a_family_asks_for_its_own_token(folder, family):
     assert len(directions.sources) == len(directions.targets) == len(codes)
     assert {"en", "de", "fr", "es", "ar", "zh", "ja", "fa", "sw"} <= set(directions.targets)
     for source, target in zip(codes, [*codes[1:], codes[0]], strict=True):
-        found = directions.choose(Asked(source, target))
-        assert found == directions.find(Asked(source, target)) == directions.find(Asked(*found.languages))
-        assert found.cue == Cue("", token(source), token(target))
+        found = directions.choose(LanguageRequest(source, target))
+        assert (
+            found
+            == directions.find(LanguageRequest(source, target))
+            == directions.find(LanguageRequest(*found.languages))
+        )
+        assert found.prompt == TaskPrompt("", token(source), token(target))
 
 
 def test_a_name_keeps_only_what_tells_it_apart():
@@ -101,7 +105,7 @@ def test_mbart_with_its_real_tokenizer_has_the_same_ids(folder):
     wanted = reference(texts).input_ids
     assert wanted[0][0] == 250004  # en_XX, as published
     assert [
-        [*info.directions.default.cue.source_ids(ids), 2] for ids in info.tokenizer.encode(texts)
+        [*info.directions.default.prompt.source_ids(ids), 2] for ids in info.tokenizer.encode(texts)
     ] == wanted
 
 
@@ -127,7 +131,7 @@ def test_nllbs_languages_follow_its_subwords_where_no_file_numbers_them(folder):
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer_config.json").unlink()
     # As published, the 256,001 subwords are followed by eng_Latn at 256,047 and deu_Latn at 256,042.
-    assert imported(folder).directions.default.cue == Cue("", 101 + 46, 101 + 41)
+    assert imported(folder).directions.default.prompt == TaskPrompt("", 101 + 46, 101 + 41)
 
 
 def test_a_language_that_fine_tuning_added_to_nllb_is_offered(folder):
@@ -135,8 +139,8 @@ def test_a_language_that_fine_tuning_added_to_nllb_is_offered(folder):
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     reference.add_tokens(["myv_Cyrl"], special_tokens=True)
     reference.save_pretrained(folder)
-    found = imported(folder).directions.choose(Asked("en", "myv"))
-    assert found.cue.target_mark == reference.convert_tokens_to_ids("myv_Cyrl")
+    found = imported(folder).directions.choose(LanguageRequest("en", "myv"))
+    assert found.prompt.target_mark == reference.convert_tokens_to_ids("myv_Cyrl")
     reference.add_tokens(["▁шумбрат"])
     reference.save_pretrained(folder)
     with pytest.raises(UserError, match="has added tokens, such as ▁шумбрат"):
@@ -282,7 +286,7 @@ def test_bart_as_transformers_saves_it_today_agrees(folder):
     reference.save_pretrained(folder)
     ours = Translator.from_pretrained(folder)
     assert_allclose(*models.logits_of_both(ours.model, theirs), atol=1e-3)
-    assert ours.bundle.directions.cue == Cue(source_mark=0)
+    assert ours.bundle.directions.prompt == TaskPrompt(source_mark=0)
     assert ours.tokenizer.encode([REAL[2][0]]) == [reference(REAL[2][0]).input_ids[1:-1]]
 
 

@@ -15,14 +15,14 @@ from keras_transformer.inference import served
 from keras_transformer.server.app import Server
 from keras_transformer.server.config import Batching
 from keras_transformer.visualization.attention_page import attention_page
-from tests.decoding.multilingual import SOURCE_CUES, TARGET_CUES, multilingual
+from tests.decoding.multilingual import SOURCE_PROMPTS, TARGET_PROMPTS, multilingual
 from tests.server.plain_http import BASE, answer
 from tests.server.relay import relay_to
 from tests.server.support import PATIENCE, connect, publish, wait_until
 from tests.support import ROOT, command
 
 TEXT = "She has counted two birds."
-TAGGED = [TEXT, *(f">>{source}:{target}<< {TEXT}" for source, target in SOURCE_CUES)]
+TAGGED = [TEXT, *(f">>{source}:{target}<< {TEXT}" for source, target in SOURCE_PROMPTS)]
 ONE = {"default": ["en", "de"], "reads_tags": False, "groups": [{"sources": ["en"], "targets": ["de"]}]}
 
 
@@ -55,9 +55,9 @@ def test_the_metadata_and_the_signature_tell_them(server):
 
 def test_a_client_needs_only_what_tf_serving_offers(server, local):
     with relay_to(server) as relay, Client(relay.address, "ende") as client:  # it has only Predict
-        assert client.directions == list(SOURCE_CUES)
+        assert client.directions == list(SOURCE_PROMPTS)
         assert_same(client.search(TAGGED), local.search(TAGGED))
-        assert len({round(one.score, 3) for one in client.search(TAGGED)}) == len(SOURCE_CUES)
+        assert len({round(one.score, 3) for one in client.search(TAGGED)}) == len(SOURCE_PROMPTS)
         with pytest.raises(UserError, match=r"does not translate to ja\. It has: en to de, fr;"):
             client.translate([TEXT], target_language="ja")
 
@@ -169,7 +169,7 @@ def test_attention_is_drawn_for_the_chosen_direction(several, tmp_path):
 
 def test_a_shortlist_is_fitted_on_states_that_have_read_the_marks(translator, monkeypatch):
     monkeypatch.setattr(saved_model, "sample_pairs", lambda *_: ([[1, 50, 60]], [[2, 70]]))
-    bundle = multilingual(translator, TARGET_CUES).bundle
+    bundle = multilingual(translator, TARGET_PROMPTS).bundle
     model, config = bundle.model, bundle.model.config
     logits = model((np.array([[1, 50, 60, config.eos_id]]), np.array([[config.bos_id, 2, 70]])))
     np.testing.assert_allclose(model.logits(saved_model.typical_states(bundle)), logits[0], atol=1e-4)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from keras_transformer.languages.directions import NO_CUE, Directions, Group
+from keras_transformer.languages.directions import NO_PROMPT, Directions, Group
 from keras_transformer.server.detection import assume, detect, html_prose
 from keras_transformer.server.offer import Offer, Tag
 from keras_transformer.server.status import ServingError
@@ -83,7 +83,7 @@ def test_an_empty_offer_says_why(models, why):
 
 def test_forty_thousand_directions_stay_quick():
     codes = dict.fromkeys(
-        (f"q{one}{other}" for one in "abcdefghij" for other in "abcdefghijklmnopqrst"), NO_CUE
+        (f"q{one}{other}" for one in "abcdefghij" for other in "abcdefghijklmnopqrst"), NO_PROMPT
     )
     Tag.of("eng")  # loads babel's tables
     began = time.thread_time()

@@ -69,7 +69,7 @@ def test_an_imported_model_keeps_its_prefix_and_gains_what_it_cannot_spell(tune,
     with pytest.warns(Adapted, match="cannot spell"):  # it has no exclamation mark
         tune("--steps", 5, parent=tmp_path / "parent", beam_size=1)
     child = Translator.load(tmp_path / "model").bundle
-    assert (child.directions.cue.prefix, child.tokenizer.piece_names) == (
+    assert (child.directions.prompt.prefix, child.tokenizer.piece_names) == (
         "two: ",
         [*parent.tokenizer.piece_names, "!"],
     )

@@ -9,7 +9,7 @@ import sentencepiece
 from keras_transformer import ParallelCorpus, Tokenizer, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Asked, Cue, Directions, Group, groups_of
+from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt, groups_of
 from keras_transformer.models.store import Bundle
 from keras_transformer.models.weights import read_weights
 from keras_transformer.text.growth import with_marks
@@ -21,17 +21,25 @@ from tests.pretrained import models
 from tests.training.support import write_table
 
 GERMAN, FRENCH = "translate English to German: ", "translate English to French: "
-T5 = Directions(("en", "de"), Cue(GERMAN))
-T5_ALL = Directions(groups=(Group({"en": Cue()}, {"de": Cue(GERMAN), "fr": Cue(FRENCH)}),))
-OPUS = Directions(("en", "de"), groups=(Group({"en": Cue()}, {"de": Cue("", 400), "fr": Cue("", 401)}),))
+T5 = Directions(("en", "de"), TaskPrompt(GERMAN))
+T5_ALL = Directions(
+    groups=(Group({"en": TaskPrompt()}, {"de": TaskPrompt(GERMAN), "fr": TaskPrompt(FRENCH)}),)
+)
+OPUS = Directions(
+    ("en", "de"),
+    groups=(Group({"en": TaskPrompt()}, {"de": TaskPrompt("", 400), "fr": TaskPrompt("", 401)}),),
+)
 MARKS = {"en": 400, "de": 401, "zh-hant": 402}
 NLLB = Directions(
     ("en", "de"),
     groups=(
-        Group({k: Cue("", v) for k, v in MARKS.items()}, {k: Cue("", None, v) for k, v in MARKS.items()}),
+        Group(
+            {k: TaskPrompt("", v) for k, v in MARKS.items()},
+            {k: TaskPrompt("", None, v) for k, v in MARKS.items()},
+        ),
     ),
 )
-BART = Directions(None, Cue("", None, 400))
+BART = Directions(None, TaskPrompt("", None, 400))
 NEW = 403
 
 
@@ -48,7 +56,9 @@ def tuned(bundle, parent, routes, prefix=None):
 
 
 def test_sources_that_begin_with_their_task_get_no_second_prefix(bundle):
-    parent = Directions(groups=groups_of({("en", "de"): Cue(GERMAN), ("en", "fr"): Cue(FRENCH)}))
+    parent = Directions(
+        groups=groups_of({("en", "de"): TaskPrompt(GERMAN), ("en", "fr"): TaskPrompt(FRENCH)})
+    )
     corpus = ParallelCorpus.from_pairs([(f"{FRENCH}a", "b")], languages=("en", "fr"))
     assert tune(parent, Inputs([corpus]), False, None, Vocabularies(bundle)).directions == Directions(
         ("en", "fr")
@@ -58,39 +68,48 @@ def test_sources_that_begin_with_their_task_get_no_second_prefix(bundle):
 @pytest.mark.parametrize(
     ("parent", "routes", "wanted"),
     [
-        (T5, "en:de", {"en:de": Cue(GERMAN)}),
-        (T5, "?", {"en:de": Cue(GERMAN)}),
-        (T5, "en:fr", {"en:fr": Cue(FRENCH)}),
-        (Directions(None, Cue(GERMAN)), "en:fr", {"en:fr": Cue(FRENCH)}),
-        (T5, "en:fr en:de", {"en:fr": Cue(FRENCH), "en:de": Cue(GERMAN)}),
-        (T5_ALL, "en:fr", {"en:fr": Cue(FRENCH), "en:de": Cue(GERMAN)}),
+        (T5, "en:de", {"en:de": TaskPrompt(GERMAN)}),
+        (T5, "?", {"en:de": TaskPrompt(GERMAN)}),
+        (T5, "en:fr", {"en:fr": TaskPrompt(FRENCH)}),
+        (Directions(None, TaskPrompt(GERMAN)), "en:fr", {"en:fr": TaskPrompt(FRENCH)}),
+        (T5, "en:fr en:de", {"en:fr": TaskPrompt(FRENCH), "en:de": TaskPrompt(GERMAN)}),
+        (T5_ALL, "en:fr", {"en:fr": TaskPrompt(FRENCH), "en:de": TaskPrompt(GERMAN)}),
         (
             T5_ALL,
             "es:de",
-            {"es:de": Cue("translate Spanish to German: "), "en:de": Cue(GERMAN), "en:fr": Cue(FRENCH)},
+            {
+                "es:de": TaskPrompt("translate Spanish to German: "),
+                "en:de": TaskPrompt(GERMAN),
+                "en:fr": TaskPrompt(FRENCH),
+            },
         ),
         (T5_ALL, "?", {}),
-        (Directions(("en", "de")), "en:fr", {"en:fr": Cue()}),
-        (Directions(("en", "de")), "en:fr en:de", {"en:fr": Cue("", NEW), "en:de": Cue()}),
+        (Directions(("en", "de")), "en:fr", {"en:fr": TaskPrompt()}),
+        (Directions(("en", "de")), "en:fr en:de", {"en:fr": TaskPrompt("", NEW), "en:de": TaskPrompt()}),
         (
             OPUS,
             "en:es it:fr",
-            {"en:es": Cue("", NEW), "en:de": Cue("", 400), "en:fr": Cue("", 401), "it:fr": Cue("", 401)},
+            {
+                "en:es": TaskPrompt("", NEW),
+                "en:de": TaskPrompt("", 400),
+                "en:fr": TaskPrompt("", 401),
+                "it:fr": TaskPrompt("", 401),
+            },
         ),
-        (BART, "en:de en:fr", {"en:de": Cue("", NEW, 400), "en:fr": Cue("", NEW + 1, 400)}),
+        (BART, "en:de en:fr", {"en:de": TaskPrompt("", NEW, 400), "en:fr": TaskPrompt("", NEW + 1, 400)}),
     ],
 )
-def test_each_direction_has_its_own_cue(bundle, parent, routes, wanted):
+def test_each_direction_has_its_own_prompt(bundle, parent, routes, wanted):
     found = tuned(bundle, parent, routes).directions
-    cues = {":".join(pair): found.choose(Asked(*pair)).cue for pair in found.pairs()}
-    assert list(cues.items()) == list(wanted.items())
+    prompts = {":".join(pair): found.choose(LanguageRequest(*pair)).prompt for pair in found.pairs()}
+    assert list(prompts.items()) == list(wanted.items())
     found.check(NEW + 2, NEW + 2)
 
 
 def test_a_model_that_marks_both_sides_gets_one_tag_for_both(bundle):
     tuning = tuned(bundle, NLLB, "en:zh-TW ko:de de:ko")
-    cues = [tuning.directions.choose(Asked(*route)).cue for route in tuning.routes.trained]
-    assert cues == [Cue("", 400, 402), Cue("", NEW, 401), Cue("", 401, NEW)]
+    prompts = [tuning.directions.choose(LanguageRequest(*route)).prompt for route in tuning.routes.trained]
+    assert prompts == [TaskPrompt("", 400, 402), TaskPrompt("", NEW, 401), TaskPrompt("", 401, NEW)]
     assert not tuning.parent_competes
     assert tuned(bundle, NLLB, "de:en").parent_competes
 
@@ -98,22 +117,24 @@ def test_a_model_that_marks_both_sides_gets_one_tag_for_both(bundle):
 @pytest.mark.parametrize(
     ("parent", "routes", "prefix", "message"),
     [
-        (Directions(("en", "de"), Cue("two: ")), "en:fr", None, "may not fit en to fr.*prefix"),
-        (Directions(None, Cue("In German, please: ")), "en:fr", None, "may not fit en to fr"),
-        (Directions(("en", "de"), Cue("two: ")), "en:de en:fr", None, "may not fit several"),
+        (Directions(("en", "de"), TaskPrompt("two: ")), "en:fr", None, "may not fit en to fr.*prefix"),
+        (Directions(None, TaskPrompt("In German, please: ")), "en:fr", None, "may not fit en to fr"),
+        (Directions(("en", "de"), TaskPrompt("two: ")), "en:de en:fr", None, "may not fit several"),
         (T5, "en:de en:fr", "two: ", "One prefix"),
         (OPUS, "en:fr", "two: ", "by tags"),
         (OPUS, "?", None, "are not known"),
     ],
 )
-def test_a_cue_that_may_mislead_is_refused(bundle, parent, routes, prefix, message):
+def test_a_prompt_that_may_mislead_is_refused(bundle, parent, routes, prefix, message):
     with pytest.raises(UserError, match=message):
         tuned(bundle, parent, routes, prefix)
 
 
 def test_a_prefix_can_be_given(bundle):
-    parent = Directions(("en", "de"), Cue("two: "))
-    assert tuned(bundle, parent, "en:fr", "three:").directions == Directions(("en", "fr"), Cue("three: "))
+    parent = Directions(("en", "de"), TaskPrompt("two: "))
+    assert tuned(bundle, parent, "en:fr", "three:").directions == Directions(
+        ("en", "fr"), TaskPrompt("three: ")
+    )
     assert tuned(bundle, T5_ALL, "en:fr", "").directions == Directions(("en", "fr"))
 
 
@@ -174,7 +195,7 @@ def test_t5_on_french_drops_the_german_prefix_and_a_kept_parent_fits_the_new_voc
     log = train(*words, small=False, peak_rate=1e-12, beam_size=1, tokens=256, freeze="embedding")
     assert "no longer offer en to de" in log
     child = Translator.load(tmp_path / "model")
-    assert child.bundle.directions == Directions(("en", "fr"), Cue(FRENCH))
+    assert child.bundle.directions == Directions(("en", "fr"), TaskPrompt(FRENCH))
     assert child.bundle.history["scores"]["step"] == 0
     assert child.tokenizer.decode(child.tokenizer.encode(["Ça"])) == ["Ça"]
     assert "ended at step 1" in train(*words, small=False)

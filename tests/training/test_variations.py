@@ -13,7 +13,7 @@ from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.data.variations import Variations
 from keras_transformer.errors import UserError
-from keras_transformer.languages.directions import Cue
+from keras_transformer.languages.directions import TaskPrompt
 from keras_transformer.text.growth import with_marks
 from tests.training.test_batches import texts, unpacked
 
@@ -70,7 +70,7 @@ def test_final_punctuation_goes_from_both_sides_or_from_neither(pair, wanted):
 
 def varied_batches(encoding, seed=0, share=0.25):
     corpus = encode_temporarily(ParallelCorpus.from_pairs(PAIRS), encoding)
-    batches = Batches([corpus], 512, seed, marked=encoding.cue.target_mark is not None)
+    batches = Batches([corpus], 512, seed, marked=encoding.prompt.target_mark is not None)
     batches.vary(share, [encoding])
     return batches
 
@@ -99,7 +99,7 @@ def test_varied_rows_follow_from_seed_and_number_and_no_real_pair_is_lost(tokeni
 
 
 def test_a_varied_pair_keeps_its_prefix_and_marks_and_the_length_limit(tokenizer):
-    encoding = Encoding(tokenizer, tokenizer, 60, Cue("to German: ", 397, 398), tag=399)
+    encoding = Encoding(tokenizer, tokenizer, 60, TaskPrompt("to German: ", 397, 398), tag=399)
     batches, lead = varied_batches(encoding, share=0.9), [399, 397, *tokenizer.encode(["to German:"])[0]]
     pairs = [pair for number in range(20) for pair in unpacked(batches.batch(number))]
     for source, shifted, target, _ in pairs:

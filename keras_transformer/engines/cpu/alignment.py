@@ -5,7 +5,7 @@ from itertools import accumulate
 import numpy as np
 
 from keras_transformer.inference.results import Word
-from keras_transformer.languages.directions import Cue
+from keras_transformer.languages.directions import TaskPrompt
 from keras_transformer.text.splitting import one_line, word_spans
 from keras_transformer.text.stand_ins import Protected, model_words
 from keras_transformer.text.tokenizer import Tokenizer
@@ -14,7 +14,7 @@ from keras_transformer.text.tokenizer import Tokenizer
 def describe_words(
     source: Tokenizer,
     target: Tokenizer,
-    cue: Cue,
+    prompt: TaskPrompt,
     texts: tuple[str, str],
     protected: Protected,
     target_outline: str,
@@ -30,10 +30,10 @@ def describe_words(
         ids: the translation's pieces. `log_probs` `[T]` are theirs, as is `attention` `[T, S]`.
     """
     source_spans, target_spans = word_spans(texts[0]) or [(0, 0)], word_spans(texts[1])
-    prepared, ends = source.piece_ends(cue.prefix + one_line(protected.text))
-    ends = ends if cue.source_mark is None else [0, *ends]  # a mark overlaps no word
+    prepared, ends = source.piece_ends(prompt.prefix + one_line(protected.text))
+    ends = ends if prompt.source_mark is None else [0, *ends]  # a mark overlaps no word
     ends = ends[: attention.shape[1] - 1]  # the last column is the end mark's
-    in_source = _overlap(prepared, ends)[:, len(word_spans(cue.prefix)) :]
+    in_source = _overlap(prepared, ends)[:, len(word_spans(prompt.prefix)) :]
     spelled = [target.pieces[one] for one in ids]
     in_target = _overlap(b"".join(spelled).decode(errors="replace"), list(accumulate(map(len, spelled))))
 

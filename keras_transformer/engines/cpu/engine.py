@@ -27,7 +27,7 @@ from keras_transformer.inference.options import (
     SearchDefaults,
 )
 from keras_transformer.inference.results import Hypothesis, Word
-from keras_transformer.languages.directions import Cue, Direction
+from keras_transformer.languages.directions import Direction, TaskPrompt
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text.glossary import parse_glossary
 from keras_transformer.text.protection import UNKNOWN
@@ -115,18 +115,18 @@ class OnnxEngine:
         self.workers.run(work, list(batches), urgency or Urgency(RunOptions()))
         return found
 
-    def _read_after_cues(
-        self, cues: list[Cue], sources: list[list[int]], targets: list[list[int]], urgency: Urgency
+    def _read_after_prompts(
+        self, prompts: list[TaskPrompt], sources: list[list[int]], targets: list[list[int]], urgency: Urgency
     ) -> list[tuple[np.ndarray, ...]]:
         """Like `read`, with attention. The targets' marks are read too, and left out of the result."""
-        marked = [cue.target_ids(ids) for cue, ids in zip(cues, targets, strict=True)]
+        marked = [prompt.target_ids(ids) for prompt, ids in zip(prompts, targets, strict=True)]
         found = zip(self.read(sources, marked, "attention", urgency), marked, targets, strict=True)
         return [tuple(part[len(all_ids) - len(ids) :] for part in parts) for parts, all_ids, ids in found]
 
     def _score(self, texts: list[bytes], targets: list[bytes], urgency: Urgency) -> Arrays:
         source, target = self._searcher.source, self._searcher.target
         tagged = [self._read_tag(text) for text in texts]
-        sources = [source.encode(row.text, row.direction.cue) for row in tagged]
+        sources = [source.encode(row.text, row.direction.prompt) for row in tagged]
         wanted = [target.encode(_bounded(text)) for text in targets]
         refused = np.array([row.refused for row in tagged], bool)
         truncated = refused.copy()
@@ -134,8 +134,10 @@ class OnnxEngine:
             truncated |= np.array([len(ids) > side.limit for ids in encoded], bool)
             truncated |= np.array([len(string) > MAX_TEXT_BYTES for string in strings], bool)
         ended = [[*ids[: target.limit], self._config.eos_id] for ids in wanted]
-        cues, sources = [row.direction.cue for row in tagged], [ids[: source.limit] for ids in sources]
-        totals = [log_probs.sum() for log_probs, _ in self._read_after_cues(cues, sources, ended, urgency)]
+        prompts, sources = [row.direction.prompt for row in tagged], [ids[: source.limit] for ids in sources]
+        totals = [
+            log_probs.sum() for log_probs, _ in self._read_after_prompts(prompts, sources, ended, urgency)
+        ]
         return {
             "log_probability": np.where(refused, IMPOSSIBLE, totals).astype("float32"),
             "length": np.array([len(ids) for ids in ended], "int32"),
@@ -191,7 +193,7 @@ class OnnxEngine:
             (longest, most_bytes), direction = self._sentence_limits, options.direction
             parts = split_sentences(
                 parts[0],
-                lambda part: len(source.encode(part, direction.cue)) > longest,
+                lambda part: len(source.encode(part, direction.prompt)) > longest,
                 most_bytes,
                 direction.source,
             )
@@ -238,8 +240,8 @@ class OnnxEngine:
     def _read_sentences(
         self, sentences: list[_Sentence], targets: list[list[int]], urgency: Urgency
     ) -> list[tuple[np.ndarray, ...]]:
-        cues = [one.options.direction.cue for one in sentences]
-        return self._read_after_cues(cues, [one.task.source for one in sentences], targets, urgency)
+        prompts = [one.options.direction.prompt for one in sentences]
+        return self._read_after_prompts(prompts, [one.task.source for one in sentences], targets, urgency)
 
     def _search(self, tasks: list[Task], urgency: Urgency) -> None:
         def work(network: Network, batch: list[Task], check: Check) -> None:
@@ -272,9 +274,11 @@ class OnnxEngine:
         for sentence, ids, (log_probs, attention) in zip(sentences, targets, found, strict=True):
             texts = sentence.text, sentence.alternatives[0].text
             attention = attention[:, : len(sentence.task.source) + 1]
-            cue, protected = sentence.options.direction.cue, sentence.protected
+            prompt, protected = sentence.options.direction.prompt, sentence.protected
             outline = protected.restore(sentence.drafts[0].text, outline=True)
-            sentence.words = describe_words(*sides, cue, texts, protected, outline, ids, log_probs, attention)
+            sentence.words = describe_words(
+                *sides, prompt, texts, protected, outline, ids, log_probs, attention
+            )
 
 
 def _bounded(text: bytes) -> str:

@@ -18,7 +18,7 @@ from keras_transformer.inference.options import (
     natural_length,
 )
 from keras_transformer.inference.results import Hypothesis
-from keras_transformer.languages.directions import NO_CUE, Cue, Direction
+from keras_transformer.languages.directions import NO_PROMPT, Direction, TaskPrompt
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.protection import (
@@ -62,14 +62,14 @@ class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
         self.tokenizer, self.limit = tokenizer, limit
 
-    def encode(self, text: str, cue: Cue = NO_CUE) -> list[int]:
-        """A source follows its direction's `cue`. A blank text stays blank."""
+    def encode(self, text: str, prompt: TaskPrompt = NO_PROMPT) -> list[int]:
+        """A source follows its direction's `prompt`. A blank text stays blank."""
         line = one_line(text)
-        ids = self.tokenizer.encode([line and cue.prefix + line])[0]
-        return ids and cue.source_ids(ids)
+        ids = self.tokenizer.encode([line and prompt.prefix + line])[0]
+        return ids and prompt.source_ids(ids)
 
-    def cue_length(self, cue: Cue) -> int:
-        return len(cue.source_ids(self.tokenizer.encode([cue.prefix.rstrip()])[0]))
+    def prompt_length(self, prompt: TaskPrompt) -> int:
+        return len(prompt.source_ids(self.tokenizer.encode([prompt.prefix.rstrip()])[0]))
 
 
 class Searcher:
@@ -93,8 +93,8 @@ class Searcher:
 
         A `strict` search must place the stand-ins, and may not write the unknown piece.
         """
-        cue = options.direction.cue
-        ids = self.source.encode(sentence.text, cue)
+        prompt = options.direction.prompt
+        ids = self.source.encode(sentence.text, prompt)
         source = ids[: self.source.limit]
         prefix, prefix_lost = self._prefix(sentence.with_stand_ins(options.target_prefix, self.rules))
         term_ids, term_lost = self._terms(sentence.terms)
@@ -105,7 +105,9 @@ class Searcher:
             len(prefix.ids) if prefix else 0
         )
         limit = min(limit, self.target.limit)
-        natural = natural_length(len(source) - self.source.cue_length(cue), in_terms) if term_ids else limit
+        natural = (
+            natural_length(len(source) - self.source.prompt_length(prompt), in_terms) if term_ids else limit
+        )
 
         sampling = None
         if options.temperature > 0 and not strict:
@@ -116,7 +118,7 @@ class Searcher:
         )
         task = Task(
             source,
-            starts=[self._bos_id, *cue.target_ids([])],
+            starts=[self._bos_id, *prompt.target_ids([])],
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
             beam_size=MAX_BEAM_SIZE if term_ids else options.beam_size,
             n_best=min(options.n_best, options.beam_size),

@@ -34,7 +34,10 @@ class AttentionReader:
         bundle, graph = self._bundle, self._graph
         text = row.text.encode(errors="replace").decode()
         texts, direction = tf.constant([text]), graph.source.directions.read(tf.constant([row.tag])).direction
-        source_ids, truncated = _ids(graph.source.cued(texts, direction), graph.source.limit, "text"), False
+        source_ids, truncated = (
+            _ids(graph.source.prompted(texts, direction), graph.source.limit, "text"),
+            False,
+        )
         starts = graph.source.decoder_starts(direction).numpy()[0].tolist()
         if target is None:
             tokens, truncated = (found.numpy()[0] for found in self._search(texts, direction))

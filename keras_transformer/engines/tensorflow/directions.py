@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.languages.directions import REGION, TAG, Cue, Directions
+from keras_transformer.languages.directions import REGION, TAG, Directions, TaskPrompt
 from keras_transformer.languages.tags import spellings
 
 
@@ -39,9 +39,11 @@ class GraphDirections:
         self._completed = np.array(
             [numbers[one.languages or (None, None)] if one else -1 for one in found], "int32"
         )
-        cues: dict[Cue, int] = {self.default.cue: 0}
-        self._cue_of = np.array([cues.setdefault(one.cue, len(cues)) if one else 0 for one in found], "int32")
-        self.cues = list(cues)
+        prompts: dict[TaskPrompt, int] = {self.default.prompt: 0}
+        self._prompt_of = np.array(
+            [prompts.setdefault(one.prompt, len(prompts)) if one else 0 for one in found], "int32"
+        )
+        self.prompts = list(prompts)
 
     def read(self, texts: tf.Tensor) -> Tagged:
         """Of valid UTF-8."""
@@ -68,7 +70,9 @@ class GraphDirections:
         tasks = self._directions.tasks
         sizes = tf.constant([len(prefix.encode()) for prefix in tasks])
         begins = tf.equal(tf.strings.substr(texts[:, None], tf.zeros_like(sizes), sizes), list(tasks))
-        prefixed = self.of_cue(tf.maximum(direction, 0), lambda cue: bool(cue.prefix)) & (direction >= 0)
+        prefixed = self.of_prompt(tf.maximum(direction, 0), lambda prompt: bool(prompt.prefix)) & (
+            direction >= 0
+        )
         has_own = prefixed & tf.reduce_any(begins, axis=1)
         own = tf.argmax(tf.cast(begins, "int32"), axis=1, output_type="int32")
         source = tf.gather([self.sources.index(s) if s else -1 for s, _ in tasks.values()], own)
@@ -92,9 +96,9 @@ class GraphDirections:
         values = list(map(value, self.targets))
         return _for_each_row(values, direction, lambda: direction % len(self.targets))
 
-    def of_cue(self, direction: tf.Tensor, value: Callable[[Cue], Any]) -> tf.Tensor:
-        values = list(map(value, self.cues))
-        return _for_each_row(values, direction, lambda: tf.gather(self._cue_of, direction))
+    def of_prompt(self, direction: tf.Tensor, value: Callable[[TaskPrompt], Any]) -> tf.Tensor:
+        values = list(map(value, self.prompts))
+        return _for_each_row(values, direction, lambda: tf.gather(self._prompt_of, direction))
 
 
 def _for_each_row(values: list, direction: tf.Tensor, index: Callable[[], tf.Tensor]) -> tf.Tensor:

@@ -44,26 +44,26 @@ class TextEncoder:
 
 
 class SourceEncoder(TextEncoder):
-    """The source's side, where each text follows the cue of its direction."""
+    """The source's side, where each text follows the prompt of its direction."""
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(in_graph(info.tokenizer), info.config, info.config.most_pieces(MAX_SOURCE_PIECES))
         self.directions = GraphDirections(info.directions)
-        self._marked = any(cue.source_mark is not None for cue in self.directions.cues)
-        self._prefixed = any(cue.prefix for cue in self.directions.cues)
+        self._marked = any(prompt.source_mark is not None for prompt in self.directions.prompts)
+        self._prefixed = any(prompt.prefix for prompt in self.directions.prompts)
         self._in_prefix = cache(lambda prefix: len(info.tokenizer.encode([prefix.rstrip()])[0]))
 
     def prefixes(self, direction: tf.Tensor) -> tf.Tensor:
-        return self.directions.of_cue(direction, lambda cue: cue.prefix)
+        return self.directions.of_prompt(direction, lambda prompt: prompt.prefix)
 
     def marks(self, direction: tf.Tensor) -> tf.Tensor:
         """-1 where there is none."""
-        return self.directions.of_cue(direction, lambda cue: [*cue.source_ids([]), -1][0])
+        return self.directions.of_prompt(direction, lambda prompt: [*prompt.source_ids([]), -1][0])
 
-    def cue_lengths(self, direction: tf.Tensor) -> tf.Tensor:
+    def prompt_lengths(self, direction: tf.Tensor) -> tf.Tensor:
         """In pieces."""
-        return self.directions.of_cue(
-            direction, lambda cue: self._in_prefix(cue.prefix) + (cue.source_mark is not None)
+        return self.directions.of_prompt(
+            direction, lambda prompt: self._in_prefix(prompt.prefix) + (prompt.source_mark is not None)
         )
 
     def prepare(self, texts: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
@@ -73,7 +73,7 @@ class SourceEncoder(TextEncoder):
             return texts
         return tf.where(tf.equal(texts, ""), "", tf.strings.join([self.prefixes(direction), texts]))
 
-    def cued(self, texts: tf.Tensor, direction: tf.Tensor) -> Encoded:
+    def prompted(self, texts: tf.Tensor, direction: tf.Tensor) -> Encoded:
         """A blank text stays blank."""
         ids = self.tokenizer.encode(self.prepare(texts, direction)).with_row_splits_dtype("int32")
         if self._marked:
@@ -86,6 +86,6 @@ class SourceEncoder(TextEncoder):
     def decoder_starts(self, direction: tf.Tensor) -> tf.Tensor:
         """What the decoder reads before it writes, `[B, 1 or 2]`: the start mark, and any target's mark."""
         starts = [tf.fill(tf.shape(direction), self._config.bos_id)]
-        if self.directions.default.cue.target_mark is not None:
-            starts.append(self.directions.of_cue(direction, lambda cue: cue.target_mark))
+        if self.directions.default.prompt.target_mark is not None:
+            starts.append(self.directions.of_prompt(direction, lambda prompt: prompt.target_mark))
         return tf.stack(starts, axis=1)

@@ -117,7 +117,7 @@ class TranslationGraph:
     def best_pieces(self, texts: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids of each whole text's translation, with the stored settings, and whether it was cut."""
         options = self._within_range(_row_options({"text": texts, "direction": direction}))
-        found, ids = self._searcher.search(options, self.source.cued(texts, direction), False, None)
+        found, ids = self._searcher.search(options, self.source.prompted(texts, direction), False, None)
         return ids, found.truncated
 
     def _search(self, inputs: dict[str, Any], features: Features) -> Tensors:
@@ -225,7 +225,7 @@ class TranslationGraph:
         """Sentences as the model gets them, their pieces, translations with stand-ins, and the best's ids."""
         direction, targets = options.direction, self._directions.targets
         if not (glossaries or any(map(self._defaults.protects, targets))):
-            source = self.source.cued(options.text, direction)
+            source = self.source.prompted(options.text, direction)
             ranked, ids = self._searcher.search(options, source, features.constraints, None)
             return Protected.plain(options.text), source, ranked, ids
         recase = tf.equal(options.target_prefix, "")
@@ -236,7 +236,7 @@ class TranslationGraph:
             options = options._replace(
                 target_prefix=protected.with_stand_ins(options.target_prefix, self._rules)
             )
-        source = self.source.cued(protected.text, direction)
+        source = self.source.prompted(protected.text, direction)
         term_ids = self._searcher.encode_terms(terms if glossaries else None, tf.size(options.text))
         ranked, ids = self._searcher.search_protected(
             options, source, features.constraints, term_ids, protected
@@ -252,7 +252,7 @@ class TranslationGraph:
         longest, most_bytes = sentence_limits(self._info)
 
         def too_long(parts: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-            return self.source.cued(parts, tf.gather(direction, rows)).ids.row_lengths() > longest
+            return self.source.prompted(parts, tf.gather(direction, rows)).ids.row_lengths() > longest
 
         languages = self._directions.sources, self._directions.source(direction)
         return split_sentences(texts, wanted, too_long, most_bytes, *languages)

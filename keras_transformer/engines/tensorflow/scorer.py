@@ -68,7 +68,7 @@ class Scorer:
         return self._read(self._source.padded(source, rows), starts, target)
 
     def score(self, texts: tf.Tensor, targets: tf.Tensor, direction: tf.Tensor) -> PairScores:
-        source, target = self._source.cued(texts, direction), self._target.encode(targets)
+        source, target = self._source.prompted(texts, direction), self._target.encode(targets)
 
         def run(rows: tf.Tensor) -> tf.Tensor:
             log_probs, _ = self._read_rows(source, direction, rows, self._target.padded(target, rows))

@@ -192,7 +192,7 @@ class Searcher:
         if terms is not None:
             pieces = tf.reduce_sum(tf.cast(terms.ids >= 0, "int32"), axis=[1, 2])
             limit, cut = limit + pieces, cut | terms.lost
-            natural = natural_length(source.lengths - self._source.cue_lengths(options.direction), pieces)
+            natural = natural_length(source.lengths - self._source.prompt_lengths(options.direction), pieces)
             penalty_length_cap = tf.where(pieces > 0, natural, penalty_length_cap)
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
             beam_size = tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size)

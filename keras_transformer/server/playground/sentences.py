@@ -12,7 +12,7 @@ from keras_transformer.inference.options import INPUT_TYPES, MAX_BEAM_SIZE, MAX_
 from keras_transformer.inference.results import WARNINGS, Translation
 from keras_transformer.inference.rows import Prose
 from keras_transformer.inference.warnings import review
-from keras_transformer.languages.directions import Asked, Direction, Directions, split_tag
+from keras_transformer.languages.directions import Direction, Directions, LanguageRequest, split_tag
 from keras_transformer.server.playground.terms import Term, TypedGlossary, places
 from keras_transformer.text.splitting import gap, whole_sentences
 
@@ -26,7 +26,7 @@ _SENTENCE_BYTES = 1000  # text without full stops must also come in short reques
 class Settings:
     """The page's controls."""
 
-    languages: Asked
+    languages: LanguageRequest
     glossary: TypedGlossary
     beam_size: int | None
 
@@ -111,7 +111,7 @@ def _message(code: str, sentence: str, found: Translation, terms: list[Term]) ->
     return f"{message} Unused: {'; '.join(unused)}" if unused else message
 
 
-def _directed(directions: Directions, text: str, chosen: Asked) -> tuple[Direction, str]:
+def _directed(directions: Directions, text: str, chosen: LanguageRequest) -> tuple[Direction, str]:
     """A typed tag comes before the menus, and one of T5's own prefixes before both."""
     if not directions.groups:
         return directions.default, text
