@@ -3,13 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from keras_transformer import gpus as _gpus
 from keras_transformer import runtime as _runtime
 
 __version__ = "0.1.0"
 
 # Now, because a program's next line may make a strategy, which sets the devices up for good.
-_gpus.prepare_gpus()
+_runtime.prepare_gpus()
 _runtime.reuse_tensor_memory()
 
 # Importing Keras takes seconds and half a gigabyte, so each name is imported on first use.

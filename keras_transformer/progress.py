@@ -1,5 +1,6 @@
 """Messages and progress, on stderr: a bar at a terminal, a line now and then in a log."""
 
+import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -14,8 +15,21 @@ Item = TypeVar("Item")
 _LOG_INTERVAL = 15  # seconds
 
 
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+class _StderrHandler(logging.Handler):
+    """Writes to whatever `sys.stderr` is at the time, since a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        print(level + self.format(record), file=sys.stderr, flush=True)
+
+
+# Long work must show progress with no set-up, so this logger has its own handler.
+# Its level is the package's, so that setting that one quiets everything.
+logger = logging.getLogger(__name__)
+logger.addHandler(_StderrHandler())
+logger.propagate = False
+_package_logger = logging.getLogger(__package__)
+_package_logger.setLevel(_package_logger.level or logging.INFO)
 
 
 class Progress:
@@ -52,7 +66,7 @@ class Progress:
         )
         self._bar.update(self._task, completed=done, total=self._total, status=status)
         if self._bar.disable and (log or time.monotonic() - self._logged >= _LOG_INTERVAL):
-            say(f"{self._title} {status}")
+            logger.info(f"{self._title} {status}")
             self._logged = time.monotonic()
 
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from keras_transformer import ParallelCorpus, Tokenizer
 from keras_transformer.data.generated import generated_pairs
-from keras_transformer.gpus import unseen_gpu_warning
+from keras_transformer.runtime import unseen_gpu_warning
 
 TOLERANCE = 1e-4  # of the largest change in a weight; devices add floats in different orders
 UPDATES = 3

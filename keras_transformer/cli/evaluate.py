@@ -33,7 +33,7 @@ from keras_transformer.inference.options import check_attention_texts
 from keras_transformer.inference.served import stored_directions
 from keras_transformer.languages.directions import LanguageRequest, split_tag
 from keras_transformer.languages.tags import Languages, describe_direction
-from keras_transformer.progress import Progress, counted, say
+from keras_transformer.progress import Progress, counted, logger
 from keras_transformer.translator import Translator
 
 if TYPE_CHECKING:
@@ -181,7 +181,7 @@ def score(
             found = scorer.score(texts, targets, source_language=froms, target_language=tos)
             for number, (one, *languages) in enumerate(zip(found, froms, tos, strict=True), start + 1):
                 if one.truncated:
-                    say(f"warning: pair {number} is too long, and only its beginning is scored")
+                    logger.warning(f"pair {number} is too long, and only its beginning is scored")
                 record = dataclasses.asdict(one) | ({"languages": languages} if len(test_sets) > 1 else {})
                 stdout.write(json_line(record) if as_json else f"{one.log_probability:.4f}\n")
 
@@ -204,7 +204,7 @@ def attention(
     if offered := stored_directions(model):  # to refuse a direction before the model loads
         offered.choose(split_tag(text)[0].over(asked) if offered.groups else asked)
 
-    say(f"Loading {model}")
+    logger.info(f"Loading {model}")
     import_frameworks()
     from keras_transformer.visualization.attention_page import attention_page
     from keras_transformer.visualization.attention_sheet import attention_sheet
@@ -213,8 +213,8 @@ def attention(
         text, target, target_language=target_language, source_language=source_language
     )
     if found.truncated:
-        say("warning: the translation was cut at its length limit")
+        logger.warning("the translation was cut at its length limit")
     picture = attention_sheet(found) if suffix == ".png" else attention_page(found)
     with open_output(output) as stream:
         stream.buffer.write(picture)
-    say(f"Wrote {output}")
+    logger.info(f"Wrote {output}")

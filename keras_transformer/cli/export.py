@@ -14,13 +14,12 @@ from keras_transformer.cli.options import with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError, listing
-from keras_transformer.gpus import hide_gpus
 from keras_transformer.languages.directions import Direction, LanguageRequest
 from keras_transformer.languages.tags import describe_direction
 from keras_transformer.models.shapes import weight_shapes
 from keras_transformer.models.stored import ModelInfo, read_folder
-from keras_transformer.progress import say
-from keras_transformer.runtime import require_decoding
+from keras_transformer.progress import logger
+from keras_transformer.runtime import hide_gpus, require_decoding
 from keras_transformer.text.tokenizer import sample_texts
 
 
@@ -65,7 +64,7 @@ def export(
     pairs, language = _test_pairs(model, info, selection) if inexact else ([], None)
     check = partial(check_cost, pairs=pairs, language=language, name=" with ".join(inexact))
     count = len(info.directions.pairs())
-    say(f"Exporting {model}, with {count:,} directions." if count > 1 else f"Exporting {model}.")
+    logger.info(f"Exporting {model}, with {count:,} directions." if count > 1 else f"Exporting {model}.")
     if kind == "onnx":
         from keras_transformer.export.onnx_model import export_onnx
 
@@ -114,7 +113,7 @@ def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tup
         tag = offered.tag(direction)
         by_direction.setdefault(direction, []).extend((tag + source, target) for source, target in pairs)
     names = (" to ".join(one.languages or ["texts as they are"]) for one in by_direction)
-    say(f"The cost is measured on {listing(names)}.")
+    logger.info(f"The cost is measured on {listing(names)}.")
     # In turns, since only the first pairs are used.
     return [pair for turn in zip_longest(*by_direction.values()) for pair in turn if pair], language
 
@@ -135,12 +134,12 @@ def import_(
     from keras_transformer.pretrained.importing import import_to_folder
     from keras_transformer.pretrained.languages import describe
 
-    say(f"Importing {name}.")
+    logger.info(f"Importing {name}.")
     info = import_to_folder(name, prefix, languages, out)
     size = sum(math.prod(shape) for _, shape in weight_shapes(info.config))
-    say(f"Licence: {info.history['parent']['licence']}.")
+    logger.info(f"Licence: {info.history['parent']['licence']}.")
     if info.directions.groups:
         default = f"; by default {' to '.join(info.languages)}" if info.languages else ""
-        say(f"Directions: {describe(info.directions)}{default}.")
+        logger.info(f"Directions: {describe(info.directions)}{default}.")
     direction = "" if info.directions.groups else describe_direction(info.languages)
-    say(f"The model is in {out}: {size:,} parameters{direction}.")
+    logger.info(f"The model is in {out}: {size:,} parameters{direction}.")

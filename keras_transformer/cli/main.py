@@ -14,7 +14,7 @@ from keras_transformer.cli.serve import ServeCommand, serve
 from keras_transformer.cli.train import corpus, demo, distill, train
 from keras_transformer.cli.translate import translate
 from keras_transformer.errors import Adapted, Caller, UserError
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (demo, train, distill, translate, evaluate, score, corpus, attention, export):
@@ -57,5 +57,5 @@ def main() -> None:
 
 
 def _fail(message: str) -> None:
-    say(f"error: {message}")
+    logger.error(f"{message}")
     sys.exit(1)

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.errors import UserError
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.runtime import return_tensor_memory
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -50,7 +50,7 @@ class ServeCommand(TyperCommand):
             flag, equals, value = word.partition("=")
             name = flag[2:] if flag.startswith("--") else ""
             if name in _IGNORED:
-                say(f"{flag} has no effect on this server.")
+                logger.info(f"{flag} has no effect on this server.")
             elif name in _REFUSED:
                 if not equals or value.lower() not in _REFUSED[name]:
                     raise UserError(f"{flag} is not supported. Leave it out, or use the TF Serving image.")
@@ -147,14 +147,16 @@ def serve(
         "metrics_path": config.read_metrics_path(monitoring_file) if monitoring_file else None,
     }
     if options["metrics_path"] and not rest_port:
-        say("Metrics are served on the REST port, which is off. Turn it on with --rest_api_port=8501.")
+        logger.info(
+            "Metrics are served on the REST port, which is off. Turn it on with --rest_api_port=8501."
+        )
     if config_file and base_path:
-        say("--model_config_file takes the place of --model_base_path and --model_name.")
+        logger.info("--model_config_file takes the place of --model_base_path and --model_name.")
     config.check_start(config.configured_models(name, base_path, config_file), early_labels)
     is_local = ipaddress.ip_address(config.check_ports(host, port, rest_port or None)).is_loopback
     if not (is_local or keys_file) and (rest_port or not verifies_clients):
         way = " over REST, which asks for no certificate" if verifies_clients else ""
-        say(f"warning: Anyone who can reach {host} can use this server{way}. Give it --api_keys_file.")
+        logger.warning(f"Anyone who can reach {host} can use this server{way}. Give it --api_keys_file.")
 
     _start_tensorflow(intra_op or both_ops, inter_op or both_ops)
     from keras_transformer.server.app import Server

@@ -14,7 +14,7 @@ import typer
 from keras_transformer import atomic
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import COMPRESSED_SUFFIX, Input, is_stream
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 
 
 def check_output(output: Path | None, source: Input | None = None) -> None:
@@ -26,7 +26,7 @@ def check_output(output: Path | None, source: Input | None = None) -> None:
     if output.is_dir():
         raise UserError(f"{output} is a folder. Give -o the name of a file.")
     if COMPRESSED_SUFFIX.search(output.name):
-        say(f"warning: {output} will not be compressed, despite its name.")
+        logger.warning(f"{output} will not be compressed, despite its name.")
     if not output.parent.is_dir():
         raise UserError(f"The folder {output.parent} does not exist. Create it, or give -o another path.")
     if not os.access(output.resolve().parent, os.W_OK):

@@ -22,7 +22,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.inference.served import stored_directions
 from keras_transformer.languages.directions import Directions
 from keras_transformer.languages.tags import describe_direction
-from keras_transformer.progress import counted, say
+from keras_transformer.progress import counted, logger
 from keras_transformer.runtime import require_decoding
 
 _DEMO_SENTENCES = 4
@@ -50,9 +50,9 @@ def corpus(
                 report.note(
                     f"Blank on a side, so dropped in training: {blank:,}, first on line {first_blank}."
                 )
-            say(f"{parallel.name}: {counted(count, 'pair')}{describe_direction(parallel.languages)}")
+            logger.info(f"{parallel.name}: {counted(count, 'pair')}{describe_direction(parallel.languages)}")
             for line in report.lines():
-                say(f"  {line}")
+                logger.info(f"  {line}")
 
 
 def _train(
@@ -177,23 +177,25 @@ def demo(
     model_folder, base_path = out / "model", out / "export"
     if not selection.given:
         if copy := local_multi30k():
-            say(f"Using Multi30k, English to German, from {copy}.")
+            logger.info(f"Using Multi30k, English to German, from {copy}.")
             selection = replace(selection, dataset="multi30k/en-de")
         else:
-            say("No local Multi30k: using a generated corpus of numbers and dates, English to German.")
+            logger.info(
+                "No local Multi30k: using a generated corpus of numbers and dates, English to German."
+            )
             generated = write_generated(out / "generated.jsonl", 20_000)
             selection = replace(selection, files=[generated], languages=("en", "de"))
             given["vocab_size"] = 500
     opened = selection.open()
 
-    say("\n1. Train")
+    logger.info("\n1. Train")
     validation, hold_out_of = selection.default_validation(opened)
     if stopped_by := run.train(Inputs(opened, None, validation, hold_out_of), given, model_folder):
-        say(f"Add --out {shlex.quote(str(out))} to resume this demo.")
+        logger.info(f"Add --out {shlex.quote(str(out))} to resume this demo.")
         raise typer.Exit(128 + stopped_by)
 
     with utf8_stdout() as stdout:
-        say("\n2. Score")
+        logger.info("\n2. Score")
         translator = Translator.load(model_folder)
         test = selection.other_split(opened, "test") if len(translator.directions) < 2 else None
         if test is not None:
@@ -207,10 +209,10 @@ def demo(
         scores = score(translate_all(translator, sources, "Translating"), references, bleu)
         print(f"{scores}  on {len(pairs):,} {name}", file=stdout, flush=True)
 
-        say("\n3. Export")
-        say(f"Wrote {translator.export(base_path)}.")
+        logger.info("\n3. Export")
+        logger.info(f"Wrote {translator.export(base_path)}.")
 
-        say("\n4. Serve, and translate over gRPC")
+        logger.info("\n4. Serve, and translate over gRPC")
         with Server("demo", base_path) as server, Client(server.address, "demo") as client:
             for text, translation in zip(sources, client.translate(sources[:_DEMO_SENTENCES]), strict=False):
                 print(f"   {text}\n-> {translation}", file=stdout)

@@ -16,7 +16,7 @@ from keras_transformer.data.readers.report import ReadOptions, Report
 from keras_transformer.errors import UserError, argument
 from keras_transformer.files.reading import InputFile
 from keras_transformer.languages.tags import Languages, compatible
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 
 # Multi30k (Elliott et al. 2016, 2017)
 _COMMIT = "a3d2e0d26b56f3846f66a952536ffed4e401d05a"
@@ -187,7 +187,7 @@ def _multi30k_builder(config: str) -> Multi30k:
         found = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in names}
         if changed := [name for name in names if found[name] != _MULTI30K_FILES[name][1]]:
             # Kept apart, so that it is never mistaken for the published corpus.
-            say(f"{folder / changed[0]} is not the published file; scores will not be comparable.")
+            logger.info(f"{folder / changed[0]} is not the published file; scores will not be comparable.")
             key = hashlib.sha256(str(found).encode()).hexdigest()[:16]
             data_dir = Path(tfds.core.constants.DATA_DIR, f"multi30k-local-{key}")
     return Multi30k(config=config, data_dir=data_dir)

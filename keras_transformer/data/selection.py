@@ -30,7 +30,7 @@ from keras_transformer.languages.tags import (
     reversed_tags,
     whole_tags,
 )
-from keras_transformer.progress import counted, say
+from keras_transformer.progress import counted, logger
 
 
 class TestSet(NamedTuple):
@@ -157,7 +157,9 @@ class CorpusSelection:
             users_choice = self.languages or self.columns or self.source
             if not users_choice and all(map(compatible, stored, declared[::-1])):
                 return turned.open(split)
-            say("Note: the model translates {} to {}, and the corpus is {} to {}.".format(*stored, *declared))
+            logger.info(
+                "Note: the model translates {} to {}, and the corpus is {} to {}.".format(*stored, *declared)
+            )
         return found
 
     def open_validation(
@@ -217,14 +219,16 @@ class CorpusSelection:
             if languages and languages[0] != languages[1]:
                 return direction_of(corpus, offered).languages
             option = argument("languages", "SRC", "TGT")
-            say(f"Note: {corpus.name} states no direction, so the model uses its default. Give {option}.")
+            logger.info(
+                f"Note: {corpus.name} states no direction, so the model uses its default. Give {option}."
+            )
             return None
 
         corpora = self._offered_only(self.open_all(split, directions), offered)
         runs = [(languages, list(own)) for languages, own in itertools.groupby(corpora, direction)]
         sets = [TestSet(_all_pairs(own), languages) for languages, own in runs]
         for pairs, languages in (one for one in sets if one.languages):
-            say(f"Reading {counted(len(pairs), 'pair')}{describe_direction(languages)}.")
+            logger.info(f"Reading {counted(len(pairs), 'pair')}{describe_direction(languages)}.")
         return sets
 
     @staticmethod
@@ -236,7 +240,7 @@ class CorpusSelection:
                 yield corpus
             else:
                 name = corpus.name + describe_direction(corpus.languages)
-                say(f"Note: leaving out {name}, which the model does not translate.")
+                logger.info(f"Note: leaving out {name}, which the model does not translate.")
 
 
 def _all_pairs(corpora: Sequence[ParallelCorpus]) -> list[tuple[str, str]]:
@@ -245,7 +249,7 @@ def _all_pairs(corpora: Sequence[ParallelCorpus]) -> list[tuple[str, str]]:
         report = Report()
         pairs += (pair[:2] for pair in corpus.read(report))
         for line in report.lines():
-            say(f"{corpus.name}: {line}")
+            logger.info(f"{corpus.name}: {line}")
     if not pairs:
         raise UserError(f"{corpora[0].name} has no pairs.")
     return pairs
@@ -278,7 +282,7 @@ def read_glossary(
     summary = (
         f"Glossary entries: {len(glossary):,}{describe_direction(corpus.languages)}. The first is {first}."
     )
-    say("\n  ".join([summary, *report.lines()]))
+    logger.info("\n  ".join([summary, *report.lines()]))
     return glossary
 
 

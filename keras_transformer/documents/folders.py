@@ -11,7 +11,7 @@ from keras_transformer.documents.file import KINDS, PLAIN, DocumentFile, documen
 from keras_transformer.documents.job import Job
 from keras_transformer.errors import UserError, listing
 from keras_transformer.files.reading import Input
-from keras_transformer.progress import counted, say
+from keras_transformer.progress import counted, logger
 
 _HIDDEN = (".", "~$")  # the second begins the lock file of a document that is open in Word
 
@@ -63,13 +63,13 @@ class Folder:
         """Translate the documents and copy the other files. If some fail, raise after doing the rest."""
         failed = []
         for error in self._unreadable:
-            say(f"error: {error.filename} cannot be read: {error.strerror}.")
+            logger.error(f"{error.filename} cannot be read: {error.strerror}.")
             failed.append(Path(error.filename).relative_to(self._source))
         for relative in self._documents:
             try:
                 translate = _opened(Input(self._source / relative), job, encoding)
             except UserError as error:
-                say(f"error: {error}")
+                logger.error(f"{error}")
                 failed.append(relative)
                 continue
             # An error of the model or the server would come again with every file, so it ends the run.
@@ -82,10 +82,10 @@ class Folder:
             written = self._write(relative, partial(shutil.copyfile, self._source / relative))
             (copied if written else failed).append(relative)
         if copied:
-            say(f"warning: copied untranslated, as the format is not supported: {listing(copied)}")
+            logger.warning(f"copied untranslated, as the format is not supported: {listing(copied)}")
         if self._left_out:
-            say(f"warning: left out, as hidden, a link or not a file: {listing(self._left_out)}")
-        say(f"{self._output}: {counted(translated, 'file')} translated, {len(copied):,} copied")
+            logger.warning(f"left out, as hidden, a link or not a file: {listing(self._left_out)}")
+        logger.info(f"{self._output}: {counted(translated, 'file')} translated, {len(copied):,} copied")
         if failed:
             raise UserError(f"{counted(len(failed), 'file')} failed, as said above: {listing(failed)}.")
 
@@ -93,7 +93,7 @@ class Folder:
         """Have `write` make one file of the output. If that fails, say why."""
         path = self._output / relative
         if self._holds(path):  # by a link, or because the output folder holds the input folder
-            say(f"error: {path} is inside the input folder, so it is not written.")
+            logger.error(f"{path} is inside the input folder, so it is not written.")
             return False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ class Folder:
             with atomic.writing(path) as scratch:
                 write(scratch)
         except OSError as error:
-            say(f"error: {self._source / relative} cannot be written to {path}: {error.strerror}.")
+            logger.error(f"{self._source / relative} cannot be written to {path}: {error.strerror}.")
             return False
         return True
 

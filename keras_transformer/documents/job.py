@@ -14,7 +14,7 @@ from keras_transformer.inference.results import Translation
 from keras_transformer.inference.rows import Prose
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest, split_tag
 from keras_transformer.languages.tags import Languages, compatible
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 
 
 def settle(
@@ -63,7 +63,7 @@ class Glossary:
         # With its languages given, a file that names others is refused, and not read for the wrong one.
         terms = self._read_file(own, self._languages or own)
         if terms in self._terms.values():
-            say(f"warning: {self._path} gives {' to '.join(own)} the same terms as another direction")
+            logger.warning(f"{self._path} gives {' to '.join(own)} the same terms as another direction")
         return terms
 
 
@@ -93,16 +93,16 @@ class Job:
     def document(self, saved: DocumentFile) -> Callable[[], bytes]:
         """Open and check a document. The result translates it."""
         direction, document = open_document(
-            saved, self._offered, self._asked, lambda message: say(f"warning: {message}")
+            saved, self._offered, self._asked, lambda message: logger.warning(f"{message}")
         )
         if self._offered.groups and direction.languages:
-            say(f"{saved.name}: {direction.source} to {direction.target}")
+            logger.info(f"{saved.name}: {direction.source} to {direction.target}")
         elif self._offered.groups:
-            say(f"warning: {saved.name}: no direction is chosen, so its text is taken as it is. Give --to.")
+            logger.warning(f"{saved.name}: no direction is chosen, so its text is taken as it is. Give --to.")
         elif not (direction.languages or saved.kind in STATE_NO_LANGUAGE or self._warned):
             self._warned = True
-            say(
-                "warning: the model's languages are not known, so a language that a document states is "
+            logger.warning(
+                "the model's languages are not known, so a language that a document states is "
                 "neither checked nor changed. Give them, as in --languages en de."
             )
         options = self._options(LanguageRequest(*direction.languages or ()), direction)
@@ -141,7 +141,7 @@ class Job:
         """Directions share a batch, unless each has its own glossary. A blank line needs neither."""
         if not self._warned and any(map(self._has_no_task, lines)):
             self._warned = True
-            say(f"warning: a line names no task or direction. Give --to. The model has: {self._offered}.")
+            logger.warning(f"a line names no task or direction. Give --to. The model has: {self._offered}.")
         rows_by_kind: dict[tuple[LanguageRequest, Direction | None], list[int]] = {}
         for row, line in enumerate(lines):
             rows_by_kind.setdefault(self._kind(line), []).append(row)

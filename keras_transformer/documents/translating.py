@@ -17,7 +17,7 @@ from keras_transformer.files.reading import MAX_LINE
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
 from keras_transformer.inference.rows import Wish
 from keras_transformer.languages.directions import Direction, Directions
-from keras_transformer.progress import Progress, say
+from keras_transformer.progress import Progress, logger
 
 Search = Callable[..., list[Translation]]  # takes the texts and, for a document, `align=`
 
@@ -56,9 +56,9 @@ def translate_lines(
             for line, result in zip(batch, results, strict=True):
                 done += 1
                 if len(line) >= MAX_LINE:
-                    say(f"warning: {name}, line {done}: only its first {MAX_LINE:,} characters are read")
+                    logger.warning(f"{name}, line {done}: only its first {MAX_LINE:,} characters are read")
                 for code in warning_codes([result]):
-                    say(f"warning: {name}, line {done}: {WARNINGS[code]}")
+                    logger.warning(f"{name}, line {done}: {WARNINGS[code]}")
             yield results
             if progress:
                 progress.update(done, log=done == total)
@@ -93,8 +93,8 @@ def translate_document(saved: DocumentFile, document: Document, search: Search) 
     data = saved.render(document, [outcome.content for outcome in outcomes])
     unit = "paragraph" if saved.kind == "DOCX" else "line"
     for line, problem in sorted(dict.fromkeys(problems), key=lambda problem: problem[0]):
-        say(f"warning: {saved.name}, {unit} {line}: {problem}")
-    say(f"{saved.name}: {translated:,} translated, {left:,} left untranslated")
+        logger.warning(f"{saved.name}, {unit} {line}: {problem}")
+    logger.info(f"{saved.name}: {translated:,} translated, {left:,} left untranslated")
     return data
 
 

@@ -15,7 +15,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import Languages, primary
-from keras_transformer.progress import Progress, counted, say
+from keras_transformer.progress import Progress, counted, logger
 
 # These languages do not separate words by spaces. sacreBLEU's MeCab tokenisers need dictionaries that may not
 # be installed, so Japanese and Korean are scored by character, which gives the same score on every machine.
@@ -171,12 +171,12 @@ def check_cost(
     if agreement < _LEAST_AGREEMENT:
         raise UserError(f"{name} scores BLEU {agreement:.1f} against the exact model, so was not written.")
     if references[0] is None:
-        say(
+        logger.info(
             f"On {len(sources)} strings of the vocabulary's words, {name} scores BLEU {agreement:.1f} "
             "against the exact model. Give --source and --target, or --corpus, for its cost on real text."
         )
     else:
         before, after = (score(texts, references, bleu).bleu for texts in outputs)
         change = f"{after - before:+.2f}, from {before:.2f} to {after:.2f}"
-        say(f"{name} changes BLEU by {change}, on {counted(len(sources), 'line')}.")
-    say(f"Here it ran at {seconds[0] / seconds[1]:.2f} times the speed.")
+        logger.info(f"{name} changes BLEU by {change}, on {counted(len(sources), 'line')}.")
+    logger.info(f"Here it ran at {seconds[0] / seconds[1]:.2f} times the speed.")

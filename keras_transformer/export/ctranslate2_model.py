@@ -18,7 +18,7 @@ from keras_transformer.inference.options import MAX_OUTPUT_PIECES
 from keras_transformer.languages.directions import Directions, TaskPrompt
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.models import store
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.text.byte_pairs import BytePairTokenizer
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, PublishedTokenizer, Tokenizer, sample_texts
 
@@ -57,10 +57,12 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
         found = f"A piece's log-probability differs from the source model's by {difference:.2g} on average"
         if not difference <= TOLERANCES[precision]:
             raise UserError(f"{found}, more than {TOLERANCES[precision]}, so nothing was written.")
-    say(f"{found} over sample texts.")
+    logger.info(f"{found} over sample texts.")
     if bundle.directions.groups or any(requests["default"].values()):
         example = dict([max(requests.items(), key=lambda item: any(item[1].values()))])
-        say(f"{version / _DIRECTIONS} says what to put before a text in each direction:\n{_by_line(example)}")
+        logger.info(
+            f"{version / _DIRECTIONS} says what to put before a text in each direction:\n{_by_line(example)}"
+        )
     return version
 
 
@@ -214,7 +216,7 @@ def _array(tensor: Any) -> np.ndarray:
 
 
 def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray, prompts: list[TaskPrompt]) -> float:
-    """CTranslate2 translates, in directions drawn from `prompts`, and the source model scores what it wrote."""
+    """CTranslate2 translates with some of `prompts`, and the source model scores what it wrote."""
     import ctranslate2
 
     config, texts = bundle.model.config, sample_texts(bundle.tokenizer)

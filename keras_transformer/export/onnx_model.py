@@ -16,7 +16,7 @@ from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.models.stored import ModelInfo
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 
 _WEIGHTS = "weights.safetensors"
 
@@ -35,7 +35,7 @@ def export_onnx(
     version = artifacts.next_version(base_path, artifacts.Kind.ONNX)
     graphs = write_graphs(info, weights, "float32")
     if fast and info.config.output_size < LEAST_PIECES:
-        say("--fast has nothing to gain with so small a vocabulary, and is left out.")
+        logger.info("--fast has nothing to gain with so small a vocabulary, and is left out.")
         fast = False
     if fast or quantization != "float32":
         exact = OnnxEngine(info, graphs)
@@ -59,7 +59,7 @@ def export_onnx(
 
 
 def _typical_states(info: ModelInfo, exact: OnnxEngine) -> np.ndarray:
-    say("Fitting a shortlist to the output layer.")
+    logger.info("Fitting a shortlist to the output layer.")
     sources, targets = sample_pairs(info, exact)
     found = exact.read(sources, [[*ids, info.config.eos_id] for ids in targets], "states")
     return np.concatenate([states for _, states in found])

@@ -26,7 +26,7 @@ from keras_transformer.models import store
 from keras_transformer.models.store import Bundle
 from keras_transformer.models.weights import plain_model
 from keras_transformer.optimization.keras_compat import copy_sharing_weights, replace_part
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.runtime import load_text_ops
 
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
@@ -120,12 +120,14 @@ def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
         raise UserError("This model's decoder is too large for bfloat16. Add --quantization float32.")
     dtype = dtype or (faster_dtype() if fits else "float32")
     if dtype == "bfloat16":
-        say("The decoder multiplies in bfloat16: serve this export on CPUs that have it.")
+        logger.info("The decoder multiplies in bfloat16: serve this export on CPUs that have it.")
     if model.config.output_size >= LEAST_PIECES:
-        say("Fitting a shortlist to the output layer.")
+        logger.info("Fitting a shortlist to the output layer.")
         return InferenceOptions(dtype, typical_states(bundle))
     if dtype == "float32":
-        say("In float32, --fast has nothing to gain with so small a vocabulary: this export is exact.")
+        logger.info(
+            "In float32, --fast has nothing to gain with so small a vocabulary: this export is exact."
+        )
     return InferenceOptions(dtype)
 
 

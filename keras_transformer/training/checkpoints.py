@@ -18,7 +18,7 @@ from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, assign_weights, named_weights
 from keras_transformer.optimization.keras_compat import adam_moments
 from keras_transformer.optimization.step import inner_optimizer
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 _WEIGHTS = "weights/"
@@ -84,7 +84,7 @@ class Checkpoint:
             if _checksum(metadata["state"], arrays) != metadata["crc32"]:
                 raise ValueError("its checksum is wrong")
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
-            say(f"The checkpoint {path} is damaged ({error}), and is passed over.")
+            logger.info(f"The checkpoint {path} is damaged ({error}), and is passed over.")
             return None
         state = artifacts.CHECKPOINT_FORMAT.upgrade(json.loads(metadata["state"]), path)
         return cls(State(**state), arrays)

@@ -14,7 +14,7 @@ import numpy as np
 import safetensors.numpy
 from tensorboard import compat  # its `tf` has TensorFlow's error classes even where that is not installed
 
-from keras_transformer import gpus
+from keras_transformer import runtime
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.optimization.trainer import training_backend
@@ -49,7 +49,7 @@ class Cluster:
             self._find_tensorflow_devices()
         else:
             self._find_jax_devices()
-        if not self.has_gpu and (warning := gpus.unseen_gpu_warning()):
+        if not self.has_gpu and (warning := runtime.unseen_gpu_warning()):
             warnings.warn(warning, Adapted, stacklevel=2)
         # GPUs have bfloat16 in hardware from compute capability 8 on.
         self.best_precision = "bfloat16" if self.has_gpu and min(self._capabilities) >= 8 else "float32"

@@ -12,7 +12,7 @@ from keras_transformer.models.transformer import Transformer
 from keras_transformer.optimization.losses import SequenceLoss
 from keras_transformer.optimization.step import can_lower_scale
 from keras_transformer.optimization.trainer import Batch
-from keras_transformer.progress import counted, say
+from keras_transformer.progress import counted, logger
 from keras_transformer.training.recipe import Recipe
 
 _PROBE_PAIRS = 32
@@ -98,7 +98,7 @@ class SkippedSteps:
             return
         self.in_a_row += 1
         if not self._told:
-            say(f"Step {step:,} was skipped, as its gradient was not finite.")
+            logger.info(f"Step {step:,} was skipped, as its gradient was not finite.")
             self._told = True
         if self.in_a_row >= (min(step, _MOST_SKIPPED_AT_THE_END) if last else _MOST_SKIPPED):
             sign = f"the gradient of the last {counted(self.in_a_row, 'step')} was not finite"

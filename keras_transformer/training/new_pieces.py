@@ -12,7 +12,7 @@ from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import Adapted, listing
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.store import Bundle
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.text.growth import padded, unspelled, with_characters, with_marks
 from keras_transformer.text.tokenizer import Tokenizer
 
@@ -54,7 +54,7 @@ class Vocabularies:
             if characters:
                 self._grow(side, lambda tokenizer, new=characters: with_characters(tokenizer, new))  # type: ignore[misc]
         if every := sorted({*added[0], *added[1]}):
-            say(f"Adding subwords for characters that the parent cannot spell: {listing(every)}.")
+            logger.info(f"Adding subwords for characters that the parent cannot spell: {listing(every)}.")
 
     def fit(self, config: TransformerConfig) -> TransformerConfig:
         """`config` with room for every piece. T5 has spare rows, which are used first."""

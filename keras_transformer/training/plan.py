@@ -23,7 +23,7 @@ from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights, read_weights
 from keras_transformer.optimization.step import freeze_rows
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
@@ -198,7 +198,7 @@ class Parent:
         adapt(self.bundle.model, plan)  # only to check `freeze`: the run builds its own model
         tuning = tune(self.bundle.directions, inputs, recipe.both_ways, recipe.prefix, vocabularies)
         for note in tuning.notes:
-            say(note)
+            logger.info(note)
         if self.bundle.directions.groups and not (tuning.directions.languages or "split" in given):
             recipe = dataclasses.replace(recipe, split=False)  # the parent takes such a text whole
         cleaned = read_and_clean(inputs, recipe.holdout, scratch, tuning.routes)

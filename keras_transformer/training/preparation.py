@@ -16,7 +16,7 @@ from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import UserError
 from keras_transformer.languages.tags import Languages, describe_direction
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.progress import counted, say, tracked
+from keras_transformer.progress import counted, logger, tracked
 from keras_transformer.text.tokenizer import Sample
 from keras_transformer.training.inputs import Inputs, file_hash
 from keras_transformer.training.routes import Routes
@@ -168,7 +168,9 @@ def write_prepared(cleaned: Cleaned, encodings: Sequence[Encoding], folder: Path
             encode_corpus(allowed, encodings[index], scratch / f"corpus-{index}", spool.report)
             if not (kept := len(EncodedCorpus(scratch / f"corpus-{index}"))):
                 raise spool.nothing_left()
-            say("\n  ".join([f"{spool.name}: {counted(kept, 'pair')} to train on.", *spool.report.lines()]))
+            logger.info(
+                "\n  ".join([f"{spool.name}: {counted(kept, 'pair')} to train on.", *spool.report.lines()])
+            )
         files = {name: f"validation-{index}.jsonl" for index, name in enumerate(cleaned.validation)}
         for name, file in files.items():
             rows = ({"source": source, "target": target} for source, target in cleaned.validation[name])

@@ -11,7 +11,7 @@ from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
 from keras_transformer.models.shapes import check_shapes
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
 from keras_transformer.training.divergence import remedy
@@ -110,10 +110,12 @@ def _rebuild(plan: Plan, folder: RunFolder, keeper: ModelKeeper, state: State, i
     if manifest is None:
         (folder.root / artifacts.MANIFEST).unlink(missing_ok=True)  # saving refuses one that does not parse
     keeper.save(chosen, best)
-    say(f"The model in {folder.root} was damaged or incomplete, and is rebuilt from {source}.")
+    logger.info(f"The model in {folder.root} was damaged or incomplete, and is rebuilt from {source}.")
     if reported and not was_reported(best):
         scores = f" ({summary(reported)})" if reported["validation"] else ""
-        say(f"It is not the best model that was reported. That of step {reported['step']:,}{scores} is lost.")
+        logger.info(
+            f"It is not the best model that was reported. That of step {reported['step']:,}{scores} is lost."
+        )
 
 
 def _own_weights(plan: Plan, folder: RunFolder, reported: Result | None, state: State) -> list[Candidate]:

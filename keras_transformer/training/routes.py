@@ -17,7 +17,7 @@ from keras_transformer.languages.tags import (
     spellings,
     whole_tags,
 )
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _languages(corpora: Sequence[ParallelCorpus], parent: Directions) -> list[La
         return [corpus.languages for corpus in corpora]
     for corpus, languages in zip(corpora, likely, strict=True):
         if languages and not corpus.languages:
-            say(f"Going by its name, {corpus.name} is {languages[0]} to {languages[1]}.")
+            logger.info(f"Going by its name, {corpus.name} is {languages[0]} to {languages[1]}.")
     return likely
 
 

@@ -20,7 +20,7 @@ from keras_transformer.optimization.keras_compat import build_compiled_state
 from keras_transformer.optimization.muon import Muon
 from keras_transformer.optimization.schedules import paper_adam
 from keras_transformer.optimization.step import frozen_rows
-from keras_transformer.progress import clock, counted, say
+from keras_transformer.progress import clock, counted, logger
 from keras_transformer.text.tokenizer import load_tokenizer
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
@@ -74,7 +74,7 @@ def train(
         adopt(plan, parent, given, folder, cluster)
         if over and (plan.finished or {}).get("step") == start.state.step:
             limits = f"{argument('steps')}, {argument('minutes')} or patience"
-            say(f"This run ended at step {start.state.step:,}. To go on, raise {limits}.")
+            logger.info(f"This run ended at step {start.state.step:,}. To go on, raise {limits}.")
         else:
             writer = RunWriter(plan, folder, keeper, start.state)
             stack.callback(writer.log.close)
@@ -138,7 +138,7 @@ def _fit(
     if plan.directions.languages:  # without them, the pairs may be no prose at all
         batches.vary(recipe.augment, plan.encodings)
     if cluster.is_chief:
-        say(_announcement(model, recipe, state, cluster))
+        logger.info(_announcement(model, recipe, state, cluster))
     budget = TimeBudget(recipe, plan.config.d_model, state.seconds + time.monotonic() - started)
     callback = TrainingCallback(state, budget, cluster, writer, batches.mean_tokens * recipe.accumulate)
     with callback.watching():
@@ -149,17 +149,17 @@ def _fit(
 def _finish(writer: RunWriter | None, state: State, out: Path, stopped_by: int) -> None:
     """Choose the final model, unless an earlier command did and there is no `writer`, and report on it."""
     if stopped_by:
-        say(f"Saved at step {state.step:,}. The same {either('call', 'command')} resumes the run.")
+        logger.info(f"Saved at step {state.step:,}. The same {either('call', 'command')} resumes the run.")
         return
     if writer:
         writer.finish()
     result = recorded_result(read_kept(out)[0].history)  # of the model as it loads
     if state.before and state.before["validation"]:
-        say(f"Before fine-tuning: {summary(state.before)}.")
+        logger.info(f"Before fine-tuning: {summary(state.before)}.")
         if result == state.before:
-            say("Fine-tuning did not improve on that, so the folder keeps the parent's weights.")
+            logger.info("Fine-tuning did not improve on that, so the folder keeps the parent's weights.")
     scores = f": {summary(result)}" if result and result["validation"] else ""
-    say(f"The model is in {out}, after {clock(state.seconds)}{scores}.")
+    logger.info(f"The model is in {out}, after {clock(state.seconds)}{scores}.")
 
 
 def _is_over(recipe: Recipe, state: State) -> bool:

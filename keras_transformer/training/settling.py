@@ -8,7 +8,7 @@ from keras_transformer.errors import UserError, argument, either
 from keras_transformer.languages.directions import Directions
 from keras_transformer.models import store
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.text.growth import with_marks
 from keras_transformer.training import checkpoints, vocabulary
 from keras_transformer.training import recipe as recipes
@@ -85,7 +85,7 @@ def adopt(plan: Plan, parent: Parent | None, given: Settings, out: RunFolder, cl
     kept = {name: value for name, value in kept.items() if name not in _FIXED}
     for title, settings in ("Changed for the rest of the run", changes), ("Kept from an earlier start", kept):
         if settings:
-            say(f"{title}: {', '.join(f'{name}={value}' for name, value in settings.items())}.")
+            logger.info(f"{title}: {', '.join(f'{name}={value}' for name, value in settings.items())}.")
 
 
 def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> Prepared:
@@ -96,7 +96,7 @@ def prepared_data(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> P
     if prepared and (prepared.checksums or prepared.holds_only_text(plan.config)):
         return prepared
     if folder == fallback and folder.exists():
-        say(f"The tokenised corpus in {folder} is damaged or out of date, and is prepared again.")
+        logger.info(f"The tokenised corpus in {folder} is damaged or out of date, and is prepared again.")
     cleaned = read_and_clean(inputs, plan.recipe.holdout, fallback.parent, plan.routes)
     return write_prepared(cleaned, plan.encodings, fallback, plan.data_key)
 
@@ -117,7 +117,7 @@ def _from_scratch(inputs: Inputs, given: Settings, scratch: Path, cluster: Clust
     preset = given.get("preset") or ("student" if inputs.teacher else None)
     if not preset:
         preset = recipes.choose_preset(count, cluster.has_gpu)
-        say(f"Chose the preset {preset} for {count:,} pairs on {cluster}.")
+        logger.info(f"Chose the preset {preset} for {count:,} pairs on {cluster}.")
     recipe, asked = _from_preset(preset, given, cluster)
 
     if routes and "vocab_size" not in given:

@@ -11,7 +11,7 @@ from keras_transformer.data.encoded import chunks
 from keras_transformer.data.readers.report import Pair
 from keras_transformer.errors import UserError
 from keras_transformer.languages.tags import Languages
-from keras_transformer.progress import counted, say, tracked
+from keras_transformer.progress import counted, logger, tracked
 from keras_transformer.text.tokenizer import Sample
 from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.routes import Routes
@@ -88,7 +88,9 @@ class Synthesis:
         spool = Spool(given.name, self._scratch, given.route)
         spool.report, languages = given.report, self._languages(given.route, backwards)
         lines = counted(given.count, "line")
-        say(f"{model.folder} translates {lines} of {given.name}. If you stop it, its work so far is kept.")
+        logger.info(
+            f"{model.folder} translates {lines} of {given.name}. If you stop it, its work so far is kept."
+        )
         pairs = model.translated(given.drain(), given.count, languages, self._kept, spool.report)
         if backwards:
             pairs = (Pair(translation, text, line) for text, translation, line in pairs)

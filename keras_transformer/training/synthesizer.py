@@ -28,7 +28,7 @@ from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.models.stored import STOCK_ATTENTION
-from keras_transformer.progress import Progress, clock, counted, say
+from keras_transformer.progress import Progress, clock, counted, logger
 
 # A silent piece before each back-translated source, so that the model can tell those from real ones
 # (Caswell et al. 2019). Runs find it by this name.
@@ -93,7 +93,7 @@ class Synthesizer:
                 path = cache_in / f"{key[:32]}.json.gz"
                 if (outputs := _cached(path)) is None:
                     if done and not timed:
-                        say(f"Going on after {counted(done, 'line')} translated earlier.")
+                        logger.info(f"Going on after {counted(done, 'line')} translated earlier.")
                     search, began = model().search, time.monotonic()
                     outputs = [[one.text, one.warnings] for one in search(texts, **options)]
                     atomic.write_bytes(path, gzip.compress(json.dumps(outputs).encode()))

@@ -9,7 +9,7 @@ from keras_transformer.errors import UserError, either
 from keras_transformer.languages.directions import Directions, Group, TaskPrompt
 from keras_transformer.languages.tags import Languages, english_name, named_language, primary
 from keras_transformer.pretrained.t5 import languages_in
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.new_pieces import Vocabularies
 from keras_transformer.training.routes import Routes, describe, find_routes
@@ -33,7 +33,7 @@ def tune(
     if not parent.groups and not parent.languages:
         parent = replace(parent, languages=languages_in(parent.prompt.prefix))
     if prefix is None and _names_its_task(inputs, parent):
-        say("The sources begin with their task already, so no prefix is put before them.")
+        logger.info("The sources begin with their task already, so no prefix is put before them.")
         prefix = ""
     routes = find_routes(inputs.corpora, inputs.validation, both_ways, parent)
     several = bool(routes and len(routes.trained) > 1)
@@ -104,7 +104,7 @@ def _one_direction(parent: Directions, inputs: Inputs, route: Languages | None, 
 
 
 class _Prompts:
-    """Adds directions to `groups`, each told in the way that those there are. `usual` is the parent's prompt."""
+    """Adds directions to `groups`, with prompts like the existing ones. `usual` is the parent's."""
 
     def __init__(self, groups: tuple[Group, ...], usual: TaskPrompt, vocabularies: Vocabularies) -> None:
         self.groups, self._vocabularies = list(groups), vocabularies

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from keras_transformer.languages.directions import Directions, TaskPrompt, groups_of
 from keras_transformer.languages.tags import Languages
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.progress import say
+from keras_transformer.progress import logger
 from keras_transformer.text.growth import with_marks
 from keras_transformer.text.tokenizer import Tokenizer
 from keras_transformer.training.preparation import Pairs
@@ -16,7 +16,7 @@ _MOST_LANGUAGES = 4  # that make the vocabulary larger; beyond that, the output 
 
 
 def for_one_direction(sample: Pairs, asked: TransformerConfig) -> tuple[Tokenizer, Tokenizer]:
-    say(f"Learning the vocabulary from {len(sample):,} pairs.")
+    logger.info(f"Learning the vocabulary from {len(sample):,} pairs.")
     if asked.target_vocab_size is None:
         shared = Tokenizer.train(sample, asked.vocab_size)
         return shared, shared
@@ -39,7 +39,9 @@ def for_directions(
     for route in dict.fromkeys(routes.training):
         for language, side in zip(route, zip(*samples[route], strict=True), strict=True):
             texts[language].update(dict.fromkeys(side))
-    say(f"Learning the vocabulary from {sum(map(len, texts.values())):,} texts in {len(texts)} languages.")
+    logger.info(
+        f"Learning the vocabulary from {sum(map(len, texts.values())):,} texts in {len(texts)} languages."
+    )
 
     def learn(languages: Iterable[str], size: int) -> Tokenizer:
         own = [list(texts[language]) for language in languages]

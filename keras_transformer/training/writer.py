@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import Arrays, read_weights
-from keras_transformer.progress import counted, say
+from keras_transformer.progress import counted, logger
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, State
 from keras_transformer.training.divergence import diverged
@@ -21,7 +21,7 @@ class RunWriter:
     def __init__(self, plan: Plan, folder: RunFolder, keeper: ModelKeeper, state: State) -> None:
         self._plan, self._folder, self._keeper, self._state = plan, folder, keeper, state
         if not keeper.sets:
-            say("There are no validation pairs, so the last weights will be the model.")
+            logger.info("There are no validation pairs, so the last weights will be the model.")
         self.log = MetricsLog(folder, state.step)
 
     def check(self, model: Transformer) -> None:
@@ -38,7 +38,7 @@ class RunWriter:
         state.stale = 0 if result is state.best else state.stale + 1
         if patience is None or state.stale < patience:
             return False
-        say(f"Stopping early: {counted(patience, 'validation')} in a row brought no better model.")
+        logger.info(f"Stopping early: {counted(patience, 'validation')} in a row brought no better model.")
         return True
 
     def validate_parent(self, model: Transformer) -> None:
@@ -54,7 +54,7 @@ class RunWriter:
         self._state.before = result = {"step": 0, "validation": scores}
         self.log.validation(result, samples)
         if scores:
-            say(f"{title}: {summary(result)}.")
+            logger.info(f"{title}: {summary(result)}.")
 
     def save(self, model: Transformer) -> None:
         recipe = self._plan.recipe
@@ -86,5 +86,5 @@ class RunWriter:
             remark = f" (the model of step {self._keeper.kept['step']:,} is better, and stays)"
         self.log.validation(result, samples)
         if scores:
-            say(f"{title}: {summary(result)}{remark}.")
+            logger.info(f"{title}: {summary(result)}{remark}.")
         return result

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from keras_transformer import gpus
+from keras_transformer import runtime
 from tests.support import python, unavailable
 
 # The libraries that the check opens, under the folders of their wheels.
@@ -117,7 +117,7 @@ def test_memory_grows_on_demand_unless_the_user_chose_otherwise(chosen, wanted):
 
 def test_a_driver_is_known_by_its_library(tmp_path):
     write_library(tmp_path / "libcuda.so.1")
-    program = "from keras_transformer import gpus; print(gpus._has_driver())"
+    program = "from keras_transformer import runtime; print(runtime._has_driver())"
     assert python("-c", program, LD_LIBRARY_PATH=tmp_path).stdout == "True\n"
 
 
@@ -132,8 +132,8 @@ def test_the_warning_is_only_for_a_driver_whose_gpu_goes_unseen(backend, remedy,
         }
         for name in ("keras", backend):
             monkeypatch.setitem(sys.modules, name, frameworks[name])
-        monkeypatch.setattr(gpus, "_has_driver", lambda: driver)
-        return gpus.unseen_gpu_warning()
+        monkeypatch.setattr(runtime, "_has_driver", lambda: driver)
+        return runtime.unseen_gpu_warning()
 
     assert remedy in warning()
     assert warning(seen=True) is warning(driver=False) is None

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import tensorflow as tf
 
-from keras_transformer import gpus
+from keras_transformer import runtime
 from keras_transformer.errors import Adapted
 from keras_transformer.training import recipe
 from keras_transformer.training.cluster import Cluster
@@ -49,7 +49,7 @@ def test_an_unseen_gpu_is_reported_before_a_preset_is_chosen(train, corpus, monk
     def stop(*_):
         raise InterruptedError
 
-    monkeypatch.setattr(gpus, "unseen_gpu_warning", lambda: "No GPU is seen.")
+    monkeypatch.setattr(runtime, "unseen_gpu_warning", lambda: "No GPU is seen.")
     monkeypatch.setattr(recipe, "choose_preset", stop)
     with pytest.warns(Adapted, match="No GPU is seen"), pytest.raises(InterruptedError):
         train(*corpus, small=False)

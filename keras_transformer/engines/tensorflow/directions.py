@@ -1,4 +1,4 @@
-"""Each row's direction inside a graph. languages/directions.py has the rules, and this file turns them to tables.
+"""Each row's direction inside a graph: the rules of languages/directions.py, as lookup tables.
 
 A direction is one number, `source * (targets + 1) + target`. The index after the last language stands for
 none. A model with one direction needs no tables, and its graph has no op for any of this.
