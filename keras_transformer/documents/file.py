@@ -8,10 +8,10 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, AnyStr
 
-from keras_transformer.documents.formats.gettext import declared_charset, looks_like_catalogue
 from keras_transformer.documents.formats.subtitles import TIMING, Subtitles
 from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, NeedsLanguage
 from keras_transformer.errors import UserError
+from keras_transformer.files.gettext import declared_charset, looks_like_catalogue
 from keras_transformer.files.reading import decode, line_batches, line_end, preview
 from keras_transformer.languages.tags import Languages
 

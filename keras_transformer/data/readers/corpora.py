@@ -15,9 +15,9 @@ from keras_transformer.data.readers.tables import (
     Workbook,
     find_separator,
 )
-from keras_transformer.data.readers.translation_memory import Tmx, Xliff
-from keras_transformer.documents.formats.gettext import PoCorpus, looks_like_catalogue
+from keras_transformer.data.readers.translation_memory import PoCorpus, Tmx, Xliff
 from keras_transformer.errors import UserError, argument, listing
+from keras_transformer.files.gettext import looks_like_catalogue
 from keras_transformer.files.reading import InputFile, preview, read_lines
 from keras_transformer.languages.tags import (
     Languages,

@@ -1,19 +1,21 @@
-"""Translation memories: TMX, and XLIFF 1.2 and 2. They are parsed unit by unit, so memory stays flat."""
+"""Corpora from translation tools: TMX, XLIFF and gettext. Each is parsed unit by unit, in constant memory."""
 
 import io
 import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lxml import etree
 
-from keras_transformer.data.readers.report import ReadOptions, Report, Row
+from keras_transformer.data.readers.report import Pair, ReadOptions, Report, Row
 from keras_transformer.errors import UserError, argument, excerpt, listing
 from keras_transformer.files import xliff_dialects as dialects
-from keras_transformer.files.reading import MAX_DEPTH, MAX_LINE, InputFile, decode, too_long
+from keras_transformer.files.gettext import Entry, Plurals, declared_charset, read_entries
+from keras_transformer.files.reading import MAX_DEPTH, MAX_LINE, InputFile, decode, read_lines, too_long
 from keras_transformer.files.xml_files import (
     XML_LANG,
     Element,
@@ -25,10 +27,12 @@ from keras_transformer.files.xml_files import (
 )
 from keras_transformer.languages.tags import (
     Languages,
+    compatible,
     matching,
     missing_languages,
     normal_tag,
     only_languages,
+    short_tags,
 )
 
 _SAMPLE_UNITS = 2000
@@ -287,3 +291,48 @@ def _xml_chunks(file: InputFile, encoding: str | None) -> Iterator[bytes]:
 def _refuse_entities(file: InputFile, element: Element, entities: Iterator[Any]) -> None:
     for entity in entities:
         raise entity_refused(file, element.sourceline, entity.name)
+
+
+class PoCorpus:
+    """A catalogue's finished translations as pairs, one for each plural form."""
+
+    kind = "PO"
+
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        self._file, self._encoding = file, options.encoding
+        header = next((entry.header for entry in self._entries()), None) or {}
+        self._plurals = Plurals.declared(header) or Plurals()
+        source, target = header.get("x-source-language") or "en", header.get("language", "").partition("@")[0]
+        self.languages = wanted = options.languages
+        self._backwards = False
+        if target and not wanted:
+            self.languages = None if source == target else short_tags(source, target)
+        elif target and wanted and not compatible(target, wanted[1]):
+            self._backwards = compatible(target, wanted[0])
+            if not self._backwards:
+                raise missing_languages(file, wanted, (source, target))
+
+    def rows(self, report: Report) -> Iterator[Row]:
+        for entry in self._entries():
+            if entry.obsolete:
+                report.skip("obsolete", f"line {entry.line}")
+            elif entry.sources and "fuzzy" in entry.flags and any(entry.targets):
+                report.skip("fuzzy", Pair(entry.sources[0], entry.targets[0], entry.line))
+            else:
+                for source, target in self._forms(entry):
+                    if source.strip() and target.strip():
+                        yield (
+                            (target, source, entry.line) if self._backwards else (source, target, entry.line)
+                        )
+                    else:
+                        report.skip("untranslated", Pair(source, target, entry.line))
+
+    def _entries(self) -> Iterator[Entry]:
+        lines = read_lines(self._file, self._encoding, declared_charset(self._file.head()))
+        return read_entries(lines, self._file)
+
+    def _forms(self, entry: Entry) -> list[tuple[str, str]]:
+        if len(entry.targets) == 1:  # a language with one form uses it for both numbers
+            return [(source, entry.targets[0]) for source in entry.sources]
+        plurals = replace(self._plurals, count=len(entry.targets))
+        return [(plurals.pick(entry.sources, form), target) for form, target in enumerate(entry.targets)]

@@ -1,0 +1,150 @@
+"""The entries of a gettext catalogue (a PO file), read one at a time.
+
+polib and Babel load a whole catalogue and rewrite its layout. A corpus must be streamed, and a translated
+catalogue must keep the lines of every entry that we do not fill.
+"""
+
+import gettext
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from keras_transformer.errors import UserError
+from keras_transformer.files.reading import MAX_LINE, preview, too_long
+
+_MAX_PLURAL_FORMS = 20
+_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
+_STATEMENT = re.compile(rf"(msgctxt|msgid|msgid_plural|msgstr(?:\[\d\d?\])?)?((?:\s*{_STRING.pattern})*+)")
+_KEYWORD_ORDER = re.compile(r"(msgctxt )?msgid( msgid_plural)?( msgstr|( msgstr\[\d+\])+)")
+_OBSOLETE_MARK = re.compile(r"^#~(?!\|)\s*")
+_CHARSET = re.compile(r'^[ \t]*"Content-Type:[^"]*charset=([\w-]+)', re.IGNORECASE | re.MULTILINE)
+_ESCAPE = re.compile(r"(?P<bytes>(?:\\[0-7]{1,3}|\\x[\da-fA-F]{1,2})+)|\\(?P<letter>.)")
+_ESCAPED = dict(zip('abfnrtv"\\', '\a\b\f\n\r\t\v"\\', strict=True))
+_ESCAPING = {ord(character): f"\\{letter}" for letter, character in _ESCAPED.items()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One message of a catalogue, or its header."""
+
+    lines: list[str]  # as the file has them, from the first comment on
+    line: int  # the number of the msgid's line
+    sources: tuple[str, ...] = ()  # msgid, then any msgid_plural; empty for the header and obsolete entries
+    targets: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    header: dict[str, str] | None = None  # the header's fields, with their names in lower case
+    obsolete: bool = False
+
+
+@dataclass(frozen=True)
+class Plurals:
+    """How many plural forms the target language has, and which of them is the singular."""
+
+    count: int = 2
+    singular: int = 0
+
+    @classmethod
+    def declared(cls, header: dict[str, str]) -> "Plurals | None":
+        match = re.search(r"nplurals\s*=\s*(\d\d?)\s*;\s*plural\s*=([^;]+)", header.get("plural-forms", ""))
+        if not match or not 1 <= int(match[1]) <= _MAX_PLURAL_FORMS:
+            return None
+        try:
+            return cls(int(match[1]), gettext.c2py(match[2])(1))
+        except (ValueError, ArithmeticError, SyntaxError):
+            return cls(int(match[1]))
+
+    def pick(self, texts: Sequence[str], form: int) -> str:
+        """The singular or the plural of `texts`, to go with `form`. A language's only form is a plural."""
+        return texts[0] if form == self.singular and self.count > 1 else texts[-1]
+
+
+def looks_like_catalogue(text: str) -> bool:
+    """Whether `text`, the start of a file without leading space, has a message in it."""
+    patterns = r"\A(#|msg)", r'(^|[\r\n])msgid\s+"', r'[\r\n]msgstr(\[0\])?\s+"'
+    return all(re.search(pattern, text) for pattern in patterns)
+
+
+def declared_charset(head: bytes) -> str | None:
+    """The encoding that the header of a catalogue names."""
+    match = _CHARSET.search(preview(head).replace("\r", "\n"))
+    return match[1] if match else None
+
+
+def statement(keyword: str, text: str) -> list[str]:
+    """The lines for `keyword "text"`, with one string for each line of the text."""
+    strings = [f'"{line.translate(_ESCAPING)}"' for line in re.findall(r"[^\n]*\n|[^\n]+", text)]
+    return [f"{keyword} {strings[0]}"] if len(strings) == 1 else [f'{keyword} ""', *strings]
+
+
+def read_entries(lines: Iterable[str], name: object) -> Iterator[Entry]:
+    """Every line is in exactly one entry. Comments after the last message make an entry with no text."""
+    own: list[str] = []
+    first, size, has_msgstr = 1, 0, False
+    for number, line in enumerate(lines, 1):
+        text = _OBSOLETE_MARK.sub("", line.strip())
+        if has_msgstr and text and not text.startswith(('"', "msgstr")):
+            yield _parse(own, first, name)
+            own, first, size, has_msgstr = [], number, 0, False
+        own.append(line)
+        size += len(line) + 1
+        if size > MAX_LINE:
+            raise too_long(name, number, "catalogue entry")
+        has_msgstr = has_msgstr or text.startswith("msgstr")
+    if own:
+        yield _parse(own, first, name)
+
+
+def _parse(lines: list[str], first: int, name: object) -> Entry:
+    """The entry in `lines`, which start at line number `first`."""
+    statements: list[tuple[str, list[str]]] = []  # each keyword, with the strings that follow it
+    flags: list[str] = []
+    msgid_line = None
+    for number, text in enumerate(map(str.strip, lines), first):
+        if re.match(r"(#~\s*)?msgid\b", text):
+            msgid_line = number
+        if text.startswith("#,"):
+            flags += map(str.strip, text[2:].split(","))
+        elif text and not text.startswith("#"):
+            match = _STATEMENT.fullmatch(text)
+            if not match or not (match[1] or statements):
+                raise _malformed(name, number)
+            if match[1]:
+                statements.append((match[1], []))
+            statements[-1][1].extend(_unescape(string, name, number) for string in _STRING.findall(match[2]))
+    line = msgid_line or first
+    if not statements:
+        return Entry(lines, line, obsolete=msgid_line is not None)
+    if not _KEYWORD_ORDER.fullmatch(" ".join(keyword for keyword, _ in statements)):
+        raise _malformed(name, line)
+    texts = sorted((keyword, "".join(strings)) for keyword, strings in statements)
+    sources = tuple(text for keyword, text in texts if keyword.startswith("msgid"))
+    targets = tuple(text for keyword, text in texts if keyword.startswith("msgstr"))
+    if sources[0]:
+        return Entry(lines, line, sources, targets, tuple(flags))
+    fields = (field.partition(":") for field in targets[0].splitlines())
+    return Entry(lines, line, (), targets, header={key.lower(): value.strip() for key, _, value in fields})
+
+
+def _unescape(string: str, name: object, line: int) -> str:
+    """A string with C's escapes undone. An unknown escape stays as it is."""
+
+    def character(escape: re.Match[str]) -> str:
+        if escape["letter"]:
+            return _ESCAPED.get(escape["letter"], escape[0])
+        codes = escape["bytes"].split("\\")[1:]
+        return bytes(int(code[1:], 16) if code[0] == "x" else int(code, 8) for code in codes).decode()
+
+    try:
+        return _ESCAPE.sub(character, string)
+    except ValueError:
+        raise UserError(
+            f"{name}, line {line}: the escaped bytes here are not UTF-8. Write the characters themselves, "
+            "or convert the file with `msgconv --to-code=UTF-8 --no-escape`."
+        ) from None
+
+
+def _malformed(name: object, line: int) -> UserError:
+    return UserError(
+        f"{name}, line {line}: this is not valid gettext. Look for a missing quote, msgid or msgstr; "
+        "`msgfmt --check` lists every fault."
+    )
