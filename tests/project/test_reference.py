@@ -100,6 +100,9 @@ def listed():
     """Each name of the API page, and its signature if the page gives one."""
     page = sections("docs/api.md")
     text = "".join(text for title, text in page.items() if title not in ("Results", "Compatibility"))
+    # Long lists of arguments are written once, under a name. A later list may hold an earlier one's name.
+    for name, arguments in reversed(re.findall(r"^- ([A-Z]+), .* stands for `(.*)`", text, re.MULTILINE)):
+        text = text.replace(name, arguments)
     return dict(re.fullmatch(r"([\w.]+)(.*)", span).groups() for span in first_column(text))
 
 
