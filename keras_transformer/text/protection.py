@@ -1,4 +1,4 @@
-"""What must reach the output as it is, as RE2 patterns for an engine to apply.
+"""What must be copied into a translation unchanged, such as URLs and placeholders, as RE2 patterns.
 
 An engine takes these steps for each sentence. stand_ins.py has them in Python, and the graph as ops.
 
@@ -23,14 +23,14 @@ from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, Tokenizer
 
 OPEN, CLOSE = "\x02", "\x03"
 
-# Models that can copy at all copy a letter and a digit, and none of these is the beginning of another.
+# A letter and a digit is what models copy most reliably. No stand-in is a prefix of another.
 STAND_INS = tuple(f"{letter}{digit}" for letter in "XYZ" for digit in range(1, 10))
 STAND_IN = r"\b[XYZ][1-9]\b"
 LIKE_A_STAND_IN = r"\b[XYZ]\d{1,3}\b"  # copied too, so that a source's own "X1" is not mistaken for one
 
 _FORMAT = r"%(?:\(\w+\)|\d+\$)?[-+#0']*(?:\d+|\*)?(?:\.(?:\d+|\*))?"
 _CONVERSION = r"(?:hh|ll|[hlLqjzt])?[a-zA-Z]"
-# Where a program will put a value.
+# A placeholder marks where a program will put a value.
 PLACEHOLDER = "|".join(
     [
         r"%%",
@@ -71,10 +71,10 @@ _OPENING = rf"(?:(?:~|\.\.?)?/[{_NAME}.]|~[A-Za-z_]){_REST}|--[a-z][\w-]*|[@#][A
 MARKED = rf"\1{OPEN}\2\3{CLOSE}"  # what a match of `Rules.copied` becomes
 
 _SPAN = rf"{OPEN}[^{CLOSE}]*{CLOSE}"
-# These apply to a marked sentence.
+# The next patterns apply to a sentence whose spans are between OPEN and CLOSE.
 WORDLESS = rf"(?s)(?:[^\p{{L}}{OPEN}]|{_SPAN})*"
 _NOT_SMALL = rf"(?:[^\p{{Ll}}\p{{Lo}}{OPEN}]|ß|{_SPAN})*"
-# A word of up to three capitals, on its own, is more likely an acronym.
+# A sentence in capitals. A lone word of up to three capitals is left out, as it is probably an acronym.
 CAPITALS = (
     rf"{_NOT_SMALL}\p{{Lu}}(?:\p{{Lu}}{{3}}|\p{{Lu}}?,?[ '’]\p{{Lu}}{{2}}|\p{{Lu}} \p{{Lu}}){_NOT_SMALL}"
 )
@@ -92,16 +92,16 @@ ADDRESS = r"(?s).*(?:[/@\\]|\w\.[A-Za-z]).*"
 # a capital that the vocabulary lacks.
 UNKNOWN = "\ue003"
 _ALPHABETS = {"de": "äöü", "fr": "àâçèéêîôœ", "ro": "ăâîșț"}  # T5's languages; fewer letters are fewer to try
-_MOST_LETTERS = 40  # each takes a pass of the model. A vocabulary of many scripts lacks only rare capitals
-# A translation with an unknown piece; and one where that cannot be a capital.
+_MOST_LETTERS = 40  # each costs a pass of the model; a vocabulary that lacks more lacks only rare capitals
+# These match a translation with an unknown piece, and one where that piece cannot be a capital letter.
 HAS_UNKNOWN = rf"(?s).*{UNKNOWN}.*"
 HAS_UNKNOWN_SIGN = rf"(?s).*(?:\p{{Ll}}{UNKNOWN}.*|{UNKNOWN}(?:\P{{L}}.*)?)"
 
-# To align words, each word of a span but its first is written as this.
+# For word alignment, this character replaces each word of a span after the first.
 FILLER = "\ufffc"
 
-# Typography that a model has hardly seen becomes plain. Each is: usual characters, rare ones, and the plain
-# form. If a usual one must change, so does the whole group, so that quotes still pair.
+# Typography that a model has hardly seen is made plain. Each entry has usual characters, rare ones, and their
+# plain form. If a usual character must change, the whole group does, so that quotes still pair.
 _PLAINER = (
     ("’", "‘‚‛ʼ", "'"),
     ("“”", "„‟", '"'),
@@ -122,7 +122,7 @@ class Rules:
 
     cleaning: tuple[tuple[str, str], ...]  # patterns and their replacements
     copied: str  # see `MARKED`
-    copied_in_capitals: str  # there a capital is readable if its small letter is
+    copied_in_capitals: str  # like `copied`, but a capital is readable if its small letter is
     writable: str = "(?s).*"  # a glossary term that the model can spell
     lead: str = ""  # a language token, which stays at the start of the sentence as it is
 
@@ -144,6 +144,8 @@ FOR_ANY_MODEL = Rules(_CLEANING, copied=_copied(f"[{_EMOJI}]"), copied_in_capita
 
 @lru_cache(maxsize=8)
 def rules_for(source: Tokenizer, target: Tokenizer) -> Rules:
+    """The rules for a model with these tokenizers. They also copy whatever its vocabulary cannot read."""
+
     characters = _readable(source)
     capitals = {one.upper() for one in characters if len(one.upper()) == 1}
     return Rules(
@@ -156,12 +158,12 @@ def rules_for(source: Tokenizer, target: Tokenizer) -> Rules:
 
 
 def is_english(language: str | None) -> bool:
-    """Its "I" keeps its capital."""
+    """English needs a rule of its own when a sentence is put in lower case: "I" keeps its capital."""
     return primary(language or "") == "en"
 
 
 def small_letters(target: Tokenizer, language: str | None) -> str:
-    """Those whose capitals the model can write only as its unknown piece."""
+    """The small letters whose capitals the model can write only as its unknown piece."""
     return _without_capitals(target, _ALPHABETS.get(primary(language or "")))
 
 
@@ -182,9 +184,9 @@ def _plainer(tokenizer: Tokenizer, characters: set[str]) -> Iterator[tuple[str, 
 
 
 def _unreadable(characters: set[str], spells_in_bytes: bool) -> str:
-    """Any other character: a letter with its word, a sign with its number, a unit with its measurement."""
+    """A pattern for what is not in `characters`, together with its word, number or measurement."""
     readable = _as_class(characters)
-    if spells_in_bytes:  # a vocabulary has no room for all of a large script, so the model has learnt bytes
+    if spells_in_bytes:  # a large script never fits in a vocabulary, so the model has learnt its bytes
         scripts = (rf"\p{{{name}}}" for name in _LARGE_SCRIPTS)
         readable += "".join(one for one in scripts if len(regex.findall(one, "".join(characters))) >= 20)
     # Scripts without spaces have no words to go by, so their letters count as signs.

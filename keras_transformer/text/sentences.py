@@ -1,13 +1,19 @@
-"""Where words and sentences end, as RE2 patterns for an engine to apply.
+"""Where words and sentences end: RE2 patterns that both engines share, and their use in Python.
 
 RE2 cannot look ahead or behind. So a first pass puts `SHIELD` after each full stop that ends no sentence, and
 a second puts `END` after each sentence. Each rule is a pair: the patterns before and after the new mark.
 """
 
 import re
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import re2
 
 from keras_transformer.languages.tags import primary
+
+Span = tuple[int, int]
 
 BREAK = r"\n\r\v\f\x{85}\x{2028}\x{2029}"
 BREAK_OR_TAB = rf"\t{BREAK}"  # ends a sentence, and is put back after its translation
@@ -24,7 +30,7 @@ NEEDS_NO_SPACE = r"(?s)|.*[。！？｡，、；][\p{Pe}\p{Pf}]*"  # a translati
 
 END, SHIELD = "\x1e", "\x1f"
 
-# These go for any model. `abbreviations` adds the published list for a model's source language.
+# These apply to any model. `abbreviations` adds the published list for a model's source language.
 _TITLES = (
     "Mr|Mrs|Ms|Messrs|Dr|Prof|St|Sr|Sra|Jr|Mt|Ft|Gen|Gov|Sen|Rep|Rev|Hon|Pres|Col|Capt|Lt|Sgt|Cpl|Maj|Adm|"
     "Hr|Fr|Dipl|Ing|Mme|Mlle|Dra|Sig|Dott|vs|cf|viz|bzw|ca|vgl|ggf|evtl|inkl|sog|geb|Mio|Mrd|Abs|Str|ул|проф|"
@@ -59,14 +65,15 @@ ENDS = (
     (rf"[。！？｡][\p{{Pe}}\p{{Pf}}]+[{SPACE}]*", rf"[^{SPACE}とっ、，。\p{{Pe}}\p{{Pf}}{END}]"),
     (rf"[{BREAK_OR_TAB}][{SPACE}]*", rf"[^{SPACE}{END}]"),
 )
+_ANY_END = "|".join(f"(?:{before})(?:{after})" for before, after in ENDS)
 
 
 @cache
 def abbreviations(language: str | None) -> tuple[tuple[str, str], ...]:
-    """Rules like `SHIELDED`, and to apply before those, from Moses's list for `language`, if it has one."""
+    """Rules to apply before `SHIELDED`, made from Moses's abbreviations for `language`, if it has any."""
     if not language:
         return ()
-    from sacremoses.corpus import NonbreakingPrefixes  # slow to import, and a lone sentence does without
+    from sacremoses.corpus import NonbreakingPrefixes  # slow to import; a lone sentence never needs it
 
     lists, code = NonbreakingPrefixes(), primary(language)
     titles: list[str] = []
@@ -82,7 +89,7 @@ def abbreviations(language: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def word(single: str = UNSPACED) -> str:
-    """A run of letters and digits, three dots, or any other one character, as in the scripts `single`."""
+    """The pattern of a word or a sign. In the scripts `single`, each character counts as a word."""
     run = rf"(?:[^\P{{L}}{single}]|[\p{{N}}\p{{M}}])+"
     return rf"{run}(?:[{INVISIBLE}]+{run})*|\.{{3}}|[^{SPACE}\p{{C}}]\p{{M}}*"
 
@@ -90,10 +97,64 @@ def word(single: str = UNSPACED) -> str:
 def cuts(most_bytes: int) -> list[str]:
     """Patterns for the parts of an over-long sentence, which end at a clause, else at a space, else anywhere.
 
-    Patterns count characters, and each takes from one to four bytes. So the second cuts finer than the first.
+    A pattern counts characters, which take one to four bytes. The first assumes one, and the second four.
     """
     patterns = []
     for most in (most_bytes, max(most_bytes // 4, 1)):
         at_clause = rf".{{{most // 3},{most}}}[,;:，、；][{SPACE}]*"
         patterns.append(rf"(?s:.{{1,{most}}}$|{at_clause}|.{{1,{most}}}[{SPACE}]+|.{{{most}}})")
     return patterns
+
+
+@lru_cache(maxsize=256)
+def compiled(pattern: str) -> Any:
+    return re2.compile(pattern)
+
+
+def matches(pattern: str, text: str) -> bool:
+    return compiled(pattern).fullmatch(text) is not None
+
+
+def one_line(text: str) -> str:
+    """`text` without its outer space, and with a space in place of each run of line breaks."""
+    if text.isprintable():  # then its only white space is the plain space
+        return text.strip(" ")
+    return compiled(OUTER_SPACE).sub("", compiled(f"[{BREAK}]+").sub(" ", text))
+
+
+def word_spans(text: str, single: str = UNSPACED) -> list[Span]:
+    return [word.span() for word in compiled(word(single)).finditer(text)]
+
+
+def whole_sentences(text: str, language: str | None = None) -> list[str]:
+    """The sentences of `text`. They add up to it, each with the space that follows it."""
+    if compiled(_ANY_END).search(text):
+        for before, after in (*abbreviations(language), *SHIELDED):
+            text = _mark(text, before, after, SHIELD)
+        for before, after in ENDS:
+            text = _mark(text, before, after, END)
+    return text.replace(SHIELD, "").split(END)
+
+
+def split_sentences(
+    text: str, too_long: Callable[[str], bool], most_bytes: int, language: str | None = None
+) -> list[str]:
+    """The sentences of `text`. One that is `too_long` is cut at clauses, or else at `most_bytes` bytes."""
+    parts = whole_sentences(text, language)
+    if any(len(part.encode()) > most_bytes for part in parts):
+        for cut in map(compiled, cuts(most_bytes)):
+            parts = [finer for part in parts for finer in (cut.findall(part) if too_long(part) else [part])]
+    return parts
+
+
+def _mark(text: str, before: str, after: str, mark: str) -> str:
+    return compiled(f"({before})({after})").sub(lambda found: found[1] + mark + found[2], text)
+
+
+def gap(sentence: str, translation: str, keep_breaks: bool, last: bool) -> str:
+    """What follows a sentence's translation: the sentence's line breaks and tabs, or else a space."""
+    if keep_breaks and not sentence.isprintable():
+        space = compiled(rf"(?s)^.*[^{SPACE}]").sub("", sentence)
+        if compiled(f"[{BREAK_OR_TAB}]").search(space):
+            return space
+    return "" if last or matches(NEEDS_NO_SPACE, translation) else " "

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_transformer.engines.tensorflow.text import split_sentences
-from keras_transformer.text import splitting
+from keras_transformer.text import sentences
 
 
 @tf.function(input_signature=[tf.TensorSpec([None], "string")], autograph=False)
@@ -17,7 +17,7 @@ def _split(texts):
 def split(text):
     """By the graph, which the ONNX engine must equal."""
     parts = [part.decode() for part in _split([text]).to_list()[0]]
-    assert splitting.split_sentences(text, lambda part: len(part.encode()) > 100, 100, "en") == parts
+    assert sentences.split_sentences(text, lambda part: len(part.encode()) > 100, 100, "en") == parts
     return parts
 
 
@@ -53,7 +53,7 @@ def test_sentences_end_where_the_bars_are(marked):
     ],
 )
 def test_abbreviations_are_those_of_the_source_language(language, marked):
-    assert splitting.split_sentences(marked.replace("|", ""), len, 100, language) == marked.split("|")
+    assert sentences.split_sentences(marked.replace("|", ""), len, 100, language) == marked.split("|")
 
 
 def test_a_long_sentence_is_cut_at_clauses_then_spaces_then_anywhere():

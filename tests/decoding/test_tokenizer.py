@@ -8,7 +8,7 @@ from keras_transformer import Tokenizer
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.engines.tensorflow.tokenizer import GraphTokenizer
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.text.tokenizer import Sample
+from keras_transformer.text.bpe import Sample
 
 HARD = [
     *[
