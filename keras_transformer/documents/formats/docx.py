@@ -1,7 +1,7 @@
 """Word documents: the parts of the zip that hold prose are rewritten, and the others are kept as they are.
 
-python-docx would not do. It does not read footnotes, text boxes or tracked insertions, and it writes every
-part that it knows anew.
+python-docx is not used, because it reads no footnotes, text boxes or tracked insertions, and rewrites every
+part that it knows.
 """
 
 import copy
@@ -18,7 +18,7 @@ from urllib.parse import unquote
 from babel.core import get_global
 
 from keras_transformer.documents.formats.docx_paragraphs import Field, Paragraph, control_holds_prose
-from keras_transformer.documents.segments import DeclaredLanguages, Marked, Segment
+from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, Segment, has_letters
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import MAX_EXPANSION
 from keras_transformer.files.xml_files import Element, XmlFile, check_tag_count, local_name, xml_text
@@ -36,18 +36,18 @@ _SCRIPT_ATTRIBUTES = {  # Word keeps a proofing language for each of three kinds
 }
 
 
-class DocxDocument:
+class DocxDocument(Document):
     """A .docx file. A segment's line is its paragraph's number, counted through the body, then the notes."""
 
     def __init__(self, data: bytes, name: object, languages: Languages | None) -> None:
         self._data, self._name = data, name
-        self._language = _proofing_language(languages[1]) if languages else {}
+        self._language = _language_attributes(languages[1]) if languages else {}
         self._entries, self._members = _unpack(data, name)
         self._parts = self._find_parts()
         check_tag_count(sum(self._members[part].count(b"<") for part in self._parts), name)
         self.segments: list[Segment] = []
         self.skipped: list[tuple[int, str]] = []
-        self._counts: list[int] = []  # of each part's segments
+        self._counts: list[int] = []  # how many segments each part has
         numbers = itertools.count(1)
         for part in self._parts:
             root, before = self._parse(part).root, len(self.segments)
@@ -59,11 +59,11 @@ class DocxDocument:
             self._counts.append(len(self.segments) - before)
 
     @classmethod
-    def stated(cls, data: bytes, name: object) -> DeclaredLanguages:
-        return DeclaredLanguages(cls(data, name, None).proofing_language())
+    def stated(cls, content: bytes, name: object) -> DeclaredLanguages:
+        return DeclaredLanguages(cls(content, name, None).proofing_language())
 
     def proofing_language(self) -> str | None:
-        """That of most of the body's text: a run's own, or else its paragraph style's, or the default."""
+        """The language of most of the body. A run has its own, or its paragraph style's, or the default."""
         root = self._parse(self._parts[0]).root
         w = root.tag.removesuffix("document")
         by_style: dict[str | None, Element] = {}  # None is for a paragraph without a style
@@ -89,10 +89,7 @@ class DocxDocument:
         return None if primary(commonest) in ("", "x", "zxx", "und") else commonest
 
     def render(self, translations: Sequence[Marked | None]) -> bytes:
-        changes = (
-            None if translation == segment.content else translation
-            for segment, translation in zip(self.segments, translations, strict=True)
-        )
+        changes = map(self.changes(translations).get, itertools.count())  # None for an unchanged segment
         rewritten = {}
         for part, count in zip(self._parts, self._counts, strict=True):
             own = list(itertools.islice(changes, count))
@@ -113,7 +110,7 @@ class DocxDocument:
             if all(change is None for change in own):
                 continue
             if isinstance(holder, Paragraph):
-                holder.rebuild(holder.passage.rendered(own), self._language)
+                holder.rebuild(holder.coded.rendered(own), self._language)
             else:
                 holder.set("descr", xml_text("".join(map(str, own[0] or ()))))
         _renumber_format_changes(file.root)
@@ -148,7 +145,7 @@ class DocxDocument:
 def _read_part(
     root: Element, numbers: Iterator[int]
 ) -> Iterator[tuple[int, list[Marked], list[str], Paragraph | Element]]:
-    """For each paragraph and picture's description: its number, its segments, what is left, and itself."""
+    """For each paragraph or picture's alt text: its number, segments, reasons to skip text, and holder."""
     w = root.tag.removesuffix(local_name(root.tag))
     stories = [w + name for name in _STORIES]
     fields: dict[Element, list[Field]] = defaultdict(list)
@@ -164,8 +161,8 @@ def _read_part(
             continue
         if name == "p" and len(element):
             paragraph = Paragraph(element, fields[next(element.iterancestors(*stories), root)])
-            yield number, paragraph.passage.contents, paragraph.skipped, paragraph
-        elif name == "docPr" and any(map(str.isalpha, element.get("descr", ""))):
+            yield number, paragraph.coded.contents, paragraph.skipped, paragraph
+        elif name == "docPr" and has_letters(element.get("descr", "")):
             yield number, [(element.get("descr"),)], [], element
         elif name in ("del", "moveFrom") or (name == "sdt" and not control_holds_prose(element, skipped)):
             left_out.update(element.iter(*wanted))
@@ -180,7 +177,7 @@ def _read_part(
 
 
 def _renumber_format_changes(root: Element) -> None:
-    """A run that was split has left copies of its tracked change of formatting, and each needs its own id."""
+    """Give each tracked change of formatting its own id. Splitting a run copies the change with its id."""
     w = root.tag.removesuffix(local_name(root.tag))
     if changes := list(root.iter(w + "rPrChange")):
         taken, seen = {element.get(w + "id") for element in root.iter("{*}*")}, set()
@@ -199,7 +196,7 @@ def _script_attribute(letter: str) -> str:
     return "bidi" if is_complex else "val"
 
 
-def _proofing_language(tag: str) -> dict[str, str]:
+def _language_attributes(tag: str) -> dict[str, str]:
     """The attributes of <w:lang>. Word needs a region to pick a dictionary, so take the likeliest."""
     language, *rest = normal_tag(tag).split("-")
     likely = get_global("likely_subtags")
@@ -222,7 +219,7 @@ def _unpack(data: bytes, name: object) -> tuple[list[zipfile.ZipInfo], dict[str,
             _check_entries(entries, len(data), name)
             members = {}
             for entry in entries:
-                with archive.open(entry) as member:  # no more is unpacked than is asked for
+                with archive.open(entry) as member:  # a limited read, in case the entry's size is false
                     members[entry.filename] = member.read(entry.file_size + 1)
     except UserError:
         raise

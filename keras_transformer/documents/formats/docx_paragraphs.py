@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from lxml import etree
 
-from keras_transformer.documents.formats.inline_codes import Code, Passage, Role, Text, Token
+from keras_transformer.documents.formats.inline_codes import CodedText, InlineCode, Role, Text, TextOrCode
+from keras_transformer.documents.segments import has_letters
 from keras_transformer.files.xml_files import XML_SPACE, Element, Enter, Leave, local_name, xml_text
 
 _CONTAINERS = {"hyperlink", "ins", "moveTo", "smartTag", "customXml", "dir", "bdo", "sdt", "fldSimple"}
@@ -28,8 +29,8 @@ _FIXED_CONTROLS = {"dataBinding", "dropDownList", "comboBox"}  # Word takes thei
 _CODE_STYLE = re.compile(
     r"(Source|Inline|HTML)?Code(Block|Char)?|VerbatimChar|SourceText|HTMLPreformatted|PreformattedText"
 )
-_UNSEEN = {"lang", "noProof", "webHidden", "hint", "id"}  # elements and attributes that split runs idly
-_UNSEEN_ON_SPACE = {"b", "bCs", "i", "iCs", "color"}
+_INVISIBLE = {"lang", "noProof", "webHidden", "hint", "id"}  # these split runs, but change nothing visible
+_INVISIBLE_ON_SPACE = {"b", "bCs", "i", "iCs", "color"}
 _AFTER_LANGUAGE = {"eastAsianLayout", "specVanish", "oMath", "rPrChange"}  # in the schema's order
 
 
@@ -45,8 +46,8 @@ class _Style:
         looks = set()
         for element in () if properties is None else properties.iterdescendants("{*}*"):
             name = local_name(element.tag)
-            values = frozenset(item for item in element.items() if local_name(item[0]) not in _UNSEEN)
-            if name not in _UNSEEN and (values or name != "rFonts"):
+            values = frozenset(item for item in element.items() if local_name(item[0]) not in _INVISIBLE)
+            if name not in _INVISIBLE and (values or name != "rFonts"):
                 looks.add((name if element.getparent() is properties else f"inner {name}", values))
         return cls(frozenset(looks), properties)
 
@@ -60,30 +61,30 @@ class _InRun(NamedTuple):
 
 @dataclass(eq=False)
 class Field:
-    """A field that has begun. It may end in a later paragraph."""
+    """A Word field that has begun, such as a page number or a link. It may end in a later paragraph."""
 
-    in_prose: bool  # whether it stands in prose, rather than in another field's instruction or value
+    in_prose: bool  # whether it is in prose, and not in another field's instruction or value
     instruction: str = ""
     shows_prose: bool = False
 
 
 class Paragraph:
-    """A <w:p>. `fields` are those open before it, and are updated to those open after it."""
+    """A <w:p> as `coded` text. Reading it updates `fields`, the stack of open fields."""
 
     def __init__(self, element: Element, fields: list[Field]) -> None:
         self._element, self._fields = element, fields
         self._w = element.tag.removesuffix("p")
         self._stale: list[Element] = []  # what a rebuilt paragraph no longer needs
-        self._tokens: list[Token] = []
+        self._tokens: list[TextOrCode] = []
         self._held: list[Any] = []  # the items of a field that is being read
         self._held_from: Field | None = None  # that field, if it began in this paragraph
         self.skipped: list[str] = []
-        if not self._in_prose() and has_words(element):
+        if not self._in_prose() and _has_words(element):
             self.skipped.append("the result of a field, such as a bibliography")
         self._read(element)
         self._release(Role.BARRIER)
         is_code = _CODE_STYLE.fullmatch(self._value(element, "pPr", "pStyle") or "")
-        self.passage = Passage([] if is_code else _merged(self._tokens))
+        self.coded = CodedText([] if is_code else _merged(self._tokens))
 
     def _value(self, element: Element, *path: str, attribute: str = "val") -> str | None:
         """An attribute of a descendant. None if there is no such element."""
@@ -96,11 +97,11 @@ class Paragraph:
     def _in_prose(self) -> bool:
         return not self._fields or self._fields[-1].shows_prose
 
-    def _add(self, token: Token) -> None:
+    def _add(self, token: TextOrCode) -> None:
         if self._in_prose():
             self._tokens.append(token)
         else:
-            self._held += token.items if isinstance(token, Code) else [token]
+            self._held += token.items if isinstance(token, InlineCode) else [token]
 
     def _read(self, parent: Element) -> None:
         for child in parent:
@@ -110,14 +111,14 @@ class Paragraph:
             elif name == "proofErr":
                 self._stale.append(child)
             elif name in _CONTAINERS and self._holds_prose(child, name):
-                self._add(Code(Role.OPEN, [Enter(child)], child))
+                self._add(InlineCode(Role.OPEN, [Enter(child)], child))
                 self._read(_content(child))
-                self._add(Code(Role.CLOSE, [Leave(child)], child))
+                self._add(InlineCode(Role.CLOSE, [Leave(child)], child))
             elif name and (edge := _RANGE.fullmatch(name)):
                 role = Role.START if edge[2] == "Start" else Role.END
-                self._add(Code(role, [child], (edge[1], child.get(self._w + "id"))))
+                self._add(InlineCode(role, [child], (edge[1], child.get(self._w + "id"))))
             elif name not in _PROPERTIES:
-                self._add(Code(self._role(child), [child]))
+                self._add(InlineCode(self._role(child), [child]))
 
     def _holds_prose(self, container: Element, name: str) -> bool:
         if name == "fldSimple":
@@ -134,7 +135,7 @@ class Paragraph:
         if name == "drawing":
             return Role.VERBATIM if element.find("{*}inline") is not None else Role.ANCHOR
         if next(element.iter(self._w + "p"), None) is None and element.find(f".//{self._w}t") is not None:
-            if has_words(element):
+            if _has_words(element):
                 self.skipped.append(f"text inside <{name:.40}>")
             return Role.VERBATIM  # Word stores emoji like this
         return Role.ANCHOR
@@ -142,7 +143,7 @@ class Paragraph:
     def _read_run(self, run: Element) -> None:
         notes = run.iterchildren(self._w + "footnoteReference", self._w + "endnoteReference")
         if any(note.get(self._w + "customMarkFollows") in ("1", "true", "on") for note in notes):
-            self._add(Code(Role.ANCHOR, [run]))  # its text is the note's mark
+            self._add(InlineCode(Role.ANCHOR, [run]))  # its text is the note's mark
             return
         self._stale.append(run)
         style = _Style.of(next(run.iterchildren(self._w + "rPr"), None))
@@ -151,16 +152,16 @@ class Paragraph:
             name = local_name(child.tag)
             if name == "t" or name in _CHARACTERS:
                 if text := _CHARACTERS.get(name) or _shown_text(child):
-                    self._add(Code(role, [Text(text, style)]) if role else Text(text, style))
+                    self._add(InlineCode(role, [Text(text, style)]) if role else Text(text, style))
             elif name == "fldChar":
                 self._read_field_mark(_InRun(child, style))
             elif name not in ("rPr", "lastRenderedPageBreak"):
                 if name == "instrText" and self._fields and len(self._fields[-1].instruction) < 100:
                     self._fields[-1].instruction += child.text or ""
-                self._add(Code(self._role(child), [_InRun(child, style)]))
+                self._add(InlineCode(self._role(child), [_InRun(child, style)]))
 
     def _role_of_text(self, properties: Element | None) -> Role | None:
-        """None for prose."""
+        """The role of a run's text if it is hidden, a symbol or code. None if it is prose."""
         if properties is None:
             return None
         if self._value(properties, "vanish") not in (None, "0", "false", "off"):
@@ -171,7 +172,7 @@ class Paragraph:
         return Role.VERBATIM if is_symbol or is_code else None
 
     def _read_field_mark(self, mark: _InRun) -> None:
-        """A field is a flat series: begin, instruction, separate, result, end."""
+        """Read a <w:fldChar>. A field is a flat series: begin, instruction, separate, result, end."""
         kind, fields = mark.element.get(self._w + "fldCharType"), self._fields
         self._held.append(mark)
         if kind == "begin":
@@ -187,21 +188,21 @@ class Paragraph:
         elif (ended := fields.pop()).shows_prose:
             self._release(Role.CLOSE, ended)
         elif ended.in_prose:
-            is_unseen = ended.instruction.upper().split()[:1] in (["XE"], ["TC"], ["TA"], ["SET"])
-            role = Role.ANCHOR if is_unseen else Role.VERBATIM
+            is_invisible = ended.instruction.upper().split()[:1] in (["XE"], ["TC"], ["TA"], ["SET"])
+            role = Role.ANCHOR if is_invisible else Role.VERBATIM
             self._release(role if self._held_from is ended else Role.BARRIER)
 
     def _release(self, role: Role, key: Field | None = None) -> None:
-        """Make one code of the items held. It cannot move if it has only half of a container."""
+        """Make one code of the held items. It is a barrier if it has only half of a container."""
         steps = (isinstance(item, Enter) - isinstance(item, Leave) for item in self._held)
         depths = list(itertools.accumulate(steps))
         if depths:
             is_whole = min(depths) >= 0 and depths[-1] == 0
-            self._tokens.append(Code(role if is_whole else Role.BARRIER, self._held, key))
+            self._tokens.append(InlineCode(role if is_whole else Role.BARRIER, self._held, key))
         self._held, self._held_from = [], None
 
     def rebuild(self, items: Iterable[Any], language: dict[str, str]) -> None:
-        """Replace the content with a rendered passage. `language` has the attributes of <w:lang>.
+        """Replace the content with what `coded.rendered` gave. `language` has <w:lang>'s attributes.
 
         Elements are moved rather than copied, since a text box has paragraphs of its own to be rebuilt.
         """
@@ -247,15 +248,15 @@ class Paragraph:
 
 
 def control_holds_prose(control: Element, skipped: list[str]) -> bool:
-    """Whether a content control's text is to be translated. If it is prose that cannot be, say so."""
+    """Whether a content control's text is translated. Prose that cannot be is added to `skipped`."""
     kinds = {local_name(child.tag) for child in control.iterfind("{*}sdtPr/*")}
-    if kinds & _FIXED_CONTROLS and not kinds & _VALUE_CONTROLS and has_words(control):
+    if kinds & _FIXED_CONTROLS and not kinds & _VALUE_CONTROLS and _has_words(control):
         skipped.append("a content control that shows a list's entry or stored data")
     return not kinds & (_FIXED_CONTROLS | _VALUE_CONTROLS) and control.find("{*}sdtContent") is not None
 
 
-def has_words(element: Element) -> bool:
-    return any(any(map(str.isalpha, text.text or "")) for text in element.iter("{*}t"))
+def _has_words(element: Element) -> bool:
+    return any(has_letters(text.text or "") for text in element.iter("{*}t"))
 
 
 def _shows_prose(instruction: str) -> bool:
@@ -270,19 +271,19 @@ def _shown_text(element: Element) -> str:
     return "".join(element.itertext()).replace("\n", " ")
 
 
-def _merged(tokens: list[Token]) -> list[Token]:
+def _merged(tokens: list[TextOrCode]) -> list[TextOrCode]:
     """Join runs that look the same. A plain space between two bold words joins them too."""
     tokens = list(_joined_runs(tokens))
     for place in range(1, len(tokens) - 1):
         before, space, after = tokens[place - 1 : place + 2]
         if isinstance(before, Text) and isinstance(space, Text) and isinstance(after, Text):
             differences = {name for name, _ in before.style.looks ^ space.style.looks}
-            if space.text.isspace() and before.style == after.style and differences <= _UNSEEN_ON_SPACE:
+            if space.text.isspace() and before.style == after.style and differences <= _INVISIBLE_ON_SPACE:
                 tokens[place] = Text(space.text, before.style)
     return list(_joined_runs(tokens))
 
 
-def _joined_runs(tokens: list[Token]) -> Iterator[Token]:
+def _joined_runs(tokens: list[TextOrCode]) -> Iterator[TextOrCode]:
     for style, run in itertools.groupby(tokens, lambda one: one.style if isinstance(one, Text) else None):
         if style is None:
             yield from run

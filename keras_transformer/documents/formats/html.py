@@ -10,18 +10,16 @@ import turbohtml
 from babel.core import Locale, UnknownLocaleError
 from turbohtml import Element, Text, Token, TokenType
 
-from keras_transformer.documents.formats import templates
-from keras_transformer.documents.formats.source_ranges import (
-    SPACE,
-    Kind,
-    Piece,
-    Slot,
-    SplicedDocument,
-    Writer,
+from keras_transformer.documents.formats import source_ranges
+from keras_transformer.documents.formats.source_ranges import SPACE, Slot, SourceRange, one_line
+from keras_transformer.documents.segments import (
+    DeclaredLanguages,
+    Inline,
+    Marked,
+    Verbatim,
     has_letters,
-    one_line,
+    joined,
 )
-from keras_transformer.documents.segments import DeclaredLanguages, Inline, Marked, Verbatim, joined
 from keras_transformer.languages.tags import Languages, primary
 
 
@@ -39,7 +37,7 @@ _BLOCKS = _names(
 )
 _VOID = _names("area embed img input param source track wbr")
 _CODE = _names("code kbd listing pre samp tt var")
-_NEVER = _names("iframe math noembed noframes plaintext script style svg textarea xmp")
+_NEVER_TRANSLATED = _names("iframe math noembed noframes plaintext script style svg textarea xmp")
 _PROSE_ATTRIBUTES = _names(
     """alt aria-description aria-label aria-placeholder aria-roledescription aria-valuetext placeholder
     title"""
@@ -49,85 +47,97 @@ _PROSE_META = re.compile(r"(?:(?:og|twitter):)?(?:description|title|keywords|ima
 # In an icon font, a word is the name of a picture.
 _UNTRANSLATED_CLASS = re.compile(r"notranslate|material-(?:icons|symbols)(?:-[\w-]+)?")
 
-_TEMPLATES = templates.syntax(
-    f"{templates.STATEMENT}|{templates.SERVER_STATEMENT}", f"{templates.VALUE}|{templates.SERVER_VALUE}"
-)
+# PHP, ERB, EJS, JSP, Template Toolkit, and the brackets that Vue and Polymer use beside another engine.
+_SERVER_STATEMENTS = [
+    r"<\?php\b(?! +echo\b).*?(?:\?>|\Z)",
+    source_ranges.delimited("<%(?![=-])", "%>", "<%"),
+    source_ranges.delimited(r"\[%(?=-? *[A-Z]{2})", r"%\]", r"\[%"),
+]
+_SERVER_VALUES = [
+    r"<\?(?:=|php\b).*?(?:\?>|\Z)",
+    source_ranges.delimited("<%", "%>", "<%"),
+    source_ranges.delimited(r"\[%", r"%\]"),
+    r"\[\[ ?[\w.$]+ ?\]\]",
+]
+_TEMPLATES = source_ranges.template_pattern(_SERVER_STATEMENTS, _SERVER_VALUES)
 _TAG_NAME = re.compile(f"<[^{SPACE}/>]+")
 _ATTRIBUTE = re.compile(
     f"""([^{SPACE}/>][^{SPACE}/>=]*)(?:[{SPACE}]*=[{SPACE}]*("[^"]*"|'[^']*'|[^{SPACE}>]*))?"""
 )
 _CHARSET = re.compile(r"""(?:charset|encoding)\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
-_LANGUAGE = re.compile(r"(?!und$|mul$|zxx$)[a-z]{2,}(?:[-_][a-z\d]+)*", re.IGNORECASE)  # those three are none
+# The codes und, mul and zxx mean undetermined, several and no language.
+_LANGUAGE = re.compile(r"(?!und$|mul$|zxx$)[a-z]{2,}(?:[-_][a-z\d]+)*", re.IGNORECASE)
 _NUMBERED_TEXT = re.compile("\ue000([0-9]+)\ue001")
 
 
-class HtmlDocument(SplicedDocument):
+class HtmlDocument(source_ranges.SourceRangeDocument):
     """A page or a fragment, of which only the prose and the declared language and charset change."""
 
     def __init__(self, text: str, name: object, languages: Languages | None) -> None:
         super().__init__(text, name)
         self.languages = languages
-        self.hidden: list[Piece] = []
-        self._start_tags: list[tuple[Piece, Token, str]] = []
-        pieces = list(self.pieces())
-        self._mark_prose(pieces)
-        for piece, token, tag in self._start_tags:
-            self._read_attributes(piece, token, tag)
+        self.hidden: list[SourceRange] = []
+        self._start_tags: list[tuple[SourceRange, Token, str]] = []
+        spans = list(self.ranges())
+        self._mark_prose(spans)
+        for span, token, tag in self._start_tags:
+            self._read_attributes(span, token, tag)
         self._start_tags = []
-        _settle_breaks(pieces)
-        self.read(pieces)
+        _end_segments_at_breaks(spans)
+        self.find_segments(spans)
 
-    @staticmethod
-    def stated(text: str, _name: object) -> DeclaredLanguages:
+    @classmethod
+    def stated(cls, content: str, name: object) -> DeclaredLanguages:
         """The language of <body>, or else of <html>."""
         language = ""
-        for token in turbohtml.tokenize(templates.hide(text, _TEMPLATES)[0]):
+        for token in turbohtml.tokenize(source_ranges.hide_templates(content, _TEMPLATES)[0]):
             if token.type == TokenType.START_TAG and token.tag in ("html", "body"):
                 language = (token.attr("lang") or token.attr("xml:lang") or language).strip()
                 if token.tag == "body":
                     break
         return DeclaredLanguages(language if _LANGUAGE.fullmatch(language) else None)
 
-    def pieces(self) -> Iterable[Piece]:
-        view, self.hidden = templates.hide(self.text, _TEMPLATES)
+    def ranges(self) -> Iterable[SourceRange]:
+        """The whole text as ranges, in order. A format that contains HTML overrides this."""
+        view, self.hidden = source_ranges.hide_templates(self.text, _TEMPLATES)
         if view.startswith("<?xml"):
             self._declare_utf8(0, view.find(">"))
-        return self.html_pieces(view, 0)
+        return self.html_ranges(view, 0)
 
-    def html_pieces(self, view: str, offset: int) -> Iterator[Piece]:
-        """The pieces of `view`, which stands for the source from `offset` on, with templates hidden."""
-        pieces: list[Piece] = []
-        drawings: list[int] = []  # where each open <svg> or <math> is in `pieces`
+    def html_ranges(self, view: str, offset: int) -> Iterator[SourceRange]:
+        """The ranges in `view`, which is the source from `offset` on with its templates hidden."""
+        spans: list[SourceRange] = []
+        drawings: list[int] = []  # where each open <svg> or <math> is in `spans`
         for token, start, end in _tokens(view.replace("\r", " "), offset):
-            piece = Piece("point", start, end, token.tag or "")
+            span = SourceRange("anchor", start, end, token.tag or "")
             if token.type == TokenType.TEXT:
-                piece.kind = "text"
+                span.kind = "text"
             elif token.type == TokenType.DOCTYPE:
-                piece.kind, piece.tag = "edge", token.source or ""
+                span.kind, span.tag = "barrier", token.source or ""
             elif token.type in (TokenType.START_TAG, TokenType.END_TAG):
-                piece.kind, piece.tag = _kind(token), token.source or ""
-            if token.type == TokenType.START_TAG and (token.attrs or piece.name == "html"):
-                self._start_tags.append((piece, token, piece.tag))
-            if piece.name in ("svg", "math") and piece.kind == "open":
-                drawings.append(len(pieces))
-            elif drawings and piece.kind == "close" and piece.name == pieces[drawings[-1]].name:
-                piece, *inside = pieces[drawings[-1] :]
-                del pieces[drawings.pop() :]
-                piece.kind, piece.end = "word" if piece.name == "math" else "point", end
-                piece.tag += f"</{piece.name}>"
+                span.kind, span.tag = _kind(token), token.source or ""
+            if token.type == TokenType.START_TAG and (token.attrs or span.name == "html"):
+                self._start_tags.append((span, token, span.tag))
+            if span.name in ("svg", "math") and span.kind == "open":
+                drawings.append(len(spans))
+            elif drawings and span.kind == "close" and span.name == spans[drawings[-1]].name:
+                span, *inside = spans[drawings[-1] :]
+                del spans[drawings.pop() :]
+                span.kind, span.end = "verbatim" if span.name == "math" else "anchor", end
+                span.tag += f"</{span.name}>"
                 for part in inside:
                     part.translate_attributes = False
-            pieces.append(piece)
-        for piece in templates.reveal(pieces, self.hidden, self.text):
-            if piece.kind != "text":
-                yield piece
+            spans.append(span)
+        for span in source_ranges.reveal(spans, self.hidden, self.text):
+            if span.kind != "text":
+                yield span
                 continue
-            # Outer space comes apart, since in Markdown it may stand for the `>` of a quote.
-            source = view[piece.start - offset : piece.end - offset]
-            start = piece.end - len(source.lstrip(SPACE))
-            bounds = [piece.start, start, start + len(source.strip(SPACE)), piece.end]
+            # Outer space gets its own ranges, since in Markdown it may stand for the `>` of a quote.
+            source = view[span.start - offset : span.end - offset]
+            start = span.end - len(source.lstrip(SPACE))
+            bounds = [span.start, start, start + len(source.strip(SPACE)), span.end]
             for start, end in pairwise(dict.fromkeys(bounds)):
-                yield Piece("text", start, end, text=unescape(view[start - offset : end - offset]))
+                yield SourceRange("text", start, end, text=unescape(view[start - offset : end - offset]))
 
     def write(self, slot: Slot, translation: Marked) -> str | None:
         return "".join(
@@ -135,18 +145,20 @@ class HtmlDocument(SplicedDocument):
             for part in translation
         )
 
-    def add_value(self, start: int, view: str, decode: Callable[[str], str], write: Writer) -> None:
-        """Offers a stretch that can hold no markup but a template's, such as an attribute's value."""
+    def add_value(
+        self, start: int, view: str, decode: Callable[[str], str], write: source_ranges.Writer
+    ) -> None:
+        """Add a slot for text whose only markup can be templates, such as an attribute's value."""
         slot = Slot(start, start + len(view), (), write)
         parts: list[Inline] = []
-        for piece in templates.reveal([Piece("text", start, slot.end)], self.hidden, self.text):
-            if piece.kind == "text":
-                parts.append(decode(one_line(view[piece.start - start : piece.end - start])))
+        for span in source_ranges.reveal([SourceRange("text", start, slot.end)], self.hidden, self.text):
+            if span.kind == "text":
+                parts.append(decode(one_line(view[span.start - start : span.end - start])))
             else:
                 parts.append(Verbatim(len(slot.marks)))
-                slot.marks.append(piece)
+                slot.marks.append(span)
         slot.content = joined(parts)
-        self.add(slot)
+        self.add_slot(slot)
 
     def escape_value(self, prose: str, quote: str) -> str:
         prose = _escape(prose).replace("\n", "&#10;")
@@ -158,21 +170,21 @@ class HtmlDocument(SplicedDocument):
         )
         return value if quote else f'"{value}"'
 
-    def _mark_prose(self, pieces: list[Piece]) -> None:
-        """Says of each piece whether it is prose.
+    def _mark_prose(self, spans: list[SourceRange]) -> None:
+        """Set `translate` and `translate_attributes` of each range.
 
-        Where an element ends is up to the standard's tree builder, whose texts have no positions. So it gets
-        the tags with a number in place of each text.
+        Only the standard's tree builder knows where an element ends, but its texts have no positions. So it
+        is given the tags, with the index of each text in place of that text.
         """
         parts, tags, position = [], {}, 0
-        for number, piece in enumerate(pieces):
-            is_text = piece.kind == "text" and piece.text.strip(SPACE)
-            parts.append(f"\ue000{number}\ue001" if is_text else piece.tag)
-            if piece.tag:
-                tags[position] = piece
+        for number, span in enumerate(spans):
+            is_text = span.kind == "text" and span.text.strip(SPACE)
+            parts.append(f"\ue000{number}\ue001" if is_text else span.tag)
+            if span.tag:
+                tags[position] = span
             position += len(parts[-1])
-        is_page = any(piece.name in ("html", "head", "body") for piece in pieces)
-        # Only a template may hold anything, even a table's row.
+        is_page = any(span.name in ("html", "head", "body") for span in spans)
+        # A fragment is parsed inside <template>, the only element that may hold anything, even a table row.
         parse = turbohtml.parse if is_page else partial(turbohtml.parse_fragment, context="template")
         stack: list[tuple[turbohtml.Node, bool, bool]] = [
             (parse("".join(parts), source_locations=True), True, False)
@@ -181,24 +193,24 @@ class HtmlDocument(SplicedDocument):
             node, translate, never = stack.pop()
             if isinstance(node, Text):
                 for found in _NUMBERED_TEXT.findall(node.data):
-                    pieces[int(found)].translate = translate
+                    spans[int(found)].translate = translate
             elif isinstance(node, Element):
                 location = node.source_location
                 tag = tags.get(location.start_tag.start_offset) if location else None
-                choice = self._choice(node, tag if translate else None)
-                attributes = not never and (translate if choice is None else choice)
-                never = never or node.tag in _NEVER
-                translate = attributes and not never and (node.tag not in _CODE or bool(choice))
+                asked = self._asks_to_translate(node, tag if translate else None)
+                attributes = not never and (translate if asked is None else asked)
+                never = never or node.tag in _NEVER_TRANSLATED
+                translate = attributes and not never and (node.tag not in _CODE or bool(asked))
                 if tag:
                     tag.translate, tag.translate_attributes = translate, attributes
             stack += [(child, translate, never) for child in node.children]
         self.skipped.sort()
 
-    def _choice(self, element: Element, tag: Piece | None) -> bool | None:
+    def _asks_to_translate(self, element: Element, tag: SourceRange | None) -> bool | None:
         """Whether the element asks to be translated, or None if it does not say."""
-        choice = element.attr("translate")
-        if choice is not None and choice.lower() in ("", "yes", "no"):
-            return choice.lower() != "no"
+        asked = element.attr("translate")
+        if asked is not None and asked.lower() in ("", "yes", "no"):
+            return asked.lower() != "no"
         if any(map(_UNTRANSLATED_CLASS.fullmatch, (element.attr("class") or "").split())):
             return False
         language = element.attr("lang") or ""
@@ -210,44 +222,44 @@ class HtmlDocument(SplicedDocument):
             return False
         return None
 
-    def _read_attributes(self, piece: Piece, token: Token, tag: str) -> None:
+    def _read_attributes(self, span: SourceRange, token: Token, tag: str) -> None:
         name_end = match.end() if (match := _TAG_NAME.match(tag)) else 0
         values: dict[str, tuple[int, int, str]] = {}
         for match in _ATTRIBUTE.finditer(tag, name_end):
             if match[2]:
                 quote = match[2][0] if match[2][0] in "\"'" else ""
                 start, end = match.start(2) + len(quote), match.end(2) - len(quote)
-                values.setdefault(match[1].lower(), (piece.start + start, piece.start + end, quote))
-        if piece.name == "meta" and (token.attr("charset") or token.attr("http-equiv")):
-            self._declare_utf8(piece.start, piece.end)
-        if not piece.translate_attributes:
+                values.setdefault(match[1].lower(), (span.start + start, span.start + end, quote))
+        if span.name == "meta" and (token.attr("charset") or token.attr("http-equiv")):
+            self._declare_utf8(span.start, span.end)
+        if not span.translate_attributes:
             return
         for name, (start, end, quote) in values.items():
             if _is_prose(token, name):
-                view = tag[start - piece.start : end - piece.start]
+                view = tag[start - span.start : end - span.start]
                 self.add_value(start, view, _decode_value, partial(self._write_value, quote))
-        if self.languages and piece.translate:
-            self._declare_language(self.languages[1], piece, token, values, piece.start + name_end)
+        if self.languages and span.translate:
+            self._declare_language(self.languages[1], span, token, values, span.start + name_end)
 
     def _declare_language(
-        self, language: str, piece: Piece, token: Token, values: dict[str, tuple[int, int, str]], at: int
+        self, language: str, span: SourceRange, token: Token, values: dict[str, tuple[int, int, str]], at: int
     ) -> None:
         settings: dict[str, str] = {name: language for name in ("lang", "xml:lang") if name in values}
-        if piece.name == "html":
+        if span.name == "html":
             settings["lang"] = language
-            if (direction := _direction(language)) != (token.attr("dir") or "ltr").lower():
+            if (direction := _text_direction(language)) != (token.attr("dir") or "ltr").lower():
                 settings["dir"] = direction
         added = "".join(f' {name}="{value}"' for name, value in settings.items() if token.attr(name) is None)
         if added:
-            self.replace(at, at, added)
+            self.replace_text(at, at, added)
         for name in settings.keys() & values.keys():
             if "{" not in (token.attr(name) or ""):  # a template fills it in
-                self.replace(*values[name][:2], settings[name])
+                self.replace_text(*values[name][:2], settings[name])
 
     def _declare_utf8(self, start: int, end: int) -> None:
         match = _CHARSET.search(self.text, start, end)
         if match and match[1].lower() not in ("utf-8", "utf8"):
-            self.replace(*match.span(1), "utf-8")
+            self.replace_text(*match.span(1), "utf-8")
 
 
 def _tokens(view: str, offset: int, depth: int = 0) -> Iterator[tuple[Token, int, int]]:
@@ -263,30 +275,30 @@ def _tokens(view: str, offset: int, depth: int = 0) -> Iterator[tuple[Token, int
             yield from _tokens(view[start:end], offset + start, depth + 1)
         else:
             yield token, offset + start, offset + end
-        # Without a tree, the tokenizer takes what follows these for plain text. The second occurs in SVG.
+        # Without a tree, the tokenizer reads what follows <noscript>, or SVG's <title/>, as plain text.
         holds_markup = token.type == TokenType.START_TAG and (
             token.tag == "noscript" or (token.self_closing and token.tag in ("title", "style"))
         )
 
 
-def _kind(token: Token) -> Kind:
+def _kind(token: Token) -> source_ranges.RangeKind:
     if token.tag in _BLOCKS:
-        return "edge"
+        return "barrier"
     if token.tag == "br":
         return "break"
     if token.tag in _VOID or (token.self_closing and token.tag in ("svg", "math")):
-        return "point"
+        return "anchor"
     return "open" if token.type == TokenType.START_TAG else "close"
 
 
-def _settle_breaks(pieces: list[Piece]) -> None:
+def _end_segments_at_breaks(spans: list[SourceRange]) -> None:
     """A line break ends a segment, as in an address, unless the next word is in lower case."""
-    goes_on = False
-    for piece in reversed(pieces):
-        if piece.kind == "break" and not goes_on:
-            piece.kind = "edge"
-        if piece.kind in ("break", "edge", "word") or (piece.kind == "text" and piece.text.strip()):
-            goes_on = piece.text.lstrip()[:1].islower()
+    continues = False
+    for span in reversed(spans):
+        if span.kind == "break" and not continues:
+            span.kind = "barrier"
+        if span.kind in ("break", "barrier", "verbatim") or (span.kind == "text" and span.text.strip()):
+            continues = span.text.lstrip()[:1].islower()
 
 
 def _is_prose(token: Token, attribute: str) -> bool:
@@ -306,7 +318,7 @@ def _decode_value(source: str) -> str:
     return next(turbohtml.tokenize(f'<a b="{quoted}">')).attr("b") or ""
 
 
-def _direction(language: str) -> str:
+def _text_direction(language: str) -> str:
     try:
         return Locale.parse(primary(language)).text_direction
     except (UnknownLocaleError, ValueError):
@@ -315,4 +327,4 @@ def _direction(language: str) -> str:
 
 def _escape(prose: str) -> str:
     prose = escape(prose, quote=False).replace("\xa0", "&nbsp;")
-    return templates.escape(re.sub("[\0\r]", " ", prose))
+    return source_ranges.escape_templates(re.sub("[\0\r]", " ", prose))

@@ -1,6 +1,6 @@
 """ICU MessageFormat's plurals and selects, rearranged so that each branch is a whole sentence.
 
-Python's parsers for it need the ICU library and a compiler, or are no longer kept.
+Python's parsers for it need the ICU library and a compiler, or are no longer maintained.
 """
 
 import re
@@ -11,12 +11,15 @@ from itertools import groupby
 
 from babel.core import Locale, UnknownLocaleError
 
+from keras_transformer.documents.segments import joined
 from keras_transformer.languages.tags import Languages, primary
 
 MAX_DEPTH = 20
 MAX_SENTENCES = 64
 
-CHOICE = re.compile(r"\{\s*([^\s{},]+)\s*,\s*(plural|selectordinal|select)\s*,(?:\s*offset\s*:\s*(\d+))?")
+COMPLEX_ARGUMENT = re.compile(
+    r"\{\s*([^\s{},]+)\s*,\s*(plural|selectordinal|select)\s*,(?:\s*offset\s*:\s*(\d+))?"
+)
 _KEY = re.compile(r"\s*([^\s{}]+)\s*\{")
 _END = re.compile(r"\s*\}")
 _ARGUMENT = re.compile(r"\{\s*[^\s{},]+\s*(?:,(?:'[^']*'|[^{}'])*)?\}")
@@ -32,68 +35,68 @@ class Argument:
     """`{name}`, `{price, number}` or `#`."""
 
     source: str
-    portable: str | None  # the same where `#` would be another number; None if that cannot be said
+    portable: str | None  # its spelling inside another plural, where `#` changes meaning; None if it has none
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A plural or a select."""
+class ComplexArgument:
+    """A plural or a select, which ICU calls a complex argument."""
 
     head: str  # such as `{count, plural, offset:1`
     kind: str
     branches: tuple[tuple[str, "Message"], ...]
 
 
-Part = str | Argument | Choice
+Part = str | Argument | ComplexArgument
 Message = tuple[Part, ...]
 
 
 def parse(text: str) -> Message:
-    """Raises ValueError, with the cause, if `text` is no ICU message."""
-    message, end = _message(text, 0, None, 0)
+    """Parse an ICU message. Raises ValueError, with the cause, if `text` is not valid."""
+    message, end = _parse_message(text, 0, None, 0)
     if end < len(text):
         raise ValueError("a } has no {")
     return message
 
 
 def whole_sentences(message: Message) -> Message:
-    """`You have {n, plural, one {a file} other {files}}.` with the outer words moved into each branch.
+    """Move the outer words of `You have {n, plural, one {a file} other {files}}.` into each branch.
 
-    Unchanged if that would give too many branches, or change what a `#` stands for.
+    The message stays as it is if that would give too many branches, or change what a `#` stands for.
     """
     try:
-        return _spread(message) if _count(message) <= MAX_SENTENCES else message
+        return _moved_into_branches(message) if _count_sentences(message) <= MAX_SENTENCES else message
     except ValueError:
         return message
 
 
-def choices(message: Message) -> Iterator[Choice]:
+def complex_arguments(message: Message) -> Iterator[ComplexArgument]:
     for part in message:
-        if isinstance(part, Choice):
+        if isinstance(part, ComplexArgument):
             yield part
             for _, branch in part.branches:
-                yield from choices(branch)
+                yield from complex_arguments(branch)
 
 
 def write(message: Message, new: Iterator[Message], in_plural: bool = False) -> str:
-    """The text of `message`, with the next of `new` in place of each of its `stretches`."""
+    """The text of `message`, with the next of `new` in place of each of its `text_runs`."""
     texts = []
-    for item in _stretches_and_choices(message):
-        if isinstance(item, Choice):
+    for item in _runs_and_arguments(message):
+        if isinstance(item, ComplexArgument):
             branches = [f" {key} {{{write(m, new, item.kind != 'select')}}}" for key, m in item.branches]
             texts += [item.head, *branches, "}"]
         else:
-            for part in _joined(next(new)):
+            for part in joined(next(new)):
                 texts.append(part.source if isinstance(part, Argument) else _quote(str(part), in_plural))
     return "".join(texts)
 
 
-def stretches(message: Message) -> Iterator[Message]:
-    """The runs of text and arguments, which have no choice in them."""
-    for item in _stretches_and_choices(message):
-        if isinstance(item, Choice):
+def text_runs(message: Message) -> Iterator[Message]:
+    """The runs of text and simple arguments, in the message and in every branch."""
+    for item in _runs_and_arguments(message):
+        if isinstance(item, ComplexArgument):
             for _, branch in item.branches:
-                yield from stretches(branch)
+                yield from text_runs(branch)
         else:
             yield item
 
@@ -109,15 +112,15 @@ def new_plural_forms(languages: Languages) -> tuple[str, ...]:
     return tuple(form for form in dict.fromkeys(map(target, range(200))) if form not in had)
 
 
-def _message(text: str, at: int, number: Argument | None, depth: int) -> tuple[Message, int]:
-    """The message from `at` to an unmatched brace. `number` is what `#` means there."""
+def _parse_message(text: str, at: int, number: Argument | None, depth: int) -> tuple[Message, int]:
+    """Parse from `at` to an unmatched brace, and return where that is. `number` is what `#` means here."""
     if depth > MAX_DEPTH:
         raise ValueError(f"its choices are nested more than {MAX_DEPTH} deep")
     parts: list[Part] = []
     while at < len(text) and text[at] != "}":
         part: Part
-        if match := CHOICE.match(text, at):
-            part, at = _choice(text, match, depth)
+        if match := COMPLEX_ARGUMENT.match(text, at):
+            part, at = _parse_complex(text, match, depth)
         elif match := _ARGUMENT.match(text, at):
             part, at = Argument(match[0], match[0]), match.end()
         elif number and text[at] == "#":
@@ -127,41 +130,45 @@ def _message(text: str, at: int, number: Argument | None, depth: int) -> tuple[M
         else:
             raise ValueError("a { starts no argument")
         parts.append(part)
-    return _joined(tuple(parts)), at
+    return joined(parts), at
 
 
-def _choice(text: str, head: re.Match[str], depth: int) -> tuple[Choice, int]:
+def _parse_complex(text: str, head: re.Match[str], depth: int) -> tuple[ComplexArgument, int]:
     name, kind, offset = head.groups()
     number = Argument("#", None if offset and offset.strip("0") else f"{{{name}, number}}")
     branches, at = [], head.end()
     while key := _KEY.match(text, at):
-        branch, at = _message(text, key.end(), None if kind == "select" else number, depth + 1)
+        branch, at = _parse_message(text, key.end(), None if kind == "select" else number, depth + 1)
         branches.append((key[1], branch))
         at += 1
     if at > len(text) or not (end := _END.match(text, at)):
         raise ValueError(f"the {kind} of {name} is not closed")
     if "other" not in dict(branches):
         raise ValueError(f"the {kind} of {name} has no branch `other`")
-    return Choice(head[0], kind, tuple(branches)), end.end()
+    return ComplexArgument(head[0], kind, tuple(branches)), end.end()
 
 
-def _count(message: Message) -> int:
+def _count_sentences(message: Message) -> int:
     count = 1
     for part in message:
-        if isinstance(part, Choice):
-            count = min(count * sum(_count(branch) for _, branch in part.branches), MAX_SENTENCES + 1)
+        if isinstance(part, ComplexArgument):
+            count = min(
+                count * sum(_count_sentences(branch) for _, branch in part.branches), MAX_SENTENCES + 1
+            )
     return count
 
 
-def _spread(message: Message, depth: int = 0) -> Message:
+def _moved_into_branches(message: Message, depth: int = 0) -> Message:
     if depth > MAX_DEPTH:
         raise ValueError
     for index, part in enumerate(message):
-        if isinstance(part, Choice):
+        if isinstance(part, ComplexArgument):
             before, after = _portable(message[:index]), _portable(message[index + 1 :])
-            branches = tuple((key, _spread(before + m + after, depth + 1)) for key, m in part.branches)
+            branches = tuple(
+                (key, _moved_into_branches(before + m + after, depth + 1)) for key, m in part.branches
+            )
             return (replace(part, branches=branches),)
-    return _joined(message)
+    return joined(message)
 
 
 def _portable(message: Message) -> Message:
@@ -172,18 +179,10 @@ def _portable(message: Message) -> Message:
     )
 
 
-def _stretches_and_choices(message: Message) -> Iterator[Message | Choice]:
-    for is_choice, group in groupby(message, lambda part: isinstance(part, Choice)):
+def _runs_and_arguments(message: Message) -> Iterator[Message | ComplexArgument]:
+    for is_complex, group in groupby(message, lambda part: isinstance(part, ComplexArgument)):
         parts = tuple(group)
-        yield from [part for part in parts if isinstance(part, Choice)] if is_choice else [parts]
-
-
-def _joined(message: Message) -> Message:
-    parts: list[Part] = []
-    for is_text, group in groupby(message, lambda part: isinstance(part, str)):
-        run = list(group)
-        parts += ["".join(map(str, run))] if is_text else run
-    return tuple(parts)
+        yield from [part for part in parts if isinstance(part, ComplexArgument)] if is_complex else [parts]
 
 
 def _quote(text: str, in_plural: bool) -> str:

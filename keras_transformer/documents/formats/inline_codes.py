@@ -1,9 +1,11 @@
-"""From a flat run of text and codes to segments whose tags nest, and back. XLIFF and Word share this.
+"""Inline codes, the markup inside an XLIFF unit or a Word paragraph, as the marks of segments, and back.
 
-Their markup need not nest: a bookmark overlaps a link, a code is closed in the next unit, and a field begins
-inside a tracked insertion. What nests becomes a tag, and the rest keeps its order or its place.
+Codes need not nest: a bookmark overlaps a link, a code is closed in the next unit, and a field begins inside
+a tracked insertion. Codes that nest become tags. The others keep their order, or end the segment.
 """
 
+import html
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,27 +13,51 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from keras_transformer.documents.segments import Anchor, Close, Inline, Marked, Open, Verbatim, joined
+from keras_transformer.documents.segments import (
+    Anchor,
+    Close,
+    Inline,
+    Marked,
+    Open,
+    Verbatim,
+    decode_entities,
+    has_letters,
+    is_count,
+    joined,
+)
 
 _MAX_TAGS = 8  # of one kind inside each other; deeper ones are treated as if they did not nest
+
+# The HTML and ICU syntax that `EmbeddedMarkup` looks for.
+_TAG = r"<(?P<closing>/?)(?P<name>[A-Za-z\d][\w:-]*+)(?:\s[^<>]*+)?/?>|<!--[^<>]*+>"
+_COMPLEX_ARGUMENT = r"\{\s*+[\w.]++\s*+,\s*+(?:plural|select|selectordinal)\s*+,"
+_BRANCH = r"\s*+[=\w-]++\s*+\{"
+_ICU = (
+    rf"(?P<syntax>{_COMPLEX_ARGUMENT}(?:\s*+offset:\s*+\d++)?{_BRANCH}|\}}{_BRANCH}|\}}\s*+\}})"
+    r"|(?P<argument>#|\{\s*+[\w.]++\s*+(?:,[^{}]*+)?\})"
+)
+_TAGS, _TAGS_AND_ICU = re.compile(_TAG), re.compile(f"{_TAG}|{_ICU}")
+_BLOCK = re.compile(r"p|div|[uod]l|li|d[dt]|h[1-6r]|table|t[dhr]|t(head|body)|blockquote|section|figure")
+_INLINE = {"a", "b", "i", "u", "em", "strong", "span"}
+_LITERAL = {"code", "kbd", "pre", "samp", "script", "style"}
 
 
 class Role(Enum):
     """How a code behaves when the words around it are translated."""
 
     ANCHOR = auto()  # a point that moves with its neighbours
-    ORDERED = auto()  # an anchor that never overtakes another such, since it is half of a pair
+    ORDERED = auto()  # an anchor that is half of a pair, so it keeps its order among such anchors
     BREAK = auto()  # an anchor that divides two words
-    VERBATIM = auto()
+    VERBATIM = auto()  # a word that is copied
     BARRIER = auto()  # ends a segment, so that no word crosses it
-    OPEN = auto()  # these two are barriers unless they nest
+    OPEN = auto()  # OPEN and CLOSE enclose a container, such as a link; they are barriers unless they nest
     CLOSE = auto()
-    START = auto()  # these two are ordered anchors unless they nest
+    START = auto()  # START and END enclose a range, such as a bookmark; they are ORDERED unless they nest
     END = auto()
 
 
 class Text(NamedTuple):
-    """Prose in one formatting."""
+    """A run of prose that has the same formatting throughout."""
 
     text: str
     style: Any = None  # hashable
@@ -39,8 +65,8 @@ class Text(NamedTuple):
 
 
 @dataclass
-class Code:
-    """Markup. Its `items` are the format's own, and come back as they are."""
+class InlineCode:
+    """A piece of markup. Its `items` are the format's own objects, which rendering returns unchanged."""
 
     role: Role
     items: list[Any]
@@ -48,44 +74,48 @@ class Code:
     is_count: bool = False  # as in `Verbatim`
 
 
-Token = Text | Code
+TextOrCode = Text | InlineCode
 
 
 @dataclass
-class _Pair:
+class _PairedCode:
     """Two codes that nest, and what lies between them."""
 
-    start: Code
-    inside: list["Token | _Pair"] = field(default_factory=list)
+    start: InlineCode
+    inside: list["_Node"] = field(default_factory=list)
     end: list[Any] = field(default_factory=list)
 
 
-class Passage:
-    """A paragraph or a unit. Each stretch between barriers that has words is one of its `contents`."""
+_Node = TextOrCode | _PairedCode
 
-    def __init__(self, tokens: Sequence[Token]) -> None:
+
+class CodedText:
+    """A paragraph or unit as text and codes. `contents` has a segment for the words between two barriers."""
+
+    def __init__(self, tokens: Sequence[TextOrCode]) -> None:
         _pair_containers(tokens)
         _pair_ranges(tokens)
-        self._parts: list[_Stretch | list[Any]] = []
-        for _, group in groupby(tokens, lambda token: _is(token, Role.BARRIER)):
+        self._parts: list[_CodedSegment | list[Any]] = []
+        for _, group in groupby(tokens, lambda one: isinstance(one, InlineCode) and one.role is Role.BARRIER):
             part = list(group)
-            self._parts.append(_Stretch(part) if any(map(_has_words, part)) else _items(part))
-        self.contents = [part.content for part in self._parts if isinstance(part, _Stretch)]
+            has_words = any(isinstance(token, Text) and has_letters(token.text) for token in part)
+            self._parts.append(_CodedSegment(part) if has_words else _items(part))
+        self.contents = [part.content for part in self._parts if isinstance(part, _CodedSegment)]
 
     def rendered(self, translations: Iterable[Marked | None]) -> Iterator[Any]:
-        """Texts and the codes' items, with a translation or None for each of the contents."""
+        """The texts and the codes' items to write, given a translation or None for each of `contents`."""
         remaining = iter(translations)
         for part in self._parts:
-            yield from part.rendered(next(remaining)) if isinstance(part, _Stretch) else part
+            yield from part.rendered(next(remaining)) if isinstance(part, _CodedSegment) else part
 
 
-class _Stretch:
-    """One segment. At each level the commonest formatting is the base, and any other is a tag."""
+class _CodedSegment:
+    """One segment. Inside each tag the commonest formatting is the base, and any other becomes a tag."""
 
-    def __init__(self, tokens: list[Token]) -> None:
+    def __init__(self, tokens: list[TextOrCode]) -> None:
         self._original = _items(tokens)
-        self._points: dict[int, Code] = {}
-        self._tags: dict[int, tuple[list[Any], Any, list[Any]]] = {}  # the start, the base inside, the end
+        self._codes: dict[int, InlineCode] = {}
+        self._tags: dict[int, tuple[list[Any], Any, list[Any]]] = {}  # start, base style, end
         self._spaced: set[int] = set()  # the breaks that were given a space
         self._parts: list[Inline] = []
         nodes = _nested(tokens)
@@ -97,7 +127,7 @@ class _Stretch:
         if translation is None or translation == self.content:
             yield from self._original
             return
-        ordered = (code for code in self._points.values() if code.role is Role.ORDERED)
+        ordered = (code for code in self._codes.values() if code.role is Role.ORDERED)
         styles = [self._base]
         for part in self._without_added_spaces(translation):
             if isinstance(part, str):
@@ -109,7 +139,7 @@ class _Stretch:
                 yield from self._tags[part.id][2]
                 styles.pop()
             else:
-                code = self._points[part.id]
+                code = self._codes[part.id]
                 yield from (next(ordered) if code.role is Role.ORDERED else code).items
 
     def _without_added_spaces(self, translation: Marked) -> Marked:
@@ -122,7 +152,7 @@ class _Stretch:
                     parts[place + 1] = after.removeprefix(" ")
         return joined(parts)
 
-    def _add_level(self, nodes: list[Token | _Pair], base: Any) -> None:
+    def _add_level(self, nodes: list[_Node], base: Any) -> None:
         for style, run in groupby(zip(_styles(nodes, base), nodes, strict=True), lambda pair: pair[0]):
             if style != base:
                 tag = self._open([], style, [])
@@ -131,17 +161,17 @@ class _Stretch:
             if style != base:
                 self._parts.append(Close(tag))
 
-    def _add(self, node: Token | _Pair, style: Any) -> None:
+    def _add(self, node: _Node, style: Any) -> None:
         if isinstance(node, Text):
             self._parts.append(node.text)
-        elif isinstance(node, _Pair):
+        elif isinstance(node, _PairedCode):
             base = _commonest_style(node.inside) or style
             tag = self._open(node.start.items, base, node.end)
             self._add_level(node.inside, base)
             self._parts.append(Close(tag))
         else:
-            number = len(self._points) + len(self._tags)
-            self._points[number] = node
+            number = len(self._codes) + len(self._tags)
+            self._codes[number] = node
             last = self._parts[-1] if self._parts else " "
             if node.role is Role.BREAK and not (isinstance(last, str) and last[-1].isspace()):
                 self._parts.append(" ")
@@ -151,16 +181,16 @@ class _Stretch:
             )
 
     def _open(self, start: list[Any], base: Any, end: list[Any]) -> int:
-        number = len(self._points) + len(self._tags)
+        number = len(self._codes) + len(self._tags)
         self._tags[number] = start, base, end
         self._parts.append(Open(number))
         return number
 
 
-def _pair_containers(tokens: Sequence[Token]) -> None:
-    """Make barriers of the OPEN and CLOSE codes that cross, lack a partner or have a barrier inside."""
-    stack: list[Code] = []
-    for code in [*(token for token in tokens if isinstance(token, Code)), Code(Role.BARRIER, [])]:
+def _pair_containers(tokens: Sequence[TextOrCode]) -> None:
+    """Turn the OPEN and CLOSE codes that cross, lack a partner or enclose a barrier into barriers."""
+    stack: list[InlineCode] = []
+    for code in [*(token for token in tokens if isinstance(token, InlineCode)), InlineCode(Role.BARRIER, [])]:
         if code.role is Role.OPEN and len(stack) < _MAX_TAGS:
             stack.append(code)
         elif code.role is Role.CLOSE and stack and stack[-1].key == code.key:
@@ -171,9 +201,9 @@ def _pair_containers(tokens: Sequence[Token]) -> None:
             stack.clear()
 
 
-def _pair_ranges(tokens: Sequence[Token]) -> None:
-    """Make OPEN and CLOSE of the START and END codes that nest among those, and anchors of the others."""
-    levels: list[dict[Hashable, Code]] = [{}]  # the ranges that have started in each open container
+def _pair_ranges(tokens: Sequence[TextOrCode]) -> None:
+    """Turn the START and END codes that nest into OPEN and CLOSE, and the others into ORDERED anchors."""
+    levels: list[dict[Hashable, InlineCode]] = [{}]  # the ranges that have started in each open container
     for code in tokens:
         if isinstance(code, Text):
             continue
@@ -197,48 +227,48 @@ def _pair_ranges(tokens: Sequence[Token]) -> None:
                     start.role, code.role = Role.OPEN, Role.CLOSE
 
 
-def _nested(tokens: list[Token]) -> list[Token | _Pair]:
-    """The tokens as a tree. A pair with no text inside is one point, and so are like points in a row."""
-    pairs = [_Pair(Code(Role.OPEN, []))]
+def _nested(tokens: list[TextOrCode]) -> list[_Node]:
+    """The tokens as a tree. A pair with no text inside becomes one code, as do neighbours with one role."""
+    pairs = [_PairedCode(InlineCode(Role.OPEN, []))]
     for token in tokens:
-        node: Token | _Pair = token
-        if isinstance(token, Code):
+        node: _Node = token
+        if isinstance(token, InlineCode):
             if token.role is Role.OPEN:
-                pairs.append(_Pair(token))
+                pairs.append(_PairedCode(token))
                 continue
-            node = Code(token.role, list(token.items), is_count=token.is_count)
+            node = InlineCode(token.role, list(token.items), is_count=token.is_count)
             if token.role is Role.CLOSE:
                 pairs[-1].end = token.items
                 node = _collapsed(pairs.pop())
         siblings = pairs[-1].inside
         last = siblings[-1] if siblings else None
-        if isinstance(node, Code) and isinstance(last, Code) and last.role is node.role:
+        if isinstance(node, InlineCode) and isinstance(last, InlineCode) and last.role is node.role:
             last.items += node.items
         else:
             siblings.append(node)
     return pairs[0].inside
 
 
-def _collapsed(pair: _Pair) -> Code | _Pair:
-    codes = [node for node in pair.inside if isinstance(node, Code)]
+def _collapsed(pair: _PairedCode) -> InlineCode | _PairedCode:
+    codes = [node for node in pair.inside if isinstance(node, InlineCode)]
     roles = {code.role for code in codes} - {Role.ANCHOR}
     if len(codes) < len(pair.inside) or len(roles) > 1:
         return pair
-    return Code(roles.pop() if roles else Role.ANCHOR, [*pair.start.items, *_items(codes), *pair.end])
+    return InlineCode(roles.pop() if roles else Role.ANCHOR, [*pair.start.items, *_items(codes), *pair.end])
 
 
-def _commonest_style(nodes: list[Token | _Pair]) -> Any:
+def _commonest_style(nodes: list[_Node]) -> Any:
     lengths: Counter[Any] = Counter()
     for node in nodes:
         if isinstance(node, Text):
             lengths[node.style] += len(node.text)
     if lengths:
         return lengths.most_common(1)[0][0]
-    inner = (_commonest_style(node.inside) for node in nodes if isinstance(node, _Pair))
+    inner = (_commonest_style(node.inside) for node in nodes if isinstance(node, _PairedCode))
     return next((style for style in inner if style is not None), None)
 
 
-def _styles(nodes: list[Token | _Pair], base: Any) -> list[Any]:
+def _styles(nodes: list[_Node], base: Any) -> list[Any]:
     """Each node's formatting. Markup has that of the texts on both sides if they agree, or else the base."""
     styles = [base] * len(nodes)
     last = None  # the place of the latest text
@@ -250,13 +280,60 @@ def _styles(nodes: list[Token | _Pair], base: Any) -> list[Any]:
     return styles
 
 
-def _items(tokens: Iterable[Token]) -> list[Any]:
-    return [item for token in tokens for item in (token.items if isinstance(token, Code) else [token])]
+def _items(tokens: Iterable[TextOrCode]) -> list[Any]:
+    return [item for token in tokens for item in (token.items if isinstance(token, InlineCode) else [token])]
 
 
-def _is(token: Token, role: Role) -> bool:
-    return isinstance(token, Code) and token.role is role
+class EmbeddedMarkup:
+    """Finds the HTML and ICU syntax that an XLIFF source holds as plain text, as web frameworks export it.
 
+    The constructor takes the source's whole text, and `tokens` takes that text again piece by piece.
+    """
 
-def _has_words(token: Token) -> bool:
-    return isinstance(token, Text) and any(map(str.isalpha, token.text))
+    def __init__(self, whole: str) -> None:
+        self._pattern = _TAGS_AND_ICU if re.search(_COMPLEX_ARGUMENT, whole) else _TAGS
+        self._closed = {tag["name"].lower() for tag in _TAGS.finditer(whole) if tag["closing"]}
+        self._has_entities = decode_entities(whole) != whole
+        self._literal: str | None = None  # the open element whose text is not prose
+        # What a program that shows the text would take for markup.
+        self.reserved = re.compile(r"<[/!?A-Za-z]\w*" + ("|[{}#]" if self._pattern is _TAGS_AND_ICU else ""))
+
+    def tokens(self, text: str) -> Iterator[TextOrCode]:
+        """The next piece as text and codes. Each code's only item is its source text."""
+        done = 0
+        for match in self._pattern.finditer(text):
+            name = (match["name"] or "").lower()
+            if role := self._role(match, name):
+                yield from self._between(text[done : match.start()])
+                yield InlineCode(role, [match[0]], name, is_count(match[0]))
+                done = match.end()
+                if name == self._literal and match["closing"]:
+                    self._literal = None
+                elif name in _LITERAL and name in self._closed and not match["closing"]:
+                    self._literal = self._literal or name
+        yield from self._between(text[done:])
+
+    def escaped(self, prose: str) -> str:
+        return html.escape(prose, quote=False) if self._has_entities else prose
+
+    def _between(self, text: str) -> Iterator[TextOrCode]:
+        if text and self._literal:
+            yield InlineCode(Role.VERBATIM, [text])
+        elif text:
+            yield Text(decode_entities(text))
+
+    def _role(self, match: re.Match[str], name: str) -> Role | None:
+        """The role of a match, or None if it only looks like a tag, as in "Press <Enter>"."""
+        if self._literal or match.lastgroup == "argument":
+            return Role.VERBATIM
+        if match.lastgroup == "syntax" or _BLOCK.fullmatch(name):
+            return Role.BARRIER
+        if not name:
+            return Role.ANCHOR
+        if name == "br":
+            return Role.BREAK
+        if name == "img" or match[0].endswith("/>") or (name in _LITERAL and name in self._closed):
+            return Role.VERBATIM
+        if name in self._closed or name in _INLINE:
+            return Role.END if match["closing"] else Role.START
+        return None

@@ -9,38 +9,27 @@ from typing import Any
 
 import pyromark
 
-from keras_transformer.documents.formats import templates
+from keras_transformer.documents.formats import markdown_syntax as syntax
+from keras_transformer.documents.formats import source_ranges
 from keras_transformer.documents.formats.html import HtmlDocument
-from keras_transformer.documents.formats.markdown_syntax import (
-    EMPHASIS,
-    INDENTING,
-    OPTIONS,
-    TEMPLATES,
-    Event,
-    Place,
-    events,
-    hide_addresses,
-    label_key,
-    offsets,
-    write_inline,
-)
-from keras_transformer.documents.formats.source_ranges import Kind, Piece, Slot, has_letters, one_line
-from keras_transformer.documents.segments import Marked
+from keras_transformer.documents.formats.markdown_syntax import EMPHASIS, Event
+from keras_transformer.documents.formats.source_ranges import RangeKind, Slot, SourceRange, one_line
+from keras_transformer.documents.segments import Marked, has_letters
 
 _FRONT_MATTER = re.compile(
     r"---[ \t]*\n(?![ \t]*\n).*?^(?:---|\.\.\.)[ \t]*$|\+\+\+[ \t]*\n.*?^\+\+\+[ \t]*$",
     re.DOTALL | re.MULTILINE,
 )
-_KINDS: dict[str, Kind] = {
-    "Code": "word",
-    "InlineMath": "word",
-    "DisplayMath": "edge",
-    "FootnoteReference": "point",
+_KINDS: dict[str, RangeKind] = {
+    "Code": "verbatim",
+    "InlineMath": "verbatim",
+    "DisplayMath": "barrier",
+    "FootnoteReference": "anchor",
     "HardBreak": "break",
 }
 _INLINE = {*EMPHASIS, "Link", "Image", "Text", "SoftBreak", "InlineHtml", *_KINDS}
 _TITLE = re.compile(r"""\s(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)')\s*\)?\Z""")
-_INDENTING, _INDENT = re.compile(INDENTING), re.compile(" *")
+_INDENTING, _INDENT = re.compile(syntax.INDENTING), re.compile(" *")
 _ADMONITION = re.compile(r'[:!?=][^"]*"(.*)"|::: ?(?:note|tip|info|warning|danger|caution|details) +(\S.*)')
 _PLAIN_TITLE = re.compile(r"(?:[^\W_]|[ ,.;:?!'’()/+-])+")
 _ESCAPE_OR_ENTITY = re.compile(r"\\([!-/:-@\[-`{-~])|&#?\w+;")
@@ -49,47 +38,48 @@ _ESCAPE_OR_ENTITY = re.compile(r"\\([!-/:-@\[-`{-~])|&#?\w+;")
 class MarkdownDocument(HtmlDocument):
     """A Markdown file, of which only the prose changes."""
 
-    def pieces(self) -> Iterable[Piece]:
+    def ranges(self) -> Iterable[SourceRange]:
         front = match.end() if (match := _FRONT_MATTER.match(self.text)) else 0
-        view, self.hidden = templates.hide("\n" * front + self.text[front:].replace("\r", "\n"), TEMPLATES)
+        body = "\n" * front + self.text[front:].replace("\r", "\n")
+        view, self.hidden = source_ranges.hide_templates(body, syntax.TEMPLATES)
         self._html_view = view = self._with_bodies_as_items(view)
-        self._view, self._addresses = hide_addresses(view)
+        self._view, self._addresses = syntax.hide_addresses(view)
         self._html_blocks: list[tuple[int, int]] = []
-        self._line_openers: set[int] = set()  # the prose that a block's syntax could take the place of
+        self._line_openers: set[int] = set()  # where prose could be misread as a block's syntax
         self._labels: set[str] = set()
         self._has_math = False
         self._read_definitions()
-        return self._read_events(events(self._view))
+        return self._read_events(syntax.events(self._view))
 
     def write(self, slot: Slot, translation: Marked) -> str | None:
         block = bisect_right(self._html_blocks, slot.start, key=lambda block: block[0]) - 1
         if block >= 0 and slot.start < self._html_blocks[block][1]:
             return super().write(slot, translation)
-        place = Place(
+        surroundings = syntax.Surroundings(
             slot.start in self._line_openers,
             self.text[slot.start - 1 : slot.start],
             self.text[slot.end : slot.end + 1],
             self._labels,
             self._has_math,
         )
-        return write_inline(translation, slot.marks, partial(self.source, slot), place)
+        return syntax.write_inline(translation, slot.marks, partial(self.source, slot), surroundings)
 
     def escape_value(self, prose: str, quote: str) -> str:
-        # These two are read before the tag is.
+        # Markdown reads a table's bars and code's backticks before it reads a tag.
         return super().escape_value(prose, quote).replace("|", "&#124;").replace("`", "&#96;")
 
     def _with_bodies_as_items(self, view: str) -> str:
-        """The parser takes the indented body of `!!! note` for code, so show it that line as a list item."""
+        """Disguise `!!! note` as a list item, or the parser would read its indented body as code."""
         parts, done = [], 0
-        for piece in self.hidden:
-            line_start = self.line_starts[self.line(piece.start) - 1]
-            if _INDENTING.match(self.text, piece.start) and _INDENT.fullmatch(view, line_start, piece.start):
-                parts += [view[done : piece.start], "-   "]
-                done = piece.start + 4
+        for span in self.hidden:
+            line_start = self.line_starts[self.line(span.start) - 1]
+            if _INDENTING.match(self.text, span.start) and _INDENT.fullmatch(view, line_start, span.start):
+                parts += [view[done : span.start], "-   "]
+                done = span.start + 4
         return "".join([*parts, view[done:]])
 
-    def _add_admonition_title(self, line: Piece) -> None:
-        """Offer the title in `!!! note "Title"`, if any. It has no escapes, so it must be plain words."""
+    def _add_admonition_title(self, line: SourceRange) -> None:
+        """Add a slot for the title in `!!! note "Title"`. It has no escapes, so it must be plain words."""
         if not (match := _ADMONITION.fullmatch(self.text, line.start, line.end)):
             return
         start, end = match.span(match.lastindex or 0)
@@ -98,32 +88,32 @@ class MarkdownDocument(HtmlDocument):
             return text if _PLAIN_TITLE.fullmatch(text := "".join(map(str, translation))) else None
 
         if _PLAIN_TITLE.fullmatch(title := self.text[start:end]):
-            self.add(Slot(start, end, (title,), write))
+            self.add_slot(Slot(start, end, (title,), write))
         elif has_letters(title):
             self.skipped.append((self.line(start), "a title with markup in it"))
 
     def _read_definitions(self) -> None:
-        definitions = pyromark.reference_definitions(self._view, options=OPTIONS)
-        offset = offsets(self._view)
+        definitions = pyromark.reference_definitions(self._view, options=syntax.OPTIONS)
+        offset = syntax.offsets(self._view)
         for label, definition in definitions.items():
-            self._labels.add(label_key(label))
+            self._labels.add(syntax.label_key(label))
             if definition["title"]:
                 self._add_title(offset[definition["span"]["start"]], offset[definition["span"]["end"]])
 
-    def _read_events(self, stream: Iterator[Event]) -> Iterator[Piece]:
-        done = 0  # where the last piece ended
+    def _read_events(self, stream: Iterator[Event]) -> Iterator[SourceRange]:
+        done = 0  # where the last range ended
         opens_line = False
         for event in stream:
             if event.name == "CodeBlock":
                 _skip_to_end(stream, event)
-                found = [Piece("edge", event.start, event.start)]
+                found = [SourceRange("barrier", event.start, event.start)]
             elif event.name == "HtmlBlock":
                 found = self._html_block(event, _skip_to_end(stream, event))
             elif event.name in _INLINE:
-                found = self._inline_pieces(event, stream, done)
+                found = self._inline_ranges(event, stream, done)
             else:
                 tag = {"Start": "<p>", "End": "</p>"}.get(event.side, "")
-                found = [Piece("edge", event.start, event.start, tag=tag)]
+                found = [SourceRange("barrier", event.start, event.start, tag=tag)]
             if opens_line and found:
                 self._line_openers.add(found[0].start)
             if event.name == "Heading":
@@ -134,50 +124,49 @@ class MarkdownDocument(HtmlDocument):
             done = found[-1].end if found else done
             yield from found
 
-    def _inline_pieces(self, event: Event, stream: Iterator[Event], done: int) -> list[Piece]:
+    def _inline_ranges(self, event: Event, stream: Iterator[Event], done: int) -> list[SourceRange]:
         start, end = event.start, event.end
         if event.name == "Text":
             # The range of an escaped character leaves out its backslash.
             escaped = start > done and self._view[start - 1] == "\\"
             if self._view[start:end] != event.data:
-                return [Piece("text", start - escaped, end, text=event.data)]
-            whole = [Piece("text", start, end, text=self.text[start:end])]
-            found = [
-                *templates.reveal(templates.reveal(whole, self.hidden, self.text), self._addresses, self.text)
-            ]
-            for piece in found:
-                if piece.kind == "edge":
-                    self._add_admonition_title(piece)
-            found = [piece for piece in found if piece.start >= done]
+                return [SourceRange("text", start - escaped, end, text=event.data)]
+            found = [SourceRange("text", start, end, text=self.text[start:end])]
+            for hidden in (self.hidden, self._addresses):
+                found = [*source_ranges.reveal(found, hidden, self.text)]
+            for span in found:
+                if span.kind == "barrier":
+                    self._add_admonition_title(span)
+            found = [span for span in found if span.start >= done]
             if escaped and found:
                 found[0].start -= 1
             return found
         if event.name == "SoftBreak":
-            return [Piece("text", start, end, text=" ")]
+            return [SourceRange("text", start, end, text=" ")]
         if event.name == "InlineHtml":
             view = _unquoted(self._html_view[start : end - 1]) + ">"
-            return [*self.html_pieces(view, start)]
+            return [*self.html_ranges(view, start)]
         if event.name in _KINDS:
             self._has_math |= event.name.endswith("Math")
             if event.name == "HardBreak":  # with the next line's `>` or indent, which must move with it
                 end = match.end() if (match := re.compile("[ \t>]*").match(self._view, end)) else end
-            return [Piece(_KINDS[event.name], start, end, event.name, markdown=True)]
+            return [SourceRange(_KINDS[event.name], start, end, event.name, markdown=True)]
         if event.name in EMPHASIS:
             width = 2 if event.name == "Strong" or self._view.startswith("~~", start) else 1
             if event.side == "Start":
-                return [Piece("open", start, start + width, EMPHASIS[event.name], markdown=True)]
-            return [Piece("close", end - width, end, EMPHASIS[event.name], markdown=True)]
-        return [self._link_piece(event, stream, done)]
+                return [SourceRange("open", start, start + width, EMPHASIS[event.name], markdown=True)]
+            return [SourceRange("close", end - width, end, EMPHASIS[event.name], markdown=True)]
+        return [self._link_range(event, stream, done)]
 
-    def _link_piece(self, event: Event, stream: Iterator[Event], done: int) -> Piece:
+    def _link_range(self, event: Event, stream: Iterator[Event], done: int) -> SourceRange:
         name, opener = ("a", "[") if event.name == "Link" else ("img", "![")
         link: dict[str, Any] = event.data
         if link["link_type"] in ("Autolink", "Email"):
             _skip_to_end(stream, event)
-            return Piece("word", event.start, event.end, "Autolink", markdown=True)
+            return SourceRange("verbatim", event.start, event.end, "Autolink", markdown=True)
         if event.side == "Start":
-            return Piece("open", event.start, event.start + len(opener), name, markdown=True)
-        close = Piece("close", self._view.index("]", done), event.end, name, markdown=True)
+            return SourceRange("open", event.start, event.start + len(opener), name, markdown=True)
+        close = SourceRange("close", self._view.index("]", done), event.end, name, markdown=True)
         if link["link_type"] in ("Shortcut", "Collapsed"):
             label = one_line(_unquoted(self.text[event.start + len(opener) : close.start]))
             close.text = f"][{label}]"
@@ -185,19 +174,19 @@ class MarkdownDocument(HtmlDocument):
             self._add_title(close.start, close.end)
         return close
 
-    def _html_block(self, block: Event, lines: list[Event]) -> list[Piece]:
+    def _html_block(self, block: Event, lines: list[Event]) -> list[SourceRange]:
         parts, at = [], block.start
         for line in lines:
             if line.name == "Html":  # what lies between is the `>` or indent of an enclosing block
                 parts += [" " * (line.start - at), self._html_view[line.start : line.end]]
                 at = line.end
         self._html_blocks.append((block.start, at))
-        pieces = [*self.html_pieces("".join(parts), block.start)]
-        for piece in pieces:
-            if piece.kind != "text":  # the first tag is what makes this a block of HTML, so it stays first
-                piece.kind = "edge"
+        spans = [*self.html_ranges("".join(parts), block.start)]
+        for span in spans:
+            if span.kind != "text":  # the first tag is what makes this a block of HTML, so it stays first
+                span.kind = "barrier"
                 break
-        return [Piece("edge", block.start, block.start), *pieces, Piece("edge", at, at)]
+        return [SourceRange("barrier", block.start, block.start), *spans, SourceRange("barrier", at, at)]
 
     def _add_title(self, start: int, end: int) -> None:
         if match := _TITLE.search(self._view, start, end):
@@ -208,7 +197,7 @@ class MarkdownDocument(HtmlDocument):
     def _write_title(self, slot: Slot, translation: Marked) -> str:
         special = re.compile(rf"[\\|`{self.text[slot.end]}]|&(?=#?\w+;)")
         return "".join(
-            templates.escape(special.sub(r"\\\g<0>", one_line(part)))
+            source_ranges.escape_templates(special.sub(r"\\\g<0>", one_line(part)))
             if isinstance(part, str)
             else self.source(slot, part)
             for part in translation
@@ -216,7 +205,7 @@ class MarkdownDocument(HtmlDocument):
 
 
 def _skip_to_end(stream: Iterator[Event], start: Event) -> list[Event]:
-    """The events inside an element that cannot hold another of its kind."""
+    """Consume and return the events inside an element that cannot hold another of its kind."""
     inside = []
     while (event := next(stream)).name != start.name:
         inside.append(event)

@@ -8,9 +8,9 @@ import numpy as np
 import pyromark
 from pyromark import Options
 
-from keras_transformer.documents.formats import templates
-from keras_transformer.documents.formats.source_ranges import Node, Pair, Piece, one_line
-from keras_transformer.documents.segments import Anchor, Close, Inline, Marked, Open, Verbatim, joined
+from keras_transformer.documents.formats import source_ranges
+from keras_transformer.documents.formats.source_ranges import Node, SourceRange, one_line
+from keras_transformer.documents.segments import Anchor, Close, Inline, Mark, Marked, Open, joined
 
 OPTIONS = (
     Options.ENABLE_TABLES
@@ -23,25 +23,18 @@ OPTIONS = (
 )
 EMPHASIS = {"Emphasis": "em", "Strong": "strong", "Strikethrough": "del"}
 INDENTING = r"(?:!!!|\?\?\?\+?) (?=[a-z]{3})|===[+!]? (?=\"[^\"\n])"  # MkDocs's admonitions and tabs
-# What site generators add to Markdown.
-TEMPLATES = templates.syntax(
-    "|".join(
-        [
-            templates.STATEMENT,
-            rf"(?<![^\n ])(?::::|{INDENTING})(?:[\w +-]*(?:\"[^\"\n]*\")?)$",  # `:::tip`, `!!! note "Title"`
-            r"^(?:\[TOC\]|--8<--[^\n]*|import [^\n]*? from ['\"][^\s'\"]+['\"];?)$",
-            r"\{(?:[#.]\w|:[ .#])[^{}`\n]*\}",  # {#id}, {: .class}
-        ]
-    ),
-    "|".join(
-        [
-            templates.VALUE,
-            r"(?<![\w:]):[a-z][a-z\d_]+:(?![\w:`])",  # an emoji's name
-            r"(?<!\\)\[\[[^\[\]`\n]+\]\](?![(\[:\]])",  # wiki links
-            r"(?<!\\)\\[(\[](?=[^`\n]{0,200}?(?:[_^=]|\\[a-z]))(?:[^\\`\n]|\\[a-zA-Z{},;])*\\[)\]]",  # LaTeX
-        ]
-    ),
-)
+# The syntax that site generators add to Markdown.
+_SITE_STATEMENTS = [
+    rf"(?<![^\n ])(?::::|{INDENTING})(?:[\w +-]*(?:\"[^\"\n]*\")?)$",  # `:::tip`, `!!! note "Title"`
+    r"^(?:\[TOC\]|--8<--[^\n]*|import [^\n]*? from ['\"][^\s'\"]+['\"];?)$",
+    r"\{(?:[#.]\w|:[ .#])[^{}`\n]*\}",  # {#id}, {: .class}
+]
+_SITE_VALUES = [
+    r"(?<![\w:]):[a-z][a-z\d_]+:(?![\w:`])",  # an emoji's name
+    r"(?<!\\)\[\[[^\[\]`\n]+\]\](?![(\[:\]])",  # wiki links
+    r"(?<!\\)\\[(\[](?=[^`\n]{0,200}?(?:[_^=]|\\[a-z]))(?:[^\\`\n]|\\[a-zA-Z{},;])*\\[)\]]",  # LaTeX
+]
+TEMPLATES = source_ranges.template_pattern(_SITE_STATEMENTS, _SITE_VALUES)
 _ADDRESS = re.compile(
     r"""(?<![^\W_])(?:https?://|www\.)(?:[^\s<>\[\]{}()`|"\\]|\([^\s<>\[\]{}()`|"\\]*\))+(?<![?!.,:;*_~'])"""
 )
@@ -52,7 +45,7 @@ _SPECIAL = r"""
     | (?<![ ])\* | \*(?![ ]) | (?<![^\W_])_ | _(?![^\W_])
     | :(?=//) | (?<=\bwww)\.            # GitHub links these
 """
-# `(~5)`, ` $5` and `[sic]` are usually harmless. If they are not, the strict way is tried next.
+# `(~5)`, ` $5` and `[sic]` are usually harmless. _STRICT, which escapes them too, is tried next.
 _LIGHT = re.compile(rf"(?P<plain>\[\w[\w .,]+\](?![(\[:]|\Z)) | (?<=[^ (])[$~] | {_SPECIAL}", re.VERBOSE)
 _STRICT = re.compile(rf"(?P<plain>(?!)) | [$~*_] | {_SPECIAL}", re.VERBOSE)
 _OPENS_BLOCK = re.compile(r"\A(?:\d{1,9}(?=[.)](?: |\Z))|(?=[>#=+:-]|!!!|\?\?\?))")
@@ -68,8 +61,8 @@ class Event(NamedTuple):
     end: int
 
 
-class Place(NamedTuple):
-    """What is around a segment."""
+class Surroundings(NamedTuple):
+    """What surrounds a segment, as far as it affects how the segment is parsed."""
 
     opens_line: bool
     before: str  # one character or none
@@ -104,12 +97,12 @@ def events(text: str) -> Iterator[Event]:
             yield Event(name, "", data, start, end)
 
 
-def hide_addresses(text: str) -> tuple[str, list[Piece]]:
-    """The bare URLs, and a text of the same length in which none has emphasis or a formula inside it."""
+def hide_addresses(text: str) -> tuple[str, list[SourceRange]]:
+    """Mask the signs of emphasis and formulas inside bare URLs. Returns that text, and the URLs' ranges."""
     found = []
 
     def mask(match: re.Match[str]) -> str:
-        found.append(Piece("word", *match.span(), "template"))
+        found.append(SourceRange("verbatim", *match.span(), "template"))
         return re.sub("[_*~$&]", "x", match[0])
 
     return _ADDRESS.sub(mask, text), found
@@ -120,10 +113,7 @@ def label_key(label: str) -> str:
 
 
 def write_inline(
-    translation: Marked,
-    marks: Sequence[Node],
-    source: Callable[[Open | Close | Anchor | Verbatim], str],
-    place: Place,
+    translation: Marked, marks: Sequence[Node], source: Callable[[Mark], str], around: Surroundings
 ) -> str | None:
     """The plainest Markdown that parses as `translation`, or None if there is none.
 
@@ -131,22 +121,22 @@ def write_inline(
     """
     parts = _tidy(translation, marks)
     for special, style in ((_LIGHT, ""), (_LIGHT, "*"), (_STRICT, "*"), (_LIGHT, "html"), (_STRICT, "html")):
-        texts = [part if isinstance(part, str) else _mark(part, marks, source, style) for part in parts]
-        # Parsers differ on which signs pair up, so none is left bare beside another that could end a formula.
-        if special is _LIGHT and _could_pair_dollars("".join(texts), place):
+        texts = [part if isinstance(part, str) else _mark_text(part, marks, source, style) for part in parts]
+        # Parsers differ on which dollar signs make a formula, so escape all of them if any two could pair.
+        if special is _LIGHT and _could_pair_dollars("".join(texts), around):
             special = _STRICT
         for index, part in enumerate(parts):
             if isinstance(part, str):
-                before = texts[index - 1] if index else "\n" if place.opens_line else place.before
-                after = texts[index + 1] if index + 1 < len(parts) else place.after
+                before = texts[index - 1] if index else "\n" if around.opens_line else around.before
+                after = texts[index + 1] if index + 1 < len(parts) else around.after
                 texts[index] = _escape(part, special, before, after)
-        if _parses(parts, texts, marks, place):
+        if _parses(parts, texts, marks, around):
             return "".join(texts)
     return None
 
 
-def _could_pair_dollars(text: str, place: Place) -> bool:
-    return "$" in text and (place.has_math or bool(re.search(r"\S\$", text)))
+def _could_pair_dollars(text: str, around: Surroundings) -> bool:
+    return "$" in text and (around.has_math or bool(re.search(r"\S\$", text)))
 
 
 def _name_and_data(event: Any) -> tuple[str, Any]:
@@ -154,7 +144,7 @@ def _name_and_data(event: Any) -> tuple[str, Any]:
 
 
 def _is_emphasis(node: Node) -> bool:
-    return isinstance(node, Pair) and node.open.markdown and node.open.name in EMPHASIS.values()
+    return node.kind == "element" and node.open.markdown and node.open.name in EMPHASIS.values()
 
 
 def _tidy(translation: Marked, marks: Sequence[Node]) -> Marked:
@@ -163,7 +153,7 @@ def _tidy(translation: Marked, marks: Sequence[Node]) -> Marked:
     for part in translation:
         if not isinstance(part, str):
             parts.append(part)
-        else:  # each outer space on its own
+        else:  # split off the outer spaces, so that they can move
             parts += filter(None, re.split(r"(\A | \Z)", one_line(part)))
     for side, order in ((Open, reversed(range(1, len(parts)))), (Close, range(len(parts) - 1))):
         step = -1 if side is Open else 1
@@ -183,14 +173,10 @@ def _tidy(translation: Marked, marks: Sequence[Node]) -> Marked:
     return joined(tidy)
 
 
-def _mark(
-    mark: Open | Close | Anchor | Verbatim,
-    marks: Sequence[Node],
-    source: Callable[[Open | Close | Anchor | Verbatim], str],
-    style: str,
-) -> str:
+def _mark_text(mark: Mark, marks: Sequence[Node], source: Callable[[Mark], str], style: str) -> str:
+    """How a mark is written. A `style` of "*" or "html" overrides the source's way to write emphasis."""
     node = marks[mark.id]
-    if isinstance(node, Piece):
+    if node.kind != "element":
         return "<br>" if style == "html" and node.name == "HardBreak" else source(mark)
     if isinstance(mark, Close) and node.close.text:
         return node.close.text
@@ -210,15 +196,15 @@ def _escape(prose: str, special: re.Pattern[str], before: str, after: str) -> st
     # A `!` would make an image of a link, and a heading's last `#` would be dropped.
     if (text[-1] == "!" and after.startswith("[")) or re.search(r"(?<![^ ])#+\Z", text):
         text = f"{text[:-1]}\\{text[-1]}"
-    return templates.escape(text).replace("\xa0", "&nbsp;")
+    return source_ranges.escape_templates(text).replace("\xa0", "&nbsp;")
 
 
-def _parses(parts: Marked, texts: list[str], marks: Sequence[Node], place: Place) -> bool:
+def _parses(parts: Marked, texts: list[str], marks: Sequence[Node], around: Surroundings) -> bool:
     """Whether the parser finds each mark where it was written, and nothing but text elsewhere."""
-    lead = "" if place.opens_line else ". "
+    lead = "" if around.opens_line else ". "
     # The `>` of an enclosing quote is not part of the paragraph.
     texts = [re.sub(r"\n[ \t>]*", "\n", text) for text in texts]
-    view = hide_addresses(templates.hide(lead + "".join(texts), TEMPLATES)[0])[0]
+    view = hide_addresses(source_ranges.hide_templates(lead + "".join(texts), TEMPLATES)[0])[0]
     elements, starts, opaque = set(), set(), bytearray(len(view))
     opened, at = [], len(lead)
     for part, text in zip(parts, texts, strict=True):
@@ -238,9 +224,9 @@ def _parses(parts: Marked, texts: list[str], marks: Sequence[Node], place: Place
                 elements.add((opened.pop(), at))
         else:
             opaque[start:at] = b"\1" * len(text)
-            if isinstance(node, Pair) or (node.kind != "text" and node.name != "template"):
+            if node.kind == "element" or (node.kind != "text" and node.name != "template"):
                 starts.add(start)
-    labels = [label for label in _LABEL.findall(view) if label[0] == "^" or label_key(label) in place.labels]
+    labels = [label for label in _LABEL.findall(view) if label[0] == "^" or label_key(label) in around.labels]
     stream = events(view + "".join(f"\n\n[{label}]: x" for label in dict.fromkeys(labels)))
     first = next(stream, None)
     if not first or first.name != "Paragraph" or first.start or view[first.end :].strip():

@@ -8,18 +8,21 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from keras_transformer.documents.formats import icu
-from keras_transformer.documents.formats.source_ranges import has_letters
 from keras_transformer.documents.segments import (
+    OBJECT,
     Anchor,
     Close,
     DeclaredLanguages,
+    Document,
     Inline,
     Marked,
     Open,
     Segment,
     Verbatim,
+    has_letters,
     is_count,
     joined,
+    visible,
 )
 from keras_transformer.errors import UserError
 from keras_transformer.languages.tags import Languages
@@ -45,7 +48,7 @@ _MARK = re.compile(
 # vue-i18n and Laravel have a bar between plural forms. Laravel's may begin with their range: `[2,*]`.
 _BAR = re.compile(r"\|\s*(?:\{\d+\}|\[\d+, ?(?:\d+|\*)\])?|\A\{\d+\}(?=[^|]*\|\s*[{\[]\d)|\A\[\d+, ?\d+\]")
 _OPENS_SYNTAX = re.compile(r"<(?:[A-Za-z/!?]|\Z)|\$t\(")
-_NO_PROSE = re.compile(
+_NOT_PROSE = re.compile(
     r"""
       (?:[a-z][a-z0-9+.-]*://|(?:mailto|tel|data|urn):|www\.|[.~]*/)\S+ | [^\s@]+@[^\s@]+
     | \#[0-9a-fA-F]{3,8} | (?:rgb|hsl)a?\([^()]*\) | [0-9a-fA-F]{8}[0-9a-fA-F-]* | -?[\d.]+[a-z%]{1,4}
@@ -56,12 +59,12 @@ _NO_PROSE = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _LOCALE = re.compile(r"[a-z]{2,3}(?:[_-][A-Za-z0-9]+)*")
-_DOUBLED = re.compile(r"(?<=\w)''(?=\w)")  # ICU's and Java's apostrophe
+_DOUBLED_APOSTROPHE = re.compile(r"(?<=\w)''(?=\w)")  # ICU's and Java's apostrophe
 _METADATA = {"description", "placeholders", "meaning", "context", "comment", "id", "file"}
 _SETTINGS = {"align", "class", "color", "icon", "id", "type", "variant"}  # as in `"icon": "home"`
 
 
-class _String(NamedTuple):
+class _JsonString(NamedTuple):
     """A string that is a value, and the keys that lead to it. In an array, the key is None."""
 
     path: tuple[str | None, ...]
@@ -71,8 +74,8 @@ class _String(NamedTuple):
     line: int
 
 
-class _Stretch(NamedTuple):
-    """A message, or a branch of one, with the source of each of its marks."""
+class _Branch(NamedTuple):
+    """A message, or one branch or plural form of it, with the source of each of its marks."""
 
     content: Marked
     sources: dict[Inline, icu.Message]
@@ -80,24 +83,24 @@ class _Stretch(NamedTuple):
     in_icu: bool
 
 
-class _Value(NamedTuple):
-    """A string with prose in it. Each stretch comes with its segment's index, if it has one."""
+class _JsonMessage(NamedTuple):
+    """A string with prose in it. Each branch comes with its segment's index, if it has one."""
 
-    string: _String
+    string: _JsonString
     message: icu.Message | None  # None if it has no ICU plural or select
-    stretches: list[tuple[_Stretch, int | None]]
+    branches: list[tuple[_Branch, int | None]]
 
 
-class JsonDocument:
+class JsonDocument(Document):
     """A file of messages, of which only the values that are prose change."""
 
     def __init__(self, text: str, name: object, languages: Languages | None) -> None:
         self.segments: list[Segment] = []
         self.skipped: list[tuple[int, str]] = []
         self._text, self._languages = text, languages
-        self._stretches: list[_Stretch] = []  # by segment
-        self._values: list[_Value] = []
-        self._locales: list[_String] = []
+        self._branches: list[_Branch] = []  # by segment
+        self._messages: list[_JsonMessage] = []
+        self._locales: list[_JsonString] = []
         strings, data = _read(text, name)
         message_key = _message_key(data)
         paths = {string.path for string in strings}
@@ -108,31 +111,28 @@ class JsonDocument:
                 self._add(string)
                 self._check_plural_keys(string, paths)
 
-    @staticmethod
-    def stated(text: str, name: object) -> DeclaredLanguages:
-        return DeclaredLanguages(
-            next((string.text for string in _read(text, name)[0] if _is_locale(string)), None)
-        )
+    @classmethod
+    def stated(cls, content: str, name: object) -> DeclaredLanguages:
+        locales = (string.text for string in _read(content, name)[0] if _is_locale(string))
+        return DeclaredLanguages(next(locales, None))
 
     def fits(self, index: int, translation: Marked) -> bool:
-        content, _, ordered, in_icu = self._stretches[index]
+        content, _, ordered, in_icu = self._branches[index]
         if translation == content:
             return True
         if [part for part in translation if part in ordered] != [part for part in content if part in ordered]:
             return False
-        # Only ICU can escape a brace, and nothing escapes a tag or a reference in every framework.
+        # Only ICU can escape a brace, and no escape for a tag or a reference works in every framework.
         prose = [re.sub("[{}|]", "_", p) if in_icu else p for p in translation if isinstance(p, str)]
         return not any("|" in part or _MARK.search(part) or _OPENS_SYNTAX.search(part) for part in prose)
 
     def render(self, translations: Sequence[Marked | None]) -> str:
         changed: dict[int | None, Marked] = {
-            index: translation
-            for index, (segment, translation) in enumerate(zip(self.segments, translations, strict=True))
-            if translation and translation != segment.content and self.fits(index, translation)
+            index: new for index, new in self.changes(translations).items() if new and self.fits(index, new)
         }
         edits = [(string, self._languages[1]) for string in self._locales] if self._languages else []
-        for value in self._values:
-            if any(index in changed for _, index in value.stretches):
+        for value in self._messages:
+            if any(index in changed for _, index in value.branches):
                 edits.append((value.string, _written(value, changed)))
         parts, at = [], 0
         for string, text in sorted(edits, key=lambda edit: edit[0].start):
@@ -142,36 +142,36 @@ class JsonDocument:
             at = string.end
         return "".join([*parts, self._text[at:]])
 
-    def _add(self, string: _String) -> None:
+    def _add(self, string: _JsonString) -> None:
         message = None
-        if icu.CHOICE.search(string.text):
+        if icu.COMPLEX_ARGUMENT.search(string.text):
             try:
                 message = icu.whole_sentences(icu.parse(string.text))
             except ValueError as error:
                 self.skipped.append((string.line, f"it is no valid ICU message, since {error}"))
                 return
             self._check_plurals(string.line, message)
-            stretches = [_marked(stretch, in_icu=True) for stretch in icu.stretches(message)]
+            branches = [_marked(run, in_icu=True) for run in icu.text_runs(message)]
         else:
-            text = _DOUBLED.sub("'", string.text)
-            stretches = [_marked((form,), in_icu=False) for form in _forms(text)]
-        value = _Value(string, message, [])
-        for stretch in stretches:
-            is_prose = any(isinstance(part, str) and has_letters(part) for part in stretch.content)
-            value.stretches.append((stretch, len(self.segments) if is_prose else None))
+            text = _DOUBLED_APOSTROPHE.sub("'", string.text)
+            branches = [_marked((form,), in_icu=False) for form in _forms(text)]
+        indices: list[int | None] = []
+        for branch in branches:
+            is_prose = has_letters(visible(branch.content))
+            indices.append(len(self.segments) if is_prose else None)
             if is_prose:
-                self.segments.append(Segment(string.line, stretch.content))
-                self._stretches.append(stretch)
-        self._values.append(value)
+                self.segments.append(Segment(string.line, branch.content))
+                self._branches.append(branch)
+        self._messages.append(_JsonMessage(string, message, list(zip(branches, indices, strict=True))))
 
     def _check_plurals(self, line: int, message: icu.Message) -> None:
-        choices = [*icu.choices(message)]
-        if any(choice.kind == "selectordinal" for choice in choices):
+        arguments = [*icu.complex_arguments(message)]
+        if any(argument.kind == "selectordinal" for argument in arguments):
             self.skipped.append((line, "the endings of its ordinal numbers, such as #st: correct them"))
-        plurals = [dict(choice.branches) for choice in choices if choice.kind == "plural"]
-        self._report_forms(line, lambda form: all(form in branches for branches in plurals))
+        plurals = [dict(argument.branches) for argument in arguments if argument.kind == "plural"]
+        self._report_forms(line, lambda form: all(form in keys for keys in plurals))
 
-    def _check_plural_keys(self, string: _String, paths: set[tuple[str | None, ...]]) -> None:
+    def _check_plural_keys(self, string: _JsonString, paths: set[tuple[str | None, ...]]) -> None:
         """i18next has a key for each form, such as `file_other`, and Rails an object of them."""
         *parents, key = string.path or (None,)
         if key and re.search("(?:^|_)other$", key):
@@ -185,11 +185,11 @@ class JsonDocument:
             self.skipped.append((line, f"the plural forms that {self._languages[1]} also needs: add {forms}"))
 
 
-def _is_locale(string: _String) -> bool:
+def _is_locale(string: _JsonString) -> bool:
     return string.path in (("@@locale",), ("locale",)) and bool(_LOCALE.fullmatch(string.text))
 
 
-def _read(text: str, name: object) -> tuple[list[_String], object]:
+def _read(text: str, name: object) -> tuple[list[_JsonString], object]:
     """The string values, in their order, and the whole file's value."""
     # Chrome and many editors allow comments.
     text = _STRING_OR_COMMENT.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
@@ -220,13 +220,13 @@ def _read(text: str, name: object) -> tuple[list[_String], object]:
         ) from None
     decoded = cache(json.loads)
     return [
-        _String(tuple(key and decoded(key) for key in keys), json.loads(token[1]), *token.span(), line)
+        _JsonString(tuple(key and decoded(key) for key in keys), json.loads(token[1]), *token.span(), line)
         for keys, token, line in found
     ], data
 
 
 def _message_key(data: object) -> str | None:
-    """Where an entry has its text, if each is an object with notes for translators, as Chrome's are."""
+    """The key of each entry's text, if entries are objects with notes for translators, as Chrome's are."""
     for key in ("message", "defaultMessage"):
         if isinstance(data, dict) and all(
             isinstance(entry, dict) and key in entry and entry.keys() <= {key, *_METADATA}
@@ -242,25 +242,25 @@ def _is_metadata(path: tuple[str | None, ...], message_key: str | None) -> bool:
     return any(key and (key.startswith("@") or key == "$schema") for key in path)
 
 
-def _is_prose(string: _String) -> bool:
+def _is_prose(string: _JsonString) -> bool:
     key = string.path[-1] if string.path else None
     is_setting = key in _SETTINGS and string.text != key and re.fullmatch("[a-z-]+", string.text)
-    return not (is_setting or _NO_PROSE.fullmatch(string.text))
+    return not (is_setting or _NOT_PROSE.fullmatch(string.text))
 
 
 def _forms(text: str) -> list[str]:
-    """The plural forms of a message, and what stands between them. A bar inside a mark divides nothing."""
+    """The plural forms of a message, and the bars between them. A bar inside a mark is ignored."""
     masked = _MARK.sub(lambda mark: mark[0].replace("|", " "), text)
     edges = [0, *(edge for bar in _BAR.finditer(masked) for edge in bar.span()), len(text)]
     return [text[start:end] for start, end in pairwise(edges)]
 
 
-def _marked(stretch: icu.Message, in_icu: bool) -> _Stretch:
+def _marked(run: icu.Message, in_icu: bool) -> _Branch:
     # A tag may have an argument inside it, so each argument is one character of the text that is searched.
-    items = [item for part in stretch for item in (part if isinstance(part, str) else [part])]
-    text = "".join(item if isinstance(item, str) else "\ufffc" for item in items)
+    items = [item for part in run for item in (part if isinstance(part, str) else [part])]
+    text = "".join(item if isinstance(item, str) else OBJECT for item in items)
     matches = [*_MARK.finditer(text)]
-    partners = dict(_pairs(matches))
+    partners = dict(_paired_tags(matches))
     closing = {last: first for first, last in partners.items()}
     parts: list[Inline] = []
     sources: dict[Inline, icu.Message] = {}
@@ -279,14 +279,14 @@ def _marked(stretch: icu.Message, in_icu: bool) -> _Stretch:
             ordered.add(mark)
         parts += [text[at : match.start()], mark]
         sources[mark], at = tuple(items[match.start() : match.end()]), match.end()
-    return _Stretch(joined([*parts, text[at:]]), sources, ordered, in_icu)
+    return _Branch(joined([*parts, text[at:]]), sources, ordered, in_icu)
 
 
 def _is_empty_tag(match: re.Match[str]) -> bool:
     return match[0].endswith("/>") or match["tag"].lower() in ("br", "hr", "img", "wbr")
 
 
-def _pairs(matches: list[re.Match[str]]) -> Iterator[tuple[int, int]]:
+def _paired_tags(matches: list[re.Match[str]]) -> Iterator[tuple[int, int]]:
     """The indices of the start and end tags that belong together and nest."""
     opened: list[int] = []
     for number, match in enumerate(matches):
@@ -300,22 +300,22 @@ def _pairs(matches: list[re.Match[str]]) -> Iterator[tuple[int, int]]:
             opened.clear()
 
 
-def _unmarked(stretch: _Stretch, content: Marked) -> icu.Message:
-    sources = [(part,) if isinstance(part, str) else stretch.sources[part] for part in content]
+def _unmarked(branch: _Branch, content: Marked) -> icu.Message:
+    sources = [(part,) if isinstance(part, str) else branch.sources[part] for part in content]
     return tuple(item for source in sources for item in source)
 
 
-def _written(value: _Value, changed: dict[int | None, Marked]) -> str:
+def _written(value: _JsonMessage, changed: dict[int | None, Marked]) -> str:
     if value.message is not None:
-        stretches = (_unmarked(one, changed.get(index, one.content)) for one, index in value.stretches)
-        return icu.write(value.message, stretches)
-    doubles = bool(_DOUBLED.search(value.string.text))
+        branches = (_unmarked(one, changed.get(index, one.content)) for one, index in value.branches)
+        return icu.write(value.message, branches)
+    doubles = bool(_DOUBLED_APOSTROPHE.search(value.string.text))
     texts = []
-    for stretch, index in value.stretches:
-        content = changed.get(index, stretch.content)
+    for branch, index in value.branches:
+        content = changed.get(index, branch.content)
         for part, following in zip(content, [*content[1:], None], strict=False):
             if not isinstance(part, str):
-                part = "".join(map(str, stretch.sources[part]))
+                part = "".join(map(str, branch.sources[part]))
             elif doubles:
                 part = part.replace("'", "''")
             elif part.endswith("'") and isinstance(following, Verbatim) and index in changed:

@@ -1,4 +1,4 @@
-"""A program's message as prose: without its wraps, keyboard accelerator, tags, entities and code."""
+"""A gettext message as prose, without its line wraps, keyboard accelerator, tags, entities and code."""
 
 import html
 import re
@@ -7,12 +7,20 @@ from functools import partial
 from itertools import pairwise
 
 from keras_transformer.documents.formats import icu
-from keras_transformer.documents.formats.loose_tags import Spellings
-from keras_transformer.documents.formats.wrapping import visible, wrap
-from keras_transformer.documents.segments import Anchor, Inline, Marked, Verbatim, is_count, joined
+from keras_transformer.documents.segments import (
+    Anchor,
+    Inline,
+    Marked,
+    MarkTable,
+    Verbatim,
+    is_count,
+    joined,
+    visible,
+    wrap,
+)
 
 _FULL_LINE = 50  # characters; a line this long has probably been wrapped
-_MAX_LABEL = 80  # characters in a message with an accelerator that is not plainly one
+_MAX_LABEL = 80  # characters; in a longer message, an ambiguous _ or & is not taken for an accelerator
 
 _TAG = r"(?<!%)<(?!PRI\w+>)/?(?:[A-Za-z][^<>\n]*+|\d+/?)>"
 _PLACEHOLDER = r"\{\{[^{}\n]*+\}\}|\{[^{}\n]*+\}|%\(\w+\)|%[-+#0-9.$*']{0,12}<PRI\w+>"
@@ -32,9 +40,8 @@ _TOKEN = re.compile(
     rf"(?P<placeholder>{_PLACEHOLDER})|(?P<tag>{_TAG})|(?P<code>{_CODE})"
     r"|(?P<entity>&(?:[A-Za-z][\w.-]{1,40}|#\d{1,7}|#[xX][\da-fA-F]{1,6});)"
 )
-_LINE_TAG = re.compile(
-    r"</|<(?:br|hr|p|li)\b", re.IGNORECASE
-)  # without a partner, other tags are like <file>
+# Without a partner, these tags are anchors. Any other is a word to copy, as <file> is.
+_LINE_TAG = re.compile(r"</|<(?:br|hr|p|li)\b", re.IGNORECASE)
 
 # A line break with its indentation, or the gap between two columns. Two spaces may just end a sentence.
 _BREAK = re.compile(r"((?<! ) *+(?:[\n\r\t\v\f] *+)++|(?<![ .!?])  ++|(?<! ) {3,}+)")
@@ -43,48 +50,50 @@ _JOINING_WORD = re.compile("a|an|and|as|at|by|for|from|in|is|not|of|on|or|that|t
 
 # One word with a marker before a letter: _File, E&xit. In Chinese and Japanese it is in brackets.
 _ACCELERATOR = re.compile(r"(?<![^\s(>\"“'-])([^\W\d_]*+)([_&])([^\W_]++)(?![\w;/\\@=]|\.\w|\(\))")
-_UNTOUCHABLE = re.compile(rf"{_PLACEHOLDER}|[%$][^\s]*+|(?<!\S)\S*[/\\@]\S*|(?P<word>[^\W_]+)")
+_WORD_OR_CODE = re.compile(rf"{_PLACEHOLDER}|[%$][^\s]*+|(?<!\S)\S*[/\\@]\S*|(?P<word>[^\W_]+)")
 
 
 def accelerator_markers(texts: Iterable[str]) -> set[str]:
-    """Which of _ and & a catalogue's messages plainly use to mark a key, as in _File."""
+    """Which of _ and & a catalogue's messages clearly use to mark a key, as in _File."""
     matches = (match for text in texts for match in _ACCELERATOR.finditer(text))
     return {match[2] for match in matches if not match[1] and match[3].istitle()}
 
 
-class Source:
-    """A msgid as `messages` to translate: itself, or each branch of its ICU plurals and selects.
+class Msgid:
+    """A msgid and its `messages` to translate: the whole msgid, or each branch of its ICU plurals or selects.
 
-    Raises ValueError, with the cause, if it has such a choice but is no valid ICU message.
+    Raises ValueError, with the cause, if it has a plural or select but is not a valid ICU message.
     """
 
     def __init__(self, text: str, markers: Collection[str]) -> None:
         self._text = text
-        self._icu = icu.whole_sentences(icu.parse(text.strip())) if icu.CHOICE.search(text) else None
+        self._icu = (
+            icu.whole_sentences(icu.parse(text.strip())) if icu.COMPLEX_ARGUMENT.search(text) else None
+        )
         self._arguments: list[icu.Part] = []
-        texts = [text] if self._icu is None else [*map(self._as_text, icu.stretches(self._icu))]
+        texts = [text] if self._icu is None else [*map(self._as_text, icu.text_runs(self._icu))]
         counts = {
             _ARGUMENT.format(index)
             for index, part in enumerate(self._arguments)
             if isinstance(part, icu.Argument) and is_count(part.source)
         }
-        self.messages = [Message(one, markers, counts) for one in texts]
+        self.messages = [PoMessage(one, markers, counts) for one in texts]
 
     def render(self, translations: Sequence[Marked]) -> str:
         if list(translations) == [message.content for message in self.messages]:
             return self._text
-        texts = map(Message.render, self.messages, translations)
+        texts = map(PoMessage.render, self.messages, translations)
         if self._icu is None:
             return next(texts)
         before, _, after = self._text.partition(self._text.strip())
         return before + icu.write(self._icu, map(self._as_parts, texts)) + after
 
-    def _as_text(self, stretch: icu.Message) -> str:
+    def _as_text(self, run: icu.Message) -> str:
         first = len(self._arguments)
-        self._arguments += stretch
+        self._arguments += run
         return "".join(
             part if isinstance(part, str) else _ARGUMENT.format(index)
-            for index, part in enumerate(stretch, first)
+            for index, part in enumerate(run, first)
         )
 
     def _as_parts(self, text: str) -> icu.Message:
@@ -92,15 +101,16 @@ class Source:
         return tuple(self._arguments[int(piece)] if index % 2 else piece for index, piece in pieces if piece)
 
 
-class Message:
-    """`content` is the text to translate. `markers` are the catalogue's `accelerator_markers`.
+class PoMessage:
+    """One message, whose `content` is the marked prose to translate.
 
-    `counts` are the ICU arguments in `text` that stand for a number of things.
+    `markers` are the catalogue's `accelerator_markers`. `counts` are the ICU arguments in `text` that stand
+    for a number of things.
     """
 
     def __init__(self, text: str, markers: Collection[str], counts: Collection[str]) -> None:
         self._text, self._counts = text, counts
-        self._spellings = Spellings()
+        self._marks = MarkTable()
         self._escapes: dict[int, str] = {}
         self._accelerator = ""  # the marker and its key
         if match := _find_accelerator(text, markers):
@@ -111,7 +121,7 @@ class Message:
         self.content = self._parse(self._unwrapped(text))
 
     def fits(self, translation: Marked) -> bool:
-        """Whether it has the message's lines and columns, and no new tag, entity or accelerator."""
+        """Whether a translation keeps the lines and columns, and adds no tag, entity or accelerator."""
         old, new = visible(self.content), visible(translation)
         if re.findall("[\n\t]", old) != re.findall("[\n\t]", new) or re.search("[\0\4\r\v\f]", new):
             return False
@@ -120,7 +130,7 @@ class Message:
         harmless = dict.fromkeys(self._escapes, " ")
         if _count_markup(new.translate(harmless)) > _count_markup(old.translate(harmless)):
             return False
-        return _edges(self.render(translation)) == _edges(self._text)
+        return _outer_newlines(self.render(translation)) == _outer_newlines(self._text)
 
     def render(self, translation: Marked) -> str:
         """A translation that `fits`, as the catalogue spells it."""
@@ -140,10 +150,10 @@ class Message:
             written += [*last, end]
         if self._accelerator:
             written = _with_accelerator(joined(written), self._accelerator)
-        return "".join(part if isinstance(part, str) else self._spellings[part] for part in written)
+        return "".join(part if isinstance(part, str) else self._marks[part] for part in written)
 
     def _unwrapped(self, text: str) -> str:
-        """With a space for each mere wrap, and one newline or tab for each other break."""
+        """Replace each line wrap with a space and each other break with a newline or tab. Record both."""
         split = _BREAK.split(text)
         lines, breaks = split[::2], split[1::2]
         result = [lines[0]]
@@ -160,7 +170,7 @@ class Message:
 
     def _parse(self, text: str) -> Marked:
         tokens = [token for token in _TOKEN.finditer(text) if not token["placeholder"]]
-        paired = self._spellings.pair({token.start(): token[0] for token in tokens if token["tag"]})
+        paired = self._marks.pair({token.start(): token[0] for token in tokens if token["tag"]})
         edges = [0, *(edge for token in tokens for edge in token.span()), len(text)]
         prose = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
         unescaped = set("".join(prose))
@@ -179,11 +189,11 @@ class Message:
             self._escapes[ord(character)] = token[0]
             return character
         if _LINE_TAG.match(token[0]):
-            return self._spellings.add(Anchor, token[0])
-        return self._spellings.add(partial(Verbatim, is_count=token[0] in self._counts), token[0])
+            return self._marks.add(Anchor, token[0])
+        return self._marks.add(partial(Verbatim, is_count=token[0] in self._counts), token[0])
 
 
-def _edges(text: str) -> tuple[bool, bool, bool]:
+def _outer_newlines(text: str) -> tuple[bool, bool, bool]:
     """msgfmt wants a translation to begin and end with a newline exactly if its message does."""
     return text.startswith("\n"), text.endswith("\n"), bool(text.strip())
 
@@ -193,7 +203,7 @@ def _count_markup(prose: str) -> int:
 
 
 def _is_wrap(above: str, line: str) -> bool:
-    """Whether `line` goes on with the sentence `above` it, unlike a list's item or a sentence of its own."""
+    """Whether `line` continues the sentence `above` it, and is not a list item or a new sentence."""
     if " " not in above.strip() or not line or _STARTS_ITEM.match(line):
         return False
     if above.rstrip("\"'”’)").endswith((".", "!", "?", ":", ";", "…", ">")):
@@ -225,21 +235,24 @@ def _find_accelerator(text: str, markers: Collection[str]) -> re.Match[str] | No
 
 
 def _with_accelerator(parts: Sequence[Inline], accelerator: str) -> list[Inline]:
-    """Mark the same key if a word has it, at best as its first letter, or else the first Latin letter."""
+    """Mark the source's key in the translation, as an initial if possible, or else another Latin letter."""
     marker, key = accelerator[0], accelerator[1]
     places = [
         (letter.lower() != key.lower(), offset > match.start(), index, offset)
         for index, part in enumerate(parts)
         if isinstance(part, str)
-        for match in _UNTOUCHABLE.finditer(re.sub(r"&#?\w+;", lambda entity: " " * len(entity[0]), part))
+        for match in _WORD_OR_CODE.finditer(re.sub(r"&#?\w+;", lambda entity: " " * len(entity[0]), part))
         if match["word"]
         for offset, letter in enumerate(match[0], match.start())
         if letter.lower() == key.lower() or (letter.isascii() and letter.isalpha())
     ]
-    if not places:  # the custom for other scripts
+    if not places:  # other scripts append the key in brackets, as in 文件(_F)
         text = parts[-1] if isinstance(parts[-1], str) else ""
         kept = text.rstrip(".…:： \n")
         return [*parts[: len(parts) - bool(text)], f"{kept}({marker}{key.upper()}){text[len(kept) :]}"]
     *_, index, offset = min(places)
     text = str(parts[index])
     return [*parts[:index], text[:offset] + marker + text[offset:], *parts[index + 1 :]]
+
+
+Source = Msgid  # FORWARDER

@@ -1,58 +1,65 @@
-"""What HTML and Markdown share: finding the segments among a text's pieces, and splicing translations in.
+"""What HTML and Markdown share: finding segments among the ranges of a source text, and replacing them.
 
-Everything outside a changed segment is copied from the source, and so is the markup inside one.
+Everything outside a changed segment is copied from the source, and so is the markup inside one. The syntax of
+template engines is hidden from the parsers, and then revealed as ranges of its own.
 """
 
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
 from keras_transformer.documents.segments import (
     Anchor,
     Close,
+    Document,
     Inline,
+    Mark,
     Marked,
     Open,
     Segment,
     Verbatim,
+    has_letters,
     joined,
+    visible,
 )
 from keras_transformer.errors import UserError
 
-Kind = Literal["text", "open", "close", "word", "point", "break", "edge"]
+RangeKind = Literal["text", "open", "close", "verbatim", "anchor", "break", "barrier"]
 
 MAX_DEPTH = 100
 SPACE = " \t\n\r\f"
 _SPACES = re.compile(f"[{SPACE}\0]+")
 # Tags that only style words. Others, with no prose between them, are separate items, as links in a menu are.
 _STYLES = frozenset(["b", "big", "del", "em", "font", "i", "ins", "mark", "s", "small", "strong", "sup", "u"])
+_OPENS_TEMPLATE = re.compile(r"\{(?=[{%#:.]|\Z)|(?<=\$)\{")
 
 
 @dataclass(slots=True)
-class Piece:
-    """A stretch of the source. A word is Verbatim and a point an Anchor; no sentence crosses an edge."""
+class SourceRange:
+    """A range of the source text, and what it is. No segment crosses a barrier."""
 
-    kind: Kind
+    kind: RangeKind
     start: int
     end: int
     name: str = ""  # the HTML element that it is, or stands for
-    text: str = ""  # of a text, the prose; of Markdown's `]`, what must follow it if the link's words change
+    text: str = ""  # a text's prose; for the `]` of a Markdown link, the ending to use if its words change
     tag: str = ""  # the HTML that a browser gets for it, if that opens or closes an element
-    markdown: bool = False
+    markdown: bool = False  # whether it is written in Markdown, and not in HTML
     translate: bool = True  # whether a text, or the content of the element that this opens, is prose
     translate_attributes: bool = True
 
 
 @dataclass(slots=True)
-class Pair:
+class InlineElement:
     """An inline element whose tags nest with the others."""
 
-    open: Piece
-    close: Piece
+    open: SourceRange
+    close: SourceRange
     children: list["Node"]
+    kind: Literal["element"] = "element"
 
     @property
     def start(self) -> int:
@@ -63,7 +70,7 @@ class Pair:
         return self.close.end
 
 
-Node = Piece | Pair
+Node = SourceRange | InlineElement
 Writer = Callable[["Slot", Marked], str | None]  # gives None if that translation cannot be written
 
 
@@ -76,47 +83,46 @@ class Slot:
     content: Marked
     write: Writer
     marks: list[Node] = field(default_factory=list)  # by id
-    tail: str = ""
+    tail: str = ""  # written after the translation
 
 
-class SplicedDocument:
-    """A text with slots. A slot may lie inside another's mark, as an image's `alt` does in a paragraph."""
+class SourceRangeDocument(Document):
+    """A source text with slots. One may lie inside another's mark, as an image's `alt` in a paragraph."""
 
     def __init__(self, text: str, name: object) -> None:
         self.text, self.name = text, name
-        self.segments: list[Segment] = []
         self.skipped: list[tuple[int, str]] = []
         self.line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
         self._slots: list[Slot] = []
-        self._settings: list[tuple[int, int, str]] = []
-        self._edits: list[tuple[int, int, str]] = []  # while rendering, the last in the text comes first
+        self._replacements: list[tuple[int, int, str]] = []
+        self._edits: list[tuple[int, int, str]] = []  # while rendering: those made so far, last range first
 
     def line(self, position: int) -> int:
         return bisect_right(self.line_starts, position)
 
-    def add(self, slot: Slot) -> None:
-        if any(isinstance(part, str) and has_letters(part) for part in slot.content):
+    def add_slot(self, slot: Slot) -> None:
+        if has_letters(visible(slot.content)):
             self._slots.append(slot)
 
-    def replace(self, start: int, end: int, text: str) -> None:
-        """Changes something that is no prose, such as the declared language."""
-        self._settings.append((start, end, text))
+    def replace_text(self, start: int, end: int, text: str) -> None:
+        """Change something that is not prose, such as the declared language."""
+        self._replacements.append((start, end, text))
 
-    def read(self, pieces: Iterable[Piece]) -> None:
-        """Finds the segments. Comes after any `add`."""
-        for run in self._runs(pieces):
-            self._offer(run)
+    def find_segments(self, spans: Iterable[SourceRange]) -> None:
+        """Make slots of the running prose, and set `segments`. Any other slots must be added first."""
+        for run in self._runs(spans):
+            self._add_slots(run)
         self._slots.sort(key=lambda slot: slot.start)
         self.segments = [Segment(self.line(slot.start), slot.content) for slot in self._slots]
 
     def write(self, slot: Slot, translation: Marked) -> str | None:
-        """The source text for a translation of running prose, or None if there is none."""
+        """The source text for a translation of running prose, or None if it cannot be written."""
         raise NotImplementedError
 
-    def source(self, slot: Slot, mark: Open | Close | Anchor | Verbatim) -> str:
+    def source(self, slot: Slot, mark: Mark) -> str:
         """A mark's text, with the translations of any slots inside it."""
         node = slot.marks[mark.id]
-        if isinstance(node, Pair) and isinstance(mark, Open | Close):
+        if node.kind == "element" and isinstance(mark, Open | Close):
             node = node.open if isinstance(mark, Open) else node.close
         return self._copy(node.start, node.end)
 
@@ -124,11 +130,11 @@ class SplicedDocument:
         return self._written(self._slots[index], translation) is not None
 
     def render(self, translations: Sequence[Marked | None]) -> str:
-        changes: list[tuple[int, int, str | tuple[Slot, Marked]]] = [*self._settings]
-        for slot, translation in zip(self._slots, translations, strict=True):
-            if translation is not None and translation != slot.content:
-                changes.append((slot.start, slot.end, (slot, translation)))
-        # Backwards, so that a slot is written after those inside it.
+        changes: list[tuple[int, int, str | tuple[Slot, Marked]]] = [*self._replacements]
+        for index, translation in self.changes(translations).items():
+            slot = self._slots[index]
+            changes.append((slot.start, slot.end, (slot, translation)))
+        # Go backwards through the text, so that a slot is written after those inside it.
         for start, end, change in sorted(changes, key=lambda change: (-change[0], change[1])):
             written = change if isinstance(change, str) else self._written(*change)
             if written is not None:
@@ -140,12 +146,13 @@ class SplicedDocument:
         return text
 
     def _written(self, slot: Slot, translation: Marked) -> str | None:
-        if _layout(slot, translation) != _layout(slot, slot.content):
+        if _unpaired_before(slot, translation) != _unpaired_before(slot, slot.content):
             return None
         written = slot.write(slot, translation)
         return None if written is None else written + slot.tail
 
     def _copy(self, start: int, end: int) -> str:
+        """The source from `start` to `end`, with the edits that have been made there."""
         first, last = (bisect_left(self._edits, 1 - at, key=lambda edit: -edit[0]) for at in (end, start))
         parts = []
         for edit_start, edit_end, text in reversed(self._edits[first:last]):
@@ -153,57 +160,58 @@ class SplicedDocument:
             start = edit_end
         return "".join([*parts, self.text[start:end]])
 
-    def _runs(self, pieces: Iterable[Piece]) -> Iterator[list[Node]]:
-        """The stretches between edges. A tag that is unclosed there, or misnested, stays a lone piece."""
+    def _runs(self, spans: Iterable[SourceRange]) -> Iterator[list[Node]]:
+        """The nodes between each two barriers. A tag that is unclosed or misnested there stays unpaired."""
         run: list[Node] = []
-        opened: list[tuple[int, Piece]] = []  # with their places in `run`
-        for piece in pieces:
-            if piece.kind == "edge" and not any(tag.markdown for _, tag in opened):
+        opened: list[tuple[int, SourceRange]] = []  # with their places in `run`
+        for span in spans:
+            if span.kind == "barrier" and not any(tag.markdown for _, tag in opened):
                 yield run
                 run, opened = [], []
                 continue
-            if piece.kind == "close" and (depth := _opener(opened, piece)) is not None:
+            if span.kind == "close" and (depth := _opener(opened, span)) is not None:
                 (place, tag), is_innermost = opened[depth], depth == len(opened) - 1
                 del opened[depth:]
-                if is_innermost or piece.markdown:
-                    run[place:] = [Pair(tag, piece, run[place + 1 :])]
+                if is_innermost or span.markdown:
+                    run[place:] = [InlineElement(tag, span, run[place + 1 :])]
                     continue
-            if piece.kind == "open":
-                opened.append((len(run), piece))
+            if span.kind == "open":
+                opened.append((len(run), span))
                 if len(opened) > MAX_DEPTH:
                     raise UserError(
-                        f"{self.name}, line {self.line(piece.start)}: inline markup is nested more than "
+                        f"{self.name}, line {self.line(span.start)}: inline markup is nested more than "
                         f"{MAX_DEPTH} deep. Close the tags that were left open."
                     )
-            run.append(piece)
+            run.append(span)
         yield run
 
-    def _offer(self, nodes: list[Node], link: Pair | None = None) -> None:
-        """Makes slots of `nodes`, which are all the content of `link` if that is given."""
-        if link and link.close.text:
-            self._add_run(nodes, link)
+    def _add_slots(self, nodes: list[Node], parent: InlineElement | None = None) -> None:
+        """Make slots of `nodes`. If `parent` is given, they are its whole content."""
+        if parent and parent.close.text:
+            self._add_run(nodes, parent)
             return
-        for is_left, group in groupby(nodes, _is_left):
+        for is_untranslated, group in groupby(nodes, _is_untranslated):
             run = list(group)
-            if is_left:
+            if is_untranslated:
                 continue
-            pairs = [node for node in run if isinstance(node, Pair) and _has_prose(node)]
-            if any(_has_prose(node) for node in run if isinstance(node, Piece)) or _read_as_one(pairs):
+            elements = [node for node in run if node.kind == "element" and _has_prose(node)]
+            has_bare_prose = any(_has_prose(node) for node in run if node.kind != "element")
+            if has_bare_prose or _read_as_one(elements):
                 self._add_run(run)
             else:
-                for pair in pairs:
-                    self._offer(pair.children, pair)
+                for element in elements:
+                    self._add_slots(element.children, element)
 
-    def _add_run(self, nodes: list[Node], link: Pair | None = None) -> None:
+    def _add_run(self, nodes: list[Node], link: InlineElement | None = None) -> None:
         slot = Slot(0, 0, (), self.write)
         if link:
             # `[words]` is also the link's label, so other words need the form `[words][label]`.
             slot.start, slot.end, slot.tail = link.open.end, link.end, link.close.text
         else:
-            kept = [index for index, node in enumerate(nodes) if not (_is_blank(node) or _is_point(node))]
+            kept = [index for index, node in enumerate(nodes) if not (_is_blank(node) or _is_anchor(node))]
             for node in nodes[: kept[0]] + nodes[kept[-1] + 1 :] if kept else nodes:
-                if isinstance(node, Pair):
-                    self._offer(node.children, node)
+                if node.kind == "element":
+                    self._add_slots(node.children, node)
             if not kept:
                 return
             nodes = nodes[kept[0] : kept[-1] + 1]
@@ -216,34 +224,30 @@ class SplicedDocument:
         if parts and isinstance(parts[-1], str):
             parts[-1] = parts[-1].rstrip(" ")
         slot.content = joined(parts)
-        self.add(slot)
+        self.add_slot(slot)
 
     def _inline(self, nodes: list[Node], marks: list[Node]) -> Iterator[Inline]:
         for node in nodes:
-            if isinstance(node, Piece) and node.kind == "text" and not _is_left(node):
+            if node.kind == "text" and not _is_untranslated(node):
                 yield node.text
                 continue
             number = len(marks)
             marks.append(node)
-            if isinstance(node, Piece) and node.kind == "break":
+            if node.kind == "break":
                 yield from (" ", Anchor(number))
-            elif isinstance(node, Pair) and node.open.translate and not _is_point(node):
+            elif node.kind == "element" and node.open.translate and not _is_anchor(node):
                 yield from (Open(number), *self._inline(node.children, marks), Close(number))
             else:
-                yield Anchor(number) if _is_point(node) else Verbatim(number)
-                if isinstance(node, Pair):
-                    self._offer(node.children, node)
+                yield Anchor(number) if _is_anchor(node) else Verbatim(number)
+                if node.kind == "element":
+                    self._add_slots(node.children, node)
 
 
 def one_line(prose: str) -> str:
     return _SPACES.sub(" ", prose)
 
 
-def has_letters(prose: str) -> bool:
-    return any(map(str.isalpha, prose))
-
-
-def _opener(opened: list[tuple[int, Piece]], close: Piece) -> int | None:
+def _opener(opened: list[tuple[int, SourceRange]], close: SourceRange) -> int | None:
     """The depth of the tag that `close` ends. HTML cannot end what Markdown began."""
     for depth in reversed(range(len(opened))):
         tag = opened[depth][1]
@@ -255,40 +259,97 @@ def _opener(opened: list[tuple[int, Piece]], close: Piece) -> int | None:
 
 
 def _is_blank(node: Node) -> bool:
-    return isinstance(node, Piece) and node.kind == "text" and not node.text.strip(SPACE)
+    return node.kind == "text" and not node.text.strip(SPACE)
 
 
-def _is_left(node: Node) -> bool:
-    return isinstance(node, Piece) and node.kind == "text" and not node.translate and not _is_blank(node)
+def _is_untranslated(node: Node) -> bool:
+    return node.kind == "text" and not node.translate and not _is_blank(node)
 
 
-def _is_point(node: Node) -> bool:
-    if isinstance(node, Piece):
-        return node.kind not in ("text", "word")
+def _is_anchor(node: Node) -> bool:
+    if node.kind != "element":
+        return node.kind not in ("text", "verbatim")
     if node.open.name == "img" or (node.open.name == "sup" and not _has_prose(node)):
         return True
-    return all(isinstance(child, Piece) and _is_point(child) for child in node.children)
+    return all(child.kind != "element" and _is_anchor(child) for child in node.children)
 
 
 def _has_prose(node: Node) -> bool:
-    if isinstance(node, Pair):
+    if node.kind == "element":
         return any(map(_has_prose, node.children))
     return node.kind == "text" and node.translate and has_letters(node.text)
 
 
-def _read_as_one(pairs: list[Pair]) -> bool:
+def _read_as_one(elements: list[InlineElement]) -> bool:
     """Whether elements with no prose between them make one segment."""
-    styles = [pair.open for pair in pairs if pair.open.name in _STYLES]
+    styles = [element.open for element in elements if element.open.name in _STYLES]
     # Markdown's emphasis depends on the characters on both sides of it, so it is always inside a slot.
-    return any(tag.markdown for tag in styles) or 1 < len(pairs) == len(styles)
+    return any(tag.markdown for tag in styles) or 1 < len(elements) == len(styles)
 
 
-def _layout(slot: Slot, content: Marked) -> dict[int, int]:
-    """For each mark, how many lone tags come before it. A mark that crossed one would change its parent."""
+def _unpaired_before(slot: Slot, content: Marked) -> dict[int, int]:
+    """How many unpaired tags come before each mark. A mark that crossed one would change its parent."""
     layout, count = {}, 0
     for part in content:
         if not isinstance(part, str | Close):
             layout[part.id] = count
             node = slot.marks[part.id]
-            count += isinstance(node, Piece) and node.kind in ("open", "close", "edge")
+            count += node.kind in ("open", "close", "barrier")
     return layout
+
+
+def template_pattern(more_statements: Sequence[str], more_values: Sequence[str]) -> re.Pattern[str]:
+    """Matches the tags of Jinja, Liquid, Handlebars, Go and their like, and a format's own patterns.
+
+    A value is copied as a word of the sentence. No word may cross a statement, such as `{% else %}`.
+    """
+    statements = [
+        delimited(r"\{%-? *(?:comment|highlight)\b", r"\{%-? *end(?:comment|highlight) *-?%\}", "```"),
+        delimited(r"\{%", r"%\}", r"`|\n\s*\n"),
+        delimited(r"\{#(?=\s)", r"#\}"),
+        delimited(r"\{\{(?=[-~ ]*(?:[#/^!>%<]|(?:if|else|end|range|with|define|block)\b))", r"\}\}", "`"),
+        *more_statements,
+    ]
+    values = [delimited(r"\{\{(?!\{)", r"\}\}"), r"\{\{\{[^{}`\n]*\}\}\}", r"\$\{[^{}`\n]*\}", *more_values]
+    return re.compile(f"(?P<statement>{'|'.join(statements)})|{'|'.join(values)}", re.DOTALL | re.MULTILINE)
+
+
+def delimited(start: str, end: str, never: str = r"`|</|\n\s*\n") -> str:
+    """A pattern from `start` to `end`. It fails at the next `start`, so unclosed ones take linear time."""
+    return rf"{start}(?:(?!{start}|{never}).)*?{end}"
+
+
+def hide_templates(text: str, pattern: re.Pattern[str]) -> tuple[str, list[SourceRange]]:
+    """Mask each match with plain letters of the same length. Returns that text, and the matches' ranges."""
+    hidden = []
+
+    def mask(match: re.Match[str]) -> str:
+        hidden.append(SourceRange("barrier" if match["statement"] else "verbatim", *match.span(), "template"))
+        return "{" + "x" * (len(match[0]) - 2) + "}"
+
+    return pattern.sub(mask, text), hidden
+
+
+def reveal(spans: Iterable[SourceRange], hidden: list[SourceRange], view: str) -> Iterator[SourceRange]:
+    """Split the texts among `spans` around the `hidden` ranges. The parts take their prose from `view`."""
+    done = 0
+    for span in spans:
+        index = bisect_right(hidden, span.start, key=lambda found: found.end)
+        if span.kind != "text" or index == len(hidden) or hidden[index].start >= span.end:
+            yield span
+            continue
+        at = max(span.start, done)
+        while index < len(hidden) and (found := hidden[index]).start < span.end:
+            if found.start >= done:
+                if at < found.start:
+                    yield replace(span, start=at, end=found.start, text=view[at : found.start])
+                yield found
+                at = done = found.end
+            index += 1
+        if at < span.end:
+            yield replace(span, start=at, text=view[at : span.end])
+
+
+def escape_templates(prose: str) -> str:
+    """Escape each brace that could open a template's tag."""
+    return _OPENS_TEMPLATE.sub("&#123;", prose)

@@ -10,9 +10,22 @@ from typing import Any
 
 from lxml import etree
 
-from keras_transformer.documents.formats.embedded import Embedded
-from keras_transformer.documents.formats.inline_codes import Code, Passage, Role, Text, Token
-from keras_transformer.documents.segments import DeclaredLanguages, Marked, NeedsLanguage, Segment
+from keras_transformer.documents.formats.inline_codes import (
+    CodedText,
+    EmbeddedMarkup,
+    InlineCode,
+    Role,
+    Text,
+    TextOrCode,
+)
+from keras_transformer.documents.segments import (
+    DeclaredLanguages,
+    Document,
+    Marked,
+    NeedsLanguage,
+    Segment,
+    has_letters,
+)
 from keras_transformer.errors import UserError, listing
 from keras_transformer.files import xliff_dialects as dialects
 from keras_transformer.files.xml_files import (
@@ -33,44 +46,44 @@ _SPACE = re.compile(r"[ \t\n]+")
 
 
 @dataclass
-class _Gap:
+class _Untranslated:
     """A source that lacks its translation."""
 
     part: Element  # the <trans-unit> or <segment>
     source: Element  # its <source>, or one sentence of its <seg-source>
     record: Element | None  # Trados's status for that sentence
-    passage: Passage
-    embedded: Embedded
+    coded: CodedText
+    embedded: EmbeddedMarkup
     keeps_order: bool  # a code says that it must not change places
 
 
-class XliffDocument:
+class XliffDocument(Document):
     """An XLIFF file. Only its targets, their states and its target language change."""
 
     def __init__(self, data: bytes, name: object, languages: Languages | None) -> None:
         self._data, self._name = data, name
         self._language = languages[1] if languages else None
-        reading = _Reading(data, name, self._language)
-        self._unchanged: _Reading | None = reading
-        self.skipped = reading.skipped
-        self.segments = [
-            Segment(gap.source.sourceline, content)
-            for gap in reading.gaps
-            for content in gap.passage.contents
-        ]
-        self._rules = [
-            (gap.embedded.reserved, gap.keeps_order) for gap in reading.gaps for _ in gap.passage.contents
-        ]
+        parsed = _ParsedFile(data, name, self._language)
+        self._unchanged: _ParsedFile | None = parsed
+        self.skipped = parsed.skipped
+        # For each segment: the markup that it must not gain, and whether its codes must keep their order.
+        self._rules: list[tuple[re.Pattern[str], bool]] = []
+        self.segments: list[Segment] = []
+        for entry in parsed.untranslated:
+            for content in entry.coded.contents:
+                self.segments.append(Segment(entry.source.sourceline, content))
+                self._rules.append((entry.embedded.reserved, entry.keeps_order))
 
-    @staticmethod
-    def stated(data: bytes, name: object) -> DeclaredLanguages:
-        root = XmlFile(data, name).root
+    @classmethod
+    def stated(cls, content: bytes, name: object) -> DeclaredLanguages:
+        root = XmlFile(content, name).root
         files = list(root.iterchildren("{*}file"))
         sources = [root.get("srcLang"), *(file.get("source-language") for file in files)]
         targets = [root.get("trgLang"), *(file.get("target-language") for file in files)]
         if not any(targets):
             targets = [target.get(XML_LANG) for target in root.iterfind(".//{*}trans-unit/{*}target")]
-        return DeclaredLanguages(_only(sources, "source", name), _only(targets, "target", name))
+        source, target = _single_language(sources, "source", name), _single_language(targets, "target", name)
+        return DeclaredLanguages(source, target)
 
     def fits(self, index: int, translation: Marked) -> bool:
         """False if a program that shows the target would find new markup in it, or codes out of order."""
@@ -78,29 +91,31 @@ class XliffDocument:
         old, new = ([part for part in one if not isinstance(part, str)] for one in (source, translation))
         if keeps_order and old != new:
             return False
-        return Counter(reserved.findall(_prose(translation))) <= Counter(reserved.findall(_prose(source)))
+        prose = ("".join(part for part in one if isinstance(part, str)) for one in (source, translation))
+        before, after = (Counter(reserved.findall(text)) for text in prose)
+        return after <= before
 
     def render(self, translations: Sequence[Marked | None]) -> bytes:
         """A source that has several segments gets a target only if all of them are translated."""
-        reading = self._unchanged or _Reading(self._data, self._name, self._language)
+        parsed = self._unchanged or _ParsedFile(self._data, self._name, self._language)
         self._unchanged = None  # filling changes the tree, so another call parses the file again
-        if not reading.gaps or (translations and all(one is None for one in translations)):
+        if not parsed.untranslated or (translations and all(one is None for one in translations)):
             return self._data
         remaining = iter(translations)
-        for _, gaps in itertools.groupby(reading.gaps, lambda gap: gap.part):
-            given = [(gap, list(itertools.islice(remaining, len(gap.passage.contents)))) for gap in gaps]
-            if whole := [(gap, own) for gap, own in given if None not in own]:
-                reading.fill(whole)
-        return reading.file.to_bytes()
+        for _, group in itertools.groupby(parsed.untranslated, lambda entry: entry.part):
+            given = [(entry, list(itertools.islice(remaining, len(entry.coded.contents)))) for entry in group]
+            if whole := [(entry, own) for entry, own in given if None not in own]:
+                parsed.fill(whole)
+        return parsed.file.to_bytes()
 
 
-class _Reading:
-    """One parse of the file, and the gaps in it."""
+class _ParsedFile:
+    """One parse of the file, and the sources in it that are `untranslated`."""
 
     def __init__(self, data: bytes, name: object, language: str | None) -> None:
         self.file = XmlFile(data, name)
         self._name, self._language = name, language
-        self.gaps: list[_Gap] = []
+        self.untranslated: list[_Untranslated] = []
         self.skipped: list[tuple[int, str]] = []
         root = self.file.root
         if local_name(root.tag) != "xliff":
@@ -111,12 +126,12 @@ class _Reading:
         self._is_2 = version.startswith("2.")
         self._ns = root.tag.removesuffix("xliff")
         self._language_attribute = "trgLang" if self._is_2 else "target-language"
-        self._protected: set[str] = set()  # the open <sm translate="no"> of the present unit
+        self._protected: set[str] = set()  # the open <sm translate="no"> of the current unit
         self._originals: dict[str, str] = {}
         self._check_language(root, "trgLang")
         for file in root.iterchildren(self._ns + "file"):
             self._read_file(file)
-        if self._is_2 and self.gaps and not (root.get("trgLang") or language):
+        if self._is_2 and self.untranslated and not (root.get("trgLang") or language):
             raise NeedsLanguage(
                 f"{name} has no trgLang, which its targets need, and the model's languages are not known. "
                 'Add one, such as trgLang="de", to <xliff>, or give --languages.'
@@ -158,8 +173,8 @@ class _Reading:
         whole_is_copy = _text(source) == _text(target)
         whole_is_empty = _is_empty(target)
         for number, own in (sentences or {None: source}).items():
-            embedded = Embedded("".join(own.itertext()))
-            tokens = list(self._tokens(own, embedded))  # also where there is no gap, to follow <sm> and <em>
+            embedded = EmbeddedMarkup("".join(own.itertext()))
+            tokens = list(self._tokens(own, embedded))  # for every source, to keep track of <sm> and <em>
             is_copy = _text(own) == _text(targets.get(number)) if targets else whole_is_copy
             is_empty = _is_empty(targets.get(number)) if targets else whole_is_empty
             status = dialects.Status.of(part, target, records.get(number), is_copy)
@@ -169,12 +184,13 @@ class _Reading:
             if targets and number not in targets:
                 self.skipped.append((own.sourceline, "its target has no mark for this sentence"))
                 continue
-            if any(any(map(str.isalpha, _text(sub))) for sub in own.iter(self._ns + "sub")):
+            if any(has_letters(_text(sub)) for sub in own.iter(self._ns + "sub")):
                 self.skipped.append((own.sourceline, "text inside a code (<sub>)"))
             keeps_order = any(code.get("canReorder", "yes") != "yes" for code in own.iter("{*}*"))
-            self.gaps.append(_Gap(part, own, records.get(number), Passage(tokens), embedded, keeps_order))
+            entry = _Untranslated(part, own, records.get(number), CodedText(tokens), embedded, keeps_order)
+            self.untranslated.append(entry)
 
-    def _tokens(self, element: Element, embedded: Embedded) -> Iterator[Token]:
+    def _tokens(self, element: Element, embedded: EmbeddedMarkup) -> Iterator[TextOrCode]:
         keeps_space = _inherited(element, XML_SPACE) == "preserve"
         yield from self._text_tokens(element.text, embedded, keeps_space)
         for child in element:
@@ -184,54 +200,56 @@ class _Reading:
             elif name not in ("g", "pc", "mrk"):
                 yield self._code(child, name)
             elif child.get("translate") == "no" or child.get("mtype") == "protected":
-                yield Code(Role.VERBATIM, [child])
+                yield InlineCode(Role.VERBATIM, [child])
             else:
-                yield Code(Role.OPEN, [Enter(child)], child)
+                yield InlineCode(Role.OPEN, [Enter(child)], child)
                 yield from self._tokens(child, embedded)
-                yield Code(Role.CLOSE, [Leave(child)], child)
+                yield InlineCode(Role.CLOSE, [Leave(child)], child)
             yield from self._text_tokens(child.tail, embedded, keeps_space)
 
-    def _text_tokens(self, text: str | None, embedded: Embedded, keeps_space: bool) -> Iterator[Token]:
+    def _text_tokens(
+        self, text: str | None, embedded: EmbeddedMarkup, keeps_space: bool
+    ) -> Iterator[TextOrCode]:
         if text and self._protected:
-            yield Code(Role.VERBATIM, [text])
+            yield InlineCode(Role.VERBATIM, [text])
         elif text:
             for token in embedded.tokens(text):
                 if isinstance(token, Text) and not keeps_space and "\n" in token.text:
                     token = Text(_SPACE.sub(_unwrapped, token.text))
                 yield token
 
-    def _code(self, code: Element, name: str) -> Code:
+    def _code(self, code: Element, name: str) -> InlineCode:
         key = code.get("startRef") or code.get("rid") or code.get("id")
         if name == "sm" and code.get("translate") == "no":
             self._protected.add(key)
         elif name == "em":
             self._protected.discard(key)
         if name in _STARTS or name in _ENDS:
-            return Code(Role.START if name in _STARTS else Role.END, [code], ("code", key))
+            return InlineCode(Role.START if name in _STARTS else Role.END, [code], ("code", key))
         if name == "x" and (tag := _ANGULAR_TAG.fullmatch(code.get("id", ""))):
-            return Code(Role.START if tag[1] == "START" else Role.END, [code], ("tag", tag[2]))
+            return InlineCode(Role.START if tag[1] == "START" else Role.END, [code], ("tag", tag[2]))
         if name == "it":
-            return Code(Role.ORDERED, [code])
+            return InlineCode(Role.ORDERED, [code])
         if dialects.divides_words(code, self._originals):
-            return Code(Role.BREAK, [code])
+            return InlineCode(Role.BREAK, [code])
         is_formatting = code.get("type") == "fmt"
-        return Code(Role.ANCHOR if is_formatting else Role.VERBATIM, [code])  # usually a variable
+        return InlineCode(Role.ANCHOR if is_formatting else Role.VERBATIM, [code])  # usually a variable
 
-    def fill(self, gaps: list[tuple[_Gap, list[Marked | None]]]) -> None:
+    def fill(self, given: list[tuple[_Untranslated, list[Marked | None]]]) -> None:
         """Write the translations of one <trans-unit> or <segment>, and mark it for review."""
-        part = gaps[0][0].part
+        part = given[0][0].part
         source, divided = part.find(self._ns + "source"), part.find(self._ns + "seg-source")
         target = part.find(self._ns + "target")
         if target is None:
             target = self._new_target(part, source, source if divided is None else divided)
-        if gaps[0][0].source is not source and not dialects.sentence_marks(target):
+        if given[0][0].source is not source and not dialects.sentence_marks(target):
             self._divide(target, divided)
         sentences = dialects.sentence_marks(target)
-        for gap, translations in gaps:
-            place = target if gap.source is source else sentences[gap.source.get("mid")]
-            _write(place, gap.passage.rendered(translations), gap.embedded)
-            if gap.record is not None:
-                gap.record.attrib.update({"conf": "Draft", "origin": "mt"})
+        for entry, translations in given:
+            place = target if entry.source is source else sentences[entry.source.get("mid")]
+            _write(place, entry.coded.rendered(translations), entry.embedded)
+            if entry.record is not None:
+                entry.record.attrib.update({"conf": "Draft", "origin": "mt"})
         if self._is_2:  # "translated" is the state before "reviewed"
             part.attrib.update({"state": "translated", "subState": "mt:needs-review"})
         else:
@@ -263,7 +281,7 @@ class _Reading:
                 mark.text, mark[:] = None, []
 
 
-def _only(stated: Iterable[str | None], side: str, name: object) -> str | None:
+def _single_language(stated: Iterable[str | None], side: str, name: object) -> str | None:
     languages = list(dict.fromkeys(one.strip() for one in stated if one and one.strip() not in ("", "und")))
     if not all(compatible(one, languages[0]) for one in languages):
         raise UserError(
@@ -272,8 +290,8 @@ def _only(stated: Iterable[str | None], side: str, name: object) -> str | None:
     return languages[0] if languages else None
 
 
-def _write(place: Element, items: Iterable[Any], embedded: Embedded) -> None:
-    """Replace what `place` holds with a rendered passage."""
+def _write(place: Element, items: Iterable[Any], embedded: EmbeddedMarkup) -> None:
+    """Replace what `place` holds with the result of `CodedText.rendered`."""
     place.text, place[:] = None, []
     parent, last = place, None  # text goes after `last`, or else at the start of `parent`
     for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str | Text)):
@@ -295,12 +313,8 @@ def _write(place: Element, items: Iterable[Any], embedded: Embedded) -> None:
                 parent.append(last)
 
 
-def _prose(content: Marked) -> str:
-    return "".join(part for part in content if isinstance(part, str))
-
-
 def _unwrapped(space: re.Match[str]) -> str:
-    """A line end before indentation is an editor's wrap. Any other was meant."""
+    """A line end before indentation is an editor's wrap, and becomes a space. Any other is kept."""
     return " " if "\n" in space[0] and not space[0].endswith("\n") else space[0]
 
 

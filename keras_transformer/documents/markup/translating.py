@@ -9,31 +9,40 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, cycle
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from keras_transformer.documents.markup.placement import Placed, place
-from keras_transformer.documents.markup.word_alignment import UNSPACED, Aligned, Token, link, tokens
-from keras_transformer.documents.segments import Anchor, Inline, Marked, Verbatim, is_count, joined
+from keras_transformer.documents.markup.placement import Placed, place_marks
+from keras_transformer.documents.markup.word_alignment import UNSPACED, Token, align_words, tokenize
+from keras_transformer.documents.segments import (
+    OBJECT,
+    Anchor,
+    Inline,
+    Marked,
+    Verbatim,
+    is_count,
+    joined,
+    visible,
+)
+from keras_transformer.inference.results import Translation
 from keras_transformer.text.protection import PLACEHOLDER
 
-_OBJECT = "\ufffc"  # holds a Verbatim's place while the placeholders are found
 _IN_ADDRESS = rf"[^\s<>\"()“”«»\u3000-\u303f\uff00-\uffef{UNSPACED}]"
 _ADDRESS = rf"https?://(?:{_IN_ADDRESS}|\({_IN_ADDRESS}{{0,200}}\))+(?<=[\w/=)])"
-# A word's edge is meant as RE2 has it, in ASCII. The lookahead keeps Python's matcher from trying every way
-# to divide a long run of zeros.
+# PLACEHOLDER is written for RE2, whose word boundaries are ASCII only. The lookahead keeps Python's matcher
+# from backtracking over a long run of zeros.
 _PLACEHOLDER = r"(?!%[-+#0']{9})(?:" + re.sub(r"\\[bB]", r"(?a:\g<0>)", PLACEHOLDER) + ")"
 _COPIED = re.compile(f"{_ADDRESS}|{_PLACEHOLDER}")
 _PERCENTAGE = re.compile(r"\d\s%-?[^\W\d]{3}")  # "5 %-Hürde" is no placeholder
-# Filled in the order in which they stand, so a translation must not swap them.
+# A program fills these placeholders in order, so a translation must not swap them.
 _IS_POSITIONAL = re.compile(r"%(?![(%{]|\d+\$|L?\d+$).*|\{(?:[!:].*)?\}", re.DOTALL).fullmatch
-_SPACED_LETTER = rf"[^\W{UNSPACED}]"
+_SPACED_LETTERS = re.compile(rf"[^\W{UNSPACED}]+")
 _STAND_IN = re.compile(rf"(?<![^\W_{UNSPACED}])X\d{{1,3}}(?![^\W_{UNSPACED}])")
 _LETTER = re.compile(r"[^\W\d_]")
 _HYPHENED_WORD = re.compile(r"-[^\W\d_]++(?![\w-])")  # not "5-Tage-Woche", nor the range "X1-X2"
 _BREAKS = "\t\n\r"
 _LINE = re.compile(f"[^{_BREAKS}]+")
-# Dialogue dashes, notes and bullets, but not a minus sign or a command's option.
-_ORNAMENTS = re.compile(r"\s*(?:(?!-[\d-])(?:[\s\-–—♪♫•]|>>)*)?")
+# Leading dialogue dashes, music notes and bullets, but not a minus sign or a command's option.
+_LEADING_SIGNS = re.compile(r"\s*(?:(?!-[\d-])(?:[\s\-–—♪♫•]|>>)*)?")
 
 LOST = "its placeholders or code did not survive"
 SWAPPED = "the translation swaps placeholders that a program fills in order"
@@ -42,19 +51,12 @@ TANGLED = "its tags fit nowhere in the translation"
 EMPTY = "its translation is empty"
 
 
-class Answer(Protocol):
-    """What the model gives for a text."""
-
-    @property
-    def text(self) -> str: ...
-    @property
-    def words(self) -> Sequence[Aligned]: ...
+# A function of texts, and of whether their words must be aligned.
+Translate = Callable[[list[str], bool], Sequence[Translation]]
+_Copied = tuple[int, int, str | Verbatim]  # something that must be copied, after its start and end in a text
 
 
-Translate = Callable[[list[str], bool], Sequence[Answer]]  # from texts, and whether `words` are needed
-
-
-class Rendering(NamedTuple):
+class MarkedTranslation(NamedTuple):
     """A translation with its marks in place, or else None and the `problem`."""
 
     content: Marked | None
@@ -68,52 +70,52 @@ class _StandIn(NamedTuple):
     name: str
     start: int  # in the text with stand-ins
     original: str | Verbatim
-    touched: tuple[str, str]  # the letters that it touched before and after, and is now set off from
-    counts: bool  # it is the number of the things that the next word names
+    touched: tuple[str, str]  # the letters that it touched before and after, now set off by a space
+    counts: bool  # whether it is the number of the things that the next word names
 
 
 class _Unusable(Exception):
     """A translation would lose or break something. The message says what."""
 
 
-def translate_marked(contents: Sequence[Marked], translate: Translate) -> list[Rendering]:
+def translate_marked(contents: Sequence[Marked], translate: Translate) -> list[MarkedTranslation]:
     """Translate each content, keeping its marks, placeholders, line breaks and outer space."""
-    texts = {content: _Text(content) for content in dict.fromkeys(contents)}
+    texts = {content: _PlainSegment(content) for content in dict.fromkeys(contents)}
     wanted: dict[str, bool] = {}
     for text in texts.values():
         for line, align in text.inputs:
             wanted[line] = align or wanted.get(line, False)
-    answers: dict[str, Answer] = {}
+    answers: dict[str, Translation] = {}
     for align in (False, True):
         if lines := [line for line, needed in wanted.items() if needed == align]:
             answers.update(zip(lines, translate(lines, align), strict=True))
-    renderings = {}
+    results = {}
     for content, text in texts.items():
         inputs = tuple(line for line, _ in text.inputs)
         try:
-            renderings[content] = Rendering(text.rendered(answers), inputs)
+            results[content] = MarkedTranslation(text.rendered(answers), inputs)
         except _Unusable as problem:
-            renderings[content] = Rendering(None, inputs, str(problem))
-    return [renderings[content] for content in contents]
+            results[content] = MarkedTranslation(None, inputs, str(problem))
+    return [results[content] for content in contents]
 
 
-class _Text:
+class _PlainSegment:
     """A segment as plain text with stand-ins, and where its marks are in that."""
 
     def __init__(self, content: Marked) -> None:
         self._content = content
-        plain, marks, copied = _taken_apart(content)
+        plain, marks, copied = _split_marks(content)
         self._text, self._stand_ins = _with_stand_ins(plain, copied)
         self._starts = [stand_in.start for stand_in in self._stand_ins]
-        self._marks = _moved(marks, copied, self._stand_ins)
-        self._lines = list(self._worded_lines())
+        self._marks = _shift_marks(marks, copied, self._stand_ins)
+        self._lines = list(self._lines_with_words())
         self.inputs = list(self._inputs())
 
-    def _worded_lines(self) -> Iterator[tuple[int, int]]:
-        """The start and end of each line that goes to the model, without the ornaments at its edges."""
+    def _lines_with_words(self) -> Iterator[tuple[int, int]]:
+        """The start and end of each line that goes to the model, without outer dashes, notes or bullets."""
         for line in _LINE.finditer(self._text):
-            ornaments = _ORNAMENTS.match(line[0])
-            start = line.start() + (ornaments.end() if ornaments else 0)
+            signs = _LEADING_SIGNS.match(line[0])
+            start = line.start() + (signs.end() if signs else 0)
             end = line.start() + len(line[0].rstrip().rstrip(" ♪♫").rstrip())
             # Each stand-in has one letter.
             if len(_LETTER.findall(self._text, start, end)) > len(self._stand_ins_in(start, end)):
@@ -128,14 +130,14 @@ class _Text:
         for start, end in self._lines:
             line = self._text[start:end]
             inner = self._marks[bisect_right(offsets, start) : bisect_left(offsets, end)]
-            words = [token for token in tokens(line, start) if token.is_word] if inner else []
+            words = [token for token in tokenize(line, start) if token.is_word] if inner else []
             yield (
                 line,
                 any(isinstance(mark, Anchor) or words[0].start < at < words[-1].end for at, mark in inner),
             )
 
-    def rendered(self, answers: Mapping[str, Answer]) -> Marked:
-        """The translated content. Raises `_Unusable`."""
+    def rendered(self, answers: Mapping[str, Translation]) -> Marked:
+        """Build the translated content from the model's answer for each line. Raises `_Unusable`."""
         parts: list[str] = []
         source: list[Token] = []
         target: list[Token] = []
@@ -150,13 +152,13 @@ class _Text:
             if new == own:
                 here = [(stand_in.start - start, stand_in) for stand_in in stand_ins]
             else:
-                here = _located(stand_ins, own, new)
+                here = _find_stand_ins(stand_ins, new)
             found += [(length + offset, stand_in) for offset, stand_in in here]
-            if self._marks and (own_tokens := tokens(own, start)):
-                new_tokens = tokens(new, length)
+            if self._marks and (own_tokens := tokenize(own, start)):
+                new_tokens = tokenize(new, length)
                 shifted = [(length + first, length + last, start + origin) for first, last, origin in aligned]
                 fixed = {length + offset: stand_in.start for offset, stand_in in here}
-                link(own_tokens, new_tokens, () if new == own else shifted, fixed)
+                align_words(own_tokens, new_tokens, () if new == own else shifted, fixed)
                 source += own_tokens
                 target += new_tokens
             parts.append(new)
@@ -165,10 +167,12 @@ class _Text:
         if translation == self._text:
             return self._content
         pinned = {offset for offset, stand_in in found if isinstance(stand_in.original, Verbatim)}
-        marks = place(self._marks, source, target, (len(self._text), length), pinned) if self._marks else []
+        marks = (
+            place_marks(self._marks, source, target, (len(self._text), length), pinned) if self._marks else []
+        )
         if marks is None:
             raise _Unusable(TANGLED)
-        content = _put_together(translation, marks, found)
+        content = _insert_marks(translation, marks, found)
         _check_placeholders(self._content, content)
         return content
 
@@ -181,31 +185,31 @@ class _Text:
         yield done, len(self._text), False
 
 
-def _taken_apart(content: Marked) -> tuple[str, list[Placed], list[tuple[int, int, str | Verbatim]]]:
+def _split_marks(content: Marked) -> tuple[str, list[Placed], list[_Copied]]:
     """The plain text, its marks, and the start and end of each thing in it that must be copied."""
     parts: list[str] = []
     marks: list[Placed] = []
-    copied: list[tuple[int, int, str | Verbatim]] = []
+    copied: list[_Copied] = []
     length = 0
     for part in content:
         if isinstance(part, Verbatim):
             copied.append((length, length + 1, part))
-            part = _OBJECT
+            part = OBJECT
         if isinstance(part, str):
             parts.append(part)
             length += len(part)
         else:
             marks.append((length, part))
     plain = "".join(parts)
-    # Between the Verbatims, so that no placeholder takes one in.
+    # Search between the Verbatims, so that no placeholder includes one.
     starts, ends = [0, *(end for _, end, _ in copied)], [*(start for start, _, _ in copied), length]
     for start, end in zip(starts, ends, strict=True):
         copied += [(*match.span(), match[0]) for match in _COPIED.finditer(plain, start, end)]
     return plain, marks, sorted(copied, key=lambda one: one[0])
 
 
-def _with_stand_ins(plain: str, copied: list[tuple[int, int, str | Verbatim]]) -> tuple[str, list[_StandIn]]:
-    """The text for the model. A stand-in is a word of its own there, with a name that the text has not."""
+def _with_stand_ins(plain: str, copied: list[_Copied]) -> tuple[str, list[_StandIn]]:
+    """The text for the model. Each stand-in is a word of its own there, which the text does not contain."""
     if not copied:
         return plain, []
     in_use = set(re.findall(r"X\d+", plain.upper()))
@@ -217,10 +221,7 @@ def _with_stand_ins(plain: str, copied: list[tuple[int, int, str | Verbatim]]) -
     for index, (start, end, original) in enumerate(copied):
         between = plain[done:start]
         next_start = copied[index + 1][0] if index + 1 < len(copied) else len(plain)
-        word_before = re.match(f"{_SPACED_LETTER}*", between[::-1])
-        word_after = re.match(f"{_SPACED_LETTER}*", plain[end:next_start])
-        before = word_before[0][::-1] if word_before else ""
-        after = word_after[0] if word_after else ""
+        before, after = _leading_letters(between[::-1])[::-1], _leading_letters(plain[end:next_start])
         if stand_ins and not between:
             before = stand_ins[-1].name
         lead = between + (" " if before else "")
@@ -233,9 +234,11 @@ def _with_stand_ins(plain: str, copied: list[tuple[int, int, str | Verbatim]]) -
     return "".join(parts) + plain[done:], stand_ins
 
 
-def _moved(
-    marks: list[Placed], copied: list[tuple[int, int, str | Verbatim]], stand_ins: list[_StandIn]
-) -> list[Placed]:
+def _leading_letters(text: str) -> str:
+    return match[0] if (match := _SPACED_LETTERS.match(text)) else ""
+
+
+def _shift_marks(marks: list[Placed], copied: list[_Copied], stand_ins: list[_StandIn]) -> list[Placed]:
     """The marks' offsets in the text with stand-ins. One inside a placeholder moves to its nearer end."""
     starts, moved = [start for start, _, _ in copied], []
     for offset, mark in marks:
@@ -250,7 +253,7 @@ def _moved(
     return moved
 
 
-def _cleaned(answer: Answer) -> tuple[str, list[tuple[int, int, int]]]:
+def _cleaned(answer: Translation) -> tuple[str, list[tuple[int, int, int]]]:
     """A line's translation as one line with no outer space, and its alignment."""
     text = re.sub(f"[{_BREAKS}]", " ", answer.text)
     if not text.strip():
@@ -259,7 +262,7 @@ def _cleaned(answer: Answer) -> tuple[str, list[tuple[int, int, int]]]:
     return text.strip(), [(word.start - lead, word.end - lead, word.source_start) for word in answer.words]
 
 
-def _located(stand_ins: list[_StandIn], line: str, translation: str) -> list[tuple[int, _StandIn]]:
+def _find_stand_ins(stand_ins: list[_StandIn], translation: str) -> list[tuple[int, _StandIn]]:
     """Where the stand-ins of a line are in its translation. An engine that protects them loses none."""
     if _COPIED.search(_PERCENTAGE.sub("", translation)):
         raise _Unusable(INVENTED)
@@ -278,13 +281,13 @@ def _located(stand_ins: list[_StandIn], line: str, translation: str) -> list[tup
     return found
 
 
-def _put_together(translation: str, marks: list[Placed], found: list[tuple[int, _StandIn]]) -> Marked:
+def _insert_marks(translation: str, marks: list[Placed], found: list[tuple[int, _StandIn]]) -> Marked:
     """The translation with its marks, and with what each stand-in stood for."""
     edits: list[tuple[int, int, Inline]] = [(offset, offset, mark) for offset, mark in marks]
     for start, (name, _, original, (before, after), counts) in found:
         end = start + len(name)
         edits.append((start, end, original))
-        # A space that set the stand-in off goes again if it is still beside the same letters.
+        # Remove a space that was added beside the stand-in, if the same letters are still next to it.
         if before and translation.endswith(before + " ", 0, start):
             edits.append((start - 1, start, ""))
         if after and translation.startswith(" " + after, end):
@@ -302,11 +305,8 @@ def _put_together(translation: str, marks: list[Placed], found: list[tuple[int, 
 
 
 def _check_placeholders(source: Marked, translation: Marked) -> None:
-    """In a format string, a stray sign is an error at run time, and one beside a placeholder changes it."""
-    old, new = (
-        "".join(part if isinstance(part, str) else _OBJECT * isinstance(part, Verbatim) for part in content)
-        for content in (source, translation)
-    )
+    """Refuse changed placeholders and stray signs, which make a format string fail at run time."""
+    old, new = visible(source), visible(translation)
     if not (placeholders := _COPIED.findall(old)):
         return
     if sorted(placeholders) != sorted(_COPIED.findall(new)):

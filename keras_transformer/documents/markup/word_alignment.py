@@ -1,8 +1,8 @@
-"""Which source word each word of a translation stands for.
+"""Word alignment: which source word each word of a translation comes from.
 
-A model's attention gives a first answer, which is wrong in regular ways. Punctuation attracts it. A small
-word attends to the word that it leads up to: both words of "einem grünen" to "green", and none to "a". So the
-answer is corrected here, by what the two texts have in common and by the source words that nothing points to.
+The model's attention gives a first alignment, which is wrong in regular ways. Punctuation attracts attention.
+An article attends to the word that it leads up to: both words of "einem grünen" attend to "green", and none
+to "a". This file corrects those errors, using shared spellings and the source words that have no link.
 """
 
 import re
@@ -10,8 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from itertools import pairwise
-from typing import Protocol
+from itertools import pairwise, takewhile
 
 # Scripts without spaces, in which each character counts as a word: Thai, Lao, Myanmar, Khmer, kana and Han.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
@@ -21,47 +20,36 @@ _ON_A_CHARACTER = "\u0e31\u0e34-\u0e3a\u0e47-\u0e4e\u3099\u309a\u20e3\ufe0f\U000
 _TOKEN = re.compile(rf"((?:[^\W_{UNSPACED}]|[{_INSIDE_WORDS}])+)|\S[{_ON_A_CHARACTER}]*")
 _IS_UNSPACED = re.compile(f"[{UNSPACED}]").match
 _SENTENCE_END = re.compile(r"[.!?…؟।][\"'”“’»«)\]]*\s|[。！？][」』”）]*")
-_LONG_ENOUGH = 4  # letters; a shorter word is often spelt like another language's by chance
-_SMALL_WORD = 6  # letters of an article or a possessive
-_LEADING = 3  # how many words ahead a small word attends
-
-
-class Aligned(Protocol):
-    """`translation[start:end]`, which the model took from the word at `source_start`."""
-
-    @property
-    def start(self) -> int: ...
-    @property
-    def end(self) -> int: ...
-    @property
-    def source_start(self) -> int: ...
+_MIN_COGNATE = 4  # letters; a shorter word is often spelt like another language's by chance
+_MAX_ARTICLE = 6  # letters in an article or a possessive
+_MAX_LOOKAHEAD = 3  # how many words ahead an article may attend
 
 
 class Evidence(IntEnum):
-    """How sure a link is."""
+    """How strong the evidence for a link is."""
 
-    SPARE = 0  # another word stands for that source word better, or it is a guess
-    MAIN = 1
-    SAME = 2  # the two are spelt alike
-    FIXED = 3  # a stand-in
+    WEAK = 0  # the link is a guess, or another word translates that source word better
+    MAIN = 1  # the word is the main translation of its source word
+    SAME = 2  # the two words are spelt the same
+    STAND_IN = 3  # the two words are the same stand-in
 
 
 class Token:
-    """A word or one other character. In a translation, it has the source token that it stands for."""
+    """A word or one other character. In a translation, `origin` is the source token that it comes from."""
 
     def __init__(self, text: str, start: int, is_word: bool, sentence: int) -> None:
         self.text, self.start, self.is_word = text, start, is_word
-        self.sentence = sentence  # where its sentence starts
+        self.sentence = sentence  # the offset at which its sentence starts
         self.origin: Token = self
-        self.evidence = Evidence.SPARE
+        self.evidence = Evidence.WEAK
 
     @property
     def end(self) -> int:
         return self.start + len(self.text)
 
 
-def tokens(text: str, offset: int = 0) -> list[Token]:
-    """The tokens of a `text` that stands at `offset` in a longer one."""
+def tokenize(text: str, offset: int = 0) -> list[Token]:
+    """The tokens of `text`, which starts at `offset` in a longer text."""
     starts = [0, *(end.end() for end in _SENTENCE_END.finditer(text))]
     return [
         Token(
@@ -74,7 +62,7 @@ def tokens(text: str, offset: int = 0) -> list[Token]:
     ]
 
 
-def link(
+def align_words(
     source: Sequence[Token],
     target: Sequence[Token],
     aligned: Iterable[tuple[int, int, int]],
@@ -83,27 +71,30 @@ def link(
     """Set the `origin` and `evidence` of each token of `target`.
 
     Args:
-        aligned: the start, end and source's start of the translation's words; of some, or of none.
-        fixed: the source's start for the start of each stand-in.
+        aligned: the model's alignment, as (start, end, start in the source). Any word may be missing.
+        fixed: for each stand-in, its start in the source by its start in the translation.
     """
     source_starts, target_starts = [one.start for one in source], [one.start for one in target]
-    links = _in_proportion(source, target)
+    links = _proportional_links(source, target)
     for start, end, source_start in aligned:
         for place in range(bisect_left(target_starts, start), bisect_left(target_starts, end)):
             links[place] = max(bisect_right(source_starts, source_start) - 1, 0)
-    _by_spelling(source, target, links)
+    _link_by_spelling(source, target, links)
     for place, token in enumerate(target):
         if token.start in fixed:
-            links[place], token.evidence = bisect_right(source_starts, fixed[token.start]) - 1, Evidence.FIXED
-    guessed = _away_from_punctuation(source, target, links)
-    _share_out(source, target, links, guessed)
-    _free_compounds(source, target, links)
+            links[place], token.evidence = (
+                bisect_right(source_starts, fixed[token.start]) - 1,
+                Evidence.STAND_IN,
+            )
+    guessed = _relink_from_punctuation(source, target, links)
+    _choose_main_words(source, target, links, guessed)
+    _relink_articles(source, target, links)
     for token, place in zip(target, links, strict=True):
         token.origin = source[place]
 
 
-def _in_proportion(source: Sequence[Token], target: Sequence[Token]) -> list[int]:
-    """Links for want of an alignment: as far into the sentence, or if the sentences differ, into the text."""
+def _proportional_links(source: Sequence[Token], target: Sequence[Token]) -> list[int]:
+    """Default links by relative position: in the sentence, or in the text if the sentence counts differ."""
     sides = [_sentences(source), _sentences(target)]
     if len(sides[0]) != len(sides[1]):
         sides = [[range(len(source))], [range(len(target))]]
@@ -121,23 +112,23 @@ def _sentences(text: Sequence[Token]) -> list[range]:
     return list(map(range, starts, [*starts[1:], len(text)]))
 
 
-def _by_spelling(source: Sequence[Token], target: Sequence[Token], links: list[int]) -> None:
-    """Link a name, a number or a sign to its nearest twin in the same sentence."""
-    twins = defaultdict(list)
+def _link_by_spelling(source: Sequence[Token], target: Sequence[Token], links: list[int]) -> None:
+    """Link a name, a number or a sign to the nearest token of that spelling in the same sentence."""
+    by_spelling = defaultdict(list)
     for place, token in enumerate(source):
-        twins[token.sentence, token.text.casefold()].append(place)
+        by_spelling[token.sentence, token.text.casefold()].append(place)
     for place, token in enumerate(target):
         attended = links[place]
-        if found := twins.get((source[attended].sentence, token.text.casefold())):
+        if found := by_spelling.get((source[attended].sentence, token.text.casefold())):
             after = bisect_left(found, attended)
-            twin = min(found[max(after - 1, 0) : after + 1], key=lambda one: abs(one - attended))
-            telling = len(token.text) >= _LONG_ENOUGH or not token.text.islower()
-            if telling or abs(twin - attended) <= 1:
-                links[place], token.evidence = twin, Evidence.SAME
+            nearest = min(found[max(after - 1, 0) : after + 1], key=lambda one: abs(one - attended))
+            distinctive = len(token.text) >= _MIN_COGNATE or not token.text.islower()
+            if distinctive or abs(nearest - attended) <= 1:
+                links[place], token.evidence = nearest, Evidence.SAME
 
 
-def _away_from_punctuation(source: Sequence[Token], target: Sequence[Token], links: list[int]) -> set[int]:
-    """Link the words that attended to punctuation to a word of that sentence, and give their places."""
+def _relink_from_punctuation(source: Sequence[Token], target: Sequence[Token], links: list[int]) -> set[int]:
+    """Relink each word that attended to punctuation to a word of that sentence. Returns their indices."""
     nearest = list(range(len(source)))  # the word before each token in its sentence, or else the one after
     for sentence in _sentences(source):
         word = next((place for place in sentence if source[place].is_word), None)
@@ -158,8 +149,10 @@ def _away_from_punctuation(source: Sequence[Token], target: Sequence[Token], lin
     return guessed
 
 
-def _share_out(source: Sequence[Token], target: Sequence[Token], links: list[int], guessed: set[int]) -> None:
-    """Of the words that have one source word, find the main one. Those before it take the words left out."""
+def _choose_main_words(
+    source: Sequence[Token], target: Sequence[Token], links: list[int], guessed: set[int]
+) -> None:
+    """Pick the main word among those with one source word. Earlier ones get the unlinked source words."""
     sharing = defaultdict(list)
     for place, token in enumerate(target):
         if token.is_word and place not in guessed:
@@ -169,26 +162,30 @@ def _share_out(source: Sequence[Token], target: Sequence[Token], links: list[int
             for place in places:
                 target[place].evidence = max(target[place].evidence, Evidence.MAIN)
             continue
-        left_out: list[int] = []
+        unlinked: list[int] = []
         for before in range(origin - 1, max(origin - len(places), -1), -1):
             if before in sharing or not source[before].is_word:
                 break
-            left_out.append(before)
+            unlinked.append(before)
         sure = [place for place in places if target[place].evidence >= Evidence.SAME]
         if sure:
             main = max(sure, key=lambda place: (target[place].evidence, place))
-        elif len(left_out) == len(places) - 1:
+        elif len(unlinked) == len(places) - 1:
             main = places[-1]
         else:
-            main = max(places, key=lambda place: (_likeness(source[origin].text, target[place].text), place))
+            main = max(
+                places, key=lambda place: (_main_word_score(source[origin].text, target[place].text), place)
+            )
         target[main].evidence = max(target[main].evidence, Evidence.MAIN)
         for step in (-2, 2):  # the other parts of a hyphenated word
             part = main
             while _is_hyphenated(target, min(part, part + step)) and links[part + step] == origin:
                 part += step
                 target[part].evidence = max(target[part].evidence, Evidence.MAIN)
-        earlier = [one for one in reversed(places) if 0 < main - one <= _LEADING and not target[one].evidence]
-        for place, before in zip(earlier, left_out, strict=False):
+        earlier = [
+            one for one in reversed(places) if 0 < main - one <= _MAX_LOOKAHEAD and not target[one].evidence
+        ]
+        for place, before in zip(earlier, unlinked, strict=False):
             links[place], target[place].evidence = before, Evidence.MAIN
 
 
@@ -198,7 +195,7 @@ def _is_hyphenated(text: Sequence[Token], first: int) -> bool:
     return text[first + 1].text == "-" and text[first + 2].start == text[first].end + 1
 
 
-def _free_compounds(source: Sequence[Token], target: Sequence[Token], links: list[int]) -> None:
+def _relink_articles(source: Sequence[Token], target: Sequence[Token], links: list[int]) -> None:
     """In "eine Felswand" for "a rock wall", the article attends to "rock". Link it to "a" instead."""
     linked = {origin for origin, token in zip(links, target, strict=True) if token.is_word and token.evidence}
     for place, (token, following) in enumerate(pairwise(target)):
@@ -209,7 +206,7 @@ def _free_compounds(source: Sequence[Token], target: Sequence[Token], links: lis
         if (
             article.is_word
             and origin - 1 not in linked
-            and max(len(article.text), len(token.text)) <= _SMALL_WORD
+            and max(len(article.text), len(token.text)) <= _MAX_ARTICLE
             and token.text[0].casefold() != first_part.text[0].casefold()
             and min(len(first_part.text), len(second_part.text)) >= 3
             and len(following.text) >= len(second_part.text) + 3
@@ -217,6 +214,51 @@ def _free_compounds(source: Sequence[Token], target: Sequence[Token], links: lis
             links[place] = origin - 1
 
 
-def _likeness(word: str, translation: str) -> float:
+def _main_word_score(word: str, translation: str) -> float:
     """How likely `translation` is the word for `word`, and not an article or the like beside it."""
     return len(translation) + 2 * (word[0].casefold() == translation[0].casefold())
+
+
+def split_words(
+    offsets: Sequence[int], source: Sequence[Token], target: Sequence[Token]
+) -> tuple[list[Token], list[Token]]:
+    """Split source words at the sorted `offsets`, as in CO<sub>2</sub>, and translations that match them."""
+    parts = {
+        token: _cut(token, offsets[bisect_right(offsets, token.start) : bisect_left(offsets, token.end)])
+        for token in source
+    }
+    result: list[Token] = []
+    for token in target:
+        word, own = token.origin, parts[token.origin]
+        if len(own) == 1:
+            result.append(token)
+            continue
+        # Without a match, the word goes with its stem: its number, or else its longest part.
+        stem = own[0] if word.text[0].isdigit() else max(own, key=lambda part: len(part.text))
+        head = _common_prefix_length(word.text, token.text)
+        tail = _common_prefix_length(word.text[::-1], token.text[::-1])
+        head = max(head, int(token.evidence > Evidence.WEAK))  # a drop cap or an access key
+        before = [part for part in own if part.start < stem.start and part.end - word.start <= head]
+        after = [part for part in own if part.start > stem.start and word.end - part.start <= tail]
+        cuts = [token.start + part.end - word.start for part in before]
+        cuts += [token.end - (word.end - part.start) for part in after]
+        if cuts != sorted({cut for cut in cuts if token.start < cut < token.end}):
+            before, after, cuts = [], [], []
+        for piece, origin in zip(_cut(token, cuts), [*before, stem, *after], strict=True):
+            piece.origin, piece.evidence = origin, token.evidence
+            result.append(piece)
+    return [part for own in parts.values() for part in own], result
+
+
+def _common_prefix_length(one: str, other: str) -> int:
+    """The length of the common prefix, ignoring case."""
+    return sum(takewhile(bool, (a.lower() == b.lower() for a, b in zip(one, other, strict=False))))
+
+
+def _cut(token: Token, offsets: Sequence[int]) -> list[Token]:
+    if not offsets:
+        return [token]
+    return [
+        Token(token.text[start - token.start : end - token.start], start, token.is_word, token.sentence)
+        for start, end in zip([token.start, *offsets], [*offsets, token.end], strict=True)
+    ]
