@@ -19,7 +19,9 @@ from keras_transformer.errors import UserError
 
 Record = dict[str, Any]  # a JSON object
 Arrays = dict[str, np.ndarray]
-Content = bytes | Iterable[bytes | memoryview]  # of a file: whole, or in parts that can be gone through twice
+Content = (
+    bytes | Iterable[bytes | memoryview]
+)  # a file's bytes: whole, or in parts that can be iterated twice
 
 MANIFEST = "manifest.json"
 TRAINING = "training"  # the folder, inside a model folder, from which `train` resumes
@@ -40,7 +42,7 @@ class Format:
     Attributes:
         name: written into a manifest, to tell it from another program's.
         migrations: the first turns a record of version 1 into one of version 2, and so on.
-        version_if_missing: for the formats whose records need not state a version.
+        version_if_missing: the version of a record that states none, if the format allows that.
     """
 
     name: str | None = None
@@ -114,8 +116,8 @@ class Kind(enum.Enum):
 
 EXPORT_KINDS = (Kind.SAVED_MODEL, Kind.ONNX, Kind.CTRANSLATE2)
 
-# In order of precedence: ONNX and CTranslate2 exports have a manifest too.
-_MARKS = {
+# The file that identifies each kind, in order of precedence: ONNX and CTranslate2 have a manifest too.
+_IDENTIFYING_FILES = {
     "saved_model.pb": Kind.SAVED_MODEL,
     "saved_model.pbtxt": Kind.SAVED_MODEL,
     "encoder.onnx": Kind.ONNX,
@@ -130,7 +132,7 @@ def kind_of(path: Path) -> Kind:
         return Kind.FILE if path.exists() else Kind.MISSING
     if any(_DATA_FILE.fullmatch(child.name) for child in path.iterdir()) and (path / MANIFEST).is_file():
         return Kind.MODEL  # whatever else the user keeps beside the model
-    for name, kind in _MARKS.items():
+    for name, kind in _IDENTIFYING_FILES.items():
         if (path / name).is_file():
             return kind
     if list_versions(path):
@@ -139,7 +141,7 @@ def kind_of(path: Path) -> Kind:
 
 
 def list_versions(base_path: Path) -> dict[int, Path]:
-    """As TF Serving sees them: the children whose names are 64-bit integers (`007` is 7), whole or not."""
+    """The versions that TF Serving sees: children named by a 64-bit integer (`007` is 7), even unfinished."""
     return {
         int(child.name): child
         for child in sorted(base_path.iterdir())
@@ -148,12 +150,12 @@ def list_versions(base_path: Path) -> dict[int, Path]:
 
 
 def highest_version(path: Path) -> Path:
-    """A base path's highest version, and any other path as it is."""
+    """The highest version if `path` holds numbered versions, and otherwise `path` itself."""
     return max(list_versions(path).items())[1] if kind_of(path) is Kind.VERSIONS else path
 
 
 def next_version(base_path: Path, kind: Kind = Kind.SAVED_MODEL) -> Path:
-    """Where the next export of that kind goes. `base_path` exists afterwards."""
+    """The folder for the next export of that kind. Creates `base_path` if it is missing."""
     if (found := kind_of(base_path)) is Kind.FILE:
         raise UserError(f"{base_path} is a file. Name a folder to hold the numbered versions.")
     if found in EXPORT_KINDS:
@@ -190,7 +192,7 @@ def write_model(folder: Path, settings: Record, files: Mapping[str, Content]) ->
     if kind_of(folder) is Kind.FILE:
         raise UserError(f"{folder} is a file. Name a folder for the model.")
     if (folder / MANIFEST).exists():
-        _own_manifest(folder, MODEL_FORMAT)  # never overwrite another program's manifest, or a newer format
+        _parse_manifest(folder, MODEL_FORMAT)  # never overwrite another program's manifest, or a newer format
     manifest = model_manifest(settings, files)
     contents = {entry["name"]: files[role] for role, entry in manifest["files"].items()}
     folder.mkdir(parents=True, exist_ok=True)
@@ -205,13 +207,13 @@ def write_model(folder: Path, settings: Record, files: Mapping[str, Content]) ->
 
 def read_manifest(folder: Path, expected: Format = MODEL_FORMAT) -> Record:
     """A model folder's manifest, or an ONNX export's, in the current format."""
-    manifest = _own_manifest(folder, expected)
+    manifest = _parse_manifest(folder, expected)
     if expected is MODEL_FORMAT:
         check_model_manifest(manifest, folder)
     return manifest
 
 
-def _own_manifest(folder: Path, expected: Format) -> Record:
+def _parse_manifest(folder: Path, expected: Format) -> Record:
     path = folder / MANIFEST
     if expected is MODEL_FORMAT and (not path.is_file() or kind_of(folder) is Kind.ONNX):
         raise UserError(_why_no_model(folder))
@@ -264,13 +266,13 @@ def read_model(folder: Path) -> tuple[Record, dict[str, bytes]]:
 
 
 def weights_files(folder: Path) -> list[Path]:
-    """Found without the manifest, oldest first. A writer that was killed may have left two."""
+    """The weights files, oldest first, found without the manifest. A killed writer may have left two."""
     paths = [path for path in folder.glob("weights-*") if _DATA_FILE.fullmatch(path.name)]
     return sorted(paths, key=lambda path: path.stat().st_mtime)
 
 
 def read_if_whole(path: Path) -> bytes | None:
-    """A data file's content, if that has the hash in its name."""
+    """A data file's content, or None if it does not match the hash in the file's name."""
     content = path.read_bytes()
     return content if path.stem.endswith(hashlib.sha256(content).hexdigest()[:16]) else None
 

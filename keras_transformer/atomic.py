@@ -13,7 +13,7 @@ from pathlib import Path
 _SUFFIX = ".partial"
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
-_unfinished: dict[Path, int] = {}  # each scratch name, and its process: a forked child must leave it alone
+_unfinished: dict[Path, int] = {}  # each scratch name's process id, so that a forked child leaves it alone
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def _removed_at_end(scratch: Path) -> Iterator[None]:
     set for the block only, since Python runs one only after the current call into native code has returned.
     """
     taken = []
-    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+    if threading.current_thread() is threading.main_thread():  # only the main thread may set a handler
         taken = [number for number in _ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
     try:
         _unfinished[scratch] = os.getpid()
@@ -79,7 +79,7 @@ def _remove_and_end(number: int, _: object) -> None:
                 _remove(scratch)
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
-    os._exit(128 + number)  # a container's first process outlives the signal
+    os._exit(128 + number)  # as process 1 of a container, we would survive the signal
 
 
 def _copy_permissions(old: os.stat_result, path: Path) -> None:
@@ -103,7 +103,7 @@ def _remove(path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    """Without this, a power cut can leave the new name pointing at an empty file."""
+    """Sync `path` to disk. Otherwise a power cut can leave the new name pointing at an empty file."""
     if os.name == "nt" and path.is_dir():
         return  # Windows cannot open a folder
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

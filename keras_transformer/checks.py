@@ -1,4 +1,4 @@
-"""Refusing a wrong argument or setting by its name."""
+"""Checks of arguments and settings. Each error names the setting, its value and what is allowed."""
 
 import difflib
 import math
@@ -45,7 +45,7 @@ def check_names(given: Iterable[str], known: Collection[str], kind: str) -> None
 
 
 def as_texts(texts: object, name: str = "texts") -> list[str]:
-    """One string would pass for a list of its characters."""
+    """`texts` as a list of strings. One string is refused, or it would pass for a list of characters."""
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         raise UserError(f"Pass a list of {name}, not one {type(texts).__name__}, as in ['A dog runs.'].")
     listed = list(texts)
@@ -56,10 +56,10 @@ def as_texts(texts: object, name: str = "texts") -> list[str]:
 
 
 def as_path(name: str | os.PathLike) -> Path:
-    """`Path.expanduser` would raise for a name such as Excel's `~$memory.xlsx`."""
+    """A path with `~` expanded. `Path.expanduser` would raise for Excel's `~$memory.xlsx`."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _number(value: object) -> float:
-    """NaN, which is in no range, for what is no number."""
+    """`value` as a float. Anything that is not a number gives NaN, which fails every range check."""
     return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan

@@ -1,4 +1,4 @@
-"""Narrowing what may follow a hypothesis: forbidden tokens, repeats, a beginning, a random draw, terms.
+"""Constraints on a hypothesis's next token: forbidden tokens, n-gram repeats, prefixes, sampling and terms.
 
 Terms are placed by dynamic beam allocation (Post and Vilar 2018; Hu et al. 2019). Candidates are sorted into
 banks by how many of the terms' tokens they hold. The beam takes each bank's best, then each bank's second,
@@ -18,17 +18,17 @@ _LONGEST_NGRAM = int(RANGES["no_repeat_ngram"][1])
 
 
 class Candidates(NamedTuple):
-    """What may follow each of the N hypotheses. Constraints forbid; they never change a probability."""
+    """The next tokens of the N hypotheses. A constraint forbids tokens, and changes no other probability."""
 
-    log_probs: tf.Tensor  # [N, V]; IMPOSSIBLE or less for the end mark and for what is forbidden
+    log_probs: tf.Tensor  # [N, V]; IMPOSSIBLE or less for the end token and for what is forbidden
     end_log_probs: tf.Tensor  # [N]; IMPOSSIBLE if not even the length limit may end the hypothesis here
     may_end: tf.Tensor  # [N]; whether it may end before the limit
 
 
 class TokenFilter(NamedTuple):
-    """What no output may hold, whatever the model prefers: certain tokens, or nothing but blank ones."""
+    """Forbids certain tokens in every output, and forbids an output that is entirely blank."""
 
-    forbidden: np.ndarray  # [V]; the end mark is among them, since ending is weighed apart
+    forbidden: np.ndarray  # [V]; the end token is among them, since ending is scored separately
     blank: np.ndarray  # [V]
     eos_id: int
 
@@ -38,7 +38,7 @@ class TokenFilter(NamedTuple):
         allowed = log_probs + np.where(self.forbidden, IMPOSSIBLE, 0.0).astype("float32")
         candidates = Candidates(allowed, end_log_probs, tf.ones_like(end_log_probs, "bool"))
 
-        def opening() -> Candidates:
+        def without_blank_start() -> Candidates:
             # One blank may come first, as a space does before a rare character. Then text must follow.
             nothing_yet = tf.reduce_all(tf.gather(self.blank, _hypotheses(beams)), axis=1)
             last_chance = nothing_yet & ((length > 0) | (_per_hypothesis(max_length, beams) < 2))
@@ -47,7 +47,7 @@ class TokenFilter(NamedTuple):
                 end_log_probs=tf.where(nothing_yet, IMPOSSIBLE, end_log_probs),
             )
 
-        return tf.cond(length < 2, opening, lambda: candidates)
+        return tf.cond(length < 2, without_blank_start, lambda: candidates)
 
 
 class Strictness(NamedTuple):
@@ -85,7 +85,7 @@ class Sampling(NamedTuple):
 
 
 class Constraints(NamedTuple):
-    """What a request may ask of every step. Each tensor has a value for each row of the caller's batch."""
+    """The constraints that a request may set. Each tensor has a value for each row of the caller's batch."""
 
     no_repeat_ngram: tf.Tensor  # no run of so many tokens may occur twice; 0 is off
     prefix: Prefix
@@ -144,7 +144,7 @@ def _with_prefix(beams: Beams, candidates: Candidates, with_repeats: tf.Tensor, 
 def _sampled(beams: Beams, candidates: Candidates, sampling: Sampling) -> Candidates:
     """Draw one token for each row, which has a single hypothesis, and forbid all others."""
     temperature, top_k, top_p, key = (tf.gather(option, beams.rows) for option in sampling)
-    # The end mark is one more column, after the vocabulary.
+    # The end token is one more column, after the vocabulary.
     log_probs = tf.concat([candidates.log_probs, candidates.end_log_probs[:, None]], axis=1)
     size = tf.shape(log_probs)[1]
     probs = tf.nn.softmax(log_probs / temperature[:, None])
@@ -175,7 +175,7 @@ def _hypotheses(beams: Beams) -> tf.Tensor:
 
 
 def _per_hypothesis(per_row: tf.Tensor, beams: Beams) -> tf.Tensor:
-    """A value for each row of the caller's batch, as one for each live hypothesis."""
+    """Repeat the value for each row of the caller's batch for each of that row's live hypotheses."""
     rows = tf.broadcast_to(beams.rows[:, None], tf.shape(beams.log_probs))
     return tf.gather(per_row, tf.reshape(rows, [-1]))
 
@@ -191,9 +191,9 @@ def select_with_terms(
     """Like `most_likely`, but only a hypothesis that holds all its row's terms may end.
 
     Args:
-        children: with `ids`, what `likeliest_children` gave.
-        end_log_probs: `[B, K]`, of each hypothesis if it ends here.
-        log_probs: `[N, V]`, of the next token.
+        children: the log-probabilities that `likeliest_children` gave, and `ids` their tokens.
+        end_log_probs: `[B, K]`, each hypothesis's log-probability if it ends here.
+        log_probs: `[N, V]`, the next token's log-probabilities.
         terms: `[B, C, L]`, padded with -1, for the rows that are still in the batch.
     """
     batch, beam_size = tf.unstack(tf.shape(beams.log_probs))
@@ -222,7 +222,7 @@ def select_with_terms(
         tf.gather(tf.reshape(x, [batch, -1]), best, batch_dims=1) for x in (totals, ids)
     )
 
-    # The length limit ends every hypothesis, but one that lacks a term counts only if there is no other.
+    # The length limit ends every hypothesis. One that lacks a term is kept only if no other can finish.
     complete = tf.reduce_all(met, axis=-1)
     has_other = tf.reduce_any(complete & (end_log_probs > IMPOSSIBLE / 2), axis=1, keepdims=True)
     has_other |= beams.finished.scores[:, :1] > IMPOSSIBLE
@@ -242,7 +242,7 @@ def _allocate(log_probs: tf.Tensor, banks: tf.Tensor, beam_size: tf.Tensor) -> t
     ranked, order = tf.math.top_k(log_probs, count)
     banks = tf.gather(banks, order, batch_dims=1)
     ahead_in_bank = tf.equal(banks[:, :, None], banks[:, None, :]) & _earlier(count)
-    # Rank in the bank comes first, and among equals the fuller bank.
+    # Sort by rank within the bank. Among equal ranks, the bank with more of the terms comes first.
     turn = tf.reduce_sum(tf.cast(ahead_in_bank, "int32"), axis=-1) * (tf.reduce_max(banks) + 1) - banks
     turn = tf.where(ranked > IMPOSSIBLE / 2, turn, 2**30)
     turn = tf.where(tf.equal(tf.range(count), 0), -(2**30), turn)
