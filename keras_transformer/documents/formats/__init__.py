@@ -1,1 +1,1 @@
-"""Each document format as segments of prose, and back. documents/segments.py says what one must offer."""
+"""Each document format as segments of prose, and back. Each subclasses `segments.Document`."""

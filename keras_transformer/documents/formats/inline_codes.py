@@ -26,7 +26,7 @@ from keras_transformer.documents.segments import (
     joined,
 )
 
-_MAX_TAGS = 8  # of one kind inside each other; deeper ones are treated as if they did not nest
+_MAX_TAGS = 8  # levels of nested tags of one kind; deeper ones are treated as if they did not nest
 
 # The HTML and ICU syntax that `EmbeddedMarkup` looks for.
 _TAG = r"<(?P<closing>/?)(?P<name>[A-Za-z\d][\w:-]*+)(?:\s[^<>]*+)?/?>|<!--[^<>]*+>"
@@ -45,7 +45,7 @@ _LITERAL = {"code", "kbd", "pre", "samp", "script", "style"}
 class Role(Enum):
     """How a code behaves when the words around it are translated."""
 
-    ANCHOR = auto()  # a point that moves with its neighbours
+    ANCHOR = auto()  # has no words, and moves with its neighbours
     ORDERED = auto()  # an anchor that is half of a pair, so it keeps its order among such anchors
     BREAK = auto()  # an anchor that divides two words
     VERBATIM = auto()  # a word that is copied

@@ -167,7 +167,7 @@ class _ParsedFile:
         if target is not None:
             self._check_language(target, XML_LANG)
         sentences = dialects.sentence_marks(part.find(self._ns + "seg-source"))
-        # A target that is not divided as the source is stands for each of its sentences.
+        # If the target is not divided into sentences, its state as a whole counts for each source sentence.
         targets = dialects.sentence_marks(target) if sentences else {}
         records = dialects.trados_records(part)
         whole_is_copy = _text(source) == _text(target)

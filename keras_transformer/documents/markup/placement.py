@@ -141,9 +141,11 @@ class _TagPlacer:
         return True
 
     def _words(self, node: _Mark) -> int:
+        """How many words `node` holds in the source."""
         return sum(self._source[index].is_word for index in node.own)
 
     def _take(self, tag: _Mark, *indices: int) -> None:
+        """Extend the span of `tag` over the tokens at `indices`."""
         ends = [*indices, *tag.span[:1], *tag.span[-1:]]
         tag.span = range(min(ends), max(ends) + 1)
         self._taken.update(tag.span)
@@ -255,7 +257,7 @@ class _TagPlacer:
         edge = self._source[outside - step]
         beyond = self._source[outside] if 0 <= outside < len(self._source) else None
         unlimited = self._is_whole_sentences(tag) and not (beyond and beyond.sentence == edge.sentence)
-        for index in tag.span[::-step]:  # less the signs that it has already
+        for index in tag.span[::-step]:  # do not count the signs that the span already has
             if self._target[index].is_word or not signs:
                 break
             signs.pop()
@@ -312,7 +314,7 @@ def _units(parent: _Mark, source: Sequence[Token], target: Sequence[Token]) -> l
 def _place_anchors(parent: _Mark, units: list[_Unit], source: Sequence[Token]) -> None:
     """Put the anchors, and the tags that got no words, between the units, in the order that they had."""
     points = [child for child in parent.children if not child.span]
-    # Where the space before a source token starts, if that is at a tag.
+    # For a source token that follows a tag, the space before it starts at that tag.
     after_tags = {tag.own.stop: tag.end for tag in parent.children if tag.span}
     after_tags[parent.own.start] = parent.start
     offset = parent.new_start
@@ -327,7 +329,7 @@ def _place_anchors(parent: _Mark, units: list[_Unit], source: Sequence[Token]) -
 
 
 def _cuts(points: list[_Mark], parent: _Mark, units: list[_Unit], source: Sequence[Token]) -> Iterator[int]:
-    """For each point, how many units come before it.
+    """For each of `points`, the marks that have no words, how many units come before it.
 
     Anchors divide the source's words into groups, such as cues. Each group gets a word, if there are enough.
     """
@@ -362,7 +364,7 @@ def _cuts(points: list[_Mark], parent: _Mark, units: list[_Unit], source: Sequen
 
 
 def _best_cut(point: _Mark, units: list[_Unit], choices: range, before: Token, after: Token) -> int:
-    """The place that leaves the fewest words on the wrong side, and is most like that in the source."""
+    """The cut that leaves the fewest words on the wrong side, and is most like that in the source."""
     costs, wrong = {}, 0.0
     for cut in choices:
         left = units[cut - 1] if cut else None

@@ -117,7 +117,7 @@ class _PlainSegment:
             signs = _LEADING_SIGNS.match(line[0])
             start = line.start() + (signs.end() if signs else 0)
             end = line.start() + len(line[0].rstrip().rstrip(" ♪♫").rstrip())
-            # Each stand-in has one letter.
+            # Each stand-in has one letter, so only further letters are prose.
             if len(_LETTER.findall(self._text, start, end)) > len(self._stand_ins_in(start, end)):
                 yield start, end
 
@@ -177,6 +177,7 @@ class _PlainSegment:
         return content
 
     def _pieces(self) -> Iterator[tuple[int, int, bool]]:
+        """The whole text as consecutive ranges, each with whether it goes to the model."""
         done = 0
         for start, end in self._lines:
             yield done, start, False
