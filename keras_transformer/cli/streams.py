@@ -64,6 +64,6 @@ def utf8_stdout() -> Iterator[TextIO]:
 
 
 def json_line(record: Mapping[str, object]) -> str:
-    """Readable JSON that is one line even to `str.splitlines`."""
+    """One line of JSON. Unicode's line separators are escaped, because `str.splitlines` breaks at them."""
     line = json.dumps(record, ensure_ascii=False)
     return line.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029") + "\n"

@@ -1,4 +1,4 @@
-"""Telling what kind of document a file is, opening it, and writing it back as it was saved."""
+"""Recognises a document's format, opens it, and writes it back with the same line ends."""
 
 import codecs
 import itertools
@@ -12,7 +12,7 @@ from keras_transformer.documents.formats.subtitles import TIMING, Subtitles
 from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, NeedsLanguage
 from keras_transformer.errors import UserError
 from keras_transformer.files.gettext import declared_charset, looks_like_catalogue
-from keras_transformer.files.reading import decode, line_batches, line_end, preview
+from keras_transformer.files.reading import BYTE_ORDER_MARKS, decode, line_batches, line_end, preview
 from keras_transformer.languages.tags import Languages
 
 MAX_DOCUMENT = 100_000_000  # characters, or bytes of XLIFF and DOCX; unlike plain text, it is held in memory
@@ -40,8 +40,8 @@ _CLASSES = {
 }
 _READ_AS_BYTES = ("XLIFF", "DOCX")
 
-# What such files are, and what to do with them. Suffixes that are also common language codes (.cs, .pl, .sh)
-# are left out: corpora are named that way.
+# For each suffix that is refused, what the file is and what to do with it. Suffixes that are also common
+# language codes (.cs, .pl, .sh) are left out, because corpora are named that way.
 _CONVERT = "Convert it to XLIFF, PO or JSON"
 _REFUSED_TEXT = {
     "xml svg resx resw plist dita ditamap xsl xslt rss sgm sgml ttml dfxp": ("XML", _CONVERT),
@@ -77,7 +77,7 @@ _REFUSED = {
 }
 _PROLOGUE = r"(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*|<!DOCTYPE\s+(?!html)[^>]*>\s*)*+"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
-# How a file begins, for one whose name says nothing, and the suffix that it would have.
+# If a file's name says nothing, its beginning is matched against these to find the suffix it should have.
 _BEGINNINGS = {
     rf"{_PROLOGUE}<(?:\w+:)?xliff[\s>]": ".xlf",
     rf"{_PROLOGUE}<(?:!DOCTYPE\s+html|html[\s>]|(head|body|div|p|h[1-6]|[ou]l|table)[\s>].*</\1>)": ".html",
@@ -90,12 +90,10 @@ _BEGINNINGS = {
     r"\[Script Info\]": ".ass",
     r"#! ?/|<\?php|using System[\w.]*;": ".py",
 }
-_HTML_CHARSET = re.compile(r"<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*[\"']?([\w:.-]+)", re.I)
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 class DocumentFile:
-    """A document's content, and how it was saved: with what line ends, and whether with a byte-order mark."""
+    """A document's content, with its line ends and byte-order mark for writing it back."""
 
     def __init__(
         self, kind: str, content: str | bytes, name: object, mark: str = "", end: str = "\n"
@@ -107,18 +105,19 @@ class DocumentFile:
     def read(
         cls, kind: str, chunks: Iterable[bytes], name: object, encoding: str | None = None
     ) -> "DocumentFile":
-        """A file of the `kind` that `document_kind` gave."""
+        """Read a file of the `kind` that `document_kind` returned."""
         if kind in _READ_AS_BYTES:
             return cls(kind, b"".join(_within_limit(chunks, name, "bytes")), name)
         chunks = iter(chunks)
         head = next(chunks, b"")
-        decoded = decode(itertools.chain([head], chunks), name, encoding, _declared(kind, head))
+        declared = declared_charset(head) if kind == "PO" else None
+        decoded = decode(itertools.chain([head], chunks), name, encoding, declared)
         pieces = _within_limit(decoded, name, "characters")
         lines = list(itertools.chain.from_iterable(line_batches(pieces, name)))
         if pieces and pieces[-1].endswith(("\n", "\r")):
             lines.append("")
         # Players and browsers may need the mark to see UTF-8. gettext refuses it, and JSON must not gain it.
-        marks = {"PO": (), "JSON": (codecs.BOM_UTF8,)}.get(kind, _BYTE_ORDER_MARKS)
+        marks = {"PO": (), "JSON": (codecs.BOM_UTF8,)}.get(kind, BYTE_ORDER_MARKS)
         mark = "\ufeff" if head.startswith(marks) else ""
         return cls(kind, "\n".join(lines), name, mark, line_end("".join(pieces[:2])))
 
@@ -129,7 +128,7 @@ class DocumentFile:
         return cls(kind, re.sub("\r\n?", "\n", text.removeprefix(mark)), name, mark, line_end(text))
 
     def open(self, languages: Languages | None = None) -> Document:
-        """Parse it, for a model with these `languages`. A damaged document is refused."""
+        """Parse the document for a model with these `languages`. A damaged document is refused."""
         if self.kind in ("SRT", "WebVTT"):
             return Subtitles(str(self._content), self.name, languages, self.kind == "WebVTT")
         return self._reader()(self._content, self.name, languages)
@@ -168,13 +167,6 @@ def _within_limit(pieces: Iterable[AnyStr], name: object, unit: str) -> list[Any
     return kept
 
 
-def _declared(kind: str, head: bytes) -> str | None:
-    if kind == "HTML":
-        match = _HTML_CHARSET.search(preview(head[:4096]))
-        return match[1] if match else None
-    return declared_charset(head) if kind == "PO" else None
-
-
 def check_supported(name: object, suffix: str) -> None:
     """Refuse a structured file that is not supported. Translated as plain text, it would be destroyed."""
     if suffix in _REFUSED:
@@ -206,10 +198,9 @@ def document_kind(name: object, suffix: str, head: bytes) -> str | None:
 
 
 def check_output_kind(kind: str | None, name: object, suffix: str) -> None:
-    """Other programs would refuse a file whose name promises another format. None is plain text."""
+    """Refuse an output whose name promises another format. A `kind` of None is plain text."""
     named = KINDS.get(suffix.lower(), kind)
-    # Plain text has always been written under any name, and with --json it is JSON of a kind.
-    if named != kind and (kind or named in _READ_AS_BYTES):
+    if named != kind and (kind, named) != (None, "JSON"):  # --json turns plain text into JSON Lines
         raise UserError(
             f"{name} is named as {named}, but the output is {kind or 'plain text'}, like the input. "
             "Rename it."

@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from keras_transformer.errors import UserError
-from keras_transformer.files.reading import MAX_LINE, preview, too_long
+from keras_transformer.files.reading import MAX_LINE, too_long
 
 _MAX_PLURAL_FORMS = 20
 _STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
 _STATEMENT = re.compile(rf"(msgctxt|msgid|msgid_plural|msgstr(?:\[\d\d?\])?)?((?:\s*{_STRING.pattern})*+)")
 _KEYWORD_ORDER = re.compile(r"(msgctxt )?msgid( msgid_plural)?( msgstr|( msgstr\[\d+\])+)")
 _OBSOLETE_MARK = re.compile(r"^#~(?!\|)\s*")
-_CHARSET = re.compile(r'^[ \t]*"Content-Type:[^"]*charset=([\w-]+)', re.IGNORECASE | re.MULTILINE)
+_CHARSET = re.compile(rb'^[ \t]*"Content-Type:[^"]*charset=([\w-]+)', re.IGNORECASE | re.MULTILINE)
 _ESCAPE = re.compile(r"(?P<bytes>(?:\\[0-7]{1,3}|\\x[\da-fA-F]{1,2})+)|\\(?P<letter>.)")
 _ESCAPED = dict(zip('abfnrtv"\\', '\a\b\f\n\r\t\v"\\', strict=True))
 _ESCAPING = {ord(character): f"\\{letter}" for letter, character in _ESCAPED.items()}
@@ -66,8 +66,8 @@ def looks_like_catalogue(text: str) -> bool:
 
 def declared_charset(head: bytes) -> str | None:
     """The encoding that the header of a catalogue names."""
-    match = _CHARSET.search(preview(head).replace("\r", "\n"))
-    return match[1] if match else None
+    match = _CHARSET.search(head.replace(b"\r", b"\n"))
+    return match[1].decode() if match else None
 
 
 def statement(keyword: str, text: str) -> list[str]:

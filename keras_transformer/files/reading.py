@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import gzip
+import io
 import itertools
 import lzma
 import os
@@ -14,23 +15,24 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-import chardet
-
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError, argument, either
+from keras_transformer.progress import logger
 
 MAX_LINE = 10_000_000  # characters; also the largest field, entry or unit
 MAX_DEPTH = 100  # of XML elements and JSON values
-MAX_EXPANSION = 250  # real text compresses 3 to 30 times
+MAX_EXPANSION = 250  # real text expands 3 to 30 times
 _ALWAYS_ALLOWED = 32 << 20  # bytes that a file may expand to, whatever the ratio
 _CHUNK = 1 << 18
 _PIPE_CHUNK = 1 << 16
 
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz)$", re.IGNORECASE)
-# Keyed by the first bytes, since a browser may unpack a download and keep its name. xopen trusts the name.
+# The first bytes choose the decompressor, because a browser may unpack a download and keep its name.
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
@@ -46,20 +48,21 @@ _UNSUPPORTED = {
 }
 _PACKAGING = re.compile(r"(^|/)(__MACOSX/|\.|(README|LICEN[CS]E|COPYING|_about)[^/]*$)", re.IGNORECASE)
 
-# The encodings that bytes can give proof of. Any other is never guessed: it has to be named.
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# These use only seven bits, so they would pass for UTF-8 if nobody looked for them.
-_ISO_2022 = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
-# Windows programs write the superset under the standard's name, so browsers read it that way too.
-_SUPERSETS = {"iso8859-1": "cp1252", "euc_kr": "cp949", "gb2312": "gb18030", "utf-8-sig": "utf-8"}
+# Other bytes mean the same in every encoding that is detected. UTF-16 has NULs, and ISO 2022 has ESC $.
+_BEYOND_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")
+_OPENING = 4096  # the bytes in which chardet looks for the charset that HTML or XML declares
+# chardet's statistics cover no more. With a longer sample, a bad byte far down would rule out UTF-8.
+_SAMPLE = 16_384
+# Runs have stored these encodings under other names, which they compare on resuming.
+_STORED_NAMES = {"iso8859-1": "cp1252", "euc_kr": "cp949", "gb2312": "gb18030", "utf-8-sig": "utf-8"}
+# A lone CR is a stray one if its line goes on to end in LF.
+_LINE_END = re.compile(r"\r?\n|(?<!\r)\r(?![^\r\n]*+\r*+\n)")
 _COMMON_ENCODINGS = (
     "Common ones: cp1252 (Western European), cp1250 (Central European), cp1251 (Cyrillic), cp949 (Korean), "
     "cp932 (Japanese, Shift JIS), gb18030 (Chinese), utf-16-le (UTF-16 with no byte-order mark)."
 )
 
-# An error handler for the five bytes that Latin-1 has and cp1252 leaves undefined.
-_AS_LATIN_1 = "keras_transformer.latin-1"
-codecs.register_error(_AS_LATIN_1, lambda error: (chr(error.object[error.start]), error.start + 1))  # type: ignore[arg-type]
+_warn_once = lru_cache(maxsize=256)(logger.warning)  # a corpus is read several times
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class InputFile:
         return self.head().startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
     def head(self) -> bytes:
-        """The first chunk, by which the format and the encoding are told."""
+        """The first chunk, from which the format is recognised."""
         return next(self.chunks(), b"")
 
     def members(self) -> list["InputFile"]:
@@ -111,7 +114,7 @@ class InputFile:
         return [InputFile(self.path, name) for name in names if not _PACKAGING.search(name)]
 
     def unzipped(self) -> "InputFile":
-        """The only file in this zip, or this file if it is no zip."""
+        """The only file in this zip, or this file if it is not a zip."""
         if self.member or not self.is_zip():
             return self
         members = self.members()
@@ -171,7 +174,7 @@ class InputFile:
 
 
 class Input:
-    """What is to be translated: a file, or a stream, whose first bytes are kept to tell its format."""
+    """The input of `translate`: a file, or a stream whose first bytes are kept to recognise its format."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = None if str(path) == "-" else path
@@ -182,7 +185,7 @@ class Input:
         self._head = b""
 
     def head(self) -> bytes:
-        """The first bytes. From a terminal there are none: a person types plain text."""
+        """The first bytes. A terminal gives none, because a person types only plain text."""
         if self.file:
             return self.file.head()
         if not self._head and (self._path or not sys.stdin.isatty()):
@@ -205,7 +208,7 @@ class Input:
         return False
 
     def _arriving(self) -> Iterator[bytes]:
-        """Whatever has arrived, without waiting for more: one line from a person, many from a program."""
+        """Yield whatever has arrived without waiting for more, so that a pipe is answered line by line."""
         with ExitStack() as stack:
             stream: Any = stack.enter_context(self._path.open("rb")) if self._path else sys.stdin.buffer
             while chunk := stream.read1(_PIPE_CHUNK):
@@ -227,11 +230,12 @@ def check_expansion(file: InputFile, packed: int, unpacked: int) -> None:
 
 
 def check_encoding(name: str) -> str:
-    """Python's name for the encoding in which a file is read if the user calls it `name`."""
-    codec = _codec(name)
-    if codec is None:
-        raise UserError(f"{argument('encoding', name)} is not a known text encoding. {_COMMON_ENCODINGS}")
-    return _SUPERSETS.get(codec, codec)
+    """Refuse an unknown encoding, or a codec such as base64. Returns the name that a run stores for it."""
+    with suppress(LookupError, ValueError):
+        "a".encode(name)
+        if (codec := codecs.lookup(name).name) not in ("idna", "punycode"):
+            return _STORED_NAMES.get(codec, codec)
+    raise UserError(f"{argument('encoding', name)} is not a known text encoding. {_COMMON_ENCODINGS}")
 
 
 def decode(
@@ -241,66 +245,83 @@ def decode(
     declared: str | None = None,
     remedy: str | None = None,
 ) -> Iterator[str]:
-    """The text of each chunk as soon as it arrives, without a byte-order mark.
+    """The text as it arrives, in `encoding` or else the detected one, without a byte-order mark.
 
-    Text that is plainly Unicode is read as such, because one `encoding` serves several files, and an editor
-    re-saves a file without updating what it has `declared`. Other text is read in the first of those two that
-    is given, or else as UTF-8. A byte that does not fit is refused, with `remedy`.
+    ASCII says nothing about an encoding, so detection waits for the first chunk that has other bytes.
+    `declared` is a gettext catalogue's charset. A byte that does not fit is refused, with `remedy`.
     """
-    usual = f"Save the file as UTF-8, or name its encoding with {argument('encoding')}. {_COMMON_ENCODINGS}"
-    chunks, head, remedy = iter(chunks), b"", remedy or usual
-    while len(head) < _CHUNK and not re.search(b"[\r\n]", head) and (more := next(chunks, b"")):
-        head += more
-    if not encoding and declared and _codec(declared) not in (None, *_UNICODE):
-        encoding = declared
-    found, named = _detect(head), check_encoding(encoding or "utf-8")
-    if found in _ISO_2022 and not encoding:
-        raise UserError(f"{name} is not UTF-8. Pass its encoding, probably {argument('encoding', found)}.")
-    # "utf-16" and "utf-32" name no byte order, so they say nothing new.
-    codec = found if found in _UNICODE else "utf-8" if named in ("utf-16", "utf-32") else named
-    start = head.decode(codec, "replace")
-    if start.startswith("PK\x03\x04") or start.count("\0") > 2 + len(start) // 200:
-        raise UserError(f"{name} is not a text file. {remedy}")
-
-    latin_1 = codec == "cp1252" and _codec(encoding or "") == "iso8859-1"
-    decoder = codecs.getincrementaldecoder(codec)(_AS_LATIN_1 if latin_1 else "strict")
-    end = "\r" if line_end(start) == "\r" else "\n"
-    line, at_start = 1, True
-    for chunk in itertools.chain([head], chunks, [b""]):
+    remedy = remedy or (
+        f"Save the file as UTF-8, or name its encoding with {argument('encoding')}. {_COMMON_ENCODINGS}"
+    )
+    # chardet reads the declarations of HTML and XML by itself, but not gettext's.
+    opening = f'<meta charset="{declared}">'.encode() if declared else b""
+    codec, detected, line, at_start = encoding or "ascii", False, 1, True
+    decoder = codecs.getincrementaldecoder(codec)()
+    chunks = iter(chunks)
+    for chunk in itertools.chain(chunks, [b""]):
+        if not detected and (first := _BEYOND_ASCII.search(chunk)):
+            chunk, detected = _to_line_end(chunk, first.start(), chunks), True
+            # Skip to the first accent, or chardet's statistics might see nothing but ASCII.
+            start = max(first.start() - 100, 0)
+            sample = (opening + chunk[:start])[:_OPENING] + chunk[start:]
+            codec = _choose_encoding(sample, name, encoding, remedy)
+            decoder = decoder if encoding else codecs.getincrementaldecoder(codec)()
+        opening += chunk[: max(_OPENING - len(opening), 0)]
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(codec, "replace").count(end)
+            line += _count_lines(error.object[: error.start].decode(codec, "replace"))
             problem = f"byte 0x{error.object[error.start]:02X} is not valid {codec.upper()}"
             raise UserError(f"{name}, line {line}: {problem}. {remedy}") from None
-        line += text.count(end)
+        except UnicodeError as error:  # UTF-16 was named, but there is no byte-order mark
+            raise UserError(f"{name}: {error}. {remedy}") from None
+        line += _count_lines(text)
         if at_start and text:
             text, at_start = text.lstrip("\ufeff"), False
         if text:
             yield text
 
 
-def preview(head: bytes) -> str:
-    """The start of a file with its ASCII right, which is enough to tell its format and declared encoding."""
-    return head.decode(_detect(head) or "utf-8", "replace").lstrip("\ufeff")
+def _to_line_end(chunk: bytes, start: int, rest: Iterator[bytes]) -> bytes:
+    """`chunk`, extended until a line ends after `start`, because it may end inside a character."""
+    while not re.search(b"[\r\n]", chunk[start:]) and len(chunk) <= _CHUNK and (more := next(rest, b"")):
+        chunk += more
+    return chunk
 
 
-def _codec(name: str) -> str | None:
-    """Python's name for a text encoding. None for an unknown name, or a codec such as base64."""
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        return None
-    codec = codecs.lookup(name).name
-    return None if codec in ("idna", "punycode") else codec
+def _choose_encoding(sample: bytes, name: object, encoding: str | None, remedy: str) -> str:
+    """`encoding`, or else the detected one. Only Unicode is certain, so another guess gets a warning."""
+    found = _detect(sample)
+    codec = encoding or found
+    if not codec:
+        raise UserError(f"{name} is not a text file. {remedy}")
+    if found and not codecs.lookup(codec).name.startswith("utf"):
+        if not encoding:
+            _warn_once(f"{name} is not UTF-8, so it is read as {codec}, which may be wrong. {remedy}")
+        elif found.startswith("utf"):
+            _warn_once(f"{name} looks like {found}, but is read as {codec}, as {argument('encoding')} says.")
+    return codec
 
 
-def _detect(head: bytes) -> str | None:
-    """The encoding that the bytes give proof of, if any."""
-    candidates = ("ascii", *_UNICODE, *_ISO_2022)
+def _detect(sample: bytes) -> str | None:
+    """The encoding of `sample`, or None if it is not text."""
+    import chardet
+
+    # With the DOS, Macintosh and mainframe code pages as rivals, short files in cp1252 are misread.
+    eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
     return chardet.detect(
-        head, max_bytes=_CHUNK, include_encodings=candidates, no_match_encoding=None, compat_names=False
+        sample, encoding_era=eras, max_bytes=_SAMPLE, prefer_superset=True, compat_names=False
     )["encoding"]
+
+
+def _count_lines(text: str) -> int:
+    return text.count("\n") or text.count("\r")
+
+
+def preview(head: bytes) -> str:
+    """The start of a file with its ASCII right, which is enough to tell its format."""
+    found = _detect(head[:_OPENING]) if b"\0" in head[:_OPENING] else None  # only UTF-16 and UTF-32 need it
+    return head.decode(found or "utf-8", "replace").lstrip("\ufeff")
 
 
 def read_lines(file: InputFile, encoding: str | None = None, declared: str | None = None) -> Iterator[str]:
@@ -310,7 +331,7 @@ def read_lines(file: InputFile, encoding: str | None = None, declared: str | Non
 
 
 def read_text(path: str | os.PathLike[str], *, max_bytes: int | None = None) -> str:
-    """The whole of a small text file in UTF-8, UTF-16 or UTF-32, with its line ends as \\n."""
+    """The whole of a small text file, with its line ends as \\n."""
     try:
         with as_path(path).open("rb") as file:
             data = file.read(-1 if max_bytes is None else max_bytes + 1)
@@ -327,19 +348,15 @@ def line_batches(texts: Iterable[str], name: object, *, cut: bool = False) -> It
     `io.TextIOWrapper` would not do. It cannot hand over just the lines that have arrived in a pipe, and it
     would end a line at a stray CR, which shifts one side of a corpus against the other.
     """
+    texts, start = iter(texts), ""
+    while (
+        "\n" not in start and start.count("\r") < 3 and len(start) <= MAX_LINE and (more := next(texts, ""))
+    ):
+        start += more
+    newlines = io.IncrementalNewlineDecoder(None, translate=line_end(start) == "\r")
     tail, count = "", 0  # the unfinished line, and the number of lines before it
-    ends_in_cr: bool | None = None  # unknown until the first line has ended
-    after_cr = False
-    for text in texts:
-        if ends_in_cr is None and ("\n" in text or "\r" in tail[-1:] + text[:-1]):
-            ends_in_cr = line_end(tail + text) == "\r"
-            text, tail = tail + text, ""
-        if ends_in_cr:
-            if after_cr:  # a CRLF may be split between two pieces
-                text = text.removeprefix("\n")
-            after_cr = text.endswith("\r")
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-        lines = text.split("\n")
+    for text in itertools.chain([start], texts, [""]):
+        lines = newlines.decode(text, final=not text).split("\n")
         lines[0] = tail + lines[0]
         if len(lines[0]) > MAX_LINE:
             if not cut:
@@ -355,11 +372,9 @@ def line_batches(texts: Iterable[str], name: object, *, cut: bool = False) -> It
 
 
 def line_end(text: str) -> str:
-    """The line end that `text` is written with. A few stray CRs do not count."""
-    lf, crlf = text.count("\n"), text.count("\r\n")
-    if text.count("\r") - crlf > 4 * lf:
-        return "\r"
-    return "\r\n" if 2 * crlf > lf else "\n"
+    """How the first line of `text` ends."""
+    match = _LINE_END.search(text)
+    return match[0] if match else "\n"
 
 
 def too_long(name: object, line: int, what: str) -> UserError:

@@ -1,13 +1,12 @@
 """An XML file held whole in memory, to be changed and written back. No entity is fetched or expanded."""
 
-import codecs
 import re
 from typing import Any, NamedTuple
 
 from lxml import etree
 
 from keras_transformer.errors import UserError
-from keras_transformer.files.reading import MAX_DEPTH, decode, line_end, preview
+from keras_transformer.files.reading import BYTE_ORDER_MARKS, MAX_DEPTH, decode, line_end
 
 Element = Any  # lxml's element class is private
 
@@ -15,43 +14,39 @@ MAX_TAGS = 5_000_000  # in one document; each takes about 200 bytes of memory
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 XML_SPACE = "{http://www.w3.org/XML/1998/namespace}space"
 
-_DECLARED_ENCODING = re.compile(r"""(\s*<\?xml[^>]*encoding\s*=\s*["'])([\w.-]+)""")
+_OTHER_ENCODING = re.compile(r"""(encoding\s*=\s*["'])(?!utf-8["'])[\w.-]+""", re.IGNORECASE)
 _DECLARATION = re.compile(r"\s*(<\?xml\s[^>]*>\s*)?")
 _DOCTYPE = re.compile(r"(?:\s+|<\?.*?\?>|<!--.*?-->)*+<!DOCTYPE", re.DOTALL)
 _ENTITY = re.compile(r"<!ENTITY[\s%]*([^\s>]*)")
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f]")
 _NO_CHARACTER = re.compile("[\ud800-\udfff\ufffe\uffff]")
 
 
 class Enter(NamedTuple):
-    """In a flat list of what an element holds, the start of a child that has text inside."""
+    """Marks the start of a child that has text inside, in a flat list of an element's content."""
 
     element: Element
 
 
 class Leave(NamedTuple):
-    """The end of such a child."""
+    """Marks the end of the child that an `Enter` started."""
 
     element: Element
 
 
 class XmlFile:
-    """The `root` of a file, and how the file was saved."""
+    """A parsed file's `root`, with its declaration, line ends and byte-order mark for writing it back."""
 
     def __init__(self, data: bytes, name: object) -> None:
         check_tag_count(data.count(b"<"), name)
-        declared = declared_encoding(data[:1000])
-        text = "".join(decode([data], name, None, declared, "Save the file as UTF-8."))
-        self._mark = "\ufeff" if data.startswith(_BYTE_ORDER_MARKS) else ""
+        text = "".join(decode([data], name, remedy="Save the file as UTF-8."))
+        self._mark = "\ufeff" if data.startswith(BYTE_ORDER_MARKS) else ""
         self._line_end = line_end(text)
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         # An editor leaves blank lines above the declaration, and does not update the encoding in it.
         start = _DECLARATION.match(text)
         assert start
-        self._declaration = start[1] or ""
-        if declared and declared.lower() != "utf-8":
-            self._declaration = _DECLARED_ENCODING.sub(r"\1UTF-8", self._declaration)
+        self._declaration = _OTHER_ENCODING.sub(r"\1UTF-8", start[1] or "")
         self._ending = text[len(text.rstrip()) :]
         self.root = _parse("\n" * start[0].count("\n") + text[start.end() :], name)
 
@@ -81,11 +76,6 @@ def _parse(text: str, name: object) -> Element:
     for reference in root.iter(etree.Entity):
         raise entity_refused(name, reference.getparent().sourceline, reference.name)
     return root
-
-
-def declared_encoding(head: bytes) -> str | None:
-    declared = _DECLARED_ENCODING.match(preview(head))
-    return declared[2] if declared else None
 
 
 def local_name(name: object) -> str:

@@ -1,4 +1,8 @@
-"""Language tags however they are spelled (en, EN, en_US, eng, English), and picking two among a file's."""
+"""Language tags in any spelling (en, EN, en_US, eng, English), and the choice of two among a file's.
+
+Runs and exported graphs store what `normal_tag` and `spellings` return, so their results must not change.
+That rules out langcodes, which merges NLLB's prs into fa and gives acm, azb and pbt the Latin script.
+"""
 
 import re
 from collections import defaultdict
@@ -13,8 +17,21 @@ Languages = tuple[str, str]  # the source's tag and the target's
 
 _TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
 _NAMED_DIRECTION = re.compile(r"(?:^|[._-])([a-z]{2}(?:[-_][A-Z]{2})?)[-_2]([a-z]{2}(?:[-_][A-Z]{2})?)(?=\.)")
-_NAMED_IN = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "ko", "ja", "zh")  # Deutsch, allemand
-_ALSO_CALLED = (("fil", "tl"), ("nb", "no"), ("no", "nb"))  # models have one of the two codes
+_NAMED_IN = (
+    "en",
+    "de",
+    "fr",
+    "es",
+    "it",
+    "pt",
+    "nl",
+    "pl",
+    "ru",
+    "ko",
+    "ja",
+    "zh",
+)  # so Deutsch and allemand are de
+_ALSO_CALLED = (("fil", "tl"), ("nb", "no"), ("no", "nb"))  # a model has only one code of each pair
 
 
 @lru_cache(maxsize=1024)
@@ -34,7 +51,7 @@ def primary(tag: str) -> str:
 
 
 class ShortTags(tuple):
-    """Two tags that remember their regions, which matter beside another corpus in the same language."""
+    """Two tags without their regions. `whole` keeps those, in case another corpus differs only in region."""
 
     whole: Languages
 
@@ -57,7 +74,7 @@ def reversed_tags(languages: Languages) -> Languages:
 
 
 def distinct_tags(directions: Sequence[Languages]) -> dict[str, str]:
-    """A name for each normal tag. It has a region only where a model must be asked for that: pt-br, pt-pt."""
+    """A model's name for each normal tag. A name keeps its region only to tell pt-br from pt-pt, say."""
     targets = {target for _, target in directions}
     rivals = [*directions, *((one, other) for one in targets for other in targets)]
     told_apart = {
@@ -84,8 +101,9 @@ def compatible(first: str, second: str) -> bool:
 def spellings(languages: tuple[str, ...]) -> dict[str, str]:
     """The ways to write each of `languages`, in lower case with hyphens. `de-*` stands for any region.
 
-    A graph cannot run `normal_tag`, so it looks these up. One that two languages share is left out.
+    A graph cannot run `normal_tag`, so it looks these up. A spelling that two languages share is left out.
     """
+    # A spelling goes to the language that it names exactly, or else by its usual script, or else loosely.
     exact, usual, loose = ranks = [defaultdict[str, set[str]](set) for _ in range(3)]
     for language in languages:
         code, *rest = normal_tag(language).split("-")
@@ -110,7 +128,7 @@ def spellings(languages: tuple[str, ...]) -> dict[str, str]:
 
 
 def in_another_script(tag: str, language: str) -> bool:
-    """Whether `tag` has a region that writes otherwise than a bare `language` does, as zh-TW beside zh."""
+    """Whether the region of `tag` uses another script than `language` usually does, as zh-TW and zh do."""
     scripts, region = _likely_scripts().get(language, {}), normal_tag(tag).rpartition("-")[2]
     return scripts.get(region, scripts.get("")) != scripts.get("")
 
@@ -127,7 +145,7 @@ def named_language(text: str) -> str | None:
 
 
 def english_name(tag: str) -> str:
-    """Such as German, or Portuguese (BR). A language with no name keeps its code."""
+    """A name such as German, or Portuguese (BR). A language with no name keeps its code."""
     code, *rest = normal_tag(tag).split("-")
     name = Locale("en").languages.get(code, code)
     return f"{name} ({' '.join(rest).upper()})" if rest else name
@@ -179,10 +197,10 @@ class SeveralLanguages(UserError):
         return bool(matching(self.tags, language))
 
     def directions(self, source: str | None = None) -> list[Languages]:
-        """From the source to each other language. By default it is the declared one, or else the first."""
+        """The directions from `source` to each other language. The default is the declared or first one."""
         places = matching(self.tags, source or self._source or "") or [0]
         first = self.tags[places[0]]
-        # Its other regions are no targets, unless a unit has two of them side by side.
+        # Other regions of the source language are not targets, unless a unit has two of them side by side.
         beside = {tag for unit in self._units if first in unit for tag in unit}
         others = [tag for tag in self.tags if primary(tag) != primary(first) or tag in beside]
         names = distinct_tags([(first, tag) for tag in others if tag != first])
@@ -220,7 +238,7 @@ def _codes() -> frozenset[str]:
 def _two_letter_codes() -> dict[str, str]:
     aliases = {old: new for old, new in get_global("language_aliases").items() if len(new) == 2}
     del aliases["tw"]
-    return aliases | {"tgl": "tl", "twi": "tw"}  # CLDR makes Filipino of the one, and Akan of the other
+    return aliases | {"tgl": "tl", "twi": "tw"}  # CLDR maps these to Filipino and Akan
 
 
 @cache

@@ -34,10 +34,37 @@ def test_blank_lines_are_kept_in_place_but_not_at_the_end_of_one_file(tmp_path):
 
 def test_each_side_has_its_own_encoding_and_line_ends(tmp_path):
     source = "\ufeffcafé\r\n\ufeffnaïve\r\n"  # two files joined
-    corpus = parallel(tmp_path, source, "süß\rÖl\r".encode("cp1252"), encoding="latin-1")
+    corpus = parallel(tmp_path, source, "süß\rÖl\r".encode("cp1252"))
     assert list(corpus) == [("café", "süß"), ("naïve", "Öl")]
+
+
+def test_a_named_encoding_overrides_the_detected_one_and_says_so(tmp_path, capsys):
     corpus = parallel(tmp_path, "café\n", "süß\n".encode("cp1252"), encoding="windows-1252")
-    assert list(corpus) == [("café", "süß")]
+    assert list(corpus) == [("cafÃ©", "süß")]
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "a.en looks like utf-8, but is read as windows-1252" in warning
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("lines", [0, 1000, 40_000])
+def test_one_accent_is_read_however_much_ascii_comes_first(tmp_path, encoding, lines):
+    path = save(tmp_path / "a.tsv", "Yes\tJa\n" * lines + "Door\tTür\n", encoding)
+    assert read(path)[-1] == ("Door", "Tür")
+
+
+def test_a_pipe_is_answered_line_by_line_and_may_bring_its_accents_later():
+    waiting = [b"Hello\n", b"caf\xc3", b"\xa9\n", b"end\n"]
+    batches = line_batches(decode(iter(lambda: waiting.pop(0), None), "pipe"), "pipe")
+    assert (next(batches), len(waiting)) == (["Hello"], 3)
+    assert (next(batches), len(waiting)) == (["café"], 1)
+
+
+def test_a_byte_that_does_not_fit_is_refused_with_its_line(tmp_path):
+    source = "café\n".encode() * 5000 + b"caf\xe9\n"
+    with pytest.raises(UserError, match=r"a\.en, line 5001: byte 0xE9 is not valid UTF-8"):
+        list(parallel(tmp_path, source, "x\n" * 5001))
+    with pytest.raises(UserError, match=r"does not start with BOM.*utf-16-le"):
+        list(parallel(tmp_path, "Hello\n".encode("utf-16-le"), "x\n", encoding="utf-16"))
 
 
 def test_every_byte_of_latin_1_is_read(tmp_path):
@@ -53,7 +80,7 @@ def test_unmarked_utf16_with_hardly_any_ascii_is_refused_until_named(tmp_path, e
     sides = f"{line}\n".encode(encoding) * 30, "A day out\n" * 30
     with pytest.raises(UserError, match=r"`encoding`.*utf-16-le"):
         list(parallel(tmp_path, *sides))
-    corpus = parallel(tmp_path, sides[0], sides[1].encode("utf-8-sig"), encoding=encoding)
+    corpus = parallel(tmp_path, sides[0], sides[1].encode(encoding), encoding=encoding)
     assert list(corpus) == [(line, "A day out")] * 30
 
 

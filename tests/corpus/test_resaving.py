@@ -64,16 +64,35 @@ def test_language_spellings_and_direction(tmp_path, name, tags):
 @pytest.mark.parametrize("name", TEXT_FORMATS)
 @pytest.mark.parametrize(
     ("encoding", "target"),
-    [("cp1252", "Café – „süß“"), ("cp949", "안녕하세요 똠"), ("shift_jis", "表を見て")],
+    [
+        ("cp1252", "Café – „süß“"),
+        ("cp949", "안녕하세요, 오늘은 똠양꿍을 먹습니다"),
+        ("shift_jis", "表を見て"),
+    ],
 )
-def test_legacy_encodings_are_refused_until_named(tmp_path, name, encoding, target):
+def test_legacy_encodings_are_detected_with_one_warning(tmp_path, capsys, name, encoding, target):
     pairs = [("Hi there", "Hallo"), ("Look", target)]
     text = FORMATS[name](pairs, EN_DE)
     path = save(tmp_path / name, text, encoding)
+    assert read(path) == pairs
+    [warning] = capsys.readouterr().err.splitlines()
+    assert f"{name} is not UTF-8, so it is read as" in warning
     line = text[: text.index(target)].count("\n") + 1
     with pytest.raises(UserError, match=rf"{name}, line {line}: .*(`encoding`|encoding=)"):
-        read(path)
+        read(path, encoding="utf-8")
     assert read(path, encoding=encoding) == pairs
+
+
+def test_a_csv_from_excel_opens_with_no_flag(tmp_path):
+    content = b'English;German\r\nSize;Gr\xf6\xdfe\r\n"5 \x80; \x93net\x94";"5 \x80; \x84netto\x93"\r\n'
+    assert read(save(tmp_path / "a.csv", content)) == [("Size", "Größe"), ("5 €; “net”", "5 €; „netto“")]
+
+
+@pytest.mark.parametrize("name", ["memory.tmx", "messages.po"])
+def test_a_declared_encoding_counts_however_far_down_it_is_needed(tmp_path, name):
+    pairs = [("Yes " * 100 + "sir", "Ja")] * 700 + [("Price", "5 €")]
+    text = FORMATS[name](pairs, EN_DE).replace("UTF-8", "ISO-8859-15")
+    assert read(save(tmp_path / name, text, "iso-8859-15")) == pairs
 
 
 @pytest.mark.parametrize("name", ["memory.tmx", "messages.po"])
@@ -91,9 +110,7 @@ def test_a_file_of_blank_lines_is_called_empty(tmp_path, name):
 
 def test_seven_bit_japanese_is_not_taken_for_utf8(tmp_path):
     path = save(tmp_path / "a.tsv", "Cat\t猫です\n", "iso2022_jp")
-    with pytest.raises(UserError, match="encoding='iso2022_jp"):
-        read(path)
-    assert read(path, encoding="iso2022_jp") == [("Cat", "猫です")]
+    assert read(path) == read(path, encoding="iso2022_jp") == [("Cat", "猫です")]
 
 
 _characters = st.characters(exclude_categories=("Cc", "Cs", "Cn"), exclude_characters="\ufeff")

@@ -55,8 +55,7 @@ def test_line_breaks_and_tabs_in_cells(tmp_path, name):
         [('"Hello', "Hallo"), ("two", "zwei"), ("three", "drei")],
         [('"Hello', "Hallo"), ("two", "zwei"), ('three"', "drei")],
         [("one", '"eins'), ('two"', "zwei")],
-        [('"Go."', '"Geh."'), ("two", "zwei")],
-        [('"Go, Tom."', '"Geh, Tom."'), ("Yes, sir.", "Ja.")],
+        [('"Go."', '"Geh."'), ('Say "two"', "zwei")],
         [("Hi.", "No."), ("it is", "to be"), ("no", "no")],
         [("the", "der"), ("to", "zu"), ("it", "es")],
         [("one\rtwo", "eins"), ("three", "drei")],
@@ -74,6 +73,18 @@ def test_excel_quotes_commas_in_tab_separated_text(tmp_path):
 def test_unquoted_commas_do_not_hide_the_semicolon(tmp_path):
     path = save(tmp_path / "a.csv", "Yes, sir;Ja, Herr\nNo, Tom;Nein, Tom\n")
     assert read(path) == [("Yes, sir", "Ja, Herr"), ("No, Tom", "Nein, Tom")]
+
+
+@pytest.mark.parametrize(
+    ("text", "pairs"),
+    [
+        ("dog,Hund; Köter\ncar,Auto; Wagen\n", [("dog", "Hund; Köter"), ("car", "Auto; Wagen")]),
+        ("dog; Hund\ncar; Auto\n", [("dog", "Hund"), ("car", "Auto")]),
+        ("Words, spring\n'Go';'Allez'\n", [("'Go'", "'Allez'")]),
+    ],
+)
+def test_punctuation_is_not_taken_for_the_separator(tmp_path, text, pairs):
+    assert read(save(tmp_path / "a.csv", text)) == pairs
 
 
 def test_an_unclosed_csv_quote_is_refused_with_its_line(tmp_path):

@@ -92,10 +92,12 @@ def test_other_structured_files_are_refused(suffix, head, message):
         document_kind("doc", suffix, head)
 
 
-def test_plain_text_may_have_any_name_but_that_of_a_file_that_would_not_open():
-    check_output_kind(None, "out.json", ".json")
-    with pytest.raises(UserError, match="named as DOCX, but the output is plain text"):
-        check_output_kind(None, "out.docx", ".docx")
+def test_plain_text_is_not_written_under_the_name_of_a_document():
+    for suffix in ".txt", ".de", ".json", ".jsonl":
+        check_output_kind(None, f"out{suffix}", suffix)
+    for suffix, kind in (".docx", "DOCX"), (".html", "HTML"):
+        with pytest.raises(UserError, match=f"named as {kind}, but the output is plain text"):
+            check_output_kind(None, f"out{suffix}", suffix)
 
 
 @pytest.mark.parametrize("kind", SAMPLES)

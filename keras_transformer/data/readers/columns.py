@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 from unicodedata import normalize
 
-from keras_transformer.data.readers.report import Pair, ReadOptions, Report, Row
+from keras_transformer.data.readers.report import Pair, RawPair, ReadOptions, Report
 from keras_transformer.errors import UserError, argument, excerpt, listing
 from keras_transformer.files.reading import MAX_LINE
 from keras_transformer.languages.tags import (
@@ -28,11 +28,11 @@ from keras_transformer.languages.tags import (
 _T = TypeVar("_T")
 Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
-SAMPLE_ROWS = 200
+_SAMPLE_ROWS = 200
 MAX_COLUMNS = 1000
 _MAX_TITLE_ROWS = 20  # above the header
 _MAX_WIDE_TITLE_ROWS = 8  # of those, how many may have several cells
-_UNMISTAKABLE = {None, "en", "fr", "ko", "ru", "zh"}  # unlike "it" or "to", these codes are no common words
+_UNMISTAKABLE = {None, "en", "fr", "ko", "ru", "zh"}  # unlike "it" or "to", these are not also words
 
 
 # Headings that name a side, each mapped to "source" or "target".
@@ -46,13 +46,13 @@ _ROLES = {
     }.items()
     for word in words.split()
 }
-# These count only where no other heading has the role.
+# These headings name a side only if no other heading does.
 _WEAK_ROLES = {"text": "source", "sentence": "source", "reference": "target"}
 # Words that a heading can have beside a language or a role, as in "English text".
 _FILLERS = {"text", "texte", "texto", "sentence", "sentences", "segment", "string", "term", "phrase", "words"}
-# Codes of languages that more often head a column of keys or time stamps.
+# These are language codes, but more often they head a column of keys or time stamps.
 _KEY_HEADINGS = {"id", "no", "nr", "ts", "cat"}
-# No letters, a licence notice, or an identifier such as menu_open or a/b.
+# A cell is not prose if it has no letters, or is a licence notice or an identifier such as menu_open.
 _NOT_PROSE = re.compile(r"[\W\d_]*|CC[- ]BY.*|(?=[!-~]+$)(.*[\d_].*|.*\w[./]\w.*)")
 
 
@@ -71,7 +71,7 @@ class TableLayout(NamedTuple):
     languages: Languages | None
     width: int = 0
     header: Record | None = None
-    note: str | None = None  # tells the user of a guess
+    note: str | None = None  # shown to the user if the columns were guessed
 
 
 def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
@@ -85,7 +85,7 @@ def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
         if not names and (named := _named_columns(rows[place:], options, first=not wide_rows)):
             below = rows[place + 1 :]
             if below and all(below[0][index : index + 1] == [cells[index]] for index in list(named)[:2]):
-                return None  # a table that gives the two language codes on every row
+                return None  # it is not a header: every row has the two language codes
             # "Source" and "Target", or the languages' names, can stand above their codes.
             named_below = _named_columns(below, options, first=False)
             upper, lower = ({primary(tag) for tag in row.values() if tag} for row in (named, named_below))
@@ -150,7 +150,7 @@ def find_key_layout(
 
 def table_rows(
     records: Iterable[Record], layout: TableLayout, report: Report, *, delimited: bool
-) -> Iterator[Row]:
+) -> Iterator[RawPair]:
     """The two chosen cells of each row below the header.
 
     In `delimited` text a row with too many cells is skipped: a separator in a sentence has shifted them.
@@ -161,7 +161,7 @@ def table_rows(
     header_line, header = layout.header or (0, None)
     needed = max(first, second) + 1
     for line, cells in records:
-        if cells == header:  # joined files repeat it
+        if cells == header:  # concatenated files repeat the header
             continue
         if line < header_line:
             if is_filled(cells):
@@ -180,10 +180,10 @@ def table_rows(
             report.skip("source or target missing", Pair(source, target, line))
 
 
-def take_sample(items: Iterable[_T], size: Callable[[_T], int], count: int = SAMPLE_ROWS) -> list[_T]:
-    """Up to `count` items, or fewer if they are huge."""
+def take_sample(items: Iterable[_T], size: Callable[[_T], int]) -> list[_T]:
+    """The first `_SAMPLE_ROWS` items, or fewer if they are huge."""
     kept, total = [], 0
-    for item in itertools.islice(items, count):
+    for item in itertools.islice(items, _SAMPLE_ROWS):
         kept.append(item)
         total += size(item)
         if total > MAX_LINE:
@@ -192,7 +192,7 @@ def take_sample(items: Iterable[_T], size: Callable[[_T], int], count: int = SAM
 
 
 def first_rows(records: Iterable[Record]) -> list[Record]:
-    """The sample from which a table's layout is told."""
+    """The first rows that have text. A table's layout is found from these."""
     filled = (record for record in records if is_filled(record[1]))
     return take_sample(filled, lambda record: sum(len(cell) + 1 for cell in record[1]))
 
@@ -222,7 +222,7 @@ def usual_width(sample: Sequence[Record]) -> int:
 def _named_columns(rows: Sequence[list[str]], options: ReadOptions, *, first: bool) -> dict[int, str | None]:
     """If the top row is a header, the index and language of each cell that names a language or a side.
 
-    `first` says that only titles stand above that row. Any later row needs more evidence.
+    `first` says that only titles stand above that row. A later row could be data, so it needs more evidence.
     """
     if not rows or len(rows[0]) > MAX_COLUMNS:
         return {}
@@ -240,7 +240,7 @@ def _read_headings(
     """What each of `names` says of its column. `rows` are a sample of the table's body."""
     headings = [_heading(name, wanted) for name in names]
     for index, name in enumerate(names):
-        # "id" is Indonesian only if its column holds text, and that is in sentences or completes the pair.
+        # "id" is Indonesian only if its column holds sentences, or holds words and no other side is named.
         if _folded(name) in _KEY_HEADINGS and not any(compatible(name, tag) for tag in wanted or ()):
             needed = not _names_two_sides(headings[:index] + headings[index + 1 :])
             sentences = any(" " in row[index].strip() for row in rows if index < len(row))
@@ -334,7 +334,7 @@ def _folded(name: str) -> str:
 
 
 def _heading(name: str, wanted: Languages | None) -> Heading:
-    """Reads en-US, German, `Source (EN)`, `text_de`, `English (United States)` and the like."""
+    """The language and role in a name such as en-US, `Source (EN)`, `text_de` or `English (Canada)`."""
     if len(name) > 60:
         return Heading()
     text = _folded(name).removesuffix(":")
@@ -349,7 +349,7 @@ def _heading(name: str, wanted: Languages | None) -> Heading:
     rest = [word for word in words if word not in _ROLES]
     if not rest:
         return Heading(role=role)
-    if rest[-1] in _KEY_HEADINGS:  # source_id
+    if rest[-1] in _KEY_HEADINGS:  # as in source_id
         return Heading()
     # Without a role word, filler or bracket, two short words are a sentence: "to be", "it is".
     marked = re.search(r"[(\[_]", text) or len(text.split()) > len(rest)

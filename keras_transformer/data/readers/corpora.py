@@ -1,4 +1,4 @@
-"""Opening a corpus: telling its format by content first and by name second, and reading parallel text."""
+"""Recognises a corpus's format, by content first and by name second, and reads parallel text."""
 
 import itertools
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from unicodedata import normalize
 
-from keras_transformer.data.readers.report import Pair, Reader, ReadOptions, Report, Row
+from keras_transformer.data.readers.report import Pair, RawPair, Reader, ReadOptions, Report
 from keras_transformer.data.readers.tables import (
     TABLE_SUFFIXES,
     DelimitedText,
@@ -107,7 +107,7 @@ class ParallelText:
         self._aligned = False
         self.languages = options.languages or _named_languages(*self._files)
 
-    def rows(self, report: Report) -> Iterator[Row]:
+    def rows(self, report: Report) -> Iterator[RawPair]:
         # Count before the first pair is given out, since any pair may be misaligned if the counts differ.
         if not self._aligned:
             (sources, last_source), (targets, last_target) = map(self._count, self._files)
@@ -164,7 +164,7 @@ class ZippedText(ParallelText):
         super().__init__(files[sources[0]], files[targets[0]], replace(options, languages=languages))
         self._guessed = None if options.languages else languages
 
-    def rows(self, report: Report) -> Iterator[Row]:
+    def rows(self, report: Report) -> Iterator[RawPair]:
         if self._guessed:
             source, target = self._guessed
             reverse = argument("languages", target, source)
@@ -195,7 +195,7 @@ class GivenPairs:
     pairs: Callable[[], Iterable[tuple[str, str]]]
     languages: Languages | None
 
-    def rows(self, report: Report) -> Iterator[Row]:
+    def rows(self, report: Report) -> Iterator[RawPair]:
         for number, pair in enumerate(self.pairs(), 1):
             match pair:
                 case (str(source), str(target)):

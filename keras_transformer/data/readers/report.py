@@ -1,4 +1,4 @@
-"""What every reader of a corpus takes and gives: options, pairs, and a report of what was left out."""
+"""The interface of a corpus reader: its options, its pairs, and its report of what it skipped."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from keras_transformer.errors import excerpt
 from keras_transformer.languages.tags import Languages
 
-Row = tuple[str, str, int]  # source and target exactly as the file has them, and their line
+RawPair = tuple[str, str, int]  # source and target exactly as the file has them, and their line
 
 
 class Pair(NamedTuple):
@@ -34,12 +34,12 @@ class Reader(Protocol):
     kind: str  # runs store it as part of `ParallelCorpus.identity`, so it must not change
     languages: Languages | None
 
-    def rows(self, report: "Report") -> Iterator[Row]:
-        """Read the file afresh, and count in `report` what is no pair."""
+    def rows(self, report: "Report") -> Iterator[RawPair]:
+        """Read the file afresh, and count what is skipped in `report`."""
 
 
 class Report:
-    """Notes, and for each reason to skip a pair its count and first example."""
+    """Notes for the user, and how many pairs were skipped for each reason, with the first as an example."""
 
     def __init__(self) -> None:
         self.skipped: Counter[str] = Counter()

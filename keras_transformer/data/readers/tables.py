@@ -9,7 +9,7 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,7 @@ from defusedxml import EntitiesForbidden
 
 from keras_transformer.data.readers import columns
 from keras_transformer.data.readers.columns import Record, TableLayout, take_sample, usual_width
-from keras_transformer.data.readers.report import Pair, ReadOptions, Report, Row
-from keras_transformer.data.readers.spreadsheets import check_cells, without_errors
+from keras_transformer.data.readers.report import Pair, RawPair, ReadOptions, Report
 from keras_transformer.errors import UserError, either, listing
 from keras_transformer.files.reading import (
     MAX_DEPTH,
@@ -32,10 +31,7 @@ from keras_transformer.languages.tags import SeveralLanguages, only_languages, w
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 
-_SEPARATORS = "\t;,"
-_SAMPLE_LINES = 2000
 _STRAY_CR = "\ud800"  # stands in for a CR inside a line, which `csv` would take for the end of a row
-_QUOTED_CELL = re.compile(r'(?<![^\t])"((?:[^"]++|"")*+)"(?![^\t])')  # from tab to tab
 _EXCEL_ROWS = 1 << 20
 _WORKBOOK_IN_MEMORY = 32 << 20  # bytes
 # Numbers stay as they were written. Raw tabs and CRs in strings are not valid JSON, but are unambiguous.
@@ -43,6 +39,22 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambd
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
 _DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1}
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+_MAX_ROW_CELLS = 16_384  # as in Excel
+# A reader makes an object of every XML element. Real sheets have about one for each byte that they take in
+# the file, and the limit on expansion alone would allow sixty.
+_MAX_TAGS_PER_BYTE = 20
+_TAGS_ALWAYS_ALLOWED = 100_000
+_CHUNK = 1 << 20  # bytes
+
+# The error values of formulas. A CSV has them in the language of the program that saved it.
+_ERROR_NAMES = (
+    "NULL|DIV/0|VALUE|REF|NAME|NUM|SPILL|CALC|FIELD|BLOCKED|CONNECT|BUSY|UNKNOWN|PYTHON|ERROR|"
+    "WERT|BEZUG|ZAHL|ÜBERLAUF|NUL|VALEUR|NOM|NOMBRE|NULO|VALOR|NOME|NÚM|NULLO|VALORE|RIF|"
+    "LEEG|DEEL/0|DELING.DOOR.0|WAARDE|VERW|NAAM|GETAL|ZERO|DZIEL/0|ARG|ADR|NAZWA|LICZBA|"
+    "ПУСТО|ДЕЛ/0|ЗНАЧ|ССЫЛКА|ИМЯ|ЧИСЛО"
+)
+_ERROR = re.compile(rf"\s*(?:#[¡¿]?(?:{_ERROR_NAMES})[!?]|#(?:N/[ABD]!?|NV|Н/Д|GETTING_DATA)|Err:5\d\d)\s*")
 
 
 class DelimitedText:
@@ -64,9 +76,9 @@ class DelimitedText:
         self._layout = columns.find_layout(str(file), columns.first_rows(self._records()), options)
         self.languages = self._layout.languages
 
-    def rows(self, report: Report) -> Iterator[Row]:
+    def rows(self, report: Report) -> Iterator[RawPair]:
         rows = columns.table_rows(self._records(), self._layout, report, delimited=True)
-        return without_errors(rows, report)
+        return _without_errors(rows, report)
 
     def _records(self) -> Iterator[Record]:
         lines = read_lines(self._file, self._encoding)
@@ -76,68 +88,43 @@ class DelimitedText:
 
 
 def find_separator(file: InputFile, options: ReadOptions) -> str | None:
-    """The separator that gives a header, or else the most rows of one width. None for running text.
+    """The first separator with which `csv` reads a header, or else rows in step. None for running text.
 
-    `csv.Sniffer` gives up on a table with a title, and takes the commas of sentences for separators.
+    `csv.Sniffer` and CleverCSV are misled by the commas and apostrophes of sentences.
     """
-    lines = take_sample(read_lines(file, options.encoding), len, _SAMPLE_LINES)
-    text = "\n".join(lines)
-    ranks = {}
-    for separator in _SEPARATORS:
-        sample = _sample(lines, separator)
-        if not usual_width(sample):
-            continue
-        has_header = columns.find_header(sample, options) is not None
-        if has_header or _is_delimited(sample, separator, file.suffix):
-            share = _regular_rows(sample, separator) / len(sample)
-            if separator != "\t" and 2 * text.count(f"{separator} ") > text.count(separator):
-                share -= 0.2  # a space mostly follows, as it does punctuation
-            ranks[separator] = has_header, round(share, 2)
-    return max(ranks, key=ranks.__getitem__, default=None)
+    lines = take_sample(filter(str.strip, read_lines(file, options.encoding)), len)
+    samples = {one: columns.first_rows(enumerate(_csv_reader(lines, one), 1)) for one in "\t;,"}
+    for separator, sample in samples.items():
+        if columns.find_header(sample, options) is not None:
+            return separator
+    # Sentences have no tabs, so the rows of a TSV need not be in step.
+    if lines and 2 * sum("\t" in line for line in lines) >= len(lines):
+        return "\t"
+    # A space follows punctuation, so ", " is a separator only in a file that is named as a table.
+    for spaced in (False, True) if file.suffix in TABLE_SUFFIXES else (False,):
+        for separator in ";,":
+            if _share_in_step(samples[separator], spaced) > (0.9 if spaced else 0.5):
+                return separator
+    return None
 
 
-def _is_delimited(sample: list[Record], separator: str, suffix: str) -> bool:
-    """Whether rows with no header are a table. Sentences have commas too, so those need two signs of one."""
-    if separator == "\t":
-        return 2 * _regular_rows(sample, separator) >= len(sample)
-    titles = len(list(itertools.takewhile(lambda record: len(record[1]) < 2, sample[:5])))
-    body = len(sample) - titles
-    share = _regular_rows(sample, separator) / body
-    spaced = [cells[1].startswith(" ") for _, cells in sample if len(cells) > 1]
-    signs = [share >= 0.9 and body > titles, 2 * sum(spaced) < len(spaced), suffix in TABLE_SUFFIXES]
-    return share >= 0.5 and sum(signs) >= 2
-
-
-def _regular_rows(sample: list[Record], separator: str) -> int:
-    """How many rows have the usual number of cells. In a TSV, any number from two is regular."""
+def _share_in_step(sample: list[Record], spaced: bool) -> float:
+    """The share of rows that have the usual width. Their second cell may start with a space if `spaced`."""
     width = usual_width(sample)
-    return sum(len(cells) > 1 if separator == "\t" else len(cells) == width for _, cells in sample)
+    body = list(itertools.dropwhile(lambda record: len(record[1]) < 2, sample[:5])) + sample[5:]  # no titles
+    in_step = (len(cells) == width and (spaced or not cells[1].startswith(" ")) for _, cells in body)
+    return sum(in_step) / max(len(body), 1)
 
 
-def _sample(lines: list[str], separator: str) -> list[Record]:
-    """The first rows if `separator` is the right one. A row that is no valid CSV is split plainly."""
-    sample: list[Record] = []
-    start = 0
-    while start < len(lines) and len(sample) < columns.SAMPLE_ROWS:
-        cells, length = lines[start].split(separator), 1
-        if '"' in lines[start]:
-            reader = _csv_reader(lines[start : start + 50], separator, skip_space=False)
-            with suppress(csv.Error):
-                cells, length = next(reader), reader.line_num
-        if columns.is_filled(cells):
-            sample.append((start + 1, cells))
-        start += length
-    return sample
-
-
-def _csv_reader(lines: Iterable[str], separator: str, *, skip_space: bool) -> Any:
+def _csv_reader(lines: Iterable[str], separator: str, **dialect: Any) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    ended = (line.replace("\r", _STRAY_CR) + "\n" for line in lines)
-    return csv.reader(ended, delimiter=separator, strict=True, skipinitialspace=skip_space)
+    return csv.reader(
+        (line.replace("\r", _STRAY_CR) + "\n" for line in lines), delimiter=separator, **dialect
+    )
 
 
 def _csv_records(lines: Iterable[str], separator: str, file: InputFile) -> Iterator[Record]:
-    reader = _csv_reader(lines, separator, skip_space=True)
+    reader = _csv_reader(lines, separator, strict=True, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
@@ -153,45 +140,33 @@ def _csv_records(lines: Iterable[str], separator: str, file: InputFile) -> Itera
 
 
 def _tabs_are_quoted(file: InputFile, encoding: str | None) -> bool:
-    """Whether a TSV's quotes are a spreadsheet's, or part of the text as in most corpora.
-
-    They are a spreadsheet's only if all of them, in the whole file, are where a spreadsheet puts them.
-    """
-    first = enumerate(take_sample(read_lines(file, encoding), len))
-    width = usual_width([(number, line.split("\t")) for number, line in first])
-    lines = read_lines(file, encoding)
-    any_quote = needed = needless = bare_text = bare_comma = False
-    for line in lines:
-        bare = line  # the row without its quoted cells
-        if '"' in line:
-            any_quote = True
-            record = _quoted_record(line, lines, width)
-            if record is None:
-                return False
-            quoted, bare = record
-            needed = needed or any(re.search('["\t\n\r]', cell) for cell in quoted)
-            needless = needless or any("," not in cell for cell in quoted)
-        bare_comma = bare_comma or "," in bare
-        bare_text = bare_text or ("\t" in line and any(map(str.isalpha, bare)))
-    # Where no cell needs its quotes, they must follow a program's habit: some quote every cell of text,
-    # and Excel quotes exactly the cells that have a comma.
-    return any_quote and (needed or not bare_text or not (needless or bare_comma))
+    """Whether a TSV has quotes, and all of them are CSV's. In most corpora they are part of the text."""
+    if not any('"' in line for line in read_lines(file, encoding)):
+        return False
+    first = take_sample(read_lines(file, encoding), len)
+    tabs = usual_width(list(enumerate(line.split("\t") for line in first))) - 1
+    lines, copies = itertools.tee(read_lines(file, encoding))
+    reader, done = _csv_reader(lines, "\t", strict=True), 0
+    try:
+        for cells in reader:
+            row, done = list(itertools.islice(copies, reader.line_num - done)), reader.line_num
+            if len(row) > 1 and min(row[0].count("\t"), row[-1].count("\t")) >= tabs:
+                return False  # these are whole rows, which two lone quotes would join
+            written = "\n".join(row).replace("\r", _STRAY_CR)
+            if any(cell.replace('"', '""') not in written for cell in cells):
+                return False  # a quote inside a cell is not doubled
+    except csv.Error:
+        return False
+    return True
 
 
-def _quoted_record(line: str, lines: Iterator[str], width: int) -> tuple[list[str], str] | None:
-    """The quoted cells of the row that starts at `line`, and the rest of it. None if badly quoted."""
-    taken, size, open_quote = [line], len(line), line.count('"') % 2
-    while open_quote:
-        more = next(lines, None)
-        if more is None or (size := size + len(more) + 1) > MAX_LINE:
-            return None
-        taken.append(more)
-        open_quote ^= more.count('"') % 2
-    if len(taken) > 1 and min(line.count("\t"), taken[-1].count("\t")) >= width - 1:
-        return None  # whole rows, each with a lone quote
-    text = "\n".join(taken)
-    bare = _QUOTED_CELL.sub("", text)
-    return None if '"' in bare else (_QUOTED_CELL.findall(text), bare)
+def _without_errors(rows: Iterable[RawPair], report: Report) -> Iterator[RawPair]:
+    """The rows in which no formula has failed. Excel takes text that starts with - or = for one."""
+    for row in rows:
+        if _ERROR.fullmatch(row[0]) or _ERROR.fullmatch(row[1]):
+            report.skip("a spreadsheet's error value", Pair(*row))
+        else:
+            yield row
 
 
 class Workbook:
@@ -211,13 +186,13 @@ class Workbook:
         self._layouts = self._choose_sheets(samples, options)
         self.languages = next(iter(self._layouts.values())).languages
 
-    def rows(self, report: Report) -> Iterator[Row]:
+    def rows(self, report: Report) -> Iterator[RawPair]:
         if unread := [title for title in self._titles if title not in self._layouts]:
             report.note(f"Sheets read: {listing(self._layouts)}. Not read: {listing(unread)}.")
         with self._open() as book:
             for title, layout in self._layouts.items():
                 rows = columns.table_rows(_sheet_records(book[title]), layout, report, delimited=False)
-                yield from without_errors(rows, report)
+                yield from _without_errors(rows, report)
 
     def _choose_sheets(
         self, samples: dict[str, list[Record]], options: ReadOptions
@@ -249,7 +224,7 @@ class Workbook:
                 if not chosen:
                     self._refuse_several({title: samples[title] for title in titles}, given)
                     raise
-                refusals.append(refusal)  # a sheet for other languages
+                refusals.append(refusal)  # this sheet is for other languages
             else:  # the first sheet sets the direction
                 options = replace(options, languages=layouts[title].languages)
         if not layouts:
@@ -257,7 +232,7 @@ class Workbook:
         return layouts
 
     def _refuse_several(self, samples: dict[str, list[Record]], options: ReadOptions) -> None:
-        """Sheets that differ in their languages are together a file of several."""
+        """Raise `SeveralLanguages` if the sheets have more than two languages among them."""
         units: list[Sequence[str]] = []
         for title, sample in samples.items():
             try:
@@ -265,7 +240,7 @@ class Workbook:
             except SeveralLanguages as several:
                 units.append(several.tags)
                 continue
-            if not languages:  # it would be read as every one of the directions
+            if not languages:  # a sheet with no languages would be read for every direction
                 return
             units.append(whole_tags(languages))
         if len({tag for unit in units for tag in unit}) > 2:
@@ -275,10 +250,10 @@ class Workbook:
     def _open(self) -> Iterator[Any]:
         import openpyxl
 
-        # Its warnings are about styles and other things that we do not read.
+        # openpyxl's warnings are about styles and other things that we do not read.
         warnings.filterwarnings("ignore", category=UserWarning, module=r"openpyxl\.")
         with ExitStack() as stack:
-            # A copy that can seek, since the workbook may itself be compressed or in a zip.
+            # zipfile must seek, so make a copy: the workbook may itself be compressed or in a zip.
             stream = stack.enter_context(tempfile.SpooledTemporaryFile(_WORKBOOK_IN_MEMORY))
             for chunk in self._file.chunks():
                 stream.write(chunk)
@@ -286,7 +261,7 @@ class Workbook:
                 archive = stack.enter_context(zipfile.ZipFile(stream))
                 entries = archive.infolist()
                 check_expansion(self._file, stream.seek(0, 2), sum(entry.file_size for entry in entries))
-                check_cells(self._file, archive)
+                _check_cells(self._file, archive)
                 # With defusedxml installed, openpyxl refuses XML entities, which can expand without bound.
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
                 stack.callback(book.close)
@@ -305,6 +280,29 @@ class Workbook:
                 ) from None
 
 
+def _check_cells(name: object, workbook: zipfile.ZipFile) -> None:
+    """Refuse a workbook with far more cells or other elements than its size suggests, before it is parsed."""
+    remedy = "Copy the two columns into a new workbook, or save them as CSV."
+    allowance = _TAGS_ALWAYS_ALLOWED
+    for entry in workbook.infolist():
+        tags = cells = 0  # in this part, and in its current row
+        with workbook.open(entry) as part:
+            while chunk := part.read(_CHUNK):
+                for index, row in enumerate(chunk.split(b"</row>")):
+                    cells = (0 if index else cells) + sum(map(row.count, (b"<c ", b"<c>", b"<c/")))
+                    if cells > _MAX_ROW_CELLS and "worksheets/" in entry.filename:
+                        raise UserError(
+                            f"{name} has a row of more than the limit of {_MAX_ROW_CELLS:,} cells. {remedy}"
+                        )
+                tags += chunk.count(b"<")
+        allowance -= max(tags - _MAX_TAGS_PER_BYTE * entry.compress_size, 0)
+        if allowance < 0:
+            raise UserError(
+                f"{name} has {tags:,} XML tags in {entry.compress_size:,} bytes, more than the limit of "
+                f"{_MAX_TAGS_PER_BYTE} a byte. {remedy}"
+            )
+
+
 def _is_table(sample: list[Record]) -> bool:
     wide = sum(columns.is_wide(cells) for _, cells in sample)
     return wide > 0 and 2 * wide >= len(sample)
@@ -318,7 +316,7 @@ def _sheet_records(sheet: Any) -> Iterator[Record]:
 
 
 def _cell_text(cell: Any) -> str:
-    """A cell much as Excel shows it."""
+    """The text of a cell, much as Excel shows it."""
     match cell.value:
         case None:
             return ""
@@ -353,7 +351,7 @@ class JsonLines:
         self._keys = keys[self._layout.source], keys[self._layout.target]
         self.languages = self._layout.languages
 
-    def rows(self, report: Report) -> Iterator[Row]:
+    def rows(self, report: Report) -> Iterator[RawPair]:
         if self._layout.note:
             report.note(self._layout.note)
         for line, record in self._records():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from lxml import etree
 
-from keras_transformer.data.readers.report import Pair, ReadOptions, Report, Row
+from keras_transformer.data.readers.report import Pair, RawPair, ReadOptions, Report
 from keras_transformer.errors import UserError, argument, excerpt, listing
 from keras_transformer.files import xliff_dialects as dialects
 from keras_transformer.files.gettext import Entry, Plurals, declared_charset, read_entries
@@ -19,7 +19,6 @@ from keras_transformer.files.reading import MAX_DEPTH, MAX_LINE, InputFile, deco
 from keras_transformer.files.xml_files import (
     XML_LANG,
     Element,
-    declared_encoding,
     entity_refused,
     local_name,
     not_well_formed,
@@ -37,11 +36,11 @@ from keras_transformer.languages.tags import (
 
 _SAMPLE_UNITS = 2000
 _MAX_TAGS = 100
-_EMBEDDED_FILES = ("internal-file", "skeleton")  # the original document, which is no unit and has no limit
+_EMBEDDED_FILES = ("internal-file", "skeleton")  # these hold the original document, of any size
 
 _GAP = "\0"  # marks where a code stood; XML cannot hold this character
-_GAP_AFTER_SPACE = re.compile(r"(?<= )\0[\0 ]*")  # taken out with the spaces after it, so that one is left
-_BREAK = "\x01"  # the same, for a code that divides two words
+_GAP_AFTER_SPACE = re.compile(r"(?<= )\0[\0 ]*")  # removing this leaves one space
+_BREAK = "\x01"  # marks a code that divides two words
 _AROUND_CODES = re.compile(r"[\0\x01 ]+")
 _INDENTATION = re.compile(r"\n(?:\t|  )\s*")
 # XML forbids control characters, yet translation tools export those that Word leaves in text.
@@ -58,7 +57,7 @@ class _Variants(NamedTuple):
     texts: tuple[str, ...]
     line: int
     source: str | None  # the declared source language
-    unfit: str | None = None  # why it is no translation
+    unfit: str | None = None  # why the unit is skipped, if it is
 
 
 class _Memory(ABC):
@@ -73,7 +72,7 @@ class _Memory(ABC):
     @abstractmethod
     def _units(self) -> Iterator[_Variants]: ...
 
-    def rows(self, report: Report) -> Iterator[Row]:
+    def rows(self, report: Report) -> Iterator[RawPair]:
         seen: set[str] = set()
         paired = False
         for tags, texts, line, _, unfit in self._units():
@@ -105,7 +104,7 @@ class _Memory(ABC):
         return _places(tags, self.languages) if self.languages else ([0], [1])
 
     def _own_languages(self) -> Languages | None:
-        """Those of the first units, reading on while these have no translation."""
+        """The languages of the first units. If none of those is translated, read on until one is."""
         combinations: dict[tuple[str, ...], None] = {}
         source = None
         translated = False
@@ -118,7 +117,7 @@ class _Memory(ABC):
         if not combinations:
             raise UserError(f"{self._file} has no translation units. Check that the export included some.")
         if self.kind == "XLIFF" and all(len(set(tags)) < 2 for tags in combinations):
-            return None  # it marks source and target, even without naming their languages
+            return None  # XLIFF marks the source and target even if it does not name their languages
         return only_languages(self._file, list(combinations), source)
 
 
@@ -276,7 +275,7 @@ def _xml_chunks(file: InputFile, encoding: str | None) -> Iterator[bytes]:
 
     An editor leaves blank lines above the declaration, and does not update the encoding in it.
     """
-    texts = decode(file.chunks(), file, encoding, declared_encoding(file.head()))
+    texts = decode(file.chunks(), file, encoding)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)  # lxml counts only LF as a line end
     held = _DECLARATION.sub(r"\1", next(texts, ""))
     for text in texts:
@@ -312,7 +311,7 @@ class PoCorpus:
             if not self._backwards:
                 raise missing_languages(file, wanted, (source, target))
 
-    def rows(self, report: Report) -> Iterator[Row]:
+    def rows(self, report: Report) -> Iterator[RawPair]:
         for entry in self._entries():
             if entry.obsolete:
                 report.skip("obsolete", f"line {entry.line}")
