@@ -89,10 +89,16 @@ def own_classes(cls):
 
 
 def signature(function):
-    """As the page writes it: no `self`, no annotations, double quotes."""
+    """Without `self` and annotations. Keyword-only arguments are sorted, since their order means nothing."""
     found = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters
     kept = [one.replace(annotation=one.empty) for name, one in found.items() if name != "self"]
-    return str(inspect.Signature(kept)).replace("'", '"')
+    kept.sort(key=lambda one: (one.kind, one.name if one.kind is one.KEYWORD_ONLY else ""))
+    return str(inspect.Signature(kept))
+
+
+def parsed(written):
+    """The `signature` of arguments as the page writes them, in their brackets."""
+    return written and signature(eval(f"lambda {written[1:-1]}: None"))
 
 
 @pytest.fixture(scope="module")
@@ -131,11 +137,11 @@ def test_the_api_page_gives_the_real_signatures(listed):
         owner, _, member = name.partition(".")
         cls = EXPORTED[owner]
         if not member:
-            assert written == ("" if name in WITHOUT_CONSTRUCTOR else signature(cls)), name
+            assert parsed(written) == ("" if name in WITHOUT_CONSTRUCTOR else signature(cls)), name
         elif cls is Client and not written:
             assert getattr(Client, member) is getattr(Translator, member)
         elif callable(found := getattr(cls, member, None)):
-            assert written == signature(found), name
+            assert parsed(written) == signature(found), name
         else:
             assert not written, name
             source = "".join(map(inspect.getsource, own_classes(cls)))
