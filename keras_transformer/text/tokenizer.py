@@ -94,8 +94,7 @@ class Tokenizer:
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         """The ids of each text, without start or end tokens."""
-        texts = as_texts(texts)
-        return self._encode(texts) if texts else []
+        return self._encode(as_texts(texts))
 
     def encode_words(self, texts: Iterable[str]) -> list[list[int]]:
         """The ids of each text where it follows a space, as a glossary's term does."""
@@ -146,9 +145,8 @@ class Tokenizer:
         piece = self._processor.id_to_piece(index)
         if self._processor.is_byte(index):
             return bytes.fromhex(piece[3:5])  # <0x41>
-        if self._processor.is_control(index) or self._processor.is_unknown(index):
-            return b""
-        return piece.replace(SPACE_MARK, " ").encode()
+        is_special = self._processor.is_control(index) or self._processor.is_unknown(index)
+        return b"" if is_special else piece.replace(SPACE_MARK, " ").encode()
 
     @cached_property
     def piece_names(self) -> list[str]:
