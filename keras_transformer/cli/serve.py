@@ -3,6 +3,8 @@
 import gc
 import ipaddress
 import logging
+import os
+from functools import cache, partial
 from typing import Annotated, Any
 
 import typer
@@ -114,16 +116,15 @@ def serve(
     both_ops: Annotated[int, _count("tensorflow_session_parallelism", "Sets those two.")] = 0,
 ) -> None:
     """Serve exported models over TF Serving's gRPC and REST protocols, with its flags."""
-    from keras_transformer.server import config
-    from keras_transformer.server.keys import Keys
+    from keras_transformer.server.core import config
+    from keras_transformer.server.core.keys import Keys
 
-    # All this is checked before TensorFlow's slow import.
     if batching_file and not batching_enabled:
         raise UserError("--batching_parameters_file contradicts --enable_batching=false. Leave one out.")
     batching = config.read_batching(batching_file) if batching_file else config.Batching(batching_enabled)
     if max_seconds is not None and not 0 < max_seconds < 2**31:
         raise UserError(f"--max_request_seconds is {max_seconds:g}. Give a positive number of seconds.")
-    if keys_file == "":  # as from a variable that is not set; an open server is not what was asked for
+    if keys_file == "":  # an unset shell variable must not open the server to everyone
         raise UserError("--api_keys_file is empty. Give the path of a file with one key on each line.")
     limits = config.Limits(
         rows=max(config.Limits.rows, batching.request_rows or 0),
@@ -148,7 +149,7 @@ def serve(
     }
     if options["metrics_path"] and not rest_port:
         logger.info(
-            "Metrics are served on the REST port, which is off. Turn it on with --rest_api_port=8501."
+            "Metrics are served on the REST port, which is off. CpuLock it on with --rest_api_port=8501."
         )
     if config_file and base_path:
         logger.info("--model_config_file takes the place of --model_base_path and --model_name.")
@@ -158,17 +159,18 @@ def serve(
         way = " over REST, which asks for no certificate" if verifies_clients else ""
         logger.warning(f"Anyone who can reach {host} can use this server{way}. Give it --api_keys_file.")
 
-    _start_tensorflow(intra_op or both_ops, inter_op or both_ops)
+    return_tensor_memory()
+    _log_to_stderr()
     from keras_transformer.server.app import Server
 
-    # A garbage collection pauses every request. Make it short, by leaving out all that has been imported.
-    gc.freeze()
-    _log_to_stderr()
+    _shorten_collections()
+    options["onnx_threads"] = intra_op or both_ops or None
+    options["start_tensorflow"] = partial(_start_tensorflow, intra_op or both_ops, inter_op or both_ops)
     Server(name, base_path, host=host, port=port, **options).run_until_signalled()
 
 
 def _channel_arguments(text: str) -> dict[str, int | str]:
-    """`a=1,b=two`. As in TF Serving, a value that is a 32-bit integer is passed as one."""
+    """Parse `a=1,b=two`. As in TF Serving, a value that is a 32-bit integer is passed as one."""
     arguments: dict[str, int | str] = {}
     for pair in filter(None, text.split(",")):
         name, equals, value = (part.strip() for part in pair.partition("="))
@@ -179,8 +181,8 @@ def _channel_arguments(text: str) -> dict[str, int | str]:
     return arguments
 
 
+@cache  # it runs once, before the first SavedModel is loaded
 def _start_tensorflow(intra_op: int, inter_op: int) -> None:
-    return_tensor_memory()
     import_frameworks()
     import tensorflow as tf
 
@@ -189,10 +191,20 @@ def _start_tensorflow(intra_op: int, inter_op: int) -> None:
         tf.config.threading.set_intra_op_parallelism_threads(intra_op)
     if inter_op:
         tf.config.threading.set_inter_op_parallelism_threads(inter_op)
+    _shorten_collections()
+
+
+def _shorten_collections() -> None:
+    """A garbage collection pauses every request. Collect seldom, and skip all that has been imported."""
+    gc.set_threshold(50_000)
+    gc.freeze()
 
 
 def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3":  # as in `import_frameworks`
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # The log has its own copy of stderr, which is muted while TensorFlow is imported for a new version.
+    handler = logging.StreamHandler(os.fdopen(os.dup(2), "w", errors="backslashreplace"))
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("keras_transformer.server")
     logger.addHandler(handler)

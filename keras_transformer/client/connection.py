@@ -1,15 +1,15 @@
-"""The channel to a server, and the calls on it with their deadline, key and retries."""
+"""The channel to a server, the calls on it with their deadline, key and retries, and their failures."""
 
 import ipaddress
 import json
 import random
+import re
 import time
 from itertools import accumulate
 
 import grpc
 
-from keras_transformer.client.failures import explain, is_overload
-from keras_transformer.errors import UserError
+from keras_transformer.errors import UserError, either
 from keras_transformer.protocol.messages import GetModelMetadataResponse, Message, PredictResponse
 
 # A request that gets UNAVAILABLE is sent again, and each wait is twice the one before. Together the waits
@@ -19,10 +19,15 @@ _FIRST_WAIT_SECONDS = 0.16
 _JITTER = 1.2  # gRPC lengthens a wait by up to this factor, so that refused clients do not return together
 # A request that an overloaded TF Serving refuses is sent again until its deadline, with waits up to this.
 _LONGEST_WAIT_SECONDS = 2.0
-_RANDOM = random.SystemRandom()  # for those waits; a program's seeded generator is left alone
+_RANDOM = random.SystemRandom()  # for those waits, so that a program's seeded generator is left alone
 
 # Longer strings are cut. A model reads far less, so it still sets `truncated`, and servers accept this much.
 STRING_BYTES = 2**20
+
+# RESOURCE_EXHAUSTED is also the status of these two failures, which waiting does not mend. Anything else
+# counts as overload, because some versions of gRPC give that no message.
+_TOO_LARGE = re.compile("larger than|too large", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"\bOOM\b|out of memory|failed to allocate", re.IGNORECASE)
 
 
 class Connection:
@@ -32,7 +37,7 @@ class Connection:
         self, address: str, timeout: float, credentials: grpc.ChannelCredentials | None, api_key: str | None
     ) -> None:
         self.address, self._timeout = address, timeout
-        # As plain metadata, because gRPC's call credentials work only over TLS.
+        # The key goes as plain metadata, because gRPC's call credentials work only over TLS.
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._closed = False
         options = [
@@ -56,7 +61,7 @@ class Connection:
         self._get_metadata = self._method("GetModelMetadata", GetModelMetadataResponse)
 
     def predict(self, request: Message) -> Message:
-        """Wait out overload. gRPC's own retries cannot: they end after four, and do not read the message."""
+        """Retry while the server is overloaded. gRPC's own retries end after four, and ignore the message."""
         deadline, wait = time.monotonic() + self._timeout, _FIRST_WAIT_SECONDS
         while True:
             self._check_open()
@@ -65,7 +70,7 @@ class Connection:
             except grpc.RpcError as error:
                 # Leave the retry as long as its wait, or a timeout would be reported in place of the cause.
                 in_time = time.monotonic() + 2 * wait < deadline
-                if not (in_time and is_overload(error.code(), error.details() or "")):
+                if not (in_time and _is_overload(error.code(), error.details() or "")):
                     raise
             time.sleep(_RANDOM.uniform(wait / 2, wait))
             wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
@@ -75,7 +80,7 @@ class Connection:
         return self._get_metadata(request, timeout=self._timeout, metadata=self._metadata)
 
     def failure(self, error: grpc.RpcError, spec: Message) -> UserError:
-        return UserError(explain(error, self.address, spec, self._timeout, sent_key=bool(self._metadata)))
+        return UserError(_explain(error, self.address, spec, self._timeout, sent_key=bool(self._metadata)))
 
     def close(self) -> None:
         self._closed = True
@@ -91,6 +96,79 @@ class Connection:
     def _check_open(self) -> None:
         if self._closed:
             raise UserError("This client is closed. Make a new one.")
+
+
+def _is_overload(code: grpc.StatusCode, details: str) -> bool:
+    """Whether TF Serving had no thread for the request, or no room in its batching queue."""
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return not (_TOO_LARGE.search(details) or _OUT_OF_MEMORY.search(details))
+    return code == grpc.StatusCode.UNAVAILABLE and "batch scheduling queue" in details
+
+
+def _explain(error: grpc.RpcError, address: str, spec: Message, timeout: float, sent_key: bool) -> str:
+    """The cause of a failed call and its remedy. `spec` names the model that the call was about."""
+    code, details = error.code(), error.details()
+    model = f"'{spec.name}'"
+    if spec.HasField("version"):
+        model += f" version {spec.version.value}"
+    elif spec.version_label:
+        model += f" with the label '{spec.version_label}'"
+    said = details or ""
+    match code:
+        case grpc.StatusCode.UNAUTHENTICATED:  # without the details, in which a proxy may repeat the key
+            return f"{_about_key(address, sent_key)} ({code.name})"
+        case _ if _is_overload(code, said):
+            advice = (
+                f"The server at {address} is overloaded, and had no room within "
+                f"{timeout:g} seconds. Send fewer requests at once, raise the timeout, or raise "
+                "TF Serving's --grpc_max_threads and max_enqueued_batches."
+            )
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if _TOO_LARGE.search(said):
+            advice = (
+                f"A message is too large for the server at {address}, or for a proxy before it. "
+                "Send less text at once, or raise its grpc.max_receive_message_length."
+            )
+        case grpc.StatusCode.UNAVAILABLE if "CERTIFICATE_VERIFY_FAILED" in said:
+            advice = (
+                f"The certificate of {address} is not trusted. "
+                "Give the one that signed it, with --cacert or in `credentials`."
+            )
+        case grpc.StatusCode.UNAVAILABLE if "Hostname Verification" in said:
+            advice = f"The certificate of {address} is for another host. Use the name in it."
+        case grpc.StatusCode.UNAVAILABLE:
+            advice = (
+                f"The server at {address} is unreachable or overloaded. Check that it is running "
+                "(`keras-transformer serve`), that this is its gRPC port, and that the TLS settings of "
+                "both sides agree."
+            )
+        case grpc.StatusCode.NOT_FOUND:
+            advice = (
+                f"The server at {address} does not serve {model}. "
+                "Check the name and version, and that it has finished loading."
+            )
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            advice = (
+                f"The server at {address} did not answer within {timeout:g} seconds. "
+                "Check the address, send less text at once, or raise the timeout."
+            )
+        case grpc.StatusCode.FAILED_PRECONDITION | grpc.StatusCode.INVALID_ARGUMENT:
+            advice = (
+                f"The server at {address} refused the request. Check that it has {model}, "
+                "as written by `keras-transformer export`."
+            )
+        case _:
+            advice = f"The server at {address} failed to run {model}. Check its log."
+    return f"{advice} ({code.name}: {details})"
+
+
+def _about_key(address: str, sent_key: bool) -> str:
+    place = either("`api_key`", "KERAS_TRANSFORMER_API_KEY or `translate --api-key`")
+    if sent_key:
+        return (
+            f"The server at {address} does not accept this API key. Check the one in {place} "
+            "against the server's --api_keys_file."
+        )
+    return f"The server at {address} needs an API key. Give one from its --api_keys_file, in {place}."
 
 
 def _retry_config(timeout: float) -> str:

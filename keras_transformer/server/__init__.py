@@ -1,1 +1,1 @@
-"""The embedded model server: TF Serving's gRPC and REST protocols, for machines without Docker."""
+"""The embedded model server. core/ loads and runs the models, and app.py puts the three APIs on top of it."""

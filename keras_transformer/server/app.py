@@ -3,22 +3,27 @@
 import logging
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 from pathlib import Path
 
 import grpc
 
-from keras_transformer.server import config, servable
-from keras_transformer.server.config import Batching, Limits, join_address
-from keras_transformer.server.keys import Keys
-from keras_transformer.server.rest import RestServer
-from keras_transformer.server.rpc import RpcServer
-from keras_transformer.server.service import Service
-from keras_transformer.server.versions import Models
+from keras_transformer.server.core import config
+from keras_transformer.server.core.config import Batching, Limits, join_address
+from keras_transformer.server.core.http import RestServer
+from keras_transformer.server.core.keys import Keys
+from keras_transformer.server.core.servable import Loader
+from keras_transformer.server.core.service import Service
+from keras_transformer.server.core.versions import Models
+from keras_transformer.server.libretranslate.routes import routes as libretranslate_routes
+from keras_transformer.server.playground.routes import routes as playground_routes
+from keras_transformer.server.tf_serving.rest import routes as tf_serving_routes
+from keras_transformer.server.tf_serving.rpc import RpcServer
 
 logger = logging.getLogger(__name__)
+
+REST_APIS = (playground_routes, libretranslate_routes, tf_serving_routes)
 
 _DRAIN_SECONDS = 30
 _LINGER_SECONDS = 3  # after the last prediction, for answers that are still on their way
@@ -29,6 +34,7 @@ class Server(AbstractContextManager):
 
     A `config_file` takes the place of `model_name` and `base_path`. Port 0 picks a free one. Base paths are
     read again every `poll_seconds` and the file every `config_poll_seconds`, or never if that is 0.
+    `start_tensorflow` is called before a SavedModel is loaded, and so never if all exports are ONNX.
     """
 
     def __init__(
@@ -41,6 +47,8 @@ class Server(AbstractContextManager):
         allow_early_labels: bool = False,
         poll_seconds: float = 1,
         warm_up: bool = True,
+        onnx_threads: int | None = None,
+        start_tensorflow: Callable[[], None] | None = None,
         batching: Batching | None = None,
         limits: Limits | None = None,
         host: str = "127.0.0.1",
@@ -56,16 +64,17 @@ class Server(AbstractContextManager):
         configs = config.configured_models(model_name, base_path, config_file)
         # Check the ports now, but open them after loading: an open port tells a probe that all is ready.
         host = config.check_ports(host, port, rest_port)
-        models = Models(configs, partial(servable.load, warm_up=warm_up), allow_early_labels)
+        models = Models(configs, Loader(warm_up, onnx_threads, start_tensorflow), allow_early_labels)
         self.service = Service(models, limits or Limits(), batching or Batching())
-        self._grpc = RpcServer(self.service, channel_arguments or {}, api_keys or Keys())
+        keys = api_keys or Keys()
+        self._grpc = RpcServer(self.service, channel_arguments or {}, keys)
         self._secure = credentials is not None
         self._rest: RestServer | None = None
         try:
             self.address = join_address(host, self._grpc.listen(join_address(host, port), credentials))
             if rest_port is not None:
                 self._rest = RestServer(
-                    self.service, host, rest_port, rest_timeout_seconds, metrics_path, api_keys, cors
+                    self.service, REST_APIS, host, rest_port, rest_timeout_seconds, metrics_path, keys, cors
                 )
         except BaseException:
             self.close()

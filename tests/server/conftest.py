@@ -1,3 +1,4 @@
+import functools
 import gc
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -5,10 +6,18 @@ from types import SimpleNamespace
 import pytest
 
 from keras_transformer.server.app import Server
-from keras_transformer.server.config import METRICS_PATH
+from keras_transformer.server.core.config import METRICS_PATH, Limits
 from tests.conftest import TrainedFolder
 from tests.decoding.multilingual import multilingual
-from tests.server.support import OTHER_REST, OTHER_SERVER, connect, publish, publish_fixed, save_model
+from tests.server.support import (
+    OTHER_REST,
+    OTHER_SERVER,
+    PATIENCE,
+    connect,
+    publish,
+    publish_fixed,
+    save_model,
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -46,6 +55,22 @@ def server(tmp_path_factory, exclaiming, asking):
     base_path = publish_fixed(exclaiming, asking, tmp_path_factory.mktemp("base"))
     with Server("ende", base_path, rest_port=0, metrics_path=METRICS_PATH) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def servers_by_path():
+    """Each export is loaded once, and a SavedModel optimises only the signatures that the tests call."""
+    options = {"rest_port": 0, "rest_timeout_seconds": 0, "limits": Limits(request_seconds=100 * PATIENCE)}
+    with ExitStack() as stack:
+        yield functools.cache(
+            lambda path: stack.enter_context(Server("ende", path, warm_up=False, poll_seconds=0, **options))
+        )
+
+
+@pytest.fixture(scope="module")
+def export_server(trained, servers_by_path):
+    """Gives a server on the trained model's "export" or "onnx", for tests that change nothing."""
+    return lambda kind: servers_by_path(trained / kind)
 
 
 @pytest.fixture

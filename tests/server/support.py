@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import socket
+import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -21,6 +24,7 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 from keras_transformer.inference.options import INPUT_TYPES, SIGNATURES
+from tests.support import environment
 
 # With these, the protocol tests call a server that has the models of `python -m tests.server.support FOLDER`.
 OTHER_SERVER, OTHER_REST = os.environ.get("TEST_GRPC_ADDRESS"), os.environ.get("TEST_REST_ADDRESS")
@@ -197,6 +201,26 @@ def connect(address, credentials=None):
         channel = grpc.secure_channel(address, credentials, options)
     with channel:
         yield Stubs(channel)
+
+
+@contextmanager
+def serving(*python_arguments):
+    """Runs `python ARGUMENTS`, which must be a `serve` command, on two free ports."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        rest_port = free.getsockname()[1]
+    words = [sys.executable, *map(str, python_arguments), "--port=0", f"--rest_api_port={rest_port}"]
+    with subprocess.Popen(words, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while "over gRPC at" not in log:
+                line = process.stderr.readline()
+                assert line, log
+                log += line
+            yield SimpleNamespace(
+                address=log.split()[-1], rest_address=f"127.0.0.1:{rest_port}", pid=process.pid
+            )
+        finally:
+            process.kill()
 
 
 if __name__ == "__main__":

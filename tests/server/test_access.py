@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from keras_transformer.errors import UserError
-from keras_transformer.server.keys import Keys
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.core.keys import Keys
+from keras_transformer.server.core.status import ServingError
 from tests.server.plain_http import BASE, PREDICT, fetch
 from tests.server.support import fails_with, request
 

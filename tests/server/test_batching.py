@@ -11,9 +11,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
 
-from keras_transformer.server import scheduler
-from keras_transformer.server.config import Batching, Limits, read_batching
-from keras_transformer.server.session_runner import SessionRunner
+from keras_transformer.server.core import batching
+from keras_transformer.server.core.config import Batching, Limits, read_batching
+from keras_transformer.server.core.saved_model import SessionRunner
 from tests.server.support import PATIENCE, fails_with, request, strings, wait_until
 
 FOR_EVER = 100 * PATIENCE
@@ -142,7 +142,7 @@ def test_a_request_whose_outputs_vary_in_width_is_not_cut(start, runs):
 
 def test_a_client_alone_never_waits_for_others(start, monkeypatch):
     for name in ("_GATHER_SHARE", "_GATHER_SECONDS", "_MIN_OVERDUE_SECONDS"):
-        monkeypatch.setattr(scheduler, name, 1000 * FOR_EVER)
+        monkeypatch.setattr(batching, name, 1000 * FOR_EVER)
     stubs = start()
     for _ in range(50):
         assert texts(stubs.send("a")) == ["A!"]
@@ -151,7 +151,7 @@ def test_a_client_alone_never_waits_for_others(start, monkeypatch):
 def test_clients_that_come_straight_back_stay_in_one_batch(start, runs, monkeypatch):
     """Taking whatever is queued would alternate batches of 1 and 7, and a free thread would scatter them."""
     for name in ("_GATHER_SHARE", "_GATHER_SECONDS", "_MIN_OVERDUE_SECONDS"):
-        monkeypatch.setattr(scheduler, name, 1000 * FOR_EVER)
+        monkeypatch.setattr(batching, name, 1000 * FOR_EVER)
     stubs = start(batching=Batching(threads=4))
 
     def client(first):
@@ -169,7 +169,7 @@ def test_clients_that_come_straight_back_stay_in_one_batch(start, runs, monkeypa
 
 
 def test_a_run_that_is_overdue_does_not_keep_others_waiting(start, runs, monkeypatch):
-    monkeypatch.setattr(scheduler, "_MIN_OVERDUE_SECONDS", 0.05)
+    monkeypatch.setattr(batching, "_MIN_OVERDUE_SECONDS", 0.05)
     stubs = start()
     stuck = runs.hold(stubs)
     assert texts(stubs.send("a")) == ["A!"]

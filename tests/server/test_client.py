@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from keras_transformer import Client
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.server.config import Batching
+from keras_transformer.server.core.config import Batching
 from tests.server import relay as relays
 from tests.server.support import wait_until
 

@@ -9,7 +9,7 @@ from keras_transformer import Client
 from keras_transformer.errors import UserError
 from keras_transformer.evaluation.opening import open_model, open_served
 from keras_transformer.server.app import Server
-from keras_transformer.server.keys import Keys
+from keras_transformer.server.core.keys import Keys
 from tests.server import relay as relays
 from tests.server.support import publish
 from tests.support import command

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from keras_transformer import Client
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
-from keras_transformer.server.config import Limits
+from keras_transformer.server.core.config import Limits
 from tests.server import relay as relays
 from tests.server.relay import relay_to
 from tests.server.support import PATIENCE, wait_until

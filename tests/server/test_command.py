@@ -18,7 +18,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from keras_transformer.cli.main import app, main
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
-from keras_transformer.server.config import Batching
+from keras_transformer.server.core.config import Batching
 from tests.server.support import PATIENCE, connect, fails_with, request, wait_until, write_warmup
 from tests.support import python
 
@@ -47,7 +47,7 @@ def options(base_path, monkeypatch):
         given = {}
         monkeypatch.setattr(Server, "__init__", lambda _self, *_model, **options: given.update(options))
         monkeypatch.setattr(Server, "run_until_signalled", lambda _self: None)
-        for name in ("_start_tensorflow", "_log_to_stderr"):
+        for name in ("return_tensor_memory", "_log_to_stderr", "_shorten_collections"):
             monkeypatch.setattr(f"keras_transformer.cli.serve.{name}", lambda *_: None)
         app(["serve", *flags, f"--model_base_path={base_path}", "--port=0"], standalone_mode=False)
         return given
@@ -129,7 +129,7 @@ def test_a_port_that_another_grpc_server_has_is_refused(server, base_path, refus
 
 
 def test_a_shareable_port_taken_during_the_load_is_not_shared(base_path, monkeypatch):
-    monkeypatch.setattr("keras_transformer.server.config.check_ports", lambda host, *_: host)
+    monkeypatch.setattr("keras_transformer.server.core.config.check_ports", lambda host, *_: host)
     with (
         socket.create_server(("127.0.0.1", 0), reuse_port=True) as rival,
         pytest.raises(UserError, match="taken"),
@@ -208,9 +208,11 @@ def test_a_server_that_is_open_to_the_network_says_so(
 ):
     monkeypatch.chdir(tmp_path)
     Path("keys").write_text("key")
-    monkeypatch.setattr("keras_transformer.server.config.read_credentials", lambda _: (1, verifies_clients))
     monkeypatch.setattr(
-        "keras_transformer.server.config.check_ports", lambda host, *_: socket.gethostbyname(host)
+        "keras_transformer.server.core.config.read_credentials", lambda _: (1, verifies_clients)
+    )
+    monkeypatch.setattr(
+        "keras_transformer.server.core.config.check_ports", lambda host, *_: socket.gethostbyname(host)
     )
     assert bool(options(*flags.split())["api_keys"]) == ("keys" in flags)
     assert ("warning: Anyone who can reach" in capsys.readouterr().err) == warns

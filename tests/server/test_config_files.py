@@ -10,8 +10,8 @@ import pytest
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.server import config
-from keras_transformer.server.config import (
+from keras_transformer.server.core import config
+from keras_transformer.server.core.config import (
     METRICS_PATH,
     Batching,
     check_base_path,

@@ -16,7 +16,7 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from keras_transformer import Client
 from keras_transformer.server.app import Server
-from keras_transformer.server.config import read_batching, read_metrics_path
+from keras_transformer.server.core.config import read_batching, read_metrics_path
 from tests.project.examples import PAGES, blocks, commands
 from tests.server.image import DOCKERFILE, FLAGS, SERVING, VERSION, WHEELS
 from tests.server.plain_http import fetch

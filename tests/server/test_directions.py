@@ -13,7 +13,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.export import saved_model
 from keras_transformer.inference import served
 from keras_transformer.server.app import Server
-from keras_transformer.server.config import Batching
+from keras_transformer.server.core.config import Batching
 from keras_transformer.visualization.attention_page import attention_page
 from tests.decoding.multilingual import SOURCE_PROMPTS, TARGET_PROMPTS, multilingual
 from tests.server.plain_http import BASE, answer
@@ -34,7 +34,8 @@ def local(several):
 @pytest.fixture(scope="module", params=["export", "onnx"])
 def server(request, several):
     """It batches by TF Serving's rules."""
-    with Server("ende", several / request.param, rest_port=0, batching=Batching(strict=True)) as server:
+    options = {"rest_port": 0, "warm_up": False, "batching": Batching(strict=True)}
+    with Server("ende", several / request.param, **options) as server:
         yield server
 
 
@@ -118,7 +119,7 @@ def test_an_earlier_export_is_known_by_its_manifest_or_not_at_all(tmp_path):
     shutil.unpack_archive(
         ROOT / "tests/compatibility/version_1/export/versions.tar.xz", tmp_path, filter="data"
     )
-    with Server("ende", tmp_path, rest_port=0) as server, relay_to(server) as relay:
+    with Server("ende", tmp_path, rest_port=0, warm_up=False) as server, relay_to(server) as relay:
         assert answer(server.rest_address, f"{BASE}/metadata")["metadata"]["directions"] == ONE
         with Client(server.address, "ende") as client:
             assert client.directions == [("en", "de")]

@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import INPUT_TYPES, SIGNATURES, UNSET
-from keras_transformer.server import costs, servable
 from keras_transformer.server.app import Server
-from keras_transformer.server.config import Batching, Limits
-from keras_transformer.server.costs import Lane
-from keras_transformer.server.onnx_runner import OnnxRunner
-from keras_transformer.server.session_runner import SessionRunner
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.core import costs, servable
+from keras_transformer.server.core.config import Batching, Limits
+from keras_transformer.server.core.costs import Lane
+from keras_transformer.server.core.saved_model import SessionRunner
+from keras_transformer.server.core.servable import OnnxRunner
+from keras_transformer.server.core.status import ServingError
 from tests.server.plain_http import BASE, PREDICT, answer, begin, fetch, finish, refusal
 from tests.server.support import PATIENCE, connect, fails_with, request, wait_until
 from tests.server.translations import assert_same
@@ -65,8 +65,8 @@ def test_rows_length_beam_and_limit_together_decide_the_lane(inputs, lanes):
 
 
 @pytest.fixture(params=["export", "onnx"])
-def real(request, trained, monkeypatch):
-    """Starts a server on each engine. `running` holds the rows of each run that is in progress."""
+def real(request, export_server, monkeypatch):
+    """Stubs for a server on each engine. `running` holds the rows of each run that is in progress."""
     runner = SessionRunner if request.param == "export" else OnnxRunner
     running, run = {}, runner.run
 
@@ -78,8 +78,8 @@ def real(request, trained, monkeypatch):
             del running[threading.get_ident()]
 
     monkeypatch.setattr(runner, "run", watched)
-    options = {"rest_port": 0, "rest_timeout_seconds": 0, "limits": Limits(request_seconds=100 * PATIENCE)}
-    with Server("ende", trained / request.param, **options) as server, connect(server.address) as stubs:
+    server = export_server(request.param)
+    with connect(server.address) as stubs:
         stubs.server, stubs.running = server, running
         yield stubs
 
@@ -111,7 +111,7 @@ def test_endless_work_delays_no_other_kind_and_stops_when_its_clients_go(real):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_cancellation_at_any_moment_never_reaches_a_later_run(exclaiming, background):
-    runner, inputs = servable.load(exclaiming, warm_up=False).runner, {"text": np.array([b"a"], object)}
+    runner, inputs = servable.Loader()(exclaiming).runner, {"text": np.array([b"a"], object)}
     for attempt in range(300):
         options = RunOptions(cancellation=Future(), background=background)
         cancelling = threading.Timer(attempt * 2e-6, options.cancellation.cancel)

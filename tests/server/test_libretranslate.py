@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,13 +16,13 @@ from deep_translator.exceptions import AuthorizationException
 from libretranslatepy import LibreTranslateAPI
 
 from keras_transformer import Translator
-from keras_transformer.server import libretranslate
 from keras_transformer.server.app import Server
-from keras_transformer.server.config import Limits
-from keras_transformer.server.keys import Keys
-from keras_transformer.server.service import Caller
-from keras_transformer.server.status import ServingError
-from keras_transformer.server.turns import Turn
+from keras_transformer.server.core.config import Limits
+from keras_transformer.server.core.keys import Keys
+from keras_transformer.server.core.service import RequestContext
+from keras_transformer.server.core.status import ServingError
+from keras_transformer.server.libretranslate import routes
+from keras_transformer.server.libretranslate.cpu_lock import CpuLock
 from tests.server.plain_http import answer, begin, fetch, refusal
 from tests.server.support import PATIENCE, publish, wait_until
 
@@ -182,6 +183,8 @@ BAD_BODIES = {
     "Send fewer texts": ((PART + b"\r\n\r\na\r\n") * 2000, MULTIPART),
     "not a multipart form": (PART + b"\r\n\r\ncut short", MULTIPART),
     "multipart form of": (PART + b"; a=b" * 500_000 + b"\r\n\r\na\r\n--x--\r\n", MULTIPART),
+    "form of UTF-8 texts": (b"\n" * 3_000_000 + PART + b"\r\n\r\na\r\n--x--\r\n", MULTIPART),
+    "a multipart form": (PART + b"\r\n\r\na\r\n--x--\r\n", {"Content-Type": "multipart/form-data"}),
     "body is over the limit": (b" " * 4_000_001, JSON),
 }
 
@@ -255,9 +258,8 @@ def test_a_new_version_changes_the_offer(trained, several, tmp_path):
         wait_until(lambda: post(server, target="fr").status == 200)
 
 
-def test_a_saved_model_answers_too(trained):
-    with Server("ende", trained / "export", rest_port=0, warm_up=False, rest_timeout_seconds=0) as server:
-        found = translate(server, alternatives=1)
+def test_a_saved_model_answers_too(export_server):
+    found = translate(export_server("export"), alternatives=1)
     assert (found["translatedText"], len(found["alternatives"])) == (GERMAN, 1)
 
 
@@ -283,6 +285,8 @@ def test_nothing_that_a_client_sends_is_logged(several, caplog, recwarn):
     with Server("ende", several / "onnx", rest_port=0, api_keys=Keys([KEY])) as server:
         translate(server, q=f"<html lang=secret><p>{TEXT}", format="html", api_key=KEY)
         assert post(server, api_key="secret").status == 403
+        bad_header = PART + b"; secret\r\n\r\na\r\n--x--\r\n"
+        assert fetch(server.rest_address, "/translate", bad_header, MULTIPART).status == 403
     said = caplog.text + "".join(str(one.message) for one in recwarn)
     assert not any(word in said for word in ("secret", KEY, "birds"))
 
@@ -293,12 +297,12 @@ def test_the_server_s_limits_hold(trained):
         for q, limit in (["a"] * 3, "2"), ("a" * 61, "60"), ("a" * 1000, "1,000"):
             status, error = refusal(post(server, q=q))
             assert status == 400 and f"limit of {limit}" in error
-        with libretranslate.translating(server.service, "ende", Caller.within(PATIENCE, "REST", Future())):
+        with server.service.translating("ende", RequestContext(math.inf, "REST", Future())):
             assert refusal(post(server))[0] == 429
 
 
 def test_large_requests_take_turns_which_small_ones_skip_and_gone_ones_never_get(server, monkeypatch):
-    read, parsing, go_on, waiting, ended = libretranslate.Wanted.read, [], threading.Event(), [], []
+    read, parsing, go_on, waiting, ended = routes.TranslateRequest.read, [], threading.Event(), [], []
 
     def slowly(parameters, limits):
         if len(parameters["q"]) > 5000:
@@ -306,7 +310,7 @@ def test_large_requests_take_turns_which_small_ones_skip_and_gone_ones_never_get
             go_on.wait(PATIENCE)
         return read(parameters, limits)
 
-    class Watched(Turn):
+    class Watched(CpuLock):
         def __enter__(self):
             waiting.append(self)
             try:
@@ -315,8 +319,8 @@ def test_large_requests_take_turns_which_small_ones_skip_and_gone_ones_never_get
                 ended.append(error.code.name)
                 raise
 
-    monkeypatch.setattr(libretranslate.Wanted, "read", slowly)
-    monkeypatch.setattr(libretranslate, "Turn", Watched)
+    monkeypatch.setattr(routes.TranslateRequest, "read", slowly)
+    monkeypatch.setattr(routes, "CpuLock", Watched)
     with ThreadPoolExecutor() as pool:
         first = pool.submit(translate, server, q="a" * 6000, source="de")
         try:
@@ -345,4 +349,4 @@ def test_a_large_request_gives_up_its_turn_while_the_model_works(server, monkeyp
 
 def test_waiting_for_a_turn_ends_at_the_deadline():
     with (lock := threading.Lock()), pytest.raises(ServingError, match="deadline passed"):
-        Turn(lock, Caller(time.monotonic() + 0.05, "REST", Future())).take()
+        CpuLock(lock, RequestContext(time.monotonic() + 0.05, "REST", Future())).__enter__()

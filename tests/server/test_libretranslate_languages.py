@@ -5,9 +5,9 @@ import time
 import pytest
 
 from keras_transformer.languages.directions import NO_PROMPT, Directions, Group
-from keras_transformer.server.detection import assume, detect, html_prose
-from keras_transformer.server.offer import Offer, Tag
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.core.status import ServingError
+from keras_transformer.server.libretranslate.detection import assume, detect, html_prose
+from keras_transformer.server.libretranslate.language_index import LanguageIndex, Tag
 
 ENGLISH = "The children are playing in the garden behind the old house."
 GERMAN = "Die Kinder spielen im Garten hinter dem alten Haus."
@@ -16,7 +16,7 @@ FRENCH = "Les enfants jouent dans le jardin derrière la vieille maison."
 
 def offer_of(*pairs):
     """A model for each pair, such as "en:de", named as that."""
-    return Offer({pair: Directions(tuple(pair.split(":"))) for pair in pairs})
+    return LanguageIndex({pair: Directions(tuple(pair.split(":"))) for pair in pairs})
 
 
 MANY = offer_of(
@@ -55,6 +55,8 @@ def test_codes_as_tools_send_them(source, target, model):
         ("en:pt-pt", "en", "pt-BR"),
         ("en:de", "de", "en"),
         ("en:de", "ja", "ja"),
+        ("no:en", "da", "en"),
+        ("en:de", "e", "de-"),
     ],
 )
 def test_another_script_or_region_is_no_answer(pair, source, target):
@@ -68,7 +70,9 @@ def test_variants_are_listed_as_tools_write_them():
 
 
 def test_the_first_model_with_a_direction_has_it():
-    offer = Offer({"none": Directions(), "b": Directions(("en", "de")), "a": Directions(("en", "de"))})
+    offer = LanguageIndex(
+        {"none": Directions(), "b": Directions(("en", "de")), "a": Directions(("en", "de"))}
+    )
     assert offer.choose("en", "de").model == "b"
 
 
@@ -76,9 +80,9 @@ def test_the_first_model_with_a_direction_has_it():
     ("models", "why"), [({"old": Directions()}, "no languages are recorded for 'old'"), ({}, "no translator")]
 )
 def test_an_empty_offer_says_why(models, why):
-    assert Offer(models).languages() == []
+    assert LanguageIndex(models).languages() == []
     with pytest.raises(ServingError, match=why):
-        Offer(models).choose("en", "de")
+        LanguageIndex(models).choose("en", "de")
 
 
 def test_forty_thousand_directions_stay_quick():
@@ -87,7 +91,7 @@ def test_forty_thousand_directions_stay_quick():
     )
     Tag.of("eng")  # loads babel's tables
     began = time.thread_time()
-    offer = Offer({"nllb": Directions(groups=(Group(codes, codes),))})
+    offer = LanguageIndex({"nllb": Directions(groups=(Group(codes, codes),))})
     assert [len(one["targets"]) for one in offer.languages()] == [199] * 200
     assert all(offer.choose(code, "qjt") for code in list(codes)[:-1])
     assert time.thread_time() - began < 1

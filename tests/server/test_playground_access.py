@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from keras_transformer.server.app import Server
-from keras_transformer.server.keys import Keys
+from keras_transformer.server.core.keys import Keys
 from tests.browser import needs_chromium
 from tests.server import test_playground, test_playground_routes
 from tests.server.plain_http import fetch

@@ -5,21 +5,18 @@ import pytest
 from keras_transformer import Client, Translator
 from keras_transformer.inference.results import Hypothesis, Translation, Word
 from keras_transformer.server.app import Server
-from keras_transformer.server.keys import Keys
-from keras_transformer.server.playground.sentences import describe
-from keras_transformer.server.playground.terms import Term, TypedGlossary
+from keras_transformer.server.core.keys import Keys
+from keras_transformer.server.playground.sentences import Term, TypedGlossary, describe
 from keras_transformer.text.splitting import word_spans
 from tests.server.plain_http import answer, fetch, refusal
 from tests.server.support import PATIENCE
-from tests.support import command
 
 PLAN, TRANSLATE = "/playground/plan", "/playground/translate"
 
 
 @pytest.fixture(scope="module")
-def server(trained):
-    with Server("ende", trained / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE) as server:
-        yield server
+def server(export_server):
+    return export_server("onnx")
 
 
 def plan(server, text, **settings):
@@ -90,20 +87,19 @@ def test_text_without_full_stops_is_cut_too(server, text):
 
 
 @pytest.mark.parametrize("kind", ["onnx", "export"])
-def test_the_sentences_add_up_to_the_translation_of_the_whole(trained, kind):
+def test_the_sentences_add_up_to_the_translation_of_the_whole(export_server, kind):
     text = "\n She has counted two birds. Dr. Who has one.\n\n  three\tfour\n"
-    with Server("ende", trained / kind, rest_port=0, rest_timeout_seconds=PATIENCE) as server:
-        sentences = plan(server, text)["sentences"]
-        found = answer(server.rest_address, TRANSLATE, {"model": "ende", "sentences": sentences})["sentences"]
-        with Client(server.address, "ende") as client:
-            [whole] = client.search([text])
+    server = export_server(kind)
+    sentences = plan(server, text)["sentences"]
+    found = answer(server.rest_address, TRANSLATE, {"model": "ende", "sentences": sentences})["sentences"]
+    with Client(server.address, "ende") as client:
+        [whole] = client.search([text])
     assert len(sentences) == 5
     assert "".join(one["text"] + one["gap"] for one in found) == whole.text
 
 
 def test_a_model_that_does_not_split_gets_its_text_whole(translator, tmp_path):
-    Translator(translator.model, translator.tokenizer, split=False).save(tmp_path / "model")
-    command("export", tmp_path / "model", tmp_path / "onnx", "--format", "onnx")
+    Translator(translator.model, translator.tokenizer, split=False).export(tmp_path / "onnx", format="onnx")
     with Server("ende", tmp_path / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE) as server:
         assert plan(server, "He has one. She has two.")["sentences"] == ["He has one. She has two."]
 

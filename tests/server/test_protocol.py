@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.json_format import MessageToDict
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
@@ -17,8 +18,10 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataReque
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-from keras_transformer.server.servable import Servable
-from keras_transformer.server.session_runner import SessionRunner
+from keras_transformer.server.app import Server
+from keras_transformer.server.core.saved_model import SessionRunner
+from keras_transformer.server.core.servable import Servable
+from tests.server.plain_http import BASE, answer
 from tests.server.support import NUMBERS, PATIENCE, connect, embedded_only, fails_with, request, strings
 
 
@@ -220,6 +223,25 @@ def test_metadata_holds_every_signature_unfiltered(stubs, exclaiming):
     assert response.metadata["signature_def"].Unpack(served)
     assert dict(served.signature_def) == dict(saved.signature_def)
     assert (response.model_spec.name, response.model_spec.version.value) == ("ende", 7)
+
+
+@embedded_only
+def test_the_metadata_of_a_ragged_signature_is_whole(tmp_path):
+    tf.saved_model.save(tf.Module(), str(tmp_path / "1"))
+    path = tmp_path / "1" / "saved_model.pb"
+    model = SavedModel.FromString(path.read_bytes())
+    signatures = model.meta_graphs[0].signature_def
+    with tf.Graph().as_default():
+        info = tf.compat.v1.saved_model.build_tensor_info(tf.ragged.constant([[1], []]))
+    signatures["ragged"].outputs["y"].CopyFrom(info)
+    path.write_bytes(model.SerializeToString())
+    with Server("ende", tmp_path, rest_port=0) as server, connect(server.address) as stubs:
+        served = SignatureDefMap.FromString(stubs.metadata().metadata["signature_def"].value)
+        over_rest = answer(server.rest_address, f"{BASE}/metadata")["metadata"]["signature_def"]
+    assert dict(served.signature_def) == dict(signatures) and info.HasField("composite_tensor")
+    assert over_rest == MessageToDict(
+        served, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
 
 
 def test_metadata_errors(stubs):

@@ -14,10 +14,12 @@ import tensorflow as tf
 from grpc import StatusCode
 
 from keras_transformer.errors import UserError
-from keras_transformer.server.app import Server
-from keras_transformer.server.config import Batching, Limits
-from keras_transformer.server.rest import RestServer
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.app import REST_APIS, Server
+from keras_transformer.server.core.config import Batching, Limits
+from keras_transformer.server.core.http import RestServer
+from keras_transformer.server.core.keys import Keys
+from keras_transformer.server.core.status import ServingError
+from keras_transformer.server.tf_serving import methods
 from tests.server.plain_http import BASE, PREDICT, answer, begin, fetch, finish, refusal
 from tests.server.support import PATIENCE, wait_until
 
@@ -61,6 +63,10 @@ def occupy(server, gate):
 def queued(server):
     page = fetch(server.rest_address, "/metrics").body.decode()
     return float(page.split("\nkeras_transformer_queue_depth ")[1].split()[0])
+
+
+def another_port(server, port=0):
+    return RestServer(server.service, REST_APIS, "127.0.0.1", port, 0, None, Keys(), cors=False)
 
 
 def half_sent(address, length=None):
@@ -202,7 +208,7 @@ def test_timeouts(serve, gate):
     ids=["requests", "queue"],
 )
 def test_overload_is_refused_while_probes_are_answered(serve, gate, options, monkeypatch):
-    monkeypatch.setattr("keras_transformer.server.handling._SPARE_WORKERS", 0)
+    monkeypatch.setattr("keras_transformer.server.core.http._SPARE_THREADS", 0)
     server = serve(**options)
     running, waiting = occupy(server, gate), begin(server.rest_address, body=BODY)
     wait_until(lambda: queued(server) == 1)
@@ -245,12 +251,12 @@ def test_the_graph_s_codes(server, monkeypatch, code, status):
     def fail(*_, **__):
         raise ServingError(StatusCode[code], "why")
 
-    monkeypatch.setattr(server.service, "predict", fail)
+    monkeypatch.setattr(methods, "predict", fail)
     assert refusal(fetch(server.rest_address, body=BODY)) == (status, "why")
 
 
 def test_stopping_finishes_what_has_begun_and_refuses_the_rest(server, gate):
-    rest = RestServer(server.service, "127.0.0.1", 0, 0, None)
+    rest = another_port(server)
     address = rest.address
     running, uploading, idle = begin(address, body=gated(gate)), half_sent(address), begin(address, BASE)
     idle.getresponse().read()
@@ -271,7 +277,7 @@ def test_stopping_finishes_what_has_begun_and_refuses_the_rest(server, gate):
 
 
 def test_stopping_waits_no_longer_than_its_grace(server):
-    rest = RestServer(server.service, "127.0.0.1", 0, 0, None)
+    rest = another_port(server)
     stuck = half_sent(rest.address)
     rest.stop(0.01)
     with pytest.raises(ConnectionError):
@@ -280,7 +286,7 @@ def test_stopping_waits_no_longer_than_its_grace(server):
 
 def test_a_port_in_use(server):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="--rest_api_port"):
-        RestServer(server.service, "127.0.0.1", taken.getsockname()[1], 0, None)
+        another_port(server, taken.getsockname()[1])
 
 
 def test_users_text_is_never_logged(server, caplog, capfd, monkeypatch):
@@ -297,7 +303,7 @@ def test_users_text_is_never_logged(server, caplog, capfd, monkeypatch):
         connection.sendall(head.encode() + body)
         assert connection.recv(100).split()[1] == b"400"
 
-    monkeypatch.setattr(server.service, "predict", lambda request, *_, **__: {}[str(request)])
+    monkeypatch.setattr(methods, "predict", lambda _service, request, _context: {}[str(request)])
     assert refusal(fetch(address, body=body))[0] == 500
     assert "KeyError while answering" in caplog.text
     assert secret not in caplog.text + "".join(capfd.readouterr())

@@ -3,8 +3,6 @@
 The server is `serve`, except in `make protocol-test`, where it is TF Serving's image.
 """
 
-import re
-import socket
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,12 +12,12 @@ import tensorflow as tf
 from keras_transformer import Client
 from keras_transformer.inference.base import RunOptions
 from keras_transformer.inference.options import SIGNATURES
-from keras_transformer.server.config import read_batching, read_metrics_path
+from keras_transformer.server.core.config import read_batching, read_metrics_path
 from tests.server.image import FLAGS, SERVING
 from tests.server.plain_http import BASE, answer, fetch
-from tests.server.support import OTHER_REST, OTHER_SERVER, PATIENCE, connect, fails_with, request
+from tests.server.support import OTHER_REST, OTHER_SERVER, PATIENCE, connect, fails_with, request, serving
 from tests.server.translations import assert_same, columns
-from tests.support import lines, start
+from tests.support import lines
 
 
 @pytest.fixture(scope="module")
@@ -32,20 +30,8 @@ def server(trained, tmp_path_factory):
     for file in SERVING.glob("*.config"):
         (configs / file.name).write_text(file.read_text().replace("/models/ende", str(trained / "export")))
     flags = [flag.replace("/etc/tensorflow-serving", str(configs)) for flag in FLAGS]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        rest_port = free.getsockname()[1]
-    with start(
-        "-m", "keras_transformer", "serve", *flags, "--port=0", f"--rest_api_port={rest_port}"
-    ) as serve:
-        try:
-            log = ""
-            while not (address := re.search(r"over gRPC at (\S+)", log)):
-                line = serve.stderr.readline()
-                assert line, log
-                log += line
-            yield SimpleNamespace(address=address[1], rest_address=f"127.0.0.1:{rest_port}")
-        finally:
-            serve.kill()
+    with serving("-m", "keras_transformer", "serve", *flags) as server:
+        yield server
 
 
 @pytest.fixture

@@ -2,8 +2,6 @@
 
 import platform
 import shutil
-import subprocess
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +13,7 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer.errors import UserError
-from tests.server.support import connect, fails_with, publish, request, wait_until, write_warmup
-from tests.support import environment
+from tests.server.support import connect, fails_with, publish, request, serving, wait_until, write_warmup
 
 
 def withdraw(folder):
@@ -143,21 +140,15 @@ def test_unloading_gives_the_weights_back_to_the_system(base_path):
     add = tf.function(lambda: {"sum": tf.reduce_sum(model.weights)})
     tf.saved_model.save(model, str(base_path / "2"), signatures=add.get_concrete_function())
     # The command, since a process chooses its allocator once, as it starts.
-    flags = "--model_name=ende", f"--model_base_path={base_path}", "--port=0"
-    words = sys.executable, "-m", "keras_transformer", "serve", *flags
-    with subprocess.Popen(words, env=environment(), stderr=subprocess.PIPE, text=True) as server:
-        try:
-            address = next(line.split()[-1] for line in server.stderr if "over gRPC at" in line)
-            with connect(address) as stubs:
-                assert stubs.Predict(request()).outputs["sum"].int_val == [25_000_000]
-                loaded = psutil.Process(server.pid).memory_info().rss
+    flags = "--model_name=ende", f"--model_base_path={base_path}"
+    with serving("-m", "keras_transformer", "serve", *flags) as server, connect(server.address) as stubs:
+        assert stubs.Predict(request()).outputs["sum"].int_val == [25_000_000]
+        loaded = psutil.Process(server.pid).memory_info().rss
 
-                withdraw(base_path / "1")  # or the rollback would take memory of its own
-                withdraw(base_path / "2")
-                wait_until(lambda: stubs.states() == [(2, "END")])
-                assert loaded - psutil.Process(server.pid).memory_info().rss > 80e6
-        finally:
-            server.kill()
+        withdraw(base_path / "1")  # or the rollback would take memory of its own
+        withdraw(base_path / "2")
+        wait_until(lambda: stubs.states() == [(2, "END")])
+        assert loaded - psutil.Process(server.pid).memory_info().rss > 80e6
 
 
 def test_a_half_copied_version_loads_once_it_is_whole(base_path, start, asking):

@@ -1,1 +1,1 @@
-"""The page for trying a model in a browser. `playground_routes` serves it."""
+"""The page for trying a model in a browser."""

@@ -1,22 +1,24 @@
 """The parameters of LibreTranslate's API, from JSON, a form or the query string, checked."""
 
+import asyncio
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
 
-from werkzeug.exceptions import RequestEntityTooLarge
-from werkzeug.http import parse_options_header
-from werkzeug.sansio.multipart import Data, Epilogue, Field, File, MultipartDecoder, NeedData
+from aiohttp import BodyPartReader, MultipartReader, StreamReader
+from aiohttp.base_protocol import BaseProtocol
+from aiohttp.helpers import parse_mimetype
+from aiohttp.http import HttpProcessingError
 
 from keras_transformer.inference.options import MAX_BEAM_SIZE
-from keras_transformer.server.config import Limits
-from keras_transformer.server.handling import valid_unicode
-from keras_transformer.server.status import invalid
+from keras_transformer.server.core.config import Limits
+from keras_transformer.server.core.http import valid_unicode
+from keras_transformer.server.core.status import ServingError, invalid
 
-# Splitting text and parsing HTML cannot be interrupted. These keep each such step to a few seconds.
+# Splitting text and parsing HTML cannot be interrupted. These limits keep each step to a few seconds.
 MAX_TEXT_BYTES = 1_000_000
 MAX_HTML_BYTES = 200_000
 MAX_TAGS = 5000
@@ -24,6 +26,7 @@ MAX_TAGS = 5000
 _MAX_BODY_BYTES = 4 * MAX_TEXT_BYTES  # escapes make a text three times as long
 _MAX_BRACKETS = 100_000
 _SPARE_FIELDS = 32  # of a form, beside its texts
+_CHUNK_BYTES = 8192  # of a multipart body
 _JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _CODE = re.compile(r"[A-Za-z][\w-]{0,34}", re.ASCII)
 _EXAMPLE = '{"q": "A dog runs.", "source": "en", "target": "de"}'
@@ -32,7 +35,7 @@ Parameters = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class TranslateRequest:
     """What a request to `/translate` asks for."""
 
     texts: list[str]
@@ -43,7 +46,7 @@ class Wanted:
     alternatives: int
 
     @classmethod
-    def read(cls, parameters: Parameters, limits: Limits) -> "Wanted":
+    def read(cls, parameters: Parameters, limits: Limits) -> "TranslateRequest":
         format = parameters.get("format") or "text"
         if not isinstance(format, str) or (format := format.lower()) not in ("text", "html"):
             raise invalid("format must be 'text' or 'html'.")
@@ -63,14 +66,14 @@ class Wanted:
 
 
 def form_parameters(form: bytes, limits: Limits) -> Parameters:
-    """Those of a query string, or of a body that is encoded like one."""
+    """The parameters in a query string, or in a body that is encoded like one."""
     most = limits.rows + _SPARE_FIELDS
     try:
         return _gathered(parse_qsl(form.decode(), True, errors="strict", max_num_fields=most))
     except UnicodeDecodeError:
         raise invalid("The parameters are not UTF-8.") from None
     except ValueError:
-        raise invalid(f"There are over {most:,} parameters. Send fewer texts at a time.") from None
+        raise _too_many(most) from None
 
 
 def body_parameters(body: bytearray, content_type: str, limits: Limits) -> Parameters:
@@ -78,14 +81,14 @@ def body_parameters(body: bytearray, content_type: str, limits: Limits) -> Param
         raise invalid(f"The body is over the limit of {_MAX_BODY_BYTES:,} bytes. Send less at once.")
     if not body:
         return {}
-    kind, options = parse_options_header(content_type)
-    if kind.lower() == "multipart/form-data":
+    kind = content_type.partition(";")[0].strip().lower()
+    if kind == "multipart/form-data":
         try:
-            return _gathered(_parts(bytes(body), options.get("boundary", ""), limits.rows + _SPARE_FIELDS))
-        except (ValueError, RequestEntityTooLarge):
+            return _gathered(asyncio.run(_parts(bytes(body), content_type, limits.rows + _SPARE_FIELDS)))
+        except (ValueError, RuntimeError, AssertionError, HttpProcessingError):  # aiohttp raises all four
             raise invalid("The body is not a multipart form of UTF-8 texts.") from None
     # `curl -d` and `fetch` send JSON under other types, unless they are told.
-    if kind.lower().endswith("json") or _JSON_OBJECT.match(body):
+    if kind.endswith("json") or _JSON_OBJECT.match(body):
         return _json(body)
     return form_parameters(bytes(body), limits)
 
@@ -104,28 +107,31 @@ def _json(body: bytearray) -> Parameters:
     return document
 
 
-def _parts(body: bytes, boundary: str, most: int) -> Iterator[tuple[str, str]]:
-    if not boundary:
-        raise ValueError
-    # In pieces, so that the decoder's limit is one on a part's headers, which are slow to parse.
-    piece = 2048
-    decoder, name, value, count = MultipartDecoder(boundary.encode(), 4 * piece), "", bytearray(), 0
-    pieces = (body[start : start + piece] for start in range(0, len(body), piece))
-    while not isinstance(event := decoder.next_event(), Epilogue):
-        if isinstance(event, Field | File):
-            name, value, count = event.name, bytearray(), count + 1
-            if count > most:
-                raise invalid(f"There are over {most:,} parameters. Send fewer texts at a time.")
-        elif isinstance(event, Data):
-            value += event.data
-            if not event.more_data:
-                yield name, value.decode()
-        elif isinstance(event, NeedData):
-            decoder.receive_data(next(pieces, None))
+async def _parts(body: bytes, content_type: str, most: int) -> list[tuple[str, str]]:
+    """A multipart form's fields. aiohttp reads only streams, so the body goes back into one."""
+    boundary = re.escape(parse_mimetype(content_type).parameters.get("boundary", "").encode())
+    if not re.search(rb"(?m)^--%s(--)?\s*?\n" % boundary, body[:_CHUNK_BYTES] + b"\n"):
+        raise ValueError("a long preamble would be slow to skip")
+    stream = StreamReader(BaseProtocol(asyncio.get_running_loop()), len(body))
+    for start in range(0, len(body), _CHUNK_BYTES):  # the reader copies its current chunk for every part
+        stream.feed_data(body[start : start + _CHUNK_BYTES])
+    stream.feed_eof()
+    fields: list[tuple[str, str]] = []
+    async for part in MultipartReader({"Content-Type": content_type}, stream):
+        if not isinstance(part, BodyPartReader):
+            raise ValueError("the form is nested")
+        if len(fields) == most:
+            raise _too_many(most)
+        fields.append((part.name or "", (await part.read()).decode()))
+    return fields
+
+
+def _too_many(most: int) -> ServingError:
+    return invalid(f"There are over {most:,} parameters. Send fewer texts at a time.")
 
 
 def _gathered(fields: Iterable[tuple[str, str]]) -> Parameters:
-    """Several `q` are a list. Of any other name the last counts."""
+    """A repeated `q` becomes a list. For any other name, the last value is kept."""
     fields = list(fields)
     texts = [value for name, value in fields if name == "q"]
     return dict(fields) | ({"q": texts} if len(texts) > 1 else {})

@@ -1,4 +1,4 @@
-"""The service over gRPC, with the standard health and reflection services beside it."""
+"""TF Serving's gRPC API, with the standard health and reflection services beside it."""
 
 import threading
 import time
@@ -10,20 +10,23 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2
-from grpc_reflection.v1alpha import reflection
-from tensorflow_serving.apis import model_service_pb2, prediction_service_pb2
-from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest
-from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
-from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from keras_transformer.errors import UserError
-from keras_transformer.server.keys import Keys, bearer
-from keras_transformer.server.service import Caller, Service
-from keras_transformer.server.status import ServingError, unexpected
+from keras_transformer.protocol.messages import (
+    POOL,
+    GetModelMetadataRequest,
+    GetModelStatusRequest,
+    Message,
+    PredictRequest,
+)
+from keras_transformer.server.core.keys import Keys, bearer
+from keras_transformer.server.core.service import RequestContext, Service
+from keras_transformer.server.core.status import ServingError, unexpected
+from keras_transformer.server.tf_serving import methods
 
-# Importing their descriptors is also what lets reflection describe them.
-_PREDICTION = prediction_service_pb2.DESCRIPTOR.services_by_name["PredictionService"].full_name
-_MODEL = model_service_pb2.DESCRIPTOR.services_by_name["ModelService"].full_name
+_PREDICTION = "tensorflow.serving.PredictionService"
+_MODEL = "tensorflow.serving.ModelService"
 
 _SPARE_THREADS = 32
 _MAX_ERROR_BYTES = 1024
@@ -41,15 +44,17 @@ class RpcServer:
         predicting = ThreadPoolExecutor(limits.requests + _SPARE_THREADS, "grpc-predict")
         probing = ThreadPoolExecutor(_SPARE_THREADS, "grpc-probe")
         method = partial(_method, self._uploads)
-        methods = {
+        services = {
             _PREDICTION: {
                 "Predict": method(predicting, PredictRequest, self._predict),
                 "GetModelMetadata": method(
-                    probing, GetModelMetadataRequest, lambda sent, _: service.metadata(sent)
+                    probing, GetModelMetadataRequest, lambda sent, _: methods.metadata(service, sent)
                 ),
             },
             _MODEL: {
-                "GetModelStatus": method(probing, GetModelStatusRequest, lambda sent, _: service.status(sent))
+                "GetModelStatus": method(
+                    probing, GetModelStatusRequest, lambda sent, _: methods.status(service, sent)
+                )
             },
             health.SERVICE_NAME: {
                 "Check": method(probing, health_pb2.HealthCheckRequest, self._health.Check),
@@ -72,14 +77,16 @@ class RpcServer:
         }
         self._server = grpc.server(
             ThreadPoolExecutor(_SPARE_THREADS, "grpc"),
-            handlers=[grpc.method_handlers_generic_handler(*each) for each in methods.items()],
+            handlers=[grpc.method_handlers_generic_handler(*each) for each in services.items()],
             interceptors=[_Guard(keys)] if keys else None,
             options=list(options.items()),
         )
         # TF Serving reports the health of its services under their short names.
         for name in (_PREDICTION, _MODEL, "PredictionService", "ModelService"):
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection([*methods, reflection.SERVICE_NAME], self._server)
+        for module in (health_pb2, reflection_pb2):  # reflection describes only what is in its pool
+            POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+        reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], self._server, POOL)
 
     def listen(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
         """Start answering, and return the port."""
@@ -100,18 +107,19 @@ class RpcServer:
         self._uploads.stopped.set()
         return self._server.stop(grace_seconds)
 
-    def _predict(self, request: PredictRequest, context: grpc.ServicerContext) -> PredictResponse:
+    def _predict(self, request: Message, context: grpc.ServicerContext) -> Message:
         cancellation: Future[None] = Future()
         if not context.add_callback(cancellation.cancel):  # the call has ended already
             cancellation.cancel()
         seconds = context.time_remaining()
         if seconds is None or seconds > _NO_DEADLINE:
             seconds = self._service.limits.request_seconds
-        return self._service.predict(request, Caller.within(seconds, "GRPC", cancellation))
+        deadline = time.monotonic() + seconds
+        return methods.predict(self._service, request, RequestContext(deadline, "GRPC", cancellation))
 
 
 class _Guard(grpc.ServerInterceptor):
-    """Refuses any call but health's that has no valid key, before its message is read."""
+    """Refuses a call without a valid key before its message is read. Health checks need no key."""
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
@@ -159,7 +167,7 @@ def _method(
     def handle(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         sent = uploads.receive(messages, context)
         try:
-            # Parsed here: gRPC would answer a client's garbage with INTERNAL, and log a traceback.
+            # If gRPC parsed the message, it would answer garbage with INTERNAL and log a traceback.
             return answer(request_type.FromString(sent), context).SerializeToString()
         except DecodeError:
             code, message = grpc.StatusCode.INVALID_ARGUMENT, f"This is not a {request_type.__name__}."
@@ -168,7 +176,7 @@ def _method(
         except Exception as error:
             code = grpc.StatusCode.INTERNAL
             message = unexpected(error, f"answering a {request_type.__name__}").message
-        # A status with no response before it. gRPC's retry policy gives up on a call that got one.
+        # `abort` sends no response before the status. gRPC would not retry a call that had a response.
         return context.abort(code, _truncated(message))
 
     handle.experimental_thread_pool = pool  # type: ignore[attr-defined]
@@ -176,7 +184,7 @@ def _method(
 
 
 def _truncated(message: str) -> str:
-    """The message travels in a header, and clients drop a call whose headers are too large."""
+    """Cut an error's message. It travels in a header, and clients drop a call whose headers are too large."""
     encoded = message.encode(errors="replace")
     suffix = "...TRUNCATED" if len(encoded) > _MAX_ERROR_BYTES else ""
     return encoded[:_MAX_ERROR_BYTES].decode(errors="ignore") + suffix

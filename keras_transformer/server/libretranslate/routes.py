@@ -1,4 +1,4 @@
-"""LibreTranslate's `/translate` and `/languages`, over all served translators."""
+"""The routes `/translate` and `/languages`."""
 
 import threading
 import warnings
@@ -9,40 +9,46 @@ from functools import partial
 from typing import Any
 
 from aiohttp import web
+from aiohttp.multipart import BadContentDispositionHeader, BadContentDispositionParam
 from grpc import StatusCode
 
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.rows import Prose
 from keras_transformer.languages.tags import english_name
-from keras_transformer.server import detection
-from keras_transformer.server.detection import Detected
-from keras_transformer.server.handling import Workers, json_response, unguarded
-from keras_transformer.server.keys import Keys, bearer
-from keras_transformer.server.libretranslate_requests import (
+from keras_transformer.server.core.http import HandlerPool, json_response, unguarded
+from keras_transformer.server.core.keys import Keys, bearer
+from keras_transformer.server.core.service import RequestContext, Service
+from keras_transformer.server.core.status import ServingError, invalid
+from keras_transformer.server.libretranslate import detection
+from keras_transformer.server.libretranslate.cpu_lock import CpuLock
+from keras_transformer.server.libretranslate.detection import Detected
+from keras_transformer.server.libretranslate.language_index import (
+    LanguageIndex,
+    ModelDirection,
+    standard_code,
+)
+from keras_transformer.server.libretranslate.parameters import (
     Parameters,
-    Wanted,
+    TranslateRequest,
     body_parameters,
     form_parameters,
 )
-from keras_transformer.server.offer import Choice, Offer, written
-from keras_transformer.server.service import Caller, Service
-from keras_transformer.server.status import ServingError, invalid
-from keras_transformer.server.translators import translating, translators
-from keras_transformer.server.turns import Turn, Yielding
 
-_SMALL_BYTES = 4096  # a request up to this size waits for no turn
-# Where LibreTranslate's clients expect another status than TF Serving's.
+_SMALL_BYTES = 4096  # a request up to this size does not wait for the CPU lock
+# For these errors, LibreTranslate's clients expect another status than TF Serving's.
 _STATUS = {StatusCode.UNAUTHENTICATED: 403, StatusCode.UNAVAILABLE: 429}
 _NEEDS_KEY = "This server needs an API key. Send it as the parameter api_key."
 
-_Route = Callable[[Parameters, Caller, Turn], object]
+_Route = Callable[[Parameters, RequestContext, CpuLock], object]
 
 
-def routes(service: Service, workers: Workers, keys: Keys) -> list[web.RouteDef]:
-    # This warning quotes a page's `lang`, and nothing that a client sends may reach the log.
+def routes(service: Service, pool: HandlerPool, keys: Keys) -> list[web.RouteDef]:
+    # These warnings quote a page's `lang` or a form's headers. Nothing that a client sends may be logged.
     warnings.filterwarnings("ignore", r"texts\[\d+\] states ", Adapted)
-    api = _Api(service, workers, keys)
+    for category in (BadContentDispositionHeader, BadContentDispositionParam):
+        warnings.simplefilter("ignore", category)
+    api = _Api(service, pool, keys)
     translate, languages = (unguarded(partial(api.handle, one)) for one in (api.translate, api.languages))
     return [
         web.post("/translate", translate),
@@ -53,7 +59,7 @@ def routes(service: Service, workers: Workers, keys: Keys) -> list[web.RouteDef]
 
 @dataclass
 class _Item:
-    """The answer for one text, which starts as that text."""
+    """The answer for one text. Until it is translated, `text` is the source."""
 
     text: str
     alternatives: list[str] = field(default_factory=list)
@@ -61,25 +67,25 @@ class _Item:
 
 
 class _Api:
-    """Both routes. All but `handle` runs on a worker's thread."""
+    """The two routes. Every method but `handle` runs on a thread of the pool."""
 
-    def __init__(self, service: Service, workers: Workers, keys: Keys) -> None:
-        self._service, self._workers, self._keys = service, workers, keys
+    def __init__(self, service: Service, pool: HandlerPool, keys: Keys) -> None:
+        self._service, self._handlers, self._keys = service, pool, keys
         self._large_requests = threading.Lock()
-        self._last_offer = Offer({})
+        self._last_index = LanguageIndex({})
 
     async def handle(self, route: _Route, request: web.Request) -> web.Response:
         query, headers = request.rel_url.raw_query_string.encode(errors="surrogateescape"), request.headers
 
-        def work(body: bytearray, caller: Caller) -> web.Response:
+        def work(body: bytearray, context: RequestContext) -> web.Response:
             lock = self._large_requests if len(body) + len(query) > _SMALL_BYTES else None
-            with Turn(lock, caller) as turn:
+            with CpuLock(lock, context) as cpu_lock:
                 key = bearer(headers.get("Authorization"))
                 parameters = self._admitted(query, body, headers.get("Content-Type", ""), key)
-                return json_response(route(parameters, caller, turn))
+                return json_response(route(parameters, context, cpu_lock))
 
         try:
-            return await self._workers.answer(request, work)
+            return await self._handlers.answer(request, work)
         except web.HTTPRequestEntityTooLarge as error:
             return json_response({"error": error.text}, 400)
         except web.HTTPServiceUnavailable as error:
@@ -89,45 +95,46 @@ class _Api:
                 raise
             return json_response({"error": error.message}, _STATUS[error.code])
 
-    def languages(self, _parameters: Parameters, _caller: Caller, _turn: Turn) -> object:
-        return self._offer().languages()
+    def languages(self, _parameters: Parameters, _context: RequestContext, _cpu_lock: CpuLock) -> object:
+        return self._index().languages()
 
-    def translate(self, parameters: Parameters, caller: Caller, turn: Turn) -> object:
-        wanted, offer = Wanted.read(parameters, self._service.limits), self._offer()
-        items = [_Item(text) for text in wanted.texts]
+    def translate(self, parameters: Parameters, context: RequestContext, cpu_lock: CpuLock) -> object:
+        request, index = TranslateRequest.read(parameters, self._service.limits), self._index()
+        items = [_Item(text) for text in request.texts]
         detected = (
-            [Detected(wanted.source, 1.0)] * len(items) if wanted.source else _auto(wanted, offer, turn)
+            [Detected(request.source, 1.0)] * len(items)
+            if request.source
+            else _detect(request, index, cpu_lock)
         )
         sources = {one.language for one in detected if not one.foreign}
-        choices = {source: offer.choose(source, wanted.target) for source in sources}
-        groups = defaultdict[Choice, list[_Item]](list)
+        directions = {source: index.choose(source, request.target) for source in sources}
+        groups = defaultdict[ModelDirection, list[_Item]](list)
         for item, one in zip(items, detected, strict=True):
             if one.foreign:
                 item.warnings.append("untranslated")
-            elif item.text.strip() and (choice := choices[one.language]):
-                groups[choice].append(item)
+            elif item.text.strip() and (direction := directions[one.language]):
+                groups[direction].append(item)
             if one.doubtful and item.text.strip():
                 item.warnings.append("language")
-        for choice, group in groups.items():
-            turn.check()
-            with translating(self._service, choice.model, caller) as translator:
-                translator.runner = Yielding(translator.runner, turn)
-                _fill(group, translator, choice, wanted)
+        for direction, group in groups.items():
+            cpu_lock.check()
+            with self._service.translating(direction.model, context, cpu_lock.released) as served:
+                _fill(group, served.translator(), direction, request)
 
         columns: dict[str, list[Any]] = {"translatedText": [item.text for item in items]}
-        if not wanted.source:
+        if not request.source:
             columns["detectedLanguage"] = [
-                {"confidence": round(100 * one.confidence, 1), "language": written(one.language)}
+                {"confidence": round(100 * one.confidence, 1), "language": standard_code(one.language)}
                 for one in detected
             ]
-        if wanted.alternatives:
+        if request.alternatives:
             columns["alternatives"] = [item.alternatives for item in items]
         if any(item.warnings for item in items):
             columns["warnings"] = [item.warnings for item in items]
-        return columns if wanted.is_list else {name: column[0] for name, column in columns.items()}
+        return columns if request.is_list else {name: column[0] for name, column in columns.items()}
 
     def _admitted(self, query: bytes, body: bytearray, content_type: str, key: str | None) -> Parameters:
-        """The parameters, if the request has a valid key. The body's come before the query's."""
+        """The parameters, if the request has a valid key. Those in the body override those in the query."""
         parameters: Parameters = {}
         unreadable = None
         try:
@@ -149,48 +156,53 @@ class _Api:
             raise invalid(unreadable)
         return parameters
 
-    def _offer(self) -> Offer:
-        """It is made anew only when the models change, since NLLB alone has 40,000 directions."""
-        offer, models = self._last_offer, translators(self._service)
-        if list(offer.models.items()) != list(models.items()):
-            self._last_offer = offer = Offer(models)
-        return offer
+    def _index(self) -> LanguageIndex:
+        """The index is rebuilt only when the models change, since NLLB alone has 40,000 directions."""
+        index, models = self._last_index, self._service.translators()
+        if list(index.models.items()) != list(models.items()):
+            self._last_index = index = LanguageIndex(models)
+        return index
 
 
-def _auto(wanted: Wanted, offer: Offer, turn: Turn) -> list[Detected]:
+def _detect(request: TranslateRequest, index: LanguageIndex, cpu_lock: CpuLock) -> list[Detected]:
     """Each text's language. It is an error if most of the prose is in one that no model translates."""
-    if not (sources := offer.sources_of(wanted.target)):
-        raise offer.refusal(f"No model translates to {wanted.target}.")
-    texts = wanted.texts
-    if wanted.format == "html":
+    if not (sources := index.sources_of(request.target)):
+        raise index.refusal(f"No model translates to {request.target}.")
+    texts = request.texts
+    if request.format == "html":
         try:
             texts = [detection.html_prose(text, f"q[{row}]") for row, text in enumerate(texts)]
         except UserError as error:
             raise invalid(str(error)) from None
-    turn.check()
-    if len(offer.sources) == 1:
-        return detection.assume(texts, sources[0], wanted.target)
-    detected = detection.detect(texts, sources, wanted.target)
+    cpu_lock.check()
+    if len(index.sources) == 1:
+        return detection.assume(texts, sources[0], request.target)
+    detected = detection.detect(texts, sources, request.target)
     foreign = [(len(text), one.language) for text, one in zip(texts, detected, strict=True) if one.foreign]
     if 2 * sum(length for length, _ in foreign) > sum(map(len, texts)):
         _, language = max(foreign)
-        raise offer.refusal(
+        raise index.refusal(
             f"The text seems to be in {english_name(language)}, and no model translates from {language} to "
-            f"{wanted.target}. If it is in another language, give that as source."
+            f"{request.target}. If it is in another language, give that as source."
         )
     return detected
 
 
-def _fill(items: list[_Item], translator: BaseTranslator, choice: Choice, wanted: Wanted) -> None:
+def _fill(
+    items: list[_Item], translator: BaseTranslator, direction: ModelDirection, request: TranslateRequest
+) -> None:
     """Translate the items in place."""
     search = partial(
-        translator.search, format=wanted.format, source_language=choice.source, target_language=choice.target
+        translator.search,
+        format=request.format,
+        source_language=direction.source,
+        target_language=direction.target,
     )
-    texts = [Prose(item.text) for item in items]  # `target` counts, whatever a text begins with
-    n_best = 1 if wanted.format == "html" else 1 + wanted.alternatives
+    texts = [Prose(item.text) for item in items]  # a leading >>tag<< must not override `target`
+    n_best = 1 if request.format == "html" else 1 + request.alternatives
     found = search(texts, n_best=n_best)
     ranked = [list(one.alternatives) for one in found]
-    # A wider beam may find another best, so it is a search of its own, and only adds alternatives.
+    # A wider beam could change the best translation, so it runs as a second search that adds alternatives.
     if short := [row for row, hypotheses in enumerate(ranked) if len(hypotheses) < n_best]:
         wider = search([texts[row] for row in short], n_best=n_best, beam_size=n_best)
         for row, one in zip(short, wider, strict=True):

@@ -1,4 +1,4 @@
-"""Who may call: the API keys, and how a request shows one."""
+"""API keys: reading them from a file, and checking the one that a request carries."""
 
 import hashlib
 import hmac
@@ -10,14 +10,14 @@ from grpc import StatusCode
 
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import read_text
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.core.status import ServingError
 
 _MAX_FILE_BYTES = 2**20
 _KEY = re.compile(r"[!-~]{1,1000}")  # what both an HTTP header and gRPC's metadata can carry
 
 
 class Keys:
-    """The keys that open the server. With none, it is open to all. Only their hashes are kept."""
+    """The hashes of the server's API keys. A server with no keys accepts every request."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self._digests = [_digest(key) for key in keys]
@@ -27,10 +27,10 @@ class Keys:
 
     @classmethod
     def read(cls, path: str | Path) -> "Keys":
-        """A key on each line. Blank lines, and those that start with #, are skipped."""
+        """Read a file with one key on each line. Blank lines, and those that start with #, are skipped."""
         lines = enumerate(map(str.strip, read_text(path, max_bytes=_MAX_FILE_BYTES).split("\n")), 1)
         keys = {number: line for number, line in lines if line and not line.startswith("#")}
-        if not keys:  # to serve everyone would be the opposite of what was asked
+        if not keys:  # a server with no keys would be open to everyone
             raise UserError(
                 f"{path} holds no API key. Write one on each line, as from `openssl rand -hex 32`."
             )
@@ -43,7 +43,7 @@ class Keys:
         return cls(keys.values())
 
     def check(self, key: str | None) -> None:
-        """Raise UNAUTHENTICATED unless `key` opens the server. Its time tells nothing about the keys."""
+        """Raise UNAUTHENTICATED unless `key` is valid. The comparison takes constant time."""
         if not self:
             return
         if not key:

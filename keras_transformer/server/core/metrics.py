@@ -15,7 +15,7 @@ class Metrics:
     """One server's metrics. Never label one with a client's text: each value adds a series for ever."""
 
     def __init__(self) -> None:
-        disable_created_metrics()  # a series for each other one, which says when that began
+        disable_created_metrics()  # by default, each series has a second one with its creation time
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._requests = Counter(
@@ -42,7 +42,7 @@ class Metrics:
         self._batch_size.labels(model).observe(rows)
 
     def text(self) -> bytes:
-        """The page, of type `CONTENT_TYPE`."""
+        """The metrics page, of type `CONTENT_TYPE`."""
         # The library appends `_total` to a counter's name, and TF Serving does not.
         return generate_latest(self._registry).replace(b":request_count_total", b":request_count")
 

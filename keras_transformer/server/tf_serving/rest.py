@@ -1,38 +1,37 @@
-"""Tensors as they travel: TensorProto messages over gRPC, and TF Serving's two JSON formats over REST."""
+"""TF Serving's REST API, with its two JSON formats: rows ("instances") and columns ("inputs")."""
 
 import base64
 import json
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-import tensorflow as tf
+from aiohttp import web
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
-from tensorflow.core.framework import types_pb2
-from tensorflow.core.framework.tensor_pb2 import TensorProto
-from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 
-from keras_transformer.server.status import ServingError, invalid
-
-# A tensor with fewer values than its shape repeats the last one, so a tiny request can ask for terabytes.
-_MAX_REPEATED_BYTES = 64 * 2**20
-_STRING_OVERHEAD = 64
-
-# The repeated field of each dtype, and the type that its bits are stored as where that differs.
-_FIELDS: dict[str, tuple[str, type | None]] = {
-    "string": ("string_val", None),
-    "bool": ("bool_val", None),
-    "float32": ("float_val", None),
-    "float64": ("double_val", None),
-    "int64": ("int64_val", None),
-    "uint32": ("uint32_val", None),
-    "uint64": ("uint64_val", None),
-    "complex64": ("scomplex_val", np.float32),
-    "complex128": ("dcomplex_val", np.float64),
-    **dict.fromkeys(("float16", "bfloat16"), ("half_val", np.uint16)),
-    **dict.fromkeys(("int8", "int16", "int32", "uint8", "uint16"), ("int_val", None)),
-}
+from keras_transformer.inference.served import DIRECTIONS
+from keras_transformer.protocol.messages import (
+    DType,
+    GetModelMetadataRequest,
+    GetModelStatusRequest,
+    Message,
+    ModelSpec,
+    PredictRequest,
+    SignatureDefMap,
+    parse_tensor,
+    to_tensor,
+)
+from keras_transformer.server.core.http import HandlerPool, json_response, valid_unicode
+from keras_transformer.server.core.keys import Keys
+from keras_transformer.server.core.servable import DEFAULT_SIGNATURE
+from keras_transformer.server.core.service import RequestContext, Service
+from keras_transformer.server.core.status import ServingError, invalid
+from keras_transformer.server.tf_serving import methods
 
 _MAX_RANK = 32
 # A limit on lists and objects: parsing holds the GIL, and a list takes 30 times the memory of its brackets.
@@ -49,58 +48,95 @@ _JSON_NAMES = {
 }
 
 
-def shape_of(tensor: TensorProto | TensorInfo) -> list[int]:
-    return [dim.size for dim in tensor.tensor_shape.dim]
+def routes(service: Service, pool: HandlerPool, _keys: Keys) -> list[web.RouteDef]:
+    found = []
+    # TF Serving reads the fixed words of a path in upper or lower case, hence the patterns.
+    for version in ("/{v:(?i:versions)}/{version:[0-9]+}", "/{v:(?i:labels)}/{label:[^/]+}", ""):
+        base = "/{api:(?i:v1/models)}/{name:[^/]+}" + version
+        found += [
+            web.post(base + ":{verb:(?i:predict|classify|regress)}", partial(_predict, service, pool)),
+            web.get(base + "/{page:(?i:metadata)}", partial(_metadata, service), allow_head=False),
+            web.get(base, partial(_status, service), allow_head=False),
+        ]
+    # As in TF Serving, any other path or method under /v1/ is a 400.
+    return [*found, web.route("*", "/{api:(?i:v1)}/{rest:(?s:.*)}", _unknown_route)]
 
 
-def to_array(name: str, proto: TensorProto, dtype: tf.DType) -> np.ndarray:
-    """Read the input called `name`, from either repeated fields or `tensor_content`."""
-    if proto.dtype != dtype.as_datatype_enum:
-        known = proto.dtype in types_pb2.DataType.values()
-        sent = types_pb2.DataType.Name(proto.dtype) if known else proto.dtype
-        raise invalid(
-            f"Input '{name}' must be {types_pb2.DataType.Name(dtype.as_datatype_enum)}, not {sent}."
-        )
-    shape = shape_of(proto)
-    if _repeated_bytes(proto, dtype, shape) > _MAX_REPEATED_BYTES:
-        raise invalid(f"Input '{name}' has far fewer values than its shape {shape} needs.")
-    try:
-        # TF Serving's own parser: `tf.make_ndarray` cannot read strings from `tensor_content`.
-        tensor = tf.io.parse_tensor(proto.SerializeToString(), dtype)
-        return np.asarray(tensor.numpy(), dtype.as_numpy_dtype)
-    except (tf.errors.OpError, ValueError):
-        raise invalid(f"Input '{name}' cannot be parsed as a {dtype.name} tensor of shape {shape}.") from None
+async def _unknown_route(request: web.Request) -> web.Response:
+    raise _malformed(request)
 
 
-def to_proto(array: np.ndarray) -> TensorProto:
-    """Write values to the repeated fields, as TF Serving does; `tf.make_tensor_proto` would pack numbers."""
-    dtype = tf.as_dtype(array.dtype)
-    field, stored_as = _field(dtype)
-    values = array.ravel() if stored_as is None else array.ravel().view(stored_as)
-    proto = TensorProto(dtype=dtype.as_datatype_enum, tensor_shape=tf.TensorShape(array.shape).as_proto())
-    getattr(proto, field).extend(values.tolist())
-    return proto
+def _malformed(request: web.Request) -> ServingError:
+    return invalid(
+        f"Malformed request: {request.method} {request.rel_url.raw_path}. "
+        "The routes are GET BASE, GET BASE/metadata and POST BASE:predict, "
+        "where BASE is /v1/models/NAME, optionally with /versions/N or /labels/LABEL."
+    )
 
 
-def _field(dtype: tf.DType) -> tuple[str, type | None]:
-    if dtype.name not in _FIELDS:
-        raise ServingError(StatusCode.UNIMPLEMENTED, f"This server does not handle {dtype.name} tensors.")
-    return _FIELDS[dtype.name]
+async def _status(service: Service, request: web.Request) -> web.Response:
+    asked = GetModelStatusRequest(model_spec=_model_spec(request))
+    return json_response(_as_dict(methods.status(service, asked)))
 
 
-def _repeated_bytes(proto: TensorProto, dtype: tf.DType, shape: list[int]) -> int:
-    """About how many bytes repeating the last value would add, to fill `shape`."""
-    values = getattr(proto, _field(dtype)[0])
-    missing = math.prod(shape) - (len(proto.tensor_content) or len(values))
-    if dtype == tf.string:
-        return missing * (_STRING_OVERHEAD + (len(values[-1]) if values else 0))
-    return missing if proto.tensor_content else missing * dtype.size
+async def _metadata(service: Service, request: web.Request) -> web.Response:
+    asked = GetModelMetadataRequest(model_spec=_model_spec(request), metadata_field=["signature_def"])
+    found = methods.metadata(service, asked)
+    signatures = _as_dict(SignatureDefMap.FromString(found.metadata["signature_def"].value))
+    metadata = {"signature_def": signatures}
+    if DIRECTIONS in found.metadata:
+        metadata[DIRECTIONS] = _as_dict(Struct.FromString(found.metadata[DIRECTIONS].value))
+    return json_response({"model_spec": _as_dict(found.model_spec), "metadata": metadata})
 
 
-# JSON, in the row format ("instances") and the columnar one ("inputs")
+async def _predict(service: Service, pool: HandlerPool, request: web.Request) -> web.Response:
+    spec = _model_spec(request)
+    if (verb := request.match_info["verb"].lower()) != "predict":
+        raise ServingError(StatusCode.UNIMPLEMENTED, f"This server has :predict, but not :{verb}.")
+    return await pool.answer(request, partial(_prediction, service, spec))
 
 
-def parse_json(body: bytearray) -> dict[str, Any]:
+def _prediction(service: Service, spec: Message, body: bytearray, context: RequestContext) -> web.Response:
+    """Parse a call, wait for its answer and encode it. All three are slow, so a worker runs this."""
+    document, most_rows = _parse_json(body), service.limits.rows
+    spec.signature_name = valid_unicode(document.get("signature_name") or DEFAULT_SIGNATURE)
+    with service.models.use(spec) as (_, servable):
+        dtypes = servable.input_types(spec.signature_name)  # JSON has no dtypes
+    if not dtypes:
+        raise invalid(f'Signature "{spec.signature_name}" has no inputs. Call it over gRPC.')
+    request = PredictRequest(model_spec=spec)
+    for key, column in _json_columns(document, sorted(dtypes)).items():
+        if isinstance(column, list) and len(column) > most_rows:  # before the slow conversion
+            raise invalid(
+                f"Input '{key}' has {len(column):,} rows, and the limit is {most_rows:,}. Send fewer."
+            )
+        request.inputs[key].CopyFrom(to_tensor(_to_array(key, column, dtypes[key])))
+    response = methods.predict(service, request, context)
+    return json_response(_json_reply(response.outputs, by_row="instances" in document))
+
+
+def _model_spec(request: web.Request) -> Message:
+    """The model, and the version or label, that a request's path names."""
+    found = request.match_info
+    # A colon in a name or label must be written %3A. The router has decoded that, so look at the raw path.
+    if request.rel_url.raw_path.count(":") != (1 if "verb" in found else 0):
+        raise _malformed(request)
+    spec = ModelSpec(name=valid_unicode(found["name"]))
+    if "label" in found:
+        spec.version_label = valid_unicode(found["label"])
+    if "version" in found:
+        try:
+            spec.version.value = int(found["version"])
+        except ValueError:
+            raise invalid("The version does not fit in 64 bits.") from None
+    return spec
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    return MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+
+
+def _parse_json(body: bytearray) -> dict[str, Any]:
     """A predict call's body, which has exactly one of `instances` and `inputs`."""
     if body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
         raise invalid(f"The body has over {_MAX_BRACKETS:,} opening brackets. Send less at once.")
@@ -123,7 +159,7 @@ def parse_json(body: bytearray) -> dict[str, Any]:
     return document
 
 
-def json_columns(document: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+def _json_columns(document: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     """Each of the signature's inputs, as nested lists."""
     if "instances" in document:
         return _transpose(document["instances"], names)
@@ -135,18 +171,16 @@ def json_columns(document: Mapping[str, Any], names: list[str]) -> dict[str, Any
     return {name: inputs[name] for name in names}
 
 
-def column_to_proto(name: str, column: Any, dtype: tf.DType) -> TensorProto:
+def _to_array(name: str, column: Any, dtype: DType) -> np.ndarray:
     shape, values = _flatten(name, column)
-    if dtype == tf.string:
-        array = np.array([_to_bytes(name, value) for value in values], object)
-    else:
-        array = _to_numbers(name, values, dtype)
-    return to_proto(array.reshape(shape))
+    if dtype.name == "string":
+        return np.array([_to_bytes(name, value) for value in values], object).reshape(shape)
+    return _to_numbers(name, values, dtype.numpy).reshape(shape)
 
 
-def json_reply(outputs: Mapping[str, TensorProto], *, by_row: bool) -> dict[str, Any]:
+def _json_reply(outputs: Mapping[str, Message], *, by_row: bool) -> dict[str, Any]:
     """The answer, in the row or the columnar format. If there is only one output, it has no name."""
-    lists = {name: _to_json(name, outputs[name]) for name in sorted(outputs)}
+    lists = {name: _to_json(name, parse_tensor(outputs[name])) for name in sorted(outputs)}
     named = len(lists) != 1
     if not by_row:
         return {"outputs": lists if named else next(iter(lists.values()))}
@@ -223,43 +257,43 @@ def _to_bytes(name: str, value: Any) -> bytes:
         raise invalid(f"Input '{name}' holds a \"b64\" value that is not base64.") from None
 
 
-def _to_numbers(name: str, values: list[Any], dtype: tf.DType) -> np.ndarray:
+def _to_numbers(name: str, values: list[Any], dtype: np.dtype) -> np.ndarray:
     accepted: tuple[type, ...]
-    if dtype.is_bool:
-        accepted, expected = (bool,), _JSON_NAMES[bool]
-    elif dtype.is_integer:
-        accepted, expected = (int,), _JSON_NAMES[int]
-    elif dtype.is_floating:
-        accepted, expected = (int, float), "a number"
-    else:
+    low: float
+    if dtype.kind == "b":
+        accepted, expected, low, high = (bool,), _JSON_NAMES[bool], 0, 1.0
+    elif dtype.kind in "iu":
+        accepted, expected, low, high = (int,), _JSON_NAMES[int], np.iinfo(dtype).min, np.iinfo(dtype).max
+    elif dtype.kind == "c":
         raise ServingError(StatusCode.UNIMPLEMENTED, f"Input '{name}' is {dtype.name}, which JSON lacks.")
-    kind = int if dtype.is_integer else float
-    low, high = (0, 1) if dtype.is_bool else (kind(dtype.min), kind(dtype.max))
+    else:
+        high = float(ml_dtypes.finfo(dtype).max)  # NumPy's own finfo does not know bfloat16
+        accepted, expected, low = (int, float), "a number", -high
     for value in values:
         if type(value) not in accepted:
             raise _mistyped(name, value, expected)
         finite = type(value) is int or math.isfinite(value)  # `isfinite` overflows on a huge int
         if finite and not low <= value <= high:
             raise invalid(f"Input '{name}' holds a number outside {dtype.name}'s range, {low} to {high}.")
-    return np.array([kind(value) for value in values], dtype.as_numpy_dtype)
+    return np.array(list(map(accepted[-1], values)), dtype)
 
 
 def _mistyped(name: str, value: Any, expected: str) -> ServingError:
     return invalid(f"Each value of input '{name}' must be {expected}, not {_JSON_NAMES[type(value)]}.")
 
 
-def _to_json(name: str, proto: TensorProto) -> Any:
-    dtype, array = tf.as_dtype(proto.dtype), tf.make_ndarray(proto)
-    if dtype == tf.string:
+def _to_json(name: str, array: np.ndarray) -> Any:
+    dtype = array.dtype
+    if dtype.hasobject:
         values: list[Any]
         if name.endswith("_bytes"):
             values = [{"b64": base64.b64encode(value).decode()} for value in array.flat]
         else:
             values = [value.decode(errors="replace") for value in array.flat]
         return np.array(values, object).reshape(array.shape).tolist()
-    if dtype.is_floating and dtype != tf.float64:
+    if dtype.name in ("float16", "bfloat16", "float32"):
         # Go through strings, for the shortest digits of each float32: 0.1, not 0.10000000149011612.
         return array.astype("float32").astype(str).astype("float64").tolist()
-    if dtype.is_complex:
+    if dtype.kind == "c":
         raise invalid(f"Output '{name}' is {dtype.name}, which JSON lacks. Call this signature over gRPC.")
     return array.tolist()

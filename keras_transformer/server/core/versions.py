@@ -14,16 +14,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from grpc import StatusCode
-from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus as Status
-from tensorflow_serving.apis.model_pb2 import ModelSpec
 
 from keras_transformer.artifacts import list_versions
 from keras_transformer.errors import UserError
-from keras_transformer.server.config import ModelConfig, check_policy, check_start, read_models
-from keras_transformer.server.servable import Servable
-from keras_transformer.server.status import ServingError, invalid, unexpected
+from keras_transformer.protocol.messages import Message
+from keras_transformer.protocol.messages import ModelVersionStatus as Status
+from keras_transformer.server.core.config import ModelConfig, check_policy, check_start, read_models
+from keras_transformer.server.core.servable import Servable
+from keras_transformer.server.core.status import ServingError, invalid, unexpected
 
 logger = logging.getLogger(__name__)
+
+
+def _heap_thread() -> ThreadPoolExecutor:
+    """A thread that loads one version, and then idles until that version is unloaded.
+
+    glibc gives each living thread its own heap. Versions that shared a heap would fragment it, and memory
+    would grow with every swap.
+    """
+    return ThreadPoolExecutor(1, "version")
 
 
 @dataclass(eq=False)
@@ -32,12 +41,10 @@ class _Version:
 
     folder: Path
     fingerprint: object  # of the folder, before loading
-    status: Status  # its number, state and error, as clients are told them
+    status: Message  # a ModelVersionStatus
     servable: Servable | None = None
-    requests: int = 0  # that are using it now
-    # Loads this version, and stays until it is unloaded, because glibc gives each living thread its own heap.
-    # Versions that shared a heap would fragment it, and memory would grow with every swap.
-    loader: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "version"))
+    requests: int = 0  # how many are using it now
+    heap_thread: ThreadPoolExecutor = field(default_factory=_heap_thread)
 
 
 class ModelVersions:
@@ -85,7 +92,7 @@ class ModelVersions:
                     self._retire(self._available.pop(number))
 
     @contextmanager
-    def use(self, spec: ModelSpec) -> Iterator[tuple[int, Servable]]:
+    def use(self, spec: Message) -> Iterator[tuple[int, Servable]]:
         """Hold a version, by default the highest available, so that it is not unloaded under a request."""
         with self._changed:
             version = self._find(spec)
@@ -102,7 +109,7 @@ class ModelVersions:
     def is_available(self, number: int) -> bool:
         return number in self._available
 
-    def statuses(self) -> list[Status]:
+    def statuses(self) -> list[Message]:
         """Every version that was ever tried, highest first."""
         with self._changed:
             versions = self._tried | self._available
@@ -124,7 +131,7 @@ class ModelVersions:
                     version.servable.runner.close()
             self._changed.wait_for(lambda: not self._retired)
 
-    def _find(self, spec: ModelSpec) -> _Version:
+    def _find(self, spec: Message) -> _Version:
         number = spec.version.value if spec.HasField("version") else None
         if spec.HasField("version_label"):
             number = self.config.labels.get(spec.version_label)
@@ -182,10 +189,10 @@ class ModelVersions:
         try:
             # The first load stays on the main thread, where Ctrl-C can interrupt it.
             version.servable = (
-                self._load(folder) if at_start else version.loader.submit(self._load, folder).result()
+                self._load(folder) if at_start else version.heap_thread.submit(self._load, folder).result()
             )
         except ServingError as error:
-            version.loader.shutdown()
+            version.heap_thread.shutdown()
             # Keep only the code and message: the exception's traceback holds the half-loaded model.
             failure = error.message.encode(errors="replace").decode() or error.code.name
             with self._changed:
@@ -217,7 +224,7 @@ class ModelVersions:
             servable, version.servable = version.servable, None
         if servable is not None:
             servable.runner.close()
-        version.loader.shutdown()
+        version.heap_thread.shutdown()
         _release_memory()
         with self._changed:
             version.status.state = Status.END
@@ -259,7 +266,7 @@ class Models:
             raise _not_found(f"no model is named '{name}'. This server has: {', '.join(models) or 'none'}.")
         return models[name]
 
-    def use(self, spec: ModelSpec) -> AbstractContextManager[tuple[int, Servable]]:
+    def use(self, spec: Message) -> AbstractContextManager[tuple[int, Servable]]:
         """Hold the version that `spec` names, as `ModelVersions.use` does."""
         if not spec.name:
             raise invalid("Missing ModelSpec name: set model_spec.name.")
@@ -354,13 +361,13 @@ def _not_found(why: str) -> ServingError:
     return ServingError(StatusCode.NOT_FOUND, f"Servable not found for request: {why}")
 
 
-def _unknown_label(spec: ModelSpec, labels: Collection[str] = ()) -> ServingError:
+def _unknown_label(spec: Message, labels: Collection[str] = ()) -> ServingError:
     known = f". The labels are: {', '.join(labels)}." if labels else ""
     return invalid(f"Unrecognized servable version label: {spec.version_label}{known}")
 
 
 def _without_paths(message: str, folder: Path) -> str:
-    """For clients, who have no business with the server's disk. Files in the version keep their own names."""
+    """Hide the server's paths from clients. Files inside the version keep their relative names."""
     for known in (folder.resolve(), folder):
         message = message.replace(f"{known}/", "").replace(str(known), f"version {folder.name}")
     return re.sub(r"(?<![\w/.])(?:/[^\s/'\"]+){2,}", "...", message)

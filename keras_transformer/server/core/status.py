@@ -21,11 +21,15 @@ def invalid(message: str) -> ServingError:
     return ServingError(StatusCode.INVALID_ARGUMENT, message)
 
 
-def gone() -> ServingError:
+def cancelled() -> ServingError:
     return ServingError(StatusCode.CANCELLED, "The client has gone.")
 
 
-def too_late() -> ServingError:
+def unloaded() -> ServingError:
+    return ServingError(StatusCode.UNAVAILABLE, "This version has been unloaded.")
+
+
+def deadline_exceeded() -> ServingError:
     return ServingError(
         StatusCode.DEADLINE_EXCEEDED,
         "The deadline passed before there was an answer. Send less at once, or raise the call's timeout or "

@@ -1,4 +1,4 @@
-"""What a request may cost, judged before it runs, and so its lane and its parts.
+"""Estimating a request's cost before it runs, to choose its lane and to split it into parts.
 
 The unit is one hypothesis growing by one subword. An ordinary sentence costs about 300.
 """
@@ -16,24 +16,25 @@ from keras_transformer.inference.options import (
     MAX_TEXT_BYTES,
     SearchDefaults,
 )
-from keras_transformer.server.config import Batching
+from keras_transformer.server.core.config import Batching
 
-_BYTES_A_PIECE = 3
+_BYTES_PER_PIECE = 3
 _SENTENCE_ENDS = b".!?\n\t"
 _WIDE_STOP = "。".encode()
 _TERM = re.compile(rb"[^\n]\t")  # in a glossary; a line that starts with a tab is an option
 
-_QUICK_ROW, _QUICK_REQUEST = 1000, 4000  # two sentences, and a dozen
+_QUICK_ROW = 1000  # about two sentences
+_QUICK_REQUEST = 4000  # about a dozen
 _LONG_ROW = 8192  # about twenty sentences, or one that may run on for hundreds of subwords in a wide beam
-_LEAST_BATCH, _BATCH_A_ROW = 32_768, 512
+_MIN_BATCH_COST, _BATCH_COST_PER_ROW = 32_768, 512
 
 
 class Lane(enum.Enum):
-    """Each has queues and threads of its own, so that nothing waits behind work of a costlier kind."""
+    """A class of work with its own queues and threads, so that no request waits behind costlier ones."""
 
     QUICK = enum.auto()  # a few sentences
     BULK = enum.auto()  # the parts of any other request
-    LONG = enum.auto()  # what is too costly for a batch, and cannot be cut
+    LONG = enum.auto()  # rows that are too costly to share a batch
 
 
 def row_costs(inputs: Arrays) -> np.ndarray:
@@ -42,7 +43,7 @@ def row_costs(inputs: Arrays) -> np.ndarray:
     costs = np.zeros(rows, np.int64)
     for name, array in inputs.items():
         if array.dtype == object and array.size:
-            pieces = np.fromiter(map(len, array.flat), np.int64) // _BYTES_A_PIECE
+            pieces = np.fromiter(map(len, array.flat), np.int64) // _BYTES_PER_PIECE
             costs += (
                 (_search_costs(inputs, pieces) if name == "text" else pieces).reshape(rows, -1).sum(axis=1)
             )
@@ -54,15 +55,15 @@ def is_quick(costs: np.ndarray, settings: Batching) -> bool:
 
 
 def lane_of(part: np.ndarray, request: np.ndarray, settings: Batching) -> Lane:
-    """From the costs of a part's rows, and of all its request's."""
+    """The lane for one part of a request. `part` and `request` hold the costs of their rows."""
     if is_quick(request, settings):
         return Lane.QUICK
     return Lane.LONG if part.max() > _LONG_ROW or part.sum() > batch_cost(settings) else Lane.BULK
 
 
 def batch_cost(settings: Batching) -> int:
-    """More would keep a batch's clients waiting for a long time."""
-    return max(_LEAST_BATCH, _BATCH_A_ROW * settings.batch_rows)
+    """The most cost in one batch. A larger batch would keep its clients waiting too long."""
+    return max(_MIN_BATCH_COST, _BATCH_COST_PER_ROW * settings.batch_rows)
 
 
 def in_parts(costs: np.ndarray, settings: Batching) -> list[list[int]]:
@@ -79,16 +80,16 @@ def in_parts(costs: np.ndarray, settings: Batching) -> list[list[int]]:
 
 
 def common_rows(arrays: Arrays) -> int | None:
-    """The first dimension, if all have the same."""
+    """The arrays' first dimension, or None unless they all have the same."""
     counts = {len(array) if array.ndim else None for array in arrays.values()}
     return counts.pop() if len(counts) == 1 else None
 
 
 def _search_costs(inputs: Arrays, pieces: np.ndarray) -> np.ndarray:
-    """For each text, the beam times the length limits of its sentences."""
+    """Each text's cost: its beam size times the sum of its sentences' length limits."""
 
     def option(values: list) -> np.ndarray:
-        """As in the graph, one that has too few values is unset for the other texts."""
+        """As in the graph, an option with too few values is unset for the remaining texts."""
         return np.array((values + [-1] * len(pieces))[: len(pieces)], np.int64)
 
     def numbers(name: str) -> np.ndarray:
@@ -101,6 +102,6 @@ def _search_costs(inputs: Arrays, pieces: np.ndarray) -> np.ndarray:
     beam = np.where(beam < 0, SearchDefaults.beam_size, beam.clip(1, MAX_BEAM_SIZE))
     if (glossary := inputs.get("glossary")) is not None and glossary.dtype == object:
         has_terms = option([bool(_TERM.search(one, 0, MAX_TEXT_BYTES)) for one in glossary.flat])
-        beam[has_terms > 0] = MAX_BEAM_SIZE  # a search for terms takes the widest
+        beam[has_terms > 0] = MAX_BEAM_SIZE  # a search with terms may use the widest beam
     limit = numbers("max_length").clip(EXTRA_LENGTH, MAX_OUTPUT_PIECES)
     return beam * (pieces + np.maximum(ends, 1) * limit)

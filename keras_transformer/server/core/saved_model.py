@@ -1,4 +1,4 @@
-"""A SavedModel in a TF1 session, and a way to stop one of its runs."""
+"""Running a SavedModel in a TF1 session. This is the server's only module that imports TensorFlow."""
 
 import math
 import os
@@ -12,24 +12,26 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
-from tensorflow_serving.apis.get_model_metadata_pb2 import SignatureDefMap
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.inference.base import RunOptions
+from keras_transformer.protocol.messages import Message, PredictionLog, SignatureDefMap
 from keras_transformer.runtime import load_text_ops
-from keras_transformer.server.status import ServingError
+from keras_transformer.server.core.status import ServingError, invalid, unloaded
 
 _CODES = {code.value[0]: code for code in StatusCode}  # TensorFlow numbers its errors as gRPC does
 _SLOTS = 32 + 4 * (os.cpu_count() or 1)  # runs of one version at once; more would wait
-_THIS_THREAD = -1
+_THIS_THREAD = -1  # as `inter_op_thread_pool`, this runs the ops on the calling thread
 _CLOSED = tf.errors.OpError, RuntimeError  # what a closed session raises
+_MAX_WARMUP_RECORDS = 1000
 
 
 class SessionRunner:
     """Runs a SavedModel in a TF1 session, as TF Serving does.
 
-    So it refuses the same models, some of which `tf.saved_model.load` would take.
+    It therefore refuses the models that TF Serving refuses, even those that `tf.saved_model.load` accepts.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -46,14 +48,13 @@ class SessionRunner:
                 meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
         except tf.errors.OpError as error:
             raise _graph_error(error) from None
-        # A copy, because a part of the meta graph would keep all of it in memory.
-        self.signatures = SignatureDefMap(signature_def=meta_graph.signature_def)
-        # Let an input of any shape reach the graph, as TF Serving does. Python's `Session.run` compares
-        # shapes, and no public API turns that off or widens a tensor's shape.
-        for signature in self.signatures.signature_def.values():
+        self.signatures = SignatureDefMap()
+        for name, signature in meta_graph.signature_def.items():
+            # TensorFlow's message classes are not ours, so the signature is copied through its bytes.
+            self.signatures.signature_def[name].ParseFromString(signature.SerializeToString())
             for info in signature.inputs.values():
                 if info.name:
-                    graph.get_tensor_by_name(info.name)._shape_val = tf.TensorShape(None)  # noqa: SLF001
+                    _accept_any_shape(graph.get_tensor_by_name(info.name))
         with graph.as_default():
             self._interrupter = _Interrupter(self.signatures)
         self._interrupter.prepare(self._session)
@@ -66,8 +67,8 @@ class SessionRunner:
         """
         definition, session = self.signatures.signature_def[signature], self._session
         if session is None:
-            raise ServingError(StatusCode.UNAVAILABLE, "This version has been unloaded.")
-        # A long loop would keep a thread of the pool that all runs share.
+            raise unloaded()
+        # Background work runs on the calling thread, since a long loop would hold one of the shared pool's.
         session_options = tf.compat.v1.RunOptions(
             inter_op_thread_pool=_THIS_THREAD if options.background else 0
         )
@@ -92,14 +93,14 @@ class SessionRunner:
 
 
 class _Interrupter:
-    """A session can stop all its runs, but not one. An op that fails, however, ends the loops beside it.
+    """Cancels one run of a session. TensorFlow can cancel only all of them, but a failing op ends its run.
 
-    So each run takes a slot, and also waits on that slot's queue, which holds no thread. The run's own end
-    puts True there. A cancellation puts False, which fails an assertion.
+    Each run therefore takes a slot, and also waits on that slot's queue, which holds no thread. The run's own
+    end puts True in the queue. A cancellation puts False, which fails an assertion.
     """
 
-    def __init__(self, signatures: SignatureDefMap) -> None:
-        """Adds its ops to the default graph, which holds the model."""
+    def __init__(self, signatures: Message) -> None:
+        """Add the queues' ops to the default graph, which holds the model."""
         graph = tf.compat.v1.get_default_graph()
         self._free: queue.LifoQueue[int] = queue.LifoQueue()
         for slot in range(_SLOTS):
@@ -117,7 +118,7 @@ class _Interrupter:
                     self._watches[name] = [waiting, own.enqueue(True)]
 
     def prepare(self, session: Any) -> None:
-        """An op's first run is slow, and `watching` interrupts on a thread that must not wait."""
+        """Run the ops once. A first run is slow, and cancellations come on a thread that must not wait."""
         for op in (self._interrupt, self._clear):
             self._run(session, op, 0)
 
@@ -125,7 +126,7 @@ class _Interrupter:
     def watching(
         self, session: Any, signature: str, cancellation: Future[None] | None
     ) -> Iterator[tuple[list[Any], dict[Any, int]]]:
-        """What a run of the signature must also fetch and feed, to be stopped by `cancellation`."""
+        """Yield the extra fetches and feeds with which `cancellation` can stop a run of the signature."""
         slot, lock = self._free.get(), threading.Lock()
         running, interrupted, failed = True, False, True
 
@@ -150,9 +151,30 @@ class _Interrupter:
             self._free.put(slot)
 
     def _run(self, session: Any, op: Any, slot: int) -> None:
-        options = tf.compat.v1.RunOptions(inter_op_thread_pool=_THIS_THREAD)  # the pool's may all be busy
+        options = tf.compat.v1.RunOptions(inter_op_thread_pool=_THIS_THREAD)  # the pool may be busy
         with suppress(*_CLOSED):
             session.run(op, {self._slot: slot}, options=options)
+
+
+def read_warm_up(folder: Path, name: str) -> list[Message]:
+    """The PredictionLog records in a version's warm-up file."""
+    try:
+        records = tf.data.TFRecordDataset(str(folder / name)).take(_MAX_WARMUP_RECORDS + 1)
+        logs = [PredictionLog.FromString(record) for record in records.as_numpy_iterator()]
+    except (tf.errors.DataLossError, DecodeError):
+        raise ServingError(StatusCode.DATA_LOSS, f"{name} is corrupt") from None
+    if len(logs) > _MAX_WARMUP_RECORDS:
+        raise invalid(f"{name} has more than {_MAX_WARMUP_RECORDS:,} records")
+    return logs
+
+
+def _accept_any_shape(placeholder: tf.Tensor) -> None:
+    """Let an input of any shape reach the graph, as TF Serving does.
+
+    Python's `Session.run` compares shapes, and no public API turns that off. This is the only private
+    TensorFlow name that the server uses.
+    """
+    placeholder._shape_val = tf.TensorShape(None)  # noqa: SLF001
 
 
 def _graph_error(error: tf.errors.OpError) -> ServingError:

@@ -1,12 +1,9 @@
-"""The client's own messages, against TF Serving's stock stubs and TensorFlow's tensors."""
-
-import re
-from pathlib import Path
+"""Our messages and tensors, against TF Serving's stock stubs and TensorFlow's tensors."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow_serving.apis import get_model_metadata_pb2 as metadata_pb2
 from tensorflow_serving.apis import predict_pb2
@@ -14,7 +11,7 @@ from tensorflow_serving.apis import predict_pb2
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import INPUT_TYPES
 from keras_transformer.protocol import messages
-from tests.support import python
+from tests.server.descriptors import PATH, stock_descriptors
 
 VALUES = {
     "string": ([b"", "süd\0".encode(), b"\xff" * 127, b"a" * 128, b"b" * 20_000, b"\0"], object),
@@ -111,77 +108,45 @@ def test_values_that_do_not_fit_their_shape_are_refused(tensor):
 
 
 def test_a_dtype_that_no_export_has_is_refused():
-    with pytest.raises(UserError, match="'x' has TensorFlow's dtype 8"):
-        received(tf.make_tensor_proto(np.zeros(2, "complex64")))
+    with pytest.raises(UserError, match="'x' has TensorFlow's dtype 11"):
+        received(TensorProto(dtype="DT_QINT8", int_val=[1]))
 
 
-def test_every_field_has_its_stock_number_and_type():
-    def compare(ours, stock):
-        for field in ours.fields:
-            twin = stock.fields_by_name[field.name]
-            facts = [
-                (one.number, one.type, one.is_repeated, one.is_packed, bool(one.containing_oneof))
-                for one in (field, twin)
-            ]
-            assert facts[0] == facts[1], field.full_name
-            if field.message_type:
-                compare(field.message_type, twin.message_type)
-            for value in field.enum_type.values if field.enum_type else ():
-                assert value.number == twin.enum_type.values_by_name[value.name].number
-
-    for stock in (
-        predict_pb2.PredictRequest,
-        predict_pb2.PredictResponse,
-        metadata_pb2.GetModelMetadataRequest,
-        metadata_pb2.GetModelMetadataResponse,
-        metadata_pb2.SignatureDefMap,
-    ):
-        compare(getattr(messages, stock.DESCRIPTOR.name).DESCRIPTOR, stock.DESCRIPTOR)
+def test_the_compiled_messages_are_the_stock_ones():
+    """If this fails after an upgrade of TensorFlow, run `python -m tests.server.descriptors`."""
+    assert FileDescriptorSet.FromString(PATH.read_bytes()) == stock_descriptors()
 
 
-def test_the_compiled_messages_are_those_of_the_proto_file():
-    """Writes the .binpb out as source. If this fails, run the command at the top of prediction.proto."""
-    folder = Path(messages.__file__).parent
-    files = FileDescriptorSet.FromString((folder / "prediction.binpb").read_bytes()).file
-    (compiled,) = [file for file in files if file.name == "prediction.proto"]
-
-    def kind(field):
-        scalar = FieldDescriptorProto.Type.Name(field.type).removeprefix("TYPE_").lower()
-        return field.type_name[1:].removeprefix(f"{compiled.package}.") or scalar
-
-    source = [f'syntax = "{compiled.syntax}";', f"package {compiled.package};"]
-    source += [f'import "{name}";' for name in compiled.dependency]
-    for message in compiled.message_type:
-        maps = {f"{message.name}.{one.name}": ", ".join(map(kind, one.field)) for one in message.nested_type}
-        source.append(f"message {message.name} {{")
-        chosen = [field.name for field in message.field if field.HasField("oneof_index")]
-        for field in message.field:
-            repeated = "repeated" if field.label == field.LABEL_REPEATED else ""
-            declared = f"map<{maps[kind(field)]}>" if kind(field) in maps else f"{repeated} {kind(field)}"
-            if field.name in chosen[:1]:
-                source.append(f"oneof {message.oneof_decl[field.oneof_index].name} {{")
-            source.append(f"{declared} {field.name} = {field.number};")
-            if field.name in chosen[-1:]:
-                source.append("}")
-        source.append("}")
-    for enum in compiled.enum_type:
-        source += [f"enum {enum.name} {{", *(f"{one.name} = {one.number};" for one in enum.value), "}"]
-    assert " ".join(source).split() == re.sub("//.*", "", (folder / "prediction.proto").read_text()).split()
+def test_they_live_in_one_process_with_the_stock_stubs():
+    """This process imported the stock stubs first. test_command.py's server imports ours first."""
+    for writer, reader in [(messages, predict_pb2), (predict_pb2, messages)]:
+        sent = writer.PredictRequest(model_spec={"version": {"value": 7}}).SerializeToString()
+        assert reader.PredictRequest.FromString(sent).model_spec.version.value == 7
 
 
-@pytest.mark.parametrize("ours_first", [True, False])
-def test_they_live_in_one_process_with_the_stock_stubs(ours_first):
-    imports = [
-        "from keras_transformer.client import messages as ours",
-        "from tensorflow_serving.apis import predict_pb2 as stock",
-    ]
-    use = """
-for writer, reader in [(ours, stock), (stock, ours)]:
-    sent = writer.PredictRequest(model_spec={"version": {"value": 7}}).SerializeToString()
-    print(reader.PredictRequest.FromString(sent).model_spec.version.value)
-"""
-    script = "\n".join(imports if ours_first else reversed(imports)) + use
-    assert python("-c", script, fresh=ours_first).stdout.split() == [
-        "7",
-        "7",
-    ]  # a fork has TensorFlow already
+@pytest.mark.parametrize("dtype", messages.DTYPES.values(), ids=messages.DTYPES)
+def test_every_type_is_parsed_and_refused_as_by_tensorflow(dtype):
+    """With too few values, too many, some outside the type's range, and packed bytes of many lengths."""
+    pool = {
+        "string_val": [b"a\0", b"", b"\xff"],
+        "bool_val": [True, False, True],
+        "int_val": [-1, 70_000, 5],
+    }.get(dtype.field, [15360, 70_000, 5])
+    contents = [b"\1" * size for size in (1, 2, 4, 8, 16, 32)] + [b"\2\0", b"\2\0a\0", b"\x80" * 6]
+    encodings = [{dtype.field: (pool * 2)[:count]} for count in range(7)]
+    encodings += [{"tensor_content": content} for content in contents]
+    for shape in [(), (0,), (2,), (2, 2), (-1,)]:
+        for values in encodings:
+            dims = {"dim": [{"size": size} for size in shape]}
+            tensor = messages.TensorProto(dtype=dtype.enum_name, tensor_shape=dims, **values)
+            try:
+                wanted = np.asarray(tf.io.parse_tensor(written(tensor), dtype.name).numpy(), dtype.numpy)
+            except tf.errors.InvalidArgumentError:
+                with pytest.raises(ValueError):
+                    messages.parse_tensor(tensor)
+                continue
+            found = messages.parse_tensor(tensor)
+            assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), tensor
+            assert repr(found.tolist()) == repr(wanted.tolist()), tensor
+            answer = written(messages.to_tensor(found, packed=False))
+            assert repr(tf.make_ndarray(TensorProto.FromString(answer)).tolist()) == repr(found.tolist())

@@ -1,26 +1,27 @@
-"""The playground's page, and what it asks the server. Only `/playground/models` is meant for others too."""
+"""The playground's page and its routes. Other programs may rely on `/playground/models` only."""
 
+import base64
+import hashlib
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib.resources import files
 from typing import Any
 
 from aiohttp import web
 
-from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.inference.options import MAX_TEXT_BYTES, check_option
 from keras_transformer.inference.served import summary
 from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import english_name
-from keras_transformer.server.handling import Workers, json_response, unguarded, valid_unicode
-from keras_transformer.server.keys import Keys, bearer
+from keras_transformer.server.core.http import HandlerPool, json_response, unguarded, valid_unicode
+from keras_transformer.server.core.keys import Keys, bearer
+from keras_transformer.server.core.service import RequestContext, ServedTranslator, Service
+from keras_transformer.server.core.status import ServingError, invalid
 from keras_transformer.server.playground import sentences
-from keras_transformer.server.playground.page import assemble
-from keras_transformer.server.playground.terms import TypedGlossary
-from keras_transformer.server.service import Caller, Service
-from keras_transformer.server.status import ServingError, invalid
-from keras_transformer.server.translators import translating, translators
+from keras_transformer.server.playground.sentences import TypedGlossary
 
 _MAX_BODY_BYTES = 2**21
 _MAX_CHARACTERS = 100_000  # of a text
@@ -29,19 +30,23 @@ _TOO_LONG = (
     f"The playground takes a text of up to {_MAX_CHARACTERS:,} characters. "
     "Shorten it, or give it as a file to `keras-transformer translate`."
 )
+# The modules are joined into one, each after those that it imports, so their top-level names must differ.
+_SCRIPTS = ("dom.js", "request.js", "parts.js", "languages.js", "view.js", "main.js")
+_BETWEEN_MODULES = re.compile(r'^import [^;]* from "\./\w+\.js";\n|^export ', re.MULTILINE)
 
 _Document = dict[str, Any]
-_Work = Callable[[BaseTranslator, _Document], _Document]
+_Work = Callable[[ServedTranslator, _Document], _Document]
 
 
-def routes(service: Service, workers: Workers, keys: Keys) -> list[web.RouteDef]:
-    assembled = assemble()
+def routes(service: Service, pool: HandlerPool, keys: Keys) -> list[web.RouteDef]:
+    html, policy = _page()
 
     @unguarded
     async def page(request: web.Request) -> web.Response:
-        """A browser sends no key for a page. It shows a 401's body all the same, and that asks for one."""
-        headers = {"Content-Security-Policy": assembled.policy}
-        response = web.Response(text=assembled.html, content_type="text/html", headers=headers)
+        """Browsers send no key for a page. They still show the body of a 401, which then asks for one."""
+        response = web.Response(
+            text=html, content_type="text/html", headers={"Content-Security-Policy": policy}
+        )
         try:
             keys.check(bearer(request.headers.get("Authorization")))
         except ServingError:
@@ -49,7 +54,7 @@ def routes(service: Service, workers: Workers, keys: Keys) -> list[web.RouteDef]
         return response
 
     async def models(_request: web.Request) -> web.Response:
-        found = translators(service)
+        found = service.translators()
         codes = {
             code for one in found.values() for code in (*one.sources, *one.targets, *(one.languages or ()))
         }
@@ -63,7 +68,7 @@ def routes(service: Service, workers: Workers, keys: Keys) -> list[web.RouteDef]
         )
 
     async def answer(work: _Work, request: web.Request) -> web.Response:
-        return await workers.answer(request, partial(_with_model, service, work))
+        return await pool.answer(request, partial(_with_model, service, work))
 
     return [
         web.get("/", page),
@@ -73,10 +78,34 @@ def routes(service: Service, workers: Workers, keys: Keys) -> list[web.RouteDef]
     ]
 
 
-def _with_model(service: Service, work: _Work, body: bytearray, caller: Caller) -> web.Response:
+def _page() -> tuple[str, str]:
+    """The page, and a Content-Security-Policy that allows only the page's own script and style.
+
+    It is one document, because a browser cannot send an API key when it fetches a script or a style.
+    """
+    script = _BETWEEN_MODULES.sub("", "\n".join(map(_read, _SCRIPTS)))
+    style, icon = _read("style.css"), base64.b64encode(_read("icon.svg").encode()).decode()
+    parts = {"script": script, "style": style, "icon": f"data:image/svg+xml;base64,{icon}"}
+    return (
+        re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], _read("index.html")),
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'",
+    )
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _with_model(service: Service, work: _Work, body: bytearray, context: RequestContext) -> web.Response:
     document = _parse(body)
-    with translating(service, _string(document, "model"), caller) as translator:
-        return json_response(work(translator, document))
+    with service.translating(_string(document, "model"), context) as served:
+        return json_response(work(served, document))
 
 
 def _parse(body: bytearray) -> _Document:
@@ -88,21 +117,19 @@ def _parse(body: bytearray) -> _Document:
     raise invalid("The body must be a JSON object.")
 
 
-def _plan(translator: BaseTranslator, document: _Document) -> _Document:
+def _plan(served: ServedTranslator, document: _Document) -> _Document:
     if len(text := _string(document, "text")) > _MAX_CHARACTERS:
         raise invalid(_TOO_LONG)
-    return sentences.plan(translator, text, _settings(document))
+    return sentences.plan(served, text, _settings(document))
 
 
-def _translate(translator: BaseTranslator, document: _Document) -> _Document:
+def _translate(served: ServedTranslator, document: _Document) -> _Document:
     given = document.get("sentences")
     if not (isinstance(given, list) and all(isinstance(one, str) for one in given)):
         raise invalid("'sentences' must be a list of strings.")
     if len(given) > _MAX_SENTENCES or sum(map(len, given)) > MAX_TEXT_BYTES:
         raise invalid(f"Send at most {_MAX_SENTENCES} sentences and {MAX_TEXT_BYTES:,} characters at a time.")
-    return {
-        "sentences": sentences.translate(translator, list(map(valid_unicode, given)), _settings(document))
-    }
+    return {"sentences": sentences.translate(served, list(map(valid_unicode, given)), _settings(document))}
 
 
 def _settings(document: _Document) -> sentences.Settings:

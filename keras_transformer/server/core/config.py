@@ -1,7 +1,4 @@
-"""What the server is told: its limits, models, configuration files and ports.
-
-Nothing here needs TensorFlow, so a mistake shows at once.
-"""
+"""The server's settings: its limits, models, configuration files and ports."""
 
 import errno
 import os
@@ -14,25 +11,24 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import grpc
 from google.protobuf import message_factory, text_format
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
-from tensorflow_serving.config import model_server_config_pb2 as protos
 
 from keras_transformer.artifacts import EXPORT_KINDS, VERSION_NAME, Kind, kind_of, list_versions
 from keras_transformer.checks import as_path
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.files.reading import read_text
+from keras_transformer.protocol.messages import Message, ModelServerConfig
 
 METRICS_PATH = "/monitoring/prometheus/metrics"
 
-# The types of the configuration files by name: config.proto's, and the one that TF Serving's wheel has.
+# The message type of each configuration file, by name.
 _COMPILED = FileDescriptorSet.FromString((resources.files(__package__) / "config.binpb").read_bytes())
 _MESSAGES = {
     message.DESCRIPTOR.name: message
-    for message in [*message_factory.GetMessages(_COMPILED.file).values(), protos.ModelServerConfig]
+    for message in [*message_factory.GetMessages(_COMPILED.file).values(), ModelServerConfig]
 }
 _MAX_FILE_BYTES = 2**20
 _MODELS_EXAMPLE = (
@@ -74,7 +70,7 @@ class Batching:
     wait_seconds: float = 0  # how long a request waits for others to fill its batch
     # Whether to refuse the requests that TF Serving cannot batch. Otherwise each of those runs by itself.
     strict: bool = False
-    request_rows: int | None = None  # if `strict`, a request with more is refused
+    request_rows: int | None = None  # if `strict`, a request with more rows is refused
 
 
 @dataclass(frozen=True)
@@ -123,12 +119,12 @@ def read_models(path: str | Path) -> list[ModelConfig]:
             message = (
                 f"{path}: '{entry.name}' lacks model_platform: \"tensorflow\". TF Serving would not start."
             )
-            warnings.warn(message, Adapted, stacklevel=1)  # one place, so that each is shown once
+            warnings.warn(message, Adapted, stacklevel=1)  # Python shows a warning once for each place
     return list(models.values())
 
 
 def check_start(models: Collection[ModelConfig], allow_early_labels: bool) -> None:
-    """Refuse what can be seen to fail before anything is loaded."""
+    """Report the mistakes that show without loading a model."""
     for model in models:
         check_base_path(model.base_path)
         check_policy(model)
@@ -158,7 +154,7 @@ def check_policy(model: ModelConfig) -> None:
             )
 
 
-def _model_config(entry: protos.ModelConfig) -> ModelConfig:
+def _model_config(entry: Message) -> ModelConfig:
     for name in ("name", "base_path"):
         if not getattr(entry, name):
             raise UserError(f"it has no {name}. Write it like this: {_MODELS_EXAMPLE}")
@@ -249,7 +245,7 @@ def read_batching(path: str | Path) -> Batching:
 
 
 def read_metrics_path(path: str | Path) -> str | None:
-    """Where on the REST port Prometheus is answered, or None if it is not."""
+    """The path of the Prometheus page on the REST port, or None if that page is off."""
     config = _read_message(path, "MonitoringConfig", "prometheus_config { enable: true }").prometheus_config
     route = config.path or METRICS_PATH
     if not re.fullmatch(r"/(?!v1/)[\w./~-]+", route, re.ASCII):
@@ -258,7 +254,7 @@ def read_metrics_path(path: str | Path) -> str | None:
 
 
 def read_credentials(path: str | Path) -> tuple[grpc.ServerCredentials, bool]:
-    """Also says whether clients need a certificate."""
+    """The TLS credentials in an SSLConfig file, and whether they ask clients for a certificate."""
     example = (
         r'server_key: "-----BEGIN PRIVATE KEY-----\n..." server_cert: "-----BEGIN CERTIFICATE-----\n..."'
         r", with \n in place of each line break"
@@ -297,7 +293,7 @@ def _check_pem(key_and_chain: str, authority: str | None) -> None:
         context.load_cert_chain(file, password="")
 
 
-def _read_message(path: str | Path, name: str, example: str, *, secret: bool = False) -> Any:
+def _read_message(path: str | Path, name: str, example: str, *, secret: bool = False) -> Message:
     """Read a message of the named type. An error shows `example`, and quotes the file unless `secret`."""
     try:
         text = read_text(as_path(path), max_bytes=_MAX_FILE_BYTES)
