@@ -1,4 +1,4 @@
-"""What serving.py and soak.py share: a server in a process of its own, and clients on the stock stubs."""
+"""What the server's benchmarks share: a server in a process of its own, and clients on the stock stubs."""
 
 import random
 import re
@@ -94,16 +94,20 @@ class Served:
 
 
 @contextmanager
-def serve(base_path: Path, log: Path, *flags: str) -> Iterator[Served]:
+def serve(
+    base_path: Path, log: Path, *flags: str, python: Path | None = None, checkout: Path | None = None
+) -> Iterator[Served]:
+    """Runs the server with this Python and package, unless `python` or `checkout` names another."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         rest_port = free.getsockname()[1]
     where = [
         "--model_name=model",
-        f"--model_base_path={base_path}",
+        f"--model_base_path={base_path.absolute()}",
         "--port=0",
         f"--rest_api_port={rest_port}",
     ]
-    with log.open("w") as stderr, psutil.Popen([*COMMAND, "serve", *where, *flags], stderr=stderr) as process:
+    command = [python or sys.executable, "-m", "keras_transformer", "serve", *where, *flags]
+    with log.open("w") as stderr, psutil.Popen(command, cwd=checkout, stderr=stderr) as process:
         try:
             while not (found := re.search(r"over gRPC at (\S+)\n", log.read_text())):
                 if process.poll() is not None:

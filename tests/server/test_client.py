@@ -44,10 +44,11 @@ def test_long_texts_stay_inside_the_server_s_limits(relay):
 
 @pytest.mark.parametrize("unit", ["b", "é", "ab ", "a b, ", "Ab. "])
 def test_a_text_of_any_length_is_sent_in_parts(relay, unit):
+    whole = unit * (100_000 // len(unit))
     with Client(relay.address, "ende") as client:
-        [found] = client.search([unit * 100_000])
+        [found] = client.search([whole])
     parts = [text.decode() for request in relay.requests for text in request.inputs["text"].string_val]
-    assert "".join(parts) == unit * 100_000
+    assert "".join(parts) == whole
     assert all(part.endswith(unit) and len(part.encode()) <= 32_768 for part in parts)
     assert found.text.count("!") == len(parts)
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from keras_transformer.cli.main import app, main
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Caller, UserError
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.config import Batching
 from tests.server.support import PATIENCE, connect, fails_with, request, wait_until, write_warmup
@@ -28,6 +29,10 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def refusal(monkeypatch, capsys):
     """What `serve` prints as it refuses these flags."""
+
+    # `main` changes these two for the whole process, and later tests must find them as they were.
+    monkeypatch.setattr(Caller, "on_command_line", False)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
 
     def refusal(*flags):
         monkeypatch.setattr(sys, "argv", ["keras-transformer", "serve", *flags])

@@ -10,6 +10,7 @@ from keras_transformer.server.playground.sentences import Term, TypedGlossary, d
 from keras_transformer.text.splitting import word_spans
 from tests.server.plain_http import answer, fetch, refusal
 from tests.server.support import PATIENCE
+from tests.support import command
 
 PLAN, TRANSLATE = "/playground/plan", "/playground/translate"
 
@@ -99,7 +100,8 @@ def test_the_sentences_add_up_to_the_translation_of_the_whole(export_server, kin
 
 
 def test_a_model_that_does_not_split_gets_its_text_whole(translator, tmp_path):
-    Translator(translator.model, translator.tokenizer, split=False).export(tmp_path / "onnx", format="onnx")
+    Translator(translator.model, translator.tokenizer, split=False).save(tmp_path / "model")
+    command("export", tmp_path / "model", tmp_path / "onnx", "--format", "onnx")
     with Server("ende", tmp_path / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE) as server:
         assert plan(server, "He has one. She has two.")["sentences"] == ["He has one. She has two."]
 
