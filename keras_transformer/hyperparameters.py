@@ -20,8 +20,6 @@ ACTIVATIONS = (
     *("sparse_sigmoid", "sparsemax", "squareplus", "tanh", "tanh_shrink"),
 )
 GELU_TANH = "gelu_tanh"  # GELU's approximation by tanh, as in T5 1.1. Keras has no name for it
-# A stored config leaves these out while they have their defaults, so that the first release still opens it.
-_LATER_FIELDS = ("num_key_value_heads", "gated", "tie_embeddings", "scale_embeddings", "embedding_norm")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,16 +71,10 @@ class LayerOptions:
         return self.d_k or share, self.d_v or share
 
     def layer_options(self) -> dict[str, Any]:
-        """These fields alone, also of a config that adds others."""
-        return {name: getattr(self, name) for name in OPTION_NAMES}
+        """The fields of this class, without those that a model's config adds."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(LayerOptions)}
 
-    def as_stored(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        unused = {name for name in _LATER_FIELDS if fields.get(name) == getattr(type(self), name, None)}
-        return {name: value for name, value in fields.items() if name not in unused}
-
-
-OPTION_NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
+    as_stored = dataclasses.asdict  # FORWARDER
 
 
 def key_value_heads(num_heads: int, num_key_value_heads: int | None) -> int:
@@ -105,7 +97,7 @@ def inner_width(d_ff: int, activation: str) -> int:
 
 
 def rotation(d_k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each dimension under rotary positions: its rate, the other of its pair, and that one's sign."""
+    """For each dimension under rotary positions: its rate, the index of its partner, and that one's sign."""
     if d_k % 2:
         raise UserError(f"Rotary positions turn pairs of dimensions, so a head's keys cannot be {d_k} wide.")
     rates, is_first = sinusoid_rates(d_k, interleaved=True)

@@ -18,12 +18,12 @@ from keras_transformer.bert.config import PAD, SETTINGS, BertConfig, Vocabulary,
 from keras_transformer.bert.training import NEXT, WORDS, BertTrainer, Documents, PretrainingBatches
 from keras_transformer.checks import as_texts, check_names, check_size
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.layers.base import quantize_projections, quantized_projections
 from keras_transformer.layers.common import Shape, Tensor, over_keys, position_wise, register
-from keras_transformer.layers.dense import quantize_projections, quantized_projections
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
-from keras_transformer.layers.feed_forward import for_keras
+from keras_transformer.layers.feed_forward import keras_activation
 from keras_transformer.layers.normalization import LayerNormalization
 from keras_transformer.layers.positions import PositionalEncoding
 from keras_transformer.models.weights import named_weights, plain_model
@@ -238,7 +238,7 @@ class Bert(BertTrainer):
     def get_config(self) -> dict[str, Any]:
         return {
             "format_version": artifacts.BERT_FORMAT.version,
-            **self.config.as_stored(),
+            **dataclasses.asdict(self.config),
             "labels": list(self.config.labels),
             "seed": self.seed,
             "name": self.name,
@@ -264,7 +264,7 @@ class WordHead(keras.layers.Layer):
         super().__init__(**kwargs)
         width, dtype = config.d_model, self.dtype_policy
         self.dense = _built_dense(
-            width, width, activation=for_keras(config.activation), dtype=dtype, name="dense"
+            width, width, activation=keras_activation(config.activation), dtype=dtype, name="dense"
         )
         self.norm = LayerNormalization(config.norm_epsilon, dtype=dtype, name="norm")
         self.norm.build((None, width))

@@ -13,7 +13,7 @@ from keras_transformer.bert.config import CLS, MARKS, MASK, PAD, SEP, BertConfig
 from keras_transformer.checks import as_texts, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor
-from keras_transformer.layers.ids import check_ids
+from keras_transformer.layers.embedding import check_ids
 from keras_transformer.optimization.keras_compat import is_validation_call
 from keras_transformer.optimization.losses import SequenceLoss, per_token, real_tokens, sum_over_replicas
 from keras_transformer.optimization.metrics import TokenAccuracy

@@ -1,5 +1,9 @@
 """The layers of "Attention Is All You Need", in `keras.ops`.
 
+Read them in the paper's order: encoder.py and decoder.py, the residual block in blocks.py, attention.py,
+feed_forward.py, embedding.py and positions.py. base.py holds what Keras needs of them, and cache.py what
+decoding needs.
+
 Shapes, here and in the rest of the package:
 
     B  batch           T  query (target) length    S  key (source) length

@@ -1,4 +1,7 @@
-"""What the encoder and the decoder share (section 3.1): residual connections and stacking."""
+"""What the encoder and the decoder share (section 3.1): the residual block, and stacks of layers.
+
+`TransformerBlock` and `Stack` hold Keras's contract for encoder.py and decoder.py.
+"""
 
 from typing import Any, ClassVar
 
@@ -7,10 +10,10 @@ from keras import ops
 
 from keras_transformer.checks import check_flag, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import OPTION_NAMES, LayerOptions, check_buckets
+from keras_transformer.hyperparameters import LayerOptions, check_buckets
 from keras_transformer.layers.attention import MultiHeadAttention
-from keras_transformer.layers.common import Positions, Shape, Tensor, arange
-from keras_transformer.layers.dense import DenseOptions, LayerWithProjections
+from keras_transformer.layers.base import DenseOptions, LayerWithProjections
+from keras_transformer.layers.common import Positions, Shape, Tensor, arange, take_options, takes_options_of
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
@@ -19,81 +22,35 @@ from keras_transformer.layers.positions import RelativeBias
 AttentionClass = type[MultiHeadAttention]
 
 
-def attention_name(attention: AttentionClass) -> str:
-    return str(keras.saving.get_registered_name(attention))
-
-
-def attention_class(attention: AttentionClass | str | None) -> AttentionClass:
-    """Resolve an `attention=` argument: a class, or the name that it was saved under."""
-    if isinstance(attention, str):
-        name, attention = attention, keras.saving.get_registered_object(attention)
-        if attention is None:
-            raise UserError(
-                f"This model uses the attention class {name!r}, which is not registered. Decorate it with "
-                "@keras.saving.register_keras_serializable() and import it before loading the model."
-            )
-    attention = attention or MultiHeadAttention
-    if not (isinstance(attention, type) and issubclass(attention, MultiHeadAttention)):
-        raise UserError(f"attention is {attention!r}; it must be a subclass of MultiHeadAttention.")
-    return attention
-
-
-def _layer_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those of a constructor's `locals()` that are fields of `LayerOptions`."""
-    return {name: arguments[name] for name in OPTION_NAMES}
-
-
 class Residual(keras.layers.Layer):
-    """LayerNorm(x + Dropout(Sublayer(x))), or with pre-norm x + Dropout(Sublayer(LayerNorm(x)))."""
+    """LayerNorm(x + Dropout(Sublayer(x))), around every sub-layer (sections 3.1 and 5.4).
 
-    def __init__(self, norm: LayerNormalization | None, options: LayerOptions, **kwargs: Any) -> None:
+    Pre-norm departs from the paper, and computes x + Dropout(Sublayer(LayerNorm(x))).
+    """
+
+    def call(self, x: Tensor, sublayer_output: Tensor, training: bool | None = None) -> Tensor:
+        x = x + self.dropout(sublayer_output, training=training)
+        return self.norm(x) if self.placement == "post" else x
+
+    def sublayer_input(self, x: Tensor) -> Tensor:
+        return self.norm(x) if self.placement == "pre" else x
+
+    def __init__(self, norm: Any, placement: str, dropout: float, **kwargs: Any) -> None:
+        """`norm` is a `LayerNormalization`, or None if its `placement` is "absent"."""
         super().__init__(**kwargs)
         self.norm = norm
-        self.pre_norm = options.norm == "pre"
-        self.dropout = Dropout(options.dropout, dtype=self.dtype_policy, name="dropout")
+        self.placement = placement
+        self.dropout = Dropout(dropout, dtype=self.dtype_policy, name="dropout")
         self.supports_masking = True
         self.built = True
 
-    def branch(self, x: Tensor) -> Tensor:
-        """The sub-layer's input."""
-        return self.norm(x) if self.norm is not None and self.pre_norm else x
-
-    def call(self, x: Tensor, update: Tensor, training: bool | None = None) -> Tensor:
-        x = x + self.dropout(update, training=training)
-        return x if self.norm is None or self.pre_norm else self.norm(x)
-
 
 class TransformerBlock(LayerWithProjections):
-    """The base of encoder and decoder layers and stacks: `[B, T, D]` to `[B, T, D]`."""
+    """The base of encoder and decoder layers and stacks. It holds the options, and builds the sub-layers."""
 
+    @takes_options_of(LayerOptions, DenseOptions)
     def __init__(
-        self,
-        *,
-        d_model: int | None = None,
-        d_ff: int = 2048,
-        num_heads: int = 8,
-        d_k: int | None = None,
-        d_v: int | None = None,
-        dropout: float = 0.1,
-        norm: str = "post",
-        norm_epsilon: float = 1e-6,
-        rms_norm: bool = False,
-        activation: str = "relu",
-        use_bias: bool = True,
-        attention_dropout: float = 0.0,
-        activation_dropout: float = 0.0,
-        window: int | None = None,
-        attention: AttentionClass | str | None = None,
-        num_key_value_heads: int | None = None,
-        gated: bool = False,
-        rotary: bool = False,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
-        **kwargs: Any,
+        self, *, attention: AttentionClass | str | None = None, rotary: bool = False, **kwargs: Any
     ) -> None:
         """The defaults are the paper's base model. From `norm` on, any other value departs from the paper.
 
@@ -116,46 +73,38 @@ class TransformerBlock(LayerWithProjections):
             attention: a subclass of `MultiHeadAttention` to use in its place.
             num_key_value_heads: if given, groups of heads share their keys and values.
             gated: whether the feed-forward network multiplies its activations by a second projection.
-            rotary: whether self-attention turns its queries and keys by their positions.
+            rotary: whether self-attention rotates its queries and keys by their positions.
 
         The initialisers, regularisers and constraints apply to every projection, as in Keras's `Dense`.
         """
+        options = take_options(LayerOptions, kwargs)
         super().__init__(**kwargs)
-        self._options = LayerOptions(**_layer_options(locals()))
-        self._dense_options = DenseOptions.among(locals())
+        self._options = LayerOptions(**options)
         self.attention_class = attention_class(attention)
         check_flag("rotary", rotary)
         self.rotary = rotary
-        self.supports_masking = True
 
-    def _width(self, shape: Shape) -> int:
-        width = shape[-1]
-        if len(shape) != 3 or width is None or self._options.d_model not in (None, width):
-            wanted = self._options.d_model or "d_model"
+    def _attention(self, name: str, shape: Shape, memory_shape: Shape | None = None) -> MultiHeadAttention:
+        """Attention over the memory, or without `memory_shape`, self-attention."""
+        options, width, is_self_attention = self._options, shape[-1], memory_shape is None
+        if len(shape) != 3 or width is None or options.d_model not in (None, width):
+            wanted = options.d_model or "d_model"
             raise UserError(f"{self.name} takes floats of shape (batch, length, {wanted}), not {shape}.")
-        return width
-
-    def _self_attention(self, shape: Shape) -> MultiHeadAttention:
-        return self._attention(
-            "self_attention", shape, shape, window=self._options.window, rotary=self.rotary
-        )
-
-    def _attention(self, name: str, shape: Shape, memory_shape: Shape, **more: Any) -> MultiHeadAttention:
-        d_k, d_v = self._options.head_widths(self._width(shape))
-        more["num_key_value_heads"] = self._options.num_key_value_heads
+        d_k, d_v = options.head_widths(width)
         layer = self.attention_class(
-            num_heads=self._options.num_heads,
+            num_heads=options.num_heads,
             key_dim=d_k,
             value_dim=d_v,
-            dropout=self._options.attention_dropout,
-            use_bias=self._options.use_bias,
+            dropout=options.attention_dropout,
+            use_bias=options.use_bias,
+            window=options.window if is_self_attention else None,
+            rotary=self.rotary and is_self_attention,
+            num_key_value_heads=options.num_key_value_heads,
+            **vars(self._dense_options),
             dtype=self.dtype_policy,
             name=name,
-            # A subclass need not take these unless they are used.
-            **{name: value for name, value in more.items() if value},
-            **self._dense_options.given(),
         )
-        layer.build(shape, memory_shape)
+        layer.build(shape, memory_shape or shape)
         return layer
 
     def _feed_forward(self, shape: Shape) -> FeedForward:
@@ -166,7 +115,7 @@ class TransformerBlock(LayerWithProjections):
             options.activation_dropout,
             options.use_bias,
             gated=options.gated,
-            **self._dense_options.given(),
+            **vars(self._dense_options),
             dtype=self.dtype_policy,
             name="feed_forward",
         )
@@ -181,14 +130,9 @@ class TransformerBlock(LayerWithProjections):
         return layer
 
     def _residual(self, name: str, shape: Shape) -> Residual:
-        norm = None if self._options.norm == "absent" else self._norm(f"{name}_norm", shape)
-        return Residual(norm, self._options, dtype=self.dtype_policy, name=f"{name}_residual")
-
-    def _attend(self, attention: MultiHeadAttention, scores: bool, *inputs: Tensor, **more: Any) -> tuple:
-        """The attention layer's output, and its weights or None. A user's `call` need not take the flag."""
-        if scores:
-            return attention(*inputs, **more, return_attention_scores=True)
-        return attention(*inputs, **more), None
+        placement, dropout = self._options.norm, self._options.dropout
+        norm = None if placement == "absent" else self._norm(f"{name}_norm", shape)
+        return Residual(norm, placement, dropout, dtype=self.dtype_policy, name=f"{name}_residual")
 
     def _scores_spec(self, inputs: Tensor, memory: Tensor | None) -> Any:
         """A placeholder for the weights with which `inputs` attend to `memory`, or else to themselves."""
@@ -212,52 +156,28 @@ class TransformerBlock(LayerWithProjections):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            **self._options.as_stored(),
+            **self._options.layer_options(),
             "attention": attention_name(self.attention_class),
-            **({"rotary": True} if self.rotary else {}),
-            **self._dense_options.get_config(),
+            "rotary": self.rotary,
         }
 
 
 class Stack(TransformerBlock):
-    """`num_layers` identical layers; after pre-norm layers, one more normalisation."""
+    """The base of the encoder and the decoder: N identical layers. Pre-norm adds a final normalisation."""
 
     _layer_class: ClassVar[type[TransformerBlock]]
     _causal: ClassVar[bool]
 
+    @takes_options_of(TransformerBlock.__init__)
     def __init__(
         self,
         num_layers: int = 6,
         *,
-        d_model: int | None = None,
-        d_ff: int = 2048,
-        num_heads: int = 8,
-        d_k: int | None = None,
-        d_v: int | None = None,
-        dropout: float = 0.1,
-        norm: str = "post",
-        norm_epsilon: float = 1e-6,
-        rms_norm: bool = False,
-        activation: str = "relu",
-        use_bias: bool = True,
-        attention_dropout: float = 0.0,
-        activation_dropout: float = 0.0,
-        window: int | None = None,
-        attention: AttentionClass | str | None = None,
-        num_key_value_heads: int | None = None,
-        gated: bool = False,
-        rotary: bool = False,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
         relative_buckets: int | None = None,
         max_distance: int = 128,
         **kwargs: Any,
     ) -> None:
-        """Takes the arguments of its layers, which `help(EncoderLayer)` explains, and these.
+        """A stack passes its other arguments to its layers. `help(EncoderLayer)` explains those.
 
         Args:
             num_layers: N.
@@ -265,8 +185,7 @@ class Stack(TransformerBlock):
                 T5, with this many values for each head.
             max_distance: from here on, all distances share one of those values.
         """
-        options = {**_layer_options(locals()), **DenseOptions.among(locals()).given()}
-        super().__init__(**options, attention=attention, rotary=rotary, **kwargs)
+        super().__init__(**kwargs)
         check_size("num_layers", num_layers)
         self.num_layers, self.relative_buckets, self.max_distance = num_layers, relative_buckets, max_distance
         self.relative_bias = None
@@ -278,7 +197,7 @@ class Stack(TransformerBlock):
             )
 
     def _build_layers(self, shape: Shape, *more_shapes: Shape | None) -> None:
-        options = {**self._options.layer_options(), **self._dense_options.given()}
+        options = {**self._options.layer_options(), **vars(self._dense_options)}
         options.update(attention=self.attention_class, rotary=self.rotary)
         self.layers = [
             self._layer_class(**options, dtype=self.dtype_policy, name=f"layer_{index}")
@@ -291,14 +210,14 @@ class Stack(TransformerBlock):
     def _bias(self, inputs: Tensor, positions: Positions | None = None) -> Any:
         """Self-attention's bias by distance, between `positions` or else between the indices of `inputs`.
 
-        Indices serve for packed rows too: within one sentence, they differ by as much as positions do.
+        Indices are right for packed rows too: within one sentence, they differ as positions do.
         """
         if self.relative_bias is None:
             return None
         if positions is not None:
             return self.relative_bias(*positions)
         if self._options.window is not None:
-            return self.relative_bias.__call__  # a function, so that only the pairs in reach are computed
+            return self.relative_bias.__call__  # the window calls this for only the pairs in reach
         indices = arange(ops.shape(inputs)[1])[None]
         return self.relative_bias(indices, indices)
 
@@ -308,9 +227,28 @@ class Stack(TransformerBlock):
             for layer in self.layers
         ]
 
-    def _finish(self, x: Tensor) -> Tensor:
+    def _normalize_output(self, x: Tensor) -> Tensor:
         return x if self.final_norm is None else self.final_norm(x)
 
     def get_config(self) -> dict[str, Any]:
         names = ("num_layers", "relative_buckets", "max_distance")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+
+def attention_name(attention: AttentionClass) -> str:
+    return str(keras.saving.get_registered_name(attention))
+
+
+def attention_class(attention: AttentionClass | str | None) -> AttentionClass:
+    """Resolve an `attention=` argument: a class, or the name that it was saved under."""
+    if isinstance(attention, str):
+        name, attention = attention, keras.saving.get_registered_object(attention)
+        if attention is None:
+            raise UserError(
+                f"This model uses the attention class {name!r}, which is not registered. Decorate it with "
+                "@keras.saving.register_keras_serializable() and import it before loading the model."
+            )
+    attention = attention or MultiHeadAttention
+    if not (isinstance(attention, type) and issubclass(attention, MultiHeadAttention)):
+        raise UserError(f"attention is {attention!r}; it must be a subclass of MultiHeadAttention.")
+    return attention

@@ -37,7 +37,7 @@ class KeyValues(NamedTuple):
 
 
 class AttentionCache:
-    """One attention layer's part of the cache, for the length of one step.
+    """One attention layer's part of the cache, during one step.
 
     Args:
         stored: the keys and values so far, or None if the memory is yet to be projected.
@@ -51,22 +51,26 @@ class AttentionCache:
         self._updated: KeyValues | None = None
 
     @property
-    def input_positions(self) -> Positions:
-        """Of the layer's two inputs. In self-attention, both hold only this step's positions."""
-        queries, keys = self._positions
-        return queries, queries if self._grows else keys
+    def is_complete(self) -> bool:
+        """Whether it has all keys and values already, as it has once the memory is projected."""
+        return self._stored is not None and not self._grows
 
-    def update(self, project: Callable[[], KeyValues]) -> KeyValues:
-        """All keys and values. `project` computes those of the layer's input, if they are needed."""
-        if self._stored is None:
-            self._updated = project()
-        else:
-            self._updated = self._stored.append(project()) if self._grows else self._stored
+    def reuse(self) -> KeyValues:
+        """The keys and values of a cache that `is_complete`."""
+        self._updated = self._stored
+        return self.result()
+
+    def append(self, keys: Tensor, values: Tensor) -> KeyValues:
+        """Add the keys and values of the layer's input, and return all of them."""
+        new = KeyValues(keys, values)
+        self._updated = new if self._stored is None else self._stored.append(new)
         return self._updated
 
     def pattern(self, window: int | None) -> FullPattern:
-        near = None if window is None else within(window, *self._positions)
-        return FullPattern([self._mask, near], self._positions)
+        queries, keys = self._positions
+        near = None if window is None else within(window, queries, keys)
+        # In self-attention, both of the layer's inputs hold only this step's positions.
+        return FullPattern([self._mask, near], self._positions, (queries, queries if self._grows else keys))
 
     def result(self) -> KeyValues:
         if self._updated is None:
@@ -84,14 +88,14 @@ class LayerCache(NamedTuple):
     cross_attention: AttentionCache | None = None
 
 
-class Step(NamedTuple):
-    """What a cache has the decoder's layers compute in one step."""
+class StepInputs(NamedTuple):
+    """What the decoder's layers get in one step, and the function that turns their output into its result."""
 
     inputs: Tensor
     memory: Tensor | None
     positions: Positions | None  # of self-attention's queries and keys; None if they count up from 0
     layers: list[LayerCache] | None
-    finish: Callable[[Tensor], tuple[Tensor, "Cache | PrefixCache"]]  # from the last layer's output
+    finish: Callable[[Tensor], tuple[Tensor, "Cache | PrefixCache"]]
 
 
 class Memory(NamedTuple):
@@ -116,7 +120,7 @@ class Cache(NamedTuple):
     past: tuple[KeyValues, ...]  # of each layer's self-attention
     memory: Memory | tuple[()]
 
-    def begin_step(self, inputs: Tensor, mask: Tensor | None) -> Step:
+    def begin_step(self, inputs: Tensor, mask: Tensor | None) -> StepInputs:
         """Lay out the new positions `[B * K, T, D]` as `[B, K * T, D]`: a row's hypotheses side by side."""
         batch, beam_size, _ = ops.shape(self.ancestor_mask)
         if all(isinstance(size, int) for size in (batch, beam_size, inputs.shape[0])):
@@ -159,7 +163,9 @@ class Cache(NamedTuple):
             )
 
         side_by_side = ops.reshape(inputs, (batch, beam_size * count, width))
-        return Step(side_by_side, self.memory.states if self.memory else None, to_past[1], layers, finish)
+        return StepInputs(
+            side_by_side, self.memory.states if self.memory else None, to_past[1], layers, finish
+        )
 
     def add_entries(self, positions: Tensor, sees_past: Tensor, sees_new: Tensor) -> tuple["Cache", Tensor]:
         """Place a step's entries after the others. Returns its queries' mask over all entries too."""
@@ -194,7 +200,7 @@ class PrefixCache(NamedTuple):
     def length(self) -> Tensor:
         return ops.shape(self.inputs)[1]
 
-    def begin_step(self, inputs: Tensor, mask: Tensor | None) -> Step:
+    def begin_step(self, inputs: Tensor, mask: Tensor | None) -> StepInputs:
         mask = keras_mask(inputs) if mask is None else mask
         mask = ops.ones(ops.shape(inputs)[:2], "bool") if mask is None else ops.cast(mask, "bool")
         longer = self._replace(
@@ -203,7 +209,7 @@ class PrefixCache(NamedTuple):
         )
         memory = with_keras_mask(self.memory.states, self.memory.mask) if self.memory else None
         prefix = with_keras_mask(longer.inputs, longer.mask)
-        return Step(prefix, memory, None, None, lambda outputs: (outputs[:, self.length :], longer))
+        return StepInputs(prefix, memory, None, None, lambda outputs: (outputs[:, self.length :], longer))
 
 
 def _check_batch(cached: int, given: int) -> None:

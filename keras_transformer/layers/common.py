@@ -1,10 +1,11 @@
-"""Small things that every layer needs: registration with Keras, and masks."""
+"""What every layer needs: registration with Keras, signatures, and masks."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from importlib import import_module
 from inspect import Parameter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 from keras import ops
@@ -12,6 +13,7 @@ from keras import ops
 Tensor: TypeAlias = Any  # of whichever backend Keras runs on
 Shape: TypeAlias = tuple[int | None, ...]
 Positions: TypeAlias = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
+AnyFunction = TypeVar("AnyFunction", bound=Callable)
 
 register = keras.saving.register_keras_serializable(package="keras_transformer")
 
@@ -38,14 +40,33 @@ _register_on_demand(
 )
 
 
-def spell_out_arguments(override: Any, original: Callable) -> None:
-    """Give a `call(*args, **kwargs)` a signature that names the arguments which it passes to `original`.
+def take_options(options_class: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Remove the fields of that dataclass from `kwargs`, and return them."""
+    names = (field.name for field in dataclasses.fields(options_class))
+    return {name: kwargs.pop(name) for name in names if name in kwargs}
+
+
+def takes_options_of(*sources: Callable) -> Callable[[AnyFunction], AnyFunction]:
+    """Show in a constructor's signature, and so in `help`, the options that its `**kwargs` go to.
+
+    Each option and its default is then written only once, in one of the `sources`.
+    """
+
+    def decorate(constructor: AnyFunction) -> AnyFunction:
+        options = [one for source in sources for one in _parameters(source) if one.kind is one.KEYWORD_ONLY]
+        _set_signature(constructor, _parameters(constructor), options)
+        return constructor
+
+    return decorate
+
+
+def spell_out_call(override: Callable, original: Callable) -> None:
+    """Give a user's `call(*args, **kwargs)` a signature that names the arguments of the `original`.
 
     Keras goes by the signature. Without the names, it would pass no masks, and would refuse a mix of tensors
     and flags. `training` reaches inner layers anyway, and a `cache` goes only to a `call` that names one.
     """
-    own = list(inspect.signature(override).parameters.values())
-    inherited = list(inspect.signature(original).parameters.values())
+    own, inherited = _parameters(override), _parameters(original)
     kinds = [parameter.kind for parameter in own]
     if Parameter.VAR_KEYWORD not in kinds:
         return
@@ -54,8 +75,17 @@ def spell_out_arguments(override: Any, original: Callable) -> None:
         own[place:place] = [one for one in inherited[place:] if one.default is Parameter.empty]
     taken = {"training", "cache", *(parameter.name for parameter in own)}
     optional = [one for one in inherited if one.default is not Parameter.empty and one.name not in taken]
-    own[-1:-1] = [one.replace(kind=Parameter.KEYWORD_ONLY) for one in optional]
-    override.__signature__ = inspect.Signature(own)
+    _set_signature(override, own, optional)
+
+
+def _parameters(function: Callable) -> list[Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
+def _set_signature(function: Any, own: list[Parameter], keywords: list[Parameter]) -> None:
+    """Name the `keywords` before the `**kwargs` that ends `own`. No other code sets a `__signature__`."""
+    named = [one.replace(kind=Parameter.KEYWORD_ONLY) for one in keywords]
+    function.__signature__ = inspect.Signature([*own[:-1], *named, own[-1]])
 
 
 def arange(length: Tensor) -> Tensor:
@@ -63,7 +93,7 @@ def arange(length: Tensor) -> Tensor:
 
 
 def on_device(integers: Tensor) -> Tensor:
-    """`integers`, ready for arithmetic that makes a large tensor of them, such as one for all pairs.
+    """Cast `integers` so that arithmetic on them runs on the GPU. Use it for a large result, such as a mask.
 
     Outside XLA, TensorFlow takes int32 for shapes, and computes with it on the host even if there is a GPU.
     """
@@ -76,6 +106,11 @@ def position_wise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
 
 
+def pair_of(query_positions: Tensor | None, key_positions: Tensor | None) -> Positions | None:
+    """The `positions` of an attention layer, if both sides are known."""
+    return None if query_positions is None or key_positions is None else (query_positions, key_positions)
+
+
 def combine_masks(*masks: Tensor | None) -> Tensor | None:
     """The logical and of the masks that are given."""
     combined = None
@@ -86,21 +121,21 @@ def combine_masks(*masks: Tensor | None) -> Tensor | None:
     return combined
 
 
-def over_keys(padding_mask: Tensor | None) -> Tensor | None:
-    """A padding mask `[B, S]` as an attention mask `[B, 1, S]`."""
-    return None if padding_mask is None else ops.expand_dims(padding_mask, 1)
+def over_keys(real: Tensor | None) -> Tensor | None:
+    """A mask of the real keys `[..., S]` as an attention mask `[..., 1, S]`."""
+    return None if real is None else ops.expand_dims(real, -2)
 
 
-def over_queries(padding_mask: Tensor | None) -> Tensor | None:
-    """A padding mask `[B, T]` as an attention mask `[B, T, 1]`."""
-    return None if padding_mask is None else ops.expand_dims(padding_mask, 2)
+def over_queries(real: Tensor | None) -> Tensor | None:
+    """A mask of the real queries `[B, T]` as an attention mask `[B, T, 1]`."""
+    return None if real is None else ops.expand_dims(real, 2)
 
 
 class _MaskWriter(keras.layers.Layer):
     """Keras has no public function to set a tensor's mask, but sets that of a layer's output."""
 
     def call(self, inputs: tuple[Tensor, Tensor]) -> Tensor:
-        return inputs[0] + 0  # a new tensor: Keras never replaces a mask
+        return inputs[0] + 0  # Keras never replaces a tensor's mask, so this must be a new tensor
 
     def compute_mask(self, inputs: tuple[Tensor, Tensor], previous_mask: Any = None) -> Tensor:
         return inputs[1]

@@ -8,7 +8,7 @@ from keras import ops
 from keras_transformer.errors import UserError
 from keras_transformer.layers.blocks import Stack, TransformerBlock
 from keras_transformer.layers.cache import AttentionCache, Cache, KeyValues, LayerCache, Memory, PrefixCache
-from keras_transformer.layers.common import Shape, Tensor, arange, keras_mask, over_keys, register
+from keras_transformer.layers.common import Shape, Tensor, arange, keras_mask, over_keys, pair_of, register
 
 
 @register
@@ -19,7 +19,7 @@ class DecoderLayer(TransformerBlock):
     """
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.self_attention = self._self_attention(inputs_shape)
+        self.self_attention = self._attention("self_attention", inputs_shape)
         self.self_attention_residual = self._residual("self_attention", inputs_shape)
         self._has_memory = memory_shape is not None
         if memory_shape is not None:
@@ -44,44 +44,50 @@ class DecoderLayer(TransformerBlock):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Tensor:
-        """`mask` `[B, T]` and `memory_mask` `[B, S]` mark padding.
+        """`mask` `[B, T]` and `memory_mask` `[B, S]` are true at real positions.
 
         `attention_mask` `[B, T, T]` narrows the causal mask, and `cross_attention_mask` is `[B, T, S]`.
         `positions` `[B, T]` and `memory_positions` `[B, S]` go to `attend`, as does self-attention's `bias`.
         `cache` is this layer's part of the `Decoder`'s.
         """
         _check_memory(self.name, self._has_memory, memory)
-        x, scores = self.self_attention_residual.branch(inputs), {}
-        update, scores["self_attention"] = self._attend(
-            self.self_attention,
-            return_attention_scores,
-            x,
-            x,
+        x, scores = inputs, {}
+
+        y = self.self_attention_residual.sublayer_input(x)
+        y = self.self_attention(
+            y,
+            y,
             value_mask=mask,
             attention_mask=attention_mask,
             use_causal_mask=True,
             bias=bias,
-            positions=None if positions is None else (positions, positions),
+            positions=pair_of(positions, positions),
+            return_attention_scores=return_attention_scores,
             training=training,
-            **({"cache": cache.self_attention} if cache else {}),  # a user's `call` may not take it
+            **({"cache": cache.self_attention} if cache else {}),  # an override need not name `cache`
         )
-        x = self.self_attention_residual(inputs, update, training=training)
+        y, scores["self_attention"] = y if return_attention_scores else (y, None)
+        x = self.self_attention_residual(x, y, training=training)
+
         if memory is not None:
-            given = positions is not None and memory_positions is not None
-            update, scores["cross_attention"] = self._attend(
-                self.cross_attention,
-                return_attention_scores,
-                self.cross_attention_residual.branch(x),
+            y = self.cross_attention_residual.sublayer_input(x)
+            y = self.cross_attention(
+                y,
                 memory,
                 value_mask=memory_mask,
                 attention_mask=cross_attention_mask,
-                positions=(positions, memory_positions) if given else None,
+                positions=pair_of(positions, memory_positions),
+                return_attention_scores=return_attention_scores,
                 training=training,
                 **({"cache": cache.cross_attention} if cache else {}),
             )
-            x = self.cross_attention_residual(x, update, training=training)
-        update = self.feed_forward(self.feed_forward_residual.branch(x), training=training)
-        x = self.feed_forward_residual(x, update, training=training)
+            y, scores["cross_attention"] = y if return_attention_scores else (y, None)
+            x = self.cross_attention_residual(x, y, training=training)
+
+        y = self.feed_forward_residual.sublayer_input(x)
+        y = self.feed_forward(y, training=training)
+        x = self.feed_forward_residual(x, y, training=training)
+
         return (x, scores) if return_attention_scores else x
 
     def _scores_spec(self, inputs: Tensor, memory: Tensor | None) -> Any:
@@ -132,12 +138,12 @@ class Decoder(Stack):
         bias = self._bias(x, step.positions if step else None)
         context.update(mask=mask, bias=bias, return_attention_scores=return_attention_scores)
         for index, layer in enumerate(self.layers):
-            own_cache = step.layers[index] if step and step.layers else None
-            x = layer(x, memory, **context, cache=own_cache, training=training)
+            layer_cache = step.layers[index] if step and step.layers else None
+            x = layer(x, memory, **context, cache=layer_cache, training=training)
             if return_attention_scores:
-                x, own_scores = x
-                scores.append(own_scores)
-        x = self._finish(x)
+                x, layer_scores = x
+                scores.append(layer_scores)
+        x = self._normalize_output(x)
         if return_attention_scores:
             return x, scores
         return step.finish(x) if step else x
@@ -145,7 +151,7 @@ class Decoder(Stack):
     def new_cache(
         self, batch_size: Tensor, memory: Tensor | None = None, memory_mask: Tensor | None = None
     ) -> Cache | PrefixCache:
-        """The cache before the first step. It holds `memory` `[B, S, D]` and its padding mask, if given."""
+        """The cache before the first step. It holds `memory` `[B, S, D]` and its mask, if they are given."""
         if not self.built:
             self._build_for(memory)
         _check_memory(self.name, self._has_memory, memory)
@@ -156,9 +162,9 @@ class Decoder(Stack):
             nothing = ops.zeros((batch_size, 0, self._d_model), self.compute_dtype)
             return PrefixCache(nothing, ops.zeros((batch_size, 0), "bool"), held)
 
-        past = tuple(self._no_keys(batch_size, layer) for layer in self.layers)
+        past = tuple(self._empty_past(batch_size, layer) for layer in self.layers)
         if held:
-            held = held._replace(projected=tuple(self._project(held, layer) for layer in self.layers))
+            held = held._replace(projected=tuple(self._project_memory(held, layer) for layer in self.layers))
         return Cache(ops.zeros((), "int32"), arange(0), ops.zeros((batch_size, 1, 0), "bool"), past, held)
 
     def _build_for(self, memory: Tensor | None) -> None:
@@ -167,13 +173,13 @@ class Decoder(Stack):
             raise UserError(f"{self.name} does not know its width yet. Give it d_model, or call it once.")
         self.build((None, None, d_model), None if memory is None else tuple(memory.shape))
 
-    def _no_keys(self, batch_size: Tensor, layer: DecoderLayer) -> KeyValues:
+    def _empty_past(self, batch_size: Tensor, layer: DecoderLayer) -> KeyValues:
         attention = layer.self_attention
         heads = attention.num_key_value_heads
         shapes = ((batch_size, heads, 0, width) for width in (attention.key_dim, attention.value_dim))
         return KeyValues(*(ops.zeros(shape, self.compute_dtype) for shape in shapes))
 
-    def _project(self, memory: Memory, layer: DecoderLayer) -> KeyValues:
+    def _project_memory(self, memory: Memory, layer: DecoderLayer) -> KeyValues:
         """The memory's keys and values. They come from `call`, with a blank query, so an override applies."""
         batch, length = ops.shape(memory.mask)
         cache = AttentionCache(None, False, over_keys(memory.mask), (arange(1)[None], arange(length)[None]))

@@ -68,7 +68,7 @@ def _mix(x: Tensor) -> Tensor:
 
 def _fold(x: Tensor, bits: int) -> Tensor:
     shifted = ops.right_shift(x, _word(bits))
-    if _WORD == "int32":  # whose shift copies the sign
+    if _WORD == "int32":  # a signed shift copies the sign bit
         shifted = ops.bitwise_and(shifted, _word(2 ** (32 - bits) - 1))
     return ops.bitwise_xor(x, shifted)
 

@@ -1,13 +1,17 @@
-"""The embedding, and the output layer that shares its matrix (section 3.4)."""
+"""The embedding, the output layer that shares its matrix (section 3.4), and checks of ids."""
 
+from collections.abc import Collection
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_transformer.checks import check_size
+from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Shape, Tensor, register
-from keras_transformer.layers.ids import unless_wrong
+
+_ID_RULE = "Each must be a whole number from 0 to {:,}."
 
 
 @register
@@ -24,7 +28,7 @@ class TokenEmbedding(keras.layers.Layer):
     def __init__(
         self, vocab_size: int, d_model: int, pad_id: int | None = 0, scale: bool = True, **kwargs: Any
     ) -> None:
-        # No autocast: ids that Keras hands over as float32 would not survive bfloat16.
+        # Keras may hand ids over as float32, and casting those to bfloat16 would round them.
         super().__init__(**{**kwargs, "autocast": False})
         check_size("vocab_size", vocab_size)
         check_size("d_model", d_model)
@@ -49,7 +53,7 @@ class TokenEmbedding(keras.layers.Layer):
         return ops.cast(vectors * self.d_model**0.5 if self.scale else vectors, self.compute_dtype)
 
     def _rows(self, ids: Tensor) -> Tensor:
-        checked = ops.cast(unless_wrong("inputs", ids, self.vocab_size, self.pad_id), self.table.dtype)
+        checked = ops.cast(nan_if_no_id("inputs", ids, self.vocab_size, self.pad_id), self.table.dtype)
         rows = ops.clip(ops.cast(ids, "int32"), -self.vocab_size, self.vocab_size - 1)
         return ops.take(self.table, rows, axis=0) * ops.expand_dims(checked, -1)
 
@@ -68,3 +72,52 @@ class TokenEmbedding(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         names = ("vocab_size", "d_model", "pad_id", "scale")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+
+def check_ids(name: str, ids: Any, size: int, padding: Collection[int | None] = ()) -> None:
+    """Refuse a number that is no id, which would silently pick some other row of a table.
+
+    The values must be known. Those in `padding` may lie outside the vocabulary, as -1 does.
+    """
+    values = np.asarray(ids)
+    if values.dtype.kind in "SUO":
+        raise UserError(f"The {name} are not numbers. Turn text into ids with a tokenizer first.")
+    allowed = np.isin(values, [one for one in padding if one is not None])
+    wrong = values[~(allowed | ((values >= 0) & (values < size) & (values == np.floor(values))))]
+    if wrong.size:
+        raise UserError(
+            f"The {name} hold {str(wrong[0]).removesuffix('.0')}, which is no id. {_ID_RULE.format(size - 1)}"
+        )
+
+
+def nan_if_no_id(name: str, ids: Tensor, size: int, pad_id: int | None) -> Tensor:
+    """`check_ids` for a tensor. Compiled code cannot raise, so it gets a factor: 1, or NaN at a bad id."""
+    if _is_known(ids):
+        check_ids(name, ops.convert_to_numpy(ids), size, [pad_id])
+        return ops.ones(ops.shape(ids), "float32")
+    whole = ops.cast(ids, "int32")
+    right = (whole >= 0) & (whole < size) & ops.equal(ops.cast(whole, ids.dtype), ids)
+    right = right if pad_id is None else right | ops.equal(whole, pad_id)
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        if not tf.__internal__.get_enclosing_xla_context():
+            first = tf.boolean_mask(ids, ~right)[:1]
+            tf.Assert(
+                tf.reduce_all(right),
+                [f"The {name} hold a number that is no id. {_ID_RULE.format(size - 1)}", first],
+            )
+    return ops.where(right, 1.0, np.nan)
+
+
+def _is_known(x: Tensor) -> bool:
+    """Whether `x` has values, or only stands for them while a function is traced."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return not isinstance(x, jax.core.Tracer)
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return bool(tf.executing_eagerly())
+    return not getattr(x, "is_meta", False)

@@ -1,7 +1,7 @@
 """The encoder (section 3.1, and the left half of figure 1)."""
 
 from keras_transformer.layers.blocks import Stack, TransformerBlock
-from keras_transformer.layers.common import Shape, Tensor, register
+from keras_transformer.layers.common import Shape, Tensor, pair_of, register
 
 
 @register
@@ -9,7 +9,7 @@ class EncoderLayer(TransformerBlock):
     """Self-attention, then a feed-forward network."""
 
     def build(self, inputs_shape: Shape) -> None:
-        self.self_attention = self._self_attention(inputs_shape)
+        self.self_attention = self._attention("self_attention", inputs_shape)
         self.self_attention_residual = self._residual("self_attention", inputs_shape)
         self.feed_forward = self._feed_forward(inputs_shape)
         self.feed_forward_residual = self._residual("feed_forward", inputs_shape)
@@ -25,22 +25,30 @@ class EncoderLayer(TransformerBlock):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Tensor:
-        """`mask` `[B, T]` marks padding, `attention_mask` is `[B, T, T]`, the rest goes to `attend`."""
-        x = self.self_attention_residual.branch(inputs)
-        update, scores = self._attend(
-            self.self_attention,
-            return_attention_scores,
-            x,
-            x,
+        """`mask` `[B, T]` is true at real positions, and `attention_mask` `[B, T, T]` at allowed pairs.
+
+        `positions` `[B, T]` and `bias` go to `attend`.
+        """
+        x = inputs
+
+        y = self.self_attention_residual.sublayer_input(x)
+        y = self.self_attention(
+            y,
+            y,
             value_mask=mask,
             attention_mask=attention_mask,
             bias=bias,
-            positions=None if positions is None else (positions, positions),
+            positions=pair_of(positions, positions),
+            return_attention_scores=return_attention_scores,
             training=training,
         )
-        x = self.self_attention_residual(inputs, update, training=training)
-        update = self.feed_forward(self.feed_forward_residual.branch(x), training=training)
-        x = self.feed_forward_residual(x, update, training=training)
+        y, scores = y if return_attention_scores else (y, None)
+        x = self.self_attention_residual(x, y, training=training)
+
+        y = self.feed_forward_residual.sublayer_input(x)
+        y = self.feed_forward(y, training=training)
+        x = self.feed_forward_residual(x, y, training=training)
+
         return (x, scores) if return_attention_scores else x
 
 
@@ -71,6 +79,7 @@ class Encoder(Stack):
                 x, **context, bias=bias, return_attention_scores=return_attention_scores, training=training
             )
             if return_attention_scores:
-                x, own_scores = x
-                scores.append(own_scores)
-        return (self._finish(x), scores) if return_attention_scores else self._finish(x)
+                x, layer_scores = x
+                scores.append(layer_scores)
+        x = self._normalize_output(x)
+        return (x, scores) if return_attention_scores else x

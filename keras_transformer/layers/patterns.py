@@ -17,22 +17,21 @@ def choose_pattern(
     query: Tensor, value: Tensor, masks: Masks, causal: bool, window: int | None, positions: Positions | None
 ) -> "Pattern":
     """The pattern for `query` `[B, T, D]` and `value` `[B, S, D]`. Positions count up from 0 if not given."""
-    rows, columns = counted_positions(query, value)
+    rows, columns = arange(ops.shape(query)[1])[None], arange(ops.shape(value)[1])[None]
     positions = positions or (rows, columns)
     if window is not None:
         return WindowPattern(query, value, masks, causal, window, positions)
-    return FullPattern([*masks, _not_later(rows, columns) if causal else None], positions)
-
-
-def counted_positions(query: Tensor, value: Tensor) -> Positions:
-    """0, 1, 2, ... for both, as `[1, T]` and `[1, S]`."""
-    return arange(ops.shape(query)[1])[None], arange(ops.shape(value)[1])[None]
+    return FullPattern([*masks, _not_later(rows, columns) if causal else None], positions, positions)
 
 
 class FullPattern:
-    """Every query meets every key, and the masks hide some pairs."""
+    """Every query is scored against every key, and the masks hide some pairs.
 
-    def __init__(self, masks: Masks, positions: Positions) -> None:
+    `positions` are those of the queries and of all keys. `input_positions` leave out the keys in a cache.
+    """
+
+    def __init__(self, masks: Masks, positions: Positions, input_positions: Positions) -> None:
+        self.input_positions = input_positions
         self._mask, self._positions = combine_masks(*map(_over_heads, masks)), positions
 
     def apply(
@@ -47,7 +46,7 @@ class FullPattern:
 
 
 class WindowPattern:
-    """A query meets only the keys near it, so that the cost is linear in length.
+    """A query is scored only against the keys near it, so that the cost is linear in length.
 
     The T queries are cut into C blocks of L neighbours, and each block is paired with the W keys that any of
     them can reach. Every block then goes through `attend` as a row of its own: scores are `[B * C, H, L, W]`.
@@ -56,8 +55,9 @@ class WindowPattern:
     def __init__(
         self, query: Tensor, value: Tensor, masks: Masks, causal: bool, window: int, positions: Positions
     ) -> None:
+        self.input_positions = positions
         (self._batch, self._queries), self._keys = ops.shape(query)[:2], ops.shape(value)[1]
-        self._count = abs(self._queries - 1) // max(window, _SMALLEST_BLOCK) + 1  # 1 for no queries too
+        self._count = abs(self._queries - 1) // max(window, _SMALLEST_BLOCK) + 1  # at least 1
         self._length = (self._queries + self._count - 1) // self._count
         self._width = _smaller(self._length + window * (1 if causal else 2), self._keys)
         firsts = arange(self._count)[:, None] * self._length
@@ -114,7 +114,7 @@ class WindowPattern:
         return x[:, :, : self._queries]
 
     def _pairs(self, x: Tensor) -> Tensor:
-        """What broadcasts to `[B, H, T, S]`, as what broadcasts to `[B, H, C, L, W]`."""
+        """Cut a mask or bias `[B, H, T, S]` to the pairs in reach, `[B, H, C, L, W]`. Any axis may be 1."""
         x = ops.convert_to_tensor(x)[(None,) * (4 - len(x.shape))]
         rows = self._rows[:, :1] if x.shape[2] == 1 else self._rows
         return _pick(x, rows[:, :, None], self._columns[:, None, :])
@@ -152,5 +152,5 @@ def _pick(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def _smaller(a: Any, b: Any) -> Any:
-    """A size that is known stays a Python integer, as JAX needs."""
+    """The minimum of two sizes. If both are known it is a Python integer, which JAX needs for a shape."""
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else ops.minimum(a, b)

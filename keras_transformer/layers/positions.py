@@ -1,4 +1,4 @@
-"""Positional encoding (section 3.5), and T5's replacement for it."""
+"""Positional encoding (section 3.5), and two later replacements: T5's relative bias and rotary positions."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import POSITION_KINDS, distance_buckets, sinusoids_of
+from keras_transformer.hyperparameters import POSITION_KINDS, distance_buckets, rotation, sinusoids_of
 from keras_transformer.layers.common import Shape, Tensor, arange, on_device, register
 
 
@@ -32,7 +32,7 @@ class PositionalEncoding(keras.layers.Layer):
 
     def build(self, input_shape: Shape) -> None:
         if self.kind == "learned":
-            # As strong as the sinusoids would be, beside embeddings of deviation 1.
+            # The table starts with the same variance as the sinusoids.
             self.table = self.add_weight(
                 shape=(self.max_positions, input_shape[-1]),
                 initializer=keras.initializers.RandomNormal(stddev=0.5**0.5),
@@ -88,3 +88,15 @@ class RelativeBias(keras.layers.Layer):
         offsets = ops.clip(offsets, -self.max_distance, self.max_distance)
         buckets = ops.take(on_device(self._bucket_of), offsets + self.max_distance)
         return ops.transpose(ops.take(self.table, buckets, axis=0), (0, 3, 1, 2))
+
+
+def rotate(x: Tensor, positions: Tensor) -> Tensor:
+    """Rotary positions (Su et al. 2021): rotate each (x[2i], x[2i + 1]) by position / 10000^(2i / d).
+
+    `x` is `[B, H, T, d]`, and `positions` `[B or 1, T]`. The product of a query and a key that are rotated
+    like this depends on their positions only through the distance between them.
+    """
+    rates, partners, signs = rotation(x.shape[-1])
+    angles = ops.cast(positions, "float32")[:, None, :, None] * rates
+    cosines, sines = ops.cast(ops.cos(angles), x.dtype), ops.cast(ops.sin(angles) * signs, x.dtype)
+    return x * cosines + ops.take(x, partners, axis=-1) * sines

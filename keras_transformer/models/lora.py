@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization.keras_compat import all_layers, frozen_kernel
+from keras_transformer.optimization.keras_compat import all_layers, change_class, frozen_kernel
 
 
 class AdaptedDense(keras.layers.Dense):
@@ -19,12 +19,12 @@ class AdaptedDense(keras.layers.Dense):
         return self.activation(x + self.bias if self.use_bias else x)
 
     def save_own_variables(self, store: Any) -> None:
-        """Keeps A and B. Keras would merge them, and load both as zeros, from which they can never learn."""
+        """Store A and B. Keras would merge them, and load both as zeros, from which they can never learn."""
         for index, weight in enumerate(self._in_stored_order()):
             store[str(index)] = weight
 
     def load_own_variables(self, store: Any) -> None:
-        """A file with no adapter gives the kernel, and an adapter that adds nothing yet."""
+        """If the file has no adapter, load its kernel and start with an adapter that adds nothing."""
         self.lora_kernel_b.assign(ops.zeros_like(self.lora_kernel_b))
         for index, weight in enumerate(self._in_stored_order()[: len(store.keys())]):
             weight.assign(store[str(index)])
@@ -34,7 +34,7 @@ class AdaptedDense(keras.layers.Dense):
         return [frozen_kernel(self), *bias, self.lora_kernel_a, self.lora_kernel_b]
 
     def quantize(self, *args: Any, **kwargs: Any) -> None:
-        self.__class__ = keras.layers.Dense  # Keras skips a subclass
+        change_class(self, keras.layers.Dense)  # Keras refuses to quantise a subclass
         self.quantize(*args, **kwargs)
 
 
@@ -45,7 +45,7 @@ def enable_lora(model: keras.Layer, rank: int) -> None:
     for layer in all_layers(model):
         if type(layer) is keras.layers.Dense:
             layer.enable_lora(rank)
-            layer.__class__ = AdaptedDense  # a built model cannot take a new layer in this one's place
+            change_class(layer, AdaptedDense)
 
 
 def is_adapter(weight_name: str) -> bool:

@@ -1,7 +1,7 @@
 """A model folder's content without Keras: its settings and tokenizers, and its weights as arrays."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
 
@@ -88,7 +88,7 @@ class ModelInfo:
         """The manifest's settings, and the content of each file by its role."""
         settings = {
             **self.directions.as_record(),
-            "config": self.config.as_stored(),
+            "config": asdict(self.config),
             "attention": self.attention,
             "search": {name: value for name, value in self.search.items() if value is not None},
             "history": {"parent": None, **self.history},

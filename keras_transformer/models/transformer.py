@@ -1,5 +1,6 @@
 """The Transformer (section 3, figure 1)."""
 
+import dataclasses
 import random
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from keras_transformer.artifacts import TRANSFORMER_FORMAT
 from keras_transformer.checks import check_size
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import EXTRA_LENGTH
+from keras_transformer.layers.base import quantize_projections, quantized_projections
 from keras_transformer.layers.blocks import AttentionClass, attention_class, attention_name
 from keras_transformer.layers.cache import Cache, PrefixCache
 from keras_transformer.layers.common import (
@@ -23,7 +25,6 @@ from keras_transformer.layers.common import (
     with_keras_mask,
 )
 from keras_transformer.layers.decoder import Decoder
-from keras_transformer.layers.dense import quantize_projections, quantized_projections
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.encoder import Encoder
@@ -292,7 +293,7 @@ class Transformer(SequenceModel):
     def get_config(self) -> dict[str, Any]:
         return {
             "format_version": TRANSFORMER_FORMAT.version,
-            "config": self.config.as_stored(),
+            "config": dataclasses.asdict(self.config),
             "attention": attention_name(self.attention_class),
             "seed": self.seed,
             "name": self.name,

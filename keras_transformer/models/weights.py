@@ -10,7 +10,12 @@ from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
 from keras_transformer.models.lora import is_adapter, merge_adapters
 from keras_transformer.models.weights_file import Weights
-from keras_transformer.optimization.keras_compat import all_layers, dequantized_kernel, own_strategy
+from keras_transformer.optimization.keras_compat import (
+    all_layers,
+    change_class,
+    dequantized_kernel,
+    own_strategy,
+)
 
 AnyModel = TypeVar("AnyModel", bound=keras.Model)
 
@@ -58,7 +63,7 @@ def read_weights(model: keras.Layer) -> Arrays:
 
 
 def plain_weights(model: keras.Layer) -> Arrays:
-    """As an ordinary model holds them: in floats, and with what `enable_lora` added merged in."""
+    """The weights as an ordinary model holds them: in floats, and with any adapters merged in."""
     # Keras's own `enable_lora` takes a `lora_alpha`, which scales the adapter. Fold that into B first.
     adapted = [layer for layer in all_layers(model) if getattr(layer, "lora_enabled", False)]
     scales = {id(layer.lora_kernel_b): layer.lora_alpha / layer.lora_rank for layer in adapted}
@@ -74,7 +79,7 @@ def plain_weights(model: keras.Layer) -> Arrays:
 
 
 def weights_to_store(model: keras.Layer) -> Arrays:
-    """`plain_weights`, to be read only. On a CPU, those of an ordinary model share its memory.
+    """`plain_weights` for reading only. On a CPU, those of an ordinary model share its memory.
 
     They stay as they are if the model changes: the backend copies a buffer that another holds before writing.
     """
@@ -86,7 +91,7 @@ def weights_to_store(model: keras.Layer) -> Arrays:
 
 
 def assign_weights(variables: Mapping[str, keras.Variable], arrays: Weights) -> None:
-    """Set every variable, from every array: nothing is skipped and nothing keeps its initial value."""
+    """Set every variable from its array. A name that only one side has is an error."""
     if odd := sorted(set(variables) ^ set(arrays)):
         raise UserError(f"The weights do not fit the model: only one of them has {', '.join(odd[:3])}.")
     for name, variable in variables.items():
@@ -99,7 +104,7 @@ def assign_weights(variables: Mapping[str, keras.Variable], arrays: Weights) -> 
 def plain_model(model: AnyModel) -> AnyModel:
     """A `Transformer` or `Bert` as an export needs it: in float32, on one device, and without adapters.
 
-    That is a copy, unless `model` is already so.
+    The result is a copy, unless `model` needs no change.
     """
     adapted = any(map(is_adapter, named_weights(model))) or _quantized_layers(model)
     if model.compute_dtype == "float32" and own_strategy(model) is None and not adapted:
@@ -110,8 +115,8 @@ def plain_model(model: AnyModel) -> AnyModel:
     for name in ("lora_rank", "quantized"):
         config.pop(name, None)
     if "attention" in config:
-        config["attention"] = model.attention_class  # which need not be registered under its name
+        config["attention"] = model.attention_class  # the class need not be registered
     copy = ours.from_config(config)
-    copy.__class__ = type(model)
+    change_class(copy, type(model))
     assign_weights(named_weights(copy), plain_weights(model))
     return copy

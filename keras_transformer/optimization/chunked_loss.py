@@ -12,7 +12,7 @@ import keras
 from keras import ops
 
 from keras_transformer.layers.common import Tensor
-from keras_transformer.layers.ids import unless_wrong
+from keras_transformer.layers.embedding import nan_if_no_id
 from keras_transformer.optimization import keras_compat
 from keras_transformer.optimization.losses import SequenceLoss, cross_entropy, per_token, real_tokens
 from keras_transformer.optimization.metrics import TokenAccuracy, is_highest
@@ -39,7 +39,7 @@ class ChunkedObjective(Objective):
         hidden = _up_to_output_layer(model)(x, training=True)
         loss, count = model.loss, ops.sum(real_tokens(y, model.config.pad_id))
         ignored = -1 if loss.pad_id is None else loss.pad_id
-        weights = real_tokens(y, loss.pad_id) * unless_wrong("targets", y, model.config.output_size, ignored)
+        weights = real_tokens(y, loss.pad_id) * nan_if_no_id("targets", y, model.config.output_size, ignored)
         if sample_weight is not None:
             weights = weights * per_token(sample_weight)
         # The gradient must pass through float16 at the size for which the loss scale was chosen.

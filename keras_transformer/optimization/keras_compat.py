@@ -1,7 +1,11 @@
-"""Every use of a private Keras name. setup.cfg caps Keras at the minor version that this was tested with."""
+"""Private names of Keras and TensorFlow, and the ways in which we alter a layer that is already built.
 
-from collections.abc import Mapping, Sequence
+setup.cfg caps Keras at the minor version that this was tested with.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import keras
@@ -59,6 +63,27 @@ def copy_sharing_weights(layer: AnyLayer) -> AnyLayer:
 def replace_part(copy: keras.Layer, name: str, part: Any) -> None:
     """Set an attribute without Keras's tracking, which refuses new layers in one that is built."""
     vars(copy)[name] = part
+
+
+def wrap_method(copy: keras.Layer, name: str, wrapper: Callable) -> None:
+    """Replace a method of this one layer by `wrapper`, which gets the original as its first argument."""
+    replace_part(copy, name, partial(wrapper, getattr(copy, name)))
+
+
+def change_class(layer: keras.Layer, cls: type) -> None:
+    """Make a built layer an instance of a related class. No other code assigns to `__class__`.
+
+    Keras lets no new layer into a built model. Replacing methods would not do either, because they would stay
+    bound to this layer in a `copy_sharing_weights`.
+    """
+    layer.__class__ = cls
+
+
+def has_onednn() -> bool:
+    """Whether TensorFlow uses oneDNN's kernels on this CPU."""
+    from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+
+    return bool(IsMklEnabled())
 
 
 class SampleBuiltModel(keras.Model):
@@ -153,7 +178,7 @@ def for_one_device(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Op
 
 
 class PartialAdam(keras.optimizers.Adam):
-    """Adam, except for the weights that a subclass `takes`. Those have a momentum, and no velocity."""
+    """Adam, except for the weights that a subclass `takes`. Those have a momentum, but no velocity."""
 
     def takes(self, weight: keras.Variable) -> bool:
         raise NotImplementedError

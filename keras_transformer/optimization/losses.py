@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_transformer.checks import check_rate
 from keras_transformer.layers.common import Tensor, arange, on_device, register
-from keras_transformer.layers.ids import unless_wrong
+from keras_transformer.layers.embedding import nan_if_no_id
 
 _thread = threading.local()  # tf.distribute traces each replica in a thread of its own
 
@@ -36,7 +36,7 @@ class SequenceLoss(keras.losses.Loss):
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None) -> Tensor:
         y_true, padding = ops.convert_to_tensor(y_true), -1 if self.pad_id is None else self.pad_id
-        losses = self.call(y_true, y_pred) * unless_wrong("targets", y_true, y_pred.shape[-1], padding)
+        losses = self.call(y_true, y_pred) * nan_if_no_id("targets", y_true, y_pred.shape[-1], padding)
         if sample_weight is not None:
             losses = losses * per_token(sample_weight)
         real = real_tokens(y_true, self.pad_id)

@@ -13,7 +13,7 @@ from keras.optimizers import Optimizer
 
 from keras_transformer.errors import UserError
 from keras_transformer.layers.common import Tensor, with_keras_mask
-from keras_transformer.layers.ids import check_ids
+from keras_transformer.layers.embedding import check_ids
 from keras_transformer.optimization import keras_compat
 from keras_transformer.optimization.losses import real_tokens, replica_count, symmetric_kl, without_all_reduce
 

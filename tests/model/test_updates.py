@@ -413,9 +413,9 @@ def test_jaxs_fused_attention_gives_equation_1():
     script = """
 import jax, numpy as np
 from keras import ops
-from keras_transformer.layers import ScaledDotProductAttention, fused
+from keras_transformer.layers import ScaledDotProductAttention, attention
 from tests.model import paper
-fused._on_jax_gpu = lambda: True
+attention._on_jax_gpu = lambda: True
 rng = np.random.default_rng(0)
 query, key, value = (ops.cast(rng.normal(size=(2, 3, length, 8)), "bfloat16") for length in (8, 16, 16))
 mask = rng.random((2, 1, 8, 16)) < 0.6

@@ -1,27 +1,33 @@
-"""A step's operations in the forms that TensorFlow's CPU kernels run fastest, and layers that use them.
+"""A step's operations in the forms that TensorFlow's CPU kernels run fastest, and how layers get them.
 
-The engine swaps those layers into its own copy of a model, made by `copy_sharing_weights`. None of them
+The engine replaces single methods in its own copy of a model, made by `copy_sharing_weights`. Nothing here
 repeats the model's wiring, and a user's override of `call` or `attend` still applies.
 """
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from keras_transformer.layers.attention import MultiHeadAttention, ScaledDotProductAttention
 from keras_transformer.layers.embedding import TokenEmbedding
 from keras_transformer.layers.patterns import Pattern
-from keras_transformer.optimization.keras_compat import AnyLayer, copy_sharing_weights, replace_part
+from keras_transformer.optimization.keras_compat import (
+    AnyLayer,
+    copy_sharing_weights,
+    has_onednn,
+    replace_part,
+    wrap_method,
+)
 
 Product = Callable[[tf.Tensor], tf.Tensor]  # x W + b, for `[N, D]`
 
 _FEW_ROWS = 5
-_SLAB = 32_768  # weights that stay in a core's cache while every hypothesis meets them
+_SLAB = 32_768  # this many weights stay in a core's cache while all rows are multiplied by them
 
 
 def on_eigen() -> bool:
@@ -29,7 +35,7 @@ def on_eigen() -> bool:
 
     Eigen repacks both matrices for every product and takes a batch's one by one, unless one is a vector.
     """
-    return not IsMklEnabled()
+    return not has_onednn()
 
 
 def by_rows(a: tf.Tensor, b: tf.Tensor, transposed: bool) -> tf.Tensor:
@@ -64,7 +70,7 @@ def in_bfloat16(kernel: np.ndarray, bias: np.ndarray) -> Product:
 
 
 def faster_dtype() -> str:
-    """bfloat16 if this processor multiplies it natively. Emulated, it takes several times as long."""
+    """bfloat16 if this processor multiplies it natively, or else float32, since emulating it is slow."""
 
     def seconds(dtype: str) -> float:
         x, kernel, times = tf.ones([128, 512], dtype), tf.ones([512, 2048], dtype), []
@@ -78,43 +84,29 @@ def faster_dtype() -> str:
         return min(("float32", "bfloat16"), key=seconds)
 
 
-def mix_in(layer: keras.Layer, mixin: type, **parts: Any) -> None:
-    """Put the methods of `mixin` in front of the layer's own, and give it the attributes that they need."""
-    layer.__class__ = type(mixin.__name__, (mixin, type(layer)), {})
-    for name, part in parts.items():
-        replace_part(layer, name, part)
-
-
 def engine_copy(model: AnyLayer) -> AnyLayer:
-    """A copy of a `Transformer` or a `Bert` for a graph in which ids come from its own tokenizer."""
+    """A copy of a `Transformer` or a `Bert` that does not check its ids, which come from its tokenizer."""
     copy = copy_sharing_weights(model)
     for part in vars(copy).values():
         if isinstance(part, TokenEmbedding):
-            mix_in(part, TrustingEmbedding)
+            replace_part(part, "_rows", partial(_unchecked_rows, part.table))
     return copy
 
 
-class TrustingEmbedding(TokenEmbedding):
-    """Leaves out the check of its ids."""
-
-    def _rows(self, ids: tf.Tensor) -> tf.Tensor:
-        return keras.ops.take(self.table, tf.cast(ids, "int32"), axis=0)
+def _unchecked_rows(table: keras.Variable, ids: tf.Tensor) -> tf.Tensor:
+    return keras.ops.take(table, tf.cast(ids, "int32"), axis=0)
 
 
-class TunedDense(keras.layers.Dense):
-    """Computes x W + b with `product`, which holds the weights in the form that multiplies fastest."""
-
-    product: Callable[[tf.Tensor], tf.Tensor]
-
-    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return self.activation(self.product(inputs))
+def use_product(dense: keras.layers.Dense, product: Product) -> None:
+    """Compute x W + b with `product`, which holds the weights in the form that multiplies fastest."""
+    replace_part(dense, "call", lambda inputs, training=None: dense.activation(product(inputs)))
 
 
-class RowwiseAttention(ScaledDotProductAttention):
-    """Gives each query a leading dimension of its own, which makes all products matrix times vector."""
+def attend_by_rows(layer: ScaledDotProductAttention) -> None:
+    """Give each query a leading dimension of its own, which makes every product matrix times vector."""
 
     def call(
-        self,
+        original: Callable,
         query: tf.Tensor,
         key: tf.Tensor,
         value: tf.Tensor,
@@ -128,33 +120,51 @@ class RowwiseAttention(ScaledDotProductAttention):
             None if x is None else tf.expand_dims(x, -2) for x in (query, attention_mask, bias, key_mask)
         )
         key, value = tf.expand_dims(key, -3), tf.expand_dims(value, -3)
-        both = super().call(query, key, value, attention_mask, bias, key_mask, True, training)
+        both = original(query, key, value, attention_mask, bias, key_mask, True, training)
         output, weights = (tf.squeeze(x, -2) for x in both)
         return (output, weights) if return_attention_scores else output
 
-
-class PlainlyTransposing(MultiHeadAttention):
-    """Transposes its floats as integers, which oneDNN leaves alone: it sets up for longer than this takes."""
-
-    def _swap_heads_and_positions(self, x: tf.Tensor) -> tf.Tensor:
-        as_integers = tf.bitcast(x, f"int{8 * x.dtype.size}")
-        return tf.bitcast(super()._swap_heads_and_positions(as_integers), x.dtype)
+    wrap_method(layer, "call", call)
 
 
-class RecordingAttention(MultiHeadAttention):
-    """Keeps its weights. Asking `call` for them would change what a user's override gets from `super()`."""
+def transpose_as_integers(layer: MultiHeadAttention) -> None:
+    """oneDNN takes longer to set up a transpose of floats than to run it, but it leaves integers alone."""
 
-    recorded: list[tf.Tensor]
+    def swap(original: Callable, x: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(original(tf.bitcast(x, f"int{8 * x.dtype.size}")), x.dtype)
 
-    def _attend_in(self, pattern: Pattern, *args: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        heads, weights = super()._attend_in(pattern, *args)
-        if weights is not None:
-            self.recorded.append(pattern.all_weights(weights))
-        return heads, weights
+    wrap_method(layer, "_swap_heads_and_positions", swap)
 
 
 def record_weights(layer: MultiHeadAttention) -> list[tf.Tensor]:
-    """A list to which each later call of `layer` adds its attention weights `[B, H, T, S]`."""
+    """A list to which each later call of `layer` adds its attention weights `[B, H, T, S]`.
+
+    Asking `call` for the weights would change what a user's override gets from `super()`.
+    """
+    patterns: list[Pattern] = []
     recorded: list[tf.Tensor] = []
-    mix_in(layer, RecordingAttention, recorded=recorded)
+
+    def choose_pattern(original: Callable, *args: Any) -> Pattern:
+        patterns.append(original(*args))
+        return patterns[-1]
+
+    def attend(original: Callable, *args: Any, **kwargs: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        heads, weights = original(*args, **kwargs)
+        if patterns and weights is not None:
+            recorded.append(patterns.pop().all_weights(weights))
+        return heads, weights
+
+    wrap_method(layer, "_pattern", choose_pattern)
+    wrap_method(layer, "attend", attend)
     return recorded
+
+
+def mix_in(layer: keras.Layer, tune: Callable, **parts: Any) -> None:  # FORWARDER
+    tune(layer, **parts)
+
+
+TunedDense, RowwiseAttention, PlainlyTransposing = (
+    use_product,
+    attend_by_rows,
+    transpose_as_integers,
+)  # FORWARDER
