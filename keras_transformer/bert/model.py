@@ -45,7 +45,7 @@ class Bert(BertTrainer):
 
     Args:
         vocabulary: the WordPiece pieces in the order of their ids, or the path of a `vocab.txt`.
-        seed: of the dropout masks in `fit`; drawn at random if not given.
+        seed: fixes the dropout masks in `fit`; drawn at random if not given.
         **settings: fields of `BertConfig`.
     """
 

@@ -11,11 +11,10 @@ from keras_transformer.bert.config import MARKS, SETTINGS, BertConfig, Vocabular
 from keras_transformer.checks import check_choice, check_size
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.models.weights import assign_weights, named_weights
-from keras_transformer.pretrained.mapping import Source, map_weights, tied_name
 from keras_transformer.pretrained.published import PublishedModel
-from keras_transformer.pretrained.tensors import Tensors
+from keras_transformer.pretrained.tensors import Tensors, TensorSource, map_weights, tied_name
 
-# Their names for settings, and ours.
+# Hugging Face's name for each setting, and ours.
 _SETTINGS = {
     "vocab_size": "vocab_size",
     "num_hidden_layers": "num_layers",
@@ -29,7 +28,7 @@ _SETTINGS = {
     "max_position_embeddings": "max_positions",
     "type_vocab_size": "num_segments",
 }
-# Of the other names, some mean another function to Keras: its leaky_relu has another slope.
+# Other names may mean a different function in Keras, whose leaky_relu has another slope.
 _ACTIVATIONS = ("gelu", "relu", "swish")
 _TEXT_SETTINGS = {
     "do_lower_case": "lower_case",
@@ -102,7 +101,7 @@ def load_published(
 
     wanted = [head for head in _HEADS if hasattr(bert, head)]
     new = [head for head in wanted if head not in has]
-    tensors.ignore(r"(bert\.)?embeddings\.position_ids")  # which holds only 0, 1, 2, ...
+    tensors.ignore(r"(bert\.)?embeddings\.position_ids")  # it holds only 0, 1, 2, ...
     tensors.ignore(*(pattern for head, pattern in _HEADS.items() if head in new or head not in wanted))
     _load_weights(bert, tensors, new)
     if len(pieces) < bert.config.vocab_size:
@@ -170,7 +169,7 @@ def _load_weights(bert: keras.Model, tensors: Tensors, new_parts: list[str]) -> 
             "word_head.bias": ["cls.predictions.bias", "cls.predictions.decoder.bias"],
         }
     advice = "Bert ties them. Pass masked_words=False to load it without that head."
-    special = {ours: Source(tied_name(tensors, names, advice)) for ours, names in tied.items()}
+    special = {ours: TensorSource(tied_name(tensors, names, advice)) for ours, names in tied.items()}
     variables = {
         name: one for name, one in named_weights(bert).items() if name.split(".")[0] not in new_parts
     }

@@ -1,1 +1,1 @@
-"""The Transformer, its configuration, and its weights by name."""
+"""The Transformer, its config, LoRA, and a model folder to and from Keras."""

@@ -19,7 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "base": {},
     "big": {"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3},
 }
-# The encoder runs once for a sentence and the decoder once for a subword (Kasai et al. 2021).
+# A shallow decoder is fast, because it runs once a subword and the encoder only once (Kasai et al. 2021).
 PRESETS["student"] = {**PRESETS["tiny"], "num_layers": 6, "num_decoder_layers": 2}
 VOCAB_SIZES = {"tiny": 4000, "small": 8000, "base": 37000, "big": 37000, "student": 4000}
 
@@ -40,7 +40,7 @@ class TransformerConfig(LayerOptions):
     max_distance: int = 128  # from here on, all relative positions share a bucket
     output_bias: bool = False
     tie_embeddings: bool = True  # whether the output layer shares the decoder's embedding matrix
-    scale_embeddings: bool = True  # whether they are multiplied by sqrt(d_model)
+    scale_embeddings: bool = True  # whether embeddings are multiplied by sqrt(d_model)
     embedding_norm: bool = False  # whether the sum of embeddings and positions is normalised, as in BART
     pad_id: int = 0
     bos_id: int = 2  # the decoder's first input
@@ -56,9 +56,9 @@ class TransformerConfig(LayerOptions):
         check_rate("label_smoothing", self.label_smoothing)
         check_choice("positions", self.positions, (*POSITION_KINDS, "relative", "rotary", "absent"))
         if self.positions == "rotary":
-            rotation(self.head_widths(self.d_model)[0])  # checks the width
+            rotation(self.head_widths(self.d_model)[0])  # raises for an odd width
         if self.positions == "fairseq":
-            sinusoids_of(self.positions, self.d_model)  # likewise
+            sinusoids_of(self.positions, self.d_model)  # raises for an odd width
         check_buckets(self.relative_buckets, self.max_distance)
         for name in ("output_bias", "tie_embeddings", "scale_embeddings", "embedding_norm"):
             check_flag(name, getattr(self, name))
@@ -78,7 +78,7 @@ class TransformerConfig(LayerOptions):
 
     @property
     def output_size(self) -> int:
-        """V of the logits."""
+        """V, the size of the vocabulary that the logits cover."""
         return self.target_vocab_size or self.vocab_size
 
     @property
@@ -88,12 +88,12 @@ class TransformerConfig(LayerOptions):
 
     @property
     def masks_pad(self) -> bool:
-        """Whether the engines leave padding out of the softmax, as for OPUS-MT, known by these options.
+        """Whether the engines leave padding out of the softmax. Only OPUS-MT has these options.
 
-        Marian has no such piece. The checkpoints have it untrained, and its logit is often the largest.
+        Marian has no padding token, so its row in a checkpoint is untrained and often has the largest logit.
         """
         return self.positions == "sines_then_cosines" and self.output_bias and self.pad_id == self.bos_id
 
     def most_pieces(self, limit: int) -> int:
-        """`limit`, or less if the model cannot take so many pieces and a mark."""
+        """`limit`, or less if the learned positions cannot hold that many subwords and a special token."""
         return limit if self.position_limit is None else min(limit, self.position_limit - 1)

@@ -7,10 +7,9 @@ from keras_transformer import artifacts
 from keras_transformer.artifacts import Record
 from keras_transformer.languages.directions import Directions
 from keras_transformer.layers.blocks import attention_name
-from keras_transformer.models.stored import ModelInfo, read_folder
+from keras_transformer.models.stored import ModelInfo, Weights, read_folder
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights, weights_to_store
-from keras_transformer.models.weights_file import Weights
 from keras_transformer.text.tokenizer import Tokenizer
 
 

@@ -1,31 +1,54 @@
 """A model folder's content without Keras: its settings and tokenizers, and its weights as arrays."""
 
-from collections.abc import Callable, Mapping
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeAlias
 
+import numpy as np
 import safetensors.numpy
 
 from keras_transformer import artifacts
 from keras_transformer.artifacts import Arrays, Content, Record
 from keras_transformer.checks import check_amount, check_flag, check_names, check_size
 from keras_transformer.errors import UserError
+from keras_transformer.hyperparameters import inner_width
 from keras_transformer.languages.directions import Directions
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.shapes import check_shapes
-from keras_transformer.models.weights_file import Weights, WeightsFile
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 
 STOCK_ATTENTION = "keras_transformer>MultiHeadAttention"
 
-# The engines check the ranges, which are theirs.
+Shapes: TypeAlias = Iterator[tuple[str, tuple[int, ...]]]
+
+_IN_ATTENTION = re.compile(r"\.(self|cross)_attention\.")
+# Only the types are checked here. Each engine checks the ranges that it supports.
 _SEARCH_CHECKS: dict[str, Callable[[str, object], None]] = {
     "beam_size": check_size,
     "length_penalty": partial(check_amount, zero=True),
     "split": check_flag,
     "protect": check_flag,
 }
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A float32 array that is loaded each time that NumPy asks for it, and so takes no memory in between."""
+
+    shape: tuple[int, ...]
+    load: Callable[[], np.ndarray]
+
+    dtype = np.dtype("float32")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.load(), dtype)
+
+
+Weights: TypeAlias = Mapping[str, np.ndarray | Deferred]
 
 
 @dataclass(frozen=True)
@@ -42,12 +65,12 @@ class ModelInfo:
 
     @property
     def languages(self) -> tuple[str, str] | None:
-        """Those of the default direction."""
+        """The languages of the default direction."""
         return self.directions.languages
 
     @classmethod
     def parse(cls, manifest: Record, files: Mapping[str, bytes], folder: Path) -> "ModelInfo":
-        """From a model's manifest, and the content of each file by its role."""
+        """Parse a model's manifest, given the content of each file by its role."""
         artifacts.check_model_manifest(manifest, folder)
         try:
             check_names(manifest["config"], [one.name for one in fields(TransformerConfig)], "model setting")
@@ -65,7 +88,7 @@ class ModelInfo:
                 manifest["history"],
             )
             info.check()
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:  # the last is SentencePiece's
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:  # SentencePiece raises the last
             raise artifacts.damaged_manifest(folder, error) from None
         return info
 
@@ -109,3 +132,109 @@ def read_folder(folder: Path) -> tuple[ModelInfo, Arrays]:
     except (safetensors.SafetensorError, UserError) as error:
         raise artifacts.damaged_manifest(folder, error) from None
     return info, weights
+
+
+def check_shapes(config: TransformerConfig, weights: Arrays, stock_attention: bool = True) -> None:
+    """Refuse weights that do not fit the config. Those inside a user's attention class are not checked."""
+    unused = {name for name in weights if stock_attention or not _IN_ATTENTION.search(name)}
+    for name, shape in weight_shapes(config):
+        if not stock_attention and _IN_ATTENTION.search(name):
+            continue
+        if name not in weights or weights[name].shape != shape:
+            found = f"have {weights[name].shape}" if name in weights else "lack it"
+            raise UserError(
+                f"The weights do not fit the model: it needs {name} of shape {shape}, and they {found}."
+            )
+        unused.remove(name)
+    if unused:
+        raise UserError(f"The weights do not fit the model: it has no {min(unused)}.")
+
+
+def weight_shapes(config: TransformerConfig) -> Shapes:
+    """Each weight's name, as in `named_weights`, and its shape.
+
+    This builds no model, because a damaged config could make one huge.
+    """
+    yield "embedding.table", (config.vocab_size, config.d_model)
+    if config.target_vocab_size:
+        yield "target_embedding.table", (config.output_size, config.d_model)
+    if not config.tie_embeddings:
+        yield "output_layer.table", (config.output_size, config.d_model)
+    if config.output_bias:
+        yield "output_bias", (config.output_size,)
+    if config.positions == "learned":
+        for side in ("source", "target"):
+            yield f"{side}_positions.table", (config.max_positions, config.d_model)
+    if config.embedding_norm:
+        for side in ("source", "target"):
+            yield from _norm(config, f"{side}_norm")
+    yield from _stack(config, "encoder", config.num_layers, ["self_attention"])
+    depth = config.num_decoder_layers or config.num_layers
+    yield from _stack(config, "decoder", depth, ["self_attention", "cross_attention"])
+
+
+def _stack(config: TransformerConfig, name: str, depth: int, attentions: list[str]) -> Shapes:
+    if config.positions == "relative":
+        yield f"{name}.relative_bias.table", (config.relative_buckets, config.num_heads)
+    for index in range(depth):
+        layer = f"{name}.layers.{index}"
+        for attention in attentions:
+            yield from _attention(config, f"{layer}.{attention}")
+        yield from _feed_forward(config, f"{layer}.feed_forward")
+        if config.norm != "absent":
+            for part in (*attentions, "feed_forward"):
+                yield from _norm(config, f"{layer}.{part}_residual.norm")
+    if config.norm == "pre":
+        yield from _norm(config, f"{name}.final_norm")
+
+
+def _attention(config: TransformerConfig, name: str) -> Shapes:
+    d_k, d_v = config.head_widths(config.d_model)
+    heads, groups = config.num_heads, config.num_key_value_heads or config.num_heads
+    yield from _dense(config, f"{name}.query_dense", config.d_model, heads * d_k)
+    yield from _dense(config, f"{name}.key_dense", config.d_model, groups * d_k)
+    yield from _dense(config, f"{name}.value_dense", config.d_model, groups * d_v)
+    yield from _dense(config, f"{name}.output_dense", heads * d_v, config.d_model)
+
+
+def _feed_forward(config: TransformerConfig, name: str) -> Shapes:
+    width = inner_width(config.d_ff, config.activation)
+    yield from _dense(config, f"{name}.inner", config.d_model, config.d_ff)
+    if config.gated:
+        yield from _dense(config, f"{name}.gate", config.d_model, width)
+    yield from _dense(config, f"{name}.outer", width, config.d_model)
+
+
+def _dense(config: TransformerConfig, name: str, inputs: int, outputs: int) -> Shapes:
+    yield f"{name}.kernel", (inputs, outputs)
+    if config.use_bias:
+        yield f"{name}.bias", (outputs,)
+
+
+def _norm(config: TransformerConfig, name: str) -> Shapes:
+    yield f"{name}.gamma", (config.d_model,)
+    if not config.rms_norm:
+        yield f"{name}.beta", (config.d_model,)
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    """A safetensors file, a tensor at a time. `safetensors.numpy.save` would copy all weights twice."""
+
+    weights: Weights
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        if any(weight.dtype != "float32" for weight in self.weights.values()):
+            arrays = {name: np.asarray(one, order="C") for name, one in self.weights.items()}
+            yield safetensors.numpy.save(arrays)
+            return
+        entries, end = {}, 0
+        for name in sorted(self.weights):
+            shape = self.weights[name].shape
+            start, end = end, end + 4 * math.prod(shape)
+            entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, end)}
+        header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+        header += b" " * (-len(header) % 8)
+        yield len(header).to_bytes(8, "little") + header
+        for name in entries:
+            yield np.ascontiguousarray(self.weights[name], "<f4").reshape(-1).data

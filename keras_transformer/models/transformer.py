@@ -46,7 +46,7 @@ class Transformer(SequenceModel):
     Args:
         config: the sizes and options.
         attention: a subclass of `MultiHeadAttention` to use in all three places.
-        seed: of the dropout masks in `fit`; drawn at random if not given.
+        seed: fixes the dropout masks in `fit`; drawn at random if not given.
     """
 
     config: TransformerConfig
@@ -223,7 +223,7 @@ class Transformer(SequenceModel):
             is_text = ops.not_equal(source_ids, config.pad_id) & ops.not_equal(source_ids, config.eos_id)
             max_length = ops.sum(ops.cast(is_text, "int32"), axis=-1) + EXTRA_LENGTH
         if config.position_limit is not None:
-            max_length = ops.minimum(max_length, config.position_limit - 1)  # the start mark takes one
+            max_length = ops.minimum(max_length, config.position_limit - 1)  # one holds the start token
 
         def step(ids: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
             logits, cache = self.decode(ids, cache=cache, training=False)

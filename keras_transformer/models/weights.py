@@ -9,7 +9,6 @@ import numpy as np
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
 from keras_transformer.models.lora import is_adapter, merge_adapters
-from keras_transformer.models.weights_file import Weights
 from keras_transformer.optimization.keras_compat import (
     all_layers,
     change_class,
@@ -90,7 +89,7 @@ def weights_to_store(model: keras.Layer) -> Arrays:
     return {name: np.asarray(keras.ops.stop_gradient(one.value)) for name, one in variables.items()}
 
 
-def assign_weights(variables: Mapping[str, keras.Variable], arrays: Weights) -> None:
+def assign_weights(variables: Mapping[str, keras.Variable], arrays: Mapping[str, Any]) -> None:
     """Set every variable from its array. A name that only one side has is an error."""
     if odd := sorted(set(variables) ^ set(arrays)):
         raise UserError(f"The weights do not fit the model: only one of them has {', '.join(odd[:3])}.")

@@ -18,7 +18,7 @@ from keras_transformer.optimization.losses import SequenceLoss, cross_entropy, p
 from keras_transformer.optimization.metrics import TokenAccuracy, is_highest
 from keras_transformer.optimization.step import BatchLoss, Objective, has_own_output
 
-MOST_LOGITS = 2**25  # in a chunk: 134 MB, and enough to keep a GPU busy
+MOST_LOGITS = 2**25  # the size of a chunk: 134 MB, which is enough to keep a GPU busy
 
 
 class Hits(NamedTuple):
@@ -48,7 +48,7 @@ class ChunkedObjective(Objective):
         bias = ops.cast(model.output_bias, "float32") if model.config.output_bias else None
         arguments = ops.cast(hidden, table.dtype), table, bias, y, weights * scale
         total, right = _in_chunks(*arguments, loss.label_smoothing, chunks)
-        penalty = sum(ops.sum(ops.cast(one, "float32")) for one in model.losses)  # of regularisers
+        penalty = sum(ops.sum(ops.cast(one, "float32")) for one in model.losses)  # from regularisers
         return BatchLoss(total / scale + penalty * count, count, y, Hits(right), sample_weight)
 
     def _update_compiled_metrics(self, batch: BatchLoss) -> None:
@@ -88,10 +88,10 @@ def _up_to_output_layer(model: keras.Model) -> keras.Model:
 
 @ops.custom_gradient
 def _lean_relu(x: Tensor) -> tuple[Tensor, Callable]:
-    """XLA would compute a plain ReLU again for its gradient, and so keep its input beside its output.
+    """A ReLU whose input need not be kept for the backward pass, which saves a sixth of a step's memory.
 
-    It does not repeat an op that has two large operands, as this `where` has. That saves a sixth of a step's
-    memory.
+    XLA would compute a plain ReLU again for its gradient, and so keep its input beside its output. It does
+    not repeat an op that has two large operands, as this `where` has.
     """
     zero = ops.zeros((), x.dtype)
     y = ops.where(x <= 0, zero, x)
@@ -140,7 +140,7 @@ def _in_chunks(
             d_bias,
         )
 
-    # A loop, and not a list of chunks, which the compiler would be free to run all at once.
+    # Use a loop op, because the compiler would be free to run an unrolled loop's chunks all at once.
     start = ops.zeros(()), ops.zeros_like(shares), ops.zeros_like(xs), ops.zeros(table.shape), offsets * 0
     total, right, d_xs, d_table, d_bias = ops.fori_loop(0, chunks, add_chunk, start)
     total, *gradients = map(ops.stop_gradient, (total, join(d_xs, hidden), d_table, d_bias))

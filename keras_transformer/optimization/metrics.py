@@ -35,5 +35,5 @@ class TokenAccuracy(keras.metrics.Mean):
 
 
 def is_highest(labels: Tensor, logits: Tensor) -> Tensor:
-    """1.0 where the label's logit is the highest, `[..., 1]`. XLA does not vectorise argmax on a CPU."""
+    """1.0 where the label's logit is the highest, `[..., 1]`. argmax would be slow under XLA on a CPU."""
     return ops.cast(logit_of(labels, logits) >= ops.max(logits, axis=-1, keepdims=True), "float32")

@@ -15,7 +15,7 @@ from keras_transformer.optimization.schedules import PAPER_ADAM
 _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # a x + b x^3 + c x^5, repeated, takes a singular value to about 1
 _ITERATIONS = 5
-_ADAM_RMS = 0.2  # of a typical update by Adam. Matching it lets both share one rate (Liu et al. 2025)
+_ADAM_RMS = 0.2  # the size of Adam's usual update. Matching it lets both share one rate (Liu et al. 2025)
 
 
 class Muon(PartialAdam):
@@ -37,7 +37,7 @@ class Muon(PartialAdam):
             momentum, _ = adam_moments(self, weight)
             moved = _MOMENTUM * momentum + gradient
             self.assign(momentum, moved)
-            by_shape[tuple(weight.shape)].append((weight, gradient + _MOMENTUM * moved))  # Nesterov's
+            by_shape[tuple(weight.shape)].append((weight, gradient + _MOMENTUM * moved))  # Nesterov momentum
         for shape, group in by_shape.items():
             weights, directions = zip(*group, strict=True)
             size = learning_rate * _ADAM_RMS * math.sqrt(max(shape))

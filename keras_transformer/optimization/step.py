@@ -24,7 +24,7 @@ class BatchLoss(NamedTuple):
     """The result of one replica's forward pass."""
 
     total: Tensor  # the loss, summed over the targets that count
-    count: Tensor  # how many those are
+    count: Tensor  # the number of those targets
     targets: Any  # this and the next two are the metrics' arguments
     predictions: Any
     sample_weight: Tensor | None
@@ -41,7 +41,7 @@ class Objective:
         """Refuse one replica's share of a batch if it holds a number that is no id."""
         x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
         config, loss = self.model.config, self.model.loss
-        if isinstance(x, tuple | list) and len(x) > 1:  # or else the model's `call` explains
+        if isinstance(x, tuple | list) and len(x) > 1:  # the model's `call` refuses any other input
             check_ids("source ids", x[0], config.vocab_size)
             check_ids("decoder input ids", x[1], config.output_size)
         if y is not None:
@@ -72,7 +72,7 @@ class Objective:
         """The compiled loss, as a sum over this replica's `count` targets."""
         with without_all_reduce():
             loss = keras_compat.compute_loss(self.model, x, y, y_pred, weight, training)
-        if loss.shape == (0,):  # which Keras leaves unreduced, on a replica that got no rows
+        if loss.shape == (0,):  # Keras does not reduce the loss of a replica that got no rows
             loss = ops.sum(loss)
         # Undo the mean, and Keras's division by the number of replicas.
         return loss if self._loss_is_sum else ops.where(count > 0, loss, 0.0) * count * replica_count()
@@ -80,7 +80,7 @@ class Objective:
     def scaled_loss(self, batch: BatchLoss) -> tuple[Tensor, Tensor]:
         """What to differentiate, and the factor that turns its gradient into that of `batch.total`.
 
-        It is the mean times the loss scale, because float16's loss scales are sized for a mean.
+        The former is the mean times the loss scale, because float16's loss scales are sized for a mean.
         """
         optimizer, size = self.model.optimizer, ops.maximum(batch.count, 1.0)
         scale = optimizer.dynamic_scale if _is_dynamic(optimizer) else 1.0  # `apply` undoes a static scale
@@ -106,9 +106,9 @@ class Objective:
         optimizer.apply(list(map(_without_frozen_rows, means, weights)), weights)
 
     def update_if(self, finite: Tensor, optimizer: Optimizer, gradients: list[Tensor], count: Tensor) -> None:
-        """`update`, which is undone unless `finite`. A branch would make a GPU wait for the host.
+        """`update`, and undo it unless `finite`. A branch would make a GPU wait for the host.
 
-        It still counts in `iterations`, because the rate and the position in the data follow that count.
+        The step still counts in `iterations`, which the rate and the position in the data follow.
         """
         slots = [variable for variable in optimizer.variables if variable is not optimizer.iterations]
         changing = [*self.model.trainable_weights, *slots]
@@ -178,7 +178,7 @@ def adjust_loss_scale(optimizer: Optimizer, finite: Tensor) -> None:
 
 
 def can_lower_scale(optimizer: Optimizer) -> bool:
-    """float16 finds its loss scale by skipping steps: up to 15 at the start, and one now and then."""
+    """Whether a skipped step may be float16 finding its loss scale, which takes up to 15 at the start."""
     return _is_dynamic(optimizer) and float(optimizer.dynamic_scale.numpy()) > 1
 
 

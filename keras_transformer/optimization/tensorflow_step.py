@@ -27,7 +27,9 @@ class TensorFlowSteps:
         self.objective, self.model = objective, objective.model
         self.strategy = self.model.distribute_strategy
         self._jit_compile = jit_compile
-        self._one_shape = one_shape  # asked at each step, as the answer depends on the data of each `fit`
+        self._one_shape = (
+            one_shape  # it is called at each step, as the answer depends on the data of each `fit`
+        )
         self._replicated = self.strategy.num_replicas_in_sync > 1
         self.pending = 0  # batches since the last update
         self.skipped = tf.zeros((), "int64")  # updates left out because their gradient was not finite
@@ -97,7 +99,7 @@ class TensorFlowSteps:
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
         gradients = [tf.convert_to_tensor(gradient) * factor for gradient in gradients]
         sums = [*gradients, batch.count, step.checksum(gradients)]
-        if self._replicated:  # as one vector, for one all-reduce
+        if self._replicated:  # one vector needs only one all-reduce
             sums = [tf.concat([tf.reshape(tf.cast(one, sums[0].dtype), [-1]) for one in sums], 0)]
         self.objective.update_metrics(batch)
         return sums if earlier is None else list(map(tf.add, earlier, sums))
@@ -105,7 +107,7 @@ class TensorFlowSteps:
     def _update(self, device: str, sums: Sums) -> Tensor:
         """Update that device's variables, unless the gradient is not finite. Returns whether it was."""
         finite = tf.math.is_finite(tf.reshape(sums[-1], [-1])[-1])
-        if _is_host(device):  # where a branch costs nothing, and undoing an update does
+        if _is_host(device):  # on a CPU, a branch is cheaper than undoing an update
             apply = self._update_graph(self._apply, device, sums)
             tf.cond(finite, lambda: apply(sums), self._skip)
         else:

@@ -1,7 +1,7 @@
 """`compile`, `fit` and `evaluate` for models that predict tokens, and the batches that those take.
 
-They are Keras's own, with our train step in place of its. `step` says what that computes, and
-`tensorflow_step` and `jax_step` run it.
+They are Keras's own, but with our train step. step.py says what that computes, and tensorflow_step.py and
+jax_step.py run it.
 """
 
 import inspect
@@ -9,6 +9,7 @@ import itertools
 import warnings
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -18,7 +19,6 @@ from keras_transformer.checks import check_amount
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.layers.dropout import Dropout
 from keras_transformer.optimization import keras_compat
-from keras_transformer.optimization.inputs import BatchGate, check_takes_logits
 from keras_transformer.optimization.step import (
     Objective,
     batches_per_update,
@@ -33,14 +33,14 @@ Batch = tuple[tuple[np.ndarray, ...], np.ndarray]
 
 
 def training_backend() -> str:
-    """Keras's backend, if we have a train step for it."""
+    """The name of Keras's backend. One for which we have no train step is refused."""
     if (backend := keras.backend.backend()) not in ("tensorflow", "jax"):
         raise UserError(f"Training needs KERAS_BACKEND=tensorflow or jax, not {backend}.")
     return backend
 
 
 def without_autotuning(dataset: Any) -> Any:
-    """Ours have nothing to tune, and `fit` would wait up to a minute at their end for the tuner to wake."""
+    """Our datasets have nothing to tune, and at their end `fit` would wait up to a minute for the tuner."""
     import tensorflow as tf
 
     options = tf.data.Options()
@@ -51,8 +51,8 @@ def without_autotuning(dataset: Any) -> Any:
 class BatchSource(ABC):
     """An endless, numbered series of batches of one shape. `len` of them make one pass over the data."""
 
-    first_source: str | None = None  # as text, if that is known
-    prompted = False  # whether it has the prefix and the language tags of a `Translator`
+    first_source: str | None = None  # the first source sentence as text, if it is known
+    prompted = False  # whether the batches have the prefix and the language tags of a `Translator`
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -195,7 +195,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         if not self.compiled:
             raise UserError("Call compile() before fit().")
         self._check_loss(self.loss)
-        kwargs = _by_name(super().fit, x, *args, **kwargs)
+        kwargs = dict(inspect.signature(super().fit).bind(x, *args, **kwargs).arguments)
         backup = self._restore_backup(kwargs.get("callbacks"))
         updates = int(inner_optimizer(self).iterations.numpy())
         batches_done = updates * batches_per_update(self) + self._backend_steps().pending
@@ -290,10 +290,10 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         return self._steps
 
     def _check_loss(self, loss: Any) -> None:
-        if not has_own_output(self):  # which may be probabilities
-            check_takes_logits(loss, next(filter(is_ours, type(self).__mro__)).__name__)
+        if not has_own_output(self):  # a subclass may return probabilities
+            _check_takes_logits(loss, next(filter(is_ours, type(self).__mro__)).__name__)
 
-    def _gate(self, purpose: str, data: Any = None) -> BatchGate:
+    def _gate(self, purpose: str, data: Any = None) -> "_BatchGate":
         if callable(getattr(data, "batches", None)):
             raise UserError(f"A corpus holds text. To {purpose} on it, pass corpus.batches(tokenizer).")
 
@@ -302,7 +302,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
             for share in [batch] if strategy is None else strategy.experimental_local_results(batch):
                 self._objective.check(share)
 
-        return BatchGate(purpose, None if isinstance(data, BatchSource) else check)
+        return _BatchGate(purpose, None if isinstance(data, BatchSource) else check)
 
     def _restore_backup(self, callbacks: Any) -> keras.callbacks.BackupAndRestore | None:
         """Restore now. Keras waits until the data is set up, which here depends on the restored step."""
@@ -328,5 +328,44 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         return (ids, ids), ids
 
 
-def _by_name(function: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+class _BatchGate:
+    """Checks or skips the batches between Keras's iterator and our step, on the host, where it can raise.
+
+    Attributes:
+        check: raises for a bad batch. It is None for batches of our own making.
+        to_skip: how many of the next steps ran before an interruption, in the epoch that Keras starts again.
+    """
+
+    def __init__(self, purpose: str, check: Callable[[Any], None] | None, to_skip: int = 0) -> None:
+        self._purpose, self._any_passed = purpose, False
+        self.check, self.to_skip = check, to_skip
+
+    def run(self, step: Callable, *arguments: Any) -> Any:
+        """`arguments` are the iterator and, on JAX, the state before it."""
+        *state, iterator = arguments
+        if self.to_skip:
+            self.to_skip -= 1
+            return ({}, *state) if state else {}
+        return step(*state, self._checked(iterator))
+
+    def _checked(self, iterator: Iterator) -> Iterator:
+        for batch in iterator:
+            self._any_passed = True
+            if self.check:
+                self.check(batch)
+            yield batch
+        if not self._any_passed:
+            raise UserError(f"The data to {self._purpose} on is empty.")
+
+
+def _check_takes_logits(loss: Any, model_name: str) -> None:
+    """Refuse a loss that takes probabilities, as Keras's do by default. On logits it would learn nothing."""
+    for one in keras.tree.flatten(loss):
+        is_stock = isinstance(one, str) or getattr(one, "__module__", "").startswith("keras.")
+        name = one if isinstance(one, str) else getattr(one, "__name__", "")
+        options = one.get_config() if is_stock and isinstance(one, keras.losses.Loss) else {}
+        if (is_stock and "crossentropy" in name.lower()) or options.get("from_logits") is False:
+            raise UserError(
+                f"A {model_name} gives logits, and this loss takes probabilities. Leave it out, or pass "
+                "keras.losses.SparseCategoricalCrossentropy(from_logits=True)."
+            )

@@ -8,11 +8,9 @@ import numpy as np
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import GELU_TANH, sinusoid_table, sinusoids_of
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.shapes import weight_shapes
-from keras_transformer.models.weights_file import Deferred
-from keras_transformer.pretrained.mapping import Source, map_weights, tied_name
+from keras_transformer.models.stored import Deferred, weight_shapes
 from keras_transformer.pretrained.published import PublishedModel
-from keras_transformer.pretrained.tensors import Tensors
+from keras_transformer.pretrained.tensors import Tensors, TensorSource, map_weights, tied_name
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
 OUTPUT_BIAS = "final_logits_bias"
@@ -62,15 +60,15 @@ def read_weights(tensors: Tensors, config: TransformerConfig) -> dict[str, Defer
     root = "model." if any(name.startswith("model.") for name in tensors.names()) else ""
     encoder, decoder = (f"{root}{stack}.embed_tokens.weight" for stack in ("encoder", "decoder"))
     special = {
-        "output_bias": Source(OUTPUT_BIAS, np.ravel),
-        r"\w+_positions\.table": Source("", lambda table: table[2:]),  # fairseq counts positions from 2
+        "output_bias": TensorSource(OUTPUT_BIAS, np.ravel),
+        r"\w+_positions\.table": TensorSource("", lambda table: table[2:]),  # fairseq counts positions from 2
     }
     if config.target_vocab_size:
-        special["embedding.table"] = Source(encoder)
-        special["target_embedding.table"] = Source(tied_name(tensors, [decoder, "lm_head.weight"]))
+        special["embedding.table"] = TensorSource(encoder)
+        special["target_embedding.table"] = TensorSource(tied_name(tensors, [decoder, "lm_head.weight"]))
     else:
         names = [f"{root}shared.weight", encoder, decoder, "lm_head.weight"]
-        special["embedding.table"] = Source(tied_name(tensors, names))
+        special["embedding.table"] = TensorSource(tied_name(tensors, names))
     tensors.ignore(r"(model\.)?(en|de)coder\.version", r".*\._float_tensor")  # fairseq's bookkeeping
     if config.positions != "learned":
         _check_sinusoids(tensors, config)
@@ -109,7 +107,7 @@ def read_vocabulary(published: PublishedModel, name: str, size: int) -> dict[str
 def numbered_tokenizer(
     content: bytes, ids: dict[str, int], size: int, config: TransformerConfig, silent: Sequence[int] = ()
 ) -> PublishedTokenizer:
-    """A SentencePiece model whose pieces have these `ids`. The `silent` ones are marks, as are spare ids."""
+    """A SentencePiece model whose pieces have these `ids`. `silent` ids and unused ones decode to nothing."""
     spelled = {index: piece for piece, index in ids.items()}
     marks = [config.pad_id, config.bos_id, config.eos_id, *([ids["<s>"]] if "<s>" in ids else []), *silent]
     marks += [index for index in range(size) if index not in spelled]

@@ -14,15 +14,11 @@ from keras_transformer.artifacts import Kind, kind_of, write_model
 from keras_transformer.errors import Adapted, UserError, argument, either
 from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import Languages, normal_tag, short_tags
-from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
-from keras_transformer.models.weights_file import Deferred
-from keras_transformer.pretrained.bart import read_bart, read_mbart
+from keras_transformer.models.stored import STOCK_ATTENTION, Deferred, ModelInfo
+from keras_transformer.pretrained.fairseq import read_bart, read_m2m, read_mbart
 from keras_transformer.pretrained.languages import describe, usual_direction
-from keras_transformer.pretrained.licences import read_licence
-from keras_transformer.pretrained.m2m import read_m2m
-from keras_transformer.pretrained.mapping import Imported
 from keras_transformer.pretrained.marian import read_marian
-from keras_transformer.pretrained.published import CONFIG, PublishedModel
+from keras_transformer.pretrained.published import CONFIG, Imported, PublishedModel
 from keras_transformer.pretrained.t5 import languages_in, read_t5
 from keras_transformer.progress import Progress
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN
@@ -38,7 +34,15 @@ _READERS = {
     "mbart": read_mbart,
     "m2m_100": read_m2m,
 }
-_TOLD_IN_WORDS = ("T5", "mT5")  # these have other tasks too, so a text need not have a direction
+_MULTI_TASK = ("T5", "mT5")  # these read their task from the text, and it need not be a translation
+# Each family's licence as its makers state it, in Hugging Face's spelling.
+_LICENCES = {
+    "OPUS-MT": "apache-2.0 or cc-by-4.0",
+    **dict.fromkeys(("T5", "mT5", "MADLAD-400", "BART"), "apache-2.0"),
+    **dict.fromkeys(("mBART-50", "M2M-100"), "mit"),
+    "NLLB-200": "cc-by-nc-4.0",
+}
+_NON_COMMERCIAL = re.compile(r"(?<![a-z])nc(?![a-z])|non.?commercial|research", re.IGNORECASE)
 
 
 def import_model(name: str, prefix: str, languages: Languages | None) -> "Bundle":
@@ -47,14 +51,14 @@ def import_model(name: str, prefix: str, languages: Languages | None) -> "Bundle
 
     info, weights = _read(name, prefix, languages)
     for weight in weights.values():
-        weight.load()  # checks it before the model is built, which a wrong size would make huge
+        weight.load()  # check its shape first, because a wrong size would make the model huge
     return in_keras(info, weights)
 
 
 def import_to_folder(name: str, prefix: str, languages: Languages | None, folder: Path) -> ModelInfo:
-    """The same as a model folder, with one tensor in memory at a time."""
+    """Write a published model as a model folder, with one tensor in memory at a time."""
     info, weights = _read(name, prefix, languages)
-    # Each is read twice: for the hash in the file's name, which checks it, and to be written.
+    # Each tensor is read twice: once for the hash in the file's name, and once to be written.
     with Progress("Converting tensors", 2 * len(weights)) as progress:
         done = count(1)
 
@@ -83,12 +87,12 @@ def _read(name: str, prefix: str, languages: Languages | None) -> tuple[ModelInf
     model = _READERS[architecture](published)
     directions = _directions(model, f"{prefix} " if prefix.endswith(":") else prefix, languages)
     search = {"beam_size": model.beam_size, "length_penalty": 1.0}
-    # Split into sentences, only the first would have the task that an input begins with.
-    takes_task = model.family in _TOLD_IN_WORDS and not prefix and not directions.groups
+    # T5 reads its task from the start of the text, so do not split it: later sentences would lose the task.
+    takes_task = model.family in _MULTI_TASK and not prefix and not directions.groups
     if takes_task or (model.family == "BART" and not directions.languages):
         search["split"] = False
-    licence = read_licence(published, model.family)
-    history = {"parent": {"name": published.name, "revision": published.revision, "licence": licence.text}}
+    licence, warning = _read_licence(published, model.family)
+    history = {"parent": {"name": published.name, "revision": published.revision, "licence": licence}}
     info = ModelInfo(
         model.config, STOCK_ATTENTION, model.tokenizer, model.target_tokenizer, search, directions, history
     )
@@ -96,18 +100,18 @@ def _read(name: str, prefix: str, languages: Languages | None) -> tuple[ModelInf
         info.check()
     except UserError as error:
         raise UserError(f"The files of {name} do not fit each other: {error}") from None
-    if licence.warning:
-        _warn(licence.warning)
+    if warning:
+        _warn(warning)
     return info, model.weights
 
 
 def _directions(model: Imported, prefix: str, languages: Languages | None) -> Directions:
     group = model.group
-    if model.family in _TOLD_IN_WORDS and not prefix:
+    if model.family in _MULTI_TASK and not prefix:
         option = either("prefix=", "--prefix ")
         hint = f'T5 is told its task in words, such as {option}"translate English to German: ".'
         if group and not languages:
-            _warn(f"{hint} This one takes a text as it is, unless {_asking()} asks for a translation.")
+            _warn(f"{hint} This one takes a text as it is, unless {_target_option()} asks for a translation.")
             return Directions(groups=(group,))
         if (
             group
@@ -124,7 +128,7 @@ def _directions(model: Imported, prefix: str, languages: Languages | None) -> Di
         sources = {name: prompt._replace(prefix=prefix) for name, prompt in group.sources.items()}
         return _with_default(replace(group, sources=sources), languages, model.declared)
     elif group and not prefix:
-        # The model is not told the source, so it is the user's to name.
+        # The model is never told the source language, so accept whichever the user names.
         if languages and not Directions(groups=(group,)).find(LanguageRequest(*map(normal_tag, languages))):
             group = replace(group, sources={short_tags(*languages)[0]: TaskPrompt(), **group.sources})
         return _with_default(group, languages, model.declared)
@@ -143,7 +147,8 @@ def _with_default(group: Group, languages: Languages | None, declared: LanguageR
     source, target = usual_direction(group, declared)
     _warn(
         f"This model needs a target language. It translates {describe(offered)}, and {source} to {target} "
-        f"unless {_asking()} asks for another. {argument('languages', 'SRC', 'TGT')} sets that default."
+        f"unless {_target_option()} asks for another. "
+        f"{argument('languages', 'SRC', 'TGT')} sets that default."
     )
     return replace(offered, languages=(source, target))
 
@@ -161,7 +166,24 @@ def _check_language_token(model: Imported, prefix: str) -> None:
         _warn(f"This model needs a target language. Start {argument('prefix')} with one, such as <2de>.")
 
 
-def _asking() -> str:
+def _read_licence(published: PublishedModel, family: str) -> tuple[str, str | None]:
+    """What is known of the model's licence, and a warning if it may forbid commercial use."""
+    card, usual = published.card, _LICENCES[family]
+    stated = card.get("license_name") or card.get("license")
+    text = ", ".join(map(str, stated)) if isinstance(stated, list) else str(stated or "")
+    text = "".join(filter(str.isprintable, text))[:200]
+    warning = None
+    if _NON_COMMERCIAL.search(text):
+        warning = f"{published.name} is for non-commercial use only: its licence is {text}."
+    elif _NON_COMMERCIAL.search(usual):
+        warning = (
+            f"{published.name} is an {family} model. Those, and models fine-tuned from them, are for "
+            f"non-commercial use only: their licence is {usual}."
+        )
+    return (text or f"not stated; the original {family} models have {usual}", warning)
+
+
+def _target_option() -> str:
     return either("`target_language`", "--to")
 
 

@@ -11,8 +11,7 @@ from keras_transformer.languages.tags import known_tag
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.pretrained import bart_layout
 from keras_transformer.pretrained.languages import UNKNOWN_SOURCE, language_names
-from keras_transformer.pretrained.mapping import Imported
-from keras_transformer.pretrained.published import PublishedModel
+from keras_transformer.pretrained.published import Imported, PublishedModel
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
 _MOST_UNKNOWN = 0.005  # the share of running text; a sound vocabulary misses a tenth of that

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -18,13 +19,32 @@ from huggingface_hub.utils import validate_repo_id
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import read_text
+from keras_transformer.languages.directions import Group, LanguageRequest, TaskPrompt
+from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.stored import Deferred
 from keras_transformer.pretrained.tensors import Tensors, read_h5, read_safetensors, read_torch
+from keras_transformer.text.tokenizer import Tokenizer
 
 CONFIG = "config.json"
 
-# In order of preference.
+# The first of these files that a model has is used.
 _READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_torch, "tf_model.h5": read_h5}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What a family's reader makes of a checkpoint. The weights are read, and checked, when they are used."""
+
+    family: str  # a key of the table of licences in importing.py
+    config: TransformerConfig
+    weights: dict[str, Deferred]
+    tokenizer: Tokenizer
+    target_tokenizer: Tokenizer
+    beam_size: int = 4
+    prompt: TaskPrompt = TaskPrompt()  # noqa: RUF009 (it is immutable)
+    group: Group | None = None  # its directions, if it has a choice
+    declared: LanguageRequest = LanguageRequest()  # noqa: RUF009 (the languages that its files name)
 
 
 class PublishedModel:
@@ -55,7 +75,7 @@ class PublishedModel:
         return cls(name, config.parent.name)  # the cache keeps a file in `snapshots/COMMIT/`
 
     def optional_file(self, name: str) -> Path | None:
-        """None if the checkpoint has no such file. A failed download is an error, not an absence."""
+        """The file's path, or None if there is none. A failed download is an error, not an absence."""
         path = _download(self.name, name, self.revision) if self.revision else Path(self.name, name)
         if path is None or not path.is_file():
             return None
@@ -102,7 +122,7 @@ class PublishedModel:
 
     @cached_property
     def card(self) -> dict[str, Any]:
-        """The metadata that head its model card. A model whose card cannot be had, or read, has none."""
+        """The YAML metadata of its model card, which is empty if the card is missing or unreadable."""
         with suppress(UserError, yaml.YAMLError, RecursionError):
             if head := re.match(r"\s*---\s*\n(.*?)\n---", read_text(self.file("README.md")), re.DOTALL):
                 # This loader leaves every value a string. Others would read Norwegian's `no` as false.
@@ -111,7 +131,7 @@ class PublishedModel:
         return {}
 
     def tokenizer_class(self, *supported: str) -> str | None:
-        """The one that its files name, if they name any. It must be supported."""
+        """The tokenizer class that its files name, if any. One that is not `supported` is refused."""
         named = self.tokenizer_config.get("tokenizer_class") or self.config.get("tokenizer_class")
         if named in (None, "PreTrainedTokenizerFast", "TokenizersBackend"):
             return None

@@ -6,15 +6,16 @@ T5 1.1, FLAN-T5, mT5 and MADLAD-400 gate the feed-forward network, and have an o
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from keras_transformer.hyperparameters import GELU_TANH
 from keras_transformer.languages.directions import Group, TaskPrompt
 from keras_transformer.languages.tags import Languages, named_language
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.shapes import weight_shapes
-from keras_transformer.models.weights_file import Deferred
+from keras_transformer.models.stored import Deferred, weight_shapes
 from keras_transformer.pretrained.languages import language_names
-from keras_transformer.pretrained.mapping import Imported, Source, are_equal, map_weights, tied_name, times
-from keras_transformer.pretrained.published import PublishedModel
+from keras_transformer.pretrained.published import Imported, PublishedModel
+from keras_transformer.pretrained.tensors import TensorSource, map_weights, tied_name
 from keras_transformer.text.tokenizer import PublishedTokenizer
 
 # T5 calls a layer a block, and numbers the sub-layers in it.
@@ -42,7 +43,7 @@ def read_t5(published: PublishedModel) -> Imported:
     tokenizer = PublishedTokenizer.of(content, vocabulary, pieces.unk_id(), marks)
     config, weights = _weights(published, config)
     if codes := [found[1] for found in map(_TARGET_PIECE.fullmatch, vocabulary) if found]:
-        # A prefix, and no mark: the model learned its token after the space that begins every text.
+        # Use a prefix and not an id, because the model learned this token after the space that begins a text.
         targets = {name: TaskPrompt(f"<2{code}> ") for code, name in language_names(codes).items()}
         family, group = "MADLAD-400", Group(dict.fromkeys(targets, TaskPrompt()), targets)
         return Imported(family, config, weights, tokenizer, tokenizer, group=group)
@@ -125,13 +126,15 @@ def _weights(
     table = tied_name(tensors, [*_EMBEDDINGS, _OUTPUT] if scaled else _EMBEDDINGS)
     if not scaled:
         has_output = _OUTPUT in tensors or published.config.get("tie_word_embeddings") is False
-        tied = not has_output or are_equal(tensors, _OUTPUT, table)
+        tied = not has_output or tensors.are_equal(_OUTPUT, table)
         # One matrix cannot have the factor as the embedding and lack it as the output layer.
         config = replace(config, tie_embeddings=tied, scale_embeddings=not tied)
+    embedding_factor = np.float32(config.d_model**-0.5 if config.scale_embeddings else 1)
+    query_factor = np.float32(config.head_widths(config.d_model)[0] ** 0.5)
     special = {
-        "embedding.table": Source(table, times(config.d_model**-0.5 if config.scale_embeddings else 1)),
-        "output_layer.table": Source(_OUTPUT),
-        r".*query_dense\.kernel": Source("", times(config.head_widths(config.d_model)[0] ** 0.5)),
+        "embedding.table": TensorSource(table, lambda array: array * embedding_factor),
+        "output_layer.table": TensorSource(_OUTPUT),
+        r".*query_dense\.kernel": TensorSource("", lambda array: array * query_factor),
     }
     layer_names = dict(_LAYER_NAMES)
     parts = {"inner": "wi_0" if config.gated else "wi", "gate": "wi_1", "outer": "wo"}

@@ -1,4 +1,7 @@
-"""A published model's tensors, from safetensors, HDF5 or PyTorch files. No code in them is run."""
+"""A published model's tensors: how they become our weights, and the three kinds of file that hold them.
+
+Those are safetensors, HDF5 and PyTorch files. No code in them is run.
+"""
 
 import hashlib
 import math
@@ -6,7 +9,7 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,6 +21,7 @@ import numpy as np
 from safetensors import safe_open
 
 from keras_transformer.errors import UserError
+from keras_transformer.models.stored import Deferred
 
 Loaders: TypeAlias = dict[str, Callable[[], np.ndarray]]  # each reads its tensor on demand
 
@@ -54,24 +58,27 @@ class Tensors:
         return name in self._loaders
 
     def names(self) -> list[str]:
-        """All of them, taken or not."""
+        """The names of all tensors, taken or not."""
         return sorted(self._loaders)
 
     def claim(self, name: str) -> None:
-        """Note that it will be taken."""
+        """Note that this tensor will be taken."""
         if name not in self._loaders:
             raise UserError(f"{self.origin} has no tensor {name}, which its config.json calls for.")
         self._unused.discard(name)
 
     def take(self, name: str) -> np.ndarray:
-        """The array may be read-only."""
+        """Read a tensor. The array may be read-only."""
         self.claim(name)
         path, load = self._loaders[name]
         with _reading(path):
             return np.asarray(load(), dtype="float32", order="C")
 
-    def digest(self, name: str) -> tuple[tuple[int, ...], bytes]:
-        """Equal for equal tensors, which need then not be in memory together."""
+    def are_equal(self, one: str, other: str) -> bool:
+        """Compare two tensors by their hashes, so that they need not be in memory together."""
+        return self._digest(one) == self._digest(other)
+
+    def _digest(self, name: str) -> tuple[tuple[int, ...], bytes]:
         array = self.take(name)
         return array.shape, hashlib.sha256(array.reshape(-1).data).digest()
 
@@ -106,6 +113,73 @@ def _reading(path: Path) -> Iterator[None]:
 def _modern_name(name: str) -> str:
     """The first BERT checkpoints kept TensorFlow's names for these, even in PyTorch files."""
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+class TensorSource(NamedTuple):
+    """The published tensor that a weight comes from, and what is done to it on the way."""
+
+    name: str
+    change: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+
+def tied_name(tensors: Tensors, names: list[str], advice: str = "Only tied ones can be read.") -> str:
+    """A name of the one matrix that a checkpoint stores under any or all of these."""
+    first, *copies = [name for name in names if name in tensors] or names[:1]
+    for name in copies:
+        if not tensors.are_equal(name, first):
+            raise UserError(f"The checkpoint's {name} differs from its {first}. {advice}")
+    return first
+
+
+def map_weights(
+    shapes: Iterable[tuple[str, tuple[int, ...]]],
+    tensors: Tensors,
+    layer_names: Mapping[str, str],
+    special: Mapping[str, TensorSource],
+) -> dict[str, Deferred]:
+    """Our weights. Every tensor must be used or ignored, and be finite and of the right shape.
+
+    Args:
+        shapes: each weight's name, as in `named_weights`, and its shape.
+        layer_names: maps a regular expression for the path of one of our layers to the published layer's
+            name, which may refer to its groups.
+        special: maps a regular expression for a weight's name to its source, where that is no plain copy. A
+            source without a name is the usual tensor.
+    """
+    weights = {}
+    for ours, shape in shapes:
+        source = next(
+            (one for pattern, one in special.items() if re.fullmatch(pattern, ours)), TensorSource("")
+        )
+        source = source._replace(name=source.name or _their_name(ours, layer_names))
+        tensors.claim(source.name)
+        weights[ours] = Deferred(shape, partial(_checked, tensors, source, shape, ours.endswith(".kernel")))
+    tensors.finish()
+    if "embedding.table" in weights:
+        # Check this one now, because a wrong vocab_size would make the tokenizer huge.
+        weights["embedding.table"].load()
+    return weights
+
+
+def _checked(tensors: Tensors, source: TensorSource, shape: tuple[int, ...], transposed: bool) -> np.ndarray:
+    array = source.change(tensors.take(source.name))
+    array = array.T if transposed else array
+    if array.shape != shape:
+        raise UserError(
+            f"{source.name} of {tensors.origin} has shape {array.shape}, where the model's settings call for "
+            f"{shape}. Check its config.json."
+        )
+    if not np.isfinite([array.min(), array.max()]).all():
+        raise UserError(f"{tensors.origin} is damaged: {source.name} holds values that are not finite.")
+    return array
+
+
+def _their_name(ours: str, layer_names: Mapping[str, str]) -> str:
+    layer, _, variable = ours.rpartition(".")
+    for pattern, theirs in layer_names.items():
+        if match := re.fullmatch(pattern, layer):
+            return match.expand(theirs) + (".bias" if variable in ("bias", "beta") else ".weight")
+    raise UserError(f"These settings add the weight {ours}, which the published model does not have.")
 
 
 def read_safetensors(path: Path) -> Loaders:
@@ -242,7 +316,7 @@ def _open_legacy(file: IO[bytes], path: Path) -> tuple[Any, _Fetch]:
     state, keys = unpickler.load(), unpickle()
     starts, end = {}, file.tell()
     for key in keys:
-        starts[key] = end + 8  # after its length
+        starts[key] = end + 8  # each storage begins with its length
         end = starts[key] + unpickler.storages[key].size
     if end > path.stat().st_size:
         raise ValueError(f"it should have {end:,} bytes")

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from keras_transformer import TransformerConfig
 from keras_transformer.errors import UserError
 from keras_transformer.layers import FeedForward
-from keras_transformer.models.shapes import check_shapes
+from keras_transformer.models.stored import check_shapes
 from keras_transformer.models.weights import plain_weights, weights_to_store
 from tests.model.support import small_model
 

@@ -171,11 +171,10 @@ def test_a_newer_keras_file_is_refused():
         Transformer.from_config(config | {"format_version": 2})
 
 
-def test_options_that_are_off_leave_no_trace_in_what_is_stored():
-    later = {"num_key_value_heads", "gated", "tie_embeddings", "scale_embeddings", "embedding_norm"}
-    assert not later & {*small_model().get_config()["config"], *small_model().encoder.get_config()}
-    model = small_model(**RECENT["all"], scale_embeddings=False, embedding_norm=True)
-    assert later <= model.get_config()["config"].keys()
+def test_what_is_stored_lists_every_option():
+    for model in small_model(), small_model(**RECENT["all"], scale_embeddings=False, embedding_norm=True):
+        assert model.get_config()["config"] == dataclasses.asdict(model.config)
+        assert model.encoder.get_config().items() >= model.config.layer_options().items()
 
 
 def test_any_one_class_registers_all_the_others(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from matplotlib import colormaps
 
-from keras_transformer.visualization.attention_page import attention_page, legend
+from keras_transformer.visualization.attention import attention_page, legend
 from tests.browser import chromium
 from tests.pictures.support import made_up
 

@@ -10,7 +10,7 @@ from matplotlib import colormaps, font_manager
 from PIL import Image
 
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.visualization.attention_sheet import Fonts, attention_sheet
+from keras_transformer.visualization.attention import Fonts, attention_sheet
 from tests.pictures.support import made_up
 from tests.support import unavailable
 

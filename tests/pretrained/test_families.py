@@ -14,7 +14,7 @@ from keras_transformer import Client, Translator
 from keras_transformer.artifacts import read_manifest
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.languages.directions import LanguageRequest, TaskPrompt
-from keras_transformer.models.weights_file import WeightsFile
+from keras_transformer.models.stored import WeightsFile
 from keras_transformer.pretrained.importing import import_to_folder
 from keras_transformer.pretrained.languages import language_names
 from keras_transformer.server.app import Server
