@@ -34,9 +34,11 @@ class Tag(NamedTuple):
     @classmethod
     def of(cls, code: str) -> "Tag":
         tag = _parse(code)
-        language = _SAME_LANGUAGE.get(tag.language, tag.language) or ""
+        language = tag.language or "und"
+        language = _SAME_LANGUAGE.get(language, language)
         script = tag.update_dict({"language": language}).maximize().script or ""
-        return cls(language, script, "-".join(filter(None, [tag.territory, *(tag.variants or ())])))
+        region = [*(tag.extlangs or ()), tag.territory, *(tag.variants or ())]
+        return cls(language, script, "-".join(filter(None, region)))
 
 
 class LanguageIndex:
@@ -124,7 +126,8 @@ def _parse(code: str) -> Language:
     try:
         return Language.get(_normal(code), normalize=False)
     except LanguageTagError:  # a model may have any names for its languages
-        return Language.make(language=_normal(code))
+        language, *rest = _normal(code).split("-")
+        return Language.make(language=language, variants=rest)
 
 
 def _normal(code: str) -> str:
