@@ -137,6 +137,8 @@ def serve(
         "allow_early_labels": early_labels,
         "poll_seconds": poll,
         "warm_up": warm_up,
+        "onnx_threads": intra_op or both_ops or None,
+        "start_tensorflow": partial(_start_tensorflow, intra_op or both_ops, inter_op or both_ops),
         "batching": batching,
         "limits": limits,
         "credentials": credentials,
@@ -149,7 +151,7 @@ def serve(
     }
     if options["metrics_path"] and not rest_port:
         logger.info(
-            "Metrics are served on the REST port, which is off. CpuLock it on with --rest_api_port=8501."
+            "Metrics are served on the REST port, which is off. Turn it on with --rest_api_port=8501."
         )
     if config_file and base_path:
         logger.info("--model_config_file takes the place of --model_base_path and --model_name.")
@@ -164,8 +166,6 @@ def serve(
     from keras_transformer.server.app import Server
 
     _shorten_collections()
-    options["onnx_threads"] = intra_op or both_ops or None
-    options["start_tensorflow"] = partial(_start_tensorflow, intra_op or both_ops, inter_op or both_ops)
     Server(name, base_path, host=host, port=port, **options).run_until_signalled()
 
 

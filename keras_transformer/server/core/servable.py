@@ -25,16 +25,8 @@ from keras_transformer.inference.base import Runner, RunOptions
 from keras_transformer.inference.options import INPUT_TYPES, OUTPUTS, SIGNATURES, UNSET, SearchDefaults
 from keras_transformer.inference.served import DIRECTIONS, as_answer, stored_directions
 from keras_transformer.languages.directions import Directions
-from keras_transformer.protocol.messages import (
-    DTYPES,
-    DTYPES_BY_NUMBER,
-    ENUM_NAMES,
-    DType,
-    Message,
-    SignatureDefMap,
-    parse_tensor,
-    shape_of,
-)
+from keras_transformer.protocol import messages
+from keras_transformer.protocol.messages import DType, Message, parse_tensor, shape_of
 from keras_transformer.server.core.config import Limits
 from keras_transformer.server.core.costs import row_costs
 from keras_transformer.server.core.status import ServingError, cancelled, invalid, unloaded
@@ -88,7 +80,7 @@ class OnnxRunner:
         self._engine = OnnxEngine(info, graphs, threads)
         self._engine.workers.prepare()
         self._directions = as_answer(info.directions)
-        self.signatures = SignatureDefMap()
+        self.signatures = messages.SignatureDefMap()
         outputs = {**OUTPUTS, DIRECTIONS: {DIRECTIONS: ("string",)}}
         for name, inputs in {**SIGNATURES, DIRECTIONS: ("text",)}.items():
             definition = self.signatures.signature_def[name]
@@ -120,7 +112,7 @@ class OnnxRunner:
 
 
 def _declare(info: Message, name: str, dtype: str, *widths: int) -> None:
-    info.name, info.dtype = f"{name}:0", DTYPES[dtype].enum_name
+    info.name, info.dtype = f"{name}:0", messages.DTYPES[dtype].enum_name
     for size in (-1, *widths):
         info.tensor_shape.dim.add(size=size)
 
@@ -255,8 +247,8 @@ def _read_inputs(signature: Message, sent: Mapping[str, Message], limits: Limits
 def _read_tensor(name: str, tensor: Message, info: Message) -> np.ndarray:
     """Read the input called `name`, which the signature declares as `info`."""
     if tensor.dtype != info.dtype:
-        sent = ENUM_NAMES.get(tensor.dtype, tensor.dtype)
-        raise invalid(f"Input '{name}' must be {ENUM_NAMES[info.dtype]}, not {sent}.")
+        sent = messages.ENUM_NAMES.get(tensor.dtype, tensor.dtype)
+        raise invalid(f"Input '{name}' must be {messages.ENUM_NAMES[info.dtype]}, not {sent}.")
     dtype, shape = _dtype(info), shape_of(tensor)
     if _repeated_bytes(tensor, dtype) > _MAX_REPEATED_BYTES:
         raise invalid(f"Input '{name}' has far fewer values than its shape {shape} needs.")
@@ -276,10 +268,10 @@ def _repeated_bytes(tensor: Message, dtype: DType) -> int:
 
 
 def _dtype(info: Message) -> DType:
-    if info.dtype not in DTYPES_BY_NUMBER:
-        name = ENUM_NAMES[info.dtype].removeprefix("DT_").lower()
+    if info.dtype not in messages.DTYPES_BY_NUMBER:
+        name = messages.ENUM_NAMES[info.dtype].removeprefix("DT_").lower()
         raise ServingError(StatusCode.UNIMPLEMENTED, f"This server does not handle {name} tensors.")
-    return DTYPES_BY_NUMBER[info.dtype]
+    return messages.DTYPES_BY_NUMBER[info.dtype]
 
 
 def _select_outputs(signature: Message, output_filter: Sequence[str]) -> list[str]:

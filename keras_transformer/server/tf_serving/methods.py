@@ -5,13 +5,8 @@ from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 
 from keras_transformer.inference.served import DIRECTIONS, summary
-from keras_transformer.protocol.messages import (
-    GetModelMetadataResponse,
-    GetModelStatusResponse,
-    Message,
-    PredictResponse,
-    to_tensor,
-)
+from keras_transformer.protocol import messages
+from keras_transformer.protocol.messages import Message, to_tensor
 from keras_transformer.server.core.service import RequestContext, Service
 from keras_transformer.server.core.status import ServingError, invalid
 
@@ -21,7 +16,7 @@ def predict(service: Service, request: Message, context: RequestContext) -> Mess
     with service.request(request.model_spec, context) as (version, servable):
         call = servable.read(request, service.limits)
         found = service.run(name, servable, call, context)
-        return PredictResponse(
+        return messages.PredictResponse(
             model_spec={"name": name, "version": {"value": version}, "signature_name": call.signature},
             outputs={key: to_tensor(found[key], packed=False) for key in call.outputs},
         )
@@ -32,7 +27,9 @@ def metadata(service: Service, request: Message) -> Message:
         raise invalid(f"metadata_field must be ['signature_def'], not {list(request.metadata_field)}.")
     spec = request.model_spec
     with service.models.use(spec) as (version, servable):
-        response = GetModelMetadataResponse(model_spec={"name": spec.name, "version": {"value": version}})
+        response = messages.GetModelMetadataResponse(
+            model_spec={"name": spec.name, "version": {"value": version}}
+        )
         response.metadata["signature_def"].Pack(servable.runner.signatures)
         if servable.directions is not None:
             response.metadata[DIRECTIONS].Pack(ParseDict(summary(servable.directions), Struct()))
@@ -50,4 +47,4 @@ def status(service: Service, request: Message) -> Message:
         if not statuses:
             message = f"Could not find version {spec.version.value} of model '{spec.name}'."
             raise ServingError(StatusCode.NOT_FOUND, message)
-    return GetModelStatusResponse(model_version_status=statuses)
+    return messages.GetModelStatusResponse(model_version_status=statuses)

@@ -15,17 +15,8 @@ from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 
 from keras_transformer.inference.served import DIRECTIONS
-from keras_transformer.protocol.messages import (
-    DType,
-    GetModelMetadataRequest,
-    GetModelStatusRequest,
-    Message,
-    ModelSpec,
-    PredictRequest,
-    SignatureDefMap,
-    parse_tensor,
-    to_tensor,
-)
+from keras_transformer.protocol import messages
+from keras_transformer.protocol.messages import DType, Message, parse_tensor, to_tensor
 from keras_transformer.server.core.http import HandlerPool, json_response, valid_unicode
 from keras_transformer.server.core.keys import Keys
 from keras_transformer.server.core.servable import DEFAULT_SIGNATURE
@@ -75,14 +66,16 @@ def _malformed(request: web.Request) -> ServingError:
 
 
 async def _status(service: Service, request: web.Request) -> web.Response:
-    asked = GetModelStatusRequest(model_spec=_model_spec(request))
+    asked = messages.GetModelStatusRequest(model_spec=_model_spec(request))
     return json_response(_as_dict(methods.status(service, asked)))
 
 
 async def _metadata(service: Service, request: web.Request) -> web.Response:
-    asked = GetModelMetadataRequest(model_spec=_model_spec(request), metadata_field=["signature_def"])
+    asked = messages.GetModelMetadataRequest(
+        model_spec=_model_spec(request), metadata_field=["signature_def"]
+    )
     found = methods.metadata(service, asked)
-    signatures = _as_dict(SignatureDefMap.FromString(found.metadata["signature_def"].value))
+    signatures = _as_dict(messages.SignatureDefMap.FromString(found.metadata["signature_def"].value))
     metadata = {"signature_def": signatures}
     if DIRECTIONS in found.metadata:
         metadata[DIRECTIONS] = _as_dict(Struct.FromString(found.metadata[DIRECTIONS].value))
@@ -97,14 +90,14 @@ async def _predict(service: Service, pool: HandlerPool, request: web.Request) ->
 
 
 def _prediction(service: Service, spec: Message, body: bytearray, context: RequestContext) -> web.Response:
-    """Parse a call, wait for its answer and encode it. All three are slow, so a worker runs this."""
+    """Parse a call, wait for its answer and encode it. All three are slow, so the pool runs this."""
     document, most_rows = _parse_json(body), service.limits.rows
     spec.signature_name = valid_unicode(document.get("signature_name") or DEFAULT_SIGNATURE)
     with service.models.use(spec) as (_, servable):
         dtypes = servable.input_types(spec.signature_name)  # JSON has no dtypes
     if not dtypes:
         raise invalid(f'Signature "{spec.signature_name}" has no inputs. Call it over gRPC.')
-    request = PredictRequest(model_spec=spec)
+    request = messages.PredictRequest(model_spec=spec)
     for key, column in _json_columns(document, sorted(dtypes)).items():
         if isinstance(column, list) and len(column) > most_rows:  # before the slow conversion
             raise invalid(
@@ -121,7 +114,7 @@ def _model_spec(request: web.Request) -> Message:
     # A colon in a name or label must be written %3A. The router has decoded that, so look at the raw path.
     if request.rel_url.raw_path.count(":") != (1 if "verb" in found else 0):
         raise _malformed(request)
-    spec = ModelSpec(name=valid_unicode(found["name"]))
+    spec = messages.ModelSpec(name=valid_unicode(found["name"]))
     if "label" in found:
         spec.version_label = valid_unicode(found["label"])
     if "version" in found:

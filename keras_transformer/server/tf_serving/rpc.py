@@ -13,13 +13,8 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from keras_transformer.errors import UserError
-from keras_transformer.protocol.messages import (
-    POOL,
-    GetModelMetadataRequest,
-    GetModelStatusRequest,
-    Message,
-    PredictRequest,
-)
+from keras_transformer.protocol import messages
+from keras_transformer.protocol.messages import Message
 from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import RequestContext, Service
 from keras_transformer.server.core.status import ServingError, unexpected
@@ -46,14 +41,14 @@ class RpcServer:
         method = partial(_method, self._uploads)
         services = {
             _PREDICTION: {
-                "Predict": method(predicting, PredictRequest, self._predict),
+                "Predict": method(predicting, messages.PredictRequest, self._predict),
                 "GetModelMetadata": method(
-                    probing, GetModelMetadataRequest, lambda sent, _: methods.metadata(service, sent)
+                    probing, messages.GetModelMetadataRequest, lambda sent, _: methods.metadata(service, sent)
                 ),
             },
             _MODEL: {
                 "GetModelStatus": method(
-                    probing, GetModelStatusRequest, lambda sent, _: methods.status(service, sent)
+                    probing, messages.GetModelStatusRequest, lambda sent, _: methods.status(service, sent)
                 )
             },
             health.SERVICE_NAME: {
@@ -85,8 +80,8 @@ class RpcServer:
         for name in (_PREDICTION, _MODEL, "PredictionService", "ModelService"):
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         for module in (health_pb2, reflection_pb2):  # reflection describes only what is in its pool
-            POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-        reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], self._server, POOL)
+            messages.POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+        reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], self._server, messages.POOL)
 
     def listen(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
         """Start answering, and return the port."""
