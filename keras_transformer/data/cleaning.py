@@ -66,14 +66,11 @@ def read_exclusions(
 
 
 def read_excluded_texts(path: str | os.PathLike[str], encoding: str | None = None) -> list[tuple[str, str]]:
-    """Like `read_exclusions`, with each side in each language by itself, as any direction may hold it."""
-    plain = is_plain_text(InputFile.at(path), encoding)
-    found = (
-        [read_exclusions(path, None, encoding)]
-        if plain
-        else ParallelCorpus.all_from_file(path, encoding=encoding)
-    )
-    return [(text, "") for pairs in found for pair in pairs for text in pair]
+    """Like `read_exclusions`, but each text of each language is excluded by itself, in any direction."""
+    if is_plain_text(InputFile.at(path), encoding):
+        return list(read_exclusions(path, None, encoding))
+    corpora = ParallelCorpus.all_from_file(path, encoding=encoding)
+    return [(text, "") for corpus in corpora for pair in corpus for text in pair]
 
 
 def _flaw(source: str, target: str) -> str | None:

@@ -1,7 +1,6 @@
 """A parallel corpus, read lazily from wherever it is kept."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,13 @@ from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, ope
 from keras_transformer.data.readers.report import Pair, Reader, ReadOptions, Report
 from keras_transformer.errors import UserError, argument
 from keras_transformer.files.reading import InputFile, check_encoding
-from keras_transformer.languages.directions import Direction, Directions, Group, LanguageRequest, TaskPrompt
+from keras_transformer.languages.directions import (
+    NO_PROMPT,
+    Direction,
+    Directions,
+    LanguageRequest,
+    groups_of,
+)
 from keras_transformer.languages.tags import (
     Languages,
     SeveralLanguages,
@@ -82,7 +87,7 @@ class ParallelCorpus:
     def all_from_file(
         cls, path: _Path, *, source: str | None = None, encoding: str | None = None
     ) -> list["ParallelCorpus"]:
-        """A corpus from the source to each other language of a file. One with two is read by `from_file`.
+        """A corpus from the source to each other language of a file. A bilingual file gives one.
 
         `source` is by default the language that the file declares as its source, or else its first.
         """
@@ -124,7 +129,12 @@ class ParallelCorpus:
         return read_pairs(self._reader, report)
 
     def batches(
-        self, tokenizer: Any, tokens: int = 2048, *, target_tokenizer: Any = None, seed: int = 0
+        self,
+        tokenizer: Tokenizer,
+        tokens: int = 2048,
+        *,
+        target_tokenizer: Tokenizer | None = None,
+        seed: int = 0,
     ) -> Any:
         """Shuffled batches of about `tokens` tokens for `Transformer.fit`, one pass an epoch."""
         return packed_batches(self, tokenizer, target_tokenizer, tokens, seed)
@@ -140,9 +150,9 @@ class ParallelCorpus:
     ) -> Any:
         """A shuffled `tf.data.Dataset` of `((source_ids, decoder_input_ids), target_ids)`, one pair a row.
 
-        `config` gives the ids of padding and of the two marks, if they are not the default ones.
+        `config` gives the ids of the padding, start and end tokens, if they are not the default ones.
         """
-        from keras_transformer.data.bucketing import bucketed  # imports TensorFlow
+        from keras_transformer.data.batching import bucketed  # imports Keras
 
         check_size("batch_size", batch_size)
         check_size("seed", seed, smallest=0)
@@ -151,9 +161,7 @@ class ParallelCorpus:
                 "An imported model has special ids of its own. Pass config=translator.model.config."
             )
         config = config or TransformerConfig()
-        encoding = _encoding(
-            tokenizer, target_tokenizer, min(MAX_LENGTH, config.position_limit or MAX_LENGTH)
-        )
+        encoding = _encoding(tokenizer, target_tokenizer, config.position_limit or MAX_LENGTH)
         return bucketed(encode_temporarily(self, encoding), batch_size, config, seed)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
@@ -188,7 +196,7 @@ def packed_batches(
     check_size("tokens", tokens, smallest=2)
     check_size("seed", seed, smallest=0)
     prompt = direction_of(corpus, directions or Directions()).prompt
-    encoding = replace(_encoding(source, target, min(MAX_LENGTH, tokens)), prompt=prompt)
+    encoding = replace(_encoding(source, target, tokens), prompt=prompt)
     marked = prompt.target_mark is not None
     batches = Batches([encode_temporarily(corpus, encoding)], tokens, seed, tokenizer=source, marked=marked)
     batches.prompted = directions is not None
@@ -196,7 +204,7 @@ def packed_batches(
 
 
 def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:
-    """The one in which a model takes the corpus. If it has a choice, it is an error that none fits."""
+    """The direction in which a model reads the corpus. Raises if the model has several and none fits."""
     languages = likely_languages(corpus)
     if not (directions.groups and languages) or languages[0] == languages[1]:
         return directions.default
@@ -207,24 +215,18 @@ def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:
 
 
 def find_direction(languages: Languages, directions: Directions) -> Direction | None:
-    """A region or script counts if the model tells it apart: zh-TW is its zh-hant, or else its zh."""
-    return directions.find(LanguageRequest(*whole_tags(languages))) or directions.find(
-        LanguageRequest(*languages)
-    )
+    """The model's closest direction: zh-TW finds its zh-hant if it has that, and otherwise its zh."""
+    exact = directions.find(LanguageRequest(*whole_tags(languages)))
+    return exact or directions.find(LanguageRequest(*languages))
 
 
 def offering(pairs: Sequence[Languages]) -> Directions:
-    """Those directions without their prompts, to look a corpus's up in. The first is the default."""
-    targets: dict[str, dict[str, TaskPrompt]] = defaultdict(dict)
-    for source, target in pairs:
-        targets[source][target] = TaskPrompt()
-    return Directions(
-        pairs[0], TaskPrompt(), tuple(Group({one: TaskPrompt()}, own) for one, own in targets.items())
-    )
+    """`Directions` with no prompts, in which to look a corpus's languages up. The first is the default."""
+    return Directions(pairs[0], groups=groups_of(dict.fromkeys(pairs, NO_PROMPT)))
 
 
 def likely_languages(corpus: ParallelCorpus) -> Languages | None:
-    """Its own, or else those in the name of its one file, as in news.en-de.tsv."""
+    """The corpus's languages, or else those in the name of its only file, as in news.en-de.tsv."""
     return corpus.languages or (named_direction(corpus.files[0].name) if len(corpus.files) == 1 else None)
 
 
@@ -233,7 +235,7 @@ def _encoding(source: Tokenizer, target: Tokenizer | None, max_length: int) -> E
         raise UserError(
             f"tokenizer has the type {type(source).__name__}. Get one from Tokenizer.train or a Translator."
         )
-    return Encoding(source, target or source, max_length)
+    return Encoding(source, target or source, min(MAX_LENGTH, max_length))
 
 
 def declared_languages(corpora: Iterable[ParallelCorpus]) -> Languages | None:

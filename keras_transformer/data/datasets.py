@@ -186,7 +186,7 @@ def _multi30k_builder(config: str) -> Multi30k:
             raise UserError(f"KERAS_TRANSFORMER_DATA names a copy of Multi30k without {folder / missing[0]}.")
         found = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in names}
         if changed := [name for name in names if found[name] != _MULTI30K_FILES[name][1]]:
-            # Kept apart, so that it is never mistaken for the published corpus.
+            # A changed copy gets its own folder, so that it is never mistaken for the published corpus.
             logger.info(f"{folder / changed[0]} is not the published file; scores will not be comparable.")
             key = hashlib.sha256(str(found).encode()).hexdigest()[:16]
             data_dir = Path(tfds.core.constants.DATA_DIR, f"multi30k-local-{key}")
@@ -203,7 +203,7 @@ def local_multi30k() -> Path | None:
 
 
 def _multi30k_files(config: str) -> dict[str, list[str]]:
-    """The two files of each split."""
+    """The names of the two files of each split."""
     return {split: [f"{stem}.{side}.gz" for side in config.split("-")] for split, stem in _STEMS.items()}
 
 

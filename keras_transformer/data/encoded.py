@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.languages.directions import TaskPrompt
 from keras_transformer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from keras_transformer.data.corpus import ParallelCorpus
 
 Item = TypeVar("Item")
 Ids = list[int] | np.ndarray
@@ -25,37 +28,27 @@ _DTYPE = "<i4"
 _IDS_AT_ONCE = 1 << 22
 
 
-class PairSource(Protocol):
-    """What tokenising needs of a `ParallelCorpus`."""
-
-    name: str
-
-    def read(self, report: Report) -> Iterator[Pair]: ...
-
-
 @dataclass(frozen=True)
 class Encoding:
     """How a pair of texts becomes two lists of ids."""
 
     source: Tokenizer
     target: Tokenizer
-    max_length: int  # pieces a side, with the end mark
+    max_length: int  # subwords on each side, counting the end token
     prompt: TaskPrompt = TaskPrompt()  # noqa: RUF009 (it is immutable)
-    tag: int | None = None  # the id of a mark before all else, as back-translated sources have
+    tag: int | None = None  # an id that goes first in each source, as the tag of back-translations does
 
     def ids(self, sources: list[str], targets: list[str]) -> tuple[list[list[int]], list[list[int]]]:
         prompt, lead = self.prompt, [] if self.tag is None else [self.tag]
+        prefixed = [prompt.prefix + source for source in sources]
         return (
-            [
-                lead + prompt.source_ids(ids)
-                for ids in self.source.encode([prompt.prefix + one for one in sources])
-            ],
+            [lead + prompt.source_ids(ids) for ids in self.source.encode(prefixed)],
             [prompt.target_ids(ids) for ids in self.target.encode(targets)],
         )
 
 
 class EncodedSide:
-    """The ids of all sentences of one language, end to end, with their prompt and no start and end marks."""
+    """The ids of one side's sentences, end to end, with their prompt and without start and end tokens."""
 
     def __init__(self, folder: Path, name: str) -> None:
         ids = folder / f"{name}.ids"
@@ -69,10 +62,10 @@ class EncodedSide:
         start = self.starts[index]
         return self.ids[start : start + self.lengths[index]]
 
-    def ids_within(self, vocab_size: int, marks: tuple[int, ...]) -> bool:
-        """Whether every id is in the vocabulary, and none is one of `marks`."""
+    def ids_within(self, vocab_size: int, specials: tuple[int, ...]) -> bool:
+        """Whether every id is in the vocabulary, and none is one of `specials`."""
         parts = (self.ids[start : start + _IDS_AT_ONCE] for start in range(0, len(self.ids), _IDS_AT_ONCE))
-        return not any(((ids < 0) | (ids >= vocab_size) | np.isin(ids, marks)).any() for ids in parts)
+        return not any(((ids < 0) | (ids >= vocab_size) | np.isin(ids, specials)).any() for ids in parts)
 
 
 class EncodedCorpus:
@@ -108,7 +101,7 @@ def encode_corpus(pairs: Iterable[Pair], encoding: Encoding, folder: Path, repor
                 lengths_file.write(side_lengths[fits].tobytes())
 
 
-def encode_temporarily(corpus: PairSource, encoding: Encoding) -> EncodedCorpus:
+def encode_temporarily(corpus: "ParallelCorpus", encoding: Encoding) -> EncodedCorpus:
     """Tokenise into temporary files. Their memory maps stay readable after they are deleted."""
     report = Report()
     with tempfile.TemporaryDirectory(prefix="keras-transformer-", ignore_cleanup_errors=True) as folder:

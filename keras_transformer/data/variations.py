@@ -1,12 +1,18 @@
-"""Pairs as real input has them and corpora seldom do: in capitals, unpunctuated, or with a thing to copy."""
+"""Data augmentation: pairs in capitals, without final punctuation, or with something to copy.
+
+Real input often looks like that, and corpora seldom do.
+"""
 
 import string
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from random import Random
 
+import numpy as np
 import regex
 
+from keras_transformer.data.encoded import EncodedCorpus, Encoding, IdPair
 from keras_transformer.text.protection import STAND_IN, STAND_INS
 
 TextPair = tuple[str, str]
@@ -15,9 +21,10 @@ TextPair = tuple[str, str]
 _WORD = regex.compile(r"(?<![^\s(\"“„«])[\p{L}\p{M}\p{N}]+(?=[.,;:!?)\"”“»]*(?:\s|$))")
 _FULL_STOP = regex.compile(r"(?<=[^\s.!?。！？])\s?[.!?。！？।؟]$")
 _STAND_IN = regex.compile(STAND_IN)
-_LEAST_USES = 3  # of two words together; fewer may be chance
-_LEAST_DICE = 0.6
-_COMMONEST = 0.1  # a word in a larger share of the sentences is probably an article or a preposition
+_SAMPLE_SIZE = 5000  # the pairs from which `Variations` learns a word alignment
+_MIN_USES = 3  # two words that occur together less often may do so by chance
+_MIN_DICE = 0.6
+_MAX_SHARE = 0.1  # a word in a larger share of the sentences is probably an article or a preposition
 
 
 class Variations:
@@ -44,16 +51,16 @@ class Variations:
             case "stand-ins" if not any(map(_STAND_IN.search, pair)):
                 # Protection numbers them from the first, so the later ones are needed less.
                 first = rng.choice((0, rng.randrange(len(STAND_INS))))
-                return self._with(pair, STAND_INS[first : first + rng.randint(1, 3)], rng)
+                return self._inserted(pair, STAND_INS[first : first + rng.randint(1, 3)], rng)
             case "number":
-                return self._with(pair, [str(rng.randrange(10 ** rng.randint(2, 6)))], rng)
+                return self._inserted(pair, [str(rng.randrange(10 ** rng.randint(2, 6)))], rng)
             case "address":
-                return self._with(pair, [_address(rng)], rng)
+                return self._inserted(pair, [_address(rng)], rng)
         return pair
 
-    def _with(self, pair: TextPair, things: Iterable[str], rng: Random) -> TextPair:
-        """Each of `things` in place of a word and of its translation, or if none is known, at the end."""
-        things, links = list(things), self._links(pair)
+    def _inserted(self, pair: TextPair, things: Iterable[str], rng: Random) -> TextPair:
+        """Put each of `things` in place of a word and its translation. If no words align, append one."""
+        things, links = list(things), self._aligned_words(pair)
         if not links:
             return f"{pair[0]} {things[0]}", f"{pair[1]} {things[0]}"
         chosen = sorted(rng.sample(links, min(len(things), len(links))))  # in the source's order
@@ -64,29 +71,29 @@ class Variations:
                 texts[side] = texts[side][:start] + thing + texts[side][end:]
         return texts[0], texts[1]
 
-    def _links(self, pair: TextPair) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    def _aligned_words(self, pair: TextPair) -> list[tuple[tuple[int, int], tuple[int, int]]]:
         """The spans of words that translate each other: each is the other's best match, and a good one."""
         sources, targets = map(_single_words, pair)
         if not (sources and targets):
             return []
-        likeness = {(one, other): self._likeness(one, other) for one in sources for other in targets}
+        dice = {(one, other): self._dice(one, other) for one in sources for other in targets}
         links = []
         for source, span in sources.items():
-            target = max(targets, key=lambda other: likeness[source, other])
-            is_mutual = source == max(sources, key=lambda one: likeness[one, target])
-            if is_mutual and likeness[source, target] >= _LEAST_DICE:
+            target = max(targets, key=lambda other: dice[source, other])
+            is_mutual = source == max(sources, key=lambda one: dice[one, target])
+            if is_mutual and dice[source, target] >= _MIN_DICE:
                 links.append((span, targets[target]))
         return links
 
-    def _likeness(self, source: str, target: str) -> float:
+    def _dice(self, source: str, target: str) -> float:
         """Dice's coefficient: how nearly the two words occur in the same pairs."""
         one, other = self._uses[0].get(source, 0), self._uses[1].get(target, 0)
-        if one.bit_count() > max(_LEAST_USES, _COMMONEST * self._size):
+        if one.bit_count() > max(_MIN_USES, _MAX_SHARE * self._size):
             return 0.0
         if source == target and (len(source) > 3 or source.isdecimal()):  # a name or a number
             return 1.0
         together = (one & other).bit_count()
-        return 2 * together / (one.bit_count() + other.bit_count()) if together >= _LEAST_USES else 0.0
+        return 2 * together / (one.bit_count() + other.bit_count()) if together >= _MIN_USES else 0.0
 
 
 def _single_words(text: str) -> dict[str, tuple[int, int]]:
@@ -101,3 +108,40 @@ def _address(rng: Random) -> str:
     one, other = ("".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 7))) for _ in range(2))
     site = f"{one}.{rng.choice(('com', 'org', 'net', 'de', 'io'))}"
     return rng.choice((f"www.{site}", f"https://{site}/{other}", f"{other}@{site}"))
+
+
+class VariedRows:
+    """An endless series of rows of one corpus's pairs, which are varied and tokenised as they are drawn."""
+
+    def __init__(self, corpus: EncodedCorpus, encoding: Encoding, width: int, seed: int) -> None:
+        self._corpus, self._encoding, self._width, self._seed = corpus, encoding, width, seed
+        self._draws = 2 + int(2 * width / (1 + corpus.target.lengths.mean()))  # twice what would fill a row
+
+    def row(self, number: int) -> list[IdPair]:
+        rng = Random(f"{self._seed} {number}")
+        drawn = [self._corpus.pair(rng.randrange(len(self._corpus))) for _ in range(self._draws)]
+        row, room = [], np.full(2, self._width)
+        for pair in (self._varied(one, rng) for one in drawn):
+            sizes = np.add(list(map(len, pair)), 1)
+            if (sizes <= np.minimum(room, self._encoding.max_length)).all():
+                row.append(pair)
+                room -= sizes
+        return row or drawn[:1]
+
+    def _varied(self, pair: IdPair, rng: Random) -> IdPair:
+        """The pair stays unchanged if an imported vocabulary cannot spell the pair or its variation."""
+        encoding, texts = self._encoding, self._texts(pair)
+        varied = self._variations.vary(texts, rng)
+        again, ids = zip(*encoding.ids([texts[0], varied[0]], [texts[1], varied[1]]), strict=True)
+        is_exact = all(map(np.array_equal, again, pair))
+        is_spelled = encoding.source.unknown_id not in ids[0] and encoding.target.unknown_id not in ids[1]
+        return (ids[0], ids[1]) if is_exact and is_spelled else pair
+
+    def _texts(self, pair: IdPair) -> TextPair:
+        [source], [target] = self._encoding.source.decode([pair[0]]), self._encoding.target.decode([pair[1]])
+        return source.removeprefix(self._encoding.prompt.prefix), target
+
+    @cached_property
+    def _variations(self) -> Variations:
+        indices = range(0, len(self._corpus), len(self._corpus) // _SAMPLE_SIZE + 1)
+        return Variations(self._texts(self._corpus.pair(index)) for index in indices)

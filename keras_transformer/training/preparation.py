@@ -62,7 +62,7 @@ class Prepared:
     def holds_only_text(self, config: TransformerConfig) -> bool:
         """Whether all ids are pieces of text. Without checksums, this shows zeroed and random bytes."""
         return all(
-            side.ids_within(size, marks=(config.pad_id, config.eos_id))
+            side.ids_within(size, specials=(config.pad_id, config.eos_id))
             for corpus in self.corpora
             for side, size in ((corpus.source, config.vocab_size), (corpus.target, config.output_size))
         )

@@ -6,9 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_transformer import ParallelCorpus, Tokenizer
-from keras_transformer.data.batching import Batches
+from keras_transformer.data.batching import Batches, pack
 from keras_transformer.data.generated import generated_pairs
-from keras_transformer.data.rows import pack
 from keras_transformer.errors import Adapted, UserError
 from tests.model.support import NearbyAttention, flat_weights, small_model
 
