@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -25,7 +25,11 @@ from keras_transformer.languages.tags import describe_direction
 from keras_transformer.progress import counted, logger
 from keras_transformer.runtime import require_decoding
 
+if TYPE_CHECKING:
+    from keras_transformer.training.synthetic_pairs import Teacher
+
 _DEMO_SENTENCES = 4
+_MAX_COMPARED = 1000  # pairs in each direction, as a large teacher takes minutes over more
 _valid_flag = partial(flag, rich_help_panel="Validation (by default, a slice of the corpus is held out)")
 
 
@@ -90,18 +94,17 @@ def _train(
     if selection.dataset or parent:
         import_frameworks()
     for folder in filter(None, (parent, teacher, reverse)):
-        read_manifest(folder)  # says why a path is no model folder
+        read_manifest(folder)  # raises if the path is no model folder, and says why
     guide = parent or teacher
     directions = (guide and stored_directions(guide)) or Directions()
     opened = selection.open_for_training(directions)
     validation = selection.open_validation(opened, valid_source, valid_target, valid_corpus, directions)
 
     import_frameworks()
-    from keras_transformer.training import run
-    from keras_transformer.training.distillation import comparison
     from keras_transformer.training.inputs import Inputs
     from keras_transformer.training.recipe import gather, parse_assignment
-    from keras_transformer.training.synthesizer import Synthesizer
+    from keras_transformer.training.run import run_training
+    from keras_transformer.training.synthetic_pairs import Teacher
 
     flags = {"preset": preset, "steps": steps, "minutes": minutes, "save_every": save_every, "seed": seed}
     flags["both_ways"] = both_ways or None
@@ -116,19 +119,42 @@ def _train(
         exclude or (),
         selection.encoding,
         parent,
-        teacher=Synthesizer(teacher, quantization) if teacher else None,
+        teacher=Teacher(teacher, quantization) if teacher else None,
         monolingual=monolingual or (),
-        reverse=Synthesizer(reverse, quantization) if reverse else None,
+        reverse=Teacher(reverse, quantization) if reverse else None,
         back_translate=back_translate or (),
     )
 
     def compare() -> None:
         if inputs.teacher:
             with utf8_stdout() as stdout:
-                print(comparison(inputs.teacher, out), file=stdout)
+                print(_comparison(inputs.teacher, out), file=stdout)
 
-    if stopped_by := run.train(inputs, given, out, started, compare):
+    if stopped_by := run_training(inputs, given, out, started, compare):
         raise typer.Exit(128 + stopped_by)  # how a shell reports death by that signal
+
+
+def _comparison(teacher: "Teacher", out: Path) -> str:
+    """The quality, speed and size of the teacher and of the student in `out`: a table for each direction."""
+    from keras_transformer.training.plan import Plan, RunFolder
+    from keras_transformer.training.preparation import PreparedData
+    from keras_transformer.training.synthetic_pairs import Teacher
+
+    plan, data = Plan.read(RunFolder(out)), PreparedData(RunFolder(out).data)
+    tables = []
+    for languages in dict.fromkeys(data.languages.values()) or [plan.directions.languages]:
+        if not (pairs := data.all_validation(languages)[: min(_MAX_COMPARED, plan.recipe.valid_size)]):
+            continue
+        lines = [
+            f"On {counted(len(pairs), 'validation pair')}{describe_direction(languages)}, "
+            f"in {teacher.quantization}:",
+            "         Beam    BLEU  Sentences a second  Megabytes in float32",
+        ]
+        for name, model in ("Teacher", teacher), ("Student", Teacher(out, teacher.quantization)):
+            beam_size, bleu, speed, megabytes = model.measure(pairs, languages)
+            lines.append(f"{name}  {beam_size:4}  {bleu:6.2f}  {speed:18,.1f}  {megabytes:20,.1f}")
+        tables.append("\n".join(lines))
+    return "\n\n".join(tables) or "There are no validation pairs to compare the teacher and the student on."
 
 
 @with_corpus_flags
@@ -166,10 +192,11 @@ def demo(
     from keras_transformer.data.datasets import local_multi30k
     from keras_transformer.evaluation.scores import bleu_metric, score, translate_all
     from keras_transformer.server.app import Server
-    from keras_transformer.training import recipe, run
-    from keras_transformer.training.folder import RunFolder
+    from keras_transformer.training import recipe
     from keras_transformer.training.inputs import Inputs
-    from keras_transformer.training.preparation import Prepared
+    from keras_transformer.training.plan import RunFolder
+    from keras_transformer.training.preparation import PreparedData
+    from keras_transformer.training.run import run_training
     from keras_transformer.translator import Translator
 
     given = recipe.gather(None, {"preset": "tiny", "minutes": minutes, "valid_size": 300})
@@ -190,7 +217,8 @@ def demo(
 
     logger.info("\n1. Train")
     validation, hold_out_of = selection.default_validation(opened)
-    if stopped_by := run.train(Inputs(opened, None, validation, hold_out_of), given, model_folder):
+    inputs = Inputs(opened, None, validation, hold_out_of)
+    if stopped_by := run_training(inputs, given, model_folder, time.monotonic()):
         logger.info(f"Add --out {shlex.quote(str(out))} to resume this demo.")
         raise typer.Exit(128 + stopped_by)
 
@@ -200,7 +228,7 @@ def demo(
         test = selection.other_split(opened, "test") if len(translator.directions) < 2 else None
         if test is not None:
             name, pairs = f"test pairs of {selection.dataset}", list(test)
-        elif pairs := Prepared(RunFolder(model_folder).data).all_validation(translator.languages):
+        elif pairs := PreparedData(RunFolder(model_folder).data).all_validation(translator.languages):
             name = "pairs held out of training"
         else:
             name, pairs = "training pairs, as the corpus is too small to hold any out", list(opened[0])

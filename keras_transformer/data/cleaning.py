@@ -1,15 +1,19 @@
-"""Dropping pairs that would harm training or flatter a score."""
+"""Dropping pairs that would harm training or flatter a score, and keeping the rest on disk."""
 
 import os
+import pickle
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
+from pathlib import Path
 from types import MappingProxyType
 from unicodedata import normalize
 
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.readers.corpora import is_plain_text
 from keras_transformer.data.readers.report import Pair, Report
+from keras_transformer.errors import UserError
 from keras_transformer.files.reading import InputFile, read_lines
 from keras_transformer.languages.tags import Languages
 
@@ -53,6 +57,32 @@ def clean(
         else:
             seen.add(key)
             yield pair
+
+
+class Spool:
+    """Cleaned pairs that wait to be tokenised, in an unnamed temporary file that no crash leaves behind."""
+
+    def __init__(self, name: str, folder: Path, report: Report | None = None) -> None:
+        self.name, self.count = name, 0
+        self.report = Report() if report is None else report
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`drain` closes it)
+
+    def append(self, chunk: list[Pair]) -> None:
+        pickle.dump(list(map(tuple, chunk)), self._file)  # plain tuples pickle faster than named ones
+        self.count += len(chunk)
+
+    def __iter__(self) -> Iterator[Pair]:
+        self._file.seek(0)
+        while self._file.peek(1):
+            yield from map(Pair._make, pickle.load(self._file))
+
+    def drain(self) -> Iterator[Pair]:
+        """Read the pairs for the last time, and free their space on disk."""
+        with self._file:
+            yield from self
+
+    def nothing_left(self) -> UserError:
+        return UserError("\n  ".join([f"{self.name} has no pair to train on.", *self.report.lines()]))
 
 
 def read_exclusions(

@@ -1,1 +1,1 @@
-"""The `train` command's run: recipes, data preparation, checkpoints and validation."""
+"""Training runs. Start at run.py, which calls planning.py, and then `fit` with callback.py."""

@@ -25,13 +25,13 @@ _WEIGHTS = "weights/"
 
 
 @dataclass
-class State:
-    """The run's own state. The data position and the dropout masks follow from the step."""
+class RunState:
+    """A run's state, apart from its arrays. The data position and the dropout masks follow from the step."""
 
     step: int = 0
     seconds: float = 0.0  # spent so far, over all starts
     best: dict[str, Any] | None = None  # the best validation result up to this step
-    before: dict[str, Any] | None = None  # and that of the parent model, if there is one
+    before: dict[str, Any] | None = None  # the parent model's validation result
     stale: int = 0  # validations since the best
     ended: bool = False  # steps, time or patience ran out at this step
     minutes: float | None = None  # the recipe's `minutes` at this step
@@ -41,17 +41,17 @@ class State:
 class Checkpoint:
     """A run at one step: its state, and the weights and the optimizer's variables as named arrays."""
 
-    state: State
+    state: RunState
     arrays: Arrays
 
     @classmethod
-    def of(cls, model: Transformer, state: State) -> "Checkpoint":
+    def of(cls, model: Transformer, state: RunState) -> "Checkpoint":
         return cls(state, {name: np.array(variable.numpy()) for name, variable in _variables(model).items()})
 
     @classmethod
     def initial(cls, weights: Arrays) -> "Checkpoint":
         """Step 0 of a run, with its parent model's weights, or with none."""
-        return cls(State(), {_WEIGHTS + name: array for name, array in weights.items()})
+        return cls(RunState(), {_WEIGHTS + name: array for name, array in weights.items()})
 
     @property
     def weights(self) -> Arrays:
@@ -76,7 +76,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint | None":
-        """None, with a message, if the file is damaged."""
+        """Read a checkpoint. If the file is damaged, say so and return None."""
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 metadata = file.metadata()
@@ -87,7 +87,7 @@ class Checkpoint:
             logger.info(f"The checkpoint {path} is damaged ({error}), and is passed over.")
             return None
         state = artifacts.CHECKPOINT_FORMAT.upgrade(json.loads(metadata["state"]), path)
-        return cls(State(**state), arrays)
+        return cls(RunState(**state), arrays)
 
 
 def saved(folder: Path) -> dict[int, Path]:
@@ -105,7 +105,7 @@ def newest_good(folder: Path) -> Checkpoint | None:
 
 
 def to_average(folder: Path, every: int, count: int) -> list[Path]:
-    """The last `count` checkpoints, of the newest and those at multiples of `every`.
+    """The last `count` checkpoints, counting only the newest and those at multiples of `every`.
 
     Others, such as one saved on Ctrl-C, are left out so that an interruption does not change the result.
     """
@@ -114,14 +114,14 @@ def to_average(folder: Path, every: int, count: int) -> list[Path]:
 
 
 def prune(folder: Path, every: int, count: int) -> None:
-    """Keep those that may yet be averaged, and at least two, in case the newest is damaged."""
+    """Delete checkpoints that will not be averaged. The last two stay, in case the newest is damaged."""
     files = list(saved(folder).values())
     for path in set(files) - {*to_average(folder, every, count + 1), *files[-2:]}:
         path.unlink()
 
 
 def average(paths: Iterable[Path]) -> tuple[Arrays, list[int]]:
-    """The mean weights (section 6.1) of those files that are whole, and their steps."""
+    """The mean weights (section 6.1) of the undamaged files, and their steps."""
     sums: Arrays = {}
     steps = []
     for checkpoint in filter(None, map(Checkpoint.read, paths)):

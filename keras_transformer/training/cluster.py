@@ -21,12 +21,12 @@ from keras_transformer.optimization.trainer import training_backend
 
 Value = TypeVar("Value")
 
-_MESSAGE_BYTES = 1 << 24  # sent at once; float32 holds every whole number up to this
+_MESSAGE_BYTES = 1 << 24  # the most bytes in one all-reduce; float32 holds every integer up to this
 
 
 @functools.cache
 def _mirrored_strategy(devices: tuple) -> Any:
-    """One for the process, whose all-reduces are numbered apart from those of a strategy of the user's.
+    """One strategy for the whole process, which numbers its all-reduces apart from a user's own strategy.
 
     Each new strategy numbers them from the same start, and TensorFlow aborts if a number recurs with another
     shape.
@@ -130,9 +130,7 @@ class Cluster:
         return outcome["result"]
 
     def arrays_from_chief(self, arrays: Arrays) -> Arrays:
-        """The chief's `arrays`, on every worker. The others' are ignored."""
-        if self.workers == 1:
-            return arrays
+        """The chief's `arrays`, on every worker. What the other workers pass is ignored."""
         received = self._broadcast(safetensors.numpy.save(arrays) if self.is_chief else b"")
         return arrays if self.is_chief else safetensors.numpy.load(received)
 

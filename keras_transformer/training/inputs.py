@@ -1,24 +1,51 @@
-"""What a run is given to learn from, and the fingerprint by which a resumed run knows it again."""
+"""A run's data: what the user gave, and the training corpora that the run makes of it."""
 
+import enum
 import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.errors import UserError, argument, either
 from keras_transformer.files.reading import InputFile, check_encoding
-from keras_transformer.languages.tags import short_tags
-from keras_transformer.training.synthesizer import Synthesizer
+from keras_transformer.languages.tags import Languages, describe_direction, short_tags
+from keras_transformer.training.corpus_languages import CorpusLanguages
+
+if TYPE_CHECKING:
+    from keras_transformer.training.synthetic_pairs import Teacher
+
+Fingerprint = dict[str, list[dict[str, Any]]]  # the name and hashes of each input, by kind of input
+
+
+class Role(enum.Enum):
+    """How the pairs of a training corpus come from its origin."""
+
+    GIVEN = enum.auto()  # they are those of a `ParallelCorpus`
+    REVERSED = enum.auto()  # another training corpus's sides are swapped
+    DISTILLED = enum.auto()  # the teacher translates another training corpus's sources
+    MONOLINGUAL = enum.auto()  # the teacher translates a text file
+    BACK_TRANSLATED = enum.auto()  # the reverse model translates a text file, whose lines are the targets
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingCorpus:
+    """One of the corpora that a run mixes into its batches."""
+
+    name: str  # for messages
+    role: Role
+    origin: Any  # a ParallelCorpus, a TrainingCorpus or a Path, as the role says
+    languages: Languages | None  # None if the model has no choice of direction
+    weight: float | None  # its share of a batch, if the user gave weights
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The data of a run."""
+    """The data that the user gave."""
 
     corpora: Sequence[ParallelCorpus]
     weights: Sequence[float] | None = None
@@ -27,10 +54,10 @@ class Inputs:
     exclude: Sequence[Path] = ()
     encoding: str | None = None  # of the files that are given as paths
     parent: Path | None = None  # the model folder to start from
-    teacher: Synthesizer | None = None  # its translations of the corpora's sources are further corpora
+    teacher: "Teacher | None" = None  # translates the corpora's sources, for distillation
     monolingual: Sequence[Path] = ()  # text in the first corpus's source language, for the teacher
-    reverse: Synthesizer | None = None
-    back_translate: Sequence[Path] = ()  # text in its target language, for `reverse`
+    reverse: "Teacher | None" = None  # translates `back_translate` into the source language
+    back_translate: Sequence[Path] = ()  # text in the first corpus's target language
 
     def __post_init__(self) -> None:
         if bool(self.back_translate) != bool(self.reverse):
@@ -49,15 +76,49 @@ class Inputs:
             )
 
     @property
-    def languages(self) -> tuple[str, str] | None:
+    def languages(self) -> Languages | None:
+        """The default direction, if a corpus or the teacher declares one."""
         declared = declared_languages(self.corpora)
         if declared:
             return short_tags(*declared)
         return self.teacher.directions.languages if self.teacher else None
 
+    def training_corpora(
+        self, languages: CorpusLanguages | None, weights: Sequence[float] | None = None
+    ) -> list[TrainingCorpus]:
+        """Every corpus that the run trains on. `weights` are the user's, or those that the run recorded.
+
+        The order is part of the stored format: it numbers the tokenised corpora, and seeds their shuffling.
+        """
+        directions = languages.training if languages else [None] * len(self.corpora)
+        remaining_weights = iter(weights or ())
+        corpora = []
+        for given, direction in zip(self.corpora, directions, strict=True):
+            weight = next(remaining_weights, None)
+            if weight and self.teacher:
+                weight /= 2  # its distilled copy gets the other half
+            name = given.name + describe_direction(direction)
+            corpora.append(TrainingCorpus(name, Role.GIVEN, given, direction, weight))
+        if languages and languages.both_ways:
+            for corpus, (source, target) in zip(list(corpora), languages.training, strict=True):
+                name = corpus.origin.name + describe_direction((target, source))
+                corpora.append(TrainingCorpus(name, Role.REVERSED, corpus, (target, source), corpus.weight))
+        if self.teacher:
+            corpora += [
+                replace(real, name=f"{real.name} (distilled)", role=Role.DISTILLED, origin=real)
+                for real in corpora
+            ]
+        texts = [(path.name, Role.MONOLINGUAL, path) for path in self.monolingual]
+        texts += [
+            (f"{path.name} (back-translated)", Role.BACK_TRANSLATED, path) for path in self.back_translate
+        ]
+        return corpora + [
+            TrainingCorpus(*text, directions[0], next(remaining_weights, None)) for text in texts
+        ]
+
     @cached_property
-    def fingerprint(self) -> dict[str, list[dict[str, Any]]]:
-        """Each input's name and content hashes, by role. It has no paths, so the files may move."""
+    def fingerprint(self) -> Fingerprint:
+        """How a resumed run recognises its data. It holds no paths, so the files may move."""
         read_as = self.encoding and check_encoding(self.encoding)
         synthetic = {
             "teacher": [self.teacher.fingerprint] if self.teacher else [],
@@ -69,15 +130,19 @@ class Inputs:
             "training": [_fingerprint(corpus) for corpus in self.corpora],
             "validation": [_fingerprint(corpus) for corpus in self.validation],
             "excluded": list(map(_of_file, self.exclude)),
-            **{
-                role: entries for role, entries in synthetic.items() if entries
-            },  # older runs have no such keys
+            # Empty kinds are left out, because the keys go into the stored `data_key`.
+            **{kind: entries for kind, entries in synthetic.items() if entries},
         }
+
+
+def contents(data: Fingerprint) -> dict[str, list]:
+    """A fingerprint without the files' names, which may change between two starts of a run."""
+    return {kind: [[entry.get("read_as"), entry["sha256"]] for entry in data[kind]] for kind in data}
 
 
 def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:
     hashes = [file_hash(path) for path in corpus.files]
-    if corpus.identity.startswith("pairs;"):  # from Python, so that there is no file to hash
+    if corpus.identity.startswith("pairs;"):  # pairs from Python have no file to hash
         digest = hashlib.sha256()
         for pair in corpus:
             digest.update(json.dumps(pair).encode())

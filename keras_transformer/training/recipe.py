@@ -35,7 +35,7 @@ class Recipe:
     max_length: int = 256
     holdout: float = 0.02
     both_ways: bool = False
-    temperature: float = 5.0  # not the paper's, which has one direction; see `tempered`
+    temperature: float = 5.0  # balances several directions, which the paper does not have; see `tempered`
     augment: float = 0.0  # the share of rows that hold varied pairs
     optimizer: str = "adam"
     weight_decay: float = 0.0
@@ -55,9 +55,9 @@ class Recipe:
     length_penalty: float = 0.6
     split: bool = True
     protect: bool | None = None
-    freeze: str | None = None  # parts, with commas between
+    freeze: str | None = None  # the parts not to train, separated by commas
     lora_rank: int | None = None
-    prefix: str | None = None  # in place of the parent's
+    prefix: str | None = None  # replaces the parent's prefix
 
     def __post_init__(self) -> None:
         for name, kinds in typing.get_type_hints(type(self)).items():
@@ -87,7 +87,7 @@ class Recipe:
         SearchDefaults(self.beam_size, self.length_penalty)  # checks these two
 
 
-AUGMENT = 0.05  # for every run but the paper's
+AUGMENT = 0.05  # the default `augment` of every recipe but the paper's
 _SHORT_RUN = {"augment": AUGMENT, "decay": "linear", "beam_size": 5, "length_penalty": 1.0}
 RECIPES: dict[str, Settings] = {
     "tiny": {
@@ -114,7 +114,7 @@ SIZE_NAMES = tuple(name for name in MODEL_NAMES if name not in RATE_NAMES)
 
 
 def gather(recipe_file: Path | None, *overrides: Settings) -> Settings:
-    """What the user asked for. Each of `overrides` goes over the recipe file and the ones before it."""
+    """The settings that the user gave. Each of `overrides` wins over the file and over earlier ones."""
     given: Settings = {}
     for layer in (_read_file(recipe_file) if recipe_file else {}, *overrides):
         checks.check_names(layer, RECIPE_NAMES + MODEL_NAMES, "setting")
@@ -134,10 +134,15 @@ def pick(settings: Settings, names: Iterable[str]) -> Settings:
     return {name: settings[name] for name in names if name in settings}
 
 
+def vocabulary_sizes(config: TransformerConfig) -> Settings:
+    return pick(dataclasses.asdict(config), ("vocab_size", "target_vocab_size"))
+
+
 def model_config(preset: str, given: Settings) -> TransformerConfig:
-    """`given` over the options in the preset's recipe, over its sizes."""
+    """The preset's sizes, overridden by the model options in its recipe, and then by `given`."""
     config = TransformerConfig.preset(preset, **pick(given, MODEL_NAMES))
-    with suppress(UserError):  # the user's sizes come first: heads of an odd width cannot be rotary
+    # The recipe's options are dropped if they do not fit the user's sizes: rotary heads need an even width.
+    with suppress(UserError):
         config = TransformerConfig.preset(preset, **pick(RECIPES[preset] | given, MODEL_NAMES))
     return config
 
@@ -150,7 +155,7 @@ def choose_preset(pairs: int, has_gpu: bool) -> str:
 
 
 def complete(given: Settings, defaults: Settings, devices: int, has_gpu: bool, precision: str) -> Recipe:
-    """`given` over `defaults`. Unless it is given, `accumulate` is chosen so that a batch fits in memory."""
+    """Complete `given` with `defaults`. By default, `accumulate` is chosen so that a batch fits memory."""
     recipe = Recipe(**{"precision": precision, **defaults, **pick(given, RECIPE_NAMES)})
     if "accumulate" in given:
         return recipe
@@ -173,11 +178,12 @@ def _read_file(path: Path) -> Settings:
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
+    """The name and the value of one `--set key=value`."""
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise UserError(f"--set takes key=value, as in dropout=0.2, not {text!r}.")
     if name == "prefix" and value.lower() != "none" and not value.startswith(("'", '"')):
-        return name, text.partition("=")[2]  # with the space that it ends in
+        return name, text.partition("=")[2]  # a prefix keeps its trailing space
     words = {"none": None, "true": True, "false": False}
     if value.lower() in words:
         return name, words[value.lower()]

@@ -12,18 +12,16 @@ import sacrebleu
 import keras_transformer as kt
 from keras_transformer import ParallelCorpus, Translator
 from keras_transformer.cli.main import app
-from keras_transformer.data.batching import Batches
 from keras_transformer.data.encoded import encode_temporarily
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.languages.directions import Directions
 from keras_transformer.models.weights import read_weights
 from keras_transformer.training.checkpoints import Checkpoint
-from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.corpus_languages import find_corpus_languages
 from keras_transformer.training.inputs import Inputs
-from keras_transformer.training.plan import Plan
-from keras_transformer.training.preparation import Prepared, read_and_clean
-from keras_transformer.training.routes import find_routes
+from keras_transformer.training.plan import Plan, RunFolder
+from keras_transformer.training.preparation import PreparedData, read_and_clean
 from tests.support import command
 from tests.training.support import write_table
 
@@ -49,7 +47,7 @@ def tables(folder, *directions, count=500):
 def decoded(folder):
     """For each prepared corpus: the names of its sources' first pieces, and its pairs as text."""
     plan, found = Plan.read(RunFolder(folder)), []
-    for corpus in Prepared(RunFolder(folder).data).corpora:
+    for corpus in PreparedData(RunFolder(folder).data).corpora:
         sides = [np.split(side.ids, side.starts[1:]) for side in (corpus.source, corpus.target)]
         tags = {plan.tokenizers[0].piece_names[ids[0]] for ids in sides[0]}
         texts = (tokenizer.decode(side) for tokenizer, side in zip(plan.tokenizers, sides, strict=True))
@@ -157,8 +155,8 @@ def test_both_ways_leaks_nothing_and_resumes_exactly(train, tmp_path):
     whole, resumed = map(Checkpoint.read, (whole, resumed))
     assert all(np.array_equal(array, resumed.arrays[name]) for name, array in whole.arrays.items())
 
-    data, prepared = Prepared(tmp_path / "model/training/data"), decoded(tmp_path / "model")
-    assert sorted(data.routes.values()) == [("de", "en"), ("de", "fr"), ("en", "de"), ("fr", "de")]
+    data, prepared = PreparedData(tmp_path / "model/training/data"), decoded(tmp_path / "model")
+    assert sorted(data.languages.values()) == [("de", "en"), ("de", "fr"), ("en", "de"), ("fr", "de")]
     assert [tags for tags, _ in prepared] == [{">>de<<"}, {">>fr<<"}, {">>en<<"}, {">>de<<"}]
     assert prepared[2][1] == [pair[::-1] for pair in prepared[0][1]]
     validated = {text for pairs in data.validation.values() for pair in pairs for text in pair}
@@ -193,16 +191,20 @@ def test_a_fine_tuned_model_gains_a_direction_even_under_lora(model, train, tmp_
 )
 def test_a_small_direction_is_sampled_up(model, settings, weights, wanted, tmp_path):
     plan = Plan.read(RunFolder(model))
-    plan = dataclasses.replace(plan, recipe=dataclasses.replace(plan.recipe, **settings), weights=weights)
-    pairs = [("one two", "eins zwei")]
-    corpora = [
-        encode_temporarily(ParallelCorpus.from_pairs(pairs * count), plan.encoding(route))
-        for count, route in zip((2000, 200), plan.routes.training, strict=True)
-    ]
-    batches = Batches(corpora, 256, weights=plan.shares(corpora))
-    firsts = Counter(one for number in range(100) for one in batches.batch(number)[0][0][:, 0].tolist())
-    assert firsts[329] / firsts[328] == pytest.approx(wanted, rel=0.03)
-    assert dataclasses.replace(plan, routes=None).shares(corpora) == weights
+    recipe = dataclasses.replace(plan.recipe, tokens=256, augment=0, **settings)
+    plan = dataclasses.replace(plan, recipe=recipe, weights=weights)
+    inputs = Inputs([ParallelCorpus.from_pairs([("one two", "eins zwei")] * count) for count in (2000, 200)])
+    corpora = inputs.training_corpora(plan.corpus_languages)
+    encoded = [encode_temporarily(corpus.origin, plan.encoding_of(corpus)) for corpus in corpora]
+
+    def french_over_german(plan):
+        batches = plan.batches(inputs, encoded)
+        firsts = Counter(one for number in range(100) for one in batches.batch(number)[0][0][:, 0].tolist())
+        return firsts[329] / firsts[328]
+
+    assert french_over_german(plan) == pytest.approx(wanted, rel=0.03)
+    one_direction = dataclasses.replace(plan, corpus_languages=None)
+    assert french_over_german(one_direction) == pytest.approx(0.25 if weights else 0.1, rel=0.03)
 
 
 def corpus(source=None, target=None):
@@ -221,7 +223,7 @@ def corpus(source=None, target=None):
 )
 def test_regions_count_only_where_they_must_be_asked_for(given, wanted):
     corpora = [corpus(*[side or None for side in one.split(":")]) for one in given.split()]
-    assert " ".join(map(":".join, find_routes(corpora, [], False, Directions()).trained)) == wanted
+    assert " ".join(map(":".join, find_corpus_languages(corpora, [], False, Directions()).trained)) == wanted
 
 
 @pytest.mark.parametrize(
@@ -249,8 +251,10 @@ def test_a_direction_with_no_validation_set_gives_a_slice_and_exclusions_cover_a
     )
     banned = generated_pairs(300)[7][0]
     excluded = write_table(tmp_path / "test.tsv", ("en", "es", "it"), [(banned, "uno", "due")])
-    routes = find_routes(corpora, valid, False, Directions())
-    cleaned = read_and_clean(Inputs(corpora, None, valid, exclude=[excluded]), 0.1, tmp_path, routes)
-    assert list(cleaned.validation) == ["pairs, en to de", "pairs (held out), en to fr"]
-    assert all(spool.report.skipped["excluded by test.tsv"] == 1 for spool in cleaned.corpora)
-    assert not any(pair.source == banned for spool in cleaned.corpora for pair in list(spool.drain()))
+    languages = find_corpus_languages(corpora, valid, False, Directions())
+    cleaned = read_and_clean(Inputs(corpora, None, valid, exclude=[excluded]), 0.1, tmp_path, languages)
+    assert list(cleaned.validation.pairs) == ["pairs, en to de", "pairs (held out), en to fr"]
+    assert all(spool.report.skipped["excluded by test.tsv"] == 1 for spool in cleaned.corpora.values())
+    assert not any(
+        pair.source == banned for spool in cleaned.corpora.values() for pair in list(spool.drain())
+    )

@@ -6,7 +6,7 @@ from keras_transformer import Translator
 from keras_transformer.errors import UserError
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.training import checkpoints
-from keras_transformer.training.divergence import Probe
+from keras_transformer.training.validation import DivergenceProbe
 from tests.model.test_updates import worker_configs
 from tests.support import SMALL_MODEL, start
 
@@ -20,7 +20,7 @@ def test_divergence_is_an_error_and_leaves_no_model(train, corpus, tmp_path, rat
 
 def test_a_run_that_ends_well_above_its_first_loss_fails_with_advice_that_fits(train, corpus, monkeypatch):
     losses = iter([7.4])  # guessing gives 6.0
-    monkeypatch.setattr(Probe, "_loss", lambda _: next(losses, 10.0))
+    monkeypatch.setattr(DivergenceProbe, "_loss", lambda _: next(losses, 10.0))
     with pytest.raises(UserError, match=r"worse than guessing.*with a peak_rate below 0\.01\.$"):
         train(*corpus, "--steps", 1, peak_rate=0.01, clip_norm=1)
 
@@ -36,7 +36,7 @@ def test_a_diverged_run_keeps_its_model_and_goes_on_at_a_lower_rate(train, corpu
 
 def test_a_diverged_run_that_an_earlier_release_finished_is_no_success(train, corpus, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Probe, "has_diverged", lambda _: False)
+        patch.setattr(DivergenceProbe, "has_diverged", lambda _: False)
         train(*corpus, "--steps", 4, holdout=0, peak_rate=1000)
     with pytest.raises(UserError, match="diverged before its checkpoint of step 4"):
         train(*corpus, "--steps", 4, holdout=0, peak_rate=1000)

@@ -8,11 +8,10 @@ import pytest
 from keras_transformer import Translator
 from keras_transformer.cli.main import app
 from keras_transformer.errors import UserError
-from keras_transformer.training import checkpoints, recovery
+from keras_transformer.training import best_model, checkpoints
 from keras_transformer.training.checkpoints import Checkpoint
-from keras_transformer.training.folder import RunFolder
-from keras_transformer.training.plan import Plan
-from keras_transformer.training.preparation import Prepared
+from keras_transformer.training.plan import Plan, RunFolder
+from keras_transformer.training.preparation import PreparedData
 from tests.compatibility.support import TRAIN
 from tests.model.support import small_model
 from tests.support import ROOT
@@ -116,7 +115,7 @@ def test_a_damaged_model_is_rebuilt_as_it_was(again, folder, finished, pattern, 
 def test_the_reported_model_is_rebuilt_even_if_another_checkpoint_scores_higher(
     again, folder, finished, monkeypatch
 ):
-    monkeypatch.setattr(recovery, "is_better", lambda result, best: best is None)  # the oldest wins
+    monkeypatch.setattr(best_model, "is_better", lambda result, best: best is None)  # the oldest wins
     next(folder.glob("weights-*")).unlink()
     assert "is lost" not in again()
     assert manifest(folder) == finished
@@ -181,7 +180,7 @@ def test_prepared_data_that_changed_at_the_same_size_is_prepared_again(again, fo
 def test_zeroed_data_is_noticed_in_a_run_that_has_no_checksums(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/compatibility/version_1", tmp_path / "old"))
     run = RunFolder(tmp_path / "old/run")
-    assert Prepared.find(run.data).holds_only_text(Plan.read(run).config)
+    assert PreparedData.find(run.data).holds_only_text(Plan.read(run).config)
     content = (path := run.data / "corpus-0/target.ids").read_bytes()
     path.write_bytes(bytes(len(content)))
     with pytest.raises(UserError, match="at step 501 already"):  # which saves the training

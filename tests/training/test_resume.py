@@ -16,7 +16,7 @@ from keras_transformer import Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.training import checkpoints
-from keras_transformer.training.folder import RunFolder
+from keras_transformer.training.plan import RunFolder
 from tests.model.test_updates import worker_configs
 from tests.support import SMALL_MODEL, command, lines, start, write_pairs
 

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from keras_transformer import ParallelCorpus, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
-from keras_transformer.training import checkpoints, recipe, stepping
+from keras_transformer.training import callback, checkpoints, recipe
 from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.preparation import read_and_clean
 from tests.support import ROOT, SMALL_MODEL, lines, python, write_pairs
@@ -92,7 +92,8 @@ def test_the_held_out_slice_stays_the_same_as_the_corpus_grows(tmp_path):
     def split(pairs):
         corpus = ParallelCorpus.from_pairs(pairs)
         cleaned = read_and_clean(Inputs([corpus], hold_out_of=[corpus]), 0.1, tmp_path)
-        return set(*cleaned.validation.values()), {pair[:2] for pair in cleaned.corpora[0].drain()}
+        [spool] = cleaned.corpora.values()
+        return set(*cleaned.validation.pairs.values()), {pair[:2] for pair in spool.drain()}
 
     pairs = generated_pairs(4000)
     (before, _), (after, kept) = split(pairs[:2000]), split(pairs[::-1])
@@ -103,9 +104,9 @@ def test_the_held_out_slice_stays_the_same_as_the_corpus_grows(tmp_path):
 
 def test_minutes_fit_the_decay_to_the_time(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(stepping.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(callback.time, "monotonic", lambda: now[0])
     settings = recipe.Recipe(steps=None, minutes=10, decay="linear", peak_rate=1.0, warmup_steps=50)
-    budget, rates = stepping.TimeBudget(settings, 16, 0), []
+    budget, rates = callback.TimeBudget(settings, 16, 0), []
     while len(rates) < budget.last_step:
         rates.append(budget.rate(len(rates)))
         now[0] += 40 if len(rates) == 1 else 0.5  # the first step compiles

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import sacrebleu
@@ -15,14 +16,13 @@ from keras_transformer.data.generated import generated_pairs
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.results import Translation
-from keras_transformer.training import synthesizer
-from keras_transformer.training.folder import RunFolder
-from keras_transformer.training.inputs import Inputs
-from keras_transformer.training.plan import Plan
-from keras_transformer.training.preparation import Prepared, read_and_clean
-from keras_transformer.training.routes import Routes
-from keras_transformer.training.settling import _other_data
-from keras_transformer.training.synthesizer import BACK_TRANSLATED, Synthesizer
+from keras_transformer.training import synthetic_pairs
+from keras_transformer.training.corpus_languages import CorpusLanguages
+from keras_transformer.training.inputs import Inputs, Role
+from keras_transformer.training.plan import Plan, RunFolder
+from keras_transformer.training.planning import _other_data
+from keras_transformer.training.preparation import PreparedData, read_and_clean
+from keras_transformer.training.synthetic_pairs import BACK_TRANSLATED_TAG, Teacher
 from tests import trained_model
 from tests.support import SMALL_MODEL, write_pairs
 
@@ -45,7 +45,7 @@ def write_lines(path, lines):
 
 def prepared(folder):
     """The run's plan, and each of its corpora as ids and as text."""
-    plan, corpora = Plan.read(RunFolder(folder)), Prepared(RunFolder(folder).data).corpora
+    plan, corpora = Plan.read(RunFolder(folder)), PreparedData(RunFolder(folder).data).corpora
     ids = [[corpus.pair(index) for index in range(len(corpus))] for corpus in corpora]
     return plan, ids, [[tuple(plan.tokenizers[0].decode(pair)) for pair in one] for one in ids]
 
@@ -70,13 +70,14 @@ def test_a_student_learns_both_kinds_of_pairs_and_is_measured_on_the_real_ones(t
 
     plan, _, (real, distilled, more) = prepared(tmp_path / "student")
     assert (plan.recipe.preset, plan.recipe.beam_size, plan.config.num_decoder_layers) == ("student", 1, 2)
-    [held] = Prepared(RunFolder(tmp_path / "student").data).validation.values()
+    [held] = PreparedData(RunFolder(tmp_path / "student").data).validation.values()
     assert len(held) > 20
     assert set(held) <= set(pairs)
     sources, references = zip(*held, strict=True)
     assert set(real) == set(pairs) - set(held)
     assert not set(sources) & {source for source, _ in distilled + more}
-    assert plan.shares([]) == [1.5, 1.5, 1]
+    inputs = Inputs([ParallelCorpus.from_pairs(pairs)], teacher=Teacher(teacher), monolingual=[text])
+    assert [corpus.weight for corpus in inputs.training_corpora(None, plan.weights)] == [1.5, 1.5, 1]
     assert len(distilled) > 300
     assert len(more) > len(distilled) + 100
     model = Translator.load(teacher, engine="onnx")
@@ -108,16 +109,16 @@ def test_back_translations_are_tagged_made_once_and_part_of_the_run(train, teach
         assert re.search(rf"Skipped 1: {reason}\. For example, line \d+: '[^']*'\n", log)
 
     plan, ids, (real, made) = prepared(tmp_path / "model")
-    tag = plan.tokenizers[0].piece_names.index(BACK_TRANSLATED)
+    tag = plan.tokenizers[0].piece_names.index(BACK_TRANSLATED_TAG)
     assert plan.config.vocab_size == 400
     assert [{source[0] == tag for source, _ in one} for one in ids] == [{False}, {True}]
     assert real == pairs["train"]
     assert len(made) > 0.8 * len(english)
     reverse = Translator.load(teacher, quantization="int8")
     assert reverse.translate([target for _, target in made]) == [source for source, _ in made]
-    assert tag not in plan.tokenizers[0].encode([BACK_TRANSLATED])[0]
+    assert tag not in plan.tokenizers[0].encode([BACK_TRANSLATED_TAG])[0]
 
-    monkeypatch.setattr(Synthesizer, "open", lambda self: pytest.fail("translated again"))
+    monkeypatch.setattr(Teacher, "open", lambda self: pytest.fail("translated again"))
     shutil.rmtree(tmp_path / "model/training/data")
     assert "Resuming from step 2" in train(*args, *synthetic, "--steps", 3)
     assert prepared(tmp_path / "model")[2] == [real, made]
@@ -155,8 +156,29 @@ def test_fine_tuning_adds_the_tag_to_the_parents_vocabulary(teacher, tmp_path):
     assert "text.txt should be in the corpus's target language, but reads like its sources" in said
     assert "reverse writes should be in the corpus's source language" in said
     plan, ids, _ = prepared(tmp_path / "out")
-    assert plan.tokenizers[0].piece_names[400:] == [BACK_TRANSLATED]
+    assert plan.tokenizers[0].piece_names[400:] == [BACK_TRANSLATED_TAG]
     assert {source[0] for source, _ in ids[1]} == {400}
+
+
+def test_each_corpus_has_its_role_languages_and_weight_in_the_stored_order(teacher):
+    model, given = Teacher(teacher), [ParallelCorpus.from_pairs(PAIRS)] * 2
+    texts = {"monolingual": [Path("a.txt")], "back_translate": [Path("b.txt")]}
+    inputs = Inputs(given, teacher=model, reverse=model, **texts)
+    languages = CorpusLanguages((("en", "de"), ("en", "fr")), (), both_ways=True)
+    corpora = inputs.training_corpora(languages, [2, 4, 5, 6])
+    assert [(one.role, ":".join(one.languages), one.weight) for one in corpora] == [
+        (Role.GIVEN, "en:de", 1),
+        (Role.GIVEN, "en:fr", 2),
+        (Role.REVERSED, "de:en", 1),
+        (Role.REVERSED, "fr:en", 2),
+        (Role.DISTILLED, "en:de", 1),
+        (Role.DISTILLED, "en:fr", 2),
+        (Role.DISTILLED, "de:en", 1),
+        (Role.DISTILLED, "fr:en", 2),
+        (Role.MONOLINGUAL, "en:de", 5),
+        (Role.BACK_TRANSLATED, "en:de", 6),
+    ]
+    assert [one.origin for one in corpora[2:8]] == corpora[:2] + corpora[:4]
 
 
 class Scripted:
@@ -175,10 +197,10 @@ class Scripted:
 
 
 def translated(teacher, model, texts, folder, report=None):
-    synthesizer = Synthesizer(teacher)
-    synthesizer.open = lambda: model
+    wrapper = Teacher(teacher)
+    wrapper.open = lambda: model
     lines = [Pair(text, "", number) for number, text in enumerate(texts, 1)]
-    return list(synthesizer.translated(lines, len(lines), None, folder, report or Report()))
+    return list(wrapper.translate(lines, len(lines), None, folder, report or Report()))
 
 
 def test_poor_translations_are_dropped_and_counted(teacher, tmp_path):
@@ -194,7 +216,7 @@ def test_poor_translations_are_dropped_and_counted(teacher, tmp_path):
 
 
 def test_an_interrupted_or_damaged_translation_goes_on_where_it_must(teacher, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(synthesizer, "_AT_ONCE", 2)
+    monkeypatch.setattr(synthetic_pairs, "_CHUNK_LINES", 2)
     texts = list("abcde")
     with pytest.raises(KeyboardInterrupt):
         translated(teacher, Scripted({}, calls=1), texts, tmp_path)
@@ -210,12 +232,12 @@ def test_an_interrupted_or_damaged_translation_goes_on_where_it_must(teacher, tm
 
 @pytest.mark.filterwarnings("ignore:What .* writes")
 def test_a_teacher_of_several_directions_is_asked_for_each(teacher, tmp_path):
-    model = Synthesizer(teacher)
+    model = Teacher(teacher)
     model.directions = offering([("en", "fr"), ("de", "en"), ("en", "de")])
     model.open = lambda: Scripted({})
     inputs = Inputs([ParallelCorpus.from_pairs(PAIRS[:3], languages=("en", "de"))], teacher=model)
-    cleaned = read_and_clean(inputs, 0, tmp_path, Routes((("en", "de"),), (), both_ways=True))
-    assert [[pair[:2] for pair in spool.drain()] for spool in cleaned.corpora[2:]] == [
+    cleaned = read_and_clean(inputs, 0, tmp_path, CorpusLanguages((("en", "de"),), (), both_ways=True))
+    assert [[pair[:2] for pair in spool.drain()] for spool in list(cleaned.corpora.values())[2:]] == [
         [(pair[side], f"{language}: {pair[side]}") for pair in PAIRS[:3]]
         for side, language in enumerate(("de", "en"))
     ]
@@ -241,7 +263,7 @@ def test_a_mistake_is_named_before_anything_is_translated(
     teacher, tmp_path, monkeypatch, given, languages, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Synthesizer, "open", lambda self: pytest.fail("translated first"))
+    monkeypatch.setattr(Teacher, "open", lambda self: pytest.fail("translated first"))
     write_lines(tmp_path / "text.txt", ["One line.", "Another."])
     write_lines(tmp_path / "empty.txt", ["", " "])
     write_lines(tmp_path / "pairs.tsv", map("\t".join, PAIRS))

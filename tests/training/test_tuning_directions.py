@@ -12,10 +12,9 @@ from keras_transformer.errors import UserError
 from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt, groups_of
 from keras_transformer.models.store import Bundle
 from keras_transformer.models.weights import read_weights
-from keras_transformer.text.growth import with_marks
-from keras_transformer.training.new_pieces import Vocabularies, with_new_rows
-from keras_transformer.training.preparation import Inputs
-from keras_transformer.training.tuning import tune
+from keras_transformer.training.fine_tuning import tune_directions
+from keras_transformer.training.inputs import Inputs
+from keras_transformer.training.vocabulary_extension import VocabularyExtension, with_marks, with_new_rows
 from tests.model.support import randomise, small_model
 from tests.pretrained import models
 from tests.training.support import write_table
@@ -52,7 +51,7 @@ def bundle():
 def tuned(bundle, parent, routes, prefix=None):
     languages = [tuple(route.split(":")) if route != "?" else None for route in routes.split()]
     corpora = [ParallelCorpus.from_pairs([("a", "b")], languages=one) for one in languages]
-    return tune(parent, Inputs(corpora), False, prefix, Vocabularies(bundle))
+    return tune_directions(parent, Inputs(corpora), False, prefix, VocabularyExtension(bundle))
 
 
 def test_sources_that_begin_with_their_task_get_no_second_prefix(bundle):
@@ -60,9 +59,9 @@ def test_sources_that_begin_with_their_task_get_no_second_prefix(bundle):
         groups=groups_of({("en", "de"): TaskPrompt(GERMAN), ("en", "fr"): TaskPrompt(FRENCH)})
     )
     corpus = ParallelCorpus.from_pairs([(f"{FRENCH}a", "b")], languages=("en", "fr"))
-    assert tune(parent, Inputs([corpus]), False, None, Vocabularies(bundle)).directions == Directions(
-        ("en", "fr")
-    )
+    assert tune_directions(
+        parent, Inputs([corpus]), False, None, VocabularyExtension(bundle)
+    ).directions == Directions(("en", "fr"))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,9 @@ def test_each_direction_has_its_own_prompt(bundle, parent, routes, wanted):
 
 def test_a_model_that_marks_both_sides_gets_one_tag_for_both(bundle):
     tuning = tuned(bundle, NLLB, "en:zh-TW ko:de de:ko")
-    prompts = [tuning.directions.choose(LanguageRequest(*route)).prompt for route in tuning.routes.trained]
+    prompts = [
+        tuning.directions.choose(LanguageRequest(*route)).prompt for route in tuning.corpus_languages.trained
+    ]
     assert prompts == [TaskPrompt("", 400, 402), TaskPrompt("", NEW, 401), TaskPrompt("", 401, NEW)]
     assert not tuning.parent_competes
     assert tuned(bundle, NLLB, "de:en").parent_competes
@@ -153,9 +154,9 @@ def test_the_decoder_reads_a_target_mark_and_is_not_scored_on_it(bundle):
 def test_new_characters_are_spelled_and_change_nothing_else(separate, tmp_path):
     models.marian(tmp_path, separate=separate)
     parent = Translator.from_pretrained(tmp_path).bundle
-    vocabularies, old = Vocabularies(parent), parent.target_tokenizer
-    vocabularies.spell(["Two birds."] * 5, ["ÄÖ zwei Ö"] * 5 + ["€"])
-    source, target = vocabularies.tokenizers
+    extension, old = VocabularyExtension(parent), parent.target_tokenizer
+    extension.add_characters(["Two birds."] * 5, ["ÄÖ zwei Ö"] * 5 + ["€"])
+    source, target = extension.tokenizers
     assert target.decode(target.encode(["ÄÖ zwei Öl"])) == ["ÄÖ zwei Öl"]
     assert target.unknown_id in target.encode(["€"])[0]  # too rare to learn
     processor = sentencepiece.SentencePieceProcessor(model_proto=target.sentencepiece_model)
@@ -164,8 +165,8 @@ def test_new_characters_are_spelled_and_change_nothing_else(separate, tmp_path):
     assert target.encode(known) == old.encode(known)
     assert (source == parent.tokenizer) if separate else (source.piece_names == target.piece_names)
 
-    config, before = vocabularies.fit(parent.model.config), read_weights(parent.model)
-    after = with_new_rows(before, parent, vocabularies.tokenizers, config)
+    config, before = extension.resized(parent.model.config), read_weights(parent.model)
+    after = with_new_rows(before, parent, extension.tokenizers, config)
     assert len(after["output_bias"]) == config.output_size == old.vocab_size + 2
     assert all(np.array_equal(after[name][: len(array)], array) for name, array in before.items())
 
@@ -174,11 +175,9 @@ def test_an_untied_output_layer_grows_too(bundle):
     model = small_model(vocab_size=NEW, tie_embeddings=False, output_bias=True)
     randomise(model)
     parent = Bundle(model, bundle.tokenizer, bundle.tokenizer, {})
-    vocabularies = Vocabularies(parent)
-    assert [vocabularies.tag("fr", 0), vocabularies.tag("es", 0)] == [NEW, NEW + 1]
-    after = with_new_rows(
-        read_weights(model), parent, vocabularies.tokenizers, vocabularies.fit(model.config)
-    )
+    extension = VocabularyExtension(parent)
+    assert [extension.tag("fr", 0), extension.tag("es", 0)] == [NEW, NEW + 1]
+    after = with_new_rows(read_weights(model), parent, extension.tokenizers, extension.resized(model.config))
     for name in ("embedding.table", "output_layer.table", "output_bias"):
         assert len(after[name]) == NEW + 2
         assert not np.array_equal(after[name][-1], after[name][-2])

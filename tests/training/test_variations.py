@@ -14,7 +14,7 @@ from keras_transformer.data.generated import generated_pairs
 from keras_transformer.data.variations import Variations
 from keras_transformer.errors import UserError
 from keras_transformer.languages.directions import TaskPrompt
-from keras_transformer.text.growth import with_marks
+from keras_transformer.training.vocabulary_extension import with_marks
 from tests.training.test_batches import texts, unpacked
 
 PAIRS = generated_pairs(600)
