@@ -8,6 +8,7 @@ from PIL import Image
 
 from keras_transformer import TransformerConfig
 from pipelines.experiments import files
+from pipelines.experiments.ablations import __main__ as command
 from pipelines.experiments.ablations import report, training
 from pipelines.experiments.ablations.variants import SEEDS, STEPS, VARIANTS, plan
 from tests.support import python
@@ -15,10 +16,22 @@ from tests.support import python
 PLAN = plan(STEPS, quick=False)
 
 
-def ablations(out, *words, **options):
-    done = python("-m", "pipelines.experiments.ablations", "--out", out, *words, **options)
+def ablations(out, *words):
+    done = python("-m", "pipelines.experiments.ablations", "--out", out, *words)
     assert "Traceback" not in done.stderr
     return done
+
+
+@pytest.fixture
+def without_training(tmp_path, monkeypatch, capsys):
+    """The command in this process, for calls that start no run."""
+
+    def run(*words):
+        monkeypatch.setattr("sys.argv", ["ablations", "--out", str(tmp_path), *words])
+        command.main()
+        return capsys.readouterr()
+
+    return run
 
 
 def made_up(scores):
@@ -30,7 +43,7 @@ def made_up(scores):
     }
 
 
-def test_the_quick_mode_trains_only_what_is_missing(tmp_path):
+def test_the_quick_mode_trains_only_what_is_missing(tmp_path, without_training):
     ablations(tmp_path, "--quick", "--only", "baseline")
     first = files.read(tmp_path / "ablations.json")
     done = ablations(tmp_path, "--quick", "--jobs", 2)
@@ -42,8 +55,9 @@ def test_the_quick_mode_trains_only_what_is_missing(tmp_path):
     assert done.stdout.strip() == (tmp_path / "ablations.md").read_text().strip()
     assert Image.open(tmp_path / "ablations.png").width > 1000
 
-    assert "runs to do" not in ablations(tmp_path, "--quick").stderr
-    assert "other settings: steps=40" in ablations(tmp_path, "--quick", "--steps", 41, status=1).stderr
+    assert "runs to do" not in without_training("--quick").err
+    with pytest.raises(SystemExit, match="other settings: steps=40"):
+        without_training("--quick", "--steps", "41")
     assert files.read(tmp_path / "ablations.json") == results
 
 
@@ -78,12 +92,12 @@ def test_noise_alone_is_called_a_difference_one_time_in_twenty():
     assert [count / 3000 for count in claims.values()] == pytest.approx([0.05, 0.05], abs=0.015)
 
 
-def test_the_table_sets_our_directions_beside_the_papers(tmp_path):
+def test_the_table_sets_our_directions_beside_the_papers(tmp_path, without_training):
     scores = {f"baseline/{seed}": (10 + seed / 10, 30 + seed / 10) for seed in range(4)}
     scores |= {"heads-1/0": (12, 30.4), "no-dropout/0": (9, 32), "no-norm/0": (None, None)}
     scores |= {"post-norm/0": (12, 25), "post-norm-no-warmup/0": (200, 0.1)}
     files.write(tmp_path / "ablations.json", made_up(scores))
-    printed = ablations(tmp_path, "--redraw").stdout
+    printed = without_training("--redraw").out
     rows = {line.split(" | ")[0][2:]: line.strip("| ").split(" | ")[2:] for line in printed.splitlines()}
     assert rows["1 head"][:2] == ["12.00 (+1.85, worse)", "30.40 (+0.25, no difference)"]
     assert rows["1 head"][-2:] == ["24.90 (-0.90, worse)", "yes, cannot tell"]

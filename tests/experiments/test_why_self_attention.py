@@ -4,6 +4,7 @@ import tensorflow as tf
 from PIL import Image
 
 from pipelines.experiments import files
+from pipelines.experiments.why_self_attention import __main__ as command
 from pipelines.experiments.why_self_attention import costs, kinds, recall, report
 from tests.support import python
 
@@ -47,14 +48,23 @@ def test_exponents_and_the_better_rate():
     assert report.best_steps({"steps": {"a": [10, None, None], "b": [90, None, 50]}}) == [50, 90, np.inf]
 
 
-def test_the_quick_mode_measures_learns_and_redraws(tmp_path):
-    words = "-m", "pipelines.experiments.why_self_attention", "--out", tmp_path
-    assert "without --redraw" in python(*words, "--redraw", status=1).stderr
-    printed = python(*words, "--quick").stdout
+def test_the_quick_mode_measures_learns_and_redraws(tmp_path, monkeypatch, capsys):
+    def run(mode):
+        monkeypatch.setattr("sys.argv", ["why_self_attention", "--out", str(tmp_path), mode])
+        command.main()
+        return capsys.readouterr().out
+
+    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")  # the command sets this, and the test must undo that
+    with pytest.raises(SystemExit, match="without --redraw"):
+        run("--redraw")
+    printed = run("--quick")
     results = files.read(tmp_path / "why_self_attention.json")
     assert all(report.best_steps(result["recall"][0])[0] < 100 for result in results.values())
     assert report.exponent(results["Self-attention"]["length"], "length", "mixing") == 2
     assert report.exponent(results["Restricted self-attention"]["length"], "length", "operations") == 1
     (tmp_path / "why_self_attention.png").unlink()
-    assert python(*words, "--redraw").stdout == printed
+    assert (
+        python("-m", "pipelines.experiments.why_self_attention", "--out", tmp_path, "--redraw").stdout
+        == printed
+    )
     assert Image.open(tmp_path / "why_self_attention.png").width > 1000

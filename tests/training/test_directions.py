@@ -125,6 +125,7 @@ def test_a_baseline_that_lacks_the_direction_is_refused(model, run, tmp_path):
         run("evaluate", model, *tables(tmp_path, ("en", "fr"), count=3), "--against", tmp_path / "german")
 
 
+@pytest.mark.usefixtures("short_runs")
 def test_batches_and_the_callback_take_the_corpus_s_direction(model):
     translator = Translator.load(model)
     corpus = ParallelCorpus.from_pairs(counting("en", "fr", 20), languages=("en", "fr"))

@@ -11,10 +11,10 @@ from tests.model.test_updates import worker_configs
 from tests.support import SMALL_MODEL, start
 
 
-@pytest.mark.parametrize(("rate", "steps"), [(1e30, 40), (1000, 1)])
-def test_divergence_is_an_error_and_leaves_no_model(train, corpus, tmp_path, rate, steps):
+@pytest.mark.parametrize(("rate", "steps", "traced"), [(1e30, 40, True), (1000, 1, False)])
+def test_divergence_is_an_error_and_leaves_no_model(train, corpus, tmp_path, rate, steps, traced):
     with pytest.raises(UserError, match="diverged"):
-        train(*corpus, "--steps", steps, peak_rate=rate, decay="inverse_sqrt", warmup_steps=1)
+        train(*corpus, "--steps", steps, traced=traced, peak_rate=rate, decay="inverse_sqrt", warmup_steps=1)
     assert not list((tmp_path / "model").rglob("*.safetensors"))
 
 
@@ -25,12 +25,11 @@ def test_a_run_that_ends_well_above_its_first_loss_fails_with_advice_that_fits(t
         train(*corpus, "--steps", 1, peak_rate=0.01, clip_norm=1)
 
 
-def test_a_diverged_run_keeps_its_model_and_goes_on_at_a_lower_rate(train, corpus, tmp_path):
-    train(*corpus, "--steps", 3, holdout=0)
-    before = (tmp_path / "model/manifest.json").read_bytes()
+def test_a_diverged_run_keeps_its_model_and_goes_on_at_a_lower_rate(train, corpus, three_steps):
+    before = (three_steps / "manifest.json").read_bytes()
     with pytest.raises(UserError, match="diverged"):
         train(*corpus, "--steps", 6, holdout=0, peak_rate=1000)
-    assert (tmp_path / "model/manifest.json").read_bytes() == before
+    assert (three_steps / "manifest.json").read_bytes() == before
     assert "Resuming from step 3" in train(*corpus, "--steps", 6, holdout=0, peak_rate=0.001)
 
 
@@ -51,16 +50,16 @@ def test_a_short_run_that_skips_every_step_fails(train, corpus, tmp_path, monkey
 
 
 @pytest.mark.filterwarnings("ignore::keras_transformer.errors.Adapted")
-def test_a_high_first_loss_and_float16s_first_skips_are_no_divergence(train, corpus, tmp_path):
-    train(*corpus, "--steps", 1, holdout=0, out="parent")
-    parent = Translator.load(tmp_path / "parent")
+def test_a_high_first_loss_and_float16s_first_skips_are_no_divergence(train, corpus, three_steps, tmp_path):
+    parent = Translator.load(three_steps)
     gain = parent.model.decoder.final_norm.gamma
     gain.assign(gain * 300)  # sure of every wrong answer, and with gradients that overflow at first
     parent.save(tmp_path / "parent")
     tuning = ["--from", tmp_path / "parent", "--steps", 6]
-    log = train(*corpus, *tuning, small=False, tokens=64, valid_size=2, beam_size=1, precision="float16")
+    settings = {"tokens": 64, "valid_size": 2, "beam_size": 1, "precision": "float16"}
+    log = train(*corpus, *tuning, out="child", small=False, traced=True, **settings)
     assert float(log.split("validation loss ")[1].split(",")[0]) > 100
-    assert '"skipped_steps": 6' in (tmp_path / "model/metrics.jsonl").read_text()
+    assert '"skipped_steps": 6' in (tmp_path / "child/metrics.jsonl").read_text()
     assert "The model is in" in log
 
 

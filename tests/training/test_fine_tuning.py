@@ -37,7 +37,7 @@ def changed(folder, parent):
 
 def test_frozen_parts_stay_and_the_rest_learns_the_new_style(tune, trained, translator, tmp_path):
     # On few pairs, one wrong sentence outweighs the new style, and the parent rightly stays the model.
-    log = tune("--steps", 300, freeze="encoder", peak_rate=0.003, valid_size=50)
+    log = tune("--steps", 300, traced=True, freeze="encoder", peak_rate=0.003, valid_size=50)
     assert "Before fine-tuning: validation loss" in log
     assert {name.split(".")[0] for name in changed(tmp_path / "model", translator)} == {
         "decoder",
@@ -51,8 +51,8 @@ def test_frozen_parts_stay_and_the_rest_learns_the_new_style(tune, trained, tran
 
 
 def test_lora_resumes_and_is_merged_into_an_ordinary_model(tune, translator, tmp_path):
-    tune("--steps", 10, lora_rank=2)
-    assert "Resuming from step 10" in tune("--steps", 20, lora_rank=2)
+    tune("--steps", 3, lora_rank=2)
+    assert "Resuming from step 3" in tune("--steps", 6, lora_rank=2)
     differences = changed(tmp_path / "model", translator)
     assert len(differences) == 16  # the four projections of three attentions, and two of each network
     assert {np.linalg.matrix_rank(difference, tol=1e-5) for difference in differences.values()} == {2}

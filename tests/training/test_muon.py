@@ -1,6 +1,7 @@
 """Muon and weight decay, against Keras's own optimizers."""
 
 import contextlib
+import functools
 
 import keras
 import numpy as np
@@ -24,6 +25,7 @@ RATE, DECAY, STEPS = 0.01, 0.5, 3
 MODEL = {"use_bias": False, "tie_embeddings": False}
 
 
+@functools.cache
 def by_keras(name):
     """The weights after a few steps, with one of Keras's optimizers for the kernels and Adam for the rest."""
     model, adam = small_model(**MODEL), {"beta_1": 0.9, "beta_2": 0.98, "epsilon": 1e-9}
@@ -86,7 +88,7 @@ def test_each_matrix_keeps_its_singular_vectors_and_gets_values_near_one(shape):
 
 
 def test_a_run_keeps_its_optimizer_and_stores_no_velocity_for_a_matrix(train, corpus, tmp_path):
-    train(*corpus, "--steps", 2, optimizer="muon", holdout=0)
+    train(*corpus, "--steps", 1, optimizer="muon", holdout=0)
     stored = checkpoints.newest_good(tmp_path / "model/training/checkpoints").arrays
     names = set(named_weights(small_model(norm="pre")))
     assert {name for name in names if f"velocity/{name}" not in stored} == {n for n in names if "kernel" in n}

@@ -52,7 +52,7 @@ def test_runs_of_other_sizes_follow_each_other_and_a_strategy_of_the_users(tmp_p
         model.compile(jit_compile=False)
     model.fit(*uneven_batch(), verbose=0)
     for d_ff in (8, 12):
-        settings = {**SMALL, "d_ff": d_ff, "holdout": 0}
+        settings = {**SMALL, "d_ff": d_ff, "holdout": 0, "dropout": 0}
         found = keras_transformer.train(CORPUS, tmp_path / str(d_ff), steps=1, **settings)
         assert found.model.config.d_ff == d_ff
 
@@ -94,6 +94,7 @@ def test_errors_name_arguments_and_no_flags(tmp_path, mistake, message):
     assert "--" not in str(error.value).replace(str(tmp_path), "")
 
 
+@pytest.mark.usefixtures("short_runs")
 def test_a_translators_batches_have_its_prefix_and_others_bring_a_warning(t5):
     (source, *_), _ = t5.batches(VALID, tokens=512).for_model(t5.model.config).batch(0)
     prefix = t5.tokenizer.encode(["two:"])[0]
@@ -103,6 +104,7 @@ def test_a_translators_batches_have_its_prefix_and_others_bring_a_warning(t5):
         t5.model.evaluate(VALID.batches(t5.tokenizer, tokens=512), verbose=0)
 
 
+@pytest.mark.usefixtures("short_runs")
 def test_lora_trains_only_adapters_and_they_survive_every_kind_of_file(translator, tmp_path):
     model = small_model(vocab_size=400)
     tuned, ids, before = (
@@ -133,6 +135,7 @@ def test_lora_trains_only_adapters_and_they_survive_every_kind_of_file(translato
         model.enable_lora(2)
 
 
+@pytest.mark.usefixtures("short_runs")
 def test_bleu_callback_scores_the_weights_of_each_epoch_for_early_stopping(trained):
     translator, (sources, references) = Translator.load(trained / "model"), zip(*PAIRS[:20], strict=True)
     translator.model.compile(keras.optimizers.Adam(0.01), jit_compile=False)

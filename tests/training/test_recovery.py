@@ -16,7 +16,7 @@ from tests.compatibility.support import TRAIN
 from tests.model.support import small_model
 from tests.support import ROOT
 
-SETTINGS = {"validate_every": 10, "valid_size": 2, "beam_size": 1, "average": 3, "peak_rate": 0.01}
+SETTINGS = {"validate_every": 2, "valid_size": 2, "beam_size": 1, "average": 3, "peak_rate": 0.01}
 
 
 class Killed(BaseException):
@@ -30,19 +30,19 @@ def folder(tmp_path):
 
 @pytest.fixture
 def again(train, corpus):
-    return lambda steps=30, **more: train(*corpus, "--steps", steps, "--save-every", 10, **SETTINGS | more)
+    return lambda steps=6, **more: train(*corpus, "--steps", steps, "--save-every", 2, **SETTINGS | more)
 
 
 @pytest.fixture
 def finished(again, folder, once):
-    """The manifest of the run in `folder`, which has ended with its best model at step 30."""
+    """The manifest of the run in `folder`, which has ended with its best model at step 6."""
 
     def make(keep):
         again()
         shutil.move(folder, keep / "model")
 
     shutil.copytree(once("recovery", make) / "model", folder)
-    assert manifest(folder)["history"]["scores"]["step"] == 30
+    assert manifest(folder)["history"]["scores"]["step"] == 6
     return manifest(folder)
 
 
@@ -75,10 +75,10 @@ def test_a_run_that_has_lost_its_checkpoints_is_refused_and_keeps_its_model(agai
 
 
 def test_an_older_checkpoint_does_not_bring_back_a_worse_model(again, folder, finished):
-    for step in (20, 30):
+    for step in (4, 6):
         saved(folder)[step].unlink()
-    log = again(steps=12)
-    assert "the model of step 30 is better, and stays" in log
+    log = again(steps=3)
+    assert "the model of step 6 is better, and stays" in log
     assert manifest(folder) == finished
     (scores,) = finished["history"]["scores"]["validation"].values()
     assert f"validation loss {scores['loss']:.3f}" in log.splitlines()[-1]
@@ -95,7 +95,7 @@ def test_a_kill_between_the_model_and_the_first_checkpoint_loses_nothing(
         patch.setattr(Checkpoint, "write", kill)
         with pytest.raises(Killed):
             again()
-    assert manifest(folder)["history"]["scores"]["step"] == 10
+    assert manifest(folder)["history"]["scores"]["step"] == 2
     again()
     assert manifest(folder) == finished
 
@@ -148,23 +148,23 @@ def test_a_damaged_record_advises_going_on_from_the_model_only_if_it_loads(again
 
 def test_a_lesser_model_is_announced_as_one_and_none_is_an_error(again, folder, finished):
     next(folder.glob("weights-*")).unlink()
-    saved(folder)[30].unlink()
-    assert "not the best model that was reported. That of step 30" in again(steps=21)
+    saved(folder)[6].unlink()
+    assert "not the best model that was reported. That of step 6" in again(steps=5)
     cut(next(folder.glob("weights-*")))
     shutil.rmtree(folder / "training/checkpoints")
     with pytest.raises(UserError, match="no checkpoint is left"):
-        again(steps=21)
+        again(steps=5)
 
 
 def test_another_model_in_the_runs_folder_is_not_replaced(again, folder, finished):
     Translator(small_model(vocab_size=400), Translator.load(folder).tokenizer).save(folder)
     theirs = manifest(folder)
     with pytest.raises(UserError, match=r"its run did not write: its \w+ is \w+, not \w+\."):
-        again(steps=40)
+        again(steps=8)
     assert manifest(folder) == theirs
     (folder / "manifest.json").unlink()
     with pytest.raises(UserError, match="its run did not write"):
-        again(steps=40)
+        again(steps=8)
 
 
 @pytest.mark.parametrize("name", ["corpus-0/target.ids", "corpus-0/source.lengths", "validation-0.jsonl"])

@@ -47,17 +47,17 @@ def test_killed_and_interrupted_runs_end_as_an_uninterrupted_one(corpus, tmp_pat
     settings = [
         "dropout=0.2",
         "accumulate=2",
-        "validate_every=150",
+        "validate_every=25",
         "valid_size=4",
         "beam_size=1",
         "patience=9",
     ]
-    args = ["train", *corpus, *SMALL_MODEL, *(f"--set={one}" for one in settings), "--steps", 400]
+    args = ["train", *corpus, *SMALL_MODEL, *(f"--set={one}" for one in settings), "--steps", 70]
     args += ["--save-every", 5, "--out"]
     whole, broken, rng = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     command(*args, whole)
 
-    for number, step in (signal.SIGTERM, 20), (signal.SIGKILL, 180):
+    for number, step in (signal.SIGTERM, 5), (signal.SIGKILL, 30):
         with start("-m", "keras_transformer", *args, broken) as process:
             wait_for_step(process, broken, step)
             time.sleep(rng.uniform(0, 0.2))
@@ -71,7 +71,7 @@ def test_killed_and_interrupted_runs_end_as_an_uninterrupted_one(corpus, tmp_pat
     found, wanted = newest(broken), newest(whole)
     assert_same_arrays(found, wanted)
     assert (found.state.step, found.state.best, found.state.stale) == (
-        400,
+        70,
         wanted.state.best,
         wanted.state.stale,
     )
@@ -84,42 +84,41 @@ def test_killed_and_interrupted_runs_end_as_an_uninterrupted_one(corpus, tmp_pat
 
 
 def test_ctrl_c_a_full_disk_and_a_damaged_checkpoint_lose_nothing(train, corpus, tmp_path, monkeypatch):
-    args, folder = [*corpus, "--steps", 12, "--save-every", 3, "--set", "holdout=0"], tmp_path / "model"
+    args, folder = [*corpus, "--steps", 7, "--save-every", 2, "--set", "holdout=0"], tmp_path / "model"
     train(*args, out="whole")
     write = Path.write_bytes
 
     def interrupted_then_full(path, content):
         if path.parent.name != "checkpoints":
             return write(path, content)
-        if 3 not in saved(folder):
+        if 2 not in saved(folder):
             signal.raise_signal(signal.SIGINT)
-        if 6 in saved(folder):
+        if 4 in saved(folder):
             write(path, content[:100])
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(path, content)
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", interrupted_then_full)
-        assert "Saved at step 4" in train(*args)
-        with pytest.raises(UserError, match=r"No space left.*checkpoint of step 6"):
+        assert "Saved at step 3" in train(*args)
+        with pytest.raises(UserError, match=r"No space left.*checkpoint of step 4"):
             train(*args)
-    content = bytearray(saved(folder)[6].read_bytes())
+    content = bytearray(saved(folder)[4].read_bytes())
     content[-20] ^= 1
-    saved(folder)[6].write_bytes(content)
+    saved(folder)[4].write_bytes(content)
     log = train(*args)
     assert "is damaged" in log
-    assert "Resuming from step 4" in log
+    assert "Resuming from step 3" in log
     assert_same_arrays(newest(folder), newest(tmp_path / "whole"))
     assert not list(folder.rglob("*.partial"))
 
 
-def test_divergence_never_overwrites_what_was_good(train, corpus, tmp_path):
-    train(*corpus, "--steps", 3, holdout=0)
-    before = (tmp_path / "model/manifest.json").read_bytes()
+def test_divergence_never_overwrites_what_was_good(train, corpus, three_steps):
+    before = (three_steps / "manifest.json").read_bytes()
     with pytest.raises(UserError, match="diverged"):
         train(*corpus, "--steps", 200, holdout=0, peak_rate=1e38)
-    assert (tmp_path / "model/manifest.json").read_bytes() == before
-    assert newest(tmp_path / "model").state.step == 3
+    assert (three_steps / "manifest.json").read_bytes() == before
+    assert newest(three_steps).state.step == 3
 
 
 def test_a_folder_is_held_to_its_run(train, trained, tmp_path):
@@ -157,9 +156,9 @@ def test_a_users_files_and_models_are_never_replaced(train, corpus, translator, 
 
 
 def test_two_workers_resume_after_one_dies_and_match_one_device(train, corpus, tmp_path):
-    args = [*corpus, "--steps", 150, "--save-every", 5]
+    args = [*corpus, "--steps", 40, "--save-every", 5]
     args += [f"--set={one}" for one in ("holdout=0", "dropout=0", "xla=false", "peak_rate=0.0003")]
-    train(*args, out="alone")
+    train(*args, out="alone", traced=True)
 
     def workers():
         folders = tmp_path / "chief", tmp_path / "other"

@@ -50,6 +50,7 @@ def prepared(folder):
     return plan, ids, [[tuple(plan.tokenizers[0].decode(pair)) for pair in one] for one in ids]
 
 
+@pytest.mark.usefixtures("short_runs")
 def test_a_student_learns_both_kinds_of_pairs_and_is_measured_on_the_real_ones(teacher, tmp_path, capsys):
     pairs = [(source, f"{target} Falsch.") for source, target in PAIRS]
     corpus = write_pairs(tmp_path / "train", pairs)
@@ -141,6 +142,7 @@ def test_a_refusal_to_resume_says_how_the_teacher_differs(then, now, message):
     assert _other_data("teacher", *entries) == message
 
 
+@pytest.mark.usefixtures("short_runs")
 def test_fine_tuning_adds_the_tag_to_the_parents_vocabulary(teacher, tmp_path):
     reverse = shutil.copytree(teacher, tmp_path / "reverse")
     manifest = json.loads((reverse / "manifest.json").read_text())
