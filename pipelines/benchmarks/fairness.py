@@ -25,7 +25,7 @@ IDLE = 0.05  # of a core
 
 
 def searching(texts: list[str], glossary: str = "", max_length: int = 1024) -> PredictRequest:
-    """With the widest beam, and a penalty under which the search runs on."""
+    """A request with the widest beam, and a length penalty under which the search runs on."""
     request = load.request(texts)
     request.model_spec.signature_name = "beam_search"
     options = {
@@ -63,7 +63,7 @@ def costly(texts: list[str]) -> dict[str, list[PredictRequest]]:
 
 
 def keep_sending(server: Served, requests: list[PredictRequest], stop: threading.Event) -> None:
-    """Two at once. Each is sent again as soon as it has ended."""
+    """Keep two requests in progress, by sending each again as soon as it has ended."""
     pair, turns = [requests[0], requests[-1]], itertools.cycle(range(2))
     calls, due = [server.predict.future(one) for one in pair], time.monotonic() + CANCEL_EVERY
     while not stop.wait(0.02):

@@ -46,7 +46,7 @@ def test_no_route_but_health_answers_without_a_key_and_none_is_logged(guarded, c
     caplog.set_level(logging.DEBUG)
     monkeypatch.setattr(logging.getLogger("keras_transformer.server"), "propagate", True)
     address, body = guarded.server.rest_address, {"instances": ["a"]}
-    fixed = guarded.server._rest._application("/metrics").router.routes()
+    fixed = guarded.server._rest._application.router.routes()
     routes = {(one.method, one.resource.canonical) for one in fixed if "{" not in one.resource.canonical}
     routes |= {("GET", BASE), ("GET", f"{BASE}/metadata"), ("POST", PREDICT)}
     assert {"/", "/metrics", "/translate", "/languages", "/playground/models"} < {path for _, path in routes}

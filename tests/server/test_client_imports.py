@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from keras_transformer.server.app import Server
+from keras_transformer import Translator
 from tests.support import lines, python
 
 ABSENT = ["tensorflow", "tensorflow_serving", "keras", "jax", "onnx", "onnxruntime"]
@@ -12,9 +12,13 @@ HIDE = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))\n"
 
 
 @pytest.fixture(scope="module")
-def address(trained):
-    with Server("ende", trained / "onnx") as server:
-        yield server.address
+def address(export_server):
+    return export_server("onnx").address
+
+
+@pytest.fixture(scope="module")
+def translator(trained):
+    return Translator.load(trained / "onnx")
 
 
 def light_command(*arguments, **options):

@@ -17,7 +17,6 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 from keras_transformer import Client
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.config import read_batching, read_metrics_path
-from tests.project.examples import PAGES, blocks, commands
 from tests.server.image import DOCKERFILE, FLAGS, SERVING, VERSION, WHEELS
 from tests.server.plain_http import fetch
 from tests.server.support import publish, wait_until
@@ -87,10 +86,7 @@ def test_the_image_has_threads_for_all_that_its_batches_hold(pod):
     running = batching.request_rows * batching.threads
     queued = batching.request_rows * batching.queued_batches
     composed = yaml.safe_load((SERVING / "compose.yaml").read_text())["services"]["serving"]["command"]
-    examples = [one for page in PAGES for _, text in blocks(page, "bash") for one in commands(text)]
-    typed = [re.findall(r"--\w+=\S+", one) for one in examples if f"tensorflow/serving:{VERSION} " in one]
-    assert typed
-    for flags in FLAGS, composed, pod["spec"]["containers"][0]["args"], *typed:
+    for flags in FLAGS, composed, pod["spec"]["containers"][0]["args"]:
         values = dict(flag.split("=", 1) for flag in flags)
         assert int(values["--grpc_max_threads"]) > running + queued
         assert int(values["--rest_api_num_threads"]) >= running

@@ -96,7 +96,7 @@ def test_score_takes_its_direction_from_the_flags_or_else_the_corpus(several, lo
     (tmp_path / "b.txt").write_text(target)
     (tmp_path / "c.tsv").write_text(f"fr\tde\n{target}\t{TEXT}\n")
     unnamed = ["--source", tmp_path / "a.txt", "--target", tmp_path / "b.txt", "--from", "de", "--to", "fr"]
-    for model, corpus in ("export", unnamed), ("model", ["--corpus", tmp_path / "c.tsv"]):
+    for model, corpus in ("onnx", unnamed), ("model", ["--corpus", tmp_path / "c.tsv"]):
         found = float(command("score", several / model, *corpus).stdout)
         assert found == pytest.approx(wanted.log_probability, abs=1e-3)
     assert "It has: en to de" in command("score", several / "model", *unnamed[:-1], "ja", status=1).stderr

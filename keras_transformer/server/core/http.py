@@ -139,7 +139,7 @@ class RestServer:
         self._in_progress: set[asyncio.Task[Any]] = set()
         self._grace_seconds: Future[float] = Future()  # `stop` sets it, from another thread
         self._draining = False
-        application = web.Application(middlewares=[self._handle])
+        self._application = application = web.Application(middlewares=[self._handle])
         if metrics_path:
             application.router.add_get(metrics_path, self._metrics)
         application.router.add_get("/health", _health)
@@ -147,7 +147,7 @@ class RestServer:
             application.add_routes(api(service, self._handlers, keys))
         self._socket = listen(host, port, "--rest_api_port")
         self.address = join_address(host, self._socket.getsockname()[1])
-        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(application),), daemon=True)
+        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(),), daemon=True)
         self._thread.start()
 
     def stop(self, grace_seconds: float) -> None:
@@ -156,11 +156,11 @@ class RestServer:
             self._grace_seconds.set_result(grace_seconds)
         self._thread.join()
 
-    async def _serve(self, application: web.Application) -> None:
+    async def _serve(self) -> None:
         # aiohttp logs only what clients got wrong, and quotes their bytes. `_handle` logs our own faults.
         silent = logging.Logger("aiohttp", logging.CRITICAL + 1)
         runner = web.AppRunner(
-            application,
+            self._application,
             handler_cancellation=True,
             access_log=None,
             logger=silent,

@@ -32,7 +32,7 @@ export async function copyText(text) {
     await navigator.clipboard.writeText(text);
     return true;
   } catch {
-    // Over plain HTTP from another machine, a page has only the older way.
+    // Over plain HTTP from another machine, a page has no clipboard API.
     const fill = (event) => {
       event.clipboardData.setData("text/plain", text);
       event.preventDefault();

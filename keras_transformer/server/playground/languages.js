@@ -2,7 +2,7 @@
 
 import { byId } from "./dom.js";
 
-// As `/playground/models` gives it. Directions come in groups, since 200 languages make 40,000 of them.
+// The directions come from `/playground/models` in groups, since 200 languages make 40,000 of them.
 let offer = null;
 
 const nameOf = (code) => offer.language_names[code] ?? code;

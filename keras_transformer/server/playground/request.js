@@ -34,7 +34,7 @@ export async function call(path, body, signal) {
   try {
     response = await fetch(root + path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
     answer = await response.json();
-  } catch {} // what is missing tells what failed
+  } catch {} // a missing response or body is reported below
   signal.throwIfAborted();
   if (!response) throw new Failure("The server cannot be reached. Check that it is still running, then translate again.");
   if (response.ok && answer) return answer;
