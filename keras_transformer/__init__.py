@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from keras_transformer import runtime as _runtime
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Now, because a program's next line may make a strategy, which sets the devices up for good.
 _runtime.prepare_gpus()
@@ -24,7 +24,7 @@ _HOMES = {
     "Translator": "translator",
     "WarmupSchedule": "optimization.schedules",
     "beam_search": "decoding.beam_search",
-    "train": "training.api",
+    "train": "training.run",
 }
 __all__ = list(_HOMES)
 
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from keras_transformer.optimization.losses import SequenceLoss as SequenceLoss
     from keras_transformer.optimization.schedules import WarmupSchedule as WarmupSchedule
     from keras_transformer.text.tokenizer import Tokenizer as Tokenizer
-    from keras_transformer.training.api import train as train
+    from keras_transformer.training.run import train as train
     from keras_transformer.training.validation import BleuCallback as BleuCallback
     from keras_transformer.translator import Translator as Translator
 
