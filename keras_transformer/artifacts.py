@@ -171,6 +171,20 @@ def _parts(content: Content) -> Iterable[bytes | memoryview]:
     return [content] if isinstance(content, bytes) else content
 
 
+# What reading a manifest raises if a folder has none of ours. A server takes any SavedModel.
+NO_MANIFEST = (OSError, ValueError, KeyError, TypeError, AttributeError)
+
+
+def model_manifest_in(folder: Path) -> Record:
+    """A model folder's manifest, or the copy of one that an export holds. It may raise `NO_MANIFEST`."""
+    extra = folder / "assets.extra"
+    manifest = json.loads(((extra if extra.is_dir() else folder) / MANIFEST).read_bytes())
+    model = manifest.get("model", manifest)
+    if model["format"] != MODEL_FORMAT.name:
+        raise ValueError(model["format"])
+    return MODEL_FORMAT.upgrade(model, folder)
+
+
 def model_manifest(settings: Record, files: Mapping[str, Content]) -> Record:
     """The manifest of a model folder. `files` holds the content of each role, such as `weights`."""
     entries = {}

@@ -14,7 +14,7 @@ class Adapted(UserWarning):
     """The input did not fit a setting, and work goes on in the way that the message says."""
 
 
-class Caller:
+class Audience:
     """Who reads the messages. The command's `main` sets this, once for the process."""
 
     on_command_line = False
@@ -22,7 +22,7 @@ class Caller:
 
 def either(python: str, command_line: str) -> str:
     """The words that suit the caller."""
-    return command_line if Caller.on_command_line else python
+    return command_line if Audience.on_command_line else python
 
 
 def argument(name: str, *values: object) -> str:

@@ -74,8 +74,6 @@ class LayerOptions:
         """The fields of this class, without those that a model's config adds."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(LayerOptions)}
 
-    as_stored = dataclasses.asdict  # FORWARDER
-
 
 def key_value_heads(num_heads: int, num_key_value_heads: int | None) -> int:
     """How many heads of keys and values there are. Each serves an equal group of the query heads."""

@@ -1,40 +1,46 @@
-"""`Translator`: a model and its tokenizer, to translate with, save and export."""
+"""`Translator`: text to text on any engine, and opening, saving and exporting a model.
+
+Whatever needs Keras, or would slow a client's start, is imported where it is used.
+"""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from keras_transformer.artifacts import Kind, highest_version, kind_of, read_manifest
-from keras_transformer.checks import check_choice, check_size
-from keras_transformer.data.corpus import ParallelCorpus, packed_batches
+from keras_transformer.artifacts import Kind, Record, highest_version, kind_of, read_manifest
+from keras_transformer.checks import as_texts, check_choice, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import BaseTranslator, Runner
-from keras_transformer.inference.options import SearchDefaults, check_attention_texts
-from keras_transformer.inference.results import Attention, Translation
-from keras_transformer.languages.directions import Directions, TaskPrompt
-from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
-from keras_transformer.runtime import (
-    decoding_obstacle,
-    limit_tensorflow_threads,
-    require_decoding,
-    require_keras,
+from keras_transformer.inference import translating
+from keras_transformer.inference.options import (
+    SamplingOptions,
+    SearchDefaults,
+    SearchOptions,
+    check_attention_texts,
 )
-from keras_transformer.text.protection import Rules, rules_for
+from keras_transformer.inference.requests import Engine, Request
+from keras_transformer.inference.results import Attention, PairScore, Translation, warn_of_losses
+from keras_transformer.languages.choosing import for_text
+from keras_transformer.languages.directions import Directions, LanguageRequest, TaskPrompt
+from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
+from keras_transformer.runtime import limit_tensorflow_threads, require_decoding, require_keras
+from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:  # whatever needs Keras is imported where it is used, since the ONNX engine does without
-    from keras_transformer.engines.tensorflow.attention import AttentionReader
-    from keras_transformer.engines.tensorflow.graph import TranslationGraph
+if TYPE_CHECKING:
+    from keras_transformer.data.corpus import ParallelCorpus
+    from keras_transformer.engines.tensorflow.engine import GraphEngine
     from keras_transformer.models.store import Bundle
     from keras_transformer.models.transformer import Transformer
 
 ENGINES = ("auto", "onnx", "tensorflow")
 
+Language = str | Sequence[str | None] | None  # One language for all texts, or one for each.
 
-class Translator(BaseTranslator):
+
+class Translator:
     """Text to text, with the model's weights as they are at each call.
 
     Args:
@@ -49,7 +55,10 @@ class Translator(BaseTranslator):
         protect: whether to copy what must not change, such as addresses. By default, if it has `languages`.
     """
 
-    _latest: "_Traced | None" = None
+    # A translator has either a live Keras model in `bundle`, or an engine with its own copy of the weights.
+    _own_engine: Engine | None = None
+    _stored: ModelInfo | None = None  # What is known of that engine's model.
+    _folder: tuple[Path, Record | None] | None = None  # Where it was read, and the manifest at that time.
 
     def __init__(
         self,
@@ -82,7 +91,7 @@ class Translator(BaseTranslator):
         quantization: str | None = None,
         threads: int | None = None,
     ) -> "Translator":
-        """Open a folder that `train` or `save` wrote, or an ONNX export: a version, or a base path's highest.
+        """Open a folder that `train` or `save` wrote, or an export: a version, or a base path's highest.
 
         Args:
             engine: "tensorflow", whose `model` can be trained further; "onnx", which is faster; or "auto",
@@ -90,16 +99,40 @@ class Translator(BaseTranslator):
             quantization: "int8" makes the ONNX engine multiply in 8 bits, at a small cost in quality.
             threads: how many to compute on. By default, one for each core.
         """
-        path = Path(folder)
+        path = highest_version(Path(folder))
         if choose_engine(path, engine, quantization, threads) == "onnx":
-            return _OnnxTranslator(
-                highest_version(path), quantization, threads, samples_on_graph=engine == "auto"
-            )
+            return cls._on_cpu_engine(path, quantization, threads)
         require_keras()
+        limit_tensorflow_threads(threads)
+        if kind_of(path) is Kind.SAVED_MODEL:
+            from keras_transformer.export.saved_model import load_saved_model
+
+            return cls.from_engine(load_saved_model(path))
         from keras_transformer.models import store
 
-        limit_tensorflow_threads(threads)
         return cls.from_bundle(store.load(path))
+
+    @classmethod
+    def _on_cpu_engine(cls, path: Path, quantization: str | None, threads: int | None) -> "Translator":
+        from keras_transformer.engines.cpu.engine import CpuEngine
+
+        manifest = None
+        if kind_of(path) is Kind.ONNX:
+            from keras_transformer.export.onnx_model import load_onnx
+
+            info, graphs, written_in = load_onnx(path)
+            if quantization not in (None, written_in):
+                raise UserError(
+                    f"{path} is an export in {written_in}. For {quantization}, export the model again."
+                )
+        else:
+            from keras_transformer.engines.cpu.onnx.builder import write_graphs
+
+            manifest, (info, weights) = read_manifest(path), read_folder(path)
+            graphs = write_graphs(info, weights, quantization or "float32")
+        translator = cls.from_engine(CpuEngine(info, graphs, threads))
+        translator._stored, translator._folder = info, (path, manifest)  # noqa: SLF001
+        return translator
 
     @classmethod
     def from_pretrained(
@@ -124,39 +157,109 @@ class Translator(BaseTranslator):
         translator.bundle = bundle
         return translator
 
-    @property
-    def model(self) -> "Transformer":
-        return self.bundle.model
+    @classmethod
+    def from_engine(cls, engine: Engine) -> "Translator":
+        translator = cls.__new__(cls)
+        translator._own_engine = engine  # noqa: SLF001
+        return translator
 
-    @property
-    def _info(self) -> ModelInfo:
-        return self.bundle.info
+    def translate(self, texts: Iterable[str], **options: Any) -> list[str]:
+        """The best translation of each text, with the options of `search`. It warns of what is lost."""
+        found = self.search(texts, **options)
+        warn_of_losses(found)
+        return [translation.text for translation in found]
 
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self._info.tokenizer
+    def search(
+        self,
+        texts: Iterable[str],
+        *,
+        n_best: int = 1,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
+        max_length: int | None = None,
+        no_repeat_ngram: int | None = None,
+        split: bool = True,
+        target_prefix: str | Sequence[str] | None = None,
+        glossary: Mapping[str, str] | None = None,
+        align: bool = False,
+        protect: bool | None = None,
+        format: str = "text",
+        target_language: Language = None,
+        source_language: Language = None,
+    ) -> list[Translation]:
+        """Translations with scores. An option left out takes the value stored with the model.
 
-    @property
-    def target_tokenizer(self) -> Tokenizer:
-        return self._info.target_tokenizer
+        Args:
+            n_best: how many alternatives to give. A search finds no more than its beam is wide.
+            no_repeat_ngram: forbids any run of so many subwords to occur twice in a sentence.
+            split: whether to translate sentence by sentence, if the model's own setting allows it.
+            target_prefix: how the translations begin; one for all texts, or one each.
+            glossary: source terms, and the translations that must then appear.
+            align: whether to fill `words`, with confidences and alignments.
+            protect: whether to copy what must not change, such as addresses and unreadable characters.
+            format: "text", or "html" or "markdown", of which only the prose is translated.
+            target_language: chooses among the `directions`; one for all texts, or one each. A tag at the
+                start of a text, such as `>>de<<`, comes first.
+            source_language: likewise.
+        """
+        check_choice("format", format, ("text", "html", "markdown"))
+        options = SearchOptions(
+            n_best=n_best,
+            beam_size=beam_size,
+            length_penalty=length_penalty,
+            max_length=max_length,
+            no_repeat_ngram=no_repeat_ngram,
+            split=split,
+            align=align,
+            protect=protect,
+        )
+        texts, terms = as_texts(texts), Glossary.from_mapping(glossary or {})
+        if format != "text":
+            if n_best > 1 or target_prefix or align:
+                raise UserError(f"n_best, target_prefix and align need plain text, but format is {format!r}.")
+            from keras_transformer.documents.translating import translate_markup
 
-    @property
-    def languages(self) -> tuple[str, str] | None:
-        return self._info.languages
+            asked = _language_requests(source_language, target_language, len(texts))
+            return translate_markup(self.engine, texts, asked, format, options, terms)
+        prefix = target_prefix or ""
+        prefixes = _one_each(
+            texts, [prefix] * len(texts) if isinstance(prefix, str) else prefix, "target prefixes"
+        )
+        directed = self._requests(texts, source_language, target_language)
+        requests = [
+            request._replace(options=options, glossary=terms, target_prefix=own)
+            for request, own in zip(directed, prefixes, strict=True)
+        ]
+        return translating.translate(self.engine, requests)
 
-    @property
-    def _known_directions(self) -> Directions:  # type: ignore[override]
-        return self._info.directions
+    def sample(
+        self,
+        texts: Iterable[str],
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        target_language: Language = None,
+        source_language: Language = None,
+    ) -> list[Translation]:
+        """A random translation of each text, which depends only on that text and these options."""
+        options = SearchOptions(sampling=SamplingOptions(temperature, top_k, top_p, seed))
+        requests = self._requests(as_texts(texts), source_language, target_language)
+        return translating.translate(self.engine, [one._replace(options=options) for one in requests])
 
-    @property
-    def _rules(self) -> Rules:
-        info = self._info
-        return rules_for(info.tokenizer, info.target_tokenizer)
-
-    def batches(self, corpus: ParallelCorpus, tokens: int = 2048, *, seed: int = 0) -> Any:
-        """`corpus.batches`, with this translator's tokenizers, prefix and language tags, for `model.fit`."""
-        info = self._info
-        return packed_batches(corpus, info.tokenizer, info.target_tokenizer, tokens, seed, info.directions)
+    def score(
+        self,
+        texts: Iterable[str],
+        targets: Iterable[str],
+        *,
+        target_language: Language = None,
+        source_language: Language = None,
+    ) -> list[PairScore]:
+        """How likely the model finds each target as the translation of its text."""
+        texts = as_texts(texts)
+        requests = self._requests(texts, source_language, target_language)
+        return translating.score(self.engine, requests, _one_each(texts, targets, "targets"))
 
     def attention(
         self,
@@ -171,8 +274,14 @@ class Translator(BaseTranslator):
         The text is taken whole, as with `split=False`.
         """
         check_attention_texts(text, target)
-        [row] = self._directed([text], source_language, target_language)
-        return self._traced().attention.read(row, target)
+        [request] = self._requests([text], source_language, target_language)
+        return self._graph_engine.attention(request, target)
+
+    def batches(self, corpus: "ParallelCorpus", tokens: int = 2048, *, seed: int = 0) -> Any:
+        """`corpus.batches`, with this translator's tokenizers, prefix and language tags, for `model.fit`."""
+        from keras_transformer.data.corpus import packed_batches
+
+        return packed_batches(corpus, self.tokenizer, self.target_tokenizer, tokens, seed, self._directions)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder, atomically. Other files in it are left alone."""
@@ -188,106 +297,108 @@ class Translator(BaseTranslator):
         return export_saved_model(self.bundle, Path(base_path))
 
     @property
-    def runner(self) -> Runner:  # type: ignore[override]
-        return self._graph
-
-    @property
-    def _graph(self) -> "TranslationGraph":
-        return self._traced().graph
-
-    def _traced(self) -> "_Traced":
-        """Made once, and again when `enable_lora` or `quantize` has given the model other variables."""
-        require_decoding()
-        from keras_transformer.engines.tensorflow.attention import AttentionReader
-        from keras_transformer.engines.tensorflow.graph import TranslationGraph
-
-        variables = self.bundle.model.weights
-        if self._latest is None or list(map(id, variables)) != list(map(id, self._latest.variables)):
-            graph = TranslationGraph(self.bundle)
-            self._latest = _Traced(variables, graph, AttentionReader(self.bundle, graph))
-        return self._latest
-
-
-class _Traced(NamedTuple):
-    """The TensorFlow functions over a model's variables."""
-
-    variables: list
-    graph: "TranslationGraph"
-    attention: "AttentionReader"
-
-
-class _OnnxTranslator(Translator):
-    """A `Translator` on the ONNX engine. It loads Keras only for what that engine cannot do."""
-
-    def __init__(
-        self, path: Path, quantization: str | None, threads: int | None, samples_on_graph: bool
-    ) -> None:
-        from keras_transformer.engines.cpu.engine import OnnxEngine
-
-        self._path, self._manifest = path, None
-        if kind_of(path) is Kind.ONNX:
-            from keras_transformer.export.onnx_model import load_onnx
-
-            self._stored, graphs, written_in = load_onnx(path)
-            if quantization not in (None, written_in):
-                raise UserError(
-                    f"{path} is an export in {written_in}. For {quantization}, export the model again."
-                )
-        else:
-            from keras_transformer.engines.architecture import write_graphs
-
-            self._manifest = read_manifest(path)
-            self._stored, weights = read_folder(path)
-            graphs = write_graphs(self._stored, weights, quantization or "float32")
-        self._samples_on_graph = samples_on_graph and self._manifest is not None and quantization != "int8"
-        self._engine = OnnxEngine(self._stored, graphs, threads)
-
-    @property
-    def runner(self) -> Runner:  # type: ignore[override]
-        return self._engine
-
-    @property
-    def _info(self) -> ModelInfo:
-        return self._stored
-
-    @property
     def model(self) -> "Transformer":
-        raise UserError(
-            "This translator runs on the ONNX engine, which would not see a change to a Keras model. "
-            "Load the model folder with engine='tensorflow'."
-        )
+        if self._stored:
+            raise UserError(
+                "This translator runs on the ONNX engine, which would not see a change to a Keras model. "
+                "Load the model folder with engine='tensorflow'."
+            )
+        return self.bundle.model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return (self._stored or self.bundle).tokenizer
+
+    @property
+    def target_tokenizer(self) -> Tokenizer:
+        return (self._stored or self.bundle).target_tokenizer
+
+    @property
+    def languages(self) -> tuple[str, str] | None:
+        return self._directions.languages
+
+    @property
+    def directions(self) -> list[tuple[str, str]]:
+        """Each source and target language that it translates between, the default first."""
+        return self._directions.pairs()
+
+    @property
+    def engine(self) -> Engine:
+        return self._own_engine or self._graph_engine
 
     @cached_property
-    def bundle(self) -> "Bundle":  # type: ignore[override]
-        if read_manifest(self._path) != self._manifest:
-            raise UserError(f"{self._path} has changed since it was loaded. Load it again.")
-        return Translator.load(self._path).bundle
+    def bundle(self) -> "Bundle":
+        """The model in Keras. Beside another engine it is loaded only now, to save, export or look into."""
+        if self._folder is None:
+            raise UserError(
+                "A SavedModel only translates and scores. For anything else, load its model folder."
+            )
+        path, manifest = self._folder
+        if read_manifest(path) != manifest:
+            raise UserError(f"{path} has changed since it was loaded. Load it again.")
+        return Translator.load(path).bundle
 
-    def sample(self, texts: Iterable[str], **options: Any) -> list[Translation]:
-        """The engines draw different samples from one seed, so "auto" keeps the graph's where it can."""
-        on_graph = self._samples_on_graph and not decoding_obstacle()
-        runner = self._graph if on_graph else self.runner
-        return BaseTranslator(runner, self._directions).sample(texts, **options)
+    @cached_property
+    def _graph_engine(self) -> "GraphEngine":
+        require_decoding()
+        from keras_transformer.engines.tensorflow.engine import GraphEngine
+
+        return GraphEngine(self.bundle)
+
+    @property
+    def _directions(self) -> Directions:
+        return (self._own_engine or self.bundle).directions
+
+    def _requests(self, texts: list[str], source: Language, target: Language) -> list[Request]:
+        requests, directions = [], self._directions
+        for text, asked in zip(texts, _language_requests(source, target, len(texts)), strict=True):
+            direction, rest = for_text(directions, text, asked)
+            requests.append(Request(rest, direction, start=len(text) - len(rest)))
+        return requests
 
 
 def choose_engine(path: Path, engine: str | None, quantization: str | None, threads: int | None) -> str:
-    """Check the arguments of `Translator.load`, and return "onnx" or "tensorflow"."""
+    """Check the arguments of `Translator.load` for one version, and return "onnx" or "tensorflow"."""
     if engine is not None:
         check_choice("engine", engine, ENGINES)
     if quantization is not None:
         check_choice("quantization", quantization, ("float32", "int8"))
     if threads is not None:
         check_size("threads", threads)
-    exported = kind_of(highest_version(path)) is Kind.ONNX
-    if engine == "tensorflow" and (exported or quantization == "int8"):
-        what = f"{path}, an ONNX export" if exported else "int8"
+    kind, needs_onnx = kind_of(path), engine == "onnx" or quantization == "int8"
+    if kind is Kind.SAVED_MODEL:
+        if needs_onnx:
+            raise UserError(f"{path} is a SavedModel, which only TensorFlow runs. Name its model folder.")
+        return "tensorflow"
+    if engine == "tensorflow" and (kind is Kind.ONNX or needs_onnx):
+        what = f"{path}, an ONNX export" if kind is Kind.ONNX else "int8"
         raise UserError(f"The TensorFlow engine cannot run {what}. Use the ONNX engine.")
-    if exported:
+    if kind is Kind.ONNX:
         return "onnx"
     stock = read_manifest(path).get("attention") == STOCK_ATTENTION
-    return (
-        "onnx" if engine == "onnx" or quantization == "int8" or (engine == "auto" and stock) else "tensorflow"
-    )
+    return "onnx" if needs_onnx or (engine == "auto" and stock) else "tensorflow"
+
+
+def _language_requests(source: Language, target: Language, count: int) -> list[LanguageRequest]:
+    sides = []
+    for side, given in ("source", source), ("target", target):
+        languages: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * count
+        if len(languages) != count:
+            raise UserError(
+                f"There are {count} texts and {len(languages)} {side} languages; give one, or one each."
+            )
+        for one in languages:
+            if not (one is None or (isinstance(one, str) and one.strip())):
+                raise UserError(f"{side}_language is {one!r}. Give a code, such as 'de'.")
+        sides.append(languages)
+    return list(map(LanguageRequest, *sides))
+
+
+def _one_each(texts: list[str], given: Iterable[str], what: str) -> list[str]:
+    others = as_texts(given, what)
+    if len(others) != len(texts):
+        raise UserError(f"There are {len(texts)} texts and {len(others)} {what}; give one of each.")
+    return others
 
 
 def _check_labels(languages: object, prefix: object) -> None:

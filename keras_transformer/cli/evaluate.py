@@ -16,22 +16,20 @@ from keras_transformer.cli.options import (
     THREADS,
     TO,
     AnyModel,
-    Engine,
+    EngineName,
     Quantization,
     asked_for,
     corpus_flag,
     flag,
     with_corpus_flags,
 )
-from keras_transformer.cli.startup import import_frameworks
+from keras_transformer.cli.startup import import_frameworks, open_model
 from keras_transformer.cli.streams import check_output, json_line, open_output, utf8_stdout
 from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError
-from keras_transformer.evaluation.opening import open_model
-from keras_transformer.inference.base import BaseTranslator, directions_of
 from keras_transformer.inference.options import check_attention_texts
-from keras_transformer.inference.served import stored_directions
-from keras_transformer.languages.directions import LanguageRequest, split_tag
+from keras_transformer.languages.choosing import for_text
+from keras_transformer.languages.directions import LanguageRequest, stored_directions
 from keras_transformer.languages.tags import Languages, describe_direction
 from keras_transformer.progress import Progress, counted, logger
 from keras_transformer.translator import Translator
@@ -39,7 +37,7 @@ from keras_transformer.translator import Translator
 if TYPE_CHECKING:
     from keras_transformer.evaluation.scores import Comparison, CorpusScores
 
-NO_GO = 3  # the exit status of a no-go. No error uses it: those exit with 1, or 2 for a wrong argument.
+NO_GO = 3  # A no-go exits with this status. Errors exit with 1, or with 2 for a wrong argument.
 _SCORED_AT_ONCE = 1024
 
 
@@ -54,7 +52,7 @@ def evaluate(
     against: str | None = flag("--against OTHER", "Compare with a model folder, export or HOST:PORT/NAME."),
     max_drop: float | None = flag("--max-drop X", f"Exit with {NO_GO} if BLEU falls by more. Default: 0."),
     as_json: bool = flag("--json", "Print one JSON object.", False),
-    engine: Engine = ENGINE,
+    engine: EngineName = ENGINE,
     quantization: Quantization | None = QUANTIZATION,
     threads: int | None = THREADS,
 ) -> None:
@@ -104,7 +102,7 @@ def evaluate(
 
 
 class _Result(NamedTuple):
-    """Of one test set. It has a `direction` if the model had a choice."""
+    """The scores of one test set. It has a `direction` if the model had a choice."""
 
     direction: Languages | None
     scores: "CorpusScores"
@@ -134,10 +132,10 @@ def _as_json(results: list[_Result], go: bool | None) -> dict[str, Any]:
     return {**means, "sentences": sum(one["sentences"] for one in records), **verdict, "directions": records}
 
 
-def _open(name: str, selection: CorpusSelection, **engine: Any) -> BaseTranslator:
-    if selection.dataset:  # TensorFlow reads those
+def _open(name: str, selection: CorpusSelection, **engine: Any) -> Translator:
+    if selection.dataset:  # TensorFlow reads the named data sets.
         import_frameworks()
-    return open_model(name, **engine, before_tensorflow=import_frameworks)
+    return open_model(name, **engine)
 
 
 def _verdict(comparison: "Comparison", against: str) -> str:
@@ -162,15 +160,15 @@ def score(
     target_language: str | None = TO,
     source_language: str | None = FROM,
     as_json: bool = flag("--json", "Write JSON Lines with log_probability, length and truncated.", False),
-    engine: Engine = ENGINE,
+    engine: EngineName = ENGINE,
     quantization: Quantization | None = QUANTIZATION,
     threads: int | None = THREADS,
 ) -> None:
     """Print the log-probability of each pair's target given its source, one line for one pair."""
     scorer = _open(model, selection, engine=engine, quantization=quantization, threads=threads)
     asked, directions = asked_for(source_language, target_language), scorer.directions
-    if any(asked) and len(directions) > 1:  # the corpus is then read as for a model of that direction
-        directions = [directions_of(scorer).choose(asked).languages or directions[0]]
+    if any(asked) and len(directions) > 1:  # The corpus is then read as for a model of that direction.
+        directions = [scorer.engine.directions.choose(asked).languages or directions[0]]
         asked = LanguageRequest(*directions[0])
     test_sets = selection.test_sets(directions, split)
     rows = [(*pair, *(_choice(one, directions) or asked)) for one in test_sets for pair in one.pairs]
@@ -201,15 +199,14 @@ def attention(
         raise UserError(f"The name {output} does not tell the format. End it in .html or .png.")
     check_attention_texts(text, target)
     asked = asked_for(source_language, target_language)
-    if offered := stored_directions(model):  # to refuse a direction before the model loads
-        offered.choose(split_tag(text)[0].over(asked) if offered.groups else asked)
+    if offered := stored_directions(model):
+        for_text(offered, text, asked)  # This refuses a wrong direction before the model loads.
 
     logger.info(f"Loading {model}")
-    import_frameworks()
-    from keras_transformer.visualization.attention_page import attention_page
-    from keras_transformer.visualization.attention_sheet import attention_sheet
+    translator = open_model(str(model), "tensorflow")
+    from keras_transformer.visualization.attention import attention_page, attention_sheet
 
-    found = Translator.load(model).attention(
+    found = translator.attention(
         text, target, target_language=target_language, source_language=source_language
     )
     if found.truncated:

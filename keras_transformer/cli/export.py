@@ -16,8 +16,7 @@ from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError, listing
 from keras_transformer.languages.directions import Direction, LanguageRequest
 from keras_transformer.languages.tags import describe_direction
-from keras_transformer.models.shapes import weight_shapes
-from keras_transformer.models.stored import ModelInfo, read_folder
+from keras_transformer.models.stored import ModelInfo, read_folder, weight_shapes
 from keras_transformer.progress import logger
 from keras_transformer.runtime import hide_gpus, require_decoding
 from keras_transformer.text.tokenizer import sample_texts
@@ -74,7 +73,7 @@ def export(
     from keras_transformer.models.store import in_keras
 
     bundle = in_keras(info, weights)
-    del weights  # Keras has copies
+    del weights  # Keras has copies.
     if kind == "ctranslate2":
         from keras_transformer.export.ctranslate2_model import export_ctranslate2
 
@@ -92,20 +91,20 @@ def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tup
     test_sets = selection.test_sets(offered.pairs()) if selection.given else []
     if not test_sets and (model / TRAINING).is_dir() and find_spec("keras"):
         import_frameworks()
-        from keras_transformer.training.folder import RunFolder
-        from keras_transformer.training.preparation import Prepared
+        from keras_transformer.training.plan import RunFolder
+        from keras_transformer.training.preparation import PreparedData
 
-        if prepared := Prepared.find(RunFolder(model).data):
+        if prepared := PreparedData.find(RunFolder(model).data):
             named = prepared.validation.items()
             test_sets = [
-                TestSet(own, prepared.routes.get(name, info.languages)) for name, own in named if own
+                TestSet(own, prepared.languages.get(name, info.languages)) for name, own in named if own
             ]
     if not test_sets:
         made_up: list = [(text, None) for text in sample_texts(info.tokenizer)]
         test_sets = [TestSet(made_up, next(iter(offered.pairs()), None))]
     targets = {one.target for one in test_sets}
     language = targets.pop() if len(targets) == 1 else None
-    if not offered.groups:
+    if not offered.has_choice:
         return [pair for one in test_sets for pair in one.pairs], language
     by_direction: dict[Direction, list] = {}
     for pairs, languages in test_sets:
@@ -114,7 +113,7 @@ def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tup
         by_direction.setdefault(direction, []).extend((tag + source, target) for source, target in pairs)
     names = (" to ".join(one.languages or ["texts as they are"]) for one in by_direction)
     logger.info(f"The cost is measured on {listing(names)}.")
-    # In turns, since only the first pairs are used.
+    # The directions take turns, since only the first pairs are used.
     return [pair for turn in zip_longest(*by_direction.values()) for pair in turn if pair], language
 
 
@@ -138,8 +137,8 @@ def import_(
     info = import_to_folder(name, prefix, languages, out)
     size = sum(math.prod(shape) for _, shape in weight_shapes(info.config))
     logger.info(f"Licence: {info.history['parent']['licence']}.")
-    if info.directions.groups:
+    if info.directions.has_choice:
         default = f"; by default {' to '.join(info.languages)}" if info.languages else ""
         logger.info(f"Directions: {describe(info.directions)}{default}.")
-    direction = "" if info.directions.groups else describe_direction(info.languages)
+    direction = "" if info.directions.has_choice else describe_direction(info.languages)
     logger.info(f"The model is in {out}: {size:,} parameters{direction}.")

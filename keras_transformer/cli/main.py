@@ -13,7 +13,7 @@ from keras_transformer.cli.options import flag
 from keras_transformer.cli.serve import ServeCommand, serve
 from keras_transformer.cli.train import corpus, demo, distill, train
 from keras_transformer.cli.translate import translate
-from keras_transformer.errors import Adapted, Caller, UserError
+from keras_transformer.errors import Adapted, Audience, UserError
 from keras_transformer.progress import logger
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -38,11 +38,11 @@ def _root(
 
 def main() -> None:
     """Run the command. What the user can mend is printed as one message, with no traceback."""
-    Caller.on_command_line = True
+    Audience.on_command_line = True
     usual_format = warnings.formatwarning
 
     def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
-        if issubclass(category, Adapted):  # meant for the user, who needs no file name or line of code
+        if issubclass(category, Adapted):  # A user needs no file name or line of code.
             return f"warning: {message}\n"
         return usual_format(message, category, *place, **more)
 
@@ -51,11 +51,11 @@ def main() -> None:
         app(prog_name="keras-transformer")
     except UserError as error:
         _fail(str(error))
-    except OSError as error:  # a folder that cannot be written, a full disk
+    except OSError as error:  # A folder may not be writable, or the disk may be full.
         problem = error.strerror or str(error)
         _fail(f"{error.filename}: {problem}" if error.filename else problem)
 
 
 def _fail(message: str) -> None:
-    logger.error(f"{message}")
+    logger.error(message)
     sys.exit(1)

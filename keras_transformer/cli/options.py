@@ -24,7 +24,7 @@ corpus_flag = functools.partial(flag, rich_help_panel="Corpus")
 AnyModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model folder, an export or HOST:PORT/NAME.")
 ]
-Engine = Literal["auto", "onnx", "tensorflow"]
+EngineName = Literal["auto", "onnx", "tensorflow"]
 Quantization = Literal["float32", "int8"]
 _engine_flag = functools.partial(flag, rich_help_panel="Engine")
 ENGINE = _engine_flag("--engine", "auto is ONNX, the faster one, wherever it can run the model.", "auto")

@@ -1,4 +1,4 @@
-"""Importing the frameworks without their start-up log."""
+"""Opening the model that a command names, and importing the frameworks without their start-up log."""
 
 import gc
 import logging
@@ -7,14 +7,46 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
+from keras_transformer.artifacts import highest_version
+from keras_transformer.errors import UserError
 from keras_transformer.runtime import require_keras
+from keras_transformer.translator import Translator, choose_engine
+
+
+def open_model(
+    name: str, engine: str = "auto", quantization: str | None = None, threads: int | None = None
+) -> Translator:
+    """`Translator.load`, or the model on a server if `name` is `HOST:PORT/NAME`."""
+    path, (address, _, served) = highest_version(Path(name)), name.partition("/")
+    _, colon, port = address.rpartition(":")
+    if colon and port.isdigit() and not path.exists():
+        if not served:
+            raise UserError(f"Add the served model's name: {address}/NAME.")
+        if engine != "auto" or quantization or threads:
+            raise UserError(f"{name} runs on a server, which chooses the engine, precision and threads.")
+        return open_served(address, served)
+    if choose_engine(path, engine, quantization, threads) == "tensorflow":
+        import_frameworks()
+    return Translator.load(path, engine=engine, quantization=quantization, threads=threads)
+
+
+def open_served(address: str, name: str, api_key: str | None = None, **options: Any) -> Translator:
+    """The model on a server. `options` are `Client`'s, and the key is by default the environment's."""
+    if api_key is None:
+        api_key = os.environ.get("KERAS_TRANSFORMER_API_KEY", "").strip() or None
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log each failed attempt above our message.
+    from keras_transformer.client import Client
+
+    return Translator.from_engine(Client(address, name, api_key=api_key, **options).engine)
 
 
 def import_frameworks() -> None:
     """Import Keras and its backend quietly. Set TF_CPP_MIN_LOG_LEVEL=0 to see TensorFlow's log."""
     require_keras()
-    gc.set_threshold(50_000)  # collect less often: importing and tracing make millions of lasting objects
+    gc.set_threshold(50_000)  # Importing and tracing make millions of lasting objects, so collect less often.
     if not find_spec("tensorflow") and find_spec("jax"):
         os.environ.setdefault("KERAS_BACKEND", "jax")
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":

@@ -19,8 +19,7 @@ from keras_transformer.data.generated import write_generated
 from keras_transformer.data.readers.report import Report
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
-from keras_transformer.inference.served import stored_directions
-from keras_transformer.languages.directions import Directions
+from keras_transformer.languages.directions import Directions, stored_directions
 from keras_transformer.languages.tags import describe_direction
 from keras_transformer.progress import counted, logger
 from keras_transformer.runtime import require_decoding

@@ -3,15 +3,13 @@
 import dataclasses
 import os
 import sys
-from collections import deque
-from functools import partial
-from importlib.util import find_spec
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from keras_transformer.artifacts import Kind, highest_version, kind_of
+from keras_transformer.artifacts import highest_version
 from keras_transformer.checks import as_path
 from keras_transformer.cli.options import (
     CORPUS_FLAGS,
@@ -20,26 +18,23 @@ from keras_transformer.cli.options import (
     QUANTIZATION,
     THREADS,
     TO,
-    Engine,
+    EngineName,
     Quantization,
     asked_for,
     flag,
 )
-from keras_transformer.cli.startup import import_frameworks
+from keras_transformer.cli.startup import open_model, open_served
 from keras_transformer.cli.streams import check_output, json_line, open_output
-from keras_transformer.data.selection import read_glossary
 from keras_transformer.documents.file import DocumentFile, check_output_kind, check_supported, document_kind
 from keras_transformer.documents.folders import Folder
-from keras_transformer.documents.job import Glossary, Job, settle
-from keras_transformer.documents.translating import Search, warning_codes
+from keras_transformer.documents.job import GlossaryFile, Job
 from keras_transformer.errors import UserError, excerpt
-from keras_transformer.evaluation.opening import open_served
 from keras_transformer.files.reading import Input, check_encoding, decode
-from keras_transformer.inference.base import BaseTranslator, directions_of
+from keras_transformer.inference import translating
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
-from keras_transformer.inference.results import Translation
-from keras_transformer.inference.served import stored_directions
-from keras_transformer.translator import Translator, choose_engine
+from keras_transformer.inference.requests import Engine
+from keras_transformer.inference.results import Translation, warning_codes
+from keras_transformer.languages.directions import stored_directions
 
 _sampling_flag = partial(flag, rich_help_panel="Sampling")
 _server_flag = partial(flag, rich_help_panel="On a server")
@@ -48,7 +43,7 @@ _MAX_PEM_BYTES = 4 * 2**20
 
 def translate(
     model: Annotated[
-        str, typer.Argument(help="A model folder or ONNX export; with --server, a served model's name.")
+        str, typer.Argument(help="A model folder or an export; with --server, a served model's name.")
     ],
     file: Annotated[
         Path | None,
@@ -92,7 +87,7 @@ def translate(
     seed: int | None = _sampling_flag("--seed N", "Default: 0."),
     as_json: bool = flag("--json", "Write JSON Lines with translation, score and warnings.", False),
     encoding: str | None = CORPUS_FLAGS["encoding"],
-    engine: Engine = ENGINE,
+    engine: EngineName = ENGINE,
     quantization: Quantization | None = QUANTIZATION,
     threads: int | None = THREADS,
     server: str | None = _server_flag("--server HOST:PORT", "Translate on a running server, over gRPC."),
@@ -124,16 +119,16 @@ def translate(
     settings = _given(
         beam_size=beam, length_penalty=length_penalty, max_length=max_length, no_repeat_ngram=no_repeat_ngram
     )
-    # Built only to be checked, so that a wrong value is refused before the model loads.
-    SamplingOptions(**sampling)
-    SearchOptions(**settings, n_best=n_best or 1)
+    as_json |= align
+    options = SearchOptions(**settings, n_best=n_best or 1, split=split, align=align, protect=protect)
+    if sample:
+        options = dataclasses.replace(options, sampling=SamplingOptions(**sampling))
     if sampling and not sample:
         raise UserError("--temperature, --top-k, --top-p and --seed need --sample.")
     if sample and (
         settings or n_best or glossary or target_prefix or align or not split or protect is not None
     ):
         raise UserError("--sample takes only --temperature, --top-k, --top-p and --seed. Drop the others.")
-    as_json |= align
     if not server and (model_version or timeout is not None or api_key or tls or cacert or cert or key):
         raise UserError(
             "--model-version, --timeout, --api-key, --tls, --cacert, --cert and --key need --server."
@@ -143,27 +138,25 @@ def translate(
     connection = client_options(model_version, timeout, tls, cacert, cert, key)
 
     asked = asked_for(source_language, target_language)
-    if not server and (stored := stored_directions(highest_version(Path(model)))):
-        settle(stored, asked, languages, bool(glossary))  # to refuse a direction before the model loads
+    terms = GlossaryFile(glossary, encoding, languages, columns) if glossary else None
 
-    def load() -> Job:
+    @cache
+    def loaded() -> Engine:
         if server:
-            translator = open_served(server, model, api_key, **connection)
-        else:
-            translator = _translator(Path(model), engine, quantization, threads, sample)
-        if sample:
-            draw: Search = partial(translator.sample, **sampling)
-            for_lines, for_documents = draw, lambda texts, align, **chosen: draw(texts, **chosen)
-        else:
-            constraints: dict[str, Any] = {"split": split, "target_prefix": target_prefix}
-            search = partial(translator.search, n_best=n_best or 1, **settings, **constraints)
-            for_lines = partial(search, align=align, protect=protect)
-            # A document's stand-ins rely on protection, whatever the model's own setting is.
-            for_documents = partial(search, protect=protect is not False)
-        terms = None
-        if glossary:
-            terms = Glossary(glossary, partial(read_glossary, glossary, encoding, columns=columns), languages)
-        return Job(directions_of(translator), for_lines, for_documents, asked, languages, terms)
+            return open_served(server, model, api_key, **connection).engine
+        return _local_engine(model, engine, quantization, threads)
+
+    # Loading is slow, so a file is first checked against the directions in the model's manifest.
+    directions = (not server and stored_directions(highest_version(Path(model)))) or loaded().directions
+    job = Job(
+        directions,
+        lambda rows: translating.translate(loaded(), rows),
+        options,
+        asked,
+        languages,
+        terms,
+        target_prefix or "",
+    )
 
     def check_flags(kind: str) -> None:
         if as_json or n_best or target_prefix:
@@ -174,10 +167,11 @@ def translate(
 
     if isinstance(source, Folder):
         check_flags("a folder")
-        source.translate(load(), encoding)
+        loaded()
+        source.translate(job, encoding)
         return
-    # Loading is slow, so check a file first. For a stream, load first: its writer may be waiting for us.
-    loaded = None if source.file else load()
+    if not source.file:
+        loaded()  # A stream's writer may be waiting for our first answer, so be ready for it.
     kind = document_kind(source.name, source.suffix, source.head())
     if output:
         check_output_kind(kind, output, output.suffix)
@@ -186,18 +180,15 @@ def translate(
         check_flags(kind)
         if kind == "DOCX" and on_screen:
             raise UserError(f"{source.name} is DOCX, which a terminal cannot show. Name a file with -o.")
-        saved = DocumentFile.read(kind, source.chunks(), source.name, encoding)
-        if not loaded:
-            saved.check()
-        translated = (loaded or load()).document(saved)
+        translated = job.document(DocumentFile.read(kind, source.chunks(), source.name, encoding))
+        loaded()
         with open_output(output) as stream:
             stream.buffer.write(translated())
     else:
-        if not loaded:
-            deque(source.lines(encoding), maxlen=0)  # refuses a file that does not decode
         # On a screen, the results themselves show the progress.
-        batches = (loaded or load()).lines(source, encoding, show_progress=not on_screen)
+        batches = job.lines(source, encoding, show_progress=not on_screen)
         ranked = n_best is not None
+        loaded()
         with open_output(output) as stream:
             for results in batches:
                 stream.writelines(
@@ -222,18 +213,13 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _translator(
-    path: Path, engine: str, quantization: str | None, threads: int | None, sample: bool
-) -> BaseTranslator:
-    if not path.is_dir():
+def _local_engine(folder: str, engine: str, quantization: str | None, threads: int | None) -> Engine:
+    if not Path(folder).is_dir():
         raise UserError(
-            f"{path} is not a model folder. Name a folder that `train` or `import` wrote, "
+            f"{folder} is not a model folder. Name a folder that `train` or `import` wrote, "
             "or a served model with --server HOST:PORT."
         )
-    on_graph = choose_engine(path, engine, quantization, threads) == "tensorflow"
-    if on_graph or (sample and engine == "auto" and kind_of(path) is Kind.MODEL and find_spec("keras")):
-        import_frameworks()
-    return Translator.load(path, engine=engine, quantization=quantization, threads=threads)
+    return open_model(folder, engine, quantization, threads).engine
 
 
 def _as_text(result: Translation, alternatives: bool) -> str:
@@ -286,7 +272,7 @@ def _pem(path: Path | None, kind: str) -> bytes | None:
             text = "".join(decode([file.read(_MAX_PEM_BYTES)], path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except UserError:  # binary, as DER and PKCS #12 are
+    except UserError:  # The file is binary, as DER and PKCS #12 are.
         text = ""
     if f"{kind}-----" not in text:
         raise UserError(f"{path} holds no {kind.lower()} in PEM form (-----BEGIN {kind}-----).")

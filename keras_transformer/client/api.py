@@ -1,27 +1,51 @@
-"""`Client`: its arguments, and how it follows a server's changing directions."""
+"""`Client`: a served model as an engine, which follows the server from one version to the next."""
 
 import math
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from numbers import Integral, Real
-from typing import Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import grpc
+import numpy as np
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.struct_pb2 import Struct
 
-from keras_transformer.client.connection import Connection
-from keras_transformer.client.runner import REQUEST_ROWS, GrpcRunner
+from keras_transformer.artifacts import Arrays
+from keras_transformer.checks import as_texts
+from keras_transformer.client.connection import STRING_BYTES, Connection
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.inference.served import DirectionsChanged
-from keras_transformer.languages.directions import Directions
-from keras_transformer.protocol.messages import Message, ModelSpec
+from keras_transformer.inference.requests import UNHURRIED, Request, RunOptions
+from keras_transformer.inference.results import PairScore, Translation, warn_of_losses
+from keras_transformer.inference.signatures import DIRECTIONS, SignatureEngine, joined, read_directions_answer
+from keras_transformer.languages.choosing import may_choose
+from keras_transformer.languages.directions import Directions, LanguageRequest
+from keras_transformer.languages.tags import Languages
+from keras_transformer.protocol.messages import (
+    GetModelMetadataRequest,
+    Message,
+    ModelSpec,
+    PredictRequest,
+    SignatureDefMap,
+    to_array,
+    to_tensor,
+)
+from keras_transformer.translator import Translator
 
 _Result = TypeVar("_Result")
 
-_MAX_KEY_LENGTH = 1000  # as in the server; gRPC would refuse a far longer one as if it were overloaded
+_MAX_KEY_LENGTH = 1000  # The server has this limit too. gRPC would refuse a far longer key as an overload.
+_REQUEST_ROWS = 256
+_REQUEST_BYTES = 2**16  # This much text is about as much work as 500 sentences. One row may have more.
+# A version that has just answered may be gone, or on only some of the servers behind one name.
+_TRIES_FOR_A_VERSION = 5
+# A version's number usually stands for one model, but a server may be restarted with another under it.
+_TRUSTED_SECONDS = 10.0
 
 
-class Client(BaseTranslator):
+class Client:
     """`Translator`'s methods, run by `keras-transformer serve` or TF Serving at `address` ("host:8500").
 
     Long lists are sent in several requests. Each has `timeout` seconds, its retries included. Without a
@@ -29,8 +53,6 @@ class Client(BaseTranslator):
     `credentials=grpc.ssl_channel_credentials(...)`. A server that has keys needs an `api_key`. Threads may
     share a client.
     """
-
-    _rows_per_call = REQUEST_ROWS
 
     def __init__(
         self,
@@ -55,30 +77,30 @@ class Client(BaseTranslator):
             raise UserError("credentials takes what grpc.ssl_channel_credentials() returns.")
         spec = _model_spec(model_name, version, label)
         self._connection = Connection(address, float(timeout), credentials, _checked_key(api_key))
-        runner = GrpcRunner(self._connection, spec)
-        self._served = runner.served
-        super().__init__(runner)
+        self.engine = ServedEngine(self._connection, spec)
 
-    def _latest_directions(self) -> Directions:
-        """The server is asked each time. There are none if it cannot tell."""
-        return self._served.refresh()
+    def translate(self, texts: Iterable[str], **options: Any) -> list[str]:
+        """As `Translator.translate`."""
+        found = self.search(texts, **options)
+        warn_of_losses(found)
+        return [translation.text for translation in found]
+
+    def search(self, texts: Iterable[str], **options: Any) -> list[Translation]:
+        """As `Translator.search`."""
+        return self._call(Translator.search, as_texts(texts), **options)
+
+    def sample(self, texts: Iterable[str], **options: Any) -> list[Translation]:
+        """As `Translator.sample`."""
+        return self._call(Translator.sample, as_texts(texts), **options)
+
+    def score(self, texts: Iterable[str], targets: Iterable[str], **options: Any) -> list[PairScore]:
+        """As `Translator.score`."""
+        return self._call(Translator.score, as_texts(texts), targets=as_texts(targets, "targets"), **options)
 
     @property
-    def _directions(self) -> Directions:
-        return self._served.current()
-
-    def _directing(self, work: Callable[[], _Result]) -> _Result:
-        """Work that failed because the directions at hand were an earlier version's is done again."""
-        served = self._served
-        assumed = served.at_hand()
-        try:
-            return work()
-        except DirectionsChanged:
-            pass
-        except UserError as error:
-            if assumed is None or isinstance(error.__cause__, grpc.RpcError) or served.refresh() == assumed:
-                raise
-        return work()
+    def directions(self) -> list[tuple[str, str]]:
+        """As `Translator.directions`. The server is asked each time, and there are none if it cannot tell."""
+        return self.engine.refresh().pairs()
 
     def close(self) -> None:
         self._connection.close()
@@ -88,6 +110,179 @@ class Client(BaseTranslator):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _call(self, method: Callable[..., _Result], texts: list[str], **options: Any) -> _Result:
+        engine = self.engine
+        named = any(options.get(f"{side}_language") is not None for side in ("source", "target"))
+        if not (named or options.get("format", "text") != "text" or any(map(may_choose, texts))):
+            # Plain texts take the model's default, whatever that is, so the server need not be asked for it.
+            return method(Translator.from_engine(SignatureEngine(engine.run, Directions())), texts, **options)
+        assumed, work = engine.remembered(), partial(method, Translator.from_engine(engine), texts, **options)
+        try:
+            return work()
+        except UserError as error:
+            # A direction that an earlier version lacked may be there now.
+            if assumed is None or isinstance(error.__cause__, grpc.RpcError) or engine.refresh() == assumed:
+                raise
+        return work()
+
+
+class ExpectedDirection(NamedTuple):
+    """The tag that a row is sent with, and the languages that it must stand for."""
+
+    tag: str
+    languages: Languages | None
+
+    def holds_for(self, directions: Directions) -> bool:
+        asked = LanguageRequest(*self.languages or ())
+        found = directions.find(asked) if directions.has_choice else directions.default
+        return found is not None and (directions.tag(found), found.languages) == self
+
+
+class DirectionsChanged(UserError):
+    """Rows were answered by a version that does not read them as they were meant."""
+
+
+class ServedEngine:
+    """An `Engine` that calls a server's `Predict` for the model that `spec` names. Threads may share it."""
+
+    rules = None
+
+    def __init__(self, connection: Connection, spec: Message) -> None:
+        self._connection, self._spec = connection, spec
+        self._most_rows = _REQUEST_ROWS  # This is lowered once the server has refused a request for its size.
+        self._told: dict[int | None, tuple[float, Directions]] = {}  # When each version told its directions.
+        self._latest: int | None = None  # The version that answered last.
+
+    @property
+    def directions(self) -> Directions:
+        return self.remembered() or self.refresh()
+
+    def remembered(self, version: int | None = None) -> Directions | None:
+        """The directions of `version`, or of the one that answered last, if it has told them lately."""
+        when, directions = self._told.get(self._latest if version is None else version, (0.0, None))
+        return directions if time.monotonic() - when < _TRUSTED_SECONDS else None
+
+    def refresh(self) -> Directions:
+        """Ask for the directions of the version that would answer now."""
+        self._latest, directions = self._ask(None)
+        return directions
+
+    def translate(self, requests: Sequence[Request], run: RunOptions = UNHURRIED) -> list[Translation]:
+        return self._keeping_directions(requests, lambda engine, own: engine.translate(own, run))
+
+    def score(
+        self, requests: Sequence[Request], targets: Sequence[str], run: RunOptions = UNHURRIED
+    ) -> list[PairScore]:
+        return self._keeping_directions(requests, lambda engine, own: engine.score(own, targets, run))
+
+    def _keeping_directions(
+        self, requests: Sequence[Request], work: Callable[[SignatureEngine, list[Request]], _Result]
+    ) -> _Result:
+        """If a version with other tags answers, do the work again for that one, in the same languages."""
+
+        def attempt() -> _Result:
+            directions = self.directions
+            asked = {request.direction.languages for request in requests}
+            chosen = {one: directions.choose(LanguageRequest(*one or ())) for one in asked}
+            expected = [ExpectedDirection(directions.tag(one), one.languages) for one in chosen.values()]
+            engine = SignatureEngine(partial(self.run, expected=list(filter(any, expected))), directions)
+            return work(engine, [one._replace(direction=chosen[one.direction.languages]) for one in requests])
+
+        try:
+            return attempt()
+        except DirectionsChanged:
+            return attempt()
+
+    def run(
+        self, signature: str, inputs: Arrays, _run: RunOptions, expected: Collection[ExpectedDirection] = ()
+    ) -> Arrays:
+        """Send the rows in as many requests as they need.
+
+        A server does not tell its `max_batch_size`, so a refused request is sent again in smaller ones.
+        """
+        inputs = {name: _clipped(column) for name, column in inputs.items()}
+        sizes = np.sum([list(map(len, column)) for column in inputs.values() if column.dtype == object], 0)
+        parts, start, most_rows = [], 0, self._most_rows
+        while start < len(sizes):
+            fits = np.cumsum(sizes[start : start + most_rows]) <= _REQUEST_BYTES
+            rows = max(1, int(fits.sum()))
+            chunk = {name: column[start : start + rows] for name, column in inputs.items()}
+            try:
+                response = self._predict(self._spec, signature, chunk)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.INVALID_ARGUMENT or rows == 1:
+                    raise self._connection.failure(error, self._spec) from error
+                most_rows = 2 ** ((rows - 1).bit_length() - 1)  # Most servers' limits are powers of two.
+            else:
+                self._check_version(response.model_spec.version.value, expected)
+                parts.append({name: to_array(name, tensor) for name, tensor in response.outputs.items()})
+                start += rows
+        # Every row has been answered, so any refusal was for the request's size and not for a bad row.
+        self._most_rows = min(self._most_rows, most_rows)
+        return joined(parts)
+
+    def _check_version(self, version: int, expected: Collection[ExpectedDirection]) -> None:
+        """Note that `version` has answered, and raise unless it reads the rows as they were meant."""
+        self._latest = version
+        if expected:
+            directions = self.remembered(version) or self._ask(version)[1]
+            if not all(one.holds_for(directions) for one in expected):
+                raise DirectionsChanged(
+                    f"The server has changed to version {version}, which has other directions "
+                    f"({str(directions) or 'not recorded'}). Try again, or ask for one version."
+                )
+
+    def _ask(self, version: int | None) -> tuple[int, Directions]:
+        """The number and the directions of that version, or with None of the one that would answer now."""
+        spec = self._spec if version is None else ModelSpec(name=self._spec.name, version={"value": version})
+        for _ in range(1 if version is None else _TRIES_FOR_A_VERSION):
+            try:
+                number, directions = self._fetch_directions(spec)
+            except grpc.RpcError as error:
+                if version is None or error.code() != grpc.StatusCode.NOT_FOUND:
+                    raise self._connection.failure(error, self._spec) from error
+            else:
+                recent = {other: told for other, told in self._told.items() if self.remembered(other)}
+                self._told = {**recent, number: (time.monotonic(), directions)}
+                return number, directions
+        raise self._changing()
+
+    def _fetch_directions(self, spec: Message) -> tuple[int, Directions]:
+        try:
+            response = self._predict(spec, DIRECTIONS, {"text": np.array([b""], object)})
+            [answer] = to_array(DIRECTIONS, response.outputs[DIRECTIONS])
+            return response.model_spec.version.value, read_directions_answer(answer)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.FAILED_PRECONDITION:
+                raise
+        # Exports of release 0.1.0 lack that signature. Our server reads their manifest; TF Serving cannot.
+        request = GetModelMetadataRequest(model_spec=spec, metadata_field=["signature_def"])
+        try:
+            found, told = self._connection.model_metadata(request), Struct()
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:  # A proxy may pass on only Predict.
+                raise
+            return spec.version.value, Directions()
+        if DIRECTIONS in SignatureDefMap.FromString(found.metadata["signature_def"].value).signature_def:
+            raise self._changing()
+        if DIRECTIONS in found.metadata:
+            found.metadata[DIRECTIONS].Unpack(told)
+        default = MessageToDict(told).get("default")  # Such an export has one direction at most.
+        return found.model_spec.version.value, Directions(tuple(default) if default else None)
+
+    def _changing(self) -> DirectionsChanged:
+        return DirectionsChanged(f"The server at {self._connection.address} is changing versions. Try again.")
+
+    def _predict(self, spec: Message, signature: str, inputs: Arrays) -> Message:
+        tensors = {name: to_tensor(array) for name, array in inputs.items()}
+        request = PredictRequest(model_spec=spec, inputs=tensors)
+        request.model_spec.signature_name = signature
+        return self._connection.predict(request)
+
+
+def _clipped(column: np.ndarray) -> np.ndarray:
+    return np.array([text[:STRING_BYTES] for text in column], object) if column.dtype == object else column
 
 
 def _model_spec(name: str, version: int | None, label: str | None) -> Message:

@@ -12,12 +12,11 @@ from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, ope
 from keras_transformer.data.readers.report import Pair, Reader, ReadOptions, Report
 from keras_transformer.errors import UserError, argument
 from keras_transformer.files.reading import InputFile, check_encoding
+from keras_transformer.languages.choosing import find_direction
 from keras_transformer.languages.directions import (
-    NO_PROMPT,
     Direction,
     Directions,
     LanguageRequest,
-    groups_of,
 )
 from keras_transformer.languages.tags import (
     Languages,
@@ -25,7 +24,6 @@ from keras_transformer.languages.tags import (
     ShortTags,
     compatible,
     named_direction,
-    whole_tags,
 )
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.text.tokenizer import PublishedTokenizer, Tokenizer
@@ -206,23 +204,12 @@ def packed_batches(
 def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:
     """The direction in which a model reads the corpus. Raises if the model has several and none fits."""
     languages = likely_languages(corpus)
-    if not (directions.groups and languages) or languages[0] == languages[1]:
+    if not (directions.has_choice and languages) or languages[0] == languages[1]:
         return directions.default
     try:
         return find_direction(languages, directions) or directions.choose(LanguageRequest(*languages))
     except UserError as error:
         raise UserError(f"{corpus.name}: {error}") from None
-
-
-def find_direction(languages: Languages, directions: Directions) -> Direction | None:
-    """The model's closest direction: zh-TW finds its zh-hant if it has that, and otherwise its zh."""
-    exact = directions.find(LanguageRequest(*whole_tags(languages)))
-    return exact or directions.find(LanguageRequest(*languages))
-
-
-def offering(pairs: Sequence[Languages]) -> Directions:
-    """`Directions` with no prompts, in which to look a corpus's languages up. The first is the default."""
-    return Directions(pairs[0], groups=groups_of(dict.fromkeys(pairs, NO_PROMPT)))
 
 
 def likely_languages(corpus: ParallelCorpus) -> Languages | None:

@@ -8,17 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_transformer.data.corpus import (
-    ParallelCorpus,
-    declared_languages,
-    direction_of,
-    find_direction,
-    likely_languages,
-    offering,
-)
+from keras_transformer.data.corpus import ParallelCorpus, declared_languages, direction_of, likely_languages
 from keras_transformer.data.readers.report import Report
 from keras_transformer.errors import UserError, argument, excerpt
 from keras_transformer.files.reading import InputFile, read_lines
+from keras_transformer.languages.choosing import find_direction, offering
 from keras_transformer.languages.directions import Directions
 from keras_transformer.languages.tags import (
     Languages,
@@ -31,6 +25,7 @@ from keras_transformer.languages.tags import (
     whole_tags,
 )
 from keras_transformer.progress import counted, logger
+from keras_transformer.text.glossary import Glossary
 
 
 class TestSet(NamedTuple):
@@ -130,12 +125,12 @@ class CorpusSelection:
 
     def open_for_training(self, parent: Directions) -> list[ParallelCorpus]:
         """A parent of one direction takes just that from a file of several languages."""
-        if parent.groups or not parent.languages:
+        if parent.has_choice or not parent.languages:
             # The reverse of one of its directions is a new one, so no corpus is turned to suit it.
             pairs = set(parent.pairs())
             return self.open_all(known=[pair for pair in parent.pairs() if pair[::-1] in pairs])
         stored = parent.languages
-        with suppress(UserError):  # naming the model's languages may make a table readable
+        with suppress(UserError):  # Naming the model's languages may make a table readable.
             found = self.open_all(known=[stored], only_known=True)
             if any(set(map(primary, one.languages or stored)) != set(map(primary, stored)) for one in found):
                 return found
@@ -148,7 +143,7 @@ class CorpusSelection:
         turned = replace(self, languages=(stored[0], stored[1]))
         try:
             found = self.open(split)
-        except UserError:  # a file with three languages, say, of which the model names two
+        except UserError:  # The file may have three languages, of which the model names two.
             if self.languages:
                 raise
             found = turned.open(split)
@@ -184,7 +179,7 @@ class CorpusSelection:
         trained = [whole_tags(one) for one in map(likely_languages, opened) if one]
         names = distinct_tags(trained)
         known = list(dict.fromkeys((names[one], names[other]) for one, other in trained))
-        if len(known) > 1 or (known and parent.groups):
+        if len(known) > 1 or (known and parent.has_choice):
             return named.open_all(known=known, only_known=True)
         return replace(named, languages=self.languages or declared_languages(opened)).open()
 
@@ -199,7 +194,7 @@ class CorpusSelection:
         """Another split of the data set, which is the last of `opened`. None if there is no such thing."""
         if not self.dataset:
             return None
-        from keras_transformer.data.datasets import MissingSplit  # slow to import
+        from keras_transformer.data.datasets import MissingSplit  # It is slow to import.
 
         try:
             return ParallelCorpus.from_dataset(self.dataset, split, languages=opened[-1].languages)
@@ -261,7 +256,7 @@ def read_glossary(
     stored: Languages | None,
     languages: Languages | None = None,
     columns: tuple[str, str] | None = None,
-) -> dict[str, str]:
+) -> Glossary:
     """The terms in a JSON object or in any corpus format, turned to the model's `stored` direction."""
     if path.suffix.lower() == ".json":
         corpus = ParallelCorpus.from_pairs(_json_object(path, encoding).items())
@@ -283,7 +278,7 @@ def read_glossary(
         f"Glossary entries: {len(glossary):,}{describe_direction(corpus.languages)}. The first is {first}."
     )
     logger.info("\n  ".join([summary, *report.lines()]))
-    return glossary
+    return Glossary.from_mapping(glossary)
 
 
 def _json_object(path: Path, encoding: str | None) -> dict[str, str]:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.decoding.beam_search import IMPOSSIBLE, Beams, Selection
-from keras_transformer.inference.options import RANGES
+from keras_transformer.decoding.beam_search import Beams, Selection
+from keras_transformer.inference.options import IMPOSSIBLE, RANGES
 
 _LONGEST_NGRAM = int(RANGES["no_repeat_ngram"][1])
 

@@ -4,12 +4,11 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from importlib import import_module
 from typing import Any, AnyStr
 
-from keras_transformer.documents.formats.subtitles import TIMING, Subtitles
-from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, NeedsLanguage
+from keras_transformer.documents.formats.subtitles import TIMING
+from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked
 from keras_transformer.errors import UserError
 from keras_transformer.files.gettext import declared_charset, looks_like_catalogue
 from keras_transformer.files.reading import BYTE_ORDER_MARKS, decode, line_batches, line_end, preview
@@ -37,6 +36,8 @@ _CLASSES = {
     "XLIFF": ("xliff", "XliffDocument"),
     "DOCX": ("docx", "DocxDocument"),
     "PO": ("gettext", "PoDocument"),
+    "SRT": ("subtitles", "SrtDocument"),
+    "WebVTT": ("subtitles", "WebVttDocument"),
 }
 _READ_AS_BYTES = ("XLIFF", "DOCX")
 
@@ -129,23 +130,12 @@ class DocumentFile:
 
     def open(self, languages: Languages | None = None) -> Document:
         """Parse the document for a model with these `languages`. A damaged document is refused."""
-        if self.kind in ("SRT", "WebVTT"):
-            return Subtitles(str(self._content), self.name, languages, self.kind == "WebVTT")
-        return self._reader()(self._content, self.name, languages)
-
-    def check(self) -> None:
-        """Refuse a damaged document, before the languages are known."""
-        with suppress(NeedsLanguage):
-            self.open()
+        return self._format()(self._content, self.name, languages)
 
     def stated(self) -> DeclaredLanguages:
-        return (
-            DeclaredLanguages()
-            if self.kind in STATE_NO_LANGUAGE
-            else self._reader().stated(self._content, self.name)
-        )
+        return self._format().stated(self._content, self.name)
 
-    def _reader(self) -> Any:
+    def _format(self) -> Any:
         module, name = _CLASSES[self.kind]
         return getattr(import_module(f"keras_transformer.documents.formats.{module}"), name)
 

@@ -13,7 +13,7 @@ from keras_transformer.errors import UserError, listing
 from keras_transformer.files.reading import Input
 from keras_transformer.progress import counted, logger
 
-_HIDDEN = (".", "~$")  # the second begins the lock file of a document that is open in Word
+_HIDDEN = (".", "~$")  # The second begins the lock file of a document that is open in Word.
 
 
 class Folder:
@@ -29,7 +29,7 @@ class Folder:
             raise UserError(f"The folder {output.parent} does not exist. Create it, or give -o another path.")
         if not os.access(output if output.exists() else output.parent, os.W_OK):
             raise UserError(f"{output} cannot be written. Give -o another path.")
-        self._documents: list[Path] = []  # these three are relative to the folder
+        self._documents: list[Path] = []  # These three lists hold paths relative to the folder.
         self._others: list[Path] = []
         self._left_out: list[Path] = []
         self._unreadable: list[OSError] = []
@@ -39,7 +39,7 @@ class Folder:
             raise UserError(f"{source} has no file to translate. Those end in {listing([*PLAIN, *KINDS])}.")
 
     def _sort(self, folder: Path, subfolders: list[str], files: list[str]) -> None:
-        """File what is in one folder, and leave in `subfolders` those to go into."""
+        """Sort what is in one folder into the lists, and leave in `subfolders` those to go into."""
         inner = set(subfolders)
         subfolders.clear()
         for name in sorted([*inner, *files]):
@@ -69,7 +69,7 @@ class Folder:
             try:
                 translate = _opened(Input(self._source / relative), job, encoding)
             except UserError as error:
-                logger.error(f"{error}")
+                logger.error(error)
                 failed.append(relative)
                 continue
             # An error of the model or the server would come again with every file, so it ends the run.
@@ -92,7 +92,7 @@ class Folder:
     def _write(self, relative: Path, write: Callable[[Path], object]) -> bool:
         """Have `write` make one file of the output. If that fails, say why."""
         path = self._output / relative
-        if self._holds(path):  # by a link, or because the output folder holds the input folder
+        if self._holds(path):  # A link may lead there, or the output folder may hold the input folder.
             logger.error(f"{path} is inside the input folder, so it is not written.")
             return False
         try:

@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple, TypeVar
 
-from keras_transformer.errors import UserError
-
 ENTITY = re.compile(r"&(?:[A-Za-z]\w{1,30}|#\d{1,7}|#[xX][\da-fA-F]{1,6});")
 OBJECT = "\ufffc"  # Unicode's object replacement character, which holds a Verbatim's place in plain text
 
@@ -80,10 +78,6 @@ class DeclaredLanguages(NamedTuple):
 
     source: str | None = None
     target: str | None = None
-
-
-class NeedsLanguage(UserError):
-    """The document is valid, but cannot be written until its target language is known."""
 
 
 class Document:

@@ -4,24 +4,32 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
-from keras_transformer.documents.choosing import open_document
 from keras_transformer.documents.file import DocumentFile
 from keras_transformer.documents.markup.translating import translate_marked
 from keras_transformer.documents.segments import Document, Marked, respaced, worded_tags
-from keras_transformer.errors import Adapted, UserError, excerpt
+from keras_transformer.errors import Adapted, excerpt
 from keras_transformer.files.reading import MAX_LINE
-from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
-from keras_transformer.inference.rows import Wish
-from keras_transformer.languages.directions import Direction, Directions
+from keras_transformer.inference import translating
+from keras_transformer.inference.options import SearchOptions
+from keras_transformer.inference.requests import Engine, Request
+from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation, warning_codes
+from keras_transformer.languages.choosing import Declaration, for_document, without_tag
+from keras_transformer.languages.directions import Direction, Directions, LanguageRequest
+from keras_transformer.languages.tags import Languages
 from keras_transformer.progress import Progress, logger
+from keras_transformer.text.glossary import Glossary
 
-Search = Callable[..., list[Translation]]  # takes the texts and, for a document, `align=`
+Translate = Callable[[list[Request]], list[Translation]]
 
 _FORMATS = {"html": "HTML", "markdown": "Markdown"}
+# Word marks text with the keyboard's language, and in JSON `locale` may be a message.
+_DECLARATIONS = dict.fromkeys(("DOCX", "JSON"), Declaration.DOUBTFUL)
+_DECLARATIONS |= dict.fromkeys(("PO", "XLIFF"), Declaration.BINDING)
 _DECLARES_LANGUAGE = re.compile(r"<\w[^<>]*\slang\s*=", re.IGNORECASE)
 _BATCH_LINES = 512
 _BATCH_CHARACTERS = 200_000
@@ -32,9 +40,9 @@ class _Outcome(NamedTuple):
     """What became of a segment."""
 
     source: Marked
-    content: Marked | None  # None if it is left as it is
-    problem: str  # and then why
-    results: list[Translation]  # the model's, for its lines
+    content: Marked | None  # None if it is left as it is.
+    problem: str  # Why it is left.
+    results: list[Translation]  # What the model made of its lines.
 
     @property
     def codes(self) -> tuple[str, ...]:
@@ -45,17 +53,40 @@ class _Outcome(NamedTuple):
         return warning_codes(self.results, ["tag"] if emptied else [])
 
 
+def open_document(
+    file: DocumentFile,
+    directions: Directions,
+    asked: LanguageRequest,
+    warn: Callable[[str], None],
+    assumed: Languages | None = None,
+) -> tuple[Direction, Document]:
+    """Choose its direction, and parse it for that. `assumed` stands in for languages that the model lacks."""
+    if not directions.has_choice:
+        direction = directions.choose(asked)
+        return direction, file.open(direction.languages or assumed)
+    declared, trust = LanguageRequest(*file.stated()), _DECLARATIONS.get(file.kind, Declaration.LIKELY)
+    usual_source = "en" if file.kind == "PO" else None  # gettext assumes that.
+    direction = for_document(directions, asked, file.name, declared, trust, warn, usual_source)
+    if not direction.languages:
+        return direction, file.open()
+    # The document keeps its own spelling: zh_TW, where the model says zh-hant.
+    target = declared.target or direction.languages[1]
+    document = file.open((direction.languages[0], target))
+    document.declare(target)
+    return direction, document
+
+
 def translate_lines(
-    arriving: Iterable[list[str]], name: str, search: Search, total: int | None = None
+    arriving: Iterable[list[Request]], name: str, translate: Translate, total: int | None = None
 ) -> Iterator[list[Translation]]:
     """The results for each list of lines, before waiting for the next. With a `total`, show progress."""
     done = 0
     with Progress(_TITLE, total) if total else nullcontext() as progress:
         for batch in (batch for lines in arriving for batch in _batches(lines)):
-            results = search(batch)
-            for line, result in zip(batch, results, strict=True):
+            results = translate(batch)
+            for request, result in zip(batch, results, strict=True):
                 done += 1
-                if len(line) >= MAX_LINE:
+                if request.start + len(request.text) >= MAX_LINE:
                     logger.warning(f"{name}, line {done}: only its first {MAX_LINE:,} characters are read")
                 for code in warning_codes([result]):
                     logger.warning(f"{name}, line {done}: {WARNINGS[code]}")
@@ -64,23 +95,23 @@ def translate_lines(
                 progress.update(done, log=done == total)
 
 
-def translate_document(saved: DocumentFile, document: Document, search: Search) -> bytes:
-    """The translated file. What is doubtful or left untranslated is reported, with its line."""
+def translate_document(file: DocumentFile, document: Document, like: Request, translate: Translate) -> bytes:
+    """The file, with each segment translated `like` that request. What is doubtful or left is reported."""
     done = total = 0
 
-    def with_progress(texts: list[str], align: bool) -> list[Translation]:
+    def with_progress(requests: list[Request]) -> list[Translation]:
         nonlocal done, total
-        total += len(texts)
+        total += len(requests)
         results: list[Translation] = []
-        for batch in _batches(texts):
-            results += search(batch, align=align)
+        for batch in _batches(requests):
+            results += translate(batch)
             done += len(batch)
             progress.update(done, total=total)
         return results
 
     with Progress(_TITLE) as progress:
-        [outcomes] = _translate([document], with_progress)
-    problems = [(line, f"left untranslated: {reason}") for line, reason in _skipped(document)]
+        [outcomes] = _translate([document], like, with_progress)
+    problems = [(line, f"left untranslated: {reason}") for line, reason in document.skipped]
     left, translated = len(problems), 0
     for (line, content), outcome in zip(document.segments, outcomes, strict=True):
         if outcome.content is None:
@@ -90,91 +121,86 @@ def translate_document(saved: DocumentFile, document: Document, search: Search) 
         else:
             translated += 1
             problems += [(line, WARNINGS[code]) for code in outcome.codes]
-    data = saved.render(document, [outcome.content for outcome in outcomes])
-    unit = "paragraph" if saved.kind == "DOCX" else "line"
+    data = file.render(document, [outcome.content for outcome in outcomes])
+    unit = "paragraph" if file.kind == "DOCX" else "line"
     for line, problem in sorted(dict.fromkeys(problems), key=lambda problem: problem[0]):
-        logger.warning(f"{saved.name}, {unit} {line}: {problem}")
-    logger.info(f"{saved.name}: {translated:,} translated, {left:,} left untranslated")
+        logger.warning(f"{file.name}, {unit} {line}: {problem}")
+    logger.info(f"{file.name}: {translated:,} translated, {left:,} left untranslated")
     return data
 
 
 def translate_markup(
-    wishes: list[Wish], format: str, directed: Search, directions: Directions
+    engine: Engine,
+    texts: list[str],
+    asked: list[LanguageRequest],
+    format: str,
+    options: SearchOptions,
+    glossary: Glossary,
 ) -> list[Translation]:
     """Translate texts that are each a document or a fragment of one, in "html" or "markdown"."""
-    if format not in _FORMATS:
-        raise UserError(f"format={format!r} is not known. Choose 'text', 'html' or 'markdown'.")
+    directions = engine.directions
     files, documents, rows_by_direction = [], [], dict[Direction, list[int]]()
-    for row, wish in enumerate(wishes):
-        files.append(DocumentFile.from_text(_FORMATS[format], wish.text, f"texts[{row}]"))
-        direction, document = open_document(files[row], directions, wish.asked, _warn)
-        if not direction.languages and _DECLARES_LANGUAGE.search(wish.text):
+    for row, given in enumerate(texts):
+        wanted, text = without_tag(directions, given, asked[row])
+        files.append(DocumentFile.from_text(_FORMATS[format], text, f"texts[{row}]"))
+        direction, document = open_document(files[row], directions, wanted, _warn)
+        if not direction.languages and _DECLARES_LANGUAGE.search(text):
             _warn("The languages are not known, so `lang` attributes stay as they are. Set them yourself.")
         documents.append(document)
         rows_by_direction.setdefault(direction, []).append(row)
     outcomes: dict[int, list[_Outcome]] = {}
     for direction, rows in rows_by_direction.items():
-        found = _translate([documents[row] for row in rows], partial(directed, direction=direction))
-        outcomes.update(zip(rows, found, strict=True))
-    return [_as_one(files[row], documents[row], outcomes[row]) for row in range(len(wishes))]
+        like, own = Request("", direction, options, glossary), [documents[row] for row in rows]
+        outcomes.update(zip(rows, _translate(own, like, partial(translating.translate, engine)), strict=True))
+    return [_as_one(files[row], documents[row], outcomes[row]) for row in range(len(texts))]
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, Adapted, stacklevel=2)
 
 
-def _as_one(saved: DocumentFile, document: Document, outcomes: list[_Outcome]) -> Translation:
-    text = saved.render(document, [outcome.content for outcome in outcomes]).decode()
+def _as_one(file: DocumentFile, document: Document, outcomes: list[_Outcome]) -> Translation:
+    text = file.render(document, [outcome.content for outcome in outcomes]).decode()
     results = [result for one in outcomes if one.content is not None for result in one.results]
     found = {code for outcome in outcomes for code in outcome.codes}
-    if _skipped(document):
+    if document.skipped:
         found.add("untranslated")
     score = fmean(result.score for result in results) if results else 0.0
     truncated = any(result.truncated for result in results)
     return Translation(text, score, truncated, (Hypothesis(text, score),), (), warning_codes([], found))
 
 
-def warning_codes(results: Iterable[Translation], more: Iterable[str] = ()) -> tuple[str, ...]:
-    """The warnings of all the `results`, each once and in the order of `WARNINGS`."""
-    codes = set(more)
-    for result in results:
-        codes.update(result.warnings, ["cut"] if result.truncated else [])
-    return tuple(code for code in WARNINGS if code in codes)
-
-
-def _translate(documents: Sequence[Document], search: Search) -> list[list[_Outcome]]:
+def _translate(documents: Sequence[Document], like: Request, translate: Translate) -> list[list[_Outcome]]:
     """The outcome for each segment of each document. They all share the model's batches."""
     results: dict[str, Translation] = {}
 
-    def translate(texts: list[str], align: bool) -> list[Translation]:
-        found = search(texts, align=align)
+    def search(texts: list[str], align: bool) -> list[Translation]:
+        options = like.options
+        if not options.sampling:  # Placeholders rely on protection, whatever the model's own setting is.
+            options = replace(options, align=align, protect=options.protect is not False)
+        found = translate([like._replace(text=text, options=options) for text in texts])
         results.update(zip(texts, found, strict=True))
         return found
 
     contents = [segment.content for document in documents for segment in document.segments]
-    renderings = iter(translate_marked(contents, translate))
+    renderings = iter(translate_marked(contents, search))
     outcomes: list[list[_Outcome]] = []
     for document in documents:
         outcomes.append([])
-        fits = getattr(document, "fits", None)
         for index, segment in enumerate(document.segments):
             content, inputs, problem = next(renderings)
             content = content and respaced(segment.content, content)
-            if content is not None and fits and not fits(index, content):
+            if content is not None and not document.fits(index, content):
                 content, problem = None, "its translation would not be valid in this format"
             own = [results[text] for text in inputs]
             outcomes[-1].append(_Outcome(segment.content, content, problem, own))
     return outcomes
 
 
-def _skipped(document: Document) -> list[tuple[int, str]]:
-    return getattr(document, "skipped", [])
-
-
-def _batches(lines: list[str]) -> Iterator[list[str]]:
+def _batches(lines: list[Request]) -> Iterator[list[Request]]:
     start = size = 0
     for stop, line in enumerate(lines, 1):
-        size += len(line)
+        size += len(line.text)
         if stop - start == _BATCH_LINES or size >= _BATCH_CHARACTERS or stop == len(lines):
             yield lines[start:stop]
             start, size = stop, 0

@@ -1,42 +1,51 @@
-"""The Transformer as two ONNX graphs, written from its config and weights: the encoder, and a decoder step.
+"""The Transformer as inference runs it, written once over a `Builder`: the encoder, and a decoder step.
 
 Beside the usual shapes, a step has Q queries in each row, and E entries in its cache, the new ones included.
 Masks here are added to the scores: 0 lets a query attend, and -1e9 does not. Exports hold these graphs, so
 their inputs and outputs are part of a stored format.
 """
 
+from typing import Any, Protocol, TypeAlias
+
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.cpu.onnx.activations import activate
-from keras_transformer.engines.cpu.onnx.builder import CONTRIB, GraphBuilder, Value
-from keras_transformer.engines.cpu.onnx.network import BLOCK, Graphs
 from keras_transformer.engines.shortlist import Estimate, fit_estimate
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import distance_buckets, inner_width, rotation, sinusoid_table
 from keras_transformer.inference.options import IMPOSSIBLE, MAX_OUTPUT_PIECES
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
 
-_SPARE = -1e4  # the logit of the columns that round the vocabulary up to whole blocks
+Value: TypeAlias = str  # The name of a tensor in a graph.
+
+BLOCK = 64  # The decoder's vocabulary is rounded up to a multiple of this, so that a search can rank blocks.
+_SPARE = -1e4  # The logit of the columns that the rounding adds.
 _SHORTLIST = 24
 
 
-def write_graphs(
-    info: ModelInfo, weights: Arrays, quantization: str, states: np.ndarray | None = None
-) -> Graphs:
+class Builder(Protocol):
+    """Collects one graph's operations, which go by their names in ONNX and ONNX Runtime."""
+
+    quantized: bool
+
+    def input(self, name: str, dtype: str, *shape: int | str) -> Value: ...
+    def output(self, name: str, value: Value, *shape: int | str) -> None: ...
+    def weight(self, name: str, array: np.ndarray) -> Value: ...
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value: ...
+    def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[Value]: ...
+    def product(self, name: str, x: Value, kernel: np.ndarray, bias: Any, signed: bool = True) -> Value: ...
+    def rows(self, name: str, table: np.ndarray, ids: Value) -> Value: ...
+    def activate(self, name: str, x: Value, width: int) -> Value: ...
+
+
+def describe(
+    encoder: Builder, decoder: Builder, config: TransformerConfig, weights: Arrays, states: np.ndarray | None
+) -> None:
     """With `states`, typical outputs of the decoder `[n, D]`, only a shortlist of the logits is exact."""
-    if info.attention != STOCK_ATTENTION:
-        raise UserError(
-            f"The ONNX engine cannot run your attention class {info.attention!r}. Use the TensorFlow engine."
-        )
-    arrays: Arrays = {}
     source = _Weights(weights)
-    encoder, decoder = (GraphBuilder(arrays, quantization == "int8") for _ in range(2))
-    _Writer(encoder, info.config, source).encoder()
-    _Writer(decoder, info.config, source).decoder(states)
+    _Writer(encoder, config, source).encoder()
+    _Writer(decoder, config, source).decoder(states)
     source.check_all_used()
-    return Graphs(encoder.finish(), decoder.finish())
 
 
 class _Weights:
@@ -59,11 +68,13 @@ class _Weights:
 class _Writer:
     """Follows layers/ and models/transformer.py. Each `name` is a layer's path among the model's weights."""
 
-    def __init__(self, graph: GraphBuilder, config: TransformerConfig, weights: _Weights) -> None:
+    def __init__(self, graph: Builder, config: TransformerConfig, weights: _Weights) -> None:
         self._graph, self._op, self._config, self._weights = graph, graph.op, config, weights
         self._d_model, self._heads = config.d_model, config.num_heads
-        self._groups = config.num_key_value_heads or config.num_heads  # G: the heads of keys and values
-        self._turns: list[Value] = []  # under rotary positions, the queries' cosines and signed sines
+        self._groups = (
+            config.num_key_value_heads or config.num_heads
+        )  # G counts the heads of keys and values.
+        self._rotation: list[Value] = []  # Under rotary positions, the queries' cosines and signed sines.
         self._d_k, self._d_v = config.head_widths(config.d_model)
         self._decoder_layers = range(config.num_decoder_layers or config.num_layers)
 
@@ -102,7 +113,7 @@ class _Writer:
             x, present = self._self_attention(f"decoder.layers.{index}.self_attention", x, mask, past)
             for (part, width), value in zip(widths.items(), present, strict=True):
                 graph.output(f"present_{part}_{index}", value, "B", self._groups, "E", width)
-            aligns = index == self._decoder_layers[-2:][0]  # the layer before the last aligns best
+            aligns = index == self._decoder_layers[-2:][0]  # The layer before the last aligns best.
             x = self._cross_attention(
                 f"decoder.layers.{index}.cross_attention", x, memory, memory_mask, aligns
             )
@@ -130,7 +141,7 @@ class _Writer:
             rates, _, signs = rotation(self._d_k)
             angles = np.arange(MAX_OUTPUT_PIECES + 1, dtype="float32")[:, None, None] * rates
             tables = {"rotary.cosines": np.cos(angles), "rotary.sines": np.sin(angles) * signs}
-            self._turns = [op("Gather", graph.weight(*table), positions) for table in tables.items()]
+            self._rotation = [op("Gather", graph.weight(*table), positions) for table in tables.items()]
         if (biases := self._biases(stack)) is not None:
             reach = len(biases) // 2
             keys = op("Unsqueeze", graph.input("key_positions", "int64", "B", "E"), [1])
@@ -169,7 +180,7 @@ class _Writer:
         """The sub-layer's output and, if there is a `past`, all keys and values."""
         widths = {"query": self._d_k, "key": self._d_k, "value": self._d_v}
         projected = self._project(name, self._branch(name, x), widths)
-        if self._turns:
+        if self._rotation:
             projected[:2] = map(self._rotate, projected[:2])
         heads, *present = self._graph.ops(
             "Attention",
@@ -184,7 +195,7 @@ class _Writer:
 
     def _rotate(self, x: Value) -> Value:
         """layers/rotary.py, on `[B, Q, heads * d_k]`."""
-        op, (cosines, sines) = self._op, self._turns
+        op, (cosines, sines) = self._op, self._rotation
         x = op("Reshape", x, [0, 0, -1, self._d_k])
         partners = op("Gather", x, rotation(self._d_k)[1].astype("int64"), axis=3)
         return op("Reshape", op("Add", op("Mul", x, cosines), op("Mul", partners, sines)), [0, 0, -1])
@@ -201,7 +212,7 @@ class _Writer:
         # One operator for all of equation 1 is quicker, but it hides the weights, and needs equal heads.
         if aligns or grouped or self._d_k != self._d_v:
             queries = by(self._groups, self._split_heads(queries, self._d_k))
-            scores = op("FusedMatMul", queries, memory[0], transB=1, alpha=self._d_k**-0.5, domain=CONTRIB)
+            scores = op("FusedMatMul", queries, memory[0], transB=1, alpha=self._d_k**-0.5)
             weights = op("Softmax", op("Add", by(self._heads, scores), mask))
             heads = by(self._heads, op("MatMul", by(self._groups, weights), memory[1]))
             heads = op("Transpose", heads, perm=[0, 2, 1, 3])
@@ -209,9 +220,7 @@ class _Writer:
             if aligns:
                 self._graph.output("attention", weights, "B", self._heads, "Q", "S")
         else:
-            heads = op(
-                "MultiHeadAttention", queries, *memory, "", "", mask, num_heads=self._heads, domain=CONTRIB
-            )
+            heads = op("MultiHeadAttention", queries, *memory, "", "", mask, num_heads=self._heads)
         return self._residual(name, x, self._attention_output(name, heads))
 
     def _project(self, name: str, x: Value, widths: dict[str, int]) -> list[Value]:
@@ -238,7 +247,7 @@ class _Writer:
         config, branch = self._config, self._branch(name, x)
         width = inner_width(config.d_ff, config.activation)
         inner = self._dense(f"{name}.inner", branch, self._d_model, config.d_ff)
-        hidden = activate(self._graph, config.activation, inner, config.d_ff)
+        hidden = self._graph.activate(config.activation, inner, config.d_ff)
         if config.gated:
             hidden = self._op("Mul", hidden, self._dense(f"{name}.gate", branch, self._d_model, width))
         signed = config.gated or config.activation != "relu"
@@ -282,8 +291,9 @@ class _Writer:
         if self._graph.quantized:
             # This shifts all logits alike, so probabilities stay, and smaller numbers lose less to rounding.
             return self._in_whole_blocks(x, table - table.mean(axis=0), bias)
-        if bias is None and not len(table) % BLOCK:  # the table as it is stored: a copy would delay the start
-            return self._op("FusedMatMul", x, self._graph.weight(name, table), transB=1, domain=CONTRIB)
+        if bias is None and not len(table) % BLOCK:
+            # The table is used as it is stored, since a transposed copy would delay the start.
+            return self._op("FusedMatMul", x, self._graph.weight(name, table), transB=1)
         return self._in_whole_blocks(x, table, bias)
 
     def _in_whole_blocks(self, x: Value, table: np.ndarray, bias: np.ndarray | None) -> Value:

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_transformer.inference.base import BaseTranslator, Runner
-from keras_transformer.inference.options import MAX_OUTPUT_PIECES, MAX_SOURCE_PIECES
+from keras_transformer.inference.options import MAX_OUTPUT_PIECES, MAX_SOURCE_PIECES, SearchOptions
+from keras_transformer.inference.requests import Engine, Request
 from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text.tokenizer import sample_texts
 
-LEAST_PIECES = 8192  # a smaller output layer costs less than the detour
+LEAST_PIECES = 8192  # A smaller output layer costs less than the detour.
 _SAMPLES, _SAMPLE_LENGTH = 256, 32
-_RANK = 3 / 8  # of d_model
-_DAMPING = 0.02  # of the mean variance; keeps a share for directions that the sample hardly shows
+_RANK = 3 / 8  # The estimate's rank, as a share of d_model.
+_DAMPING = 0.02  # This share of the mean variance is kept for directions that the sample hardly shows.
 
 
 class Estimate(NamedTuple):
@@ -30,14 +30,14 @@ class Estimate(NamedTuple):
     shift: np.ndarray  # [D]; the exact logits are higher by x · shift
 
 
-def sample_pairs(info: ModelInfo, exact: Runner) -> tuple[list[list[int]], list[list[int]]]:
-    """Ids of made-up texts and their translations to fit on, so the corpus that tells the cost is unseen."""
+def sample_pairs(info: ModelInfo, exact: Engine) -> tuple[list[list[int]], list[list[int]]]:
+    """Ids of made-up texts and their translations. Fitting on those leaves the test corpus unseen."""
     texts = sample_texts(info.tokenizer, _SAMPLES, commonest=None)
     offered, draw = info.directions, random.Random(0)
-    pairs = draw.choices(offered.pairs(), k=len(texts)) if offered.groups else [()] * len(texts)
+    pairs = draw.choices(offered.pairs(), k=len(texts)) if offered.has_choice else [()] * len(texts)
     chosen = [offered.choose(LanguageRequest(*pair)) for pair in pairs]
-    tagged = [offered.tag(one) + text for one, text in zip(chosen, texts, strict=True)]
-    found = BaseTranslator(exact, offered).search(tagged, beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    options = SearchOptions(beam_size=1, max_length=_SAMPLE_LENGTH, split=False)
+    found = exact.translate([Request(*row, options) for row in zip(texts, chosen, strict=True)])
     sources, targets = [], []
     for (_, prompt), text, translation in zip(chosen, texts, found, strict=True):
         sources.append(prompt.source_ids(info.tokenizer.encode([prompt.prefix + text])[0]))

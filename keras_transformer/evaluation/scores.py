@@ -9,22 +9,23 @@ import regex
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
-from keras_transformer.data.corpus import find_direction, offering
 from keras_transformer.data.encoded import chunks
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.inference.requests import Engine
+from keras_transformer.languages.choosing import find_direction, offering
 from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import Languages, primary
 from keras_transformer.progress import Progress, counted, logger
+from keras_transformer.translator import Translator
 
 # These languages do not separate words by spaces. sacreBLEU's MeCab tokenisers need dictionaries that may not
 # be installed, so Japanese and Korean are scored by character, which gives the same score on every machine.
 _TOKENIZERS = {"zh": "zh", "yue": "zh", **dict.fromkeys(("ja", "ko", "th", "km", "lo", "my"), "char")}
 _BY_CHARACTER = regex.compile(r"[\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Khmer}\p{Lao}\p{Myanmar}]")
-_AT_ONCE = 256  # lines translated between two updates of the progress bar
-_WORST_SHOWN = 5  # regressions in a comparison
+_AT_ONCE = 256  # The lines that are translated between two updates of the progress bar.
+_WORST_SHOWN = 5  # The regressions that a comparison lists.
 _MOST_LINES = 3003
-_LEAST_AGREEMENT = 50  # BLEU against the exact model; rounding alone leaves far more
+_LEAST_AGREEMENT = 50  # The lowest BLEU against the exact model. Rounding alone leaves far more.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class CorpusScores:
 
     bleu: float
     chrf: float
-    signature: str  # of BLEU: what sacreBLEU needs to give the same figure
+    signature: str  # What sacreBLEU needs to give the same BLEU.
     sentences: int
 
     def __str__(self) -> str:
@@ -90,7 +91,7 @@ def same_direction(
     return found.languages if len(others) > 1 else None
 
 
-def translate_all(model: BaseTranslator, sources: Sequence[str], title: str, **options: Any) -> list[str]:
+def translate_all(model: Translator, sources: Sequence[str], title: str, **options: Any) -> list[str]:
     """Translate each line whole, showing progress. Lines of similar length go together, which is faster."""
     translations = [""] * len(sources)
     by_length = sorted(range(len(sources)), key=lambda row: len(sources[row]))
@@ -121,10 +122,10 @@ class Comparison:
 
     baseline: CorpusScores
     bleu_change: float
-    p_value: float  # of a change this large by chance, by the paired bootstrap (Koehn 2004)
+    p_value: float  # The chance of so large a change, by the paired bootstrap (Koehn 2004).
     max_drop: float
     go: bool
-    regressions: list[Regression]  # the worst, by sentence chrF
+    regressions: list[Regression]  # The worst ones, by sentence chrF.
 
 
 def compare(
@@ -152,8 +153,8 @@ def compare(
 
 
 def check_cost(
-    exact: BaseTranslator,
-    fast: BaseTranslator,
+    exact: Engine,
+    fast: Engine,
     pairs: Sequence[tuple[str, str | None]],
     language: str | None,
     name: str = "--fast",
@@ -161,8 +162,9 @@ def check_cost(
     """Say what `fast`, under that `name`, costs. Without references, say how far it strays from `exact`."""
     sources, references = zip(*pairs[:_MOST_LINES], strict=True)
     outputs, seconds = [], []
-    for title, model in ("Translating exactly", exact), (f"Translating with {name}", fast):
-        model.search(sources[:16], split=False)  # the first call is slow
+    for title, engine in ("Translating exactly", exact), (f"Translating with {name}", fast):
+        model = Translator.from_engine(engine)
+        model.search(sources[:16], split=False)  # The first call is slow.
         start = time.perf_counter()
         outputs.append(translate_all(model, sources, title))
         seconds.append(time.perf_counter() - start)

@@ -19,8 +19,13 @@ from keras_transformer.languages.directions import Directions, TaskPrompt
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.models import store
 from keras_transformer.progress import logger
-from keras_transformer.text.byte_pairs import BytePairTokenizer
-from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, PublishedTokenizer, Tokenizer, sample_texts
+from keras_transformer.text.tokenizer import (
+    LANGUAGE_TOKEN,
+    BytePairTokenizer,
+    PublishedTokenizer,
+    Tokenizer,
+    sample_texts,
+)
 
 # The largest mean difference in a piece's log-probability. A misplaced tensor gives more than 1.
 TOLERANCES = {"float32": 0.001, "int8": 0.25}
@@ -28,7 +33,7 @@ TOLERANCES = {"float32": 0.001, "int8": 0.25}
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", GELU_TANH: "GELUTanh", "swish": "SWISH", "silu": "SWISH"}
 _DIRECTIONS = "directions.json"
 _FORBIDDEN = -1e4
-_LONGEST = 24  # pieces of a sample's translation
+_LONGEST = 24  # The most subwords in a sample's translation.
 
 
 def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) -> Path:
@@ -58,7 +63,7 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
         if not difference <= TOLERANCES[precision]:
             raise UserError(f"{found}, more than {TOLERANCES[precision]}, so nothing was written.")
     logger.info(f"{found} over sample texts.")
-    if bundle.directions.groups or any(requests["default"].values()):
+    if bundle.directions.has_choice or any(requests["default"].values()):
         example = dict([max(requests.items(), key=lambda item: any(item[1].values()))])
         logger.info(
             f"{version / _DIRECTIONS} says what to put before a text in each direction:\n{_by_line(example)}"
@@ -67,7 +72,7 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
 
 
 def _write_tokenizer(tokenizer: Tokenizer, stem: Path) -> None:
-    """As the files that its own library reads."""
+    """Write the files that the tokenizer's own library reads."""
     if isinstance(tokenizer, BytePairTokenizer):
         ids = {piece: index for index, piece in enumerate(tokenizer.piece_names)}
         stem.with_suffix(".vocab.json").write_bytes(json.dumps(ids).encode())
@@ -78,7 +83,7 @@ def _write_tokenizer(tokenizer: Tokenizer, stem: Path) -> None:
 
 
 def _prompts(directions: Directions) -> dict[str, TaskPrompt]:
-    """Under "default", and under names such as "en:de"."""
+    """Each prompt, under "default" and under names such as "en:de"."""
     prompts = {"default": directions.default.prompt}
     if directions.languages:
         prompts[":".join(directions.languages)] = directions.default.prompt
@@ -137,7 +142,7 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
         relative_attention_bias=config.positions == "relative",
         rms_norm=config.rms_norm,
     )
-    if config.positions == "rotary":  # which `from_config` does not offer
+    if config.positions == "rotary":  # `from_config` does not offer these.
         for layer in (*spec.encoder.layer, *spec.decoder.layer):
             layer.self_attention = specs.attention_spec.MultiHeadAttentionSpec(
                 self_attention=True, rms_norm=config.rms_norm, rotary_dim=d_k
@@ -231,7 +236,7 @@ def _difference(bundle: store.Bundle, folder: Path, bias: np.ndarray, prompts: l
     engine = ctranslate2.Translator(str(folder))
     pieces = [[bundle.tokenizer.piece_names[index] for index in ids] for ids in sources]
     marks = [_request(bundle, prompt)["target_prefix"] for prompt in prompts]
-    marked = len(marks[0])  # all directions have one, or none has. It is given, so its score does not count
+    marked = len(marks[0])  # All directions have a mark, or none. It is given, so its score is left out.
     found = engine.translate_batch(
         pieces, marks if marked else None, beam_size=1, max_decoding_length=config.most_pieces(_LONGEST)
     )

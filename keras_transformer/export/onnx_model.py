@@ -10,11 +10,11 @@ import safetensors.numpy
 
 from keras_transformer import artifacts, atomic
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.cpu.engine import OnnxEngine
+from keras_transformer.engines.cpu.engine import CpuEngine
 from keras_transformer.engines.cpu.onnx.network import Graph, Graphs
 from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.inference.requests import Engine
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.progress import logger
 
@@ -27,10 +27,10 @@ def export_onnx(
     base_path: Path,
     quantization: str,
     fast: bool,
-    check: Callable[[BaseTranslator, BaseTranslator], None],
+    check: Callable[[Engine, Engine], None],
 ) -> Path:
     """Write the next version. Unless it is exact, `check` sees it beside the exact model, and may refuse."""
-    from keras_transformer.engines.architecture import write_graphs  # reading an export does without
+    from keras_transformer.engines.cpu.onnx.builder import write_graphs  # Only writing needs `onnx`.
 
     version = artifacts.next_version(base_path, artifacts.Kind.ONNX)
     graphs = write_graphs(info, weights, "float32")
@@ -38,9 +38,9 @@ def export_onnx(
         logger.info("--fast has nothing to gain with so small a vocabulary, and is left out.")
         fast = False
     if fast or quantization != "float32":
-        exact = OnnxEngine(info, graphs)
+        exact = CpuEngine(info, graphs)
         graphs = write_graphs(info, weights, quantization, _typical_states(info, exact) if fast else None)
-        check(*(BaseTranslator(engine, info.directions) for engine in (exact, OnnxEngine(info, graphs))))
+        check(exact, CpuEngine(info, graphs))
 
     files = _serialize(info, graphs)
     manifest = {
@@ -58,7 +58,7 @@ def export_onnx(
     return version
 
 
-def _typical_states(info: ModelInfo, exact: OnnxEngine) -> np.ndarray:
+def _typical_states(info: ModelInfo, exact: CpuEngine) -> np.ndarray:
     logger.info("Fitting a shortlist to the output layer.")
     sources, targets = sample_pairs(info, exact)
     found = exact.read(sources, [[*ids, info.config.eos_id] for ids in targets], "states")

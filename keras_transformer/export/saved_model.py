@@ -18,10 +18,9 @@ from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.kernels import faster_dtype
 from keras_transformer.engines.tensorflow.step import InferenceOptions
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import BaseTranslator, RunOptions
-from keras_transformer.inference.options import UNSET
-from keras_transformer.inference.served import DIRECTIONS, as_answer, stored_directions
-from keras_transformer.languages.directions import Directions
+from keras_transformer.inference.requests import Engine, RunOptions
+from keras_transformer.inference.signatures import DIRECTIONS, UNSET, SignatureEngine, directions_answer
+from keras_transformer.languages.directions import Directions, stored_directions
 from keras_transformer.models import store
 from keras_transformer.models.store import Bundle
 from keras_transformer.models.weights import plain_model
@@ -30,7 +29,7 @@ from keras_transformer.progress import logger
 from keras_transformer.runtime import load_text_ops
 
 _WARM_UP_TEXTS = ["A first request is slow.", "So this one goes first, before any user's."]
-_MOST_CONSTANTS = 800_000_000  # of two bytes each; a graph's file can hold 2 GB
+_MOST_CONSTANTS = 800_000_000  # Each takes two bytes, and a graph's file can hold 2 GB.
 _BATCH = 32
 
 
@@ -47,9 +46,9 @@ def write_version(
         extra.mkdir()
         (extra / artifacts.MANIFEST).write_bytes(artifacts.to_json(manifest))
         with tf.io.TFRecordWriter(str(extra / "tf_serving_warmup_requests")) as writer:
-            for name, function in signatures.items():  # each is optimised on its first call
+            for name, function in signatures.items():  # Each is optimised on its first call.
                 record = _warm_up(name, tf.nest.flatten(function.input_signature))
-                writer.write(record.SerializeToString(deterministic=True))  # or a map's order could vary
+                writer.write(record.SerializeToString(deterministic=True))  # A map's order would vary.
 
 
 def _warm_up(signature: str, specs: list[tf.TensorSpec]) -> PredictionLog:
@@ -64,7 +63,7 @@ def _warm_up(signature: str, specs: list[tf.TensorSpec]) -> PredictionLog:
 def export_saved_model(
     bundle: store.Bundle,
     base_path: Path,
-    check_fast: Callable[[BaseTranslator, BaseTranslator], None] | None = None,
+    check_fast: Callable[[Engine, Engine], None] | None = None,
     fast_dtype: str | None = None,
 ) -> Path:
     """Write the next version under `base_path`.
@@ -72,12 +71,12 @@ def export_saved_model(
     With `check_fast`, it is a fast export, which that function sees beside the exact one and may refuse.
     """
     version = next_version(base_path)
-    with tf.device("CPU"):  # for the weights that an export computes or copies; the graph names no device
+    with tf.device("CPU"):  # This places the weights that an export copies. The graph names no device.
         bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
         graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else InferenceOptions())
     if check_fast:
         exact = TranslationGraph(bundle, InferenceOptions())
-        check_fast(BaseTranslator(exact, bundle.directions), BaseTranslator(graph, bundle.directions))
+        check_fast(*(SignatureEngine(one.run, bundle.directions) for one in (exact, graph)))
     signatures = {**graph.signatures, DIRECTIONS: _directions_signature(bundle.directions)}
     write_version(
         version, signatures, graph.resources(), store.export_manifest(bundle, fast=bool(check_fast))
@@ -87,29 +86,25 @@ def export_saved_model(
 
 def _directions_signature(directions: Directions) -> Any:
     def signature(text: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {DIRECTIONS: tf.fill([tf.size(text)], as_answer(directions))}
+        return {DIRECTIONS: tf.fill([tf.size(text)], directions_answer(directions))}
 
     specs = [tf.TensorSpec([None], tf.string, name="text")]
     return tf.function(signature, input_signature=specs, autograph=False)
 
 
-def open_saved_model(version: Path) -> BaseTranslator:
-    return BaseTranslator(SavedModelRunner(version), stored_directions(version))
+def load_saved_model(version: Path) -> Engine:
+    """One version of an export, running in this process."""
+    load_text_ops()
+    try:
+        loaded = tf.saved_model.load(str(version))
+    except (OSError, ValueError, tf.errors.OpError) as error:
+        raise UserError(f"The export {version} does not load: {str(error).splitlines()[0]}") from None
 
-
-class SavedModelRunner:
-    """Runs the signatures of one version of an export."""
-
-    def __init__(self, version: Path) -> None:
-        load_text_ops()
-        try:
-            self._loaded = tf.saved_model.load(str(version))
-        except (OSError, ValueError, tf.errors.OpError) as error:
-            raise UserError(f"The export {version} does not load: {str(error).splitlines()[0]}") from None
-
-    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        outputs = self._loaded.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
+    def run(signature: str, inputs: Arrays, _run: RunOptions) -> Arrays:
+        outputs = loaded.signatures[signature](**{name: tf.constant(one) for name, one in inputs.items()})
         return {name: value.numpy() for name, value in outputs.items()}
+
+    return SignatureEngine(run, stored_directions(version) or Directions())
 
 
 def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
@@ -134,10 +129,12 @@ def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
 def typical_states(bundle: Bundle) -> np.ndarray:
     """The decoder's outputs `[n, D]` on made-up texts, whose ids come with their prompts."""
     config = bundle.model.config
-    sources, targets = sample_pairs(bundle.info, TranslationGraph(bundle))
+    sources, targets = sample_pairs(
+        bundle.info, SignatureEngine(TranslationGraph(bundle).run, bundle.directions)
+    )
     sources, targets = [[*ids, config.eos_id] for ids in sources], [[config.bos_id, *ids] for ids in targets]
     model = copy_sharing_weights(bundle.model)
-    replace_part(model, "logits", lambda x: x)  # so that it stops before the output layer
+    replace_part(model, "logits", lambda x: x)  # The copy then stops before the output layer.
     states = []
     for start in range(0, len(sources), _BATCH):
         batch = sources[start : start + _BATCH], targets[start : start + _BATCH]

@@ -1,1 +1,1 @@
-"""What every engine shares: options and limits, results, and the methods of a translator."""
+"""What every engine shares: requests and their options, results, and the codec of the signatures."""

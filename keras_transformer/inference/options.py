@@ -1,10 +1,9 @@
-"""The options of a search, the limits on it, and the signatures that carry both."""
+"""The options of a search, and the limits that every engine keeps."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,18 +11,21 @@ from keras_transformer.checks import check_flag
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 
-MAX_BEAM_SIZE = 16  # also the width of the `beam_search` signature's outputs
+if TYPE_CHECKING:
+    from keras_transformer.models.stored import ModelInfo
+
+MAX_BEAM_SIZE = 16  # This is also the width of the `beam_search` signature's outputs.
 MAX_SOURCE_PIECES = 512
 MAX_OUTPUT_PIECES = 1024
-MAX_TEXT_BYTES = 32_768  # of a text, a target prefix and a row's glossary
+MAX_TEXT_BYTES = 32_768  # The limit on a text, a target prefix and a row's glossary.
 MAX_ALIGNED_WORDS = 4096
-MAX_TERMS = 16  # glossary terms in one sentence
-MAX_TERM_PIECES = 32  # of a term's translation
+MAX_TERMS = 16  # The most glossary terms in one sentence.
+MAX_TERM_PIECES = 32  # The most subwords in a term's translation.
 
-LONG_SENTENCE = 256  # pieces; a longer one is cut at clauses, since few models have been trained on such
-LEAST_TEMPERATURE = 1e-4  # in the `sample` signature, since 0 would turn sampling off
+LONG_SENTENCE = 256  # A sentence with more subwords is cut at clauses, since few models were trained on such.
+LEAST_TEMPERATURE = 1e-4  # A lower temperature is raised to this, since sampling divides by it.
 
-IMPOSSIBLE = -1e9  # the log-probability of what must not happen; finite, so that no sum is NaN
+IMPOSSIBLE = -1e9  # The log-probability of what must not happen. It is finite, so that no sum is NaN.
 
 # A length penalty favours every further token, so in theory a hypothesis could win by going on to the limit,
 # with certainty at each step. In practice only loops do. The search assumes at most this many such tokens.
@@ -31,9 +33,9 @@ HORIZON = 6
 
 # Attention weights grow with the square of the length, so they are shown for short texts only.
 MAX_ATTENTION_PIECES = {"text": 100, "target": 100 + EXTRA_LENGTH}
-MAX_ATTENTION_CHARACTERS = 2000  # which can be checked before a model is loaded
+MAX_ATTENTION_CHARACTERS = 2000  # Characters can be counted before a model is loaded.
 
-# Python refuses a value outside its range. The graph clamps it, so that one client cannot fail another.
+# Python refuses a value outside its range. A signature clamps it, so that one client cannot fail another.
 RANGES: dict[str, tuple[float, float]] = {
     "beam_size": (1, MAX_BEAM_SIZE),
     "n_best": (1, MAX_BEAM_SIZE),
@@ -46,40 +48,6 @@ RANGES: dict[str, tuple[float, float]] = {
     "seed": (0, 2**31 - 1),
 }
 
-# Each signature's inputs. REST clients must send them all, so a released signature never gains one.
-SIGNATURES = {
-    "serving_default": ("text",),
-    "beam_search": (
-        *("text", "beam_size", "max_length", "no_repeat_ngram", "length_penalty"),
-        *("split", "target_prefix", "glossary"),
-    ),
-    "sample": ("text", "temperature", "top_k", "top_p", "seed"),
-    "score": ("text", "target"),
-}
-# Each output's type, and its shape after the batch; -1 varies.
-_BEST_ONLY = {"translation": ("string",), "score": ("float32",), "truncated": ("bool",)}
-OUTPUTS: dict[str, Mapping[str, tuple]] = {
-    "serving_default": _BEST_ONLY,
-    "beam_search": {
-        "translations": ("string", MAX_BEAM_SIZE),
-        "scores": ("float32", MAX_BEAM_SIZE),
-        "count": ("int32",),
-        "truncated": ("bool",),
-        "alignments": ("int32", -1, 4),
-        "confidences": ("float32", -1),
-    },
-    "sample": _BEST_ONLY,
-    "score": {"log_probability": ("float32",), "length": ("int32",), "truncated": ("bool",)},
-}
-INPUT_TYPES = {
-    **dict.fromkeys(("text", "target", "target_prefix", "glossary"), "string"),
-    **{name: "int32" if isinstance(low, int) else "float32" for name, (low, _) in RANGES.items()},
-    "split": "bool",
-}
-UNSET = {"string": b"", "int32": -1, "float32": -1.0, "bool": False}  # asks for an input's default
-# An option that came after the signatures is a line of `glossary` with no source term. Older exports skip it.
-PROTECT_LINES = {True: "\tprotect=on", False: "\tprotect=off"}
-
 
 @dataclass(frozen=True)
 class SearchDefaults:
@@ -87,10 +55,8 @@ class SearchDefaults:
 
     beam_size: int = 4
     length_penalty: float = 0.6
-    split: bool = True  # whether texts may be translated sentence by sentence
-    protect: bool | None = (
-        None  # whether to copy what must not change; None is yes for a model with languages
-    )
+    split: bool = True  # Whether texts may be translated sentence by sentence.
+    protect: bool | None = None  # Whether to copy what must not change. None means if it has languages.
 
     def __post_init__(self) -> None:
         check_option("beam_size", self.beam_size)
@@ -100,12 +66,25 @@ class SearchDefaults:
             check_flag("protect", self.protect)
 
     def protects(self, languages: object) -> bool:
-        """Whether it does in a direction with these languages, which may be None."""
+        """Whether protection is on by default in a direction with these languages, which may be None."""
         return bool(languages) if self.protect is None else self.protect
 
     def splits(self, several_directions: bool, languages: object) -> bool:
-        """A text that chooses none of several directions names its task itself, and only once."""
+        """With no direction, T5 reads its task from the start of the text, so it must stay whole."""
         return self.split and (bool(languages) or not several_directions)
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """The checked arguments of `Translator.sample`. None stands for the default."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,10 +97,9 @@ class SearchOptions:
     max_length: int | None = None
     no_repeat_ngram: int | None = None
     split: bool = True
-    target_prefix: str | Sequence[str] | None = None
-    glossary: Mapping[str, str] | None = None
     align: bool = False
     protect: bool | None = None
+    sampling: SamplingOptions | None = None  # If given, one translation is drawn in place of a search.
 
     def __post_init__(self) -> None:
         if self.protect is not None:
@@ -138,17 +116,19 @@ class SearchOptions:
             )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingOptions:
-    """The checked arguments of `Translator.sample`."""
+def target_limit(info: "ModelInfo") -> int:
+    """The most subwords of a translation. A target's mark takes up one of the model's positions."""
+    marks = len(info.directions.default.prompt.target_ids([]))
+    return info.config.most_pieces(MAX_OUTPUT_PIECES + marks) - marks
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
 
-    def __post_init__(self) -> None:
-        _check_numbers(self)
+def sentence_limits(info: "ModelInfo") -> tuple[int, int]:
+    """The subwords above which a sentence is cut into parts, and the bytes that surely stay below that."""
+    longest = min(LONG_SENTENCE, info.config.most_pieces(MAX_SOURCE_PIECES))
+    prefixes = info.tokenizer.encode(prefix.rstrip() for prefix in info.directions.prefixes)
+    marks = info.directions.has_choice or info.directions.prompt.source_mark is not None
+    # At worst each byte is a subword, and the prompt and a leading space take some more.
+    return longest, max(1, longest - 1 - marks - max(map(len, prefixes)))
 
 
 def natural_length(source_pieces: Any, term_pieces: Any) -> Any:

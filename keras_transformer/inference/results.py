@@ -1,8 +1,13 @@
 """What a translator returns."""
 
+import warnings
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from keras_transformer.errors import Adapted
 
 WARNINGS = {
     "cut": "something is cut short at a limit, such as 512 subwords for a text that is not split, "
@@ -13,6 +18,7 @@ WARNINGS = {
     "untranslated": "a sentence is not translated",
     "tag": "a tag that was around words, such as a link, is around none in the translation",
 }
+_NAMED_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Hypothesis:
     """One of a text's alternative translations."""
 
     text: str
-    score: float  # the length-penalised log-probability that the search ranked by
+    score: float  # The length-penalised log-probability that the search ranked by.
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,16 @@ class Word:
     end: int
     source_start: int
     source_end: int
-    confidence: float  # the model's probability of its pieces
+    confidence: float  # The model's probability of its subwords.
+
+    def shifted(self, by: int, in_source: int) -> "Word":
+        return Word(
+            self.start + by,
+            self.end + by,
+            self.source_start + in_source,
+            self.source_end + in_source,
+            self.confidence,
+        )
 
 
 @dataclass(frozen=True)
@@ -40,19 +55,19 @@ class Translation:
 
     text: str
     score: float
-    truncated: bool  # an input was cut at a limit, or the output was
-    alternatives: tuple[Hypothesis, ...]  # the n best, best first: the first is `text`
-    words: tuple[Word, ...] = ()  # of `text`, if asked for
-    warnings: tuple[str, ...] = ()  # what is lost or doubtful, as keys of `WARNINGS`
+    truncated: bool  # Whether an input or the output was cut at a limit.
+    alternatives: tuple[Hypothesis, ...]  # The n best, best first. The first is `text`.
+    words: tuple[Word, ...] = ()  # The words of `text`, if they were asked for.
+    warnings: tuple[str, ...] = ()  # What is lost or doubtful, as keys of `WARNINGS`.
 
 
 @dataclass(frozen=True)
 class PairScore:
     """How likely the model finds a given translation."""
 
-    log_probability: float  # of the target given the source, summed over its pieces and the end mark
-    length: int  # how many of those there are
-    truncated: bool  # a side was cut to the model's limit
+    log_probability: float  # The sum over the target's subwords and end mark, given the source.
+    length: int  # How many of those there are.
+    truncated: bool  # Whether a side was cut to the model's limit.
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,10 +79,26 @@ class Attention:
 
     text: str
     translation: str
-    truncated: bool  # the search stopped at its length limit
+    truncated: bool  # Whether the search stopped at its length limit.
     source: tuple[str, ...]  # S pieces: the prefix's, the text's and the end mark
     target: tuple[str, ...]  # T pieces: the translation's and the end mark
     decoder_input: tuple[str, ...]  # T pieces: the start mark and the translation's
     encoder: np.ndarray = field(repr=False)  # [layers, H, S, S]
     decoder: np.ndarray = field(repr=False)  # [layers, H, T, T]
     cross: np.ndarray = field(repr=False)  # [layers, H, T, S]
+
+
+def warning_codes(results: Iterable[Translation], more: Iterable[str] = ()) -> tuple[str, ...]:
+    """The warnings of all the `results` and `more`, each once and in the order of `WARNINGS`."""
+    codes = set(more)
+    for result in results:
+        codes.update(result.warnings, ["cut"] if result.truncated else [])
+    return tuple(code for code in WARNINGS if code in codes)
+
+
+def warn_of_losses(found: list[Translation]) -> None:
+    """Raise a Python warning for each code, which names the first rows and points at the user's call."""
+    for code, count in Counter(code for one in found for code in one.warnings).items():
+        rows = [f"texts[{row}]" for row, one in enumerate(found) if code in one.warnings][:_NAMED_ROWS]
+        more = f" and {count - len(rows):,} more" if count > len(rows) else ""
+        warnings.warn(f"In {', '.join(rows)}{more}, {WARNINGS[code]} ({code}).", Adapted, stacklevel=3)

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from keras_transformer.inference.options import MAX_TEXT_BYTES
 from keras_transformer.inference.results import WARNINGS, Translation
-from keras_transformer.text.glossary import MAX_TERM_WORDS, find_terms, parse_glossary
+from keras_transformer.text.glossary import MAX_TERM_WORDS, Glossary
 from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN, Rules
-from keras_transformer.text.splitting import whole_sentences
+from keras_transformer.text.sentences import whole_sentences
 from keras_transformer.text.stand_ins import clean, is_plain, mark
 
 _SPAN = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
@@ -22,9 +22,9 @@ _WORD = re.compile(r"[^\W\d_]+")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
-def review(text: str, found: Translation, glossary: str, rules: Rules | None) -> Translation:
-    """`found` with its warnings. `glossary` is as in the signature. `rules` are the model's, if known."""
-    text = text[:MAX_TEXT_BYTES].encode(errors="replace").decode()
+def with_warnings(found: Translation, text: str, glossary: Glossary, rules: Rules | None) -> Translation:
+    """`found`, which is the translation of `text`, with its warnings. `rules` are the model's, if known."""
+    text = text[:MAX_TEXT_BYTES]
     patterns = rules or FOR_ANY_MODEL
     marked, output = text, found.text
     if not is_plain(text, patterns):
@@ -37,7 +37,7 @@ def review(text: str, found: Translation, glossary: str, rules: Rules | None) ->
         "cut": found.truncated,
         "characters": any(span not in output for span in _SPAN.findall(marked))
         or (rules is None and _lacks_letters(marked, output)),
-        "term": unused or (bool(glossary) and _has_overlong_term(text, glossary)),
+        "term": unused or _has_overlong_term(text, glossary),
         "number": _lacks_a_number(_SPAN.sub(" ", marked), output),
         "untranslated": _is_unchanged(text, found.text),
     }
@@ -45,20 +45,20 @@ def review(text: str, found: Translation, glossary: str, rules: Rules | None) ->
     return replace(found, warnings=codes) if codes else found
 
 
-def _take_terms(marked: str, glossary: str) -> tuple[Counter[str], str]:
+def _take_terms(marked: str, glossary: Glossary) -> tuple[Counter[str], str]:
     """The translations that the glossary calls for, and the text without their source terms."""
     terms: Counter[str] = Counter()
     rest, done = [], 0
-    for start, end, target in find_terms(marked, parse_glossary(glossary)) if glossary else ():
-        terms[target] += 1
+    for start, end, term in glossary.find(marked):
+        terms[term.target] += 1
         rest.append(marked[done:start])
         done = end
     return terms, " ".join([*rest, marked[done:]])
 
 
-def _has_overlong_term(text: str, glossary: str) -> bool:
-    """One with too many words never matches."""
-    sources = (source for source in parse_glossary(glossary) if source.count(" ") >= MAX_TERM_WORDS)
+def _has_overlong_term(text: str, glossary: Glossary) -> bool:
+    """Whether the text holds a source term that has too many words ever to match."""
+    sources = ("".join(term.words) for term in glossary.terms if len(term.words) > MAX_TERM_WORDS)
     return any(_squeezed(source) in _squeezed(text) for source in sources)
 
 
@@ -103,6 +103,6 @@ def _is_unchanged(text: str, output: str) -> bool:
             words = _WORD.findall(_SPAN.sub(" ", mark(sentence, FOR_ANY_MODEL)))
             if len(words) > 1:
                 return True
-            if any(len(word) > 5 and word.lower() == word.upper() for word in words):  # an unspaced script
-                return True
+            if any(len(word) > 5 and word.lower() == word.upper() for word in words):
+                return True  # A script without case or spaces writes several words as one.
     return False

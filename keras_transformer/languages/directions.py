@@ -5,25 +5,27 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from keras_transformer import artifacts
 from keras_transformer.errors import Adapted, UserError, either
 from keras_transformer.languages.tags import Languages, compatible, in_another_script, normal_tag, spellings
 
 # As OPUS-MT writes it: >>de<<, or >>fr:de<< with the source. Either language may be left out.
 _NAME = "([A-Za-z0-9_\u00c0-\ud7ff-]{0,35})"  # \pL would be too large for RE2
 TAG = f"^\ufeff?[ \t]*>> ?(?:{_NAME}:)?{_NAME} ?<< ?"
-REGION = r"-(?:[a-z]{2}|\d{3})$", "-*"  # a spelling that is not known is tried again with this replaced
+REGION = r"-(?:[a-z]{2}|\d{3})$", "-*"  # A spelling that is not known is tried again with this replaced.
 
 _TAG = re.compile(TAG)
 
 
 class TaskPrompt(NamedTuple):
-    """What a model is given, beside the text, to tell it its task. A mark is the id of a silent piece."""
+    """What tells a model its task. A mark is the id of a subword that spells nothing."""
 
-    prefix: str = ""  # goes before the source, as T5's "translate English to German: " does
-    source_mark: int | None = None  # goes before that: our own tag for the target, or NLLB's for the source
-    target_mark: int | None = None  # follows the decoder's start mark: NLLB's tag for the target
+    prefix: str = ""  # This goes before the source, as T5's "translate English to German: " does.
+    source_mark: int | None = None  # Before that goes our own tag for the target, or NLLB's for the source.
+    target_mark: int | None = None  # NLLB's tag for the target follows the decoder's start mark.
 
     def source_ids(self, ids: list[int]) -> list[int]:
         """`ids`, which are those of the prefix and the text, after the mark."""
@@ -121,20 +123,26 @@ def split_tag(text: str) -> tuple[LanguageRequest, str]:
 
 @dataclass(frozen=True)
 class Directions:
-    """All that a model translates. Only one with `groups` has a choice, and reads tags.
+    """All that a model translates.
 
     Attributes:
         languages: the default direction. If it is None, a text that asks for none is taken as it is.
         prompt: for such a text, and for every text if there are no groups.
+        groups: its directions, if it has several.
     """
 
     languages: Languages | None = None
     prompt: TaskPrompt = NO_PROMPT
     groups: tuple[Group, ...] = ()
 
+    @property
+    def has_choice(self) -> bool:
+        """Whether it has several directions, and so reads tags. To any other model, a tag is text."""
+        return bool(self.groups)
+
     @cached_property
     def default(self) -> Direction:
-        if not (self.groups and self.languages):
+        if not (self.has_choice and self.languages):
             return Direction(self.languages, self.prompt)
         if found := self._exactly(*self.languages):
             return found
@@ -169,17 +177,19 @@ class Directions:
         }
 
     def read(self, text: str) -> tuple[Direction | None, str]:
-        """A signature's row: its direction, or None if the model lacks that, and the text to translate.
-
-        A text that would get a prefix, and begins with one, keeps its own and does not get a second.
-        """
-        if not self.groups:
+        """A row as a signature reads it: its direction, or None if the model lacks that, and the rest."""
+        if not self.has_choice:
             return self.default, text
         asked, rest = split_tag(text)
         found = self.find(asked)
-        if found and found.prompt.prefix and (own := next(filter(rest.startswith, self.tasks), None)):
-            return self.complete(*self.tasks[own].over(LanguageRequest(found.source))), rest.removeprefix(own)
-        return found, rest
+        return self.after_own_prefix(found, rest) if found else (None, rest)
+
+    def after_own_prefix(self, direction: Direction, text: str) -> tuple[Direction | None, str]:
+        """A text that would get a prefix, and begins with one, is in that prefix's direction."""
+        if direction.prompt.prefix and (own := next(filter(text.startswith, self.tasks), None)):
+            asked = self.tasks[own].over(LanguageRequest(direction.source))
+            return self.complete(*asked), text.removeprefix(own)
+        return direction, text
 
     def pairs(self) -> list[Languages]:
         """Each source and target, the default first."""
@@ -190,7 +200,7 @@ class Directions:
         """The direction that a user means. It is an error if the model has none such."""
         if not any(asked):
             return self.default
-        if not self.groups:
+        if not self.has_choice:
             both = zip(asked, self.languages or (), strict=False)
             if self.languages and all(name is None or compatible(name, own) for name, own in both):
                 return self.default
@@ -204,13 +214,13 @@ class Directions:
         raise self._refusal(asked)
 
     def find(self, asked: LanguageRequest) -> Direction | None:
-        """Among the groups, as an engine does for a tag."""
+        """The direction among the groups, looked up as a signature does for a tag."""
         source, target = _spelled(asked.source, self.sources), _spelled(asked.target, self.targets)
         known = (source or not asked.source) and (target or not asked.target)
         return self.complete(source, target) if known else None
 
     def complete(self, source: str | None, target: str | None) -> Direction | None:
-        """Of the model's own names for languages, one that is None is the default's, or the only one left."""
+        """By the model's own names. A side that is None is the default's, or else the only one left."""
         if not (source or target):
             return self.default
         usual = self.languages or (None, None)
@@ -221,8 +231,25 @@ class Directions:
         return left[0] if len({(one.target, one.prompt) for one in left}) == 1 else None
 
     def tag(self, direction: Direction) -> str:
-        """What to put before a text, so that a signature translates it in that direction."""
-        return f">>{':'.join(direction.languages or ())}<< " if self.groups else ""
+        return f">>{':'.join(direction.languages or ())}<< " if self.has_choice else ""
+
+    def lead(self, direction: Direction, text: str) -> str:
+        """What to put before `text`, so that a signature translates all of it in that direction."""
+        # A signature takes a prefix off the text, so a text that begins like one needs its real one too.
+        prefix = direction.prompt.prefix
+        shielded = prefix in self.tasks and text.startswith(tuple(self.tasks))
+        return self.tag(direction) + (prefix if shielded else "")
+
+    def summary(self) -> dict[str, Any]:
+        """What a server tells people and other programs. Pairs are grouped, since NLLB has 40,000."""
+        groups = [(list(group.sources), list(group.targets)) for group in self.groups]
+        if self.languages and not groups:
+            groups = [([self.languages[0]], [self.languages[1]])]
+        return {
+            "default": list(self.languages) if self.languages else None,
+            "reads_tags": self.has_choice,
+            "groups": [{"sources": sources, "targets": targets} for sources, targets in groups],
+        }
 
     def as_record(self) -> dict[str, Any]:
         """Its fields in a manifest."""
@@ -258,7 +285,7 @@ class Directions:
 
     def __str__(self) -> str:
         """As in "en to de, fr; de to en"."""
-        if not self.groups:
+        if not self.has_choice:
             return " to ".join(self.languages or ())
         return "; ".join(
             f"between any two of {', '.join(group.sources)}"
@@ -281,7 +308,7 @@ class Directions:
         wish = " ".join(
             f"{word} {name:.40}" for word, name in zip(("from", "to"), asked, strict=True) if name
         )
-        if not (self.groups or self.languages):
+        if not (self.has_choice or self.languages):
             return UserError(
                 f"This model's languages are not recorded, so it cannot be asked to translate {wish}. "
                 "Leave the language out, or import the model again to get any directions that it has."
@@ -294,6 +321,14 @@ class Directions:
                 f"Name the {side} too, with {either(f'{side}_language', option)}. It has: {self}."
             )
         return UserError(f"This model does not translate {wish}. It has: {self}.")
+
+
+def stored_directions(folder: Path) -> Directions | None:
+    """Those of a model folder or an exported version. None if no manifest tells them."""
+    try:
+        return Directions.from_record(artifacts.model_manifest_in(folder))
+    except artifacts.NO_MANIFEST:
+        return None
 
 
 def _spelled(name: str | None, languages: tuple[str, ...]) -> str | None:

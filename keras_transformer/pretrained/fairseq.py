@@ -16,8 +16,7 @@ from keras_transformer.models.stored import Deferred
 from keras_transformer.pretrained import bart_layout
 from keras_transformer.pretrained.languages import M2M_100, MBART_50, NLLB_200, language_names
 from keras_transformer.pretrained.published import Imported, PublishedModel
-from keras_transformer.text.byte_pairs import BytePairTokenizer
-from keras_transformer.text.tokenizer import PublishedTokenizer
+from keras_transformer.text.tokenizer import BytePairTokenizer, PublishedTokenizer
 
 _SENTENCEPIECE = "sentencepiece.bpe.model"
 _SPECIAL = ("<s>", "<pad>", "</s>", "<unk>")

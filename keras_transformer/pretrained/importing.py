@@ -88,7 +88,7 @@ def _read(name: str, prefix: str, languages: Languages | None) -> tuple[ModelInf
     directions = _directions(model, f"{prefix} " if prefix.endswith(":") else prefix, languages)
     search = {"beam_size": model.beam_size, "length_penalty": 1.0}
     # T5 reads its task from the start of the text, so do not split it: later sentences would lose the task.
-    takes_task = model.family in _MULTI_TASK and not prefix and not directions.groups
+    takes_task = model.family in _MULTI_TASK and not prefix and not directions.has_choice
     if takes_task or (model.family == "BART" and not directions.languages):
         search["split"] = False
     licence, warning = _read_licence(published, model.family)

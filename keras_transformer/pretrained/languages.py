@@ -89,7 +89,7 @@ def describe(directions: Directions) -> str:
         f"{len(names)} languages" if len(names) > 12 else ", ".join(names)
         for names in (directions.sources, directions.targets)
     ]
-    if not directions.groups:
+    if not directions.has_choice:
         return str(directions)
     same = set(directions.sources) == set(directions.targets)
     return f"between any two of {sides[0]}" if same else " to ".join(sides)

@@ -8,10 +8,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from keras_transformer.text import protection
-from keras_transformer.text.glossary import Glossary, find_terms
+from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.protection import CLOSE, FILLER, OPEN, STAND_INS, Rules
-from keras_transformer.text.sentences import word
-from keras_transformer.text.splitting import compiled, matches, word_spans
+from keras_transformer.text.sentences import compiled, matches, word, word_spans
 
 _MARKS = re.compile(f"[{OPEN}{CLOSE}]")
 _STAND_IN = re.compile(f"({protection.STAND_IN})", re.ASCII)
@@ -21,13 +20,13 @@ _SMALL_LETTER = re.compile("[a-z]")
 class Protected(NamedTuple):
     """A sentence as the model gets it, and what it takes to finish the translation."""
 
-    text: str  # empty if the sentence is to be copied whole
-    originals: Sequence[str] = ()  # what each stand-in turns into
-    terms: Sequence[str] = ()  # the glossary's, which the search must place
+    text: str  # It is empty if the sentence is to be copied whole.
+    originals: Sequence[str] = ()  # What each stand-in turns into.
+    terms: Sequence[str] = ()  # The glossary's translations, which the search must place.
     capitals: bool = False
     copied: bool = False
-    crowded: bool = False  # it has more spans than there are stand-ins, so the last one took in some words
-    outline: str = ""  # if it has stand-ins: the user's words, with `FILLER`s for those of a span
+    crowded: bool = False  # It has more spans than there are stand-ins, so the last took in some words.
+    outline: str = ""  # If it has stand-ins, the user's words with a `FILLER` for each word of a span.
 
     def lacks_stand_ins(self, translation: str) -> bool:
         return bool(self.originals) and not set(_STAND_IN.findall(translation)) >= set(self._by_stand_in())
@@ -63,7 +62,7 @@ class Protected(NamedTuple):
 
 
 def is_plain(text: str, rules: Rules) -> bool:
-    """A quick test, which most sentences pass."""
+    """Whether the text needs no protection. This test is quick, and most sentences pass it."""
     return bool(_SMALL_LETTER.search(text)) and not compiled(rules.anything).search(text)
 
 
@@ -75,7 +74,7 @@ def clean(text: str, rules: Rules) -> str:
 
 
 def mark(text: str, rules: Rules, in_capitals: bool = False) -> str:
-    """Cleaned, with `OPEN` and `CLOSE` around what is to be copied."""
+    """The cleaned text, with `OPEN` and `CLOSE` around what is to be copied."""
     return compiled(rules.copied_in_capitals if in_capitals else rules.copied).sub(
         lambda found: f"{found[1] or ''}{OPEN}{found[2] or found[3]}{CLOSE}", clean(text, rules)
     )
@@ -102,9 +101,9 @@ def protect(
 
     # Two versions, which differ where a term gets a stand-in: with its source, and with its translation.
     with_sources, with_targets, terms, done = "", "", [], 0
-    found = list(find_terms(marked, glossary))
-    counts = Counter(one.target for one in found)
-    for start, end, target in found:
+    found = list(glossary.find(marked))
+    counts = Counter(one.term.target for one in found)
+    for start, end, (_, target) in found:
         source = _MARKS.sub("", marked[start:end])
         if len(source) == end - start and matches(writable, target):
             terms.append(target)

@@ -12,16 +12,16 @@ from typing import Any
 import safetensors.numpy
 
 from keras_transformer import artifacts
+from keras_transformer.artifacts import Arrays
 from keras_transformer.data.batching import Batches
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.errors import Adapted, UserError, either
 from keras_transformer.models import store
 from keras_transformer.models.lora import merge_adapters
-from keras_transformer.models.shapes import check_shapes
-from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
+from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, check_shapes, read_folder
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.models.weights import Arrays, assign_weights, named_weights
+from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.progress import logger
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, RunState

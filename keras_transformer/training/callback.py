@@ -26,8 +26,9 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from keras_transformer import atomic
+from keras_transformer.artifacts import Arrays
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.models.weights import Arrays, read_weights
+from keras_transformer.models.weights import read_weights
 from keras_transformer.optimization.schedules import WarmupSchedule
 from keras_transformer.optimization.step import inner_optimizer
 from keras_transformer.progress import Progress, clock, counted, logger

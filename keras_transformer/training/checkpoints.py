@@ -14,8 +14,9 @@ import numpy as np
 import safetensors.numpy
 
 from keras_transformer import artifacts, atomic
+from keras_transformer.artifacts import Arrays
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.models.weights import Arrays, assign_weights, named_weights
+from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.optimization.keras_compat import adam_moments
 from keras_transformer.optimization.step import inner_optimizer
 from keras_transformer.progress import logger

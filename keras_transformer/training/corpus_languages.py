@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from keras_transformer.data.corpus import ParallelCorpus, likely_languages, offering
+from keras_transformer.data.corpus import ParallelCorpus, likely_languages
 from keras_transformer.errors import UserError, argument, either, listing
+from keras_transformer.languages.choosing import offering
 from keras_transformer.languages.directions import REGION, Directions
 from keras_transformer.languages.tags import (
     Languages,
@@ -67,7 +68,7 @@ def find_corpus_languages(
     stated = _stated_languages(corpora, parent)
     names = _model_names([whole_tags(languages) for languages in stated if languages], parent)
     found = [languages and _renamed(languages, names, parent) for languages in stated]
-    several = both_ways or len(set(filter(None, found))) > 1 or bool(parent.groups and parent.languages)
+    several = both_ways or len(set(filter(None, found))) > 1 or bool(parent.has_choice and parent.languages)
     for corpus, languages in zip(corpora, found, strict=True):
         if several and not languages:
             raise _unknown_languages(corpus)
@@ -86,7 +87,7 @@ def find_corpus_languages(
         languages = likely_languages(corpus) if several else corpus.languages
         if not languages and several and len(set(found)) > 1:
             raise _unknown_languages(corpus)
-        has_choice = several or parent.groups
+        has_choice = several or parent.has_choice
         validation.append(_renamed(languages, names, parent) if languages and has_choice else first)
     result = CorpusLanguages(tuple(languages or first for languages in found), tuple(validation), both_ways)
     if several:
@@ -98,7 +99,7 @@ def _stated_languages(corpora: Sequence[ParallelCorpus], parent: Directions) -> 
     """The languages that each corpus declares. File names count only if the run mixes language pairs."""
     likely = list(map(likely_languages, corpora))
     mix = {frozenset(map(primary, languages)) for languages in (*likely, parent.languages) if languages}
-    if len(mix) < 2 and not parent.groups:
+    if len(mix) < 2 and not parent.has_choice:
         return [corpus.languages for corpus in corpora]
     for corpus, languages in zip(corpora, likely, strict=True):
         if languages and not corpus.languages:

@@ -87,7 +87,7 @@ class Parent:
         recipe, config = self.settings(given, cluster)
         _freeze(parent.model, recipe)  # only to check `freeze` before the corpus is read
         tuned = tune_directions(parent.directions, inputs, recipe.both_ways, recipe.prefix, extension)
-        if parent.directions.groups and not (tuned.directions.languages or "split" in given):
+        if parent.directions.has_choice and not (tuned.directions.languages or "split" in given):
             # T5 reads its task from the start of the text, so later sentences would lose it.
             recipe = replace(recipe, split=False)
         cleaned = read_and_clean(inputs, recipe.holdout, scratch, tuned.corpus_languages)
@@ -158,7 +158,7 @@ def tune_directions(
 
     `prefix` is the user's setting. Tags for new languages are added to `extension`.
     """
-    if not parent.groups and not parent.languages:
+    if not parent.has_choice and not parent.languages:
         parent = replace(parent, languages=languages_in(parent.prompt.prefix))
     if prefix is None and _names_its_task(inputs, parent):
         logger.info("The sources begin with their task already, so no prefix is put before them.")
@@ -167,13 +167,13 @@ def tune_directions(
     several = bool(languages and languages.has_several_directions)
     if prefix and several:
         raise UserError("One prefix cannot tell several directions apart. Leave that setting out.")
-    if prefix is not None and parent.groups and parent.default.prompt.source_mark is not None:
+    if prefix is not None and parent.has_choice and parent.default.prompt.source_mark is not None:
         raise UserError("The parent is told its direction by tags. Leave out the setting prefix.")
-    if not languages or not (several or (parent.groups and prefix is None)):
+    if not languages or not (several or (parent.has_choice and prefix is None)):
         found = languages.trained[0] if languages else None
         return TunedDirections(_one_direction(parent, inputs, found, prefix))
 
-    if parent.groups:
+    if parent.has_choice:
         prompts = _Prompts(parent.groups, parent.default.prompt, extension)
     else:
         prompt = parent.prompt if prefix is None else parent.prompt._replace(prefix=prefix)
@@ -187,20 +187,20 @@ def tune_directions(
     for pair in added:
         prompts.add(*pair)
     directions = Directions(
-        languages.trained[0], parent.prompt if parent.groups else TaskPrompt(), tuple(prompts.groups)
+        languages.trained[0], parent.prompt if parent.has_choice else TaskPrompt(), tuple(prompts.groups)
     )
     languages.check_validation(inputs.validation, directions)
-    if parent.languages and not parent.groups and parent.languages not in languages.trained:
+    if parent.languages and not parent.has_choice and parent.languages not in languages.trained:
         logger.info(_replaced(parent.languages))
     if added:
         logger.info(f"Adding to the parent's directions: {describe_directions(added)}.")
-    if others := [pair for pair in parent.pairs() if parent.groups and pair not in languages.trained]:
+    if others := [pair for pair in parent.pairs() if parent.has_choice and pair not in languages.trained]:
         named = describe_directions(others) if len(others) <= 5 else f"{len(others):,} other directions"
         logger.info(
             f"The default becomes {describe_directions(languages.trained[:1])}. Still on offer, but with no "
             f"corpus and so likely to get worse: {named}."
         )
-    if parent.groups and not parent.languages:
+    if parent.has_choice and not parent.languages:
         logger.info("A text that asks for no direction now gets the default, and can name no other task.")
     return TunedDirections(directions, languages, not added)
 
@@ -226,7 +226,7 @@ def _one_direction(
         raise _stale_prefix(prompt.prefix, describe_directions([other]), "TEXT")
     elif prompt.prefix and not (found and parent.languages):
         logger.info(f"Keeping the parent's prefix, {prompt.prefix!r}. The setting prefix gives another.")
-    if parent.groups:
+    if parent.has_choice:
         logger.info("The model will have only this corpus's task, and no choice of direction.")
     elif other and parent.languages:
         logger.info(_replaced(parent.languages))

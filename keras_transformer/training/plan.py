@@ -166,7 +166,7 @@ class Plan:
         hashes = [_sha256(tokenizer.serialized) for tokenizer in self.tokenizers]
         plain = dataclasses.replace(self, tokenizers=hashes, directions=None)  # type: ignore[arg-type]
         fields = {_STORED_NAMES.get(name, name): value for name, value in dataclasses.asdict(plain).items()}
-        return {**fields, "config": self.config.as_stored(), **self.directions.as_record()}
+        return {**fields, "config": dataclasses.asdict(self.config), **self.directions.as_record()}
 
     @classmethod
     def from_record(cls, record: artifacts.Record, tokenizers: Iterable[Tokenizer]) -> "Plan":

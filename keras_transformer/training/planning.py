@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 
-from keras_transformer.data.corpus import offering
 from keras_transformer.errors import UserError, argument, either
+from keras_transformer.languages.choosing import offering
 from keras_transformer.languages.directions import Directions, TaskPrompt, groups_of
 from keras_transformer.languages.tags import Languages
 from keras_transformer.models import store

@@ -20,7 +20,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.languages.tags import Languages, describe_direction
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import counted, logger, tracked
-from keras_transformer.text.tokenizer import Sample
+from keras_transformer.text.bpe import Sample
 from keras_transformer.training.corpus_languages import CorpusLanguages
 from keras_transformer.training.inputs import Inputs, Role, TrainingCorpus, contents, file_hash
 from keras_transformer.training.plan import Plan
@@ -74,7 +74,6 @@ class PreparedData:
         self.corpora = [EncodedCorpus(folder / f"corpus-{index}") for index in range(summary["corpora"])]
         # A validation set has languages only if the model has several directions.
         self.languages = {name: (two[0], two[1]) for name, two in summary.get("routes", {}).items()}
-        self.routes = self.languages  # FORWARDER
         self.validation: dict[str, Pairs] = {}
         for name, file in summary["validation"].items():
             rows = map(json.loads, (folder / file).read_bytes().splitlines())
@@ -106,9 +105,6 @@ class PreparedData:
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
         return prepared if whole else None
-
-
-Prepared = PreparedData  # FORWARDER
 
 
 def read_and_clean(

@@ -17,21 +17,20 @@ import regex
 
 from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import Spool, clean
-from keras_transformer.data.corpus import find_direction
 from keras_transformer.data.encoded import chunks
 from keras_transformer.data.readers.corpora import is_plain_text
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import Adapted, UserError, argument, excerpt
-from keras_transformer.evaluation.opening import open_model
 from keras_transformer.evaluation.scores import asking_for, bleu_metric, score, translate_all
 from keras_transformer.files.reading import InputFile, read_lines
-from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.languages.choosing import find_direction
 from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.models.stored import STOCK_ATTENTION
 from keras_transformer.progress import Progress, clock, counted, logger, tracked
-from keras_transformer.text.tokenizer import Sample
+from keras_transformer.text.bpe import Sample
 from keras_transformer.training.inputs import Inputs, Role, TrainingCorpus
+from keras_transformer.translator import Translator
 
 # The tag before each back-translated source, so that the model can tell those from real sources (Caswell
 # et al. 2019). A resumed run finds the tag in its vocabulary by this name.
@@ -70,18 +69,18 @@ class Teacher:
         self.fingerprint = {"name": str(folder), "read_as": self.quantization, "sha256": hashes}
         self._settings = [hashes, self.quantization, manifest["search"], self.directions.as_record()]
 
-    def open(self) -> BaseTranslator:
-        return open_model(str(self.folder), quantization=self.quantization)
+    def open(self) -> Translator:
+        return Translator.load(self.folder, engine="auto", quantization=self.quantization)
 
     def search_options(self, languages: Languages | None) -> dict[str, Any]:
         """The options that make `search` translate in that direction. Raises if the model lacks it."""
         own = self.directions
         if not languages:
-            if own.groups and not own.languages:
+            if own.has_choice and not own.languages:
                 option = argument("languages", "SRC", "TGT")
                 raise UserError(f"{self.folder} translates {own}. Say which the corpus is, with {option}.")
             return {}
-        if own.groups:
+        if own.has_choice:
             with suppress(UserError):
                 return asking_for(
                     (find_direction(languages, own) or own.choose(LanguageRequest(*languages))).languages

@@ -9,11 +9,10 @@ import numpy as np
 
 from keras_transformer.data.corpus import ParallelCorpus, check_corpus, direction_of
 from keras_transformer.data.encoded import EncodedCorpus
-from keras_transformer.engines.architecture import write_graphs
-from keras_transformer.engines.cpu.engine import OnnxEngine
+from keras_transformer.engines.cpu.engine import CpuEngine
+from keras_transformer.engines.cpu.onnx.builder import write_graphs
 from keras_transformer.errors import UserError, either
 from keras_transformer.evaluation.scores import CorpusScores, asking_for, bleu_metric, score, translate_all
-from keras_transformer.inference.base import BaseTranslator
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
@@ -49,7 +48,7 @@ class BleuCallback(keras.callbacks.Callback):
             raise UserError(f"The validation set {corpus.name} has no pairs.")
         directions = translator.bundle.directions
         chosen = direction_of(corpus, directions).languages
-        self._languages = chosen if directions.groups else corpus.languages or chosen
+        self._languages = chosen if directions.has_choice else corpus.languages or chosen
 
     def on_train_begin(self, logs: Any = None) -> None:
         trained = set(map(id, self.model.weights))
@@ -67,13 +66,13 @@ def validate(
 ) -> tuple[CorpusScores, list[str]]:
     """Translate and score `pairs` in that direction, with the model's present weights."""
     sources, references = zip(*pairs, strict=True)
-    asked = asking_for(languages if translator.bundle.directions.groups else None)
+    asked = asking_for(languages if translator.bundle.directions.has_choice else None)
     translations = translate_all(_quickest(translator), sources, "Validating", **asked)
     bleu = bleu_metric(languages[1] if languages else None, references)
     return score(translations, references, bleu), translations
 
 
-def _quickest(translator: Translator) -> BaseTranslator:
+def _quickest(translator: Translator) -> Translator:
     """The ONNX engine, unless the model has a user's own code or TensorFlow has a GPU."""
     model = translator.model
     if type(model) is not Transformer or model.attention_class is not MultiHeadAttention:
@@ -84,9 +83,7 @@ def _quickest(translator: Translator) -> BaseTranslator:
         if tf.config.list_logical_devices("GPU"):
             return translator
     info = translator.bundle.info
-    return BaseTranslator(
-        OnnxEngine(info, write_graphs(info, plain_weights(model), "float32")), info.directions
-    )
+    return Translator.from_engine(CpuEngine(info, write_graphs(info, plain_weights(model), "float32")))
 
 
 class DivergenceProbe:

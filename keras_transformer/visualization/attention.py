@@ -26,8 +26,8 @@ from matplotlib.offsetbox import HPacker, OffsetImage, PaddedBox, VPacker
 
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.results import Attention
-from keras_transformer.text.labels import END, START, code_point
-from keras_transformer.text.tokenizer import SPACE_MARK
+from keras_transformer.text.bpe import SPACE_MARK
+from keras_transformer.text.tokenizer import END, START, code_point
 
 PALETTE = colormaps["Blues"](np.arange(256), bytes=True)[:, :3]
 TICKS = (0, 0.05, 0.25, 0.5, 1)

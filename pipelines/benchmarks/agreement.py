@@ -12,7 +12,7 @@ import gzip
 from pathlib import Path
 
 from keras_transformer import Translator
-from keras_transformer.inference.served import stored_directions
+from keras_transformer.languages.directions import stored_directions
 
 LONGEST = 200
 

@@ -28,7 +28,7 @@ import sacrebleu
 from training import processor
 
 from keras_transformer import ParallelCorpus, Translator
-from keras_transformer.inference.served import stored_directions
+from keras_transformer.languages.directions import stored_directions
 
 Engine = Callable[[list[str], int], list[str]]  # texts and beam size to translations
 LONGEST = 256

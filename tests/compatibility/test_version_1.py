@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from keras_transformer import Client, Tokenizer, Translator
-from keras_transformer.evaluation.opening import open_model
+from keras_transformer.cli.startup import open_model
 from keras_transformer.server.app import Server
 from tests.compatibility.support import LORA, classify, outputs, resume, step_keras_file
 

@@ -8,7 +8,7 @@ from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
 from keras_transformer.languages.directions import Directions
 from keras_transformer.languages.tags import named_direction
-from keras_transformer.training.routes import find_routes
+from keras_transformer.training.corpus_languages import find_corpus_languages
 from tests.support import DATA, needs_data
 
 
@@ -29,7 +29,7 @@ def read(corpora):
 def trained(*files, parent=None):
     parent = Directions(parent)
     corpora = CorpusSelection(files=list(files)).open_for_training(parent)
-    routes = find_routes(corpora, [], False, parent)
+    routes = find_corpus_languages(corpora, [], False, parent)
     return routes and " ".join(map(":".join, routes.trained))
 
 

@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer import beam_search
-from keras_transformer.decoding.beam_search import IMPOSSIBLE, likeliest_children, search
+from keras_transformer.decoding.beam_search import likeliest_children, search
 from keras_transformer.decoding.constraints import select_with_terms
 from keras_transformer.errors import UserError
-from keras_transformer.inference.options import HORIZON
+from keras_transformer.inference.options import HORIZON, IMPOSSIBLE
 
 V, EOS, ROWS, CONTEXTS = 4, 1, 12, 97
 

@@ -14,10 +14,8 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataReque
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from keras_transformer import Client, Translator
-from keras_transformer.evaluation.opening import open_model
-from keras_transformer.inference.base import RunOptions
 from keras_transformer.server.app import Server
-from tests.decoding.support import LONG, SHORT, log_probs
+from tests.decoding.support import LONG, SHORT, log_probs, run_signature
 from tests.model.support import small_model
 from tests.server.support import connect
 from tests.support import command, lines
@@ -58,7 +56,7 @@ def way(request, trained, engines, servers):
         with Client(servers(engine).address, "ende") as client:
             yield client
     else:
-        yield engines(engine) if how == "engine" else open_model(str(trained / EXPORTS[engine]))
+        yield engines(engine) if how == "engine" else Translator.load(trained / EXPORTS[engine])
 
 
 @pytest.fixture(params=EXPORTS)
@@ -96,10 +94,10 @@ def test_a_row_does_not_depend_on_its_neighbours_or_their_options(way, trained):
             draw.choices([b"", b"the\tKatze", b"on\tHaus\nhas\tzehn"], k=len(texts)), object
         ),
     }
-    together = way.runner.run("beam_search", columns, RunOptions())
+    together = run_signature(way, "beam_search", columns)
     for row in range(len(texts)):
-        alone = way.runner.run(
-            "beam_search", {name: column[row : row + 1] for name, column in columns.items()}, RunOptions()
+        alone = run_signature(
+            way, "beam_search", {name: column[row : row + 1] for name, column in columns.items()}
         )
         for name in ("translations", "count", "truncated"):
             assert np.array_equal(alone[name][0], together[name][row])
@@ -346,8 +344,7 @@ def test_samples_follow_the_models_distribution(translator, on_engine, temperatu
         "seed": np.arange(count, dtype="int32"),
     }
     found = Counter(
-        text.decode()
-        for text in on_engine(one_piece).runner.run("sample", inputs, RunOptions())["translation"]
+        text.decode() for text in run_signature(on_engine(one_piece), "sample", inputs)["translation"]
     )
     assert all(wanted[text] > 0 for text in found)
     for text, share in wanted.most_common(5):
@@ -466,9 +463,7 @@ def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, 
         name: values[draw.choices(range(len(values)), k=len(texts))] for name, values in choices.items()
     }
     inputs["text"] = np.array([text.encode() for text in texts], object)
-    wanted, found = (
-        engines(name).runner.run("beam_search", inputs, RunOptions(n_best=3)) for name in EXPORTS
-    )
+    wanted, found = (run_signature(engines(name), "beam_search", inputs, n_best=3) for name in EXPORTS)
     assert found.keys() == wanted.keys()
     for name, values in wanted.items():
         assert found[name].dtype == values.dtype

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from keras_transformer.data.selection import read_glossary
 from keras_transformer.engines.tensorflow.text import find_terms
-from keras_transformer.text import glossary
+from keras_transformer.text.glossary import Glossary
 from tests.decoding.support import SHORT
 from tests.support import command
 
@@ -31,8 +31,10 @@ def test_which_terms_a_sentence_calls_for():
     )
     assert [[term.decode() for term in terms[owners == index]] for index in range(len(cases))] == list(wanted)
     for sentence, row, terms in cases:
-        found = glossary.find_terms(sentence, glossary.parse_glossary(glossaries[row]))
-        assert [one.target for one in found] == terms
+        found = Glossary(line.split("\t") for line in glossaries[row].split("\n") if "\t" in line).find(
+            sentence
+        )
+        assert [one.term.target for one in found] == terms
 
 
 def test_the_command_takes_a_termbase_as_it_was_saved(trained, tmp_path):
@@ -52,7 +54,10 @@ def test_a_glossary_file_says_how_it_was_read_and_is_never_overwritten(tmp_path,
         ("c.csv", "de,en\nKöter,dog\nKugel,ball\n", {"languages": ("en", "de")}),
     ]:
         (tmp_path / name).write_text(text, encoding="utf-8")
-        assert read_glossary(tmp_path / name, None, None, **options) == {"dog": "Köter", "ball": "Kugel"}
+        assert dict(read_glossary(tmp_path / name, None, None, **options).terms) == {
+            "dog": "Köter",
+            "ball": "Kugel",
+        }
         assert "The first is 'dog' -> 'Köter'" in capsys.readouterr().err
     flags = "--glossary", tmp_path / "c.csv", "-o", tmp_path / "c.csv"
     assert "is the glossary" in command("translate", "m", *flags, status=1).stderr

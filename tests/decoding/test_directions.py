@@ -11,7 +11,6 @@ import tensorflow as tf
 from keras_transformer import Translator
 from keras_transformer.engines.tensorflow.directions import GraphDirections
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.inference.base import RunOptions
 from keras_transformer.languages.directions import (
     Directions,
     Group,
@@ -21,7 +20,7 @@ from keras_transformer.languages.directions import (
     split_tag,
 )
 from tests.decoding.multilingual import SOURCE_PROMPTS, TARGET_PROMPTS, multilingual, with_directions
-from tests.decoding.support import SHORT
+from tests.decoding.support import SHORT, run_signature
 
 ENGINES = ("tensorflow", "onnx")
 OTHER = "We sold nine books."
@@ -209,7 +208,7 @@ def test_places_in_the_source_count_only_what_the_caller_wrote(model):
     inputs = {"text": np.array([f">>fr<< {SHORT}".encode()], object), "split": np.array([True])}
     inputs |= {name: np.array([b""], object) for name in ("target_prefix", "glossary")}
     inputs |= {name: np.array([-1], "int32") for name in ("beam_size", "max_length", "no_repeat_ngram")}
-    raw = model.runner.run("beam_search", {**inputs, "length_penalty": np.float32([-1])}, RunOptions())
+    raw = run_signature(model, "beam_search", {**inputs, "length_penalty": np.float32([-1])})
     assert raw["alignments"][0, :, 2].tolist() == [word.source_start + 7 for word in given.words]
 
 
@@ -228,9 +227,9 @@ def test_a_direction_that_the_model_lacks_is_refused_and_fails_no_other_row(mode
         ):
             model.translate(texts, **options)
     texts = np.array([f">>it<< {SHORT}".encode(), SHORT.encode(), b">>fr:de<<", b">>fr<< "], object)
-    found = model.runner.run("serving_default", {"text": texts}, RunOptions())
+    found = run_signature(model, "serving_default", {"text": texts})
     assert found["translation"].tolist() == [b"", model.translate([SHORT])[0].encode(), b"", b""]
-    scored = model.runner.run("score", {"text": texts, "target": texts}, RunOptions())
+    scored = run_signature(model, "score", {"text": texts, "target": texts})
     for outputs, name in (found, "score"), (scored, "log_probability"):
         assert outputs["truncated"].tolist() == (outputs[name] == -1e9).tolist() == [True, False, True, False]
 

@@ -7,7 +7,6 @@ import tensorflow as tf
 from keras_transformer import Translator
 from keras_transformer.artifacts import MODEL_FORMAT, read_manifest
 from keras_transformer.errors import UserError
-from keras_transformer.evaluation.opening import open_model
 from keras_transformer.evaluation.scores import check_cost
 from keras_transformer.inference.results import Translation
 from tests.decoding.allow_list import forbidden_ops
@@ -57,7 +56,7 @@ def test_with_all_recent_options_it_agrees_with_the_onnx_engine_on_ops_that_tf_s
     recent.save(tmp_path / "model")
     version, texts = recent.export(tmp_path / "export"), ["A dog.", "She has counted two birds.", "May 4"]
     assert forbidden_ops(version) == set()
-    engines = open_model(str(version)), Translator.load(tmp_path / "model", engine="onnx")
+    engines = Translator.load(version), Translator.load(tmp_path / "model", engine="onnx")
     for found, wanted in zip(*(one.search(texts, max_length=9) for one in engines), strict=True):
         assert (found.text, found.score) == (wanted.text, pytest.approx(wanted.score, abs=1e-4))
 
@@ -75,13 +74,15 @@ def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, t
     assert "on 100 lines" in log
     assert forbidden_ops(tmp_path / "1") == set()
     texts = lines(trained / "test.en")
-    pairs = list(zip(open_model(str(tmp_path / "1")).search(texts), translator.search(texts), strict=True))
+    pairs = list(zip(Translator.load(tmp_path / "1").search(texts), translator.search(texts), strict=True))
     assert sum(fast.text == exact.text for fast, exact in pairs) >= 95
     assert 1e-4 < max(abs(fast.score - exact.score) for fast, exact in pairs) < 0.2
 
     class Broken:
-        def search(self, texts, **options):
-            return [Translation("Nichts.", 0.0, False, ())] * len(texts)
+        directions, rules = translator.engine.directions, None
+
+        def translate(self, requests):
+            return [Translation("Nichts.", 0.0, False, ())] * len(requests)
 
     with pytest.raises(UserError, match="not written"):
-        check_cost(translator, Broken(), [(text, None) for text in texts], "de")
+        check_cost(translator.engine, Broken(), [(text, None) for text in texts], "de")

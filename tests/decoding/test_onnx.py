@@ -16,18 +16,16 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from keras_transformer import Translator
-from keras_transformer.engines.architecture import write_graphs
-from keras_transformer.engines.cpu.engine import OnnxEngine
-from keras_transformer.engines.cpu.onnx.activations import activate
-from keras_transformer.engines.cpu.onnx.builder import GraphBuilder
-from keras_transformer.engines.cpu.onnx.network import BLOCK, Cache, Network
+from keras_transformer.engines.architecture import BLOCK
+from keras_transformer.engines.cpu.engine import CpuEngine
+from keras_transformer.engines.cpu.onnx.builder import GraphBuilder, write_graphs
+from keras_transformer.engines.cpu.onnx.network import Cache, Network
 from keras_transformer.engines.cpu.search import likeliest
 from keras_transformer.engines.cpu.workers import Closed
 from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import ACTIVATIONS
-from keras_transformer.inference.base import RunOptions
 from keras_transformer.models.weights import plain_weights
-from tests.decoding.support import SHORT
+from tests.decoding.support import SHORT, run_signature
 from tests.model.support import RECENT, NearbyAttention, small_model
 from tests.support import ROOT, command, lines, python
 
@@ -83,7 +81,7 @@ def test_every_activation_equals_that_of_keras(name):
         GraphBuilder({}, quantized=False),
         np.random.default_rng(0).normal(0, 3, (2, 30, 8)).astype("float32"),
     )
-    graph.output("y", activate(graph, name, graph.input("x", "float32", *x.shape), 8), "B", "Q", "W")
+    graph.output("y", graph.activate(name, graph.input("x", "float32", *x.shape), 8), "B", "Q", "W")
     (found,) = onnxruntime.InferenceSession(graph.finish().model).run(None, {"x": x})
     np.testing.assert_allclose(found, keras.activations.get(name)(keras.ops.array(x)), atol=1e-5, rtol=1e-5)
 
@@ -192,10 +190,10 @@ def test_your_own_attention_falls_back_under_auto_and_is_refused_by_name(transla
         Translator.load(tmp_path, engine="onnx")
 
 
-def test_auto_samples_as_the_graph_does_and_saves_but_lends_no_model(trained, translator, tmp_path):
+def test_auto_samples_on_onnx_too_and_saves_but_lends_no_model(trained, tmp_path):
     auto, texts = Translator.load(trained / "model", engine="auto"), lines(trained / "test.en")[:20]
-    assert isinstance(auto.runner, OnnxEngine)
-    assert auto.sample(texts, temperature=2) == translator.sample(texts, temperature=2)
+    assert isinstance(auto.engine, CpuEngine)
+    assert auto.sample(texts, temperature=2) == Translator.load(trained / "onnx").sample(texts, temperature=2)
     auto.save(tmp_path)
     assert Translator.load(tmp_path, engine="onnx").translate(texts) == auto.translate(texts)
     with pytest.raises(UserError, match="engine='tensorflow'"):
@@ -209,10 +207,10 @@ def test_threads_may_share_it_and_a_deadline_or_closing_stops_it(trained, transl
     assert [text for part in parts for text in part] == translator.translate(texts)
     inputs = {"text": np.array([SHORT.encode()], object)}
     with pytest.raises(TimeoutError):
-        shared.runner.run("serving_default", inputs, RunOptions(timeout=0))
-    shared.runner.workers.close()
+        run_signature(shared, "serving_default", inputs, timeout=0)
+    shared.engine.pool.close()
     with pytest.raises(Closed):
-        shared.runner.run("serving_default", inputs, RunOptions())
+        run_signature(shared, "serving_default", inputs)
 
 
 def installed_by(requirements):

@@ -10,9 +10,9 @@ from keras_transformer import Tokenizer, Translator
 from keras_transformer.engines.tensorflow import stand_ins as in_graph
 from keras_transformer.errors import UserError
 from keras_transformer.inference.results import Translation
-from keras_transformer.inference.warnings import review
+from keras_transformer.inference.warnings import with_warnings
 from keras_transformer.text import stand_ins
-from keras_transformer.text.glossary import parse_glossary
+from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.protection import rules_for
 from tests.support import command
 
@@ -27,6 +27,10 @@ def rules():
         [PANGRAM, PANGRAM.upper(), "café", "그는 " + "".join(map(chr, range(0xAC00, 0xAC20)))]
     )
     return rules_for(tokenizer, tokenizer)
+
+
+def parse_glossary(lines):
+    return Glossary(line.split("\t") for line in lines.split("\n") if "\t" in line)
 
 
 def protect(text, rules, glossary=""):
@@ -152,7 +156,9 @@ def test_the_graph_takes_the_same_steps(rules):
 )
 def test_warnings_with_the_vocabulary_and_without(text, translation, warnings, rules):
     for known in rules, None:
-        found = review(text, Translation(translation, 0.0, False, ()), "house\tGebäude\n", known)
+        found = with_warnings(
+            Translation(translation, 0.0, False, ()), text, Glossary([("house", "Gebäude")]), known
+        )
         assert found.warnings == warnings
 
 

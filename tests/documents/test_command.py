@@ -23,29 +23,34 @@ app.command()(command.translate)
 
 
 class Shouter:
-    _directions = Directions(("en", "de"))
+    """An engine whose results are final: they are neither joined from parts nor checked for losses."""
+
+    directions = Directions(("en", "de"))
 
     def __init__(self):
-        self.settings = []
+        self.options = []
 
-    def sample(self, texts, **_languages):
-        return self.search(texts, n_best=1)
-
-    def search(self, texts, *, n_best, **settings):
-        assert len(texts) <= 512
-        self.settings.append(settings)
-        if "fail" in texts:
+    def translate(self, requests):
+        assert len(requests) <= 512
+        self.options.append(options := requests[0].options)
+        if "fail" in (texts := [request.text for request in requests]):
             raise UserError("The server went away.")
         return [
             Translation(
                 text.upper().replace("DROP X1", ""),
                 -1.0,
                 "endless" in text,
-                tuple(Hypothesis(text.upper() + "!" * rank, -1.0 - rank) for rank in range(n_best)),
+                tuple(Hypothesis(text.upper() + "!" * rank, -1.0 - rank) for rank in range(options.n_best)),
                 warnings=("number", "term") if "doubt" in text else (),
             )
             for text in texts
         ]
+
+
+def use_shouter(setattr, loaded):
+    setattr(command, "stored_directions", lambda folder: Shouter.directions)
+    setattr(command, "_local_engine", lambda *arguments: loaded.append(Shouter()) or loaded[-1])
+    setattr(command.translating, "translate", Shouter.translate)
 
 
 @pytest.fixture
@@ -56,7 +61,7 @@ def loaded():
 
 @pytest.fixture
 def run(monkeypatch, tmp_path, loaded):
-    monkeypatch.setattr(command, "_translator", lambda *arguments: loaded.append(Shouter()) or loaded[-1])
+    use_shouter(monkeypatch.setattr, loaded)
     monkeypatch.chdir(tmp_path)
     return lambda *arguments, stdin=None: CliRunner().invoke(
         app, ["m", *arguments], stdin, catch_exceptions=False
@@ -100,7 +105,7 @@ def test_each_warning_is_said_with_its_line_and_is_in_the_json(run):
 def test_protection_is_on_in_documents_unless_turned_off(run, loaded, flags, in_text, in_documents):
     run(*flags, stdin="a")
     run(*flags, stdin='{"a": "b"}')
-    assert [model.settings[0]["protect"] for model in loaded] == [in_text, in_documents]
+    assert [model.options[0].protect for model in loaded] == [in_text, in_documents]
 
 
 def test_sampling_translates_documents_and_takes_no_protection_flag(run):
@@ -159,7 +164,7 @@ def test_languages_that_the_model_does_not_tell_are_asked_for(run, monkeypatch):
     page = "<html lang=en><p>Go</p>"
     with pytest.raises(UserError, match="translates en to de only"):
         run("--languages", "en", "fr", stdin=page)
-    monkeypatch.setattr(Shouter, "_directions", Directions())
+    monkeypatch.setattr(Shouter, "directions", Directions())
     assert "--languages en de" in run(stdin=page).stderr
     told = run("--languages", "en", "de", stdin=page)
     assert (told.stdout, "warning" in told.stderr) == ("<html lang=de><p>GO</p>", False)
@@ -256,8 +261,8 @@ def test_bad_outputs(run, output, message):
 def test_each_piped_line_is_answered_before_the_next_is_sent():
     script = (
         "import faulthandler; faulthandler.dump_traceback_later(120, exit=True)\n"  # fail rather than hang
-        "from tests.documents.test_command import Shouter, app, command\n"
-        "command._translator = lambda *arguments: Shouter()\n"
+        "from tests.documents.test_command import app, use_shouter\n"
+        "use_shouter(setattr, [])\n"
         "app(['m'])"
     )
     with subprocess.Popen(

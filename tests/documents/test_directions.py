@@ -14,8 +14,9 @@ from docx.oxml import OxmlElement
 from docx.oxml.ns import qn
 from typer.testing import CliRunner
 
+from keras_transformer import Translator
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.inference.base import BaseTranslator
+from keras_transformer.inference.signatures import SignatureEngine
 from keras_transformer.languages.directions import Directions, TaskPrompt, groups_of
 from tests.documents.test_command import app, command, read, write
 
@@ -34,12 +35,12 @@ OFFERED = Directions(
 
 
 class Signer:
-    """A runner. It gives the text after the first tag, that tag's languages, and any glossary terms."""
+    """Its signatures give the text after the first tag, that tag's languages, and any glossary terms."""
 
     def __init__(self):
         self.texts = []
 
-    def run(self, signature, inputs, options):
+    def __call__(self, signature, inputs, options):
         texts = [text.decode() for text in inputs["text"]]
         self.texts += texts
         signed = []
@@ -62,12 +63,12 @@ class Signer:
 
 @pytest.fixture
 def model():
-    return BaseTranslator(Signer(), OFFERED)
+    return Translator.from_engine(SignatureEngine(Signer(), OFFERED))
 
 
 @pytest.fixture
 def run(monkeypatch, tmp_path, model):
-    monkeypatch.setattr(command, "_translator", lambda *arguments: model)
+    monkeypatch.setattr(command, "_local_engine", lambda *arguments: model.engine)
     monkeypatch.chdir(tmp_path)
     return lambda *arguments, stdin=None, catch=False: CliRunner().invoke(
         app, ["m", *arguments], stdin, catch_exceptions=catch
@@ -107,7 +108,7 @@ def test_a_direction_that_is_lacking_is_refused_before_any_work(run, model, flag
     write({"in/a.txt": "a"})
     with pytest.raises(UserError, match=r"does not translate .* It has: en to de, fr"):
         run("in", "-o", "out", *flags)
-    assert not model.runner.texts and not Path("out").exists()
+    assert not model.engine.run.texts and not Path("out").exists()
 
 
 def test_an_empty_flag_is_not_the_default(run):
@@ -119,7 +120,7 @@ def test_a_bad_tag_names_its_line(run, model):
     write({"a.txt": "a\n" * 600 + ">>ja<< b\n"})
     with pytest.raises(UserError, match=r"a\.txt, line 601: .*to ja. It has"):
         run("a.txt")
-    assert not model.runner.texts
+    assert not model.engine.run.texts
     piped = run(stdin="a\n>>ja<< b\nc\n", catch=True)
     assert (piped.stdout, "standard input, line 2" in str(piped.exception)) == ("A en de\n", True)
 
@@ -186,7 +187,7 @@ def test_a_document_chooses_its_direction(run, text, flags, expected):
 def test_a_document_is_never_put_into_the_wrong_language(run, model, text, flags, message):
     with pytest.raises(UserError, match=message):
         run(*flags, stdin=text)
-    assert not model.runner.texts
+    assert not model.engine.run.texts
 
 
 def test_a_page_may_be_overruled_with_a_warning(run):
@@ -248,14 +249,14 @@ def test_each_file_of_a_folder_chooses_for_itself(run):
 
 @pytest.mark.parametrize("default", [PAIRS[0], None])
 def test_what_looks_like_a_tag_inside_a_document_is_text(run, monkeypatch, default):
-    model = BaseTranslator(Signer(), Directions(default, groups=OFFERED.groups))
-    monkeypatch.setattr(command, "_translator", lambda *arguments: model)
+    model = Translator.from_engine(SignatureEngine(Signer(), Directions(default, groups=OFFERED.groups)))
+    monkeypatch.setattr(command, "_local_engine", lambda *arguments: model.engine)
     page = "<p>\ufeff&gt;&gt;fr&lt;&lt; go</p><p>&gt;&gt;fr&lt;&lt; on</p>"
     run(stdin=page)
     model.search([page], format="html")
     tag = ">>en:de<< " if default else ">><< "
-    assert any(">>fr<<" in text for text in model.runner.texts)
-    assert all(text.startswith(tag) for text in model.runner.texts if ">>" in text)
+    assert any(">>fr<<" in text for text in model.engine.run.texts)
+    assert all(text.startswith(tag) for text in model.engine.run.texts if ">>" in text)
 
 
 def test_strings_of_markup_each_have_their_direction(model):

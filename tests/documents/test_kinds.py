@@ -1,6 +1,8 @@
 """Telling documents apart, keeping how they were saved, and translating HTML and Markdown in strings."""
 
 import re
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -8,9 +10,12 @@ from keras_transformer.documents import file as documents
 from keras_transformer.documents.file import DocumentFile, check_output_kind, document_kind
 from keras_transformer.documents.translating import translate_document, translate_markup
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.inference import translating
+from keras_transformer.inference.options import SearchOptions
+from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import Hypothesis, Translation
-from keras_transformer.inference.rows import Wish
 from keras_transformer.languages.directions import Directions, LanguageRequest
+from keras_transformer.text.glossary import Glossary
 
 SRT = "1\n00:00:01,000 --> 00:00:02,000\nCafé\n"
 SAMPLES = {
@@ -35,16 +40,20 @@ def search(texts, align):
     ]
 
 
+def on_requests(search):
+    return lambda requests: search([one.text for one in requests], requests[0].options.align)
+
+
 def markup(texts, format, search, languages):
-    wishes = [Wish(text, LanguageRequest(), 0) for text in texts]
-    return translate_markup(
-        wishes, format, lambda texts, align, direction: search(texts, align), Directions(languages)
-    )
+    """The results of `search` count as they are, with no check for losses."""
+    engine, asked = SimpleNamespace(directions=Directions(languages)), [LanguageRequest()] * len(texts)
+    with mock.patch.object(translating, "translate", lambda _, requests: on_requests(search)(requests)):
+        return translate_markup(engine, texts, asked, format, SearchOptions(), Glossary())
 
 
 def translated(kind, data):
-    saved = DocumentFile.read(kind, [data], "doc")
-    return translate_document(saved, saved.open(), search)
+    file = DocumentFile.read(kind, [data], "doc")
+    return translate_document(file, file.open(), Request("", Directions().default), on_requests(search))
 
 
 @pytest.mark.parametrize(

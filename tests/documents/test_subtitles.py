@@ -227,7 +227,6 @@ def test_comments_and_names_may_look_like_times_and_stray_text_is_translated_or_
         ("WebVTT", "WEBVTT\n\n00:01.000 -> 00:02.000\nGo\n", "line 3: .* not a valid timing"),
         ("SRT", "Just words\n", "no subtitle timings"),
         ("WebVTT", "00:01.000 --> 00:02.000\nGo\n", "starts with the line WEBVTT"),
-        ("SRT", SRT.encode("cp1252"), "line 9: .*encoding"),
     ],
 )
 def test_refusals(kind, text, message):

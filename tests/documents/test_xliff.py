@@ -233,9 +233,8 @@ def test_files_as_they_are_saved(encoding, line_end):
         ),
         (one("<g>" * 100 + "</g>" * 100), "line 3: .* limit of 100 levels"),
         (one("<g>" * 5000 + "</g>" * 5000), "line 3: .* limit of 100 levels"),
-        (one("café").encode("cp1252"), "line 3: byte 0xE9"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_refusals(text, message):
     with pytest.raises(UserError, match=message):

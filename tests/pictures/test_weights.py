@@ -9,7 +9,7 @@ from PIL import Image
 from keras_transformer import Tokenizer, Transformer, TransformerConfig, Translator
 from keras_transformer.errors import UserError
 from keras_transformer.layers import MultiHeadAttention
-from keras_transformer.text.labels import labels
+from keras_transformer.text.tokenizer import labels
 from tests.pretrained import models
 from tests.support import command, python
 

@@ -170,7 +170,7 @@ def test_variants_that_would_translate_wrongly_are_refused(folder, family, file,
 
 def test_mt5_agrees(folder):
     theirs, reference = families.later_t5(folder, "MT5"), transformers.AutoTokenizer.from_pretrained(folder)
-    assert not imported(folder).directions.groups
+    assert not imported(folder).directions.has_choice
     assert_agrees(folder.parent / "ours", theirs, reference, plain_cases(reference, [("", "")] * 3))
 
 

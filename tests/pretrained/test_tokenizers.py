@@ -18,10 +18,9 @@ import transformers
 from keras_transformer import Tokenizer
 from keras_transformer.engines.tensorflow.tokenizer import in_graph
 from keras_transformer.errors import UserError
-from keras_transformer.text.byte_pairs import ALPHABET, BytePairTokenizer
-from keras_transformer.text.growth import with_marks
-from keras_transformer.text.labels import labels
-from keras_transformer.text.tokenizer import PublishedTokenizer
+from keras_transformer.text.bpe import ALPHABET
+from keras_transformer.text.tokenizer import BytePairTokenizer, PublishedTokenizer, labels
+from keras_transformer.training.vocabulary_extension import with_marks
 from tests.decoding.allow_list import ALLOWED
 from tests.pretrained.families import TEXTS, downloaded
 from tests.support import DATA, needs_data

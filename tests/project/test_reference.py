@@ -46,15 +46,16 @@ INTERNAL = {
     "Transformer.output_embedding",
     "Transformer.output_table",
     "Transformer.skipped_updates",
-    "TransformerConfig.as_stored",
     "TransformerConfig.head_widths",
     "TransformerConfig.layer_options",
     "TransformerConfig.masks_pad",
     "TransformerConfig.most_pieces",
     "TransformerConfig.output_size",
     "TransformerConfig.position_limit",
+    "Translator.bundle",
+    "Translator.engine",
     "Translator.from_bundle",
-    "Translator.runner",
+    "Translator.from_engine",
 }
 
 

@@ -23,7 +23,7 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
-from keras_transformer.inference.options import INPUT_TYPES, SIGNATURES
+from keras_transformer.inference.signatures import INPUT_TYPES, SIGNATURES
 from tests.support import environment
 
 # With these, the protocol tests call a server that has the models of `python -m tests.server.support FOLDER`.

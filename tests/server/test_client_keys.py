@@ -6,8 +6,8 @@ import pytest
 from grpc import StatusCode
 
 from keras_transformer import Client
+from keras_transformer.cli.startup import open_model, open_served
 from keras_transformer.errors import UserError
-from keras_transformer.evaluation.opening import open_model, open_served
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.keys import Keys
 from tests.server import relay as relays
@@ -76,11 +76,10 @@ def test_a_key_that_cannot_be_sent_is_refused_and_not_shown(dead_address):
 
 def test_a_served_model_is_opened_with_the_environment_s_key(guarded, monkeypatch):
     monkeypatch.setenv(VARIABLE, KEY)
-    with open_model(f"{guarded}/ende") as client:
-        assert client.translate(["a"]) == ["A!"]
+    assert open_model(f"{guarded}/ende").translate(["a"]) == ["A!"]
     monkeypatch.setenv(VARIABLE, "")
-    with open_served(guarded, "ende") as client, pytest.raises(UserError, match="needs an API key"):
-        client.translate(["a"])
+    with pytest.raises(UserError, match="needs an API key"):
+        open_served(guarded, "ende").translate(["a"])
 
 
 def test_the_command_takes_the_flag_before_the_environment(guarded):

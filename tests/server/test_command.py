@@ -17,7 +17,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from keras_transformer.cli.main import app, main
-from keras_transformer.errors import Caller, UserError
+from keras_transformer.errors import Audience, UserError
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.config import Batching
 from tests.server.support import PATIENCE, connect, fails_with, request, wait_until, write_warmup
@@ -31,7 +31,7 @@ def refusal(monkeypatch, capsys):
     """What `serve` prints as it refuses these flags."""
 
     # `main` changes these two for the whole process, and later tests must find them as they were.
-    monkeypatch.setattr(Caller, "on_command_line", False)
+    monkeypatch.setattr(Audience, "on_command_line", False)
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
 
     def refusal(*flags):

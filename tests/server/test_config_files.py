@@ -235,7 +235,6 @@ def test_monitoring(file):
         (read_batching, "max_batch_size: 32", r"line 1.*like this: max_batch_size \{ value: 32 \}"),
         (read_batching, "num_batch_threads { value: 0 }", "num_batch_threads is 0"),
         (read_batching, "max_batch_size { value: 8 } allowed_batch_sizes: 4", "must equal"),
-        (read_batching, "# süd".encode("cp1252"), "UTF-8"),
         (read_batching, " " * (2**20 + 1), "limit of 1,048,576 bytes"),
         (read_metrics_path, 'prometheus_config { enable: true path: "/v1/models" }', "outside /v1/"),
         (read_credentials, 'server_key: "server.key" server_cert: "server.crt"', "contents, not its name"),

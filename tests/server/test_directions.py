@@ -9,12 +9,12 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 from keras_transformer import Client, Translator
+from keras_transformer.client import api
 from keras_transformer.errors import UserError
 from keras_transformer.export import saved_model
-from keras_transformer.inference import served
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.config import Batching
-from keras_transformer.visualization.attention_page import attention_page
+from keras_transformer.visualization.attention import attention_page
 from tests.decoding.multilingual import SOURCE_PROMPTS, TARGET_PROMPTS, multilingual
 from tests.server.plain_http import BASE, answer
 from tests.server.relay import relay_to
@@ -73,7 +73,7 @@ def test_clients_with_different_directions_share_batches_and_a_bad_tag_fails_no_
 
 
 def test_plain_calls_ask_nothing_and_others_ask_once(server, monkeypatch):
-    monkeypatch.setattr(served, "_TRUSTED_SECONDS", PATIENCE)
+    monkeypatch.setattr(api, "_TRUSTED_SECONDS", PATIENCE)
     with relay_to(server) as relay, Client(relay.address, "ende") as client:
         for language in (None, None, "fr", "de"):
             client.search([TEXT], target_language=language)
@@ -139,7 +139,7 @@ def test_any_other_model_has_none(start):
 def test_a_new_version_never_gets_by_with_the_old_one_s_directions(
     trained, several, local, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(served, "_TRUSTED_SECONDS", PATIENCE)
+    monkeypatch.setattr(api, "_TRUSTED_SECONDS", PATIENCE)
     single = Translator.load(trained / "onnx")
     publish(trained / "onnx/1", tmp_path, 1)
     with ExitStack() as stack:

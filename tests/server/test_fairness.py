@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_transformer.inference.base import RunOptions
-from keras_transformer.inference.options import INPUT_TYPES, SIGNATURES, UNSET
+from keras_transformer.inference.requests import RunOptions
+from keras_transformer.inference.signatures import INPUT_TYPES, SIGNATURES, UNSET
 from keras_transformer.server.app import Server
 from keras_transformer.server.core import costs, servable
 from keras_transformer.server.core.config import Batching, Limits

@@ -10,9 +10,9 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from keras_transformer import Translator
 from keras_transformer.export import saved_model
-from keras_transformer.inference.base import RunOptions
-from keras_transformer.inference.options import SIGNATURES
+from keras_transformer.inference.signatures import SIGNATURES
 from tests.bert.support import SECONDS, TEXTS, small_bert
+from tests.decoding.support import run_signature
 from tests.server.image import VERSION, WHEELS
 from tests.server.translations import assert_same, columns
 from tests.support import python, unavailable
@@ -50,7 +50,7 @@ def run_under_image(tmp_path):
 
 def assert_equal_to_python(answers, translator, **tolerance):
     for found, (signature, inputs) in zip(answers, TRANSLATIONS, strict=True):
-        assert_same(found, translator.runner.run(signature, inputs, RunOptions()), **tolerance)
+        assert_same(found, run_signature(translator, signature, inputs), **tolerance)
 
 
 def test_a_trained_model(run_under_image, trained, translator):
@@ -72,7 +72,10 @@ def test_a_fast_export_in_bfloat16_with_a_shortlist(
     monkeypatch.setattr(saved_model, "LEAST_PIECES", 0)  # this vocabulary is too small to get a shortlist
     fast = []
     version = saved_model.export_saved_model(
-        translator.bundle, tmp_path / "fast", lambda _exact, model: fast.append(model), "bfloat16"
+        translator.bundle,
+        tmp_path / "fast",
+        lambda _exact, model: fast.append(Translator.from_engine(model)),
+        "bfloat16",
     )
     assert "shortlist" in capsys.readouterr().err
     assert_equal_to_python(run_under_image(version, TRANSLATIONS), *fast, tolerance=0.02)

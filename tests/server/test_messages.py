@@ -9,7 +9,7 @@ from tensorflow_serving.apis import get_model_metadata_pb2 as metadata_pb2
 from tensorflow_serving.apis import predict_pb2
 
 from keras_transformer.errors import UserError
-from keras_transformer.inference.options import INPUT_TYPES
+from keras_transformer.inference.signatures import INPUT_TYPES
 from keras_transformer.protocol import messages
 from tests.server.descriptors import PATH, stock_descriptors
 

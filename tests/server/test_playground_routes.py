@@ -6,8 +6,9 @@ from keras_transformer import Client, Translator
 from keras_transformer.inference.results import Hypothesis, Translation, Word
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.keys import Keys
-from keras_transformer.server.playground.sentences import Term, TypedGlossary, describe
-from keras_transformer.text.splitting import word_spans
+from keras_transformer.server.playground.sentences import describe, read_typed_glossary
+from keras_transformer.text.glossary import Term
+from keras_transformer.text.sentences import word_spans
 from tests.server.plain_http import answer, fetch, refusal
 from tests.server.support import PATIENCE
 from tests.support import command
@@ -33,13 +34,13 @@ def unsure_of(text, warnings=()):
 @pytest.mark.parametrize("separator", ["=>", "->", "→", "\t", "=", "-->"])
 @pytest.mark.parametrize("space", ["", " ", "\t"])
 def test_each_separator_is_read(separator, space):
-    glossary = TypedGlossary(f"\n old  house{space}{separator}{space}Gebäude \r\n")
-    assert (glossary.terms, glossary.notes) == ([("old house", "Gebäude")], [])
+    glossary, notes = read_typed_glossary(f"\n old  house{space}{separator}{space}Gebäude \r\n")
+    assert (list(glossary.terms), notes) == ([("old house", "Gebäude")], [])
 
 
 @pytest.mark.parametrize("line", ["a=b => c", "a=b = c", "a=b\tc"])
 def test_a_term_may_hold_a_separator(line):
-    assert TypedGlossary(line).terms == [("a=b", "c")]
+    assert list(read_typed_glossary(line)[0].terms) == [("a=b", "c")]
 
 
 @pytest.mark.parametrize(
@@ -47,9 +48,9 @@ def test_a_term_may_hold_a_separator(line):
     ["house", "house -", "house =", "house =>", "house=>", "=> Haus", "a=b =", "a = b = c", "dog = Köter"],
 )
 def test_an_unfinished_or_repeated_line_is_left_out(line):
-    glossary = TypedGlossary(f"dog = Hund\n\n{line}")
-    assert glossary.terms == [("dog", "Hund")]
-    assert [note[:18] for note in glossary.notes] == ["Line 3 is left out"]
+    glossary, notes = read_typed_glossary(f"dog = Hund\n\n{line}")
+    assert list(glossary.terms) == [("dog", "Hund")]
+    assert [note[:18] for note in notes] == ["Line 3 is left out"]
 
 
 def test_neither_terms_nor_punctuation_are_doubtful():

@@ -10,9 +10,9 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer import Client
-from keras_transformer.inference.base import RunOptions
-from keras_transformer.inference.options import SIGNATURES
+from keras_transformer.inference.signatures import SIGNATURES
 from keras_transformer.server.core.config import read_batching, read_metrics_path
+from tests.decoding.support import run_signature
 from tests.server.image import FLAGS, SERVING
 from tests.server.plain_http import BASE, answer, fetch
 from tests.server.support import OTHER_REST, OTHER_SERVER, PATIENCE, connect, fails_with, request, serving
@@ -58,7 +58,7 @@ def over_rest(server, signature, inputs):
 @pytest.mark.parametrize("signature", SIGNATURES)
 def test_each_signature_equals_python_over_both_protocols(server, stubs, translator, signature):
     inputs = columns(SIGNATURES[signature])
-    wanted = translator.runner.run(signature, inputs, RunOptions())
+    wanted = run_signature(translator, signature, inputs)
     assert_same(over_grpc(stubs, signature, inputs), wanted)
     assert_same(over_rest(server, signature, inputs), wanted)
 

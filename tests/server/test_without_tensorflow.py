@@ -7,7 +7,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from tensorflow_serving.apis.get_model_metadata_pb2 import SignatureDefMap
 
-from keras_transformer.inference.options import SIGNATURES
+from keras_transformer.inference.signatures import SIGNATURES
 from tests.server.plain_http import BASE, answer, fetch
 from tests.server.support import connect, publish, serving, wait_until
 from tests.support import python

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_transformer.inference.options import INPUT_TYPES
+from keras_transformer.inference.signatures import INPUT_TYPES
 
 _ROWS = {
     "text": ["She has counted two birds.", "We sold nine books on May 4. He has ten cats.", "", "Süd 🦘 ½"],

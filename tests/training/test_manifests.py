@@ -10,7 +10,7 @@ import safetensors.numpy
 from keras_transformer import Bert, Transformer, Translator
 from keras_transformer.cli.main import app
 from keras_transformer.errors import UserError
-from keras_transformer.models.shapes import weight_shapes
+from keras_transformer.models.stored import weight_shapes
 from keras_transformer.models.weights import named_weights
 from tests.bert.support import PIECES
 from tests.model.support import small_model

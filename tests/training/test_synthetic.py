@@ -11,11 +11,11 @@ import sacrebleu
 import keras_transformer
 from keras_transformer import ParallelCorpus, Translator
 from keras_transformer.cli.main import app
-from keras_transformer.data.corpus import offering
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.results import Translation
+from keras_transformer.languages.choosing import offering
 from keras_transformer.training import synthetic_pairs
 from keras_transformer.training.corpus_languages import CorpusLanguages
 from keras_transformer.training.inputs import Inputs, Role

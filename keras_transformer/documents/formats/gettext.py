@@ -7,9 +7,8 @@ from itertools import islice
 
 from babel.messages.plurals import PLURALS
 
-from keras_transformer.documents.formats.po_messages import Source, accelerator_markers
-from keras_transformer.documents.formats.wrapping import visible
-from keras_transformer.documents.segments import DeclaredLanguages, Marked, Segment
+from keras_transformer.documents.formats.po_messages import Msgid, accelerator_markers
+from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, Segment, visible
 from keras_transformer.errors import UserError
 from keras_transformer.files.gettext import Entry, Plurals, read_entries, statement
 from keras_transformer.languages.tags import Languages, compatible, normal_tag, primary
@@ -18,7 +17,7 @@ _NO_LANGUAGE = ("", "C", "LANGUAGE", "LL", "ll", "ll_CC", "xx", "xx_XX")  # what
 _OTHER_CHARSET = re.compile(r"(?<=charset=)(?!utf-8)[\w-]+", re.IGNORECASE)
 
 
-class PoDocument:
+class PoDocument(Document):
     """A catalogue to translate. Empty entries are filled in and marked fuzzy; no other line changes.
 
     An entry with a plural, or with ICU branches, has several segments, and is filled only if all are done.
@@ -31,22 +30,20 @@ class PoDocument:
         self._plurals = Plurals.declared(header)
         markers = accelerator_markers(source for entry in self._entries for source in entry.sources)
         self.skipped: list[tuple[int, str]] = []
-        self._empty: list[tuple[Entry, list[Source]]] = []
+        self._empty: list[tuple[Entry, list[Msgid]]] = []
         for entry in self._entries:
             if entry.sources and not any(entry.targets):
                 try:
-                    self._empty.append((entry, [Source(source, markers) for source in entry.sources]))
+                    self._empty.append((entry, [Msgid(source, markers) for source in entry.sources]))
                 except ValueError as problem:
                     self.skipped.append((entry.line, f"it is not a valid ICU message: {problem}"))
         self._messages = [
             (entry, message) for entry, sources in self._empty for one in sources for message in one.messages
         ]
-        self.segments: Sequence[Segment] = [
-            Segment(entry.line, message.content) for entry, message in self._messages
-        ]
+        self.segments = [Segment(entry.line, message.content) for entry, message in self._messages]
 
-    @staticmethod
-    def stated(text: str, name: object) -> DeclaredLanguages:
+    @classmethod
+    def stated(cls, text: str, name: object) -> DeclaredLanguages:
         header = next((entry.header for entry in read_entries(text.split("\n"), name) if entry.header), {})
         return DeclaredLanguages(_language(header, "x-source-language"), _language(header, "language"))
 
@@ -84,7 +81,7 @@ class PoDocument:
                 for source in sources
             ]
             if list(map(len, own)) == [len(source.messages) for source in sources]:
-                filled[entry.line] = list(map(Source.render, sources, own))
+                filled[entry.line] = list(map(Msgid.render, sources, own))
         lines = []
         for entry in self._entries:
             if entry.header is not None:  # the output is UTF-8, whatever the input was

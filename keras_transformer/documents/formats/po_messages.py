@@ -253,6 +253,3 @@ def _with_accelerator(parts: Sequence[Inline], accelerator: str) -> list[Inline]
     *_, index, offset = min(places)
     text = str(parts[index])
     return [*parts[:index], text[:offset] + marker + text[offset:], *parts[index + 1 :]]
-
-
-Source = Msgid  # FORWARDER

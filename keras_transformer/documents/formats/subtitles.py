@@ -47,19 +47,20 @@ _SPACE = re.compile(r"[ \0\t-\r\x1c-\x1e\x85\u2028\u2029]+")
 _TAG_START = re.compile(r"<[A-Za-z/]|\{\\")
 
 
-class SubtitleDocument(Document):
+class SrtDocument(Document):
     """A subtitle file. A segment is one speaker's lines in one cue, or in several if a sentence runs on.
 
     An Anchor stands at each boundary between two cues.
     """
 
-    def __init__(self, text: str, name: object, languages: Languages | None, webvtt: bool) -> None:
+    _webvtt = False
+
+    def __init__(self, text: str, name: object, languages: Languages | None) -> None:
         self._lines = text.split("\n")
-        cues, strays = _find_cues(self._lines, name, webvtt)
+        cues, strays = _find_cues(self._lines, name, self._webvtt)
         self.skipped = [(index + 1, "it is in no cue, since it has no timing above it") for index in strays]
         self._marks = MarkTable()
         self._groups = list(group_by_sentence(read_turns(self._lines, cues, self._marks), self._marks))
-        self._webvtt = webvtt
         self.segments = [Segment(group[0].lines[0] + 1, self._content(group)) for group in self._groups]
 
     def fits(self, index: int, translation: Marked) -> bool:
@@ -108,6 +109,12 @@ class SubtitleDocument(Document):
         """Some SRT files are written with entities. In the others, a player would show them as they are."""
         lines = (self._lines[index] for turn in group for index in turn.lines)
         return partial(html.escape, quote=False) if self._webvtt or any(map(ENTITY.search, lines)) else str
+
+
+class WebVttDocument(SrtDocument):
+    """WebVTT is SRT with a header, escapes and blocks that are no cues."""
+
+    _webvtt = True
 
 
 def _tidied(parts: Sequence[Inline]) -> Marked:
@@ -183,6 +190,3 @@ def _is_cue_name(text: str, following: str, after_blank: bool, webvtt: bool) -> 
 
 def _seconds(hours: str | None, minutes: str, seconds: str, fraction: str | None) -> float:
     return int(hours or 0) * 3600 + int(minutes) * 60 + float(f"{seconds}.{fraction or 0}")
-
-
-Subtitles = SubtitleDocument  # FORWARDER

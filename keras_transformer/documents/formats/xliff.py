@@ -22,7 +22,6 @@ from keras_transformer.documents.segments import (
     DeclaredLanguages,
     Document,
     Marked,
-    NeedsLanguage,
     Segment,
     has_letters,
 )
@@ -132,7 +131,7 @@ class _ParsedFile:
         for file in root.iterchildren(self._ns + "file"):
             self._read_file(file)
         if self._is_2 and self.untranslated and not (root.get("trgLang") or language):
-            raise NeedsLanguage(
+            raise UserError(
                 f"{name} has no trgLang, which its targets need, and the model's languages are not known. "
                 'Add one, such as trgLang="de", to <xliff>, or give --languages.'
             )

@@ -1,4 +1,4 @@
-"""The fast engine: the model on ONNX Runtime, and the search in NumPy. It needs neither Keras nor TensorFlow.
+"""The fast engine: text and the search in Python, over a network on ONNX Runtime. It needs no TensorFlow.
 
 It behaves as the TensorFlow graph does, which is the reference. To read it, start at engine.py.
 """

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_transformer.engines.architecture import BLOCK
 from keras_transformer.engines.cpu.constraints import Constraints, TokenFilter, select_with_terms
-from keras_transformer.engines.cpu.onnx.network import BLOCK, Cache
+from keras_transformer.engines.cpu.onnx.network import Cache
 from keras_transformer.inference.options import HORIZON, IMPOSSIBLE
 
 
@@ -19,24 +20,24 @@ class Finished(NamedTuple):
 
     score: float
     ids: list[int]
-    cut: bool  # whether the length limit ended it, against the model's choice
+    cut: bool  # Whether the length limit ended it, against the model's choice.
 
 
 @dataclass
-class Task:
+class SentenceSearch:
     """One sentence to translate, and what the search has found for it."""
 
     source: list[int]
-    starts: list[int]  # what the decoder reads before it writes: the start mark, and any target's mark
+    starts: list[int]  # The decoder reads these before it writes: the start mark, and any target's mark.
     beam_size: int
     n_best: int
     max_length: int
     alpha: float
-    penalty_length_cap: int  # past this length, the length penalty favours no further tokens
+    penalty_length_cap: int  # Past this length, the length penalty favours no further tokens.
     constraints: Constraints | None
-    terms: list[list[int]]  # that the translation must hold
-    finished: list[Finished] = field(default_factory=list)  # the K best, best first
-    score_ceiling: float = np.inf  # only lower scores may still join those
+    terms: list[list[int]]  # The translation must hold these.
+    finished: list[Finished] = field(default_factory=list)  # The K best, best first.
+    score_ceiling: float = np.inf  # Only lower scores may still join those.
     done: bool = False
 
     def penalty(self, length: int) -> float:
@@ -58,49 +59,53 @@ class Task:
         self.done = self.done or settled >= self.n_best or length >= self.max_length
 
 
-def search(cache: Cache, tasks: list[Task], tokens: TokenFilter, check: Callable[[], None]) -> None:
-    """Fill in each task's `finished`. The tasks have one beam size, and all have terms or none has.
+def search(
+    cache: Cache, sentences: list[SentenceSearch], tokens: TokenFilter, check: Callable[[], None]
+) -> None:
+    """Fill in each sentence's `finished`. They share a beam size, and all have terms or none has.
 
     `check` is called before each step, and stops the search by raising.
     """
-    beam_size, constrained = tasks[0].beam_size, any(task.constraints for task in tasks)
-    history = np.zeros((len(tasks), 1, 0), "int64")  # [B, K, t], without the start mark
-    so_far = np.zeros((len(tasks), 1), "float32")
-    *earlier, newest = np.array([task.starts for task in tasks]).T[:, :, None]
+    beam_size, constrained = sentences[0].beam_size, any(sentence.constraints for sentence in sentences)
+    history = np.zeros((len(sentences), 1, 0), "int64")  # [B, K, t], without the start mark
+    so_far = np.zeros((len(sentences), 1), "float32")
+    *earlier, newest = np.array([sentence.starts for sentence in sentences]).T[:, :, None]
     for ids in earlier:
         cache.step(ids)
-    while tasks:
+    while sentences:
         check()
         batch, width, length = history.shape
         log_probs = cache.step(newest)
         endings = so_far + log_probs[:, :, tokens.eos_id]
-        tokens.apply(history, log_probs, endings, [task.max_length for task in tasks])
-        free: Any = True  # whether the constraints let a row end
+        tokens.apply(history, log_probs, endings, [sentence.max_length for sentence in sentences])
+        free: Any = True  # Whether the constraints let a row end.
         if constrained:
-            rows_of = zip(tasks, history, log_probs, endings - so_far, strict=True)
+            rows_of = zip(sentences, history, log_probs, endings - so_far, strict=True)
             free = np.array(
-                [[not task.constraints or task.constraints.apply(*own)] for task, *own in rows_of]
+                [[not sentence.constraints or sentence.constraints.apply(*own)] for sentence, *own in rows_of]
             )
 
-        if tasks[0].terms:
-            best, parents, newest, may_end = _select_with_terms(tasks, history, so_far, log_probs, endings)
+        if sentences[0].terms:
+            best, parents, newest, may_end = _select_with_terms(
+                sentences, history, so_far, log_probs, endings
+            )
         else:
             best, parents, newest = likeliest(so_far, log_probs, beam_size)
             may_end = endings >= best[:, -1:]
 
         # Hypotheses that end here compete with those that finished earlier.
-        for row, (task, ends) in enumerate(zip(tasks, (may_end & free).tolist(), strict=True)):
-            if length >= task.max_length:
+        for row, (sentence, ends) in enumerate(zip(sentences, (may_end & free).tolist(), strict=True)):
+            if length >= sentence.max_length:
                 prefers_end = endings[row] >= so_far[row] + log_probs[row].max(axis=1)
                 for k in range(width):
-                    task.finish(
+                    sentence.finish(
                         history[row, k].tolist(), float(endings[row, k]), not (ends[k] and prefers_end[k])
                     )
             elif any(ends):
                 for k in np.flatnonzero(ends).tolist():
-                    task.finish(history[row, k].tolist(), float(endings[row, k]), cut=False)
-            if task.finished or length >= task.max_length:
-                task.settle(length, float(best[row, 0]))
+                    sentence.finish(history[row, k].tolist(), float(endings[row, k]), cut=False)
+            if sentence.finished or length >= sentence.max_length:
+                sentence.settle(length, float(best[row, 0]))
 
         # The others grow by a token.
         parents = parents + np.arange(0, batch * width, width)[:, None]
@@ -109,15 +114,11 @@ def search(cache: Cache, tasks: list[Task], tokens: TokenFilter, check: Callable
         )
         so_far, rows = best, None
         # Removing rows copies the whole cache, so wait until 1/8 of the batch is done.
-        if 8 * sum(task.done for task in tasks) >= batch:
-            rows = np.flatnonzero([not task.done for task in tasks])
-            tasks, history, so_far, newest = (
-                [tasks[row] for row in rows],
-                history[rows],
-                best[rows],
-                newest[rows],
-            )
-        if tasks:
+        if 8 * sum(sentence.done for sentence in sentences) >= batch:
+            rows = np.flatnonzero([not sentence.done for sentence in sentences])
+            sentences = [sentences[row] for row in rows]
+            history, so_far, newest = history[rows], best[rows], newest[rows]
+        if sentences:
             cache.reorder(parents, rows)
 
 
@@ -143,16 +144,20 @@ def likeliest(so_far: np.ndarray, log_probs: np.ndarray, count: int) -> tuple[np
 
 
 def _select_with_terms(
-    tasks: list[Task], history: np.ndarray, so_far: np.ndarray, log_probs: np.ndarray, endings: np.ndarray
+    sentences: list[SentenceSearch],
+    history: np.ndarray,
+    so_far: np.ndarray,
+    log_probs: np.ndarray,
+    endings: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
     """Like `likeliest`, and which hypotheses hold all their terms. Changes the `endings` of the others."""
     found = []
-    for row, task in enumerate(tasks):
+    for row, sentence in enumerate(sentences):
         # Each hypothesis as a row of its own, to get its own likeliest tokens.
-        _, _, ids = likeliest(so_far[row, :, None], log_probs[row, :, None], task.beam_size)
-        *beam, complete = select_with_terms(history[row], so_far[row], log_probs[row], ids, task.terms)
+        _, _, ids = likeliest(so_far[row, :, None], log_probs[row, :, None], sentence.beam_size)
+        *beam, complete = select_with_terms(history[row], so_far[row], log_probs[row], ids, sentence.terms)
         # The length limit ends every hypothesis, but one that lacks a term counts only if there is no other.
-        if task.finished or np.any(complete & (endings[row] > IMPOSSIBLE / 2)):
+        if sentence.finished or np.any(complete & (endings[row] > IMPOSSIBLE / 2)):
             endings[row, ~complete] = IMPOSSIBLE
         found.append((*beam, complete))
     return tuple(np.stack(part) for part in zip(*found, strict=True))

@@ -1,26 +1,31 @@
-"""A sentence and its options to a task for the search, and what the search found to texts."""
+"""From a sentence and its request to what the search needs, and from what it found to texts and words."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from itertools import accumulate
 
+import numpy as np
+
+from keras_transformer.engines.architecture import BLOCK
 from keras_transformer.engines.cpu.constraints import Constraints, Prefix, Sampling, Strictness, TokenFilter
-from keras_transformer.engines.cpu.onnx.network import BLOCK
-from keras_transformer.engines.cpu.search import Task
-from keras_transformer.engines.limits import target_limit
+from keras_transformer.engines.cpu.search import SentenceSearch
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
+    LEAST_TEMPERATURE,
     MAX_BEAM_SIZE,
     MAX_SOURCE_PIECES,
     MAX_TERM_PIECES,
     MAX_TERMS,
+    SamplingOptions,
+    SearchDefaults,
     natural_length,
+    target_limit,
 )
-from keras_transformer.inference.results import Hypothesis
+from keras_transformer.inference.requests import Request
+from keras_transformer.inference.results import Hypothesis, Word
 from keras_transformer.languages.directions import NO_PROMPT, Direction, TaskPrompt
 from keras_transformer.models.stored import ModelInfo
-from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.protection import (
     HAS_UNKNOWN_SIGN,
     UNKNOWN,
@@ -30,30 +35,9 @@ from keras_transformer.text.protection import (
     stand_in_ids,
     suffix_ids,
 )
-from keras_transformer.text.sentences import SPACE, UNSPACED
-from keras_transformer.text.splitting import matches, one_line
-from keras_transformer.text.stand_ins import Protected, protect
+from keras_transformer.text.sentences import SPACE, UNSPACED, matches, one_line, word_spans
+from keras_transformer.text.stand_ins import Protected, model_words, protect
 from keras_transformer.text.tokenizer import Tokenizer
-
-
-class RowOptions(NamedTuple):
-    """One row of a signature's inputs, within range."""
-
-    beam_size: int
-    n_best: int
-    length_penalty: float
-    max_length: int  # 0 stands for the paper's limit
-    no_repeat_ngram: int
-    temperature: float  # 0 is off
-    top_k: int
-    top_p: float
-    seed: int
-    split: bool
-    protect: bool
-    direction: Direction
-    text: str  # without its tag
-    target_prefix: str
-    glossary: str
 
 
 class TextEncoder:
@@ -76,6 +60,7 @@ class Searcher:
     """What engines/tensorflow/searcher.py does, for one sentence at a time."""
 
     def __init__(self, info: ModelInfo) -> None:
+        self.defaults = SearchDefaults(**info.search)
         self.source = TextEncoder(info.tokenizer, info.config.most_pieces(MAX_SOURCE_PIECES))
         self.target = TextEncoder(info.target_tokenizer, target_limit(info))
         self.rules, self._bos_id = rules_for(info.tokenizer, info.target_tokenizer), info.config.bos_id
@@ -83,63 +68,65 @@ class Searcher:
         self._pieces, self._never_written = tokenizer.pieces, tokenizer.never_written(size)
         self.tokens = TokenFilter(tokenizer.never_chosen(size), tokenizer.blank(size), info.config.eos_id)
 
-    def protect(self, sentence: str, options: RowOptions, glossary: Glossary) -> Protected:
-        rules = self.rules if options.protect and one_line(sentence) else None
-        english = is_english(options.direction.source)
-        return protect(sentence, rules, glossary, self.rules.writable, not options.target_prefix, english)
+    def protects(self, request: Request) -> bool:
+        asked = request.options.protect
+        return self.defaults.protects(request.direction.languages) if asked is None else asked
 
-    def task(self, sentence: Protected, options: RowOptions, strict: bool = False) -> tuple[Task, bool]:
-        """Also says whether some of the sentence, its prefix or its terms had to be left out.
+    def protect(self, sentence: str, request: Request) -> Protected:
+        rules = self.rules if self.protects(request) and one_line(sentence) else None
+        recase, english = not request.target_prefix, is_english(request.direction.source)
+        return protect(sentence, rules, request.glossary, self.rules.writable, recase, english)
 
-        A `strict` search must place the stand-ins, and may not write the unknown piece.
+    def prepare(
+        self, sentence: Protected, request: Request, strict: bool = False
+    ) -> tuple[SentenceSearch, bool]:
+        """The sentence's search, and whether some of the sentence, its prefix or its terms was left out.
+
+        A `strict` search must place the stand-ins, and may not write the unknown subword.
         """
-        prompt = options.direction.prompt
+        options, prompt = request.options, request.direction.prompt
         ids = self.source.encode(sentence.text, prompt)
         source = ids[: self.source.limit]
-        prefix, prefix_lost = self._prefix(sentence.with_stand_ins(options.target_prefix, self.rules))
+        prefix, prefix_lost = self._prefix(sentence.with_stand_ins(request.target_prefix, self.rules))
         term_ids, term_lost = self._terms(sentence.terms)
         if strict:
             term_ids += filter(None, self._strictness.stand_ins[: len(sentence.originals)])
-        in_terms = sum(map(len, term_ids))
-        limit = options.max_length or len(source) + EXTRA_LENGTH + in_terms + (
-            len(prefix.ids) if prefix else 0
+        in_terms, in_prefix = sum(map(len, term_ids)), len(prefix.ids) if prefix else 0
+        limit = min(
+            options.max_length or len(source) + EXTRA_LENGTH + in_terms + in_prefix, self.target.limit
         )
-        limit = min(limit, self.target.limit)
         natural = (
             natural_length(len(source) - self.source.prompt_length(prompt), in_terms) if term_ids else limit
         )
 
-        sampling = None
-        if options.temperature > 0 and not strict:
-            key = f"{options.seed} {one_line(sentence.text)}"
-            sampling = Sampling(options.temperature, options.top_k, options.top_p, key)
+        beam_size = 1 if options.sampling else options.beam_size or self.defaults.beam_size
+        sampling = _sampling(options.sampling, sentence.text) if options.sampling and not strict else None
         constraints = Constraints(
-            options.no_repeat_ngram, prefix, sampling, self._strictness if strict else None
+            options.no_repeat_ngram or 0, prefix, sampling, self._strictness if strict else None
         )
-        task = Task(
+        search = SentenceSearch(
             source,
             starts=[self._bos_id, *prompt.target_ids([])],
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
-            beam_size=MAX_BEAM_SIZE if term_ids else options.beam_size,
-            n_best=min(options.n_best, options.beam_size),
+            beam_size=MAX_BEAM_SIZE if term_ids else beam_size,
+            n_best=min(options.n_best, beam_size),
             max_length=limit,
-            alpha=options.length_penalty,
+            alpha=self.defaults.length_penalty if options.length_penalty is None else options.length_penalty,
             penalty_length_cap=min(natural, limit),
             constraints=constraints if any(constraints) else None,
             terms=term_ids,
         )
-        return task, len(ids) > len(source) or prefix_lost or term_lost or sentence.crowded
+        return search, len(ids) > len(source) or prefix_lost or term_lost or sentence.crowded
 
-    def alternatives(self, task: Task, protected: bool) -> list[Hypothesis]:
-        """At least one. Different pieces can spell the same text, which then counts once."""
+    def alternatives(self, search: SentenceSearch, request: Request) -> list[Hypothesis]:
+        """At least one. Different subwords can spell the same text, which then counts once."""
         scores: dict[str, float] = {}
-        for score, ids, _ in task.finished:
-            scores.setdefault(one_line(self._decode(ids, protected)), score)
-            if len(scores) == task.n_best:
+        for score, ids, _ in search.finished:
+            scores.setdefault(one_line(self._decode(ids, show_unknown=self.protects(request))), score)
+            if len(scores) == search.n_best:
                 break
-        return [Hypothesis(*pair) for pair in scores.items()] or [
-            Hypothesis("", IMPOSSIBLE if task.source else 0)
-        ]
+        nothing = Hypothesis("", IMPOSSIBLE if search.source else 0)
+        return [Hypothesis(*pair) for pair in scores.items()] or [nothing]
 
     def is_faulty(self, sentence: Protected, direction: Direction, translation: str) -> bool:
         """Whether it lacks a stand-in, or has an unknown piece for which no letter can be chosen."""
@@ -180,10 +167,70 @@ class Searcher:
         for term in terms:
             [ids] = self.target.tokenizer.encode_words([one_line(term)])
             if ids and self._pieces[ids[0]] == b" " and matches(rf"(?s)[{UNSPACED}].*", term):
-                del ids[0]  # in a script without spaces, a term need not follow one
+                del ids[0]  # In a script without spaces, a term need not follow one.
             if len(ids) <= MAX_TERM_PIECES:
                 kept.append(ids)
         return [ids for ids in kept[:MAX_TERMS] if ids], len(kept[:MAX_TERMS]) < len(terms)
 
     def _writable(self, ids: list[int]) -> list[int]:
         return [one for one in ids if not self._never_written[one]]
+
+
+def _sampling(options: SamplingOptions, sentence: str) -> Sampling:
+    temperature, top_p = (1.0 if one is None else one for one in (options.temperature, options.top_p))
+    key = f"{options.seed or 0} {one_line(sentence)}"
+    return Sampling(max(temperature, LEAST_TEMPERATURE), options.top_k or 0, top_p, key)
+
+
+def describe_words(
+    source: Tokenizer,
+    target: Tokenizer,
+    prompt: TaskPrompt,
+    texts: tuple[str, str],
+    protected: Protected,
+    target_outline: str,
+    ids: list[int],
+    log_probs: np.ndarray,
+    attention: np.ndarray,
+) -> list[Word]:
+    """Each translated word's confidence, and the source word that its subwords attended to most.
+
+    Args:
+        texts: the user's sentence, and its translation as the user gets it.
+        protected: that sentence as the model got it. All words of a span count as their stand-in.
+        ids: the translation's pieces. `log_probs` `[T]` are theirs, as is `attention` `[T, S]`.
+    """
+    source_spans, target_spans = word_spans(texts[0]) or [(0, 0)], word_spans(texts[1])
+    prepared, ends = source.piece_ends(prompt.prefix + one_line(protected.text))
+    ends = ends if prompt.source_mark is None else [0, *ends]  # A mark overlaps no word.
+    ends = ends[: attention.shape[1] - 1]  # The last column is the end mark's.
+    in_source = _overlap(prepared, ends)[:, len(word_spans(prompt.prefix)) :]
+    spelled = [target.pieces[one] for one in ids]
+    in_target = _overlap(b"".join(spelled).decode(errors="replace"), list(accumulate(map(len, spelled))))
+
+    in_source = _columns(in_source, model_words(protected.outline, len(source_spans)))
+    in_target = _columns(in_target, model_words(target_outline, len(target_spans)))
+    confidences = np.exp(log_probs @ in_target).tolist()
+    strongest: list[int] = (in_target.T @ attention[:, : len(ends)] @ in_source).argmax(axis=1).tolist()
+    return [
+        Word(start, end, *source_spans[best], confidence)
+        for (start, end), best, confidence in zip(target_spans, strongest, confidences, strict=True)
+    ]
+
+
+def _overlap(text: str, ends: list[int]) -> np.ndarray:
+    """1.0 where a piece overlaps a word, `[pieces, words]`. The pieces' `ends` are offsets in bytes."""
+    bytes_before = list(accumulate((len(character.encode()) for character in text), initial=0))
+    # A word takes in the space before it, which may be a piece of its own.
+    pieces, words = np.array([0, *ends]), np.array([0, *(bytes_before[end] for _, end in word_spans(text))])
+    return ((pieces[:-1, None] < words[1:]) & (pieces[1:, None] > words[:-1])).astype("float32")
+
+
+def copied_words(sentence: str, copy: str) -> list[Word]:
+    pairs = zip(word_spans(copy), word_spans(sentence), strict=False)
+    return [Word(*span, *source_span, 1.0) for span, source_span in pairs]
+
+
+def _columns(overlap: np.ndarray, words: list[int]) -> np.ndarray:
+    """Normalising a text may, rarely, change its number of words."""
+    return np.pad(overlap, ((0, 0), (0, len(words))))[:, words]

@@ -9,12 +9,13 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 from keras_transformer.engines.cpu.onnx.network import Graphs, Network
-from keras_transformer.inference.base import RunOptions
+from keras_transformer.inference.requests import RunOptions
 from keras_transformer.models.config import TransformerConfig
 
-WIDE = 256  # the d_model from which a step's time goes to its products, and not to running its operators
-Row = TypeVar("Row")
-Check = Callable[[], None]  # raises if the work is no longer wanted
+# From this d_model on, a step's time goes to its matrix products, and not to dispatching operators.
+WIDE = 256
+Item = TypeVar("Item")
+Check = Callable[[], None]  # It raises if the work is no longer wanted.
 
 
 class Closed(Exception):
@@ -35,7 +36,7 @@ class Urgency:
             raise TimeoutError("The deadline passed before the work was done.")
 
 
-class Workers:
+class BatchPool:
     """Gives a lone batch all threads, and several batches a thread each, so that no thread waits."""
 
     def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int | None) -> None:
@@ -60,7 +61,7 @@ class Workers:
             self._graphs, self._networks = None, {}
 
     def run(
-        self, work: Callable[[Network, list[Row], Check], None], batches: list[list[Row]], urgency: Urgency
+        self, work: Callable[[Network, list[Item], Check], None], batches: list[list[Item]], urgency: Urgency
     ) -> None:
         """Once a batch has failed, as on Ctrl-C, the others stop too."""
         over = False
@@ -70,7 +71,7 @@ class Workers:
                 raise Closed
             urgency.check()
 
-        def run_batch(threads: int, batch: list[Row]) -> None:
+        def run_batch(threads: int, batch: list[Item]) -> None:
             check()
             work(self._network(threads), batch, check)
 
@@ -102,14 +103,14 @@ class Workers:
 
 
 def in_batches(
-    rows: Sequence[Row], size: Callable[[Row], int], count: int, fits: Callable[[list[Row]], bool]
-) -> Iterator[list[Row]]:
+    rows: Sequence[Item], size: Callable[[Item], int], count: int, fits: Callable[[list[Item]], bool]
+) -> Iterator[list[Item]]:
     """About `count` batches of similar rows and equal total size, the longest rows first.
 
     There are more if a batch of several rows would not be one that `fits` in memory.
     """
     share, total = sum(map(size, rows)) / count, 0
-    batch: list[Row] = []
+    batch: list[Item] = []
     for row in sorted(rows, key=size, reverse=True):
         if batch and (total >= share or not fits([*batch, row])):
             yield batch

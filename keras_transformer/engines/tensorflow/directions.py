@@ -18,17 +18,17 @@ from keras_transformer.languages.tags import spellings
 class Tagged(NamedTuple):
     """Rows whose tags have been read."""
 
-    text: tf.Tensor  # after the tag; empty if the row is refused
+    text: tf.Tensor  # What follows the tag. It is empty if the row is refused.
     direction: tf.Tensor
-    start: tf.Tensor  # the tag's length in characters
-    refused: tf.Tensor  # whether the model lacks the direction
+    start: tf.Tensor  # The tag's length in characters.
+    refused: tf.Tensor  # Whether the model lacks the direction.
 
 
 class GraphDirections:
     """Reads tags, and looks up what belongs to each row's direction."""
 
     def __init__(self, directions: Directions) -> None:
-        self._directions, self.several = directions, bool(directions.groups)
+        self._directions, self.several = directions, directions.has_choice
         self.default = directions.default
         source, target = directions.languages or (None, None)
         self.sources: Sequence[str | None] = (*directions.sources, None) if self.several else (source,)
@@ -46,7 +46,7 @@ class GraphDirections:
         self.prompts = list(prompts)
 
     def read(self, texts: tf.Tensor) -> Tagged:
-        """Of valid UTF-8."""
+        """The texts must be valid UTF-8."""
         zeros = tf.zeros_like(texts, "int32")
         if not self.several:
             return Tagged(texts, zeros, zeros, tf.cast(zeros, "bool"))
@@ -85,7 +85,7 @@ class GraphDirections:
         )
 
     def source(self, direction: tf.Tensor) -> tf.Tensor:
-        """Its index in `sources`."""
+        """The index in `sources` of each direction's source."""
         return direction // len(self.targets)
 
     def of_source(self, direction: tf.Tensor, value: Callable[[str | None], Any]) -> tf.Tensor:
@@ -108,7 +108,7 @@ def _for_each_row(values: list, direction: tf.Tensor, index: Callable[[], tf.Ten
 
 
 def _index(names: tf.Tensor, languages: tuple[str, ...]) -> tf.Tensor:
-    """Of the language that each name spells: the one after the last for "", and -1 if there is none."""
+    """The index of the language that each name spells: one past the last for "", and -1 if there is none."""
     known = {name: languages.index(language) for name, language in spellings(languages).items()}
     known[""] = len(languages)
     names = tf.strings.regex_replace(tf.strings.lower(names, "utf-8"), "_", "-")

@@ -8,36 +8,33 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.decoding.beam_search import IMPOSSIBLE
-from keras_transformer.engines.limits import sentence_limits, target_limit
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
 from keras_transformer.engines.tensorflow.directions import Tagged
-from keras_transformer.engines.tensorflow.encoder import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer, copied_words, no_words
 from keras_transformer.engines.tensorflow.searcher import Ranked, RowOptions, Searcher
 from keras_transformer.engines.tensorflow.stand_ins import Glossaries, Protected, protect
 from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
 from keras_transformer.engines.tensorflow.text import one_line, split_sentences, valid_utf8, with_gaps
-from keras_transformer.engines.tensorflow.tokenizer import in_graph
-from keras_transformer.inference.base import RunOptions
+from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder, in_graph
 from keras_transformer.inference.options import (
-    INPUT_TYPES,
+    IMPOSSIBLE,
     LEAST_TEMPERATURE,
     MAX_ALIGNED_WORDS,
     MAX_BEAM_SIZE,
     MAX_TEXT_BYTES,
-    PROTECT_LINES,
     RANGES,
-    SIGNATURES,
-    UNSET,
     SearchDefaults,
+    sentence_limits,
+    target_limit,
 )
+from keras_transformer.inference.requests import RunOptions
+from keras_transformer.inference.signatures import INPUT_TYPES, PROTECT_LINES, SIGNATURES, UNSET
 from keras_transformer.models.store import Bundle
 from keras_transformer.text.protection import is_english, rules_for, small_letters
 
 Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
 
-_TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # split and tokenised at a time
+_TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # This much text is split and tokenised at a time.
 _TYPES = {**INPUT_TYPES, "protect": "bool", "direction": "int32"}
 
 
@@ -45,12 +42,12 @@ class Features(NamedTuple):
     """The optional parts of a search. One that is off is not traced, so it costs no time at all."""
 
     constraints: bool = False  # n-gram blocking, a target prefix, sampling
-    glossary: bool = False  # which may also turn protection on
+    glossary: bool = False  # A glossary may also turn protection on.
     align: bool = False
 
 
 class TranslationGraph:
-    """The four signatures as `tf.function`s, and a `Runner` of them.
+    """The four signatures as `tf.function`s.
 
     Without `frozen`, it reads the model's weights as they are at each call.
     """
@@ -73,7 +70,7 @@ class TranslationGraph:
         }
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        if signature == "beam_search":  # which would trace and compute all features, wanted or not
+        if signature == "beam_search":  # That signature would trace and compute all features, wanted or not.
             constrained = np.any(inputs["no_repeat_ngram"] > 0) or any(inputs["target_prefix"])
             features = Features(bool(constrained), any(inputs["glossary"]), options.align)
             found = self._search({**inputs, "n_best": options.n_best}, features)
@@ -114,8 +111,9 @@ class TranslationGraph:
         found = in_chunks(run, blank, sizes, _TEXT_BUDGET, wanted=sizes >= 0, most_rows=1024)
         return found._replace(truncated=found.truncated | (sizes > MAX_TEXT_BYTES))._asdict()
 
+    @tf.function(input_signature=[tf.TensorSpec([1], "string"), tf.TensorSpec([1], "int32")], autograph=False)
     def best_pieces(self, texts: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The ids of each whole text's translation, with the stored settings, and whether it was cut."""
+        """The ids of one whole text's translation, with the stored settings, and whether it was cut."""
         options = self._within_range(_row_options({"text": texts, "direction": direction}))
         found, ids = self._searcher.search(options, self.source.prompted(texts, direction), False, None)
         return ids, found.truncated
@@ -180,7 +178,7 @@ class TranslationGraph:
         """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
         count = tf.size(options.text)
         split = options.split & tf.not_equal(one_line(options.text), "")
-        split &= tf.equal(options.target_prefix, "")  # a prefix belongs to the text as a whole
+        split &= tf.equal(options.target_prefix, "")  # A prefix belongs to the text as a whole.
         sentences = self._split(options.text, options.direction, split)
         texts, rows = sentences.values, tf.cast(sentences.value_rowids(), "int32")
 

@@ -157,14 +157,3 @@ def record_weights(layer: MultiHeadAttention) -> list[tf.Tensor]:
     wrap_method(layer, "_pattern", choose_pattern)
     wrap_method(layer, "attend", attend)
     return recorded
-
-
-def mix_in(layer: keras.Layer, tune: Callable, **parts: Any) -> None:  # FORWARDER
-    tune(layer, **parts)
-
-
-TunedDense, RowwiseAttention, PlainlyTransposing = (
-    use_product,
-    attend_by_rows,
-    transpose_as_integers,
-)  # FORWARDER

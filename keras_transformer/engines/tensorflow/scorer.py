@@ -6,18 +6,18 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
-from keras_transformer.engines.tensorflow.encoder import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.kernels import engine_copy, record_weights
 from keras_transformer.engines.tensorflow.step import log_probabilities
 from keras_transformer.engines.tensorflow.text import valid_utf8, words
+from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.errors import Adapted
 from keras_transformer.inference.options import IMPOSSIBLE
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.text.protection import FILLER, HAS_UNKNOWN, UNKNOWN
 
-Pair = tuple[tf.Tensor, tf.Tensor]  # of the source and of the target
+Sides = tuple[tf.Tensor, tf.Tensor]  # The source's tensor, and the target's.
 
-_BUDGET = 2_048  # positions in a chunk, each with a full row of logits
+_BUDGET = 2_048  # The most positions in a chunk. Each has a full row of logits.
 
 
 class PairScores(NamedTuple):
@@ -63,7 +63,9 @@ class Scorer:
             attention = tf.zeros([*tf.unstack(tf.shape(target)), tf.shape(source)[1]])
         return tf.where(tf.equal(target, self._config.pad_id), 0.0, log_probs), attention
 
-    def _read_rows(self, source: Encoded, direction: tf.Tensor, rows: tf.Tensor, target: tf.Tensor) -> Pair:
+    def _read_rows(
+        self, source: Encoded, direction: tf.Tensor, rows: tf.Tensor, target: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         starts = self._source.decoder_starts(tf.gather(direction, rows))
         return self._read(self._source.padded(source, rows), starts, target)
 
@@ -120,9 +122,9 @@ class Scorer:
         direction: tf.Tensor,
         ids: tf.Tensor,
         read: tf.Tensor,
-        texts: Pair,
-        outlines: Pair,
-        offsets: Pair,
+        texts: Sides,
+        outlines: Sides,
+        offsets: Sides,
     ) -> Table:
         """Each translated word's confidence, and the source word that it attended to most, by sentence.
 
@@ -130,7 +132,7 @@ class Scorer:
             ids: each sentence's translation, padded with the end mark.
             read: the sentences as the model got them.
             texts: the user's sentences, and their translations as the user gets them.
-            outlines: of those. All words of a span count as their stand-in.
+            outlines: those texts, with fillers for copied words. All words of a span count as their stand-in.
             offsets: where the texts start in their paragraphs.
         """
         lengths = tf.reduce_sum(tf.cast(tf.not_equal(ids, self._config.eos_id), "int32"), axis=1)
@@ -181,8 +183,8 @@ def _overlap(texts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
     return tf.cast(overlap, "float32")
 
 
-def copied_words(copied: tf.Tensor, texts: Pair, offsets: Pair) -> Table:
-    """For the sentences that were `copied` whole."""
+def copied_words(copied: tf.Tensor, texts: Sides, offsets: Sides) -> Table:
+    """Each word of a sentence that was `copied` whole, aligned to itself."""
     rows = tf.cast(tf.where(copied)[:, 0], "int32")
 
     def describe() -> Table:

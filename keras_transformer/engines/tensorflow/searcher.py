@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding import beam_search
-from keras_transformer.decoding.beam_search import IMPOSSIBLE, Beams, Finished, Selection
+from keras_transformer.decoding.beam_search import Beams, Finished, Selection
 from keras_transformer.decoding.constraints import (
     Constraints,
     Prefix,
@@ -17,13 +17,14 @@ from keras_transformer.decoding.constraints import (
     select_with_terms,
 )
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
-from keras_transformer.engines.tensorflow.encoder import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.stand_ins import GlossaryTerms, Protected
 from keras_transformer.engines.tensorflow.step import DecoderStep
 from keras_transformer.engines.tensorflow.text import one_line
+from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
     HORIZON,
+    IMPOSSIBLE,
     MAX_BEAM_SIZE,
     MAX_TERM_PIECES,
     MAX_TERMS,
@@ -40,19 +41,19 @@ from keras_transformer.text.protection import (
 )
 from keras_transformer.text.sentences import SPACE, UNSPACED
 
-_BUDGET = 32_768  # cached positions in a chunk: 800 MB for the base model if all rows reach their limit
-_PREFIXED_ROWS = 32  # in a chunk, as each compares the whole vocabulary's spelling
+_BUDGET = 32_768  # The most cached positions in a chunk. For the base model they take 800 MB.
+_PREFIXED_ROWS = 32  # The most rows with a prefix in a chunk, as each scans the whole vocabulary.
 
 
 class RowOptions(NamedTuple):
     """A text and its options, as in the signatures. Each tensor has a value for every row."""
 
     text: tf.Tensor
-    direction: tf.Tensor  # set once the text's tag has been read
+    direction: tf.Tensor  # This is set once the text's tag has been read.
     beam_size: tf.Tensor
     n_best: tf.Tensor
     length_penalty: tf.Tensor
-    max_length: tf.Tensor  # once within range, 0 stands for the paper's limit
+    max_length: tf.Tensor  # Once it is within range, 0 stands for the paper's limit.
     split: tf.Tensor
     protect: tf.Tensor
     glossary: tf.Tensor
@@ -67,8 +68,8 @@ class RowOptions(NamedTuple):
 class Ranked(NamedTuple):
     """Each row's alternatives, best first."""
 
-    translations: tf.Tensor  # [B, MAX_BEAM_SIZE]; after the `count` distinct ones, the last repeats
-    scores: tf.Tensor  # likewise
+    translations: tf.Tensor  # [B, MAX_BEAM_SIZE]. After the `count` distinct ones, the last repeats.
+    scores: tf.Tensor  # [B, MAX_BEAM_SIZE]
     count: tf.Tensor
     truncated: tf.Tensor
 
@@ -82,15 +83,15 @@ class Terms(NamedTuple):
     """The glossary's target terms that each sentence's translation must hold."""
 
     ids: tf.Tensor  # [sentences, terms, pieces], padded with -1
-    lost: tf.Tensor  # whether one had to be left out
+    lost: tf.Tensor  # Whether a term had to be left out.
 
 
 class _Typed(NamedTuple):
     """A target prefix. The user may have stopped typing inside a piece, so the last one is only a stem."""
 
     ids: tf.Tensor  # [sentences, pieces], padded with -1
-    stem: tf.Tensor  # how the piece after those must begin; "" if there is no prefix
-    lost: tf.Tensor  # whether it held what the model cannot write, and so was not kept whole
+    stem: tf.Tensor  # How the subword after those must begin. It is "" if there is no prefix.
+    lost: tf.Tensor  # Whether it held what the model cannot write, and so was not kept whole.
 
 
 class _Found(NamedTuple):
@@ -263,7 +264,7 @@ class Searcher:
             )
 
         usual = partial(plain, candidates.log_probs)
-        # One branch in the usual step, since each costs time.
+        # The usual step passes only one `cond`, since each costs time.
         selection = usual() if strict is None else tf.cond(strict | (tf.size(terms) > 0), unusual, usual)
         return selection._replace(may_end=selection.may_end & tf.reshape(candidates.may_end, shape))
 
@@ -298,7 +299,7 @@ class Searcher:
         return tf.cond(tf.reduce_any(tf.not_equal(texts, "")), encode, none)
 
     def encode_terms(self, found: GlossaryTerms | None, count: tf.Tensor) -> Terms:
-        """For each of `count` sentences."""
+        """The ids of the terms that each of `count` sentences must hold."""
         none = Terms(tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool"))
         if found is None:
             return none

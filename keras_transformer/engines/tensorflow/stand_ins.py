@@ -22,7 +22,7 @@ _HAS_A_TERM = rf"(?s)(?:.*\n)?[^\t\n]+\t[^\t\n]*[^{SPACE}].*"
 class Protected(NamedTuple):
     """Sentences as the model gets them, and what it takes to finish their translations."""
 
-    text: tf.Tensor  # empty if the sentence is to be copied whole
+    text: tf.Tensor  # It is empty if the sentence is to be copied whole.
     originals: tf.Tensor  # [sentences, len(STAND_INS)]: what each stand-in turns into, padded with ""
     capitals: tf.Tensor
     copied: tf.Tensor
@@ -35,7 +35,7 @@ class Protected(NamedTuple):
         return cls(sentences, tf.fill([tf.size(sentences), len(STAND_INS)], ""), no, no, no, sentences)
 
     def lacks_stand_ins(self, translations: tf.Tensor) -> tf.Tensor:
-        """Of `translations` `[sentences, N]`."""
+        """Whether each of `translations` `[sentences, N]` lacks one of its sentence's stand-ins."""
         wanted = tf.not_equal(self.originals, "")
 
         def look() -> tf.Tensor:
@@ -207,8 +207,8 @@ class _Parts(NamedTuple):
     """The parts of `count` texts, in one list."""
 
     values: tf.Tensor
-    rows: tf.Tensor  # each one's text
-    places: tf.Tensor  # and its index there
+    rows: tf.Tensor  # The text that each part belongs to.
+    places: tf.Tensor  # Each part's index in its text.
     count: tf.Tensor
 
     @classmethod

@@ -10,14 +10,13 @@ from keras_transformer.decoding.beam_search import cache_shapes
 from keras_transformer.engines.shortlist import fit_estimate
 from keras_transformer.engines.tensorflow.chunks import in_chunks
 from keras_transformer.engines.tensorflow.kernels import (
-    PlainlyTransposing,
     Product,
-    RowwiseAttention,
-    TunedDense,
+    attend_by_rows,
     engine_copy,
     in_bfloat16,
-    mix_in,
     on_eigen,
+    transpose_as_integers,
+    use_product,
     with_table,
 )
 from keras_transformer.inference.options import IMPOSSIBLE
@@ -26,15 +25,15 @@ from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.optimization.keras_compat import replace_part
 
-_ENCODED_AT_ONCE = 384  # positions; enough for matrix products to reach their full speed
+_ENCODED_AT_ONCE = 384  # This many positions are enough for matrix products to reach their full speed.
 _SHORTLIST = 48
 
 
 class InferenceOptions(NamedTuple):
     """How an export may rework its own copies of the weights. The defaults are exact."""
 
-    dtype: str = "float32"  # or bfloat16
-    states: np.ndarray | None = None  # typical outputs of the decoder `[n, D]`, to fit a shortlist to
+    dtype: str = "float32"  # The other choice is bfloat16.
+    states: np.ndarray | None = None  # Typical outputs of the decoder `[n, D]`, to fit a shortlist to.
 
 
 class DecoderStep:
@@ -45,7 +44,7 @@ class DecoderStep:
 
     def __init__(self, model: Transformer, frozen: InferenceOptions | None = None) -> None:
         self._dtype, states = frozen or InferenceOptions()
-        self.variables: list[tf.Variable] = []  # the reworked weights, which a SavedModel must track
+        self.variables: list[tf.Variable] = []  # A SavedModel must track these reworked weights.
 
         self._model = engine_copy(model)
         if type(model).logits is Transformer.logits:
@@ -92,16 +91,16 @@ class DecoderStep:
         own, cross, network = layer.self_attention, layer.cross_attention, layer.feed_forward
         for attention in (own, cross):
             if on_eigen():
-                mix_in(attention.dot_product, RowwiseAttention)
+                attend_by_rows(attention.dot_product)
             else:
-                mix_in(attention, PlainlyTransposing)
+                transpose_as_integers(attention)
         if frozen and (self._dtype == "bfloat16" or on_eigen()):
-            # Not the memory's keys and values, which are projected once and have many rows.
+            # The memory's keys and values are left alone, since they are projected once, with many rows.
             projections: tuple = own.query_dense, own.key_dense, own.value_dense, own.output_dense
             projections += cross.query_dense, cross.output_dense, network.inner, network.outer
             for dense in (*projections, network.gate) if network.gated else projections:
                 bias = np.array(dense.bias) if dense.use_bias else None
-                mix_in(dense, TunedDense, product=self._product(np.array(dense.kernel).T, bias))
+                use_product(dense, self._product(np.array(dense.kernel).T, bias))
 
     def _product(self, table: np.ndarray, bias: np.ndarray | None) -> Product:
         """x tableᵀ + bias, from copies of both."""
@@ -154,5 +153,5 @@ def _corrected(estimates: tf.Tensor, ids: tf.Tensor, exact: tf.Tensor) -> tf.Ten
 
 
 def _rows(variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
-    """Read first: once `tf.gather` has been used on a variable itself, every later read copies it."""
+    """The conversion comes first, since after `tf.gather` on a variable itself, every read copies it."""
     return tf.gather(tf.convert_to_tensor(variable), ids)

@@ -13,8 +13,8 @@ import numpy as np
 from grpc import StatusCode
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.inference.base import RunOptions
-from keras_transformer.inference.served import joined
+from keras_transformer.inference.requests import RunOptions
+from keras_transformer.inference.signatures import joined
 from keras_transformer.server.core.config import Batching
 from keras_transformer.server.core.costs import Lane, batch_cost, common_rows, in_parts, lane_of
 from keras_transformer.server.core.metrics import Metrics

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.inference.base import RunOptions
+from keras_transformer.inference.requests import RunOptions
 from keras_transformer.protocol.messages import Message, PredictionLog, SignatureDefMap
 from keras_transformer.runtime import load_text_ops
 from keras_transformer.server.core.status import ServingError, invalid, unloaded

@@ -3,7 +3,6 @@
 Only the runners and `Loader` know what kind of export a version is.
 """
 
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -16,14 +15,19 @@ from typing import Protocol
 import numpy as np
 from grpc import StatusCode
 
-from keras_transformer.artifacts import MANIFEST, Arrays, Kind, kind_of
-from keras_transformer.engines.cpu.engine import OnnxEngine
+from keras_transformer.artifacts import NO_MANIFEST, Arrays, Kind, kind_of, model_manifest_in
+from keras_transformer.engines.cpu.engine import CpuEngine
 from keras_transformer.engines.cpu.workers import Closed
-from keras_transformer.errors import UserError
 from keras_transformer.export.onnx_model import load_onnx
-from keras_transformer.inference.base import Runner, RunOptions
-from keras_transformer.inference.options import INPUT_TYPES, OUTPUTS, SIGNATURES, UNSET, SearchDefaults
-from keras_transformer.inference.served import DIRECTIONS, as_answer, stored_directions
+from keras_transformer.inference.options import SearchDefaults
+from keras_transformer.inference.requests import UNHURRIED, RunOptions
+from keras_transformer.inference.signatures import (
+    DIRECTIONS,
+    INPUT_TYPES,
+    OUTPUTS,
+    SIGNATURES,
+    run_signature,
+)
 from keras_transformer.languages.directions import Directions
 from keras_transformer.protocol import messages
 from keras_transformer.protocol.messages import DType, Message, parse_tensor, shape_of
@@ -63,10 +67,13 @@ class Call:
         return sum(each.nbytes + (sum(map(len, each.flat)) if each.dtype == object else 0) for each in arrays)
 
 
-class ServedRunner(Runner, Protocol):
-    """A runner that the server can unload. `run` raises `ServingError` for what a client should be told."""
+class ServedRunner(Protocol):
+    """Runs the signatures of one version, until the server unloads it."""
 
-    signatures: Message  # a SignatureDefMap, with the name, dtype and shape of each input and output
+    signatures: Message  # A SignatureDefMap, with the name, dtype and shape of each input and output.
+
+    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
+        """It raises `ServingError` for what a client should be told."""
 
     def close(self) -> None:
         """Cancel any run in progress, and free the weights even if this object is still referred to."""
@@ -77,9 +84,8 @@ class OnnxRunner:
 
     def __init__(self, folder: Path, threads: int | None) -> None:
         info, graphs, _ = load_onnx(folder)
-        self._engine = OnnxEngine(info, graphs, threads)
-        self._engine.workers.prepare()
-        self._directions = as_answer(info.directions)
+        self._engine = CpuEngine(info, graphs, threads)
+        self._engine.pool.prepare()
         self.signatures = messages.SignatureDefMap()
         outputs = {**OUTPUTS, DIRECTIONS: {DIRECTIONS: ("string",)}}
         for name, inputs in {**SIGNATURES, DIRECTIONS: ("text",)}.items():
@@ -91,15 +97,8 @@ class OnnxRunner:
                 _declare(definition.outputs[key], f"{name}_{key}", *kind)
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        """As in the SavedModel, an input may come with any rank and any number of values."""
-        rows, columns = inputs["text"].size, {}
-        if signature == DIRECTIONS:
-            return {DIRECTIONS: np.array([self._directions] * rows, object)}
-        for name, values in inputs.items():
-            columns[name] = np.full(rows, np.array(UNSET[INPUT_TYPES[name]], values.dtype))
-            columns[name][: values.size] = values.ravel()[:rows]
         try:
-            return self._engine.run(signature, columns, options)
+            return run_signature(self._engine, signature, inputs, options)
         except TimeoutError as error:
             raise ServingError(StatusCode.DEADLINE_EXCEEDED, str(error)) from None
         except CancelledError:
@@ -108,7 +107,7 @@ class OnnxRunner:
             raise unloaded() from None
 
     def close(self) -> None:
-        self._engine.workers.close()
+        self._engine.pool.close()
 
 
 def _declare(info: Message, name: str, dtype: str, *widths: int) -> None:
@@ -173,7 +172,7 @@ class Loader:
             match kind_of(folder):
                 case Kind.ONNX:
                     runner = OnnxRunner(folder, self.onnx_threads)
-                    return Servable(runner, stored_directions(folder), _stored_search(folder))
+                    return Servable(runner, *_stored_settings(folder))
                 case Kind.SAVED_MODEL:
                     return self._load_saved_model(folder)
             raise ServingError(StatusCode.NOT_FOUND, "it has no saved_model.pb, and is no ONNX export")
@@ -189,20 +188,18 @@ class Loader:
             self.start_tensorflow()
         from keras_transformer.server.core.saved_model import SessionRunner, read_warm_up
 
-        servable = Servable(SessionRunner(folder), stored_directions(folder), _stored_search(folder))
+        servable = Servable(SessionRunner(folder), *_stored_settings(folder))
         if self.warm_up and (folder / _WARMUP_FILE).exists():
             _warm_up(servable, read_warm_up(folder, _WARMUP_FILE))
         return servable
 
 
-def _stored_search(folder: Path) -> SearchDefaults | None:
-    """The search settings in an export's manifest. A SavedModel need not have one."""
-    extra = folder / "assets.extra"
+def _stored_settings(folder: Path) -> tuple[Directions | None, SearchDefaults | None]:
     try:
-        manifest = json.loads(((extra if extra.is_dir() else folder) / MANIFEST).read_bytes())
-        return SearchDefaults(**manifest["model"]["search"])
-    except (OSError, ValueError, KeyError, TypeError, UserError):
-        return None
+        manifest = model_manifest_in(folder)
+        return Directions.from_record(manifest), SearchDefaults(**manifest["search"])
+    except NO_MANIFEST:
+        return None, None
 
 
 def _warm_up(servable: Servable, logs: list[Message]) -> None:
@@ -214,7 +211,7 @@ def _warm_up(servable: Servable, logs: list[Message]) -> None:
             continue  # for a method that this server does not have
         try:
             call = servable.read(log.predict_log.request)
-            servable.runner.run(call.signature, call.inputs, RunOptions())
+            servable.runner.run(call.signature, call.inputs, UNHURRIED)
         except ServingError as error:
             raise ServingError(error.code, f"request {number} of {_WARMUP_FILE} failed: {error}") from None
 

@@ -12,8 +12,9 @@ from grpc import StatusCode
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
-from keras_transformer.inference.base import BaseTranslator, RunOptions
 from keras_transformer.inference.options import SearchDefaults
+from keras_transformer.inference.requests import RunOptions
+from keras_transformer.inference.signatures import SignatureEngine
 from keras_transformer.languages.directions import Directions
 from keras_transformer.protocol.messages import Message, ModelSpec
 from keras_transformer.server.core.batching import Batcher
@@ -38,15 +39,8 @@ class RequestContext:
 class ServedTranslator:
     """One version of a translator, for the routes that take text and not tensors."""
 
-    directions: Directions
+    engine: SignatureEngine  # Its calls are queued and batched like any client's.
     search: SearchDefaults
-    queue: Callable[[str, Arrays], Arrays]  # runs a signature like any client's request
-
-    def translator(self) -> BaseTranslator:
-        return BaseTranslator(self, self.directions)
-
-    def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        return self.queue(signature, inputs)
 
 
 class Budget:
@@ -127,7 +121,7 @@ class Service:
         Each wait for the model happens inside `waiting()`. A `UserError` becomes INVALID_ARGUMENT.
         """
 
-        def queue(signature: str, inputs: Arrays) -> Arrays:
+        def queue(signature: str, inputs: Arrays, _run: RunOptions) -> Arrays:
             with waiting():
                 return self.run(name, servable, servable.call(signature, inputs), context)
 
@@ -135,7 +129,7 @@ class Service:
             if servable.directions is None or servable.search is None:
                 raise invalid(f"The model '{name}' was not written by `keras-transformer export`.")
             try:
-                yield ServedTranslator(servable.directions, servable.search, queue)
+                yield ServedTranslator(SignatureEngine(queue, servable.directions), servable.search)
             except UserError as error:
                 raise invalid(str(error)) from None
 

@@ -87,7 +87,9 @@ class LanguageIndex:
 
     def refusal(self, reason: str) -> ServingError:
         """An error that gives `reason`, and lists the directions that are served."""
-        if offered := dict.fromkeys(str(one) for one in self.models.values() if one.languages or one.groups):
+        if offered := dict.fromkeys(
+            str(one) for one in self.models.values() if one.languages or one.has_choice
+        ):
             return invalid(f"{reason} On offer: {'; '.join(offered)}.")
         if self.models:
             return invalid(

@@ -13,8 +13,7 @@ from aiohttp.multipart import BadContentDispositionHeader, BadContentDisposition
 from grpc import StatusCode
 
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.inference.base import BaseTranslator
-from keras_transformer.inference.rows import Prose
+from keras_transformer.languages.choosing import Prose
 from keras_transformer.languages.tags import english_name
 from keras_transformer.server.core.http import HandlerPool, json_response, unguarded
 from keras_transformer.server.core.keys import Keys, bearer
@@ -34,6 +33,7 @@ from keras_transformer.server.libretranslate.parameters import (
     body_parameters,
     form_parameters,
 )
+from keras_transformer.translator import Translator
 
 _SMALL_BYTES = 4096  # a request up to this size does not wait for the CPU lock
 # For these errors, LibreTranslate's clients expect another status than TF Serving's.
@@ -119,7 +119,7 @@ class _Api:
         for direction, group in groups.items():
             cpu_lock.check()
             with self._service.translating(direction.model, context, cpu_lock.released) as served:
-                _fill(group, served.translator(), direction, request)
+                _fill(group, Translator.from_engine(served.engine), direction, request)
 
         columns: dict[str, list[Any]] = {"translatedText": [item.text for item in items]}
         if not request.source:
@@ -189,7 +189,7 @@ def _detect(request: TranslateRequest, index: LanguageIndex, cpu_lock: CpuLock) 
 
 
 def _fill(
-    items: list[_Item], translator: BaseTranslator, direction: ModelDirection, request: TranslateRequest
+    items: list[_Item], translator: Translator, direction: ModelDirection, request: TranslateRequest
 ) -> None:
     """Translate the items in place."""
     search = partial(

@@ -13,7 +13,6 @@ from typing import Any
 from aiohttp import web
 
 from keras_transformer.inference.options import MAX_TEXT_BYTES, check_option
-from keras_transformer.inference.served import summary
 from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import english_name
 from keras_transformer.server.core.http import HandlerPool, json_response, unguarded, valid_unicode
@@ -21,7 +20,7 @@ from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import RequestContext, ServedTranslator, Service
 from keras_transformer.server.core.status import ServingError, invalid
 from keras_transformer.server.playground import sentences
-from keras_transformer.server.playground.sentences import TypedGlossary
+from keras_transformer.server.playground.sentences import read_typed_glossary
 
 _MAX_BODY_BYTES = 2**21
 _MAX_CHARACTERS = 100_000  # of a text
@@ -61,7 +60,7 @@ def routes(service: Service, pool: HandlerPool, keys: Keys) -> list[web.RouteDef
         return json_response(
             {
                 "models": list(found),
-                "directions": {name: summary(directions) for name, directions in found.items()},
+                "directions": {name: directions.summary() for name, directions in found.items()},
                 "language_names": {code: english_name(code) for code in sorted(codes)},
                 "needs_key": bool(keys),
             }
@@ -141,7 +140,7 @@ def _settings(document: _Document) -> sentences.Settings:
     if (beam_size := document.get("beam_size")) is not None:
         check_option("beam_size", beam_size)
     languages = LanguageRequest(_string(document, "source") or None, _string(document, "target") or None)
-    return sentences.Settings(languages, TypedGlossary(glossary), beam_size)
+    return sentences.Settings(languages, beam_size, *read_typed_glossary(glossary))
 
 
 def _string(document: _Document, name: str) -> str:

@@ -5,19 +5,22 @@ The rules for sentences, terms and warnings are the library's, so the page has n
 
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from keras_transformer.inference.long_texts import in_parts
-from keras_transformer.inference.options import INPUT_TYPES, MAX_BEAM_SIZE, MAX_TEXT_BYTES, SIGNATURES, UNSET
+from keras_transformer.errors import UserError
+from keras_transformer.inference.options import MAX_BEAM_SIZE, MAX_TEXT_BYTES
 from keras_transformer.inference.results import WARNINGS, Translation
-from keras_transformer.inference.rows import Prose
-from keras_transformer.inference.warnings import review
+from keras_transformer.inference.signatures import INPUT_TYPES, SIGNATURES, UNSET
+from keras_transformer.inference.translating import in_parts
+from keras_transformer.inference.warnings import with_warnings
+from keras_transformer.languages.choosing import Prose, for_text
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest, split_tag
 from keras_transformer.server.core.service import ServedTranslator
-from keras_transformer.text.glossary import find_terms, parse_glossary
+from keras_transformer.text.glossary import Glossary, Term
 from keras_transformer.text.protection import FOR_ANY_MODEL
-from keras_transformer.text.splitting import Span, gap, whole_sentences, word_spans
+from keras_transformer.text.sentences import Span, gap, whole_sentences, word_spans
 from keras_transformer.text.stand_ins import mark
+from keras_transformer.translator import Translator
 
 # A word's probability is the product of its subwords', and synonyms share it, so most right words are far
 # from certain: nine lines in ten have a word under 0.5.
@@ -28,42 +31,27 @@ _ARROW = r"[-=]+>|[→⇒]"
 _SEPARATORS = (rf"(?<!\S)(?:{_ARROW})(?!\S)", r"\t", r"(?<!\S)=(?!\S)", _ARROW, r"=")
 
 
-class Term(NamedTuple):
-    """One line of the glossary."""
+def read_typed_glossary(typed: str) -> tuple[Glossary, list[str]]:
+    """The terms of a glossary that is being typed, and a note for each line that may just be unfinished."""
+    terms: dict[tuple[str, ...], Term] = {}
+    notes = []
+    for number, line in enumerate(map(str.strip, typed.split("\n")), 1):
+        if term := _read_term(line):
+            if terms.setdefault(term.words, term) is not term:
+                notes.append(f"Line {number} is left out: an earlier line has its term.")
+        elif line:
+            notes.append(
+                f"Line {number} is left out until it has one term and one translation, as in: dog = Hund"
+            )
+    return Glossary(terms.values()), notes
 
-    source: str
-    target: str
 
-    def __str__(self) -> str:
-        return f"{self.source} → {self.target}"
-
-    @property
-    def line(self) -> str:
-        """The term as the signature's `glossary` input takes it."""
-        return f"{self.source}\t{self.target}"
-
-
-class TypedGlossary:
-    """A glossary as it is being typed. An unusable line may be unfinished, so it only gets a note."""
-
-    def __init__(self, typed: str) -> None:
-        lines = {number: line.strip() for number, line in enumerate(typed.split("\n"), 1) if line.strip()}
-        read = {number: term for number, line in lines.items() if (term := _read_term(line))}
-        # Each line's number stands in for its translation, so that a match tells its line.
-        self._numbers = parse_glossary("\n".join(f"{term.source}\t{n}" for n, term in read.items()))
-        self._terms = {number: read[int(number)] for number in self._numbers.values()}
-        self.terms = list(self._terms.values())
-        self.notes = [
-            f"Line {number} is left out: an earlier line has its term."
-            if number in read
-            else f"Line {number} is left out until it has one term and one translation, as in: dog = Hund"
-            for number in lines
-            if str(number) not in self._terms
-        ]
-
-    def found_in(self, sentence: str) -> list[Term]:
-        found = find_terms(mark(sentence, FOR_ANY_MODEL), self._numbers) if self.terms else ()
-        return list(dict.fromkeys(self._terms[one.target] for one in found))
+def _terms_in(sentence: str, glossary: Glossary) -> list[Term]:
+    return (
+        list(dict.fromkeys(one.term for one in glossary.find(mark(sentence, FOR_ANY_MODEL))))
+        if glossary
+        else []
+    )
 
 
 def _places(terms: list[Term], translation: str) -> list[Span]:
@@ -91,22 +79,23 @@ class Settings:
     """The page's controls."""
 
     languages: LanguageRequest
-    glossary: TypedGlossary
     beam_size: int | None
+    glossary: Glossary
+    notes: list[str]  # Why some lines of the typed glossary are left out.
 
 
 def plan(served: ServedTranslator, text: str, settings: Settings) -> dict[str, Any]:
     """The text's direction and sentences, its unused terms, and the `:predict` call for all of it."""
-    directions, glossary = served.directions, settings.glossary
+    directions, glossary = served.engine.directions, settings.glossary
     direction, text = _directed(directions, text, settings.languages)
     sentences = [
         part
         for sentence in whole_sentences(text, direction.source)
         for part in in_parts(sentence, False, direction.source, reserved=MAX_TEXT_BYTES - _SENTENCE_BYTES)
     ]
-    if len(sentences) > 1 and not served.search.splits(bool(directions.groups), direction.languages):
+    if len(sentences) > 1 and not served.search.splits(directions.has_choice, direction.languages):
         sentences = in_parts(text, True, direction.source)
-    used = {term for sentence in sentences for term in glossary.found_in(sentence)}
+    used = {term for sentence in sentences for term in _terms_in(sentence, glossary)}
     tag = directions.tag(direction) if direction.languages or split_tag(text)[1] != text else ""
     rows = [tag + part for part in in_parts(text, False, direction.source, len(tag))]
     return {
@@ -114,24 +103,24 @@ def plan(served: ServedTranslator, text: str, settings: Settings) -> dict[str, A
         "target": direction.target,
         "sentences": sentences,
         "terms": glossary.terms,
-        "notes": glossary.notes,
+        "notes": settings.notes,
         "unmatched": [term.source for term in glossary.terms if term not in used],
         "request": {"signature_name": "beam_search", "instances": [_instance(row, settings) for row in rows]},
     }
 
 
 def translate(served: ServedTranslator, sentences: list[str], settings: Settings) -> list[dict[str, Any]]:
-    found = served.translator().search(
+    found = Translator.from_engine(served.engine).search(
         map(Prose, sentences),
         n_best=settings.beam_size or MAX_BEAM_SIZE,
         beam_size=settings.beam_size,
-        glossary={term.source: term.target for term in settings.glossary.terms},
+        glossary=dict(settings.glossary.terms),
         align=True,
         source_language=settings.languages.source,
         target_language=settings.languages.target,
     )
     return [
-        describe(sentence, one, settings.glossary.found_in(sentence))
+        describe(sentence, one, _terms_in(sentence, settings.glossary))
         for sentence, one in zip(sentences, found, strict=True)
     ]
 
@@ -171,20 +160,22 @@ def _message(code: str, sentence: str, found: Translation, terms: list[Term]) ->
     if code != "term":
         return message
     bare = Translation(found.text, found.score, False, ())
-    unused = [str(term) for term in terms if "term" in review(sentence, bare, term.line, None).warnings]
+    unused = [
+        " → ".join(term)
+        for term in terms
+        if "term" in with_warnings(bare, sentence, Glossary([term]), None).warnings
+    ]
     return f"{message} Unused: {'; '.join(unused)}" if unused else message
 
 
-def _directed(directions: Directions, text: str, chosen: LanguageRequest) -> tuple[Direction, str]:
-    """The direction and the text without its tag. A T5 prefix overrides a tag, and a tag the menus."""
-    if not directions.groups:
-        return directions.default, text
-    tagged, text = split_tag(text)
-    if any(tagged):  # the menus fill in what the tag leaves out, if the model has that direction
-        chosen = tagged.over(chosen) if directions.find(tagged.over(chosen)) else tagged
-    direction = directions.choose(chosen)
-    prefixed, rest = directions.read(directions.tag(direction) + text)
-    return (prefixed, rest) if prefixed else (direction, text)
+def _directed(directions: Directions, text: str, menus: LanguageRequest) -> tuple[Direction, str]:
+    """The direction, and the text without its tag. The menus count only as far as they fit a typed tag."""
+    try:
+        return for_text(directions, text, menus if directions.has_choice else LanguageRequest())
+    except UserError:
+        if not any(split_tag(text)[0]):
+            raise
+        return for_text(directions, text, LanguageRequest())
 
 
 def _instance(text: str, settings: Settings) -> dict[str, Any]:
@@ -193,5 +184,5 @@ def _instance(text: str, settings: Settings) -> dict[str, Any]:
         "text": text,
         "beam_size": settings.beam_size or -1,
         "split": True,
-        "glossary": "\n".join(term.line for term in settings.glossary.terms),
+        "glossary": "\n".join(map("\t".join, settings.glossary.terms)),
     }

@@ -4,7 +4,7 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 
-from keras_transformer.inference.served import DIRECTIONS, summary
+from keras_transformer.inference.signatures import DIRECTIONS
 from keras_transformer.protocol import messages
 from keras_transformer.protocol.messages import Message, to_tensor
 from keras_transformer.server.core.service import RequestContext, Service
@@ -32,7 +32,7 @@ def metadata(service: Service, request: Message) -> Message:
         )
         response.metadata["signature_def"].Pack(servable.runner.signatures)
         if servable.directions is not None:
-            response.metadata[DIRECTIONS].Pack(ParseDict(summary(servable.directions), Struct()))
+            response.metadata[DIRECTIONS].Pack(ParseDict(servable.directions.summary(), Struct()))
     return response
 
 

@@ -14,7 +14,7 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 
-from keras_transformer.inference.served import DIRECTIONS
+from keras_transformer.inference.signatures import DIRECTIONS
 from keras_transformer.protocol import messages
 from keras_transformer.protocol.messages import DType, Message, parse_tensor, to_tensor
 from keras_transformer.server.core.http import HandlerPool, json_response, valid_unicode

@@ -1,23 +1,41 @@
-"""Writing an ONNX graph node by node, with its matrix products in float32 or int8."""
+"""Writing a model's ONNX graphs node by node, with their matrix products in float32 or int8."""
 
+from collections.abc import Callable
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.cpu.onnx.network import Graph
+from keras_transformer.engines.architecture import Value, describe
+from keras_transformer.engines.cpu.onnx.network import Graph, Graphs
+from keras_transformer.errors import UserError
+from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
 
-Value: TypeAlias = str  # the name of a tensor in the graph
-
-CONTRIB = "com.microsoft"  # ONNX Runtime's own operators
-_OPSETS = {"": 23, CONTRIB: 1}
+_CONTRIB = "com.microsoft"  # The domain of ONNX Runtime's own operators.
+_CONTRIB_OPERATORS = ("FusedMatMul", "MatMulIntegerToFloat", "MultiHeadAttention")
+_OPSETS = {"": 23, _CONTRIB: 1}
 _IR_VERSION = 11
 _ATTRIBUTES = {int: ("i", "INT"), float: ("f", "FLOAT"), list: ("ints", "INTS"), bytes: ("s", "STRING")}
 # Processors without VNNI add two products of a byte and a weight in 16 bits. With 8-bit weights, that
 # can overflow.
 _WEIGHT_LEVELS = 63
+# Keras's activations that are one operator, with the attributes that give Keras's default constants.
+_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    **{name: (name.title(), {}) for name in ("relu", "gelu", "celu", "elu", "selu", "mish", "tanh")},
+    **{name: (name.title(), {}) for name in ("sigmoid", "softmax", "softplus", "softsign")},
+    **dict.fromkeys(("hard_silu", "hard_swish"), ("HardSwish", {})),
+    "exponential": ("Exp", {}),
+    "gelu_tanh": ("Gelu", {"approximate": b"tanh"}),
+    "hard_shrink": ("Shrink", {"lambd": 0.5, "bias": 0.0}),
+    "hard_sigmoid": ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}),
+    "leaky_relu": ("LeakyRelu", {"alpha": 0.2}),
+    "linear": ("Identity", {}),
+    "log_softmax": ("LogSoftmax", {}),
+    "soft_shrink": ("Shrink", {"lambd": 0.5, "bias": 0.5}),
+    "sparse_sigmoid": ("HardSigmoid", {"alpha": 0.5, "beta": 0.5}),
+}
 
 
 def _load_messages() -> Any:
@@ -34,8 +52,22 @@ _TYPES = {"float32": _onnx.TensorProto.FLOAT}
 _TYPES |= {name: _onnx.TensorProto.DataType.Value(name.upper()) for name in ("int8", "uint8", "int64")}
 
 
+def write_graphs(
+    info: ModelInfo, weights: Arrays, quantization: str, states: np.ndarray | None = None
+) -> Graphs:
+    """With `states`, typical outputs of the decoder `[n, D]`, only a shortlist of the logits is exact."""
+    if info.attention != STOCK_ATTENTION:
+        raise UserError(
+            f"The ONNX engine cannot run your attention class {info.attention!r}. Use the TensorFlow engine."
+        )
+    shared: Arrays = {}
+    encoder, decoder = (GraphBuilder(shared, quantization == "int8") for _ in range(2))
+    describe(encoder, decoder, info.config, weights, states)
+    return Graphs(encoder.finish(), decoder.finish())
+
+
 class GraphBuilder:
-    """Collects nodes. Weights stay outside the graph, which can hold only 2 GB.
+    """The `Builder` for ONNX. Weights stay outside the graph, which can hold only 2 GB.
 
     Graphs with the same `shared` dict keep one array for each name.
     """
@@ -68,10 +100,11 @@ class GraphBuilder:
         """Add a node. An input that is no `Value` is a small constant."""
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
-    def ops(self, kind: str, count: int, *inputs: Any, domain: str = "", **attributes: Any) -> list[Value]:
+    def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[Value]:
         """Add a node with `count` outputs."""
         outputs = [f"{kind}_{len(self._graph.node)}_{index}" for index in range(count)]
         names = [one if isinstance(one, Value) else self._constant(one) for one in inputs]
+        domain = _CONTRIB if kind in _CONTRIB_OPERATORS else ""
         node = self._graph.node.add(op_type=kind, domain=domain, input=names, output=outputs)
         for name, value in attributes.items():
             field, type_name = _ATTRIBUTES[type(value)]
@@ -79,10 +112,8 @@ class GraphBuilder:
         return outputs
 
     def _constant(self, value: Any) -> Value:
-        name, array = (
-            f"c{len(self._graph.initializer)}",
-            np.asarray(value, "float32" if isinstance(value, float) else None),
-        )
+        name = f"c{len(self._graph.initializer)}"
+        array = np.asarray(value, "float32" if isinstance(value, float) else None)
         self._initializer(name, array, raw_data=array.tobytes())
         return name
 
@@ -114,7 +145,7 @@ class GraphBuilder:
         as_bytes = self.op("QuantizeLinear", self.op("Div", x, largest), step, zero)
         weights = self.weight(f"{name}.kernel", integers)
         columns = self.weight(f"{name}.scales", scales[0] * step)
-        return self.op("MatMulIntegerToFloat", as_bytes, weights, largest, columns, zero, domain=CONTRIB)
+        return self.op("MatMulIntegerToFloat", as_bytes, weights, largest, columns, zero)
 
     def rows(self, name: str, table: np.ndarray, ids: Value) -> Value:
         """table[ids], from a table that is stored in int8 if the products are."""
@@ -126,6 +157,38 @@ class GraphBuilder:
             self.op("Gather", self.weight(one, self._shared[one]), ids) for one in (name, f"{name}.scales")
         )
         return self.op("Mul", self.op("Cast", integers, to=_TYPES["float32"]), scales)
+
+    def activate(self, name: str, x: Value, width: int) -> Value:
+        """Keras's activation of that name, on x `[B, Q, width]`."""
+        op = self.op
+        if name in _ACTIVATIONS:
+            return op(_ACTIVATIONS[name][0], x, **_ACTIVATIONS[name][1])
+
+        def glu() -> Value:
+            values, gates = self.ops("Split", 2, x, [width // 2] * 2, axis=2)
+            return op("Mul", values, op("Sigmoid", gates))
+
+        def sparse_plus() -> Value:
+            half = op("HardSigmoid", x, alpha=0.5, beta=0.5)
+            return op("Add", op("Mul", half, half), op("Relu", op("Sub", x, 1.0)))
+
+        def sparsemax() -> Value:
+            sums = op("CumSum", self.ops("TopK", 2, x, [width])[0], 2)  # Entry k sums the k largest.
+            thresholds = op("Div", op("Sub", sums, 1.0), np.arange(1, width + 1, dtype="float32"))
+            return op("Relu", op("Sub", x, op("ReduceMax", thresholds, [2])))
+
+        formulas: dict[str, Callable[[], Value]] = {
+            **dict.fromkeys(("swish", "silu"), lambda: op("Mul", x, op("Sigmoid", x))),
+            "glu": glu,
+            "hard_tanh": lambda: op("Clip", x, -1.0, 1.0),
+            "log_sigmoid": lambda: op("Neg", op("Softplus", op("Neg", x))),
+            "relu6": lambda: op("Clip", x, 0.0, 6.0),
+            "sparse_plus": sparse_plus,
+            "sparsemax": sparsemax,
+            "squareplus": lambda: op("Mul", op("Add", x, op("Sqrt", op("Add", op("Mul", x, x), 4.0))), 0.5),
+            "tanh_shrink": lambda: op("Sub", x, op("Tanh", x)),
+        }
+        return formulas[name]()
 
     def finish(self) -> Graph:
         return Graph(self._model.SerializeToString(), self._weights)

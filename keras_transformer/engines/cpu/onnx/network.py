@@ -9,8 +9,7 @@ from keras_transformer.artifacts import Arrays
 from keras_transformer.inference.options import IMPOSSIBLE, MAX_BEAM_SIZE
 from keras_transformer.models.config import TransformerConfig
 
-BLOCK = 64  # the decoder's vocabulary is rounded up to a multiple of this
-_PRUNE_AFTER = 32  # new entries in a row of the cache
+_PRUNE_AFTER = 32  # A row of the cache is pruned once it has this many new entries.
 
 
 class Graph(NamedTuple):
@@ -21,7 +20,7 @@ class Graph(NamedTuple):
 
 
 class Graphs(NamedTuple):
-    """A Transformer as graphs.py writes it."""
+    """A Transformer as engines/architecture.py describes it."""
 
     encoder: Graph
     decoder: Graph
@@ -33,7 +32,7 @@ class _Session:
     def __init__(self, graph: Graph, threads: int) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
-        options.enable_mem_pattern = False  # it plans for shapes that recur, and ours change at every step
+        options.enable_mem_pattern = False  # It plans for shapes that recur, and ours change at every step.
         # By default an idle thread spins for so long that it takes a core from the other graph's threads.
         options.add_session_config_entry("session.intra_op.spin_duration_us", "500")
         # The session reads these in place, so they must live as long as it does.
@@ -84,7 +83,7 @@ class Cache:
         # Each layer's past starts as its memory's shape with no entries.
         self._past = [np.ascontiguousarray(part[:, :, :0]) for part in self._memory.values()]
         self._ancestor_mask = np.zeros((len(sources), 1, 0), "float32")  # [B, K, entries]
-        self._positions = np.zeros((len(sources), 0), "int64")  # of the entries
+        self._positions = np.zeros((len(sources), 0), "int64")  # Each entry's position.
         self._takes = set(network.decoder.inputs)
 
     def step(self, ids: np.ndarray) -> np.ndarray:
@@ -155,4 +154,5 @@ def _as_mask(allowed: np.ndarray) -> np.ndarray:
     return np.where(allowed, np.float32(0), np.float32(IMPOSSIBLE))
 
 
-_ITSELF = _as_mask(np.eye(MAX_BEAM_SIZE, dtype=bool))  # of a step's new entries, each hypothesis sees its own
+# Among a step's new entries, each hypothesis attends only to its own.
+_ITSELF = _as_mask(np.eye(MAX_BEAM_SIZE, dtype=bool))

@@ -1,1 +1,0 @@
-from keras_transformer.documents.segments import *  # noqa: F403  # FORWARDER

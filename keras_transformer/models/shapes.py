@@ -1,1 +1,0 @@
-from keras_transformer.models.stored import *  # noqa: F403  # FORWARDER

@@ -1,1 +1,0 @@
-from keras_transformer.training.vocabulary_extension import *  # noqa: F403  # FORWARDER

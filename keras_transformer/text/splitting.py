@@ -1,1 +1,0 @@
-from keras_transformer.text.sentences import *  # noqa: F403  # FORWARDER

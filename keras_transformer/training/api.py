@@ -1,1 +1,0 @@
-from keras_transformer.training.run import *  # noqa: F403  # FORWARDER

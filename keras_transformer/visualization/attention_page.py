@@ -1,1 +1,0 @@
-from keras_transformer.visualization.attention import *  # noqa: F403  # FORWARDER
