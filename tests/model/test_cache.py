@@ -155,7 +155,9 @@ def test_an_override_of_call_is_what_fit_trains():
     for attention in (None, ScaledAttention):
         model = small_model(attention=attention)
         before, (inputs, targets) = flat_weights(model), uneven_batch()
-        model.compile("sgd", jit_compile=False)
+        model.compile(
+            "sgd", jit_compile=False, run_eagerly=attention is None
+        )  # only the override needs a graph
         wanted = float(model.loss(targets, model(inputs)))
         assert model.fit(inputs, targets, verbose=0).history["loss"] == pytest.approx([wanted], rel=1e-5)
         trained.append(flat_weights(model) - before)

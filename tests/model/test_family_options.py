@@ -26,7 +26,7 @@ def test_they_survive_a_keras_file_and_have_the_weights_that_their_config_calls_
 def test_weights_that_are_being_stored_stay_as_they_were_while_the_model_learns():
     model = small_model()
     before, held = plain_weights(model), weights_to_store(model)
-    model.compile(keras.optimizers.Adam(0.1))
+    model.compile(keras.optimizers.SGD(0.1))
     ids = np.array([[4, 5, 6]])
     model.train_on_batch((ids, ids), ids)
     assert not np.array_equal(plain_weights(model)["embedding.table"], before["embedding.table"])

@@ -198,7 +198,7 @@ def test_regularisers_and_added_losses_count_once_in_the_loss_and_the_update(rep
         with (two_replicas() if replicas else tf.distribute.get_strategy()).scope():
             model = small_model(attention=attention)
         model.embedding.table.regularizer = regulariser
-        model.compile(keras.optimizers.SGD(0.1))
+        model.compile(keras.optimizers.SGD(0.1), run_eagerly=attention is None)  # a reference, so no graph
         history = model.fit((SOURCE, SHIFTED), TARGET, shuffle=False, verbose=0).history
         return history["loss"][0], read_weights(model)
 
@@ -247,8 +247,9 @@ class Crash(keras.callbacks.Callback):
             raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("save_freq", ["epoch", 1])
-def test_backup_and_restore_gives_the_weights_of_an_unbroken_run(translator, tmp_path, save_freq):
+@pytest.fixture(scope="module")
+def twelve_steps(translator):
+    """A function that trains a new model with some callbacks, and the weights that it gives with none."""
     batches = ParallelCorpus.from_pairs(generated_pairs(60)).batches(translator.tokenizer, tokens=128)
 
     def run(*callbacks):
@@ -257,9 +258,15 @@ def test_backup_and_restore_gives_the_weights_of_an_unbroken_run(translator, tmp
         model.fit(batches, epochs=3, steps_per_epoch=4, verbose=0, callbacks=list(callbacks))
         return flat_weights(model)
 
+    return run, run()
+
+
+@pytest.mark.parametrize("save_freq", ["epoch", 1])
+def test_backup_and_restore_gives_the_weights_of_an_unbroken_run(twelve_steps, tmp_path, save_freq):
+    run, unbroken = twelve_steps
     with pytest.raises(KeyboardInterrupt):
         run(keras.callbacks.BackupAndRestore(tmp_path, save_freq), Crash())
-    assert_array_equal(run(keras.callbacks.BackupAndRestore(tmp_path, save_freq)), run())
+    assert_array_equal(run(keras.callbacks.BackupAndRestore(tmp_path, save_freq)), unbroken)
 
 
 def test_one_cpu_under_a_strategy_gets_the_same_batches_without_prefetching(translator, monkeypatch):

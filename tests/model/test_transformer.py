@@ -145,7 +145,7 @@ def test_configs_are_frozen_and_validated():
 
 
 def test_a_compiled_model_goes_on_in_a_new_process_as_if_it_had_not_stopped(tmp_path):
-    model = small_model(dropout=0.2, attention=NearbyAttention)
+    model = small_model(dropout=0.2, attention=NearbyAttention, use_bias=False)  # fewer weights to trace
     model.compile(keras.optimizers.Adam(WarmupSchedule(8, warmup_steps=50)))
     model.fit(*uneven_batch(), epochs=2, shuffle=False, verbose=0)
     model.save(tmp_path / "model.keras")

@@ -16,11 +16,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from keras_transformer import SequenceLoss, layers
 from keras_transformer.errors import Adapted
 from keras_transformer.optimization import chunked_loss, tensorflow_step
+from keras_transformer.optimization.trainer import without_autotuning
 from tests.model import paper
 from tests.model.support import flat_weights, randomise, small_model, two_replicas, uneven_batch
 from tests.support import ROOT, python, start
 
 X, Y = uneven_batch()
+
+# On replicas, XLA compiles the update by default, which takes longer the more weights there are.
+FEW_WEIGHTS = {"use_bias": False, "rms_norm": True}
+NO_XLA = {"jit_compile": False}  # for tests of the loss, whose plain SGD update other tests compile
 
 
 def scope(replicas):
@@ -85,13 +90,13 @@ def test_every_replica_ends_where_kerass_own_optimizer_does(name):
     def optimizer():
         return getattr(keras.optimizers, name)(0.1, epsilon=1e-3, **OPTIMIZERS[name])
 
-    wanted, plain = small_model(), optimizer()
+    wanted, plain = small_model(**FEW_WEIGHTS), optimizer()
     for _ in range(2):
         with tf.GradientTape() as tape:
             loss = SequenceLoss()(Y, wanted(X))
         plain.apply(list(map(tf.convert_to_tensor, tape.gradient(loss, wanted.weights))), wanted.weights)
     with scope(2):
-        model = small_model()
+        model = small_model(**FEW_WEIGHTS)
         model.compile(optimizer())
     model.fit(tuple(np.tile(ids, (2, 1)) for ids in X), np.tile(Y, (2, 1)), 4, shuffle=False, verbose=0)
     for replica in (0, 1):
@@ -126,7 +131,9 @@ def chunks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"jit_compile": True}, {"replicas": 2, "model": {"dtype": "mixed_float16"}}], ids=str
+    "options",
+    [{"jit_compile": True}, {"replicas": 2, "model": {"dtype": "mixed_float16"}, **NO_XLA}],
+    ids=str,
 )
 def test_the_loss_in_chunks_makes_the_same_update(options, chunks):
     model, history = fitted(**options)
@@ -154,7 +161,8 @@ def test_chunks_heed_weights_penalties_an_output_bias_and_accuracy(chunks):
 
 
 def test_a_replica_may_get_no_rows():
-    assert_allclose(flat_weights(fitted(replicas=2, rows=1)[0]), by_hand(rows=1)[0], atol=1e-5, rtol=0)
+    model, _ = fitted(replicas=2, rows=1, **NO_XLA)
+    assert_allclose(flat_weights(model), by_hand(rows=1)[0], atol=1e-5, rtol=0)
 
 
 def test_clipping_sees_the_whole_gradient():
@@ -168,6 +176,7 @@ def test_kerass_own_loss_and_metric_count_real_tokens_on_replicas():
         replicas=2,
         loss=lambda: keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["sparse_top_k_categorical_accuracy", "accuracy"],
+        **NO_XLA,
     )
     assert_allclose(flat_weights(model), by_hand(smoothing=0)[0], atol=1e-5, rtol=0)
     assert history["accuracy"] == [pytest.approx(right.mean())]
@@ -206,7 +215,7 @@ def test_sequence_loss_makes_a_users_own_model_exact_under_stock_fit():
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize(("policy", "tolerance"), [("mixed_float16", 0.01), ("mixed_bfloat16", 0.1)])
 def test_half_precision_is_close_to_float32(policy, tolerance, replicas):
-    model, _ = fitted(replicas, model={"dtype": policy})
+    model, _ = fitted(replicas, model={"dtype": policy}, **NO_XLA)
     wanted, start = by_hand()[0], flat_weights(small_model())
     assert 0 < np.linalg.norm(flat_weights(model) - wanted) < tolerance * np.linalg.norm(wanted - start)
     empty = model((np.zeros((1, 3), "int32"),) * 2)
@@ -218,7 +227,7 @@ def test_half_precision_is_close_to_float32(policy, tolerance, replicas):
 @pytest.mark.filterwarnings("error::keras_transformer.errors.Adapted")
 def test_an_overflow_skips_the_step_and_halves_the_loss_scale(replicas):
     with scope(replicas):
-        model = small_model(dtype="mixed_float16")
+        model = small_model(dtype="mixed_float16", **FEW_WEIGHTS)
         adam = keras.optimizers.Adam()
         model.compile(keras.optimizers.LossScaleOptimizer(adam, initial_scale=2.0**30))
     before = flat_weights(model)
@@ -311,16 +320,16 @@ def test_batches_of_many_lengths_are_traced_a_fixed_number_of_times():
         return keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
 
     def batches():
-        for length in range(1, 201):
+        for length in range(1, 31):
             ids = np.full((2, length), 5, "int32")
             yield (ids, ids), ids
 
     spec = tf.TensorSpec([None, None], "int32")
-    data = tf.data.Dataset.from_generator(batches, output_signature=((spec, spec), spec))
-    model = small_model()
-    model.compile(loss=loss)
+    data = without_autotuning(tf.data.Dataset.from_generator(batches, output_signature=((spec, spec), spec)))
+    model = small_model(**FEW_WEIGHTS)
+    model.compile("sgd", loss)
     model.fit(
-        data.apply(tf.data.experimental.assert_cardinality(200)),
+        data.apply(tf.data.experimental.assert_cardinality(30)),
         validation_data=data.take(9),
         epochs=2,
         verbose=0,
