@@ -41,6 +41,12 @@ def fitted(replicas=1, batch_size=4, rows=4, sgd=None, model=None, loss=None, **
     return model, model.fit(x, Y[:rows], batch_size=batch_size, shuffle=False, verbose=0).history
 
 
+def fit_steps(model, steps):
+    """All in one epoch, because each epoch on replicas traces a new iterator."""
+    x, y = tf.nest.map_structure(lambda ids: np.tile(ids, (steps, 1)), (X, Y))
+    model.fit(x, y, batch_size=len(Y), shuffle=False, verbose=0)
+
+
 @functools.cache
 def by_hand(rows=4, smoothing=0.1, clip=None):
     """The weights after one step, and the loss, with none of our training code."""
@@ -98,7 +104,7 @@ def test_every_replica_ends_where_kerass_own_optimizer_does(name):
     with scope(2):
         model = small_model(**FEW_WEIGHTS)
         model.compile(optimizer())
-    model.fit(tuple(np.tile(ids, (2, 1)) for ids in X), np.tile(Y, (2, 1)), 4, shuffle=False, verbose=0)
+    fit_steps(model, 2)
     for replica in (0, 1):
         found = np.concatenate([np.ravel(weight.value.values[replica]) for weight in model.weights])
         assert_allclose(found, flat_weights(wanted), atol=1e-5, rtol=0)
@@ -231,11 +237,11 @@ def test_an_overflow_skips_the_step_and_halves_the_loss_scale(replicas):
         adam = keras.optimizers.Adam()
         model.compile(keras.optimizers.LossScaleOptimizer(adam, initial_scale=2.0**30))
     before = flat_weights(model)
-    model.fit(X, Y, epochs=2, verbose=0)
+    fit_steps(model, 2)
     assert_array_equal(flat_weights(model), before)
     assert not any(np.any(moment.numpy()) for moment in adam._momentums)
     assert model.optimizer.dynamic_scale.numpy() == 2.0**28
-    model.fit(X, Y, epochs=20, verbose=0)
+    fit_steps(model, 20)
     assert np.isfinite(flat_weights(model)).all()
     assert np.abs(flat_weights(model) - before).max() > 1e-4
 
