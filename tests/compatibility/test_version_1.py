@@ -1,30 +1,34 @@
 """What was stored in format version 1 still opens. If one of these fails, mend the code, not the fixture."""
 
-import json
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from keras_transformer import Client, Tokenizer, Translator
-from keras_transformer.cli.startup import open_model
-from keras_transformer.server.app import Server
-from tests.compatibility.support import LORA, classify, outputs, resume, step_keras_file
+from tests.compatibility import support
+from tests.compatibility.support import LORA, classify, load_packed, outputs, resume, step_keras_model
+from tests.support import command, write_pairs
 
-FIXTURE = Path(__file__).parent / "version_1"
-RECORDED = json.loads((FIXTURE / "recorded.json").read_bytes())
+FIXTURE = support.VERSION_1
+RECORDED = support.recorded(FIXTURE)
 RUN = RECORDED["run"]
 
 
 def recorded(part):
-    return json.loads((FIXTURE / part / "recorded.json").read_bytes())
+    return support.recorded(FIXTURE / part)
 
 
-def assert_translates_as(translator, wanted):
-    found = outputs(translator, RUN["sources"], RUN["targets"])
+def assert_translates_as(translator, wanted, sampler=None):
+    found = outputs(translator, RUN["sources"], RUN["targets"], sampler)
     assert found == {**wanted, "log_probabilities": pytest.approx(wanted["log_probabilities"], rel=1e-4)}
+
+
+def assert_folder_translates_as(folder, wanted):
+    """The samples were recorded on TensorFlow. The rest runs on ONNX Runtime, which has nothing to trace."""
+    translator, sampler = (Translator.load(folder, engine=engine) for engine in ("onnx", "tensorflow"))
+    assert_translates_as(translator, wanted, sampler)
 
 
 @pytest.fixture
@@ -32,8 +36,9 @@ def moved(tmp_path):
     return shutil.copytree(FIXTURE, tmp_path / "another place")
 
 
-def test_the_model_translates_and_scores_as_it_did(moved):
-    translator = Translator.load(moved / "run")
+def test_the_model_translates_and_scores_as_it_and_its_export_did(moved):
+    translator = Translator.load(moved / "run", engine="tensorflow")
+    assert_translates_as(translator, recorded("export"))
     assert translator.tokenizer.encode(RUN["sources"]) == RUN["ids"]
     assert translator.translate(RUN["sources"]) == RUN["translations"]
     assert len(set(RUN["translations"])) > len(RUN["sources"]) / 2  # so the source matters
@@ -51,7 +56,7 @@ def test_the_run_resumes_with_its_recipe_as_it_did(moved):
 
 def test_the_lora_run_translates_and_resumes_as_it_did(moved):
     wanted = recorded("lora")
-    assert_translates_as(Translator.load(moved / "lora/run"), wanted["outputs"])
+    assert_folder_translates_as(moved / "lora/run", wanted["outputs"])
     said, figures = resume(moved, wanted["step"] + 10, LORA)
     assert f"Resuming from step {wanted['step']:,}." in said
     assert figures == pytest.approx(wanted["resumed"], rel=1e-3)
@@ -59,7 +64,7 @@ def test_the_lora_run_translates_and_resumes_as_it_did(moved):
 
 @pytest.mark.parametrize("part", ["relative", "later"])
 def test_a_model_with_other_options_translates_as_it_did(part):
-    assert_translates_as(Translator.load(FIXTURE / part / "model"), recorded(part))
+    assert_folder_translates_as(FIXTURE / part / "model", recorded(part))
 
 
 def test_the_tokenizers_file_gives_the_ids_that_it_did():
@@ -74,21 +79,24 @@ def test_the_onnx_exports_translate_as_they_did(tmp_path):
     assert found["log_probabilities"] == pytest.approx(wanted["log_probabilities"], rel=0.02)
 
 
-def test_the_export_opens_and_is_served_as_it_was(tmp_path):
-    shutil.unpack_archive(FIXTURE / "export/versions.tar.xz", tmp_path, filter="data")
-    assert open_model(str(tmp_path)).translate(RUN["sources"]) == recorded("export")["translations"]
-    with Server("old", tmp_path) as server, Client(server.address, "old") as client:
+def test_the_export_opens_as_it_did(exports, tmp_path):
+    corpus = write_pairs(
+        tmp_path / "test", zip(RUN["sources"], recorded("export")["translations"], strict=True)
+    )
+    assert command("evaluate", exports / "savedmodel-1", *corpus).stdout.startswith(
+        "BLEU 100.00  chrF 100.00"
+    )
+
+
+def test_the_export_is_served_as_it_was(address):
+    with Client(address, "savedmodel-1") as client:
         assert_translates_as(client, recorded("export"))
-
-
-def test_the_exports_model_still_gives_what_the_export_gave():
-    assert_translates_as(Translator.load(FIXTURE / "run"), recorded("export"))
 
 
 @pytest.mark.parametrize("part", ["", "own_model", "adapters"])
 def test_a_keras_file_predicts_and_trains_on_as_it_did(part):
     wanted = recorded(part) if part else RECORDED["keras_file"]
-    found = step_keras_file(FIXTURE / part / "model.keras.gz", wanted["rows"])
+    found = step_keras_model(load_packed(FIXTURE / part / "model.keras.gz"), wanted["rows"])
     assert found["iterations"] == wanted["iterations"]
     for name in ("logits", "logits_after_a_step"):
         np.testing.assert_allclose(found[name], wanted[name], atol=1e-3)
