@@ -33,14 +33,14 @@ THREADS = _engine_flag("--threads N", "By default, one for each core.", min=1)
 TO = flag("--to LANG", "The target language, for a model with several directions.")
 FROM = flag("--from LANG", "The source language, likewise.")
 
-# By the field of `CorpusSelection` that each one sets.
+# Each flag is listed under the field of `CorpusSelection` that it sets.
 CORPUS_FLAGS = {
     "source": corpus_flag("--source F", "Source text, one sentence a line."),
     "target": corpus_flag("--target F", "Its translation, line for line."),
     "files": corpus_flag("--corpus F", "TSV, CSV, XLSX, JSON Lines, TMX, XLIFF, PO or a zip. Repeatable."),
     "dataset": corpus_flag("--dataset NAME", "A TensorFlow Datasets name."),
     "languages": corpus_flag("--languages SRC TGT", "Such as: en de. By default, what the files declare."),
-    "encoding": corpus_flag("--encoding NAME", "Of files that are neither UTF-8 nor UTF-16, such as cp1252."),
+    "encoding": corpus_flag("--encoding NAME", "Overrides the detected encoding. Such as: cp1252."),
     "columns": corpus_flag("--columns SRC TGT", "A table's two columns, by name or by number from 1."),
 }
 
@@ -60,8 +60,7 @@ def with_flags_of(shared: Callable[..., None]) -> Callable[[Callable[..., None]]
         own, more = (inspect.signature(one).parameters.values() for one in (command, shared))
         parameters = [one for one in own if one.kind is not one.VAR_KEYWORD]
         parameters += (one for one in more if one.kind is one.KEYWORD_ONLY)
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        return command
+        return _with_flags(command, parameters)
 
     return extend
 
@@ -76,9 +75,13 @@ def with_corpus_flags(command: Callable[..., None], without: Collection[str] = (
         selection = CorpusSelection(**{one.name: given.pop(one.name) for one in flags})
         command(selection=selection, **given)
 
-    # typer reads the flags from the signature.
     parameters: list[inspect.Parameter] = []
     for own in inspect.signature(command).parameters.values():
         parameters += flags if own.name == "selection" else [own]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return run
+    return _with_flags(run, parameters)
+
+
+def _with_flags(command: Any, parameters: list[inspect.Parameter]) -> Callable[..., None]:
+    """typer reads a command's flags from its signature, and has no other way for commands to share them."""
+    command.__signature__ = inspect.Signature(parameters)
+    return command

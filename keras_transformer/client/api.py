@@ -4,9 +4,9 @@ import math
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from functools import partial, wraps
 from numbers import Integral, Real
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import grpc
 import numpy as np
@@ -35,6 +35,7 @@ from keras_transformer.protocol.messages import (
 from keras_transformer.translator import Translator
 
 _Result = TypeVar("_Result")
+_Method = TypeVar("_Method")
 
 _MAX_KEY_LENGTH = 1000  # The server has this limit too. gRPC would refuse a far longer key as an overload.
 _REQUEST_ROWS = 256
@@ -43,6 +44,11 @@ _REQUEST_BYTES = 2**16  # This much text is about as much work as 500 sentences.
 _TRIES_FOR_A_VERSION = 5
 # A version's number usually stands for one model, but a server may be restarted with another under it.
 _TRUSTED_SECONDS = 10.0
+
+
+def _like(original: Callable) -> Callable[[_Method], _Method]:
+    """Have `help` show the arguments and the docstring of the method that the decorated one forwards to."""
+    return cast(Any, wraps(original, assigned=("__doc__",)))
 
 
 class Client:
@@ -79,22 +85,22 @@ class Client:
         self._connection = Connection(address, float(timeout), credentials, _checked_key(api_key))
         self.engine = ServedEngine(self._connection, spec)
 
+    @_like(Translator.translate)
     def translate(self, texts: Iterable[str], **options: Any) -> list[str]:
-        """As `Translator.translate`."""
         found = self.search(texts, **options)
         warn_of_losses(found)
         return [translation.text for translation in found]
 
+    @_like(Translator.search)
     def search(self, texts: Iterable[str], **options: Any) -> list[Translation]:
-        """As `Translator.search`."""
         return self._call(Translator.search, as_texts(texts), **options)
 
+    @_like(Translator.sample)
     def sample(self, texts: Iterable[str], **options: Any) -> list[Translation]:
-        """As `Translator.sample`."""
         return self._call(Translator.sample, as_texts(texts), **options)
 
+    @_like(Translator.score)
     def score(self, texts: Iterable[str], targets: Iterable[str], **options: Any) -> list[PairScore]:
-        """As `Translator.score`."""
         return self._call(Translator.score, as_texts(texts), targets=as_texts(targets, "targets"), **options)
 
     @property

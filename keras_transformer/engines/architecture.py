@@ -66,7 +66,11 @@ class _Weights:
 
 
 class _Writer:
-    """Follows layers/ and models/transformer.py. Each `name` is a layer's path among the model's weights."""
+    """Follows layers/ and models/transformer.py. Each `name` is a layer's path among the model's weights.
+
+    A small model's step is mostly the cost of starting its operators, so their number matters. A large one's
+    products and attention wait for memory.
+    """
 
     def __init__(self, graph: Builder, config: TransformerConfig, weights: _Weights) -> None:
         self._graph, self._op, self._config, self._weights = graph, graph.op, config, weights
@@ -194,7 +198,7 @@ class _Writer:
         return self._residual(name, x, self._attention_output(name, heads)), present
 
     def _rotate(self, x: Value) -> Value:
-        """layers/rotary.py, on `[B, Q, heads * d_k]`."""
+        """`rotate` of layers/positions.py, on `[B, Q, heads * d_k]`."""
         op, (cosines, sines) = self._op, self._rotation
         x = op("Reshape", x, [0, 0, -1, self._d_k])
         partners = op("Gather", x, rotation(self._d_k)[1].astype("int64"), axis=3)

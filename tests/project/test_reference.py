@@ -140,7 +140,8 @@ def test_the_api_page_gives_the_real_signatures(listed):
         if not member:
             assert parsed(written) == ("" if name in WITHOUT_CONSTRUCTOR else signature(cls)), name
         elif cls is Client and not written:
-            assert getattr(Client, member) is getattr(Translator, member)
+            ours, theirs = getattr(Client, member), getattr(Translator, member)
+            assert signature(getattr(ours, "fget", ours)) == signature(getattr(theirs, "fget", theirs)), name
         elif callable(found := getattr(cls, member, None)):
             assert parsed(written) == signature(found), name
         else:

@@ -274,7 +274,11 @@ class _Paragraphs(NamedTuple):
 
 
 def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> Any:
-    """TF Serving does not check shapes, so an input may come with any rank and any number of values."""
+    """TF Serving does not check shapes, so an input may come with any rank and any number of values.
+
+    A server batches several clients' rows, so no input may fail the batch. One of the wrong rank is
+    flattened, and one with too few values is unset for the remaining rows.
+    """
 
     def signature(inputs: Tensors) -> Tensors:
         rows = tf.size(inputs["text"])

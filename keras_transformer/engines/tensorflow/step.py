@@ -39,7 +39,8 @@ class InferenceOptions(NamedTuple):
 class DecoderStep:
     """`step(ids, cache)` gives float32 log-probabilities `[N, V]` and the next cache.
 
-    Without `frozen`, it reads the model's weights as they are at each call.
+    A step multiplies a few rows by large matrices, which TensorFlow's CPU kernels do slowly when it is
+    written plainly. Without `frozen`, it reads the model's weights as they are at each call.
     """
 
     def __init__(self, model: Transformer, frozen: InferenceOptions | None = None) -> None:

@@ -136,7 +136,7 @@ class GraphBuilder:
         """Each column of the kernel has a scale of its own, and so has each row of x.
 
         ONNX Runtime's ready-made operators take one scale for all of x. With those, a sentence's translation
-        would depend on its neighbours in the batch.
+        would depend on its neighbours in the batch. `MatMulNBits` does not, but is slower for batches.
         """
         integers, scales = quantize(kernel, axis=0, levels=_WEIGHT_LEVELS)
         step, zero = (1 / 127, np.uint8(128)) if signed else (1 / 255, np.uint8(0))
