@@ -50,16 +50,17 @@ def test_a_short_run_that_skips_every_step_fails(train, corpus, tmp_path, monkey
 
 
 @pytest.mark.filterwarnings("ignore::keras_transformer.errors.Adapted")
-def test_a_high_first_loss_and_float16s_first_skips_are_no_divergence(train, corpus, three_steps, tmp_path):
-    parent = Translator.load(three_steps)
+def test_a_high_first_loss_and_float16s_first_skips_are_no_divergence(train, corpus, tmp_path):
+    train(*corpus, "--steps", 1, holdout=0, out="parent")
+    parent = Translator.load(tmp_path / "parent")
     gain = parent.model.decoder.final_norm.gamma
     gain.assign(gain * 300)  # sure of every wrong answer, and with gradients that overflow at first
     parent.save(tmp_path / "parent")
     tuning = ["--from", tmp_path / "parent", "--steps", 6]
     settings = {"tokens": 64, "valid_size": 2, "beam_size": 1, "precision": "float16"}
-    log = train(*corpus, *tuning, out="child", small=False, traced=True, **settings)
+    log = train(*corpus, *tuning, small=False, traced=True, **settings)
     assert float(log.split("validation loss ")[1].split(",")[0]) > 100
-    assert '"skipped_steps": 6' in (tmp_path / "child/metrics.jsonl").read_text()
+    assert '"skipped_steps": 6' in (tmp_path / "model/metrics.jsonl").read_text()
     assert "The model is in" in log
 
 
