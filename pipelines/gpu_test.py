@@ -29,7 +29,7 @@ Weights = list[np.ndarray]
 
 
 class Setup(NamedTuple):
-    """What every process gets."""
+    """The settings and data that each measuring process is given."""
 
     args: argparse.Namespace
     pairs: list[tuple[str, str]]
@@ -81,7 +81,7 @@ def train_briefly(setup: Setup, strategy: Any, start: Weights | None = None) -> 
 
 
 def tokens_a_second(setup: Setup, strategy: Any) -> float:
-    """Real target tokens, with a batch that grows with the number of devices. NaN if training diverged."""
+    """Target tokens a second, with a batch that grows with the devices. NaN if training diverged."""
     import keras
 
     from keras_transformer import Transformer, TransformerConfig
@@ -94,10 +94,8 @@ def tokens_a_second(setup: Setup, strategy: Any) -> float:
         model.compile()
     ends: list[float] = []  # of two epochs: the first compiles, and the second is timed
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    losses = model.fit(batches, epochs=2, steps_per_epoch=args.steps, callbacks=[clock], verbose=0).history[
-        "loss"
-    ]
-    if model.skipped_updates or not all(map(math.isfinite, losses)):
+    history = model.fit(batches, epochs=2, steps_per_epoch=args.steps, callbacks=[clock], verbose=0).history
+    if model.skipped_updates or not all(map(math.isfinite, history["loss"])):
         return math.nan
     targets = (batches.batch(args.steps + number)[1] for number in range(args.steps))
     return sum(int((ids != model.config.pad_id).sum()) for ids in targets) / (ends[1] - ends[0])

@@ -18,7 +18,6 @@ from keras_transformer.data.variations import VariedRows
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.optimization.trainer import Batch, BatchSource, without_autotuning
-from keras_transformer.text.tokenizer import Tokenizer
 
 _MAX_BUCKETS = 16
 _MIN_BATCHES_PER_BUCKET = 8  # each bucket ends an epoch with a partial batch, so it must not be small
@@ -37,13 +36,9 @@ class Batches(BatchSource):
         tokens: int,
         seed: int = 0,
         weights: Sequence[float] | None = None,
-        tokenizer: Tokenizer | None = None,
         marked: bool = False,
     ) -> None:
         self._marked = marked
-        if tokenizer:
-            first = corpora[0].source
-            self.first_source = tokenizer.decode([first.ids[: first.lengths[0]]])[0]
         sides = [side for corpus in corpora for side in (corpus.source, corpus.target)]
         self._longest = 1 + max(int(side.lengths.max()) for side in sides)
         self._largest_ids = [

@@ -195,8 +195,10 @@ def packed_batches(
     check_size("seed", seed, smallest=0)
     prompt = direction_of(corpus, directions or Directions()).prompt
     encoding = replace(_encoding(source, target, tokens), prompt=prompt)
-    marked = prompt.target_mark is not None
-    batches = Batches([encode_temporarily(corpus, encoding)], tokens, seed, tokenizer=source, marked=marked)
+    encoded = encode_temporarily(corpus, encoding)
+    batches = Batches([encoded], tokens, seed, marked=prompt.target_mark is not None)
+    # `fit` reads these two, to warn of batches that lack the model's prefix or tags.
+    batches.first_source = source.decode([encoded.source.sentence(0)])[0]
     batches.prompted = directions is not None
     return batches
 

@@ -78,8 +78,7 @@ class Inputs:
     @property
     def languages(self) -> Languages | None:
         """The default direction, if a corpus or the teacher declares one."""
-        declared = declared_languages(self.corpora)
-        if declared:
+        if declared := declared_languages(self.corpora):
             return short_tags(*declared)
         return self.teacher.directions.languages if self.teacher else None
 
@@ -108,13 +107,11 @@ class Inputs:
                 replace(real, name=f"{real.name} (distilled)", role=Role.DISTILLED, origin=real)
                 for real in corpora
             ]
-        texts = [(path.name, Role.MONOLINGUAL, path) for path in self.monolingual]
-        texts += [
-            (f"{path.name} (back-translated)", Role.BACK_TRANSLATED, path) for path in self.back_translate
-        ]
-        return corpora + [
-            TrainingCorpus(*text, directions[0], next(remaining_weights, None)) for text in texts
-        ]
+        for role, paths in (Role.MONOLINGUAL, self.monolingual), (Role.BACK_TRANSLATED, self.back_translate):
+            for path in paths:
+                name = f"{path.name} (back-translated)" if role is Role.BACK_TRANSLATED else path.name
+                corpora.append(TrainingCorpus(name, role, path, directions[0], next(remaining_weights, None)))
+        return corpora
 
     @cached_property
     def fingerprint(self) -> Fingerprint:

@@ -38,9 +38,7 @@ class RunFolder:
         self.training = root / artifacts.TRAINING
         self.checkpoints = self.training / "checkpoints"
         self.data = self.training / "data"
-        self.checkpointed = (
-            self.training / "checkpointed"
-        )  # this empty file appears with the first checkpoint
+        self.checkpointed = self.training / "checkpointed"  # an empty file, made with the first checkpoint
         self.record = self.training / "run.json"
         self.tokenizers = self.training / "source.model", self.training / "target.model"
         # This folder holds the lock, and marks the files above as a run's and not the user's.
@@ -149,9 +147,8 @@ class Plan:
         directions = [corpus.languages for corpus in corpora]
         if not weights and len(set(directions)) > 1:
             weights = tempered(encoded, directions, recipe.temperature)
-        batches = Batches(
-            encoded, recipe.tokens // recipe.accumulate, recipe.seed, weights, marked=self.marked
-        )
+        tokens = recipe.tokens // recipe.accumulate
+        batches = Batches(encoded, tokens, recipe.seed, weights, marked=self.marked)
         if self.directions.languages:  # pairs with no languages may not be prose at all
             batches.vary(recipe.augment, list(map(self.encoding_of, corpora)))
         return batches

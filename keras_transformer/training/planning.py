@@ -201,9 +201,8 @@ def record_changes(
     if parent:
         recipe, config = parent.settings(given, cluster)
     else:
-        without_sizes = pick(
-            given, RECIPE_NAMES + RATE_NAMES
-        )  # one size alone may not fit the preset's others
+        # The sizes are left out, because one given alone may not fit the preset's others.
+        without_sizes = pick(given, RECIPE_NAMES + RATE_NAMES)
         recipe, config = _from_preset(str(plan.recipe.preset), without_sizes, cluster)
     if_new = dataclasses.asdict(recipe) | dataclasses.asdict(config)
     kept = {

@@ -81,10 +81,8 @@ class PreparedData:
 
     def all_validation(self, languages: Languages | None) -> Pairs:
         """The validation pairs in that direction, or all of them if the model has only one."""
-        own = (
-            pairs for name, pairs in self.validation.items() if self.languages.get(name) in (None, languages)
-        )
-        return list(itertools.chain(*own))
+        names = (name for name in self.validation if self.languages.get(name) in (None, languages))
+        return [pair for name in names for pair in self.validation[name]]
 
     def holds_only_text(self, config: TransformerConfig) -> bool:
         """Whether every id is a subword. This finds zeroed or random bytes in data without checksums."""

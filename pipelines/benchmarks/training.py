@@ -33,7 +33,7 @@ def ours(
     replicas: int = 0,
     packed: bool = True,
 ) -> Train:
-    """With `replicas`, under a MirroredStrategy: of all devices for 1, of that many logical CPUs for more."""
+    """Our model. `replicas=1` mirrors it on all devices, and a larger number on that many logical CPUs."""
     import keras
 
     from keras_transformer import Transformer, TransformerConfig

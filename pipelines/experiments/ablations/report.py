@@ -32,7 +32,7 @@ def read(path: Path) -> Results:
 
 
 def scores(results: Results, variant: str, measure: str) -> list[float]:
-    """Of the variant's runs that did not diverge."""
+    """The scores of the variant's runs that did not diverge."""
     found = (result[measure] for name, result in results.items() if name.split("/")[0] == variant)
     return [score for score in found if score is not None]
 
