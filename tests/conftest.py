@@ -7,17 +7,53 @@ import filelock
 import pytest
 
 from tests import trained_model
+from tests.fork_server import start_up_settings
 from tests.support import ROOT, command
 
 gc.set_threshold(50_000)  # as the command does
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+sys.dont_write_bytecode = False  # see PYTHONDONTWRITEBYTECODE in support.py
+
+# On a tiny model, TensorFlow's graph optimiser takes about half of a function's first call and gains nothing.
+# The tests in these folders go without it. The programs that they start still use it.
+UNOPTIMISED_FOLDERS = {"compatibility"}
 
 
 def pytest_collection_finish():
-    """Two replicas need two devices, and TensorFlow fixes its devices at the first op."""
+    gc.freeze()  # later collections then skip the millions of objects that the imports made
+    # Two replicas need two devices, and TensorFlow fixes its devices at the first op.
     if tf := sys.modules.get("tensorflow"):
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def graph_optimiser(request):
+    if tf := sys.modules.get("tensorflow"):
+        is_off = request.path.parent.name in UNOPTIMISED_FOLDERS
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_off})
+
+
+def restore_start_up_settings():
+    """Undoes changes to the variables that the frameworks read as they start.
+
+    Code that a test calls in this process may set one, as `export` does to hide the GPUs. If it stayed,
+    the fork server would refuse every later program, and each would import TensorFlow anew.
+    """
+    before = start_up_settings(os.environ)
+    yield
+    after = start_up_settings(os.environ)
+    for name in after.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before.items() - after.items())
+
+
+restored_after_each_test = pytest.fixture(
+    restore_start_up_settings, autouse=True, name="start_up_of_the_test"
+)
+restored_after_each_module = pytest.fixture(
+    restore_start_up_settings, autouse=True, scope="module", name="start_up_of_the_module"
+)
 
 
 @pytest.fixture(scope="session")

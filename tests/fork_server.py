@@ -109,6 +109,7 @@ def _import_frameworks():
     for name in ("tensorflow", "keras"):
         importlib.import_module(name)
     gc.freeze()  # or each fork would copy all of these objects at its first collection
+    gc.set_threshold(50_000)  # as the command does, since tracing makes millions of lasting objects
     gc.enable()
 
 

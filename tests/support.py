@@ -39,6 +39,10 @@ def environment(**more):
 
 for _name in ("KERAS_TRANSFORMER_DATA", "TF_CONFIG"):  # a developer's own must not reach the tests
     os.environ.pop(_name, None)
+# Container images often set this, and each program would then compile our package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+if _workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # or their threads would spin against each other
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(max(1, (os.cpu_count() or 1) // int(_workers))))
 SERVER_ENVIRONMENT = environment(PYTHONPATH="")  # taken now, before any test can change it
 
 

@@ -5,8 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.fork_server import start_up_settings
-from tests.support import SERVER_ENVIRONMENT, environment, forking_program, forking_python, python
+from tests.support import environment, forking_program, forking_python, python
 
 # The server's collector is frozen, and a new interpreter's is not.
 IS_FORKED = "import gc; print(gc.get_freeze_count() > 0)"
@@ -18,16 +17,6 @@ print(__name__, sys.argv, sys.path, os.getcwd(), os.getenv("ONLY_NOW"), sys.stdi
 os.write(2, b"to descriptor 2")
 sys.exit(3)
 """
-
-
-@pytest.fixture(autouse=True)
-def the_servers_settings(monkeypatch):
-    """An earlier test in this process may have set one, and then no program would be forked."""
-    wanted = start_up_settings(SERVER_ENVIRONMENT)
-    for name in start_up_settings(environment()).keys() - wanted.keys():
-        monkeypatch.delenv(name)
-    for name, value in wanted.items():
-        monkeypatch.setenv(name, value)
 
 
 @pytest.mark.parametrize("form", [["-c", REPORT], ["report.py"]], ids=["command", "file"])

@@ -11,6 +11,8 @@ from tests.compatibility import support
 from tests.compatibility.support import LORA, classify, load_packed, outputs, resume, step_keras_model
 from tests.support import command, write_pairs
 
+pytestmark = pytest.mark.filterwarnings("ignore::keras_transformer.errors.Adapted")  # the models are poor
+
 FIXTURE = support.VERSION_1
 RECORDED = support.recorded(FIXTURE)
 RUN = RECORDED["run"]

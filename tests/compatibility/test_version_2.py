@@ -28,6 +28,8 @@ from tests.compatibility.support import (
     unpack,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore::keras_transformer.errors.Adapted")  # the models are poor
+
 FIXTURE = support.VERSION_2
 
 

@@ -27,6 +27,15 @@ SAME_SHARE_ON_EVERY_REPLICA = """
 share = Batches.batch
 Batches.batch = lambda self, number, part=0, parts=1: share(self, number, 0, parts)
 """
+# The passing run starts its processes as a user's does. These two are forked before TensorFlow's first op,
+# which saves importing it twice.
+FORKED_PROCESSES = """
+import multiprocessing
+pools = [gpu_test.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for _ in range(2)]
+for pool in pools:
+    pool.submit(int).result()
+gpu_test.ProcessPoolExecutor = lambda *_: pools.pop()
+"""
 
 
 def run(folder, *flags, fault="", status=0):
@@ -41,7 +50,7 @@ def test_it_passes_and_gives_each_number_of_devices_a_speed(tmp_path):
 
 
 def test_it_fails_if_replicas_compute_another_update(tmp_path):
-    done = run(tmp_path, "--steps", 0, fault=SAME_SHARE_ON_EVERY_REPLICA, status=1)
+    done = run(tmp_path, "--steps", 0, fault=SAME_SHARE_ON_EVERY_REPLICA + FORKED_PROCESSES, status=1)
     assert re.findall("FAILED: (.*), the update differs", done.stderr) == ["On 2 devices"]
 
 

@@ -8,14 +8,15 @@ import textwrap
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 
 # Every other command of every page is run.
 NOT_RUN = {
     r"make |\.venv/bin/|source \.venv|python3 -m venv|pip install|sudo apt": "installs, or runs these tests",
     r"docker |kubectl ": "needs Docker or a cluster",
     r".* --dataset ": "downloads a corpus; tests/training/test_datasets.py does, from a local server",
-    r"python pipelines/benchmarks/(?!tmx_memory)": "takes minutes of an idle machine",
+    r"python pipelines/benchmarks/": "takes minutes of an idle machine",
 } | ({} if shutil.which("grpcurl") else {"grpcurl ": "needs grpcurl on PATH"})
 
 # Rewrites that make an example quick. If a flag is given twice, the later one counts.
@@ -24,9 +25,15 @@ _QUICKER = {
     r"(transformer (train|distill) .*)": r"\1 --steps 2 --set xla=false --set valid_size=2 --set tokens=256",
     r"(keras-transformer train (?!--from).*)": r"\1 --set num_layers=1",
     r"(keras-transformer serve .*)": r"\1 --enable_model_warmup=false",
-    r"--megabytes \d+": "--megabytes 1",
     r"(experiments\.why_self_attention .*)": r"\1 --redraw",
     r"^curl ": "curl --silent --fail-with-body --noproxy '*' ",
+}
+_QUICKER_PYTHON = {
+    r"\bepochs=\d+": "epochs=2",
+    r"\bsteps_per_epoch=\d+": "steps_per_epoch=2",
+    r"\bnum_layers=\d+": "num_layers=1",
+    r'\.preset\("tiny",': '.preset("tiny", num_layers=1,',
+    r"\bsteps=\d+": "steps=2, xla=False, valid_size=2, tokens=256, num_layers=1",  # of `train`
 }
 
 
@@ -47,6 +54,12 @@ def to_run(script):
     return [one for one in commands(script) if not any(re.match(pattern, one) for pattern in NOT_RUN)]
 
 
+def _rewritten(example, rewrites):
+    for pattern, replacement in rewrites.items():
+        example = re.sub(pattern, replacement, example)
+    return example
+
+
 class Reader:
     """Types examples in `folder`, and runs Python with the command line `python`.
 
@@ -62,14 +75,13 @@ class Reader:
 
     def type(self, command):
         """What it printed on stdout and on stderr."""
-        for pattern, replacement in _QUICKER.items():
-            command = re.sub(pattern, replacement, command)
+        command = _rewritten(command, _QUICKER)
         if command.startswith("keras-transformer serve "):
             return self._serve(f"exec {command} --port=8500")
         return self._run(["bash", "-e", "-o", "pipefail"], command)
 
     def python(self, script):
-        return self._run(self._python, script)
+        return self._run(self._python, _rewritten(script, _QUICKER_PYTHON))
 
     def stop_serving(self):
         if self._server:

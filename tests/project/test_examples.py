@@ -5,10 +5,12 @@ import os
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from keras_transformer import Translator
 from keras_transformer.data.generated import generated_pairs
 from tests.bert.support import PIECES, publish
 from tests.corpus.support import tmx_file, tmx_unit
@@ -23,9 +25,9 @@ EXAMPLES = "bash|console|python"  # the languages of the blocks that are run
 
 # Small random checkpoints, in folders of these names, take the place of downloads.
 PUBLISHED = {
-    "google-t5/t5-small": models.t5,
+    "google-t5/t5-small": partial(models.t5, num_layers=1, num_decoder_layers=1),
     "Helsinki-NLP/opus-mt-fr-en": models.marian,
-    "google-bert/bert-base-uncased": publish,
+    "google-bert/bert-base-uncased": partial(publish, num_hidden_layers=1),
 }
 FILES = {
     "notes.txt": "She has counted two birds.\n",
@@ -138,7 +140,7 @@ def has_examples(page):
     return blocks(page, "console|python") or any(to_run(text) for _, text in blocks(page, "bash"))
 
 
-CHECKED_BELOW = {"README.md", "tutorial.md", "serving.md", "experiments.md"}
+CHECKED_BELOW = {"README.md", "tutorial.md", "calling.md", "serving.md", "experiments.md"}
 
 
 @pytest.mark.parametrize(
@@ -166,12 +168,24 @@ def test_the_tutorial_leads_to_a_served_model(follow):
     assert prediction["translation"] + "\n" == output(printed, "--server")
 
 
-def test_the_serving_page_translates_over_rest_and_tls(follow):
-    printed = follow(ROOT / "docs/serving.md")
+@pytest.fixture(scope="module")
+def translation(trained):
+    """What `translate` should print for the sentence that the pages send to a server."""
+    (text,) = Translator.load(trained / "model", engine="onnx").translate(["A dog runs."])
+    assert text
+    return f"{text}\n"
+
+
+def test_the_calling_page_translates_over_rest_and_grpc(follow, translation):
+    printed = follow(ROOT / "docs/calling.md")
     assert json.loads(output(printed, '["A dog runs."]'))["predictions"][0]["translation"]
     assert "Hund" in json.loads(output(printed, "beam_search"))["predictions"][0]["translations"][0]
-    plain = output(printed, "| keras-transformer translate ende --server 127.0.0.1")
-    assert output(printed, "--cacert") == output(printed, "KERAS_TRANSFORMER_API_KEY") == plain != "\n"
+    assert output(printed, "| keras-transformer translate ende --server 127.0.0.1") == translation
+
+
+def test_the_serving_page_translates_with_a_key_and_over_tls(follow, translation):
+    printed = follow(ROOT / "docs/serving.md")
+    assert output(printed, "--cacert") == output(printed, "KERAS_TRANSFORMER_API_KEY") == translation
 
 
 def test_the_experiments_page_shows_the_stored_results(follow):

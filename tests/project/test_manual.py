@@ -31,6 +31,11 @@ def test_the_frames_example_learns_and_is_served(tmp_path):
     assert float(re.search(r"wholly right: ([\d.]+)%", printed)[1]) > 90
 
 
+def test_the_memory_benchmark_reads_every_unit_that_it_wrote():
+    printed = python(ROOT / "pipelines/benchmarks/tmx_memory.py", "--megabytes", 1, fresh=True).stdout
+    assert re.match(r"1 MB, [\d,]+ pairs: peak resident memory \d+ MB", printed)
+
+
 def test_help_needs_no_framework_and_a_missing_tensorflow_text_points_to_onnx(trained):
     script = (
         "import sys; sys.modules[sys.argv.pop(1)] = None; from keras_transformer.cli.main import main; main()"
