@@ -19,9 +19,7 @@ from keras_transformer.errors import UserError
 
 Record = dict[str, Any]  # a JSON object
 Arrays = dict[str, np.ndarray]
-Content = (
-    bytes | Iterable[bytes | memoryview]
-)  # a file's bytes: whole, or in parts that can be iterated twice
+Content = bytes | Iterable[bytes | memoryview]  # a file: whole, or in parts that can be iterated twice
 
 MANIFEST = "manifest.json"
 TRAINING = "training"  # the folder, inside a model folder, from which `train` resumes

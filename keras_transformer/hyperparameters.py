@@ -98,20 +98,15 @@ def rotation(d_k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each dimension under rotary positions: its rate, the index of its partner, and that one's sign."""
     if d_k % 2:
         raise UserError(f"Rotary positions turn pairs of dimensions, so a head's keys cannot be {d_k} wide.")
-    rates, is_first = sinusoid_rates(d_k, interleaved=True)
+    rates, is_first, _ = sinusoids_of("sinusoidal", d_k)
     return rates, np.arange(d_k, dtype="int32") ^ 1, np.where(is_first, -1, 1).astype("float32")
-
-
-def sinusoid_rates(d_model: int, interleaved: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For each dimension of section 3.5's encoding: 1 / 10000^(2i / d_model), and whether it is a sine."""
-    dimensions = np.arange(d_model) if interleaved else np.r_[0:d_model:2, 1:d_model:2]
-    return (10000.0 ** (-2 * (dimensions // 2) / d_model)).astype("float32"), dimensions % 2 == 0
 
 
 def sinusoids_of(kind: str, d_model: int) -> tuple[np.ndarray, np.ndarray, int]:
     """For that kind of positions: each dimension's rate, whether it is a sine, and the first position."""
-    if kind != "fairseq":
-        return *sinusoid_rates(d_model, interleaved=kind == "sinusoidal"), 0
+    if kind != "fairseq":  # section 3.5 has the rates 1 / 10000^(2i / d_model)
+        dimensions = np.arange(d_model) if kind == "sinusoidal" else np.r_[0:d_model:2, 1:d_model:2]
+        return (10000.0 ** (-2 * (dimensions // 2) / d_model)).astype("float32"), dimensions % 2 == 0, 0
     half = d_model // 2
     if d_model % 2 or half < 2:
         raise UserError(f"d_model is {d_model}; with fairseq's positions it must be even, and at least 4.")

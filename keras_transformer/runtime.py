@@ -34,7 +34,7 @@ def reuse_tensor_memory() -> None:
 
 
 def return_tensor_memory() -> None:
-    """Undo that for a server, where both of TensorFlow's pools would keep an unloaded model's memory."""
+    """Make TensorFlow free its memory. In a server, both of its pools would keep an unloaded model's."""
     os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "false"
     os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
     # Each version needs a heap of its own, and by default threads share heaps once there are eight per core.
@@ -43,7 +43,7 @@ def return_tensor_memory() -> None:
 
 
 def limit_tensorflow_threads(threads: int | None) -> None:
-    """The process has one pool, whose size is fixed when the first op runs."""
+    """Size TensorFlow's one thread pool, which is fixed once the first op has run."""
     if threads is None:
         return
     require_decoding()
@@ -92,7 +92,7 @@ def _text_obstacle() -> str | None:
 
 
 def prepare_gpus() -> None:
-    """Call before a framework first lists its devices. It may have been imported already."""
+    """Set GPU memory and libraries up. Call this before a framework first lists its devices."""
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # A fraction is the user's choice of how much JAX takes at its start.
     if not any(f"{prefix}_MEM_FRACTION" in os.environ for prefix in ("XLA_CLIENT", "XLA_PYTHON_CLIENT")):
@@ -154,7 +154,7 @@ def _hidden_by_user() -> bool:
 
 
 def _has_driver() -> bool:
-    """Asks for its library, which is also there in WSL2, and is not in a container that was given no GPU."""
+    """Whether the driver's library loads. It does in WSL2, and not in a container that was given no GPU."""
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

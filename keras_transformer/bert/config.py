@@ -88,7 +88,7 @@ def read_pieces(source: Iterable[str] | str | PathLike) -> tuple[str, ...]:
     """The pieces themselves, or a `vocab.txt` with one on each line."""
     if not isinstance(source, str | PathLike):
         return tuple(as_texts(source, "pieces"))
-    try:  # not `read_text`, which would end a line at a CR inside a piece, and so shift all later ids
+    try:  # `read_text` would end a line at a CR inside a piece, and so shift all later ids
         text = Path(source).read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise UserError(

@@ -44,7 +44,7 @@ def export_saved_model(
         if len(inputs) <= bert.config.num_segments:
             specs = [tf.TensorSpec([None], tf.string, one) for one in inputs]
             signatures[name] = tf.function(run, input_signature=specs, autograph=False)
-    # The bare variables: a TF1 Session cannot restore those that are reached through a Keras model.
+    # Track the bare variables: a TF1 Session cannot restore those that are reached through a Keras model.
     resources = [wordpiece.table, *(weight.value for weight in bert.weights)]
     manifest = {"max_length": max_length, "config": dataclasses.asdict(bert.config)}
     version = artifacts.next_version(base_path)

@@ -104,7 +104,7 @@ class Bert(BertTrainer):
 
         `settings` are the constructor's. A head that they add is announced with an `Adapted` warning.
         """
-        # Imported here, so that using our layers does not need Hugging Face's client.
+        # This import is late, so that using our layers does not need Hugging Face's client.
         from keras_transformer.bert.published import load_published
 
         bert, new_parts, origin = load_published(cls, name_or_folder, settings)

@@ -183,7 +183,7 @@ def _read_tokenizer(published: PublishedModel) -> tuple[tuple[str, ...], dict[st
     def unsupported(what: str) -> UserError:
         return UserError(f"The tokenizer of {published.name} is not supported: {what}.")
 
-    options = published.optional_json("tokenizer_config.json")
+    options = published.tokenizer_config
     tokenizer_json = published.optional_json("tokenizer.json")
     kind = str(options.get("tokenizer_class") or published.config.get("tokenizer_class") or _TOKENIZERS[0])
     if kind.removesuffix("Fast") not in _TOKENIZERS:

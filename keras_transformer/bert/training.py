@@ -191,7 +191,7 @@ class PretrainingBatches(BatchSource):
         vocabulary = wordpiece.vocabulary
         self._vocabulary, self._paired = vocabulary, vocabulary.config.next_sentence
         self._batch_size, self._max_length, self._seed = batch_size, max_length, seed
-        self._room = max_length - (3 if self._paired else 2)  # less [CLS] and each [SEP]
+        self._room = max_length - (3 if self._paired else 2)  # [CLS] and each [SEP] take a place
         self._marks = [vocabulary.ids[mark] for mark in MARKS]
         self._words = np.setdiff1d(np.arange(len(vocabulary.pieces)), self._marks)
         self._starts_word = np.array([not piece.startswith("##") for piece in vocabulary.pieces])

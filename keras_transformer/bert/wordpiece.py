@@ -79,7 +79,7 @@ class WordPiece:
         index = starts[:count] + place - 1
         if seconds is not None:
             index = tf.where(in_second, starts[count:] + place - first - 2, index)
-        # One id more, so that marks and padding have something to gather even if all texts are blank.
+        # Append one id, so that marks and padding have something to gather even if all texts are blank.
         tokens = tf.gather(tf.pad(ids, [[0, 1]]), tf.maximum(tf.minimum(index, tf.size(ids)), 0))
         tokens = tf.where((place == first + 1) | (place == ends - 1), self._ids[SEP], tokens)
         tokens = tf.where(place == 0, self._ids[CLS], tf.where(place < ends, tokens, self._ids[PAD]))

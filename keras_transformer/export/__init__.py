@@ -1,1 +1,1 @@
-"""Exports: the SavedModel for TF Serving, and CTranslate2."""
+"""Exports: the SavedModel for TF Serving, ONNX and CTranslate2."""

@@ -124,14 +124,10 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
         raise UserError(
             "CTranslate2 cannot run a window or a model without normalisation. Export a SavedModel."
         )
-    lacking = {
-        "num_key_value_heads": config.num_key_value_heads not in (None, config.num_heads),
-        f"the activation {config.activation}": config.activation not in _ACTIVATIONS,
-    }
-    if any(lacking.values()):
-        raise UserError(
-            f"A CTranslate2 export cannot have {max(lacking, key=lacking.__getitem__)}. Use ONNX."
-        )
+    if config.num_key_value_heads not in (None, config.num_heads):
+        raise UserError("A CTranslate2 export cannot have num_key_value_heads. Use ONNX.")
+    if config.activation not in _ACTIVATIONS:
+        raise UserError(f"A CTranslate2 export cannot have the activation {config.activation}. Use ONNX.")
     spec = specs.TransformerSpec.from_config(
         (len(model.encoder.layers), len(model.decoder.layers)),
         config.num_heads,

@@ -36,7 +36,7 @@ _BATCH = 32
 def write_version(
     version: Path, signatures: Mapping[str, Any], resources: list, manifest: artifacts.Record
 ) -> None:
-    """A server that watches the folder never sees half of it. `resources` are what the signatures use."""
+    """Write a SavedModel atomically, for a server that watches. `resources` are what the signatures use."""
     root = tf.Module()
     root.resources = resources
     with atomic.writing(version) as scratch:
@@ -73,7 +73,9 @@ def export_saved_model(
     version = next_version(base_path)
     with tf.device("CPU"):  # This places the weights that an export copies. The graph names no device.
         bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
-        graph = TranslationGraph(bundle, fast_form(bundle, fast_dtype) if check_fast else InferenceOptions())
+        graph = TranslationGraph(
+            bundle, _fast_options(bundle, fast_dtype) if check_fast else InferenceOptions()
+        )
     if check_fast:
         exact = TranslationGraph(bundle, InferenceOptions())
         check_fast(*(SignatureEngine(one.run, bundle.directions) for one in (exact, graph)))
@@ -107,8 +109,8 @@ def load_saved_model(version: Path) -> Engine:
     return SignatureEngine(run, stored_directions(version) or Directions())
 
 
-def fast_form(bundle: Bundle, dtype: str | None) -> InferenceOptions:
-    """What `--fast` gives up for speed. Without a `dtype`, it takes the faster one on this machine."""
+def _fast_options(bundle: Bundle, dtype: str | None) -> InferenceOptions:
+    """The approximations of `--fast`. Without a `dtype`, they use the faster one on this machine."""
     model = bundle.model
     fits = model.decoder.count_params() + np.prod(model.output_table.shape) <= _MOST_CONSTANTS
     if dtype == "bfloat16" and not fits:

@@ -17,20 +17,8 @@ Languages = tuple[str, str]  # the source's tag and the target's
 
 _TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
 _NAMED_DIRECTION = re.compile(r"(?:^|[._-])([a-z]{2}(?:[-_][A-Z]{2})?)[-_2]([a-z]{2}(?:[-_][A-Z]{2})?)(?=\.)")
-_NAMED_IN = (
-    "en",
-    "de",
-    "fr",
-    "es",
-    "it",
-    "pt",
-    "nl",
-    "pl",
-    "ru",
-    "ko",
-    "ja",
-    "zh",
-)  # so Deutsch and allemand are de
+# A language may be named in any of these, so Deutsch and allemand are both de.
+_NAMED_IN = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "ko", "ja", "zh")
 _ALSO_CALLED = (("fil", "tl"), ("nb", "no"), ("no", "nb"))  # a model has only one code of each pair
 
 
@@ -80,14 +68,11 @@ def distinct_tags(directions: Sequence[Languages]) -> dict[str, str]:
     told_apart = {
         primary(one)
         for one, other in rivals
-        if primary(one) == primary(other) and one != other and _are_variants(one, other, directions)
+        if primary(one) == primary(other) and one != other
+        if (one, other) in directions or not compatible(one, other)
     }
     tags = (tag for direction in directions for tag in direction)
     return {tag: tag if primary(tag) in told_apart else primary(tag) for tag in tags}
-
-
-def _are_variants(one: str, other: str, directions: Sequence[Languages]) -> bool:
-    return (one, other) in directions or not compatible(one, other)
 
 
 @lru_cache(maxsize=1024)

@@ -260,26 +260,36 @@ class MultiHeadBase(LayerWithProjections):
         }
 
 
+def walk(value: object, *path: str) -> Iterator[tuple[str, Any]]:
+    """Every variable and layer in `value`, under its path of attributes."""
+    if isinstance(value, keras.Variable | keras.Layer):
+        yield ".".join(path), value
+    if isinstance(value, keras.Layer):
+        for name, part in sorted(vars(value).items()):
+            # A Dense layer keeps its kernel in `_kernel`; Keras's other private attributes are bookkeeping.
+            if not name.startswith("_") or isinstance(part, keras.Variable | keras.Layer):
+                yield from walk(part, *path, name.lstrip("_"))
+    elif isinstance(value, list | tuple | dict):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(part, *path, str(key))
+
+
+def quantized_layers(layer: keras.Layer) -> dict[str, keras.layers.Dense]:
+    parts = walk(layer)
+    return {path: one for path, one in parts if isinstance(one, keras.layers.Dense) and one.quantization_mode}
+
+
 def quantized_projections(layer: keras.Layer) -> dict[str, Any]:
     """The config entry that names the quantised `Dense` layers, which have no config of their own."""
-    found = {path: one.dtype_policy.name for path, one in _dense_layers(layer) if one.quantization_mode}
+    found = {path: one.dtype_policy.name for path, one in quantized_layers(layer).items()}
     return {"quantized": found} if found else {}
 
 
 def quantize_projections(layer: keras.Layer, policies: dict[str, str]) -> None:
     """Quantise the layers that `quantized_projections` named, so that their stored weights fit."""
-    for path, projection in _dense_layers(layer):
+    for path, projection in list(walk(layer)):  # quantising adds attributes, so finish the walk first
         if path in policies:
             projection.dtype_policy = policies[path]
-
-
-def _dense_layers(part: object, *path: str) -> Iterator[tuple[str, keras.layers.Dense]]:
-    if isinstance(part, keras.layers.Dense):
-        yield ".".join(path), part
-    elif isinstance(part, keras.Layer | list):
-        for name, inner in enumerate(part) if isinstance(part, list) else vars(part).items():
-            if not str(name).startswith("_"):
-                yield from _dense_layers(inner, *path, str(name))
 
 
 def _read_keras_attention(layer: keras.Layer) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]]:

@@ -123,8 +123,11 @@ class Cache(NamedTuple):
     def begin_step(self, inputs: Tensor, mask: Tensor | None) -> StepInputs:
         """Lay out the new positions `[B * K, T, D]` as `[B, K * T, D]`: a row's hypotheses side by side."""
         batch, beam_size, _ = ops.shape(self.ancestor_mask)
-        if all(isinstance(size, int) for size in (batch, beam_size, inputs.shape[0])):
-            _check_batch(batch * beam_size, inputs.shape[0])
+        rows = inputs.shape[0]
+        if all(isinstance(size, int) for size in (batch, beam_size, rows)) and rows != batch * beam_size:
+            raise UserError(
+                f"The cache is for a batch of {batch * beam_size}, but the inputs have {rows} rows."
+            )
         count, width = ops.shape(inputs)[1], inputs.shape[-1]
         queries = arange(beam_size * count)
         hypothesis, positions = queries // count, self.length + queries % count
@@ -139,13 +142,11 @@ class Cache(NamedTuple):
         sees_new = ops.equal(hypothesis[:, None], hypothesis) & (positions[:, None] >= positions)
         sees_new = ops.broadcast_to(sees_new, (batch, beam_size * count, beam_size * count))
         sees_past = ops.take(self.ancestor_mask, hypothesis, axis=1)
-        cache, sees = self.add_entries(positions, sees_past, combine_masks(sees_new, over_keys(real_keys)))
+        sees = ops.concatenate([sees_past, combine_masks(sees_new, over_keys(real_keys))], axis=2)
+        all_positions = ops.concatenate([self.positions, positions])
 
-        to_past = (
-            combine_masks(sees, over_queries(real_queries)),
-            (positions[None], cache.positions[None]),
-        )
-        own = [AttentionCache(past, True, *to_past) for past in cache.past]
+        to_past = (combine_masks(sees, over_queries(real_queries)), (positions[None], all_positions[None]))
+        own = [AttentionCache(past, True, *to_past) for past in self.past]
         layers = [LayerCache(one) for one in own]
         if self.memory:
             to_memory = (
@@ -156,8 +157,9 @@ class Cache(NamedTuple):
             layers = list(map(LayerCache, own, cross))
 
         def finish(outputs: Tensor) -> tuple[Tensor, "Cache"]:
-            return ops.reshape(outputs, ops.shape(inputs)), cache._replace(
+            return ops.reshape(outputs, ops.shape(inputs)), self._replace(
                 length=self.length + count,
+                positions=all_positions,
                 ancestor_mask=sees[:, count - 1 :: count],  # what each hypothesis's last query sees
                 past=tuple(one.result() for one in own),
             )
@@ -166,11 +168,6 @@ class Cache(NamedTuple):
         return StepInputs(
             side_by_side, self.memory.states if self.memory else None, to_past[1], layers, finish
         )
-
-    def add_entries(self, positions: Tensor, sees_past: Tensor, sees_new: Tensor) -> tuple["Cache", Tensor]:
-        """Place a step's entries after the others. Returns its queries' mask over all entries too."""
-        cache = self._replace(positions=ops.concatenate([self.positions, positions]))
-        return cache, ops.concatenate([sees_past, sees_new], axis=2)
 
     def reorder(self, parents: Tensor) -> "Cache":
         """The cache of a new beam. `parents` `[B, K]` numbers the old hypotheses across all rows."""
@@ -210,8 +207,3 @@ class PrefixCache(NamedTuple):
         memory = with_keras_mask(self.memory.states, self.memory.mask) if self.memory else None
         prefix = with_keras_mask(longer.inputs, longer.mask)
         return StepInputs(prefix, memory, None, None, lambda outputs: (outputs[:, self.length :], longer))
-
-
-def _check_batch(cached: int, given: int) -> None:
-    if cached != given:
-        raise UserError(f"The cache is for a batch of {cached}, but the inputs have {given} rows.")

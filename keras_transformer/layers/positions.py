@@ -43,17 +43,14 @@ class PositionalEncoding(keras.layers.Layer):
         """Positions count up from `start`, unless `positions` `[B, T]` picks one of those per element."""
         indices = arange(ops.shape(inputs)[1]) + start
         if self.kind == "learned":
-            encoding = self._learned(indices, inputs.shape[1])
+            if isinstance(length := inputs.shape[1], int) and length > self.max_positions:
+                raise UserError(f"A sequence of {length} exceeds the {self.max_positions} learned positions.")
+            encoding = ops.take(self.table, indices, axis=0)
         else:
             encoding = _sinusoids(indices, inputs.shape[-1], self.kind)
         if positions is not None:
             encoding = ops.take(encoding, positions, axis=0)
         return inputs + ops.cast(encoding, inputs.dtype)
-
-    def _learned(self, indices: Tensor, length: int | None) -> Tensor:
-        if isinstance(length, int) and length > self.max_positions:
-            raise UserError(f"A sequence of {length} exceeds the {self.max_positions} learned positions.")
-        return ops.take(self.table, indices, axis=0)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

@@ -215,7 +215,7 @@ class Transformer(SequenceModel):
 
         By default an output is at most 50 tokens longer than its source. See `beam_search` for the rest.
         """
-        from keras_transformer import beam_search  # on first use, since only this method needs TensorFlow
+        from keras_transformer import beam_search  # only this method needs TensorFlow
 
         config, source_ids = self.config, ops.convert_to_tensor(source_ids, "int32")
         batch = ops.shape(source_ids)[0]
@@ -223,7 +223,7 @@ class Transformer(SequenceModel):
             is_text = ops.not_equal(source_ids, config.pad_id) & ops.not_equal(source_ids, config.eos_id)
             max_length = ops.sum(ops.cast(is_text, "int32"), axis=-1) + EXTRA_LENGTH
         if config.position_limit is not None:
-            max_length = ops.minimum(max_length, config.position_limit - 1)  # one holds the start token
+            max_length = ops.minimum(max_length, config.position_limit - 1)  # the start token takes one
 
         def step(ids: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
             logits, cache = self.decode(ids, cache=cache, training=False)

@@ -1,6 +1,6 @@
 """A model's weights under names that are the same in every process."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import keras
@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
+from keras_transformer.layers.base import quantized_layers, walk
 from keras_transformer.models.lora import is_adapter, merge_adapters
 from keras_transformer.optimization.keras_compat import (
     all_layers,
@@ -28,7 +29,7 @@ def named_weights(model: keras.Layer) -> dict[str, keras.Variable]:
         raise UserError(f"A model folder needs KERAS_BACKEND=tensorflow or jax, not {backend}.")
     wanted = {id(weight) for weight in model.weights}
     found = {}
-    for name, variable in _walk(model, ()):
+    for name, variable in walk(model):
         if id(variable) in wanted:
             wanted.remove(id(variable))
             found[name] = variable
@@ -36,25 +37,6 @@ def named_weights(model: keras.Layer) -> dict[str, keras.Variable]:
         lost = ", ".join(weight.path for weight in model.weights if id(weight) in wanted)
         raise UserError(f"These weights are not held in an attribute, so they cannot be named: {lost}.")
     return found
-
-
-def _walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """Every variable and layer, with its name."""
-    if isinstance(value, keras.Variable | keras.Layer):
-        yield ".".join(path), value
-    if isinstance(value, keras.Layer):
-        for name, part in sorted(vars(value).items()):
-            # A Dense layer keeps its kernel in `_kernel`; Keras's other private attributes are bookkeeping.
-            if not name.startswith("_") or (isinstance(part, keras.Variable | keras.Layer)):
-                yield from _walk(part, (*path, name.lstrip("_")))
-    elif isinstance(value, list | tuple | dict):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _walk(part, (*path, str(key)))
-
-
-def _quantized_layers(model: keras.Layer) -> dict[str, keras.layers.Dense]:
-    parts = _walk(model, ())
-    return {name: one for name, one in parts if isinstance(one, keras.layers.Dense) and one.quantization_mode}
 
 
 def read_weights(model: keras.Layer) -> Arrays:
@@ -68,7 +50,7 @@ def plain_weights(model: keras.Layer) -> Arrays:
     scales = {id(layer.lora_kernel_b): layer.lora_alpha / layer.lora_rank for layer in adapted}
     variables = named_weights(model).items()
     arrays = {name: np.array(one.numpy() * scales.get(id(one), 1)) for name, one in variables}
-    for name, layer in _quantized_layers(model).items():
+    for name, layer in quantized_layers(model).items():
         kept = {f"{name}.{part}" for part in ("bias", "lora_kernel_a", "lora_kernel_b")}
         arrays = {
             key: array for key, array in arrays.items() if key in kept or not key.startswith(f"{name}.")
@@ -105,7 +87,7 @@ def plain_model(model: AnyModel) -> AnyModel:
 
     The result is a copy, unless `model` needs no change.
     """
-    adapted = any(map(is_adapter, named_weights(model))) or _quantized_layers(model)
+    adapted = any(map(is_adapter, named_weights(model))) or quantized_layers(model)
     if model.compute_dtype == "float32" and own_strategy(model) is None and not adapted:
         return model
     # A user's subclass may have a constructor that we cannot call, so build our class and add their methods.

@@ -15,9 +15,8 @@ from keras_transformer.errors import Adapted, UserError, argument, either
 from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import Languages, normal_tag, short_tags
 from keras_transformer.models.stored import STOCK_ATTENTION, Deferred, ModelInfo
-from keras_transformer.pretrained.fairseq import read_bart, read_m2m, read_mbart
+from keras_transformer.pretrained.bart_layout import read_bart, read_m2m, read_marian, read_mbart
 from keras_transformer.pretrained.languages import describe, usual_direction
-from keras_transformer.pretrained.marian import read_marian
 from keras_transformer.pretrained.published import CONFIG, Imported, PublishedModel
 from keras_transformer.pretrained.t5 import languages_in, read_t5
 from keras_transformer.progress import Progress
@@ -113,11 +112,7 @@ def _directions(model: Imported, prefix: str, languages: Languages | None) -> Di
         if group and not languages:
             _warn(f"{hint} This one takes a text as it is, unless {_target_option()} asks for a translation.")
             return Directions(groups=(group,))
-        if (
-            group
-            and languages
-            and Directions(groups=(group,)).find(LanguageRequest(*map(normal_tag, languages)))
-        ):
+        if group and languages and _offers(group, languages):
             return _with_default(group, languages, model.declared)
         _warn(
             f"{hint} Without that, nothing tells it to translate {' to '.join(languages)}."
@@ -129,7 +124,7 @@ def _directions(model: Imported, prefix: str, languages: Languages | None) -> Di
         return _with_default(replace(group, sources=sources), languages, model.declared)
     elif group and not prefix:
         # The model is never told the source language, so accept whichever the user names.
-        if languages and not Directions(groups=(group,)).find(LanguageRequest(*map(normal_tag, languages))):
+        if languages and not _offers(group, languages):
             group = replace(group, sources={short_tags(*languages)[0]: TaskPrompt(), **group.sources})
         return _with_default(group, languages, model.declared)
     if model.family == "BART" and not languages:
@@ -138,6 +133,10 @@ def _directions(model: Imported, prefix: str, languages: Languages | None) -> Di
     source, target = model.declared
     declared = (source, target) if source and target else languages_in(prefix)
     return Directions(short_tags(*languages) if languages else declared, model.prompt._replace(prefix=prefix))
+
+
+def _offers(group: Group, languages: Languages) -> bool:
+    return bool(Directions(groups=(group,)).find(LanguageRequest(*map(normal_tag, languages))))
 
 
 def _with_default(group: Group, languages: Languages | None, declared: LanguageRequest) -> Directions:

@@ -138,20 +138,21 @@ class Tokenizer:
     @cached_property
     def pieces(self) -> list[bytes]:
         """What each id adds to the text. Special tokens and the unknown piece add nothing."""
+        processor = self._processor
+        return [
+            b"" if processor.is_control(index) or processor.is_unknown(index) else self._spelling(piece)
+            for index, piece in enumerate(self.piece_names)
+        ]
 
-        return [self._spelling_of(index) for index in range(self._processor.get_piece_size())]
-
-    def _spelling_of(self, index: int) -> bytes:
-        piece = self._processor.id_to_piece(index)
-        if self._processor.is_byte(index):
+    def _spelling(self, piece: str) -> bytes:
+        if piece.startswith("<0x") and self._processor.is_byte(self._processor.piece_to_id(piece)):
             return bytes.fromhex(piece[3:5])  # <0x41>
-        is_special = self._processor.is_control(index) or self._processor.is_unknown(index)
-        return b"" if is_special else piece.replace(SPACE_MARK, " ").encode()
+        return piece.replace(SPACE_MARK, " ").encode()
 
     @cached_property
     def piece_names(self) -> list[str]:
         """Each id's piece, as SentencePiece writes it."""
-        return self._processor.id_to_piece(list(range(self.vocab_size)))
+        return self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
 
     @cached_property
     def characters(self) -> frozenset[str]:
@@ -281,9 +282,7 @@ class PublishedTokenizer(Tokenizer):
         return [b"" if piece in silent else self._spelling(piece) for piece in self.piece_names]
 
     def _spelling(self, piece: str) -> bytes:
-        if piece.startswith("<0x") and self._processor.is_byte(self._processor.piece_to_id(piece)):
-            return bytes.fromhex(piece[3:5])
-        return b"" if _INSTRUCTION.fullmatch(piece) else piece.replace(SPACE_MARK, " ").encode()
+        return b"" if _INSTRUCTION.fullmatch(piece) else super()._spelling(piece)
 
 
 class BytePairTokenizer(PublishedTokenizer):
