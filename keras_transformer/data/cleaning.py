@@ -1,6 +1,5 @@
 """Dropping pairs that would harm training or flatter a score, and keeping the rest on disk."""
 
-import os
 import pickle
 import re
 import tempfile
@@ -11,11 +10,13 @@ from types import MappingProxyType
 from unicodedata import normalize
 
 from keras_transformer.data.corpus import ParallelCorpus
+from keras_transformer.data.encoded import chunks
 from keras_transformer.data.readers.corpora import is_plain_text
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import InputFile, read_lines
 from keras_transformer.languages.tags import Languages
+from keras_transformer.text.bpe import Sample
 
 MAX_CHARACTERS = 5000
 MAX_RATIO = 3
@@ -62,14 +63,19 @@ def clean(
 class Spool:
     """Cleaned pairs that wait to be tokenised, in an unnamed temporary file that no crash leaves behind."""
 
-    def __init__(self, name: str, folder: Path, report: Report | None = None) -> None:
-        self.name, self.count = name, 0
-        self.report = Report() if report is None else report
+    def __init__(
+        self, name: str, folder: Path, pairs: Iterable[Pair], report: Report, sample: Sample | None = None
+    ) -> None:
+        """Store `pairs`, and add them to `sample`. Raises if there are none, with the reasons in `report`."""
+        self.name, self.report, self.count = name, report, 0
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`drain` closes it)
-
-    def append(self, chunk: list[Pair]) -> None:
-        pickle.dump(list(map(tuple, chunk)), self._file)  # plain tuples pickle faster than named ones
-        self.count += len(chunk)
+        for chunk in chunks(pairs, 10_000):
+            pickle.dump(list(map(tuple, chunk)), self._file)  # plain tuples pickle faster than named ones
+            self.count += len(chunk)
+            if sample:
+                sample.extend(pair[:2] for pair in chunk)
+        if not self.count:
+            raise self.nothing_left()
 
     def __iter__(self) -> Iterator[Pair]:
         self._file.seek(0)
@@ -86,21 +92,19 @@ class Spool:
 
 
 def read_exclusions(
-    path: str | os.PathLike[str], languages: Languages | None = None, encoding: str | None = None
+    path: Path, languages: Languages | None, encoding: str | None, each_text: bool = False
 ) -> Iterable[tuple[str, str]]:
-    """The pairs of a corpus file, or the lines of a text in one language as pairs with a blank side."""
+    """The pairs of a corpus file, or the lines of a text in one language as pairs with a blank side.
+
+    With `each_text`, a corpus's texts in every language are excluded one by one, as such lines are.
+    """
     file = InputFile.at(path)
     if is_plain_text(file, encoding):
         return [(line, "") for line in read_lines(file.unzipped(), encoding)]
+    if each_text:
+        corpora = ParallelCorpus.all_from_file(path, encoding=encoding)
+        return [(text, "") for corpus in corpora for pair in corpus for text in pair]
     return ParallelCorpus.from_file(path, languages=languages, encoding=encoding)
-
-
-def read_excluded_texts(path: str | os.PathLike[str], encoding: str | None = None) -> list[tuple[str, str]]:
-    """Like `read_exclusions`, but each text of each language is excluded by itself, in any direction."""
-    if is_plain_text(InputFile.at(path), encoding):
-        return list(read_exclusions(path, None, encoding))
-    corpora = ParallelCorpus.all_from_file(path, encoding=encoding)
-    return [(text, "") for corpus in corpora for pair in corpus for text in pair]
 
 
 def _flaw(source: str, target: str) -> str | None:

@@ -13,11 +13,7 @@ from keras_transformer.data.readers.report import Pair, Reader, ReadOptions, Rep
 from keras_transformer.errors import UserError, argument
 from keras_transformer.files.reading import InputFile, check_encoding
 from keras_transformer.languages.choosing import find_direction
-from keras_transformer.languages.directions import (
-    Direction,
-    Directions,
-    LanguageRequest,
-)
+from keras_transformer.languages.directions import Direction, Directions, LanguageRequest
 from keras_transformer.languages.tags import (
     Languages,
     SeveralLanguages,
@@ -28,7 +24,7 @@ from keras_transformer.languages.tags import (
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.text.tokenizer import PublishedTokenizer, Tokenizer
 
-MAX_LENGTH = 256  # subwords a side; a longer pair is left out
+MAX_LENGTH = 256  # a pair with more subwords on either side is left out
 
 _Path = str | os.PathLike[str]
 
@@ -115,7 +111,7 @@ class ParallelCorpus:
         cls, name: str, split: str = "train", *, languages: Languages | None = None
     ) -> "ParallelCorpus":
         """One split of a named dataset."""
-        from keras_transformer.data.datasets import Dataset  # slow to import
+        from keras_transformer.data.datasets import Dataset  # this import is slow
 
         options = _options(languages)
         dataset = Dataset(name, split, options.languages)
@@ -150,7 +146,7 @@ class ParallelCorpus:
 
         `config` gives the ids of the padding, start and end tokens, if they are not the default ones.
         """
-        from keras_transformer.data.batching import bucketed  # imports Keras
+        from keras_transformer.data.batching import bucketed  # this loads Keras
 
         check_size("batch_size", batch_size)
         check_size("seed", seed, smallest=0)
@@ -188,7 +184,7 @@ def packed_batches(
     directions: Directions | None = None,
 ) -> Any:
     """`ParallelCorpus.batches`, with the prompt that a model of those `directions` takes for this corpus."""
-    from keras_transformer.data.batching import Batches  # imports Keras
+    from keras_transformer.data.batching import Batches  # this loads Keras
 
     check_corpus(corpus)
     check_size("tokens", tokens, smallest=2)
@@ -197,9 +193,8 @@ def packed_batches(
     encoding = replace(_encoding(source, target, tokens), prompt=prompt)
     encoded = encode_temporarily(corpus, encoding)
     batches = Batches([encoded], tokens, seed, marked=prompt.target_mark is not None)
-    # `fit` reads these two, to warn of batches that lack the model's prefix or tags.
-    batches.first_source = source.decode([encoded.source.sentence(0)])[0]
-    batches.prompted = directions is not None
+    if directions is None:  # `fit` will warn if the model expects a prefix or tags
+        batches.unprompted_source = source.decode([encoded.source.sentence(0)])[0]
     return batches
 
 
@@ -208,10 +203,15 @@ def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:
     languages = likely_languages(corpus)
     if not (directions.has_choice and languages) or languages[0] == languages[1]:
         return directions.default
+    return closest_direction(languages, directions, corpus.name)
+
+
+def closest_direction(languages: Languages, directions: Directions, name: str) -> Direction:
+    """The model's direction for a corpus of those languages. If none fits, the error begins with `name`."""
     try:
         return find_direction(languages, directions) or directions.choose(LanguageRequest(*languages))
     except UserError as error:
-        raise UserError(f"{corpus.name}: {error}") from None
+        raise UserError(f"{name}: {error}") from None
 
 
 def likely_languages(corpus: ParallelCorpus) -> Languages | None:

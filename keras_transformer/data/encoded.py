@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,15 +81,17 @@ class EncodedCorpus:
         return self.source.sentence(index), self.target.sentence(index)
 
 
-def encode_corpus(pairs: Iterable[Pair], encoding: Encoding, folder: Path, report: Report) -> None:
-    """Write what `EncodedCorpus(folder)` reads. Blank and over-long pairs are left out, and reported."""
+def encode_corpus(
+    pairs: Iterable[Pair], encoding: Encoding, folder: Path, report: Report, withheld: Container[str] = ()
+) -> EncodedCorpus:
+    """Tokenise into `folder`. A pair with a blank, over-long or `withheld` side is left out, and reported."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         files = [
             [stack.enter_context((folder / f"{name}.{kind}").open("wb")) for kind in ("ids", "lengths")]
             for name in _SIDES
         ]
-        for chunk in chunks(_not_blank(pairs, report), 10_000):
+        for chunk in chunks(_usable(pairs, withheld, report), 10_000):
             sides = encoding.ids([pair.source for pair in chunk], [pair.target for pair in chunk])
             lengths = np.array([[len(ids) for ids in side] for side in sides], _DTYPE)
             fits = lengths.max(axis=0) < encoding.max_length
@@ -99,14 +101,14 @@ def encode_corpus(pairs: Iterable[Pair], encoding: Encoding, folder: Path, repor
                 kept = itertools.chain.from_iterable(itertools.compress(side, fits))
                 ids_file.write(np.fromiter(kept, _DTYPE).tobytes())
                 lengths_file.write(side_lengths[fits].tobytes())
+    return EncodedCorpus(folder)
 
 
 def encode_temporarily(corpus: "ParallelCorpus", encoding: Encoding) -> EncodedCorpus:
     """Tokenise into temporary files. Their memory maps stay readable after they are deleted."""
     report = Report()
     with tempfile.TemporaryDirectory(prefix="keras-transformer-", ignore_cleanup_errors=True) as folder:
-        encode_corpus(corpus.read(report), encoding, Path(folder), report)
-        encoded = EncodedCorpus(Path(folder))
+        encoded = encode_corpus(corpus.read(report), encoding, Path(folder), report)
     if not len(encoded):
         raise UserError("\n".join([f"{corpus.name} has no pair to make batches of.", *report.lines()]))
     if report.skipped:
@@ -121,9 +123,11 @@ def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield chunk
 
 
-def _not_blank(pairs: Iterable[Pair], report: Report) -> Iterator[Pair]:
+def _usable(pairs: Iterable[Pair], withheld: Container[str], report: Report) -> Iterator[Pair]:
     for pair in pairs:
-        if pair.source and pair.target:
-            yield pair
-        else:
+        if not (pair.source and pair.target):
             report.skip("blank on one or both sides", pair)
+        elif pair.source in withheld or pair.target in withheld:
+            report.skip("one side is in a validation set", pair)
+        else:
+            yield pair

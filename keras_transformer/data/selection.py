@@ -2,11 +2,11 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages, direction_of, likely_languages
 from keras_transformer.data.readers.report import Report
@@ -41,7 +41,7 @@ class TestSet(NamedTuple):
 
 @dataclass(frozen=True)
 class CorpusSelection:
-    """The corpora that a user named, and how to read them. Each field is the flag of about that name."""
+    """The corpora that a user named, and how to read them. Each field holds one flag's value."""
 
     source: Path | None = None
     target: Path | None = None
@@ -62,36 +62,30 @@ class CorpusSelection:
     def given(self) -> bool:
         return bool(self.source or self.files or self.dataset)
 
-    def open(self, split: str = "train") -> list[ParallelCorpus]:
-        """The --source and --target pair, then each --corpus, then `split` of the --dataset."""
-        return self._open(split, lambda path: [self._file(path, self.languages)])
-
-    def open_all(
-        self, split: str = "train", known: Sequence[Languages] = (), only_known: bool = False
+    def open(
+        self,
+        split: str = "train",
+        known: Sequence[Languages] = (),
+        several: Literal["refuse", "all", "known"] = "refuse",
     ) -> list[ParallelCorpus]:
-        """Like `open`, but a file of several languages gives every pair from its source.
+        """The --source and --target pair, then each --corpus, then `split` of the --dataset.
 
-        A corpus is turned round if only its reverse is among the `known` directions. With `only_known`,
-        a file of several languages gives those of them that it has.
+        A corpus is turned round if only its reverse is among the `known` directions. A file of `several`
+        languages is refused, or gives all pairs from its source, or the known pairs if it has any.
         """
-
-        def read(path: Path) -> list[ParallelCorpus]:
-            try:
-                return [self._file(path, self.languages)]
-            except SeveralLanguages as several:
-                held = [pair for pair in known if all(map(several.has, pair))] if only_known else []
-                pairs = held or several.directions()
-                return [self._file(path, languages) for languages in pairs]
-
-        return self._open(split, read, known)
-
-    def _open(
-        self, split: str, read: Callable[[Path], list[ParallelCorpus]], known: Sequence[Languages] = ()
-    ) -> list[ParallelCorpus]:
         if not self.given:
             raise UserError("No corpus given. Pass --source F --target F, or --corpus F, or --dataset NAME.")
         languages, offered = self.languages, offering(known) if known else None
         opened: list[ParallelCorpus] = []
+
+        def read(path: Path) -> list[ParallelCorpus]:
+            try:
+                return [self._file(path, languages)]
+            except SeveralLanguages as found:
+                if several == "refuse":
+                    raise
+                held = [pair for pair in known if all(map(found.has, pair))] if several == "known" else []
+                return [self._file(path, pair) for pair in held or found.directions()]
 
         def turned(corpus: ParallelCorpus, earlier: Sequence[ParallelCorpus]) -> Languages | None:
             """An earlier corpus or the model sets the direction, whatever order a file lists languages in."""
@@ -128,10 +122,10 @@ class CorpusSelection:
         if parent.has_choice or not parent.languages:
             # The reverse of one of its directions is a new one, so no corpus is turned to suit it.
             pairs = set(parent.pairs())
-            return self.open_all(known=[pair for pair in parent.pairs() if pair[::-1] in pairs])
+            return self.open(known=[pair for pair in parent.pairs() if pair[::-1] in pairs], several="all")
         stored = parent.languages
         with suppress(UserError):  # Naming the model's languages may make a table readable.
-            found = self.open_all(known=[stored], only_known=True)
+            found = self.open(known=[stored], several="known")
             if any(set(map(primary, one.languages or stored)) != set(map(primary, stored)) for one in found):
                 return found
         return self.open_for(stored)
@@ -180,7 +174,7 @@ class CorpusSelection:
         names = distinct_tags(trained)
         known = list(dict.fromkeys((names[one], names[other]) for one, other in trained))
         if len(known) > 1 or (known and parent.has_choice):
-            return named.open_all(known=known, only_known=True)
+            return named.open(known=known, several="known")
         return replace(named, languages=self.languages or declared_languages(opened)).open()
 
     def default_validation(
@@ -219,7 +213,7 @@ class CorpusSelection:
             )
             return None
 
-        corpora = self._offered_only(self.open_all(split, directions), offered)
+        corpora = self._offered_only(self.open(split, directions, several="all"), offered)
         runs = [(languages, list(own)) for languages, own in itertools.groupby(corpora, direction)]
         sets = [TestSet(_all_pairs(own), languages) for languages, own in runs]
         for pairs, languages in (one for one in sets if one.languages):
@@ -272,7 +266,7 @@ def read_glossary(
             raise UserError(f"{path} translates {pair.source!r} as {both}. Keep one.")
     if not glossary:
         raise UserError(f"{path} has no terms. Give two columns: a source term, and its translation.")
-    # A term that never matches makes no noise, so show how the file was read.
+    # Nothing warns of a term that never matches, so show how the file was read.
     first = " -> ".join(map(excerpt, next(iter(glossary.items()))))
     summary = (
         f"Glossary entries: {len(glossary):,}{describe_direction(corpus.languages)}. The first is {first}."

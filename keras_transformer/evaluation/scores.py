@@ -9,11 +9,11 @@ import regex
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
+from keras_transformer.data.corpus import closest_direction
 from keras_transformer.data.encoded import chunks
 from keras_transformer.errors import UserError
 from keras_transformer.inference.requests import Engine
-from keras_transformer.languages.choosing import find_direction, offering
-from keras_transformer.languages.directions import LanguageRequest
+from keras_transformer.languages.choosing import offering
 from keras_transformer.languages.tags import Languages, primary
 from keras_transformer.progress import Progress, counted, logger
 from keras_transformer.translator import Translator
@@ -83,11 +83,7 @@ def same_direction(
         return None
     if languages is None and (not own or own[0] == others[0]):
         return None
-    wanted, offered = languages or own[0], offering(others)
-    try:
-        found = find_direction(wanted, offered) or offered.choose(LanguageRequest(*wanted))
-    except UserError as error:
-        raise UserError(f"{name}: {error}") from None
+    found = closest_direction(languages or own[0], offering(others), name)
     return found.languages if len(others) > 1 else None
 
 
@@ -102,6 +98,15 @@ def translate_all(model: Translator, sources: Sequence[str], title: str, **optio
             for row, text in zip(rows, found, strict=True):
                 translations[row] = text
     return translations
+
+
+def timed_translations(
+    model: Translator, sources: Sequence[str], title: str, **options: Any
+) -> tuple[list[str], float]:
+    """`translate_all`, and the seconds that it took."""
+    model.search(sources[:16], split=False, **options)  # The first call is slow.
+    start = time.perf_counter()
+    return translate_all(model, sources, title, **options), time.perf_counter() - start
 
 
 @dataclass(frozen=True)
@@ -161,15 +166,10 @@ def check_cost(
 ) -> None:
     """Say what `fast`, under that `name`, costs. Without references, say how far it strays from `exact`."""
     sources, references = zip(*pairs[:_MOST_LINES], strict=True)
-    outputs, seconds = [], []
-    for title, engine in ("Translating exactly", exact), (f"Translating with {name}", fast):
-        model = Translator.from_engine(engine)
-        model.search(sources[:16], split=False)  # The first call is slow.
-        start = time.perf_counter()
-        outputs.append(translate_all(model, sources, title))
-        seconds.append(time.perf_counter() - start)
-    bleu = bleu_metric(language, outputs[0])
-    agreement = 100.0 if outputs[0] == outputs[1] else score(outputs[1], outputs[0], bleu).bleu
+    wanted, exact_seconds = timed_translations(Translator.from_engine(exact), sources, "Translating exactly")
+    found, seconds = timed_translations(Translator.from_engine(fast), sources, f"Translating with {name}")
+    bleu = bleu_metric(language, wanted)
+    agreement = 100.0 if found == wanted else score(found, wanted, bleu).bleu
     if agreement < _LEAST_AGREEMENT:
         raise UserError(f"{name} scores BLEU {agreement:.1f} against the exact model, so was not written.")
     if references[0] is None:
@@ -178,7 +178,7 @@ def check_cost(
             "against the exact model. Give --source and --target, or --corpus, for its cost on real text."
         )
     else:
-        before, after = (score(texts, references, bleu).bleu for texts in outputs)
+        before, after = (score(texts, references, bleu).bleu for texts in (wanted, found))
         change = f"{after - before:+.2f}, from {before:.2f} to {after:.2f}"
         logger.info(f"{name} changes BLEU by {change}, on {counted(len(sources), 'line')}.")
-    logger.info(f"Here it ran at {seconds[0] / seconds[1]:.2f} times the speed.")
+    logger.info(f"Here it ran at {exact_seconds / seconds:.2f} times the speed.")

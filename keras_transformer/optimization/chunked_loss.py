@@ -48,7 +48,7 @@ class ChunkedObjective(Objective):
         bias = ops.cast(model.output_bias, "float32") if model.config.output_bias else None
         arguments = ops.cast(hidden, table.dtype), table, bias, y, weights * scale
         total, right = _in_chunks(*arguments, loss.label_smoothing, chunks)
-        penalty = sum(ops.sum(ops.cast(one, "float32")) for one in model.losses)  # from regularisers
+        penalty = sum(ops.sum(ops.cast(one, "float32")) for one in model.losses)  # regularisers add these
         return BatchLoss(total / scale + penalty * count, count, y, Hits(right), sample_weight)
 
     def _update_compiled_metrics(self, batch: BatchLoss) -> None:

@@ -30,7 +30,7 @@ class JaxSteps:
         self.objective, self.model = objective, model
         self.pending = 0  # batches since the last update
         self.skipped: Tensor = 0  # updates left out because their gradient was not finite
-        self._sums: Any = None  # of the gradients and of the real tokens, since the last update
+        self._sums: Any = None  # the gradients and the real tokens, summed since the last update
         jit = jax.jit if model.jit_compile else lambda function, **_: function
         self._compiled_train = jit(self._train, donate_argnums=(0, 2), static_argnums=3)
         self._compiled_test = jit(self._test)

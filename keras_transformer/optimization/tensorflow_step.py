@@ -27,9 +27,7 @@ class TensorFlowSteps:
         self.objective, self.model = objective, objective.model
         self.strategy = self.model.distribute_strategy
         self._jit_compile = jit_compile
-        self._one_shape = (
-            one_shape  # it is called at each step, as the answer depends on the data of each `fit`
-        )
+        self._one_shape = one_shape  # it is a function because the answer depends on each `fit`'s data
         self._replicated = self.strategy.num_replicas_in_sync > 1
         self.pending = 0  # batches since the last update
         self.skipped = tf.zeros((), "int64")  # updates left out because their gradient was not finite
@@ -136,7 +134,7 @@ class TensorFlowSteps:
         self.objective.update(keras_compat.for_one_device(inner_optimizer(self.model)), gradients, count)
 
     def _skip(self) -> None:
-        inner_optimizer(self.model).iterations.assign_add(1)  # as in `update_if`
+        inner_optimizer(self.model).iterations.assign_add(1)  # a skipped step counts, as in `update_if`
 
     def _apply_if_finite(self, sums: Sums) -> None:
         *gradients, count, checksum = self._unpacked(sums)

@@ -51,8 +51,7 @@ def without_autotuning(dataset: Any) -> Any:
 class BatchSource(ABC):
     """An endless, numbered series of batches of one shape. `len` of them make one pass over the data."""
 
-    first_source: str | None = None  # the first source sentence as text, if it is known
-    prompted = False  # whether the batches have the prefix and the language tags of a `Translator`
+    unprompted_source: str | None = None  # the first source text, if no `Translator` added its prefix or tags
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -201,7 +200,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         batches_done = updates * batches_per_update(self) + self._backend_steps().pending
         dropouts = [layer for layer in keras_compat.all_layers(self) if isinstance(layer, Dropout)]
         for index, layer in enumerate(dropouts):
-            layer_seed = zlib.crc32(f"{self.seed} {index}".encode()) >> 1  # 31 bits, to fit an int32
+            layer_seed = zlib.crc32(f"{self.seed} {index}".encode()) >> 1  # 31 bits fit an int32
             layer.seek(layer_seed, batches_done)
 
         self._fixed_shape, self._train_gate = isinstance(x, BatchSource), self._gate("train", x)
@@ -315,7 +314,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         return None
 
     def _feed(self, batches: BatchSource, start: int = 0) -> Any:
-        first = None if batches.prompted else batches.first_source
+        first = batches.unprompted_source
         if first is not None and (self._tags or not first.startswith(self._prefix)):
             prompt = "tags of its own" if self._tags else f"the prefix {self._prefix!r}"
             message = f"This model translates with {prompt}, which these batches lack."
@@ -331,14 +330,12 @@ class SequenceModel(keras_compat.SampleBuiltModel):
 class _BatchGate:
     """Checks or skips the batches between Keras's iterator and our step, on the host, where it can raise.
 
-    Attributes:
-        check: raises for a bad batch. It is None for batches of our own making.
-        to_skip: how many of the next steps ran before an interruption, in the epoch that Keras starts again.
+    `check` raises for a bad batch. It is None for batches of our own making.
     """
 
-    def __init__(self, purpose: str, check: Callable[[Any], None] | None, to_skip: int = 0) -> None:
-        self._purpose, self._any_passed = purpose, False
-        self.check, self.to_skip = check, to_skip
+    def __init__(self, purpose: str, check: Callable[[Any], None] | None) -> None:
+        self._purpose, self._check, self._any_passed = purpose, check, False
+        self.to_skip = 0  # the steps that ran before an interruption, in the epoch that Keras starts again
 
     def run(self, step: Callable, *arguments: Any) -> Any:
         """`arguments` are the iterator and, on JAX, the state before it."""
@@ -351,8 +348,8 @@ class _BatchGate:
     def _checked(self, iterator: Iterator) -> Iterator:
         for batch in iterator:
             self._any_passed = True
-            if self.check:
-                self.check(batch)
+            if self._check:
+                self._check(batch)
             yield batch
         if not self._any_passed:
             raise UserError(f"The data to {self._purpose} on is empty.")

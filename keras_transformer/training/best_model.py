@@ -32,9 +32,7 @@ from keras_transformer.training.validation import DivergenceProbe, remedy, valid
 from keras_transformer.translator import Translator
 
 Scores = dict[str, dict[str, float]]  # {set: {"loss": ..., "bleu": ..., "chrf": ...}}
-Result = dict[
-    str, Any
-]  # {"step": ..., "validation": scores}, and "averaged": steps for a mean of checkpoints
+Result = dict[str, Any]  # {"step": ..., "validation": scores}; a mean of checkpoints adds "averaged": steps
 Samples = list[tuple[str, str, str]]  # source, reference, translation
 Candidate = tuple[Result, Arrays, str]  # a result without its scores, the weights, and where they are from
 

@@ -41,8 +41,8 @@ from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.validation import SkippedSteps, diverged
 from keras_transformer.visualization.curves import learning_curves
 
-_LOG_EVERY = 20  # steps
-_LONGEST_UNSAVED = 600  # seconds between checkpoints at most: on a slow machine `save_every` can take days
+_LOG_EVERY = 20  # the steps between two rows of metrics.jsonl
+_LONGEST_UNSAVED = 600  # the most seconds between checkpoints: `save_every` can take days on a slow machine
 
 
 class TimeBudget:
@@ -58,7 +58,7 @@ class TimeBudget:
         self._paused = 0.0
         self._longest_pause = 0.0
         self.step_seconds = 0.0
-        self.last_step = recipe.steps or 100 * recipe.warmup_steps  # until a step has been timed
+        self.last_step = recipe.steps or 100 * recipe.warmup_steps  # a guess, until a step has been timed
 
     @property
     def seconds(self) -> float:
@@ -222,7 +222,7 @@ class RunWriter:
     def validate(self, model: Transformer) -> bool:
         """Validate the present weights, and return whether patience has run out."""
         state, patience = self._state, self._plan.recipe.patience
-        result = self._compete(read_weights(model), f"Step {state.step:,}")
+        result = self._score(read_weights(model), f"Step {state.step:,}")
         state.stale = 0 if result is state.best else state.stale + 1
         if patience is None or state.stale < patience:
             return False
@@ -234,15 +234,8 @@ class RunWriter:
 
         If the run adds a direction, the parent is no candidate: it could win on the other directions alone.
         """
-        weights, title = read_weights(model), "Before fine-tuning"
-        if self._plan.parent_competes:
-            self._state.before = self._compete(weights, title)
-            return
-        scores, samples = self._best_model.score(weights)
-        self._state.before = result = {"step": 0, "validation": scores}
-        self.log.validation(result, samples)
-        if scores:
-            logger.info(f"{title}: {summary(result)}.")
+        weights = read_weights(model)
+        self._state.before = self._score(weights, "Before fine-tuning", competes=self._plan.parent_competes)
 
     def save(self, model: Transformer) -> None:
         recipe = self._plan.recipe
@@ -257,18 +250,18 @@ class RunWriter:
         if len(paths) > 1 and state.best and state.best["validation"]:
             weights, steps = checkpoints.average(paths)
             if steps:
-                self._compete(weights, f"The mean of the last {len(steps)} checkpoints", averaged=steps)
+                self._score(weights, f"The mean of the last {len(steps)} checkpoints", averaged=steps)
         dataclasses.replace(self._plan, finished={"step": state.step, "best": state.best}).write(self._folder)
 
-    def _compete(self, weights: Arrays, title: str, **notes: Any) -> Result:
-        """Score `weights` and log the result. If it is the best so far, they become the folder's model."""
+    def _score(self, weights: Arrays, title: str, competes: bool = True, **notes: Any) -> Result:
+        """Score `weights` and log the result. If they compete and win, they become the folder's model."""
         scores, samples = self._best_model.score(weights)
         result = {"step": self._state.step, "validation": scores, **notes}
         # `state.best` ignores a model saved after the checkpoint, so patience counts as in an unbroken run.
-        if improved := is_better(result, self._state.best):
+        if improved := competes and is_better(result, self._state.best):
             self._state.best = result
         remark = ""
-        if self._best_model.offer(weights, result, wins_ties=improved):
+        if competes and self._best_model.offer(weights, result, wins_ties=improved):
             remark = " (best so far)"
         elif improved and self._best_model.result:
             remark = f" (the model of step {self._best_model.result['step']:,} is better, and stays)"

@@ -30,7 +30,7 @@ class RunState:
     """A run's state, apart from its arrays. The data position and the dropout masks follow from the step."""
 
     step: int = 0
-    seconds: float = 0.0  # spent so far, over all starts
+    seconds: float = 0.0  # the time spent so far, over all starts
     best: dict[str, Any] | None = None  # the best validation result up to this step
     before: dict[str, Any] | None = None  # the parent model's validation result
     stale: int = 0  # validations since the best
@@ -101,7 +101,7 @@ def newest_good(folder: Path) -> Checkpoint | None:
     for path in reversed(saved(folder).values()):
         if checkpoint := Checkpoint.read(path):
             return checkpoint
-        path.replace(path.with_suffix(".damaged"))  # so that pruning and averaging do not count it
+        path.replace(path.with_suffix(".damaged"))  # pruning and averaging must not count it
     return None
 
 

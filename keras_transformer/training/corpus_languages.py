@@ -91,7 +91,7 @@ def find_corpus_languages(
         validation.append(_renamed(languages, names, parent) if languages and has_choice else first)
     result = CorpusLanguages(tuple(languages or first for languages in found), tuple(validation), both_ways)
     if several:
-        offering(result.trained).check(1, 1)  # refuses a name that no tag could hold
+        offering(result.trained).check(1, 1)  # this refuses a name that no tag could hold
     return result
 
 

@@ -39,9 +39,9 @@ from keras_transformer.training.vocabulary_extension import (
     with_new_rows,
 )
 
-_RELATIVE_RATE = 0.003  # the rate over a typical weight: 1e-4 for weights of 0.03, and 1e-3 for T5's 0.3
+_RELATIVE_RATE = 0.003  # the rate divided by a typical weight: 1e-4 for weights of 0.03, 1e-3 for T5's 0.3
 _LORA_FACTOR = 3  # LoRA needs a higher rate, as an adapter starts at zero and has few directions to move in
-_CHECKED_PAIRS = 100  # of each corpus, to see whether its sources begin with a task
+_CHECKED_PAIRS = 100  # this many pairs of a corpus show whether its sources begin with a task
 
 
 class Parent:
@@ -85,7 +85,7 @@ class Parent:
         """Read the data, and plan a new run with the directions and subwords that the data needs."""
         parent, extension = self.bundle, VocabularyExtension(self.bundle)
         recipe, config = self.settings(given, cluster)
-        _freeze(parent.model, recipe)  # only to check `freeze` before the corpus is read
+        _freeze(parent.model, recipe)  # this refuses a bad `freeze` before the corpus is read
         tuned = tune_directions(parent.directions, inputs, recipe.both_ways, recipe.prefix, extension)
         if parent.directions.has_choice and not (tuned.directions.languages or "split" in given):
             # T5 reads its task from the start of the text, so later sentences would lose it.

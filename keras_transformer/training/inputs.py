@@ -36,7 +36,7 @@ class Role(enum.Enum):
 class TrainingCorpus:
     """One of the corpora that a run mixes into its batches."""
 
-    name: str  # for messages
+    name: str  # what messages call it
     role: Role
     origin: Any  # a ParallelCorpus, a TrainingCorpus or a Path, as the role says
     languages: Languages | None  # None if the model has no choice of direction
@@ -52,11 +52,11 @@ class Inputs:
     validation: Sequence[ParallelCorpus] = ()
     hold_out_of: Sequence[ParallelCorpus] = ()  # those of `corpora` that have no validation set
     exclude: Sequence[Path] = ()
-    encoding: str | None = None  # of the files that are given as paths
+    encoding: str | None = None  # the encoding of the files that are given as paths
     parent: Path | None = None  # the model folder to start from
-    teacher: "Teacher | None" = None  # translates the corpora's sources, for distillation
+    teacher: "Teacher | None" = None  # the model that translates the corpora's sources, for distillation
     monolingual: Sequence[Path] = ()  # text in the first corpus's source language, for the teacher
-    reverse: "Teacher | None" = None  # translates `back_translate` into the source language
+    reverse: "Teacher | None" = None  # the model that translates `back_translate` into the source language
     back_translate: Sequence[Path] = ()  # text in the first corpus's target language
 
     def __post_init__(self) -> None:

@@ -24,8 +24,6 @@ from keras_transformer.training.inputs import Fingerprint, Inputs, Role, Trainin
 from keras_transformer.training.recipe import Recipe, Settings
 from keras_transformer.training.synthetic_pairs import BACK_TRANSLATED_TAG
 
-_STORED_NAMES = {"corpus_languages": "routes"}  # the fields of `Plan` that have another name in run.json
-
 
 class RunFolder:
     """What a run keeps in its model folder, beside the model. Nothing else there is ever touched."""
@@ -73,7 +71,7 @@ class RunFolder:
             raise UserError(f"{self.root} is a file. Name a folder for the model.")
         if kind is artifacts.Kind.MODEL:
             try:
-                artifacts.read_manifest(self.root)  # refuses another program's, and a newer format
+                artifacts.read_manifest(self.root)  # this refuses a foreign manifest, or a newer format
             except artifacts.Damaged:
                 if not self.record.exists():  # a run that has its record can rebuild the manifest
                     raise
@@ -106,12 +104,12 @@ class Plan:
     tokenizers: tuple[Tokenizer, Tokenizer]
     asked_sizes: Settings  # the vocabulary sizes asked for; those in `config` may have come out smaller
     data: Fingerprint
-    weights: list[float] | None  # as the user gave them
-    directions: Directions  # stored as in a manifest
+    weights: list[float] | None  # the corpora's weights, if the user gave any
+    directions: Directions  # these are stored as in a manifest
     corpus_languages: CorpusLanguages | None = None  # None if the model has no choice of direction
     parent: dict[str, Any] | None = None  # the identity of the model that the run started from
     parent_competes: bool = True  # whether the parent stays the model if it validates best
-    first_new_ids: list[int] | None = None  # of the source and the target, if fine-tuning added subwords
+    first_new_ids: list[int] | None = None  # each side's first id that fine-tuning added, if it added any
     finished: dict[str, Any] | None = None  # the step at which the run ended, and its best result
 
     def encoding(self, languages: Languages | None = None) -> Encoding:
@@ -162,8 +160,9 @@ class Plan:
         """The plan as JSON, in which hashes stand for the tokenizers."""
         hashes = [_sha256(tokenizer.serialized) for tokenizer in self.tokenizers]
         plain = dataclasses.replace(self, tokenizers=hashes, directions=None)  # type: ignore[arg-type]
-        fields = {_STORED_NAMES.get(name, name): value for name, value in dataclasses.asdict(plain).items()}
-        return {**fields, "config": dataclasses.asdict(self.config), **self.directions.as_record()}
+        fields = dataclasses.asdict(plain)
+        fields["routes"] = fields.pop("corpus_languages")  # run.json keeps the field's older name
+        return fields | self.directions.as_record()
 
     @classmethod
     def from_record(cls, record: artifacts.Record, tokenizers: Iterable[Tokenizer]) -> "Plan":
@@ -174,7 +173,7 @@ class Plan:
             "directions": Directions.from_record(record),
             "corpus_languages": record["routes"] and CorpusLanguages.from_record(record["routes"]),
         }
-        others = record.keys() - Directions().as_record().keys() - set(_STORED_NAMES.values())
+        others = record.keys() - Directions().as_record().keys() - {"routes"}
         return cls(**{name: record[name] for name in others} | parsed)
 
     @classmethod

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from keras_transformer import artifacts, atomic
-from keras_transformer.data.cleaning import Spool, clean, one_line, read_excluded_texts, read_exclusions
-from keras_transformer.data.encoded import EncodedCorpus, chunks, encode_corpus
+from keras_transformer.data.cleaning import Spool, clean, one_line, read_exclusions
+from keras_transformer.data.encoded import EncodedCorpus, encode_corpus
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import UserError
 from keras_transformer.languages.tags import Languages, describe_direction
@@ -60,7 +60,7 @@ class CleanedData(NamedTuple):
 
     corpora: dict[TrainingCorpus, Spool]
     validation: ValidationSets
-    samples: dict[Languages | None, Pairs]  # of each direction, to learn the vocabulary from
+    samples: dict[Languages | None, Pairs]  # the pairs of each direction that the vocabulary is learnt from
     withheld: Container[str]  # texts that no direction may train on
 
 
@@ -116,10 +116,7 @@ def read_and_clean(
     exclude: dict[str, Iterable[tuple[str, str]]] = {_IN_VALIDATION: validation.all_pairs()}
     for path in inputs.exclude:
         reason = _unique_name(f"excluded by {path.name}", exclude)
-        if several:
-            exclude[reason] = read_excluded_texts(path, inputs.encoding)
-        else:
-            exclude[reason] = read_exclusions(path, inputs.languages, inputs.encoding)
+        exclude[reason] = read_exclusions(path, inputs.languages, inputs.encoding, each_text=several)
 
     given = [corpus for corpus in corpora if corpus.role is Role.GIVEN]
     directions = {corpus.languages for corpus in given}
@@ -130,25 +127,18 @@ def read_and_clean(
     spools = {}
     samples: dict[Languages | None, Sample[tuple[str, str]]] = {}
     for corpus in given:
-        spools[corpus] = spool = Spool(corpus.name, scratch)
         sample = samples.setdefault(corpus.languages, Sample(_SAMPLE_SIZE // len(directions)))
+        report = Report()
         held: list[tuple[int, str, str]] = []
-        pairs = tracked(corpus.origin.read(spool.report), f"Reading {corpus.name}")
-        for chunk in chunks(
-            _hold_out(clean(pairs, spool.report, exclude), share, held, spool.report), 10_000
-        ):
-            spool.append(chunk)
-            sample.extend(pair[:2] for pair in chunk)
-        if not spool.count:
-            raise spool.nothing_left()
+        pairs = clean(tracked(corpus.origin.read(report), f"Reading {corpus.name}"), report, exclude)
+        spools[corpus] = Spool(corpus.name, scratch, _hold_out(pairs, share, held, report), report, sample)
         if held and (corpus.origin in inputs.hold_out_of or corpus.languages in unvalidated):
             held_pairs = [entry[1:] for entry in sorted(held, reverse=True)]
             validation.add(f"{corpus.origin.name} (held out)", corpus.languages, held_pairs)
     for corpus in corpora:
         if corpus.role is Role.REVERSED:
-            spools[corpus] = Spool(corpus.name, scratch)
-            for chunk in chunks(spools[corpus.origin], 10_000):
-                spools[corpus].append([Pair(target, source, line) for source, target, line in chunk])
+            swapped = (Pair(target, source, line) for source, target, line in spools[corpus.origin])
+            spools[corpus] = Spool(corpus.name, scratch, swapped, Report())
     spools |= synthetic.make(spools, samples, exclude | {_IN_VALIDATION: validation.all_pairs()})
 
     # With several directions, a validated sentence may return on the other side, or beside a third language.
@@ -192,13 +182,11 @@ def write_prepared(cleaned: CleanedData, plan: Plan, folder: Path) -> PreparedDa
     with atomic.writing(folder) as scratch:
         for index, (corpus, spool) in enumerate(cleaned.corpora.items()):
             pairs = tracked(spool.drain(), f"Tokenising {spool.name}", spool.count)
-            allowed = _without(pairs, cleaned.withheld, spool.report)
-            encode_corpus(allowed, plan.encoding_of(corpus), scratch / f"corpus-{index}", spool.report)
-            if not (kept := len(EncodedCorpus(scratch / f"corpus-{index}"))):
+            encoding, path = plan.encoding_of(corpus), scratch / f"corpus-{index}"
+            if not (kept := len(encode_corpus(pairs, encoding, path, spool.report, cleaned.withheld))):
                 raise spool.nothing_left()
-            logger.info(
-                "\n  ".join([f"{spool.name}: {counted(kept, 'pair')} to train on.", *spool.report.lines()])
-            )
+            headline = f"{spool.name}: {counted(kept, 'pair')} to train on."
+            logger.info("\n  ".join([headline, *spool.report.lines()]))
         files = {name: f"validation-{index}.jsonl" for index, name in enumerate(cleaned.validation.pairs)}
         for name, file in files.items():
             rows = ({"source": source, "target": target} for source, target in cleaned.validation.pairs[name])
@@ -220,14 +208,6 @@ def find_or_prepare(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) ->
         logger.info(f"The tokenised corpus in {folder} is damaged or out of date, and is prepared again.")
     cleaned = read_and_clean(inputs, plan.recipe.holdout, fallback.parent, plan.corpus_languages)
     return write_prepared(cleaned, plan, fallback)
-
-
-def _without(pairs: Iterable[Pair], withheld: Container[str], report: Report) -> Iterator[Pair]:
-    for pair in pairs:
-        if pair.source in withheld or pair.target in withheld:
-            report.skip("one side is in a validation set", pair)
-        else:
-            yield pair
 
 
 def _checksums(folder: Path) -> dict[str, str]:

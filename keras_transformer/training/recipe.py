@@ -18,7 +18,7 @@ from keras_transformer.models.config import TransformerConfig
 
 Settings = dict[str, Any]
 
-_MAX_RECIPE_BYTES = 1 << 20  # so that a corpus named by mistake is not read whole
+_MAX_RECIPE_BYTES = 1 << 20  # a corpus that is named by mistake must not be read whole
 _MAY_BE_ZERO = ("holdout", "augment", "weight_decay", "r_drop", "length_penalty")
 
 
@@ -35,7 +35,7 @@ class Recipe:
     max_length: int = 256
     holdout: float = 0.02
     both_ways: bool = False
-    temperature: float = 5.0  # balances several directions, which the paper does not have; see `tempered`
+    temperature: float = 5.0  # this balances several directions, which the paper lacks; see `tempered`
     augment: float = 0.0  # the share of rows that hold varied pairs
     optimizer: str = "adam"
     weight_decay: float = 0.0
@@ -57,7 +57,7 @@ class Recipe:
     protect: bool | None = None
     freeze: str | None = None  # the parts not to train, separated by commas
     lora_rank: int | None = None
-    prefix: str | None = None  # replaces the parent's prefix
+    prefix: str | None = None  # this replaces the parent's prefix
 
     def __post_init__(self) -> None:
         for name, kinds in typing.get_type_hints(type(self)).items():
@@ -84,7 +84,7 @@ class Recipe:
         checks.check_choice("optimizer", self.optimizer, ("adam", "muon"))
         checks.check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
         checks.check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
-        SearchDefaults(self.beam_size, self.length_penalty)  # checks these two
+        SearchDefaults(self.beam_size, self.length_penalty)  # its constructor checks these two
 
 
 AUGMENT = 0.05  # the default `augment` of every recipe but the paper's

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
@@ -17,14 +18,14 @@ import regex
 
 from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import Spool, clean
+from keras_transformer.data.corpus import closest_direction
 from keras_transformer.data.encoded import chunks
 from keras_transformer.data.readers.corpora import is_plain_text
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import Adapted, UserError, argument, excerpt
-from keras_transformer.evaluation.scores import asking_for, bleu_metric, score, translate_all
+from keras_transformer.evaluation.scores import asking_for, bleu_metric, score, timed_translations
 from keras_transformer.files.reading import InputFile, read_lines
-from keras_transformer.languages.choosing import find_direction
-from keras_transformer.languages.directions import Directions, LanguageRequest
+from keras_transformer.languages.directions import Directions
 from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.models.stored import STOCK_ATTENTION
 from keras_transformer.progress import Progress, clock, counted, logger, tracked
@@ -36,8 +37,8 @@ from keras_transformer.translator import Translator
 # et al. 2019). A resumed run finds the tag in its vocabulary by this name.
 BACK_TRANSLATED_TAG = "<back-translated>"
 
-_CHUNK_LINES = 500  # in one file of the cache, and so the most that an interruption loses
-_CHECKED_LINES = 300  # enough to see which language a text is in
+_CHUNK_LINES = 500  # the lines in one file of the cache, which is the most that an interruption loses
+_CHECKED_LINES = 300  # this many lines show which language a text is in
 _FLAWS = {
     "cut": "its translation is cut short",
     "characters": "its translation lacks some characters",
@@ -82,9 +83,7 @@ class Teacher:
             return {}
         if own.has_choice:
             with suppress(UserError):
-                return asking_for(
-                    (find_direction(languages, own) or own.choose(LanguageRequest(*languages))).languages
-                )
+                return asking_for(closest_direction(languages, own, str(self.folder)).languages)
         elif not own.languages or all(map(compatible, own.languages, languages)):
             return {}
         raise UserError(
@@ -123,11 +122,8 @@ class Teacher:
     def measure(self, pairs: Sequence[tuple[str, str]], languages: Languages | None) -> Measurement:
         """Translate and score `pairs`, with the model's own search settings."""
         sources, references = zip(*pairs, strict=True)
-        translator, options = self.open(), self.search_options(languages)
-        translator.search(sources[:16], split=False, **options)  # the first call is slow
-        began = time.perf_counter()
-        translations = translate_all(translator, sources, f"Measuring {self.folder}", **options)
-        seconds = time.perf_counter() - began
+        title, options = f"Measuring {self.folder}", self.search_options(languages)
+        translations, seconds = timed_translations(self.open(), sources, title, **options)
         metric = bleu_metric(languages[1] if languages else None, references)
         bleu, manifest = score(translations, references, metric).bleu, artifacts.read_manifest(self.folder)
         size = (self.folder / manifest["files"]["weights"]["name"]).stat().st_size
@@ -170,62 +166,48 @@ class SyntheticPairs:
         texts = {corpus: self._read_text(corpus) for corpus in self._texts}
         made = {}
         for number, corpus in enumerate(self._teachers, 1):
-            path = self._cache / f"pairs-{number}.jsonl"
-            made[corpus] = spool = Spool(corpus.name, self._scratch)
             if text := texts.get(corpus):
-                spool.report = text.report
-                self._translate(corpus, text.drain(), text.count, spool, path, samples[corpus.languages])
+                report, sample = text.report, samples[corpus.languages]
+                pairs = self._translate(corpus, text.drain(), text.count, report)
             else:
-                self._translate(corpus, real[corpus.origin], real[corpus.origin].count, spool, path)
+                report, sample = Report(), None
+                pairs = self._translate(corpus, real[corpus.origin], real[corpus.origin].count, report)
+            made[corpus] = Spool(corpus.name, self._scratch, pairs, report, sample)
+            _write_for_the_user(made[corpus], self._cache / f"pairs-{number}.jsonl")
         return made
 
     def _read_text(self, corpus: TrainingCorpus) -> Spool:
-        path, spool = corpus.origin, Spool(corpus.name, self._scratch, _LineReport())
+        path, report = corpus.origin, _LineReport()
         lines = tracked(_read_monolingual(path, self._inputs.encoding), f"Reading {path.name}")
-        for chunk in chunks(clean(lines, spool.report, self._exclude), 10_000):
-            if not spool.count:
-                side = 1 if corpus.role is Role.BACK_TRANSLATED else 0
-                _warn_of_wrong_side(
-                    chunk[:_CHECKED_LINES], side, self._real_pairs[corpus.languages], str(path)
-                )
-            spool.append(chunk)
-        if not spool.count:
-            raise spool.nothing_left()
-        return spool
+        lines = clean(lines, report, self._exclude)
+        side = 1 if corpus.role is Role.BACK_TRANSLATED else 0
+        checked = _check_language(lines, side, self._real_pairs[corpus.languages], str(path))
+        return Spool(corpus.name, self._scratch, checked, report)
 
     def _translate(
-        self,
-        corpus: TrainingCorpus,
-        lines: Iterable[Pair],
-        count: int,
-        spool: Spool,
-        path: Path,
-        sample: Sample | None = None,
-    ) -> None:
-        """Translate the sources of `lines`. The pairs go into `spool`, and to `path` for the user to read."""
+        self, corpus: TrainingCorpus, lines: Iterable[Pair], count: int, report: Report
+    ) -> Iterator[Pair]:
+        """Translate the sources of `lines`, and clean the resulting pairs."""
         teacher, is_backward = self._teachers[corpus], corpus.role is Role.BACK_TRANSLATED
         logger.info(
             f"{teacher.folder} translates {counted(count, 'line')} of {corpus.name}. "
             "If you stop it, its work so far is kept."
         )
-        pairs = teacher.translate(lines, count, self._teachers_direction(corpus), self._cache, spool.report)
+        pairs = teacher.translate(lines, count, self._teachers_direction(corpus), self._cache, report)
         if is_backward:
             pairs = (Pair(translation, text, line) for text, translation, line in pairs)
-        with atomic.writing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
-            for chunk in chunks(clean(pairs, spool.report, self._exclude), _CHECKED_LINES):
-                if not spool.count and (real := self._real_pairs.get(corpus.languages)):
-                    _warn_of_wrong_side(chunk, 0 if is_backward else 1, real, f"What {teacher.folder} writes")
-                spool.append(chunk)
-                rows = ({"source": pair.source, "target": pair.target} for pair in chunk)
-                file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-                if sample:
-                    sample.extend(pair[:2] for pair in chunk)
-        if not spool.count:
-            raise spool.nothing_left()
+        pairs, real = clean(pairs, report, self._exclude), self._real_pairs.get(corpus.languages, [])
+        return _check_language(pairs, 0 if is_backward else 1, real, f"What {teacher.folder} writes")
 
     def _teachers_direction(self, corpus: TrainingCorpus) -> Languages | None:
         languages = corpus.languages or self._inputs.languages
         return languages[::-1] if languages and corpus.role is Role.BACK_TRANSLATED else languages
+
+
+def _write_for_the_user(pairs: Iterable[Pair], path: Path) -> None:
+    with atomic.writing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        rows = ({"source": pair.source, "target": pair.target} for pair in pairs)
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def _cached(path: Path) -> list | None:
@@ -259,13 +241,17 @@ class _LineReport(Report):
         super().skip(reason, f"line {example[2]}: {excerpt(example[0])}" if is_line else example)  # type: ignore[misc]
 
 
-def _warn_of_wrong_side(pairs: Sequence[Pair], side: int, real: Sequence[tuple[str, str]], name: str) -> None:
-    """Warn if one side of `pairs` (0 for the source) has the words of the `real` pairs' other side."""
+def _check_language(
+    pairs: Iterator[Pair], side: int, real: list[tuple[str, str]], name: str
+) -> Iterator[Pair]:
+    """Pass `pairs` on. Warn if `side` (0 for the source) begins with the words of `real`'s other side."""
+    first = list(islice(pairs, _CHECKED_LINES))
     some = real[:: len(real) // 2000 + 1]
     own, other = ({w for pair in some for w in _WORD.findall(pair[at].lower())} for at in (side, 1 - side))
-    words = [word for pair in pairs for word in _WORD.findall(pair[:2][side].lower())]
+    words = [word for pair in first for word in _WORD.findall(pair[:2][side].lower())]
     right, wrong = (sum(word in only for word in words) for only in (own - other, other - own))
     if wrong > 3 * right + 10:
         wanted, found = ("source", "target")[side], ("target", "source")[side]
         message = f"{name} should be in the corpus's {wanted} language, but reads like its {found}s."
         warnings.warn(f"{message} Check the files and the direction.", Adapted, stacklevel=2)
+    return chain(first, pairs)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_transformer.data.corpus import ParallelCorpus, check_corpus, direction_of
 from keras_transformer.data.encoded import EncodedCorpus
@@ -27,8 +27,8 @@ from keras_transformer.translator import Translator
 
 _PROBE_PAIRS = 32
 _PROBE_LENGTH = 32  # targets are cut to this, which bounds the logits' memory
-_MAX_GROWTH = 1.2  # of the probe's loss over its lowest; a new model starts a little worse than guessing
-_MAX_SKIPPED = 60  # steps in a row
+_MAX_GROWTH = 1.2  # the loss may be this times its lowest, as a new model starts a little worse than guessing
+_MAX_SKIPPED = 60  # a run has diverged once it skips this many steps in a row
 _MAX_SKIPPED_AT_THE_END = 5
 
 
@@ -124,10 +124,7 @@ def _probe_batch(corpora: Sequence[EncodedCorpus], config: TransformerConfig) ->
             sources.append([*source, config.eos_id])
             targets.append([*target, config.eos_id])
 
-    def padded(rows: list[list[int]]) -> np.ndarray:
-        width = max(map(len, rows))
-        return np.array([row + [config.pad_id] * (width - len(row)) for row in rows], "int32")
-
+    padded = partial(keras.utils.pad_sequences, padding="post", value=config.pad_id)
     shifted = padded([[config.bos_id, *row[:-1]] for row in targets])
     return (padded(sources), shifted[:, :_PROBE_LENGTH]), padded(targets)[:, :_PROBE_LENGTH]
 

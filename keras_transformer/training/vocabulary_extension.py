@@ -77,7 +77,7 @@ class VocabularyExtension:
         self, side: int, with_added: Callable[[Tokenizer, list[str]], Tokenizer], names: list[str]
     ) -> None:
         config, sides = self._config, self._sharing(side)
-        specials = config.pad_id, config.bos_id, config.eos_id  # which may lie beyond the tokenizer's ids
+        specials = config.pad_id, config.bos_id, config.eos_id  # these may lie beyond the tokenizer's ids
         size = max(max(specials) + 1, *(self.tokenizers[own].vocab_size for own in sides))
         after = {}
         for old in {self.tokenizers[own] for own in sides}:
