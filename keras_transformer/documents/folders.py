@@ -13,11 +13,11 @@ from keras_transformer.errors import UserError, listing
 from keras_transformer.files.reading import Input
 from keras_transformer.progress import counted, logger
 
-_HIDDEN = (".", "~$")  # The second begins the lock file of a document that is open in Word.
+_HIDDEN = (".", "~$")  # Word names the lock file of an open document with ~$.
 
 
 class Folder:
-    """What there is to do in the folder `source`. That is checked here, before a model is loaded."""
+    """The files under `source` to translate, copy or leave out. They are listed before a model is loaded."""
 
     def __init__(self, source: Path, output: Path) -> None:
         self._source, self._output = source, output
@@ -39,7 +39,7 @@ class Folder:
             raise UserError(f"{source} has no file to translate. Those end in {listing([*PLAIN, *KINDS])}.")
 
     def _sort(self, folder: Path, subfolders: list[str], files: list[str]) -> None:
-        """Sort what is in one folder into the lists, and leave in `subfolders` those to go into."""
+        """Add one folder's entries to the lists, and keep in `subfolders` only those to walk into."""
         inner = set(subfolders)
         subfolders.clear()
         for name in sorted([*inner, *files]):
@@ -108,7 +108,7 @@ class Folder:
 
 
 def _opened(source: Input, job: Job, encoding: str | None) -> Callable[[], bytes]:
-    """Read and check a file. The result translates it."""
+    """Read and check a file. Returns a function that translates it."""
     if kind := document_kind(source.name, source.suffix, source.head()):
         return job.document(DocumentFile.read(kind, source.chunks(), source.name, encoding))
     batches = job.lines(source, encoding)

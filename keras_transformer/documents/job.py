@@ -45,7 +45,7 @@ class GlossaryFile:
                     f"--languages gives the glossary as {' to '.join(languages)}, "
                     f"so it has no terms for {' to '.join(own)}."
                 )
-            languages = languages or own  # A file that names others is then refused, and not misread.
+            languages = languages or own  # A glossary in other languages is then refused.
         glossary = read_glossary(self.path, self.encoding, own, languages, self.columns)
         if own and any(set(glossary.terms) == set(other.terms) for other in self._read.values()):
             logger.warning(f"{self.path} gives {' to '.join(own)} the same terms as another direction")
@@ -54,7 +54,7 @@ class GlossaryFile:
 
 
 class Job:
-    """The user's options for a model with these `directions`.
+    """Turns the command's lines and documents into requests, for a model with these `directions`.
 
     Only `translate` needs the model itself, so a wrong input is refused before one has to load.
     """
@@ -73,13 +73,12 @@ class Job:
         self._asked = for_command(directions, asked, languages, bool(glossary))
         self._languages, self._glossary, self._target_prefix = languages, glossary, target_prefix
         self._warned = False
-        if (
-            all(self._asked) or not directions.has_choice
-        ):  # Nothing else can choose, so check the glossary now.
+        # If no input can change the direction, the glossary is checked now.
+        if all(self._asked) or not directions.has_choice:
             self._request("", directions.choose(self._asked))
 
     def document(self, file: DocumentFile) -> Callable[[], bytes]:
-        """Open and check a document. The result translates it."""
+        """Open and check a document. Returns a function that translates it."""
         direction, document = open_document(
             file, self._directions, self._asked, logger.warning, self._languages
         )
@@ -121,7 +120,7 @@ class Job:
         if not line.strip():  # A blank line needs no direction, even where the flags leave one open.
             return Request(line, directions.default, self._options)
         direction, text = for_text(directions, line, self._asked)
-        # T5 takes such a line as it is, which is right only if it names a task, as "summarize: " does.
+        # T5 gets a line with no direction unchanged, so the line must name a task, such as "summarize: ".
         if directions.has_choice and not direction.languages and ":" not in line:
             self._warn_once(f"a line names no task or direction. Give --to. The model has: {directions}.")
         return self._request(text, direction, start=len(line) - len(text))

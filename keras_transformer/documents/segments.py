@@ -182,7 +182,7 @@ def _gaps_near(text: str, places: Sequence[float]) -> list[tuple[int, int]]:
         return gaps
     chosen, first = [], 0
     for number, place in enumerate(places):
-        last = len(gaps) - (len(places) - number)  # the later places need a gap each
+        last = len(gaps) - (len(places) - number)  # Each later place needs a gap of its own.
         index = bisect_left(gaps, place, first, last, key=lambda gap: gap[1])
         if index > first and place - gaps[index - 1][1] < gaps[index][0] - place:
             index -= 1
@@ -247,18 +247,18 @@ class MarkTable:
     def pair(self, tags: Mapping[int, str]) -> dict[int, Inline]:
         """Make an Open or a Close for each tag that has a partner. Both mappings are keyed by position."""
         marks: dict[int, Inline] = {}
-        for start, end in _partners(tags.items()):
+        for start, end in paired_tags(tags):
             number = len(self._text)
             marks[start], marks[end] = Open(number), Close(number)
             self._text |= {marks[start]: tags[start], marks[end]: tags[end]}
         return marks
 
 
-def _partners(tags: Iterable[tuple[int, str]]) -> Iterator[tuple[int, int]]:
-    """An end tag closes the nearest start tag of its name. Tags opened in between get no partner."""
+def paired_tags(tags: Mapping[int, str]) -> Iterator[tuple[int, int]]:
+    """The keys of each start tag and its end tag. A tag that is left open inside a pair gets no partner."""
     stack: list[tuple[str, int]] = []
     unclosed: Counter[str] = Counter()
-    for position, tag in tags:
+    for position, tag in tags.items():
         if not (match := _TAG_NAME.fullmatch(tag)):
             continue
         name = match[2].lower()

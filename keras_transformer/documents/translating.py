@@ -7,10 +7,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple
 
 from keras_transformer.documents.file import DocumentFile
-from keras_transformer.documents.markup.translating import translate_marked
+from keras_transformer.documents.markup.translating import MarkedTranslation, translate_marked
 from keras_transformer.documents.segments import Document, Marked, respaced, worded_tags
 from keras_transformer.errors import Adapted, excerpt
 from keras_transformer.files.reading import MAX_LINE
@@ -27,30 +26,13 @@ from keras_transformer.text.glossary import Glossary
 Translate = Callable[[list[Request]], list[Translation]]
 
 _FORMATS = {"html": "HTML", "markdown": "Markdown"}
-# Word marks text with the keyboard's language, and in JSON `locale` may be a message.
+# These declarations are doubtful: Word records the keyboard's language, and `locale` may be a message.
 _DECLARATIONS = dict.fromkeys(("DOCX", "JSON"), Declaration.DOUBTFUL)
 _DECLARATIONS |= dict.fromkeys(("PO", "XLIFF"), Declaration.BINDING)
 _DECLARES_LANGUAGE = re.compile(r"<\w[^<>]*\slang\s*=", re.IGNORECASE)
 _BATCH_LINES = 512
 _BATCH_CHARACTERS = 200_000
 _TITLE = "Translating"
-
-
-class _Outcome(NamedTuple):
-    """What became of a segment."""
-
-    source: Marked
-    content: Marked | None  # None if it is left as it is.
-    problem: str  # Why it is left.
-    results: list[Translation]  # What the model made of its lines.
-
-    @property
-    def codes(self) -> tuple[str, ...]:
-        """The warnings about it."""
-        if self.content is None:
-            return ("untranslated",)
-        emptied = worded_tags(self.source) - worded_tags(self.content)
-        return warning_codes(self.results, ["tag"] if emptied else [])
 
 
 def open_document(
@@ -60,12 +42,12 @@ def open_document(
     warn: Callable[[str], None],
     assumed: Languages | None = None,
 ) -> tuple[Direction, Document]:
-    """Choose its direction, and parse it for that. `assumed` stands in for languages that the model lacks."""
+    """Choose a file's direction and parse the file. `assumed` is used if the model names no languages."""
     if not directions.has_choice:
         direction = directions.choose(asked)
         return direction, file.open(direction.languages or assumed)
     declared, trust = LanguageRequest(*file.stated()), _DECLARATIONS.get(file.kind, Declaration.LIKELY)
-    usual_source = "en" if file.kind == "PO" else None  # gettext assumes that.
+    usual_source = "en" if file.kind == "PO" else None  # gettext assumes English sources.
     direction = for_document(directions, asked, file.name, declared, trust, warn, usual_source)
     if not direction.languages:
         return direction, file.open()
@@ -96,7 +78,7 @@ def translate_lines(
 
 
 def translate_document(file: DocumentFile, document: Document, like: Request, translate: Translate) -> bytes:
-    """The file, with each segment translated `like` that request. What is doubtful or left is reported."""
+    """The translated file. `like` gives the direction and options. Problems are logged with their lines."""
     done = total = 0
 
     def with_progress(requests: list[Request]) -> list[Translation]:
@@ -120,7 +102,7 @@ def translate_document(file: DocumentFile, document: Document, like: Request, tr
             problems.append((line, f"left untranslated, as {outcome.problem}: {excerpt(prose)}"))
         else:
             translated += 1
-            problems += [(line, WARNINGS[code]) for code in outcome.codes]
+            problems += [(line, WARNINGS[code]) for code in _codes(content, outcome)]
     data = file.render(document, [outcome.content for outcome in outcomes])
     unit = "paragraph" if file.kind == "DOCX" else "line"
     for line, problem in sorted(dict.fromkeys(problems), key=lambda problem: problem[0]):
@@ -148,7 +130,7 @@ def translate_markup(
             _warn("The languages are not known, so `lang` attributes stay as they are. Set them yourself.")
         documents.append(document)
         rows_by_direction.setdefault(direction, []).append(row)
-    outcomes: dict[int, list[_Outcome]] = {}
+    outcomes: dict[int, list[MarkedTranslation]] = {}
     for direction, rows in rows_by_direction.items():
         like, own = Request("", direction, options, glossary), [documents[row] for row in rows]
         outcomes.update(zip(rows, _translate(own, like, partial(translating.translate, engine)), strict=True))
@@ -159,10 +141,11 @@ def _warn(message: str) -> None:
     warnings.warn(message, Adapted, stacklevel=2)
 
 
-def _as_one(file: DocumentFile, document: Document, outcomes: list[_Outcome]) -> Translation:
+def _as_one(file: DocumentFile, document: Document, outcomes: list[MarkedTranslation]) -> Translation:
     text = file.render(document, [outcome.content for outcome in outcomes]).decode()
     results = [result for one in outcomes if one.content is not None for result in one.results]
-    found = {code for outcome in outcomes for code in outcome.codes}
+    pairs = zip(document.segments, outcomes, strict=True)
+    found = {code for segment, outcome in pairs for code in _codes(segment.content, outcome)}
     if document.skipped:
         found.add("untranslated")
     score = fmean(result.score for result in results) if results else 0.0
@@ -170,31 +153,39 @@ def _as_one(file: DocumentFile, document: Document, outcomes: list[_Outcome]) ->
     return Translation(text, score, truncated, (Hypothesis(text, score),), (), warning_codes([], found))
 
 
-def _translate(documents: Sequence[Document], like: Request, translate: Translate) -> list[list[_Outcome]]:
+def _codes(source: Marked, outcome: MarkedTranslation) -> tuple[str, ...]:
+    """The warnings about a segment's translation."""
+    if outcome.content is None:
+        return ("untranslated",)
+    emptied = worded_tags(source) - worded_tags(outcome.content)
+    return warning_codes(outcome.results, ["tag"] if emptied else [])
+
+
+def _translate(
+    documents: Sequence[Document], like: Request, translate: Translate
+) -> list[list[MarkedTranslation]]:
     """The outcome for each segment of each document. They all share the model's batches."""
-    results: dict[str, Translation] = {}
 
     def search(texts: list[str], align: bool) -> list[Translation]:
         options = like.options
         if not options.sampling:  # Placeholders rely on protection, whatever the model's own setting is.
             options = replace(options, align=align, protect=options.protect is not False)
-        found = translate([like._replace(text=text, options=options) for text in texts])
-        results.update(zip(texts, found, strict=True))
-        return found
+        return translate([like._replace(text=text, options=options) for text in texts])
 
     contents = [segment.content for document in documents for segment in document.segments]
-    renderings = iter(translate_marked(contents, search))
-    outcomes: list[list[_Outcome]] = []
-    for document in documents:
-        outcomes.append([])
-        for index, segment in enumerate(document.segments):
-            content, inputs, problem = next(renderings)
-            content = content and respaced(segment.content, content)
-            if content is not None and not document.fits(index, content):
-                content, problem = None, "its translation would not be valid in this format"
-            own = [results[text] for text in inputs]
-            outcomes[-1].append(_Outcome(segment.content, content, problem, own))
-    return outcomes
+    outcomes = iter(translate_marked(contents, search))
+    return [
+        [_fitted(document, index, next(outcomes)) for index in range(len(document.segments))]
+        for document in documents
+    ]
+
+
+def _fitted(document: Document, index: int, outcome: MarkedTranslation) -> MarkedTranslation:
+    """`outcome`, without its translation if the format cannot hold that."""
+    content = outcome.content and respaced(document.segments[index].content, outcome.content)
+    if content is not None and not document.fits(index, content):
+        return outcome._replace(content=None, problem="its translation would not be valid in this format")
+    return outcome._replace(content=content)
 
 
 def _batches(lines: list[Request]) -> Iterator[list[Request]]:

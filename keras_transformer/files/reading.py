@@ -49,9 +49,9 @@ _UNSUPPORTED = {
 _PACKAGING = re.compile(r"(^|/)(__MACOSX/|\.|(README|LICEN[CS]E|COPYING|_about)[^/]*$)", re.IGNORECASE)
 
 # Other bytes mean the same in every encoding that is detected. UTF-16 has NULs, and ISO 2022 has ESC $.
-_BEYOND_ASCII = re.compile(rb"[\0\x1b\x80-\xff](?<!\x1b(?!\$))")  # three times as fast as with |
+_BEYOND_ASCII = re.compile(rb"[\0\x1b\x80-\xff](?<!\x1b(?!\$))")  # This is three times as fast as `|`.
 _OPENING = 4096  # the bytes in which chardet looks for the charset that HTML or XML declares
-# chardet's statistics cover no more. With a longer sample, a bad byte far down would rule out UTF-8.
+# chardet's statistics use only this many bytes. In a longer sample, one bad byte would rule out UTF-8.
 _SAMPLE = 16_384
 # Runs have stored these encodings under other names, which they compare on resuming.
 _STORED_NAMES = {"iso8859-1": "cp1252", "euc_kr": "cp949", "gb2312": "gb18030", "utf-8-sig": "utf-8"}
@@ -319,7 +319,7 @@ def _count_lines(text: str) -> int:
 
 
 def preview(head: bytes) -> str:
-    """The start of a file with its ASCII right, which is enough to tell its format."""
+    """The start of a file, decoded well enough to tell its format: only the ASCII is sure to be right."""
     found = _detect(head[:_OPENING]) if b"\0" in head[:_OPENING] else None  # only UTF-16 and UTF-32 need it
     return head.decode(found or "utf-8", "replace").lstrip("\ufeff")
 

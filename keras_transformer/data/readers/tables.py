@@ -88,7 +88,7 @@ class DelimitedText:
 
 
 def find_separator(file: InputFile, options: ReadOptions) -> str | None:
-    """The first separator with which `csv` reads a header, or else rows in step. None for running text.
+    """The first separator with which `csv` reads a header, or rows of one width. None for running text.
 
     `csv.Sniffer` and CleverCSV are misled by the commas and apostrophes of sentences.
     """
@@ -97,7 +97,7 @@ def find_separator(file: InputFile, options: ReadOptions) -> str | None:
     for separator, sample in samples.items():
         if columns.find_header(sample, options) is not None:
             return separator
-    # Sentences have no tabs, so the rows of a TSV need not be in step.
+    # Sentences have no tabs, so the rows of a TSV need not have the same width.
     if lines and 2 * sum("\t" in line for line in lines) >= len(lines):
         return "\t"
     # A space follows punctuation, so ", " is a separator only in a file that is named as a table.

@@ -26,7 +26,12 @@ class PoDocument(Document):
     def __init__(self, text: str, name: object, languages: Languages | None) -> None:
         self._entries = list(read_entries(text.split("\n"), name))
         header = next((entry.header for entry in self._entries if entry.header), {})
-        _check_language(header, name, languages)
+        stated = _language(header, "language")
+        if languages and stated and not compatible(stated, languages[1]):
+            raise UserError(
+                f"{name} is a catalogue for {stated:.40}, but the model translates into {languages[1]}. "
+                "Use a model for that language, or correct `Language:` in the catalogue's header."
+            )
         self._plurals = Plurals.declared(header)
         markers = accelerator_markers(source for entry in self._entries for source in entry.sources)
         self.skipped: list[tuple[int, str]] = []
@@ -132,12 +137,3 @@ def _with_fields(header: Entry, fields: dict[str, str]) -> list[str]:
 def _language(header: dict[str, str], field: str) -> str | None:
     stated = re.split("[@.]", header.get(field, ""))[0].strip()
     return None if stated in _NO_LANGUAGE else stated
-
-
-def _check_language(header: dict[str, str], name: object, languages: Languages | None) -> None:
-    stated = _language(header, "language")
-    if languages and stated and not compatible(stated, languages[1]):
-        raise UserError(
-            f"{name} is a catalogue for {stated:.40}, but the model translates into {languages[1]}. "
-            "Use a model for that language, or correct `Language:` in the catalogue's header."
-        )

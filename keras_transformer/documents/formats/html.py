@@ -251,15 +251,15 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
                 settings["dir"] = direction
         added = "".join(f' {name}="{value}"' for name, value in settings.items() if token.attr(name) is None)
         if added:
-            self.replace_text(at, at, added)
+            self.replacements.append((at, at, added))
         for name in settings.keys() & values.keys():
             if "{" not in (token.attr(name) or ""):  # a template fills it in
-                self.replace_text(*values[name][:2], settings[name])
+                self.replacements.append((*values[name][:2], settings[name]))
 
     def _declare_utf8(self, start: int, end: int) -> None:
         match = _CHARSET.search(self.text, start, end)
         if match and match[1].lower() not in ("utf-8", "utf8"):
-            self.replace_text(*match.span(1), "utf-8")
+            self.replacements.append((*match.span(1), "utf-8"))
 
 
 def _tokens(view: str, offset: int, depth: int = 0) -> Iterator[tuple[Token, int, int]]:
@@ -313,7 +313,7 @@ def _is_prose(token: Token, attribute: str) -> bool:
 
 
 def _decode_value(source: str) -> str:
-    # The rules for entities differ from those in text: `?a=1&copy=2` stays.
+    # An attribute has its own rules for entities, under which `?a=1&copy=2` stays as it is.
     quoted = source.replace('"', "&quot;")
     return next(turbohtml.tokenize(f'<a b="{quoted}">')).attr("b") or ""
 

@@ -17,7 +17,7 @@ from keras_transformer.languages.tags import Languages, primary
 MAX_DEPTH = 20
 MAX_SENTENCES = 64
 
-COMPLEX_ARGUMENT = re.compile(
+_COMPLEX_ARGUMENT = re.compile(
     r"\{\s*([^\s{},]+)\s*,\s*(plural|selectordinal|select)\s*,(?:\s*offset\s*:\s*(\d+))?"
 )
 _KEY = re.compile(r"\s*([^\s{}]+)\s*\{")
@@ -51,19 +51,17 @@ Part = str | Argument | ComplexArgument
 Message = tuple[Part, ...]
 
 
-def parse(text: str) -> Message:
-    """Parse an ICU message. Raises ValueError, with the cause, if `text` is not valid."""
+def parse(text: str) -> Message | None:
+    """A message with a plural or select, or None for any other. Raises ValueError if it is not valid.
+
+    The outer words of `You have {n, plural, one {a file} other {files}}.` move into each branch, unless that
+    would give too many branches, or change what a `#` stands for.
+    """
+    if not _COMPLEX_ARGUMENT.search(text):
+        return None
     message, end = _parse_message(text, 0, None, 0)
     if end < len(text):
         raise ValueError("a } has no {")
-    return message
-
-
-def whole_sentences(message: Message) -> Message:
-    """Move the outer words of `You have {n, plural, one {a file} other {files}}.` into each branch.
-
-    The message stays as it is if that would give too many branches, or change what a `#` stands for.
-    """
     try:
         return _moved_into_branches(message) if _count_sentences(message) <= MAX_SENTENCES else message
     except ValueError:
@@ -119,7 +117,7 @@ def _parse_message(text: str, at: int, number: Argument | None, depth: int) -> t
     parts: list[Part] = []
     while at < len(text) and text[at] != "}":
         part: Part
-        if match := COMPLEX_ARGUMENT.match(text, at):
+        if match := _COMPLEX_ARGUMENT.match(text, at):
             part, at = _parse_complex(text, match, depth)
         elif match := _ARGUMENT.match(text, at):
             part, at = Argument(match[0], match[0]), match.end()

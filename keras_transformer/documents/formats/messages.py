@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -22,12 +23,12 @@ from keras_transformer.documents.segments import (
     has_letters,
     is_count,
     joined,
+    paired_tags,
     visible,
 )
 from keras_transformer.errors import UserError
+from keras_transformer.files.reading import MAX_DEPTH
 from keras_transformer.languages.tags import Languages
-
-MAX_DEPTH = 100
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
@@ -41,7 +42,7 @@ _MARK = re.compile(
         | @(?:\.\w+)?:(?:\([\w.-]+\)|[\w.-]*\w)         # vue-i18n
         | (?<![\w:]):[a-z_]\w+\b:?                      # Laravel, and an emoji's name
         | &\#?\w+; | \ufffc )
-    | <(?P<slash>/?)(?P<tag>[A-Za-z][\w:-]*|\d+)(?:\s[^<>]*)?/?>
+    | </?(?P<tag>[A-Za-z][\w:-]*|\d+)(?:\s[^<>]*)?/?>
     """,
     re.VERBOSE,
 )
@@ -74,7 +75,8 @@ class _JsonString(NamedTuple):
     line: int
 
 
-class _Branch(NamedTuple):
+@dataclass(eq=False)
+class _Branch:
     """A message, or one branch or plural form of it, with the source of each of its marks."""
 
     content: Marked
@@ -84,11 +86,11 @@ class _Branch(NamedTuple):
 
 
 class _JsonMessage(NamedTuple):
-    """A string with prose in it. Each branch comes with its segment's index, if it has one."""
+    """A string with prose in it."""
 
     string: _JsonString
     message: icu.Message | None  # None if it has no ICU plural or select
-    branches: list[tuple[_Branch, int | None]]
+    branches: list[_Branch]
 
 
 class JsonDocument(Document):
@@ -117,22 +119,22 @@ class JsonDocument(Document):
         return DeclaredLanguages(next(locales, None))
 
     def fits(self, index: int, translation: Marked) -> bool:
-        content, _, ordered, in_icu = self._branches[index]
+        branch = self._branches[index]
+        content, ordered = branch.content, branch.ordered
         if translation == content:
             return True
         if [part for part in translation if part in ordered] != [part for part in content if part in ordered]:
             return False
         # Only ICU can escape a brace, and no escape for a tag or a reference works in every framework.
-        prose = [re.sub("[{}|]", "_", p) if in_icu else p for p in translation if isinstance(p, str)]
+        prose = [re.sub("[{}|]", "_", p) if branch.in_icu else p for p in translation if isinstance(p, str)]
         return not any("|" in part or _MARK.search(part) or _OPENS_SYNTAX.search(part) for part in prose)
 
     def render(self, translations: Sequence[Marked | None]) -> str:
-        changed: dict[int | None, Marked] = {
-            index: new for index, new in self.changes(translations).items() if new and self.fits(index, new)
-        }
+        changes = self.changes(translations).items()
+        changed = {self._branches[index]: new for index, new in changes if new and self.fits(index, new)}
         edits = [(string, self._languages[1]) for string in self._locales] if self._languages else []
         for value in self._messages:
-            if any(index in changed for _, index in value.branches):
+            if any(branch in changed for branch in value.branches):
                 edits.append((value.string, _written(value, changed)))
         parts, at = [], 0
         for string, text in sorted(edits, key=lambda edit: edit[0].start):
@@ -143,26 +145,22 @@ class JsonDocument(Document):
         return "".join([*parts, self._text[at:]])
 
     def _add(self, string: _JsonString) -> None:
-        message = None
-        if icu.COMPLEX_ARGUMENT.search(string.text):
-            try:
-                message = icu.whole_sentences(icu.parse(string.text))
-            except ValueError as error:
-                self.skipped.append((string.line, f"it is no valid ICU message, since {error}"))
-                return
+        try:
+            message = icu.parse(string.text)
+        except ValueError as error:
+            self.skipped.append((string.line, f"it is no valid ICU message, since {error}"))
+            return
+        if message is not None:
             self._check_plurals(string.line, message)
             branches = [_marked(run, in_icu=True) for run in icu.text_runs(message)]
         else:
             text = _DOUBLED_APOSTROPHE.sub("'", string.text)
             branches = [_marked((form,), in_icu=False) for form in _forms(text)]
-        indices: list[int | None] = []
         for branch in branches:
-            is_prose = has_letters(visible(branch.content))
-            indices.append(len(self.segments) if is_prose else None)
-            if is_prose:
+            if has_letters(visible(branch.content)):
                 self.segments.append(Segment(string.line, branch.content))
                 self._branches.append(branch)
-        self._messages.append(_JsonMessage(string, message, list(zip(branches, indices, strict=True))))
+        self._messages.append(_JsonMessage(string, message, branches))
 
     def _check_plurals(self, line: int, message: icu.Message) -> None:
         arguments = [*icu.complex_arguments(message)]
@@ -260,7 +258,8 @@ def _marked(run: icu.Message, in_icu: bool) -> _Branch:
     items = [item for part in run for item in (part if isinstance(part, str) else [part])]
     text = "".join(item if isinstance(item, str) else OBJECT for item in items)
     matches = [*_MARK.finditer(text)]
-    partners = dict(_paired_tags(matches))
+    tags = {number: one[0] for number, one in enumerate(matches) if one["tag"] and not _is_empty_tag(one)}
+    partners = dict(paired_tags(tags))
     closing = {last: first for first, last in partners.items()}
     parts: list[Inline] = []
     sources: dict[Inline, icu.Message] = {}
@@ -286,39 +285,25 @@ def _is_empty_tag(match: re.Match[str]) -> bool:
     return match[0].endswith("/>") or match["tag"].lower() in ("br", "hr", "img", "wbr")
 
 
-def _paired_tags(matches: list[re.Match[str]]) -> Iterator[tuple[int, int]]:
-    """The indices of the start and end tags that belong together and nest."""
-    opened: list[int] = []
-    for number, match in enumerate(matches):
-        if not match["tag"] or _is_empty_tag(match):
-            continue
-        if not match["slash"]:
-            opened.append(number)
-        elif opened and matches[opened[-1]]["tag"] == match["tag"]:
-            yield opened.pop(), number
-        else:
-            opened.clear()
-
-
 def _unmarked(branch: _Branch, content: Marked) -> icu.Message:
     sources = [(part,) if isinstance(part, str) else branch.sources[part] for part in content]
     return tuple(item for source in sources for item in source)
 
 
-def _written(value: _JsonMessage, changed: dict[int | None, Marked]) -> str:
+def _written(value: _JsonMessage, changed: dict[_Branch, Marked]) -> str:
     if value.message is not None:
-        branches = (_unmarked(one, changed.get(index, one.content)) for one, index in value.branches)
+        branches = (_unmarked(branch, changed.get(branch, branch.content)) for branch in value.branches)
         return icu.write(value.message, branches)
     doubles = bool(_DOUBLED_APOSTROPHE.search(value.string.text))
     texts = []
-    for branch, index in value.branches:
-        content = changed.get(index, branch.content)
+    for branch in value.branches:
+        content = changed.get(branch, branch.content)
         for part, following in zip(content, [*content[1:], None], strict=False):
             if not isinstance(part, str):
                 part = "".join(map(str, branch.sources[part]))
             elif doubles:
                 part = part.replace("'", "''")
-            elif part.endswith("'") and isinstance(following, Verbatim) and index in changed:
+            elif part.endswith("'") and isinstance(following, Verbatim) and branch in changed:
                 part = part[:-1] + "’"  # ICU would read `l'{name}` as a quotation
             texts.append(part)
     return "".join(texts)

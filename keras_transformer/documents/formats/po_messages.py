@@ -67,9 +67,7 @@ class Msgid:
 
     def __init__(self, text: str, markers: Collection[str]) -> None:
         self._text = text
-        self._icu = (
-            icu.whole_sentences(icu.parse(text.strip())) if icu.COMPLEX_ARGUMENT.search(text) else None
-        )
+        self._icu = icu.parse(text.strip())
         self._arguments: list[icu.Part] = []
         texts = [text] if self._icu is None else [*map(self._as_text, icu.text_runs(self._icu))]
         counts = {
@@ -134,14 +132,11 @@ class PoMessage:
 
     def render(self, translation: Marked) -> str:
         """A translation that `fits`, as the catalogue spells it."""
-        parts: list[Inline] = [
-            part.translate(self._escapes) if isinstance(part, str) else part for part in translation
-        ]
         pieces: list[list[Inline]] = [[]]
-        for part in parts:
-            first, *others = re.split("[\n\t]", part) if isinstance(part, str) else [part]
-            pieces[-1].append(first)
-            pieces += [[other] for other in others]
+        for part in translation:
+            split = re.split("[\n\t]", part.translate(self._escapes)) if isinstance(part, str) else [part]
+            pieces[-1].append(split[0])
+            pieces += [[other] for other in split[1:]]
         written: list[Inline] = []
         for piece, wraps, end in zip(pieces, self._wraps, [*self._breaks, ""], strict=True):
             *lines, last = wrap(piece, len(wraps) + 1)

@@ -93,9 +93,9 @@ class SourceRangeDocument(Document):
         self.text, self.name = text, name
         self.skipped: list[tuple[int, str]] = []
         self.line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
+        self.replacements: list[tuple[int, int, str]] = []  # changes to other text, such as a language code
         self._slots: list[Slot] = []
-        self._replacements: list[tuple[int, int, str]] = []
-        self._edits: list[tuple[int, int, str]] = []  # while rendering: those made so far, last range first
+        self._edits: list[tuple[int, int, str]] = []  # the edits of a render so far, last range first
 
     def line(self, position: int) -> int:
         return bisect_right(self.line_starts, position)
@@ -103,10 +103,6 @@ class SourceRangeDocument(Document):
     def add_slot(self, slot: Slot) -> None:
         if has_letters(visible(slot.content)):
             self._slots.append(slot)
-
-    def replace_text(self, start: int, end: int, text: str) -> None:
-        """Change something that is not prose, such as the declared language."""
-        self._replacements.append((start, end, text))
 
     def find_segments(self, spans: Iterable[SourceRange]) -> None:
         """Make slots of the running prose, and set `segments`. Any other slots must be added first."""
@@ -130,7 +126,7 @@ class SourceRangeDocument(Document):
         return self._written(self._slots[index], translation) is not None
 
     def render(self, translations: Sequence[Marked | None]) -> str:
-        changes: list[tuple[int, int, str | tuple[Slot, Marked]]] = [*self._replacements]
+        changes: list[tuple[int, int, str | tuple[Slot, Marked]]] = [*self.replacements]
         for index, translation in self.changes(translations).items():
             slot = self._slots[index]
             changes.append((slot.start, slot.end, (slot, translation)))

@@ -18,13 +18,7 @@ from keras_transformer.documents.formats.inline_codes import (
     Text,
     TextOrCode,
 )
-from keras_transformer.documents.segments import (
-    DeclaredLanguages,
-    Document,
-    Marked,
-    Segment,
-    has_letters,
-)
+from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, Segment, has_letters
 from keras_transformer.errors import UserError, listing
 from keras_transformer.files import xliff_dialects as dialects
 from keras_transformer.files.xml_files import (
@@ -53,7 +47,7 @@ class _Untranslated:
     record: Element | None  # Trados's status for that sentence
     coded: CodedText
     embedded: EmbeddedMarkup
-    keeps_order: bool  # a code says that it must not change places
+    keeps_order: bool  # whether one of its codes has canReorder="no"
 
 
 class XliffDocument(Document):
@@ -62,16 +56,13 @@ class XliffDocument(Document):
     def __init__(self, data: bytes, name: object, languages: Languages | None) -> None:
         self._data, self._name = data, name
         self._language = languages[1] if languages else None
-        parsed = _ParsedFile(data, name, self._language)
-        self._unchanged: _ParsedFile | None = parsed
-        self.skipped = parsed.skipped
-        # For each segment: the markup that it must not gain, and whether its codes must keep their order.
-        self._rules: list[tuple[re.Pattern[str], bool]] = []
-        self.segments: list[Segment] = []
-        for entry in parsed.untranslated:
-            for content in entry.coded.contents:
-                self.segments.append(Segment(entry.source.sourceline, content))
-                self._rules.append((entry.embedded.reserved, entry.keeps_order))
+        self._read()
+        self._owners = [entry for entry in self._untranslated for _ in entry.coded.contents]  # by segment
+        self.segments = [
+            Segment(entry.source.sourceline, content)
+            for entry in self._untranslated
+            for content in entry.coded.contents
+        ]
 
     @classmethod
     def stated(cls, content: bytes, name: object) -> DeclaredLanguages:
@@ -86,37 +77,34 @@ class XliffDocument(Document):
 
     def fits(self, index: int, translation: Marked) -> bool:
         """False if a program that shows the target would find new markup in it, or codes out of order."""
-        (reserved, keeps_order), source = self._rules[index], self.segments[index].content
+        entry, source = self._owners[index], self.segments[index].content
         old, new = ([part for part in one if not isinstance(part, str)] for one in (source, translation))
-        if keeps_order and old != new:
+        if entry.keeps_order and old != new:
             return False
         prose = ("".join(part for part in one if isinstance(part, str)) for one in (source, translation))
-        before, after = (Counter(reserved.findall(text)) for text in prose)
+        before, after = (Counter(entry.embedded.reserved.findall(text)) for text in prose)
         return after <= before
 
     def render(self, translations: Sequence[Marked | None]) -> bytes:
         """A source that has several segments gets a target only if all of them are translated."""
-        parsed = self._unchanged or _ParsedFile(self._data, self._name, self._language)
-        self._unchanged = None  # filling changes the tree, so another call parses the file again
-        if not parsed.untranslated or (translations and all(one is None for one in translations)):
+        if not self._untranslated or (translations and all(one is None for one in translations)):
             return self._data
+        if self._filled:  # Filling changed the tree, so a second call starts from a new one.
+            self._read()
+        self._filled = True
         remaining = iter(translations)
-        for _, group in itertools.groupby(parsed.untranslated, lambda entry: entry.part):
+        for _, group in itertools.groupby(self._untranslated, lambda entry: entry.part):
             given = [(entry, list(itertools.islice(remaining, len(entry.coded.contents)))) for entry in group]
             if whole := [(entry, own) for entry, own in given if None not in own]:
-                parsed.fill(whole)
-        return parsed.file.to_bytes()
+                self._fill(whole)
+        return self._file.to_bytes()
 
-
-class _ParsedFile:
-    """One parse of the file, and the sources in it that are `untranslated`."""
-
-    def __init__(self, data: bytes, name: object, language: str | None) -> None:
-        self.file = XmlFile(data, name)
-        self._name, self._language = name, language
-        self.untranslated: list[_Untranslated] = []
+    def _read(self) -> None:
+        """Parse the file, and find the sources in it that lack a translation."""
+        self._file, self._filled = XmlFile(self._data, self._name), False
+        self._untranslated: list[_Untranslated] = []
         self.skipped: list[tuple[int, str]] = []
-        root = self.file.root
+        root, name = self._file.root, self._name
         if local_name(root.tag) != "xliff":
             raise UserError(f"{name} is XML, but not XLIFF: it begins with <{local_name(root.tag):.40}>.")
         version = root.get("version") or ("2.0" if "srcLang" in root.attrib else "1.2")
@@ -124,13 +112,12 @@ class _ParsedFile:
             raise UserError(f"{name} is XLIFF {version:.20}, which is not read. Export it as 1.2 or 2.0.")
         self._is_2 = version.startswith("2.")
         self._ns = root.tag.removesuffix("xliff")
-        self._language_attribute = "trgLang" if self._is_2 else "target-language"
         self._protected: set[str] = set()  # the open <sm translate="no"> of the current unit
         self._originals: dict[str, str] = {}
         self._check_language(root, "trgLang")
         for file in root.iterchildren(self._ns + "file"):
             self._read_file(file)
-        if self._is_2 and self.untranslated and not (root.get("trgLang") or language):
+        if self._is_2 and self._untranslated and not (root.get("trgLang") or self._language):
             raise UserError(
                 f"{name} has no trgLang, which its targets need, and the model's languages are not known. "
                 'Add one, such as trgLang="de", to <xliff>, or give --languages.'
@@ -187,7 +174,7 @@ class _ParsedFile:
                 self.skipped.append((own.sourceline, "text inside a code (<sub>)"))
             keeps_order = any(code.get("canReorder", "yes") != "yes" for code in own.iter("{*}*"))
             entry = _Untranslated(part, own, records.get(number), CodedText(tokens), embedded, keeps_order)
-            self.untranslated.append(entry)
+            self._untranslated.append(entry)
 
     def _tokens(self, element: Element, embedded: EmbeddedMarkup) -> Iterator[TextOrCode]:
         keeps_space = _inherited(element, XML_SPACE) == "preserve"
@@ -234,7 +221,7 @@ class _ParsedFile:
         is_formatting = code.get("type") == "fmt"
         return InlineCode(Role.ANCHOR if is_formatting else Role.VERBATIM, [code])  # usually a variable
 
-    def fill(self, given: list[tuple[_Untranslated, list[Marked | None]]]) -> None:
+    def _fill(self, given: list[tuple[_Untranslated, list[Marked | None]]]) -> None:
         """Write the translations of one <trans-unit> or <segment>, and mark it for review."""
         part = given[0][0].part
         source, divided = part.find(self._ns + "source"), part.find(self._ns + "seg-source")
@@ -255,9 +242,10 @@ class _ParsedFile:
             target.attrib.update({"state": "needs-review-translation", "state-qualifier": "leveraged-mt"})
         if "{MQXliff}status" in part.attrib:
             part.set("{MQXliff}status", "MachineTranslated")
-        holder = self.file.root if self._is_2 else next(part.iterancestors(self._ns + "file"))
-        if self._language and not holder.get(self._language_attribute):
-            holder.set(self._language_attribute, self._language)
+        holder = self._file.root if self._is_2 else next(part.iterancestors(self._ns + "file"))
+        attribute = "trgLang" if self._is_2 else "target-language"
+        if self._language and not holder.get(attribute):
+            holder.set(attribute, self._language)
 
     def _new_target(self, part: Element, source: Element, previous: Element) -> Element:
         """An empty target after `previous`, indented as the source is."""

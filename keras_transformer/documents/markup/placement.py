@@ -18,9 +18,9 @@ Placed = tuple[int, Open | Close | Anchor]  # a mark, and its offset in a text
 # A tag's span gains `_GAIN` for each word that is aligned to the tag, and loses `_PENALTY` for any other.
 _GAIN = {Evidence.WEAK: -0.01, Evidence.MAIN: 1.0, Evidence.SAME: 1.5, Evidence.STAND_IN: 4.0}
 _PENALTY = {Evidence.WEAK: 0.2, Evidence.MAIN: 0.8, Evidence.SAME: 1.2, Evidence.STAND_IN: 2.0}
-_NEARBY = 3  # words on each side, among which a tag looks if none is linked to it
-_MOST_SIGNS = 12  # in a row, between a tag and the next word of its sentence
-_REACH = 12  # tokens on each side of its first estimate, among which an anchor looks for its place
+_NEARBY = 3  # how many words on each side are candidates for a tag that has no aligned word
+_MOST_SIGNS = 12  # the most punctuation marks between a tag and the next word of its sentence
+_REACH = 12  # how many tokens an anchor may move from the first estimate of its place
 
 
 @dataclass(eq=False)
@@ -98,7 +98,7 @@ def place_marks(
 
 
 class _TagPlacer:
-    """Gives each tag directly inside `parent` a `span`. A span starts at its surest word and grows."""
+    """Gives each tag directly inside `parent` a `span`. A span grows from its best-aligned word."""
 
     def __init__(
         self, parent: _Mark, source: Sequence[Token], target: Sequence[Token], pinned: Collection[int]
@@ -158,7 +158,7 @@ class _TagPlacer:
         return range(start, stop, step)
 
     def _seed_from_links(self, tag: _Mark) -> None:
-        """Take the surest word in the best run of words that are linked to the tag."""
+        """Take the best-aligned word in the best run of words that are linked to the tag."""
         has_words = self._words(tag) > 0
         linked = [
             index
@@ -179,7 +179,7 @@ class _TagPlacer:
         """Seed the tags that have no link. Their word is usually part of a neighbour's, as in a compound."""
         target = self._target
         words = [index for index in self._parent.span if target[index].is_word] if tags else []
-        if len(words) < len(self._tags):  # some must stay empty anyway
+        if len(words) < len(self._tags):  # There are too few words to give each tag one.
             return
         words.sort(key=lambda index: target[index].origin.start)
         origins = [target[index].origin.start for index in words]
@@ -246,7 +246,7 @@ class _TagPlacer:
                 self._take(tag, *words)
 
     def _take_punctuation(self, tag: _Mark, step: int) -> None:
-        """Take in the signs beside the span if the tag has signs at that end, or holds whole sentences."""
+        """Add the punctuation beside the span if the tag has some at that end, or holds whole sentences."""
         signs = []
         for index in tag.own[::-step]:
             if self._source[index].is_word:
@@ -257,7 +257,7 @@ class _TagPlacer:
         edge = self._source[outside - step]
         beyond = self._source[outside] if 0 <= outside < len(self._source) else None
         unlimited = self._is_whole_sentences(tag) and not (beyond and beyond.sentence == edge.sentence)
-        for index in tag.span[::-step]:  # do not count the signs that the span already has
+        for index in tag.span[::-step]:  # Punctuation that the span already has is not added again.
             if self._target[index].is_word or not signs:
                 break
             signs.pop()
@@ -273,7 +273,7 @@ class _TagPlacer:
 
 
 def _gain(token: Token) -> float:
-    """A short word that is linked to a longer one gains less: it is often an article that looked ahead."""
+    """A short word that is linked to a longer one gains less: it is often an article before that word."""
     doubtful = token.evidence is Evidence.MAIN and 1 < len(token.text) < min(4, len(token.origin.text))
     return _GAIN[token.evidence] * (0.7 if doubtful else 1)
 
@@ -374,7 +374,7 @@ def _best_cut(point: _Mark, units: list[_Unit], choices: range, before: Token, a
             wrong += weight if left.origin >= point.start else -weight
         cost = wrong
         if left and right and left.last.end == right.first.start:
-            # Nothing comes between a word and its sign, or into a hyphenated word, unless it did before.
+            # Nothing comes between a word and its comma, or into a hyphenated word, unless it did before.
             same_kinds = (left.last.is_word, right.first.is_word) == (before.is_word, after.is_word)
             cost += 0 if before.end == after.start and same_kinds else 4
         if left and left.last.origin is before and left.last.evidence:

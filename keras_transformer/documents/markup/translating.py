@@ -53,7 +53,7 @@ EMPTY = "its translation is empty"
 
 # A function of texts, and of whether their words must be aligned.
 Translate = Callable[[list[str], bool], Sequence[Translation]]
-_Copied = tuple[int, int, str | Verbatim]  # something that must be copied, after its start and end in a text
+_Copied = tuple[int, int, str | Verbatim]  # the start and end of something to copy, and the thing itself
 
 
 class MarkedTranslation(NamedTuple):
@@ -61,7 +61,8 @@ class MarkedTranslation(NamedTuple):
 
     content: Marked | None
     inputs: tuple[str, ...]  # what the model was given for it
-    problem: str = ""
+    problem: str
+    results: list[Translation]  # what the model answered
 
 
 class _StandIn(NamedTuple):
@@ -70,8 +71,8 @@ class _StandIn(NamedTuple):
     name: str
     start: int  # in the text with stand-ins
     original: str | Verbatim
-    touched: tuple[str, str]  # the letters that it touched before and after, now set off by a space
-    counts: bool  # whether it is the number of the things that the next word names
+    touched: tuple[str, str]  # the letters just before and after it, which a space now separates from it
+    counts: bool  # whether it is a number that counts the next word, as in "%d files"
 
 
 class _Unusable(Exception):
@@ -92,10 +93,11 @@ def translate_marked(contents: Sequence[Marked], translate: Translate) -> list[M
     results = {}
     for content, text in texts.items():
         inputs = tuple(line for line, _ in text.inputs)
+        own = [answers[line] for line in inputs]
         try:
-            results[content] = MarkedTranslation(text.rendered(answers), inputs)
+            results[content] = MarkedTranslation(text.rendered(answers), inputs, "", own)
         except _Unusable as problem:
-            results[content] = MarkedTranslation(None, inputs, str(problem))
+            results[content] = MarkedTranslation(None, inputs, str(problem), own)
     return [results[content] for content in contents]
 
 
@@ -306,7 +308,7 @@ def _insert_marks(translation: str, marks: list[Placed], found: list[tuple[int, 
 
 
 def _check_placeholders(source: Marked, translation: Marked) -> None:
-    """Refuse changed placeholders and stray signs, which make a format string fail at run time."""
+    """Refuse changed placeholders and a stray % or brace, which make a format string fail at run time."""
     old, new = visible(source), visible(translation)
     if not (placeholders := _COPIED.findall(old)):
         return

@@ -113,7 +113,7 @@ def _sentences(text: Sequence[Token]) -> list[range]:
 
 
 def _link_by_spelling(source: Sequence[Token], target: Sequence[Token], links: list[int]) -> None:
-    """Link a name, a number or a sign to the nearest token of that spelling in the same sentence."""
+    """Link a name, a number or a symbol to the nearest token of that spelling in the same sentence."""
     by_spelling = defaultdict(list)
     for place, token in enumerate(source):
         by_spelling[token.sentence, token.text.casefold()].append(place)
