@@ -51,7 +51,7 @@ def markup(texts, format, search, languages):
         return translate_markup(engine, texts, asked, format, SearchOptions(), Glossary())
 
 
-def translated(kind, data):
+def translated(kind, data, search=search):
     file = DocumentFile.read(kind, [data], "doc")
     return translate_document(file, file.open(), Request("", Directions().default), on_requests(search))
 
@@ -197,8 +197,7 @@ def compounding(texts, align):
     ],
 )
 def test_a_count_forms_no_compound(kind, template, message, expected):
-    saved = DocumentFile.read(kind, [template.replace("MESSAGE", message).encode()], "doc")
-    assert expected in translate_document(saved, saved.open(), compounding).decode()
+    assert expected in translated(kind, template.replace("MESSAGE", message).encode(), compounding).decode()
 
 
 def answering(text):
