@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from keras_transformer.artifacts import TRAINING, Kind, kind_of
-from keras_transformer.cli.options import with_corpus_flags
+from keras_transformer.cli.options import flag, with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError, listing
@@ -22,21 +22,16 @@ from keras_transformer.runtime import hide_gpus, require_decoding
 from keras_transformer.text.tokenizer import sample_texts
 
 
-@partial(with_corpus_flags, without=("dataset", "columns"))
+@partial(with_corpus_flags, dataset=None, columns=None)
 def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model folder.")],
     base_path: Annotated[Path, typer.Argument(metavar="BASE_PATH", help="The folder of numbered versions.")],
     selection: CorpusSelection,
-    kind: Annotated[Literal["savedmodel", "onnx", "ctranslate2"], typer.Option("--format")] = "savedmodel",
-    quantization: Annotated[
-        Literal["float32", "bfloat16", "int8"] | None,
-        typer.Option(
-            help="int8 for onnx and ctranslate2. bfloat16 for a fast SavedModel, which may pick it."
-        ),
-    ] = None,
-    fast: Annotated[
-        bool, typer.Option("--fast", help="Trade a little exactness for speed, and print the cost in BLEU.")
-    ] = False,
+    kind: Literal["savedmodel", "onnx", "ctranslate2"] = flag("--format", default="savedmodel"),
+    quantization: Literal["float32", "bfloat16", "int8"] | None = flag(
+        "--quantization", "int8 for onnx and ctranslate2. bfloat16 for a fast SavedModel, which may pick it."
+    ),
+    fast: bool = flag("--fast", "Trade a little exactness for speed, and print the cost in BLEU.", False),
 ) -> None:
     """Write the next numbered version, for TF Serving, `serve` or CTranslate2, and print its folder."""
     if kind == "savedmodel" and quantization == "int8":
@@ -121,11 +116,9 @@ def import_(
     name: Annotated[
         str, typer.Argument(metavar="NAME_OR_FOLDER", help="On Hugging Face, or on this machine.")
     ],
-    out: Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")],
-    prefix: Annotated[str, typer.Option(metavar="TEXT", help="Goes before every input.")] = "",
-    languages: Annotated[
-        tuple[str, str] | None, typer.Option(metavar="SRC TGT", help="Its direction, or its default one.")
-    ] = None,
+    out: Path = flag("--out MODEL", "The model folder to write.", default=...),
+    prefix: str = flag("--prefix TEXT", "Goes before every input.", ""),
+    languages: tuple[str, str] | None = flag("--languages SRC TGT", "Its direction, or its default one."),
 ) -> None:
     """Turn a published OPUS-MT, NLLB, M2M-100, MADLAD, T5 or BART checkpoint into a model folder."""
     if kind_of(out) in (Kind.MODEL, Kind.UNFINISHED_RUN):

@@ -16,8 +16,13 @@ from keras_transformer.cli.translate import translate
 from keras_transformer.errors import Adapted, Audience, UserError
 from keras_transformer.progress import logger
 
+_RESUMES = "The same command again resumes the run."
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo, train, distill, translate, evaluate, score, corpus, attention, export):
+app.command()(demo)
+app.command("train", help=f"Train a translator. {_RESUMES}")(train)
+app.command("distill", help=f"Train a small, fast student on a teacher's translations. {_RESUMES}")(distill)
+for _command in (translate, evaluate, score, corpus, attention, export):
     app.command()(_command)
 app.command(cls=ServeCommand)(serve)
 app.command("import")(import_)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import typer
@@ -53,35 +53,24 @@ def asked_for(source: str | None, target: str | None) -> LanguageRequest:
     return LanguageRequest(source, target)
 
 
-def with_flags_of(shared: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the keyword-only arguments of `shared` as flags. They reach it in its `**flags`."""
+def with_corpus_flags(command: Callable[..., None], **fixed: Any) -> Callable[..., None]:
+    """Give `command` the flags that name a corpus. They reach it as one argument, `selection`.
 
-    def extend(command: Callable[..., None]) -> Callable[..., None]:
-        own, more = (inspect.signature(one).parameters.values() for one in (command, shared))
-        parameters = [one for one in own if one.kind is not one.VAR_KEYWORD]
-        parameters += (one for one in more if one.kind is one.KEYWORD_ONLY)
-        return _with_flags(command, parameters)
-
-    return extend
-
-
-def with_corpus_flags(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
-    """Give `command` the flags that name a corpus. They reach it as one argument, `selection`."""
+    The arguments in `fixed` always have those values, and get no flag.
+    """
     fields = inspect.signature(CorpusSelection).parameters
-    flags = [fields[name].replace(default=CORPUS_FLAGS[name]) for name in fields if name not in without]
+    flags = [field.replace(default=CORPUS_FLAGS[name]) for name, field in fields.items()]
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        selection = CorpusSelection(**{one.name: given.pop(one.name) for one in flags})
+        given |= fixed
+        selection = CorpusSelection(**{name: given.pop(name) for name in fields})
         command(selection=selection, **given)
 
     parameters: list[inspect.Parameter] = []
     for own in inspect.signature(command).parameters.values():
         parameters += flags if own.name == "selection" else [own]
-    return _with_flags(run, parameters)
-
-
-def _with_flags(command: Any, parameters: list[inspect.Parameter]) -> Callable[..., None]:
-    """typer reads a command's flags from its signature, and has no other way for commands to share them."""
-    command.__signature__ = inspect.Signature(parameters)
-    return command
+    # typer reads a command's flags from its signature, and has no other way for commands to share them.
+    shown = [one for one in parameters if one.name not in fixed]
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    return run

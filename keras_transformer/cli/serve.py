@@ -5,11 +5,11 @@ import ipaddress
 import logging
 import os
 from functools import cache, partial
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from typer.core import TyperCommand
 
+from keras_transformer.cli.options import flag
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.errors import UserError
 from keras_transformer.progress import logger
@@ -49,71 +49,62 @@ class ServeCommand(TyperCommand):
         switches = {param.opts[0] for param in self.params if param.metavar == "BOOL"}
         kept = []
         for word, following in zip(args, [*args[1:], ""], strict=False):
-            flag, equals, value = word.partition("=")
-            name = flag[2:] if flag.startswith("--") else ""
+            option, equals, value = word.partition("=")
+            name = option[2:] if option.startswith("--") else ""
             if name in _IGNORED:
-                logger.info(f"{flag} has no effect on this server.")
+                logger.info(f"{option} has no effect on this server.")
             elif name in _REFUSED:
                 if not equals or value.lower() not in _REFUSED[name]:
-                    raise UserError(f"{flag} is not supported. Leave it out, or use the TF Serving image.")
+                    raise UserError(f"{option} is not supported. Leave it out, or use the TF Serving image.")
             else:
                 alone = word in switches and following.lower() not in _BOOLEANS
                 kept.append(f"{word}=true" if alone else word)
         return super().parse_args(ctx, kept)
 
 
-def _text(name: str, metavar: str, meaning: str) -> Any:
-    """An option whose name keeps its underscores, as TF Serving spells it."""
-    return typer.Option(f"--{name}", metavar=metavar, help=meaning)
-
-
-def _count(name: str, meaning: str) -> Any:
+def _count(name: str, meaning: str, default: int = 0) -> Any:
     def check(value: int) -> int:
         if not 0 <= value < 2**31:
-            raise UserError(f"--{name} is {value}. Give 0 or more, up to {2**31 - 1}.")
+            raise UserError(f"{name} is {value}. Give 0 or more, up to {2**31 - 1}.")
         return value
 
-    return typer.Option(f"--{name}", metavar="N", help=meaning, callback=check)
+    return flag(f"{name} N", meaning, default, callback=check)
 
 
-def _switch(name: str, meaning: str) -> Any:
+def _switch(name: str, meaning: str, default: str = "false") -> Any:
     def parse(value: str) -> bool:
         if value.lower() not in _BOOLEANS:
-            raise UserError(f"--{name} takes =true or =false, not '{value}'.")
+            raise UserError(f"{name} takes =true or =false, not '{value}'.")
         return _BOOLEANS[value.lower()]
 
-    return typer.Option(f"--{name}", metavar="BOOL", help=meaning, callback=parse)
+    return flag(f"{name} BOOL", meaning, default, callback=parse)
 
 
 def serve(
-    base_path: Annotated[str, _text("model_base_path", "PATH", "Where `export` wrote to.")] = "",
-    name: Annotated[str, _text("model_name", "NAME", "The name that clients ask for.")] = "default",
-    config_file: Annotated[str, _text("model_config_file", "FILE", "Models, version policies, labels.")] = "",
-    config_poll: Annotated[int, _count("model_config_file_poll_wait_seconds", "0 reads that file once.")] = 0,
-    early_labels: Annotated[
-        Any, _switch("allow_version_labels_for_unavailable_models", "For labels at start-up.")
-    ] = "false",
-    poll: Annotated[int, _count("file_system_poll_wait_seconds", "0 looks for versions once.")] = 1,
-    warm_up: Annotated[Any, _switch("enable_model_warmup", "Run the warm-up requests first.")] = "true",
-    host: Annotated[str, _text("host", "HOST", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, _text("port", "N", "The gRPC port; 0 picks a free one.")] = 8500,
-    rest_port: Annotated[int, _text("rest_api_port", "N", "For REST and the playground; 0 is off.")] = 0,
-    rest_timeout: Annotated[
-        int, _count("rest_api_timeout_in_ms", "REST's deadline; 0 is the next one.")
-    ] = 30000,
-    max_seconds: Annotated[
-        float | None, _text("max_request_seconds", "S", "The deadline of a request without one (600).")
-    ] = None,
-    cors: Annotated[Any, _switch("rest_api_enable_cors_support", "Let other sites' pages call.")] = "false",
-    keys_file: Annotated[str | None, _text("api_keys_file", "FILE", "Clients need one of its keys.")] = None,
-    monitoring_file: Annotated[str, _text("monitoring_config_file", "FILE", "Turns on metrics.")] = "",
-    ssl_file: Annotated[str, _text("ssl_config_file", "FILE", "Turns on TLS for gRPC.")] = "",
-    grpc_arguments: Annotated[str, _text("grpc_channel_arguments", "A=1,B=2", "Settings of gRPC.")] = "",
-    batching_enabled: Annotated[Any, _switch("enable_batching", "Batch across clients.")] = "true",
-    batching_file: Annotated[str, _text("batching_parameters_file", "FILE", "Batch and queue sizes.")] = "",
-    intra_op: Annotated[int, _count("tensorflow_intra_op_parallelism", "Threads an op; 0 is all cores.")] = 0,
-    inter_op: Annotated[int, _count("tensorflow_inter_op_parallelism", "Ops at once; 0 is one a core.")] = 0,
-    both_ops: Annotated[int, _count("tensorflow_session_parallelism", "Sets those two.")] = 0,
+    base_path: str = flag("--model_base_path PATH", "Where `export` wrote to.", ""),
+    name: str = flag("--model_name NAME", "The name that clients ask for.", "default"),
+    config_file: str = flag("--model_config_file FILE", "Models, version policies, labels.", ""),
+    config_poll: int = _count("--model_config_file_poll_wait_seconds", "0 reads that file once."),
+    early_labels: Any = _switch("--allow_version_labels_for_unavailable_models", "For labels at start-up."),
+    poll: int = _count("--file_system_poll_wait_seconds", "0 looks for versions once.", 1),
+    warm_up: Any = _switch("--enable_model_warmup", "Run the warm-up requests first.", "true"),
+    host: str = flag("--host HOST", "0.0.0.0 lets other machines in.", "127.0.0.1"),
+    port: int = flag("--port N", "The gRPC port; 0 picks a free one.", 8500),
+    rest_port: int = flag("--rest_api_port N", "For REST and the playground; 0 is off.", 0),
+    rest_timeout: int = _count("--rest_api_timeout_in_ms", "REST's deadline; 0 is the next one.", 30000),
+    max_seconds: float | None = flag(
+        "--max_request_seconds S", "The deadline of a request without one (600)."
+    ),
+    cors: Any = _switch("--rest_api_enable_cors_support", "Let other sites' pages call."),
+    keys_file: str | None = flag("--api_keys_file FILE", "Clients need one of its keys."),
+    monitoring_file: str = flag("--monitoring_config_file FILE", "Turns on metrics.", ""),
+    ssl_file: str = flag("--ssl_config_file FILE", "Turns on TLS for gRPC.", ""),
+    grpc_arguments: str = flag("--grpc_channel_arguments A=1,B=2", "Settings of gRPC.", ""),
+    batching_enabled: Any = _switch("--enable_batching", "Batch across clients.", "true"),
+    batching_file: str = flag("--batching_parameters_file FILE", "Batch and queue sizes.", ""),
+    intra_op: int = _count("--tensorflow_intra_op_parallelism", "Threads an op; 0 is all cores."),
+    inter_op: int = _count("--tensorflow_inter_op_parallelism", "Ops at once; 0 is one a core."),
+    both_ops: int = _count("--tensorflow_session_parallelism", "Sets those two."),
 ) -> None:
     """Serve exported models over TF Serving's gRPC and REST protocols, with its flags."""
     from keras_transformer.server.core import config

@@ -7,12 +7,12 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keras_transformer.artifacts import read_manifest
-from keras_transformer.cli.options import Quantization, corpus_flag, flag, with_corpus_flags, with_flags_of
+from keras_transformer.cli.options import Quantization, corpus_flag, flag, with_corpus_flags
 from keras_transformer.cli.startup import import_frameworks
 from keras_transformer.cli.streams import json_line, utf8_stdout
 from keras_transformer.data.generated import write_generated
@@ -59,11 +59,12 @@ def corpus(
 
 
 def _train(
+    teacher: Annotated[Path | None, typer.Argument(metavar="TEACHER", help="A model folder.")],
     selection: CorpusSelection,
-    teacher: Path | None = None,
-    monolingual: list[Path] | None = None,
-    quantization: str = "int8",
-    *,
+    monolingual: list[Path] | None = corpus_flag(
+        "--monolingual F", "More text in the source language, for the teacher to translate. Repeatable."
+    ),
+    quantization: Quantization = flag("--quantization", "What the teacher translates in.", "int8"),
     out: Path = flag("--out MODEL", "The model folder to write, or to resume.", default=...),
     weight: list[float] | None = corpus_flag("--weight W", "Each corpus's share of a batch, in order."),
     exclude: list[Path] | None = corpus_flag("--exclude F", "Never train on this file's pairs or lines."),
@@ -86,7 +87,7 @@ def _train(
     recipe: Path | None = flag("--recipe F.toml", "Settings, from a file."),
     assignments: list[str] | None = flag("--set KEY=VALUE", "One setting. Repeatable."),
 ) -> None:
-    """What `train` and `distill` do, with the flags that they share."""
+    """Both `train` and `distill`. Only `distill` has a teacher, and the two flags that are about it."""
     started = time.monotonic()
     if (valid_source is None) != (valid_target is None):
         raise UserError("--valid-source and --valid-target go together. For one file, use --valid-corpus.")
@@ -133,6 +134,10 @@ def _train(
         raise typer.Exit(128 + stopped_by)  # how a shell reports death by that signal
 
 
+train = with_corpus_flags(_train, teacher=None, monolingual=None, quantization="int8")
+distill = with_corpus_flags(_train)
+
+
 def _comparison(teacher: "Teacher", out: Path) -> str:
     """The quality, speed and size of the teacher and of the student in `out`: a table for each direction."""
     from keras_transformer.training.plan import Plan, RunFolder
@@ -154,28 +159,6 @@ def _comparison(teacher: "Teacher", out: Path) -> str:
             lines.append(f"{name}  {beam_size:4}  {bleu:6.2f}  {speed:18,.1f}  {megabytes:20,.1f}")
         tables.append("\n".join(lines))
     return "\n\n".join(tables) or "There are no validation pairs to compare the teacher and the student on."
-
-
-@with_corpus_flags
-@with_flags_of(_train)
-def train(selection: CorpusSelection, **flags: Any) -> None:
-    """Train a translator. The same command again resumes the run."""
-    _train(selection, **flags)
-
-
-@with_corpus_flags
-@with_flags_of(_train)
-def distill(
-    teacher: Annotated[Path, typer.Argument(metavar="TEACHER", help="A model folder.")],
-    selection: CorpusSelection,
-    monolingual: list[Path] | None = corpus_flag(
-        "--monolingual F", "More text in the source language, for the teacher to translate. Repeatable."
-    ),
-    quantization: Quantization = flag("--quantization", "What the teacher translates in.", "int8"),
-    **flags: Any,
-) -> None:
-    """Train a small, fast student on a teacher's translations. The same command again resumes the run."""
-    _train(selection, teacher, monolingual, quantization, **flags)
 
 
 @with_corpus_flags

@@ -23,15 +23,8 @@ from keras_transformer.inference.signatures import DIRECTIONS, SignatureEngine, 
 from keras_transformer.languages.choosing import may_choose
 from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages
-from keras_transformer.protocol.messages import (
-    GetModelMetadataRequest,
-    Message,
-    ModelSpec,
-    PredictRequest,
-    SignatureDefMap,
-    to_array,
-    to_tensor,
-)
+from keras_transformer.protocol import messages
+from keras_transformer.protocol.messages import Message, ModelSpec, SignatureDefMap, to_array, to_tensor
 from keras_transformer.translator import Translator
 
 _Result = TypeVar("_Result")
@@ -263,15 +256,16 @@ class ServedEngine:
             if error.code() != grpc.StatusCode.FAILED_PRECONDITION:
                 raise
         # Exports of release 0.1.0 lack that signature. Our server reads their manifest; TF Serving cannot.
-        request = GetModelMetadataRequest(model_spec=spec, metadata_field=["signature_def"])
+        request = messages.GetModelMetadataRequest(model_spec=spec, metadata_field=["signature_def"])
         try:
-            found, told = self._connection.model_metadata(request), Struct()
+            found = self._connection.call("GetModelMetadata", request, messages.GetModelMetadataResponse)
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:  # A proxy may pass on only Predict.
                 raise
             return spec.version.value, Directions()
         if DIRECTIONS in SignatureDefMap.FromString(found.metadata["signature_def"].value).signature_def:
             raise self._changing()
+        told = Struct()
         if DIRECTIONS in found.metadata:
             found.metadata[DIRECTIONS].Unpack(told)
         default = MessageToDict(told).get("default")  # Such an export has one direction at most.
@@ -282,9 +276,9 @@ class ServedEngine:
 
     def _predict(self, spec: Message, signature: str, inputs: Arrays) -> Message:
         tensors = {name: to_tensor(array) for name, array in inputs.items()}
-        request = PredictRequest(model_spec=spec, inputs=tensors)
+        request = messages.PredictRequest(model_spec=spec, inputs=tensors)
         request.model_spec.signature_name = signature
-        return self._connection.predict(request)
+        return self._connection.call("Predict", request, messages.PredictResponse)
 
 
 def _clipped(column: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from itertools import accumulate
 import grpc
 
 from keras_transformer.errors import UserError, either
-from keras_transformer.protocol.messages import GetModelMetadataResponse, Message, PredictResponse
+from keras_transformer.protocol.messages import Message
 
 # A request that gets UNAVAILABLE is sent again, and each wait is twice the one before. Together the waits
 # outlast a brief restart or a full queue.
@@ -57,16 +57,17 @@ class Connection:
             self._channel = grpc.insecure_channel(address, options)
         else:
             self._channel = grpc.secure_channel(address, credentials, options)
-        self._predict = self._method("Predict", PredictResponse)
-        self._get_metadata = self._method("GetModelMetadata", GetModelMetadataResponse)
 
-    def predict(self, request: Message) -> Message:
+    def call(self, name: str, request: Message, response_type: Message) -> Message:
         """Retry while the server is overloaded. gRPC's own retries end after four, and ignore the message."""
+        path, serialize = f"/tensorflow.serving.PredictionService/{name}", type(request).SerializeToString
         deadline, wait = time.monotonic() + self._timeout, _FIRST_WAIT_SECONDS
         while True:
-            self._check_open()
+            if self._closed:
+                raise UserError("This client is closed. Make a new one.")
+            method = self._channel.unary_unary(path, serialize, response_type.FromString)
             try:
-                return self._predict(request, timeout=deadline - time.monotonic(), metadata=self._metadata)
+                return method(request, timeout=deadline - time.monotonic(), metadata=self._metadata)
             except grpc.RpcError as error:
                 # Leave the retry as long as its wait, or a timeout would be reported in place of the cause.
                 in_time = time.monotonic() + 2 * wait < deadline
@@ -75,27 +76,12 @@ class Connection:
             time.sleep(_RANDOM.uniform(wait / 2, wait))
             wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
 
-    def model_metadata(self, request: Message) -> Message:
-        self._check_open()
-        return self._get_metadata(request, timeout=self._timeout, metadata=self._metadata)
-
     def failure(self, error: grpc.RpcError, spec: Message) -> UserError:
         return UserError(_explain(error, self.address, spec, self._timeout, sent_key=bool(self._metadata)))
 
     def close(self) -> None:
         self._closed = True
         self._channel.close()
-
-    def _method(self, name: str, response: type[Message]) -> grpc.UnaryUnaryMultiCallable:
-        return self._channel.unary_unary(
-            f"/tensorflow.serving.PredictionService/{name}",
-            request_serializer=lambda request: request.SerializeToString(),
-            response_deserializer=response.FromString,
-        )
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise UserError("This client is closed. Make a new one.")
 
 
 def _is_overload(code: grpc.StatusCode, details: str) -> bool:

@@ -22,7 +22,7 @@ from keras_transformer.server.core.keys import Keys
 from keras_transformer.server.core.service import RequestContext
 from keras_transformer.server.core.status import ServingError
 from keras_transformer.server.libretranslate import routes
-from keras_transformer.server.libretranslate.cpu_lock import CpuLock
+from keras_transformer.server.libretranslate.routes import CpuLock
 from tests.server.plain_http import answer, begin, fetch, refusal
 from tests.server.support import PATIENCE, publish, wait_until
 

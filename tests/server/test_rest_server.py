@@ -19,7 +19,6 @@ from keras_transformer.server.core.config import Batching, Limits
 from keras_transformer.server.core.http import RestServer
 from keras_transformer.server.core.keys import Keys
 from keras_transformer.server.core.status import ServingError
-from keras_transformer.server.tf_serving import methods
 from tests.server.plain_http import BASE, PREDICT, answer, begin, fetch, finish, refusal
 from tests.server.support import PATIENCE, wait_until
 
@@ -251,7 +250,7 @@ def test_the_graph_s_codes(server, monkeypatch, code, status):
     def fail(*_, **__):
         raise ServingError(StatusCode[code], "why")
 
-    monkeypatch.setattr(methods, "predict", fail)
+    monkeypatch.setattr(server.service, "predict", fail)
     assert refusal(fetch(server.rest_address, body=BODY)) == (status, "why")
 
 
@@ -303,7 +302,7 @@ def test_users_text_is_never_logged(server, caplog, capfd, monkeypatch):
         connection.sendall(head.encode() + body)
         assert connection.recv(100).split()[1] == b"400"
 
-    monkeypatch.setattr(methods, "predict", lambda _service, request, _context: {}[str(request)])
+    monkeypatch.setattr(server.service, "predict", lambda request, _context: {}[str(request)])
     assert refusal(fetch(address, body=body))[0] == 500
     assert "KeyError while answering" in caplog.text
     assert secret not in caplog.text + "".join(capfd.readouterr())

@@ -99,9 +99,8 @@ class HandlerPool:
                     if (size := len(body) + len(chunk)) > limit:
                         raise web.HTTPRequestEntityTooLarge(limit, text=too_large)
                     if len(chunk) > self._free_bytes and size > limit // _SMALL_BODY_SHARE:
-                        raise web.HTTPServiceUnavailable(
-                            text="The server holds too much text. Try again later."
-                        )
+                        message = "The server holds too much text. Try again later."
+                        raise ServingError(StatusCode.UNAVAILABLE, message)
                     self._free_bytes -= len(chunk)
                     body += chunk
         except TimeoutError:

@@ -16,7 +16,7 @@ from keras_transformer.inference.options import SearchDefaults
 from keras_transformer.inference.requests import RunOptions
 from keras_transformer.inference.signatures import SignatureEngine
 from keras_transformer.languages.directions import Directions
-from keras_transformer.protocol.messages import Message, ModelSpec
+from keras_transformer.protocol.messages import Message, ModelSpec, PredictResponse, to_tensor
 from keras_transformer.server.core.batching import Batcher
 from keras_transformer.server.core.config import Batching, Limits
 from keras_transformer.server.core.costs import is_quick
@@ -102,6 +102,17 @@ class Service:
         size, costly = call.size(), int(not is_quick(call.costs, self._batching))
         with self._costly.taking(costly), self._costly_bytes.taking(costly * size), self._bytes.taking(size):
             return self._batcher.run(name, servable, call, context.deadline, context.cancellation)
+
+    def predict(self, request: Message, context: RequestContext) -> Message:
+        """Answer a PredictRequest."""
+        name = request.model_spec.name
+        with self.request(request.model_spec, context) as (version, servable):
+            call = servable.read(request, self.limits)
+            found = self.run(name, servable, call, context)
+            return PredictResponse(
+                model_spec={"name": name, "version": {"value": version}, "signature_name": call.signature},
+                outputs={key: to_tensor(found[key], packed=False) for key in call.outputs},
+            )
 
     def translators(self) -> dict[str, Directions]:
         """The loaded models that can translate, in the order configured, with their recorded directions."""

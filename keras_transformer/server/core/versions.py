@@ -1,6 +1,5 @@
 """The models of a server and their versions: which are served, and the hand-over from one to the next."""
 
-import copy
 import ctypes
 import gc
 import logging
@@ -17,7 +16,7 @@ from grpc import StatusCode
 
 from keras_transformer.artifacts import list_versions
 from keras_transformer.errors import UserError
-from keras_transformer.protocol.messages import Message
+from keras_transformer.protocol.messages import GetModelStatusResponse, Message
 from keras_transformer.protocol.messages import ModelVersionStatus as Status
 from keras_transformer.server.core.config import ModelConfig, check_policy, check_start, read_models
 from keras_transformer.server.core.servable import Servable
@@ -109,11 +108,18 @@ class ModelVersions:
     def is_available(self, number: int) -> bool:
         return number in self._available
 
-    def statuses(self) -> list[Message]:
-        """Every version that was ever tried, highest first."""
+    def status(self, spec: Message) -> Message:
+        """The status of the version that `spec` names, or else of all that were ever tried, highest first.
+
+        As in TF Serving, a label is ignored.
+        """
         with self._changed:
             versions = self._tried | self._available
-            return [copy.copy(versions[number].status) for number in sorted(versions, reverse=True)]
+            numbers = [spec.version.value] if spec.HasField("version") else sorted(versions, reverse=True)
+            if not versions.keys() >= set(numbers):
+                message = f"Could not find version {spec.version.value} of model '{spec.name}'."
+                raise ServingError(StatusCode.NOT_FOUND, message)
+            return GetModelStatusResponse(model_version_status=[versions[one].status for one in numbers])
 
     def stop(self) -> None:
         """Load nothing more, and unload each version once its requests have finished."""

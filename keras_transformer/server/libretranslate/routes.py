@@ -1,12 +1,14 @@
 """The routes `/translate` and `/languages`."""
 
 import threading
+import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from aiohttp import web
 from aiohttp.multipart import BadContentDispositionHeader, BadContentDispositionParam
@@ -18,9 +20,8 @@ from keras_transformer.languages.tags import english_name
 from keras_transformer.server.core.http import HandlerPool, json_response, unguarded
 from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import RequestContext, Service
-from keras_transformer.server.core.status import ServingError, invalid
+from keras_transformer.server.core.status import ServingError, cancelled, deadline_exceeded, invalid
 from keras_transformer.server.libretranslate import detection
-from keras_transformer.server.libretranslate.cpu_lock import CpuLock
 from keras_transformer.server.libretranslate.detection import Detected
 from keras_transformer.server.libretranslate.language_index import (
     LanguageIndex,
@@ -36,11 +37,12 @@ from keras_transformer.server.libretranslate.parameters import (
 from keras_transformer.translator import Translator
 
 _SMALL_BYTES = 4096  # a request up to this size does not wait for the CPU lock
+_POLL_SECONDS = 0.1
 # For these errors, LibreTranslate's clients expect another status than TF Serving's.
 _STATUS = {StatusCode.UNAUTHENTICATED: 403, StatusCode.UNAVAILABLE: 429}
 _NEEDS_KEY = "This server needs an API key. Send it as the parameter api_key."
 
-_Route = Callable[[Parameters, RequestContext, CpuLock], object]
+_Route = Callable[[Parameters, RequestContext, "CpuLock"], object]
 
 
 def routes(service: Service, pool: HandlerPool, keys: Keys) -> list[web.RouteDef]:
@@ -66,6 +68,42 @@ class _Item:
     warnings: list[str] = field(default_factory=list)
 
 
+class CpuLock:
+    """One request's hold on the shared `lock`, as a context manager. A request with no lock never waits.
+
+    The lock covers long work in Python, so that many large requests slow the others no more than one does.
+    """
+
+    def __init__(self, lock: "threading.Lock | None", context: RequestContext) -> None:
+        self._lock, self._context, self._held = lock, context, False
+
+    def __enter__(self) -> Self:
+        self.check()
+        while self._lock and not self._lock.acquire(timeout=_POLL_SECONDS):
+            self.check()
+        self._held = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock and self._held:
+            self._lock.release()
+        self._held = False
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """Let other requests have the lock during the block. After an error it is not taken again."""
+        self.__exit__()
+        yield
+        self.__enter__()
+
+    def check(self) -> None:
+        """Raise if the client has gone, or its deadline has passed."""
+        if self._context.cancellation.cancelled():
+            raise cancelled()
+        if time.monotonic() > self._context.deadline:
+            raise deadline_exceeded()
+
+
 class _Api:
     """The two routes. Every method but `handle` runs on a thread of the pool."""
 
@@ -88,8 +126,6 @@ class _Api:
             return await self._handlers.answer(request, work)
         except web.HTTPRequestEntityTooLarge as error:
             return json_response({"error": error.text}, 400)
-        except web.HTTPServiceUnavailable as error:
-            return json_response({"error": error.text}, 429)
         except ServingError as error:
             if error.code not in _STATUS:
                 raise

@@ -20,7 +20,6 @@ from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import RequestContext, ServedTranslator, Service
 from keras_transformer.server.core.status import ServingError, invalid
 from keras_transformer.server.playground import sentences
-from keras_transformer.server.playground.sentences import read_typed_glossary
 
 _MAX_BODY_BYTES = 2**21
 _MAX_CHARACTERS = 100_000  # of a text
@@ -67,7 +66,12 @@ def routes(service: Service, pool: HandlerPool, keys: Keys) -> list[web.RouteDef
         )
 
     async def answer(work: _Work, request: web.Request) -> web.Response:
-        return await pool.answer(request, partial(_with_model, service, work))
+        def with_model(body: bytearray, context: RequestContext) -> web.Response:
+            document = _parse(body)
+            with service.translating(_string(document, "model"), context) as served:
+                return json_response(work(served, document))
+
+        return await pool.answer(request, with_model)
 
     return [
         web.get("/", page),
@@ -99,12 +103,6 @@ def _read(name: str) -> str:
 
 def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-
-
-def _with_model(service: Service, work: _Work, body: bytearray, context: RequestContext) -> web.Response:
-    document = _parse(body)
-    with service.translating(_string(document, "model"), context) as served:
-        return json_response(work(served, document))
 
 
 def _parse(body: bytearray) -> _Document:
@@ -140,7 +138,7 @@ def _settings(document: _Document) -> sentences.Settings:
     if (beam_size := document.get("beam_size")) is not None:
         check_option("beam_size", beam_size)
     languages = LanguageRequest(_string(document, "source") or None, _string(document, "target") or None)
-    return sentences.Settings(languages, beam_size, *read_typed_glossary(glossary))
+    return sentences.Settings(languages, beam_size, *sentences.read_typed_glossary(glossary))
 
 
 def _string(document: _Document, name: str) -> str:

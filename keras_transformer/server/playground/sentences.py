@@ -47,11 +47,8 @@ def read_typed_glossary(typed: str) -> tuple[Glossary, list[str]]:
 
 
 def _terms_in(sentence: str, glossary: Glossary) -> list[Term]:
-    return (
-        list(dict.fromkeys(one.term for one in glossary.find(mark(sentence, FOR_ANY_MODEL))))
-        if glossary
-        else []
-    )
+    found = glossary.find(mark(sentence, FOR_ANY_MODEL)) if glossary else []
+    return list(dict.fromkeys(one.term for one in found))
 
 
 def _places(terms: list[Term], translation: str) -> list[Span]:

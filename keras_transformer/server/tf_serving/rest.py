@@ -11,7 +11,6 @@ import ml_dtypes
 import numpy as np
 from aiohttp import web
 from google.protobuf.json_format import MessageToDict
-from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 
 from keras_transformer.inference.signatures import DIRECTIONS
@@ -22,7 +21,6 @@ from keras_transformer.server.core.keys import Keys
 from keras_transformer.server.core.servable import DEFAULT_SIGNATURE
 from keras_transformer.server.core.service import RequestContext, Service
 from keras_transformer.server.core.status import ServingError, invalid
-from keras_transformer.server.tf_serving import methods
 
 _MAX_RANK = 32
 # A limit on lists and objects: parsing holds the GIL, and a list takes 30 times the memory of its brackets.
@@ -66,20 +64,18 @@ def _malformed(request: web.Request) -> ServingError:
 
 
 async def _status(service: Service, request: web.Request) -> web.Response:
-    asked = messages.GetModelStatusRequest(model_spec=_model_spec(request))
-    return json_response(_as_dict(methods.status(service, asked)))
+    spec = _model_spec(request)
+    return json_response(_as_dict(service.models.get(spec.name).status(spec)))
 
 
 async def _metadata(service: Service, request: web.Request) -> web.Response:
-    asked = messages.GetModelMetadataRequest(
-        model_spec=_model_spec(request), metadata_field=["signature_def"]
-    )
-    found = methods.metadata(service, asked)
-    signatures = _as_dict(messages.SignatureDefMap.FromString(found.metadata["signature_def"].value))
-    metadata = {"signature_def": signatures}
-    if DIRECTIONS in found.metadata:
-        metadata[DIRECTIONS] = _as_dict(Struct.FromString(found.metadata[DIRECTIONS].value))
-    return json_response({"model_spec": _as_dict(found.model_spec), "metadata": metadata})
+    spec = _model_spec(request)
+    with service.models.use(spec) as (version, servable):
+        metadata = {"signature_def": _as_dict(servable.runner.signatures)}
+        if servable.directions is not None:
+            metadata[DIRECTIONS] = servable.directions.summary()
+    answered = messages.ModelSpec(name=spec.name, version={"value": version})
+    return json_response({"model_spec": _as_dict(answered), "metadata": metadata})
 
 
 async def _predict(service: Service, pool: HandlerPool, request: web.Request) -> web.Response:
@@ -104,7 +100,7 @@ def _prediction(service: Service, spec: Message, body: bytearray, context: Reque
                 f"Input '{key}' has {len(column):,} rows, and the limit is {most_rows:,}. Send fewer."
             )
         request.inputs[key].CopyFrom(to_tensor(_to_array(key, column, dtypes[key])))
-    response = methods.predict(service, request, context)
+    response = service.predict(request, context)
     return json_response(_json_reply(response.outputs, by_row="instances" in document))
 
 

@@ -8,17 +8,19 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.json_format import ParseDict
 from google.protobuf.message import DecodeError
+from google.protobuf.struct_pb2 import Struct
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from keras_transformer.errors import UserError
+from keras_transformer.inference.signatures import DIRECTIONS
 from keras_transformer.protocol import messages
 from keras_transformer.protocol.messages import Message
 from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import RequestContext, Service
-from keras_transformer.server.core.status import ServingError, unexpected
-from keras_transformer.server.tf_serving import methods
+from keras_transformer.server.core.status import ServingError, invalid, unexpected
 
 _PREDICTION = "tensorflow.serving.PredictionService"
 _MODEL = "tensorflow.serving.ModelService"
@@ -42,15 +44,9 @@ class RpcServer:
         services = {
             _PREDICTION: {
                 "Predict": method(predicting, messages.PredictRequest, self._predict),
-                "GetModelMetadata": method(
-                    probing, messages.GetModelMetadataRequest, lambda sent, _: methods.metadata(service, sent)
-                ),
+                "GetModelMetadata": method(probing, messages.GetModelMetadataRequest, self._metadata),
             },
-            _MODEL: {
-                "GetModelStatus": method(
-                    probing, messages.GetModelStatusRequest, lambda sent, _: methods.status(service, sent)
-                )
-            },
+            _MODEL: {"GetModelStatus": method(probing, messages.GetModelStatusRequest, self._status)},
             health.SERVICE_NAME: {
                 "Check": method(probing, health_pb2.HealthCheckRequest, self._health.Check),
                 "Watch": grpc.unary_stream_rpc_method_handler(
@@ -110,7 +106,24 @@ class RpcServer:
         if seconds is None or seconds > _NO_DEADLINE:
             seconds = self._service.limits.request_seconds
         deadline = time.monotonic() + seconds
-        return methods.predict(self._service, request, RequestContext(deadline, "GRPC", cancellation))
+        return self._service.predict(request, RequestContext(deadline, "GRPC", cancellation))
+
+    def _metadata(self, request: Message, _context: grpc.ServicerContext) -> Message:
+        if set(request.metadata_field) != {"signature_def"}:
+            raise invalid(f"metadata_field must be ['signature_def'], not {list(request.metadata_field)}.")
+        with self._service.models.use(request.model_spec) as (version, servable):
+            answered = {"name": request.model_spec.name, "version": {"value": version}}
+            response = messages.GetModelMetadataResponse(model_spec=answered)
+            response.metadata["signature_def"].Pack(servable.runner.signatures)
+            if servable.directions is not None:
+                response.metadata[DIRECTIONS].Pack(ParseDict(servable.directions.summary(), Struct()))
+        return response
+
+    def _status(self, request: Message, _context: grpc.ServicerContext) -> Message:
+        """As in TF Serving, an empty name is NOT_FOUND."""
+        if not request.HasField("model_spec"):
+            raise invalid("Missing ModelSpec: set model_spec.name.")
+        return self._service.models.get(request.model_spec.name).status(request.model_spec)
 
 
 class _Guard(grpc.ServerInterceptor):
