@@ -192,7 +192,7 @@ def _shorten_collections() -> None:
 
 
 def _log_to_stderr() -> None:
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3":  # as in `import_frameworks`
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3":  # `import_frameworks` has the same rule.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # The log has its own copy of stderr, which is muted while TensorFlow is imported for a new version.
     handler = logging.StreamHandler(os.fdopen(os.dup(2), "w", errors="backslashreplace"))

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from keras_transformer.training.synthetic_pairs import Teacher
 
 _DEMO_SENTENCES = 4
-_MAX_COMPARED = 1000  # pairs in each direction, as a large teacher takes minutes over more
+_MAX_COMPARED = 1000  # This limits each direction's pairs, since a large teacher takes minutes over more.
 _valid_flag = partial(flag, rich_help_panel="Validation (by default, a slice of the corpus is held out)")
 
 
@@ -94,7 +94,7 @@ def _train(
     if selection.dataset or parent:
         import_frameworks()
     for folder in filter(None, (parent, teacher, reverse)):
-        read_manifest(folder)  # raises if the path is no model folder, and says why
+        read_manifest(folder)  # This raises if the path is no model folder, and says why.
     guide = parent or teacher
     directions = (guide and stored_directions(guide)) or Directions()
     opened = selection.open_for_training(directions)
@@ -131,7 +131,7 @@ def _train(
                 print(_comparison(inputs.teacher, out), file=stdout)
 
     if stopped_by := run_training(inputs, given, out, started, compare):
-        raise typer.Exit(128 + stopped_by)  # how a shell reports death by that signal
+        raise typer.Exit(128 + stopped_by)  # A shell reports death by that signal with this status.
 
 
 train = with_corpus_flags(_train, teacher=None, monolingual=None, quantization="int8")

@@ -150,8 +150,8 @@ class ServedEngine:
     def __init__(self, connection: Connection, spec: Message) -> None:
         self._connection, self._spec = connection, spec
         self._most_rows = _REQUEST_ROWS  # This is lowered once the server has refused a request for its size.
-        self._told: dict[int | None, tuple[float, Directions]] = {}  # When each version told its directions.
-        self._latest: int | None = None  # The version that answered last.
+        self._told: dict[int | None, tuple[float, Directions]] = {}  # Each version's entry has its time.
+        self._latest: int | None = None  # This version answered last.
 
     @property
     def directions(self) -> Directions:
@@ -301,7 +301,7 @@ def _model_spec(name: str, version: int | None, label: str | None) -> Message:
 
 
 def _checked_key(key: str | None) -> str | None:
-    """Without the white space around it. No error shows the key, since even a faulty one is nearly right."""
+    """The key, stripped of white space. No error shows it, since even a faulty key is nearly right."""
     if key is None:
         return None
     if not isinstance(key, str):

@@ -14,12 +14,12 @@ from keras_transformer.protocol.messages import Message
 
 # A request that gets UNAVAILABLE is sent again, and each wait is twice the one before. Together the waits
 # outlast a brief restart or a full queue.
-_RETRIES = 4  # the most that gRPC allows
+_RETRIES = 4  # gRPC allows no more.
 _FIRST_WAIT_SECONDS = 0.16
 _JITTER = 1.2  # gRPC lengthens a wait by up to this factor, so that refused clients do not return together
 # A request that an overloaded TF Serving refuses is sent again until its deadline, with waits up to this.
 _LONGEST_WAIT_SECONDS = 2.0
-_RANDOM = random.SystemRandom()  # for those waits, so that a program's seeded generator is left alone
+_RANDOM = random.SystemRandom()  # The waits must not draw from a program's seeded generator.
 
 # Longer strings are cut. A model reads far less, so it still sets `truncated`, and servers accept this much.
 STRING_BYTES = 2**20
@@ -101,7 +101,7 @@ def _explain(error: grpc.RpcError, address: str, spec: Message, timeout: float, 
         model += f" with the label '{spec.version_label}'"
     said = details or ""
     match code:
-        case grpc.StatusCode.UNAUTHENTICATED:  # without the details, in which a proxy may repeat the key
+        case grpc.StatusCode.UNAUTHENTICATED:  # The details are left out, since a proxy may repeat the key.
             return f"{_about_key(address, sent_key)} ({code.name})"
         case _ if _is_overload(code, said):
             advice = (

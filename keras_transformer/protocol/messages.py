@@ -46,10 +46,10 @@ TensorProto = _message_class("TensorProto", "tensorflow")
 class DType(NamedTuple):
     """A type of tensor, and how a TensorProto holds its values when they are not in `tensor_content`."""
 
-    name: str  # as TensorFlow and NumPy spell it
+    name: str  # TensorFlow and NumPy spell it alike.
     enum_name: str
     field: str
-    field_dtype: str  # one value of the field: a 16-bit float's bits, or one part of a complex number
+    field_dtype: str  # A value of the field may be a 16-bit float's bits, or one part of a complex number.
 
     @property
     def numpy(self) -> np.dtype:

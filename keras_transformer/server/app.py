@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 REST_APIS = (playground_routes, libretranslate_routes, tf_serving_routes)
 
 _DRAIN_SECONDS = 30
-_LINGER_SECONDS = 3  # after the last prediction, for answers that are still on their way
+_LINGER_SECONDS = 3  # Answers that are still being sent get this long after the last prediction.
 
 
 class Server(AbstractContextManager):

@@ -45,8 +45,8 @@ class QueueKey:
     model: str
     servable: Servable
     signature: str
-    row_shapes: tuple[tuple[int, ...], ...]  # of each input, without the batch dimension
-    shared: bool  # whether the tasks may run together
+    row_shapes: tuple[tuple[int, ...], ...]  # Each input's shape is here, without the batch dimension.
+    shared: bool  # If this is true, the tasks may run in one batch.
     lane: Lane
 
 
@@ -97,12 +97,12 @@ class _RunningBatch:
 class _Queue:
     """The tasks and timing estimates for one key. Deleted when idle, so that the estimates stay current."""
 
-    waiting: list[BatchTask] = field(default_factory=list)  # oldest first
+    waiting: list[BatchTask] = field(default_factory=list)  # The oldest task is first.
     running: list[_RunningBatch] = field(default_factory=list)
     expected_tasks: int = 0  # the next batch waits for this many, until `gather_until`
     gather_until: float = 0
-    batch_seconds: float = 0  # the longest recent run; it decays with each shorter one
-    row_seconds: float = 0  # a moving average over full batches, or 0 until there has been one
+    batch_seconds: float = 0  # This is the longest recent run. It decays with each shorter one.
+    row_seconds: float = 0  # This is a moving average over full batches, or 0 until there has been one.
 
     def drop_unwanted(self) -> None:
         self.waiting = [task for task in self.waiting if task.is_wanted()]
@@ -121,7 +121,7 @@ class Scheduler:
         self, settings: Batching, run: Callable[[QueueKey, list[BatchTask]], dict[BatchTask, Outcome]]
     ) -> None:
         self._settings, self._run = settings, run
-        self._changed = threading.Condition()  # guards the queues and all that they hold
+        self._changed = threading.Condition()  # It guards the queues and all that they hold.
         self._queues: dict[QueueKey, _Queue] = {}
         self._stopped = False
         self._threads = [
@@ -294,7 +294,7 @@ class Batcher:
         if len(parts) < 2:
             return answer(call.inputs, call.costs)
         found: list[Arrays] = []
-        for part in parts:  # one at a time, so that other clients get their turns in between
+        for part in parts:  # The parts run one at a time, so that other clients' requests run in between.
             inputs = {name: array[part] for name, array in call.inputs.items()}
             found.append(answer(inputs, call.costs[part], admitted=bool(found)))
         order = np.argsort(np.concatenate(parts))

@@ -47,16 +47,16 @@ _BATCHING_RANGES = {
 class Limits:
     """How much the server takes on. Transports enforce `request_bytes` and the times, `Service` the rest."""
 
-    request_bytes: int = 32 * 2**20  # of a gRPC message or an HTTP body
-    rows: int = 1000  # in one request; also TF Serving's default max_batch_size
-    text_bytes: int = 8 * 2**20  # of one string; an exported translator reads its first 32 KB
-    # Predict calls waiting or running. Each blocks a thread, so a transport needs more threads than this.
+    request_bytes: int = 32 * 2**20  # This limits a gRPC message or an HTTP body.
+    rows: int = 1000  # This limits one request. It is also TF Serving's default max_batch_size.
+    text_bytes: int = 8 * 2**20  # This limits one string. An exported translator reads the first 32 KB.
+    # This many Predict calls may wait or run. Each blocks a thread, so a transport needs more threads.
     requests: int = 256
-    held_bytes: int = 256 * 2**20  # of the inputs of all those calls
-    request_seconds: float = 600  # the deadline of a request that brings none
-    silent_seconds: float = 10  # for a new connection to speak, and between two pieces of an HTTP body
-    transfer_seconds: float = 60  # for a gRPC message to arrive, and for an HTTP answer to be read
-    idle_seconds: float = 620  # longer than load balancers keep a connection, so that they close it first
+    held_bytes: int = 256 * 2**20  # The inputs of all those calls may take this much.
+    request_seconds: float = 600  # A request that brings no deadline gets this one.
+    silent_seconds: float = 10  # A new connection, or an HTTP body, may stall for this long.
+    transfer_seconds: float = 60  # A gRPC message must arrive, and an HTTP answer be read, in this time.
+    idle_seconds: float = 620  # Load balancers keep an idle connection for less, so they close it first.
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Batching:
     batch_rows: int = 32
     queued_batches: int = 64
     threads: int = field(default_factory=lambda: max(2, os.cpu_count() or 1))
-    wait_seconds: float = 0  # how long a request waits for others to fill its batch
+    wait_seconds: float = 0  # A request waits this long for others to fill its batch.
     # Whether to refuse the requests that TF Serving cannot batch. Otherwise each of those runs by itself.
     strict: bool = False
     request_rows: int | None = None  # if `strict`, a request with more rows is refused
@@ -79,8 +79,8 @@ class ModelConfig:
 
     name: str
     base_path: Path
-    latest: int | None = 1  # how many of the highest versions to serve; None is all
-    specific: frozenset[int] | None = None  # the only versions that may be served
+    latest: int | None = 1  # This many of the highest versions are served, or all if it is None.
+    specific: frozenset[int] | None = None  # If this is set, no other version is served.
     labels: Mapping[str, int] = field(default_factory=dict)
 
     def candidates(self, on_disk: Collection[int]) -> list[int]:
@@ -139,7 +139,7 @@ def check_policy(model: ModelConfig) -> None:
     """Refuse a policy that would leave the model, or one of its labels, with nothing to answer."""
     try:
         on_disk = list_versions(model.base_path)
-    except OSError:  # not an error here: the volume may be mounted later
+    except OSError:  # The volume may be mounted later.
         on_disk = {}
     if on_disk and not model.candidates(on_disk):
         raise UserError(

@@ -21,20 +21,20 @@ from keras_transformer.server.core.config import Batching
 _BYTES_PER_PIECE = 3
 _SENTENCE_ENDS = b".!?\n\t"
 _WIDE_STOP = "。".encode()
-_TERM = re.compile(rb"[^\n]\t")  # in a glossary; a line that starts with a tab is an option
+_TERM = re.compile(rb"[^\n]\t")  # This finds a glossary's term. A line that starts with a tab is an option.
 
-_QUICK_ROW = 1000  # about two sentences
-_QUICK_REQUEST = 4000  # about a dozen
-_LONG_ROW = 8192  # about twenty sentences, or one that may run on for hundreds of subwords in a wide beam
+_QUICK_ROW = 1000  # This is the cost of about two sentences.
+_QUICK_REQUEST = 4000  # This is the cost of about a dozen sentences.
+_LONG_ROW = 8192  # Twenty sentences cost about this, and so does one of hundreds of subwords in a wide beam.
 _MIN_BATCH_COST, _BATCH_COST_PER_ROW = 32_768, 512
 
 
 class Lane(enum.Enum):
     """A class of work with its own queues and threads, so that no request waits behind costlier ones."""
 
-    QUICK = enum.auto()  # a few sentences
-    BULK = enum.auto()  # the parts of any other request
-    LONG = enum.auto()  # rows that are too costly to share a batch
+    QUICK = enum.auto()  # The request has a few sentences.
+    BULK = enum.auto()  # Any other request runs here, in parts.
+    LONG = enum.auto()  # These rows are too costly to share a batch.
 
 
 def row_costs(inputs: Arrays) -> np.ndarray:

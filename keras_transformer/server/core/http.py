@@ -23,7 +23,7 @@ from keras_transformer.server.core.status import ServingError, invalid, unexpect
 
 _BODIES_IN_MEMORY = 8  # all bodies together may take this many times the limit on one
 _SMALL_BODY_SHARE = 512  # a body within this fraction of that limit is let in even then
-_SPARE_THREADS = 32  # beyond the service's limit, so that the service refuses the excess and counts it
+_SPARE_THREADS = 32  # With more threads than it admits requests, the service can refuse and count the excess.
 
 # Any other code is 500.
 _HTTP_STATUS = {
@@ -111,7 +111,7 @@ class HandlerPool:
             raise invalid("The body does not match its Content-Encoding or its chunk sizes.") from None
 
 
-Api = Callable[[Service, HandlerPool, Keys], list[web.RouteDef]]  # gives one API's routes
+Api = Callable[[Service, HandlerPool, Keys], list[web.RouteDef]]  # An API gives its routes.
 
 
 class RestServer:

@@ -7,7 +7,7 @@ from prometheus_client.metrics import disable_created_metrics
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _PREFIX = ":tensorflow:serving:"
-_MICROSECONDS = [1000 * 2**power for power in range(18)]  # from 1 ms to 2 minutes
+_MICROSECONDS = [1000 * 2**power for power in range(18)]  # The buckets go from 1 ms to 2 minutes.
 _ROWS = [2**power for power in range(11)]
 
 
@@ -34,7 +34,7 @@ class Metrics:
 
     def count_request(self, model: str, entrypoint: str, code: StatusCode, seconds: float) -> None:
         self._requests.labels(model, code.name).inc()
-        if code == StatusCode.OK:  # as in TF Serving; quick refusals would flatter the latency
+        if code == StatusCode.OK:  # Quick refusals would lower the latency, and TF Serving omits them too.
             self._request_latency.labels(model, "Predict", entrypoint).observe(seconds * 1e6)
 
     def count_run(self, model: str, rows: int, seconds: float) -> None:

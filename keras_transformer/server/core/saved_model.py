@@ -22,9 +22,9 @@ from keras_transformer.runtime import load_text_ops
 from keras_transformer.server.core.status import ServingError, invalid, unloaded
 
 _CODES = {code.value[0]: code for code in StatusCode}  # TensorFlow numbers its errors as gRPC does
-_SLOTS = 32 + 4 * (os.cpu_count() or 1)  # runs of one version at once; more would wait
+_SLOTS = 32 + 4 * (os.cpu_count() or 1)  # One version can have this many runs at once. More would wait.
 _THIS_THREAD = -1  # as `inter_op_thread_pool`, this runs the ops on the calling thread
-_CLOSED = tf.errors.OpError, RuntimeError  # what a closed session raises
+_CLOSED = tf.errors.OpError, RuntimeError  # A closed session raises one of these.
 _MAX_WARMUP_RECORDS = 1000
 
 

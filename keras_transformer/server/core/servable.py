@@ -121,8 +121,8 @@ class Servable:
     """Checks requests against the signatures of a runner."""
 
     runner: ServedRunner
-    directions: Directions | None = None  # None unless it is a translator's export
-    search: SearchDefaults | None = None  # likewise
+    directions: Directions | None = None  # This and `search` are None except for a translator's export.
+    search: SearchDefaults | None = None
 
     def input_types(self, signature: str) -> dict[str, DType]:
         return {key: _dtype(info) for key, info in self._signature(signature).inputs.items()}
@@ -164,7 +164,7 @@ class Loader:
 
     warm_up: bool = True
     onnx_threads: int | None = None
-    start_tensorflow: Callable[[], None] | None = None  # called before each SavedModel is loaded
+    start_tensorflow: Callable[[], None] | None = None  # It is called before each SavedModel is loaded.
 
     def __call__(self, folder: Path) -> Servable:
         """Load the version in `folder`. Whatever is wrong with it is raised as a `ServingError`."""
@@ -208,7 +208,7 @@ def _warm_up(servable: Servable, logs: list[Message]) -> None:
         if log.WhichOneof("log_type") is None:
             raise invalid(f"record {number} of {_WARMUP_FILE} holds no request")
         if not log.HasField("predict_log"):
-            continue  # for a method that this server does not have
+            continue  # The record is for a method that this server does not have.
         try:
             call = servable.read(log.predict_log.request)
             servable.runner.run(call.signature, call.inputs, UNHURRIED)
@@ -278,5 +278,5 @@ def _select_outputs(signature: Message, output_filter: Sequence[str]) -> list[st
         raise invalid(f"output_filter names an output twice: {list(output_filter)}.")
     selected = list(output_filter) or sorted(signature.outputs)
     for name in selected:
-        _dtype(signature.outputs[name])  # refuses an output that could not be sent
+        _dtype(signature.outputs[name])  # This refuses an output that could not be sent.
     return selected

@@ -30,7 +30,7 @@ from keras_transformer.server.core.versions import Models
 class RequestContext:
     """How one request arrived, and what tells that its answer is no longer wanted."""
 
-    deadline: float  # on the clock of `time.monotonic`
+    deadline: float  # The clock is `time.monotonic`.
     entrypoint: Literal["GRPC", "REST"]
     cancellation: Future[None]  # the transport cancels it when the client has gone
 

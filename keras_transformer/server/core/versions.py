@@ -39,10 +39,10 @@ class _Version:
     """One attempt to load a version, and what came of it."""
 
     folder: Path
-    fingerprint: object  # of the folder, before loading
+    fingerprint: object  # This was taken of the folder before loading.
     status: Message  # a ModelVersionStatus
     servable: Servable | None = None
-    requests: int = 0  # how many are using it now
+    requests: int = 0  # This many requests are using the version now.
     heap_thread: ThreadPoolExecutor = field(default_factory=_heap_thread)
 
 
@@ -56,9 +56,9 @@ class ModelVersions:
         self.config = config
         self._load = load
         self._changed = threading.Condition()
-        self._tried: dict[int, _Version] = {}  # the last attempt at each number
+        self._tried: dict[int, _Version] = {}  # This has the last attempt to load each number.
         self._available: dict[int, _Version] = {}
-        self._retired: set[_Version] = set()  # still loaded, for the requests that hold them
+        self._retired: set[_Version] = set()  # These stay loaded until their requests have finished.
         self._stopped = False
         self._last_logged = ""
 
@@ -214,7 +214,7 @@ class ModelVersions:
             if self._stopped:
                 self._retire(version)
                 return
-            if number in self._available:  # from a former base path
+            if number in self._available:  # That version came from a former base path.
                 self._retire(self._available[number])
             version.status.state, self._available[number] = Status.AVAILABLE, version
             logger.info("Version %d of '%s' is available", number, self.config.name)
@@ -251,7 +251,7 @@ class Models:
         check_start(configs, allow_early_labels)
         self._load = load
         self._allow_early_labels = allow_early_labels
-        # Replaced as a whole and never changed, so that requests read it without a lock.
+        # This dict is replaced as a whole and never changed, so that requests read it without a lock.
         self._models = {config.name: ModelVersions(config, load) for config in configs}
         self._removed: list[ModelVersions] = []
         self._closing, self._look_now = threading.Event(), threading.Event()
@@ -383,7 +383,7 @@ def _fingerprint(folder: Path) -> frozenset[tuple[Path, int, int]]:
     """A value that differs between folders, and changes whenever anything in `folder` does."""
     try:
         stats = {path: path.stat() for path in [folder, *folder.rglob("*")]}
-    except OSError:  # being copied or deleted right now
+    except OSError:  # The folder is being copied or deleted right now.
         return frozenset()
     return frozenset((path, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items())
 

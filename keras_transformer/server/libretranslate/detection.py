@@ -12,7 +12,7 @@ from keras_transformer.documents.file import DocumentFile
 from keras_transformer.pretrained.languages import UNKNOWN_SOURCE
 from keras_transformer.server.libretranslate.language_index import Tag
 
-_SAMPLE = 2000  # characters of a text; more do not change the answer
+_SAMPLE = 2000  # The detector reads this many characters of a text. More do not change its answer.
 _NO_PROSE = re.compile(r"(?<!\S)(?:https?://|www\.|[@#])\S+")
 _NO_LANGUAGE = "zxx"
 
@@ -38,7 +38,7 @@ class Detected(NamedTuple):
     """A text's language."""
 
     language: str
-    confidence: float  # from 0 to 1
+    confidence: float  # The range is 0 to 1.
     foreign: bool = False  # it is neither a source nor the target
     doubtful: bool = False  # the text may well be in another
 

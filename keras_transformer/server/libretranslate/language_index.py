@@ -29,7 +29,7 @@ class Tag(NamedTuple):
 
     language: str
     script: str
-    region: str  # with any variants
+    region: str  # This includes any variants.
 
     @classmethod
     def of(cls, code: str) -> "Tag":
@@ -46,7 +46,7 @@ class LanguageIndex:
 
     def __init__(self, models: Mapping[str, Directions]) -> None:
         self.models = models
-        self._by_target: dict[str, dict[str, ModelDirection]] = {}  # and then by source
+        self._by_target: dict[str, dict[str, ModelDirection]] = {}  # The inner keys are the sources.
         for name, directions in models.items():
             for source, target in directions.pairs():
                 into = self._by_target.setdefault(normal_tag(target), {})

@@ -25,8 +25,8 @@ MAX_TAGS = 5000
 
 _MAX_BODY_BYTES = 4 * MAX_TEXT_BYTES  # escapes make a text three times as long
 _MAX_BRACKETS = 100_000
-_SPARE_FIELDS = 32  # of a form, beside its texts
-_CHUNK_BYTES = 8192  # of a multipart body
+_SPARE_FIELDS = 32  # A form may have this many fields beside its texts.
+_CHUNK_BYTES = 8192  # A multipart body is read in chunks of this size.
 _JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _CODE = re.compile(r"[A-Za-z][\w-]{0,34}", re.ASCII)
 _EXAMPLE = '{"q": "A dog runs.", "source": "en", "target": "de"}'

@@ -22,8 +22,8 @@ from keras_transformer.server.core.status import ServingError, invalid
 from keras_transformer.server.playground import sentences
 
 _MAX_BODY_BYTES = 2**21
-_MAX_CHARACTERS = 100_000  # of a text
-_MAX_SENTENCES = 64  # in one request
+_MAX_CHARACTERS = 100_000  # This limits one text.
+_MAX_SENTENCES = 64  # This limits one request.
 _TOO_LONG = (
     f"The playground takes a text of up to {_MAX_CHARACTERS:,} characters. "
     "Shorten it, or give it as a file to `keras-transformer translate`."

@@ -95,7 +95,7 @@ def _prediction(service: Service, spec: Message, body: bytearray, context: Reque
         raise invalid(f'Signature "{spec.signature_name}" has no inputs. Call it over gRPC.')
     request = messages.PredictRequest(model_spec=spec)
     for key, column in _json_columns(document, sorted(dtypes)).items():
-        if isinstance(column, list) and len(column) > most_rows:  # before the slow conversion
+        if isinstance(column, list) and len(column) > most_rows:  # The conversion below is slow.
             raise invalid(
                 f"Input '{key}' has {len(column):,} rows, and the limit is {most_rows:,}. Send fewer."
             )
