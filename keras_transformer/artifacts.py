@@ -78,11 +78,20 @@ def _with_one_direction(record: Record) -> Record:
     return {**record, "marks": {}, "directions": []}
 
 
+def _with_a_default(record: Record) -> Record:
+    """In version 2, an imported T5 had several directions and no default. The first becomes that."""
+    match record:
+        case {"languages": None, "directions": [{"sources": dict(sources), "targets": dict(targets)}, *_]}:
+            pairs = ([source, target] for source in sources for target in targets if source != target)
+            return {**record, "languages": next(pairs, None)}
+    return record
+
+
 def _with_no_routes(record: Record) -> Record:
     return {**_with_one_direction(record), "routes": None, "parent_competes": True, "first_new_ids": None}
 
 
-MODEL_FORMAT = Format("keras-transformer model", (_with_one_direction,))
+MODEL_FORMAT = Format("keras-transformer model", (_with_one_direction, _with_a_default))
 EXPORT_FORMAT = Format("keras-transformer export")
 ONNX_FORMAT = Format("keras-transformer onnx export")
 BERT_EXPORT_FORMAT = Format("keras-transformer bert export")

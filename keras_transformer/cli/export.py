@@ -131,7 +131,7 @@ def import_(
     size = sum(math.prod(shape) for _, shape in weight_shapes(info.config))
     logger.info(f"Licence: {info.history['parent']['licence']}.")
     if info.directions.has_choice:
-        default = f"; by default {' to '.join(info.languages)}" if info.languages else ""
-        logger.info(f"Directions: {describe(info.directions)}{default}.")
+        default = " to ".join(info.directions.pairs()[0])
+        logger.info(f"Directions: {describe(info.directions)}; by default {default}.")
     direction = "" if info.directions.has_choice else describe_direction(info.languages)
     logger.info(f"The model is in {out}: {size:,} parameters{direction}.")

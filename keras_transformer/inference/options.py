@@ -57,6 +57,7 @@ class SearchDefaults:
     length_penalty: float = 0.6
     split: bool = True  # Whether texts may be translated sentence by sentence.
     protect: bool | None = None  # Whether to copy what must not change. None means if it has languages.
+    trusted_length: int | None = None  # A sentence with more subwords is cut at a clause.
 
     def __post_init__(self) -> None:
         check_option("beam_size", self.beam_size)

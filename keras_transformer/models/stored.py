@@ -32,6 +32,7 @@ _SEARCH_CHECKS: dict[str, Callable[[str, object], None]] = {
     "length_penalty": partial(check_amount, zero=True),
     "split": check_flag,
     "protect": check_flag,
+    "trusted_length": check_size,
 }
 
 

@@ -86,9 +86,7 @@ def _read(name: str, prefix: str, languages: Languages | None) -> tuple[ModelInf
     model = _READERS[architecture](published)
     directions = _directions(model, f"{prefix} " if prefix.endswith(":") else prefix, languages)
     search = {"beam_size": model.beam_size, "length_penalty": 1.0}
-    # T5 reads its task from the start of the text, so do not split it: later sentences would lose the task.
-    takes_task = model.family in _MULTI_TASK and not prefix and not directions.has_choice
-    if takes_task or (model.family == "BART" and not directions.languages):
+    if _takes_whole_texts(model.family, directions):
         search["split"] = False
     licence, warning = _read_licence(published, model.family)
     history = {"parent": {"name": published.name, "revision": published.revision, "licence": licence}}
@@ -104,14 +102,23 @@ def _read(name: str, prefix: str, languages: Languages | None) -> tuple[ModelInf
     return info, model.weights
 
 
+def _takes_whole_texts(family: str, directions: Directions) -> bool:
+    """Whether the model may have another task than translating, such as a summary, which needs all a text."""
+    if family not in _MULTI_TASK:
+        return family == "BART" and not directions.languages
+    prefix = directions.default.prompt.prefix
+    translates = directions.languages or prefix.lower().startswith("translate")
+    # With no prefix, the text itself may begin with the task, and later sentences would lose that.
+    return not (prefix and translates)
+
+
 def _directions(model: Imported, prefix: str, languages: Languages | None) -> Directions:
     group = model.group
     if model.family in _MULTI_TASK and not prefix:
         option = either("prefix=", "--prefix ")
         hint = f'T5 is told its task in words, such as {option}"translate English to German: ".'
         if group and not languages:
-            _warn(f"{hint} This one takes a text as it is, unless {_target_option()} asks for a translation.")
-            return Directions(groups=(group,))
+            return Directions(usual_direction(group, model.declared), groups=(group,))
         if group and languages and _offers(group, languages):
             return _with_default(group, languages, model.declared)
         _warn(

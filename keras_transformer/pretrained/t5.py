@@ -33,6 +33,9 @@ _EMBEDDINGS = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_to
 _OUTPUT = "lm_head.weight"
 # MADLAD-400 has such pieces for scripts, regions and tasks too.
 _TARGET_PIECE = re.compile(r"<2([a-z]{2,3}(?:_[A-Z][a-z]{3})?(?:_[A-Z]{2})?)>")
+# Every size of FLAN-T5 knows these tasks, although not every config.json lists them.
+_FLAN_T5 = re.compile(r"flan-t5-(small|base|large|xl|xxl)$")
+_FLAN_PREFIXES = [f"translate English to {name}:" for name in ("German", "French", "Romanian")]
 
 
 def read_t5(published: PublishedModel) -> Imported:
@@ -63,6 +66,8 @@ def _tasks(published: PublishedModel) -> Group | None:
     tasks = published.config.get("task_specific_params")
     described = tasks.values() if isinstance(tasks, dict) else ()
     prefixes = [str(task.get("prefix")) for task in described if isinstance(task, dict)]
+    if not prefixes and _FLAN_T5.search(published.name):
+        prefixes = _FLAN_PREFIXES
     found = {pair: prefix for prefix in prefixes if (pair := languages_in(prefix))}
     targets = {
         pair[1]: TaskPrompt(f"{prefix.rstrip()} ") for pair, prefix in found.items() if pair[0] == "en"

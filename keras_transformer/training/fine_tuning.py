@@ -65,7 +65,7 @@ class Parent:
         kernels = [array for name, array in self._weights.items() if name.endswith(".kernel")]
         rate = _RELATIVE_RATE * statistics.median(float(np.sqrt(np.mean(kernel**2))) for kernel in kernels)
         defaults = {
-            **bundle.search,
+            **pick(bundle.search, recipes.RECIPE_NAMES),
             "peak_rate": float(f"{rate * (_LORA_FACTOR if given.get('lora_rank') else 1):.1g}"),
             "steps": 1000,
             "augment": recipes.AUGMENT,

@@ -15,7 +15,7 @@ from keras_transformer import Bert, Tokenizer, Translator  # noqa: F401 (importi
 from keras_transformer.layers import MultiHeadAttention
 from tests.support import command, lines, python
 
-VERSION_1, VERSION_2 = (Path(__file__).parent / f"version_{number}" for number in (1, 2))
+VERSION_1, VERSION_2, VERSION_3 = (Path(__file__).parent / f"version_{number}" for number in (1, 2, 3))
 
 # Relative names, so that no path of the machine is stored.
 TRAIN = ["train", "--source", "train.en", "--target", "train.de", "--recipe", "recipe.toml", "--out", "run"]

@@ -1,5 +1,6 @@
 """What was stored in format version 2 still opens. If one of these fails, mend the code, not the fixture."""
 
+import dataclasses
 import json
 import shutil
 
@@ -12,12 +13,19 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 from keras_transformer import Client, Translator
+from keras_transformer.engines.cpu.engine import CpuEngine
+from keras_transformer.engines.cpu.onnx.builder import write_graphs
+from keras_transformer.export.onnx_model import load_onnx
+from keras_transformer.inference.signatures import UNSET
+from keras_transformer.languages.directions import Directions, stored_directions
+from keras_transformer.models.stored import read_folder
 from tests.compatibility import support
 from tests.compatibility.support import (
     BOTH_WAYS,
     FAMILIES,
     STEPS,
     SYNTHETIC,
+    TEXTS,
     load_packed,
     outputs,
     resume,
@@ -92,10 +100,30 @@ def stored(tmp_path_factory):
     return unpack(tmp_path_factory.mktemp("stored"), "families", "runs", "keras_files")
 
 
+def with_untagged(found, untagged):
+    """`short_outputs`, with other results for the texts that have no tag, which come first."""
+    fields = "translations", "log_probabilities"
+    return found | {field: untagged[field] + found[field][len(TEXTS) :] for field in fields}
+
+
+def t5_outputs(translator, info, graphs):
+    """Version 2 gave T5 the ids of an untagged text with no prefix. Such a text is now put into German."""
+    assert translator.languages == ("en", "de")
+    found, german = short_outputs(translator, FAMILIES["t5"]), short_outputs(translator, [">>de<< "])
+    assert_gives(with_untagged(found, {field: rows[len(TEXTS) :] for field, rows in german.items()}), found)
+    unprompted = CpuEngine(dataclasses.replace(info, directions=Directions()), graphs)
+    return with_untagged(found, short_outputs(Translator.from_engine(unprompted), []))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_model_of_each_family_translates_as_it_did(stored, name):
     translator = Translator.load(stored / name, engine="tensorflow" if name == "own-attention" else "onnx")
-    assert_gives(short_outputs(translator, FAMILIES[name]), recorded("families")[name]["text"])
+    if name == "t5":
+        info, weights = read_folder(stored / name)
+        found = t5_outputs(translator, info, write_graphs(info, weights, "float32"))
+    else:
+        found = short_outputs(translator, FAMILIES[name])
+    assert_gives(found, recorded("families")[name]["text"])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -154,7 +182,11 @@ def test_a_finished_run_knows_its_corpus_files_and_reads_the_same_pairs(stored, 
 @pytest.mark.parametrize("name", [name for name in recorded("later_exports") if "onnx" in name])
 def test_an_imported_models_onnx_export_translates_as_it_did(exports, name):
     wanted = recorded("later_exports")[name]
-    found = short_outputs(Translator.load(exports / name), wanted["tags"])
+    translator = Translator.load(exports / name)
+    if name.startswith("t5"):
+        found = t5_outputs(translator, *load_onnx(exports / name / "1")[:2])
+    else:
+        found = short_outputs(translator, wanted["tags"])
     if "int8" in name or "fast" in name:  # both use int8, which processors round differently
         assert found["directions"] == wanted["text"]["directions"]
         assert found["log_probabilities"] == pytest.approx(wanted["text"]["log_probabilities"], rel=0.02)
@@ -162,22 +194,38 @@ def test_an_imported_models_onnx_export_translates_as_it_did(exports, name):
         assert_gives(found, wanted["text"])
 
 
-def test_a_fast_export_with_no_default_direction_is_served_as_it_was(address):
+def predict(address, name, signature, **columns):
+    """The outputs of a bare signature, with nothing that `Client` would add."""
+    inputs = {key: tf.make_tensor_proto(column) for key, column in columns.items()}
+    request = PredictRequest(model_spec={"name": name, "signature_name": signature}, inputs=inputs)
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        answer = PredictionServiceStub(channel).Predict(request, timeout=120)
+    return {key: tf.make_ndarray(tensor).tolist() for key, tensor in answer.outputs.items()}
+
+
+def test_a_fast_export_with_no_default_direction_is_served_as_it_was(exports, address):
     wanted = recorded("later_exports")[name := "t5-savedmodel-fast-float32"]
+    assert stored_directions(exports / name / "1").languages == ("en", "de")
+    options = {"beam_size": 1, "max_length": 6, "split": True, "target_prefix": "", "glossary": ""}
+    options |= {"no_repeat_ngram": UNSET["int32"], "length_penalty": UNSET["float32"]}
+    columns = {key: [value] * len(TEXTS) for key, value in options.items()}
+    searched = predict(address, name, "beam_search", text=TEXTS, **columns)
+    scored = predict(address, name, "score", text=TEXTS, target=TEXTS[::-1])
+    untagged = {
+        "translations": [ranked[0].decode() for ranked in searched["translations"]],
+        "log_probabilities": scored["log_probability"],
+    }
     with Client(address, name) as client:
-        assert_gives(short_outputs(client, wanted["tags"]), wanted["text"])
+        assert_gives(with_untagged(short_outputs(client, wanted["tags"]), untagged), wanted["text"])
 
 
 @pytest.mark.parametrize("name", ["bert-classifier", "bert-encoder"])
 def test_a_berts_export_is_served_as_it_was(address, name):
-    inputs = {"text": tf.make_tensor_proto(["A dog runs."]), "second": tf.make_tensor_proto(["cats"])}
-    request = PredictRequest(model_spec={"name": name, "signature_name": "pair"}, inputs=inputs)
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        answer = PredictionServiceStub(channel).Predict(request, timeout=120)
+    answer = predict(address, name, "pair", text=["A dog runs."], second=["cats"])
     wanted = recorded("later_exports")[name]
-    assert set(answer.outputs) == set(wanted)
+    assert set(answer) == set(wanted)
     for key, value in wanted.items():
-        (found,) = tf.make_ndarray(answer.outputs[key]).tolist()
+        (found,) = answer[key]
         assert found == (value.encode() if key == "label" else pytest.approx(value, abs=1e-4))
 
 

@@ -119,7 +119,7 @@ def edit_manifest(**changes):
         (lambda folder: next(folder.glob("weights-*")).write_bytes(b"half"), "safetensors is damaged"),
         (lambda folder: next(folder.glob("tokenizer-*")).unlink(), "model is missing"),
         (lambda folder: (folder / "manifest.json").write_text("{"), "manifest.json is damaged"),
-        (edit_manifest(format_version=3), "format version 3, and this release reads 2"),
+        (edit_manifest(format_version=4), "format version 4, and this release reads 3"),
         (edit_manifest(attention="os>system"), "'os>system', which is not registered"),
         (edit_manifest(files={"weights": {"name": "../secret", "sha256": ""}}), "no file of a model"),
         (edit_manifest(config={"vocab_size": 400, "num_layers": 1}), "do not fit the model"),

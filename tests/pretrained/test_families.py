@@ -168,6 +168,19 @@ def test_variants_that_would_translate_wrongly_are_refused(folder, family, file,
     assert not (folder.parent / "ours").exists()
 
 
+@pytest.mark.filterwarnings("error::keras_transformer.errors.Adapted")
+@pytest.mark.parametrize(("make", "name"), [(models.t5, "t5-small"), (families.later_t5, "flan-t5-large")])
+def test_t5_has_a_default_direction_and_only_a_prefix_gives_it_another_task(tmp_path, make, name):
+    make(folder := tmp_path / name)
+    info = imported(folder)
+    assert info.directions.default == (("en", "de"), TaskPrompt("translate English to German: "))
+    assert info.directions.targets == ("de", "fr", "ro")
+    assert "split" not in info.search
+    assert "split" not in imported(folder, "translate English to French:").search
+    info = imported(folder, "summarize:")
+    assert (info.directions.default, info.search["split"]) == ((None, TaskPrompt("summarize: ")), False)
+
+
 def test_mt5_agrees(folder):
     theirs, reference = families.later_t5(folder, "MT5"), transformers.AutoTokenizer.from_pretrained(folder)
     assert not imported(folder).directions.has_choice
@@ -260,7 +273,7 @@ def test_the_real_flan_t5_small_agrees(tmp_path):
     asked = [
         (">>de<< ", "translate English to German: "),
         (">>fr<< ", "translate English to French: "),
-        ("", ""),
+        ("", "translate English to German: "),
     ]
     assert_agrees(tmp_path, theirs, reference, plain_cases(reference, asked, REAL), length=20)
 
@@ -293,23 +306,24 @@ def test_bart_as_transformers_saves_it_today_agrees(folder):
 def test_t5_small_writes_the_language_that_it_is_imported_with(tmp_path):
     downloaded(name := "google-t5/t5-small")
     command("import", name, "--languages", "en", "fr", "--out", tmp_path / "fr")
-    lines = "The house is wonderful.\ntranslate English to German: The house is wonderful.\n"
+    lines = "The house is wonderful.\n>>de<< The house is wonderful.\n"
     done = command("translate", tmp_path / "fr", stdin=lines)
     assert done.stdout == "La maison est merveilleuse.\nDas Haus ist wunderbar.\n"
-    command("import", name, "--out", tmp_path / "any")
-    assert command("translate", tmp_path / "any", stdin=lines).stderr.count("names no task or direction") == 1
+    assert "by default en to de" in command("import", name, "--out", tmp_path / "any").stderr
+    done = command("translate", tmp_path / "any", stdin=lines)
+    assert (done.stdout, done.stderr) == ("Das Haus ist wunderbar.\n" * 2, "")
 
 
 def test_t5_small_translates_to_three_languages_from_one_export(tmp_path):
     downloaded(name := "google-t5/t5-small")
     version = Translator.from_pretrained(name).export(tmp_path)
     text = "The house is wonderful."
-    texts = [f">>de<< {text}", f">>fr<< {text}", f">>ro<< {text}", f"translate English to French: {text}"]
+    texts = [f">>de<< {text}", f">>fr<< {text}", f">>ro<< {text}", text]
     with Server("m", version.parent) as server, Client(server.address, "m") as client:
         assert client.directions == [("en", "de"), ("en", "fr"), ("en", "ro")]
         assert client.translate(texts) == [
             "Das Haus ist wunderbar.",
             "La maison est merveilleuse.",
             "Casa este minunată.",
-            "La maison est merveilleuse.",
+            "Das Haus ist wunderbar.",
         ]

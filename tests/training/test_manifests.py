@@ -59,6 +59,7 @@ def edit(path, field, value):
         ("files.tokenizer.name", 7, "files.tokenizer is"),
         ("search", None, "search is null"),
         ("search.beam_size", "4", "beam_size"),
+        ("search.trusted_length", 0, "trusted_length"),
         ("search.beams", 4, "beams"),
         ("languages", "en", "languages is"),
         ("languages", ["en", 5], "languages is"),
