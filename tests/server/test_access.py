@@ -42,19 +42,26 @@ def test_grpc_needs_a_key_for_all_but_health(guarded):
     assert next(health.Watch(HealthCheckRequest())).status == HealthCheckResponse.SERVING
 
 
-def test_no_route_but_health_answers_without_a_key_and_none_is_logged(guarded, caplog, capfd, monkeypatch):
+def test_no_route_but_health_and_languages_answers_without_a_key_and_none_is_logged(
+    guarded, caplog, capfd, monkeypatch
+):
     caplog.set_level(logging.DEBUG)
     monkeypatch.setattr(logging.getLogger("keras_transformer.server"), "propagate", True)
     address, body = guarded.server.rest_address, {"instances": ["a"]}
     fixed = guarded.server._rest._application.router.routes()
     routes = {(one.method, one.resource.canonical) for one in fixed if "{" not in one.resource.canonical}
     routes |= {("GET", BASE), ("GET", f"{BASE}/metadata"), ("POST", PREDICT)}
-    assert {"/", "/metrics", "/translate", "/languages", "/playground/models"} < {path for _, path in routes}
+    assert {"/", "/metrics", "/translate", "/detect", "/languages", "/playground/models"} < {
+        path for _, path in routes
+    }
     for method, path in routes:
         sent = body if method == "POST" else None
         for header in ("", f"Bearer {KEY}x", f"Basic {KEY}", "Bearer \xe9"):
             response = fetch(address, path, sent, {"Authorization": header}, method)
-            assert response.status in ((200,) if path == "/health" else (401, 403)), (method, path)
+            assert response.status in ((200,) if path in ("/health", "/languages") else (401, 403)), (
+                method,
+                path,
+            )
             assert b"ende" not in response.body.split(b"<")[0]
         assert fetch(address, path, sent, {"Authorization": f"Bearer {KEY}"}, method).status in (200, 400)
     assert fetch(address, "/nothing").headers["WWW-Authenticate"] == "Bearer"

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,7 @@ from deep_translator.exceptions import AuthorizationException
 from libretranslatepy import LibreTranslateAPI
 
 from keras_transformer import Translator
+from keras_transformer.languages.directions import Directions
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.config import Limits
 from keras_transformer.server.core.keys import Keys
@@ -23,7 +25,7 @@ from keras_transformer.server.core.service import RequestContext
 from keras_transformer.server.core.status import ServingError
 from keras_transformer.server.libretranslate import routes
 from keras_transformer.server.libretranslate.routes import CpuLock
-from tests.server.plain_http import answer, begin, fetch, refusal
+from tests.server.plain_http import PREDICT, answer, begin, fetch, finish, refusal
 from tests.server.support import PATIENCE, publish, wait_until
 
 TEXT, GERMAN = "She has counted two birds.", "Sie hat zwei Vögel gezählt."
@@ -80,6 +82,7 @@ def test_libretranslatepy(request, name, key):
     client = LibreTranslateAPI(f"http://{request.getfixturevalue(name).rest_address}", key)
     assert client.translate(TEXT, "en", "de") == client.translate(TEXT, "auto", "de") == GERMAN
     assert [one["name"] for one in client.languages()][:2] == ["German", "English"]
+    assert client.detect(TEXT)[0]["language"] == "en"
 
 
 @pytest.mark.parametrize("name", ["server", "locked"])
@@ -95,7 +98,7 @@ def test_both_clients_see_a_wrong_key_refused(locked):
     with pytest.raises(AuthorizationException):
         LibreTranslator("en", "de", api_key="wrong", custom_url=url).translate(TEXT)
     with pytest.raises(HTTPError, match="403"):
-        LibreTranslateAPI(url, "wrong").languages()
+        LibreTranslateAPI(url, "wrong").translate(TEXT, "en", "de")
 
 
 def test_requests_like_weblate_s(server):
@@ -119,6 +122,46 @@ def test_requests_like_mastodon_s(server):
     assert found["translatedText"] == [page.format("Sie hat <b>zwei</b> Vögel gezählt."), GERMAN]
     assert [one["language"] for one in found["detectedLanguage"]] == ["en", "en"]
     assert all(90 < one["confidence"] <= 100 for one in found["detectedLanguage"])
+
+
+def test_weblate_and_mastodon_send_their_key_only_with_a_text(locked):
+    assert answer(locked.rest_address, "/languages", headers=JSON) == EN_DE
+    assert translate(locked, q=[TEXT], api_key=KEY) == {"translatedText": [GERMAN]}
+
+
+def test_requests_like_discourse_s(locked):
+    def send(path, **fields):
+        return answer(locked.rest_address, path, urlencode(fields | {"api_key": KEY}).encode())
+
+    [found] = send("/detect", q=TEXT)
+    assert found["language"] in [one["code"] for one in answer(locked.rest_address, "/languages")]
+    translated = send("/translate", q=f"<p>{TEXT}</p>", source=found["language"], target="de", format="html")
+    assert translated == {"translatedText": f"<p>{GERMAN}</p>"}
+
+
+def test_detect_names_any_language_and_one_on_offer_by_its_listed_code(server, locked):
+    def detect(server, q):
+        [found] = answer(server.rest_address, "/detect", {"q": q, "api_key": KEY})
+        assert sorted(found) == ["confidence", "language"] and 0 <= found["confidence"] <= 100
+        return found["language"]
+
+    texts = [TEXT, LONG_GERMAN, SPANISH, [SPANISH, "OK"], "Warm winter jacket", "42"]
+    assert [detect(locked, q) for q in texts] == ["en", "de", "es", "es", "en", "en"]
+    assert detect(server, "孩子們正在老房子後面的花園裡玩耍。") == "zh-Hant"
+    assert refusal(fetch(server.rest_address, "/detect", {"q": ""}))[0] == 400
+
+
+@pytest.mark.parametrize("q", ["test", ["test"]], ids=["older", "newer"])
+def test_weblate_can_be_set_up_without_english_to_german(locked, monkeypatch, q):
+    assert translate(locked, q=q, api_key=KEY)["translatedText"] != q  # A model that can translate it does.
+    monkeypatch.setattr(locked.service, "translators", lambda: {"ende": Directions(("fr", "es"))})
+    warnings = [["untranslated"]] if q == ["test"] else ["untranslated"]
+    assert translate(locked, q=q, api_key=KEY) == {"translatedText": q, "warnings": warnings}
+    assert post(locked, q=q, api_key="wrong").status == 403
+    for other in {"q": TEXT}, {"q": ["test", TEXT]}, {"q": q, "target": "ja"}:
+        assert refusal(post(locked, api_key=KEY, **other))[0] == 400
+    monkeypatch.setattr(locked.service, "translators", dict)
+    assert "no translator is loaded" in refusal(post(locked, q=q, api_key=KEY))[1]
 
 
 # Parameters
@@ -267,7 +310,7 @@ def test_a_saved_model_answers_too(export_server):
 
 
 @pytest.mark.parametrize("key", [None, "", "wrong", 5, [KEY], "\ud800"], ids=ascii)
-@pytest.mark.parametrize("path", ["/translate", "/languages"])
+@pytest.mark.parametrize("path", ["/translate", "/detect"])
 def test_nothing_is_told_without_a_key(locked, path, key):
     status, error = refusal(fetch(locked.rest_address, path, ASK | {"target": "ja", "api_key": key}))
     assert status == 403 and "API key" in error and "offer" not in error
@@ -275,9 +318,9 @@ def test_nothing_is_told_without_a_key(locked, path, key):
 
 def test_the_key_may_be_in_the_query_or_the_header(locked):
     header = {"Authorization": f"Bearer {KEY}"}
-    assert fetch(locked.rest_address, "/languages").status == 403
-    assert answer(locked.rest_address, f"/languages?api_key={KEY}") == EN_DE
-    assert answer(locked.rest_address, "/languages?api_key=stale", headers=header) == EN_DE
+    assert fetch(locked.rest_address, "/translate", ASK).status == 403
+    assert answer(locked.rest_address, f"/translate?api_key={KEY}", ASK) == {"translatedText": GERMAN}
+    assert answer(locked.rest_address, "/translate?api_key=stale", ASK, header) == {"translatedText": GERMAN}
 
 
 def test_nothing_that_a_client_sends_is_logged(several, caplog, recwarn):
@@ -293,12 +336,28 @@ def test_nothing_that_a_client_sends_is_logged(several, caplog, recwarn):
 
 def test_the_server_s_limits_hold(trained):
     limits = Limits(rows=2, text_bytes=60, requests=1, request_bytes=1000)
-    with Server("ende", trained / "onnx", rest_port=0, limits=limits) as server:
+    with Server("ende", trained / "onnx", rest_port=0, limits=limits, rest_timeout_seconds=1) as server:
         for q, limit in (["a"] * 3, "2"), ("a" * 61, "60"), ("a" * 1000, "1,000"):
             status, error = refusal(post(server, q=q))
             assert status == 400 and f"limit of {limit}" in error
         with server.service.translating("ende", RequestContext(math.inf, "REST", Future())):
             assert refusal(post(server))[0] == 429
+
+
+def test_a_request_waits_for_room_and_holds_none_meanwhile(trained):
+    def refused_tries():
+        counts = re.findall(r'status="UNAVAILABLE"} (\d+)', server.service.metrics.text().decode())
+        return sum(map(int, counts))
+
+    options = {"rest_port": 0, "limits": Limits(requests=1), "rest_timeout_seconds": PATIENCE}
+    with Server("ende", trained / "onnx", **options) as server:
+        with server.service.translating("ende", RequestContext(math.inf, "REST", Future())):
+            waiting = begin(server.rest_address, "/translate", ASK)
+            wait_until(lambda: refused_tries() >= 2)
+            assert server.service.in_progress == 1
+            assert answer(server.rest_address, "/languages") == EN_DE
+            assert fetch(server.rest_address, PREDICT, {"instances": [TEXT]}).status == 503
+        assert finish(waiting).json == {"translatedText": GERMAN}
 
 
 def test_large_requests_take_turns_which_small_ones_skip_and_gone_ones_never_get(server, monkeypatch):

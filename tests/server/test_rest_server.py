@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import socket
+import struct
 import threading
 import zlib
 from http.client import HTTPConnection
@@ -193,6 +194,34 @@ def test_slow_senders_hold_no_worker_and_bounded_memory(serve):
     for sender in senders:
         sender.close()
     wait_until(lambda: fetch(address, body=BODY).status == 200)
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_a_dropped_upload_logs_one_line(server, caplog, monkeypatch, reset):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(logging.getLogger("keras_transformer.server"), "propagate", True)
+    sender = half_sent(server.rest_address)
+    sender.send(BODY[:5])
+    if reset:
+        sender.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sender.close()
+    wait_until(lambda: caplog.messages)
+    assert answer(server.rest_address, body=BODY) == ANSWER
+    assert caplog.messages == ["A client closed its connection before it had sent its whole request."]
+
+
+def test_a_dropped_grpc_upload_logs_no_traceback(start, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("keras_transformer.server"), "propagate", True)
+    stubs, dropped = start(), threading.Event()
+    uploads = stubs.server._grpc._uploads._deadlines
+    predict = stubs.channel.stream_unary("/tensorflow.serving.PredictionService/Predict")
+    call = predict.future(iter(dropped.wait, True))  # Its message never comes.
+    wait_until(lambda: uploads)
+    call.cancel()
+    dropped.set()
+    wait_until(lambda: not uploads)
+    assert stubs.translate("a") == "A!"
+    assert not [record for record in caplog.records if record.levelno > logging.INFO]
 
 
 def test_timeouts(serve, gate):

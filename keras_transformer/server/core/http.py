@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import math
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -19,11 +20,17 @@ from keras_transformer.server.core import metrics
 from keras_transformer.server.core.config import Limits, join_address, listen
 from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import Budget, RequestContext, Service
-from keras_transformer.server.core.status import ServingError, invalid, unexpected
+from keras_transformer.server.core.status import ServingError, cancelled, invalid, unexpected
+
+logger = logging.getLogger(__name__)
 
 _BODIES_IN_MEMORY = 8  # all bodies together may take this many times the limit on one
 _SMALL_BODY_SHARE = 512  # a body within this fraction of that limit is let in even then
 _SPARE_THREADS = 32  # With more threads than it admits requests, the service can refuse and count the excess.
+
+# A patient request that finds no room tries again after a pause, which doubles up to the longest.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
+_MOST_WAITING = 1024  # Any more patient requests than this are refused at once.
 
 # Any other code is 500.
 _HTTP_STATUS = {
@@ -41,7 +48,7 @@ _HTTP_STATUS = {
     StatusCode.UNAVAILABLE: 503,
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
-_NOT_FOUND = "Not found. The APIs are at /v1/models/, and at POST /translate and GET /languages.\n"
+_NOT_FOUND = "Not found. The APIs are at /v1/models/, /translate, /detect and /languages.\n"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",  # the playground has its own
     "X-Content-Type-Options": "nosniff",
@@ -55,6 +62,7 @@ _CORS_HEADERS = {
 }
 
 _Handler = TypeVar("_Handler", bound=Handler)
+_Work = Callable[[bytearray, RequestContext], web.Response]
 
 
 class HandlerPool:
@@ -65,27 +73,51 @@ class HandlerPool:
 
     def __init__(self, limits: Limits, timeout_seconds: float) -> None:
         self._limits = limits
-        self._timeout = min(timeout_seconds or limits.request_seconds, limits.request_seconds)
+        self.timeout = min(timeout_seconds or limits.request_seconds, limits.request_seconds)
         count = limits.requests + _SPARE_THREADS
         self._pool, self._busy = ThreadPoolExecutor(count, "rest"), Budget(count, "requests")
+        self._waiting = Budget(_MOST_WAITING, "waiting requests")
         self._free_bytes = _BODIES_IN_MEMORY * limits.request_bytes
 
-    async def answer(
-        self, request: web.Request, work: Callable[[bytearray, RequestContext], web.Response]
-    ) -> web.Response:
-        """Read the request's body, and run `work` on it in a thread."""
+    async def answer(self, request: web.Request, work: _Work, *, patient: bool = False) -> web.Response:
+        """Read the request's body, and run `work` on it in a thread.
+
+        A `patient` request waits for room until its deadline, so its `work` may run several times.
+        """
         body, cancellation = bytearray(), Future[None]()
         try:
             await self._read(request, body)
-            with self._busy.taking(1):
-                context = RequestContext(time.monotonic() + self._timeout, "REST", cancellation)
-                return await asyncio.wrap_future(self._pool.submit(work, body, context))
+            context = RequestContext(time.monotonic() + self.timeout, "REST", cancellation)
+            run = self._run_patiently if patient else self._run
+            return await run(work, body, context)
         finally:
             cancellation.cancel()  # if the work is still going, its client has gone
             self._free_bytes += len(body)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
+
+    async def _run(self, work: _Work, body: bytearray, context: RequestContext) -> web.Response:
+        with self._busy.taking(1):
+            return await asyncio.wrap_future(self._pool.submit(work, body, context))
+
+    async def _run_patiently(self, work: _Work, body: bytearray, context: RequestContext) -> web.Response:
+        """Between tries the request holds no thread and no place in a queue, so it keeps nobody else out."""
+        backoff = _FIRST_PAUSE_SECONDS
+        while True:
+            began = time.monotonic()
+            try:
+                return await self._run(work, body, context)
+            except ServingError as error:
+                spent, left = time.monotonic() - began, context.deadline - time.monotonic()
+                # The next try needs some time too, or a timeout would be reported in place of the cause.
+                if error.code != StatusCode.UNAVAILABLE or left < 2 * backoff + spent:
+                    raise
+            # A try that was slow to fail earns a longer pause, so that waiting adds little to the load.
+            pause = random.uniform(backoff / 2, backoff) + 2 * spent
+            with self._waiting.taking(1):
+                await asyncio.sleep(min(pause, left / 2))
+            backoff = min(2 * backoff, _LONGEST_PAUSE_SECONDS)
 
     async def _read(self, request: web.Request, body: bytearray) -> None:
         """Fill `body`, decompressed. A slow sender holds no worker, and only the memory that it has used."""
@@ -94,8 +126,8 @@ class HandlerPool:
         if (request.content_length or 0) > limit:
             raise web.HTTPRequestEntityTooLarge(limit, text=too_large)
         try:
-            async with asyncio.timeout(self._timeout):
-                while chunk := await asyncio.wait_for(request.content.readany(), silence):
+            async with asyncio.timeout(self.timeout):
+                while chunk := await _next_chunk(request, silence):
                     if (size := len(body) + len(chunk)) > limit:
                         raise web.HTTPRequestEntityTooLarge(limit, text=too_large)
                     if len(chunk) > self._free_bytes and size > limit // _SMALL_BODY_SHARE:
@@ -105,10 +137,24 @@ class HandlerPool:
                     body += chunk
         except TimeoutError:
             raise web.HTTPRequestTimeout(
-                text=f"The body must arrive within {self._timeout:g} s, with no pause over {silence:g} s."
+                text=f"The body must arrive within {self.timeout:g} s, with no pause over {silence:g} s."
             ) from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise invalid("The body does not match its Content-Encoding or its chunk sizes.") from None
+
+
+async def _next_chunk(request: web.Request, seconds: float) -> bytes:
+    """aiohttp tells of a lost connection by an error in the body, by cancelling the handler, or by both."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await request.content.readany()
+    except (OSError, asyncio.CancelledError) as error:
+        if request.transport is not None:  # The client is still there, so this is a timeout or the shutdown.
+            raise
+        logger.info("A client closed its connection before it had sent its whole request.")
+        if isinstance(error, OSError):
+            raise cancelled() from None
+        raise
 
 
 Api = Callable[[Service, HandlerPool, Keys], list[web.RouteDef]]  # An API gives its routes.

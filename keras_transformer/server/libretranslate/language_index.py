@@ -52,7 +52,8 @@ class LanguageIndex:
                 into = self._by_target.setdefault(normal_tag(target), {})
                 into.setdefault(normal_tag(source), ModelDirection(name, source, target))
         self.sources = {source for sources in self._by_target.values() for source in sources}
-        self._tags = {code: Tag.of(code) for code in sorted({*self.sources, *self._by_target})}
+        self.codes = sorted({*self.sources, *self._by_target})
+        self._tags = {code: Tag.of(code) for code in self.codes}
 
     def languages(self) -> list[dict[str, object]]:
         """The answer to `/languages`. A language that is only a target has no targets of its own."""

@@ -65,6 +65,11 @@ class TranslateRequest:
         )
 
 
+def text_to_detect(parameters: Parameters, limits: Limits) -> str:
+    """The `q` of a request to `/detect`. As in LibreTranslate, a list counts as one text."""
+    return "\n".join(_texts(parameters.get("q"), "text", limits))
+
+
 def form_parameters(form: bytes, limits: Limits) -> Parameters:
     """The parameters in a query string, or in a body that is encoded like one."""
     most = limits.rows + _SPARE_FIELDS
@@ -139,7 +144,7 @@ def _gathered(fields: Iterable[tuple[str, str]]) -> Parameters:
 
 def _texts(q: object, format: str, limits: Limits) -> list[str]:
     if q is None or q in ("", []):
-        raise invalid(f"q is missing or empty. Give the text to translate, as in {_EXAMPLE}.")
+        raise invalid(f"q is missing or empty. Give the text, as in {_EXAMPLE}.")
     texts: list[Any] = q if isinstance(q, list) else [q]
     if len(texts) > limits.rows:
         raise invalid(f"q has more texts than the limit of {limits.rows:,}. Send fewer at a time.")

@@ -1,4 +1,4 @@
-"""The routes `/translate` and `/languages`."""
+"""The routes `/translate`, `/detect` and `/languages`."""
 
 import threading
 import time
@@ -33,6 +33,7 @@ from keras_transformer.server.libretranslate.parameters import (
     TranslateRequest,
     body_parameters,
     form_parameters,
+    text_to_detect,
 )
 from keras_transformer.translator import Translator
 
@@ -41,6 +42,8 @@ _POLL_SECONDS = 0.1
 # For these errors, LibreTranslate's clients expect another status than TF Serving's.
 _STATUS = {StatusCode.UNAUTHENTICATED: 403, StatusCode.UNAVAILABLE: 429}
 _NEEDS_KEY = "This server needs an API key. Send it as the parameter api_key."
+# Weblate saves its settings only if this request succeeds, whatever languages the server lists.
+_WEBLATE_PROBE = (["test"], "en", "de")
 
 _Route = Callable[[Parameters, RequestContext, "CpuLock"], object]
 
@@ -51,9 +54,10 @@ def routes(service: Service, pool: HandlerPool, keys: Keys) -> list[web.RouteDef
     for category in (BadContentDispositionHeader, BadContentDispositionParam):
         warnings.simplefilter("ignore", category)
     api = _Api(service, pool, keys)
-    translate, languages = (unguarded(partial(api.handle, one)) for one in (api.translate, api.languages))
+    languages = unguarded(partial(api.languages))  # A bound method cannot take the mark.
     return [
-        web.post("/translate", translate),
+        web.post("/translate", unguarded(partial(api.handle, api.translate))),
+        web.post("/detect", unguarded(partial(api.handle, api.detect))),
         web.get("/languages", languages),
         web.post("/languages", languages),
     ]
@@ -105,14 +109,19 @@ class CpuLock:
 
 
 class _Api:
-    """The two routes. Every method but `handle` runs on a thread of the pool."""
+    """The routes. Every method that is not a coroutine runs on a thread of the pool."""
 
     def __init__(self, service: Service, pool: HandlerPool, keys: Keys) -> None:
         self._service, self._handlers, self._keys = service, pool, keys
         self._large_requests = threading.Lock()
         self._last_index = LanguageIndex({})
 
+    async def languages(self, request: web.Request) -> web.Response:
+        """It needs no key, as in LibreTranslate: Weblate, Mastodon and Discourse send none to this route."""
+        return await self._answer(request, lambda _body, _context: json_response(self._index().languages()))
+
     async def handle(self, route: _Route, request: web.Request) -> web.Response:
+        """Answer a route that takes parameters and a key."""
         query, headers = request.rel_url.raw_query_string.encode(errors="surrogateescape"), request.headers
 
         def work(body: bytearray, context: RequestContext) -> web.Response:
@@ -122,8 +131,14 @@ class _Api:
                 parameters = self._admitted(query, body, headers.get("Content-Type", ""), key)
                 return json_response(route(parameters, context, cpu_lock))
 
+        return await self._answer(request, work)
+
+    async def _answer(
+        self, request: web.Request, work: Callable[[bytearray, RequestContext], web.Response]
+    ) -> web.Response:
         try:
-            return await self._handlers.answer(request, work)
+            # These clients do not try again, and after one 429 Weblate stays away for 30 minutes.
+            return await self._handlers.answer(request, work, patient=True)
         except web.HTTPRequestEntityTooLarge as error:
             return json_response({"error": error.text}, 400)
         except ServingError as error:
@@ -131,8 +146,17 @@ class _Api:
                 raise
             return json_response({"error": error.message}, _STATUS[error.code])
 
-    def languages(self, _parameters: Parameters, _context: RequestContext, _cpu_lock: CpuLock) -> object:
-        return self._index().languages()
+    def detect(self, parameters: Parameters, _context: RequestContext, _cpu_lock: CpuLock) -> object:
+        """A language on offer gets its code in `/languages`, since Discourse looks it up there."""
+        text, index = text_to_detect(parameters, self._service.limits), self._index()
+        if not index.codes:
+            raise index.refusal("There are no languages to choose from.")
+        sources = sorted(index.sources)
+        [found] = detection.detect([text], index.codes, sources[0])
+        if not found.foreign and found.language not in sources:
+            # As with `auto`, it takes more evidence to say that a text is in a target language already.
+            [found] = detection.detect([text], sources, found.language)
+        return [_described(found)]
 
     def translate(self, parameters: Parameters, context: RequestContext, cpu_lock: CpuLock) -> object:
         request, index = TranslateRequest.read(parameters, self._service.limits), self._index()
@@ -143,7 +167,12 @@ class _Api:
             else _detect(request, index, cpu_lock)
         )
         sources = {one.language for one in detected if not one.foreign}
-        directions = {source: index.choose(source, request.target) for source in sources}
+        try:
+            directions = {source: index.choose(source, request.target) for source in sources}
+        except ServingError:
+            if not index.codes or (request.texts, request.source, request.target) != _WEBLATE_PROBE:
+                raise
+            directions, detected = {}, [one._replace(foreign=True) for one in detected]
         groups = defaultdict[ModelDirection, list[_Item]](list)
         for item, one in zip(items, detected, strict=True):
             if one.foreign:
@@ -159,10 +188,7 @@ class _Api:
 
         columns: dict[str, list[Any]] = {"translatedText": [item.text for item in items]}
         if not request.source:
-            columns["detectedLanguage"] = [
-                {"confidence": round(100 * one.confidence, 1), "language": standard_code(one.language)}
-                for one in detected
-            ]
+            columns["detectedLanguage"] = [_described(one) for one in detected]
         if request.alternatives:
             columns["alternatives"] = [item.alternatives for item in items]
         if any(item.warnings for item in items):
@@ -198,6 +224,10 @@ class _Api:
         if list(index.models.items()) != list(models.items()):
             self._last_index = index = LanguageIndex(models)
         return index
+
+
+def _described(found: Detected) -> dict[str, object]:
+    return {"confidence": round(100 * found.confidence, 1), "language": standard_code(found.language)}
 
 
 def _detect(request: TranslateRequest, index: LanguageIndex, cpu_lock: CpuLock) -> list[Detected]:
