@@ -132,10 +132,13 @@ def test_the_page_shows_what_the_model_gives_over_grpc(page, server):
 
     written = [found.text[word.start : word.end] for word in found.words]
     assert texts(page, "#map .word") == written
-    assert texts(page, "#map .origin") == [text[word.source_start : word.source_end] for word in found.words]
+    attended = [text[word.source_start : word.source_end] for word in found.words]
+    origins = [word if word in ("🐕", "-") else one for word, one in zip(written, attended, strict=True)]
+    assert texts(page, "#map .origin") == origins
     term = {written.index("🐩"), written.index("🐩") + 1}  # the model may give Hund an ending
     kinds = [certainty.split()[-1] for certainty in texts(page, "#map small")]
-    assert kinds == ["glossary" if place in term else "sure" for place in range(len(written))]
+    special = {written.index("🐕"): "copied", **dict.fromkeys(term, "glossary")}
+    assert kinds == [special.get(place, "sure") for place in range(len(written))]
 
     unlikely = [place for place, word in enumerate(found.words) if word.confidence < DOUBTFUL]
     marked = [written[place] for place in unlikely if place not in term and written[place].isalnum()]
@@ -149,6 +152,23 @@ def test_an_ordinary_sentence_has_no_marks_and_its_figures_are_explained(page):
     assert "how many drafts" in page.inner_text("#form")
     assert "Nearer 0 is likelier" in page.inner_text("#ranking")
     assert "how sure the model was" in page.inner_text("#alignment")
+
+
+def test_a_copied_span_is_one_word_and_its_own_source(page):
+    address = "https://example.com/a?b=1"
+    translate(page, f"She has counted two birds at {address} with {{name}}.")
+    shown = list(zip(*(texts(page, f"#map {part}") for part in (".word", ".origin", "small")), strict=True))
+    assert sorted(one for one in shown if one[2] == "copied") == [
+        (span, span, "copied") for span in (address, "{name}")
+    ]
+    assert "/" not in texts(page, "#map .word") and address in copied(page)
+
+
+def test_a_glossary_line_may_end_in_a_comma(page):
+    translate(page, "He has one house.", "house = Gebäude")
+    wanted = copied(page)
+    translate(page, "He has one house.", "house = Gebäude,")
+    assert copied(page) == wanted and '"house\\tGebäude"' in page.text_content("#curl")
 
 
 def test_languages_are_shown_and_chosen(page, server):
@@ -301,6 +321,18 @@ def test_an_error_is_on_a_phone_s_screen(page):
     settled(page)
     assert page.evaluate("scrollY") > 150
     expect(page.locator("#error")).to_be_in_viewport(ratio=1, timeout=5000)
+
+
+@pytest.mark.parametrize("lines", [1, 30])
+def test_the_text_and_its_translation_share_a_phone_s_screen(page, lines):
+    page.set_viewport_size(PHONE)
+    page.route(TRANSLATE, echo)
+    page.select_option("#model", "it's/many")  # Its menus of languages take the most room.
+    page.fill("#text", "He has one.\n" * lines)
+    settled(page)
+    assert page.evaluate("scrollY") == 0
+    for part in page.locator("#text"), page.locator(".sentence").first:
+        expect(part).to_be_in_viewport(ratio=1, timeout=5000)
 
 
 def test_by_keyboard_alone(page):

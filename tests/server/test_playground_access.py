@@ -15,18 +15,22 @@ pytestmark = needs_chromium
 context, page, server = test_playground.context, test_playground.page, test_playground_routes.server
 
 
+@pytest.fixture(scope="module")
+def keyed(trained):
+    options = {"rest_port": 0, "rest_timeout_seconds": PATIENCE, "api_keys": Keys(["s3cret"])}
+    with Server("ende", trained / "onnx", **options) as server:
+        yield server
+
+
 @needs_curl
-def test_the_key_is_asked_for_sent_kept_and_never_shown(context, trained, tmp_path):
+def test_the_key_is_asked_for_sent_kept_and_never_shown(context, keyed, tmp_path):
     def enter(key):
         expect(page.locator("#key")).to_be_focused()
         page.fill("#key", key)
         page.keyboard.press("Enter")
         settled(page)
 
-    keyed = Server(
-        "ende", trained / "onnx", rest_port=0, rest_timeout_seconds=PATIENCE, api_keys=Keys(["s3cret"])
-    )
-    with keyed, tab(context, keyed) as page:
+    with tab(context, keyed) as page:
         assert page.response.status == 401 and not page.is_visible("#error")
         assert page.get_attribute("#key", "type") == "password"
         for key, complaint in (("schlüssel", "only ASCII"), ("wrong", "does not accept")):
@@ -44,6 +48,40 @@ def test_the_key_is_asked_for_sent_kept_and_never_shown(context, trained, tmp_pa
         page.click("#forget-key")
         expect(page.locator("#key")).to_be_visible()
         assert "s3cret" not in page.evaluate("JSON.stringify(sessionStorage)")
+
+
+@pytest.mark.parametrize("by_keyboard", [False, True])
+def test_translate_asks_for_a_missing_key_and_takes_a_typed_one(context, keyed, by_keyboard):
+    def submit():
+        if by_keyboard:
+            page.keyboard.press("Control+Enter")
+        else:
+            page.click("#translate")
+        settled(page)
+
+    with tab(context, keyed) as page:
+        page.fill("#text", "one")
+        submit()
+        assert "needs an API key" in page.inner_text("#error")
+        expect(page.locator("#key")).to_be_focused()
+        page.keyboard.type("s3cret")
+        submit()
+        assert page.text_content(".sentence") and not page.is_visible("#error")
+
+
+def test_a_withdrawn_key_leaves_the_focus_in_the_text(context, keyed):
+    with tab(context, keyed) as page:
+        page.fill("#key", "s3cret")
+        page.keyboard.press("Enter")
+        expect(page.locator("#text")).to_be_focused()
+        page.route("**/playground/*", lambda route: route.fulfill(status=401, json={"error": "No."}))
+        page.keyboard.type("He has")
+        expect(page.locator("#key")).to_be_visible()
+        assert "does not accept" in page.inner_text("#error")
+        page.keyboard.type(" one.")
+        settled(page)
+        assert (page.input_value("#text"), page.input_value("#key")) == ("He has one.", "")
+        assert "needs an API key" in page.inner_text("#error")
 
 
 @pytest.mark.parametrize("path", ["/mt/", "/mt"])

@@ -1,5 +1,6 @@
 """How the playground sends long text in parts, and what it shows while they are on their way."""
 
+import pytest
 from playwright.sync_api import expect
 
 from keras_transformer import Client
@@ -126,7 +127,7 @@ def test_a_timeout_gives_advice_and_translating_again_goes_on(page):
     translate(page, numbered(20))
     assert "Press Translate to go on, or choose a narrower beam" in page.inner_text("#error")
     assert page.inner_text("#status") == "Stopped after 12 of 20 sentences"
-    assert page.text_content("#translation").strip() == numbered(12) and page.is_disabled("#copy-translation")
+    assert page.text_content("#translation").strip() == numbered(12) == copied(page).strip()
 
     page.route(TRANSLATE, echo)
     sent = record(page)
@@ -139,3 +140,39 @@ def test_the_server_s_own_deadline_gives_the_advice_too(context, trained):
     with hurried, tab(context, hurried) as page:
         translate(page, "one")
         expect(page.locator("#error")).to_contain_text("--rest_api_timeout_in_ms")
+
+
+@pytest.fixture
+def timed_page(context, server):
+    """A page whose clock the test moves. A clock belongs to a whole context, so the page has its own."""
+    with context.browser.new_context() as own:
+        own.clock.install()
+        with tab(own, server) as page:
+            yield page
+
+
+def test_a_frozen_server_is_reported_and_translating_again_goes_on(timed_page):
+    page, held = timed_page, []
+    page.route("**/*", lambda route: held.append(route))
+    page.fill("#text", "one")
+    page.click("#translate")
+    expect(page.locator("#status")).to_have_text("Translating…")
+    page.clock.run_for(16_000)
+    expect(page.locator("#error")).to_contain_text("stopped answering")
+    assert page.inner_text("#status") == ""
+    page.unroute("**/*")
+    translate(page, "one")
+    assert page.text_content(".sentence") and not page.is_visible("#error")
+
+
+def test_a_slow_server_is_waited_for_until_its_own_deadline(timed_page, server):
+    page = timed_page
+    next_request = hold(page)
+    page.fill("#text", "one")
+    next_request()
+    for _ in range(15):  # This is past both the wait for a frozen server and the default deadline.
+        page.clock.run_for(3000)
+        page.evaluate("fetch('health').then(() => null)")  # The page's own probe gets real time to return.
+    assert page.inner_text("#status") == "Translating…" and not page.is_visible("#error")
+    page.clock.fast_forward(1000 * server.service.limits.request_seconds)
+    expect(page.locator("#error")).to_contain_text("stopped answering")

@@ -60,6 +60,32 @@ def test_neither_terms_nor_punctuation_are_doubtful():
     assert [word["text"] for word in words if word["term"]] == ["Altes", "Gebäude", "in"]
 
 
+@pytest.mark.parametrize(
+    ("line", "terms"),
+    [
+        *((f"dog = Hund{end}", [("dog", "Hund")]) for end in (",", " ,", ";", "，", ",,")),
+        ("well, = nun,", [("well,", "nun,")]),
+        ("Inc = Inc.,", [("Inc", "Inc.")]),
+        ("and = &amp;,", [("and", "&amp;")]),
+        ("dog = ,", []),
+    ],
+)
+def test_the_comma_that_ends_a_line_is_no_part_of_the_term(line, terms):
+    assert list(read_typed_glossary(line)[0].terms) == terms
+
+
+def test_copied_spans_are_whole_and_they_and_names_are_their_own_source():
+    sentence = "Was Anna at a.com/x?y=1 or a.com with %s, %s and 12 to die?"
+    translation = "Was Anna %s %s 12 die a.com (a.com/x?y=1)"
+    found = describe(sentence, unsure_of(translation), [])
+    words = found["words"]
+    assert "".join(word["before"] + word["text"] for word in words) + found["after"] == translation
+    copied = [(word["text"], word["source"], word["doubtful"]) for word in words if word["copied"]]
+    assert copied == [(span, span, False) for span in ("%s", "%s", "a.com", "a.com/x?y=1")]
+    others = [(word["text"], word["source"]) for word in words if not word["copied"]]
+    assert others == [("Was", "W"), ("Anna", "Anna"), ("12", "12"), ("die", "W"), ("(", "W"), (")", "W")]
+
+
 def test_a_warning_names_only_the_unused_terms():
     terms = [Term("dog", "Hund"), Term("cat", "Katze")]
     [warning] = describe("A dog and a cat.", unsure_of("Ein Hund.", ("term",)), terms)["warnings"]

@@ -3,7 +3,7 @@
 import { byId, copyText, recall, remember } from "./dom.js";
 import { chosenLanguages, showLanguages, showModels } from "./languages.js";
 import { inParts } from "./parts.js";
-import { Failure, call, curlLine, hasKey, useKey } from "./request.js";
+import { Failure, call, curlLine, hasKey, useDeadline, useKey } from "./request.js";
 import {
   addSentences, beginTranslation, clearTranslation, showCurl, showError, showGlossaryNotes, showProgress, showStale,
   showStatus, stepSentence, translationText,
@@ -27,7 +27,8 @@ function supersede() {
   return latest.signal;
 }
 
-async function translate() {
+/** Only with `mayFocus` does a missing key take the focus, since otherwise the user may be typing. */
+async function translate({ mayFocus = false } = {}) {
   const signal = supersede();
   const began = performance.now();
   const progress = { curl: "", done: 0, total: 0 };
@@ -46,7 +47,7 @@ async function translate() {
   } catch (failure) {
     if (signal.aborted) return;
     showEnd(progress);
-    if (failure.status === 401) return askForKey();
+    if (failure.status === 401) return askForKey(mayFocus);
     if (failure.status === 404) server = null; // its models have changed
     showError(failure.message);
   }
@@ -76,9 +77,10 @@ async function translateText(progress, signal) {
   kept.complete = true;
 }
 
-/** For work that ends without a whole translation. The sentences that have arrived stay. */
+/** For work that ends without a whole translation. The sentences that have arrived stay, and can be copied. */
 function showEnd({ curl, done, total }) {
   if (!done) clearTranslation();
+  byId("copy-translation").disabled = !done;
   showCurl(curl);
   showStatus(false, done ? `Stopped after ${done} of ${total} sentences` : "");
 }
@@ -90,18 +92,19 @@ async function loadModels(signal) {
   byId("forget-key").hidden = !hasKey();
   if (!answer.models.length) throw new Failure("This server has no translation model loaded.");
   server = answer;
+  useDeadline(server.deadline_seconds);
   showModels(server, recall("model"));
   showLanguages(recall("source"), recall("target"));
 }
 
-function askForKey() {
-  showError(hasKey() ? "The server does not accept this API key. Check it, and enter it again." : "");
+function askForKey(mayFocus) {
+  if (hasKey()) showError("The server does not accept this API key. Check it, and enter it again.");
+  else showError(byId("text").value.trim() ? "This server needs an API key. Enter one to translate." : "");
   useKey("");
   server = null;
   byId("forget-key").hidden = true;
-  if (!byId("key-form").hidden) return; // the user may be typing elsewhere
   byId("key-form").hidden = false;
-  byId("key").focus();
+  if (mayFocus) byId("key").focus();
 }
 
 function submitKey(event) {
@@ -110,7 +113,7 @@ function submitKey(event) {
   if (!/^[!-~]+$/.test(key)) return showError("An API key has only ASCII letters, digits and signs, and no spaces.");
   useKey(key);
   byId("key").value = "";
-  translate();
+  translate({ mayFocus: true });
 }
 
 function choose(source, target) {
@@ -121,9 +124,10 @@ function choose(source, target) {
 
 /** The button and Ctrl+Enter go on after a failure, and otherwise ask again, as the model may have been replaced. */
 function submit(event) {
+  if (!byId("key-form").hidden && byId("key").value.trim()) return submitKey(event);
   event.preventDefault();
   if (kept.complete) kept.results.clear();
-  translate();
+  translate({ mayFocus: true });
 }
 
 function onCopy(id, text) {
@@ -160,10 +164,10 @@ byId("key-form").addEventListener("submit", submitKey);
 byId("forget-key").addEventListener("click", () => {
   useKey("");
   server = null;
-  translate();
+  translate({ mayFocus: true });
 });
 byId("form").addEventListener("submit", submit);
 document.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit(event);
 });
-translate();
+translate({ mayFocus: true });

@@ -62,6 +62,7 @@ def routes(service: Service, pool: HandlerPool, keys: Keys) -> list[web.RouteDef
                 "directions": {name: directions.summary() for name, directions in found.items()},
                 "language_names": {code: english_name(code) for code in sorted(codes)},
                 "needs_key": bool(keys),
+                "deadline_seconds": pool.timeout,
             }
         )
 

@@ -4,12 +4,14 @@ The rules for sentences, terms and warnings are the library's, so the page has n
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import MAX_BEAM_SIZE, MAX_TEXT_BYTES
-from keras_transformer.inference.results import WARNINGS, Translation
+from keras_transformer.inference.results import WARNINGS, Translation, Word
 from keras_transformer.inference.signatures import INPUT_TYPES, SIGNATURES, UNSET
 from keras_transformer.inference.translating import in_parts
 from keras_transformer.inference.warnings import with_warnings
@@ -17,7 +19,7 @@ from keras_transformer.languages.choosing import Prose, for_text
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest, split_tag
 from keras_transformer.server.core.service import ServedTranslator
 from keras_transformer.text.glossary import Glossary, Term
-from keras_transformer.text.protection import FOR_ANY_MODEL
+from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN
 from keras_transformer.text.sentences import Span, gap, whole_sentences, word_spans
 from keras_transformer.text.stand_ins import mark
 from keras_transformer.translator import Translator
@@ -29,6 +31,8 @@ _SENTENCE_BYTES = 1000  # text without full stops must also come in short reques
 _ARROW = r"[-=]+>|[→⇒]"
 # The least ambiguous separator is tried first, so that a term may hold another, as in `a=b => c`.
 _SEPARATORS = (rf"(?<!\S)(?:{_ARROW})(?!\S)", r"\t", r"(?<!\S)=(?!\S)", _ARROW, r"=")
+_LIST_COMMA = re.compile(r"[,;，、；]$")
+_ENTITY = re.compile(r"&#?\w+;$")
 
 
 def read_typed_glossary(typed: str) -> tuple[Glossary, list[str]]:
@@ -67,8 +71,16 @@ def _read_term(line: str) -> Term | None:
         if re.search(separator, line):
             sides = [" ".join(side.split()) for side in re.split(separator, line) if side.strip()]
             if len(sides) <= 2:
-                return Term(*sides) if len(sides) == 2 else None
+                return _without_list_comma(*sides) if len(sides) == 2 else None
     return None
+
+
+def _without_list_comma(source: str, target: str) -> Term | None:
+    """People end the lines of a list with commas. One belongs to the term only if the source has one too."""
+    if not _LIST_COMMA.search(source):
+        while _LIST_COMMA.search(target) and not _ENTITY.search(target):
+            target = target[:-1].rstrip()
+    return Term(source, target) if target else None
 
 
 @dataclass(frozen=True)
@@ -126,17 +138,20 @@ def describe(sentence: str, found: Translation, terms: list[Term]) -> dict[str, 
     """One translation, for the page. Words go as strings, since JavaScript counts characters differently."""
     text, words, done = found.text.rstrip(), [], 0
     forced = _places(terms, text)
-    for word in found.words:
+    names = _names(sentence)
+    for word, span in _with_spans_whole(sentence, text, found.words):
         written = text[word.start : word.end]
         is_term = any(start < word.end and word.start < end for start, end in forced)
+        attended = written if written in names else sentence[word.source_start : word.source_end]
         words.append(
             {
                 "before": text[done : word.start],
                 "text": written,
-                "source": sentence[word.source_start : word.source_end],
+                "source": span or attended,
                 "probability": word.confidence,
                 "term": is_term,
-                "doubtful": word.confidence < DOUBTFUL and written[:1].isalnum() and not is_term,
+                "copied": bool(span),
+                "doubtful": word.confidence < DOUBTFUL and written[:1].isalnum() and not (is_term or span),
             }
         )
         done = word.end
@@ -149,6 +164,37 @@ def describe(sentence: str, found: Translation, terms: list[Term]) -> dict[str, 
         "warnings": [
             {"code": code, "message": _message(code, sentence, found, terms)} for code in found.warnings
         ],
+    }
+
+
+def _with_spans_whole(sentence: str, translation: str, words: Sequence[Word]) -> Iterator[tuple[Word, str]]:
+    """The words, with those of a copied span joined into one. Each comes with its span, or else with ""."""
+    spans = re.findall(f"{OPEN}([^{CLOSE}]+){CLOSE}", mark(sentence, FOR_ANY_MODEL))
+    longest_first = "|".join(map(re.escape, sorted(spans, key=len, reverse=True)))
+    places = list(re.finditer(longest_first, translation)) if spans else []
+
+    def place_of(word: Word) -> re.Match[str] | None:
+        return next((one for one in places if one.start() < word.end and word.start < one.end()), None)
+
+    for place, group in groupby(words, place_of):
+        run = list(group)
+        if place:
+            yield replace(run[0], end=run[-1].end), place[0]
+        else:
+            yield from ((word, "") for word in run)
+
+
+def _names(sentence: str) -> set[str]:
+    """The words that are their own source if the translation has them too: names, numbers and signs.
+
+    Attention often points beside a copied word. A plain word is left out, since the two languages may spell
+    different words alike, as with "die". At the start of a sentence, a capital does not make it a name.
+    """
+    words = [sentence[start:end] for start, end in word_spans(sentence)]
+    return {
+        word
+        for place, word in enumerate(words)
+        if not (word.isascii() and word.isalpha() and (word.islower() or (place == 0 and word.istitle())))
     }
 
 

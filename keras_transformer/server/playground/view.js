@@ -8,7 +8,11 @@ const MOST_NOTES = 5;
 const shown = { sources: [], results: [], spans: [], chosen: 0, fresh: false };
 
 const percent = (share) => (share < 0.01 ? "<1%" : `${Math.floor(share * 100)}%`);
-const certainty = ({ term, probability }) => (term ? "glossary" : `${percent(probability)} sure`);
+
+function certainty({ term, copied, probability }) {
+  if (term) return "glossary";
+  return copied ? "copied" : `${percent(probability)} sure`;
+}
 
 /** The old translation stays until the new one begins to arrive. */
 export function beginTranslation({ sentences, source, target }) {
