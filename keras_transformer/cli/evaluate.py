@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ from keras_transformer.cli.options import (
     flag,
     with_corpus_flags,
 )
-from keras_transformer.cli.startup import import_frameworks, open_model
+from keras_transformer.cli.startup import import_frameworks, open_model, server_of
 from keras_transformer.cli.streams import check_output, json_line, open_output, utf8_stdout
 from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 
 NO_GO = 3  # A no-go exits with this status. Errors exit with 1, or with 2 for a wrong argument.
 _SCORED_AT_ONCE = 1024
+_AGAINST_KEY_VARIABLE = "KERAS_TRANSFORMER_AGAINST_API_KEY"
 
 
 @with_corpus_flags
@@ -70,7 +72,7 @@ def evaluate(
 
     candidate = _open(model, selection, engine=engine, quantization=quantization, threads=threads)
     # The other model runs as it is, so that a model can be compared with its own int8 form.
-    baseline = _open(against, selection) if against else None
+    baseline = _open_baseline(against, model, selection) if against else None
     own, others = candidate.directions, baseline.directions if baseline else []
     test_sets = selection.test_sets(own, split)
     baseline_asked = [same_direction(one.languages, own, others, str(against)) for one in test_sets]
@@ -132,10 +134,31 @@ def _as_json(results: list[_Result], go: bool | None) -> dict[str, Any]:
     return {**means, "sentences": sum(one["sentences"] for one in records), **verdict, "directions": records}
 
 
-def _open(name: str, selection: CorpusSelection, **engine: Any) -> Translator:
+def _open(name: str, selection: CorpusSelection, **options: Any) -> Translator:
     if selection.dataset:  # TensorFlow reads the named data sets.
         import_frameworks()
-    return open_model(name, **engine)
+    return open_model(name, **options)
+
+
+def _open_baseline(against: str, model: str, selection: CorpusSelection) -> Translator:
+    """The usual key belongs to the first server that the command names. A second server never gets it."""
+    server = server_of(against)
+    is_second_server = server_of(model) not in (None, server)
+    if not server or not (is_second_server or _AGAINST_KEY_VARIABLE in os.environ):
+        return _open(against, selection)
+    import grpc
+
+    baseline = _open(against, selection, key_variable=_AGAINST_KEY_VARIABLE)
+    try:
+        _ = baseline.directions  # This is the first call, and the client's advice would name the usual key.
+    except UserError as error:
+        cause = error.__cause__
+        if isinstance(cause, grpc.RpcError) and cause.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise UserError(
+                f"The server at {server} needs one of its own API keys in {_AGAINST_KEY_VARIABLE}."
+            ) from None
+        raise
+    return baseline
 
 
 def _verdict(comparison: "Comparison", against: str) -> str:

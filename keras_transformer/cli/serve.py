@@ -88,7 +88,7 @@ def serve(
     early_labels: Any = _switch("--allow_version_labels_for_unavailable_models", "For labels at start-up."),
     poll: int = _count("--file_system_poll_wait_seconds", "0 looks for versions once.", 1),
     warm_up: Any = _switch("--enable_model_warmup", "Run the warm-up requests first.", "true"),
-    host: str = flag("--host HOST", "0.0.0.0 lets other machines in.", "127.0.0.1"),
+    host: str = flag("--host HOST", "0.0.0.0 lets other machines in, with keys.", "127.0.0.1"),
     port: int = flag("--port N", "The gRPC port; 0 picks a free one.", 8500),
     rest_port: int = flag("--rest_api_port N", "For REST and the playground; 0 is off.", 0),
     rest_timeout: int = _count("--rest_api_timeout_in_ms", "REST's deadline; 0 is the next one.", 30000),
@@ -97,6 +97,7 @@ def serve(
     ),
     cors: Any = _switch("--rest_api_enable_cors_support", "Let other sites' pages call."),
     keys_file: str | None = flag("--api_keys_file FILE", "Clients need one of its keys."),
+    allow_anyone: Any = _switch("--allow_unauthenticated", "Anyone who can reach --host may call."),
     monitoring_file: str = flag("--monitoring_config_file FILE", "Turns on metrics.", ""),
     ssl_file: str = flag("--ssl_config_file FILE", "Turns on TLS for gRPC.", ""),
     grpc_arguments: str = flag("--grpc_channel_arguments A=1,B=2", "Settings of gRPC.", ""),
@@ -117,6 +118,8 @@ def serve(
         raise UserError(f"--max_request_seconds is {max_seconds:g}. Give a positive number of seconds.")
     if keys_file == "":  # an unset shell variable must not open the server to everyone
         raise UserError("--api_keys_file is empty. Give the path of a file with one key on each line.")
+    if keys_file and allow_anyone:
+        raise UserError("--allow_unauthenticated contradicts --api_keys_file. Leave one out.")
     limits = config.Limits(
         rows=max(config.Limits.rows, batching.request_rows or 0),
         request_seconds=max_seconds or max(config.Limits.request_seconds, rest_timeout / 1000),
@@ -150,7 +153,12 @@ def serve(
     is_local = ipaddress.ip_address(config.check_ports(host, port, rest_port or None)).is_loopback
     if not (is_local or keys_file) and (rest_port or not verifies_clients):
         way = " over REST, which asks for no certificate" if verifies_clients else ""
-        logger.warning(f"Anyone who can reach {host} can use this server{way}. Give it --api_keys_file.")
+        if not allow_anyone:
+            raise UserError(
+                f"Anyone who can reach {host} could use this server{way}. Give it --api_keys_file, "
+                "or pass --allow_unauthenticated if anyone may call."
+            )
+        logger.warning(f"Anyone who can reach {host} can use this server{way}.")
 
     return_tensor_memory()
     _log_to_stderr()

@@ -15,28 +15,42 @@ from keras_transformer.errors import UserError
 from keras_transformer.runtime import require_keras
 from keras_transformer.translator import Translator, choose_engine
 
+KEY_VARIABLE = "KERAS_TRANSFORMER_API_KEY"
+
+
+def server_of(name: str) -> str | None:
+    """The address in a model's name of the form `HOST:PORT/NAME`, or None if the name is a path."""
+    address = name.partition("/")[0]
+    _, colon, port = address.rpartition(":")
+    return address if colon and port.isdigit() and not Path(name).exists() else None
+
 
 def open_model(
-    name: str, engine: str = "auto", quantization: str | None = None, threads: int | None = None
+    name: str,
+    engine: str = "auto",
+    quantization: str | None = None,
+    threads: int | None = None,
+    key_variable: str = KEY_VARIABLE,
 ) -> Translator:
     """`Translator.load`, or the model on a server if `name` is `HOST:PORT/NAME`."""
-    path, (address, _, served) = highest_version(Path(name)), name.partition("/")
-    _, colon, port = address.rpartition(":")
-    if colon and port.isdigit() and not path.exists():
-        if not served:
+    if address := server_of(name):
+        if not (served := name.partition("/")[2]):
             raise UserError(f"Add the served model's name: {address}/NAME.")
         if engine != "auto" or quantization or threads:
             raise UserError(f"{name} runs on a server, which chooses the engine, precision and threads.")
-        return open_served(address, served)
+        return open_served(address, served, key_variable=key_variable)
+    path = highest_version(Path(name))
     if choose_engine(path, engine, quantization, threads) == "tensorflow":
         import_frameworks()
     return Translator.load(path, engine=engine, quantization=quantization, threads=threads)
 
 
-def open_served(address: str, name: str, api_key: str | None = None, **options: Any) -> Translator:
-    """The model on a server. `options` are `Client`'s, and the key is by default the environment's."""
+def open_served(
+    address: str, name: str, api_key: str | None = None, key_variable: str = KEY_VARIABLE, **options: Any
+) -> Translator:
+    """The model on a server. `options` are `Client`'s, and the key is by default in `key_variable`."""
     if api_key is None:
-        api_key = os.environ.get("KERAS_TRANSFORMER_API_KEY", "").strip() or None
+        api_key = os.environ.get(key_variable, "").strip() or None
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log each failed attempt above our message.
     from keras_transformer.client import Client
 

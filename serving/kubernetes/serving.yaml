@@ -1,6 +1,32 @@
 # TensorFlow Serving on Kubernetes. We have not run it on a cluster: see docs/deployment.md.
 #
 # Create a claim named `models` that every node can mount and that holds ende/1, then `kubectl apply -k serving`.
+#
+# TF Serving has no authentication, and any gRPC caller can replace its model config. So only the pods here that
+# have the label below may call, and all pods of a namespace that has it. A node's probes are always let in.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: translator
+spec:
+  podSelector:
+    matchLabels: {app: translator}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {translator-client: "true"}
+        - namespaceSelector:
+            matchLabels: {translator-client: "true"}
+      ports:
+        - port: 8500
+        - port: 8501
+    - from:  # Prometheus needs only the REST port, which cannot change the config.
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports:
+        - port: 8501
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:

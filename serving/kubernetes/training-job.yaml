@@ -5,6 +5,22 @@
 # `completions`, `parallelism` and the list in TF_CONFIG together.
 #
 # When a worker dies, the others exit with an error. Kubernetes starts them again, and the run resumes.
+#
+# A worker runs any graph that is sent to its port, so only the other workers may reach it. The policy comes
+# first, to be in force before the pods start. It names no port, because NCCL picks its own.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: train
+spec:
+  podSelector:
+    matchLabels: {job-name: train}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {job-name: train}
+---
 apiVersion: v1
 kind: Service
 metadata:

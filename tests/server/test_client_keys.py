@@ -6,23 +6,26 @@ import pytest
 from grpc import StatusCode
 
 from keras_transformer import Client
+from keras_transformer.cli.main import app
 from keras_transformer.cli.startup import open_model, open_served
 from keras_transformer.errors import UserError
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.keys import Keys
 from tests.server import relay as relays
 from tests.server.support import publish
-from tests.support import command
+from tests.support import command, write_pairs
 
 # Fixtures, for pytest to find here.
 relay, dead_address = relays.relay, relays.dead_address
 
 KEY, WRONG, VARIABLE = "s3cret/+=~", "n0t-the-key", "KERAS_TRANSFORMER_API_KEY"
+AGAINST_VARIABLE = "KERAS_TRANSFORMER_AGAINST_API_KEY"
 
 
 @pytest.fixture(autouse=True)
 def no_inherited_key(monkeypatch):
     monkeypatch.delenv(VARIABLE, raising=False)
+    monkeypatch.delenv(AGAINST_VARIABLE, raising=False)
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +95,42 @@ def test_the_command_takes_the_flag_before_the_environment(guarded):
 def test_only_the_flag_needs_a_server(tmp_path):
     assert "need --server" in command("translate", tmp_path, "--api-key", KEY, status=1, fresh=True).stderr
     assert "not a model folder" in command("translate", tmp_path / "x", status=1, **{VARIABLE: KEY}).stderr
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    corpus = write_pairs(tmp_path / "test", [("a", "A!")])
+
+    def evaluate(model, against):
+        arguments = ["evaluate", model, *corpus, "--against", against, "--max-drop", 100]
+        app(list(map(str, arguments)), standalone_mode=False)
+
+    return evaluate
+
+
+def keys_sent_to(relay):
+    return {one.get("authorization") for one in relay.metadata}
+
+
+@pytest.mark.parametrize(("own", "sent"), [(None, None), ("", None), ("other", "Bearer other")])
+def test_a_second_server_never_gets_the_first_one_s_key(evaluate, guarded, relay, monkeypatch, own, sent):
+    monkeypatch.setenv(VARIABLE, KEY)
+    if own is not None:
+        monkeypatch.setenv(AGAINST_VARIABLE, own)
+    evaluate(f"{guarded}/ende", f"{relay.address}/ende")
+    assert keys_sent_to(relay) == {sent}
+
+
+def test_a_second_server_s_key_is_asked_for_and_goes_only_there(evaluate, guarded, relay, monkeypatch):
+    models = f"{relay.address}/ende", f"{guarded}/ende"
+    with pytest.raises(UserError, match=f"{guarded} needs .* {AGAINST_VARIABLE}"):
+        evaluate(*models)
+    monkeypatch.setenv(AGAINST_VARIABLE, KEY)
+    evaluate(*models)
+    assert keys_sent_to(relay) == {None}
+
+
+def test_the_only_server_gets_the_usual_key(evaluate, guarded, trained, monkeypatch):
+    monkeypatch.setenv(VARIABLE, KEY)
+    for model in f"{guarded}/ende", trained / "onnx":
+        evaluate(model, f"{guarded}/ende")

@@ -173,6 +173,7 @@ def test_bad_flag_values(base_path, refusal):
     assert "positive number of seconds" in refusal(path, "--port=0", "--max_request_seconds=0")
     assert "is empty" in refusal(path, "--port=0", "--api_keys_file=")
     assert "missing cannot be read" in refusal(path, "--port=0", "--api_keys_file=missing")
+    assert "contradicts" in refusal(path, "--port=0", "--api_keys_file=any", "--allow_unauthenticated")
     assert "NAME=VALUE" in refusal(path, "--port=0", "--grpc_channel_arguments=a=1,b")
     assert "contradicts" in refusal(path, "--enable_batching=false", "--batching_parameters_file=any")
     assert "missing cannot be read" in refusal("--model_config_file=missing")
@@ -198,18 +199,20 @@ def test_deadlines_and_cors(options):
 
 
 @pytest.mark.parametrize(
-    ("flags", "verifies_clients", "warns"),
+    ("flags", "verifies_clients", "is_open"),
     [
         ("--host=localhost", False, False),
+        ("--host=127.0.0.2", False, False),
         ("--host=0.0.0.0", False, True),
+        ("--host=192.0.2.1", False, True),
         ("--host=0.0.0.0 --api_keys_file=keys", False, False),
         ("--host=0.0.0.0 --ssl_config_file=ssl", False, True),
         ("--host=0.0.0.0 --ssl_config_file=ssl", True, False),
         ("--host=0.0.0.0 --ssl_config_file=ssl --rest_api_port=8501", True, True),
     ],
 )
-def test_a_server_that_is_open_to_the_network_says_so(
-    options, tmp_path, monkeypatch, capsys, flags, verifies_clients, warns
+def test_a_server_that_is_open_to_the_network_must_be_asked_for(
+    options, tmp_path, monkeypatch, capsys, flags, verifies_clients, is_open
 ):
     monkeypatch.chdir(tmp_path)
     Path("keys").write_text("key")
@@ -219,8 +222,12 @@ def test_a_server_that_is_open_to_the_network_says_so(
     monkeypatch.setattr(
         "keras_transformer.server.core.config.check_ports", lambda host, *_: socket.gethostbyname(host)
     )
+    if is_open:
+        with pytest.raises(UserError, match=r"--api_keys_file, or pass --allow_unauthenticated"):
+            options(*flags.split())
+        flags += " --allow_unauthenticated"
     assert bool(options(*flags.split())["api_keys"]) == ("keys" in flags)
-    assert ("warning: Anyone who can reach" in capsys.readouterr().err) == warns
+    assert ("warning: Anyone who can reach" in capsys.readouterr().err) == is_open
 
 
 def test_flags_are_read_as_tf_serving_reads_them(options, tmp_path, capsys):

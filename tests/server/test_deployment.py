@@ -114,6 +114,30 @@ def test_the_services_and_the_autoscaler_find_the_pods(cluster, pod):
     assert "replicas" not in cluster[target["kind"], target["name"]]["spec"]
 
 
+def test_only_labelled_clients_reach_the_server(cluster, pod):
+    policy = cluster["NetworkPolicy", "translator"]["spec"]
+    assert policy["podSelector"] == {"matchLabels": pod["metadata"]["labels"]}
+    assert policy["policyTypes"] == ["Ingress"]
+    clients, metrics = policy["ingress"]
+    label = {"matchLabels": {"translator-client": "true"}}
+    assert clients["from"] == [{"podSelector": label}, {"namespaceSelector": label}]
+    ports = [port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]]
+    assert [one["port"] for one in clients["ports"]] == ports
+    assert metrics["ports"] == [{"port": int(pod["metadata"]["annotations"]["prometheus.io/port"])}]
+    assert all(peer["namespaceSelector"]["matchLabels"] for peer in metrics["from"])
+
+
+def test_only_workers_reach_a_worker():
+    policy, service, job = yaml.safe_load_all((SERVING / "kubernetes" / "training-job.yaml").read_text())
+    workers = {"matchLabels": {"job-name": job["metadata"]["name"]}}
+    assert policy["kind"] == "NetworkPolicy" and service["spec"]["selector"] == workers["matchLabels"]
+    assert policy["spec"] == {
+        "podSelector": workers,
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [{"podSelector": workers}]}],
+    }
+
+
 def test_the_configs_and_the_probes_on_our_server(pod, configure, base_path):
     readiness = pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"]
     with Server(
