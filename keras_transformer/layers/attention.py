@@ -13,6 +13,7 @@ from keras_transformer.layers.cache import AttentionCache
 from keras_transformer.layers.common import (
     Positions,
     Tensor,
+    check_attention_mask,
     combine_masks,
     over_keys,
     register,
@@ -39,6 +40,7 @@ class ScaledDotProductAttention(DotProductBase):
 
         `attention_mask` and `bias`, which is added to the scores, broadcast to `[..., T, S]`.
         """
+        check_attention_mask(attention_mask, query, value)
         mask = combine_masks(attention_mask, over_keys(key_mask))
         d_k = query.shape[-1]
 

@@ -20,6 +20,7 @@ from keras_transformer.layers.common import (
     Positions,
     Shape,
     Tensor,
+    check_attention_mask,
     over_keys,
     over_queries,
     position_wise,
@@ -215,6 +216,7 @@ class MultiHeadBase(LayerWithProjections):
         if cache is not None:
             return cache.pattern(self.window)
         query_mask, value_mask, key_mask, attention_mask = masks
+        check_attention_mask(attention_mask, query, value)
         pairs = [over_queries(query_mask), over_keys(value_mask), over_keys(key_mask), attention_mask]
         return choose_pattern(query, value, pairs, causal, self.window, positions)
 

@@ -10,10 +10,17 @@ from typing import Any, TypeAlias, TypeVar
 import keras
 from keras import ops
 
+from keras_transformer.errors import UserError
+
 Tensor: TypeAlias = Any  # of whichever backend Keras runs on
 Shape: TypeAlias = tuple[int | None, ...]
 Positions: TypeAlias = tuple[Tensor, Tensor]  # of the queries `[B or 1, T]` and of the keys `[B or 1, S]`
 AnyFunction = TypeVar("AnyFunction", bound=Callable)
+
+_MASK_RULE = (
+    "An attention mask must end in [T, S], with a row for each query. "
+    "For a padding mask [B, S], pass mask[:, None, :]."
+)
 
 register = keras.saving.register_keras_serializable(package="keras_transformer")
 
@@ -119,6 +126,28 @@ def combine_masks(*masks: Tensor | None) -> Tensor | None:
             mask = ops.cast(mask, "bool")
             combined = mask if combined is None else ops.logical_and(combined, mask)
     return combined
+
+
+def check_attention_mask(mask: Tensor | None, query: Tensor, value: Tensor) -> None:
+    """Refuse a mask whose last two axes do not broadcast to the T queries and the S values.
+
+    A padding mask `[B, S]` cannot simply be accepted, because whenever B equals T it looks like `[T, S]`.
+    """
+    if mask is None or len(getattr(mask, "shape", ())) < 2:
+        return
+    found, wanted = tuple(mask.shape)[-2:], (query.shape[-2], value.shape[-2])
+    for size, length in zip(found, wanted, strict=True):
+        if isinstance(size, int) and isinstance(length, int) and size not in (1, length):
+            shape = tuple(mask.shape)
+            raise UserError(f"An attention mask has the shape {shape}, and [T, S] is {wanted}. {_MASK_RULE}")
+    is_traced = keras.backend.backend() == "tensorflow" and not isinstance(mask, keras.KerasTensor)
+    if is_traced and len(mask.shape) == 2 and None in (found[0], wanted[0]):
+        import tensorflow as tf
+
+        # A graph learns these sizes only when it runs. XLA cannot raise, and has its own error for them.
+        if not tf.__internal__.get_enclosing_xla_context():
+            rows = tf.shape(mask)[0]
+            tf.Assert((rows == 1) | (rows == tf.shape(query)[-2]), [_MASK_RULE, tf.shape(mask)])
 
 
 def over_keys(real: Tensor | None) -> Tensor | None:

@@ -146,3 +146,30 @@ def test_replicas_draw_different_masks(xla):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(UserError, match=message):
         mistake(np.ones((1, 3, 8), "float32"))
+
+
+MASKED = {
+    "dot_product": lambda x, mask: layers.ScaledDotProductAttention()(x, x, x, attention_mask=mask),
+    "multi_head": lambda x, mask: layers.MultiHeadAttention(2, 4)(x, x, attention_mask=mask),
+    "window": lambda x, mask: layers.Encoder(1, window=1, **SIZES)(x, attention_mask=mask),
+    "cross": lambda x, mask: layers.DecoderLayer(**SIZES)(x, x, cross_attention_mask=mask),
+}
+
+
+@pytest.mark.parametrize("use", MASKED)
+def test_a_padding_mask_as_attention_mask_is_refused_with_the_remedy(use):
+    x, real = tf.ones((2, 4, 8)), tf.constant(IDS != 0)
+    with pytest.raises(UserError, match=r"shape \(2, 4\), and \[T, S\] is \(4, 4\).*mask\[:, None, :\]"):
+        MASKED[use](x, real)
+    for mask in real[:, None, :], real[:1], tf.ones((4, 4), "bool"):
+        assert MASKED[use](x, mask).shape == x.shape
+
+
+def test_a_graph_refuses_a_padding_mask_once_it_knows_the_sizes():
+    attention, x = layers.MultiHeadAttention(2, 4), tf.ones((2, 4, 8))
+    attention(x, x)
+    specs = [tf.TensorSpec((None, None, 8)), tf.TensorSpec((None, None), "bool")]
+    graph = tf.function(lambda x, mask: attention(x, x, attention_mask=mask), input_signature=specs)
+    assert graph(x, np.ones((4, 4), bool)).shape == x.shape
+    with pytest.raises(tf.errors.InvalidArgumentError, match="For a padding mask"):
+        graph(x, IDS != 0)
