@@ -17,6 +17,7 @@ from keras_transformer.data.encoded import EncodedCorpus, Encoding, IdPair, Ids
 from keras_transformer.data.variations import VariedRows
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.trained_on import TrainedOn
 from keras_transformer.optimization.trainer import Batch, BatchSource, without_autotuning
 
 _MAX_BUCKETS = 16
@@ -29,6 +30,8 @@ class Batches(BatchSource):
     Each corpus supplies a share of the rows in proportion to its weight, or without weights to its size.
     If the corpora are `marked`, each target starts with a language tag, which the loss ignores.
     """
+
+    trained_on: TrainedOn | None = None  # what `fit` records with the model
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """A parallel corpus, read lazily from wherever it is kept."""
 
+import codecs
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from keras_transformer.checks import check_size
-from keras_transformer.data.encoded import Encoding, encode_temporarily
+from keras_transformer.data.encoded import EncodedCorpus, Encoding, encode_temporarily
 from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, open_file, read_pairs
 from keras_transformer.data.readers.report import Pair, Reader, ReadOptions, Report
 from keras_transformer.errors import UserError, argument
-from keras_transformer.files.reading import InputFile, check_encoding
+from keras_transformer.files.reading import BYTE_ORDER_MARKS, InputFile, check_encoding
 from keras_transformer.languages.choosing import find_direction
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest
 from keras_transformer.languages.tags import (
@@ -20,8 +21,10 @@ from keras_transformer.languages.tags import (
     ShortTags,
     compatible,
     named_direction,
+    short_tags,
 )
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.trained_on import TrainedOn, length_of_sources
 from keras_transformer.text.tokenizer import PublishedTokenizer, Tokenizer
 
 MAX_LENGTH = 256  # a pair with more subwords on either side is left out
@@ -75,7 +78,16 @@ class ParallelCorpus:
         """
         file = InputFile.at(path)
         options = _options(languages, encoding, columns)
-        return cls(open_file(file, options), file.path.name, (file.path,), options)
+        try:
+            reader = open_file(file, options)
+        except UserError as error:
+            if isinstance(error, SeveralLanguages) or not (encoding and _is_misread(file, encoding)):
+                raise
+            raise UserError(
+                f"{file} is Unicode, and does not open with {argument('encoding', encoding)}. Leave that "
+                "out, even to resume a run that was started with it: each file's encoding is detected."
+            ) from error
+        return cls(reader, file.path.name, (file.path,), options)
 
     @classmethod
     def all_from_file(
@@ -156,7 +168,10 @@ class ParallelCorpus:
             )
         config = config or TransformerConfig()
         encoding = _encoding(tokenizer, target_tokenizer, config.position_limit or MAX_LENGTH)
-        return bucketed(encode_temporarily(self, encoding), batch_size, config, seed)
+        encoded = encode_temporarily(self, encoding)
+        dataset = bucketed(encoded, batch_size, config, seed)
+        dataset.trained_on = _trained_on(self, encoded, encoding)
+        return dataset
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return (pair[:2] for pair in self.read(Report()))
@@ -168,6 +183,19 @@ class ParallelCorpus:
 
     def __repr__(self) -> str:
         return f"<ParallelCorpus {self.name}>"
+
+
+def _is_misread(file: InputFile, encoding: str) -> bool:
+    """Whether `encoding` is a legacy one, and the file begins in Unicode that is more than ASCII."""
+    if check_encoding(encoding).startswith("utf"):
+        return False
+    head = file.head()
+    if head.startswith(BYTE_ORDER_MARKS):
+        return True
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
+    except UnicodeDecodeError:
+        return False
 
 
 def check_corpus(corpus: object) -> None:
@@ -193,9 +221,19 @@ def packed_batches(
     encoding = replace(_encoding(source, target, tokens), prompt=prompt)
     encoded = encode_temporarily(corpus, encoding)
     batches = Batches([encoded], tokens, seed, marked=prompt.target_mark is not None)
+    batches.trained_on = _trained_on(corpus, encoded, encoding)
     if directions is None:  # `fit` will warn if the model expects a prefix or tags
         batches.unprompted_source = source.decode([encoded.source.sentence(0)])[0]
     return batches
+
+
+def _trained_on(corpus: ParallelCorpus, encoded: EncodedCorpus, encoding: Encoding) -> TrainedOn:
+    sources = [(encoded.source.ids, encoded.source.lengths)]
+    length = length_of_sources(sources, encoding.source, [encoding.prompt.prefix])
+    if not corpus.languages:
+        return TrainedOn(None, length)
+    source, target = short_tags(*corpus.languages)
+    return TrainedOn((source, target), length)
 
 
 def direction_of(corpus: ParallelCorpus, directions: Directions) -> Direction:

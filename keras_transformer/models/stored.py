@@ -19,6 +19,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import inner_width
 from keras_transformer.languages.directions import Directions
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.trained_on import with_trusted_length
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 
 STOCK_ATTENTION = "keras_transformer>MultiHeadAttention"
@@ -132,7 +133,7 @@ def read_folder(folder: Path) -> tuple[ModelInfo, Arrays]:
         check_shapes(info.config, weights, stock_attention=info.attention == STOCK_ATTENTION)
     except (safetensors.SafetensorError, UserError) as error:
         raise artifacts.damaged_manifest(folder, error) from None
-    return info, weights
+    return with_trusted_length(info, folder), weights
 
 
 def check_shapes(config: TransformerConfig, weights: Arrays, stock_attention: bool = True) -> None:

@@ -32,10 +32,11 @@ from keras_transformer.layers.normalization import LayerNormalization
 from keras_transformer.layers.positions import PositionalEncoding
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.lora import enable_lora
+from keras_transformer.models.trained_on import FitRecord, TrainedOn
 from keras_transformer.optimization.chunked_loss import ChunkedObjective
 from keras_transformer.optimization.losses import SequenceLoss
 from keras_transformer.optimization.metrics import TokenAccuracy
-from keras_transformer.optimization.schedules import WarmupSchedule, paper_adam
+from keras_transformer.optimization.schedules import default_adam
 from keras_transformer.optimization.trainer import SequenceModel
 
 
@@ -69,6 +70,7 @@ class Transformer(SequenceModel):
         self.config = config
         self.seed = random.getrandbits(31) if seed is None else seed
         self.attention_class = attention_class(attention)
+        self.fit_record = FitRecord()
 
         dtype = self.dtype_policy
         stack = {**config.layer_options(), "attention": self.attention_class, "dtype": dtype}
@@ -278,19 +280,25 @@ class Transformer(SequenceModel):
     def compile(self, optimizer: Any = None, loss: Any = None, metrics: Any = None, **kwargs: Any) -> None:
         """Keras's `compile`. What is left out is the paper's: Adam with warm-up, label smoothing, accuracy.
 
+        A model that is narrower than the paper's base model warms up sooner; see `default_adam`.
         `jit_compile="auto"` uses XLA for `corpus.batches`, which have one shape; True uses it always.
         `r_drop` weighs the disagreement of two passes with different dropout (Liang et al. 2021).
         """
         config = self.config
         with self._scope():
             super().compile(
-                paper_adam(WarmupSchedule(config.d_model)) if optimizer is None else optimizer,
+                default_adam(config.d_model, config.norm == "pre") if optimizer is None else optimizer,
                 SequenceLoss(config.label_smoothing, config.pad_id) if loss is None else loss,
                 metrics=[TokenAccuracy(config.pad_id)] if metrics is None else metrics,
                 **kwargs,
             )
 
+    def _record_training(self, data: Any) -> None:
+        if trained_on := getattr(data, "trained_on", None):  # `corpus.batches` and `corpus.dataset` have it
+            self.fit_record.add(trained_on)
+
     def get_config(self) -> dict[str, Any]:
+        trained_on = self.fit_record.trained_on
         return {
             "format_version": TRANSFORMER_FORMAT.version,
             "config": dataclasses.asdict(self.config),
@@ -300,6 +308,7 @@ class Transformer(SequenceModel):
             "trainable": self.trainable,
             "dtype": self.dtype_policy.name,
             **({"lora_rank": self._lora_rank} if self._lora_rank else {}),
+            **({"trained_on": dataclasses.asdict(trained_on)} if trained_on else {}),
             **quantized_projections(self),
         }
 
@@ -307,7 +316,10 @@ class Transformer(SequenceModel):
     def from_config(cls, config: dict[str, Any]) -> "Transformer":
         arguments = TRANSFORMER_FORMAT.upgrade(config, "This Transformer")
         rank, quantized = arguments.pop("lora_rank", None), arguments.pop("quantized", {})
+        trained_on = arguments.pop("trained_on", None)
         model = cls(TransformerConfig(**arguments.pop("config")), **arguments)
+        if trained_on:
+            model.fit_record.add(TrainedOn.from_record(trained_on))
         if rank:
             model.enable_lora(rank)
         quantize_projections(model, quantized)

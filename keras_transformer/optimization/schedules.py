@@ -10,6 +10,12 @@ from keras_transformer.layers.common import Tensor, register
 
 PAPER_ADAM = {"beta_1": 0.9, "beta_2": 0.98, "epsilon": 1e-9}
 
+_BASE_WIDTH = 512
+_PAPER_WARMUP = 4000
+_SHORTEST_WARMUP = 100
+_HIGHEST_PEAK = 0.005
+_HIGHEST_BETA_2 = 0.999
+
 
 @register
 class WarmupSchedule(keras.optimizers.schedules.LearningRateSchedule):
@@ -55,5 +61,24 @@ class WarmupSchedule(keras.optimizers.schedules.LearningRateSchedule):
 
 
 def paper_adam(learning_rate: Any, **options: Any) -> keras.optimizers.Adam:
-    """Adam with the betas and epsilon of section 5.3."""
-    return keras.optimizers.Adam(learning_rate, **PAPER_ADAM, **options)
+    """Adam with the betas and epsilon of section 5.3, unless `options` give others."""
+    return keras.optimizers.Adam(learning_rate, **PAPER_ADAM | options)
+
+
+def default_adam(d_model: int, pre_norm: bool) -> keras.optimizers.Adam:
+    """Adam with equation 3. From the base model's width up, all settings are the paper's.
+
+    A narrower model is trained on smaller batches, and often for fewer steps than the paper's warm-up takes.
+    Its warm-up is therefore shorter, which by equation 3 also raises the peak. Its second moment averages
+    over more steps, because a rare subword occurs in few of them.
+    """
+    if d_model >= _BASE_WIDTH:
+        return paper_adam(WarmupSchedule(d_model, _PAPER_WARMUP))
+    share = (d_model / _BASE_WIDTH) ** 3  # this gives the presets about the warm-ups of their recipes
+    warmup_steps = max(_SHORTEST_WARMUP, round(share * _PAPER_WARMUP))
+    if not pre_norm:  # such layers are unstable at high rates (Xiong et al. 2020), so they keep the paper's
+        peak = min((d_model * _PAPER_WARMUP) ** -0.5, _HIGHEST_PEAK)
+        return paper_adam(WarmupSchedule(d_model, warmup_steps, peak))
+    peak = min((d_model * warmup_steps) ** -0.5, _HIGHEST_PEAK)
+    beta_2 = min(PAPER_ADAM["beta_2"] ** share, _HIGHEST_BETA_2)
+    return paper_adam(WarmupSchedule(d_model, warmup_steps, peak), beta_2=beta_2)

@@ -194,6 +194,8 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         if not self.compiled:
             raise UserError("Call compile() before fit().")
         self._check_loss(self.loss)
+        if type(self).train_step is keras.Model.train_step:
+            _check_strategy(keras_compat.own_strategy(self))
         kwargs = dict(inspect.signature(super().fit).bind(x, *args, **kwargs).arguments)
         backup = self._restore_backup(kwargs.get("callbacks"))
         updates = int(inner_optimizer(self).iterations.numpy())
@@ -215,6 +217,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         if isinstance(self._validation, BatchSource):
             # Keras cannot unpack a BatchSource, so give it a stand-in. `evaluate` swaps the real one back.
             kwargs["validation_data"] = self._sample_batch()
+        self._record_training(x)
         skipped_before = self.skipped_updates
         try:
             history = super().fit(**kwargs)
@@ -288,6 +291,9 @@ class SequenceModel(keras_compat.SampleBuiltModel):
                 self._steps = JaxSteps(self._objective)
         return self._steps
 
+    def _record_training(self, data: Any) -> None:
+        """`fit` is about to train on `data`. A subclass may keep what that tells of the model's use."""
+
     def _check_loss(self, loss: Any) -> None:
         if not has_own_output(self):  # a subclass may return probabilities
             _check_takes_logits(loss, next(filter(is_ours, type(self).__mro__)).__name__)
@@ -353,6 +359,22 @@ class _BatchGate:
             yield batch
         if not self._any_passed:
             raise UserError(f"The data to {self._purpose} on is empty.")
+
+
+def _check_strategy(strategy: Any) -> None:
+    """Refuse a strategy whose replicas share one copy of the weights. Our step updates a copy on each."""
+    if strategy is None:
+        return
+    import tensorflow as tf
+
+    is_central = isinstance(strategy, tf.distribute.experimental.CentralStorageStrategy)
+    has_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
+    if has_servers or (is_central and strategy.num_replicas_in_sync > 1):
+        name = "ParameterServerStrategy" if has_servers else "CentralStorageStrategy"
+        raise UserError(
+            f"fit needs a copy of the weights on each device, which {name} does not keep. Make the model in "
+            "the scope of MirroredStrategy, or for several machines, of MultiWorkerMirroredStrategy."
+        )
 
 
 def _check_takes_logits(loss: Any, model_name: str) -> None:

@@ -20,6 +20,7 @@ from keras_transformer.errors import Adapted, UserError, either
 from keras_transformer.models import store
 from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, check_shapes, read_folder
+from keras_transformer.models.trained_on import length_of_sources
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.progress import logger
@@ -43,15 +44,20 @@ class BestModel:
     """Scores weights, and makes the best of them the folder's model.
 
     It scores with a float32 model of its own on one device, which is traced only once and gives the same
-    scores however training is distributed. `initial` has the parent's weights, if there is a parent.
+    scores however training is distributed. `initial` has the parent's weights, if there is a parent,
+    and `parents_length` is then its `trusted_length`.
     """
 
-    def __init__(self, plan: Plan, folder: RunFolder, data: PreparedData, initial: Arrays) -> None:
+    def __init__(
+        self, plan: Plan, folder: RunFolder, data: PreparedData, initial: Arrays, parents_length: int = 0
+    ) -> None:
         self._plan, self._folder = plan, folder
         self._model = Transformer(plan.config, dtype="float32")
         self._model.compile("sgd")  # `evaluate` needs an optimizer, and this one has no state to allocate
         settings = dataclasses.asdict(plan.recipe)
-        search = pick(settings, SEARCH_NAMES)
+        sources = [(corpus.source.ids, corpus.source.lengths) for corpus in data.corpora]
+        length = length_of_sources(sources, plan.tokenizers[0], plan.directions.prefixes)
+        search = {**pick(settings, SEARCH_NAMES), "trusted_length": max(length, parents_length)}
         history = {
             "parent": plan.parent,
             "settings": settings,

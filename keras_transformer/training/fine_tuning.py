@@ -16,6 +16,7 @@ from keras_transformer.languages.directions import Directions, Group, TaskPrompt
 from keras_transformer.languages.tags import Languages, english_name, named_language, primary
 from keras_transformer.models import store
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.trained_on import known_length
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import named_weights, read_weights
 from keras_transformer.optimization.step import freeze_rows
@@ -31,7 +32,7 @@ from keras_transformer.training.corpus_languages import (
 from keras_transformer.training.inputs import Inputs
 from keras_transformer.training.plan import Plan
 from keras_transformer.training.preparation import CleanedData, read_and_clean
-from keras_transformer.training.recipe import RATE_NAMES, SIZE_NAMES, Recipe, Settings, pick
+from keras_transformer.training.recipe import RATE_NAMES, RECIPE_NAMES, SIZE_NAMES, Recipe, Settings, pick
 from keras_transformer.training.synthetic_pairs import BACK_TRANSLATED_TAG
 from keras_transformer.training.vocabulary_extension import (
     VocabularyExtension,
@@ -49,6 +50,7 @@ class Parent:
 
     def __init__(self, folder: Path) -> None:
         self.bundle = store.load(folder)
+        self.trusted_length = known_length(self.bundle.info)
         self._weights = read_weights(self.bundle.model)
         sha256 = artifacts.read_manifest(folder)["files"]["weights"]["sha256"]
         self.identity = {"name": str(folder), "sha256": sha256, "parent": self.bundle.history.get("parent")}
@@ -65,7 +67,7 @@ class Parent:
         kernels = [array for name, array in self._weights.items() if name.endswith(".kernel")]
         rate = _RELATIVE_RATE * statistics.median(float(np.sqrt(np.mean(kernel**2))) for kernel in kernels)
         defaults = {
-            **pick(bundle.search, recipes.RECIPE_NAMES),
+            **pick(bundle.search, RECIPE_NAMES),
             "peak_rate": float(f"{rate * (_LORA_FACTOR if given.get('lora_rank') else 1):.1g}"),
             "steps": 1000,
             "augment": recipes.AUGMENT,

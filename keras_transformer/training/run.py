@@ -181,7 +181,7 @@ class _Run:
         else:
             plan, data = planning.plan_new_run(inputs, parent, given, folder, cluster)
         initial = parent.weights_for(plan) if parent else {}
-        best_model = BestModel(plan, folder, data, initial)
+        best_model = BestModel(plan, folder, data, initial, parent.trusted_length if parent else 0)
         start = starting_point(plan, folder, best_model, initial)
         is_over = _is_over(plan.recipe, start.state)
         if recorded:  # any of the steps above may refuse the command, which must then change no setting

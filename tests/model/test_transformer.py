@@ -129,6 +129,35 @@ def test_the_schedule_is_equation_3():
     assert [float(linear(i)) for i in range(6)] == pytest.approx([0.3, 0.6, 0.4, 0.2, 0, 0])
 
 
+@pytest.mark.parametrize(
+    ("preset", "norm", "warmup_steps", "peak", "beta_2"),
+    [
+        ("tiny", "pre", 100, 0.005, 0.999),
+        ("student", "pre", 100, 0.005, 0.999),
+        ("small", "pre", 500, (256 * 500) ** -0.5, 0.9975),
+        ("small", "post", 500, (256 * 4000) ** -0.5, 0.98),
+        ("base", "post", 4000, (512 * 4000) ** -0.5, 0.98),
+        ("big", "post", 4000, (1024 * 4000) ** -0.5, 0.98),
+    ],
+)
+def test_compile_warms_up_by_size_and_as_the_paper_for_its_models(preset, norm, warmup_steps, peak, beta_2):
+    model = small_model()
+    model.config = TransformerConfig.preset(preset, norm=norm)  # this saves making the large weights
+    model.compile()
+    assert model.optimizer.beta_2 == pytest.approx(beta_2, abs=1e-4)
+    for step, share in (1, 1 / warmup_steps), (warmup_steps, 1), (4 * warmup_steps, 0.5):
+        model.optimizer.iterations.assign(step - 1)
+        assert float(model.optimizer.learning_rate) == pytest.approx(share * peak, rel=1e-5)
+
+
+def test_a_keras_file_keeps_its_own_schedule(tmp_path):
+    model = small_model()
+    model.compile(keras.optimizers.Adam(WarmupSchedule(8)))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert float(loaded.optimizer.learning_rate) == pytest.approx(8**-0.5 * 4000**-1.5, rel=1e-5)
+
+
 def test_configs_are_frozen_and_validated():
     config = TransformerConfig.preset("big", dropout=0.2)
     assert (config.d_model, config.d_ff, config.num_heads, config.dropout) == (1024, 4096, 16, 0.2)

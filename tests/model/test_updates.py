@@ -14,7 +14,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_transformer import SequenceLoss, layers
-from keras_transformer.errors import Adapted
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.optimization import chunked_loss, tensorflow_step
 from keras_transformer.optimization.trainer import without_autotuning
 from tests.model import paper
@@ -114,6 +114,14 @@ def test_a_strategy_of_one_device_makes_the_same_update():
     with tf.distribute.OneDeviceStrategy("CPU:0").scope():
         model, _ = fitted()
     assert_allclose(flat_weights(model), by_hand()[0], atol=1e-5, rtol=0)
+
+
+def test_central_storage_on_several_devices_is_refused_with_the_remedy():
+    with tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"]).scope():
+        model = small_model(**FEW_WEIGHTS)
+        model.compile()
+    with pytest.raises(UserError, match=r"CentralStorageStrategy does not keep.*MirroredStrategy"):
+        model.fit(X, Y, verbose=0)
 
 
 def test_a_schedule_that_xla_cannot_compile_still_runs():
