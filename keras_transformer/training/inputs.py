@@ -4,6 +4,7 @@ import enum
 import hashlib
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from keras_transformer.training.synthetic_pairs import Teacher
 
 Fingerprint = dict[str, list[dict[str, Any]]]  # the name and hashes of each input, by kind of input
+
+_TEXT_KINDS = ("monolingual", "back-translated")  # such an input's `read_as` is only its encoding
+_NAMED_ENCODING = re.compile(r"(?<=, encoding=)'[^']*'(?=, columns=)")  # as in `ParallelCorpus.identity`
 
 
 class Role(enum.Enum):
@@ -135,6 +139,33 @@ class Inputs:
 def contents(data: Fingerprint) -> dict[str, list]:
     """A fingerprint without the files' names, which may change between two starts of a run."""
     return {kind: [[entry.get("read_as"), entry["sha256"]] for entry in data[kind]] for kind in data}
+
+
+def differing_kind(recorded: Fingerprint, data: Fingerprint) -> str | None:
+    """The first kind of input in which `data` cannot stand for a run's `recorded` data, if there is one.
+
+    An encoding that the run was started with may be left out. Release 0.2.0 applied it only to the files
+    that were not Unicode, so a run on a mix of both can be read again only by detecting each file's.
+    """
+    then, now = contents(recorded), contents(data)
+    for kind in then | now:
+        if len(then.get(kind, ())) != len(now.get(kind, ())):
+            return kind
+        for (was, old_hashes), (read_as, hashes) in zip(then.get(kind, ()), now.get(kind, ()), strict=True):
+            if hashes != old_hashes or read_as not in (was, _without_encoding(kind, was)):
+                return kind
+    return None
+
+
+def names_encoding(kind: str, entries: Sequence[dict[str, Any]]) -> bool:
+    """Whether any of a fingerprint's `entries` of that kind is read in an encoding that the user named."""
+    return any(entry.get("read_as") != _without_encoding(kind, entry.get("read_as")) for entry in entries)
+
+
+def _without_encoding(kind: str, read_as: str | None) -> str | None:
+    if kind in _TEXT_KINDS or read_as is None:
+        return None
+    return _NAMED_ENCODING.sub("None", read_as)
 
 
 def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.corpus_languages import CorpusLanguages, find_corpus_languages
 from keras_transformer.training.fine_tuning import Parent
-from keras_transformer.training.inputs import Fingerprint, Inputs, contents
+from keras_transformer.training.inputs import Fingerprint, Inputs, contents, differing_kind, names_encoding
 from keras_transformer.training.plan import Plan, RunFolder
 from keras_transformer.training.preparation import (
     CleanedData,
@@ -169,11 +169,19 @@ def recorded_plan(inputs: Inputs, parent: Parent | None, given: Settings, folder
     # A run with no checkpoint and no model has nothing to lose, so another command may replace it. The same
     # command keeps the plan, to use its prepared data again.
     is_empty = not checkpoints.saved(folder.checkpoints) and not folder.has_model
-    if is_empty and (difference or _changes(plan, given)):
+    drops_encoding = not difference and contents(data) != contents(plan.data)
+    if is_empty and (difference or drops_encoding or _changes(plan, given)):
         return None
     if difference:
         advice = f"Repeat its {either('call', 'command')} to resume it, or use another folder."
+        if _may_be_misread(plan.data, data):
+            advice = (
+                f"The same files are now read otherwise, and {argument('encoding')} applies to every one, "
+                f"even in Unicode. To resume, repeat its {either('call', 'command')} and leave that out."
+            )
         raise UserError(f"{folder.root} holds a run with {difference}. {advice}")
+    if drops_encoding:
+        logger.info(f"The run was started with {argument('encoding')}, and keeps the text that it read then.")
     return plan
 
 
@@ -227,12 +235,21 @@ def _difference(plan: Plan, data: Fingerprint, parent: Parent | None, given: Set
     if (plan.parent and plan.parent["sha256"]) != (parent and parent.identity["sha256"]):
         option = either("parent", "--from")
         return f"{option} {plan.parent['name']}, as it was then" if plan.parent else f"no {option}"
-    for kind in plan.data | data:
-        if contents(data).get(kind) != contents(plan.data).get(kind):
-            return _other_data(kind, plan.data.get(kind, []), data.get(kind, []))
+    if kind := differing_kind(plan.data, data):
+        return _other_data(kind, plan.data.get(kind, []), data.get(kind, []))
     for name, value in pick(_changes(plan, given), _FIXED).items():
         return f"{name}={_settings(plan)[name]}, not {value}"
     return None
+
+
+def _may_be_misread(recorded: Fingerprint, data: Fingerprint) -> bool:
+    """Whether `data` has the run's own files, and differs where they are read in a named encoding."""
+    kind = differing_kind(recorded, data)
+    if kind is None:
+        return False
+    then, now = recorded.get(kind, []), data.get(kind, [])
+    are_same_files = [entry["sha256"] for entry in then] == [entry["sha256"] for entry in now]
+    return are_same_files and names_encoding(kind, now)
 
 
 def _other_data(kind: str, then: list[dict], now: list[dict]) -> str:

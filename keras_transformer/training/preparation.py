@@ -22,7 +22,7 @@ from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import counted, logger, tracked
 from keras_transformer.text.bpe import Sample
 from keras_transformer.training.corpus_languages import CorpusLanguages
-from keras_transformer.training.inputs import Inputs, Role, TrainingCorpus, contents, file_hash
+from keras_transformer.training.inputs import Inputs, Role, TrainingCorpus, differing_kind, file_hash
 from keras_transformer.training.plan import Plan
 from keras_transformer.training.synthetic_pairs import SyntheticPairs
 
@@ -199,7 +199,7 @@ def write_prepared(cleaned: CleanedData, plan: Plan, folder: Path) -> PreparedDa
 
 def find_or_prepare(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) -> PreparedData:
     """Use the data in `folder` if it is this plan's and is undamaged. Otherwise prepare it in `fallback`."""
-    if contents(inputs.fingerprint) != contents(plan.data):
+    if differing_kind(plan.data, inputs.fingerprint):
         raise UserError("This worker's data differs from the chief's. Give all workers the same files.")
     prepared = PreparedData.find(folder, plan.data_key)
     if prepared and (prepared.checksums or prepared.holds_only_text(plan.config)):
