@@ -1,7 +1,7 @@
 """Language tags in any spelling (en, EN, en_US, eng, English), and the choice of two among a file's.
 
-Runs and exported graphs store what `normal_tag` and `spellings` return, so their results must not change.
-That rules out langcodes, which merges NLLB's prs into fa and gives acm, azb and pbt the Latin script.
+Runs and exported graphs store what `normal_tag` and `spellings` return, so a result may be added but never
+changed. That rules out langcodes, which merges NLLB's prs into fa and gives acm and pbt the Latin script.
 """
 
 import re
@@ -19,7 +19,9 @@ _TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
 _NAMED_DIRECTION = re.compile(r"(?:^|[._-])([a-z]{2}(?:[-_][A-Z]{2})?)[-_2]([a-z]{2}(?:[-_][A-Z]{2})?)(?=\.)")
 # A language may be named in any of these, so Deutsch and allemand are both de.
 _NAMED_IN = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "ko", "ja", "zh")
-_ALSO_CALLED = (("fil", "tl"), ("nb", "no"), ("no", "nb"))  # a model has only one code of each pair
+# Codes that mean the same as a more usual tag, although CLDR keeps them apart. Either finds the other in a
+# model that has only one. MADLAD-400 has fil, NLLB has fuv, pbt and quy, and OPUS-MT has pob.
+_USUAL_TAGS = {"nb": "no", "fil": "tl", "fuv": "ff", "pbt": "ps", "quy": "qu", "pob": "pt-br"}
 
 
 @lru_cache(maxsize=1024)
@@ -31,6 +33,12 @@ def normal_tag(tag: str) -> str:
     elif len(language) > 3:
         language = _names().get(language, language)
     return "-".join([language, *rest])
+
+
+def usual_tag(tag: str) -> str:
+    """The normal tag, with one code for a language that has two: fil is tl, and pob is pt-br."""
+    code, *rest = normal_tag(tag).split("-")
+    return "-".join([_USUAL_TAGS.get(code, code), *rest])
 
 
 def primary(tag: str) -> str:
@@ -77,8 +85,8 @@ def distinct_tags(directions: Sequence[Languages]) -> dict[str, str]:
 
 @lru_cache(maxsize=1024)
 def compatible(first: str, second: str) -> bool:
-    """True for en and en-US; false for zh-CN and zh-TW."""
-    (one, *ones), (other, *others) = normal_tag(first).split("-"), normal_tag(second).split("-")
+    """True for en and en-US, and for fil and tl; false for zh-CN and zh-TW."""
+    (one, *ones), (other, *others) = usual_tag(first).split("-"), usual_tag(second).split("-")
     return one == other and (set(ones) <= set(others) or set(others) <= set(ones))
 
 
@@ -88,10 +96,28 @@ def spellings(languages: tuple[str, ...]) -> dict[str, str]:
 
     A graph cannot run `normal_tag`, so it looks these up. A spelling that two languages share is left out.
     """
+    synonyms = [(other, language) for language in languages for other in _synonyms(language)]
+    own_names = {language.lower().replace("_", "-"): language for language in languages}
+    return _spellings(synonyms) | _spellings([(normal_tag(one), one) for one in languages]) | own_names
+
+
+def _synonyms(language: str) -> list[str]:
+    """The other normal tags that mean the same as this one."""
+    own, usual = normal_tag(language), usual_tag(language)
+    others = [
+        code + usual.removeprefix(tag)
+        for code, tag in _USUAL_TAGS.items()
+        if f"{usual}-".startswith(f"{tag}-")
+    ]
+    return [tag for tag in (usual, *others) if tag != own]
+
+
+def _spellings(tagged: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The spellings of each normal tag, mapped to the language that comes with it."""
     # A spelling goes to the language that it names exactly, or else by its usual script, or else loosely.
     exact, usual, loose = ranks = [defaultdict[str, set[str]](set) for _ in range(3)]
-    for language in languages:
-        code, *rest = normal_tag(language).split("-")
+    for tag, language in tagged:
+        code, *rest = tag.split("-")
         script = next((part for part in rest if len(part) == 4), None)
         scripts = _likely_scripts().get(code, {})
         if not rest:
@@ -108,8 +134,12 @@ def spellings(languages: tuple[str, ...]) -> dict[str, str]:
                 if not script or len(set(scripts.values())) == 1:
                     usual[f"{name}-*"].add(language)
     found = {name: own for rank in reversed(ranks) for name, own in rank.items()}
-    own_names = {language.lower().replace("_", "-"): language for language in languages}
-    return {name: min(own) for name, own in found.items() if len(own) == 1} | own_names
+    return {name: min(own) for name, own in found.items() if len(own) == 1}
+
+
+def usual_script(tag: str) -> str | None:
+    """The script in which that language is usually written, in lower case."""
+    return _likely_scripts().get(primary(tag), {}).get("")
 
 
 def in_another_script(tag: str, language: str) -> bool:
@@ -231,7 +261,7 @@ def _other_names() -> dict[str, list[str]]:
     """For each two-letter code, its longer codes and its English name."""
     names = defaultdict(list)
     english = ((name.lower(), code) for code, name in Locale("en").languages.items() if len(code) == 2)
-    for name, code in (*_two_letter_codes().items(), *english, *_ALSO_CALLED):
+    for name, code in (*_two_letter_codes().items(), *english):
         if name.isascii() and name.isalpha():
             names[code].append(name)
     return dict(names)

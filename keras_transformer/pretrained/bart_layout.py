@@ -22,7 +22,14 @@ from keras_transformer.languages.directions import Group, LanguageRequest, TaskP
 from keras_transformer.languages.tags import known_tag
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.stored import Deferred, weight_shapes
-from keras_transformer.pretrained.languages import M2M_100, MBART_50, NLLB_200, UNKNOWN_SOURCE, language_names
+from keras_transformer.pretrained.languages import (
+    M2M_100,
+    MBART_50,
+    NLLB_200,
+    UNKNOWN_SOURCE,
+    language_names,
+    without_vague_codes,
+)
 from keras_transformer.pretrained.published import Imported, PublishedModel
 from keras_transformer.pretrained.tensors import Tensors, TensorSource, map_weights, tied_name
 from keras_transformer.text.tokenizer import BytePairTokenizer, PublishedTokenizer
@@ -44,7 +51,7 @@ _LAYER_NAMES = {
 }
 _ACTIVATIONS = {"relu": "relu", "swish": "swish", "silu": "swish", "gelu": "gelu"}
 _ACTIVATIONS |= {"gelu_new": GELU_TANH, "gelu_pytorch_tanh": GELU_TANH}
-_OUTPUT_BIAS = "final_logits_bias"
+_OUTPUT, _OUTPUT_BIAS = "lm_head.weight", "final_logits_bias"
 
 _MOST_UNKNOWN = 0.005  # the share of running text; a sound vocabulary misses a tenth of that
 _MARIAN_TOKEN = re.compile(r">>([\w-]{1,35})<<", re.ASCII)
@@ -54,7 +61,7 @@ _SPECIAL = ("<s>", "<pad>", "</s>", "<unk>")
 
 def read_marian(published: PublishedModel) -> Imported:
     config = _marian_config(published)
-    weights = _read_weights(published.tensors(), config)
+    weights = _read_weights(published.tensors(), config, may_be_stale=True)
     settings = published.tokenizer_config
     target_vocabulary = "target_vocab.json" if settings.get("separate_vocabs") else "vocab.json"
     source = _marian_tokenizer(published, "source.spm", "vocab.json", config.vocab_size, config)
@@ -133,7 +140,9 @@ def _read_config(published: PublishedModel, usual_activation: str, **family: Any
     )
 
 
-def _read_weights(tensors: Tensors, config: TransformerConfig) -> dict[str, Deferred]:
+def _read_weights(
+    tensors: Tensors, config: TransformerConfig, may_be_stale: bool = False
+) -> dict[str, Deferred]:
     # A checkpoint that was saved without its output layer, as bart-base was, lacks this prefix.
     root = "model." if any(name.startswith("model.") for name in tensors.names()) else ""
     encoder, decoder = (f"{root}{stack}.embed_tokens.weight" for stack in ("encoder", "decoder"))
@@ -143,15 +152,28 @@ def _read_weights(tensors: Tensors, config: TransformerConfig) -> dict[str, Defe
     }
     if config.target_vocab_size:
         special["embedding.table"] = TensorSource(encoder)
-        special["target_embedding.table"] = TensorSource(tied_name(tensors, [decoder, "lm_head.weight"]))
+        special["target_embedding.table"] = _output_table(tensors, [decoder], may_be_stale)
     else:
-        names = [f"{root}shared.weight", encoder, decoder, "lm_head.weight"]
-        special["embedding.table"] = TensorSource(tied_name(tensors, names))
+        names = [f"{root}shared.weight", encoder, decoder]
+        special["embedding.table"] = _output_table(tensors, names, may_be_stale)
     tensors.ignore(r"(model\.)?(en|de)coder\.version", r".*\._float_tensor")  # fairseq's bookkeeping
     if config.positions != "learned":
         _check_sinusoids(tensors, config)
     layer_names = {ours: root + theirs for ours, theirs in _LAYER_NAMES.items()}
     return map_weights(weight_shapes(config), tensors, layer_names, special)
+
+
+def _output_table(tensors: Tensors, embeddings: list[str], may_be_stale: bool) -> TensorSource:
+    """The embedding that is also the output layer. `embeddings` are the names that it may have.
+
+    Some of OPUS-MT's tc-big files also hold a stale output layer of the same shape, which their conversion
+    left behind. Marian itself uses the embedding.
+    """
+    if may_be_stale and _OUTPUT in tensors and any(name in tensors for name in embeddings):
+        table = tied_name(tensors, embeddings)
+        if tensors.take(_OUTPUT).shape == tensors.take(table).shape:
+            return TensorSource(table)
+    return TensorSource(tied_name(tensors, [*embeddings, _OUTPUT]))
 
 
 def _check_sinusoids(tensors: Tensors, config: TransformerConfig) -> None:
@@ -218,7 +240,8 @@ def _marian_group(
     """A model with several targets has a token for each. It is never told the source."""
     tokens = enumerate(map(_MARIAN_TOKEN.fullmatch, tokenizer.piece_names))
     ids = {token[1]: index for index, token in tokens if token}
-    targets = {name: TaskPrompt(source_mark=ids[code]) for code, name in language_names(ids).items()}
+    names = language_names(without_vague_codes(ids))
+    targets = {name: TaskPrompt(source_mark=ids[code]) for code, name in names.items()}
     if not targets:
         return None
     if source:

@@ -1,12 +1,12 @@
 """Our names for a published model's languages, and its default direction."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import product
 
 from keras_transformer.errors import UserError
 from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt
-from keras_transformer.languages.tags import Languages, normal_tag, primary
+from keras_transformer.languages.tags import Languages, normal_tag, primary, usual_script, usual_tag
 
 UNKNOWN_SOURCE = "mul"  # ISO 639's code for several languages
 
@@ -47,7 +47,7 @@ vie_Latn war_Latn wol_Latn xho_Latn ydd_Hebr yor_Latn yue_Hant zho_Hans zho_Hant
 def language_names(codes: Iterable[str]) -> dict[str, str]:
     """The shortest tag for each of a model's codes by which the code itself is still understood.
 
-    deu_Latn and de_DE are de. zho_Hans is zh, and zho_Hant is zh-hant.
+    deu_Latn and de_DE are de. zho_Hans is zh, and zho_Hant is zh-hant. pob is pt-br.
     """
     codes, related = list(codes), defaultdict(list)
     for code in codes:
@@ -60,7 +60,19 @@ def language_names(codes: Iterable[str]) -> dict[str, str]:
         short = normal | (dict.fromkeys(usual, language) if len(usual) == 1 else {})
         as_written = {code: code.lower().replace("_", "-") for code in own}
         names |= next((one for one in (short, normal) if _understood(one)), as_written)
+    for code, name in names.items():
+        if "-" in (tag := usual_tag(name)) and "-" not in name and tag not in names.values():
+            names[code] = tag
     return {code: names[code] for code in codes}
+
+
+def without_vague_codes(codes: Collection[str]) -> list[str]:
+    """OPUS-MT's codes, without cmn if cmn_Hans is among them, and likewise for other languages.
+
+    The bare code was rare in training, and does not say which script to write.
+    """
+    lowered = {code.lower() for code in codes}
+    return [code for code in codes if f"{code.lower()}_{usual_script(code)}" not in lowered]
 
 
 def _understood(names: dict[str, str]) -> bool:

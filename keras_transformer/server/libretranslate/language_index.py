@@ -7,13 +7,10 @@ from babel.core import Locale
 from langcodes import Language, LanguageTagError
 
 from keras_transformer.languages.directions import Directions
-from keras_transformer.languages.tags import english_name, normal_tag
+from keras_transformer.languages.tags import english_name, normal_tag, usual_tag
 from keras_transformer.server.core.status import ServingError, invalid
 
 _LIBRETRANSLATE_CODES = {"zt": "zh-hant", "pb": "pt-br"}
-# Codes match only within a language, because the distances of langcodes would offer Norwegian for Danish.
-# These codes count as one language. The last two are NLLB's.
-_SAME_LANGUAGE = {"nb": "no", "fil": "tl", "pbt": "ps", "quy": "qu"}
 
 
 class ModelDirection(NamedTuple):
@@ -33,9 +30,9 @@ class Tag(NamedTuple):
 
     @classmethod
     def of(cls, code: str) -> "Tag":
-        tag = _parse(code)
+        # Codes match only within a language, because langcodes' distances would offer Norwegian for Danish.
+        tag = _parse(usual_tag(code))
         language = tag.language or "und"
-        language = _SAME_LANGUAGE.get(language, language)
         script = tag.update_dict({"language": language}).maximize().script or ""
         region = [*(tag.extlangs or ()), tag.territory, *(tag.variants or ())]
         return cls(language, script, "-".join(filter(None, region)))
