@@ -1,8 +1,12 @@
-# Needs only Python 3.11 or later, and make. Everything is installed into .venv, at the tested versions.
-PYTHON ?= python3
+# Needs only Python 3.11 to 3.13, and make. Everything is installed into .venv, at the tested versions.
+# TensorFlow 2.21 has wheels for no other Python. By default, the first of these names that fits is used.
+IS_SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))'
+PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
+	$$name $(IS_SUPPORTED) 2>/dev/null && echo $$name && exit; done; echo python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := $(PIP) --constraint constraints.txt
+CHECK_VENV := $(BIN)/python $(IS_SUPPORTED) || { echo ".venv needs Python 3.11 to 3.13. Delete it, and run make again." >&2; exit 1; }
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 # TF Serving's version and flags are those of serving/Dockerfile.
@@ -69,15 +73,18 @@ install: .venv/install.done
 serving-wheels: $(SERVING_WHEELS)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) $(IS_SUPPORTED) || { echo "TensorFlow 2.21 needs Python 3.11 to 3.13." \
+		"Install one, and name it if need be: make PYTHON=/path/to/python3.13" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/install.done: setup.cfg constraints.txt | $(BIN)/python
+	@$(CHECK_VENV)
 	@echo "Installing into .venv. TensorFlow is large, so this takes a few minutes."
 	$(INSTALL) --editable .
 	@touch $@
 
 .venv/check.done: setup.cfg constraints.txt | $(BIN)/python
+	@$(CHECK_VENV)
 	$(INSTALL) --editable '.[check]'
 	@touch $@ .venv/install.done
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
@@ -147,6 +148,34 @@ def unseen_gpu_warning() -> str | None:
         f'{problem} Install its CUDA libraries: pip install "tensorflow[and-cuda]==2.21.*". '
         "If you have, check that nvidia-smi lists a GPU, and set TF_CPP_MIN_LOG_LEVEL=0 to see why."
     )
+
+
+def too_new_gpu_warning() -> str | None:
+    """What to tell a user whose GPU is newer than TensorFlow's kernels; otherwise None.
+
+    TensorFlow warns of this too, but in the log that the commands hide.
+    """
+    if _hidden_by_user() or not _has_driver():
+        return None
+    import keras
+
+    if keras.backend.backend() != "tensorflow":
+        return None
+    import tensorflow as tf
+
+    built_for = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())  # such as sm_89
+    newest = max((int(re.sub(r"\D", "", name)) // 10 for name in built_for), default=None)
+    for gpu in tf.config.get_visible_devices("GPU"):
+        details = tf.config.experimental.get_device_details(gpu)
+        major, minor = details.get("compute_capability", (0, 0))
+        if newest is not None and major > newest:
+            return (
+                f"The {details.get('device_name', 'GPU')} has compute capability {major}.{minor}, and this "
+                f"TensorFlow has kernels only up to {newest}. It may take half an hour to start, or fail "
+                'with a CUDA error. Train on JAX: pip install "jax[cuda12]", and set KERAS_BACKEND=jax. '
+                "To stay on the CPU, set CUDA_VISIBLE_DEVICES=-1."
+            )
+    return None
 
 
 def _hidden_by_user() -> bool:

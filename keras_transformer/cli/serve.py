@@ -10,7 +10,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from keras_transformer.cli.options import flag
-from keras_transformer.cli.startup import import_frameworks
+from keras_transformer.cli.startup import import_frameworks, warn_of_too_new_gpu
 from keras_transformer.errors import UserError
 from keras_transformer.progress import logger
 from keras_transformer.runtime import return_tensor_memory
@@ -183,6 +183,7 @@ def _channel_arguments(text: str) -> dict[str, int | str]:
 @cache  # it runs once, before the first SavedModel is loaded
 def _start_tensorflow(intra_op: int, inter_op: int) -> None:
     import_frameworks()
+    warn_of_too_new_gpu()
     import tensorflow as tf
 
     # The process has one thread pool of each kind, whose size is fixed when the first op runs.

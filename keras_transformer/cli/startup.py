@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -11,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_transformer.artifacts import highest_version
-from keras_transformer.errors import UserError
-from keras_transformer.runtime import require_keras
+from keras_transformer.errors import Adapted, UserError
+from keras_transformer.runtime import require_keras, too_new_gpu_warning
 from keras_transformer.translator import Translator, choose_engine
 
 KEY_VARIABLE = "KERAS_TRANSFORMER_API_KEY"
@@ -42,6 +43,7 @@ def open_model(
     path = highest_version(Path(name))
     if choose_engine(path, engine, quantization, threads) == "tensorflow":
         import_frameworks()
+        warn_of_too_new_gpu()
     return Translator.load(path, engine=engine, quantization=quantization, threads=threads)
 
 
@@ -70,6 +72,11 @@ def import_frameworks() -> None:
         import keras  # noqa: F401
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def warn_of_too_new_gpu() -> None:
+    if warning := too_new_gpu_warning():
+        warnings.warn(warning, Adapted, stacklevel=2)
 
 
 @contextmanager

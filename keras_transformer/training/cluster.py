@@ -21,11 +21,12 @@ from keras_transformer.optimization.trainer import training_backend
 
 Value = TypeVar("Value")
 
+_NCCL = "KERAS_TRANSFORMER_NCCL"  # at 0, GPUs sum their gradients without that library
 _MESSAGE_BYTES = 1 << 24  # the most bytes in one all-reduce; float32 holds every integer up to this
 
 
 @functools.cache
-def _mirrored_strategy(devices: tuple) -> Any:
+def _mirrored_strategy(devices: tuple, nccl: bool = True) -> Any:
     """One strategy for the whole process, which numbers its all-reduces apart from a user's own strategy.
 
     Each new strategy numbers them from the same start, and TensorFlow aborts if a number recurs with another
@@ -36,7 +37,7 @@ def _mirrored_strategy(devices: tuple) -> Any:
     class MirroredStrategy(tf.distribute.MirroredStrategy):
         _collective_key_base = 1000
 
-    return MirroredStrategy(list(devices))
+    return MirroredStrategy(list(devices), None if nccl else tf.distribute.ReductionToOneDevice())
 
 
 class Cluster:
@@ -49,7 +50,7 @@ class Cluster:
             self._find_tensorflow_devices()
         else:
             self._find_jax_devices()
-        if not self.has_gpu and (warning := runtime.unseen_gpu_warning()):
+        if warning := runtime.too_new_gpu_warning() if self.has_gpu else runtime.unseen_gpu_warning():
             warnings.warn(warning, Adapted, stacklevel=2)
         # GPUs have bfloat16 in hardware from compute capability 8 on.
         self.best_precision = "bfloat16" if self.has_gpu and min(self._capabilities) >= 8 else "float32"
@@ -58,16 +59,18 @@ class Cluster:
         import tensorflow as tf
 
         found = tf.config.get_visible_devices("GPU")
+        nccl = os.environ.get(_NCCL) != "0"
         if self.workers > 1:
             # Left to choose, TensorFlow all-reduces between GPUs over gRPC.
             kinds = tf.distribute.experimental.CommunicationImplementation
-            kind = kinds.NCCL if found else kinds.AUTO
+            on_gpus = kinds.NCCL if nccl else kinds.RING
+            kind = on_gpus if found else kinds.AUTO
             options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
             self._strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
             self.is_chief = self._strategy.extended.should_checkpoint
         local = tf.config.list_logical_devices("GPU" if found else "CPU")
         if self._strategy is None and len(local) > 1:
-            self._strategy = _mirrored_strategy(tuple(local))
+            self._strategy = _mirrored_strategy(tuple(local), nccl)
         self.devices = 1 if self._strategy is None else self._strategy.num_replicas_in_sync
         self.has_gpu = bool(found)
         details = [tf.config.experimental.get_device_details(gpu) for gpu in found]
@@ -154,6 +157,11 @@ class Cluster:
         except compat.tf.errors.ResourceExhaustedError as error:
             raise UserError("A batch does not fit the device's memory. Raise `accumulate`.") from error
         except compat.tf.errors.OpError as error:
+            if "nccl" in error.message.lower():
+                raise UserError(
+                    f"NCCL failed. If no worker has died, set {_NCCL}=0 to train without it. "
+                    f"({error.message.strip().splitlines()[-1][:200]})"
+                ) from error
             if self.workers == 1:
                 raise
             raise UserError(

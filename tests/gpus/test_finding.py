@@ -140,3 +140,20 @@ def test_the_warning_is_only_for_a_driver_whose_gpu_goes_unseen(backend, remedy,
     for visible, warns in ("", False), ("-1", False), ("1", True):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert bool(warning()) == warns
+
+
+@pytest.mark.parametrize(("capability", "warns"), [((8, 9), False), ((9, 0), False), ((12, 0), True)])
+def test_a_gpu_that_is_newer_than_tensorflows_kernels_is_named_with_jax(capability, warns, monkeypatch):
+    details = {"device_name": "RTX", "compute_capability": capability}
+    config = SimpleNamespace(
+        get_visible_devices=lambda kind: [kind],
+        experimental=SimpleNamespace(get_device_details=lambda _: details),
+    )
+    build = SimpleNamespace(get_build_info=lambda: {"cuda_compute_capabilities": ["sm_89", "compute_90"]})
+    monkeypatch.setitem(sys.modules, "tensorflow", SimpleNamespace(config=config, sysconfig=build))
+    monkeypatch.setitem(
+        sys.modules, "keras", SimpleNamespace(backend=SimpleNamespace(backend=lambda: "tensorflow"))
+    )
+    monkeypatch.setattr(runtime, "_has_driver", lambda: True)
+    warning = runtime.too_new_gpu_warning() or ""
+    assert bool(warning) == ("RTX has compute capability 12.0" in warning) == ("jax" in warning) == warns
