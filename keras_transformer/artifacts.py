@@ -23,6 +23,7 @@ Content = bytes | Iterable[bytes | memoryview]  # a file: whole, or in parts tha
 
 MANIFEST = "manifest.json"
 TRAINING = "training"  # the folder, inside a model folder, from which `train` resumes
+RUN_RECORD, RUN_MARK = "run.json", ".keras-transformer"  # both are inside that folder
 VERSION_NAME = re.compile(r"[+-]?[0-9]+")
 
 _DATA_FILE = re.compile(r"(weights|tokenizer|target_tokenizer)-[0-9a-f]{16}\.(safetensors|model)")
@@ -161,19 +162,6 @@ def highest_version(path: Path) -> Path:
     return max(list_versions(path).items())[1] if kind_of(path) is Kind.VERSIONS else path
 
 
-def next_version(base_path: Path, kind: Kind = Kind.SAVED_MODEL) -> Path:
-    """The folder for the next export of that kind. Creates `base_path` if it is missing."""
-    if (found := kind_of(base_path)) is Kind.FILE:
-        raise UserError(f"{base_path} is a file. Name a folder to hold the numbered versions.")
-    if found in EXPORT_KINDS:
-        raise UserError(f"{base_path} is one version of an export. Name the folder above it.")
-    base_path.mkdir(parents=True, exist_ok=True)
-    versions = list_versions(base_path)
-    if {kind_of(version) for version in versions.values()} & (set(EXPORT_KINDS) - {kind}):
-        raise UserError(f"{base_path} holds exports of another format. Name another folder.")
-    return base_path / str(max([0, *versions]) + 1)
-
-
 def _parts(content: Content) -> Iterable[bytes | memoryview]:
     return [content] if isinstance(content, bytes) else content
 
@@ -204,26 +192,50 @@ def model_manifest(settings: Record, files: Mapping[str, Content]) -> Record:
     return MODEL_FORMAT.stamp({**settings, "files": entries})
 
 
-def write_model(folder: Path, settings: Record, files: Mapping[str, Content]) -> None:
-    """Write or replace the model in `folder`. Files that are not the model's stay as they are.
+def write_model(
+    folder: Path,
+    settings: Record,
+    files: Mapping[str, Content],
+    check: Callable[[Record | None, Record], None] | None = None,
+) -> Record:
+    """Write or replace the model in `folder`, and return its manifest. Other files stay as they are.
 
     Each data file has its hash in its name, and the manifest is replaced last. A reader therefore finds the
-    old model or the new one, whenever the writer dies.
+    old model or the new one, whenever the writer dies. Writers take turns. In its turn, `check` sees the
+    folder's manifest, if it has one, and the new manifest, and may refuse.
     """
-    if kind_of(folder) is Kind.FILE:
+    if (kind := kind_of(folder)) is Kind.FILE:
         raise UserError(f"{folder} is a file. Name a folder for the model.")
-    if (folder / MANIFEST).exists():
-        _parse_manifest(folder, MODEL_FORMAT)  # never overwrite another program's manifest, or a newer format
+    if kind in (Kind.SAVED_MODEL, Kind.ONNX):
+        raise UserError(f"{folder} is one version of an export. Name another folder for the model.")
     manifest = model_manifest(settings, files)
     contents = {entry["name"]: files[role] for role, entry in manifest["files"].items()}
     folder.mkdir(parents=True, exist_ok=True)
-    for name, content in contents.items():
-        with atomic.writing(folder / name) as scratch, scratch.open("wb") as file:
-            file.writelines(_parts(content))
-    atomic.write_bytes(folder / MANIFEST, to_json(manifest))
-    for path in folder.iterdir():
-        if _DATA_FILE.fullmatch(path.name) and path.name not in contents:
-            path.unlink()
+    with atomic.taking_turns(folder) as writing:
+        # Parsing refuses another program's manifest, and a newer format.
+        stored = _parse_manifest(folder, MODEL_FORMAT) if (folder / MANIFEST).exists() else None
+        if check:
+            check(stored, manifest)
+        for name, content in {**contents, MANIFEST: to_json(manifest)}.items():
+            with writing(folder / name) as scratch, scratch.open("wb") as file:
+                file.writelines(_parts(content))
+        for path in folder.iterdir():
+            if _DATA_FILE.fullmatch(path.name) and path.name not in contents:
+                path.unlink()
+    return manifest
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether `train` has begun in this folder, and could resume there."""
+    return any((folder / TRAINING / name).exists() for name in (RUN_RECORD, RUN_MARK))
+
+
+def weights_hash(manifest: Record) -> str | None:
+    """What identifies a model. None if the manifest is too damaged to tell."""
+    match manifest:
+        case {"files": {"weights": {"sha256": str(digest)}}}:
+            return digest
+    return None
 
 
 def read_manifest(folder: Path, expected: Format = MODEL_FORMAT) -> Record:

@@ -6,23 +6,48 @@ import signal
 import stat
 import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 _SUFFIX = ".partial"
+_LOCK = ".keras-transformer.lock"
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 _unfinished: dict[Path, int] = {}  # each scratch name's process id, so that a forked child leaves it alone
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def writing(path: Path) -> AbstractContextManager[Path]:
     """Yield a scratch name beside `path`. What is made there becomes `path` if the block succeeds.
 
     A file that is replaced keeps its permissions, and until then only its owner can read the new one.
     """
-    scratch = path.parent / f".{uuid.uuid4().hex}{_SUFFIX}"
+    return _writing(path.parent / f".{uuid.uuid4().hex}{_SUFFIX}", path)
+
+
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[Callable[[Path], AbstractContextManager[Path]]]:
+    """Wait until no other such block is running in `folder`, and yield a `writing` for its children.
+
+    The system drops the lock however a process ends. All holders use one scratch name, so each can remove
+    what a killed one left, without touching what other writers are making there.
+    """
+    import filelock  # Only writers should pay for this import.
+
+    with filelock.FileLock(folder / _LOCK):
+        try:
+            scratch = folder / f".{'0' * 32}{_SUFFIX}"
+            _remove(scratch)
+            yield partial(_writing, scratch)
+        finally:
+            # A waiter notices that its file is gone, and opens a new one. Windows deletes it on release.
+            with suppress(OSError):
+                (folder / _LOCK).unlink()
+
+
+@contextmanager
+def _writing(scratch: Path, path: Path) -> Iterator[Path]:
     replaced = path.stat() if path.is_file() else None
     with _removed_at_end(scratch):
         if replaced:

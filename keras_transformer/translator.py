@@ -283,18 +283,25 @@ class Translator:
 
         return packed_batches(corpus, self.tokenizer, self.target_tokenizer, tokens, seed, self._directions)
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write a model folder, atomically. Other files in it are left alone."""
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a model folder, atomically. Other files in it are left alone.
+
+        It replaces what this model was loaded from or saved as, another model only with `overwrite`, and a
+        run never. If it refuses, it first saves the model in a folder beside that one.
+        """
         from keras_transformer.models import store
 
-        store.save(Path(folder), self.bundle)
+        store.save_for_user(Path(folder), self.bundle, overwrite)
 
-    def export(self, base_path: str | PathLike[str]) -> Path:
-        """Write the next numbered SavedModel version under `base_path`, and return its folder."""
+    def export(self, base_path: str | PathLike[str], *, change_directions: bool = False) -> Path:
+        """Write the next numbered SavedModel version under `base_path`, and return its folder.
+
+        Without `change_directions`, it must keep the directions and the default of the version before it.
+        """
         require_decoding()
         from keras_transformer.export.saved_model import export_saved_model
 
-        return export_saved_model(self.bundle, Path(base_path))
+        return export_saved_model(self.bundle, Path(base_path), change_directions=change_directions)
 
     @property
     def model(self) -> "Transformer":

@@ -11,6 +11,7 @@ from keras_transformer import artifacts
 from keras_transformer.bert.config import PAD
 from keras_transformer.bert.wordpiece import WordPiece
 from keras_transformer.export.saved_model import write_version
+from keras_transformer.export.versions import NewVersion
 
 Outputs = dict[str, tf.Tensor]
 
@@ -47,9 +48,8 @@ def export_saved_model(
     # Track the bare variables: a TF1 Session cannot restore those that are reached through a Keras model.
     resources = [wordpiece.table, *(weight.value for weight in bert.weights)]
     manifest = {"max_length": max_length, "config": dataclasses.asdict(bert.config)}
-    version = artifacts.next_version(base_path)
-    write_version(version, signatures, resources, artifacts.BERT_EXPORT_FORMAT.stamp(manifest))
-    return version
+    new = NewVersion(base_path, artifacts.Kind.SAVED_MODEL, directions=None)
+    return write_version(new, signatures, resources, artifacts.BERT_EXPORT_FORMAT.stamp(manifest))
 
 
 def _flat(texts: tf.Tensor) -> tf.Tensor:

@@ -21,6 +21,8 @@ from keras_transformer.progress import logger
 from keras_transformer.runtime import hide_gpus, require_decoding
 from keras_transformer.text.tokenizer import sample_texts
 
+_SAMPLED_PAIRS = 300  # So many of a run's validation pairs show whether an approximation has gone wrong.
+
 
 @partial(with_corpus_flags, dataset=None, columns=None)
 def export(
@@ -32,6 +34,9 @@ def export(
         "--quantization", "int8 for onnx and ctranslate2. bfloat16 for a fast SavedModel, which may pick it."
     ),
     fast: bool = flag("--fast", "Trade a little exactness for speed, and print the cost in BLEU.", False),
+    change_directions: bool = flag(
+        "--change-directions", "Even if it drops a direction of the last version, or its default.", False
+    ),
 ) -> None:
     """Write the next numbered version, for TF Serving, `serve` or CTranslate2, and print its folder."""
     if kind == "savedmodel" and quantization == "int8":
@@ -62,7 +67,9 @@ def export(
     if kind == "onnx":
         from keras_transformer.export.onnx_model import export_onnx
 
-        print(export_onnx(info, weights, base_path, quantization or "float32", fast, check))
+        print(
+            export_onnx(info, weights, base_path, quantization or "float32", fast, check, change_directions)
+        )
         return
     import_frameworks()
     from keras_transformer.models.store import in_keras
@@ -72,16 +79,16 @@ def export(
     if kind == "ctranslate2":
         from keras_transformer.export.ctranslate2_model import export_ctranslate2
 
-        print(export_ctranslate2(bundle, base_path, quantization or "float32"))
+        print(export_ctranslate2(bundle, base_path, quantization or "float32", change_directions))
     else:
         require_decoding()
         from keras_transformer.export.saved_model import export_saved_model
 
-        print(export_saved_model(bundle, base_path, check if fast else None, quantization))
+        print(export_saved_model(bundle, base_path, check if fast else None, quantization, change_directions))
 
 
 def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tuple[list, str | None]:
-    """The given corpus, or the run's validation pairs if the folder has them, or texts with no reference."""
+    """The given corpus, or some of the run's validation pairs if it has any, or texts with no reference."""
     offered = info.directions
     test_sets = selection.test_sets(offered.pairs()) if selection.given else []
     if not test_sets and (model / TRAINING).is_dir() and find_spec("keras"):
@@ -90,10 +97,10 @@ def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tup
         from keras_transformer.training.preparation import PreparedData
 
         if prepared := PreparedData.find(RunFolder(model).data):
-            named = prepared.validation.items()
-            test_sets = [
-                TestSet(own, prepared.languages.get(name, info.languages)) for name, own in named if own
-            ]
+            named = {name: own for name, own in prepared.validation.items() if own}
+            for name, own in named.items():
+                stride = math.ceil(len(own) * len(named) / _SAMPLED_PAIRS)
+                test_sets.append(TestSet(own[::stride], prepared.languages.get(name, info.languages)))
     if not test_sets:
         made_up: list = [(text, None) for text in sample_texts(info.tokenizer)]
         test_sets = [TestSet(made_up, next(iter(offered.pairs()), None))]
@@ -121,11 +128,11 @@ def import_(
     languages: tuple[str, str] | None = flag("--languages SRC TGT", "Its direction, or its default one."),
 ) -> None:
     """Turn a published OPUS-MT, NLLB, M2M-100, MADLAD, T5 or BART checkpoint into a model folder."""
-    if kind_of(out) in (Kind.MODEL, Kind.UNFINISHED_RUN):
-        raise UserError(f"{out} already holds a model or a run. Use another folder.")
-    from keras_transformer.pretrained.importing import import_to_folder
+    from keras_transformer.pretrained.importing import folder_in_use, import_to_folder
     from keras_transformer.pretrained.languages import describe
 
+    if kind_of(out) in (Kind.MODEL, Kind.UNFINISHED_RUN):
+        raise folder_in_use(out)
     logger.info(f"Importing {name}.")
     info = import_to_folder(name, prefix, languages, out)
     size = sum(math.prod(shape) for _, shape in weight_shapes(info.config))

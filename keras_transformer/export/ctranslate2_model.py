@@ -11,8 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_transformer import artifacts, atomic
+from keras_transformer import artifacts
 from keras_transformer.errors import UserError
+from keras_transformer.export.versions import NewVersion
 from keras_transformer.hyperparameters import GELU_TANH
 from keras_transformer.inference.options import MAX_OUTPUT_PIECES
 from keras_transformer.languages.directions import Directions, TaskPrompt
@@ -36,7 +37,9 @@ _FORBIDDEN = -1e4
 _LONGEST = 24  # The most subwords in a sample's translation.
 
 
-def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) -> Path:
+def export_ctranslate2(
+    bundle: store.Bundle, base_path: Path, precision: str, change_directions: bool = False
+) -> Path:
     if not find_spec("ctranslate2"):
         raise UserError("--format ctranslate2 needs that library: pip install ctranslate2")
     config = bundle.model.config
@@ -48,8 +51,8 @@ def export_ctranslate2(bundle: store.Bundle, base_path: Path, precision: str) ->
     spec.optimize(quantization=None if precision == "float32" else precision)
     prompts = _prompts(bundle.directions)
     requests = {name: _request(bundle, prompt) for name, prompt in prompts.items()}
-    version = artifacts.next_version(base_path, artifacts.Kind.CTRANSLATE2)
-    with atomic.writing(version) as scratch:
+    new = NewVersion(base_path, artifacts.Kind.CTRANSLATE2, bundle.directions, change_directions)
+    with new.writing() as (scratch, version):
         scratch.mkdir()
         spec.save(str(scratch))
         _write_tokenizer(bundle.tokenizer, scratch / "source")

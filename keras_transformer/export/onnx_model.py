@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from keras_transformer import artifacts, atomic
+from keras_transformer import artifacts
 from keras_transformer.artifacts import Arrays
 from keras_transformer.engines.cpu.engine import CpuEngine
 from keras_transformer.engines.cpu.onnx.network import Graph, Graphs
 from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
 from keras_transformer.errors import UserError
+from keras_transformer.export.versions import NewVersion
 from keras_transformer.inference.requests import Engine
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.progress import logger
@@ -28,11 +29,12 @@ def export_onnx(
     quantization: str,
     fast: bool,
     check: Callable[[Engine, Engine], None],
+    change_directions: bool = False,
 ) -> Path:
     """Write the next version. Unless it is exact, `check` sees it beside the exact model, and may refuse."""
     from keras_transformer.engines.cpu.onnx.builder import write_graphs  # Only writing needs `onnx`.
 
-    version = artifacts.next_version(base_path, artifacts.Kind.ONNX)
+    new = NewVersion(base_path, artifacts.Kind.ONNX, info.directions, change_directions)
     graphs = write_graphs(info, weights, "float32")
     if fast and info.config.output_size < LEAST_PIECES:
         logger.info("--fast has nothing to gain with so small a vocabulary, and is left out.")
@@ -50,7 +52,7 @@ def export_onnx(
         "weights": {role: list(graph.weights) for role, graph in graphs._asdict().items()},
         "model": artifacts.model_manifest(*info.serialize(weights)),
     }
-    with atomic.writing(version) as scratch:
+    with new.writing() as (scratch, version):
         scratch.mkdir()
         for name, content in files.items():
             (scratch / name).write_bytes(content)

@@ -11,13 +11,14 @@ from keras.utils import pad_sequences
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from keras_transformer import artifacts, atomic
-from keras_transformer.artifacts import Arrays, next_version
+from keras_transformer import artifacts
+from keras_transformer.artifacts import Arrays, Kind
 from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.kernels import faster_dtype
 from keras_transformer.engines.tensorflow.step import InferenceOptions
 from keras_transformer.errors import UserError
+from keras_transformer.export.versions import NewVersion
 from keras_transformer.inference.requests import Engine, RunOptions
 from keras_transformer.inference.signatures import DIRECTIONS, UNSET, SignatureEngine, directions_answer
 from keras_transformer.languages.directions import Directions, stored_directions
@@ -34,12 +35,12 @@ _BATCH = 32
 
 
 def write_version(
-    version: Path, signatures: Mapping[str, Any], resources: list, manifest: artifacts.Record
-) -> None:
+    new: NewVersion, signatures: Mapping[str, Any], resources: list, manifest: artifacts.Record
+) -> Path:
     """Write a SavedModel atomically, for a server that watches. `resources` are what the signatures use."""
     root = tf.Module()
     root.resources = resources
-    with atomic.writing(version) as scratch:
+    with new.writing() as (scratch, version):
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(root, str(scratch), signatures, options)
         extra = scratch / "assets.extra"
@@ -49,6 +50,7 @@ def write_version(
             for name, function in signatures.items():  # Each is optimised on its first call.
                 record = _warm_up(name, tf.nest.flatten(function.input_signature))
                 writer.write(record.SerializeToString(deterministic=True))  # A map's order would vary.
+    return version
 
 
 def _warm_up(signature: str, specs: list[tf.TensorSpec]) -> PredictionLog:
@@ -65,12 +67,13 @@ def export_saved_model(
     base_path: Path,
     check_fast: Callable[[Engine, Engine], None] | None = None,
     fast_dtype: str | None = None,
+    change_directions: bool = False,
 ) -> Path:
     """Write the next version under `base_path`.
 
     With `check_fast`, it is a fast export, which that function sees beside the exact one and may refuse.
     """
-    version = next_version(base_path)
+    new = NewVersion(base_path, Kind.SAVED_MODEL, bundle.directions, change_directions)
     with tf.device("CPU"):  # This places the weights that an export copies. The graph names no device.
         bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
         graph = TranslationGraph(
@@ -80,10 +83,8 @@ def export_saved_model(
         exact = TranslationGraph(bundle, InferenceOptions())
         check_fast(*(SignatureEngine(one.run, bundle.directions) for one in (exact, graph)))
     signatures = {**graph.signatures, DIRECTIONS: _directions_signature(bundle.directions)}
-    write_version(
-        version, signatures, graph.resources(), store.export_manifest(bundle, fast=bool(check_fast))
-    )
-    return version
+    manifest = store.export_manifest(bundle, fast=bool(check_fast))
+    return write_version(new, signatures, graph.resources(), manifest)
 
 
 def _directions_signature(directions: Directions) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from keras_transformer.artifacts import Kind, kind_of, write_model
+from keras_transformer.artifacts import Kind, Record, holds_run, kind_of, weights_hash, write_model
 from keras_transformer.errors import Adapted, UserError, argument, either
 from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import Languages, normal_tag, short_tags
@@ -57,6 +57,11 @@ def import_model(name: str, prefix: str, languages: Languages | None) -> "Bundle
 def import_to_folder(name: str, prefix: str, languages: Languages | None, folder: Path) -> ModelInfo:
     """Write a published model as a model folder, with one tensor in memory at a time."""
     info, weights = _read(name, prefix, languages)
+
+    def check(stored: Record | None, new: Record) -> None:
+        if holds_run(folder) or (stored and weights_hash(stored) != weights_hash(new)):
+            raise folder_in_use(folder)
+
     # Each tensor is read twice: once for the hash in the file's name, and once to be written.
     with Progress("Converting tensors", 2 * len(weights)) as progress:
         done = count(1)
@@ -66,8 +71,12 @@ def import_to_folder(name: str, prefix: str, languages: Languages | None, folder
             return weight.load()
 
         shown = {ours: Deferred(one.shape, partial(load, one)) for ours, one in weights.items()}
-        write_model(folder, *info.serialize(shown))
+        write_model(folder, *info.serialize(shown), check)
     return info
+
+
+def folder_in_use(folder: Path) -> UserError:
+    return UserError(f"{folder} already holds a model or a run. Use another folder.")
 
 
 def _read(name: str, prefix: str, languages: Languages | None) -> tuple[ModelInfo, dict[str, Deferred]]:

@@ -106,7 +106,7 @@ class BestModel:
     def save(self, weights: Arrays, result: Result) -> None:
         self._load(weights)
         self._translator.bundle.history["scores"] = result
-        self._translator.save(self._folder.root)
+        store.save(self._folder.root, self._translator.bundle)
         self.result = result
 
     def _score_stored(self, step: int) -> Result | None:

@@ -37,10 +37,10 @@ class RunFolder:
         self.checkpoints = self.training / "checkpoints"
         self.data = self.training / "data"
         self.checkpointed = self.training / "checkpointed"  # an empty file, made with the first checkpoint
-        self.record = self.training / "run.json"
+        self.record = self.training / artifacts.RUN_RECORD
         self.tokenizers = self.training / "source.model", self.training / "target.model"
         # This folder holds the lock, and marks the files above as a run's and not the user's.
-        self._mark = self.training / ".keras-transformer"
+        self._mark = self.training / artifacts.RUN_MARK
 
     @property
     def has_model(self) -> bool:

@@ -93,7 +93,8 @@ def test_what_would_be_stored_wrong_is_refused(tokenizer, wrong):
 def test_saving_replaces_only_the_model(tokenizer, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for seed in (0, 1):
-        Translator(small_model(seed, vocab_size=330), tokenizer, languages=("en", "de")).save(tmp_path)
+        translator = Translator(small_model(seed, vocab_size=330), tokenizer, languages=("en", "de"))
+        translator.save(tmp_path, overwrite=True)
     loaded = Translator.load(tmp_path)
     assert np.array_equal(loaded.model.embedding.table, small_model(1, vocab_size=330).embedding.table)
     assert loaded.languages == ("en", "de")

@@ -1,5 +1,7 @@
 """The later T5s, BART and the multilingual families against `transformers`."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -13,11 +15,13 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 from keras_transformer import Client, Translator
 from keras_transformer.artifacts import read_manifest
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.languages.directions import LanguageRequest, TaskPrompt
+from keras_transformer.languages.choosing import offering
+from keras_transformer.languages.directions import Directions, LanguageRequest, TaskPrompt
 from keras_transformer.models.stored import WeightsFile
 from keras_transformer.pretrained.importing import import_to_folder
 from keras_transformer.pretrained.languages import language_names
 from keras_transformer.server.app import Server
+from keras_transformer.server.libretranslate.language_index import LanguageIndex
 from tests.pretrained import families, models
 from tests.pretrained.families import Case, assert_agrees, downloaded, edit
 from tests.support import command
@@ -230,6 +234,64 @@ def test_multilingual_opus_mt_offers_its_targets(folder):
     )
 
 
+@pytest.mark.parametrize(
+    ("codes", "asked"),
+    [
+        (
+            "cjy_Hans cjy_Hant cmn cmn_Hans cmn_Hant gan lzh lzh_Hans nan wuu yue yue_Hans yue_Hant",
+            {"zh": "cmn_Hans", "zh-CN": "cmn_Hans", "cmn": "cmn_Hans", "zh-TW": "cmn_Hant", "gan": "gan"},
+        ),
+        ("pob por", {"pt-BR": "pob", "pt_br": "pob", "pob": "pob", "pt": "por", "pt-PT": "por"}),
+    ],
+)
+def test_opus_mt_is_asked_with_the_token_that_fits_a_language_best(folder, codes, asked):
+    models.marian(folder, language_tokens=[f">>{code}<<" for code in codes.split()])
+    info = imported(folder)
+    for name, code in asked.items():
+        mark = info.directions.choose(LanguageRequest(None, name)).prompt.source_mark
+        assert info.tokenizer.piece_names[mark] == f">>{code}<<"
+    assert "pob" not in info.directions.targets
+
+
+@pytest.mark.parametrize(
+    ("own", "asked"),
+    [
+        ("pbt", "ps"),
+        ("quy", "qu_PE"),
+        ("fuv", "ff"),
+        ("fil", "tl"),
+        ("fil", "tgl"),
+        ("tl", "fil"),
+        ("nb", "no"),
+        ("no", "nob"),
+        ("pob", "pt-BR"),
+    ],
+)
+def test_the_command_and_the_server_know_the_same_codes(own, asked):
+    offered = offering([("en", "pt"), ("en", own)])
+    assert offered.choose(LanguageRequest(None, asked)).target == own
+    assert offered.read(f">>{asked}<< a")[0].target == own
+    assert LanguageIndex({"model": offered}).choose("en", asked).target == own
+    assert Directions(("en", own)).choose(LanguageRequest(None, asked)).target == own
+
+
+def test_a_model_with_both_codes_of_a_language_keeps_them_apart():
+    offered = offering([("en", "no"), ("en", "nb")])
+    found = [offered.find(LanguageRequest(None, name)).target for name in ("no", "nor", "nb", "nob", "nb-NO")]
+    assert found == ["no", "no", "nb", "nb", "nb"]
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_opus_mts_stale_output_layer_is_ignored(folder, separate):
+    models.marian(folder, separate)
+    imported(folder)
+    tensors = safetensors.numpy.load((path := folder / "model.safetensors").read_bytes())
+    stale = np.ones((tensors["final_logits_bias"].size, models.SIZES["d_model"]), "float32")
+    path.write_bytes(safetensors.numpy.save(tensors | {"lm_head.weight": stale}))
+    import_to_folder(str(folder), "", None, folder.parent / "stale")
+    assert read_manifest(folder.parent / "stale")["files"] == read_manifest(folder.parent / "ours")["files"]
+
+
 def test_the_licence_is_the_cards_or_the_familys_and_a_non_commercial_one_is_a_warning(folder):
     families.nllb(folder)
     printed = command("import", folder, "--out", folder.parent / "printed").stderr
@@ -247,6 +309,9 @@ def test_the_licence_is_the_cards_or_the_familys_and_a_non_commercial_one_is_a_w
         Translator.from_pretrained(other, languages=("en", "de")).save(folder.parent / "saved")
     assert read_manifest(folder.parent / "saved")["history"]["parent"]["licence"] == "cc-by-nc-sa-4.0"
     (other / "README.md").write_text("---\nlicense: [\n---\n")
+    with pytest.raises(UserError, match="already holds a model"):
+        imported(other)
+    shutil.rmtree(folder.parent / "ours")
     assert imported(other).history["parent"]["licence"].endswith("M2M-100 models have mit")
 
 

@@ -8,6 +8,7 @@ import pytest
 from keras_transformer import Translator
 from keras_transformer.cli.main import app
 from keras_transformer.errors import UserError
+from keras_transformer.models import store
 from keras_transformer.training import best_model, checkpoints
 from keras_transformer.training.checkpoints import Checkpoint
 from keras_transformer.training.plan import Plan, RunFolder
@@ -157,7 +158,8 @@ def test_a_lesser_model_is_announced_as_one_and_none_is_an_error(again, folder, 
 
 
 def test_another_model_in_the_runs_folder_is_not_replaced(again, folder, finished):
-    Translator(small_model(vocab_size=400), Translator.load(folder).tokenizer).save(folder)
+    other = Translator(small_model(vocab_size=400), Translator.load(folder).tokenizer)
+    store.save(folder, other.bundle)  # `Translator.save` refuses this, but 0.2.0's did not
     theirs = manifest(folder)
     with pytest.raises(UserError, match=r"its run did not write: its \w+ is \w+, not \w+\."):
         again(steps=8)
