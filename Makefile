@@ -15,19 +15,13 @@ SERVING_FLAGS := $(shell grep -o '"--[^"]*"' serving/Dockerfile)
 SERVING_WHEELS := .venv/tensorflow-$(SERVING_VERSION)/done
 IMAGE ?= tensorflow/serving:$(SERVING_VERSION)
 
-# The quick tests: the layers, the search, files in and out, and the manual against the code. A file listed
-# here must not import PyTorch or JAX. Mark a test in one `slow` to leave it to `make test`.
-QUICK := tests/corpus $(filter-out %/test_command.py,$(wildcard tests/documents/test_*.py)) \
-	tests/model/test_layers.py tests/model/test_transformer.py tests/model/test_cache.py \
-	tests/decoding/test_beam_search.py tests/decoding/test_tokenizer.py tests/project/test_reference.py
-
 .PHONY: demo check test lint format install protocol-test gpu-test serving-wheels
 
 demo: install
 	$(BIN)/keras-transformer demo
 
 check: lint
-	$(PYTEST) -m 'not slow' $(QUICK)
+	$(PYTEST) -m quick
 
 test: .venv/test.done $(SERVING_WHEELS) lint
 	$(PYTEST)

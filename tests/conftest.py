@@ -15,8 +15,15 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 sys.dont_write_bytecode = False  # see PYTHONDONTWRITEBYTECODE in support.py
 
 # On a tiny model, TensorFlow's graph optimiser takes about half of a function's first call and gains nothing.
-# The tests in these folders go without it. The programs that they start still use it.
-UNOPTIMISED_FOLDERS = {"compatibility"}
+# So tests go without it, but for these. Servers, and the programs that tests start, still use it.
+OPTIMISED = {"test_step_graph.py", "test_kernels.py", "test_export.py"}
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`make check` installs less than the other tests import, so it opens only files with its mark."""
+    if config.option.markexpr == "quick" and collection_path.match("test_*.py"):
+        return "pytest.mark.quick" not in collection_path.read_text(encoding="utf-8") or None
+    return None
 
 
 def pytest_collection_finish():
@@ -30,7 +37,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True, scope="module")
 def graph_optimiser(request):
     if tf := sys.modules.get("tensorflow"):
-        is_off = request.path.parent.name in UNOPTIMISED_FOLDERS
+        is_off = request.path.name not in OPTIMISED
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_off})
 
 
@@ -111,7 +118,7 @@ def shared_translators():
     """Loads each folder once, because a new Translator traces its graphs anew."""
     from keras_transformer import Translator
 
-    return functools.cache(Translator.load)
+    return functools.cache(functools.partial(Translator.load, engine="tensorflow"))
 
 
 @pytest.fixture(scope="module")

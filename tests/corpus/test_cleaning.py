@@ -6,6 +6,8 @@ from keras_transformer.data.readers.report import Report
 from tests.corpus.support import save
 from tests.support import DATA, needs_data
 
+pytestmark = pytest.mark.quick
+
 
 def cleaned(corpus, **exclude):
     report = Report()

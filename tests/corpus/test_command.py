@@ -10,6 +10,8 @@ from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
 from tests.corpus.support import save
 
+pytestmark = pytest.mark.quick
+
 
 def run(*arguments):
     return subprocess.run(

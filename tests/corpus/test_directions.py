@@ -11,6 +11,8 @@ from keras_transformer.languages.tags import named_direction
 from keras_transformer.training.corpus_languages import find_corpus_languages
 from tests.support import DATA, needs_data
 
+pytestmark = pytest.mark.quick
+
 
 def memory(path, *units, source="en-US"):
     """Each unit is its languages' tags, with spaces between. A text is its tag."""

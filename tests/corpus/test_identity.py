@@ -5,6 +5,8 @@ import pytest
 from keras_transformer import ParallelCorpus
 from tests.corpus.support import FORMATS, PAIRS, save
 
+pytestmark = pytest.mark.quick
+
 KINDS = {
     "raw.tsv": "delimited text",
     "quoted.tsv": "delimited text",

@@ -9,6 +9,8 @@ from keras_transformer.errors import UserError
 from keras_transformer.files.reading import MAX_LINE
 from tests.corpus.support import read, save, tmx_file, tmx_unit, workbook, zipped
 
+pytestmark = pytest.mark.quick
+
 HUGE = MAX_LINE + 600_000
 TOO_MUCH = {
     "line.tsv": (lambda: "a\tb\nc\t" + "x" * HUGE, "line 2: a line is longer"),

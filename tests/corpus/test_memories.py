@@ -6,6 +6,8 @@ from keras_transformer import ParallelCorpus
 from keras_transformer.errors import UserError
 from tests.corpus.support import read, read_reported, save, tmx_file, tmx_unit, xliff1_file, xliff2_file
 
+pytestmark = pytest.mark.quick
+
 YES = tmx_unit(("en", "Yes"), ("de", "Ja"))
 
 

@@ -9,6 +9,8 @@ from keras_transformer.errors import UserError
 from keras_transformer.files.reading import decode, line_batches
 from tests.corpus.support import read, read_reported, save, zipped
 
+pytestmark = pytest.mark.quick
+
 
 def parallel(folder, source, target, **options):
     return ParallelCorpus.from_files(save(folder / "a.en", source), save(folder / "a.de", target), **options)

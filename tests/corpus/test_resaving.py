@@ -13,6 +13,8 @@ from keras_transformer import ParallelCorpus
 from keras_transformer.errors import UserError
 from tests.corpus.support import FORMATS, PAIRS, TEXT_FORMATS, read, save, zipped
 
+pytestmark = pytest.mark.quick
+
 EN_DE = ("en", "de")
 RESAVINGS = {
     "utf-8": str.encode,

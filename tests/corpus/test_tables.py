@@ -9,6 +9,8 @@ from keras_transformer import ParallelCorpus
 from keras_transformer.errors import UserError
 from tests.corpus.support import PAIRS, read, read_reported, save, table, workbook
 
+pytestmark = pytest.mark.quick
+
 WRITERS = {
     "a.csv": table,
     "b.csv": lambda rows: table(rows, delimiter=";"),

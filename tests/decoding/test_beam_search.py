@@ -12,6 +12,8 @@ from keras_transformer.decoding.constraints import select_with_terms
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import HORIZON, IMPOSSIBLE
 
+pytestmark = pytest.mark.quick
+
 V, EOS, ROWS, CONTEXTS = 4, 1, 12, 97
 
 

@@ -61,10 +61,12 @@ def test_with_all_recent_options_it_agrees_with_the_onnx_engine_on_ops_that_tf_s
         assert (found.text, found.score) == (wanted.text, pytest.approx(wanted.score, abs=1e-4))
 
 
-def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained):
+def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained, translator, tmp_path):
     extra = trained / "export/1/assets.extra"
     manifest = json.loads((extra / "manifest.json").read_text())
-    assert MODEL_FORMAT.upgrade(manifest["model"], extra) == read_manifest(trained / "model")
+    translator.save(tmp_path)  # an earlier release wrote the stored model, with fewer settings
+    assert MODEL_FORMAT.upgrade(manifest["model"], extra) == read_manifest(tmp_path)
+    assert manifest["model"]["files"] == read_manifest(trained / "model")["files"]
     assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 5
 
 

@@ -10,6 +10,8 @@ from keras_transformer.engines.tensorflow.tokenizer import GraphTokenizer
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.text.bpe import Sample
 
+pytestmark = pytest.mark.quick
+
 HARD = [
     *[
         "",

@@ -44,7 +44,6 @@ CASES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", layers.__all__)
 def test_keras_own_layer_test_passes(name):
     arguments, input_shape, output_shape, weights = CASES[name]

@@ -327,7 +327,7 @@ def test_predict_on_training_batches_says_what_to_call(translator):
 
 
 def test_on_pytorch_a_translator_names_the_backend(trained):
-    script = "import sys, keras_transformer as kt; kt.Translator.load(sys.argv[1]).translate(['a'])"
+    script = "import sys, keras_transformer as kt; kt.Translator.load(sys.argv[1]).model"
     assert (
         "or jax, not torch" in python("-c", script, trained / "model", status=1, KERAS_BACKEND="torch").stderr
     )

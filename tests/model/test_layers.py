@@ -10,7 +10,7 @@ from tests.model import paper
 from tests.model.support import NearbyAttention, randomise, two_replicas
 from tests.support import python
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::UserWarning")]
 
 SIZES = {"d_ff": 12, "num_heads": 2}
 IDS = np.array([[5, 6, 7, 8], [9, 4, 0, 0]], "int32")

@@ -14,6 +14,8 @@ from keras_transformer.inference import results
 from keras_transformer.training.recipe import RECIPE_NAMES
 from tests.support import ROOT
 
+pytestmark = pytest.mark.quick
+
 COMMANDS = typer.main.get_command(app).commands
 EXPORTED = {name: getattr(home, name) for home in (keras_transformer, layers) for name in home.__all__}
 EXPORTED |= {

@@ -12,6 +12,8 @@ from tests.server.plain_http import BASE, answer, fetch
 from tests.server.support import connect, publish, serving, wait_until
 from tests.support import python
 
+pytestmark = pytest.mark.quick
+
 ABSENT = ["tensorflow", "tensorflow_text", "tensorflow_serving", "keras", "jax", "werkzeug"]
 COMMAND = f"""
 import sys

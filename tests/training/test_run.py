@@ -62,6 +62,7 @@ def test_the_average_is_the_mean_of_the_checkpoints(trained):
         assert_allclose(array, np.mean([part[name] for part in parts], axis=0), atol=1e-6)
 
 
+@pytest.mark.quick
 def test_mixed_corpora_separate_vocabularies_and_early_stopping(train, tmp_path):
     pairs = generated_pairs(600)
     for name, part in ("news.tsv", pairs[:300]), ("mail.tsv", pairs[300:]):
