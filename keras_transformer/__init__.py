@@ -10,6 +10,7 @@ __version__ = "0.3.0"
 # Now, because a program's next line may make a strategy, which sets the devices up for good.
 _runtime.prepare_gpus()
 _runtime.reuse_tensor_memory()
+_runtime.turn_off_telemetry()
 
 # Importing Keras takes seconds and half a gigabyte, so each name is imported on first use.
 _HOMES = {

@@ -19,9 +19,37 @@ _NO_KERAS = (
 )
 
 
+_inherited_tensorflow = False
+
+
+def _note_fork() -> None:
+    global _inherited_tensorflow
+    context = sys.modules.get("tensorflow.python.eager.context")
+    _inherited_tensorflow = bool(context and getattr(context.context_safe(), "_initialized", False))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def refuse_inherited_tensorflow() -> None:
+    """A fork does not copy TensorFlow's threads, so its next op would wait for them for ever."""
+    if _inherited_tensorflow:
+        raise UserError(
+            "TensorFlow cannot run in a process that was forked after it had started. Use the ONNX engine, "
+            "as Translator.load does, or start workers with multiprocessing.get_context('spawn')."
+        )
+
+
 def require_keras() -> None:
+    refuse_inherited_tensorflow()
     if not find_spec("keras"):
         raise UserError(_NO_KERAS)
+
+
+def turn_off_telemetry() -> None:
+    """ONNX Runtime would report its use to Microsoft, from a thread that also hangs a forked child's exit."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def reuse_tensor_memory() -> None:
@@ -71,6 +99,7 @@ def decoding_obstacle() -> str | None:
 
 
 def require_decoding() -> None:
+    refuse_inherited_tensorflow()
     if obstacle := decoding_obstacle():
         raise UserError(obstacle)
 

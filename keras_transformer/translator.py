@@ -4,13 +4,14 @@ Whatever needs Keras, or would slow a client's start, is imported where it is us
 """
 
 import dataclasses
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_transformer.artifacts import Kind, Record, highest_version, kind_of, read_manifest
+from keras_transformer.artifacts import Arrays, Kind, Record, highest_version, kind_of, read_manifest
 from keras_transformer.checks import as_texts, check_choice, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.inference import translating
@@ -25,7 +26,12 @@ from keras_transformer.inference.results import Attention, PairScore, Translatio
 from keras_transformer.languages.choosing import for_text
 from keras_transformer.languages.directions import Directions, LanguageRequest, TaskPrompt
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
-from keras_transformer.runtime import limit_tensorflow_threads, require_decoding, require_keras
+from keras_transformer.runtime import (
+    limit_tensorflow_threads,
+    refuse_inherited_tensorflow,
+    require_decoding,
+    require_keras,
+)
 from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.tokenizer import Tokenizer
 
@@ -58,7 +64,10 @@ class Translator:
     # A translator has either a live Keras model in `bundle`, or an engine with its own copy of the weights.
     _own_engine: Engine | None = None
     _stored: ModelInfo | None = None  # What is known of that engine's model.
+    _may_switch = False  # Whether asking for `model` puts the live model in that engine's place.
     _folder: tuple[Path, Record | None] | None = None  # Where it was read, and the manifest at that time.
+    _unpickled: Arrays | None = None  # Its weights, if it came from a live model and has no folder.
+    _saved_model: Path | None = None
 
     def __init__(
         self,
@@ -87,27 +96,33 @@ class Translator:
         cls,
         folder: str | PathLike[str],
         *,
-        engine: str | None = None,
+        engine: str = "auto",
         quantization: str | None = None,
         threads: int | None = None,
     ) -> "Translator":
         """Open a folder that `train` or `save` wrote, or an export: a version, or a base path's highest.
 
         Args:
-            engine: "tensorflow", whose `model` can be trained further; "onnx", which is faster; or "auto",
-                which is ONNX where it can run the model. By default TensorFlow, unless only ONNX will do.
+            engine: "onnx", which is fast; "tensorflow", which runs the Keras `model`; or "auto", which is
+                ONNX where that can run the model, until `model` is asked for.
             quantization: "int8" makes the ONNX engine multiply in 8 bits, at a small cost in quality.
             threads: how many to compute on. By default, one for each core.
         """
         path = highest_version(Path(folder))
         if choose_engine(path, engine, quantization, threads) == "onnx":
-            return cls._on_cpu_engine(path, quantization, threads)
+            translator = cls._on_cpu_engine(path, quantization, threads)
+            translator._may_switch = engine == "auto" and quantization != "int8"  # noqa: SLF001
+            if translator._may_switch and kind_of(path) is Kind.MODEL and _in_strategy_scope():  # noqa: SLF001
+                translator.model  # noqa: B018, since the variables must be made inside the scope
+            return translator
         require_keras()
         limit_tensorflow_threads(threads)
         if kind_of(path) is Kind.SAVED_MODEL:
             from keras_transformer.export.saved_model import load_saved_model
 
-            return cls.from_engine(load_saved_model(path))
+            translator = cls.from_engine(load_saved_model(path))
+            translator._saved_model = path.absolute()  # noqa: SLF001
+            return translator
         from keras_transformer.models import store
 
         return cls.from_bundle(store.load(path))
@@ -131,7 +146,7 @@ class Translator:
             manifest, (info, weights) = read_manifest(path), read_folder(path)
             graphs = write_graphs(info, weights, quantization or "float32")
         translator = cls.from_engine(CpuEngine(info, graphs, threads))
-        translator._stored, translator._folder = info, (path, manifest)  # noqa: SLF001
+        translator._stored, translator._folder = info, (path.absolute(), manifest)  # noqa: SLF001
         return translator
 
     @classmethod
@@ -190,7 +205,7 @@ class Translator:
         """Translations with scores. An option left out takes the value stored with the model.
 
         Args:
-            n_best: how many alternatives to give. A search finds no more than its beam is wide.
+            n_best: how many alternatives to give. The model's own beam is widened if it has too few.
             no_repeat_ngram: forbids any run of so many subwords to occur twice in a sentence.
             split: whether to translate sentence by sentence, if the model's own setting allows it.
             target_prefix: how the translations begin; one for all texts, or one each.
@@ -305,12 +320,15 @@ class Translator:
 
     @property
     def model(self) -> "Transformer":
-        if self._stored:
+        """The Keras model. From now on, translations come from its weights as they are at each call."""
+        if self._stored and not self._may_switch:
             raise UserError(
                 "This translator runs on the ONNX engine, which would not see a change to a Keras model. "
-                "Load the model folder with engine='tensorflow'."
+                "Load the model folder without `engine` and `quantization`."
             )
-        return self.bundle.model
+        model = self.bundle.model
+        self._own_engine = self._stored = self._unpickled = None
+        return model
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -331,11 +349,35 @@ class Translator:
 
     @property
     def engine(self) -> Engine:
+        if not self._stored and (self._saved_model or not self._own_engine):
+            refuse_inherited_tensorflow()
         return self._own_engine or self._graph_engine
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle holds the weights, so it needs no folder. A SavedModel is loaded from its own."""
+        if self._saved_model:
+            return type(self).load, (self._saved_model,)
+        if self._own_engine:
+            return (
+                object.__new__,
+                (type(self),),
+                {
+                    name: value
+                    for name, value in vars(self).items()
+                    if name not in ("bundle", "_graph_engine")
+                },
+            )
+        refuse_inherited_tensorflow()
+        return _unpickled, (self.bundle.info, self.bundle.weights)
 
     @cached_property
     def bundle(self) -> "Bundle":
         """The model in Keras. Beside another engine it is loaded only now, to save, export or look into."""
+        if self._stored and self._unpickled:
+            require_keras()
+            from keras_transformer.models.store import in_keras
+
+            return Translator.from_bundle(in_keras(self._stored, self._unpickled)).bundle
         if self._folder is None:
             raise UserError(
                 "A SavedModel only translates and scores. For anything else, load its model folder."
@@ -343,7 +385,7 @@ class Translator:
         path, manifest = self._folder
         if read_manifest(path) != manifest:
             raise UserError(f"{path} has changed since it was loaded. Load it again.")
-        return Translator.load(path).bundle
+        return Translator.load(path, engine="tensorflow").bundle
 
     @cached_property
     def _graph_engine(self) -> "GraphEngine":
@@ -364,10 +406,29 @@ class Translator:
         return requests
 
 
-def choose_engine(path: Path, engine: str | None, quantization: str | None, threads: int | None) -> str:
+def _unpickled(info: ModelInfo, weights: Arrays) -> Translator:
+    """A live model's copy. It starts on the ONNX engine, which also runs in a worker that was forked."""
+    if info.attention != STOCK_ATTENTION:
+        require_keras()
+        from keras_transformer.models.store import in_keras
+
+        return Translator.from_bundle(in_keras(info, weights))
+    from keras_transformer.engines.cpu.engine import CpuEngine
+    from keras_transformer.engines.cpu.onnx.builder import write_graphs
+
+    translator = Translator.from_engine(CpuEngine(info, write_graphs(info, weights, "float32")))
+    vars(translator).update(_stored=info, _unpickled=weights, _may_switch=True)
+    return translator
+
+
+def _in_strategy_scope() -> bool:
+    tensorflow = sys.modules.get("tensorflow")
+    return bool(tensorflow and tensorflow.distribute.has_strategy())
+
+
+def choose_engine(path: Path, engine: str, quantization: str | None, threads: int | None) -> str:
     """Check the arguments of `Translator.load` for one version, and return "onnx" or "tensorflow"."""
-    if engine is not None:
-        check_choice("engine", engine, ENGINES)
+    check_choice("engine", engine, ENGINES)
     if quantization is not None:
         check_choice("quantization", quantization, ("float32", "int8"))
     if threads is not None:

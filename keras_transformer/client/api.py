@@ -20,7 +20,6 @@ from keras_transformer.errors import UserError
 from keras_transformer.inference.requests import UNHURRIED, Request, RunOptions
 from keras_transformer.inference.results import PairScore, Translation, warn_of_losses
 from keras_transformer.inference.signatures import DIRECTIONS, SignatureEngine, joined, read_directions_answer
-from keras_transformer.languages.choosing import may_choose
 from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages
 from keras_transformer.protocol import messages
@@ -112,10 +111,6 @@ class Client:
 
     def _call(self, method: Callable[..., _Result], texts: list[str], **options: Any) -> _Result:
         engine = self.engine
-        named = any(options.get(f"{side}_language") is not None for side in ("source", "target"))
-        if not (named or options.get("format", "text") != "text" or any(map(may_choose, texts))):
-            # Plain texts take the model's default, whatever that is, so the server need not be asked for it.
-            return method(Translator.from_engine(SignatureEngine(engine.run, Directions())), texts, **options)
         assumed, work = engine.remembered(), partial(method, Translator.from_engine(engine), texts, **options)
         try:
             return work()

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from keras_transformer.data.selection import read_glossary
 from keras_transformer.documents.file import STATE_NO_LANGUAGE, DocumentFile
+from keras_transformer.documents.lines import translate_lines
 from keras_transformer.documents.translating import (
     Translate,
     open_document,
     translate_document,
-    translate_lines,
 )
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import Input
@@ -82,10 +82,8 @@ class Job:
         direction, document = open_document(
             file, self._directions, self._asked, logger.warning, self._languages
         )
-        if self._directions.has_choice and direction.languages:
+        if self._directions.has_choice:
             logger.info(f"{file.name}: {direction.source} to {direction.target}")
-        elif self._directions.has_choice:
-            logger.warning(f"{file.name}: no direction is chosen, so its text is taken as it is. Give --to.")
         elif not (direction.languages or self._languages or file.kind in STATE_NO_LANGUAGE):
             self._warn_once(
                 "the model's languages are not known, so a language that a document states is "
@@ -99,7 +97,9 @@ class Job:
         """Results as the lines arrive. A file may not fit in memory, so a first pass checks and counts it."""
         total = sum(map(len, self._requests(source.lines(encoding), source.name))) if source.file else None
         arriving = self._requests(source.lines(encoding), source.name)
-        return translate_lines(arriving, source.name, self._translate, total if show_progress else None)
+        return translate_lines(
+            arriving, source.has_more, source.name, self._translate, total if show_progress else None
+        )
 
     def _requests(self, arriving: Iterable[list[str]], name: str) -> Iterator[list[Request]]:
         """A request for each line, up to the first whose direction the model or the glossary lacks."""
@@ -120,9 +120,6 @@ class Job:
         if not line.strip():  # A blank line needs no direction, even where the flags leave one open.
             return Request(line, directions.default, self._options)
         direction, text = for_text(directions, line, self._asked)
-        # T5 gets a line with no direction unchanged, so the line must name a task, such as "summarize: ".
-        if directions.has_choice and not direction.languages and ":" not in line:
-            self._warn_once(f"a line names no task or direction. Give --to. The model has: {directions}.")
         return self._request(text, direction, start=len(line) - len(text))
 
     def _request(self, text: str, direction: Direction, start: int = 0) -> Request:

@@ -1,9 +1,8 @@
-"""Translating a whole input in batches, lines as they arrive or a document, with progress and warnings."""
+"""Translating a whole document in batches, with progress and warnings."""
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -12,7 +11,6 @@ from keras_transformer.documents.file import DocumentFile
 from keras_transformer.documents.markup.translating import MarkedTranslation, translate_marked
 from keras_transformer.documents.segments import Document, Marked, respaced, worded_tags
 from keras_transformer.errors import Adapted, excerpt
-from keras_transformer.files.reading import MAX_LINE
 from keras_transformer.inference import translating
 from keras_transformer.inference.options import SearchOptions
 from keras_transformer.inference.requests import Engine, Request
@@ -32,7 +30,7 @@ _DECLARATIONS |= dict.fromkeys(("PO", "XLIFF"), Declaration.BINDING)
 _DECLARES_LANGUAGE = re.compile(r"<\w[^<>]*\slang\s*=", re.IGNORECASE)
 _BATCH_LINES = 512
 _BATCH_CHARACTERS = 200_000
-_TITLE = "Translating"
+TITLE = "Translating"
 
 
 def open_document(
@@ -49,32 +47,12 @@ def open_document(
     declared, trust = LanguageRequest(*file.stated()), _DECLARATIONS.get(file.kind, Declaration.LIKELY)
     usual_source = "en" if file.kind == "PO" else None  # gettext assumes English sources.
     direction = for_document(directions, asked, file.name, declared, trust, warn, usual_source)
-    if not direction.languages:
-        return direction, file.open()
+    assert direction.languages  # Each of several directions has them.
     # The document keeps its own spelling: zh_TW, where the model says zh-hant.
     target = declared.target or direction.languages[1]
     document = file.open((direction.languages[0], target))
     document.declare(target)
     return direction, document
-
-
-def translate_lines(
-    arriving: Iterable[list[Request]], name: str, translate: Translate, total: int | None = None
-) -> Iterator[list[Translation]]:
-    """The results for each list of lines, before waiting for the next. With a `total`, show progress."""
-    done = 0
-    with Progress(_TITLE, total) if total else nullcontext() as progress:
-        for batch in (batch for lines in arriving for batch in _batches(lines)):
-            results = translate(batch)
-            for request, result in zip(batch, results, strict=True):
-                done += 1
-                if request.start + len(request.text) >= MAX_LINE:
-                    logger.warning(f"{name}, line {done}: only its first {MAX_LINE:,} characters are read")
-                for code in warning_codes([result]):
-                    logger.warning(f"{name}, line {done}: {WARNINGS[code]}")
-            yield results
-            if progress:
-                progress.update(done, log=done == total)
 
 
 def translate_document(file: DocumentFile, document: Document, like: Request, translate: Translate) -> bytes:
@@ -85,13 +63,13 @@ def translate_document(file: DocumentFile, document: Document, like: Request, tr
         nonlocal done, total
         total += len(requests)
         results: list[Translation] = []
-        for batch in _batches(requests):
+        for batch in batches(requests):
             results += translate(batch)
             done += len(batch)
             progress.update(done, total=total)
         return results
 
-    with Progress(_TITLE) as progress:
+    with Progress(TITLE) as progress:
         [outcomes] = _translate([document], like, with_progress)
     problems = [(line, f"left untranslated: {reason}") for line, reason in document.skipped]
     left, translated = len(problems), 0
@@ -188,7 +166,7 @@ def _fitted(document: Document, index: int, outcome: MarkedTranslation) -> Marke
     return outcome._replace(content=content)
 
 
-def _batches(lines: list[Request]) -> Iterator[list[Request]]:
+def batches(lines: list[Request]) -> Iterator[list[Request]]:
     start = size = 0
     for stop, line in enumerate(lines, 1):
         size += len(line.text)

@@ -63,7 +63,7 @@ def export_onnx(
 def _typical_states(info: ModelInfo, exact: CpuEngine) -> np.ndarray:
     logger.info("Fitting a shortlist to the output layer.")
     sources, targets = sample_pairs(info, exact)
-    found = exact.read(sources, [[*ids, info.config.eos_id] for ids in targets], "states")
+    found = exact.runner.read(sources, [[*ids, info.config.eos_id] for ids in targets], "states")
     return np.concatenate([states for _, states in found])
 
 

@@ -8,6 +8,7 @@ import itertools
 import lzma
 import os
 import re
+import select
 import stat
 import sys
 import zipfile
@@ -181,6 +182,7 @@ class Input:
         self.file = InputFile.at(self._path) if self._path and not is_stream(self._path) else None
         self.name = str(self._path or "standard input")
         self.suffix = self.file.suffix if self.file else ""
+        self._reading: Any = None  # This is the open stream, once it is read.
         self._stream = self._arriving()
         self._head = b""
 
@@ -199,6 +201,12 @@ class Input:
         """The lines, in lists of as many as have arrived."""
         return line_batches(decode(self.chunks(), self.name, encoding), self.name, cut=True)
 
+    def has_more(self) -> bool:
+        """Whether the next lines, or the end, can be read without waiting for a writer."""
+        with suppress(OSError, ValueError):  # Windows cannot tell.
+            return bool(self.file or self._reading is None or select.select([self._reading], [], [], 0)[0])
+        return False
+
     def is_same_as(self, output: Path | None) -> bool:
         """Whether `output`, or else standard output, is this very file under any name."""
         with suppress(OSError, ValueError):
@@ -210,8 +218,8 @@ class Input:
     def _arriving(self) -> Iterator[bytes]:
         """Yield whatever has arrived without waiting for more, so that a pipe is answered line by line."""
         with ExitStack() as stack:
-            stream: Any = stack.enter_context(self._path.open("rb")) if self._path else sys.stdin.buffer
-            while chunk := stream.read1(_PIPE_CHUNK):
+            self._reading = stack.enter_context(self._path.open("rb")) if self._path else sys.stdin.buffer
+            while chunk := self._reading.read1(_PIPE_CHUNK):
                 yield chunk
 
 

@@ -22,7 +22,6 @@ MAX_ALIGNED_WORDS = 4096
 MAX_TERMS = 16  # The most glossary terms in one sentence.
 MAX_TERM_PIECES = 32  # The most subwords in a term's translation.
 
-LONG_SENTENCE = 256  # A sentence with more subwords is cut at clauses, since few models were trained on such.
 LEAST_TEMPERATURE = 1e-4  # A lower temperature is raised to this, since sampling divides by it.
 
 IMPOSSIBLE = -1e9  # The log-probability of what must not happen. It is finite, so that no sum is NaN.
@@ -69,10 +68,6 @@ class SearchDefaults:
     def protects(self, languages: object) -> bool:
         """Whether protection is on by default in a direction with these languages, which may be None."""
         return bool(languages) if self.protect is None else self.protect
-
-    def splits(self, several_directions: bool, languages: object) -> bool:
-        """With no direction, T5 reads its task from the start of the text, so it must stay whole."""
-        return self.split and (bool(languages) or not several_directions)
 
 
 @dataclass(frozen=True)
@@ -123,13 +118,13 @@ def target_limit(info: "ModelInfo") -> int:
     return info.config.most_pieces(MAX_OUTPUT_PIECES + marks) - marks
 
 
-def sentence_limits(info: "ModelInfo") -> tuple[int, int]:
-    """The subwords above which a sentence is cut into parts, and the bytes that surely stay below that."""
-    longest = min(LONG_SENTENCE, info.config.most_pieces(MAX_SOURCE_PIECES))
+def trusted_length(info: "ModelInfo") -> int:
+    """The subwords, without the prompt's, above which a sentence is translated in parts."""
+    config = info.config
+    trusted = info.trusted_length
     prefixes = info.tokenizer.encode(prefix.rstrip() for prefix in info.directions.prefixes)
     marks = info.directions.has_choice or info.directions.prompt.source_mark is not None
-    # At worst each byte is a subword, and the prompt and a leading space take some more.
-    return longest, max(1, longest - 1 - marks - max(map(len, prefixes)))
+    return max(1, min(trusted, config.most_pieces(MAX_SOURCE_PIECES) - marks - max(map(len, prefixes))))
 
 
 def natural_length(source_pieces: Any, term_pieces: Any) -> Any:

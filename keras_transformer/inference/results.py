@@ -10,12 +10,12 @@ import numpy as np
 from keras_transformer.errors import Adapted
 
 WARNINGS = {
-    "cut": "something is cut short at a limit, such as 512 subwords for a text that is not split, "
-    "or max_length for a sentence's translation",
+    "cut": "part of the text may be missing: the model leaves it out, or something is cut short at a limit, "
+    "such as 512 subwords for a text that is not split, or max_length for a sentence's translation",
     "characters": "some characters that the model cannot read or copy are missing from the translation",
     "term": "a glossary term is not used: the limits are 16 a sentence, 12 words and 32 subwords",
-    "number": "a number in the text is missing from the translation",
-    "untranslated": "a sentence is not translated",
+    "number": "a number in the text, or its unit, is missing from the translation",
+    "untranslated": "a sentence is not translated, perhaps because it is in another language",
     "tag": "a tag that was around words, such as a link, is around none in the translation",
 }
 _NAMED_ROWS = 5
@@ -55,7 +55,7 @@ class Translation:
 
     text: str
     score: float
-    truncated: bool  # Whether an input or the output was cut at a limit.
+    truncated: bool  # Whether part of the text is left out, by the model or at a limit.
     alternatives: tuple[Hypothesis, ...]  # The n best, best first. The first is `text`.
     words: tuple[Word, ...] = ()  # The words of `text`, if they were asked for.
     warnings: tuple[str, ...] = ()  # What is lost or doubtful, as keys of `WARNINGS`.

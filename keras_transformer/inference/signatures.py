@@ -117,7 +117,7 @@ class SignatureEngine:
         lines += map("\t".join, request.glossary.terms)
         return {
             **vars(options.sampling or options),
-            "text": self.directions.lead(request.direction, request.text) + request.text,
+            "text": self.directions.tag(request.direction) + request.text,
             "target_prefix": request.target_prefix,
             "glossary": "".join(line + "\n" for line in lines),
         }
@@ -135,7 +135,7 @@ class SignatureEngine:
         count = min(row["count"], request.options.n_best)
         ranked = tuple(Hypothesis(row["translations"][k].decode(), row["scores"][k]) for k in range(count))
         padded = zip(row["alignments"], row["confidences"], strict=True) if request.options.align else ()
-        shift = request.start - len(self.directions.lead(request.direction, request.text))
+        shift = request.start - len(self.directions.tag(request.direction))
         words = tuple(
             Word(start, end, source_start + shift, source_end + shift, confidence)
             for (start, end, source_start, source_end), confidence in padded
@@ -260,7 +260,11 @@ def directions_answer(directions: Directions) -> bytes:
 
 def read_directions_answer(answer: bytes) -> Directions:
     try:
-        return Directions.from_record(json.loads(answer)["record"])
+        found = Directions.from_record(json.loads(answer)["record"])
+        # An export of T5 in format version 2 tells no default. As in its folder, the first becomes that.
+        return (
+            replace(found, languages=found.pairs()[0]) if found.has_choice and not found.languages else found
+        )
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"The served model's directions cannot be read ({error!r:.100}). Upgrade keras_transformer."

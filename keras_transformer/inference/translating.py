@@ -1,16 +1,29 @@
-"""Running requests on an engine: a long text goes in parts, and each result is checked for losses."""
+"""Running requests on an engine: a long text goes in parts, and each result is checked for losses.
+
+A sentence that is not in the source language never reaches the engine, which would make something up.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, groupby
 from statistics import fmean
 
-from keras_transformer.inference.options import MAX_ALIGNED_WORDS, MAX_TEXT_BYTES
+from keras_transformer.inference.options import (
+    MAX_ALIGNED_WORDS,
+    MAX_BEAM_SIZE,
+    MAX_TEXT_BYTES,
+    SearchDefaults,
+)
 from keras_transformer.inference.requests import Engine, Request
 from keras_transformer.inference.results import Hypothesis, PairScore, Translation, Word, warning_codes
 from keras_transformer.inference.warnings import with_warnings
+from keras_transformer.languages.detection import foreign_language
+from keras_transformer.languages.directions import Directions
+from keras_transformer.languages.tags import primary
 from keras_transformer.text.glossary import well_formed
-from keras_transformer.text.sentences import END, SHIELD, gap, whole_sentences
+from keras_transformer.text.patterns import END, SHIELD, word_spans
+from keras_transformer.text.sentences import gap, whole_sentences
 
 _ROWS_PER_CALL = 1024  # The more rows an engine can sort by length, the less it pads.
 _TAG_BYTES = 256  # A part leaves this much room for the tag that a signature needs before it.
@@ -20,17 +33,45 @@ _TO_LAST_SPACE = re.compile(r"(?s).*\s")
 
 def translate(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     """The translation of each request, with its warnings."""
-    reserved = _TAG_BYTES if engine.directions.has_choice else 0
-    by_request = [_as_parts(request, reserved) for request in requests]
-    parts = [part for own in by_request for part in own]
-    found: list[Translation] = []
-    for start in range(0, len(parts), _ROWS_PER_CALL):
-        found += engine.translate(parts[start : start + _ROWS_PER_CALL])
-    rules = engine.rules
-    checked = (
-        with_warnings(one, part.text, part.glossary, rules) for part, one in zip(parts, found, strict=True)
+    by_request = [_as_parts(request, engine.directions) for request in requests]
+    wanted = [part for own in by_request for part, language in own if not language]
+    found = _in_calls(engine, wanted)
+    narrow = [
+        row
+        for row, (part, one) in enumerate(zip(wanted, found, strict=True))
+        if _lacks_alternatives(part, one)
+    ]
+    for row, one in zip(narrow, _in_calls(engine, [_widened(wanted[row]) for row in narrow]), strict=True):
+        found[row] = one
+    checked = (with_warnings(one, part, engine.rules) for part, one in zip(wanted, found, strict=True))
+    return [
+        _joined(
+            [part.text for part, _ in own],
+            [_left_as_it_is(part, language) if language else next(checked) for part, language in own],
+        )
+        for own in by_request
+    ]
+
+
+def _in_calls(engine: Engine, requests: list[Request]) -> list[Translation]:
+    starts = range(0, len(requests), _ROWS_PER_CALL)
+    return [one for start in starts for one in engine.translate(requests[start : start + _ROWS_PER_CALL])]
+
+
+def _lacks_alternatives(request: Request, found: Translation) -> bool:
+    """Whether the model's own beam was too narrow for `n_best`. A server does not tell how wide that is."""
+    count, options = len(found.alternatives), request.options
+    return (
+        not options.beam_size
+        and count < options.n_best
+        and (count == 1 or options.n_best > SearchDefaults.beam_size)
     )
-    return [_joined([part.text for part in own], [next(checked) for _ in own]) for own in by_request]
+
+
+def _widened(request: Request) -> Request:
+    """The beam has room to spare, since different subwords may spell the same text."""
+    beam_size = min(2 * request.options.n_best, MAX_BEAM_SIZE)
+    return request._replace(options=replace(request.options, beam_size=beam_size))
 
 
 def score(engine: Engine, requests: Sequence[Request], targets: Sequence[str]) -> list[PairScore]:
@@ -42,17 +83,44 @@ def score(engine: Engine, requests: Sequence[Request], targets: Sequence[str]) -
     return found
 
 
-def _as_parts(request: Request, reserved: int) -> list[Request]:
-    """Requests that an engine takes whole, each with only the glossary terms that could match in it."""
-    text, prefix = well_formed(request.text), well_formed(request.target_prefix)
-    # A target prefix belongs to the text as a whole.
-    splits = request.options.split and not prefix
-    texts = in_parts(text, request.options.align, request.direction.source, reserved) if splits else [text]
-    starts = accumulate(map(len, texts), initial=request.start)
+def _as_parts(request: Request, directions: Directions) -> list[tuple[Request, str | None]]:
+    """Requests that an engine takes whole, each with the language that it is in, if that is a foreign one.
+
+    A request has only the glossary terms that could match in it.
+    """
+    text, prefix, options = well_formed(request.text), well_formed(request.target_prefix), request.options
+    parts: list[tuple[str, str | None]] = [(text, None)]
+    if options.split and not prefix:  # A target prefix belongs to the text as a whole.
+        reserved = _TAG_BYTES if directions.has_choice else 0
+        if request.direction.languages and options.protect is not False:
+            parts = _by_language(text, directions.sources_like(request.direction))
+        parts = [
+            (part, language)
+            for run, language in parts
+            for part in in_parts(run, options.align, request.direction.source, reserved)
+        ]
+    starts = accumulate((len(part) for part, _ in parts), initial=request.start)
     return [
-        Request(part, request.direction, request.options, request.glossary.for_text(part), prefix, start)
-        for part, start in zip(texts, starts, strict=False)
+        (Request(part, request.direction, options, request.glossary.for_text(part), prefix, start), language)
+        for (part, language), start in zip(parts, starts, strict=False)
     ]
+
+
+def _by_language(text: str, sources: Collection[str]) -> list[tuple[str, str | None]]:
+    """Runs of sentences, each with its language, or with None if it may be in one of `sources`."""
+    sentences = whole_sentences(text.replace(END, " ").replace(SHIELD, " "))
+    runs = groupby(sentences, lambda sentence: foreign_language(sentence, sources))
+    return [("".join(run), language) for language, run in runs]
+
+
+def _left_as_it_is(request: Request, language: str) -> Translation:
+    text = request.text
+    spans = word_spans(text) if request.options.align else []
+    words = tuple(Word(*span, *span, 1.0).shifted(0, request.start) for span in spans)
+    is_target = language == primary(request.direction.target or "")
+    return Translation(
+        text, 0.0, False, (Hypothesis(text, 0.0),), words, () if is_target else ("untranslated",)
+    )
 
 
 def in_parts(text: str, align: bool, language: str | None, reserved: int = 0) -> list[str]:
@@ -77,7 +145,7 @@ def in_parts(text: str, align: bool, language: str | None, reserved: int = 0) ->
 def _within(sentence: str, most_bytes: int) -> Iterator[str]:
     """The sentence in parts that fit, cut at a clause, else at a space, else anywhere.
 
-    The patterns of `sentences.cuts` do the same, but RE2 is far too slow with them for parts this long.
+    The engine cuts it further, so these cuts need not be the best.
     """
     encoded, start = sentence.encode(), 0
     while len(encoded) - start > most_bytes:

@@ -8,23 +8,32 @@ import unicodedata
 from collections import Counter
 from dataclasses import replace
 
+import regex
+
 from keras_transformer.inference.options import MAX_TEXT_BYTES
+from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import WARNINGS, Translation
 from keras_transformer.text.glossary import MAX_TERM_WORDS, Glossary
 from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN, Rules
 from keras_transformer.text.sentences import whole_sentences
 from keras_transformer.text.stand_ins import clean, is_plain, mark
+from keras_transformer.text.units import with_kept_units
 
 _SPAN = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
 _DIGITS = re.compile(r"\d+")
 _NUMBER = re.compile(r"\d+(?:[.,:'’]\d+|\s\d{3}\b)*")
+_TIME = re.compile(r"(?i)(?:(?<=\d)| )[ap]\.?m\b")
+_CLOCK = re.compile(r"\d\d?:\d\d")
 _WORD = re.compile(r"[^\W\d_]+")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_NAME = regex.compile(
+    r"\p{Lu}[\w.'’-]*(?: (?:\p{Ll}{2,3} ){0,2}\p{Lu}[\w'’-]{2,}){1,3}"
+)  # Ursula von der Leyen
 
 
-def with_warnings(found: Translation, text: str, glossary: Glossary, rules: Rules | None) -> Translation:
-    """`found`, which is the translation of `text`, with its warnings. `rules` are the model's, if known."""
-    text = text[:MAX_TEXT_BYTES]
+def with_warnings(found: Translation, request: Request, rules: Rules | None) -> Translation:
+    """`found`, which answers `request`, with its warnings. `rules` are the model's, if known."""
+    text, glossary, direction = request.text[:MAX_TEXT_BYTES], request.glossary, request.direction
     patterns = rules or FOR_ANY_MODEL
     marked, output = text, found.text
     if not is_plain(text, patterns):
@@ -38,7 +47,8 @@ def with_warnings(found: Translation, text: str, glossary: Glossary, rules: Rule
         "characters": any(span not in output for span in _SPAN.findall(marked))
         or (rules is None and _lacks_letters(marked, output)),
         "term": unused or _has_overlong_term(text, glossary),
-        "number": _lacks_a_number(_SPAN.sub(" ", marked), output),
+        "number": _lacks_a_number(_SPAN.sub(" ", marked), output)
+        or with_kept_units(text, output, direction.source, direction.target) != text,
         "untranslated": _is_unchanged(text, found.text),
     }
     codes = tuple(code for code in WARNINGS if found_wrong.get(code))
@@ -80,14 +90,19 @@ def _lacks_letters(text: str, output: str) -> bool:
 
 def _lacks_a_number(text: str, output: str) -> bool:
     """Languages group digits in different ways: 1,000.50 is there if its digits are, together or in parts."""
-    if not (numbers := _NUMBER.findall(text)):
-        return False
     written = {_digits(number) for pattern in (_NUMBER, _DIGITS) for number in pattern.findall(output)}
-    return any(
-        _digits(number) not in written
-        and not all(_digits(part) in written for part in _DIGITS.findall(number))
-        for number in numbers
-    )
+    # An hour may have gained or lost 12.
+    hours = {
+        str(int(number) + shift) for number in written if len(number) <= 2 for shift in (-12, 12) if number
+    }
+    for number in _NUMBER.finditer(text):
+        is_time = _TIME.match(text, number.end()) or _CLOCK.fullmatch(number[0]) or _TIME.search(output)
+        known = written | {""} | (hours if is_time else set())
+        if _digits(number[0]) not in known and not all(
+            _digits(part) in known for part in _DIGITS.findall(number[0])
+        ):
+            return True
+    return False
 
 
 def _digits(number: str) -> str:
@@ -95,13 +110,13 @@ def _digits(number: str) -> str:
 
 
 def _is_unchanged(text: str, output: str) -> bool:
-    """Whether a sentence is in the output as it was. One word may well be its own translation."""
+    """Whether a sentence is in the output as it was. A word or a name may well be its own translation."""
     text, output = (unicodedata.normalize("NFKC", one) for one in (text, output))
     output = "".join(output.split())
     for sentence in map(str.strip, whole_sentences(text)):
         if sentence and "".join(sentence.split()) in output:
             words = _WORD.findall(_SPAN.sub(" ", mark(sentence, FOR_ANY_MODEL)))
-            if len(words) > 1:
+            if len(words) > 1 and not _NAME.fullmatch(sentence):
                 return True
             if any(len(word) > 5 and word.lower() == word.upper() for word in words):
                 return True  # A script without case or spaces writes several words as one.

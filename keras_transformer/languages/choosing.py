@@ -39,9 +39,7 @@ class Declaration(enum.Enum):
 def for_text(directions: Directions, text: str, asked: LanguageRequest) -> tuple[Direction, str]:
     """The text's direction, and the text without its tag. It is an error if the model lacks the direction."""
     asked, text = without_tag(directions, text, asked)
-    chosen = directions.choose(asked)
-    prompted, rest = directions.after_own_prefix(chosen, text)
-    return (prompted, rest) if prompted else (chosen, text)
+    return directions.choose(asked), text
 
 
 def without_tag(directions: Directions, text: str, asked: LanguageRequest) -> tuple[LanguageRequest, str]:
@@ -50,11 +48,6 @@ def without_tag(directions: Directions, text: str, asked: LanguageRequest) -> tu
         return asked, text
     tagged, rest = split_tag(text)
     return tagged.over(asked), rest
-
-
-def may_choose(text: str) -> bool:
-    """Whether a signature could read a tag in this text, or in a part of it if it is sent in parts."""
-    return ">>" in text and "<<" in text
 
 
 def for_document(

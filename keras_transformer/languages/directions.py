@@ -50,7 +50,7 @@ NO_PROMPT = TaskPrompt()
 
 
 class Direction(NamedTuple):
-    """One task of a model. It has no `languages` if those are not known, or the text is taken as it is."""
+    """One task of a model. It has no `languages` if those are not known."""
 
     languages: Languages | None
     prompt: TaskPrompt
@@ -126,8 +126,8 @@ class Directions:
     """All that a model translates.
 
     Attributes:
-        languages: the default direction. If it is None, a text that asks for none is taken as it is.
-        prompt: for such a text, and for every text if there are no groups.
+        languages: the default direction. It is None only if there are no groups, and they are not known.
+        prompt: for every text, if there are no groups.
         groups: its directions, if it has several.
     """
 
@@ -164,32 +164,12 @@ class Directions:
             found |= {first + second for first in firsts for second in seconds}
         return frozenset(found)
 
-    @cached_property
-    def tasks(self) -> dict[str, LanguageRequest]:
-        """What each prefix asks for, if a user writes it before a text, as users of T5 do."""
-        return {
-            prompt.prefix: LanguageRequest(
-                next(iter(group.sources)) if len(group.sources) == 1 else None, target
-            )
-            for group in self.groups
-            for target, prompt in group.targets.items()
-            if prompt.prefix
-        }
-
     def read(self, text: str) -> tuple[Direction | None, str]:
         """A row as a signature reads it: its direction, or None if the model lacks that, and the rest."""
         if not self.has_choice:
             return self.default, text
         asked, rest = split_tag(text)
-        found = self.find(asked)
-        return self.after_own_prefix(found, rest) if found else (None, rest)
-
-    def after_own_prefix(self, direction: Direction, text: str) -> tuple[Direction | None, str]:
-        """A text that would get a prefix, and begins with one, is in that prefix's direction."""
-        if direction.prompt.prefix and (own := next(filter(text.startswith, self.tasks), None)):
-            asked = self.tasks[own].over(LanguageRequest(direction.source))
-            return self.complete(*asked), text.removeprefix(own)
-        return direction, text
+        return self.find(asked), rest
 
     def pairs(self) -> list[Languages]:
         """Each source and target, the default first."""
@@ -230,15 +210,18 @@ class Directions:
         # Where the model is not told the source, any will do.
         return left[0] if len({(one.target, one.prompt) for one in left}) == 1 else None
 
+    def sources_like(self, direction: Direction) -> list[str]:
+        """The languages that the model reads in that direction: several, if it is not told the source."""
+        if not self.has_choice:
+            return [direction.source or ""]
+        return [
+            one.source or ""
+            for one in self._matching(None, direction.target)
+            if one.prompt == direction.prompt
+        ]
+
     def tag(self, direction: Direction) -> str:
         return f">>{':'.join(direction.languages or ())}<< " if self.has_choice else ""
-
-    def lead(self, direction: Direction, text: str) -> str:
-        """What to put before `text`, so that a signature translates all of it in that direction."""
-        # A signature takes a prefix off the text, so a text that begins like one needs its real one too.
-        prefix = direction.prompt.prefix
-        shielded = prefix in self.tasks and text.startswith(tuple(self.tasks))
-        return self.tag(direction) + (prefix if shielded else "")
 
     def summary(self) -> dict[str, Any]:
         """What a server tells people and other programs. Pairs are grouped, since NLLB has 40,000."""

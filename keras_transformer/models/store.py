@@ -7,7 +7,7 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from keras_transformer import artifacts
-from keras_transformer.artifacts import Record
+from keras_transformer.artifacts import Arrays, Record
 from keras_transformer.errors import UserError
 from keras_transformer.languages.directions import Directions
 from keras_transformer.layers.blocks import attention_name
@@ -49,6 +49,11 @@ class Bundle:
             self.directions = replace(self.directions, languages=trained_on.languages)
 
     @property
+    def weights(self) -> Arrays:
+        """The model's weights now, as a folder stores them."""
+        return weights_to_store(self.model)
+
+    @property
     def info(self) -> ModelInfo:
         rest = {name: value for name, value in vars(self).items() if name != "model"}
         return ModelInfo(self.model.config, attention_name(self.model.attention_class), **rest)
@@ -56,12 +61,12 @@ class Bundle:
 
 def save(folder: Path, bundle: Bundle) -> None:
     """Replace whatever model is in `folder`. This is for a run, which owns its folder."""
-    artifacts.write_model(folder, *bundle.info.serialize(weights_to_store(bundle.model)))
+    artifacts.write_model(folder, *bundle.info.serialize(bundle.weights))
 
 
 def save_for_user(folder: Path, bundle: Bundle, overwrite: bool) -> None:
     """`save`, but never over a run, and over another model only with `overwrite`."""
-    content = bundle.info.serialize(weights_to_store(bundle.model))
+    content = bundle.info.serialize(bundle.weights)
     try:
         _save_if_free(folder, bundle.model, content, overwrite)
     except _Occupied as refusal:
@@ -99,7 +104,7 @@ def _save_beside(folder: Path, model: Transformer, content: _Content) -> Path | 
 
 def export_manifest(bundle: Bundle, **options: object) -> Record:
     """What an export records: its own `options`, and the manifest of the model that it came from."""
-    model = artifacts.model_manifest(*bundle.info.serialize(weights_to_store(bundle.model)))
+    model = artifacts.model_manifest(*bundle.info.serialize(bundle.weights))
     return artifacts.EXPORT_FORMAT.stamp({**options, "model": model})
 
 

@@ -19,7 +19,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import inner_width
 from keras_transformer.languages.directions import Directions
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.trained_on import with_trusted_length
+from keras_transformer.models.trained_on import known_length, with_trusted_length
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 
 STOCK_ATTENTION = "keras_transformer>MultiHeadAttention"
@@ -69,6 +69,10 @@ class ModelInfo:
     def languages(self) -> tuple[str, str] | None:
         """The languages of the default direction."""
         return self.directions.languages
+
+    @property
+    def trusted_length(self) -> int:
+        return known_length(self)
 
     @classmethod
     def parse(cls, manifest: Record, files: Mapping[str, bytes], folder: Path) -> "ModelInfo":

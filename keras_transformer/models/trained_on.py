@@ -124,7 +124,8 @@ def with_trusted_length(info: "ModelInfo", folder: Path) -> "ModelInfo":
 
 def _prepared_sources(folder: Path) -> list[tuple[np.ndarray, np.ndarray]]:
     """The ids and the lengths of each corpus's sources, memory-mapped from a run's prepared data."""
-    data, corpora = folder / TRAINING / "data", []
+    data = folder / TRAINING / "data"
+    corpora: list[tuple[np.ndarray, np.ndarray]] = []
     for index in range(json.loads((data / "summary.json").read_bytes())["corpora"]):
         paths = (data / f"corpus-{index}" / name for name in ("source.ids", "source.lengths"))
         ids, lengths = (np.memmap(path, _DTYPE, mode="r") for path in paths)

@@ -19,7 +19,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.text.sentences import UNSPACED
+from keras_transformer.text.patterns import UNSPACED
 
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from keras_transformer.errors import UserError
+from keras_transformer.text.patterns import INVISIBLE, TERM_BOUNDARIES, compiled, one_line, word_spans
 from keras_transformer.text.protection import CLOSE, OPEN
-from keras_transformer.text.sentences import INVISIBLE, TERM_BOUNDARIES, compiled, one_line, word_spans
 
 MAX_TERM_WORDS = 12  # A source term with more words never matches.
 

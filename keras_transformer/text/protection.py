@@ -18,7 +18,7 @@ import numpy as np
 import regex
 
 from keras_transformer.languages.tags import primary
-from keras_transformer.text.sentences import INVISIBLE, SPACE, TERM_BOUNDARIES
+from keras_transformer.text.patterns import INVISIBLE, SPACE, TERM_BOUNDARIES
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, Tokenizer
 
 OPEN, CLOSE = "\x02", "\x03"
@@ -34,7 +34,8 @@ _CONVERSION = r"(?:hh|ll|[hlLqjzt])?[a-zA-Z]"
 PLACEHOLDER = "|".join(
     [
         r"%%",
-        rf"{_FORMAT}(?:<PRI\w+>|@|{_CONVERSION}\b)",
+        r"%[A-Z][A-Z\d_]+%|\B%[A-Z][A-Z\d_]{2,}\b",  # a variable, as Windows and LibreOffice write it
+        rf"%<\w+>[-+#0]*\d*(?:\.\d+)?[a-zA-Z]\b|{_FORMAT}(?:<PRI\w+>|@|{_CONVERSION}\b)",
         rf"\B{_FORMAT}{_CONVERSION}",  # as in "%dpx", but not in "50%off"
         r"%L?\d+\b",  # Qt
         r"\{\{[^{}]*\}\}",
@@ -51,6 +52,8 @@ _SUFFIXES = (
     "com|org|net|edu|gov|info|io|eu|de|fr|uk|ch|pdf|txt|csv|tsv|json|xml|html?|ya?ml|toml|ini|cfg|conf|log|md|"
     "docx?|xlsx?|pptx?|png|jpe?g|gif|svg|mp[34]|zip|tar|gz|exe|dll|py|js|css|sh"
 )
+_REST_OF_WORD = rf"[{_NAME}]*"  # A span that stopped inside a word would leave the model a fragment.
+_FIELD = r"\[[A-Za-z_]\w*\]"
 _LITERAL = "|".join(
     [
         rf"\b(?i:[a-z][a-z\d+]*://|www\.|mailto:){_REST}",
@@ -61,14 +64,19 @@ _LITERAL = "|".join(
         r"`[^`]+`|\b[A-Za-z_][\w.]*\(\)",  # code
         r"<<\w+(?: \w+){0,2}>>",  # a field of a mail merge
         r"</?[A-Za-z][\w:-]*(?: [^<>]*=[^<>]*)? ?/?>|&(?:[a-z]\w{1,30}|#\d+|#x[\da-fA-F]+);",
-        PLACEHOLDER,
+        rf"[{_NAME}.-]+/[{_NAME}.-]+#\d+",  # an issue of a repository
+        rf"(?:{PLACEHOLDER}){_REST_OF_WORD}",
+        rf"\B{_FIELD}",
         rf"[{_NAME}]*[^\W_]_[{_NAME}]+",  # an identifier
         LIKE_A_STAND_IN,
     ]
 )
 # These count only at the start of a word: a Unix path, a command's option, a handle or a hashtag.
-_OPENING = rf"(?:(?:~|\.\.?)?/[{_NAME}.]|~[A-Za-z_]){_REST}|--[a-z][\w-]*|[@#][A-Za-z_][{_NAME}]+"
+_OPENING = rf"(?:(?:~|\.\.?)?/[{_NAME}.]|~[A-Za-z_]){_REST}|--[a-z][\w-]*"
+_OPENING += rf"|[@#][A-Za-z_][{_NAME}]+(?:[-./@][{_NAME}]+)*"
 MARKED = rf"\1{OPEN}\2\3{CLOSE}"  # what a match of `Rules.copied` becomes
+# A word in brackets that is no part of a sentence, as "[laughs]" in subtitles, is text after all.
+ASIDE = rf"^(\PL*){OPEN}({_FIELD}){CLOSE}(\PL*$| +\p{{Lu}})", r"\1\2\3"
 
 _SPAN = rf"{OPEN}[^{CLOSE}]*{CLOSE}"
 # The next patterns apply to a sentence whose spans are between OPEN and CLOSE.

@@ -1,34 +1,34 @@
-"""Where words and sentences end: RE2 patterns that both engines share, and their use in Python.
+"""Where sentences and clauses end: RE2 patterns that both engines share, and their use in Python.
 
-RE2 cannot look ahead or behind. So a first pass puts `SHIELD` after each full stop that ends no sentence, and
-a second puts `END` after each sentence. Each rule is a pair: the patterns before and after the new mark.
+A first pass puts `SHIELD` after each full stop that ends no sentence, and at the start of each line that
+continues one. A second puts `END` after each sentence. A rule is the patterns before and after the new mark.
 """
 
 import re
-from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
 
-import re2
+import regex
 
 from keras_transformer.languages.tags import primary
+from keras_transformer.text.patterns import (
+    BREAK,
+    BULLET,
+    CLOSING,
+    END,
+    OPENING,
+    SHIELD,
+    SPACE,
+    UNSPACED,
+    compiled,
+    matches,
+)
+from keras_transformer.text.wrapping import continued
 
-Span = tuple[int, int]
-
-BREAK = r"\n\r\v\f\x{85}\x{2028}\x{2029}"
-BREAK_OR_TAB = rf"\t{BREAK}"  # ends a sentence, and is put back after its translation
-SPACE = rf"\s\p{{Z}}{BREAK}"
-# Soft hyphens, zero-width spaces and marks of direction, but not joiners, which shape letters.
-INVISIBLE = r"\x{AD}\x{200B}\x{200E}\x{200F}\x{202A}-\x{202E}\x{2060}\x{2066}-\x{2069}\x{FEFF}"
-# Scripts that are written without spaces between words.
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-
-# Korean writes particles onto its nouns, so a glossary term may also end after any syllable.
-TERM_BOUNDARIES = UNSPACED + r"\p{Hangul}"
-OUTER_SPACE = rf"^[{SPACE}\x{{FEFF}}]+|[{SPACE}]+$"
-NEEDS_NO_SPACE = r"(?s)|.*[。！？｡，、；][\p{Pe}\p{Pf}]*"  # a translation that the next one follows directly
-
-END, SHIELD = "\x1e", "\x1f"
+BREAK_OR_TAB = rf"\t{BREAK}"  # These end a sentence, and are put back after its translation.
+NEEDS_NO_SPACE = r"(?s)|.*[。！？｡，、；][\p{Pe}\p{Pf}]*"  # The next translation follows such a one directly.
 
 # These apply to any model. `abbreviations` adds the published list for a model's source language.
 _TITLES = (
@@ -55,17 +55,56 @@ SHIELDED = (
     # An initial's pattern takes up the character before it, which in U.S. is the last one's full stop.
     (rf"{SHIELD}[\p{{Lu}}\p{{Ll}}]\.", ""),
 )
-_CLOSE = rf"[\p{{Pe}}\p{{Pf}}\p{{Pi}}\"'{INVISIBLE}]"
-_OPEN = rf"(?:[\p{{Ps}}\p{{Pi}}\p{{Pf}}\"'¿¡{INVISIBLE}]|[\p{{Sc}}\p{{Pd}}#•] ?)"
 ENDS = (
-    (rf"[.!?…؟।۔։።]{_CLOSE}*[{SPACE}]+", rf"{_OPEN}*[\p{{Lu}}\p{{Lt}}\p{{Lo}}\p{{N}}]"),
+    (rf"[.!?…؟।۔։።]{CLOSING}*[{SPACE}]+", rf"{OPENING}*[\p{{Lu}}\p{{Lt}}\p{{Lo}}\p{{N}}]"),
     (rf"\p{{L}}\p{{Ll}}[.!?][{SPACE}]+", r"\p{Ll}"),  # for those who write without capitals
     (rf"(?:[。！？｡]|[{UNSPACED}][!?])[{SPACE}]*", rf"[^{SPACE}。！？!?｡\p{{Pe}}\p{{Pf}}{END}]"),
     # After a closing quote, but not in 「…。」と言った.
     (rf"[。！？｡][\p{{Pe}}\p{{Pf}}]+[{SPACE}]*", rf"[^{SPACE}とっ、，。\p{{Pe}}\p{{Pf}}{END}]"),
-    (rf"[{BREAK_OR_TAB}][{SPACE}]*", rf"[^{SPACE}{END}]"),
+    (rf"[{BREAK_OR_TAB}][{SPACE}]*", rf"[^{SPACE}{END}{SHIELD}]"),
 )
 _ANY_END = "|".join(f"(?:{before})(?:{after})" for before, after in ENDS)
+
+# A text's indentation and a list's bullets are parts of their own, which are copied.
+LEADS = ((rf"(?:^|{END}) *{BULLET} +|^ +", rf"[^{SPACE}]"),)
+LEAD = rf"[{SPACE}]*(?:{BULLET} +)?"
+
+
+class Cut(NamedTuple):
+    """A place where a sentence may be cut in two."""
+
+    before: str
+    after: str
+    penalty: int  # This is added to its distance from the middle, which is 100 at the sentence's ends.
+
+
+_JOINING = (
+    "(?:and|but|or|so|which|who|whereas|while|because|although|unless|provided|including|if|when|where|"
+    "und|aber|oder|dass|weil|wenn|et|mais|ou|qui|dont|y|pero|que) "
+)
+_TEXT = rf"[^{SPACE}]"
+DOUBTFUL_ENDS = (
+    Cut(r"\p{Ll}\p{Ll}[.!?]", r"\p{Lu}[\p{Ll} ]", 0),  # The writer left the space out.
+    Cut(rf"(?:\.\pL|\p{{Ll}} \p{{Lu}})\.[{SPACE}]+", r"\p{Lu}", 60),  # As in "at 6 a.m. Be there."
+)
+CLAUSES = (
+    *DOUBTFUL_ENDS,
+    Cut(rf"[;:][{SPACE}]+|[；：]", _TEXT, 10),
+    Cut(rf",[{SPACE}]+", _JOINING, 25),
+    Cut(rf"(?:,| [-–—])[{SPACE}]+|[，、]", _TEXT, 45),
+)
+CUTS = (
+    *CLAUSES,
+    Cut(rf"[{SPACE}]", _JOINING, 90),
+    Cut(rf"[{SPACE}]", _TEXT, 125),
+)
+
+# The translation takes over these signs from a sentence that has them, since models write them in one way.
+SIGNS = (
+    (r"(?s)[^.]*(?:\.\.?[^.]+)*….*", r"\.\.\.", "…"),
+    (r"(?s)[^…]*\.\.\.[^…]*", "…", "..."),
+    *((rf"(?s).*{sign}[{SPACE}]*", r"(\pL{4})\.$", rf"\1{sign}") for sign in ",;:"),
+)
 
 
 @cache
@@ -88,67 +127,70 @@ def abbreviations(language: str | None) -> tuple[tuple[str, str], ...]:
     return tuple((rf"{_EDGE}(?:{'|'.join(names)})\.", after) for names, after in published if names)
 
 
-def word(single: str = UNSPACED) -> str:
-    """The pattern of a word or a sign. In the scripts `single`, each character counts as a word."""
-    run = rf"(?:[^\P{{L}}{single}]|[\p{{N}}\p{{M}}])+"
-    return rf"{run}(?:[{INVISIBLE}]+{run})*|\.{{3}}|[^{SPACE}\p{{C}}]\p{{M}}*"
-
-
-def cuts(most_bytes: int) -> list[str]:
-    """Patterns for the parts of an over-long sentence, which end at a clause, else at a space, else anywhere.
-
-    A pattern counts characters, which take one to four bytes. The first assumes one, and the second four.
-    """
-    patterns = []
-    for most in (most_bytes, max(most_bytes // 4, 1)):
-        at_clause = rf".{{{most // 3},{most}}}[,;:，、；][{SPACE}]*"
-        patterns.append(rf"(?s:.{{1,{most}}}$|{at_clause}|.{{1,{most}}}[{SPACE}]+|.{{{most}}})")
-    return patterns
-
-
-@lru_cache(maxsize=256)
-def compiled(pattern: str) -> Any:
-    return re2.compile(pattern)
-
-
-def matches(pattern: str, text: str) -> bool:
-    return compiled(pattern).fullmatch(text) is not None
-
-
-def one_line(text: str) -> str:
-    """`text` without its outer space, and with a space in place of each run of line breaks."""
-    if text.isprintable():  # then its only white space is the plain space
-        return text.strip(" ")
-    return compiled(OUTER_SPACE).sub("", compiled(f"[{BREAK}]+").sub(" ", text))
-
-
-def word_spans(text: str, single: str = UNSPACED) -> list[Span]:
-    return [word.span() for word in compiled(word(single)).finditer(text)]
-
-
 def whole_sentences(text: str, language: str | None = None) -> list[str]:
     """The sentences of `text`. They add up to it, each with the space that follows it."""
-    if compiled(_ANY_END).search(text):
-        for before, after in (*abbreviations(language), *SHIELDED):
-            text = _mark(text, before, after, SHIELD)
-        for before, after in ENDS:
-            text = _mark(text, before, after, END)
-    return text.replace(SHIELD, "").split(END)
+    return _with_ends(text, language).split(END)
 
 
-def split_sentences(
-    text: str, too_long: Callable[[str], bool], most_bytes: int, language: str | None = None
-) -> list[str]:
-    """The sentences of `text`. One that is `too_long` is cut at clauses, or else at `most_bytes` bytes."""
-    parts = whole_sentences(text, language)
-    if any(len(part.encode()) > most_bytes for part in parts):
-        for cut in map(compiled, cuts(most_bytes)):
-            parts = [finer for part in parts for finer in (cut.findall(part) if too_long(part) else [part])]
-    return parts
+def split_sentences(text: str, too_long: Callable[[str], bool], language: str | None = None) -> list[str]:
+    """The leads and sentences of `text`. One that is `too_long` is halved until its parts are not."""
+
+    def short(part: str) -> list[str]:
+        if len(part) > 1 and too_long(part):
+            return [finer for half in halves(part) for finer in short(half)]
+        return [part]
+
+    parts = _mark(_with_ends(text, language), LEADS, END).split(END)
+    return [finer for part in parts for finer in short(part)]
 
 
-def _mark(text: str, before: str, after: str, mark: str) -> str:
-    return compiled(f"({before})({after})").sub(lambda found: found[1] + mark + found[2], text)
+def continued_lines(lines: list[str], language: str | None) -> list[bool]:
+    """For each line, whether its sentence goes on in the next."""
+    return continued(_with_shields("\n".join(lines), language).split("\n")) if len(lines) > 1 else [False]
+
+
+def _with_shields(text: str, language: str | None) -> str:
+    return _mark(text, (*abbreviations(language), *SHIELDED), SHIELD)
+
+
+def _with_ends(text: str, language: str | None) -> str:
+    if not compiled(_ANY_END).search(text):
+        return text.replace(SHIELD, "")
+    lines = _with_shields(text, language).split("\n")
+    for index, goes_on in enumerate(continued(lines) if len(lines) > 1 else (), 1):
+        if goes_on:
+            lines[index] = compiled(f"^[{SPACE}]*").sub(lambda space: space[0] + SHIELD, lines[index], 1)
+    return _mark("\n".join(lines), ENDS, END).replace(SHIELD, "")
+
+
+def clauses(sentence: str) -> list[str]:
+    """The sentence in parts that end wherever a clause may."""
+    return _mark(sentence, [cut[:2] for cut in CLAUSES], END).split(END)
+
+
+def halves(sentence: str, cuts: Sequence[Cut] = CUTS) -> list[str]:
+    """The sentence in two, at the best of `cuts` near its middle, or at the very middle if there is none."""
+    size, costs = len(sentence), []
+    for before, after, penalty in cuts:
+        places = accumulate(map(len, _mark(sentence, [(before, after)], END).split(END)[:-1]))
+        costs += [(100 * abs(2 * place - size) + penalty * size, place) for place in places]
+    _, place = min(costs, default=(0, size // 2))
+    return [sentence[:place], sentence[place:]]
+
+
+def _mark(text: str, rules: Sequence[tuple[str, str]], mark: str) -> str:
+    for before, after in rules:
+        text = compiled(f"({before})({after})").sub(lambda found: found[1] + mark + found[2], text)
+    return text
+
+
+def with_signs(sentence: str, translation: str) -> str:
+    if "…" in sentence or "..." in sentence or sentence.rstrip().endswith((",", ";", ":")):
+        for has_sign, pattern, replacement in SIGNS:
+            if matches(has_sign, sentence):
+                # RE2's Python module would garble a replacement that is not ASCII.
+                translation = regex.sub(pattern, replacement, translation)
+    return translation
 
 
 def gap(sentence: str, translation: str, keep_breaks: bool, last: bool) -> str:

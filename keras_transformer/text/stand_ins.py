@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from keras_transformer.text import protection
 from keras_transformer.text.glossary import Glossary
+from keras_transformer.text.patterns import compiled, matches, word, word_spans
 from keras_transformer.text.protection import CLOSE, FILLER, OPEN, STAND_INS, Rules
-from keras_transformer.text.sentences import compiled, matches, word, word_spans
 
 _MARKS = re.compile(f"[{OPEN}{CLOSE}]")
 _STAND_IN = re.compile(f"({protection.STAND_IN})", re.ASCII)
@@ -27,6 +27,7 @@ class Protected(NamedTuple):
     copied: bool = False
     crowded: bool = False  # It has more spans than there are stand-ins, so the last took in some words.
     outline: str = ""  # If it has stand-ins, the user's words with a `FILLER` for each word of a span.
+    unstressed: str = ""  # If the user wrote some words in capitals, `text` without those.
 
     def lacks_stand_ins(self, translation: str) -> bool:
         return bool(self.originals) and not set(_STAND_IN.findall(translation)) >= set(self._by_stand_in())
@@ -75,9 +76,11 @@ def clean(text: str, rules: Rules) -> str:
 
 def mark(text: str, rules: Rules, in_capitals: bool = False) -> str:
     """The cleaned text, with `OPEN` and `CLOSE` around what is to be copied."""
-    return compiled(rules.copied_in_capitals if in_capitals else rules.copied).sub(
+    marked = compiled(rules.copied_in_capitals if in_capitals else rules.copied).sub(
         lambda found: f"{found[1] or ''}{OPEN}{found[2] or found[3]}{CLOSE}", clean(text, rules)
     )
+    pattern, replacement = protection.ASIDE
+    return compiled(pattern).sub(replacement, marked)
 
 
 def protect(

@@ -25,7 +25,7 @@ from keras_transformer.checks import as_path, as_texts
 from keras_transformer.errors import UserError
 from keras_transformer.text import bpe
 from keras_transformer.text.bpe import SPACE_MARK, Merge, Sample
-from keras_transformer.text.sentences import matches
+from keras_transformer.text.patterns import matches
 
 # A space mark in the text itself would come back as a space, so it is spelled with private-use characters.
 # Apply in this order, and undo in the reverse.
@@ -163,6 +163,15 @@ class Tokenizer:
     def spells_in_bytes(self) -> bool:
         """Whether any other character is spelled in bytes, and not as the unknown piece."""
         return self._processor.is_byte(self._processor.piece_to_id("<0x41>"))
+
+    @cached_property
+    def costs(self) -> np.ndarray:
+        """Roughly each id's negative log-probability, by Zipf's law. Integers add up alike everywhere."""
+        ids = self._processor.piece_to_id(self.piece_names)
+        scores = np.array(self._processor.get_score(ids))
+        ranks = np.argsort(np.argsort(-scores, kind="stable"))
+        spelled = np.array(self._processor.is_byte(ids)) | np.array(self._processor.is_unknown(ids))
+        return np.round(100 * np.log(10 * (1 + np.where(spelled, len(ranks), ranks)))).astype("int32")
 
     def is_rarer(self, character: str, than: str) -> bool:
         """Whether `character` was rarer than `than` in the corpus, and is part of no longer piece."""

@@ -202,14 +202,13 @@ def tune_directions(
             f"The default becomes {describe_directions(languages.trained[:1])}. Still on offer, but with no "
             f"corpus and so likely to get worse: {named}."
         )
-    if parent.has_choice and not parent.languages:
-        logger.info("A text that asks for no direction now gets the default, and can name no other task.")
     return TunedDirections(directions, languages, not added)
 
 
 def _names_its_task(inputs: Inputs, parent: Directions) -> bool:
     firsts = (source for corpus in inputs.corpora for source, _ in islice(corpus, _CHECKED_PAIRS))
-    return bool(parent.tasks) and any(source.startswith(tuple(parent.tasks)) for source in firsts)
+    tasks = tuple(filter(None, parent.prefixes)) if parent.has_choice else ()
+    return bool(tasks) and any(source.startswith(tasks) for source in firsts)
 
 
 def _one_direction(

@@ -42,7 +42,7 @@ IN_PARTS = " with inter_threads"
 
 
 def onnx(folder: Path) -> Engine:
-    translator = Translator.load(folder)
+    translator = Translator.load(folder, engine="tensorflow")
     return lambda texts, beam: translator.translate(texts, beam_size=beam, split=False)
 
 

@@ -36,7 +36,7 @@ def closed_loop(name: str, server: Served, texts: list[str], clients: int) -> fl
 
 
 def offline(model: Path, texts: list[str]) -> float:
-    translator = Translator.load(model)
+    translator = Translator.load(model, engine="tensorflow")
     translator.translate(texts[:4])  # untimed: it traces the graph
     began = time.perf_counter()
     translator.translate(texts)

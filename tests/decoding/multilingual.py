@@ -2,7 +2,10 @@
 
 import dataclasses
 
+import pytest
+
 from keras_transformer import Translator
+from keras_transformer.inference import translating
 from keras_transformer.languages.directions import Directions, TaskPrompt, groups_of
 
 # The marks are pieces that spell nothing. Each prompt changes the model's input, and so its scores.
@@ -15,6 +18,12 @@ SOURCE_PROMPTS = {
 TARGET_PROMPTS = {
     pair: prompt._replace(target_mark=1 + pair.count("de") % 2) for pair, prompt in SOURCE_PROMPTS.items()
 }
+
+
+@pytest.fixture(autouse=True)
+def english_in_every_direction(monkeypatch):
+    """These models read only English, which a direction from German would leave as it is."""
+    monkeypatch.setattr(translating, "foreign_language", lambda *_: None)
 
 
 def with_directions(translator, directions):

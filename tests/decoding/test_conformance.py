@@ -46,9 +46,14 @@ def server(servers, served_engine):
     return servers(served_engine)
 
 
-@pytest.fixture(
-    scope="module", params=[f"{e} {how}" for e in EXPORTS for how in ("engine", "export", "client")]
-)
+WAYS = [
+    pytest.param(f"{engine} {how}", marks=[pytest.mark.quick] if engine == "onnx" else [])
+    for engine in EXPORTS
+    for how in ("engine", "export", "client")
+]
+
+
+@pytest.fixture(scope="module", params=WAYS)
 def way(request, trained, engines, servers):
     """The trained model, in each of the six ways in which it can be run."""
     engine, how = request.param.split()
@@ -150,6 +155,33 @@ def test_an_over_long_sentence_is_not_dropped(way):
     assert max(word.source_end for word in found.words) > 4800
 
 
+def test_wrapped_lines_are_one_sentence_and_indentation_and_bullets_stay(way):
+    text = f"  She has\n    counted two birds.\n\t- {SHORT}"
+    [found] = way.search([text], align=True)
+    assert found.text == "  Sie hat\n    zwei Vögel gezählt.\n\t- Sie hat zwei Vögel gezählt."
+    pairs = [(found.text[w.start : w.end], text[w.source_start : w.source_end]) for w in found.words]
+    assert (pairs.count(("zwei", "two")), pairs.count(("-", "-"))) == (2, 1)
+
+
+def test_a_sentence_that_the_model_drops_is_translated_by_itself(way):
+    texts = ["The village has ten inhabitants.", SHORT]
+    [found] = way.search(["".join(texts)])
+    assert (found.text, found.warnings) == (" ".join(way.translate(texts)), ())
+    assert way.translate(["".join(texts)], split=False) != [found.text]
+
+
+def test_a_sentence_in_another_language_is_left_and_a_third_language_is_reported(way):
+    german, french = "Bitte überweisen Sie das Geld noch nicht.", "Je ne sais pas où il est allé hier soir."
+    one, (target, third) = way.translate([SHORT])[0], way.search([f"{SHORT} {german}", f"{french}\n{SHORT}"])
+    assert (target.text, target.warnings) == (f"{one} {german}", ())
+    assert (third.text, third.warnings) == (f"{french}\n{one}", ("untranslated",))
+    assert way.search([german], protect=False)[0].text != german
+
+
+def test_n_best_above_the_models_beam_widens_it(way):
+    assert len({one.text for one in way.search([SHORT], n_best=7)[0].alternatives}) == 7
+
+
 def test_terms_appear_where_their_source_does_and_nowhere_else(way):
     texts = [SHORT, "The village has ten inhabitants.", f"The village has ten inhabitants. {SHORT}"]
     plain = way.translate(texts)
@@ -179,7 +211,8 @@ def test_what_must_be_copied_comes_out_once_from_a_model_that_never_learnt_to_co
     for results in way.search(texts), way.search(texts, n_best=3, no_repeat_ngram=3), way.sample(texts):
         for found, pair in zip(results, itertools.pairwise(spans), strict=True):
             assert all(one.text.count(span) == 1 for one in found.alternatives for span in pair)
-            assert found.warnings == ()
+            assert set(found.warnings) <= {"cut"}  # it does leave out the words around them
+    assert {found.warnings for found in way.search(texts, split=False)} == {()}
     unprotected = way.search(texts[:1], protect=False)[0]
     assert (spans[0] in unprotected.text, "characters" in unprotected.warnings) == (False, True)
 
@@ -237,7 +270,7 @@ def test_a_text_of_any_length_is_translated_whole(way):
 
 
 def test_what_is_cut_or_doubtful_is_a_python_warning_that_names_the_row(way):
-    with pytest.warns(UserWarning, match=r"texts\[1\], something is cut short.* 512 subwords"):
+    with pytest.warns(UserWarning, match=r"texts\[1\], .* something is cut short.* 512 subwords"):
         way.translate([SHORT, f"{SHORT} " * 100], split=False, beam_size=1, max_length=20)
     assert way.search(["She has counted 918273 birds."], max_length=3)[0].warnings == ("cut", "number")
 
@@ -437,6 +470,8 @@ def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, 
     draw, plain = random.Random(1), lines(trained / "test.en")
     odd = ["", " \n", "dog", LONG, "Café 🦘 犬。好！", "Dr. No\r\n\r\n 3. May", "a\x1eb\ufeff ▁"]
     odd += ["WE SOLD TEN BOOKS.", "12:30", "The www.the.org has X1 on {the}s…", "Dvo\xadřák has\x02 5 µg."]
+    odd += ["  - She has\n    counted two birds,", "She Has Counted Two Birds…", "She has COUNTED two birds."]
+    odd += [f"{plain[0]}{plain[1]}", "we sold nine books, " * 30, "[name] has 5 feet, and a dog; it runs"]
     texts = [
         draw.choice([" ", "\n"]).join(draw.choices(plain + odd * 4, k=draw.randint(1, 3))) for _ in range(60)
     ]

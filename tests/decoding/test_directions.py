@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_transformer import Translator
 from keras_transformer.engines.tensorflow.directions import GraphDirections
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.inference.signatures import directions_answer, read_directions_answer
 from keras_transformer.languages.directions import (
     Directions,
     Group,
@@ -20,6 +21,7 @@ from keras_transformer.languages.directions import (
     split_tag,
 )
 from tests.decoding.multilingual import SOURCE_PROMPTS, TARGET_PROMPTS, multilingual, with_directions
+from tests.decoding.multilingual import english_in_every_direction as english_in_every_direction
 from tests.decoding.support import SHORT, run_signature
 
 ENGINES = ("tensorflow", "onnx")
@@ -189,17 +191,12 @@ def test_arguments_tags_and_the_default_agree(model):
     assert drawn[0].score != pytest.approx(model.sample([SHORT], seed=3)[0].score)
 
 
-def test_a_text_that_begins_with_a_prefix_gets_no_second_one(model):
-    texts = [f">>de:fr<< {SHORT}", f">>de:fr<< On May 4: {SHORT}", f">>de:zh-hant<< On May 4: {SHORT}"]
-    found = model.search(texts, align=True)
-    assert [one.score for one in found] == pytest.approx([found[0].score] * 3, abs=1e-4)
-    words = [
-        [text[w.source_start : w.source_end] for w in one.words]
-        for text, one in zip(texts, found, strict=True)
-    ]
-    assert words == [words[0]] * 3
-    [as_it_is] = model.search([f">>de<< On May 4: {SHORT}"])  # this direction has no prefix
-    assert as_it_is.text != model.translate([SHORT])[0]
+def test_a_prefix_in_a_text_is_text_and_chooses_no_direction(model, translator):
+    text, target = f"On May 4: {SHORT}", "Sie hat zwei Vögel gezählt."
+    for pair in ("de", "fr"), ("de", "zh-hant"):
+        [found] = model.score([f">>{':'.join(pair)}<< {text}"], [target])
+        log_probs, ids = by_hand(translator, SOURCE_PROMPTS[pair], text, target)
+        assert found.log_probability == pytest.approx(log_probs[np.arange(len(ids)), ids].sum(), abs=1e-3)
 
 
 def test_places_in_the_source_count_only_what_the_caller_wrote(model):
@@ -252,15 +249,9 @@ def test_a_model_of_one_direction_reads_no_tag(translator):
         with_directions(translator, Directions()).translate([SHORT], target_language="de")
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_without_a_default_an_untagged_text_is_taken_as_it_is(translator, models, tmp_path, engine):
-    multilingual(translator, default=None).save(tmp_path)
-    model, text = Translator.load(tmp_path, engine=engine), f"{SHORT} See www.a.org. {OTHER}"
-    plain, tagged = model.search([text, f">>de<< {text}"])
-    for found, options in (plain, {"split": False, "protect": False}), (tagged, {}):
-        [wanted] = models("source prompts", "onnx").search([text], **options)
-        assert (found.text, found.score) == (wanted.text, pytest.approx(wanted.score, abs=1e-3))
-    assert plain.text != tagged.text
+def test_a_served_model_that_tells_no_default_gets_its_first_direction():
+    told = directions_answer(Directions(groups=groups_of(SOURCE_PROMPTS)))
+    assert read_directions_answer(told).default.languages == ("en", "de")
 
 
 def test_attention_shows_the_marks(models):

@@ -190,14 +190,14 @@ def test_your_own_attention_falls_back_under_auto_and_is_refused_by_name(transla
         Translator.load(tmp_path, engine="onnx")
 
 
-def test_auto_samples_on_onnx_too_and_saves_but_lends_no_model(trained, tmp_path):
+def test_auto_samples_on_onnx_too_and_saves_and_onnx_by_name_lends_no_model(trained, tmp_path):
     auto, texts = Translator.load(trained / "model", engine="auto"), lines(trained / "test.en")[:20]
     assert isinstance(auto.engine, CpuEngine)
     assert auto.sample(texts, temperature=2) == Translator.load(trained / "onnx").sample(texts, temperature=2)
     auto.save(tmp_path)
     assert Translator.load(tmp_path, engine="onnx").translate(texts) == auto.translate(texts)
-    with pytest.raises(UserError, match="engine='tensorflow'"):
-        auto.model.summary()
+    with pytest.raises(UserError, match="without `engine`"):
+        Translator.load(tmp_path, engine="onnx").model.summary()
 
 
 def test_threads_may_share_it_and_a_deadline_or_closing_stops_it(trained, translator):

@@ -9,8 +9,10 @@ import tensorflow as tf
 from keras_transformer import Tokenizer, Translator
 from keras_transformer.engines.tensorflow import stand_ins as in_graph
 from keras_transformer.errors import UserError
+from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import Translation
 from keras_transformer.inference.warnings import with_warnings
+from keras_transformer.languages.directions import Directions
 from keras_transformer.text import stand_ins
 from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.protection import rules_for
@@ -146,6 +148,13 @@ def test_the_graph_takes_the_same_steps(rules):
         ("Save As…", "Save As...", ("untranslated",)),
         ("Good day, Jo!", "Good day , Jo !", ("untranslated",)),
         ("Hotel", "Hotel", ()),
+        ("John Smith", "John Smith", ()),
+        ("Ursula von der Leyen", "Ursula von der Leyen", ()),
+        ("We meet at 5 p.m.", "Wir treffen uns um 17.00 Uhr.", ()),
+        ("It ends at 10:00pm.", "Es endet um 22 Uhr.", ()),
+        ("We have 5 dogs.", "Wir haben 17 Hunde.", ("number",)),
+        ("It is 40 feet long.", "Es ist 40 Meter lang.", ("number",)),
+        ("It is 40 feet (12 metres) long.", "Es ist 40 Fuß (12 Meter) lang.", ()),
         ("www.example.org/a/b 12", "www.example.org/a/b 12", ()),
         ("See www.a.org?lang=en now", "Siehe www.a.org?lang=de", ("characters",)),
         ("Mr. Dvořák came.", "Herr Dvoák kam.", ("characters",)),
@@ -155,10 +164,9 @@ def test_the_graph_takes_the_same_steps(rules):
     ],
 )
 def test_warnings_with_the_vocabulary_and_without(text, translation, warnings, rules):
+    request = Request(text, Directions(("en", "de")).default, glossary=Glossary([("house", "Gebäude")]))
     for known in rules, None:
-        found = with_warnings(
-            Translation(translation, 0.0, False, ()), text, Glossary([("house", "Gebäude")]), known
-        )
+        found = with_warnings(Translation(translation, 0.0, False, ()), request, known)
         assert found.warnings == warnings
 
 

@@ -9,15 +9,14 @@ from keras_transformer.text import sentences
 
 @tf.function(input_signature=[tf.TensorSpec([None], "string")], autograph=False)
 def _split(texts):
-    return split_sentences(
-        texts, tf.ones_like(texts, "bool"), lambda parts, _: tf.strings.length(parts) > 100, 100, ["en"]
-    )
+    wanted = tf.ones_like(texts, "bool")
+    return split_sentences(texts, wanted, lambda parts: tf.strings.length(parts) > 100, ["en"]).values
 
 
 def split(text):
     """By the graph, which the ONNX engine must equal."""
-    parts = [part.decode() for part in _split([text]).to_list()[0]]
-    assert sentences.split_sentences(text, lambda part: len(part.encode()) > 100, 100, "en") == parts
+    parts = [part.decode() for part in _split([text]).numpy()]
+    assert sentences.split_sentences(text, lambda part: len(part.encode()) > 100, "en") == parts
     return parts
 
 
@@ -25,11 +24,12 @@ def split(text):
     "marked",
     [
         "It rains. |Does it? |Yes! |3 dogs ran… |A cat sat. |another did",
-        "Dr. Smith met Mrs. J. R. Jones at 3.30 p.m. in St. Louis. |It cost $4.50. |# 8 paid. |- Why?",
+        "Dr. Smith met Mrs. J. R. Jones at 3.30 p.m. in St. Louis. |It cost $4.50. |# 8 paid. |- |Why?",
         "The U.S. Army, e.g. at No. 5, has approx. ten, etc. |No. |They do not.",
         'He said, "Go home." |"Why?" she asked. |(See www.example.org.) |Done.',
         "Am 3. Oktober kam z. B. Prof. Meier. |Er war 25. |Sie nicht.",
         "Smith et al. (2019) found it. |See para. 4 on pg. 7 of it.\u200b |\u200bAsk Supt. Hill.",
+        "  |Indented.\n    |* |A bullet\n|- |It is\n  wrapped. |The end",
         "MR. HILL IS IN. |HE IS NOT.",
         "1. First item\r\n|2. Second item\n\n  |Third",
         "今天下雨。|你去吗？|不去！ |“好的。”|他走了。",
@@ -53,12 +53,17 @@ def test_sentences_end_where_the_bars_are(marked):
     ],
 )
 def test_abbreviations_are_those_of_the_source_language(language, marked):
-    assert sentences.split_sentences(marked.replace("|", ""), len, 100, language) == marked.split("|")
+    assert sentences.split_sentences(marked.replace("|", ""), lambda _: False, language) == marked.split("|")
 
 
 def test_a_long_sentence_is_cut_at_clauses_then_spaces_then_anywhere():
     clause = "one two three four five six seven eight nine ten eleven twelve, "
     assert split(clause * 3) == [clause] * 3
+    both = [
+        "one, two, three, four, five, six, seven, eight, nine, ten, eleven; ",
+        "twelve, thirteen, fourteen, fifteen",
+    ]
+    assert split("".join(both)) == both
     assert {part[-5:] for part in split("word " * 90)} == {"word "}
     assert max(len(part.encode()) for part in split("犬" * 500)) <= 100
 

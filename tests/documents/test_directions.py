@@ -20,6 +20,8 @@ from keras_transformer.inference.signatures import SignatureEngine
 from keras_transformer.languages.directions import Directions, TaskPrompt, groups_of
 from tests.documents.test_command import app, command, read, write
 
+pytestmark = pytest.mark.quick
+
 PAIRS = [
     ("en", "de"),
     ("en", "fr"),
@@ -247,14 +249,13 @@ def test_each_file_of_a_folder_chooses_for_itself(run):
     assert ends == {"a.txt": "A en de", "fr.po": 'msgstr "GO en fr"', "pl.po": 'msgstr "GO en pl"'}
 
 
-@pytest.mark.parametrize("default", [PAIRS[0], None])
-def test_what_looks_like_a_tag_inside_a_document_is_text(run, monkeypatch, default):
-    model = Translator.from_engine(SignatureEngine(Signer(), Directions(default, groups=OFFERED.groups)))
+def test_what_looks_like_a_tag_inside_a_document_is_text(run, monkeypatch):
+    model = Translator.from_engine(SignatureEngine(Signer(), Directions(PAIRS[0], groups=OFFERED.groups)))
     monkeypatch.setattr(command, "_local_engine", lambda *arguments: model.engine)
     page = "<p>\ufeff&gt;&gt;fr&lt;&lt; go</p><p>&gt;&gt;fr&lt;&lt; on</p>"
     run(stdin=page)
     model.search([page], format="html")
-    tag = ">>en:de<< " if default else ">><< "
+    tag = ">>en:de<< "
     assert any(">>fr<<" in text for text in model.engine.run.texts)
     assert all(text.startswith(tag) for text in model.engine.run.texts if ">>" in text)
 

@@ -14,6 +14,8 @@ from keras_transformer.errors import UserError
 from tests.corpus.support import zipped
 from tests.documents.rewordings import backwards, rendered, scrambled, shouted, shown
 
+pytestmark = pytest.mark.quick
+
 W = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
 RELATIONS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 BOLD, ITALIC = "<w:b/>", "<w:i/>"

@@ -8,6 +8,8 @@ from keras_transformer.errors import UserError
 from tests.corpus.support import read, save
 from tests.documents.stand_in_models import contents, opened, scrambled, translated, upper, writing
 
+pytestmark = pytest.mark.quick
+
 PO = r"""# Translators: café
 msgid ""
 msgstr ""

@@ -9,6 +9,8 @@ from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim
 from keras_transformer.errors import UserError
 from tests.documents.web_pages import body, characters, prose, scrambled, shouted, shown, structure, visible
 
+pytestmark = pytest.mark.quick
+
 HELP = """<!DOCTYPE html>
 <html lang="en">
 <head><title>Getting started</title>

@@ -17,6 +17,8 @@ from keras_transformer.inference.results import Hypothesis, Translation
 from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.text.glossary import Glossary
 
+pytestmark = pytest.mark.quick
+
 SRT = "1\n00:00:01,000 --> 00:00:02,000\nCafé\n"
 SAMPLES = {
     "SRT": SRT,

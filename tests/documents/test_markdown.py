@@ -12,6 +12,8 @@ from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim
 from keras_transformer.errors import UserError
 from tests.documents.web_pages import body, characters, prose, scrambled, shouted, shown, structure, visible
 
+pytestmark = pytest.mark.quick
+
 QUICK_START = """# Quick start
 
 Install the **latest version** with `pip install acme`, then read the [guide](https://example.com/a_b.html).

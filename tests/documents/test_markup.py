@@ -11,6 +11,8 @@ from keras_transformer.documents.markup.translating import translate_marked
 from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim, joined
 from keras_transformer.inference.results import Translation, Word
 
+pytestmark = pytest.mark.quick
+
 WORD = re.compile(r"[^\W犬]+|\S")
 MARKS = {"<": Open, "</": Close, "<|": Anchor, "<=": Verbatim}
 

@@ -11,6 +11,8 @@ from keras_transformer.documents.segments import Close, Open, Verbatim
 from keras_transformer.errors import UserError
 from tests.documents.web_pages import scrambled, shouted, shown
 
+pytestmark = pytest.mark.quick
+
 ENGLISH = """{
   "greeting": "Hello, {name}!",
   "inbox": "You have {count} new messages.",

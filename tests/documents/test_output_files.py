@@ -9,7 +9,10 @@ import pytest
 from keras_transformer import atomic
 from keras_transformer.cli.streams import open_output
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows has neither modes nor these signals")
+pytestmark = [
+    pytest.mark.quick,
+    pytest.mark.skipif(os.name == "nt", reason="Windows has neither modes nor these signals"),
+]
 
 WRITER = """
 import os, signal, sys

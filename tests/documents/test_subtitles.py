@@ -7,6 +7,8 @@ import pytest
 from keras_transformer.errors import UserError
 from tests.documents.stand_in_models import contents, opened, scrambled, translated, upper, writing
 
+pytestmark = pytest.mark.quick
+
 SRT = """7
 00:00:01,000 --> 00:00:02,500 X1:10 X2:20
 <i>A dog runs over

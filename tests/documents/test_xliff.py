@@ -14,6 +14,8 @@ from keras_transformer.files import xml_files
 from tests.corpus.support import xliff1_file, xliff2_file
 from tests.documents.rewordings import backwards, rendered, scrambled, shouted, shown
 
+pytestmark = pytest.mark.quick
+
 REVIEW_1 = 'state="needs-review-translation" state-qualifier="leveraged-mt"'
 REVIEW_2 = 'state="translated" subState="mt:needs-review"'
 

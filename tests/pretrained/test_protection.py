@@ -41,8 +41,40 @@ TWINS = {
     "WHERE DID YOU PUT THE KEYS?": "Where did you put the keys?",
     "I THINK THAT I SAW THE DOCTORS.": "I think that I saw the doctors.",
     "The chil\xaddren are play\xading in the gar\xadden.": "The children are playing in the garden.",
+    "The Children Play With Obama'S Dog In London.": "The children play with Obama's dog in London.",
     "A man\xa0is riding a\xa0bicycle.": "A man is riding a bicycle.",
     "A woman\u200b is reading a \u200bbook.": "A woman is reading a book.",
+}
+LEASE = (
+    "The tenant shall keep the premises clean and in good repair, shall not make any alterations without "
+    "the prior written consent of the landlord, shall pay all charges for water, gas and electricity, "
+    "shall allow the landlord to enter the premises at reasonable times for the purpose of inspection, "
+    "shall not keep any animals, shall not sublet the premises or any part of them, and shall return all "
+    "keys to the landlord on the last day of the tenancy, failing which the landlord may change the locks"
+    " at the tenant's expense."
+)
+# Given whole and as it is, the model leaves out, reverses or invents a part of each of these.
+KEPT |= {
+    LEASE: ["sauber", "Tiere", "Schlüssel", "Schlösser"],
+    "The bus leaves at 6 a.m. Be there.": ["Der Bus", "Seien Sie da."],
+    "I loved the book.It was too short.Buy it now.": ["Buch", "zu kurz", "Kaufen Sie es jetzt."],
+    "Please do not\nturn off the computer while the update is\nbeing installed.": ["Computer nicht aus"],
+    "Parking PROHIBITED from Monday to Friday": ["Parken von Montag bis Freitag VERBOTEN"],
+    "NASA and UNESCO say it is STRICTLY forbidden.": ["NASA", "UNESCO", "STRENG verboten"],
+    "The boat is 40 feet long.": ["40 Fuß"],
+    "The farm has 50 acres of land.": ["50 Acres"],
+    "The wall is ten feet high.": ["zehn Fuß"],
+    "The park covers 1,200 square miles.": ["Quadratmeilen"],
+    "The hotel was dirty.": ["Das Hotel war schmutzig."],
+    "summarize: the meeting was long and we agreed on nothing.": ["Zusammenfass", "war lang"],
+    "Translate English to French: the house is big.": ["Französisch", "Haus ist groß"],
+    "Thanks to @anna-smith for the fix in garden/tools#4.": ["@anna-smith", "garden/tools#4"],
+    "Welcome to %PRODUCTNAME and %NAME% today": ["%PRODUCTNAME und %NAME%"],
+    "Hello [name], you have %<count>d houses": ["Hallo [name]", "%<count>d Häuser"],
+    "[laughs] That is funny.": ["[L", "lustig"],
+    "Please wait…": ["warten", "…"],
+    "We meet at 5 p.m.": ["17.00 Uhr"],
+    "John Smith": ["John Smith"],
 }
 
 
@@ -68,6 +100,12 @@ def test_nothing_is_lost_and_nothing_is_reported(t5):
         assert [part for part in wanted if part not in found.text] == []
         assert found.warnings == ()
         assert not any("\ue003" in one.text for one in found.alternatives)
+
+
+def test_what_is_still_invented_after_a_second_try_is_reported(t5):
+    [found] = t5.search(["The shower did not work and the staff did not care about it at all."])
+    assert "Dusche" in found.text or found.warnings == ("cut",)
+    assert t5.search(["Das Kind will kein Gift."])[0].text == "Das Kind will kein Gift."
 
 
 def test_capitals_and_invisible_characters(t5):

@@ -16,6 +16,7 @@ from keras_transformer.server.app import Server
 from keras_transformer.server.core.config import Batching
 from keras_transformer.visualization.attention import attention_page
 from tests.decoding.multilingual import SOURCE_PROMPTS, TARGET_PROMPTS, multilingual
+from tests.decoding.multilingual import english_in_every_direction as english_in_every_direction
 from tests.server.plain_http import BASE, answer
 from tests.server.relay import relay_to
 from tests.server.support import PATIENCE, connect, publish, wait_until

@@ -212,15 +212,8 @@ def test_two_hundred_languages(page):
     assert (sent.value.post_data_json["source"], sent.value.post_data_json["target"]) == ("jbj", "aab")
 
 
-def test_models_without_a_default_or_without_languages(page):
-    groups = [{"sources": ["en"], "targets": ["de"]}]
-    offer(page, {"default": None, "reads_tags": True, "groups": groups}, {"en": "English", "de": "German"})
-    assert page.input_value("#target") == "de"
-    page.select_option("#target", label="None: text as it is")
-    with page.expect_request(PLAN) as sent:
-        translate(page, "one")
-    assert not {"source", "target"} & set(sent.value.post_data_json)
-
+def test_a_model_without_languages(page):
+    translate(page, "one")
     offer(page, {"default": None, "reads_tags": False, "groups": []}, {})
     assert page.inner_text("#only-direction") == "Languages not recorded"
     assert page.text_content("#translation") and not page.is_visible("#languages")

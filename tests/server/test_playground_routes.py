@@ -8,7 +8,7 @@ from keras_transformer.server.app import Server
 from keras_transformer.server.core.keys import Keys
 from keras_transformer.server.playground.sentences import describe, read_typed_glossary
 from keras_transformer.text.glossary import Term
-from keras_transformer.text.sentences import word_spans
+from keras_transformer.text.patterns import word_spans
 from tests.server.plain_http import answer, fetch, refusal
 from tests.server.support import PATIENCE
 from tests.support import command

@@ -101,7 +101,8 @@ class XliffDocument(Document):
 
     def _read(self) -> None:
         """Parse the file, and find the sources in it that lack a translation."""
-        self._file, self._filled = XmlFile(self._data, self._name), False
+        self._file = XmlFile(self._data, self._name)
+        self._filled: bool = False
         self._untranslated: list[_Untranslated] = []
         self.skipped: list[tuple[int, str]] = []
         root, name = self._file.root, self._name

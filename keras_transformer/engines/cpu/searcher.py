@@ -1,7 +1,7 @@
 """From a sentence and its request to what the search needs, and from what it found to texts and words."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -26,6 +26,8 @@ from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import Hypothesis, Word
 from keras_transformer.languages.directions import NO_PROMPT, Direction, TaskPrompt
 from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.casing import recased
+from keras_transformer.text.patterns import SPACE, UNSPACED, matches, one_line, word_spans
 from keras_transformer.text.protection import (
     HAS_UNKNOWN_SIGN,
     UNKNOWN,
@@ -35,7 +37,6 @@ from keras_transformer.text.protection import (
     stand_in_ids,
     suffix_ids,
 )
-from keras_transformer.text.sentences import SPACE, UNSPACED, matches, one_line, word_spans
 from keras_transformer.text.stand_ins import Protected, model_words, protect
 from keras_transformer.text.tokenizer import Tokenizer
 
@@ -45,6 +46,7 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
         self.tokenizer, self.limit = tokenizer, limit
+        self.prompt_length = cache(self._prompt_length)
 
     def encode(self, text: str, prompt: TaskPrompt = NO_PROMPT) -> list[int]:
         """A source follows its direction's `prompt`. A blank text stays blank."""
@@ -52,7 +54,7 @@ class TextEncoder:
         ids = self.tokenizer.encode([line and prompt.prefix + line])[0]
         return ids and prompt.source_ids(ids)
 
-    def prompt_length(self, prompt: TaskPrompt) -> int:
+    def _prompt_length(self, prompt: TaskPrompt) -> int:
         return len(prompt.source_ids(self.tokenizer.encode([prompt.prefix.rstrip()])[0]))
 
 
@@ -75,7 +77,11 @@ class Searcher:
     def protect(self, sentence: str, request: Request) -> Protected:
         rules = self.rules if self.protects(request) and one_line(sentence) else None
         recase, english = not request.target_prefix, is_english(request.direction.source)
-        return protect(sentence, rules, request.glossary, self.rules.writable, recase, english)
+        found = protect(sentence, rules, request.glossary, self.rules.writable, recase, english)
+        if not (rules and recase) or found.capitals:
+            return found
+        text, unstressed = recased(found.text, self.source.tokenizer, bool(request.direction.prompt.prefix))
+        return found._replace(text=text, unstressed=unstressed)
 
     def prepare(
         self, sentence: Protected, request: Request, strict: bool = False

@@ -1,9 +1,11 @@
 """Running many rows as batches of similar ones, on all cores."""
 
+import ctypes
 import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
@@ -41,14 +43,23 @@ class BatchPool:
 
     def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.threads = threads or cores or 1
+        self.asked_threads, self.threads = threads, threads or cores or 1
         # A narrow model's products are over before a second thread could help.
         self._threads_when_alone = self.threads if config.d_model >= WIDE else 1
-        self._graphs: Graphs | None = graphs
+        self.graphs: Graphs | None = graphs
         self._config, self._calls = config, 0
         self._networks: dict[int, Network] = {}
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(self.threads, "onnx")
+        _pools.add(self)
+
+    def restart_after_fork(self) -> None:
+        """A fork copies no thread but the caller's, so whatever had or was held by another is replaced."""
+        # ONNX Runtime would wait for a session's threads as it frees it, so that must never happen.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._networks))
+        usable = not self._calls and 1 in self._networks
+        self._networks, self._calls = {1: self._networks[1]} if usable else {}, 0
+        self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(self.threads, "onnx")
 
     def prepare(self) -> None:
         """Do now what the first calls would otherwise wait for."""
@@ -58,16 +69,18 @@ class BatchPool:
     def close(self) -> None:
         """End all work at its next step, and free the weights."""
         with self._lock:
-            self._graphs, self._networks = None, {}
+            self.graphs, self._networks = None, {}
 
     def run(
         self, work: Callable[[Network, list[Item], Check], None], batches: list[list[Item]], urgency: Urgency
     ) -> None:
         """Once a batch has failed, as on Ctrl-C, the others stop too."""
+        if not batches:
+            return
         over = False
 
         def check() -> None:
-            if self._graphs is None or over:
+            if self.graphs is None or over:
                 raise Closed
             urgency.check()
 
@@ -95,11 +108,23 @@ class BatchPool:
     def _network(self, threads: int) -> Network:
         """A session's number of threads is fixed, so each way has its own, made when it is first needed."""
         with self._lock:
-            if self._graphs is None:
+            if self.graphs is None:
                 raise Closed
             if threads not in self._networks:
-                self._networks[threads] = Network(self._graphs, self._config, threads)
+                self._networks[threads] = Network(self.graphs, self._config, threads)
             return self._networks[threads]
+
+
+_pools: weakref.WeakSet[BatchPool] = weakref.WeakSet()
+
+
+def _restart_pools() -> None:
+    for pool in _pools:
+        pool.restart_after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_pools)
 
 
 def in_batches(

@@ -57,31 +57,10 @@ class GraphDirections:
         known = (source >= 0) & (target >= 0)
         direction = tf.gather(self._completed, tf.where(known, source * len(self.targets) + target, 0))
         direction = tf.where(known, direction, -1)
-        if self._directions.tasks:
-            rests, direction = self._after_own_prefix(rests, direction)
         refused = direction < 0
         start = tf.strings.length(texts, "UTF8_CHAR") - tf.strings.length(rests, "UTF8_CHAR")
         return Tagged(
             tf.where(refused, "", rests), tf.where(refused, self._completed[-1], direction), start, refused
-        )
-
-    def _after_own_prefix(self, texts: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """A text that would get a prefix, and begins with one, is in that prefix's direction."""
-        tasks = self._directions.tasks
-        sizes = tf.constant([len(prefix.encode()) for prefix in tasks])
-        begins = tf.equal(tf.strings.substr(texts[:, None], tf.zeros_like(sizes), sizes), list(tasks))
-        prefixed = self.of_prompt(tf.maximum(direction, 0), lambda prompt: bool(prompt.prefix)) & (
-            direction >= 0
-        )
-        has_own = prefixed & tf.reduce_any(begins, axis=1)
-        own = tf.argmax(tf.cast(begins, "int32"), axis=1, output_type="int32")
-        source = tf.gather([self.sources.index(s) if s else -1 for s, _ in tasks.values()], own)
-        source = tf.where(source < 0, self.source(tf.maximum(direction, 0)), source)
-        target = tf.gather([self.targets.index(t) for _, t in tasks.values()], own)
-        named = tf.gather(self._completed, source * len(self.targets) + target)
-        size = tf.where(has_own, tf.gather(sizes, own), 0)
-        return tf.strings.substr(texts, size, tf.strings.length(texts) - size), tf.where(
-            has_own, named, direction
         )
 
     def source(self, direction: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,6 @@
 """The decoding graph, text in and text out. `Translator` runs it, and the SavedModel holds it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +9,20 @@ import tensorflow as tf
 from keras_transformer.artifacts import Arrays
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
 from keras_transformer.engines.tensorflow.directions import Tagged
+from keras_transformer.engines.tensorflow.drafts import Drafter, is_lead
+from keras_transformer.engines.tensorflow.parts import any_by, characters, following
 from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer, copied_words, no_words
 from keras_transformer.engines.tensorflow.searcher import Ranked, RowOptions, Searcher
-from keras_transformer.engines.tensorflow.stand_ins import Glossaries, Protected, protect
 from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
-from keras_transformer.engines.tensorflow.text import one_line, split_sentences, valid_utf8, with_gaps
-from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder, in_graph
+from keras_transformer.engines.tensorflow.text import (
+    one_line,
+    split_sentences,
+    valid_utf8,
+    with_gaps,
+    with_signs,
+)
+from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder, in_graph
+from keras_transformer.engines.tensorflow.wrapping import unwrapped, wrapped_like
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
     LEAST_TEMPERATURE,
@@ -24,13 +31,12 @@ from keras_transformer.inference.options import (
     MAX_TEXT_BYTES,
     RANGES,
     SearchDefaults,
-    sentence_limits,
     target_limit,
+    trusted_length,
 )
 from keras_transformer.inference.requests import RunOptions
 from keras_transformer.inference.signatures import INPUT_TYPES, PROTECT_LINES, SIGNATURES, UNSET
 from keras_transformer.models.store import Bundle
-from keras_transformer.text.protection import is_english, rules_for, small_letters
 
 Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
 
@@ -61,9 +67,9 @@ class TranslationGraph:
         target = self.source.tokenizer if shared else in_graph(info.target_tokenizer)
         self.target = TextEncoder(target, info.config, target_limit(info))
         self._directions = self.source.directions
-        self._rules = rules_for(info.tokenizer, info.target_tokenizer)
         self._searcher = Searcher(info, self._step, self.source, self.target)
         self._scorer = Scorer(bundle.model, self.source, self.target)
+        self._drafter = Drafter(info, self.source, self.target, self._searcher, self._scorer)
         self._traced: dict[Features, Callable] = {}
         self.signatures = {
             name: _signature(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
@@ -115,8 +121,8 @@ class TranslationGraph:
     def best_pieces(self, texts: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids of one whole text's translation, with the stored settings, and whether it was cut."""
         options = self._within_range(_row_options({"text": texts, "direction": direction}))
-        found, ids = self._searcher.search(options, self.source.prompted(texts, direction), False, None)
-        return ids, found.truncated
+        found = self._searcher.search(options, self.source.prompted(texts, direction), False, None)
+        return found.best_ids, found.ranked.truncated | found.lost
 
     def _search(self, inputs: dict[str, Any], features: Features) -> Tensors:
         """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
@@ -164,46 +170,49 @@ class TranslationGraph:
         return options._replace(**clamped)
 
     def _with_defaults(self, options: RowOptions) -> RowOptions:
-        """Settle `split` and `protect`, whose defaults depend on the row's direction."""
-        defaults, directions = self._defaults, self._directions
-        splits = directions.of_target(options.direction, lambda to: defaults.splits(directions.several, to))
-        protects = directions.of_target(options.direction, defaults.protects)
+        """Settle `split` and `protect`. A target prefix belongs to the text as a whole."""
+        split = options.split & self._defaults.split & tf.equal(options.target_prefix, "")
+        split &= tf.not_equal(one_line(options.text), "")
+        protects = self._directions.of_target(options.direction, self._defaults.protects)
         on, off = (
             tf.strings.regex_full_match(options.glossary, f"(?s)(?:.*\n)?{PROTECT_LINES[asked]}(?:\n.*)?")
             for asked in (True, False)
         )
-        return options._replace(split=options.split & splits, protect=(on | protects) & ~off)
+        return options._replace(split=split, protect=(on | protects) & ~off)
 
     def _translate_paragraphs(self, options: RowOptions, features: Features) -> "_Paragraphs":
         """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
         count = tf.size(options.text)
-        split = options.split & tf.not_equal(one_line(options.text), "")
-        split &= tf.equal(options.target_prefix, "")  # A prefix belongs to the text as a whole.
-        sentences = self._split(options.text, options.direction, split)
-        texts, rows = sentences.values, tf.cast(sentences.value_rowids(), "int32")
-
-        by_sentence = take_rows(options._replace(glossary=tf.fill([count], "")), rows)._replace(text=texts)
-        glossaries = Glossaries(options.glossary, rows) if features.glossary else None
-        protected, source, found, ids = self._draft(by_sentence, glossaries, features)
-        translations = tf.where(
-            protected.copied[:, None], one_line(texts)[:, None], protected.restore(found.translations)
+        languages = self._directions.sources, self._directions.source(options.direction)
+        sentences = split_sentences(options.text, options.split, self._is_too_long, *languages)
+        texts, rows, protected, (found, ids, lost) = self._drafter.draft(
+            sentences, options, features.glossary, features.constraints
         )
-        parts = with_gaps(sentences, translations, split)
+        split, direction = tf.gather(options.split, rows), tf.gather(options.direction, rows)
+        # Signs and line breaks come back only where the text is split.
+        if_split, drafts = tf.where(split, texts, ""), found.translations
+        copies = one_line(tf.where(split, unwrapped(texts), texts))
+        parts = tf.where(
+            protected.copied[:, None], copies[:, None], protected.restore(with_signs(if_split, drafts))
+        )
+        parts = with_gaps(
+            texts, wrapped_like(if_split, parts), split, tf.not_equal(rows, following(rows, -1))
+        )
+        parts = tf.where(is_lead(texts, split)[:, None], texts[:, None], parts)
+        source = self.source.prompted(protected.text, direction)
 
         def offsets(strings: tf.Tensor) -> tf.Tensor:
             """Where each sentence starts in its paragraph, in characters."""
-            before = tf.cumsum(tf.strings.length(strings, "UTF8_CHAR"), exclusive=True)
-            return before - tf.gather(before, tf.gather(sentences.row_starts(), rows))
+            before = tf.cumsum(characters(strings), exclusive=True)
+            return before - tf.gather(tf.math.unsorted_segment_min(before, rows, count), rows)
 
         words = no_words()
         if features.align:
             pair = texts, parts[:, 0]
             starts = offsets(texts), offsets(pair[1])
-            outlines = protected.outline, protected.restore(found.translations[:, :1], outline=True)[:, 0]
+            outlines = protected.outline, protected.restore(drafts[:, :1], outline=True)[:, 0]
             tables = (
-                self._scorer.describe_words(
-                    source, by_sentence.direction, ids, protected.text, pair, outlines, starts
-                ),
+                self._scorer.describe_words(source, direction, ids, protected.text, pair, outlines, starts),
                 copied_words(protected.copied, pair, starts),
             )
             words = Table(*(tf.concat(columns, axis=0) for columns in zip(*tables, strict=True))).by_row()
@@ -213,47 +222,12 @@ class TranslationGraph:
             tf.strings.unsorted_segment_join(parts, rows, count),
             tf.math.unsorted_segment_sum(found.scores, rows, count) / tf.maximum(not_blank, 1)[:, None],
             tf.math.unsorted_segment_max(found.count, rows, count),
-            tf.math.unsorted_segment_max(tf.cast(found.truncated, "int32"), rows, count) > 0,
+            any_by(found.truncated | lost, rows, count),
         )
         return _Paragraphs(joined, words)
 
-    def _draft(
-        self, options: RowOptions, glossaries: Glossaries | None, features: Features
-    ) -> tuple[Protected, Encoded, Ranked, tf.Tensor]:
-        """Sentences as the model gets them, their pieces, translations with stand-ins, and the best's ids."""
-        direction, targets = options.direction, self._directions.targets
-        if not (glossaries or any(map(self._defaults.protects, targets))):
-            source = self.source.prompted(options.text, direction)
-            ranked, ids = self._searcher.search(options, source, features.constraints, None)
-            return Protected.plain(options.text), source, ranked, ids
-        recase = tf.equal(options.target_prefix, "")
-        english = self._directions.of_source(direction, is_english)
-        protected, terms = protect(options.text, options.protect, recase, english, self._rules, glossaries)
-        options = options._replace(text=protected.text)
-        if features.constraints:
-            options = options._replace(
-                target_prefix=protected.with_stand_ins(options.target_prefix, self._rules)
-            )
-        source = self.source.prompted(protected.text, direction)
-        term_ids = self._searcher.encode_terms(terms if glossaries else None, tf.size(options.text))
-        ranked, ids = self._searcher.search_protected(
-            options, source, features.constraints, term_ids, protected
-        )
-        letters_of = partial(small_letters, self._info.target_tokenizer)
-        if any(map(letters_of, targets)):
-            letters = self._directions.of_target(direction, letters_of)
-            chosen = self._scorer.choose_letters(protected.text, ranked.translations, direction, letters)
-            ranked = ranked._replace(translations=chosen)
-        return protected, source, ranked, ids
-
-    def _split(self, texts: tf.Tensor, direction: tf.Tensor, wanted: tf.Tensor) -> tf.RaggedTensor:
-        longest, most_bytes = sentence_limits(self._info)
-
-        def too_long(parts: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-            return self.source.prompted(parts, tf.gather(direction, rows)).ids.row_lengths() > longest
-
-        languages = self._directions.sources, self._directions.source(direction)
-        return split_sentences(texts, wanted, too_long, most_bytes, *languages)
+    def _is_too_long(self, sentences: tf.Tensor) -> tf.Tensor:
+        return self.source.encode(unwrapped(sentences)).ids.row_lengths() > trusted_length(self._info)
 
 
 class _Paragraphs(NamedTuple):

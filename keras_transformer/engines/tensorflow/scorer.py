@@ -5,14 +5,18 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_transformer.engines.tensorflow.casing import with_stress
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
 from keras_transformer.engines.tensorflow.kernels import engine_copy, record_weights
+from keras_transformer.engines.tensorflow.parts import Parts, any_by, indices
 from keras_transformer.engines.tensorflow.step import log_probabilities
-from keras_transformer.engines.tensorflow.text import valid_utf8, words
+from keras_transformer.engines.tensorflow.text import clauses, halved, valid_utf8, words
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.errors import Adapted
 from keras_transformer.inference.options import IMPOSSIBLE
 from keras_transformer.models.transformer import Transformer
+from keras_transformer.text.coverage import LEAST_LOSS, LEAST_PIECES
+from keras_transformer.text.patterns import END
 from keras_transformer.text.protection import FILLER, HAS_UNKNOWN, UNKNOWN
 
 Sides = tuple[tf.Tensor, tf.Tensor]  # The source's tensor, and the target's.
@@ -79,6 +83,68 @@ class Scorer:
         sizes = tf.maximum(source.lengths, target.lengths) + 1
         totals = in_chunks(run, tf.zeros(tf.shape(texts)), sizes, _BUDGET)
         return PairScores(totals, target.lengths + 1, source.cut | target.cut)
+
+    def is_uncovered(
+        self, texts: tf.Tensor, labels: tf.Tensor, direction: tf.Tensor, ids: tf.Tensor, wanted: tf.Tensor
+    ) -> tf.Tensor:
+        """Whether the translation `ids` leaves a span of its text uncovered, as in text/coverage.py."""
+        eos_id, pad_id = self._config.eos_id, self._config.pad_id
+
+        def run() -> tf.Tensor:
+            rows = indices(wanted)
+            own, count = tf.gather(texts, rows), tf.size(rows)
+            spans = Parts.split(tf.concat([halved(own, tf.ones_like(own, "bool")), clauses(own)], 0), END)
+            whole, (starts, ends) = tf.gather(own, spans.rows % count), spans.bounds()
+            heads = tf.strings.substr(whole, tf.zeros_like(starts), starts)
+            versions = tf.concat([own, heads + tf.strings.substr(whole, ends, tf.strings.length(whole))], 0)
+            owners = tf.concat([tf.range(count), spans.rows % count], 0)
+            own_labels, own_direction, own_ids = take_rows((labels, direction, ids), tf.gather(rows, owners))
+            source = self._source.prompted(own_labels + versions, own_direction)
+            removed = tf.gather(source.lengths, owners) - source.lengths
+            tested = (removed >= LEAST_PIECES) & tf.not_equal(versions, "")
+            lengths = tf.reduce_sum(tf.cast(tf.not_equal(own_ids, eos_id), "int32"), axis=1)
+
+            def total(chunk: tf.Tensor) -> tf.Tensor:
+                target = tf.pad(tf.gather(own_ids, chunk), [[0, 0], [0, 1]], constant_values=eos_id)
+                length = tf.gather(lengths, chunk)[:, None]
+                columns = tf.range(tf.reduce_max(length) + 1)
+                target = tf.where(columns > length, pad_id, target[:, : tf.size(columns)])
+                return tf.reduce_sum(self._read_rows(source, own_direction, chunk, target)[0], axis=1)
+
+            sizes, is_read = (
+                tf.maximum(source.lengths, lengths) + 1,
+                tested | (tf.range(tf.size(owners)) < count),
+            )
+            totals = in_chunks(total, tf.zeros(tf.shape(owners)), sizes, _BUDGET, wanted=is_read)
+            uncovered = tested & (
+                tf.gather(totals, owners) - totals < LEAST_LOSS * tf.cast(removed, "float32")
+            )
+            return any_by(uncovered, tf.gather(rows, owners), tf.size(texts))
+
+        return tf.cond(tf.reduce_any(wanted), run, lambda: wanted)
+
+    def restore_stress(
+        self, texts: tf.Tensor, unstressed: tf.Tensor, direction: tf.Tensor, translations: tf.Tensor
+    ) -> tf.Tensor:
+        """A translated word gets capitals if it comes from one that its text has and `unstressed` lacks."""
+
+        def run(rows: tf.Tensor) -> tf.Tensor:
+            own, twice = tf.gather(translations, rows), tf.tile(tf.range(tf.size(rows)), [2])
+            own_direction = tf.gather(direction, tf.gather(rows, twice))
+            source = self._source.prompted(tf.concat(take_rows([texts, unstressed], rows), 0), own_direction)
+            target = self._target.padded(self._target.encode(own), twice)
+            log_probs, _ = self._read_rows(source, own_direction, tf.range(tf.size(twice)), target)
+            with_all, without = tf.split(log_probs, 2)
+            ends, width = (
+                tf.cast(self._target.tokenizer.piece_ends(own)[1].to_tensor(), "int32"),
+                tf.shape(target)[1],
+            )
+            return with_stress(own, tf.pad(ends, [[0, 0], [0, width]])[:, :width], with_all - without)
+
+        # A subword has a byte or more.
+        sizes = tf.maximum(tf.strings.length(texts), tf.strings.length(translations))
+        wanted = tf.not_equal(unstressed, "") & tf.not_equal(translations, "")
+        return in_chunks(run, translations, sizes, _BUDGET, wanted=wanted)
 
     def choose_letters(
         self, texts: tf.Tensor, translations: tf.Tensor, direction: tf.Tensor, letters: tf.Tensor

@@ -31,6 +31,7 @@ from keras_transformer.inference.options import (
     natural_length,
 )
 from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text.patterns import SPACE, UNSPACED
 from keras_transformer.text.protection import (
     HAS_UNKNOWN,
     HAS_UNKNOWN_SIGN,
@@ -39,7 +40,6 @@ from keras_transformer.text.protection import (
     stand_in_ids,
     suffix_ids,
 )
-from keras_transformer.text.sentences import SPACE, UNSPACED
 
 _BUDGET = 32_768  # The most cached positions in a chunk. For the base model they take 800 MB.
 _PREFIXED_ROWS = 32  # The most rows with a prefix in a chunk, as each scans the whole vocabulary.
@@ -94,11 +94,32 @@ class _Typed(NamedTuple):
     lost: tf.Tensor  # Whether it held what the model cannot write, and so was not kept whole.
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """The result of a search."""
 
-    ranked: Ranked
+    ranked: Ranked  # Its `truncated` is whether the best translation is incomplete.
     best_ids: tf.Tensor  # [sentences, longest limit], padded with the end mark
+    lost: tf.Tensor  # Whether some of the input had to be left out.
+
+    @classmethod
+    def blank(cls, rows: tf.Tensor, width: tf.Tensor | int, eos_id: int) -> "Found":
+        return cls(Ranked.blank(rows), tf.fill([rows, width], eos_id), tf.zeros([rows], "bool"))
+
+    @staticmethod
+    def of_one_width(one: "Found", other: "Found", eos_id: int) -> list["Found"]:
+        widths = [tf.shape(each.best_ids)[1] for each in (one, other)]
+        paddings = ([[0, 0], [0, tf.maximum(*widths) - width]] for width in widths)
+        return [
+            each._replace(best_ids=tf.pad(each.best_ids, padding, constant_values=eos_id))
+            for each, padding in zip((one, other), paddings, strict=True)
+        ]
+
+    @staticmethod
+    def where(wanted: tf.Tensor, one: "Found", other: "Found", eos_id: int) -> "Found":
+        return tf.nest.map_structure(
+            lambda a, b: tf.where(wanted if a.shape.rank == 1 else wanted[:, None], a, b),
+            *Found.of_one_width(one, other, eos_id),
+        )
 
 
 class Searcher:
@@ -123,7 +144,7 @@ class Searcher:
 
     def search_protected(
         self, options: RowOptions, source: Encoded, constrained: bool, terms: Terms, protected: Protected
-    ) -> _Found:
+    ) -> Found:
         """Search, and search again, strictly, where the best translation is faulty.
 
         The two are passes of one loop, so that the graph holds the search only once.
@@ -136,31 +157,24 @@ class Searcher:
             lost = tf.where(has_letters, has(HAS_UNKNOWN_SIGN), has(HAS_UNKNOWN))
             return (lost & options.protect[:, None]) | protected.lacks_stand_ins(ranked.translations)
 
-        def one_pass(strict: tf.Tensor, wanted: tf.Tensor, found: _Found) -> tuple:
+        def one_pass(strict: tf.Tensor, wanted: tf.Tensor, found: Found) -> tuple:
             own_terms = tf.cond(strict, lambda: self._with_stand_ins(terms, protected), lambda: terms)
             own = options._replace(temperature=tf.where(strict, 0.0, options.temperature))
             new = self.search(own, source, constrained, own_terms, wanted, strict)
             is_faulty = faulty(new.ranked)
             ranked = _only(new.ranked, ~is_faulty | tf.equal(tf.range(MAX_BEAM_SIZE), 0))
-            best_ids = tf.pad(
-                found.best_ids, [[0, 0], [0, tf.shape(new.best_ids)[1]]], constant_values=eos_id
-            )
-            earlier = found._replace(best_ids=best_ids[:, : tf.shape(new.best_ids)[1]])
-            merged = tf.nest.map_structure(
-                lambda a, b: tf.where(wanted if a.shape.rank == 1 else wanted[:, None], a, b),
-                _Found(ranked, new.best_ids),
-                earlier,
-            )
+            merged = Found.where(wanted, new._replace(ranked=ranked), found, eos_id)
             return tf.constant(True), wanted & is_faulty[:, 0] & ~strict, merged
 
         count, eos_id = tf.size(options.text), self._config.eos_id
-        blank = Ranked.blank(count)._replace(truncated=terms.lost)
-        state = tf.constant(False), source.lengths > 0, _Found(blank, tf.zeros([count, 0], "int32"))
+        state = (
+            tf.constant(False),
+            source.lengths > 0,
+            Found.blank(count, 0, eos_id)._replace(lost=terms.lost),
+        )
         shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
         found = tf.while_loop(lambda _, wanted, __: tf.reduce_any(wanted), one_pass, state, shapes)[-1]
-        return found._replace(
-            ranked=found.ranked._replace(truncated=found.ranked.truncated | protected.crowded)
-        )
+        return found._replace(lost=found.lost | protected.crowded)
 
     def _with_stand_ins(self, terms: Terms, protected: Protected) -> Terms:
         stand_ins = tf.where(tf.not_equal(protected.originals, "")[:, :, None], self._stand_in_ids, -1)
@@ -179,7 +193,7 @@ class Searcher:
         terms: Terms | None,
         wanted: tf.Tensor | None = None,
         strict: tf.Tensor | None = None,
-    ) -> _Found:
+    ) -> Found:
         """`options` are each sentence's, within range. Their constraints count only if `constrained`.
 
         Only the `wanted` sentences are searched, by default all that are not blank. `strict` is one flag.
@@ -202,7 +216,7 @@ class Searcher:
         options = options._replace(max_length=limit, n_best=tf.minimum(options.n_best, options.beam_size))
         longest, eos_id = tf.reduce_max(limit), self._config.eos_id
 
-        def run(rows: tf.Tensor) -> _Found:
+        def run(rows: tf.Tensor) -> Found:
             own = take_rows(options, rows)
             constraints = None if typed is None else self._constraints(own, take_rows(typed, rows))
             own_terms = None if terms is None else _without_padding(tf.gather(terms.ids, rows))
@@ -225,13 +239,12 @@ class Searcher:
             )
             padding = [[0, 0], [0, longest - tf.shape(finished.ids)[2]]]
             best_ids = tf.pad(finished.ids[:, 0], padding, constant_values=eos_id)
-            return _Found(self._as_texts(finished, own), best_ids)
+            return Found(self._as_texts(finished, own), best_ids, tf.zeros_like(rows, "bool"))
 
-        blank = _Found(Ranked.blank(tf.size(limit)), tf.fill([tf.size(limit), longest], eos_id))
+        blank = Found.blank(tf.size(limit), longest, eos_id)
         sizes = tf.maximum(beam_size * tf.maximum(limit, source.lengths), least_size)
         wanted = source.lengths > 0 if wanted is None else wanted
-        ranked, best_ids = in_chunks(run, blank, sizes, _BUDGET, wanted=wanted, groups=groups)
-        return _Found(ranked._replace(truncated=ranked.truncated | cut), best_ids)
+        return in_chunks(run, blank, sizes, _BUDGET, wanted=wanted, groups=groups)._replace(lost=cut)
 
     def _select(
         self,

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import tensorflow as tf
 import tensorflow_text
 
+from keras_transformer.engines.tensorflow.parts import Parts, matches, replace
 from keras_transformer.engines.tensorflow.text import Occurrences, find_terms, one_line
 from keras_transformer.text import protection
+from keras_transformer.text.patterns import SPACE, word
 from keras_transformer.text.protection import CLOSE, FILLER, MARKED, OPEN, STAND_INS, Rules
-from keras_transformer.text.sentences import SPACE, word
-
-replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
 
 # A glossary that holds only the line that sets `protect` has no term.
 _HAS_A_TERM = rf"(?s)(?:.*\n)?[^\t\n]+\t[^\t\n]*[^{SPACE}].*"
@@ -28,11 +27,20 @@ class Protected(NamedTuple):
     copied: tf.Tensor
     crowded: tf.Tensor
     outline: tf.Tensor
+    unstressed: tf.Tensor
 
     @classmethod
     def plain(cls, sentences: tf.Tensor) -> "Protected":
         no = tf.zeros_like(sentences, "bool")
-        return cls(sentences, tf.fill([tf.size(sentences), len(STAND_INS)], ""), no, no, no, sentences)
+        return cls(
+            sentences,
+            tf.fill([tf.size(sentences), len(STAND_INS)], ""),
+            no,
+            no,
+            no,
+            sentences,
+            tf.zeros_like(sentences),
+        )
 
     def lacks_stand_ins(self, translations: tf.Tensor) -> tf.Tensor:
         """Whether each of `translations` `[sentences, N]` lacks one of its sentence's stand-ins."""
@@ -81,7 +89,7 @@ class Protected(NamedTuple):
         wanted = tf.not_equal(prefixes, "") & tf.not_equal(self.originals[:, 0], "")
 
         def rewrite() -> tf.Tensor:
-            parts = _Parts.around_spans(replace(_clean(prefixes, rules), rules.copied, MARKED))
+            parts = _Parts.around_spans(_mark(_clean(prefixes, rules), rules.copied))
             same = tf.equal(parts.values[:, None], tf.gather(self.originals, parts.rows))
             stand_ins = tf.gather(tf.constant(STAND_INS), _first_true(same))
             spans = tf.where(tf.reduce_any(same, axis=1), stand_ins, parts.values)
@@ -131,9 +139,7 @@ def protect(
         bare = replace(tensorflow_text.normalize_utf8(sentences, "NFC"), f"[{OPEN}{CLOSE}]", " ")
         bare = replace(bare, protection.LIKE_A_STAND_IN, rf"{OPEN}\0{CLOSE}")
         cleaned = _clean(rests, rules)
-        usual, in_capitals = (
-            replace(cleaned, one, MARKED) for one in (rules.copied, rules.copied_in_capitals)
-        )
+        usual, in_capitals = (_mark(cleaned, one) for one in (rules.copied, rules.copied_in_capitals))
         capitals = wanted & recase & matches(in_capitals, protection.CAPITALS)
         marked = with_sources = with_targets = tf.where(capitals, in_capitals, tf.where(wanted, usual, bare))
         copied, terms = wanted & tf.equal(leads, "") & matches(marked, protection.WORDLESS), no_terms
@@ -160,7 +166,7 @@ def protect(
         outline = tf.strings.join([leads, sources.join(sources.values, _outline(sources.values))])
         originals = tf.where(needed[:, None], originals, "")
         return Protected(
-            text, originals, capitals & ~copied, copied, crowded & needed & ~copied, outline
+            text, originals, capitals & ~copied, copied, crowded & needed & ~copied, outline, plain.unstressed
         ), terms
 
     return tf.cond(tf.reduce_any(needed), run, lambda: (plain, no_terms))
@@ -171,6 +177,10 @@ def _clean(texts: tf.Tensor, rules: Rules) -> tf.Tensor:
     for pattern, plain in rules.cleaning:
         texts = replace(texts, pattern, plain)
     return texts
+
+
+def _mark(texts: tf.Tensor, copied: str) -> tf.Tensor:
+    return replace(replace(texts, copied, MARKED), *protection.ASIDE)
 
 
 def _with_terms(
@@ -203,36 +213,18 @@ def _with_terms(
     return rebuilt(sources), rebuilt(replace(targets, f"[{OPEN}{CLOSE}]", " ")), terms
 
 
-class _Parts(NamedTuple):
-    """The parts of `count` texts, in one list."""
-
-    values: tf.Tensor
-    rows: tf.Tensor  # The text that each part belongs to.
-    places: tf.Tensor  # Each part's index in its text.
-    count: tf.Tensor
+class _Parts(Parts):
+    """Parts whose spans are to be copied, or are stand-ins."""
 
     @classmethod
     def around_spans(cls, marked: tf.Tensor) -> "_Parts":
         for pattern, replacement in protection.TIDYING:
             marked = replace(marked, pattern, replacement)
-        return cls._split(replace(marked, CLOSE, OPEN))
+        return cls.split(replace(marked, CLOSE, OPEN), OPEN)
 
     @classmethod
     def around_stand_ins(cls, translations: tf.Tensor) -> "_Parts":
-        return cls._split(replace(translations, protection.STAND_IN, rf"{OPEN}\0{OPEN}"))
-
-    @classmethod
-    def _split(cls, texts: tf.Tensor) -> "_Parts":
-        found = tf.raw_ops.StringSplitV2(input=texts, sep=OPEN)
-        rows, places = tf.unstack(tf.cast(found.indices, "int32"), 2, axis=1)
-        return cls(found.values, rows, places, tf.size(texts))
-
-    @property
-    def is_span(self) -> tf.Tensor:
-        return tf.equal(self.places % 2, 1)
-
-    def join(self, texts: tf.Tensor, spans: tf.Tensor) -> tf.Tensor:
-        return tf.strings.unsorted_segment_join(tf.where(self.is_span, spans, texts), self.rows, self.count)
+        return cls.around(translations, protection.STAND_IN)
 
     def within_limit(self) -> tuple["_Parts", tf.Tensor]:
         """The last stand-in's span takes in those after it. Also says for which texts it had to."""

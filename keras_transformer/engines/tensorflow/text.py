@@ -6,19 +6,16 @@ from typing import NamedTuple
 import tensorflow as tf
 import tensorflow_text
 
+from keras_transformer.engines.tensorflow.parts import Parts, characters, cut_at, matches, replace
+from keras_transformer.engines.tensorflow.wrapping import shield_continued_lines
+from keras_transformer.text import patterns
 from keras_transformer.text import sentences as rules
 from keras_transformer.text.glossary import MAX_TERM_WORDS
+from keras_transformer.text.patterns import BREAK, END, INVISIBLE, SHIELD, SPACE, UNSPACED
 from keras_transformer.text.protection import CLOSE, OPEN
-from keras_transformer.text.sentences import (
-    BREAK,
-    BREAK_OR_TAB,
-    END,
-    ENDS,
-    INVISIBLE,
-    SHIELD,
-    SPACE,
-    UNSPACED,
-)
+
+_NOWHERE = 2**62
+_PLACES = 2**20  # This is more than a text has characters.
 
 
 def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
@@ -28,74 +25,107 @@ def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
 
 def one_line(texts: tf.Tensor) -> tf.Tensor:
     spaced = tf.strings.regex_replace(texts, rf"[{BREAK}]+", " ")
-    return tf.strings.regex_replace(spaced, rules.OUTER_SPACE, "")
+    return tf.strings.regex_replace(spaced, patterns.OUTER_SPACE, "")
 
 
 def words(texts: tf.Tensor, single: str = UNSPACED) -> tuple[tf.RaggedTensor, ...]:
     """Each text's words, with their starts and ends in bytes."""
-    word = rules.word(single)
+    word = patterns.word(single)
     return tuple(tensorflow_text.regex_split_with_offsets(texts, rf"{word}|(?s:.)", word))
 
 
 def split_sentences(
     texts: tf.Tensor,
     wanted: tf.Tensor,
-    too_long: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
-    most_bytes: int,
+    too_long: Callable[[tf.Tensor], tf.Tensor],
     languages: Sequence[str | None] = (None,),
     language: tf.Tensor | None = None,
-) -> tf.RaggedTensor:
-    """The sentences of the `wanted` texts, and the others whole. They add up to the text, character for
-    character, each with the space that follows it.
+) -> Parts:
+    """The leads and sentences of the `wanted` texts, and the others whole. They add up to the text.
 
-    A sentence that is `too_long(sentences, their rows)` is cut at clauses, and if need be into parts of at
-    most `most_bytes` bytes. Of several `languages`, each text has the one that `language` indexes.
+    A sentence that is `too_long` is halved until its parts are not. Of several `languages`, each text has the
+    one that `language` indexes.
     """
-    texts = marked = tf.strings.regex_replace(texts, f"[{END}{SHIELD}]", " ")
+    texts = marked = replace(texts, f"[{END}{SHIELD}]", " ")
     for index, own_rules in enumerate(map(rules.abbreviations, languages)):
         if len(languages) == 1:
             marked = _mark(marked, own_rules, SHIELD)
         elif own_rules:
             own = tf.equal(language, index)
             marked = tf.where(own, _mark(tf.where(own, marked, ""), own_rules, SHIELD), marked)
-    marked = _mark(_mark(marked, rules.SHIELDED, SHIELD), ENDS, END)
-    sentences = _at_ends(tf.where(wanted, tf.strings.regex_replace(marked, SHIELD, ""), texts))
+    marked = _mark(shield_continued_lines(_mark(marked, rules.SHIELDED, SHIELD)), rules.ENDS, END)
+    marked = tf.where(wanted, _mark(replace(marked, SHIELD, ""), rules.LEADS, END), texts)
 
-    def shorten() -> tuple[tf.Tensor, tf.Tensor]:
-        parts = sentences
-        for pattern in rules.cuts(most_bytes):
-            cut = tf.strings.regex_replace(parts.values, pattern, rf"\0{END}")
-            long = too_long(parts.values, parts.value_rowids()) & tf.gather(wanted, parts.value_rowids())
-            finer = _at_ends(tf.where(long, tf.strings.regex_replace(cut, f"{END}$", ""), parts.values))
-            parts = tf.RaggedTensor.from_row_splits(
-                finer.values, tf.gather(finer.row_splits, parts.row_splits), validate=False
-            )
-        return parts.values, parts.row_splits
+    def halve(marked: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        parts = Parts.split(marked, END)
+        long = tf.gather(wanted, parts.rows) & (characters(parts.values) > 1) & too_long(parts.values)
 
-    suspect = tf.reduce_any(tf.strings.length(sentences.values) > most_bytes)
-    found = tf.cond(suspect, shorten, lambda: (sentences.values, sentences.row_splits))
-    return tf.RaggedTensor.from_row_splits(*found, validate=False)
+        has_long = tf.reduce_any(long)
+        return tf.cond(
+            has_long, lambda: parts.rejoin(halved(parts.values, long), END), lambda: marked
+        ), has_long
+
+    shapes = tf.TensorShape([None]), tf.TensorShape([])
+    marked, _ = tf.while_loop(lambda _, has_cut: has_cut, halve, (marked, tf.constant(True)), shapes)
+    return Parts.split(marked, END)
+
+
+def clauses(sentences: tf.Tensor) -> tf.Tensor:
+    """With `END` wherever a clause may end."""
+    return _mark(sentences, [cut[:2] for cut in rules.CLAUSES], END)
+
+
+def halved(sentences: tf.Tensor, wanted: tf.Tensor, only_clauses: tf.Tensor | bool = False) -> tf.Tensor:
+    """With `END` between the halves of each that is `wanted`."""
+    return _halved(sentences, wanted, wanted & only_clauses)
+
+
+@tf.function(
+    input_signature=[tf.TensorSpec([None], kind) for kind in ("string", "bool", "bool")], autograph=False
+)
+def _halved(sentences: tf.Tensor, wanted: tf.Tensor, only_clauses: tf.Tensor) -> tf.Tensor:
+    count, sizes = tf.size(sentences), characters(sentences)
+    for_clauses, for_others = (tf.where(own, sentences, "") for own in (wanted, wanted & ~only_clauses))
+    marked = [
+        _mark(for_clauses if cut in rules.CLAUSES else for_others, [cut[:2]], END) for cut in rules.CUTS
+    ]
+    parts = Parts.split(tf.concat(marked, 0), END)
+    rows, (places, _) = parts.rows % count, parts.bounds("UTF8_CHAR")
+    size, penalty = (
+        tf.gather(sizes, rows),
+        tf.gather([cut.penalty for cut in rules.CUTS], parts.rows // count),
+    )
+    costs = 100 * tf.maximum(2 * places - size, size - 2 * places) + penalty * size
+    # A cost and its place are one number, so that the least also says where it is.
+    keys = tf.cast(costs, "int64") * _PLACES + tf.cast(places, "int64")
+    best = tf.math.unsorted_segment_min(keys, tf.where(parts.places > 0, rows, -1), count)
+    places = tf.where(best < _NOWHERE, tf.cast(best % _PLACES, "int32"), sizes // 2)
+    return tf.where(wanted, tf.strings.join(cut_at(sentences, places), END), sentences)
 
 
 def _mark(texts: tf.Tensor, pairs: Sequence[tuple[str, str]], mark: str) -> tf.Tensor:
     for before, after in pairs:
-        texts = tf.strings.regex_replace(texts, f"({before})({after})", rf"\1{mark}\2")
+        texts = replace(texts, f"({before})({after})", rf"\1{mark}\2")
     return texts
 
 
-def with_gaps(sentences: tf.RaggedTensor, translations: tf.Tensor, keep_breaks: tf.Tensor) -> tf.Tensor:
+def with_signs(sentences: tf.Tensor, translations: tf.Tensor) -> tf.Tensor:
+    """`translations` is `[sentences, N]`."""
+    for has_sign, pattern, replacement in rules.SIGNS:
+        translations = tf.where(
+            matches(sentences, has_sign)[:, None], replace(translations, pattern, replacement), translations
+        )
+    return translations
+
+
+def with_gaps(
+    sentences: tf.Tensor, translations: tf.Tensor, keep_breaks: tf.Tensor, last: tf.Tensor
+) -> tf.Tensor:
     """`translations` `[sentences, N]`, each followed by its sentence's breaks and tabs, or by a space."""
-    rows = sentences.value_rowids()
-    gaps = tf.strings.regex_replace(sentences.values, rf"(?s)^.*[^{SPACE}]", "")
-    breaks = tf.strings.regex_full_match(gaps, rf"(?s).*[{BREAK_OR_TAB}].*") & tf.gather(keep_breaks, rows)
-    last = tf.range(1, tf.size(rows, rows.dtype) + 1) >= tf.gather(sentences.row_limits(), rows)
-    unspaced = tf.strings.regex_full_match(translations, rules.NEEDS_NO_SPACE)
-    space = tf.where(last[:, None] | unspaced, "", " ")
+    gaps = replace(sentences, rf"(?s)^.*[^{SPACE}]", "")
+    breaks = matches(gaps, rf"(?s).*[{rules.BREAK_OR_TAB}].*") & keep_breaks
+    space = tf.where(last[:, None] | matches(translations, rules.NEEDS_NO_SPACE), "", " ")
     return tf.strings.join([translations, tf.where(breaks[:, None], gaps[:, None], space)])
-
-
-def _at_ends(marked: tf.Tensor) -> tf.RaggedTensor:
-    return tf.strings.split(marked, END)
 
 
 class Occurrences(NamedTuple):
@@ -162,6 +192,6 @@ def _outside_spans(marked: tf.Tensor, found: Occurrences) -> Occurrences:
 
 
 def _words(texts: tf.Tensor) -> tuple[tf.RaggedTensor, ...]:
-    found, starts, ends = words(texts, rules.TERM_BOUNDARIES)
+    found, starts, ends = words(texts, patterns.TERM_BOUNDARIES)
     spelled = tf.strings.regex_replace(tf.strings.regex_replace(found.values, "’", "'"), f"[{INVISIBLE}]", "")
     return found.with_values(spelled), starts, ends

@@ -1,37 +1,22 @@
-"""Detecting a text's language with py3langid, for `source=auto`."""
+"""Detecting a text's language among those that are served, for `source=auto`."""
 
-import re
-import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
 from keras_transformer.documents.file import DocumentFile
+from keras_transformer.languages import detection
+from keras_transformer.languages.detection import likeliest_other
 from keras_transformer.pretrained.languages import UNKNOWN_SOURCE
 from keras_transformer.server.libretranslate.language_index import Tag
 
-_SAMPLE = 2000  # The detector reads this many characters of a text. More do not change its answer.
-_NO_PROSE = re.compile(r"(?<!\S)(?:https?://|www\.|[@#])\S+")
-_NO_LANGUAGE = "zxx"
+_SAMPLE = 2000  # This many characters of a list's texts tell its language.
 
 # A text is clearly in a language that has over half of the probability, and this many times any candidate's.
 _CLEAR_ODDS = 100
 # The prior odds that a short text is in the language of the rest of its list. They are also the odds against
 # any text being in the target, or in a language that no model translates.
 _PRIOR_ODDS = 10
-# py3langid confuses the languages in each of these groups, and a model for one can read the others.
-_CLOSE = [
-    {"zh", "yue", "wuu"},
-    {"ar", "ary", "arz"},
-    {"bs", "hr", "sr"},
-    {"id", "ms"},
-    {"no", "nn"},
-    {"en", "pcm"},
-]
-
-_loading = threading.Lock()
 
 
 class Detected(NamedTuple):
@@ -102,33 +87,20 @@ def detect(texts: Sequence[str], sources: Sequence[str], target: str) -> list[De
 
 
 def _clearly_other(probabilities: dict[str, float], languages: Sequence[str]) -> str | None:
-    best = _likeliest_other(probabilities, languages)
+    best = likeliest_other(probabilities, languages)
     theirs = max(probabilities.get(language, 0) for language in languages)
     return best if probabilities[best] > max(0.5, _CLEAR_ODDS * theirs) else None
 
 
 def _rival(probabilities: dict[str, float], languages: Sequence[str]) -> float:
     """The probability of the likeliest language outside `languages`, weighted by its prior."""
-    return probabilities[_likeliest_other(probabilities, languages)] / _PRIOR_ODDS
-
-
-def _likeliest_other(probabilities: dict[str, float], languages: Sequence[str]) -> str:
-    ours = {_NO_LANGUAGE, *languages}.union(*(group for group in _CLOSE if not group.isdisjoint(languages)))
-    return max(
-        (one for one in probabilities if one not in ours), key=probabilities.__getitem__, default=_NO_LANGUAGE
-    )
+    return probabilities[likeliest_other(probabilities, languages)] / _PRIOR_ODDS
 
 
 def _probabilities(text: str) -> dict[str, float]:
-    """The probability of every known language. py3langid's `set_languages` would affect other threads."""
-    with _loading:
-        identifier, languages = _identifier()
-    ranked = identifier.rank(_NO_PROSE.sub("", text[:_SAMPLE]))
-    return {languages[label]: probability for label, probability in ranked}
+    return {_language_of(label): one for label, one in detection.probabilities(text).items()}
 
 
 @cache
-def _identifier() -> tuple[LanguageIdentifier, dict[str, str]]:
-    """The detector takes 100 MB, so it is loaded only when a request first asks for `auto`."""
-    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
-    return identifier, {label: Tag.of(label).language for label in identifier.labels}
+def _language_of(label: str) -> str:
+    return Tag.of(label).language

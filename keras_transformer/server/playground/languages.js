@@ -17,8 +17,8 @@ function targetsFrom(source) {
 
 /** Fills a menu, in the order of the names, and selects the first of `wishes` that it has. */
 function fillMenu(id, codes, wishes) {
-  const options = [...new Set(codes)].map((code) => new Option(code ? nameOf(code) : "None: text as it is", code));
-  options.sort((one, other) => !one.value - !other.value || one.text.localeCompare(other.text));
+  const options = [...new Set(codes)].map((code) => new Option(nameOf(code), code));
+  options.sort((one, other) => one.text.localeCompare(other.text));
   byId(id).replaceChildren(...options);
   byId(id).value = [...wishes, ...codes].find((code) => codes.includes(code)) ?? "";
 }
@@ -35,9 +35,7 @@ export function showModels(given, wish) {
 export function showLanguages(source, target) {
   const { groups, default: usual, reads_tags: hasChoice } = directions();
   fillMenu("source", groups.flatMap(({ sources }) => sources), [source, usual?.[0]]);
-  // A model without a default, such as T5, also takes a text that names its own task.
-  const targets = [...targetsFrom(byId("source").value), ...(usual ? [] : [""])];
-  fillMenu("target", targets, [target, usual?.[1]]);
+  fillMenu("target", targetsFrom(byId("source").value), [target, usual?.[1]]);
   byId("swap").disabled = !targetsFrom(byId("target").value).includes(byId("source").value);
   byId("languages").hidden = !hasChoice;
   byId("only-direction").textContent = hasChoice ? "" : usual ? directionName(...usual) : "Languages not recorded";

@@ -10,7 +10,8 @@ from itertools import groupby
 from typing import Any
 
 from keras_transformer.errors import UserError
-from keras_transformer.inference.options import MAX_BEAM_SIZE, MAX_TEXT_BYTES
+from keras_transformer.inference.options import MAX_TEXT_BYTES
+from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import WARNINGS, Translation, Word
 from keras_transformer.inference.signatures import INPUT_TYPES, SIGNATURES, UNSET
 from keras_transformer.inference.translating import in_parts
@@ -19,8 +20,9 @@ from keras_transformer.languages.choosing import Prose, for_text
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest, split_tag
 from keras_transformer.server.core.service import ServedTranslator
 from keras_transformer.text.glossary import Glossary, Term
+from keras_transformer.text.patterns import Span, word_spans
 from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN
-from keras_transformer.text.sentences import Span, gap, whole_sentences, word_spans
+from keras_transformer.text.sentences import gap, whole_sentences
 from keras_transformer.text.stand_ins import mark
 from keras_transformer.translator import Translator
 
@@ -102,10 +104,10 @@ def plan(served: ServedTranslator, text: str, settings: Settings) -> dict[str, A
         for sentence in whole_sentences(text, direction.source)
         for part in in_parts(sentence, False, direction.source, reserved=MAX_TEXT_BYTES - _SENTENCE_BYTES)
     ]
-    if len(sentences) > 1 and not served.search.splits(directions.has_choice, direction.languages):
+    if len(sentences) > 1 and not served.search.split:
         sentences = in_parts(text, True, direction.source)
     used = {term for sentence in sentences for term in _terms_in(sentence, glossary)}
-    tag = directions.tag(direction) if direction.languages or split_tag(text)[1] != text else ""
+    tag = directions.tag(direction)
     rows = [tag + part for part in in_parts(text, False, direction.source, len(tag))]
     return {
         "source": direction.source,
@@ -121,8 +123,8 @@ def plan(served: ServedTranslator, text: str, settings: Settings) -> dict[str, A
 def translate(served: ServedTranslator, sentences: list[str], settings: Settings) -> list[dict[str, Any]]:
     found = Translator.from_engine(served.engine).search(
         map(Prose, sentences),
-        n_best=settings.beam_size or MAX_BEAM_SIZE,
-        beam_size=settings.beam_size,
+        n_best=(beam_size := settings.beam_size or served.search.beam_size),
+        beam_size=beam_size,
         glossary=dict(settings.glossary.terms),
         align=True,
         source_language=settings.languages.source,
@@ -206,7 +208,10 @@ def _message(code: str, sentence: str, found: Translation, terms: list[Term]) ->
     unused = [
         " → ".join(term)
         for term in terms
-        if "term" in with_warnings(bare, sentence, Glossary([term]), None).warnings
+        if "term"
+        in with_warnings(
+            bare, Request(sentence, Directions().default, glossary=Glossary([term])), None
+        ).warnings
     ]
     return f"{message} Unused: {'; '.join(unused)}" if unused else message
 

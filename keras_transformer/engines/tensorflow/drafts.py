@@ -1,0 +1,240 @@
+"""From sentences to drafts, with the second attempts of text/coverage.py and text/units.py.
+
+Every attempt is a turn of one loop, so that the graph holds the search only once.
+"""
+
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_transformer.engines.tensorflow.casing import recased
+from keras_transformer.engines.tensorflow.chunks import take_rows
+from keras_transformer.engines.tensorflow.parts import Parts, characters, indices, matches, replace
+from keras_transformer.engines.tensorflow.scorer import Scorer
+from keras_transformer.engines.tensorflow.searcher import Found, RowOptions, Searcher
+from keras_transformer.engines.tensorflow.stand_ins import Glossaries, Protected, protect
+from keras_transformer.engines.tensorflow.text import clauses, halved, one_line
+from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder
+from keras_transformer.engines.tensorflow.units import with_kept_units
+from keras_transformer.engines.tensorflow.wrapping import unwrapped
+from keras_transformer.inference.options import SearchDefaults, trusted_length
+from keras_transformer.models.stored import ModelInfo
+from keras_transformer.text import coverage
+from keras_transformer.text.patterns import END
+from keras_transformer.text.protection import is_english, rules_for, small_letters
+from keras_transformer.text.sentences import LEAD
+
+
+class Drafts(NamedTuple):
+    """Sentences, and the model's translations of them, which still have their stand-ins."""
+
+    text: tf.Tensor
+    row: tf.Tensor  # The paragraph that it belongs to.
+    protected: Protected
+    found: Found
+
+
+class _Progress(NamedTuple):
+    """What is left to do for each sentence."""
+
+    pending: tf.Tensor
+    cuts_left: tf.Tensor
+    label: tf.Tensor
+    reworded: tf.Tensor  # If it is not "", the next attempt translates the label and this.
+
+
+class Drafter:
+    """What `CpuEngine` does between splitting and restoring."""
+
+    def __init__(
+        self, info: ModelInfo, source: SourceEncoder, target: TextEncoder, searcher: Searcher, scorer: Scorer
+    ) -> None:
+        self._info, self._source, self._target = info, source, target
+        self._searcher, self._scorer, self._directions = searcher, scorer, source.directions
+        self._rules, self._eos_id = rules_for(info.tokenizer, info.target_tokenizer), info.config.eos_id
+        self._protects = any(map(SearchDefaults(**info.search).protects, self._directions.targets))
+
+    def draft(
+        self, sentences: Parts, paragraphs: RowOptions, has_glossary: bool, constrained: bool
+    ) -> Drafts:
+        """`paragraphs` has the options of each row of `sentences`. A sentence may become several."""
+        texts, count = sentences.values, tf.size(sentences.values)
+        lines = paragraphs.glossary if has_glossary else None
+        if lines is None and not self._protects:
+            options = _options(paragraphs, texts, sentences.rows)
+            protected = _with_leads(options, Protected.plain(_for_model(options)))
+            source = self._source.prompted(protected.text, options.direction)
+            return Drafts(
+                texts, sentences.rows, protected, self._searcher.search(options, source, constrained, None)
+            )
+
+        def attempt(drafts: Drafts, progress: _Progress) -> tuple[Drafts, _Progress]:
+            pending = indices(progress.pending)
+            own, own_progress = take_rows((drafts, progress), pending)
+            own, own_progress = self._attempt(own, own_progress, paragraphs, lines, constrained)
+            found, own_found = Found.of_one_width(drafts.found, own.found, self._eos_id)
+            drafts, progress = tf.nest.map_structure(
+                lambda old, new: tf.tensor_scatter_nd_update(old, pending[:, None], new),
+                (drafts._replace(found=found), progress),
+                (own._replace(found=own_found), own_progress),
+            )
+            parts = Parts.split(drafts.text, END)  # A sentence that is to be cut has the place marked.
+            drafts, progress = take_rows((drafts, progress), parts.rows)
+            return drafts._replace(text=parts.values), progress
+
+        nothing = tf.zeros_like(texts)
+        state = (
+            Drafts(texts, sentences.rows, Protected.plain(texts), Found.blank(count, 0, self._eos_id)),
+            _Progress(tf.ones([count], "bool"), tf.fill([count], coverage.MOST_CUTS), nothing, nothing),
+        )
+        shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
+        drafts, _ = tf.while_loop(lambda _, progress: tf.reduce_any(progress.pending), attempt, state, shapes)
+        return self._with_stress(drafts, tf.gather(paragraphs.direction, drafts.row))
+
+    def _attempt(
+        self,
+        old: Drafts,
+        progress: _Progress,
+        paragraphs: RowOptions,
+        lines: tf.Tensor | None,
+        constrained: bool,
+    ) -> tuple[Drafts, _Progress]:
+        options, label = _options(paragraphs, old.text, old.row), progress.label
+        is_second = tf.not_equal(progress.reworded, "")
+        protected, terms = self._protect(options, None if lines is None else Glossaries(lines, old.row))
+        text = tf.where(is_second, progress.reworded, protected.text)
+        options = options._replace(text=tf.strings.join([label, text]))
+        source = self._source.prompted(options.text, options.direction)
+        found = self._search(options, source, protected, terms, constrained)
+
+        # Whoever limits the length, draws a sample or forbids splitting wants the model as it is.
+        checked = options.split & options.protect & (source.lengths > 0)
+        checked &= tf.equal(options.max_length, 0) & tf.equal(options.temperature, 0)
+        pieces = source.lengths - self._source.prompt_lengths(options.direction)
+        is_long, best = 2 * pieces > trusted_length(self._info), found.ranked.translations[:, 0]
+        stops_short = is_long & matches(options.text, coverage.FINISHED) & matches(best, coverage.UNFINISHED)
+        incomplete = found.ranked.truncated | (checked & stops_short)
+        suspect = checked & ~incomplete & (is_second | self._is_suspect(options, found))
+        incomplete |= self._scorer.is_uncovered(
+            one_line(text), label, options.direction, found.best_ids, suspect
+        )
+        kept = with_kept_units(protected.text, best, checked, options.direction, self._directions)
+        swapped = tf.not_equal(kept, protected.text)
+
+        found = found._replace(ranked=found.ranked._replace(truncated=incomplete))
+        has_label = tf.equal(label, "") | matches(best, f"(?s){re.escape(coverage.LABEL)}.*")
+        is_better = is_second & ~incomplete & ~swapped & has_label
+        found = tf.cond(
+            tf.reduce_any(is_second),
+            lambda: self._after_second(old.found, found, label, is_second, is_better),
+            lambda: found,
+        )
+        may_cut = checked & ~is_second & incomplete & (progress.cuts_left > 0)
+        texts = tf.cond(tf.reduce_any(may_cut), lambda: _cut(old.text, may_cut, is_long), lambda: old.text)
+        is_cut = tf.not_equal(texts, old.text)
+        again = checked & ~is_second & ~is_cut & (incomplete | swapped)
+        return Drafts(texts, old.row, protected, found), _Progress(
+            is_cut | again,
+            progress.cuts_left - 1,
+            tf.where(again & incomplete, coverage.LABEL, ""),
+            tf.where(again, one_line(kept), ""),
+        )
+
+    def _protect(self, options: RowOptions, glossaries: Glossaries | None) -> tuple[Protected, Any]:
+        recase = tf.equal(options.target_prefix, "")
+        english = self._directions.of_source(options.direction, is_english)
+        protected, terms = protect(
+            _for_model(options), options.protect, recase, english, self._rules, glossaries
+        )
+        text, unstressed = recased(
+            protected.text,
+            options.protect & recase & ~protected.capitals,
+            tf.not_equal(self._source.prefixes(options.direction), ""),
+            self._source.tokenizer,
+            self._info.tokenizer.costs,
+        )
+        return _with_leads(
+            options, protected._replace(text=text, unstressed=unstressed)
+        ), terms if glossaries else None
+
+    def _search(
+        self, options: RowOptions, source: Encoded, protected: Protected, terms: Any, constrained: bool
+    ) -> Found:
+        if constrained:
+            options = options._replace(
+                target_prefix=protected.with_stand_ins(options.target_prefix, self._rules)
+            )
+        term_ids = self._searcher.encode_terms(terms, tf.size(options.text))
+        found = self._searcher.search_protected(options, source, constrained, term_ids, protected)
+        letters_of = partial(small_letters, self._info.target_tokenizer)
+        if not any(map(letters_of, self._directions.targets)):
+            return found
+        letters = self._directions.of_target(options.direction, letters_of)
+        chosen = self._scorer.choose_letters(
+            options.text, found.ranked.translations, options.direction, letters
+        )
+        return found._replace(ranked=found.ranked._replace(translations=chosen))
+
+    def _is_suspect(self, options: RowOptions, found: Found) -> tf.Tensor:
+        sources, direction = one_line(options.text), options.direction
+        usual_ratio = self._directions.of_target(direction, coverage.usual_length)
+        usual_ratio /= self._directions.of_source(direction, coverage.usual_length)
+        written, given = (
+            tf.cast(tf.maximum(characters(texts), 1), "float32")
+            for texts in (found.ranked.translations[:, 0], sources)
+        )
+        oddness = tf.math.log(written / (given * usual_ratio))
+        length = tf.reduce_sum(tf.cast(tf.not_equal(found.best_ids, self._eos_id), "float32"), axis=1)
+        mean_log_prob = (
+            found.ranked.scores[:, 0] * ((6 + length) / 6) ** options.length_penalty / (length + 1)
+        )
+        doubt = tf.where(matches(sources, coverage.HAS_DOUBTFUL_END), coverage.DOUBTFUL_END, 0.0)
+        return tf.maximum(oddness, -oddness) - coverage.DOUBT * mean_log_prob + doubt > coverage.SUSPECT
+
+    def _after_second(
+        self, old: Found, new: Found, label: tf.Tensor, is_second: tf.Tensor, is_better: tf.Tensor
+    ) -> Found:
+        """A second attempt counts, without its label, only where it `is_better`."""
+        bare = replace(new.ranked.translations, f"^{re.escape(coverage.LABEL)}", "", replace_global=False)
+        texts = tf.where(tf.equal(label, "")[:, None], new.ranked.translations, bare)
+        ids = self._target.encode(texts[:, 0]).ids[:, : self._target.limit].to_tensor(self._eos_id)
+        better = Found(new.ranked._replace(translations=texts), ids, old.lost)
+        return Found.where(is_second, Found.where(is_better, better, old, self._eos_id), new, self._eos_id)
+
+    def _with_stress(self, drafts: Drafts, direction: tf.Tensor) -> Drafts:
+        ranked, protected = drafts.found.ranked, drafts.protected
+        best = self._scorer.restore_stress(
+            protected.text, protected.unstressed, direction, ranked.translations[:, 0]
+        )
+        # The last alternative repeats, so the best may stand in several columns.
+        is_best = tf.equal(ranked.translations, ranked.translations[:, :1])
+        ranked = ranked._replace(translations=tf.where(is_best, best[:, None], ranked.translations))
+        return drafts._replace(found=drafts.found._replace(ranked=ranked))
+
+
+def is_lead(texts: tf.Tensor, split: tf.Tensor) -> tf.Tensor:
+    return split & matches(texts, LEAD)
+
+
+def _options(paragraphs: RowOptions, texts: tf.Tensor, rows: tf.Tensor) -> RowOptions:
+    """Each sentence's. A glossary may be large, so it is not repeated for each."""
+    return take_rows(paragraphs._replace(glossary=tf.zeros_like(paragraphs.glossary)), rows)._replace(
+        text=texts
+    )
+
+
+def _for_model(options: RowOptions) -> tf.Tensor:
+    texts = tf.where(options.split, unwrapped(options.text), options.text)
+    return tf.where(is_lead(options.text, options.split), "", texts)
+
+
+def _with_leads(options: RowOptions, protected: Protected) -> Protected:
+    return protected._replace(copied=protected.copied | is_lead(options.text, options.split))
+
+
+def _cut(texts: tf.Tensor, wanted: tf.Tensor, is_long: tf.Tensor) -> tf.Tensor:
+    """Put `END` between the halves of each `wanted` sentence that has several clauses, or is long."""
+    has_clauses = tf.not_equal(clauses(texts), texts)
+    return halved(texts, wanted & (has_clauses | is_long), only_clauses=has_clauses)

@@ -1,0 +1,73 @@
+"""Texts as lists of parts, and other small tools for strings in a graph."""
+
+from typing import NamedTuple, Self
+
+import tensorflow as tf
+
+from keras_transformer.text.protection import OPEN
+
+replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
+
+
+class Parts(NamedTuple):
+    """The parts of `count` texts, in one list."""
+
+    values: tf.Tensor
+    rows: tf.Tensor  # The text that each part belongs to.
+    places: tf.Tensor  # Each part's index in its text.
+    count: tf.Tensor
+
+    @classmethod
+    def split(cls, texts: tf.Tensor, separator: str) -> Self:
+        found = tf.raw_ops.StringSplitV2(input=texts, sep=separator)
+        rows, places = tf.unstack(tf.cast(found.indices, "int32"), 2, axis=1)
+        return cls(found.values, rows, places, tf.size(texts))
+
+    @classmethod
+    def around(cls, texts: tf.Tensor, pattern: str) -> Self:
+        """The parts alternate: text, span, text, ..., text. Each span is a match of `pattern`."""
+        return cls.split(replace(texts, pattern, rf"{OPEN}\0{OPEN}"), OPEN)
+
+    @property
+    def is_span(self) -> tf.Tensor:
+        return tf.equal(self.places % 2, 1)
+
+    def join(self, texts: tf.Tensor, spans: tf.Tensor) -> tf.Tensor:
+        return tf.strings.unsorted_segment_join(tf.where(self.is_span, spans, texts), self.rows, self.count)
+
+    def rejoin(self, values: tf.Tensor, separator: str) -> tf.Tensor:
+        """Undo `split`, with these values. TensorFlow's own `separator` is left out after an empty start."""
+        separated = tf.strings.join([tf.where(self.places > 0, separator, ""), values])
+        return tf.strings.unsorted_segment_join(separated, self.rows, self.count)
+
+    def bounds(self, unit: str = "BYTE") -> tuple[tf.Tensor, tf.Tensor]:
+        """Where each part starts and ends in its text, without the separators."""
+        lengths = tf.strings.length(self.values, unit)
+        before = tf.cumsum(lengths, exclusive=True)
+        starts = before - tf.gather(before, tf.range(tf.size(before)) - self.places)
+        return starts, starts + lengths
+
+
+def characters(texts: tf.Tensor) -> tf.Tensor:
+    return tf.strings.length(texts, "UTF8_CHAR")
+
+
+def cut_at(texts: tf.Tensor, places: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each text's first `places` characters, and the rest."""
+    heads = tf.strings.substr(texts, tf.zeros_like(places), places, "UTF8_CHAR")
+    return heads, tf.strings.substr(texts, tf.strings.length(heads), tf.strings.length(texts))
+
+
+def following(values: tf.Tensor, filler: object, by: int = 1) -> tf.Tensor:
+    """In each place, the value that is `by` places later, or earlier if that is negative."""
+    padding = [filler] * abs(by)
+    return tf.concat([values, padding], 0)[by:] if by > 0 else tf.concat([padding, values], 0)[:by]
+
+
+def indices(wanted: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.where(wanted)[:, 0], "int32")
+
+
+def any_by(flags: tf.Tensor, groups: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Whether each of `count` groups has a flag that is set. A negative group is none."""
+    return tf.math.unsorted_segment_sum(tf.cast(flags, "int32"), groups, count) > 0
