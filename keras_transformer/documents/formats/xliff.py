@@ -53,6 +53,8 @@ class _Untranslated:
 class XliffDocument(Document):
     """An XLIFF file. Only its targets, their states and its target language change."""
 
+    _filled: bool
+
     def __init__(self, data: bytes, name: object, languages: Languages | None) -> None:
         self._data, self._name = data, name
         self._language = languages[1] if languages else None
@@ -102,7 +104,7 @@ class XliffDocument(Document):
     def _read(self) -> None:
         """Parse the file, and find the sources in it that lack a translation."""
         self._file = XmlFile(self._data, self._name)
-        self._filled: bool = False
+        self._filled = False
         self._untranslated: list[_Untranslated] = []
         self.skipped: list[tuple[int, str]] = []
         root, name = self._file.root, self._name
