@@ -15,6 +15,7 @@ from keras_transformer.text.patterns import CLOSING, SPACE, matches
 from keras_transformer.text.sentences import DOUBTFUL_ENDS, clauses, halves
 
 MOST_CUTS = 3  # A sentence is halved, and its parts again, at most so many times.
+MOST_UNCOVERED = 0.3  # If a larger share of it is then in uncovered parts, its first translation stands.
 
 # Without a covered span, t5-small's log-probability falls by about 4 for each of its subwords.
 LEAST_LOSS = 1.2

@@ -127,7 +127,8 @@ def figures_at(run, step):
 def short_outputs(translator, tags):
     """Greedy translations and scores, in the default direction and in those of the `tags`."""
     sources = [tag + text for tag in ["", *tags] for text in TEXTS]
-    found = translator.search(sources, beam_size=1, max_length=6)
+    # Without splitting, the model also gets the German text, which a direction into German would leave.
+    found = translator.search(sources, beam_size=1, max_length=6, split=False)
     scores = translator.score(sources, TEXTS[::-1] * (1 + len(tags)))
     return {
         "directions": [len(translator.directions), *map(list, translator.directions[:2])],

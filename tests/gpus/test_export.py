@@ -20,12 +20,12 @@ def with_gpu(real, gpu):
 
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-model, base_path = sys.argv[1:]
-# The second CPU stands in for the GPU that would hold the weights.
-for name, kind in ("logical", tf.config.LogicalDevice), ("physical", tf.config.PhysicalDevice):
-    function = f"list_{name}_devices"
-    setattr(tf.config, function, with_gpu(getattr(tf.config, function), kind("/device:GPU:0", "GPU")))
-with tf.device("CPU:1"):
+model, base_path, device = sys.argv[1:]
+if device != "CPU:0":  # the second CPU stands in for the GPU that would hold the weights
+    for name, kind in ("logical", tf.config.LogicalDevice), ("physical", tf.config.PhysicalDevice):
+        function = f"list_{name}_devices"
+        setattr(tf.config, function, with_gpu(getattr(tf.config, function), kind("/device:GPU:0", "GPU")))
+with tf.device(device):
     translator = Translator.load(model, engine="tensorflow")
 translator.export(base_path)
 """
@@ -52,8 +52,9 @@ def digests(version):
 
 
 def test_translator_export_writes_the_same_bytes(trained, tmp_path):
-    python("-c", EXPORT, trained / "model", tmp_path)
-    found, wanted = digests(tmp_path / "1"), digests(trained / "export/1")  # the command hides every GPU
+    for name, device in ("without", "CPU:0"), ("with", "CPU:1"):
+        python("-c", EXPORT, trained / "model", tmp_path / name, device)
+    found, wanted = digests(tmp_path / "with/1"), digests(tmp_path / "without/1")
     assert "saved_model.pb" in found
     assert found == wanted
 
@@ -65,8 +66,8 @@ def test_only_the_engine_in_this_process_drops_the_cpus_layout_for_a_gpu(one_dnn
 
     def layout(frozen, gpus):
         monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: gpus)
-        step = DecoderStep(model, frozen)
-        return [type(layer).__name__ for layer in parts(step._model)], len(step.variables)
+        step = DecoderStep(model, frozen)  # the tuning gives layers methods of their own
+        return [sorted(vars(layer)) for layer in parts(step._model)], len(step.variables)
 
     assert layout(InferenceOptions(), ["GPU:0"]) == layout(InferenceOptions(), [])
     assert layout(None, ["GPU:0"]) != layout(None, [])

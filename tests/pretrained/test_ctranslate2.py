@@ -145,7 +145,8 @@ def test_each_direction_of_a_trained_model_translates_the_same(trained, translat
     several.save(tmp_path / "model")
     ours = Translator.load(tmp_path / "model", engine="onnx")
     for direction in ("en:de", "de:fr", "de:zh-hant"):
-        wanted = ours.translate([f">>{direction}<< {text}" for text in texts], beam_size=1, max_length=30)
+        tagged = [f">>{direction}<< {text}" for text in texts]
+        wanted = ours.translate(tagged, beam_size=1, max_length=30, split=False)
         assert greedy(version, texts, direction, 30) == wanted
 
 

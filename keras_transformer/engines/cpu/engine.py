@@ -53,6 +53,12 @@ class _Sentence:
     def final_parts(self) -> list["_Sentence"]:
         return [one for part in self.parts for one in part.final_parts()] or [self]
 
+    def better_parts(self) -> list["_Sentence"]:
+        """Its parts, unless they are no remedy. A model that fails on them too only invents more."""
+        parts = self.final_parts()
+        uncovered = sum(len(part.text) for part in parts if part.incomplete)
+        return [self] if uncovered > coverage.MOST_UNCOVERED * len(self.text) else parts
+
     def with_kept_units(self, text: str) -> str:
         direction = self.request.direction
         return with_kept_units(text, self.drafts[0].text, direction.source, direction.target)
@@ -75,7 +81,7 @@ class CpuEngine:
         urgency = Urgency(run)
         paragraphs = [list(self._sentences(request, urgency)) for request in requests]
         self._translate([one for paragraph in paragraphs for one in paragraph], coverage.MOST_CUTS, urgency)
-        paragraphs = [[part for one in paragraph for part in one.final_parts()] for paragraph in paragraphs]
+        paragraphs = [[part for one in paragraph for part in one.better_parts()] for paragraph in paragraphs]
         sentences = [sentence for paragraph in paragraphs for sentence in paragraph]
         self._restore_stress([sentence for sentence in sentences if sentence.protected.unstressed], urgency)
         for paragraph in paragraphs:

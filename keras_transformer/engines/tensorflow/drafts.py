@@ -39,6 +39,7 @@ class Drafts(NamedTuple):
 class _Progress(NamedTuple):
     """What is left to do for each sentence."""
 
+    origin: tf.Tensor  # The index of the sentence that it is, or is a part of.
     pending: tf.Tensor
     cuts_left: tf.Tensor
     label: tf.Tensor
@@ -70,8 +71,8 @@ class Drafter:
                 texts, sentences.rows, protected, self._searcher.search(options, source, constrained, None)
             )
 
-        def attempt(drafts: Drafts, progress: _Progress) -> tuple[Drafts, _Progress]:
-            pending = indices(progress.pending)
+        def attempt(firsts: Drafts, drafts: Drafts, progress: _Progress) -> tuple[Drafts, Drafts, _Progress]:
+            pending, is_first_turn = indices(progress.pending), progress.cuts_left[0] >= coverage.MOST_CUTS
             own, own_progress = take_rows((drafts, progress), pending)
             own, own_progress = self._attempt(own, own_progress, paragraphs, lines, constrained)
             found, own_found = Found.of_one_width(drafts.found, own.found, self._eos_id)
@@ -80,18 +81,41 @@ class Drafter:
                 (drafts._replace(found=found), progress),
                 (own._replace(found=own_found), own_progress),
             )
+            firsts = tf.cond(is_first_turn, lambda: own._replace(text=texts), lambda: firsts)
             parts = Parts.split(drafts.text, END)  # A sentence that is to be cut has the place marked.
             drafts, progress = take_rows((drafts, progress), parts.rows)
-            return drafts._replace(text=parts.values), progress
+            return firsts, drafts._replace(text=parts.values), progress
 
-        nothing = tf.zeros_like(texts)
+        nothing, everything = tf.zeros_like(texts), tf.ones([count], "bool")
+        blank = Drafts(texts, sentences.rows, Protected.plain(texts), Found.blank(count, 1, self._eos_id))
         state = (
-            Drafts(texts, sentences.rows, Protected.plain(texts), Found.blank(count, 0, self._eos_id)),
-            _Progress(tf.ones([count], "bool"), tf.fill([count], coverage.MOST_CUTS), nothing, nothing),
+            blank,
+            blank,
+            _Progress(tf.range(count), everything, tf.fill([count], coverage.MOST_CUTS), nothing, nothing),
         )
         shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
-        drafts, _ = tf.while_loop(lambda _, progress: tf.reduce_any(progress.pending), attempt, state, shapes)
+        firsts, drafts, progress = tf.while_loop(
+            lambda *state: tf.reduce_any(state[2].pending), attempt, state, shapes
+        )
+        was_cut = tf.size(drafts.text) > count
+        drafts = tf.cond(was_cut, lambda: self._better_parts(firsts, drafts, progress.origin), lambda: drafts)
         return self._with_stress(drafts, tf.gather(paragraphs.direction, drafts.row))
+
+    def _better_parts(self, firsts: Drafts, parts: Drafts, origin: tf.Tensor) -> Drafts:
+        """The parts of each sentence, or its first draft where too much of those is uncovered."""
+        count = tf.size(firsts.text)
+        sizes = tf.where(parts.found.ranked.truncated, characters(parts.text), 0)
+        uncovered = tf.cast(tf.math.unsorted_segment_sum(sizes, origin, count), "float64")
+        stands = uncovered > coverage.MOST_UNCOVERED * tf.cast(characters(firsts.text), "float64")
+        found = Found.of_one_width(firsts.found, parts.found, self._eos_id)
+        both = tf.nest.map_structure(
+            lambda *columns: tf.concat(columns, 0),
+            firsts._replace(found=found[0]),
+            parts._replace(found=found[1]),
+        )
+        kept = indices(tf.concat([stands, ~tf.gather(stands, origin)], 0))
+        origins = tf.gather(tf.concat([tf.range(count), origin], 0), kept)
+        return take_rows(both, tf.gather(kept, tf.argsort(origins, stable=True)))
 
     def _attempt(
         self,
@@ -136,6 +160,7 @@ class Drafter:
         is_cut = tf.not_equal(texts, old.text)
         again = checked & ~is_second & ~is_cut & (incomplete | swapped)
         return Drafts(texts, old.row, protected, found), _Progress(
+            progress.origin,
             is_cut | again,
             progress.cuts_left - 1,
             tf.where(again & incomplete, coverage.LABEL, ""),
