@@ -1,9 +1,12 @@
+import ctypes
 import functools
 import gc
 import os
+import platform
 import sys
 
 import filelock
+import psutil
 import pytest
 
 from tests import trained_model
@@ -32,6 +35,28 @@ def pytest_collection_finish():
     if tf := sys.modules.get("tensorflow"):
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+class Collector:
+    """Frees the graphs of finished tests. Each takes half a gigabyte, in cycles that are rarely visited."""
+
+    GROWTH = 2**30
+
+    def __init__(self):
+        self.limit = 3 * self.GROWTH
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self):
+        if psutil.Process().memory_info().rss > self.limit:
+            gc.collect()
+            gc.collect()  # the first frees the functions, which lets go of their graphs
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
+            self.limit = psutil.Process().memory_info().rss + self.GROWTH
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Collector())
 
 
 @pytest.fixture(autouse=True, scope="module")
