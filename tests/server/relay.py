@@ -13,10 +13,14 @@ from tests.server.support import PATIENCE, connect
 
 
 class Relay(prediction.PredictionServiceServicer):
-    """Passes requests on to a real server, once it has used up its `refusals`."""
+    """Passes requests on to a real server, once it has used up its `refusals`.
+
+    A question about the model's directions passes unseen, unless it `sees_directions`.
+    """
 
     def __init__(self, upstream):
         self.upstream = upstream
+        self.sees_directions = False
         self.refusals = []
         self.reason = "not now"
         self.requests = []
@@ -25,16 +29,19 @@ class Relay(prediction.PredictionServiceServicer):
         self.answering.set()
 
     def Predict(self, request, context):
-        self.requests.append(request)
-        self.metadata.append(dict(context.invocation_metadata()))
-        self.answering.wait(PATIENCE)
-        if self.refusals and (code := self.refusals.pop()):
-            context.abort(code, self.reason)
+        is_seen = self.sees_directions or request.model_spec.signature_name != "directions"
+        if is_seen:
+            self.requests.append(request)
+            self.metadata.append(dict(context.invocation_metadata()))
+            self.answering.wait(PATIENCE)
+            if self.refusals and (code := self.refusals.pop()):
+                context.abort(code, self.reason)
         try:
             response = self.upstream.Predict(request)
         except grpc.RpcError as error:
             context.abort(error.code(), error.details())
-        self.amend(response, [len(text) for text in request.inputs["text"].string_val])
+        if is_seen:
+            self.amend(response, [len(text) for text in request.inputs["text"].string_val])
         return response
 
     def amend(self, response, lengths):

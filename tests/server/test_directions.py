@@ -73,18 +73,19 @@ def test_clients_with_different_directions_share_batches_and_a_bad_tag_fails_no_
     assert {(one["translation"].string_val[1], one["score"].float_val[1]) for one in outputs} == {(b"", -1e9)}
 
 
-def test_plain_calls_ask_nothing_and_others_ask_once(server, monkeypatch):
+def test_the_directions_are_asked_for_once(server, monkeypatch):
     monkeypatch.setattr(api, "_TRUSTED_SECONDS", PATIENCE)
     with relay_to(server) as relay, Client(relay.address, "ende") as client:
+        relay.sees_directions = True
         for language in (None, None, "fr", "de"):
             client.search([TEXT], target_language=language)
-    assert [one.model_spec.signature_name == "directions" for one in relay.requests] == [0, 0, 1, 0, 0]
+    assert [one.model_spec.signature_name == "directions" for one in relay.requests] == [1, 0, 0, 0, 0]
 
 
 def test_the_translate_command(server, local):
     flags = ["ende", "--server", server.address, "--from", "de", "--to", "fr"]
     [wanted] = local.search([TEXT], source_language="de", target_language="fr")
-    found = json.loads(command("translate", *flags, "--json", stdin=TEXT).stdout)
+    found = json.loads(command("translate", *flags, "--no-split", "--json", stdin=TEXT).stdout)
     assert (found["translation"], found["score"]) == (wanted.text, pytest.approx(wanted.score, abs=1e-4))
     page = command("translate", *flags[:3], "--to", "zh-TW", stdin=f"<html lang=de><p>{TEXT}")
     assert page.stdout.startswith("<html lang=zh-hant>") and "de to zh-hant" in page.stderr

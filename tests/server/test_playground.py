@@ -227,7 +227,9 @@ def test_a_model_that_is_no_export_of_ours(page):
 
 def test_a_warning_follows_its_sentence_and_is_not_copied(page):
     long_term = " ".join(["Quixotisch"] * 20)
-    translate(page, "She has counted two birds. He has one dog. She has three.", f"dog = {long_term}")
+    translate(
+        page, "She has counted two birds. He has one dog. She has counted ten birds.", f"dog = {long_term}"
+    )
     warning = page.locator(".warning.term")
     assert warning.text_content().endswith(f"Unused: dog → {long_term}")
     order = page.locator("#translation > *").evaluate_all("all => all.map(one => one.classList[0])")

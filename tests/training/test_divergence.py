@@ -55,8 +55,8 @@ def test_a_high_first_loss_and_float16s_first_skips_are_no_divergence(train, cor
     parent = Translator.load(tmp_path / "parent")
     gain = parent.model.decoder.final_norm.gamma
     gain.assign(gain * 300)  # sure of every wrong answer, and with gradients that overflow at first
-    parent.save(tmp_path / "parent")
-    tuning = ["--from", tmp_path / "parent", "--steps", 6]
+    parent.save(tmp_path / "sure")
+    tuning = ["--from", tmp_path / "sure", "--steps", 6]
     settings = {"tokens": 64, "valid_size": 2, "beam_size": 1, "precision": "float16"}
     log = train(*corpus, *tuning, small=False, traced=True, **settings)
     assert float(log.split("validation loss ")[1].split(",")[0]) > 100
