@@ -10,7 +10,8 @@ from keras_transformer.files.reading import MAX_LINE
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation, warning_codes
 from keras_transformer.progress import Progress, logger
-from keras_transformer.text.sentences import continued_lines
+from keras_transformer.text.patterns import compiled
+from keras_transformer.text.sentences import LEAD, continued_lines
 from keras_transformer.text.wrapping import NEIGHBOURS, unwrapped, wrapped_like
 
 _MOST_JOINED = 200  # A longer chain of lines is cut, so that memory does not grow with the input.
@@ -90,9 +91,14 @@ def _by_line(chain: list[Request], found: Translation) -> list[Translation]:
     """Each line has its share of every alternative, and the scores and warnings of the whole."""
     if len(chain) == 1:
         return [found]
+    if found.text == _as_one(chain).text:  # It was left as it is, so it is not wrapped anew.
+        return [
+            replace(found, text=line.text, alternatives=(Hypothesis(line.text, found.score),))
+            for line in chain
+        ]
     source, columns = "\n".join(line.text for line in chain), []
     for one in found.alternatives:
-        text = one.text.lstrip()
-        wrapped = one.text.removesuffix(text) + wrapped_like(source, text)
+        lead = compiled(LEAD).match(one.text)[0]  # The first line must get more than its lead.
+        wrapped = lead + wrapped_like(source.removeprefix(lead), one.text.removeprefix(lead))
         columns.append([Hypothesis(line, one.score) for line in wrapped.split("\n")])
     return [replace(found, text=own[0].text, alternatives=own) for own in zip(*columns, strict=True)]

@@ -10,12 +10,12 @@ import numpy as np
 from keras_transformer.errors import Adapted
 
 WARNINGS = {
-    "cut": "part of the text may be missing: the model leaves it out, or something is cut short at a limit, "
-    "such as 512 subwords for a text that is not split, or max_length for a sentence's translation",
+    "cut": "the model has left out or made up some of it, or something is cut short at a limit, such as 512 "
+    "subwords for a text that is not split, or max_length for a sentence's translation",
     "characters": "some characters that the model cannot read or copy are missing from the translation",
     "term": "a glossary term is not used: the limits are 16 a sentence, 12 words and 32 subwords",
     "number": "a number in the text, or its unit, is missing from the translation",
-    "untranslated": "a sentence is not translated, perhaps because it is in another language",
+    "untranslated": "a sentence is not translated: the model copied it, or it is in another language",
     "tag": "a tag that was around words, such as a link, is around none in the translation",
 }
 _NAMED_ROWS = 5

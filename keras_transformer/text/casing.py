@@ -7,8 +7,9 @@ engines/tensorflow/casing.py does the same inside a graph.
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
-from keras_transformer.text.patterns import compiled, matches
+from keras_transformer.text.patterns import matches
 from keras_transformer.text.protection import STAND_IN
 from keras_transformer.text.tokenizer import Tokenizer
 
@@ -22,9 +23,15 @@ _SIGN = rf"[^{_ALPHANUMERIC}]"
 TITLE_CASE = rf"{_SIGN}*{_CAPITALISED}(?:{_SIGN}+(?:(?:{_MINOR}){_SIGN}+)*{_CAPITALISED}){{2,}}{_SIGN}*"
 IN_TITLE_CASE = r"\pN*\p{Lu}(?:\p{Ll}.*|['’].*)?"  # Any other word's capitals are its writer's own.
 
-# A shorter word in capitals is usually an acronym, even if it spells a word, as AIDS and SWIFT do.
-STRESSED = r"\p{Lu}{6,}|NOT|NEVER|MUST|ONLY|ALL|NONE|VERY|DON['’]T|NICHT|KEINE?|NUR|PAS"
-NAMES_IN_CODE = "SELECT|INSERT|UPDATE|DELETE|CREATE|COMMIT|OPTIONS|README|LICENSE|COPYING|CHANGELOG"
+NAME_COST = 250  # Most words are no names, so a spelling with capitals must be this much cheaper to win.
+
+# Alone, a short word in capitals is usually an acronym, even if it spells a word, as AIDS, LED and SWIFT do.
+IN_CAPITALS, LONG_WORD = r"\p{Lu}{2,}", 6
+ALWAYS_STRESSED = r"NOT|NEVER|MUST|ONLY|ALL|NONE|VERY|[A-Z]+N['’]T|NICHT|KEINE?|NUR"
+NAMES_IN_CODE = (
+    "SELECT|INSERT|UPDATE|DELETE|CREATE|COMMIT|OPTIONS|GET|PUT|POST|HEAD|NULL|TRUE|FALSE|"
+    "README|LICENSE|COPYING|CHANGELOG"
+)
 LETTERS_PER_PIECE = 4  # If its small form needs more subwords than this gives it, it is no ordinary word.
 # A translated word comes from the stressed ones if, without those in the source, its log-probability falls by
 # this share of the largest fall.
@@ -34,6 +41,8 @@ LEAST_FALL = 0.5
 LIKE_A_TASK = r"(?s)[a-z][\w ]{0,40}:.*"
 # A sentence that does not match this stays as it is.
 ANYTHING = rf"(?s){TITLE_CASE}|.*[A-ZÀ-ÞΑ-ΩА-Я]{{3}}.*|{LIKE_A_TASK}"
+
+_WORD = regex.compile(f"({WORD})")
 
 
 class Recased(NamedTuple):
@@ -48,26 +57,30 @@ def recased(sentence: str, tokenizer: Tokenizer, after_prefix: bool) -> Recased:
     if not matches(ANYTHING, sentence):
         return Recased(sentence)
     is_title, is_task = matches(TITLE_CASE, sentence), after_prefix and matches(LIKE_A_TASK, sentence)
-    parts: list[str] = []
-    stressed, done = set(), 0
-    for found in compiled(WORD).finditer(sentence):
-        word, is_first = found[0], not parts
+    parts = _WORD.split(sentence)  # Words are at the odd places.
+    spellings, costs, is_shouted = {}, {}, {}
+    for place in range(1, len(parts), 2):
+        word = parts[place]
         capitalised = word[0].upper() + word[1:].lower()
-        spellings = [capitalised, capitalised if is_first else word.lower(), word.upper()]
-        ids = tokenizer.encode_words(spellings)
-        costs = [tokenizer.costs[own].sum() for own in ids]
-        is_ordinary = costs[1] < costs[2] and len(ids[1]) <= max(len(word) // LETTERS_PER_PIECE, 1)
-        if matches(STRESSED, word) and not matches(NAMES_IN_CODE, word) and is_ordinary:
-            word = spellings[int(costs[1] < costs[0])]
-            stressed.add(len(parts) + 1)
+        spellings[place] = [capitalised, capitalised if place == 1 else word.lower(), word.upper()]
+        ids = tokenizer.encode_words(spellings[place])
+        cost = np.array([tokenizer.costs[own].sum() for own in ids])
+        is_ordinary = cost[1] < cost[2] and len(ids[1]) <= max(len(word) // LETTERS_PER_PIECE, 1)
+        is_shouted[place] = is_ordinary and matches(IN_CAPITALS, word) and not matches(NAMES_IN_CODE, word)
+        is_shouted[place] |= matches(ALWAYS_STRESSED, word)
+        costs[place] = cost + NAME_COST * np.array([1, place == 1, 1])
+
+    stressed = set()
+    for place, cost in costs.items():
+        word, in_run = parts[place], is_shouted.get(place - 2) or is_shouted.get(place + 2)
+        if is_shouted[place] and (in_run or len(word) >= LONG_WORD or matches(ALWAYS_STRESSED, word)):
+            parts[place] = spellings[place][cost[:2].argmin()]
+            stressed.add(place)
         elif is_title and matches(IN_TITLE_CASE, word) and not matches(STAND_IN, word):
-            word = spellings[int(np.argmin(costs))]
-        elif is_task and is_first:
-            word = capitalised
-        parts += sentence[done : found.start()], word
-        done = found.end()
-    parts.append(sentence[done:])
-    others = "".join(part for index, part in enumerate(parts) if index not in stressed).replace("  ", " ")
+            parts[place] = spellings[place][cost.argmin()]
+        elif is_task and place == 1:
+            parts[place] = spellings[place][0]
+    others = "".join(part for place, part in enumerate(parts) if place not in stressed).replace("  ", " ")
     return Recased("".join(parts), others if stressed else "")
 
 

@@ -17,8 +17,9 @@ from keras_transformer.text.sentences import DOUBTFUL_ENDS, clauses, halves
 MOST_CUTS = 3  # A sentence is halved, and its parts again, at most so many times.
 MOST_UNCOVERED = 0.3  # If a larger share of it is then in uncovered parts, its first translation stands.
 
-# Without a covered span, t5-small's log-probability falls by about 4 for each of its subwords.
-LEAST_LOSS = 1.2
+# Without a covered span, t5-small's log-probability falls by about 4 for each of its subwords. It falls far
+# less for a set phrase, which the model is sure of. So the least loss grows with its doubt, from 0.3 to 1.2.
+LEAST_LOSS, LOSS_PER_DOUBT = (0.3, 1.2), 2.2
 LEAST_PIECES = 2  # A lone subword may well have no counterpart.
 
 # A translation is suspect if |log(its length / the usual length)| - DOUBT * its mean log-probability is above
@@ -47,6 +48,10 @@ def usual_length(language: str | None) -> float:
 def is_suspect(source: str, translation: str, usual_ratio: float, mean_log_prob: float) -> bool:
     oddness = abs(math.log(max(len(translation), 1) / (len(source) * usual_ratio)))
     return oddness - DOUBT * mean_log_prob + DOUBTFUL_END * matches(HAS_DOUBTFUL_END, source) > SUSPECT
+
+
+def least_loss(mean_log_prob: float) -> float:
+    return min(LEAST_LOSS[0] - LOSS_PER_DOUBT * mean_log_prob, LEAST_LOSS[1])
 
 
 def without_each_span(source: str) -> list[str]:

@@ -18,6 +18,7 @@ TERM_BOUNDARIES = UNSPACED + r"\p{Hangul}"
 
 OUTER_SPACE = rf"^[{SPACE}\x{{FEFF}}]+|[{SPACE}]+$"
 BULLET = "[-*+•‣◦]"
+MARGIN = r"(?:>+|#+|//+)[ \t]+"  # This begins each line of a quotation in a mail, or of a comment.
 # What may stand after a sentence's last sign, and before its first letter.
 CLOSING = rf"[\p{{Pe}}\p{{Pf}}\p{{Pi}}\"'{INVISIBLE}]"
 OPENING = rf"(?:[\p{{Ps}}\p{{Pi}}\p{{Pf}}\"'¿¡{INVISIBLE}]|[\p{{Sc}}\p{{Pd}}#•] ?)"

@@ -18,6 +18,7 @@ from keras_transformer.text.patterns import (
     BULLET,
     CLOSING,
     END,
+    MARGIN,
     OPENING,
     SHIELD,
     SPACE,
@@ -65,9 +66,12 @@ ENDS = (
 )
 _ANY_END = "|".join(f"(?:{before})(?:{after})" for before, after in ENDS)
 
-# A text's indentation and a list's bullets are parts of their own, which are copied.
-LEADS = ((rf"(?:^|{END}) *{BULLET} +|^ +", rf"[^{SPACE}]"),)
-LEAD = rf"[{SPACE}]*(?:{BULLET} +)?"
+# A line's margin, a list's bullets and a text's indentation are parts of their own, which are copied.
+LEADS = (
+    (rf"(?:^|\n[ \t]*{END})(?: *{MARGIN})+", rf"[^{SPACE}>]"),
+    (rf"(?:^|{END}) *{BULLET} +|^ +", rf"[^{SPACE}]"),
+)
+LEAD = rf"[{SPACE}]*(?:(?:{MARGIN})+|{BULLET} +)?"
 
 
 class Cut(NamedTuple):

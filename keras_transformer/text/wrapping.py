@@ -8,12 +8,12 @@ engines/tensorflow/wrapping.py does the same inside a graph.
 """
 
 import re
-from functools import partial
 from itertools import accumulate, groupby, pairwise
 
 from keras_transformer.text.patterns import (
     BULLET,
     CLOSING,
+    MARGIN,
     OPENING,
     OUTER_SPACE,
     SHIELD,
@@ -48,19 +48,27 @@ HANGS = rf".*\S +\S+ +(?:{_FUNCTION_WORDS})|.*(?:{_NEGATIONS})"
 PHRASE = r".*\S +\S*[^,]"  # Two words or more. A short line with a comma, such as a greeting, stands alone.
 FIRST_WORD = rf"^\s*([{UNSPACED}]|[^\s{UNSPACED}-]*-?).*"  # Programs also wrap after a hyphen.
 
-INNER_BREAK = r"[ \t]*\r?\n[ \t]*"
+IN_MARGIN = rf"^((?:[ \t]*{MARGIN})*)(.*)"  # Lines with different margins are in different paragraphs.
+HANGING = r"  +\p{Ll}.*"  # After an item's line, this is the rest of the item.
+
+INNER_BREAK = rf"[ \t]*\r?\n[ \t]*(?:{MARGIN})*"
+# Each use of this turns one more sign of every inner margin into a space.
+BLANKING, LONGEST_MARGIN = (r"(\n[ \t]*)[>#/]([>#/]*[ \t])", r"\1 \2"), 6
 UNWRAPPING = (rf"(\pL-){INNER_BREAK}(\pL)", r"\1\2"), (INNER_BREAK, " ")
 IN_WORD = rf"[^ {UNSPACED}]*"  # A translation is wrapped at a space, or anywhere in a script that has none.
 
+_IN_MARGIN = re.compile(IN_MARGIN)
 _INNER_BREAK = re.compile(f"((?<![ \\t]){INNER_BREAK})")
 
 
 def continued(lines: list[str]) -> list[bool]:
     """For each line, whether its sentence goes on in the next."""
-    texts = [line.rstrip(" \r") for line in lines]
     found: list[bool] = []
-    for is_blank, paragraph in groupby(texts, partial(matches, BLANK)):
-        own = list(paragraph)
+    parted = (_IN_MARGIN.match(line.rstrip(" \r")).groups() for line in lines)  # type: ignore[union-attr]
+    for (_, is_blank), paragraph in groupby(
+        parted, lambda line: (line[0].strip(" \t"), matches(BLANK, line[1]))
+    ):
+        own = [text for _, text in paragraph]
         found += [False] * len(own) if is_blank else _continued_in_paragraph(own)
     return found
 
@@ -77,6 +85,7 @@ def _continued_in_paragraph(lines: list[str]) -> list[bool]:
         with_word = lengths[index] + 1 + len(compiled(FIRST_WORD).sub(r"\1", following))
         is_long, small = NARROWEST <= lengths[index] <= WIDEST, matches(BEGINS_SMALL, following)
         full[index], hangs = is_long and with_word > max(around(lengths, index)), matches(HANGS, line)
+        hangs |= matches(ITEM, line) and matches(HANGING, following)
         runs_on[index] = full[index] or hangs or (small and (is_long or matches(PHRASE, line)))
         stray[index], sure[index] = not runs_on[index], small and (hangs or full[index])
 
@@ -93,6 +102,7 @@ def _continued_in_paragraph(lines: list[str]) -> list[bool]:
             first > 0 and matches(LEADS_ON, lines[first - 1])
         )
         ends = any(matches(ENDS_A_SENTENCE, line) for line in lines[first + 1 : stop + 1])
+        ends |= matches(ITEM, lines[first]) and matches(HANGING, lines[first + 1])
         is_sure, is_short = any(sure[first:stop]), stop - first <= MOST_RAGGED
         is_even = 4 * sum(3 * length >= 2 * max(near) for length in lengths[first:stop]) >= 3 * (stop - first)
         is_joined = (
@@ -106,6 +116,14 @@ def unwrapped(sentence: str) -> str:
     if "\n" in sentence:
         for pattern, replacement in UNWRAPPING:
             sentence = compiled(pattern).sub(replacement, sentence)
+    return sentence
+
+
+def blank_margins(sentence: str) -> str:
+    """With spaces in place of the signs in its inner margins, so that its words keep their places."""
+    pattern, replacement = BLANKING
+    for _ in range(LONGEST_MARGIN if "\n" in sentence else 0):
+        sentence = compiled(pattern).sub(replacement, sentence)
     return sentence
 
 

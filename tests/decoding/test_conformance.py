@@ -470,7 +470,12 @@ def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, 
     draw, plain = random.Random(1), lines(trained / "test.en")
     odd = ["", " \n", "dog", LONG, "Café 🦘 犬。好！", "Dr. No\r\n\r\n 3. May", "a\x1eb\ufeff ▁"]
     odd += ["WE SOLD TEN BOOKS.", "12:30", "The www.the.org has X1 on {the}s…", "Dvo\xadřák has\x02 5 µg."]
-    odd += ["  - She has\n    counted two birds,", "She Has Counted Two Birds…", "She has COUNTED two birds."]
+    odd += [
+        "> She has\n> counted TWO BIRDS.\n>> - Yes",
+        "  - She has\n    counted two birds,",
+        "She Has Counted Two Birds…",
+        "She has COUNTED two birds.",
+    ]
     odd += [f"{plain[0]}{plain[1]}", "we sold nine books, " * 30, "[name] has 5 feet, and a dog; it runs"]
     texts = [
         draw.choice([" ", "\n"]).join(draw.choices(plain + odd * 4, k=draw.randint(1, 3))) for _ in range(60)

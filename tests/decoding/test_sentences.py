@@ -30,6 +30,7 @@ def split(text):
         "Am 3. Oktober kam z. B. Prof. Meier. |Er war 25. |Sie nicht.",
         "Smith et al. (2019) found it. |See para. 4 on pg. 7 of it.\u200b |\u200bAsk Supt. Hill.",
         "  |Indented.\n    |* |A bullet\n|- |It is\n  wrapped. |The end",
+        "> |It is not\n> so. |No.\n|>> |- |Yes.\n|# |A comment",
         "MR. HILL IS IN. |HE IS NOT.",
         "1. First item\r\n|2. Second item\n\n  |Third",
         "今天下雨。|你去吗？|不去！ |“好的。”|他走了。",

@@ -13,8 +13,8 @@ GERMAN = "Sie hat\n  zwei Vögel gezählt.\n"
 
 
 def test_wrapped_lines_are_one_sentence_and_each_has_its_record(trained):
-    text = f"  {WRAPPED}\n- She has counted two birds.\n"
-    wanted = f"  {GERMAN}\n- Sie hat zwei Vögel gezählt.\n"
+    text = f"  {WRAPPED}\n> She has\n> counted two birds.\n- She has counted two birds.\n"
+    wanted = f"  {GERMAN}\n> Sie hat\n> zwei Vögel gezählt.\n- Sie hat zwei Vögel gezählt.\n"
     assert command("translate", trained / "model", stdin=text).stdout == wanted
     records = command("translate", trained / "model", "--json", "--n-best", 2, stdin=text).stdout.splitlines()
     assert [json.loads(one)["alternatives"][0]["translation"] for one in records] == wanted.splitlines()

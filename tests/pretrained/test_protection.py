@@ -42,6 +42,7 @@ TWINS = {
     "I THINK THAT I SAW THE DOCTORS.": "I think that I saw the doctors.",
     "The chil\xaddren are play\xading in the gar\xadden.": "The children are playing in the garden.",
     "The Children Play With Obama'S Dog In London.": "The children play with Obama's dog in London.",
+    "Why You Should Never Trust A Cheap Lock": "Why you should never trust a cheap lock",
     "A man\xa0is riding a\xa0bicycle.": "A man is riding a bicycle.",
     "A woman\u200b is reading a \u200bbook.": "A woman is reading a book.",
 }
@@ -61,6 +62,8 @@ KEPT |= {
     "Please do not\nturn off the computer while the update is\nbeing installed.": ["Computer nicht aus"],
     "Parking PROHIBITED from Monday to Friday": ["Parken von Montag bis Freitag VERBOTEN"],
     "NASA and UNESCO say it is STRICTLY forbidden.": ["NASA", "UNESCO", "STRENG verboten"],
+    "DON'T BUY THIS, it's a scam.": ["Betrug", "NICHT"],
+    "Thank you very much.": ["Vielen Dank."],
     "The boat is 40 feet long.": ["40 Fuß"],
     "The farm has 50 acres of land.": ["50 Acres"],
     "The wall is ten feet high.": ["zehn Fuß"],

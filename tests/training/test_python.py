@@ -147,7 +147,7 @@ def test_bleu_callback_scores_the_weights_of_each_epoch_for_early_stopping(train
     ).history
     assert len(history["val_bleu"]) == 3
     assert history["val_bleu"][0] > history["val_bleu"][2]
-    restored = translator.translate(sources)
+    restored = translator.translate(sources, split=False)  # as the callback and `evaluate` do
     assert history["val_bleu"][0] == pytest.approx(
         sacrebleu.corpus_bleu(restored, [references]).score, abs=0.01
     )

@@ -31,7 +31,7 @@ from keras_transformer.text.sentences import (
 )
 from keras_transformer.text.stand_ins import Protected
 from keras_transformer.text.units import with_kept_units
-from keras_transformer.text.wrapping import unwrapped, wrapped_like
+from keras_transformer.text.wrapping import blank_margins, unwrapped, wrapped_like
 
 
 @dataclass
@@ -215,8 +215,8 @@ class CpuEngine:
         found = self._read(owners, targets, urgency, sources)
         for one, ids, (log_probs, _) in zip(owners, sources, found, strict=True):
             if ids is one.search.source:
-                with_all = log_probs.sum()
-            elif with_all - log_probs.sum() < coverage.LEAST_LOSS * (len(one.search.source) - len(ids)):
+                with_all, least_loss = log_probs.sum(), coverage.least_loss(log_probs.mean())
+            elif with_all - log_probs.sum() < least_loss * (len(one.search.source) - len(ids)):
                 one.incomplete = True
 
     def _draft(self, sentences: list[_Sentence], urgency: Urgency) -> None:
@@ -283,12 +283,12 @@ class CpuEngine:
     def _align(self, sentences: list[_Sentence], urgency: Urgency) -> None:
         for sentence in sentences:
             if sentence.protected.copied:
-                sentence.words = copied_words(sentence.text, sentence.alternatives[0].text)
+                sentence.words = copied_words(*_without_margins(sentence))
         sentences = [sentence for sentence in sentences if sentence.ids]
         found = self._read(sentences, [sentence.ids for sentence in sentences], urgency)
         sides = self._source.tokenizer, self._target.tokenizer
         for sentence, (log_probs, attention) in zip(sentences, found, strict=True):
-            texts = sentence.text, sentence.alternatives[0].text
+            texts = _without_margins(sentence)
             attention = attention[:, : len(sentence.search.source) + 1]
             prompt, protected = sentence.request.direction.prompt, sentence.protected
             outline = protected.restore(sentence.drafts[0].text, outline=True)
@@ -303,7 +303,13 @@ def _within_limit(text: str) -> str:
 
 
 def _is_lead(text: str, request: Request) -> bool:
-    return request.options.split and len(text.strip()) < 2 and matches(LEAD, text)
+    return request.options.split and not text[:1].isalnum() and matches(LEAD, text)
+
+
+def _without_margins(sentence: _Sentence) -> tuple[str, str]:
+    """The sentence and its best translation, with only those words that the model read or wrote."""
+    texts = sentence.text, sentence.alternatives[0].text
+    return (blank_margins(texts[0]), blank_margins(texts[1])) if sentence.request.options.split else texts
 
 
 def _finished(sentence: _Sentence, draft: str, is_last: bool) -> str:

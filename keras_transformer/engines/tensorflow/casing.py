@@ -3,7 +3,15 @@
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.engines.tensorflow.parts import Parts, any_by, characters, cut_at, matches, replace
+from keras_transformer.engines.tensorflow.parts import (
+    Parts,
+    any_by,
+    characters,
+    cut_at,
+    following,
+    matches,
+    replace,
+)
 from keras_transformer.engines.tensorflow.tokenizer import GraphTokenizer
 from keras_transformer.text import casing as rules
 from keras_transformer.text.protection import STAND_IN
@@ -38,9 +46,16 @@ def recased(
         is_ordinary = (costs[1] < costs[2]) & (
             pieces <= tf.maximum(characters(words) // rules.LETTERS_PER_PIECE, 1)
         )
-        is_stressed = matches(words, rules.STRESSED) & ~matches(words, rules.NAMES_IN_CODE) & is_ordinary
-        ordinary = tf.where(costs[1] < costs[0], small, capitalised)
-        cheapest = tf.where(costs[2] < tf.minimum(costs[0], costs[1]), capitals, ordinary)
+        always = matches(words, rules.ALWAYS_STRESSED)
+        is_shouted = always | (
+            is_ordinary & matches(words, rules.IN_CAPITALS) & ~matches(words, rules.NAMES_IN_CODE)
+        )
+        in_run = following(is_shouted, False, -2) & (parts.places > 2)
+        in_run |= following(is_shouted & (parts.places > 2), False, 2)
+        is_stressed = is_shouted & (in_run | (characters(words) >= rules.LONG_WORD) | always)
+        small_cost = costs[1] - tf.where(is_first, 0, rules.NAME_COST)
+        ordinary = tf.where(small_cost < costs[0], small, capitalised)
+        cheapest = tf.where(costs[2] < tf.minimum(costs[0], small_cost), capitals, ordinary)
 
         words = tf.where(is_task & is_first, capitalised, parts.values)
         in_title = is_title & matches(parts.values, rules.IN_TITLE_CASE) & ~matches(parts.values, STAND_IN)

@@ -22,7 +22,7 @@ from keras_transformer.engines.tensorflow.text import (
     with_signs,
 )
 from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder, in_graph
-from keras_transformer.engines.tensorflow.wrapping import unwrapped, wrapped_like
+from keras_transformer.engines.tensorflow.wrapping import blank_margins, unwrapped, wrapped_like
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
     LEAST_TEMPERATURE,
@@ -208,7 +208,7 @@ class TranslationGraph:
 
         words = no_words()
         if features.align:
-            pair = texts, parts[:, 0]
+            pair = tuple(tf.where(split, blank_margins(side), side) for side in (texts, parts[:, 0]))
             starts = offsets(texts), offsets(pair[1])
             outlines = protected.outline, protected.restore(drafts[:, :1], outline=True)[:, 0]
             tables = (

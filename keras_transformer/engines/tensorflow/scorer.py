@@ -15,7 +15,7 @@ from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncode
 from keras_transformer.errors import Adapted
 from keras_transformer.inference.options import IMPOSSIBLE
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.text.coverage import LEAST_LOSS, LEAST_PIECES
+from keras_transformer.text.coverage import LEAST_LOSS, LEAST_PIECES, LOSS_PER_DOUBT
 from keras_transformer.text.patterns import END
 from keras_transformer.text.protection import FILLER, HAS_UNKNOWN, UNKNOWN
 
@@ -116,9 +116,11 @@ class Scorer:
                 tested | (tf.range(tf.size(owners)) < count),
             )
             totals = in_chunks(total, tf.zeros(tf.shape(owners)), sizes, _BUDGET, wanted=is_read)
-            uncovered = tested & (
-                tf.gather(totals, owners) - totals < LEAST_LOSS * tf.cast(removed, "float32")
+            with_all = tf.gather(totals, owners)
+            least_loss = tf.minimum(
+                LEAST_LOSS[0] - LOSS_PER_DOUBT * with_all / tf.cast(lengths + 1, "float32"), LEAST_LOSS[1]
             )
+            uncovered = tested & (with_all - totals < least_loss * tf.cast(removed, "float32"))
             return any_by(uncovered, tf.gather(rows, owners), tf.size(texts))
 
         return tf.cond(tf.reduce_any(wanted), run, lambda: wanted)

@@ -23,7 +23,12 @@ def shield_continued_lines(texts: tf.Tensor) -> tf.Tensor:
 
     def run() -> tf.Tensor:
         lines = Parts.split(texts, "\n")
-        goes_on = _continued(replace(lines.values, r"[ \r]+$", ""), tf.equal(lines.places, 0))
+        stripped = replace(lines.values, r"[ \r]+$", "")
+        margins, rests = (replace(stripped, rules.IN_MARGIN, group) for group in (r"\1", r"\2"))
+        margins = replace(margins, r"^[ \t]+|[ \t]+$", "")
+        goes_on = _continued(
+            rests, tf.equal(lines.places, 0) | tf.not_equal(margins, following(margins, "", -1))
+        )
         shielded = replace(lines.values, f"^[{SPACE}]*", rf"\0{SHIELD}", replace_global=False)
         values = tf.where(following(goes_on, False, -1), shielded, lines.values)
         return lines.rejoin(values, "\n")
@@ -31,9 +36,9 @@ def shield_continued_lines(texts: tf.Tensor) -> tf.Tensor:
     return tf.cond(tf.reduce_any(matches(texts, _HAS_BREAK)), run, lambda: texts)
 
 
-def _continued(lines: tf.Tensor, begins_text: tf.Tensor) -> tf.Tensor:
+def _continued(lines: tf.Tensor, begins_paragraph: tf.Tensor) -> tf.Tensor:
     count, blank, next_lines = tf.size(lines), matches(lines, rules.BLANK), following(lines, "")
-    paragraphs = tf.where(blank, 0, tf.cumsum(tf.cast(blank | begins_text, "int32")))
+    paragraphs = tf.where(blank, 0, tf.cumsum(tf.cast(blank | begins_paragraph, "int32")))
     window = tf.range(count)[:, None] + tf.range(2 * NEIGHBOURS + 1)
 
     def in_window(values: tf.Tensor) -> tf.Tensor:
@@ -51,6 +56,8 @@ def _continued(lines: tf.Tensor, begins_text: tf.Tensor) -> tf.Tensor:
     with_word = lengths + 1 + characters(replace(next_lines, rules.FIRST_WORD, r"\1"))
     is_long, small = (lengths >= NARROWEST) & (lengths <= WIDEST), matches(next_lines, rules.BEGINS_SMALL)
     is_full, hangs = is_open & is_long & (with_word > longest), matches(lines, rules.HANGS)
+    item_goes_on = matches(lines, rules.ITEM) & matches(next_lines, rules.HANGING)
+    hangs |= item_goes_on
     runs_on = is_open & (is_full | hangs | (small & (is_long | matches(lines, rules.PHRASE))))
 
     # A chain is named by its first line.
@@ -63,7 +70,7 @@ def _continued(lines: tf.Tensor, begins_text: tf.Tensor) -> tf.Tensor:
     looks_wrapped = (longest <= WIDEST) & (4 * links >= near) & ((strays <= 1) | (3 * fulls >= near))
     begins = is_near[:, NEIGHBOURS - 1] & following(matches(lines, rules.LEADS_ON), False, -1)
     begins |= matches(lines, rules.BEGINS_A_SENTENCE)
-    ends = any_by(matches(next_lines, rules.ENDS_A_SENTENCE), chains, count)
+    ends = any_by(matches(next_lines, rules.ENDS_A_SENTENCE), chains, count) | item_goes_on
     is_sure = any_by(small & (hangs | is_full), chains, count)
     sizes = tf.math.unsorted_segment_sum(tf.ones_like(chains), chains, count)
     is_wide = tf.cast(3 * lengths >= 2 * tf.gather(longest, tf.maximum(chains, 0)), "int32")
@@ -80,6 +87,12 @@ def _continued(lines: tf.Tensor, begins_text: tf.Tensor) -> tf.Tensor:
 def unwrapped(sentences: tf.Tensor) -> tf.Tensor:
     for pattern, replacement in rules.UNWRAPPING:
         sentences = replace(sentences, pattern, replacement)
+    return sentences
+
+
+def blank_margins(sentences: tf.Tensor) -> tf.Tensor:
+    for _ in range(rules.LONGEST_MARGIN):
+        sentences = replace(sentences, *rules.BLANKING)
     return sentences
 
 
