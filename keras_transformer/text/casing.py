@@ -23,7 +23,7 @@ _SIGN = rf"[^{_ALPHANUMERIC}]"
 TITLE_CASE = rf"{_SIGN}*{_CAPITALISED}(?:{_SIGN}+(?:(?:{_MINOR}){_SIGN}+)*{_CAPITALISED}){{2,}}{_SIGN}*"
 IN_TITLE_CASE = r"\pN*\p{Lu}(?:\p{Ll}.*|['’].*)?"  # Any other word's capitals are its writer's own.
 
-NAME_COST = 250  # Most words are no names, so a spelling with capitals must be this much cheaper to win.
+BESIDE_A_NAME = 120  # There a small spelling costs this much more, since names have several words: New York.
 
 # Alone, a short word in capitals is usually an acronym, even if it spells a word, as AIDS, LED and SWIFT do.
 IN_CAPITALS, LONG_WORD = r"\p{Lu}{2,}", 6
@@ -68,16 +68,17 @@ def recased(sentence: str, tokenizer: Tokenizer, after_prefix: bool) -> Recased:
         is_ordinary = cost[1] < cost[2] and len(ids[1]) <= max(len(word) // LETTERS_PER_PIECE, 1)
         is_shouted[place] = is_ordinary and matches(IN_CAPITALS, word) and not matches(NAMES_IN_CODE, word)
         is_shouted[place] |= matches(ALWAYS_STRESSED, word)
-        costs[place] = cost + NAME_COST * np.array([1, place == 1, 1])
+        costs[place] = cost
 
-    stressed = set()
+    stressed, names = set(), {place for place, cost in costs.items() if place > 1 and cost.argmin() != 1}
     for place, cost in costs.items():
         word, in_run = parts[place], is_shouted.get(place - 2) or is_shouted.get(place + 2)
         if is_shouted[place] and (in_run or len(word) >= LONG_WORD or matches(ALWAYS_STRESSED, word)):
             parts[place] = spellings[place][cost[:2].argmin()]
             stressed.add(place)
         elif is_title and matches(IN_TITLE_CASE, word) and not matches(STAND_IN, word):
-            parts[place] = spellings[place][cost.argmin()]
+            is_beside = any(place + 2 * side in names and parts[place + side] == " " for side in (-1, 1))
+            parts[place] = spellings[place][(cost + np.array([0, BESIDE_A_NAME * is_beside, 0])).argmin()]
         elif is_task and place == 1:
             parts[place] = spellings[place][0]
     others = "".join(part for place, part in enumerate(parts) if place not in stressed).replace("  ", " ")

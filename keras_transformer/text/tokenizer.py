@@ -171,7 +171,9 @@ class Tokenizer:
         scores = np.array(self._processor.get_score(ids))
         ranks = np.argsort(np.argsort(-scores, kind="stable"))
         spelled = np.array(self._processor.is_byte(ids)) | np.array(self._processor.is_unknown(ids))
-        return np.round(100 * np.log(10 * (1 + np.where(spelled, len(ranks), ranks)))).astype("int32")
+        costs = np.round(100 * np.log(10 * (1 + np.where(spelled, len(ranks), ranks)))).astype("int32")
+        # A lone space is free, or "he" would cost more than "He" only because it is spelled after one.
+        return np.where([piece == b" " for piece in self.pieces], 0, costs).astype("int32")
 
     def is_rarer(self, character: str, than: str) -> bool:
         """Whether `character` was rarer than `than` in the corpus, and is part of no longer piece."""

@@ -53,7 +53,11 @@ def recased(
         in_run = following(is_shouted, False, -2) & (parts.places > 2)
         in_run |= following(is_shouted & (parts.places > 2), False, 2)
         is_stressed = is_shouted & (in_run | (characters(words) >= rules.LONG_WORD) | always)
-        small_cost = costs[1] - tf.where(is_first, 0, rules.NAME_COST)
+        is_name = parts.is_span & ~is_first & ((costs[0] <= costs[1]) | (costs[2] < costs[1]))
+        is_space = tf.equal(parts.values, " ")
+        is_beside = following(is_name, False, 2) & following(is_space, False, 1)
+        is_beside |= following(is_name, False, -2) & following(is_space, False, -1)
+        small_cost = costs[1] + tf.where(is_beside & ~is_stressed, rules.BESIDE_A_NAME, 0)
         ordinary = tf.where(small_cost < costs[0], small, capitalised)
         cheapest = tf.where(costs[2] < tf.minimum(costs[0], small_cost), capitals, ordinary)
 
