@@ -14,16 +14,14 @@ from keras_transformer.text.protection import STAND_IN
 from keras_transformer.text.tokenizer import Tokenizer
 
 WORD = r"[\pL\pN][\pL\pN\pM]*(?:['’]\pL+)*"
-# Latin, Greek and Cyrillic letters, and digits. In a long pattern, \pL would make RE2 run out of memory.
-_ALPHANUMERIC = r"\dA-Za-z\x{C0}-\x{24F}\x{370}-\x{52F}"
-# Headlines leave these small.
-_MINOR = "a|an|the|and|but|or|nor|as|at|by|for|from|in|into|of|on|over|to|vs|with"
-_CAPITALISED = rf"[\p{{Lu}}\d][{_ALPHANUMERIC}]*(?:['’-][{_ALPHANUMERIC}]+)*"
-_SIGN = rf"[^{_ALPHANUMERIC}]"
-TITLE_CASE = rf"{_SIGN}*{_CAPITALISED}(?:{_SIGN}+(?:(?:{_MINOR}){_SIGN}+)*{_CAPITALISED}){{2,}}{_SIGN}*"
+_MINOR = "a|an|the|and|but|or|nor|as|at|by|for|from|in|into|of|on|over|to|vs|with"  # Headlines leave these.
+_OTHERS = rf"(?:(?:[^\p{{Ll}} ]\S*|{_MINOR}) +)*"
+# No other word begins with a small letter, and three begin with a capital. Two are more likely a name.
+TITLE_CASE = rf"\s*(?:{_OTHERS}[\"'“‘(]?\p{{Lu}}\S*(?: +|\s*$)){{3}}{_OTHERS}(?:[^\p{{Ll}} ]\S*)?\s*"
 IN_TITLE_CASE = r"\pN*\p{Lu}(?:\p{Ll}.*|['’].*)?"  # Any other word's capitals are its writer's own.
 
 BESIDE_A_NAME = 120  # There a small spelling costs this much more, since names have several words: New York.
+IN_PIECES = 200  # So does each further subword, since most words that a vocabulary lacks are names.
 
 # Alone, a short word in capitals is usually an acronym, even if it spells a word, as AIDS, LED and SWIFT do.
 IN_CAPITALS, LONG_WORD = r"\p{Lu}{2,}", 6
@@ -68,13 +66,13 @@ def recased(sentence: str, tokenizer: Tokenizer, after_prefix: bool) -> Recased:
         is_ordinary = cost[1] < cost[2] and len(ids[1]) <= max(len(word) // LETTERS_PER_PIECE, 1)
         is_shouted[place] = is_ordinary and matches(IN_CAPITALS, word) and not matches(NAMES_IN_CODE, word)
         is_shouted[place] |= matches(ALWAYS_STRESSED, word)
-        costs[place] = cost
+        costs[place] = cost + np.array([0, IN_PIECES * (np.count_nonzero(tokenizer.costs[ids[1]]) - 1), 0])
 
     stressed, names = set(), {place for place, cost in costs.items() if place > 1 and cost.argmin() != 1}
     for place, cost in costs.items():
         word, in_run = parts[place], is_shouted.get(place - 2) or is_shouted.get(place + 2)
         if is_shouted[place] and (in_run or len(word) >= LONG_WORD or matches(ALWAYS_STRESSED, word)):
-            parts[place] = spellings[place][cost[:2].argmin()]
+            parts[place] = spellings[place][1]
             stressed.add(place)
         elif is_title and matches(IN_TITLE_CASE, word) and not matches(STAND_IN, word):
             is_beside = any(place + 2 * side in names and parts[place + side] == " " for side in (-1, 1))

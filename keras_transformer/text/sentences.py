@@ -86,10 +86,12 @@ _JOINING = (
     "(?:and|but|or|so|which|who|whereas|while|because|although|unless|provided|including|if|when|where|"
     "und|aber|oder|dass|weil|wenn|et|mais|ou|qui|dont|y|pero|que) "
 )
+_OPENERS = "(?:The|A|An|This|That|There|It|He|She|We|They|I|You|But|And|In|If|Do|Please) "
 _TEXT = rf"[^{SPACE}]"
 DOUBTFUL_ENDS = (
     Cut(r"\p{Ll}\p{Ll}[.!?]", r"\p{Lu}[\p{Ll} ]", 0),  # The writer left the space out.
-    Cut(rf"(?:\.\pL|\p{{Ll}} \p{{Lu}})\.[{SPACE}]+", r"\p{Lu}", 60),  # As in "at 6 a.m. Be there."
+    Cut(rf"(?:\.\p{{Ll}}|\p{{Ll}} \p{{Lu}})\.[{SPACE}]+", r"\p{Lu}", 60),  # As in "at 6 a.m. Be there."
+    Cut(rf"\.\p{{Lu}}\.[{SPACE}]+", _OPENERS, 60),  # As in "the U.S. It is", but not in "the U.S. Senate".
 )
 CLAUSES = (
     *DOUBTFUL_ENDS,

@@ -77,6 +77,8 @@ KEPT |= {
     "[laughs] That is funny.": ["[L", "lustig"],
     "Please wait…": ["warten", "…"],
     "We meet at 5 p.m.": ["17.00 Uhr"],
+    "Anke Gellert-Helpenstein": ["Anke Gellert-Helpenstein"],
+    "The U.S. Senate approved the project.": ["Der US-Senat"],
     "John Smith": ["John Smith"],
 }
 

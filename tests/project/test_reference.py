@@ -34,6 +34,7 @@ INTERNAL = {
     "ParallelCorpus.read",
     "Tokenizer.blank",
     "Tokenizer.characters",
+    "Tokenizer.costs",
     "Tokenizer.encode_words",
     "Tokenizer.is_rarer",
     "Tokenizer.never_chosen",
