@@ -43,10 +43,12 @@ class Collector:
     GROWTH = 2**30
 
     def __init__(self):
-        self.limit = 3 * self.GROWTH
+        self.limit, self.file = 0, None
 
     @pytest.hookimpl(trylast=True)
-    def pytest_runtest_logfinish(self):
+    def pytest_runtest_logfinish(self, location):
+        if location[0] != self.file:  # the last file's fixtures are gone now
+            self.limit, self.file = 3 * self.GROWTH, location[0]
         if psutil.Process().memory_info().rss > self.limit:
             gc.collect()
             gc.collect()  # the first frees the functions, which lets go of their graphs
