@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from keras_transformer.engines.tensorflow.parts import indices
+
 Outputs = TypeVar("Outputs")
 
 
@@ -41,7 +43,7 @@ def in_chunks(
         groups: rows with different values here never share a chunk.
     """
     groups = tf.zeros_like(sizes) if groups is None else groups
-    rows = tf.cast(tf.where(sizes > 0 if wanted is None else wanted)[:, 0], "int32")
+    rows = indices(sizes > 0 if wanted is None else wanted)
     for key in (sizes, groups):
         rows = tf.gather(rows, tf.argsort(tf.gather(key, rows), stable=True))
 

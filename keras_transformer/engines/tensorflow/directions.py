@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_transformer.engines.tensorflow.parts import look_up
 from keras_transformer.languages.directions import REGION, TAG, Directions, TaskPrompt
 from keras_transformer.languages.tags import spellings
 
@@ -91,8 +92,6 @@ def _index(names: tf.Tensor, languages: tuple[str, ...]) -> tf.Tensor:
     known = {name: languages.index(language) for name, language in spellings(languages).items()}
     known[""] = len(languages)
     names = tf.strings.regex_replace(tf.strings.lower(names, "utf-8"), "_", "-")
-    # `unique` numbers the spellings first, which makes it a hash table that needs no resource.
-    _, ids = tf.unique(tf.concat([list(known), names, tf.strings.regex_replace(names, *REGION)], axis=0))
-    found = tf.gather([*known.values(), -1], tf.minimum(ids[len(known) :], len(known)))
+    found = look_up(known, tf.concat([names, tf.strings.regex_replace(names, *REGION)], axis=0))
     as_written, in_any_region = tf.split(found, 2)
     return tf.where(as_written >= 0, as_written, in_any_region)

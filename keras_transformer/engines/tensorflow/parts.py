@@ -68,6 +68,13 @@ def indices(wanted: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.where(wanted)[:, 0], "int32")
 
 
+def look_up(table: dict[str, int], keys: tf.Tensor) -> tf.Tensor:
+    """Each key's value, or -1."""
+    # `unique` numbers the table's keys first, which makes it a hash table that needs no resource.
+    _, ids = tf.unique(tf.concat([tf.constant(list(table), "string"), keys], 0))
+    return tf.gather([*table.values(), -1], tf.minimum(ids[len(table) :], len(table)))
+
+
 def any_by(flags: tf.Tensor, groups: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     """Whether each of `count` groups has a flag that is set. A negative group is none."""
     return tf.math.unsorted_segment_sum(tf.cast(flags, "int32"), groups, count) > 0

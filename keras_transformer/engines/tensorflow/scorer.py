@@ -164,7 +164,7 @@ class Scorer:
             )
 
         def choose_first(flat: tf.Tensor) -> list[tf.Tensor]:
-            places = tf.cast(tf.where(unfinished(flat))[:, 0], "int32")
+            places = indices(unfinished(flat))
             drafts, sentences = take_rows((flat, owners), places)
             distinct, which = tf.unique(tf.strings.join([tf.as_string(sentences), drafts], " "))
             firsts = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(distinct))
@@ -253,7 +253,7 @@ def _overlap(texts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
 
 def copied_words(copied: tf.Tensor, texts: Sides, offsets: Sides) -> Table:
     """Each word of a sentence that was `copied` whole, aligned to itself."""
-    rows = tf.cast(tf.where(copied)[:, 0], "int32")
+    rows = indices(copied)
 
     def describe() -> Table:
         source_spans, spans = map(_spans, *take_rows((texts, offsets), rows))

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.directions import GraphDirections
-from keras_transformer.engines.tensorflow.parts import Parts, any_by, following, matches
+from keras_transformer.engines.tensorflow.parts import Parts, any_by, following, look_up, matches
 from keras_transformer.text.units import LETTERS, NUMBER, QUANTITIES, UNITS, Name, known_names, written_names
 
 _SAME_QUANTITY = np.equal.outer(QUANTITIES, QUANTITIES)
@@ -64,9 +64,7 @@ def _names(parts: Parts, language: tf.Tensor, languages: list[str | None]) -> tu
     small = tf.strings.lower(parts.values, "utf-8")
     one_word = tf.strings.join([tf.as_string(tf.gather(language, parts.rows)), small], " ")
     two_words = tf.strings.join([one_word, following(small, ""), following(small, "", 2)])
-    # `unique` numbers the known names first, which makes it a hash table that needs no resource.
-    _, ids = tf.unique(tf.concat([tf.constant(list(known), "string"), one_word, two_words], 0))
-    short, long = tf.split(tf.gather([*known.values(), -1], tf.minimum(ids[len(known) :], len(known))), 2)
+    short, long = tf.split(look_up(known, tf.concat([one_word, two_words], 0)), 2)
     is_long = parts.is_span & (long >= 0) & tf.equal(following(parts.rows, -1, 2), parts.rows)
     begins = parts.is_span & ~following(is_long, False, -2)
     return tf.where(begins, tf.where(is_long, long, short), -1), is_long

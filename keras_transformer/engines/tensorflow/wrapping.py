@@ -8,6 +8,7 @@ from keras_transformer.engines.tensorflow.parts import (
     characters,
     cut_at,
     following,
+    indices,
     matches,
     replace,
 )
@@ -62,7 +63,7 @@ def _continued(lines: tf.Tensor, begins_paragraph: tf.Tensor) -> tf.Tensor:
 
     # A chain is named by its first line.
     is_first = runs_on & ~following(runs_on, False, -1)
-    firsts = tf.concat([[-1], tf.cast(tf.where(is_first)[:, 0], "int32")], 0)
+    firsts = tf.concat([[-1], indices(is_first)], 0)
     chains = tf.where(runs_on, tf.gather(firsts, tf.cumsum(tf.cast(is_first, "int32"))), -1)
     near, links, strays, fulls = (
         tf.reduce_sum(around(flags), axis=1) for flags in (~blank, runs_on, is_open & ~runs_on, is_full)
