@@ -95,9 +95,10 @@ def _lacks_a_number(text: str, output: str) -> bool:
     hours = {
         str(int(number) + shift) for number in written if len(number) <= 2 for shift in (-12, 12) if number
     }
+    in_a_time = written | hours | {""}  # Its minutes may be left out if they are 00.
     for number in _NUMBER.finditer(text):
         is_time = _TIME.match(text, number.end()) or _CLOCK.fullmatch(number[0]) or _TIME.search(output)
-        known = written | {""} | (hours if is_time else set())
+        known = in_a_time if is_time else written
         if _digits(number[0]) not in known and not all(
             _digits(part) in known for part in _DIGITS.findall(number[0])
         ):

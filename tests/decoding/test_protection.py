@@ -152,6 +152,7 @@ def test_the_graph_takes_the_same_steps(rules):
         ("Ursula von der Leyen", "Ursula von der Leyen", ()),
         ("We meet at 5 p.m.", "Wir treffen uns um 17.00 Uhr.", ()),
         ("It ends at 10:00pm.", "Es endet um 22 Uhr.", ()),
+        ("Set it to 0.", "Stellen Sie es ein.", ("number",)),
         ("We have 5 dogs.", "Wir haben 17 Hunde.", ("number",)),
         ("It is 40 feet long.", "Es ist 40 Meter lang.", ("number",)),
         ("It is 40 feet (12 metres) long.", "Es ist 40 Fuß (12 Meter) lang.", ()),
