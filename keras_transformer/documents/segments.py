@@ -71,6 +71,9 @@ class Segment(NamedTuple):
 
     line: int  # where it begins, for messages; in a format without lines, the paragraph's number
     content: Marked
+    # The message that it is part of, in a format with keys: the path to a JSON value, a PO entry's context
+    # and msgid, or an XLIFF unit's file and id.
+    key: tuple[str | int, ...] = ()
 
 
 class DeclaredLanguages(NamedTuple):
@@ -101,6 +104,10 @@ class Document:
     def fits(self, index: int, translation: Marked) -> bool:
         """Whether the file stays valid with `translation` in place of the segment at `index`."""
         return True
+
+    def misfits(self, translations: Sequence[Marked | None]) -> set[int]:
+        """The segments whose translations each `fits`, but change the structure of the file as a whole."""
+        return set()
 
     def render(self, translations: Sequence[Marked | None]) -> str | bytes:
         """The file with each segment's translation in its place. None leaves a segment as it is.

@@ -73,7 +73,7 @@ def translate_document(file: DocumentFile, document: Document, like: Request, tr
         [outcomes] = _translate([document], like, with_progress)
     problems = [(line, f"left untranslated: {reason}") for line, reason in document.skipped]
     left, translated = len(problems), 0
-    for (line, content), outcome in zip(document.segments, outcomes, strict=True):
+    for (line, content, *_), outcome in zip(document.segments, outcomes, strict=True):
         if outcome.content is None:
             left += 1
             prose = "".join(part for part in content if isinstance(part, str))
@@ -150,12 +150,18 @@ def _translate(
             options = replace(options, align=align, protect=options.protect is not False)
         return translate([like._replace(text=text, options=options) for text in texts])
 
-    contents = [segment.content for document in documents for segment in document.segments]
-    outcomes = iter(translate_marked(contents, search))
-    return [
-        [_fitted(document, index, next(outcomes)) for index in range(len(document.segments))]
-        for document in documents
-    ]
+    segments = [segment for document in documents for segment in document.segments]
+    outcomes = iter(translate_marked(segments, search))
+    return [_all_fitted(document, [next(outcomes) for _ in document.segments]) for document in documents]
+
+
+def _all_fitted(document: Document, outcomes: list[MarkedTranslation]) -> list[MarkedTranslation]:
+    outcomes = [_fitted(document, index, outcome) for index, outcome in enumerate(outcomes)]
+    for index in document.misfits([outcome.content for outcome in outcomes]):
+        outcomes[index] = outcomes[index]._replace(
+            content=None, problem="it would change the file's structure"
+        )
+    return outcomes
 
 
 def _fitted(document: Document, index: int, outcome: MarkedTranslation) -> MarkedTranslation:

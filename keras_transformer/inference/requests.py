@@ -21,6 +21,7 @@ class Request(NamedTuple):
     glossary: Glossary = Glossary()
     target_prefix: str = ""
     start: int = 0  # Where `text` begins in the user's string, from which alignments count.
+    examples: tuple[tuple[str, str], ...] = ()  # Approved sources and targets that guide the search.
 
 
 @dataclass(frozen=True, kw_only=True)

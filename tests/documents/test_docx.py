@@ -134,7 +134,7 @@ def test_notes():
         for kind in ("endnote", "footnote")
     }
     document = opened(zipped(parts(p() + p(run("Text"), NOTE), **notes)))
-    assert [(line, shown(content)) for line, content in document.segments] == [
+    assert [(line, shown(content)) for line, content, *_ in document.segments] == [
         (2, "Text^"),
         (3, "^ An footnote"),
         (4, "^ An endnote"),

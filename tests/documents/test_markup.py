@@ -8,7 +8,7 @@ import pytest
 
 from keras_transformer.documents.markup import translating as markup
 from keras_transformer.documents.markup.translating import translate_marked
-from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim, joined
+from keras_transformer.documents.segments import Anchor, Close, Open, Segment, Verbatim, joined
 from keras_transformer.inference.results import Translation, Word
 
 pytestmark = pytest.mark.quick
@@ -65,7 +65,7 @@ def render(text, model):
     def translate(texts, align):
         return [one if align else answer(one.text) for one in map(model, texts)]
 
-    return translate_marked([marked(text)], translate)[0]
+    return translate_marked([Segment(1, marked(text))], translate)[0]
 
 
 def one(text, model):
@@ -76,7 +76,8 @@ def one(text, model):
 def calls(*texts):
     seen = []
     translate_marked(
-        list(map(marked, texts)), lambda batch, align: seen.append((batch, align)) or list(map(shout, batch))
+        [Segment(1, marked(text)) for text in texts],
+        lambda batch, align: seen.append((batch, align)) or list(map(shout, batch)),
     )
     return seen
 
@@ -262,7 +263,8 @@ def test_whatever_the_model_does_the_marks_keep_their_structure_and_change_no_wo
         content = joined(random_content(generator, iter(range(10_000))))
         bare = joined([part for part in content if isinstance(part, str | Verbatim)])
         result, plain = (
-            translate_marked([own], lambda texts, _: list(map(erratic, texts)))[0] for own in (content, bare)
+            translate_marked([Segment(1, own)], lambda texts, _: list(map(erratic, texts)))[0]
+            for own in (content, bare)
         )
         assert result.inputs == plain.inputs
         if result.content is None:

@@ -18,6 +18,7 @@ from keras_transformer.documents.segments import (
     Anchor,
     Inline,
     Marked,
+    Segment,
     Verbatim,
     is_count,
     joined,
@@ -79,8 +80,9 @@ class _Unusable(Exception):
     """A translation would lose or break something. The message says what."""
 
 
-def translate_marked(contents: Sequence[Marked], translate: Translate) -> list[MarkedTranslation]:
-    """Translate each content, keeping its marks, placeholders, line breaks and outer space."""
+def translate_marked(segments: Sequence[Segment], translate: Translate) -> list[MarkedTranslation]:
+    """Translate each segment, keeping its marks, placeholders, line breaks and outer space."""
+    contents = [segment.content for segment in segments]
     texts = {content: _PlainSegment(content) for content in dict.fromkeys(contents)}
     wanted: dict[str, bool] = {}
     for text in texts.values():
