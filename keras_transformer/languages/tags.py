@@ -22,6 +22,21 @@ _NAMED_IN = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "ko", "ja", "
 # Codes that mean the same as a more usual tag, although CLDR keeps them apart. Either finds the other in a
 # model that has only one. MADLAD-400 has fil, NLLB has fuv, pbt and quy, and OPUS-MT has pob.
 _USUAL_TAGS = {"nb": "no", "fil": "tl", "fuv": "ff", "pbt": "ps", "quy": "qu", "pob": "pt-br"}
+# The living scripts that run from right to left. Babel gives a direction only for languages with a locale.
+_RIGHT_TO_LEFT = (
+    "adlm",
+    "arab",
+    "aran",
+    "hebr",
+    "mand",
+    "mend",
+    "nkoo",
+    "rohg",
+    "samr",
+    "syrc",
+    "thaa",
+    "yezi",
+)
 
 
 @lru_cache(maxsize=1024)
@@ -140,6 +155,18 @@ def _spellings(tagged: Iterable[tuple[str, str]]) -> dict[str, str]:
 def usual_script(tag: str) -> str | None:
     """The script in which that language is usually written, in lower case."""
     return _likely_scripts().get(primary(tag), {}).get("")
+
+
+def is_right_to_left(tag: str) -> bool:
+    """Whether the tag's script runs from right to left. With none, its region or its language implies one."""
+    code, *rest = re.split("[-@]", usual_tag(tag))
+    scripts = _likely_scripts()
+    # CLDR lists some languages, such as NLLB's acm and prs, only under the language that they are a form of.
+    alias = get_global("language_aliases").get(code, code).partition("_")[0]
+    likely = scripts.get(code) or scripts.get(alias, {})
+    named = [part[:4] for part in rest if part.isalpha() and len(part) >= 4]  # gettext has sr@latin
+    regional = [likely[part] for part in rest if part in likely]
+    return [*named, *regional, likely.get("")][0] in _RIGHT_TO_LEFT
 
 
 def in_another_script(tag: str, language: str) -> bool:
