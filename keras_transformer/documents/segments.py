@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,6 +67,14 @@ Marked = tuple[Inline, ...]  # its tags nest, and it has no empty string and no 
 Part = TypeVar("Part")
 
 
+class Sample(NamedTuple):
+    """The number that the model gets in place of a count, so that it writes one particular plural form."""
+
+    placeholder: str | Verbatim
+    occurrence: int  # which of several equal placeholders it is, from 0
+    numbers: tuple[str, ...]  # all of that form; a later one is tried if the model loses an earlier one
+
+
 class Segment(NamedTuple):
     """Prose that is translated as a whole: a paragraph, a cell, a message. It may have several sentences."""
 
@@ -74,6 +83,12 @@ class Segment(NamedTuple):
     # The message that it is part of, in a format with keys: the path to a JSON value, a PO entry's context
     # and msgid, or an XLIFF unit's file and id.
     key: tuple[str | int, ...] = ()
+    samples: tuple[Sample, ...] = ()
+    romanized: bool = False  # Serbian is wanted in Latin letters, whichever the model writes
+
+
+# A function of a message's source and context, which gives the translation that a person approved, or None.
+Lookup = Callable[[str, str | None], str | None]
 
 
 class DeclaredLanguages(NamedTuple):
@@ -92,6 +107,12 @@ class Document:
 
     segments: Sequence[Segment]
     skipped: Sequence[tuple[int, str]] = ()  # the line and the reason, for any prose that is in no segment
+    copied: int = 0  # how many values are no prose, and stay as they are
+
+    @cached_property
+    def matches(self) -> dict[int, float]:
+        """By segment, the similarity of the memory's best match. At 1.0, the translation is the memory's."""
+        return {}
 
     @classmethod
     def stated(cls, content: Any, name: object) -> DeclaredLanguages:
@@ -100,6 +121,10 @@ class Document:
 
     def declare(self, language: str) -> None:
         """Record the target language that was chosen for the file, if its header leaves that open."""
+
+    def approve(self, lookup: Lookup) -> set[int]:
+        """Fill whole messages with what `lookup` has for them. Returns the segments that need no model."""
+        return set()
 
     def fits(self, index: int, translation: Marked) -> bool:
         """Whether the file stays valid with `translation` in place of the segment at `index`."""

@@ -34,6 +34,7 @@ class Entry:
     flags: tuple[str, ...] = ()
     header: dict[str, str] | None = None  # the header's fields, with their names in lower case
     obsolete: bool = False
+    context: str | None = None  # msgctxt
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def _parse(lines: list[str], first: int, name: object) -> Entry:
     sources = tuple(text for keyword, text in texts if keyword.startswith("msgid"))
     targets = tuple(text for keyword, text in texts if keyword.startswith("msgstr"))
     if sources[0]:
-        return Entry(lines, line, sources, targets, tuple(flags))
+        return Entry(lines, line, sources, targets, tuple(flags), context=dict(texts).get("msgctxt"))
     fields = (field.partition(":") for field in targets[0].splitlines())
     return Entry(lines, line, (), targets, header={key.lower(): value.strip() for key, _, value in fields})
 

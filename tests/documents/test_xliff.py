@@ -206,7 +206,7 @@ def test_files_as_they_are_saved(encoding, line_end):
         "\n", line_end
     )
     mark = "\ufeff" if encoding in ("utf-8-sig", "utf-16") else ""
-    assert opened(saved.encode(encoding)).segments == [(5, ("café",))]
+    assert [segment[:2] for segment in opened(saved.encode(encoding)).segments] == [(5, ("café",))]
     expected = mark + declaration.format("UTF-8") + filled(one("café"))
     assert filled(saved.encode(encoding)) == expected.replace("\n", line_end)
 

@@ -45,7 +45,10 @@ class PoDocument(Document):
         self._messages = [
             (entry, message) for entry, sources in self._empty for one in sources for message in one.messages
         ]
-        self.segments = [Segment(entry.line, message.content) for entry, message in self._messages]
+        self.segments = [
+            Segment(entry.line, message.content, (entry.context or "", entry.sources[0]))
+            for entry, message in self._messages
+        ]
 
     @classmethod
     def stated(cls, text: str, name: object) -> DeclaredLanguages:

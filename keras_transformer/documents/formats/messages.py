@@ -32,7 +32,7 @@ from keras_transformer.languages.tags import Languages
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
-_TOKEN = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]")
+_TOKEN = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}},]")
 _MARK = re.compile(
     r"""
       (?P<word> <(?P<code>code|kbd|samp|var)\b[^<>]*>[^<]*</(?P=code)>
@@ -66,9 +66,9 @@ _SETTINGS = {"align", "class", "color", "icon", "id", "type", "variant"}  # as i
 
 
 class _JsonString(NamedTuple):
-    """A string that is a value, and the keys that lead to it. In an array, the key is None."""
+    """A string that is a value, and the keys that lead to it. In an array, the key is the index."""
 
-    path: tuple[str | None, ...]
+    path: tuple[str | int, ...]
     text: str
     start: int
     end: int
@@ -158,7 +158,7 @@ class JsonDocument(Document):
             branches = [_marked((form,), in_icu=False) for form in _forms(text)]
         for branch in branches:
             if has_letters(visible(branch.content)):
-                self.segments.append(Segment(string.line, branch.content))
+                self.segments.append(Segment(string.line, branch.content, string.path))
                 self._branches.append(branch)
         self._messages.append(_JsonMessage(string, message, branches))
 
@@ -172,7 +172,7 @@ class JsonDocument(Document):
     def _check_plural_keys(self, string: _JsonString, paths: set[tuple[str | None, ...]]) -> None:
         """i18next has a key for each form, such as `file_other`, and Rails an object of them."""
         *parents, key = string.path or (None,)
-        if key and re.search("(?:^|_)other$", key):
+        if isinstance(key, str) and re.search("(?:^|_)other$", key):
             stem = key.removesuffix("other")
             if (*parents, stem + "one") in paths:
                 self._report_forms(string.line, lambda form: (*parents, stem + form) in paths)
@@ -192,16 +192,19 @@ def _read(text: str, name: object) -> tuple[list[_JsonString], object]:
     # Chrome and many editors allow comments.
     text = _STRING_OR_COMMENT.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
     found = []
-    path: list[str | None] = []
+    path: list[str | int] = []
     line, at = 1, 0
     for token in _TOKEN.finditer(text):
         line, at = line + text.count("\n", at, token.start()), token.start()
         if token[0] in "[{":
-            path.append(None)
+            path.append(0)
             if len(path) > MAX_DEPTH:
                 raise UserError(f"{name}, line {line}: it is nested more than {MAX_DEPTH} deep. Flatten it.")
         elif token[0] in "]}":
             del path[-1:]
+        elif token[0] == ",":
+            if path and isinstance(path[-1], int):
+                path[-1] += 1
         elif token[2]:
             path[-1:] = [token[1]]
         else:
@@ -218,7 +221,12 @@ def _read(text: str, name: object) -> tuple[list[_JsonString], object]:
         ) from None
     decoded = cache(json.loads)
     return [
-        _JsonString(tuple(key and decoded(key) for key in keys), json.loads(token[1]), *token.span(), line)
+        _JsonString(
+            tuple(decoded(key) if isinstance(key, str) else key for key in keys),
+            json.loads(token[1]),
+            *token.span(),
+            line,
+        )
         for keys, token, line in found
     ], data
 
@@ -237,7 +245,7 @@ def _message_key(data: object) -> str | None:
 def _is_metadata(path: tuple[str | None, ...], message_key: str | None) -> bool:
     if message_key:
         return path[1:] != (message_key,)
-    return any(key and (key.startswith("@") or key == "$schema") for key in path)
+    return any(isinstance(key, str) and (key.startswith("@") or key == "$schema") for key in path)
 
 
 def _is_prose(string: _JsonString) -> bool:

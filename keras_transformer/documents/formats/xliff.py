@@ -61,7 +61,7 @@ class XliffDocument(Document):
         self._read()
         self._owners = [entry for entry in self._untranslated for _ in entry.coded.contents]  # by segment
         self.segments = [
-            Segment(entry.source.sourceline, content)
+            Segment(entry.source.sourceline, content, _key(entry.part))
             for entry in self._untranslated
             for content in entry.coded.contents
         ]
@@ -269,6 +269,12 @@ class XliffDocument(Document):
         for number, mark in dialects.sentence_marks(target).items():
             if not dialects.Status.of(part, target, records.get(number), is_copy=True).locked:
                 mark.text, mark[:] = None, []
+
+
+def _key(part: Element) -> tuple[str, str]:
+    """The names of the file and the unit that hold a <trans-unit> or <segment>."""
+    file, unit = next(part.iterancestors("{*}file")), next(part.iterancestors("{*}unit"), part)
+    return file.get("id") or file.get("original") or "", unit.get("id", "")
 
 
 def _single_language(stated: Iterable[str | None], side: str, name: object) -> str | None:
