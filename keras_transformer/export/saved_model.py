@@ -107,7 +107,8 @@ def load_saved_model(version: Path) -> Engine:
         outputs = loaded.signatures[signature](**{name: tf.constant(one) for name, one in inputs.items()})
         return {name: value.numpy() for name, value in outputs.items()}
 
-    return SignatureEngine(run, stored_directions(version) or Directions())
+    directions = stored_directions(version) or Directions()
+    return SignatureEngine(run, directions, takes_examples="with_examples" in loaded.signatures)
 
 
 def _fast_options(bundle: Bundle, dtype: str | None) -> InferenceOptions:

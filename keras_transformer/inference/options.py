@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MAX_BEAM_SIZE = 16  # This is also the width of the `beam_search` signature's outputs.
 MAX_SOURCE_PIECES = 512
 MAX_OUTPUT_PIECES = 1024
-MAX_TEXT_BYTES = 32_768  # The limit on a text, a target prefix and a row's glossary.
+MAX_TEXT_BYTES = 32_768  # The limit on a text, a target prefix, and a row's glossary or examples.
 MAX_ALIGNED_WORDS = 4096
 MAX_TERMS = 16  # The most glossary terms in one sentence.
 MAX_TERM_PIECES = 32  # The most subwords in a term's translation.

@@ -39,15 +39,18 @@ SIGNATURES = {
     ),
     "sample": ("text", "temperature", "top_k", "top_p", "seed"),
     "score": ("text", "target"),
+    "with_examples": ("text", "examples"),
 }
 INPUT_TYPES = {
-    **dict.fromkeys(("text", "target", "target_prefix", "glossary"), "string"),
+    **dict.fromkeys(("text", "target", "target_prefix", "glossary", "examples"), "string"),
     **{name: "int32" if isinstance(low, int) else "float32" for name, (low, _) in RANGES.items()},
     "split": "bool",
 }
 UNSET = {"string": b"", "int32": -1, "float32": -1.0, "bool": False}  # These ask for an input's default.
 # `protect` has no input, so it travels as a line of `glossary` that has no source term.
 PROTECT_LINES = {True: "\tprotect=on", False: "\tprotect=off"}
+# In `beam_search` the examples do too, each after this. Exports of earlier releases ignore such lines.
+EXAMPLE_LINE = "\texample\t"
 
 # Each output's type, and its shape after the batch. A size of -1 varies, and such rows are padded with -1.
 _BEST_ONLY = {"translation": ("string",), "score": ("float32",), "truncated": ("bool",)}
@@ -62,10 +65,11 @@ OUTPUTS: dict[str, Mapping[str, tuple]] = {
         "confidences": ("float32", -1),
     },
     "sample": _BEST_ONLY,
+    "with_examples": _BEST_ONLY,
     "score": {"log_probability": ("float32",), "length": ("int32",), "truncated": ("bool",)},
 }
 
-# TF Serving's metadata holds nothing but signatures, so a fifth one tells the model's directions, in one
+# TF Serving's metadata holds nothing but signatures, so another one tells the model's directions, in one
 # output of the same name. It takes a `text` that it ignores, since REST and batching need an input with rows.
 DIRECTIONS = "directions"
 
@@ -77,12 +81,15 @@ class SignatureEngine:
     run: Run
     directions: Directions
     rules: Rules | None = None
+    takes_examples: bool = True  # Exports of earlier releases lack `with_examples`, and get no examples.
 
     def translate(self, requests: Sequence[Request], run: RunOptions = UNHURRIED) -> list[Translation]:
         if requests[0].options.sampling:
             signature = "sample"
         elif any(one.options != SearchOptions() or one.glossary or one.target_prefix for one in requests):
             signature = "beam_search"
+        elif self.takes_examples and any(one.examples for one in requests):
+            signature = "with_examples"
         else:
             signature = "serving_default"  # It is the fastest, since it has no constraints or alignments.
         n_best, align = (
@@ -115,11 +122,14 @@ class SignatureEngine:
         options = request.options
         lines = [] if options.protect is None else [PROTECT_LINES[options.protect]]
         lines += map("\t".join, request.glossary.terms)
+        glossary = "".join(line + "\n" for line in lines)
+        examples = request.examples if self.takes_examples else ()
         return {
             **vars(options.sampling or options),
             "text": self.directions.tag(request.direction) + request.text,
             "target_prefix": request.target_prefix,
-            "glossary": "".join(line + "\n" for line in lines),
+            "glossary": glossary + example_lines(examples, EXAMPLE_LINE, len(glossary.encode())),
+            "examples": example_lines(examples),
         }
 
     def _rows(self, signature: str, inputs: list[dict[str, Any]], run: RunOptions) -> list[dict[str, Any]]:
@@ -142,6 +152,23 @@ class SignatureEngine:
             if confidence >= 0
         )
         return Translation(ranked[0].text, ranked[0].score, row["truncated"], ranked, words)
+
+
+def example_lines(examples: Sequence[tuple[str, str]], lead: str = "", used_bytes: int = 0) -> str:
+    """A line for each example that fits into an input, of which `used_bytes` are taken."""
+    lines = []
+    for pair in examples:
+        line = lead + "\t".join(side.replace("\t", " ").replace("\n", " ") for side in pair) + "\n"
+        if used_bytes + (size := len(line.encode())) <= MAX_TEXT_BYTES:
+            lines.append(line)
+            used_bytes += size
+    return "".join(lines)
+
+
+def read_examples(text: str, lead: str = "") -> tuple[tuple[str, str], ...]:
+    """The examples in those lines that begin with `lead`."""
+    lines = (line.removeprefix(lead).split("\t") for line in text.split("\n") if line.startswith(lead))
+    return tuple((sides[0], sides[1]) for sides in lines if len(sides) > 1)
 
 
 def run_signature(engine: Engine, signature: str, inputs: Arrays, run: RunOptions = UNHURRIED) -> Arrays:
@@ -191,6 +218,8 @@ def _request(signature: str, row: dict[str, Any], directions: Directions, run: R
     request = Request(text, direction, start=len(given) - len(text))
     if signature == "sample":
         return request._replace(options=SearchOptions(sampling=SamplingOptions(**numbers)))
+    if signature == "with_examples":
+        return request._replace(examples=read_examples(_text(row["examples"])))
     if signature != "beam_search":
         return request
     lines = _text(row["glossary"]).split("\n")
@@ -203,7 +232,12 @@ def _request(signature: str, row: dict[str, Any], directions: Directions, run: R
         protect=all(asked) if asked else None,
     )
     glossary = Glossary(line.split("\t")[:2] for line in lines if "\t" in line)
-    return request._replace(options=options, glossary=glossary, target_prefix=_text(row["target_prefix"]))
+    return request._replace(
+        options=options,
+        glossary=glossary,
+        target_prefix=_text(row["target_prefix"]),
+        examples=read_examples("\n".join(lines), EXAMPLE_LINE),
+    )
 
 
 def _translation_outputs(found: list[Translation]) -> Arrays:

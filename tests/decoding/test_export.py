@@ -67,7 +67,7 @@ def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained
     translator.save(tmp_path)  # an earlier release wrote the stored model, with fewer settings
     assert MODEL_FORMAT.upgrade(manifest["model"], extra) == read_manifest(tmp_path)
     assert manifest["model"]["files"] == read_manifest(trained / "model")["files"]
-    assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 5
+    assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 6
 
 
 def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, tmp_path):

@@ -14,6 +14,7 @@ _ROWS = {
     "split": [True, True, False, False],
     "target_prefix": ["", "Wir", "", ""],
     "glossary": ["birds\tBücher", "", "", ""],
+    "examples": ["She has counted ten birds.\tSie zählte zehn Vögel.\n", "", "a\tb", "no tab"],
     "temperature": [1, 0.7, 1, 2],
     "top_k": [-1, 5, -1, 3],
     "top_p": [0.9, 1, 1, 1],

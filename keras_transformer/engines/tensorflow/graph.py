@@ -53,7 +53,7 @@ class Features(NamedTuple):
 
 
 class TranslationGraph:
-    """The four signatures as `tf.function`s.
+    """The signatures as `tf.function`s.
 
     Without `frozen`, it reads the model's weights as they are at each call.
     """
@@ -90,6 +90,9 @@ class TranslationGraph:
         return [*tokenizers, *self._step.variables, *(weight.value for weight in self._model.weights)]
 
     def serving_default(self, inputs: Tensors) -> Tensors:
+        return _best_only(self._search(inputs, Features()))
+
+    def with_examples(self, inputs: Tensors) -> Tensors:
         return _best_only(self._search(inputs, Features()))
 
     def beam_search(self, inputs: Tensors) -> Tensors:
