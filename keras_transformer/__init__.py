@@ -22,6 +22,7 @@ _HOMES = {
     "Tokenizer": "text.tokenizer",
     "Transformer": "models.transformer",
     "TransformerConfig": "models.config",
+    "TranslationMemory": "memory.memory",
     "Translator": "translator",
     "WarmupSchedule": "optimization.schedules",
     "beam_search": "decoding.beam_search",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from keras_transformer.client import Client as Client
     from keras_transformer.data.corpus import ParallelCorpus as ParallelCorpus
     from keras_transformer.decoding.beam_search import beam_search as beam_search
+    from keras_transformer.memory.memory import TranslationMemory as TranslationMemory
     from keras_transformer.models.config import TransformerConfig as TransformerConfig
     from keras_transformer.models.transformer import Transformer as Transformer
     from keras_transformer.optimization.losses import SequenceLoss as SequenceLoss

@@ -38,6 +38,7 @@ from keras_transformer.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from keras_transformer.data.corpus import ParallelCorpus
     from keras_transformer.engines.tensorflow.engine import GraphEngine
+    from keras_transformer.memory.memory import TranslationMemory
     from keras_transformer.models.store import Bundle
     from keras_transformer.models.transformer import Transformer
 
@@ -196,6 +197,7 @@ class Translator:
         split: bool = True,
         target_prefix: str | Sequence[str] | None = None,
         glossary: Mapping[str, str] | None = None,
+        memory: "TranslationMemory | None" = None,
         align: bool = False,
         protect: bool | None = None,
         format: str = "text",
@@ -210,6 +212,7 @@ class Translator:
             split: whether to translate sentence by sentence, if the model's own setting allows it.
             target_prefix: how the translations begin; one for all texts, or one each.
             glossary: source terms, and the translations that must then appear.
+            memory: approved translations. An exact match is returned, and near ones guide the model.
             align: whether to fill `words`, with confidences and alignments.
             protect: whether to copy what must not change, such as addresses and unreadable characters.
             format: "text", or "html" or "markdown", of which only the prose is translated.
@@ -229,6 +232,7 @@ class Translator:
             protect=protect,
         )
         texts, terms = as_texts(texts), Glossary.from_mapping(glossary or {})
+        _check_memory(memory)
         if format != "text":
             if n_best > 1 or target_prefix or align:
                 raise UserError(f"n_best, target_prefix and align need plain text, but format is {format!r}.")
@@ -240,7 +244,7 @@ class Translator:
         prefixes = _one_each(
             texts, [prefix] * len(texts) if isinstance(prefix, str) else prefix, "target prefixes"
         )
-        directed = self._requests(texts, source_language, target_language)
+        directed = self._requests(texts, source_language, target_language, memory)
         requests = [
             request._replace(options=options, glossary=terms, target_prefix=own)
             for request, own in zip(directed, prefixes, strict=True)
@@ -255,12 +259,14 @@ class Translator:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int = 0,
+        memory: "TranslationMemory | None" = None,
         target_language: Language = None,
         source_language: Language = None,
     ) -> list[Translation]:
         """A random translation of each text, which depends only on that text and these options."""
         options = SearchOptions(sampling=SamplingOptions(temperature, top_k, top_p, seed))
-        requests = self._requests(as_texts(texts), source_language, target_language)
+        _check_memory(memory)
+        requests = self._requests(as_texts(texts), source_language, target_language, memory)
         return translating.translate(self.engine, [one._replace(options=options) for one in requests])
 
     def score(
@@ -398,11 +404,15 @@ class Translator:
     def _directions(self) -> Directions:
         return (self._own_engine or self.bundle).directions
 
-    def _requests(self, texts: list[str], source: Language, target: Language) -> list[Request]:
+    def _requests(
+        self, texts: list[str], source: Language, target: Language, memory: "TranslationMemory | None" = None
+    ) -> list[Request]:
         requests, directions = [], self._directions
         for text, asked in zip(texts, _language_requests(source, target, len(texts)), strict=True):
             direction, rest = for_text(directions, text, asked)
-            requests.append(Request(rest, direction, start=len(text) - len(rest)))
+            requests.append(Request(rest, direction, start=len(text) - len(rest), memory=memory))
+        if memory is not None:
+            memory.check_directions(request.direction.languages for request in requests)
         return requests
 
 
@@ -460,6 +470,17 @@ def _language_requests(source: Language, target: Language, count: int) -> list[L
                 raise UserError(f"{side}_language is {one!r}. Give a code, such as 'de'.")
         sides.append(languages)
     return list(map(LanguageRequest, *sides))
+
+
+def _check_memory(memory: object) -> None:
+    if memory is not None:
+        from keras_transformer.memory.memory import TranslationMemory
+
+        if not isinstance(memory, TranslationMemory):
+            raise UserError(
+                f"memory is a {type(memory).__name__}. Make one with "
+                "TranslationMemory(ParallelCorpus.from_file('memory.tmx')), say."
+            )
 
 
 def _one_each(texts: list[str], given: Iterable[str], what: str) -> list[str]:

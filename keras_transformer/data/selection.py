@@ -20,8 +20,11 @@ from keras_transformer.languages.tags import (
     compatible,
     describe_direction,
     distinct_tags,
+    in_another_script,
+    normal_tag,
     primary,
     reversed_tags,
+    spellings,
     whole_tags,
 )
 from keras_transformer.progress import counted, logger
@@ -230,6 +233,13 @@ class CorpusSelection:
             else:
                 name = corpus.name + describe_direction(corpus.languages)
                 logger.info(f"Note: leaving out {name}, which the model does not translate.")
+
+
+def serves(held: str, wanted: str) -> bool:
+    """Whether text in `held` will do for `wanted`: de-AT for de, and zh-TW for zh-hant but not for zh."""
+    if compatible(held, wanted):
+        return not in_another_script(held, normal_tag(wanted))
+    return normal_tag(held) in spellings((wanted,))
 
 
 def _all_pairs(corpora: Sequence[ParallelCorpus]) -> list[tuple[str, str]]:

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from keras_transformer.inference.options import MAX_BEAM_SIZE, SearchOptions
 from keras_transformer.inference.results import PairScore, Translation
 from keras_transformer.languages.directions import Direction, Directions
 from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.protection import Rules
+
+if TYPE_CHECKING:
+    from keras_transformer.memory.memory import TranslationMemory
 
 
 class Request(NamedTuple):
@@ -22,6 +25,7 @@ class Request(NamedTuple):
     target_prefix: str = ""
     start: int = 0  # Where `text` begins in the user's string, from which alignments count.
     examples: tuple[tuple[str, str], ...] = ()  # Approved sources and targets that guide the search.
+    memory: "TranslationMemory | None" = None  # inference/translating.py consults it, and no engine sees it.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,6 +59,7 @@ class Translation:
     alternatives: tuple[Hypothesis, ...]  # The n best, best first. The first is `text`.
     words: tuple[Word, ...] = ()  # The words of `text`, if they were asked for.
     warnings: tuple[str, ...] = ()  # What is lost or doubtful, as keys of `WARNINGS`.
+    match: float | None = None  # The similarity of the memory's best match. At 1.0, all is approved text.
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Running requests on an engine: a long text goes in parts, and each result is checked for losses.
 
 A sentence that is not in the source language never reaches the engine, which would make something up.
+Nor does one that a translation memory has approved, unless its alignment or alternatives are asked for.
 """
 
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, groupby
 from statistics import fmean
 
 from keras_transformer.inference.options import (
@@ -15,6 +16,7 @@ from keras_transformer.inference.options import (
     MAX_TEXT_BYTES,
     SearchDefaults,
 )
+from keras_transformer.inference.recalling import aligning, as_translation, mean_match, recall
 from keras_transformer.inference.requests import Engine, Request
 from keras_transformer.inference.results import Hypothesis, PairScore, Translation, Word, warning_codes
 from keras_transformer.inference.warnings import with_warnings
@@ -33,6 +35,34 @@ _TO_LAST_SPACE = re.compile(r"(?s).*\s")
 
 def translate(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     """The translation of each request, with its warnings."""
+    if all(request.memory is None for request in requests):
+        return _by_engine(engine, requests)
+    by_request = [recall(request._replace(text=well_formed(request.text))) for request in requests]
+    parts = [part for own in by_request for part in own]
+    asked = [part.approved is None or part.request.options.n_best > 1 for part in parts]
+    guessed = iter(_by_engine(engine, [part.request for part in compress(parts, asked)]))
+    to_align = [part.approved is not None and part.request.options.align for part in parts]
+    aligned = iter(_in_calls(engine, list(map(aligning, compress(parts, to_align)))))
+
+    def results() -> Iterator[Translation]:
+        for part, is_asked, is_aligned in zip(parts, asked, to_align, strict=True):
+            if part.approved is None:
+                yield next(guessed)
+            else:
+                yield as_translation(
+                    part, next(guessed) if is_asked else None, next(aligned) if is_aligned else None
+                )
+
+    found = results()
+    return [
+        replace(
+            _joined([part.request.text for part in own], [next(found) for _ in own]), match=mean_match(own)
+        )
+        for own in by_request
+    ]
+
+
+def _by_engine(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     by_request = [_as_parts(request, engine.directions) for request in requests]
     wanted = [part for own in by_request for part, language in own if not language]
     found = _in_calls(engine, wanted)
@@ -100,8 +130,9 @@ def _as_parts(request: Request, directions: Directions) -> list[tuple[Request, s
             for part in in_parts(run, options.align, request.direction.source, reserved)
         ]
     starts = accumulate((len(part) for part, _ in parts), initial=request.start)
+    request = request._replace(target_prefix=prefix)
     return [
-        (Request(part, request.direction, options, request.glossary.for_text(part), prefix, start), language)
+        (request._replace(text=part, glossary=request.glossary.for_text(part), start=start), language)
         for (part, language), start in zip(parts, starts, strict=False)
     ]
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from keras_transformer.errors import excerpt
 from keras_transformer.languages.tags import Languages
@@ -17,6 +17,15 @@ class Pair(NamedTuple):
     source: str
     target: str
     line: int
+
+
+class Approved(NamedTuple):
+    """A pair as a translation memory takes it. Its inline codes are numbered tags: <1>words</1>, <2/>."""
+
+    source: str
+    target: str
+    context: str = ""  # what tells it from others with the same source, as gettext's msgctxt does
+    date: int = 0  # when it was last changed, in seconds since 1970, if the file says
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,14 @@ class Reader(Protocol):
 
     def rows(self, report: "Report") -> Iterator[RawPair]:
         """Read the file afresh, and count what is skipped in `report`."""
+
+
+@runtime_checkable
+class ReviewedReader(Protocol):
+    """A reader of a format that knows more of a pair than its texts."""
+
+    def approved(self, report: "Report") -> Iterator[Approved]:
+        """Like `rows`, but without what still awaits review."""
 
 
 class Report:
