@@ -100,7 +100,7 @@ class DocumentFile:
         self, kind: str, content: str | bytes, name: object, mark: str = "", end: str = "\n"
     ) -> None:
         self.kind, self.name = kind, name
-        self._content, self._mark, self._line_end = content, mark, end
+        self.content, self._mark, self._line_end = content, mark, end
 
     @classmethod
     def read(
@@ -128,12 +128,16 @@ class DocumentFile:
         mark = "\ufeff" if text.startswith("\ufeff") else ""
         return cls(kind, re.sub("\r\n?", "\n", text.removeprefix(mark)), name, mark, line_end(text))
 
+    def with_content(self, content: str | bytes, name: object) -> "DocumentFile":
+        """Another document, which is written as this one is."""
+        return DocumentFile(self.kind, content, name, self._mark, self._line_end)
+
     def open(self, languages: Languages | None = None) -> Document:
         """Parse the document for a model with these `languages`. A damaged document is refused."""
-        return self._format()(self._content, self.name, languages)
+        return self._format()(self.content, self.name, languages)
 
     def stated(self) -> DeclaredLanguages:
-        return self._format().stated(self._content, self.name)
+        return self._format().stated(self.content, self.name)
 
     def _format(self) -> Any:
         module, name = _CLASSES[self.kind]
