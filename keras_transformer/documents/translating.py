@@ -10,6 +10,7 @@ from statistics import fmean
 from keras_transformer.documents.file import DocumentFile
 from keras_transformer.documents.markup.translating import MarkedTranslation, translate_marked
 from keras_transformer.documents.segments import Document, Marked, respaced, worded_tags
+from keras_transformer.documents.targets import for_model, is_latin_serbian, target_tag
 from keras_transformer.errors import Adapted, excerpt
 from keras_transformer.inference import translating
 from keras_transformer.inference.options import SearchOptions
@@ -41,17 +42,23 @@ def open_document(
     assumed: Languages | None = None,
 ) -> tuple[Direction, Document]:
     """Choose a file's direction and parse the file. `assumed` is used if the model names no languages."""
-    if not directions.has_choice:
-        direction = directions.choose(asked)
-        return direction, file.open(direction.languages or assumed)
     declared, trust = LanguageRequest(*file.stated()), _DECLARATIONS.get(file.kind, Declaration.LIKELY)
-    usual_source = "en" if file.kind == "PO" else None  # gettext assumes English sources.
-    direction = for_document(directions, asked, file.name, declared, trust, warn, usual_source)
-    assert direction.languages  # Each of several directions has them.
-    # The document keeps its own spelling: zh_TW, where the model says zh-hant.
-    target = declared.target or direction.languages[1]
-    document = file.open((direction.languages[0], target))
-    document.declare(target)
+    if directions.languages:
+        usual_source = "en" if file.kind == "PO" else None  # gettext assumes English sources.
+        wanted, stated = for_model(asked, directions), for_model(declared, directions)
+        direction = for_document(directions, wanted, file.name, stated, trust, warn, usual_source)
+    else:
+        direction = directions.choose(asked)
+    languages, target = direction.languages or assumed, declared.target
+    if languages:
+        # The document keeps its own spelling: zh_TW, where the model says zh-hant.
+        target = target or target_tag(asked.target, languages[1])
+        languages = (languages[0], target if direction.languages or not declared.target else languages[1])
+    document = file.open(languages)
+    if target:
+        document.declare(target)
+    if is_latin_serbian(target):
+        document.segments = [segment._replace(romanized=True) for segment in document.segments]
     return direction, document
 
 

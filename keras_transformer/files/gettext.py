@@ -36,6 +36,18 @@ class Entry:
     obsolete: bool = False
     context: str | None = None  # msgctxt
 
+    @property
+    def earlier_sources(self) -> tuple[str, ...]:
+        """The msgid and msgid_plural that a fuzzy translation was made for, which follow #|."""
+        lines = (line.strip()[2:].strip() for line in self.lines if line.lstrip().startswith("#|"))
+        statements: list[list[str]] = [[""]]
+        for match in filter(None, map(_STATEMENT.fullmatch, lines)):
+            if match[1]:
+                statements.append([match[1]])
+            statements[-1] += _STRING.findall(match[2])
+        sources = ("".join(strings) for keyword, *strings in statements if keyword.startswith("msgid"))
+        return tuple(_unescape(source, "The catalogue", self.line) for source in sources)
+
 
 @dataclass(frozen=True)
 class Plurals:
@@ -43,6 +55,7 @@ class Plurals:
 
     count: int = 2
     singular: int = 0
+    rule: str = "n != 1"
 
     @classmethod
     def declared(cls, header: dict[str, str]) -> "Plurals | None":
@@ -50,9 +63,18 @@ class Plurals:
         if not match or not 1 <= int(match[1]) <= _MAX_PLURAL_FORMS:
             return None
         try:
-            return cls(int(match[1]), gettext.c2py(match[2])(1))
+            return cls(int(match[1]), gettext.c2py(match[2])(1), match[2])
         except (ValueError, ArithmeticError, SyntaxError):
             return cls(int(match[1]))
+
+    def numbers(self, among: Sequence[str]) -> list[tuple[str, ...]]:
+        """For each form, those of these whole numbers that take it."""
+        form_of = gettext.c2py(self.rule)
+        try:
+            forms = {number: form_of(int(number)) for number in among}
+        except ArithmeticError:
+            forms = {}
+        return [tuple(number for number in forms if forms[number] == form) for form in range(self.count)]
 
     def pick(self, texts: Sequence[str], form: int) -> str:
         """The singular or the plural of `texts`, to go with `form`. A language's only form is a plural."""

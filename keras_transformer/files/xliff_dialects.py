@@ -21,6 +21,13 @@ _BREAK_CODE = re.compile(
     | \A(\s|\\[nrt]|&nbsp;)++\Z""",
     re.IGNORECASE | re.VERBOSE,
 )
+_HTML_TAG = re.compile(r"</?([A-Za-z][\w-]*)[^<>]*>")
+_NATIVE = ("equiv-text", "dispStart", "disp", "equivStart", "equiv")
+# Angular's names for HTML's blocks. It calls most other elements TAG_NAME.
+_ANGULAR_NAME = re.compile(r"(?:START|CLOSE)_(?:TAG_)?(\w+?)(?:_\d+)?")
+_ANGULAR_ELEMENTS = {"paragraph": "p", "list_item": "li", "ordered_list": "ol", "unordered_list": "ul"}
+_ANGULAR_ELEMENTS |= {"table_cell": "td", "table_header_cell": "th", "table_row": "tr"}
+_ANGULAR_ELEMENTS |= {f"heading_level{level}": f"h{level}" for level in range(1, 7)}
 _UNTRANSLATED = ("new", "needs-translation", "initial")
 _FINAL = ("final", "signed-off", "reviewed")
 
@@ -35,6 +42,20 @@ def divides_words(code: Element, originals: Mapping[str, str]) -> bool:
     reference = code.get("id") if local_name(code.tag) == "x" else code.get("dataRef")
     natives = own, originals.get(reference), code.get("equiv-text"), code.get("equiv"), code.get("disp")
     return any(_BREAK_CODE.search(native) for native in natives if native)
+
+
+def html_element(code: Element, originals: Mapping[str, str]) -> tuple[str, str]:
+    """The name of the HTML element that a code stands for, and its tag. Each is empty if not known."""
+    own = code.text if local_name(code.tag) in CODES else None
+    data = originals.get(code.get("dataRefStart") or code.get("dataRef"))
+    for native in filter(None, (own, data, *map(code.get, _NATIVE))):
+        if tag := _HTML_TAG.fullmatch(native.strip()):
+            return tag[1].lower(), tag[0]
+    if kind := re.fullmatch(r"x-(?:html-)?([\w-]+)", code.get("ctype", "")):
+        return kind[1].lower(), ""
+    angular = _ANGULAR_NAME.fullmatch(code.get("equivStart") or code.get("id", ""))
+    name = angular[1].lower() if angular else ""
+    return _ANGULAR_ELEMENTS.get(name, name), ""
 
 
 def original_data(unit: Element) -> dict[str, str]:

@@ -210,7 +210,8 @@ def test_a_template_gets_the_language_and_its_plural_forms(run):
 
 def test_missing_plural_forms_are_those_of_the_chosen_language(run):
     message = json.dumps({"a": "{n, plural, one {a file} other {some files}}"})
-    assert "that pl also needs: add many, few" in run("--to", "pl", stdin=message).stderr
+    branches = re.findall(r"(\w+) \{(.*?) en pl", run("--to", "pl", stdin=message).stdout)
+    assert branches == [("one", "A FILE"), *((key, "SOME FILES") for key in ("few", "many", "other"))]
 
 
 def word_file(*runs):

@@ -41,7 +41,7 @@ msgstr "Zweifel"
 #~ msgstr ""
 """
 PO_DONE = (
-    PO.replace("#| msgid", "#, fuzzy\n#| msgid")
+    PO.replace('#| msgid "Old"', "#, fuzzy")
     .replace('all\\n"\nmsgstr ""', 'all\\n"\nmsgstr ""\n"SAY \\"HI\\"\\n"\n"TO ALL\\n"')
     .replace("#, c-format", "#, fuzzy, c-format")
     .replace('[0] ""\nmsgstr[1] ""', '[0] "%d FILE"\nmsgstr[1] "%d FILES"\nmsgstr[2] "%d FILES"')

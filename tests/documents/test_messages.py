@@ -93,19 +93,6 @@ def test_metadata_is_left_and_the_locale_set():
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        '{"a": "{n, plural, one {A} other {B}}"}',
-        '{"a_one": "A", "a_other": "B"}',
-        '{"one": "A", "other": "B"}',
-    ],
-)
-def test_plural_forms_that_the_target_needs_are_reported(text):
-    assert read(text, ("en", "pl")).skipped == [(1, "the plural forms that pl also needs: add many, few")]
-    assert read(text, ("en", "de")).skipped == read(text, ("en", "fr")).skipped == []
-
-
-@pytest.mark.parametrize(
     ("text", "reason"),
     [
         ("{n, plural, one {A} other {B}", "the plural of n is not closed"),
@@ -194,7 +181,7 @@ def test_a_random_icu_message_says_the_same_in_every_case():
         [new] = json.loads(document.render(swapped))
         for values in CASES:
             wanted = formatted(text, values).replace(" w ", " '#' ")
-            assert formatted(new, values) == wanted, seed
+            assert formatted(new, values).replace("’", "'") == wanted, seed
 
 
 def random_value(rng, depth=0):

@@ -17,12 +17,13 @@ from urllib.parse import unquote
 
 from babel.core import get_global
 
+from keras_transformer.documents.formats.docx_layout import DropCaps, turn
 from keras_transformer.documents.formats.docx_paragraphs import Field, Paragraph, control_holds_prose
 from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, Segment, has_letters
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import MAX_EXPANSION
 from keras_transformer.files.xml_files import Element, XmlFile, check_tag_count, local_name, xml_text
-from keras_transformer.languages.tags import Languages, normal_tag, primary
+from keras_transformer.languages.tags import Languages, is_right_to_left, normal_tag, primary
 
 MAX_UNPACKED = 500_000_000  # bytes
 MAX_PARTS = 10_000
@@ -32,7 +33,7 @@ _PROSE_PARTS = ("footnotes", "endnotes", "header", "footer", "comments")
 _STORIES = ("txbxContent", "footnote", "endnote", "comment")  # no field reaches into or out of these
 _SCRIPT_ATTRIBUTES = {  # Word keeps a proofing language for each of three kinds of script
     **dict.fromkeys(["Hans", "Hant", "Jpan", "Kore"], "eastAsia"),
-    **dict.fromkeys(["Arab", "Hebr", "Thai", "Deva", "Beng", "Taml"], "bidi"),
+    **dict.fromkeys(["Thai", "Deva", "Beng", "Taml"], "bidi"),
 }
 
 
@@ -42,6 +43,9 @@ class DocxDocument(Document):
     def __init__(self, data: bytes, name: object, languages: Languages | None) -> None:
         self._data, self._name = data, name
         self._language = _language_attributes(languages[1]) if languages else {}
+        was, now = map(is_right_to_left, languages) if languages else (False, False)
+        self._right_to_left = now if now or was else None
+        self._turns = was != now
         self._entries, self._members = _unpack(data, name)
         self._parts = self._find_parts()
         check_tag_count(sum(self._members[part].count(b"<") for part in self._parts), name)
@@ -53,6 +57,7 @@ class DocxDocument(Document):
             root, before = self._parse(part).root, len(self.segments)
             if part == self._parts[0] and local_name(root.tag) != "document":
                 raise UserError(f"{name} is an Office file, but no Word document. Save its text as .docx.")
+            DropCaps(root)
             for number, contents, skipped, _ in _read_part(root, numbers):
                 self.segments += [Segment(number, content) for content in contents]
                 self.skipped += [(number, reason) for reason in dict.fromkeys(skipped)]
@@ -105,14 +110,20 @@ class DocxDocument(Document):
 
     def _rewrite(self, part: str, changes: Iterator[Marked | None]) -> bytes:
         file = self._parse(part)  # a fresh tree, since it is changed
+        drop_caps = DropCaps(file.root)
         for _, contents, _, holder in _read_part(file.root, itertools.count(1)):
             own = list(itertools.islice(changes, len(contents)))
             if all(change is None for change in own):
                 continue
             if isinstance(holder, Paragraph):
-                holder.rebuild(holder.coded.rendered(own), self._language)
+                holder.rebuild(holder.coded.rendered(own), self._language, self._right_to_left)
             else:
                 holder.set("descr", xml_text("".join(map(str, own[0] or ()))))
+        drop_caps.restore()
+        w = file.root.tag.removesuffix(local_name(file.root.tag))
+        for holder in list(file.root.iter(w + "tbl", w + "sectPr")) if self._turns else ():
+            if holder.getparent().tag != w + "sectPrChange":
+                turn(holder, bool(self._right_to_left))
         _renumber_format_changes(file.root)
         return file.to_bytes()
 
@@ -205,7 +216,8 @@ def _language_attributes(tag: str) -> dict[str, str]:
         return {}
     _, script, region = known.split("_")
     region = next((part.upper() for part in rest if len(part) == 2), region)
-    return {_SCRIPT_ATTRIBUTES.get(script, "val"): f"{language}-{region}"}
+    attribute = "bidi" if is_right_to_left(tag) else _SCRIPT_ATTRIBUTES.get(script, "val")
+    return {attribute: f"{language}-{region}"}
 
 
 def _unpack(data: bytes, name: object) -> tuple[list[zipfile.ZipInfo], dict[str, bytes]]:

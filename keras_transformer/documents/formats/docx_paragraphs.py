@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lxml import etree
 
+from keras_transformer.documents.formats.docx_layout import by_direction, property_of, turn
 from keras_transformer.documents.formats.inline_codes import CodedText, InlineCode, Role, Text, TextOrCode
 from keras_transformer.documents.segments import has_letters
 from keras_transformer.files.xml_files import XML_SPACE, Element, Enter, Leave, local_name, xml_text
@@ -31,7 +32,6 @@ _CODE_STYLE = re.compile(
 )
 _INVISIBLE = {"lang", "noProof", "webHidden", "hint", "id"}  # these split runs, but change nothing visible
 _INVISIBLE_ON_SPACE = {"b", "bCs", "i", "iCs", "color"}
-_AFTER_LANGUAGE = {"eastAsianLayout", "specVanish", "oMath", "rPrChange"}  # in the schema's order
 
 
 @dataclass(frozen=True)
@@ -201,9 +201,10 @@ class Paragraph:
             self._tokens.append(InlineCode(role if is_whole else Role.BARRIER, self._held, key))
         self._held, self._held_from = [], None
 
-    def rebuild(self, items: Iterable[Any], language: dict[str, str]) -> None:
-        """Replace the content with what `coded.rendered` gave. `language` has <w:lang>'s attributes.
+    def rebuild(self, items: Iterable[Any], language: dict[str, str], right_to_left: bool | None) -> None:
+        """Replace the content with what `coded.rendered` gave.
 
+        `language` has <w:lang>'s attributes, and `right_to_left` is None if the direction of writing stays.
         Elements are moved rather than copied, since a text box has paragraphs of its own to be rebuilt.
         """
         parents = [self._element]
@@ -216,26 +217,26 @@ class Paragraph:
             elif isinstance(item, _InRun):
                 self._new_run(parents[-1], item.style, {}).append(item.element)
             elif isinstance(item, Text):
-                run = self._new_run(parents[-1], item.style, language if item.translated else {})
-                self._write_text(run, item.text)
+                for text, backwards in by_direction(item.text) if right_to_left else [(item.text, False)]:
+                    run = self._new_run(parents[-1], item.style, language if item.translated else {})
+                    if backwards or (
+                        run.find(f"{self._w}rPr/{self._w}rtl") is not None and right_to_left is not None
+                    ):
+                        turn(run, backwards)
+                    self._write_text(run, text)
             else:
                 parents[-1].append(item)
         for element in self._stale:
             element.getparent().remove(element)
+        if right_to_left is not None:
+            turn(self._element, right_to_left)
 
     def _new_run(self, parent: Element, style: _Style, language: dict[str, str]) -> Element:
         run = etree.SubElement(parent, self._w + "r")
         if style.properties is not None:
             run.append(copy.deepcopy(style.properties))
         if language:
-            properties = run[0] if len(run) else etree.SubElement(run, self._w + "rPr")
-            proofing = properties.find(self._w + "lang")
-            if proofing is None:
-                proofing = etree.SubElement(properties, self._w + "lang")
-                for later in list(properties)[:-1]:
-                    if local_name(later.tag) in _AFTER_LANGUAGE or not str(later.tag).startswith(self._w):
-                        later.addprevious(proofing)
-                        break
+            proofing = property_of(run, "rPr", "lang")
             proofing.attrib.update({self._w + name: value for name, value in language.items()})
         return run
 

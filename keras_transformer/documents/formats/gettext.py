@@ -1,30 +1,54 @@
 """A gettext catalogue (a PO file) as a document to translate."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from babel.messages.plurals import PLURALS
-
-from keras_transformer.documents.formats.po_messages import Msgid, accelerator_markers
-from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, Segment, visible
+from keras_transformer.documents.formats import approvals
+from keras_transformer.documents.formats.access_keys import markers_of
+from keras_transformer.documents.formats.message_values import Values
+from keras_transformer.documents.formats.plurals import EVERYDAY, gettext_rule, gettext_samples, source_for
+from keras_transformer.documents.formats.po_messages import Msgid, PoMessage, outer_newlines
+from keras_transformer.documents.markup.placeholders import numbered
+from keras_transformer.documents.segments import (
+    DeclaredLanguages,
+    Document,
+    Lookup,
+    Marked,
+    Sample,
+    Segment,
+    visible,
+)
 from keras_transformer.errors import UserError
 from keras_transformer.files.gettext import Entry, Plurals, read_entries, statement
 from keras_transformer.languages.tags import Languages, compatible, normal_tag, primary
 
 _NO_LANGUAGE = ("", "C", "LANGUAGE", "LL", "ll", "ll_CC", "xx", "xx_XX")  # what templates have
 _OTHER_CHARSET = re.compile(r"(?<=charset=)(?!utf-8)[\w-]+", re.IGNORECASE)
+_SCRIPTS = {"latin": "Latn", "Latn": "Latn", "ijekavianlatin": "Latn", "cyrillic": "Cyrl"}  # as in sr@latin
+_CONTENT_TYPE = "text/plain; charset=UTF-8"
+
+
+@dataclass
+class _Wanted:
+    """An entry that lacks a translation."""
+
+    entry: Entry
+    forms: list[Msgid]  # what each msgstr is translated from
+    indices: range  # of its segments
+    given: list[str] | None = None  # the msgstrs, if they need no model
+    approved: bool = False  # whether they are the memory's
 
 
 class PoDocument(Document):
-    """A catalogue to translate. Empty entries are filled in and marked fuzzy; no other line changes.
+    """A catalogue to translate. Entries that are empty, or fuzzy from another source, are filled in.
 
     An entry with a plural, or with ICU branches, has several segments, and is filled only if all are done.
     """
 
     def __init__(self, text: str, name: object, languages: Languages | None) -> None:
         self._entries = list(read_entries(text.split("\n"), name))
+        self._languages = languages
         header = next((entry.header for entry in self._entries if entry.header), {})
         stated = _language(header, "language")
         if languages and stated and not compatible(stated, languages[1]):
@@ -32,23 +56,24 @@ class PoDocument(Document):
                 f"{name} is a catalogue for {stated:.40}, but the model translates into {languages[1]}. "
                 "Use a model for that language, or correct `Language:` in the catalogue's header."
             )
+        language = stated or (languages[1] if languages else None)
         self._plurals = Plurals.declared(header)
-        markers = accelerator_markers(source for entry in self._entries for source in entry.sources)
+        self._new_rule = gettext_rule(_locale(language)) if language and not self._plurals else None
+        self._plurals = self._plurals or Plurals.declared({"plural-forms": self._new_rule or ""})
+        self._numbers = self._plurals.numbers((*EVERYDAY, "1000000")) if self._plurals else None
+        self.segments: list[Segment] = []
         self.skipped: list[tuple[int, str]] = []
-        self._empty: list[tuple[Entry, list[Msgid]]] = []
+        self._messages: list[tuple[Entry, PoMessage]] = []  # by segment
+        self._wanted: dict[int, _Wanted] = {}  # by line
+        sources = [source for entry in self._entries for source in entry.sources]
+        self._markers, self._values = markers_of(sources), Values(sources, languages)
         for entry in self._entries:
-            if entry.sources and not any(entry.targets):
-                try:
-                    self._empty.append((entry, [Msgid(source, markers) for source in entry.sources]))
-                except ValueError as problem:
-                    self.skipped.append((entry.line, f"it is not a valid ICU message: {problem}"))
-        self._messages = [
-            (entry, message) for entry, sources in self._empty for one in sources for message in one.messages
-        ]
-        self.segments = [
-            Segment(entry.line, message.content, (entry.context or "", entry.sources[0]))
-            for entry, message in self._messages
-        ]
+            if entry.sources and (not any(entry.targets) or _is_stale(entry)):
+                self._add(entry)
+            elif entry.sources and not all(entry.targets):
+                self.skipped.append(
+                    (entry.line, "some of its plural forms are empty: fill them, or empty all")
+                )
 
     @classmethod
     def stated(cls, text: str, name: object) -> DeclaredLanguages:
@@ -56,69 +81,143 @@ class PoDocument(Document):
         return DeclaredLanguages(_language(header, "x-source-language"), _language(header, "language"))
 
     def declare(self, language: str) -> None:
-        """Fill in what a template's header leaves open: its language, and that language's plural forms."""
-        index = next((index for index, entry in enumerate(self._entries) if entry.header), None)
-        if index is None:
-            return
-        entry, fields = self._entries[index], {}
-        code, *rest = normal_tag(language).split("-")
-        locale = "_".join([code, *(part.title() if len(part) == 4 else part.upper() for part in rest)])
-        if not _language(entry.header or {}, "language"):
-            fields["Language"] = locale
-        if not self._plurals and (rule := PLURALS.get(locale) or PLURALS.get(primary(language))):
-            fields["Plural-Forms"] = "nplurals={}; plural={};".format(*rule)
-            self._plurals = Plurals.declared({"plural-forms": fields["Plural-Forms"]})
+        """Fill in what a template's header leaves open: its language, plural forms and charset."""
+        if all(entry.header is None for entry in self._entries):
+            self._entries.insert(0, Entry(['msgid ""', 'msgstr ""', ""], 0, targets=("",), header={}))
+        index, entry = next(pair for pair in enumerate(self._entries) if pair[1].header is not None)
+        header, fields = entry.header or {}, {}
+        if not _language(header, "language"):
+            fields["Language"] = _locale(language)
+        if "charset=" not in header.get("content-type", ""):
+            fields["Content-Type"] = _CONTENT_TYPE
+        if self._new_rule:
+            fields["Plural-Forms"] = self._new_rule
         if fields:
             self._entries[index] = replace(entry, lines=_with_fields(entry, fields))
+
+    def approve(self, lookup: Lookup) -> set[int]:
+        needless: set[int] = set()
+        for wanted in self._wanted.values():
+            entry, sources = wanted.entry, [form.text for form in wanted.forms]
+            # A memory has one translation of msgid_plural, and does not say which of several forms it is.
+            if len(set(sources)) < len(sources) and len(sources) > 2:
+                continue
+            targets = [lookup(source, entry.context) or "" for source in sources]
+            if all(self._is_valid(entry, *pair) for pair in zip(sources, targets, strict=True)):
+                wanted.given, wanted.approved = targets, True
+                needless.update(wanted.indices)
+        return needless
 
     def fits(self, index: int, translation: Marked) -> bool:
         """A new % or brace breaks a string that is flagged as a format, even one with no placeholder."""
         entry, message = self._messages[index]
         old, new = visible(message.content), visible(translation)
-        formatted = any(flag.endswith("-format") and not flag.startswith("no-") for flag in entry.flags)
-        if formatted and any(new.count(sign) != old.count(sign) for sign in "%{}"):
+        if _is_format(entry) and any(new.count(sign) != old.count(sign) for sign in "%{}"):
             return False
         return message.fits(translation)
 
     def render(self, translations: Sequence[Marked | None]) -> str:
-        filled = {}
-        remaining = iter(translations)
-        for entry, sources in self._empty:
-            own = [
-                [one for one in islice(remaining, len(source.messages)) if one is not None]
-                for source in sources
-            ]
-            if list(map(len, own)) == [len(source.messages) for source in sources]:
-                filled[entry.line] = list(map(Msgid.render, sources, own))
         lines = []
         for entry in self._entries:
+            wanted = self._wanted.get(entry.line)
             if entry.header is not None:  # the output is UTF-8, whatever the input was
                 lines += [_OTHER_CHARSET.sub("UTF-8", line) for line in entry.lines]
-            elif texts := filled.get(entry.line):
-                lines += self._fill(entry, texts)
+            elif wanted and (texts := wanted.given or _rendered(wanted, translations)):
+                match = 1.0 if wanted.approved else approvals.similarity(self.matches, wanted.indices)
+                lines += _filled(entry, texts, match)
             else:
                 lines += entry.lines
         return "\n".join(lines)
 
-    def _fill(self, entry: Entry, texts: Sequence[str]) -> list[str]:
-        lines = list(entry.lines)
-        start, stop = _msgstr_span(lines)
-        if len(texts) == 1:
-            lines[start:stop] = statement("msgstr", texts[0])
+    def _add(self, entry: Entry) -> None:
+        try:
+            forms = list(self._forms(entry))
+        except ValueError as problem:
+            self.skipped.append((entry.line, f"it is not a valid ICU message: {problem}"))
+            return
+        first, given = len(self.segments), None
+        if len(entry.sources) == 1 and self._values.is_fixed(entry.sources[0]):
+            given = [entry.sources[0]]
+            self.copied += 1
         else:
-            plurals = self._plurals or Plurals(len(entry.targets))
-            lines[start:stop] = [
-                line
-                for form in range(plurals.count)
-                for line in statement(f"msgstr[{form}]", plurals.pick(texts, form))
-            ]
-        if "fuzzy" not in entry.flags:
-            place = next(i for i, line in enumerate(lines) if line.lstrip().startswith(("#,", "#|", "msg")))
-            if lines[place].lstrip().startswith("#,"):
-                lines[place] = lines[place].replace("#,", "#, fuzzy,", 1)
-            else:
-                lines.insert(place, "#, fuzzy")
-        return lines
+            key = (entry.context or "", entry.sources[0])
+            for form, samples in forms:
+                for message in form.messages:
+                    self.segments.append(
+                        Segment(entry.line, message.content, key, message.samples or samples)
+                    )
+                    self._messages.append((entry, message))
+        indices = range(first, len(self.segments))
+        self._wanted[entry.line] = _Wanted(entry, [form for form, _ in forms], indices, given)
+
+    def _forms(self, entry: Entry) -> Iterator[tuple[Msgid, tuple[Sample, ...]]]:
+        """For each msgstr, the text to translate and the number to do it with."""
+        singular, *others = (Msgid(source, self._markers, self._languages) for source in entry.sources)
+        if not others:
+            yield singular, ()
+            return
+        texts = {"one": singular, "other": others[0]}
+        counts = {name: len(numbered(form.text)) for name, form in texts.items()}
+        has_count = {"one": counts["one"] >= counts["other"], "other": bool(counts["other"])}
+        contents = [form.messages[0].content if form.messages else () for form in texts.values()]
+        for numbers in self._numbers or Plurals(len(entry.targets)).numbers(EVERYDAY):
+            name, numbers = source_for(numbers, lambda number: "one" if number == "1" else "other", has_count)
+            yield texts[name], gettext_samples(contents[0], contents[1], numbers, name == "other")
+
+    def _is_valid(self, entry: Entry, source: str, target: str) -> bool:
+        lone = [text.replace("%%", "").count("%") for text in (source, target)]
+        if outer_newlines(source) != outer_newlines(target) or (_is_format(entry) and lone[0] != lone[1]):
+            return False
+        return approvals.is_valid(source, target, self._languages)
+
+
+def _is_stale(entry: Entry) -> bool:
+    """Whether msgmerge has given the entry the translation of another text, which may mean the opposite."""
+    return "fuzzy" in entry.flags and entry.earlier_sources not in ((), entry.sources)
+
+
+def _is_format(entry: Entry) -> bool:
+    return any(flag.endswith("-format") and not flag.startswith("no-") for flag in entry.flags)
+
+
+def _rendered(wanted: _Wanted, translations: Sequence[Marked | None]) -> list[str] | None:
+    own = [one for index in wanted.indices if (one := translations[index]) is not None]
+    if len(own) < len(wanted.indices):
+        return None
+    remaining = iter(own)
+    return [form.render([next(remaining) for _ in form.messages]) for form in wanted.forms]
+
+
+def _filled(entry: Entry, texts: Sequence[str], match: float) -> list[str]:
+    """The entry's lines with new msgstrs. It is fuzzy unless they come from the memory."""
+    start, stop = _msgstr_span(entry.lines)
+    first = next(index for index, line in enumerate(entry.lines) if line.lstrip().startswith("msg"))
+    head = entry.lines[:first]
+    notes = []
+    if any(entry.targets):
+        # An obsolete entry would clash with any live one of that msgid. msgmerge keeps these comments.
+        earlier = [line.strip()[2:].strip() for line in head if line.lstrip().startswith("#|")]
+        notes = [f"# {line}" for line in ("Earlier:", *earlier, *map(str.strip, entry.lines[start:stop]))]
+    if match >= 1:
+        notes.append("#. From the translation memory")
+    elif match:
+        notes.append(f"#. From the model, with a {approvals.percent(match)}% match in the memory")
+    place = next((index for index, line in enumerate(head) if re.match(r"\s*#[.:,|]", line)), first)
+    # With its #| lines, the entry would look stale to the next run.
+    kept = [line for line in head[place:] if not line.lstrip().startswith(("#,", "#|"))]
+    flags = [flag for flag in entry.flags if flag and flag != "fuzzy"]
+    if match < 1:
+        flags.insert(0, "fuzzy")
+    keywords = [f"msgstr[{form}]" for form in range(len(texts))] if len(entry.sources) > 1 else ["msgstr"]
+    return [
+        *head[:place],
+        *notes,
+        *kept,
+        *([f"#, {', '.join(flags)}"] if flags else []),
+        *entry.lines[first:start],
+        *(line for keyword, text in zip(keywords, texts, strict=True) for line in statement(keyword, text)),
+        *entry.lines[stop:],
+    ]
 
 
 def _msgstr_span(lines: list[str]) -> tuple[int, int]:
@@ -128,7 +227,7 @@ def _msgstr_span(lines: list[str]) -> tuple[int, int]:
 
 def _with_fields(header: Entry, fields: dict[str, str]) -> list[str]:
     """The header's lines, with these fields replaced or added."""
-    lines, text = header.lines, header.targets[0].removesuffix("\n") + "\n"
+    lines, text = header.lines, "".join(f"{line}\n" for line in header.targets[0].splitlines())
     start, stop = _msgstr_span(lines)
     for field, value in fields.items():
         text, found = re.subn(rf"(?im)^{field}:.*", f"{field}: {value}", text)
@@ -138,5 +237,17 @@ def _with_fields(header: Entry, fields: dict[str, str]) -> list[str]:
 
 
 def _language(header: dict[str, str], field: str) -> str | None:
-    stated = re.split("[@.]", header.get(field, ""))[0].strip()
-    return None if stated in _NO_LANGUAGE else stated
+    """The tag for a locale such as de_DE.UTF-8 or sr@latin."""
+    locale, _, modifier = header.get(field, "").partition("@")
+    stated = locale.partition(".")[0].strip()
+    if stated in _NO_LANGUAGE:
+        return None
+    return f"{primary(stated)}-{_SCRIPTS[modifier]}" if modifier in _SCRIPTS else stated
+
+
+def _locale(language: str) -> str:
+    """A tag as gettext spells it: pt_BR, zh_Hant or sr@latin."""
+    code, *rest = normal_tag(language).split("-")
+    if code == "sr" and "latn" in rest:
+        return "sr@latin"
+    return "_".join([code, *(part.title() if len(part) == 4 else part.upper() for part in rest)])

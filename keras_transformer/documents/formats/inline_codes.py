@@ -4,8 +4,6 @@ Codes need not nest: a bookmark overlaps a link, a code is closed in the next un
 a tracked insertion. Codes that nest become tags. The others keep their order, or end the segment.
 """
 
-import html
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,26 +18,11 @@ from keras_transformer.documents.segments import (
     Marked,
     Open,
     Verbatim,
-    decode_entities,
     has_letters,
-    is_count,
     joined,
 )
 
 _MAX_TAGS = 8  # levels of nested tags of one kind; deeper ones are treated as if they did not nest
-
-# The HTML and ICU syntax that `EmbeddedMarkup` looks for.
-_TAG = r"<(?P<closing>/?)(?P<name>[A-Za-z\d][\w:-]*+)(?:\s[^<>]*+)?/?>|<!--[^<>]*+>"
-_COMPLEX_ARGUMENT = r"\{\s*+[\w.]++\s*+,\s*+(?:plural|select|selectordinal)\s*+,"
-_BRANCH = r"\s*+[=\w-]++\s*+\{"
-_ICU = (
-    rf"(?P<syntax>{_COMPLEX_ARGUMENT}(?:\s*+offset:\s*+\d++)?{_BRANCH}|\}}{_BRANCH}|\}}\s*+\}})"
-    r"|(?P<argument>#|\{\s*+[\w.]++\s*+(?:,[^{}]*+)?\})"
-)
-_TAGS, _TAGS_AND_ICU = re.compile(_TAG), re.compile(f"{_TAG}|{_ICU}")
-_BLOCK = re.compile(r"p|div|[uod]l|li|d[dt]|h[1-6r]|table|t[dhr]|t(head|body)|blockquote|section|figure")
-_INLINE = {"a", "b", "i", "u", "em", "strong", "span"}
-_LITERAL = {"code", "kbd", "pre", "samp", "script", "style"}
 
 
 class Role(Enum):
@@ -282,58 +265,3 @@ def _styles(nodes: list[_Node], base: Any) -> list[Any]:
 
 def _items(tokens: Iterable[TextOrCode]) -> list[Any]:
     return [item for token in tokens for item in (token.items if isinstance(token, InlineCode) else [token])]
-
-
-class EmbeddedMarkup:
-    """Finds the HTML and ICU syntax that an XLIFF source holds as plain text, as web frameworks export it.
-
-    The constructor takes the source's whole text, and `tokens` takes that text again piece by piece.
-    """
-
-    def __init__(self, whole: str) -> None:
-        self._pattern = _TAGS_AND_ICU if re.search(_COMPLEX_ARGUMENT, whole) else _TAGS
-        self._closed = {tag["name"].lower() for tag in _TAGS.finditer(whole) if tag["closing"]}
-        self._has_entities = decode_entities(whole) != whole
-        self._literal: str | None = None  # the open element whose text is not prose
-        # What a program that shows the text would take for markup.
-        self.reserved = re.compile(r"<[/!?A-Za-z]\w*" + ("|[{}#]" if self._pattern is _TAGS_AND_ICU else ""))
-
-    def tokens(self, text: str) -> Iterator[TextOrCode]:
-        """The next piece as text and codes. Each code's only item is its source text."""
-        done = 0
-        for match in self._pattern.finditer(text):
-            name = (match["name"] or "").lower()
-            if role := self._role(match, name):
-                yield from self._between(text[done : match.start()])
-                yield InlineCode(role, [match[0]], name, is_count(match[0]))
-                done = match.end()
-                if name == self._literal and match["closing"]:
-                    self._literal = None
-                elif name in _LITERAL and name in self._closed and not match["closing"]:
-                    self._literal = self._literal or name
-        yield from self._between(text[done:])
-
-    def escaped(self, prose: str) -> str:
-        return html.escape(prose, quote=False) if self._has_entities else prose
-
-    def _between(self, text: str) -> Iterator[TextOrCode]:
-        if text and self._literal:
-            yield InlineCode(Role.VERBATIM, [text])
-        elif text:
-            yield Text(decode_entities(text))
-
-    def _role(self, match: re.Match[str], name: str) -> Role | None:
-        """The role of a match, or None if it only looks like a tag, as in "Press <Enter>"."""
-        if self._literal or match.lastgroup == "argument":
-            return Role.VERBATIM
-        if match.lastgroup == "syntax" or _BLOCK.fullmatch(name):
-            return Role.BARRIER
-        if not name:
-            return Role.ANCHOR
-        if name == "br":
-            return Role.BREAK
-        if name == "img" or match[0].endswith("/>") or (name in _LITERAL and name in self._closed):
-            return Role.VERBATIM
-        if name in self._closed or name in _INLINE:
-            return Role.END if match["closing"] else Role.START
-        return None

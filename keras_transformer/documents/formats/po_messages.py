@@ -1,28 +1,31 @@
-"""A gettext message as prose, without its line wraps, keyboard accelerator, tags, entities and code."""
+"""A gettext message as prose, without its line wraps, access key, tags, entities and code."""
 
 import html
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 
 from keras_transformer.documents.formats import icu
+from keras_transformer.documents.formats.access_keys import find_key, with_key
+from keras_transformer.documents.formats.message_markup import MessageText, is_block_tag
 from keras_transformer.documents.segments import (
     Anchor,
     Inline,
     Marked,
     MarkTable,
+    Sample,
     Verbatim,
     is_count,
     joined,
     visible,
     wrap,
 )
+from keras_transformer.languages.tags import Languages
 
 _FULL_LINE = 50  # characters; a line this long has probably been wrapped
-_MAX_LABEL = 80  # characters; in a longer message, an ambiguous _ or & is not taken for an accelerator
 
-_TAG = r"(?<!%)<(?!PRI\w+>)/?(?:[A-Za-z][^<>\n]*+|\d+/?)>"
+_TAG = r"(?:</|(?<!%)<(?!PRI\w+>))(?:[A-Za-z][^<>\n]*+|\d+/?)>"
 _PLACEHOLDER = r"\{\{[^{}\n]*+\}\}|\{[^{}\n]*+\}|%\(\w+\)|%[-+#0-9.$*']{0,12}<PRI\w+>"
 # Decoded text never holds a lone surrogate, so two of them around a number stand in for an ICU argument.
 _ARGUMENT = "\ud800{}\ud800"
@@ -48,16 +51,6 @@ _BREAK = re.compile(r"((?<! ) *+(?:[\n\r\t\v\f] *+)++|(?<![ .!?])  ++|(?<! ) {3,
 _STARTS_ITEM = re.compile(r"[-*•+#(\[]|\w{1,3}[.)] |\S{1,3} - |[\w-]++(?: [\w-]++){0,2} ?[:=](?: |$)")
 _JOINING_WORD = re.compile("a|an|and|as|at|by|for|from|in|is|not|of|on|or|that|the|to|with")
 
-# One word with a marker before a letter: _File, E&xit. In Chinese and Japanese it is in brackets.
-_ACCELERATOR = re.compile(r"(?<![^\s(>\"“'-])([^\W\d_]*+)([_&])([^\W_]++)(?![\w;/\\@=]|\.\w|\(\))")
-_WORD_OR_CODE = re.compile(rf"{_PLACEHOLDER}|[%$][^\s]*+|(?<!\S)\S*[/\\@]\S*|(?P<word>[^\W_]+)")
-
-
-def accelerator_markers(texts: Iterable[str]) -> set[str]:
-    """Which of _ and & a catalogue's messages clearly use to mark a key, as in _File."""
-    matches = (match for text in texts for match in _ACCELERATOR.finditer(text))
-    return {match[2] for match in matches if not match[1] and match[3].istitle()}
-
 
 class Msgid:
     """A msgid and its `messages` to translate: the whole msgid, or each branch of its ICU plurals or selects.
@@ -65,26 +58,26 @@ class Msgid:
     Raises ValueError, with the cause, if it has a plural or select but is not a valid ICU message.
     """
 
-    def __init__(self, text: str, markers: Collection[str]) -> None:
-        self._text = text
-        self._icu = icu.parse(text.strip())
+    def __init__(self, text: str, markers: Collection[str], languages: Languages | None) -> None:
+        self.text = text
+        self._icu = icu.parse(text.strip(), languages)
         self._arguments: list[icu.Part] = []
         texts = [text] if self._icu is None else [*map(self._as_text, icu.text_runs(self._icu))]
         counts = {
-            _ARGUMENT.format(index)
+            _ARGUMENT.format(index): part.numbers
             for index, part in enumerate(self._arguments)
-            if isinstance(part, icu.Argument) and is_count(part.source)
+            if isinstance(part, icu.Argument) and (part.numbers or is_count(part.source))
         }
         self.messages = [PoMessage(one, markers, counts) for one in texts]
 
     def render(self, translations: Sequence[Marked]) -> str:
-        if list(translations) == [message.content for message in self.messages]:
-            return self._text
+        if self._icu is None and list(translations) == [message.content for message in self.messages]:
+            return self.text
         texts = map(PoMessage.render, self.messages, translations)
         if self._icu is None:
             return next(texts)
-        before, _, after = self._text.partition(self._text.strip())
-        return before + icu.write(self._icu, map(self._as_parts, texts)) + after
+        before, _, after = self.text.partition(self.text.strip())
+        return before + icu.write(self._icu, map(self._as_parts, texts), "''" in self.text) + after
 
     def _as_text(self, run: icu.Message) -> str:
         first = len(self._arguments)
@@ -102,38 +95,48 @@ class Msgid:
 class PoMessage:
     """One message, whose `content` is the marked prose to translate.
 
-    `markers` are the catalogue's `accelerator_markers`. `counts` are the ICU arguments in `text` that stand
-    for a number of things.
+    `markers` are those of the catalogue's access keys. `counts` are the ICU arguments in `text` that stand
+    for a number of things, each with the numbers of its plural form.
     """
 
-    def __init__(self, text: str, markers: Collection[str], counts: Collection[str]) -> None:
+    def __init__(self, text: str, markers: Collection[str], counts: Mapping[str, tuple[str, ...]]) -> None:
         self._text, self._counts = text, counts
         self._marks = MarkTable()
         self._escapes: dict[int, str] = {}
-        self._accelerator = ""  # the marker and its key
-        if match := _find_accelerator(text, markers):
-            self._accelerator = match[2] + match[3][0]
-            text = text[: match.start(2)] + text[match.end(2) :]
+        self._key = ""  # the marker and its letter
+        prose = _TOKEN.sub(lambda token: token[0] if token[0].isidentifier() else ">" * len(token[0]), text)
+        if (place := find_key(prose, markers)) is not None:
+            self._key, text = text[place : place + 2], text[:place] + text[place + 1 :]
         self._breaks: list[str] = []  # between the pieces, each of which ends a sentence
         self._wraps: list[list[str]] = [[]]  # within each piece
-        self.content = self._parse(self._unwrapped(text))
+        self._parsed = self._parse(self._unwrapped(text))
+        marks = {part: self._marks[part] for part in self._parsed if not isinstance(part, str)}
+        self._markup = MessageText(self._parsed, {mark for mark, own in marks.items() if is_block_tag(own)})
+        self.content = self._markup.content
+        self.samples = tuple(
+            Sample(mark, 0, counts[own])
+            for mark, own in marks.items()
+            if isinstance(mark, Verbatim) and counts.get(own)
+        )
 
     def fits(self, translation: Marked) -> bool:
-        """Whether a translation keeps the lines and columns, and adds no tag, entity or accelerator."""
-        old, new = visible(self.content), visible(translation)
+        """Whether a translation keeps the lines and columns, and adds no tag, entity or access key."""
+        if not self._markup.fits(translation):
+            return False
+        old, new = visible(self._parsed), visible(self._markup.restored(translation))
         if re.findall("[\n\t]", old) != re.findall("[\n\t]", new) or re.search("[\0\4\r\v\f]", new):
             return False
-        if self._accelerator and new.count(self._accelerator[0]) > old.count(self._accelerator[0]):
+        if self._key and new.count(self._key[0]) > old.count(self._key[0]):
             return False
         harmless = dict.fromkeys(self._escapes, " ")
         if _count_markup(new.translate(harmless)) > _count_markup(old.translate(harmless)):
             return False
-        return _outer_newlines(self.render(translation)) == _outer_newlines(self._text)
+        return outer_newlines(self.render(translation)) == outer_newlines(self._text)
 
     def render(self, translation: Marked) -> str:
         """A translation that `fits`, as the catalogue spells it."""
         pieces: list[list[Inline]] = [[]]
-        for part in translation:
+        for part in self._markup.restored(translation):
             split = re.split("[\n\t]", part.translate(self._escapes)) if isinstance(part, str) else [part]
             pieces[-1].append(split[0])
             pieces += [[other] for other in split[1:]]
@@ -143,8 +146,8 @@ class PoMessage:
             for line, line_break in zip(lines, wraps, strict=False):
                 written += [*line, line_break]
             written += [*last, end]
-        if self._accelerator:
-            written = _with_accelerator(joined(written), self._accelerator)
+        if self._key:
+            written = with_key(joined(written), self._key)
         return "".join(part if isinstance(part, str) else self._marks[part] for part in written)
 
     def _unwrapped(self, text: str) -> str:
@@ -188,7 +191,7 @@ class PoMessage:
         return self._marks.add(partial(Verbatim, is_count=token[0] in self._counts), token[0])
 
 
-def _outer_newlines(text: str) -> tuple[bool, bool, bool]:
+def outer_newlines(text: str) -> tuple[bool, bool, bool]:
     """msgfmt wants a translation to begin and end with a newline exactly if its message does."""
     return text.startswith("\n"), text.endswith("\n"), bool(text.strip())
 
@@ -208,43 +211,3 @@ def _is_wrap(above: str, line: str) -> bool:
     if re.search(r"[:=] *\S+$", above[-_FULL_LINE:]):  # "Size: %d"
         return False
     return line[0].islower() or (len(above) >= _FULL_LINE and not line.split(" ")[0].istitle())
-
-
-def _find_accelerator(text: str, markers: Collection[str]) -> re.Match[str] | None:
-    """The word that has the message's accelerator. Names such as file_name and AT&T have none."""
-    if "_" not in text and "&" not in text:
-        return None
-    prose = _TOKEN.sub(lambda token: token[0] if token[0].isidentifier() else ">" * len(token[0]), text)
-    found = list(_ACCELERATOR.finditer(prose))
-    if len(found) != 1:
-        return None
-    before, marker, after = found[0].groups()
-    if not before and after.istitle():
-        return found[0]
-    is_label = (
-        len(text) <= _MAX_LABEL and "\n" not in text and prose.replace(marker, "").lstrip(">")[0].isupper()
-    )
-    if not is_label or (before and not after.islower()):
-        return None
-    return found[0] if marker == "&" or marker in markers or (len(before) == 1 and before.isupper()) else None
-
-
-def _with_accelerator(parts: Sequence[Inline], accelerator: str) -> list[Inline]:
-    """Mark the source's key in the translation, as an initial if possible, or else another Latin letter."""
-    marker, key = accelerator[0], accelerator[1]
-    places = [
-        (letter.lower() != key.lower(), offset > match.start(), index, offset)
-        for index, part in enumerate(parts)
-        if isinstance(part, str)
-        for match in _WORD_OR_CODE.finditer(re.sub(r"&#?\w+;", lambda entity: " " * len(entity[0]), part))
-        if match["word"]
-        for offset, letter in enumerate(match[0], match.start())
-        if letter.lower() == key.lower() or (letter.isascii() and letter.isalpha())
-    ]
-    if not places:  # other scripts append the key in brackets, as in 文件(_F)
-        text = parts[-1] if isinstance(parts[-1], str) else ""
-        kept = text.rstrip(".…:： \n")
-        return [*parts[: len(parts) - bool(text)], f"{kept}({marker}{key.upper()}){text[len(kept) :]}"]
-    *_, index, offset = min(places)
-    text = str(parts[index])
-    return [*parts[:index], text[:offset] + marker + text[offset:], *parts[index + 1 :]]

@@ -36,6 +36,16 @@ _CLOSERS = "\"'”’“»«)]」』 "
 _STOPS = tuple(".!?…。！？؟।♪♫")
 _SENTENCE_END = re.compile(r"[.!?…؟।][\"'”’“»«)]?(?:\s|$)|[。！？]")
 _ELLIPSES = ("...", "…")
+# English words that no sentence ends with, and ones that have a capital only at the start of a sentence.
+_LEADS_ON = re.compile(
+    "a|an|the|and|but|or|nor|that|if|when|while|because|since|until|unless|although|though|whether|than|as|"
+    "which|who|whom|what|where|how|why|before|after|of|my|your|our|their|think|thought|said|guess|hope|wish"
+)
+_TOLD = re.compile(r"\b(?:told|tell|promised?) (?:you|him|her|them)$")
+_NO_NAME = re.compile(
+    "I|We|You|He|She|It|They|The|A|An|This|That|These|Those|There|Here|My|Your|His|Her|Our|Their|And|But|So|"
+    "Then|Now|What|Who|Where|When|Why|How|Yes|No|Oh|Well|Let|Do|Don|Is|Are|Can|Please"
+)
 
 
 @dataclass
@@ -157,8 +167,11 @@ def _continues_sentence(turn: SpeakerTurn, following: SpeakerTurn, common: set[s
         return True
     if turn.text.isupper() or following.text.isupper():
         return turn.text.isupper() and following.text.isupper()
+    last = turn.text.rpartition(" ")[2]
+    if first == "I":  # It has its capital anywhere, so only the word before it can tell.
+        return bool(_LEADS_ON.fullmatch(last) or _TOLD.search(turn.text))
     # A capitalised name continues the sentence, unless the cue before is a title or the text of a sign.
-    return first.lower() not in common and turn.text.rpartition(" ")[2].islower()
+    return first.lower() not in common and not _NO_NAME.fullmatch(first) and last.islower()
 
 
 def _set_ellipses_aside(turn: SpeakerTurn, following: SpeakerTurn, marks: MarkTable) -> None:

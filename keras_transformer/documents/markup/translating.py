@@ -1,44 +1,42 @@
 """Translating prose that holds tags and placeholders, in the same way for every format.
 
 The model gets the text without its tags, and with a stand-in (X1, X2, ...) for each thing that must be
-copied. Each tag then goes around the words that correspond to those it was around.
+copied. Each tag then goes around the words that correspond to those it was around. The stand-in for the count
+of a plural form is a number of that form.
 """
 
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, cycle
 from typing import NamedTuple
 
+from keras_transformer.documents.markup.conventions import as_label, romanized
+from keras_transformer.documents.markup.placeholders import COPIED, Copied, copied_spans, is_positional
 from keras_transformer.documents.markup.placement import Placed, place_marks
 from keras_transformer.documents.markup.word_alignment import UNSPACED, Token, align_words, tokenize
 from keras_transformer.documents.segments import (
-    OBJECT,
     Anchor,
     Inline,
     Marked,
+    Sample,
     Segment,
     Verbatim,
     is_count,
     joined,
     visible,
 )
-from keras_transformer.inference.results import Translation
-from keras_transformer.text.protection import PLACEHOLDER
+from keras_transformer.inference.results import Translation, warning_codes
 
-_IN_ADDRESS = rf"[^\s<>\"()“”«»\u3000-\u303f\uff00-\uffef{UNSPACED}]"
-_ADDRESS = rf"https?://(?:{_IN_ADDRESS}|\({_IN_ADDRESS}{{0,200}}\))+(?<=[\w/=)])"
-# PLACEHOLDER is written for RE2, whose word boundaries are ASCII only. The lookahead keeps Python's matcher
-# from backtracking over a long run of zeros.
-_PLACEHOLDER = r"(?!%[-+#0']{9})(?:" + re.sub(r"\\[bB]", r"(?a:\g<0>)", PLACEHOLDER) + ")"
-_COPIED = re.compile(f"{_ADDRESS}|{_PLACEHOLDER}")
 _PERCENTAGE = re.compile(r"\d\s%-?[^\W\d]{3}")  # "5 %-Hürde" is no placeholder
-# A program fills these placeholders in order, so a translation must not swap them.
-_IS_POSITIONAL = re.compile(r"%(?![(%{]|\d+\$|L?\d+$).*|\{(?:[!:].*)?\}", re.DOTALL).fullmatch
 _SPACED_LETTERS = re.compile(rf"[^\W{UNSPACED}]+")
 _STAND_IN = re.compile(rf"(?<![^\W_{UNSPACED}])X\d{{1,3}}(?![^\W_{UNSPACED}])")
+# A number as any language writes it: 1.5 may be 1,5, and 1000000 may be in groups.
+_NUMBER = re.compile(rf"(?<![^\W_{UNSPACED}])\d+(?:[.,]\d+|[ \xa0\u202f]000\b)*")
 _LETTER = re.compile(r"[^\W\d_]")
+_SAMPLE_ATTEMPTS = 3  # After these, a count gets an ordinary stand-in, which an engine never loses.
 _HYPHENED_WORD = re.compile(r"-[^\W\d_]++(?![\w-])")  # not "5-Tage-Woche", nor the range "X1-X2"
 _BREAKS = "\t\n\r"
 _LINE = re.compile(f"[^{_BREAKS}]+")
@@ -54,7 +52,6 @@ EMPTY = "its translation is empty"
 
 # A function of texts, and of whether their words must be aligned.
 Translate = Callable[[list[str], bool], Sequence[Translation]]
-_Copied = tuple[int, int, str | Verbatim]  # the start and end of something to copy, and the thing itself
 
 
 class MarkedTranslation(NamedTuple):
@@ -82,34 +79,46 @@ class _Unusable(Exception):
 
 def translate_marked(segments: Sequence[Segment], translate: Translate) -> list[MarkedTranslation]:
     """Translate each segment, keeping its marks, placeholders, line breaks and outer space."""
-    contents = [segment.content for segment in segments]
-    texts = {content: _PlainSegment(content) for content in dict.fromkeys(contents)}
-    wanted: dict[str, bool] = {}
-    for text in texts.values():
-        for line, align in text.inputs:
-            wanted[line] = align or wanted.get(line, False)
+    results: dict[tuple[Marked, tuple[Sample, ...]], MarkedTranslation] = {}
+    waiting = list(dict.fromkeys((segment.content, segment.samples) for segment in segments))
     answers: dict[str, Translation] = {}
+    for attempt in range(_SAMPLE_ATTEMPTS + 1):
+        texts = {task: _PlainSegment(*task, attempt) for task in waiting}
+        _ask(texts.values(), answers, translate)
+        results |= {task: text.outcome(answers) for task, text in texts.items()}
+        waiting = [task for task, text in texts.items() if results[task].content is None and text.has_sample]
+    outcomes = [results[segment.content, segment.samples] for segment in segments]
+    return [
+        outcome._replace(content=romanized(outcome.content))
+        if segment.romanized and outcome.content
+        else outcome
+        for segment, outcome in zip(segments, outcomes, strict=True)
+    ]
+
+
+def _ask(texts: Iterable["_PlainSegment"], answers: dict[str, Translation], translate: Translate) -> None:
+    """Add the model's answer for each line of `texts` to `answers`. Only some need their words aligned."""
+    wanted: dict[str, bool] = {}
+    for text in texts:
+        for line, align in text.inputs:
+            if line not in answers or (align and not answers[line].words):
+                wanted[line] = align or wanted.get(line, False)
     for align in (False, True):
         if lines := [line for line, needed in wanted.items() if needed == align]:
             answers.update(zip(lines, translate(lines, align), strict=True))
-    results = {}
-    for content, text in texts.items():
-        inputs = tuple(line for line, _ in text.inputs)
-        own = [answers[line] for line in inputs]
-        try:
-            results[content] = MarkedTranslation(text.rendered(answers), inputs, "", own)
-        except _Unusable as problem:
-            results[content] = MarkedTranslation(None, inputs, str(problem), own)
-    return [results[content] for content in contents]
 
 
 class _PlainSegment:
     """A segment as plain text with stand-ins, and where its marks are in that."""
 
-    def __init__(self, content: Marked) -> None:
+    def __init__(self, content: Marked, samples: Sequence[Sample], attempt: int) -> None:
         self._content = content
-        plain, marks, copied = _split_marks(content)
-        self._text, self._stand_ins = _with_stand_ins(plain, copied)
+        plain, marks, copied = visible(content), _placed_marks(content), list(copied_spans(content))
+        numbers = _sample_numbers(plain, copied, samples, attempt)
+        self.has_sample = bool(numbers)
+        # Without its number, the model writes the form for one or its usual plural, which may be wrong.
+        self._form_unsure = not numbers and any(sample.numbers[0] != "1" for sample in samples)
+        self._text, self._stand_ins = _with_stand_ins(plain, copied, numbers)
         self._starts = [stand_in.start for stand_in in self._stand_ins]
         self._marks = _shift_marks(marks, copied, self._stand_ins)
         self._lines = list(self._lines_with_words())
@@ -121,8 +130,8 @@ class _PlainSegment:
             signs = _LEADING_SIGNS.match(line[0])
             start = line.start() + (signs.end() if signs else 0)
             end = line.start() + len(line[0].rstrip().rstrip(" ♪♫").rstrip())
-            # Each stand-in has one letter, so only further letters are prose.
-            if len(_LETTER.findall(self._text, start, end)) > len(self._stand_ins_in(start, end)):
+            names = "".join(stand_in.name for stand_in in self._stand_ins_in(start, end))
+            if len(_LETTER.findall(self._text, start, end)) > len(_LETTER.findall(names)):
                 yield start, end
 
     def _stand_ins_in(self, start: int, end: int) -> list[_StandIn]:
@@ -140,7 +149,17 @@ class _PlainSegment:
                 any(isinstance(mark, Anchor) or words[0].start < at < words[-1].end for at, mark in inner),
             )
 
-    def rendered(self, answers: Mapping[str, Translation]) -> Marked:
+    def outcome(self, answers: Mapping[str, Translation]) -> MarkedTranslation:
+        inputs = tuple(line for line, _ in self.inputs)
+        own = [answers[line] for line in inputs]
+        if self._form_unsure:
+            own = [replace(one, warnings=warning_codes([one], ["number"])) for one in own]
+        try:
+            return MarkedTranslation(self._rendered(answers), inputs, "", own)
+        except _Unusable as problem:
+            return MarkedTranslation(None, inputs, str(problem), own)
+
+    def _rendered(self, answers: Mapping[str, Translation]) -> Marked:
         """Build the translated content from the model's answer for each line. Raises `_Unusable`."""
         parts: list[str] = []
         source: list[Token] = []
@@ -152,7 +171,7 @@ class _PlainSegment:
             stand_ins = self._stand_ins_in(start, end)
             aligned: list[tuple[int, int, int]] = []
             if goes_to_model:
-                new, aligned = _cleaned(answers[own])
+                new, aligned = _cleaned(own, answers[own])
             if new == own:
                 here = [(stand_in.start - start, stand_in) for stand_in in stand_ins]
             else:
@@ -190,30 +209,43 @@ class _PlainSegment:
         yield done, len(self._text), False
 
 
-def _split_marks(content: Marked) -> tuple[str, list[Placed], list[_Copied]]:
-    """The plain text, its marks, and the start and end of each thing in it that must be copied."""
-    parts: list[str] = []
+def _placed_marks(content: Marked) -> list[Placed]:
+    """The tags and anchors, each with its offset in the `visible` text."""
     marks: list[Placed] = []
-    copied: list[_Copied] = []
     length = 0
     for part in content:
-        if isinstance(part, Verbatim):
-            copied.append((length, length + 1, part))
-            part = OBJECT
-        if isinstance(part, str):
-            parts.append(part)
-            length += len(part)
+        if isinstance(part, str | Verbatim):
+            length += len(visible([part]))
         else:
             marks.append((length, part))
-    plain = "".join(parts)
-    # Search between the Verbatims, so that no placeholder includes one.
-    starts, ends = [0, *(end for _, end, _ in copied)], [*(start for start, _, _ in copied), length]
-    for start, end in zip(starts, ends, strict=True):
-        copied += [(*match.span(), match[0]) for match in _COPIED.finditer(plain, start, end)]
-    return plain, marks, sorted(copied, key=lambda one: one[0])
+    return marks
 
 
-def _with_stand_ins(plain: str, copied: list[_Copied]) -> tuple[str, list[_StandIn]]:
+def _sample_numbers(
+    plain: str, copied: list[Copied], samples: Sequence[Sample], attempt: int
+) -> dict[int, str]:
+    """The number for each count, by its index in `copied`. It is one that the text does not contain."""
+    if not samples or attempt == _SAMPLE_ATTEMPTS:
+        return {}
+    in_use = set(map(_digits, _NUMBER.findall(COPIED.sub(" ", plain))))
+    numbers: dict[int, str] = {}
+    for placeholder, occurrence, offered in samples:
+        places = [index for index, (_, _, original) in enumerate(copied) if original == placeholder]
+        free = [number for number in offered if _digits(number) not in in_use][attempt:]
+        if free and occurrence < len(places):
+            # Two counts with the same number could be told apart only by their order.
+            numbers[places[occurrence]] = min(free, key=lambda number: number in numbers.values())
+    return numbers
+
+
+def _digits(number: str) -> str:
+    """The same for any spelling of a sample number."""
+    return re.sub(r"\D(?=000)", "", number).replace(",", ".")
+
+
+def _with_stand_ins(
+    plain: str, copied: list[Copied], numbers: Mapping[int, str]
+) -> tuple[str, list[_StandIn]]:
     """The text for the model. Each stand-in is a word of its own there, which the text does not contain."""
     if not copied:
         return plain, []
@@ -229,10 +261,14 @@ def _with_stand_ins(plain: str, copied: list[_Copied]) -> tuple[str, list[_Stand
         before, after = _leading_letters(between[::-1])[::-1], _leading_letters(plain[end:next_start])
         if stand_ins and not between:
             before = stand_ins[-1].name
+        if index in numbers and not after[:1].isdigit():
+            after = ""  # The model knows "1st" and "5px".
         lead = between + (" " if before else "")
         is_number = original.is_count if isinstance(original, Verbatim) else is_count(original)
-        counts = is_number and plain.startswith(" ", end)
-        stand_ins.append(_StandIn(next(names), length + len(lead), original, (before, after), counts))
+        counts = (is_number or index in numbers) and plain.startswith(" ", end)
+        stand_ins.append(
+            _StandIn(numbers.get(index) or next(names), length + len(lead), original, (before, after), counts)
+        )
         parts.append(lead + stand_ins[-1].name + (" " if after else ""))
         length += len(parts[-1])
         done = end
@@ -243,7 +279,7 @@ def _leading_letters(text: str) -> str:
     return match[0] if (match := _SPACED_LETTERS.match(text)) else ""
 
 
-def _shift_marks(marks: list[Placed], copied: list[_Copied], stand_ins: list[_StandIn]) -> list[Placed]:
+def _shift_marks(marks: list[Placed], copied: list[Copied], stand_ins: list[_StandIn]) -> list[Placed]:
     """The marks' offsets in the text with stand-ins. One inside a placeholder moves to its nearer end."""
     starts, moved = [start for start, _, _ in copied], []
     for offset, mark in marks:
@@ -258,28 +294,31 @@ def _shift_marks(marks: list[Placed], copied: list[_Copied], stand_ins: list[_St
     return moved
 
 
-def _cleaned(answer: Translation) -> tuple[str, list[tuple[int, int, int]]]:
+def _cleaned(source: str, answer: Translation) -> tuple[str, list[tuple[int, int, int]]]:
     """A line's translation as one line with no outer space, and its alignment."""
     text = re.sub(f"[{_BREAKS}]", " ", answer.text)
     if not text.strip():
         raise _Unusable(EMPTY)
     lead = len(text) - len(text.lstrip())
-    return text.strip(), [(word.start - lead, word.end - lead, word.source_start) for word in answer.words]
+    text = as_label(source, text.strip())
+    words = [(word.start - lead, min(word.end - lead, len(text)), word.source_start) for word in answer.words]
+    return text, [word for word in words if word[0] < len(text)]
 
 
 def _find_stand_ins(stand_ins: list[_StandIn], translation: str) -> list[tuple[int, _StandIn]]:
     """Where the stand-ins of a line are in its translation. An engine that protects them loses none."""
-    if _COPIED.search(_PERCENTAGE.sub("", translation)):
+    if COPIED.search(_PERCENTAGE.sub("", translation)):
         raise _Unusable(INVENTED)
     waiting = defaultdict(list)
     for stand_in in reversed(stand_ins):
         waiting[stand_in.name].append(stand_in)
-    matches = [match for match in _STAND_IN.finditer(translation) if match[0] in waiting]
-    if Counter(match[0] for match in matches) != Counter(stand_in.name for stand_in in stand_ins):
+    matches = sorted([*_STAND_IN.finditer(translation), *_NUMBER.finditer(translation)], key=re.Match.start)
+    named = [(match, name) for match in matches if (name := _digits(match[0])) in waiting]
+    if Counter(name for _, name in named) != Counter(stand_in.name for stand_in in stand_ins):
         raise _Unusable(LOST)
-    found = [(match.start(), waiting[match[0]].pop()) for match in matches]
+    found = [(match.start(), waiting[name].pop()._replace(name=match[0])) for match, name in named]
     in_order = [
-        one.start for _, one in found if isinstance(one.original, str) and _IS_POSITIONAL(one.original)
+        one.start for _, one in found if isinstance(one.original, str) and is_positional(one.original)
     ]
     if in_order != sorted(in_order):
         raise _Unusable(SWAPPED)
@@ -312,9 +351,9 @@ def _insert_marks(translation: str, marks: list[Placed], found: list[tuple[int, 
 def _check_placeholders(source: Marked, translation: Marked) -> None:
     """Refuse changed placeholders and a stray % or brace, which make a format string fail at run time."""
     old, new = visible(source), visible(translation)
-    if not (placeholders := _COPIED.findall(old)):
+    if not (placeholders := COPIED.findall(old)):
         return
-    if sorted(placeholders) != sorted(_COPIED.findall(new)):
+    if sorted(placeholders) != sorted(COPIED.findall(new)):
         raise _Unusable(LOST)
     if any(new.count(sign) > old.count(sign) for sign in "%{}"):
         raise _Unusable(INVENTED)
