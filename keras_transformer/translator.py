@@ -411,8 +411,6 @@ class Translator:
         for text, asked in zip(texts, _language_requests(source, target, len(texts)), strict=True):
             direction, rest = for_text(directions, text, asked)
             requests.append(Request(rest, direction, start=len(text) - len(rest), memory=memory))
-        if memory is not None:
-            memory.check_directions(request.direction.languages for request in requests)
         return requests
 
 

@@ -32,6 +32,7 @@ QUANTIZATION = _engine_flag("--quantization", "int8 is faster still, at a small 
 THREADS = _engine_flag("--threads N", "By default, one for each core.", min=1)
 TO = flag("--to LANG", "The target language, for a model with several directions.")
 FROM = flag("--from LANG", "The source language, likewise.")
+MEMORY = flag("--memory F", "Approved translations: any corpus file or folder. Repeatable, the newest last.")
 
 # Each flag is listed under the field of `CorpusSelection` that it sets.
 CORPUS_FLAGS = {

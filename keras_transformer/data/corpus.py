@@ -45,6 +45,8 @@ class ParallelCorpus:
         self.name = name
         self.files = files
         self.languages = reader.languages
+        # A table's rows may name their languages. That stays out of `identity`, which stored runs compare.
+        self.row_languages: Languages | None = getattr(getattr(reader, "by_row", None), "stated", None)
         encoding = check_encoding(options.encoding) if options.encoding else None
         # Together with the files' content, this determines the pairs. A run stores it as `read_as` and
         # compares it on resuming, so not one character of it may change.
@@ -72,7 +74,7 @@ class ParallelCorpus:
         encoding: str | None = None,
         columns: Sequence[str | int] | None = None,
     ) -> "ParallelCorpus":
-        """A TSV, CSV, XLSX, JSON Lines, TMX, XLIFF or PO file, or a zip.
+        """A TSV, CSV, XLSX, JSON Lines, TMX, XLIFF, TBX or PO file, or a zip.
 
         `columns` picks the source and target of a table or of JSON Lines, by name or by number from 1.
         """

@@ -1,7 +1,6 @@
-"""From the files and names that a user gave to corpora: their direction, validation sets and glossaries."""
+"""From the files and names that a user gave to corpora: their direction, and validation and test sets."""
 
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,8 +9,7 @@ from typing import Literal, NamedTuple
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages, direction_of, likely_languages
 from keras_transformer.data.readers.report import Report
-from keras_transformer.errors import UserError, argument, excerpt
-from keras_transformer.files.reading import InputFile, read_lines
+from keras_transformer.errors import UserError, argument
 from keras_transformer.languages.choosing import find_direction, offering
 from keras_transformer.languages.directions import Directions
 from keras_transformer.languages.tags import (
@@ -20,15 +18,11 @@ from keras_transformer.languages.tags import (
     compatible,
     describe_direction,
     distinct_tags,
-    in_another_script,
-    normal_tag,
     primary,
     reversed_tags,
-    spellings,
     whole_tags,
 )
 from keras_transformer.progress import counted, logger
-from keras_transformer.text.glossary import Glossary
 
 
 class TestSet(NamedTuple):
@@ -235,13 +229,6 @@ class CorpusSelection:
                 logger.info(f"Note: leaving out {name}, which the model does not translate.")
 
 
-def serves(held: str, wanted: str) -> bool:
-    """Whether text in `held` will do for `wanted`: de-AT for de, and zh-TW for zh-hant but not for zh."""
-    if compatible(held, wanted):
-        return not in_another_script(held, normal_tag(wanted))
-    return normal_tag(held) in spellings((wanted,))
-
-
 def _all_pairs(corpora: Sequence[ParallelCorpus]) -> list[tuple[str, str]]:
     pairs: list[tuple[str, str]] = []
     for corpus in corpora:
@@ -252,44 +239,3 @@ def _all_pairs(corpora: Sequence[ParallelCorpus]) -> list[tuple[str, str]]:
     if not pairs:
         raise UserError(f"{corpora[0].name} has no pairs.")
     return pairs
-
-
-def read_glossary(
-    path: Path,
-    encoding: str | None,
-    stored: Languages | None,
-    languages: Languages | None = None,
-    columns: tuple[str, str] | None = None,
-) -> Glossary:
-    """The terms in a JSON object or in any corpus format, turned to the model's `stored` direction."""
-    if path.suffix.lower() == ".json":
-        corpus = ParallelCorpus.from_pairs(_json_object(path, encoding).items())
-    else:
-        selection = CorpusSelection(files=[path], languages=languages, encoding=encoding, columns=columns)
-        [corpus] = selection.open_for(stored)
-    glossary, report = dict[str, str](), Report()
-    for pair in corpus.read(report):
-        if not (pair.source and pair.target):
-            report.skip("blank on one or both sides", pair)
-        elif glossary.setdefault(pair.source, pair.target) != pair.target:
-            both = f"{glossary[pair.source]!r} and as {pair.target!r}"
-            raise UserError(f"{path} translates {pair.source!r} as {both}. Keep one.")
-    if not glossary:
-        raise UserError(f"{path} has no terms. Give two columns: a source term, and its translation.")
-    # Nothing warns of a term that never matches, so show how the file was read.
-    first = " -> ".join(map(excerpt, next(iter(glossary.items()))))
-    summary = (
-        f"Glossary entries: {len(glossary):,}{describe_direction(corpus.languages)}. The first is {first}."
-    )
-    logger.info("\n  ".join([summary, *report.lines()]))
-    return Glossary.from_mapping(glossary)
-
-
-def _json_object(path: Path, encoding: str | None) -> dict[str, str]:
-    try:
-        terms = json.loads("\n".join(read_lines(InputFile.at(path), encoding)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(terms, dict) or not all(isinstance(term, str) for term in terms.values()):
-        raise UserError(f'{path} must hold one object of terms, as in {{"dog": "Hund"}}.')
-    return terms

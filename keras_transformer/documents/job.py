@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from keras_transformer.data.selection import read_glossary
+from keras_transformer.data.glossaries import read_glossary
 from keras_transformer.documents.file import STATE_NO_LANGUAGE, DocumentFile
 from keras_transformer.documents.lines import translate_lines
 from keras_transformer.documents.translating import (

@@ -33,6 +33,7 @@ def recall(request: Request) -> list[Recalled]:
     """The request in parts that add up to it. It is cut only around sentences that are approved."""
     if request.memory is None:
         return [Recalled(request)]
+    request.memory.warn_if_lacking(request.direction.languages)
     text = request.text
     whole = _recalled(request, text)
     if whole.approved is not None or not request.options.split or request.target_prefix:

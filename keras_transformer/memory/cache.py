@@ -5,6 +5,7 @@ names, and holds only its latest index, from which the next is made. Anything he
 """
 
 import hashlib
+import json
 import os
 import shutil
 import time
@@ -12,12 +13,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import tantivy
 
 from keras_transformer import __version__
-from keras_transformer.atomic import taking_turns
+from keras_transformer.atomic import taking_turns, write_bytes
 from keras_transformer.errors import UserError
 from keras_transformer.memory.index import Index
 from keras_transformer.progress import logger
@@ -62,8 +64,7 @@ def index_of(origin: object, content: Content, part: object, fill: Callable[[Ind
     """The stored index of that `part` of the content, or else a new one that `fill` has read it into."""
     if content.size >= LEAST_BYTES:
         try:
-            name = _digest([FORMAT_VERSION, __version__, tantivy.__version__, content.digest, part])
-            return _stored(_root() / _digest([origin, part]), name, content, fill)
+            return _stored(_root() / _digest([origin, part]), _name(content, part), content, fill)
         except UserError:
             raise
         except (OSError, ValueError) as error:  # Tantivy raises the second, as for a full disk.
@@ -71,6 +72,27 @@ def index_of(origin: object, content: Content, part: object, fill: Callable[[Ind
     index = Index()
     fill(index)
     return index
+
+
+def record_of(origin: object, content: Content, make: Callable[[], Any]) -> Any:
+    """What `make` finds out about the content, which must be fit for JSON."""
+    if content.size < LEAST_BYTES:
+        return make()
+    name = _name(content, "record")
+    with suppress(OSError, ValueError):
+        os.utime(path := _root() / _digest(origin) / name)
+        return json.loads(path.read_bytes())
+    record = make()
+    with suppress(OSError):
+        if content.is_unchanged:
+            shutil.rmtree(home := _root() / _digest(origin), ignore_errors=True)
+            home.mkdir()
+            write_bytes(home / name, json.dumps(record).encode())
+    return record
+
+
+def _name(content: Content, part: object) -> str:
+    return _digest([FORMAT_VERSION, __version__, tantivy.__version__, content.digest, part])
 
 
 def _stored(home: Path, name: str, content: Content, fill: Callable[[Index], None]) -> Index:

@@ -25,6 +25,7 @@ _PRINTF = re.compile(r"%(?![(%{]|<\w+>[a-z]|\d+\$|L?\d+$|[A-Z][A-Z\d_]{2})(?!<.*
 _NUMBERED_PRINTF = re.compile(r"%(\d{1,3})\$(.+)")
 _BARE_FIELD = re.compile(r"\{(?:[!:].*)?\}")
 _NAMED_TAG = re.compile(r"<[A-Za-z]")
+_NUMBERED_TAG = re.compile(r"</?\d+/?>")
 _SEPARATOR = re.compile(r"\D")
 _BREAK = re.compile(r"[\n\r\t]")
 _BEFORE_A_WORD = re.compile(r"\s*[^\W\d_]")
@@ -106,7 +107,9 @@ class _Fitting:
         waiting = [text for text in left if all(old[index].text != text for index in moved)]
         for index, text in zip((one for one in moved if old[one].text not in left), waiting, strict=False):
             new[index] = text
-        return new
+        # A file's own code means nothing to a text that lacks it, and the model might copy it.
+        texts = {value.text for value in given}
+        return ["" if _NUMBERED_TAG.fullmatch(one) and one not in texts else one for one in new]
 
     def _rewritten(
         self, indices: list[int], spans: list[Span], new: list[str]

@@ -7,18 +7,17 @@ import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 from rapidfuzz.distance import Levenshtein
 
 from keras_transformer.checks import check_size
 from keras_transformer.data.corpus import ParallelCorpus, check_corpus, likely_languages
+from keras_transformer.data.corpus_files import serves
 from keras_transformer.data.readers.report import Approved, Report
-from keras_transformer.data.selection import serves
-from keras_transformer.errors import Adapted, UserError, argument, listing
+from keras_transformer.errors import Adapted, UserError, listing
 from keras_transformer.languages.detection import foreign_language
-from keras_transformer.languages.tags import Languages, english_name, whole_tags
+from keras_transformer.languages.tags import Languages, whole_tags
 from keras_transformer.memory import cache
 from keras_transformer.memory.fitting import fitted
 from keras_transformer.memory.forms import Form
@@ -59,19 +58,21 @@ class TranslationMemory:
 
     Args:
         corpus: a `ParallelCorpus`, or a list of them in any directions, the oldest first. One that states no
-            languages is for whichever direction it is used in.
+            languages is for the direction in which it is first used.
     """
 
     def __init__(self, corpus: ParallelCorpus | Sequence[ParallelCorpus] = ()) -> None:
         by_direction: dict[Languages | None, list[ParallelCorpus]] = {}
         for one in corpus if isinstance(corpus, list | tuple) else [corpus]:
             check_corpus(one)
-            languages = likely_languages(one)
+            languages = one.row_languages or likely_languages(one)
             by_direction.setdefault(languages and whole_tags(languages), []).append(one)
         self._held = list(by_direction)  # The directions, the default first.
         self._own = {languages: _index_of(corpora) for languages, corpora in by_direction.items()}
         self._added: dict[Languages | None, tuple[Index, list[Approved]]] = {}  # The list is not yet indexed.
         self._chosen: dict[Languages | None, list[Index]] = {}
+        self._assumed: list[Languages] = []  # The direction of entries that state none, once it is known.
+        self._lacking: set[Languages] = set()
         self._left_out: int | None = None
         self._locks: dict[int, threading.Lock] = {}
 
@@ -121,7 +122,7 @@ class TranslationMemory:
 
     def exact(self, text: str, languages: Languages | None, context: str | None = None) -> str | None:
         """The approved translation in the form of `text`, with its outer space, or None if there is none."""
-        found = self._exact(_normal(text), languages, context or "")
+        found = self._exact(_normal(text), languages, _normal(context or ""))
         before, _, after = text.partition(text.strip() or " ")
         return found and before + found[1] + after
 
@@ -139,28 +140,32 @@ class TranslationMemory:
         view._left_out = digest_of(_normal(source), _normal(target))  # noqa: SLF001
         return view
 
-    def check_directions(self, used: Iterable[Languages | None]) -> None:
-        """Refuse to give the same entries to several directions."""
-        if None in self._held and len(named := set(filter(None, used))) > 1:
-            raise UserError(
-                f"The texts go in several directions ({listing(sorted(map(' to '.join, named)))}), but the "
-                f"memory does not state its own. Give its corpus {argument('languages', *min(named))}, say."
-            )
-
     def indexes(self, languages: Languages | None) -> list[Index]:
         """Those for a direction, the oldest first. None stands for a model whose languages are not known."""
         languages = languages or next(iter(self._held), None)
-        if languages not in self._chosen or self._added:
+        if languages not in self._chosen:
             with self._lock():
                 if languages not in self._chosen:
                     self._chosen[languages] = self._choose(languages)
-                for index, waiting in self._added.values():
-                    if waiting:
-                        index.read(waiting, keep=True)
-                        waiting.clear()
-                added = [index for held, (index, _) in self._added.items() if _fits(held, languages)]
-                return self._chosen[languages] + added
-        return self._chosen[languages]
+        if not self._added:
+            return self._chosen[languages]
+        with self._lock():
+            for index, waiting in self._added.values():
+                if waiting:
+                    index.read(waiting, keep=True)
+                    waiting.clear()
+            return self._chosen[languages] + [
+                index
+                for held, (index, _) in self._added.items()
+                if (_fits(held, languages) if held else self._assume(languages))
+            ]
+
+    def warn_if_lacking(self, languages: Languages | None) -> None:
+        """A memory that is given for a text, and has nothing in its direction, was probably a mistake."""
+        if languages and self._held and languages not in self._lacking and not self.indexes(languages):
+            self._lacking.add(languages)
+            message = f"The memory has no entries from {' to '.join(languages)}. It has: {self._listing()}."
+            warnings.warn(message, Adapted, stacklevel=2)
 
     def __copy__(self) -> Self:
         view = object.__new__(type(self))
@@ -171,16 +176,31 @@ class TranslationMemory:
         return vars(self) | {"_locks": {}, "_chosen": {}}
 
     def _choose(self, languages: Languages | None) -> list[Index]:
-        found = [
+        return [
             index
             for held, index in self._own.items()
-            if _fits(held, languages) and (held or is_in_target_language(index, languages))
+            if (_fits(held, languages) if held else self._suits(index, languages))
         ]
-        if languages and self._own and not any(_fits(held, languages) for held in self._held):
-            has = listing(" to ".join(held) for held in self._held if held)
-            message = f"The memory has no entries from {' to '.join(languages)}. It has: {has}."
-            warnings.warn(message, Adapted, stacklevel=2)
-        return found
+
+    def _suits(self, index: Index, languages: Languages | None) -> bool:
+        """Whether entries that state no languages may be in these. They are not if they are clearly not."""
+        is_foreign = languages and foreign_language(index.sample, [languages[1]])
+        return not is_foreign and self._assume(languages)
+
+    def _assume(self, languages: Languages | None) -> bool:
+        """Entries that state no languages are for the first direction that they are used in."""
+        if languages and not self._assumed:
+            self._assumed.append(languages)
+        return self._may_assume(languages)
+
+    def _may_assume(self, languages: Languages | None) -> bool:
+        return all(_fits(assumed, languages) for assumed in self._assumed)
+
+    def _listing(self) -> str:
+        return listing(
+            " to ".join(held) if held else "entries that state no languages, and are taken for others"
+            for held in self._held
+        )
 
     def _lock(self) -> threading.Lock:
         """A forked child needs its own, since a thread that it lacks may have held the parent's."""
@@ -193,12 +213,9 @@ class TranslationMemory:
         for held in self._held:
             if not (source or target) or (held and _fits(held, (source or held[0], target or held[1]))):
                 return held
-        if not (source and target) and (None in self._held or not self._held):
-            return None
-        if source and target and (None in self._held or not self._held):
-            return whole_tags((source, target))
-        has = listing(" to ".join(held) for held in self._held if held)
-        raise UserError(f"The memory has no such direction. It has: {has}.")
+        if None in self._held or not self._held:
+            return whole_tags((source, target)) if source and target else None
+        raise UserError(f"The memory has no such direction. It has: {self._listing()}.")
 
     def _exact(self, text: str, languages: Languages | None, context: str) -> tuple[Entry, str] | None:
         for form in Form.readings(text) if text else ():
@@ -253,40 +270,24 @@ class TranslationMemory:
         return entry.is_whole, suits, entry.source == text, date, number, age.place
 
 
-def is_in_target_language(index: Index, languages: Languages | None) -> bool:
-    """For entries that state no languages. It warns if they are clearly in another."""
-    other = languages and foreign_language(index.sample, [languages[1]])
-    if languages and other:
-        message = (
-            f"Entries of the memory that state no languages are not used from {' to '.join(languages)}, "
-            f"since their targets are in {english_name(other)}."
-        )
-        warnings.warn(message, Adapted, stacklevel=2)
-    return not other
-
-
-def read_into(index: Index, corpora: Iterable[ParallelCorpus]) -> None:
-    """Have the index hold the approved pairs of the corpora, and notes on what else they have."""
-    index.notes = []
-
-    def entries() -> Iterator[Approved]:
-        for corpus in corpora:
-            report = Report()
-            for source, target, context, date in corpus.approved(report):
-                if (source := _normal(source)) and (target := _normal(target)):
-                    yield Approved(source, target, well_formed(context), date)
-            index.notes += (f"{corpus.name}: {line}" for line in report.lines())
-
-    index.read(tracked(entries(), "Indexing the memory"))
+def read_into(index: Index, entries: Iterable[Approved]) -> None:
+    """Have the index hold these entries, in the form in which texts are looked up."""
+    normal = (
+        Approved(_normal(one.source), _normal(one.target), _normal(one.context), one.date) for one in entries
+    )
+    index.read(tracked((one for one in normal if one.source and one.target), "Indexing the memory"))
 
 
 def _index_of(corpora: list[ParallelCorpus]) -> Index:
+    def fill(index: Index) -> None:
+        read_into(index, (one for corpus in corpora for one in corpus.approved(Report())))
+
     if not all(corpus.files for corpus in corpora):
-        read_into(index := Index(), corpora)
+        fill(index := Index())
         return index
     files = [path.absolute() for corpus in corpora for path in corpus.files]
     content = cache.Content(files, [corpus.identity for corpus in corpora])
-    return cache.index_of(files, content, corpora[0].identity, partial(read_into, corpora=corpora))
+    return cache.index_of(files, content, corpora[0].identity, fill)
 
 
 def _fits(held: Languages | None, wanted: Languages | None) -> bool:

@@ -2,7 +2,7 @@ import json
 
 import tensorflow as tf
 
-from keras_transformer.data.selection import read_glossary
+from keras_transformer.data.glossaries import read_glossary
 from keras_transformer.engines.tensorflow.text import find_terms
 from keras_transformer.text.glossary import Glossary
 from tests.decoding.support import SHORT

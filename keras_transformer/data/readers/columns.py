@@ -11,6 +11,12 @@ from typing import NamedTuple, TypeVar
 from unicodedata import normalize
 
 from keras_transformer.data.readers.report import Pair, RawPair, ReadOptions, Report
+from keras_transformer.data.readers.row_languages import (
+    RowLanguages,
+    choose_rows,
+    holds_codes,
+    language_columns,
+)
 from keras_transformer.errors import UserError, argument, excerpt, listing
 from keras_transformer.files.reading import MAX_LINE
 from keras_transformer.languages.tags import (
@@ -72,6 +78,7 @@ class TableLayout(NamedTuple):
     width: int = 0
     header: Record | None = None
     note: str | None = None  # shown to the user if the columns were guessed
+    by_row: RowLanguages | None = None
 
 
 def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
@@ -84,7 +91,9 @@ def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
             return place
         if not names and (named := _named_columns(rows[place:], options, first=not wide_rows)):
             below = rows[place + 1 :]
-            if below and all(below[0][index : index + 1] == [cells[index]] for index in list(named)[:2]):
+            two = list(named)[:2]
+            repeated = below and all(below[0][index : index + 1] == [cells[index]] for index in two)
+            if repeated or (len(cells) > 3 and all(holds_codes(below, index) for index in two)):
                 return None  # it is not a header: every row has the two language codes
             # "Source" and "Target", or the languages' names, can stand above their codes.
             named_below = _named_columns(below, options, first=False)
@@ -148,6 +157,30 @@ def find_key_layout(
     return TableLayout(texts[0], texts[1], options.languages, note=note)
 
 
+def with_row_languages(
+    where: str,
+    layout: TableLayout,
+    records: Callable[[], Iterable[Record]],
+    names: Sequence[str] | None = None,
+) -> TableLayout:
+    """If each row names its languages, `layout` with the rows to read. That takes a pass over the table."""
+    names = names or (layout.header[1] if layout.header else None)
+    sample = [] if names or layout.width < 4 else [cells for _, cells in first_rows(records())]
+    found = language_columns(names, sample, (layout.source, layout.target))
+    rows = (cells for _, cells in records()) if found else ()
+    return layout._replace(by_row=found and choose_rows(where, rows, found, layout.languages))
+
+
+def in_direction(layout: TableLayout, cells: Sequence[str], line: int, report: Report) -> RawPair | None:
+    """A row's source and target, or None if the row says that it is for other languages."""
+    source, target = cells[layout.source], cells[layout.target]
+    turned = layout.by_row.is_turned(cells) if layout.by_row else False
+    if turned is None:
+        report.skip("for other languages", Pair(source, target, line))
+        return None
+    return (target, source, line) if turned else (source, target, line)
+
+
 def table_rows(
     records: Iterable[Record], layout: TableLayout, report: Report, *, delimited: bool
 ) -> Iterator[RawPair]:
@@ -175,7 +208,8 @@ def table_rows(
             continue
         source, target = cells[first], cells[second]
         if source.strip() and target.strip():
-            yield source, target, line
+            if pair := in_direction(layout, cells, line, report):
+                yield pair
         elif is_filled(cells):
             report.skip("source or target missing", Pair(source, target, line))
 

@@ -15,6 +15,7 @@ from keras_transformer.data.readers.tables import (
     Workbook,
     find_separator,
 )
+from keras_transformer.data.readers.termbase import Tbx
 from keras_transformer.data.readers.translation_memory import PoCorpus, Tmx, Xliff
 from keras_transformer.errors import UserError, argument, listing
 from keras_transformer.files.gettext import looks_like_catalogue
@@ -32,6 +33,7 @@ from keras_transformer.progress import counted
 _OpenReader = Callable[[InputFile, ReadOptions], Reader]
 _BY_SUFFIX: dict[str, _OpenReader] = {
     ".tmx": Tmx,
+    ".tbx": Tbx,
     ".xlf": Xliff,
     ".xliff": Xliff,
     ".po": PoCorpus,
@@ -40,7 +42,8 @@ _BY_SUFFIX: dict[str, _OpenReader] = {
     ".jsonl": JsonLines,
     ".ndjson": JsonLines,
 }
-_ROOT = re.compile(r"<(?:\w+:)?(tmx|xliff)[\s>]")
+_BY_ROOT: dict[str, _OpenReader] = {"tmx": Tmx, "xliff": Xliff, "martif": Tbx, "tbx": Tbx}
+_ROOT = re.compile(rf"<(?:\w+:)?({'|'.join(_BY_ROOT)})[\s>]")
 
 
 def open_file(file: InputFile, options: ReadOptions) -> Reader:
@@ -84,9 +87,11 @@ def _identify(file: InputFile) -> tuple[InputFile, _OpenReader | None]:
     if not text:
         return file, None
     if text.startswith("<") and (root := _ROOT.search(text)):
-        return file, Tmx if root[1] == "tmx" else Xliff
+        return file, _BY_ROOT[root[1]]
     if text.lower().startswith(("<?xml", "<!doctype", "<html")):
-        raise UserError(f"{file} is XML or HTML, but neither TMX nor XLIFF. Export it as one of those.")
+        raise UserError(
+            f"{file} is XML or HTML, but neither TMX nor XLIFF nor TBX. Export it as one of those."
+        )
     if file.suffix in _BY_SUFFIX:
         return file, _BY_SUFFIX[file.suffix]
     if re.match(r'(\[\s*)?\{\s*"', text):

@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from keras_transformer.errors import excerpt
+from keras_transformer.errors import UserError, excerpt
 from keras_transformer.languages.tags import Languages
 
 RawPair = tuple[str, str, int]  # source and target exactly as the file has them, and their line
+
+
+class NoPairs(UserError):
+    """A file may have both of two languages, but has no translation from the one into the other."""
 
 
 class Pair(NamedTuple):

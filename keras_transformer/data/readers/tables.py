@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from defusedxml import EntitiesForbidden
@@ -73,8 +74,9 @@ class DelimitedText:
             )
         self._separator = separator
         self._quoted = separator != "\t" or _tabs_are_quoted(file, options.encoding)
-        self._layout = columns.find_layout(str(file), columns.first_rows(self._records()), options)
-        self.languages = self._layout.languages
+        layout = columns.find_layout(str(file), columns.first_rows(self._records()), options)
+        self._layout = columns.with_row_languages(str(file), layout, self._records)
+        self.languages, self.by_row = layout.languages, self._layout.by_row
 
     def rows(self, report: Report) -> Iterator[RawPair]:
         rows = columns.table_rows(self._records(), self._layout, report, delimited=True)
@@ -183,8 +185,12 @@ class Workbook:
                 for sheet in book.worksheets
                 if sheet.sheet_state == "visible"
             }
-        self._layouts = self._choose_sheets(samples, options)
-        self.languages = next(iter(self._layouts.values())).languages
+            self._layouts = {
+                title: columns.with_row_languages(str(file), layout, partial(_sheet_records, book[title]))
+                for title, layout in self._choose_sheets(samples, options).items()
+            }
+        first = next(iter(self._layouts.values()))
+        self.languages, self.by_row = first.languages, first.by_row
 
     def rows(self, report: Report) -> Iterator[RawPair]:
         if unread := [title for title in self._titles if title not in self._layouts]:
@@ -347,21 +353,24 @@ class JsonLines:
         # The order of the keys can set the direction, so take it from a record that has them all.
         fullest_first = sorted(sample, key=len, reverse=True)
         keys = list(dict.fromkeys(key for record in fullest_first for key in record))
-        self._layout = columns.find_key_layout(str(file), keys, sample, options)
-        self._keys = keys[self._layout.source], keys[self._layout.target]
-        self.languages = self._layout.languages
+        self._keys, layout = keys, columns.find_key_layout(str(file), keys, sample, options)
+        self._layout = columns.with_row_languages(str(file), layout, self._cells, keys)
+        self.languages, self.by_row = layout.languages, self._layout.by_row
 
     def rows(self, report: Report) -> Iterator[RawPair]:
         if self._layout.note:
             report.note(self._layout.note)
-        for line, record in self._records():
-            source, target = record.get(self._keys[0], ""), record.get(self._keys[1], "")
+        for line, cells in self._cells():
+            source, target = cells[self._layout.source], cells[self._layout.target]
             if not (source.strip() and target.strip()):
                 report.skip("source or target missing", Pair(source, target, line))
             elif _SURROGATE.search(source) or _SURROGATE.search(target):
                 report.skip("half a character, in a \\u escape", Pair(source, target, line))
-            else:
-                yield source, target, line
+            elif pair := columns.in_direction(self._layout, cells, line, report):
+                yield pair
+
+    def _cells(self) -> Iterator[Record]:
+        return ((line, [record.get(key, "") for key in self._keys]) for line, record in self._records())
 
     def _records(self) -> Iterator[tuple[int, dict[str, str]]]:
         """The text fields of each line, under keys in lower case."""
