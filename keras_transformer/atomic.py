@@ -18,12 +18,16 @@ _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if ha
 _unfinished: dict[Path, int] = {}  # each scratch name's process id, so that a forked child leaves it alone
 
 
-def writing(path: Path) -> AbstractContextManager[Path]:
+def writing(path: Path, mode: int | None = None, alone: bool = False) -> AbstractContextManager[Path]:
     """Yield a scratch name beside `path`. What is made there becomes `path` if the block succeeds.
 
-    A file that is replaced keeps its permissions, and until then only its owner can read the new one.
+    A file gets `mode`, or else the permissions of the one that it replaces, and until then only its owner can
+    read it. A writer that knows itself `alone` always uses one name, and so removes what a killed one left.
     """
-    return _writing(path.parent / f".{uuid.uuid4().hex}{_SUFFIX}", path)
+    name = uuid.uuid5(uuid.NAMESPACE_URL, ascii(path.name)) if alone else uuid.uuid4()
+    scratch = path.parent / f".{name.hex}{_SUFFIX}"
+    _remove(scratch)
+    return _writing(scratch, path, mode)
 
 
 @contextmanager
@@ -47,16 +51,19 @@ def taking_turns(folder: Path) -> Iterator[Callable[[Path], AbstractContextManag
 
 
 @contextmanager
-def _writing(scratch: Path, path: Path) -> Iterator[Path]:
+def _writing(scratch: Path, path: Path, mode: int | None = None) -> Iterator[Path]:
     replaced = path.stat() if path.is_file() else None
     with _removed_at_end(scratch):
-        if replaced:
+        if replaced or mode is not None:
             scratch.touch(0o600, exist_ok=False)
         yield scratch
         for part in [*scratch.rglob("*"), scratch]:
             _flush(part)
         if replaced:
             _copy_permissions(replaced, scratch)
+        if mode is not None:
+            with suppress(OSError):  # some file systems have no modes
+                scratch.chmod(mode)
         scratch.replace(path)
         _flush(path.parent)
 

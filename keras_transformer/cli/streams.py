@@ -1,5 +1,6 @@
 """Where commands write: a file, a pipe or a terminal."""
 
+import errno
 import io
 import json
 import os
@@ -17,25 +18,25 @@ from keras_transformer.files.reading import COMPRESSED_SUFFIX, Input, is_stream
 from keras_transformer.progress import logger
 
 
-def check_output(output: Path | None, source: Input | None = None) -> None:
+def check_output(output: Path | None, source: Input | None = None, flag: str = "-o") -> None:
     """Refuse an output that cannot or must not be written, before any work is done."""
     if source and source.is_same_as(output):
         raise UserError(f"{output or 'Standard output'} is the input file. Write to another file with -o.")
     if output is None or is_stream(output):
         return
     if output.is_dir():
-        raise UserError(f"{output} is a folder. Give -o the name of a file.")
+        raise UserError(f"{output} is a folder. Give {flag} the name of a file.")
     if COMPRESSED_SUFFIX.search(output.name):
         logger.warning(f"{output} will not be compressed, despite its name.")
     if not output.parent.is_dir():
-        raise UserError(f"The folder {output.parent} does not exist. Create it, or give -o another path.")
+        raise UserError(f"The folder {output.parent} does not exist. Create it, or give {flag} another path.")
     if not os.access(output.resolve().parent, os.W_OK):
-        raise UserError(f"The folder of {output} is not writable. Give -o another path.")
+        raise UserError(f"The folder of {output} is not writable. Give {flag} another path.")
 
 
 @contextmanager
-def open_output(output: Path | None) -> Iterator[TextIO]:
-    """Standard output for None, or else a file that appears whole or not at all."""
+def open_output(output: Path | None, alone: bool = False) -> Iterator[TextIO]:
+    """Standard output for None, or else a file that appears whole or not at all. `alone` is atomic's."""
     if output is None:
         with utf8_stdout() as stdout:
             yield stdout
@@ -43,10 +44,15 @@ def open_output(output: Path | None) -> Iterator[TextIO]:
     try:
         with ExitStack() as stack:
             # Renaming over /dev/null or a named pipe would destroy it.
-            path = output if is_stream(output) else stack.enter_context(atomic.writing(output.resolve()))
+            path = (
+                output
+                if is_stream(output)
+                else stack.enter_context(atomic.writing(output.resolve(), alone=alone))
+            )
             yield stack.enter_context(path.open("w", encoding="utf-8", newline=""))
     except OSError as error:
-        raise UserError(f"{output} cannot be written: {error.strerror}. Give -o another path.") from None
+        remedy = "Make room, and run it again" if error.errno == errno.ENOSPC else "Choose another path"
+        raise UserError(f"{output} cannot be written: {error.strerror}. {remedy}.") from None
 
 
 @contextmanager

@@ -3,18 +3,21 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from keras_transformer.artifacts import highest_version
+from keras_transformer.artifacts import MANIFEST, highest_version
 from keras_transformer.checks import as_path
 from keras_transformer.cli.options import (
     CORPUS_FLAGS,
     ENGINE,
     FROM,
+    MEMORY,
     QUANTIZATION,
     THREADS,
     TO,
@@ -25,19 +28,36 @@ from keras_transformer.cli.options import (
 )
 from keras_transformer.cli.startup import open_model, open_served
 from keras_transformer.cli.streams import check_output, json_line, open_output
-from keras_transformer.documents.file import DocumentFile, check_output_kind, check_supported, document_kind
-from keras_transformer.documents.folders import Folder
-from keras_transformer.documents.job import GlossaryFile, Job
+from keras_transformer.data.glossaries import GlossaryFile
+from keras_transformer.documents.file import (
+    KINDS,
+    DocumentFile,
+    check_output_kind,
+    check_supported,
+    document_kind,
+)
+from keras_transformer.documents.folders import Folder, SomeFailed
+from keras_transformer.documents.job import Job, summary
+from keras_transformer.documents.lines import TITLE
+from keras_transformer.documents.report import Report
+from keras_transformer.documents.updates.outputs import Outputs, Task
+from keras_transformer.documents.updates.record import file_digest, recording
+from keras_transformer.documents.updates.resuming import resuming
+from keras_transformer.documents.updates.reusing import Earlier
 from keras_transformer.errors import UserError, excerpt
-from keras_transformer.files.reading import Input, check_encoding, decode
+from keras_transformer.files.reading import Input, check_encoding, decode, is_stream
 from keras_transformer.inference import translating
 from keras_transformer.inference.options import SamplingOptions, SearchOptions
 from keras_transformer.inference.requests import Engine
 from keras_transformer.inference.results import Translation, warning_codes
 from keras_transformer.languages.directions import stored_directions
+from keras_transformer.memory.files import MemoryFiles
+from keras_transformer.progress import Progress, counted, logger
 
 _sampling_flag = partial(flag, rich_help_panel="Sampling")
 _server_flag = partial(flag, rich_help_panel="On a server")
+_update_flag = partial(flag, rich_help_panel="Second runs and review")
+_NEEDS_ATTENTION = 3  # the status under --strict, which no error has
 _MAX_PEM_BYTES = 4 * 2**20
 
 
@@ -52,7 +72,13 @@ def translate(
             "By default, standard input."
         ),
     ] = None,
-    output: Path | None = flag("--output -o F", "Write to this file or folder, not to standard output."),
+    output: Path | None = flag("--output -o F", "Write to this file or folder, or bring it up to date."),
+    overwrite: bool = _update_flag("--overwrite", "Translate afresh, whatever the output holds.", False),
+    exclude: list[str] | None = _update_flag("--exclude GLOB", "Copy these files of a folder. Repeatable."),
+    strict: bool = _update_flag(
+        "--strict", "Exit with 3 if anything is untranslated, has a warning or needs review.", False
+    ),
+    report: Path | None = _update_flag("--report F", "List each text in JSON Lines, the doubtful first."),
     target_language: str | None = TO,
     source_language: str | None = FROM,
     beam: int | None = flag("--beam N", "Beam size. By default, the model's.", min=1),
@@ -74,10 +100,11 @@ def translate(
         "Copy addresses, placeholders and unknown characters. By default, the model's; on in documents.",
     ),
     glossary: Path | None = flag("--glossary F", "Two columns: source terms, and their translations."),
+    memory: list[Path] | None = MEMORY,
     languages: tuple[str, str] | None = flag(
-        "--languages SRC TGT", "The glossary's direction. It also stands for --from and --to."
+        "--languages SRC TGT", "Those of the glossary and the memory. It also stands for --from and --to."
     ),
-    columns: tuple[str, str] | None = flag("--columns SRC TGT", "The glossary's columns."),
+    columns: tuple[str, str] | None = flag("--columns SRC TGT", "The columns of the glossary or the memory."),
     target_prefix: str | None = flag("--target-prefix TEXT", "How every translation begins."),
     align: bool = flag("--align", "Add each word's confidence and source to --json.", False),
     sample: bool = _sampling_flag("--sample", "Draw a random translation.", False),
@@ -110,11 +137,10 @@ def translate(
     if file and " " in str(file) and not os.path.exists(as_path(file)):  # noqa: PTH110
         raise UserError(f"There is no file {excerpt(str(file))}. To translate a text, pipe it in with echo.")
     output = None if str(output) == "-" else output
-    source = _source(file, output)
-    if output and glossary and output.exists() and glossary.exists() and output.samefile(glossary):
-        raise UserError(f"{output} is the glossary. Name another file with -o.")
-    if columns and not glossary:
-        raise UserError("--columns describes a --glossary. Give one, or drop it.")
+    source = _source(file, output, exclude or [])
+    _check_written_files(file, output, report, [*filter(None, [glossary]), *(memory or [])], overwrite)
+    if columns and not (glossary or memory):
+        raise UserError("--columns describes a --glossary or a --memory. Give one, or drop it.")
     sampling = _given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     settings = _given(
         beam_size=beam, length_penalty=length_penalty, max_length=max_length, no_repeat_ngram=no_repeat_ngram
@@ -149,64 +175,143 @@ def translate(
     # Loading is slow, so a file is first checked against the directions in the model's manifest.
     directions = (not server and stored_directions(highest_version(Path(model)))) or loaded().directions
     job = Job(
+        repr((server, model, model_version, quantization, server or _manifest_digest(model))),
         directions,
         lambda rows: translating.translate(loaded(), rows),
         options,
         asked,
         languages,
+        encoding,
         terms,
+        MemoryFiles(memory, encoding, languages, columns) if memory else None,
         target_prefix or "",
+        Report(whole=report is not None, strict=strict),
     )
-
-    def check_flags(kind: str) -> None:
-        if as_json or n_best or target_prefix:
-            raise UserError(
-                f"{file or 'The input'} is {kind}, "
-                "but --json, --align, --n-best and --target-prefix need plain text."
-            )
-
     if isinstance(source, Folder):
-        check_flags("a folder")
-        loaded()
-        source.translate(job, encoding)
-        return
-    if not source.file:
-        loaded()  # A stream's writer may be waiting for our first answer, so be ready for it.
-    kind = document_kind(source.name, source.suffix, source.head())
-    if output:
-        check_output_kind(kind, output, output.suffix)
-    on_screen = output is None and sys.stdout.isatty()
-    if kind:
-        check_flags(kind)
-        if kind == "DOCX" and on_screen:
-            raise UserError(f"{source.name} is DOCX, which a terminal cannot show. Name a file with -o.")
-        translated = job.document(DocumentFile.read(kind, source.chunks(), source.name, encoding))
-        loaded()
-        with open_output(output) as stream:
-            stream.buffer.write(translated())
+        kind: str | None = "a folder"
     else:
-        # On a screen, the results themselves show the progress.
-        batches = job.lines(source, encoding, show_progress=not on_screen)
-        ranked = n_best is not None
-        loaded()
-        with open_output(output) as stream:
-            for results in batches:
-                stream.writelines(
-                    _as_json(one, ranked, align) if as_json else _as_text(one, ranked) for one in results
-                )
-                stream.flush()
+        if not source.file:
+            loaded()  # A stream's writer may be waiting for our first answer, so be ready for it.
+        kind = document_kind(source.name, source.suffix, source.head())
+        if output:
+            check_output_kind(kind, output, output.suffix)
+    if kind and (as_json or n_best or target_prefix):
+        raise UserError(
+            f"{file or 'The input'} is {kind}, "
+            "but --json, --align, --n-best and --target-prefix need plain text."
+        )
+
+    try:
+        if isinstance(source, Folder):
+            source.translate(job, overwrite)
+        elif kind:
+            _translate_document(job, source, kind, output, overwrite)
+        else:
+            ranked = n_best is not None
+            shown = partial(_as_json, words=align) if as_json else _as_text
+            _translate_lines(job, source, output, loaded, partial(shown, alternatives=ranked))
+    except SomeFailed:  # The other files are done, so they are reported.
+        _write_report(job.report, report)
+        raise
+    _write_report(job.report, report)
+    if strict and job.report.findings:
+        logger.error(f"{counted(job.report.findings, 'text')} to review, as said above.")
+        raise typer.Exit(_NEEDS_ATTENTION)
 
 
-def _source(file: Path | None, output: Path | None) -> Input | Folder:
+def _translate_document(job: Job, source: Input, kind: str, output: Path | None, overwrite: bool) -> None:
+    if kind == "DOCX" and output is None and sys.stdout.isatty():
+        raise UserError(f"{source.name} is DOCX, which a terminal cannot show. Name a file with -o.")
+    with Progress(TITLE) as progress:
+
+        def show(done: int, total: int) -> None:
+            progress.update(done, total=total)
+
+        if output and not is_stream(output):
+            with recording(output.resolve(), False, job.settings if overwrite else None) as record:
+                outputs = Outputs(job, record)
+                outputs.translate(Task(".", source.file and source.file.path, output), show, source)
+            if outputs.counts["up to date"]:
+                logger.info(f"{output} is up to date")
+            return
+        file = DocumentFile.read(kind, source.chunks(), source.name, job.encoding)
+        translated = job.open(file, Earlier()).translate(show)
+    texts = [text for text, _ in translated.texts]
+    job.report.add(file.name, texts, kind)
+    logger.info(f"{file.name}: {summary(texts, translated.copied)}")
+    with open_output(output) as stream:
+        stream.buffer.write(translated.data)
+
+
+def _translate_lines(
+    job: Job,
+    source: Input,
+    output: Path | None,
+    load: Callable[[], object],
+    shown: Callable[[Translation], str],
+) -> None:
+    # On a screen, the results themselves show the progress.
+    batches = job.lines(source, show_progress=output is not None or not sys.stdout.isatty())
+    load()
+    with ExitStack() as stack:
+        translate = job.translate
+        if output and not is_stream(output):
+            translate = stack.enter_context(resuming(output.resolve(), job.settings, translate))
+        stream = stack.enter_context(open_output(output, alone=True))
+        for results in batches(translate):
+            stream.writelines(map(shown, results))
+            stream.flush()
+
+
+def _write_report(report: Report, path: Path | None) -> None:
+    if path:
+        with open_output(path) as stream:
+            stream.writelines(map(json_line, report.records()))
+
+
+def _source(file: Path | None, output: Path | None, excluded: list[str]) -> Input | Folder:
     """What is to be translated, once it is clear that it may be written to `output`."""
     if file and str(file) != "-" and os.path.isdir(as_path(file)):  # noqa: PTH112
         if output is None:
             raise UserError(f"{file} is a folder. Name a folder for its translation with -o.")
-        return Folder(as_path(file), output)
+        return Folder(as_path(file), output, excluded)
+    if excluded:
+        raise UserError(f"--exclude chooses among a folder's files, but {file or 'the input'} is no folder.")
     source = Input(file)
     check_supported(source.name, source.suffix)
-    check_output(output, source)
+    # A catalogue holds its source as well, so it can be filled in place.
+    check_output(output, None if output and file and _is_catalogue(file) else source)
     return source
+
+
+def _check_written_files(
+    file: Path | None, output: Path | None, report: Path | None, read: list[Path], overwrite: bool
+) -> None:
+    """Refuse to write over a file that the command reads, or to write one file twice."""
+    for path in read:
+        # A catalogue may be its own memory, since an update keeps its translations.
+        if output and _is_same(output, path) and (overwrite or not _is_catalogue(output)):
+            raise UserError(f"{output} is the glossary or the memory. Name another file with -o.")
+    if report:
+        check_output(report, flag="--report")
+        if any(other and _is_same(report, other) for other in (file, output, *read)):
+            raise UserError(f"{report} is read or written already. Give --report another name.")
+
+
+def _is_catalogue(path: Path) -> bool:
+    return KINDS.get(path.suffix.lower()) in ("PO", "XLIFF")
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    return (
+        first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
+    )
+
+
+def _manifest_digest(model: str) -> str | None:
+    """This changes with the weights, whose file a model folder's manifest names by its content."""
+    version = highest_version(Path(model))
+    return version.name + (file_digest(version / MANIFEST) or "")
 
 
 def _given(**options: Any) -> dict[str, Any]:

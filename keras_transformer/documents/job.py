@@ -1,105 +1,206 @@
 """What the `translate` command does with its input: each line and document goes in its own direction."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
+from typing import NamedTuple
 
-from keras_transformer.data.glossaries import read_glossary
+from keras_transformer import __version__
+from keras_transformer.data.glossaries import GlossaryFile
 from keras_transformer.documents.file import STATE_NO_LANGUAGE, DocumentFile
 from keras_transformer.documents.lines import translate_lines
-from keras_transformer.documents.translating import (
-    Translate,
-    open_document,
-    translate_document,
-)
+from keras_transformer.documents.outcomes import Outcome, Translate, fitted, tagged, translate_segments
+from keras_transformer.documents.report import Origin, Report, Text
+from keras_transformer.documents.segments import Document, Segment
+from keras_transformer.documents.translating import open_document
+from keras_transformer.documents.updates.record import digest
+from keras_transformer.documents.updates.reusing import Asked, Earlier
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import Input
 from keras_transformer.inference.options import SearchOptions
 from keras_transformer.inference.requests import Request
-from keras_transformer.inference.results import Translation
+from keras_transformer.inference.results import Hypothesis, Translation, warning_codes
 from keras_transformer.languages.choosing import for_command, for_text
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages
+from keras_transformer.memory.files import MemoryFiles
 from keras_transformer.progress import logger
 from keras_transformer.text.glossary import Glossary
 
+TEXT = "text"  # the kind of a `DocumentFile` that holds plain text
+ShowProgress = Callable[[int, int], None]  # a function of the texts that are done, and of all in the file
+
+
+class Translated(NamedTuple):
+    """A file's translation."""
+
+    data: bytes
+    texts: list[tuple[Text, Segment | None]]  # Prose that was skipped is in no segment.
+    copied: int = 0
+
+
+class Opened(NamedTuple):
+    """A file that has been checked, and needs only the model."""
+
+    languages: Languages | None
+    translate: Callable[[ShowProgress], Translated]
+
 
 @dataclass
-class GlossaryFile:
-    """A glossary file, with the flags that say how to read it. Each direction reads it once."""
-
-    path: Path
-    encoding: str | None
-    languages: Languages | None
-    columns: tuple[str, str] | None
-    _read: dict[Direction, Glossary] = field(default_factory=dict)
-
-    def terms(self, direction: Direction, directions: Directions) -> Glossary:
-        if direction in self._read:
-            return self._read[direction]
-        own, languages = direction.languages, self.languages
-        if directions.has_choice and own:
-            if languages and directions.choose(LanguageRequest(*languages)) != direction:
-                raise UserError(
-                    f"--languages gives the glossary as {' to '.join(languages)}, "
-                    f"so it has no terms for {' to '.join(own)}."
-                )
-            languages = languages or own  # A glossary in other languages is then refused.
-        glossary = read_glossary(self.path, self.encoding, own, languages, self.columns)
-        if own and any(set(glossary.terms) == set(other.terms) for other in self._read.values()):
-            logger.warning(f"{self.path} gives {' to '.join(own)} the same terms as another direction")
-        self._read[direction] = glossary
-        return glossary
-
-
 class Job:
     """Turns the command's lines and documents into requests, for a model with these `directions`.
 
     Only `translate` needs the model itself, so a wrong input is refused before one has to load.
     """
 
-    def __init__(
-        self,
-        directions: Directions,
-        translate: Translate,
-        options: SearchOptions,
-        asked: LanguageRequest,
-        languages: Languages | None,
-        glossary: GlossaryFile | None,
-        target_prefix: str,
-    ) -> None:
-        self._directions, self._translate, self._options = directions, translate, options
-        self._asked = for_command(directions, asked, languages, bool(glossary))
-        self._languages, self._glossary, self._target_prefix = languages, glossary, target_prefix
+    model_name: str  # whatever tells this model from another
+    directions: Directions
+    translate: Translate
+    options: SearchOptions
+    asked: LanguageRequest
+    languages: Languages | None = None
+    encoding: str | None = None
+    glossary: GlossaryFile | None = None
+    memory: MemoryFiles | None = None
+    target_prefix: str = ""
+    report: Report = field(default_factory=Report)
+
+    def __post_init__(self) -> None:
+        self.asked = for_command(self.directions, self.asked, self.languages, bool(self.glossary))
         self._warned = False
         # If no input can change the direction, the glossary is checked now.
-        if all(self._asked) or not directions.has_choice:
-            self._request("", directions.choose(self._asked))
+        if all(self.asked) or not self.directions.has_choice:
+            self._request("", self.directions.choose(self.asked))
 
-    def document(self, file: DocumentFile) -> Callable[[], bytes]:
-        """Open and check a document. Returns a function that translates it."""
-        direction, document = open_document(
-            file, self._directions, self._asked, logger.warning, self._languages
+    @cached_property
+    def model(self) -> str:
+        """A digest of the model and its options."""
+        return digest(repr((self.model_name, self.options, self.target_prefix)))
+
+    @cached_property
+    def settings(self) -> str:
+        """A digest of all that an output depends on, apart from its source."""
+        approved = self.glossary and (digest(self.glossary.path.read_bytes()), self.glossary.columns)
+        return digest(
+            repr(
+                (
+                    __version__,
+                    self.model,
+                    self.asked,
+                    self.languages,
+                    self.encoding,
+                    approved,
+                    self.memory and self.memory.fingerprint,
+                )
+            )
         )
-        if self._directions.has_choice:
+
+    def open(
+        self, file: DocumentFile, earlier: Earlier, is_wanted: Callable[[Segment], bool] = lambda _: True
+    ) -> Opened:
+        """Parse and check a document, of which only the wanted segments will be translated."""
+        if file.kind == TEXT:
+            lines = str(file.content).removesuffix("\n").split("\n") if file.content else []
+            requests = [one for batch in self._requests([lines], str(file.name)) for one in batch]
+            usual = self.directions.find(self.asked)
+            return Opened(usual and usual.languages, partial(self._text, file, requests, earlier))
+        direction, document = open_document(file, self.directions, self.asked, logger.warning, self.languages)
+        if self.directions.has_choice:
             logger.info(f"{file.name}: {direction.source} to {direction.target}")
-        elif not (direction.languages or self._languages or file.kind in STATE_NO_LANGUAGE):
-            self._warn_once(
+        elif not (direction.languages or self.languages or file.kind in STATE_NO_LANGUAGE or self._warned):
+            self._warned = True
+            logger.warning(
                 "the model's languages are not known, so a language that a document states is "
                 "neither checked nor changed. Give them, as in --languages en de."
             )
-        return partial(translate_document, file, document, self._request("", direction), self._translate)
+        like = self._request("", direction)
+        return Opened(direction.languages, partial(self._document, file, document, like, earlier, is_wanted))
 
     def lines(
-        self, source: Input, encoding: str | None, show_progress: bool = True
-    ) -> Iterator[list[Translation]]:
-        """Results as the lines arrive. A file may not fit in memory, so a first pass checks and counts it."""
-        total = sum(map(len, self._requests(source.lines(encoding), source.name))) if source.file else None
-        arriving = self._requests(source.lines(encoding), source.name)
-        return translate_lines(
-            arriving, source.has_more, source.name, self._translate, total if show_progress else None
+        self, source: Input, show_progress: bool = True
+    ) -> Callable[[Translate], Iterator[list[Translation]]]:
+        """Check and count a file, which may not fit in memory. Returns a function to stream its results."""
+
+        def arriving() -> Iterator[list[Request]]:
+            return self._requests(source.lines(self.encoding), source.name)
+
+        total = sum(map(len, arriving())) if source.file else None
+        return lambda translate: translate_lines(
+            arriving(),
+            source.has_more,
+            source.name,
+            translate,
+            lambda text: self.report.add(source.name, [text]),
+            total if show_progress else None,
         )
+
+    def _document(
+        self,
+        file: DocumentFile,
+        document: Document,
+        like: Request,
+        earlier: Earlier,
+        is_wanted: Callable[[Segment], bool],
+        progress: ShowProgress,
+    ) -> Translated:
+        segments = document.segments
+        approved: dict[str, str] = {}
+
+        def lookup(source: str, context: str | None) -> str | None:
+            target = like.memory and like.memory.exact(source, like.direction.languages, context)
+            if (target := earlier.approved(like, source, context, target)) is not None:
+                approved[source] = target
+            return target
+
+        filled = document.approve(lookup)
+        wanted = [
+            index for index, segment in enumerate(segments) if is_wanted(segment) and index not in filled
+        ]
+
+        def translate(asked: list[Asked]) -> list[Outcome]:
+            return translate_segments([segment for segment, _ in asked], like, self.translate)
+
+        asked = [(segments[index], like) for index in wanted]
+        found = dict(
+            zip(
+                wanted,
+                earlier.outcomes(asked, translate, lambda done: progress(done, len(asked))),
+                strict=True,
+            )
+        )
+        outcomes = fitted(document, [found.get(index, Outcome(None)) for index in range(len(segments))])
+        texts: list[tuple[Text, Segment | None]] = [
+            (Text(line, "", "", Origin.SOURCE, problem=reason), None) for line, reason in document.skipped
+        ]
+        document.matches.update((index, one.match) for index, one in enumerate(outcomes) if one.match)
+        for index in wanted:
+            segment, outcome = segments[index], outcomes[index]
+            source, translation = tagged(segment.content), tagged(outcome.content or ())
+            texts.append((Text(segment.line, source, translation, outcome.origin, *outcome[1:]), segment))
+        return Translated(file.render(document, [one.content for one in outcomes]), texts, document.copied)
+
+    def _text(
+        self, file: DocumentFile, requests: list[Request], earlier: Earlier, progress: ShowProgress
+    ) -> Translated:
+        """A folder's plain text. Its lines are segments only so that an earlier run's can be reused."""
+
+        def from_engine(asked: list[Asked]) -> list[Outcome]:
+            found = self.translate([request for _, request in asked])
+            return [Outcome((one.text,), one.match, one.score, warning_codes([one])) for one in found]
+
+        def translate(batch: list[Request]) -> list[Translation]:
+            asked = [(Segment(0, (one.text,)), one) for one in batch]
+            outcomes = earlier.outcomes(
+                asked, from_engine, lambda done: progress(len(lines) + done, len(requests))
+            )
+            return list(map(_as_translation, outcomes))
+
+        texts: list[Text] = []
+        lines: list[str] = []
+        for results in translate_lines([requests], lambda: False, str(file.name), translate, texts.append):
+            lines += [result.text + "\n" for result in results]
+        return Translated("".join(lines).encode(), [(one, Segment(one.line, (one.source,))) for one in texts])
 
     def _requests(self, arriving: Iterable[list[str]], name: str) -> Iterator[list[Request]]:
         """A request for each line, up to the first whose direction the model or the glossary lacks."""
@@ -116,17 +217,30 @@ class Job:
             yield requests
 
     def _line_request(self, line: str) -> Request:
-        directions = self._directions
         if not line.strip():  # A blank line needs no direction, even where the flags leave one open.
-            return Request(line, directions.default, self._options)
-        direction, text = for_text(directions, line, self._asked)
+            return Request(line, self.directions.default, self.options)
+        direction, text = for_text(self.directions, line, self.asked)
         return self._request(text, direction, start=len(line) - len(text))
 
     def _request(self, text: str, direction: Direction, start: int = 0) -> Request:
-        glossary = self._glossary.terms(direction, self._directions) if self._glossary else Glossary()
-        return Request(text, direction, self._options, glossary, self._target_prefix, start)
+        glossary = self.glossary.terms(direction, self.directions) if self.glossary else Glossary()
+        return Request(text, direction, self.options, glossary, self.target_prefix, start, memory=self.memory)
 
-    def _warn_once(self, message: str) -> None:
-        if not self._warned:
-            self._warned = True
-            logger.warning(message)
+
+def _as_translation(outcome: Outcome) -> Translation:
+    text, score = tagged(outcome.content or ()), outcome.score or 0.0
+    return Translation(text, score, False, (Hypothesis(text, score),), (), outcome.warnings, outcome.match)
+
+
+def summary(texts: list[Text], copied: int, new: int | None = None) -> str:
+    """What became of a file's texts, in a line. Only so many are `new`, if some came from the record."""
+    counts = Counter(text.origin for text in texts)
+    new = counts[Origin.MODEL] if new is None else min(new, counts[Origin.MODEL])
+    more = {
+        "translated before": counts[Origin.MODEL] - new,
+        "from the memory": counts[Origin.MEMORY],
+        "kept as people wrote them": counts[Origin.PERSON],
+        "copied as not prose": copied,
+    }
+    parts = [f"{new:,} translated", f"{counts[Origin.SOURCE]:,} left untranslated"]
+    return ", ".join([*parts, *(f"{number:,} {what}" for what, number in more.items() if number)])

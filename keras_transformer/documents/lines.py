@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
-from keras_transformer.documents.translating import TITLE, Translate, batches
+from keras_transformer.documents.outcomes import Translate
+from keras_transformer.documents.report import Origin, Text
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import MAX_LINE
 from keras_transformer.inference.requests import Request
-from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation, warning_codes
+from keras_transformer.inference.results import Hypothesis, Translation, warning_codes
 from keras_transformer.progress import Progress, logger
 from keras_transformer.text.patterns import compiled
 from keras_transformer.text.sentences import LEAD, continued_lines
 from keras_transformer.text.wrapping import NEIGHBOURS, unwrapped, wrapped_like
 
+TITLE = "Translating"
+_BATCH_LINES = 512
+_BATCH_CHARACTERS = 200_000
 _MOST_JOINED = 200  # A longer chain of lines is cut, so that memory does not grow with the input.
 
 
@@ -22,6 +26,7 @@ def translate_lines(
     has_more: Callable[[], bool],
     name: str,
     translate: Translate,
+    report: Callable[[Text], None],
     total: int | None = None,
 ) -> Iterator[list[Translation]]:
     """A result for each line. `has_more` says whether more input can be read without waiting for it.
@@ -32,21 +37,34 @@ def translate_lines(
     with Progress(TITLE, total) if total else nullcontext() as progress:
         for chains in _in_chains(arriving, has_more):
             left = iter(chains)
-            for batch in batches(list(map(_as_one, chains))):
+            for batch in _batches(list(map(_as_one, chains))):
                 results = []
-                for found, chain in zip(translate(batch), left, strict=False):
+                for whole, found, chain in zip(batch, translate(batch), left, strict=False):
                     for line, request in enumerate(chain, done + 1):
                         if request.start + len(request.text) >= MAX_LINE:
                             logger.warning(
                                 f"{name}, line {line}: only its first {MAX_LINE:,} characters are read"
                             )
-                    for code in warning_codes([found]):
-                        logger.warning(f"{name}, line {done + 1}: {WARNINGS[code]}")
+                    if whole.text.strip():
+                        origin = Origin.MEMORY if found.match == 1 else Origin.MODEL
+                        codes = warning_codes([found])
+                        report(
+                            Text(done + 1, whole.text, found.text, origin, found.match, found.score, codes)
+                        )
                     results += _by_line(chain, found)
                     done += len(chain)
                 yield results
                 if progress:
                     progress.update(done, log=done == total)
+
+
+def _batches(lines: list[Request]) -> Iterator[list[Request]]:
+    start = size = 0
+    for stop, line in enumerate(lines, 1):
+        size += len(line.text)
+        if stop - start == _BATCH_LINES or size >= _BATCH_CHARACTERS or stop == len(lines):
+            yield lines[start:stop]
+            start, size = stop, 0
 
 
 def _in_chains(

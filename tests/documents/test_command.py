@@ -1,6 +1,5 @@
 """`translate`, with a stand-in for the model."""
 
-import importlib
 import io
 import json
 import os
@@ -10,16 +9,12 @@ from pathlib import Path
 
 import docx
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from keras_transformer.errors import UserError
 from keras_transformer.inference.results import WARNINGS, Hypothesis, Translation
 from keras_transformer.languages.directions import Directions
-
-command = importlib.import_module("keras_transformer.cli.translate")
-app = typer.Typer()
-app.command()(command.translate)
+from tests.documents.updating import app, command, read, write
 
 
 class Shouter:
@@ -178,38 +173,30 @@ def test_docx_goes_through_a_pipe_unharmed(run):
     assert [(one.text, one.bold) for one in paragraph.runs] == [("A ", None), ("DOG", True)]
 
 
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-
-
-def read(folder):
-    return {
-        path.relative_to(folder).as_posix(): path.read_text()
-        for path in Path(folder).rglob("*")
-        if path.is_file()
-    }
-
-
 def test_a_folder_gives_a_folder_with_one_model(run, loaded):
-    write({"en/a.txt": "one\n", "en/sub/b.MD": "# Two\n", "en/sub/c.css": "p {}", "en/.git/d.txt": "no"})
+    write({"en/a.txt": "One.\n", "en/sub/b.MD": "Two\n", "en/sub/c.rst": "Hi", "en/.git/d.txt": "no"})
     write({"private.txt": "secret"})
     Path("en/link.txt").symlink_to("../private.txt")
     result = run("en", "-o", "de")
-    assert read("de") == {"a.txt": "ONE\n", "sub/b.MD": "# TWO\n", "sub/c.css": "p {}"}
+    assert read("de") == {"a.txt": "ONE.\n", "sub/b.MD": "TWO\n", "sub/c.rst": "Hi"}
     assert len(loaded) == 1
-    assert "not supported: sub/c.css" in result.stderr
+    assert "not supported: sub/c.rst" in result.stderr
     assert ".git, link.txt" in result.stderr
 
 
 def test_a_damaged_file_fails_the_folder_but_loses_no_other(run):
     write(
-        {"en/a.json": "{", "en/b.json": '{"k": "go"}', "en/c.txt": "x", "de/c.txt/keep": "", "en/d.txt": "y"}
+        {
+            "en/a.json": "{",
+            "en/b.json": '{"k": "go"}',
+            "en/c.txt": "x.",
+            "de/c.txt/keep": "",
+            "en/d.txt": "y.",
+        }
     )
     with pytest.raises(UserError, match=r"2 files failed.*a\.json, c\.txt"):
         run("en", "-o", "de")
-    assert read("de") == {"b.json": '{"k": "GO"}', "c.txt/keep": "", "d.txt": "Y\n"}
+    assert read("de") == {"b.json": '{"k": "GO"}', "c.txt/keep": "", "d.txt": "Y.\n"}
 
 
 @pytest.mark.parametrize(
@@ -238,7 +225,11 @@ def test_a_failure_leaves_the_old_output(run):
     with pytest.raises(UserError, match="went away"):
         run("in.txt", "-o", "out.txt")
     assert Path("out.txt").read_text() == "old"
-    assert sorted(path.name for path in Path().iterdir()) == ["in.txt", "out.txt"]
+    assert sorted(path.name for path in Path().iterdir()) == [
+        ".out.txt.keras-transformer-unfinished",
+        "in.txt",
+        "out.txt",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ import pytest
 
 from keras_transformer.documents import file as documents
 from keras_transformer.documents.file import DocumentFile, check_output_kind, document_kind
-from keras_transformer.documents.translating import translate_document, translate_markup
+from keras_transformer.documents.job import Job
+from keras_transformer.documents.translating import translate_markup
+from keras_transformer.documents.updates.reusing import Earlier
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference import translating
 from keras_transformer.inference.options import SearchOptions
-from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import Hypothesis, Translation
 from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.text.glossary import Glossary
@@ -55,7 +56,10 @@ def markup(texts, format, search, languages):
 
 def translated(kind, data, search=search):
     file = DocumentFile.read(kind, [data], "doc")
-    return translate_document(file, file.open(), Request("", Directions().default), on_requests(search))
+    job = Job("", Directions(), on_requests(search), SearchOptions(), LanguageRequest())
+    done = job.open(file, Earlier()).translate(lambda *_: None)
+    job.report.add("doc", [text for text, _ in done.texts], kind)
+    return done.data
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Second runs: bringing an output up to date with its source, and keeping what people wrote in it."""

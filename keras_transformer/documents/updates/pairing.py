@@ -1,0 +1,94 @@
+"""Finding which paragraphs of two versions of a document are the same ones, edited or not."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from rapidfuzz.distance import Indel, Levenshtein
+
+_SIMILAR = 0.55  # Two unrelated sentences of one language have about 0.4 of their letters in common.
+_BAND = 40  # Partners are sought only this far from where they are expected, so that time stays linear.
+_COMPARED = 1000  # characters
+
+
+class Paragraph(NamedTuple):
+    """What is compared of a paragraph."""
+
+    kind: str  # such as a heading or a list item
+    words: str
+
+
+def partners(
+    old: Sequence[Paragraph], new: Sequence[Paragraph], *, moves: bool = False, exact: Collection[int] = ()
+) -> dict[int, int]:
+    """For each index in `new` that has one, its partner in `old`. Those in `exact` pair only if unchanged.
+
+    Partners keep their order, apart from unchanged paragraphs that have moved, if `moves` allows that.
+    """
+    numbers: dict[str, int] = {}
+    coded = [[numbers.setdefault(one.words, len(numbers)) for one in side] for side in (old, new)]
+    found: dict[int, int] = {}
+    gaps: list[tuple[list[int], list[int]]] = [([], [])]
+    for step in Levenshtein.opcodes(coded[0], coded[1]):
+        before, after = range(step.src_start, step.src_end), range(step.dest_start, step.dest_end)
+        if step.tag == "equal":
+            found.update(zip(after, before, strict=True))
+            gaps.append(([], []))
+        else:
+            gaps[-1][0].extend(before)
+            gaps[-1][1].extend(after)
+    if moves:
+        waiting = defaultdict(deque[int])
+        for index in (index for rows, _ in gaps for index in rows):
+            waiting[old[index].words].append(index)
+        for index in (index for _, columns in gaps for index in columns):
+            if queue := waiting[new[index].words]:
+                found[index] = queue.popleft()
+    taken = {*found.values(), *exact}
+    for rows, columns in gaps:
+        rows, columns = (
+            [one for one in rows if one not in taken],
+            [one for one in columns if one not in found],
+        )
+        pairs = _most_similar([old[one] for one in rows], [new[one] for one in columns])
+        found.update((columns[column], rows[row]) for row, column in pairs)
+    return found
+
+
+def _most_similar(old: list[Paragraph], new: list[Paragraph]) -> Iterator[tuple[int, int]]:
+    """The pairs, in order, with the highest sum of similarities."""
+    if not (old and new):
+        return
+    # best[row][column] holds the highest sum for the paragraphs before those two, and the last step to it.
+    best: list[dict[int, tuple[float, int, int]]] = []
+    reach = _BAND + len(new) // len(old)
+    for row in range(len(old) + 1):
+        best.append(cells := {} if row else {0: (0.0, 0, 0)})
+        middle = row * len(new) // len(old)
+        for column in range(max(middle - reach, 0 if row else 1), min(middle + reach, len(new)) + 1):
+            steps = [
+                (best[row - up][column - left][0], up, left)
+                for up, left in ((1, 0), (0, 1))
+                if row >= up and column - left in best[row - up]
+            ]
+            if row and column - 1 in best[row - 1]:
+                worth = _worth(old[row - 1], new[column - 1], len(old) == len(new))
+                steps += [(best[row - 1][column - 1][0] + worth, 1, 1)] if worth else []
+            cells[column] = max(steps)
+    row, column = len(old), len(new)
+    while row or column:
+        _, up, left = best[row][column]
+        row, column = row - up, column - left
+        if up and left:
+            yield row, column
+
+
+def _worth(old: Paragraph, new: Paragraph, may_be_rewritten: bool) -> float:
+    """Their similarity, or 0 if they cannot be partners.
+
+    Where as many paragraphs have come as have gone, one may have been written anew in another's place.
+    """
+    similarity = Indel.normalized_similarity(*(one.words[:_COMPARED].casefold() for one in (old, new)))
+    if similarity >= _SIMILAR:
+        return similarity
+    return (1 + similarity) / 10 if may_be_rewritten and old.kind == new.kind else 0.0
