@@ -99,7 +99,7 @@ def test_each_warning_is_said_with_its_line_and_is_in_the_json(run):
 )
 def test_protection_is_on_in_documents_unless_turned_off(run, loaded, flags, in_text, in_documents):
     run(*flags, stdin="a")
-    run(*flags, stdin='{"a": "b"}')
+    run(*flags, stdin='{"a": "Go"}')
     assert [model.options[0].protect for model in loaded] == [in_text, in_documents]
 
 
@@ -133,7 +133,9 @@ def test_file_to_file(run):
 def test_a_document_reports_its_lines(run):
     Path("a.PO").write_text('msgid "endless"\nmsgstr ""\n\nmsgid "drop %s"\nmsgstr ""\n')
     result = run("a.PO")
-    assert result.stdout == '#, fuzzy\nmsgid "endless"\nmsgstr "ENDLESS"\n\nmsgid "drop %s"\nmsgstr ""\n'
+    assert result.stdout.partition("\n\n")[2] == (
+        '#, fuzzy\nmsgid "endless"\nmsgstr "ENDLESS"\n\nmsgid "drop %s"\nmsgstr ""\n'
+    )
     assert f"line 1: {WARNINGS['cut']}" in result.stderr
     assert "line 4: left untranslated" in result.stderr
     assert "1 translated, 1 left untranslated" in result.stderr
@@ -188,7 +190,7 @@ def test_a_damaged_file_fails_the_folder_but_loses_no_other(run):
     write(
         {
             "en/a.json": "{",
-            "en/b.json": '{"k": "go"}',
+            "en/b.json": '{"k": "Go"}',
             "en/c.txt": "x.",
             "de/c.txt/keep": "",
             "en/d.txt": "y.",

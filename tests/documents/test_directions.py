@@ -242,12 +242,12 @@ def test_a_word_file_is_in_the_language_of_most_of_its_text(run, runs, source, w
 
 def test_each_file_of_a_folder_chooses_for_itself(run):
     write(
-        {f"in/{code}.po": catalogue(f"Language: {code}") for code in ("fr", "ja", "pl")} | {"in/a.txt": "a"}
+        {f"in/{code}.po": catalogue(f"Language: {code}") for code in ("fr", "ja", "pl")} | {"in/a.txt": "a."}
     )
     with pytest.raises(UserError, match=r"1 file failed.*ja\.po"):
         run("in", "-o", "out")
     ends = {name: text.splitlines()[-1] for name, text in read("out").items()}
-    assert ends == {"a.txt": "A en de", "fr.po": 'msgstr "GO en fr"', "pl.po": 'msgstr "GO en pl"'}
+    assert ends == {"a.txt": "A. en de", "fr.po": 'msgstr "GO en fr"', "pl.po": 'msgstr "GO en pl"'}
 
 
 def test_what_looks_like_a_tag_inside_a_document_is_text(run, monkeypatch):

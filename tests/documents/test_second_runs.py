@@ -316,7 +316,7 @@ REPOSITORY = {
 PROSE = {
     "README.md": "Read this first.\n",
     "docs/notes.txt": "These are some notes.\n",
-    "locales/en.json": '{"1": "go"}',
+    "locales/en.json": '{"1": "Go", "2": 3}',
     "texts.json": '{"1": "Open a file", "2": "Close"}',
 }
 
