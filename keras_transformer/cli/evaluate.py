@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -13,6 +14,7 @@ import typer
 from keras_transformer.cli.options import (
     ENGINE,
     FROM,
+    MEMORY,
     QUANTIZATION,
     THREADS,
     TO,
@@ -29,6 +31,7 @@ from keras_transformer.cli.streams import check_output, json_line, open_output, 
 from keras_transformer.data.selection import CorpusSelection, TestSet
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import check_attention_texts
+from keras_transformer.inference.results import match_kind
 from keras_transformer.languages.choosing import for_text
 from keras_transformer.languages.directions import LanguageRequest, stored_directions
 from keras_transformer.languages.tags import Languages, describe_direction
@@ -51,6 +54,7 @@ def evaluate(
     beam: int | None = flag("--beam N", "Beam size. By default, the model's."),
     length_penalty: float | None = flag("--length-penalty X", "Alpha. By default, the model's."),
     tokenize: str | None = flag("--tokenize NAME", "sacreBLEU's tokeniser. By default, the language's."),
+    memory_files: list[Path] | None = MEMORY,
     against: str | None = flag("--against OTHER", "Compare with a model folder, export or HOST:PORT/NAME."),
     max_drop: float | None = flag("--max-drop X", f"Exit with {NO_GO} if BLEU falls by more. Default: 0."),
     as_json: bool = flag("--json", "Print one JSON object.", False),
@@ -66,12 +70,19 @@ def evaluate(
         bleu_metric,
         compare,
         same_direction,
+        search_all,
         translate_all,
     )
     from keras_transformer.evaluation.scores import score as score_translations
 
+    memory = None
+    if memory_files:
+        from keras_transformer.memory.files import MemoryFiles
+
+        memory = MemoryFiles(memory_files, selection.encoding, selection.languages, selection.columns)
     candidate = _open(model, selection, engine=engine, quantization=quantization, threads=threads)
-    # The other model runs as it is, so that a model can be compared with its own int8 form.
+    # The other model runs as it is, so that a model can be compared with its own int8 form, or with
+    # itself without the memory.
     baseline = _open_baseline(against, model, selection) if against else None
     own, others = candidate.directions, baseline.directions if baseline else []
     test_sets = selection.test_sets(own, split)
@@ -85,9 +96,14 @@ def evaluate(
         theirs = baseline and translate_all(
             baseline, sources, f"{title} {against}", **search, **asking_for(asked)
         )
-        ours = translate_all(candidate, sources, f"{title} {model}", **search, **asking_for(direction))
+        others_only = memory and memory.without_own(test_set.pairs)
+        found = search_all(
+            candidate, sources, f"{title} {model}", memory=others_only, **search, **asking_for(direction)
+        )
+        ours, kinds = [one.text for one in found], Counter(map(match_kind, found))
+        matches = {kind: kinds[kind] for kind in ("exact", "near")} if memory else None
         comparison = compare(test_set.pairs, ours, theirs, bleu, max_drop or 0.0) if theirs else None
-        results.append(_Result(direction, score_translations(ours, references, bleu), comparison))
+        results.append(_Result(direction, score_translations(ours, references, bleu), comparison, matches))
 
     go = all(one.comparison.go for one in results if one.comparison)
     with utf8_stdout() as stdout:
@@ -109,6 +125,7 @@ class _Result(NamedTuple):
     direction: Languages | None
     scores: "CorpusScores"
     comparison: "Comparison | None"
+    matches: dict[str, int] | None  # How many lines the memory had an exact and a near match for.
 
 
 def _choice(test_set: TestSet, directions: Sequence[Languages]) -> Languages | None:
@@ -116,16 +133,22 @@ def _choice(test_set: TestSet, directions: Sequence[Languages]) -> Languages | N
 
 
 def _as_text(result: _Result, against: str) -> str:
-    direction, scores, comparison = result
+    direction, scores, comparison, matches = result
     first = f"{scores}  on {counted(scores.sentences, 'line')}{describe_direction(direction)}"
+    if matches:
+        first += "; matches in the memory: {exact:,} exact, {near:,} near".format(**matches)
     return "\n".join([first, scores.signature, *([_verdict(comparison, against)] if comparison else [])])
 
 
 def _as_json(results: list[_Result], go: bool | None) -> dict[str, Any]:
     """The one result's fields, or else the means and a list of the results."""
     records: list[dict[str, Any]] = []
-    for direction, scores, comparison in results:
-        more = {"languages": direction, "comparison": comparison and dataclasses.asdict(comparison)}
+    for direction, scores, comparison, matches in results:
+        more = {
+            "languages": direction,
+            "matches": matches,
+            "comparison": comparison and dataclasses.asdict(comparison),
+        }
         records.append(dataclasses.asdict(scores) | {name: value for name, value in more.items() if value})
     if len(records) == 1:
         return records[0]

@@ -9,6 +9,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from keras_transformer.checks import as_path
 from keras_transformer.cli.options import flag
 from keras_transformer.cli.startup import import_frameworks, warn_of_too_new_gpu
 from keras_transformer.errors import UserError
@@ -88,6 +89,8 @@ def serve(
     early_labels: Any = _switch("--allow_version_labels_for_unavailable_models", "For labels at start-up."),
     poll: int = _count("--file_system_poll_wait_seconds", "0 looks for versions once.", 1),
     warm_up: Any = _switch("--enable_model_warmup", "Run the warm-up requests first.", "true"),
+    memory_files: list[str] | None = flag("--memory_file PATH", "Approved translations. Repeatable."),
+    glossary_files: list[str] | None = flag("--glossary_file FILE", "Terms to use. Repeatable."),
     host: str = flag("--host HOST", "0.0.0.0 lets other machines in, with keys.", "127.0.0.1"),
     port: int = flag("--port N", "The gRPC port; 0 picks a free one.", 8500),
     rest_port: int = flag("--rest_api_port N", "For REST and the playground; 0 is off.", 0),
@@ -120,6 +123,9 @@ def serve(
         raise UserError("--api_keys_file is empty. Give the path of a file with one key on each line.")
     if keys_file and allow_anyone:
         raise UserError("--allow_unauthenticated contradicts --api_keys_file. Leave one out.")
+    for option, paths in ("--memory_file", memory_files), ("--glossary_file", glossary_files):
+        if missing := [path for path in paths or () if not (path and as_path(path).exists())]:
+            raise UserError(f"{option} names '{missing[0]}', which does not exist.")
     limits = config.Limits(
         rows=max(config.Limits.rows, batching.request_rows or 0),
         request_seconds=max_seconds or max(config.Limits.request_seconds, rest_timeout / 1000),
@@ -138,6 +144,8 @@ def serve(
         "credentials": credentials,
         "api_keys": Keys.read(keys_file) if keys_file else None,
         "cors": cors,
+        "memory_files": list(map(as_path, memory_files or ())),
+        "glossary_files": list(map(as_path, glossary_files or ())),
         "channel_arguments": _channel_arguments(grpc_arguments),
         "rest_port": rest_port or None,
         "rest_timeout_seconds": rest_timeout / 1000,

@@ -3,6 +3,7 @@
 import math
 import re
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial, wraps
 from numbers import Integral, Real
@@ -16,7 +17,7 @@ from google.protobuf.struct_pb2 import Struct
 from keras_transformer.artifacts import Arrays
 from keras_transformer.checks import as_texts
 from keras_transformer.client.connection import STRING_BYTES, Connection
-from keras_transformer.errors import UserError
+from keras_transformer.errors import Adapted, UserError
 from keras_transformer.inference.requests import UNHURRIED, Request, RunOptions
 from keras_transformer.inference.results import PairScore, Translation, warn_of_losses
 from keras_transformer.inference.signatures import DIRECTIONS, SignatureEngine, joined, read_directions_answer
@@ -36,6 +37,11 @@ _REQUEST_BYTES = 2**16  # This much text is about as much work as 500 sentences.
 _TRIES_FOR_A_VERSION = 5
 # A version's number usually stands for one model, but a server may be restarted with another under it.
 _TRUSTED_SECONDS = 10.0
+_WITH_EXAMPLES = "with_examples"
+_NO_EXAMPLES = (
+    "The served model was exported by an earlier release, and takes no examples, so only the memory's exact "
+    "matches are used. Export it again."
+)
 
 
 def _like(original: Callable) -> Callable[[_Method], _Method]:
@@ -147,6 +153,7 @@ class ServedEngine:
         self._most_rows = _REQUEST_ROWS  # This is lowered once the server has refused a request for its size.
         self._told: dict[int | None, tuple[float, Directions]] = {}  # Each version's entry has its time.
         self._latest: int | None = None  # This version answered last.
+        self._lacks_examples: bool | None = None  # None until it has been sent any; True once it has refused.
 
     @property
     def directions(self) -> Directions:
@@ -163,6 +170,10 @@ class ServedEngine:
         return directions
 
     def translate(self, requests: Sequence[Request], run: RunOptions = UNHURRIED) -> list[Translation]:
+        if self._lacks_examples is None and any(request.examples for request in requests):
+            # An old `beam_search` ignores examples without a word, so the other signature is tried.
+            self.run(_WITH_EXAMPLES, dict.fromkeys(("text", "examples"), np.array([b""], object)), run)
+            self._lacks_examples = bool(self._lacks_examples)
         return self._keeping_directions(requests, lambda engine, own: engine.translate(own, run))
 
     def score(
@@ -205,6 +216,11 @@ class ServedEngine:
             try:
                 response = self._predict(self._spec, signature, chunk)
             except grpc.RpcError as error:
+                if signature == _WITH_EXAMPLES and error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                    if not self._lacks_examples:
+                        self._lacks_examples = True
+                        warnings.warn(_NO_EXAMPLES, Adapted, stacklevel=2)
+                    return self.run("serving_default", {"text": inputs["text"]}, _run, expected)
                 if error.code() != grpc.StatusCode.INVALID_ARGUMENT or rows == 1:
                     raise self._connection.failure(error, self._spec) from error
                 most_rows = 2 ** ((rows - 1).bit_length() - 1)  # Most servers' limits are powers of two.

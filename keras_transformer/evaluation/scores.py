@@ -13,6 +13,7 @@ from keras_transformer.data.corpus import closest_direction
 from keras_transformer.data.encoded import chunks
 from keras_transformer.errors import UserError
 from keras_transformer.inference.requests import Engine
+from keras_transformer.inference.results import Translation
 from keras_transformer.languages.choosing import offering
 from keras_transformer.languages.tags import Languages, primary
 from keras_transformer.progress import Progress, counted, logger
@@ -88,16 +89,19 @@ def same_direction(
 
 
 def translate_all(model: Translator, sources: Sequence[str], title: str, **options: Any) -> list[str]:
+    return [one.text for one in search_all(model, sources, title, **options)]
+
+
+def search_all(model: Translator, sources: Sequence[str], title: str, **options: Any) -> list[Translation]:
     """Translate each line whole, showing progress. Lines of similar length go together, which is faster."""
-    translations = [""] * len(sources)
+    found: dict[int, Translation] = {}
     by_length = sorted(range(len(sources)), key=lambda row: len(sources[row]))
     with Progress(title, len(sources)) as shown:
         for number, rows in enumerate(chunks(by_length, _AT_ONCE)):
             shown.update(_AT_ONCE * number)
-            found = [one.text for one in model.search([sources[row] for row in rows], split=False, **options)]
-            for row, text in zip(rows, found, strict=True):
-                translations[row] = text
-    return translations
+            own = model.search([sources[row] for row in rows], split=False, **options)
+            found.update(zip(rows, own, strict=True))
+    return [found[row] for row in range(len(sources))]
 
 
 def timed_translations(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from statistics import fmean
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
@@ -13,8 +13,12 @@ from keras_transformer.inference.options import MAX_TEXT_BYTES, SearchOptions
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import Hypothesis, Translation, Word
 from keras_transformer.inference.warnings import with_warnings
+from keras_transformer.languages.directions import Direction
 from keras_transformer.text.patterns import END, SHIELD, compiled, word_spans
 from keras_transformer.text.sentences import LEAD, whole_sentences
+
+if TYPE_CHECKING:
+    from keras_transformer.memory.memory import TranslationMemory
 
 _MOST_EXAMPLES = 64  # for one request; a text with more goes in parts
 _NEARLY = 0.99
@@ -28,6 +32,11 @@ class Recalled(NamedTuple):
     approved: str | None = None
     match: float | None = None  # The best similarity; of several sentences, its mean by their lengths.
 
+    @property
+    def needs_search(self) -> bool:
+        """Approved text comes first, and any further alternatives are the model's."""
+        return self.approved is None or self.request.options.n_best > 1
+
 
 def recall(request: Request) -> list[Recalled]:
     """The request in parts that add up to it. It is cut only around sentences that are approved."""
@@ -38,7 +47,7 @@ def recall(request: Request) -> list[Recalled]:
     whole = _recalled(request, text)
     if whole.approved is not None or not request.options.split or request.target_prefix:
         return [whole]
-    sentences = whole_sentences(text.replace(END, " ").replace(SHIELD, " "), request.direction.source)
+    sentences = memory_units(text.replace(END, " ").replace(SHIELD, " "), request.direction, request.memory)
     if len(sentences) < 2:
         return [whole]
     parts, start = [], request.start
@@ -53,6 +62,20 @@ def recall(request: Request) -> list[Recalled]:
             parts.append(Recalled(part, None, max(mean_match(run) or 0, whole.match or 0) or None))
         start += len(own)
     return parts
+
+
+def memory_units(text: str, direction: Direction, memory: "TranslationMemory | None") -> list[str]:
+    """The text's sentences, except that a paragraph stays whole if it is approved as a whole."""
+    sentences = whole_sentences(text, direction.source)
+    if memory is None:
+        return sentences
+    units, first = [], 0
+    for stop, sentence in enumerate(sentences, 1):
+        if stop == len(sentences) or "\n" in sentence[len(sentence.rstrip()) :]:
+            own, first = sentences[first:stop], stop
+            is_approved = len(own) > 1 and memory.exact("".join(own), direction.languages)
+            units += ["".join(own)] if is_approved else own
+    return units
 
 
 def mean_match(parts: list[Recalled]) -> float | None:

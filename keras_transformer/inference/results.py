@@ -89,6 +89,11 @@ class Attention:
     cross: np.ndarray = field(repr=False)  # [layers, H, T, S]
 
 
+def match_kind(found: Translation) -> str:
+    """How much a translation owes to the memory: "exact", "near" or "none"."""
+    return "none" if found.match is None else "exact" if found.match == 1 else "near"
+
+
 def warning_codes(results: Iterable[Translation], more: Iterable[str] = ()) -> tuple[str, ...]:
     """The warnings of all the `results` and `more`, each once and in the order of `WARNINGS`."""
     codes = set(more)

@@ -5,9 +5,9 @@ Nor does one that a translation memory has approved, unless its alignment or alt
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, compress, groupby
+from itertools import accumulate, groupby
 from statistics import fmean
 
 from keras_transformer.inference.options import (
@@ -35,34 +35,35 @@ _TO_LAST_SPACE = re.compile(r"(?s).*\s")
 
 def translate(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     """The translation of each request, with its warnings."""
+    return _with_memory(engine, requests, _checked)
+
+
+def translate_as_given(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
+    """For the rows of a signature: what their memory has not approved goes to the engine as it is."""
+    return _with_memory(engine, requests, _in_calls)
+
+
+def _with_memory(
+    engine: Engine, requests: Sequence[Request], guess: Callable[[Engine, list[Request]], list[Translation]]
+) -> list[Translation]:
     if all(request.memory is None for request in requests):
-        return _by_engine(engine, requests)
+        return guess(engine, list(requests))
     by_request = [recall(request._replace(text=well_formed(request.text))) for request in requests]
     parts = [part for own in by_request for part in own]
-    asked = [part.approved is None or part.request.options.n_best > 1 for part in parts]
-    guessed = iter(_by_engine(engine, [part.request for part in compress(parts, asked)]))
-    to_align = [part.approved is not None and part.request.options.align for part in parts]
-    aligned = iter(_in_calls(engine, list(map(aligning, compress(parts, to_align)))))
-
-    def results() -> Iterator[Translation]:
-        for part, is_asked, is_aligned in zip(parts, asked, to_align, strict=True):
-            if part.approved is None:
-                yield next(guessed)
-            else:
-                yield as_translation(
-                    part, next(guessed) if is_asked else None, next(aligned) if is_aligned else None
-                )
-
-    found = results()
-    return [
-        replace(
-            _joined([part.request.text for part in own], [next(found) for _ in own]), match=mean_match(own)
-        )
-        for own in by_request
-    ]
+    asked = [row for row, part in enumerate(parts) if part.needs_search]
+    found = dict(zip(asked, guess(engine, [parts[row].request for row in asked]), strict=True))
+    approved = [row for row, part in enumerate(parts) if part.approved is not None]
+    read = [row for row in approved if parts[row].request.options.align]
+    aligned = dict(zip(read, _in_calls(engine, [aligning(parts[row]) for row in read]), strict=True))
+    found |= {row: as_translation(parts[row], found.get(row), aligned.get(row)) for row in approved}
+    in_order = (found[row] for row in range(len(parts)))
+    joined = (
+        _joined([part.request.text for part in own], [next(in_order) for _ in own]) for own in by_request
+    )
+    return [replace(one, match=mean_match(own)) for one, own in zip(joined, by_request, strict=True)]
 
 
-def _by_engine(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
+def _checked(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     by_request = [_as_parts(request, engine.directions) for request in requests]
     wanted = [part for own in by_request for part, language in own if not language]
     found = _in_calls(engine, wanted)

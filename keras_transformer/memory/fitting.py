@@ -16,7 +16,7 @@ from babel import Locale, UnknownLocaleError
 from rapidfuzz.distance import Levenshtein
 
 from keras_transformer.languages.tags import Languages, primary
-from keras_transformer.memory.forms import ENTITY, NUMBER, SLOT, Form, Span, TagPair, only_prose
+from keras_transformer.memory.forms import ENTITY, NUMBER, NUMBERED_TAG, SLOT, Form, Span, TagPair, only_prose
 from keras_transformer.text.wrapping import wrapped_like
 
 _Edit = tuple[int, int, str]  # A start, an end, and what goes between them.
@@ -25,7 +25,6 @@ _PRINTF = re.compile(r"%(?![(%{]|<\w+>[a-z]|\d+\$|L?\d+$|[A-Z][A-Z\d_]{2})(?!<.*
 _NUMBERED_PRINTF = re.compile(r"%(\d{1,3})\$(.+)")
 _BARE_FIELD = re.compile(r"\{(?:[!:].*)?\}")
 _NAMED_TAG = re.compile(r"<[A-Za-z]")
-_NUMBERED_TAG = re.compile(r"</?\d+/?>")
 _SEPARATOR = re.compile(r"\D")
 _BREAK = re.compile(r"[\n\r\t]")
 _BEFORE_A_WORD = re.compile(r"\s*[^\W\d_]")
@@ -109,7 +108,7 @@ class _Fitting:
             new[index] = text
         # A file's own code means nothing to a text that lacks it, and the model might copy it.
         texts = {value.text for value in given}
-        return ["" if _NUMBERED_TAG.fullmatch(one) and one not in texts else one for one in new]
+        return ["" if NUMBERED_TAG.fullmatch(one) and one not in texts else one for one in new]
 
     def _rewritten(
         self, indices: list[int], spans: list[Span], new: list[str]

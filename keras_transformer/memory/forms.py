@@ -46,6 +46,7 @@ _KEYED_WORD = re.compile(
 _KEY_IN_BRACKETS = re.compile(r" ?\(([_&~])([A-Za-z\d])\)")  # as in 文件(_F)
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
 ENTITY = re.compile(_ENTITY)
+NUMBERED_TAG = re.compile(r"</?\d+/?>")  # This stands for markup that is kept elsewhere.
 
 
 class Span(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 import tantivy
 
 from keras_transformer.data.readers.report import Approved
-from keras_transformer.memory.forms import Form
+from keras_transformer.memory.forms import NUMBERED_TAG, Form
 
 # A search goes by a text's rarest words and word pairs, until they occur in this many entries together. Its
 # time then hardly depends on the size of the memory.
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
     context: str
     words: str  # Those of the source's form, with spaces between.
     digest: int
-    pair: int  # The `digest_of` the whole source and target.
+    pair: int  # The `pair_digest` of the whole source and target.
     is_whole: bool  # Sentences are paired by their order, which is a guess, so they serve only as examples.
 
 
@@ -58,6 +58,11 @@ class Age(NamedTuple):
 def digest_of(*texts: str) -> int:
     data = "\0".join(texts).encode(errors="replace")
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big") >> 1
+
+
+def pair_digest(source: str, target: str) -> int:
+    """It is the same for a pair as a corpus gives it, which is without the tags for its inline codes."""
+    return digest_of(*("".join(NUMBERED_TAG.sub("", side).split()) for side in (source, target)))
 
 
 def _schema() -> tantivy.Schema:
@@ -208,7 +213,7 @@ def _terms(words: list[str]) -> list[str]:
 def _documents(
     source: str, target: str, context: str, digest: int, serial: int
 ) -> Iterator[tantivy.Document]:
-    pair = digest_of(source, target)
+    pair = pair_digest(source, target)
     for index, sides in enumerate([(source, target), *_sentence_pairs(source, target)]):
         form, document = Form.of_source(*sides), tantivy.Document()
         entry = Entry(*sides, context, " ".join(form.words), digest, pair, index == 0)

@@ -21,7 +21,7 @@ from keras_transformer.languages.tags import Languages, whole_tags
 from keras_transformer.memory import cache
 from keras_transformer.memory.fitting import fitted
 from keras_transformer.memory.forms import Form
-from keras_transformer.memory.index import Entry, Index, digest_of
+from keras_transformer.memory.index import Entry, Index, pair_digest
 from keras_transformer.progress import tracked
 from keras_transformer.text.glossary import well_formed
 
@@ -73,7 +73,7 @@ class TranslationMemory:
         self._chosen: dict[Languages | None, list[Index]] = {}
         self._assumed: list[Languages] = []  # The direction of entries that state none, once it is known.
         self._lacking: set[Languages] = set()
-        self._left_out: int | None = None
+        self._left_out: dict[str, set[int]] = {}
         self._locks: dict[int, threading.Lock] = {}
 
     def lookup(
@@ -134,10 +134,12 @@ class TranslationMemory:
             for similarity, _, entry in self._near(form, languages, EXAMPLES, least=LEAST_SIMILARITY)
         ]
 
-    def without(self, source: str, target: str) -> Self:
-        """A view that lacks this pair, so that a test pair is not answered by itself."""
+    def without_own(self, pairs: Iterable[tuple[str, str]]) -> Self:
+        """A view for a test: the source of each pair does not find that pair, though other texts do."""
         view = copy.copy(self)
-        view._left_out = digest_of(_normal(source), _normal(target))  # noqa: SLF001
+        view._left_out = left_out = {}  # noqa: SLF001
+        for source, target in pairs:
+            left_out.setdefault(_normal(source), set()).add(pair_digest(_normal(source), _normal(target)))
         return view
 
     def indexes(self, languages: Languages | None) -> list[Index]:
@@ -223,7 +225,7 @@ class TranslationMemory:
             ranked = [
                 (self._rank(entry, place, text, context), entry)
                 for place, entry in found
-                if entry.pair != self._left_out
+                if entry.pair not in self._left_out.get(form.whole, ())
             ]
             seen = set()
             for _, entry in sorted(ranked, reverse=True):
@@ -241,7 +243,9 @@ class TranslationMemory:
         scored = []
         for place in self._places(languages) if form.has_prose else ():
             for entry in place[1].near(form, count):
-                if entry.pair != self._left_out and (entry.is_whole or not only_whole):
+                if entry.pair not in self._left_out.get(form.whole, ()) and (
+                    entry.is_whole or not only_whole
+                ):
                     similarity = Levenshtein.normalized_similarity(form.words, entry.words.split(" "))
                     if similarity > 0 and similarity >= least:
                         scored.append((min(similarity, NEARLY), place, entry))

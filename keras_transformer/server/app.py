@@ -3,7 +3,7 @@
 import logging
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from keras_transformer.server.core.keys import Keys
 from keras_transformer.server.core.servable import Loader
 from keras_transformer.server.core.service import Service
 from keras_transformer.server.core.versions import Models
+from keras_transformer.server.core.wording import WordingFiles
 from keras_transformer.server.libretranslate.routes import routes as libretranslate_routes
 from keras_transformer.server.playground.routes import routes as playground_routes
 from keras_transformer.server.tf_serving.rest import routes as tf_serving_routes
@@ -60,17 +61,20 @@ class Server(AbstractContextManager):
         metrics_path: str | None = None,
         api_keys: Keys | None = None,
         cors: bool = False,
+        memory_files: Sequence[str | Path] = (),
+        glossary_files: Sequence[str | Path] = (),
     ) -> None:
         configs = config.configured_models(model_name, base_path, config_file)
         # Check the ports now, but open them after loading: an open port tells a probe that all is ready.
         host = config.check_ports(host, port, rest_port)
         models = Models(configs, Loader(warm_up, onnx_threads, start_tensorflow), allow_early_labels)
-        self.service = Service(models, limits or Limits(), batching or Batching())
+        self.service = Service(models, limits or Limits(), batching or Batching(), bool(metrics_path))
         keys = api_keys or Keys()
         self._grpc = RpcServer(self.service, channel_arguments or {}, keys)
         self._secure = credentials is not None
         self._rest: RestServer | None = None
         try:
+            self.service.files = WordingFiles(memory_files, glossary_files, self.service.translators)
             self.address = join_address(host, self._grpc.listen(join_address(host, port), credentials))
             if rest_port is not None:
                 self._rest = RestServer(

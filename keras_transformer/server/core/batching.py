@@ -271,8 +271,7 @@ class Batcher:
     ) -> Arrays:
         """Wait for all of the signature's outputs. `deadline` is on the clock of `time.monotonic`."""
         settings, rows = self._settings, common_rows(call.inputs)
-        if settings.strict:
-            self._refuse_as_tf_serving(rows)
+        self.check(call)
         batchable = bool(settings.enabled and rows and (call.by_rows or settings.strict))
         row_shapes = tuple(call.inputs[name].shape[1:] for name in sorted(call.inputs)) if batchable else ()
 
@@ -308,8 +307,11 @@ class Batcher:
         for scheduler in self._lanes.values():
             scheduler.join()
 
-    def _refuse_as_tf_serving(self, rows: int | None) -> None:
-        if rows is None:
+    def check(self, call: Call) -> None:
+        """With strict settings, refuse what TF Serving cannot batch."""
+        if not self._settings.strict:
+            return
+        if (rows := common_rows(call.inputs)) is None:
             raise invalid(
                 "With batching, send every input as a list, all of the same size in the first dimension."
             )

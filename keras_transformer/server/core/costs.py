@@ -21,7 +21,7 @@ from keras_transformer.server.core.config import Batching
 _BYTES_PER_PIECE = 3
 _SENTENCE_ENDS = b".!?\n\t"
 _WIDE_STOP = "。".encode()
-_TERM = re.compile(rb"[^\n]\t")  # This finds a glossary's term. A line that starts with a tab is an option.
+_TERM = re.compile(rb"(?m)^[^\t\n]+\t")  # A glossary's line that starts with a tab is no term.
 
 _QUICK_ROW = 1000  # This is the cost of about two sentences.
 _QUICK_REQUEST = 4000  # This is the cost of about a dozen sentences.

@@ -1,20 +1,21 @@
 """What every API calls: it admits a request within the limits, holds its version, and runs it in a batch."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from grpc import StatusCode
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import UserError
-from keras_transformer.inference.options import SearchDefaults
 from keras_transformer.inference.requests import RunOptions
-from keras_transformer.inference.signatures import SignatureEngine
+from keras_transformer.inference.signatures import SignatureEngine, joined
 from keras_transformer.languages.directions import Directions
 from keras_transformer.protocol.messages import Message, ModelSpec, PredictResponse, to_tensor
 from keras_transformer.server.core.batching import Batcher
@@ -23,7 +24,11 @@ from keras_transformer.server.core.costs import is_quick
 from keras_transformer.server.core.metrics import Metrics
 from keras_transformer.server.core.servable import Call, Servable
 from keras_transformer.server.core.status import ServingError, invalid
+from keras_transformer.server.core.translating import TRANSLATING_SIGNATURES, ServedTranslator
 from keras_transformer.server.core.versions import Models
+from keras_transformer.server.core.wording import WordingFiles
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,6 @@ class RequestContext:
     deadline: float  # The clock is `time.monotonic`.
     entrypoint: Literal["GRPC", "REST"]
     cancellation: Future[None]  # the transport cancels it when the client has gone
-
-
-@dataclass(frozen=True)
-class ServedTranslator:
-    """One version of a translator, for the routes that take text and not tensors."""
-
-    engine: SignatureEngine  # Its calls are queued and batched like any client's.
-    search: SearchDefaults
 
 
 class Budget:
@@ -68,7 +65,12 @@ class Budget:
 class Service:
     """The models and their queues. Errors are `ServingError`s, with the codes that TF Serving answers."""
 
-    def __init__(self, models: Models, limits: Limits, batching: Batching) -> None:
+    def __init__(
+        self, models: Models, limits: Limits, batching: Batching, counts_texts: bool = False
+    ) -> None:
+        """`counts_texts` has every translation checked for warnings, which only metrics need of a Predict."""
+        self.files, self._counts_texts = WordingFiles(), counts_texts
+        self._told_of_examples: set[tuple[str, int]] = set()
         self.models, self.limits, self.metrics = models, limits, Metrics()
         self._batching, self._batcher = batching, Batcher(batching, self.metrics)
         self._requests = Budget(limits.requests, "requests")
@@ -108,7 +110,13 @@ class Service:
         name = request.model_spec.name
         with self.request(request.model_spec, context) as (version, servable):
             call = servable.read(request, self.limits)
-            found = self.run(name, servable, call, context)
+            run = partial(self.run, name, servable, call, context)
+            looks = (self.files or self._counts_texts) and call.signature in TRANSLATING_SIGNATURES
+            if looks and (served := self._translator(name, version, servable, context)):
+                self._batcher.check(call)
+                found = served.predict(call, run)
+            else:
+                found = run()
             return PredictResponse(
                 model_spec={"name": name, "version": {"value": version}, "signature_name": call.signature},
                 outputs={key: to_tensor(found[key], packed=False) for key in call.outputs},
@@ -132,20 +140,47 @@ class Service:
         Each wait for the model happens inside `waiting()`. A `UserError` becomes INVALID_ARGUMENT.
         """
 
-        def queue(signature: str, inputs: Arrays, _run: RunOptions) -> Arrays:
-            with waiting():
-                return self.run(name, servable, servable.call(signature, inputs), context)
-
-        with self.request(ModelSpec(name=name), context) as (_, servable):
-            if servable.directions is None or servable.search is None:
+        with self.request(ModelSpec(name=name), context) as (version, servable):
+            if not (served := self._translator(name, version, servable, context, waiting)):
                 raise invalid(f"The model '{name}' was not written by `keras-transformer export`.")
             try:
-                yield ServedTranslator(SignatureEngine(queue, servable.directions), servable.search)
+                yield served
             except UserError as error:
                 raise invalid(str(error)) from None
 
+    def _translator(
+        self,
+        name: str,
+        version: int,
+        servable: Servable,
+        context: RequestContext,
+        waiting: Callable[[], AbstractContextManager] = nullcontext,
+    ) -> ServedTranslator | None:
+        def queue(signature: str, inputs: Arrays, _run: RunOptions) -> Arrays:
+            # A text may have become several rows, which is no fault of the client's.
+            rows = len(inputs["text"])
+            most = self._batching.request_rows or rows
+            parts = ({key: one[at : at + most] for key, one in inputs.items()} for at in range(0, rows, most))
+            with waiting():
+                return joined(
+                    [self.run(name, servable, servable.call(signature, one), context) for one in parts]
+                )
+
+        if servable.directions is None or servable.search is None:
+            return None
+        takes_examples = "with_examples" in servable.runner.signatures.signature_def
+        if self.files.has_memory and not takes_examples and (name, version) not in self._told_of_examples:
+            self._told_of_examples.add((name, version))
+            logger.warning(
+                "Version %d of '%s' uses only exact matches. Export it again for near ones.", version, name
+            )
+        engine = SignatureEngine(queue, servable.directions, takes_examples=takes_examples)
+        count = partial(self.metrics.count_translation, name, version) if self._counts_texts else None
+        return ServedTranslator(engine, servable.search, self.files, count)
+
     def close(self) -> None:
         """Fail what is queued, cancel what is running, and unload the models."""
+        self.files.close()
         self._batcher.stop()
         self.models.close()
         self._batcher.join()

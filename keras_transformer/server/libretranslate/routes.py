@@ -15,12 +15,13 @@ from aiohttp.multipart import BadContentDispositionHeader, BadContentDisposition
 from grpc import StatusCode
 
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.languages.choosing import Prose
+from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import english_name
 from keras_transformer.server.core.http import HandlerPool, json_response, unguarded
 from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import RequestContext, Service
 from keras_transformer.server.core.status import ServingError, cancelled, deadline_exceeded, invalid
+from keras_transformer.server.core.translating import ServedTranslator
 from keras_transformer.server.libretranslate import detection
 from keras_transformer.server.libretranslate.detection import Detected
 from keras_transformer.server.libretranslate.language_index import (
@@ -35,7 +36,6 @@ from keras_transformer.server.libretranslate.parameters import (
     form_parameters,
     text_to_detect,
 )
-from keras_transformer.translator import Translator
 
 _SMALL_BYTES = 4096  # a request up to this size does not wait for the CPU lock
 _POLL_SECONDS = 0.1
@@ -184,7 +184,7 @@ class _Api:
         for direction, group in groups.items():
             cpu_lock.check()
             with self._service.translating(direction.model, context, cpu_lock.released) as served:
-                _fill(group, Translator.from_engine(served.engine), direction, request)
+                _fill(group, served, direction, request)
 
         columns: dict[str, list[Any]] = {"translatedText": [item.text for item in items]}
         if not request.source:
@@ -255,22 +255,18 @@ def _detect(request: TranslateRequest, index: LanguageIndex, cpu_lock: CpuLock) 
 
 
 def _fill(
-    items: list[_Item], translator: Translator, direction: ModelDirection, request: TranslateRequest
+    items: list[_Item], served: ServedTranslator, direction: ModelDirection, request: TranslateRequest
 ) -> None:
     """Translate the items in place."""
-    search = partial(
-        translator.search,
-        format=request.format,
-        source_language=direction.source,
-        target_language=direction.target,
-    )
-    texts = [Prose(item.text) for item in items]  # a leading >>tag<< must not override `target`
+    asked = LanguageRequest(direction.source, direction.target)
+    search = partial(served.translate, asked=asked, format=request.format)
+    texts = [item.text for item in items]
     n_best = 1 if request.format == "html" else 1 + request.alternatives
     found = search(texts, n_best=n_best)
     ranked = [list(one.alternatives) for one in found]
     # A wider beam could change the best translation, so it runs as a second search that adds alternatives.
     if short := [row for row, hypotheses in enumerate(ranked) if len(hypotheses) < n_best]:
-        wider = search([texts[row] for row in short], n_best=n_best, beam_size=n_best)
+        wider = search([texts[row] for row in short], n_best=n_best, beam_size=n_best, is_repeat=True)
         for row, one in zip(short, wider, strict=True):
             ranked[row] += one.alternatives
     for item, one, hypotheses in zip(items, found, ranked, strict=True):

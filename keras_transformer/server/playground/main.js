@@ -58,7 +58,7 @@ async function translateText(progress, signal) {
   const model = byId("model").value;
   const given = { model, glossary: byId("glossary").value, beam_size: Number(byId("beam").value) || null };
   const plan = await call("playground/plan", { ...given, ...chosenLanguages(), text: byId("text").value }, signal);
-  const { sentences, source, target, terms } = plan;
+  const { sentences, source, target, terms, edition } = plan;
   Object.assign(progress, { curl: curlLine(model, plan.request, server.needs_key), total: sentences.length });
   showError("");
   showCurl(progress.curl);
@@ -66,7 +66,7 @@ async function translateText(progress, signal) {
   beginTranslation(plan);
   showProgress();
 
-  const settings = JSON.stringify([model, given.beam_size, source, target, terms]);
+  const settings = JSON.stringify([model, given.beam_size, source, target, terms, edition]);
   const wanted = new Set(settings === kept.settings ? sentences : []);
   kept = { settings, results: new Map([...kept.results].filter(([one]) => wanted.has(one))), complete: false };
   for await (const results of inParts(sentences, { ...given, source, target }, kept.results, signal)) {

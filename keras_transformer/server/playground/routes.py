@@ -17,8 +17,9 @@ from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import english_name
 from keras_transformer.server.core.http import HandlerPool, json_response, unguarded, valid_unicode
 from keras_transformer.server.core.keys import Keys, bearer
-from keras_transformer.server.core.service import RequestContext, ServedTranslator, Service
+from keras_transformer.server.core.service import RequestContext, Service
 from keras_transformer.server.core.status import ServingError, invalid
+from keras_transformer.server.core.translating import ServedTranslator
 from keras_transformer.server.playground import sentences
 
 _MAX_BODY_BYTES = 2**21

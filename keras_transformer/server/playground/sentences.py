@@ -11,20 +11,21 @@ from typing import Any
 
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import MAX_TEXT_BYTES
+from keras_transformer.inference.recalling import memory_units
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import WARNINGS, Translation, Word
 from keras_transformer.inference.signatures import INPUT_TYPES, SIGNATURES, UNSET
 from keras_transformer.inference.translating import in_parts
 from keras_transformer.inference.warnings import with_warnings
-from keras_transformer.languages.choosing import Prose, for_text
+from keras_transformer.languages.choosing import for_text
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest, split_tag
-from keras_transformer.server.core.service import ServedTranslator
+from keras_transformer.memory.memory import TranslationMemory
+from keras_transformer.server.core.translating import ServedTranslator, with_terms
 from keras_transformer.text.glossary import Glossary, Term
 from keras_transformer.text.patterns import Span, word_spans
 from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN
-from keras_transformer.text.sentences import gap, whole_sentences
+from keras_transformer.text.sentences import gap
 from keras_transformer.text.stand_ins import mark
-from keras_transformer.translator import Translator
 
 # A word's probability is the product of its subwords', and synonyms share it, so most right words are far
 # from certain: nine lines in ten have a word under 0.5.
@@ -99,11 +100,11 @@ def plan(served: ServedTranslator, text: str, settings: Settings) -> dict[str, A
     """The text's direction and sentences, its unused terms, and the `:predict` call for all of it."""
     directions, glossary = served.engine.directions, settings.glossary
     direction, text = _directed(directions, text, settings.languages)
-    sentences = [
-        part
-        for sentence in whole_sentences(text, direction.source)
-        for part in in_parts(sentence, False, direction.source, reserved=MAX_TEXT_BYTES - _SENTENCE_BYTES)
-    ]
+    memory, sentences = served.files.wording(direction.languages).memory, []
+    for unit in memory_units(text, direction, memory):
+        is_approved = memory and memory.exact(unit, direction.languages)
+        reserved = 0 if is_approved else MAX_TEXT_BYTES - _SENTENCE_BYTES
+        sentences += in_parts(unit, False, direction.source, reserved)
     if len(sentences) > 1 and not served.search.split:
         sentences = in_parts(text, True, direction.source)
     used = {term for sentence in sentences for term in _terms_in(sentence, glossary)}
@@ -115,25 +116,38 @@ def plan(served: ServedTranslator, text: str, settings: Settings) -> dict[str, A
         "sentences": sentences,
         "terms": glossary.terms,
         "notes": settings.notes,
+        "edition": served.files.edition,
         "unmatched": [term.source for term in glossary.terms if term not in used],
         "request": {"signature_name": "beam_search", "instances": [_instance(row, settings) for row in rows]},
     }
 
 
 def translate(served: ServedTranslator, sentences: list[str], settings: Settings) -> list[dict[str, Any]]:
-    found = Translator.from_engine(served.engine).search(
-        map(Prose, sentences),
+    found = served.translate(
+        sentences,
+        settings.languages,
+        settings.glossary,
         n_best=(beam_size := settings.beam_size or served.search.beam_size),
         beam_size=beam_size,
-        glossary=dict(settings.glossary.terms),
         align=True,
-        source_language=settings.languages.source,
-        target_language=settings.languages.target,
     )
+    memory, glossary = served.wording(settings.languages)
+    direction = served.engine.directions.choose(settings.languages)
     return [
-        describe(sentence, one, _terms_in(sentence, settings.glossary))
+        describe(sentence, one, _terms_in(sentence, with_terms(settings.glossary, glossary, sentence)))
+        | {"match": _match(sentence, one, memory, direction)}
         for sentence, one in zip(sentences, found, strict=True)
     ]
+
+
+def _match(
+    sentence: str, found: Translation, memory: TranslationMemory | None, direction: Direction
+) -> dict[str, Any] | None:
+    """How like the sentence its best match is and, unless that is the translation itself, the match."""
+    if not (memory and found.match):
+        return None
+    nearest = memory.examples(sentence, direction.languages)[:1] if found.match < 1 else []
+    return {"similarity": found.match, "entries": [[one.source, one.target] for one in nearest]}
 
 
 def describe(sentence: str, found: Translation, terms: list[Term]) -> dict[str, Any]:

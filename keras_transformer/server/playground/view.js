@@ -54,7 +54,7 @@ export const translationText = () => shown.results.map(({ text }, index) => text
 
 export function clearTranslation() {
   byId("translation").replaceChildren();
-  for (const id of ["direction", "legend", "stepper", "ranking", "alignment"]) byId(id).hidden = true;
+  for (const id of ["direction", "legend", "stepper", "memory", "ranking", "alignment"]) byId(id).hidden = true;
 }
 
 function chooseSentence(index) {
@@ -67,6 +67,7 @@ function chooseSentence(index) {
   byId("position").textContent = `Sentence ${index + 1} of ${shown.sources.length}`;
   byId("chosen-source").textContent = shown.sources[index].trim();
   byId("stepper").hidden = !several;
+  showMatch(result);
   showWords(result);
   showAlternatives(result);
 }
@@ -77,12 +78,24 @@ export function stepSentence(by) {
   byId("translation").scrollTop = shown.spans[shown.chosen]?.offsetTop;
 }
 
-function showWords({ words }) {
+function showMatch({ match }) {
+  byId("memory").hidden = !match;
+  byId("memory").classList.remove("stale");
+  if (!match) return;
+  const exact = match.similarity === 1;
+  byId("similarity").textContent = exact ? "Exact match" : `${percent(match.similarity)} match`;
+  byId("entries").replaceChildren(...match.entries.flat().map((text) => element("p", { dir: "auto" }, text)));
+  byId("memory-hint").textContent = exact
+    ? "This translation is approved text, and not the model's."
+    : "The model drew on approved translations, of which this is the nearest. Check the words that differ.";
+}
+
+function showWords({ words, match }) {
   const items = words.map((word) =>
     element("li", {},
       element(word.doubtful ? "mark" : "b", { className: "word", dir: "auto" }, word.text),
       element("bdi", { className: "origin" }, word.source),
-      element("small", { dir: "ltr" }, certainty(word))));
+      element("small", { dir: "ltr" }, match?.similarity === 1 ? "approved" : certainty(word))));
   byId("map").replaceChildren(...items);
   byId("map").dir = getComputedStyle(byId("translation")).direction;
   byId("alignment").hidden = !words.length;
