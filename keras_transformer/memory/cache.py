@@ -64,7 +64,7 @@ def index_of(origin: object, content: Content, part: object, fill: Callable[[Ind
     """The stored index of that `part` of the content, or else a new one that `fill` has read it into."""
     if content.size >= LEAST_BYTES:
         try:
-            return _stored(_root() / _digest([origin, part]), _name(content, part), content, fill)
+            return _stored(_root() / _name(origin, part), _name(content.digest, part), content, fill)
         except UserError:
             raise
         except (OSError, ValueError) as error:  # Tantivy raises the second, as for a full disk.
@@ -78,7 +78,7 @@ def record_of(origin: object, content: Content, make: Callable[[], Any]) -> Any:
     """What `make` finds out about the content, which must be fit for JSON."""
     if content.size < LEAST_BYTES:
         return make()
-    name = _name(content, "record")
+    name = _name(content.digest, "record")
     with suppress(OSError, ValueError):
         os.utime(path := _root() / _digest(origin) / name)
         return json.loads(path.read_bytes())
@@ -91,8 +91,9 @@ def record_of(origin: object, content: Content, make: Callable[[], Any]) -> Any:
     return record
 
 
-def _name(content: Content, part: object) -> str:
-    return _digest([FORMAT_VERSION, __version__, tantivy.__version__, content.digest, part])
+def _name(*parts: object) -> str:
+    """Another release neither opens this one's indexes nor builds on them."""
+    return _digest([FORMAT_VERSION, __version__, tantivy.__version__, *parts])
 
 
 def _stored(home: Path, name: str, content: Content, fill: Callable[[Index], None]) -> Index:

@@ -21,6 +21,7 @@ from keras_transformer.text.wrapping import wrapped_like
 
 _Edit = tuple[int, int, str]  # A start, an end, and what goes between them.
 
+_MOST_PARTS = 100  # Pairing tags and values takes time by the square of their number.
 _PRINTF = re.compile(r"%(?![(%{]|<\w+>[a-z]|\d+\$|L?\d+$|[A-Z][A-Z\d_]{2})(?!<.*%>).+", re.DOTALL)
 _NUMBERED_PRINTF = re.compile(r"%(\d{1,3})\$(.+)")
 _BARE_FIELD = re.compile(r"\{(?:[!:].*)?\}")
@@ -42,7 +43,10 @@ def fitted(text: Form, source: str, target: str, languages: Languages | None) ->
     if text.whole == source:
         return Fitted(source, target, True)
     own = Form.of_source(source, target)
-    return _Fitting(text, own, Form.of_target(target, own), languages).result()
+    forms = text, own, Form.of_target(target, own)
+    if any(len(form.values) + len(form.tags) > _MOST_PARTS for form in forms):
+        return Fitted(source, target, False)
+    return _Fitting(*forms, languages).result()
 
 
 class _Fitting:

@@ -361,3 +361,22 @@ def test_light_and_dark(page):
     for scheme, background in (("light", "rgb(244, 245, 249)"), ("dark", "rgb(17, 19, 26)")):
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", background)
+
+
+def test_a_match_in_the_memory_is_shown(context, trained, tmp_path):
+    (memory := tmp_path / "memory.tsv").write_text("She has two birds.\tIhr gehören zwei.\n")
+    with (
+        Server("ende", trained / "onnx", rest_port=0, memory_files=[memory]) as server,
+        tab(context, server) as page,
+    ):
+        translate(page, "She has two birds. She has ten birds.")
+        assert texts(page, "#similarity") == ["Exact match"]
+        assert set(texts(page, "#map small")) == {"approved"}
+        page.click("#next")
+        assert texts(page, "#similarity, #entries p") == [
+            "80% match",
+            "She has two birds.",
+            "Ihr gehören zwei.",
+        ]
+        translate(page, "On May 4 they buy dogs")
+        expect(page.locator("#memory")).to_be_hidden()

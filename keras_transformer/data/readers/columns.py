@@ -98,7 +98,8 @@ def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
             # "Source" and "Target", or the languages' names, can stand above their codes.
             named_below = _named_columns(below, options, first=False)
             upper, lower = ({primary(tag) for tag in row.values() if tag} for row in (named, named_below))
-            return place + 1 if lower and upper <= lower else place
+            is_above = lower and upper <= lower and not named.keys().isdisjoint(named_below)
+            return place + 1 if is_above else place
         if is_wide(cells):
             wide_rows += 1
         if wide_rows > _MAX_WIDE_TITLE_ROWS:
