@@ -13,8 +13,11 @@ WARNINGS = {
     "cut": "the model has left out or made up some of it, or something is cut short at a limit, such as 512 "
     "subwords for a text that is not split, or max_length for a sentence's translation",
     "characters": "some characters that the model cannot read or copy are missing from the translation",
-    "term": "a glossary term is not used: the limits are 16 a sentence, 12 words and 32 subwords",
+    "term": "a glossary term is not used: its source has more than 12 words, or an approved translation "
+    "lacks it",
     "number": "a number in the text, or its unit, is missing from the translation",
+    "match": "the translation follows a near match of the memory where the text differs from it, in a "
+    "negation or a name",
     "untranslated": "a sentence is not translated: the model copied it, or it is in another language",
     "tag": "a tag that was around words, such as a link, is around none in the translation",
 }

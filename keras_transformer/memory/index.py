@@ -156,7 +156,7 @@ class Index:
     def near(self, form: Form, count: int) -> list[Entry]:
         """At least `count` of the entries that share most with the text, if so many share anything."""
         searcher = self._searcher
-        counted = sorted((searcher.doc_freq("terms", term), term) for term in set(_terms(form.words)))
+        counted = sorted((searcher.doc_freq("terms", term), term) for term in set(terms_of(form.words)))
         chosen: list[tuple[tantivy.Occur, tantivy.Query]] = []
         postings = 0
         for entries, term in counted:
@@ -203,7 +203,7 @@ def in_memory(entries: Iterable[Approved]) -> Index:
     return index
 
 
-def _terms(words: list[str]) -> list[str]:
+def terms_of(words: list[str]) -> list[str]:
     """The words, and each two in a row. The first and the last make a pair with the text's edge too."""
     if len(words) > _MOST_WORDS:
         return []
@@ -217,7 +217,7 @@ def _documents(
     for index, sides in enumerate([(source, target), *_sentence_pairs(source, target)]):
         form, document = Form.of_source(*sides), tantivy.Document()
         entry = Entry(*sides, context, " ".join(form.words), digest, pair, index == 0)
-        document.add_text("terms", " ".join(_terms(form.words)))
+        document.add_text("terms", " ".join(terms_of(form.words)))
         if entry.is_whole:
             document.add_integer("source", digest_of(source))
             document.add_integer("wording", digest_of(form.wording))

@@ -19,15 +19,12 @@ from keras_transformer.errors import Adapted, UserError, listing
 from keras_transformer.languages.detection import foreign_language
 from keras_transformer.languages.tags import Languages, whole_tags
 from keras_transformer.memory import cache
+from keras_transformer.memory.examples import choose_examples
 from keras_transformer.memory.fitting import fitted
 from keras_transformer.memory.forms import Form
 from keras_transformer.memory.index import Entry, Index, pair_digest
 from keras_transformer.progress import tracked
 from keras_transformer.text.glossary import well_formed
-
-# Which near matches guide the model: how many for a sentence, and from what similarity.
-EXAMPLES = 8
-LEAST_SIMILARITY = 0.3
 
 NEARLY = 0.99  # The highest similarity of a match that is not exact, as when only a capital differs.
 _JUST_NOW = 2**62  # The date of an added entry, which is newer than any file's.
@@ -129,9 +126,11 @@ class TranslationMemory:
     def examples(self, text: str, languages: Languages | None) -> list[Match]:
         """The near matches that are good enough to guide a model, best first, in the form of `text`."""
         form = Form.readings(_normal(text))[0]
+        near = self._near(form, languages, 0)
+        chosen = choose_examples(form.words, [(one.similarity, one.entry.words.split(" ")) for one in near])
         return [
             Match(*fitted(form, entry.source, entry.target, languages)[:2], similarity)
-            for similarity, _, entry in self._near(form, languages, EXAMPLES, least=LEAST_SIMILARITY)
+            for similarity, _, entry in (near[index] for index in chosen)
         ]
 
     def without_own(self, pairs: Iterable[tuple[str, str]]) -> Self:
@@ -237,9 +236,9 @@ class TranslationMemory:
         return None
 
     def _near(
-        self, form: Form, languages: Languages | None, count: int, least: float = 0, only_whole: bool = False
+        self, form: Form, languages: Languages | None, count: int, only_whole: bool = False
     ) -> list[_Ranked]:
-        """The best entries, and of several with one source only the one that counts."""
+        """At least `count` candidates, best first. Of several with one source, only the one that counts."""
         scored = []
         for place in self._places(languages) if form.has_prose else ():
             for entry in place[1].near(form, count):
@@ -247,7 +246,7 @@ class TranslationMemory:
                     entry.is_whole or not only_whole
                 ):
                     similarity = Levenshtein.normalized_similarity(form.words, entry.words.split(" "))
-                    if similarity > 0 and similarity >= least:
+                    if similarity > 0:
                         scored.append((min(similarity, NEARLY), place, entry))
         ranked = (
             _Ranked(share, self._rank(entry, place, form.whole, ""), entry) for share, place, entry in scored
@@ -255,7 +254,7 @@ class TranslationMemory:
         best: dict[str, _Ranked] = {}
         for one in sorted(ranked, reverse=True):
             best.setdefault(one.entry.source, one)
-        return list(best.values())[:count]
+        return list(best.values())
 
     def _places(self, languages: Languages | None) -> Iterator[tuple[int, Index, int]]:
         """Each index, with its number and the newest date in those before it."""

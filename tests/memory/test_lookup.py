@@ -50,6 +50,15 @@ def test_the_newest_entry_wins_also_as_an_example():
         assert [one.target for one in memory.examples("Save the page", EN_DE)] == [newest]
 
 
+def test_examples_cover_the_words_that_the_best_match_lacks():
+    alike = [
+        (f"Open the {noun} in a new window", noun) for noun in ("file", "page", "link", "map", "note", "log")
+    ]
+    memory = memory_of(*alike, ("No spreadsheet found", "Keine Tabelle gefunden"))
+    found = memory.examples("Open the spreadsheet in a new window", EN_DE)
+    assert [one.source for one in found[:2]] == [alike[-1][0], "No spreadsheet found"]
+
+
 def test_a_corrected_entry_does_not_return_where_its_correction_does_not_fit():
     memory = memory_of(("Wait 2 days", "2 Tage lauern"), ("Wait 2 days", "Zwei Tage warten"))
     assert memory.exact("Wait 3 days", EN_DE) is None

@@ -67,6 +67,7 @@ def counted(server, name):
     return {tuple(value for _, value in sorted(one.labels.items())): one.value for one in samples}
 
 
+@pytest.mark.filterwarnings("ignore:In texts")
 def test_every_route_uses_both_files(server):
     with Client(server.address, "ende") as client:
         found = [
