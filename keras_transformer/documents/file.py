@@ -18,7 +18,7 @@ MAX_DOCUMENT = 100_000_000  # characters, or bytes of XLIFF and DOCX; unlike pla
 
 KINDS = {
     **dict.fromkeys([".html", ".htm", ".xhtml"], "HTML"),
-    **dict.fromkeys([".md", ".markdown"], "Markdown"),
+    **dict.fromkeys([".md", ".markdown", ".mdx"], "Markdown"),
     **dict.fromkeys([".json", ".arb"], "JSON"),
     **dict.fromkeys([".xlf", ".xliff"], "XLIFF"),
     ".docx": "DOCX",
@@ -54,7 +54,7 @@ _REFUSED_TEXT = {
     ),
     "jsonl ndjson json5 jsonc ipynb": ("not plain JSON", _CONVERT),
     "csv tsv": ("a table", "Save the column to translate as a text file"),
-    "tex ltx bib rst adoc asciidoc org textile mdx rmd qmd rtf": (
+    "tex ltx bib rst adoc asciidoc org textile rmd qmd rtf": (
         "in a markup language that is not supported",
         "Convert it to Markdown, HTML or DOCX",
     ),

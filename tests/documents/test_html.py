@@ -54,7 +54,7 @@ def test_only_the_prose_and_the_language_of_a_page_change():
         ("Be <svg><title/><text>x</text></svg> or <math><mi>x</mi></math> now", ["Be ^ or $ now"]),
         ("Try <span translate=no>Acme</span> and <b class='x notranslate'>Go</b>", ["Try $ and $"]),
         ("<div translate=no>No <i translate=yes>yes</i><img alt=No><p>No</div>Yes", ["yes", "Yes"]),
-        ("<button><i class=material-icons>search</i> Find</button>", ["$ Find"]),
+        ("<button><i class=material-icons>search</i> Find</button>", ["Find"]),
         ("Hi [[ user ]] [% user.name %][% IF a %]there[% END %]", ["Hi $ $", "there"]),
         ("<p translate=no>No<p>Yes", ["Yes"]),
         ("<tr><td translate=no>No<td>Yes", ["Yes"]),
@@ -69,7 +69,7 @@ def test_only_the_prose_and_the_language_of_a_page_change():
         ("a <b>b <i>c</b> d</i> e", ["a ^b ^c^ d^ e"]),
         ("<input type=submit value=Go><input value=raw><option label=One value=one>", ["Go", "One"]),
         ("<meta name=description content='A shop'><meta name=viewport content=wide>", ["A shop"]),
-        ("<a title='See ?a=1&copy=2 &amp; more' aria-label=Close></a>", ["See ?a=1&copy=2 & more", "Close"]),
+        ("<a title='See ?a=1&copy=2 &amp; R&copyD' aria-label=Close></a>", ["See $ & R&copyD", "Close"]),
         ("Hi {{ a < b }} ${c}{% if x > 1 %}one{% else %}two{% endif %}", ["Hi $ $", "one", "two"]),
         ("<p>Hi <?= $a->b ?><?php echo_all('<p>x</p>'); ?><% if a %>you", ["Hi $", "you"]),
         ('<img alt="Of {{ _("me") }}" {% if a %}hidden{% endif %}>', ["Of $"]),
@@ -118,7 +118,9 @@ def test_misnested_tags_must_keep_their_order():
 
 def test_a_translation_opens_no_template():
     written = read("Hi {{ a }}").render([("{{ b }} {% c %} ${d} {name} {", Verbatim(0))])
-    assert written == "&#123;{ b }} &#123;% c %} $&#123;d} {name} &#123;{{ a }}"
+    assert (
+        written == "[[ b ]] [% c %] $[d] [name] [".replace("[", "&#123;").replace("]", "&#125;") + "{{ a }}"
+    )
 
 
 def test_deep_nesting_is_refused():
@@ -127,7 +129,7 @@ def test_deep_nesting_is_refused():
     assert len(read("<div>x" * 2000).segments) == 2000
 
 
-WORDS = ["one", "two\n three", "é😀", "&amp;", "&lt;b&gt;", "5", "A < b", "'"]
+WORDS = ["one", "two\n three", "é😀", "&amp;", " &lt; ", "5", "A < b", "'"]
 ATOMS = ["<br>", "<img src=a alt='a &quot;cat'>", "<!-- c -->", "<code>x</code>", "<u translate=no>No</u>"]
 
 

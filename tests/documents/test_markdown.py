@@ -61,8 +61,8 @@ def test_only_the_prose_changes():
 @pytest.mark.parametrize(
     ("markdown", "wanted"),
     [
-        ("---\ntitle: a\n---\né *b*\n\n---\nc: d\n---\n", "---\ntitle: a\n---\nÉ *B*\n\n---\nC: D\n---\n"),
-        ("+++\ntitle = 'a'\n+++\nb", "+++\ntitle = 'a'\n+++\nB"),
+        ("---\ntitle: a\n---\né *b*\n\n---\nc: d\n---\n", "---\ntitle: A\n---\nÉ *B*\n\n---\nC: D\n---\n"),
+        ("+++\ntitle = 'a'\n+++\nb", "+++\ntitle = 'A'\n+++\nB"),
         ("> [!NOTE]\n> one\n> two ~~three~~", "> [!NOTE]\n> ONE TWO ~~THREE~~"),
         ("- [x] done[^a]\n\n[^a]: why", "- [x] DONE[^a]\n\n[^a]: WHY"),
         ("a [b], [b][] ![b] [c][b]\n\n[b]: /u 'tip'", "A [B][b], [B][b] ![B][b] [C][b]\n\n[b]: /u 'TIP'"),
@@ -70,7 +70,7 @@ def test_only_the_prose_changes():
         ("at <http://a.b> or https://a.b/_c_/d.", "AT <http://a.b> OR https://a.b/_c_/d."),
         ("so $a_b$ and \\(c^2\\) too\n\n$$\nd\n$$", "SO $a_b$ AND \\(c^2\\) TOO\n\n$$\nd\n$$"),
         ("> one  \n> two\\\n> Three", "> ONE  \n> TWO\\\n> THREE"),
-        ("    code\n\n\\*a\\* &lt;b&gt; &copy;", "    code\n\n\\*A\\* \\<B> ©"),
+        ("    code\n\n\\*a\\* &lt;b&gt; &copy;", "    code\n\n\\*A\\* &lt;b&gt; ©"),
         ("press <kbd>esc</kbd> or <b title=tip>go</b>", 'PRESS <kbd>esc</kbd> OR <b title="TIP">GO</b>'),
         ("> <div>\n> one *a*\n> two\n> </div>", "> <div>\n> ONE *A* TWO\n> </div>"),
         ("<div translate=no>\n\na *b*\n\n</div>\n\nc", "<div translate=no>\n\na *b*\n\n</div>\n\nC"),
@@ -95,7 +95,7 @@ def test_each_construct(markdown, wanted):
     [
         "Es kostet $5 oder $6 (ca. 3 * 2), d. h. a < b & c > d!",
         "Die Datei my_file.txt liegt in ~/docs und C:\\Temp [sic], Nr. #1 - gut.",
-        "3.5 Sterne: {name} hat %s",
+        "3.5 Sterne: Anna hat %s",
     ],
 )
 def test_ordinary_prose_gets_no_backslashes(text):
@@ -107,12 +107,12 @@ def test_ordinary_prose_gets_no_backslashes(text):
     [
         ("a", ("1. Mai",), "1\\. Mai"),
         ("# a", ("1. Mai #",), "# 1. Mai \\#"),
-        ("a", ("www.a.de, http://a.de",), "www\\.a.de, http\\://a.de"),
+        ("a", ("www.a.de, http://a.de",), "www\\.a.de, http&#58;//a.de"),
         ("a _b_", ("Haupt", Open(0), "datei", Close(0)), "Haupt*datei*"),
         ("a **b**", ("x", Open(0), " y ", Close(0), "z"), "x **y** z"),
         ("a **b**", ("x", Open(0), "„y“", Close(0), "z"), "x<strong>„y“</strong>z"),
         ("a [b](c)", ("Los!", Open(0), "y", Close(0)), "Los\\![y](c)"),
-        ("a[^1] b\n\n[^1]: 2", (Anchor(0), ": x"), "[^1]\\: x\n\n[^1]: 2"),
+        ("a[^1] b\n\n[^1]: 2", (Anchor(0), ": x"), "[^1]&#58; x\n\n[^1]: 2"),
         ("a\\\nb", ("x", Anchor(0), " - y"), "x\\\n\\- y"),
     ],
 )

@@ -1,26 +1,22 @@
 """HTML pages and fragments. turbohtml reads them as the WHATWG standard tells browsers to."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import partial
 from html import escape, unescape
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import turbohtml
-from babel.core import Locale, UnknownLocaleError
 from turbohtml import Element, Text, Token, TokenType
 
-from keras_transformer.documents.formats import source_ranges
-from keras_transformer.documents.formats.source_ranges import SPACE, Slot, SourceRange, one_line
-from keras_transformer.documents.segments import (
-    DeclaredLanguages,
-    Inline,
-    Marked,
-    Verbatim,
-    has_letters,
-    joined,
-)
-from keras_transformer.languages.tags import Languages, primary
+from keras_transformer.documents.formats import outlines, source_ranges, templates
+from keras_transformer.documents.formats.prose import names_its_language
+from keras_transformer.documents.formats.source_ranges import SPACE, Slot, SourceRange, decoded, one_line
+from keras_transformer.documents.formats.templates import delimited
+from keras_transformer.documents.segments import DeclaredLanguages, Marked, has_letters
+from keras_transformer.languages.tags import Languages, is_right_to_left, primary
 
 
 def _names(text: str) -> frozenset[str]:
@@ -44,22 +40,34 @@ _PROSE_ATTRIBUTES = _names(
 )
 _PROSE_ATTRIBUTE_OF = {"optgroup": "label", "option": "label", "track": "label", "th": "abbr"}
 _PROSE_META = re.compile(r"(?:(?:og|twitter):)?(?:description|title|keywords|image:alt)")
+_PROSE_PROPERTIES = _names("caption description label subtitle summary")  # of a component in MDX
 # In an icon font, a word is the name of a picture.
-_UNTRANSLATED_CLASS = re.compile(r"notranslate|material-(?:icons|symbols)(?:-[\w-]+)?")
+_ICON = re.compile(r"(?:[\w-]+-)?icons?|material-(?:icons|symbols)-[\w-]+")
+_ICON_NAME = re.compile(r"[a-z\d_-]+")
 
-# PHP, ERB, EJS, JSP, Template Toolkit, and the brackets that Vue and Polymer use beside another engine.
-_SERVER_STATEMENTS = [
+_ICU_MESSAGE = r"\{\s*[\w.]+\s*,\s*(?:plural|select|selectordinal)\s*,"
+_BRANCHES = r"(?:[^{}]|\{" * 6 + "[^{}]*+" + r"\})*+" * 6
+# PHP, ERB, EJS, JSP, Template Toolkit, Angular, and the brackets of Vue and Polymer beside another engine.
+_STATEMENTS = [
+    *templates.STATEMENTS,
     r"<\?php\b(?! +echo\b).*?(?:\?>|\Z)",
-    source_ranges.delimited("<%(?![=-])", "%>", "<%"),
-    source_ranges.delimited(r"\[%(?=-? *[A-Z]{2})", r"%\]", r"\[%"),
+    delimited("<%(?![=-])", "%>", "<%"),
+    delimited(r"\[%(?=-? *[A-Z]{2})", r"%\]", r"\[%"),
+    r"(?<![\w.])@(?:else if|[a-z]+)\s*(?:\((?:(?!</)[^{}@]){0,500}\)\s*)?\{",
 ]
-_SERVER_VALUES = [
+_VALUES = [
+    *templates.VALUES,
     r"<\?(?:=|php\b).*?(?:\?>|\Z)",
-    source_ranges.delimited("<%", "%>", "<%"),
-    source_ranges.delimited(r"\[%", r"%\]"),
+    delimited("<%", "%>", "<%"),
+    delimited(r"\[%", r"%\]"),
     r"\[\[ ?[\w.$]+ ?\]\]",
+    rf"{_ICU_MESSAGE}{_BRANCHES}\}}",
 ]
-_TEMPLATES = source_ranges.template_pattern(_SERVER_STATEMENTS, _SERVER_VALUES)
+_TEMPLATES = re.compile(
+    rf"(?=[{{<\[@$])(?:(?P<statement>{'|'.join(_STATEMENTS)})|{'|'.join(_VALUES)})", re.DOTALL | re.MULTILINE
+)
+_ENTITY = re.compile(r"&#?\w+;?")
+_ENTITY_IN_VALUE = re.compile(r"&#?\w+(?:;|\b(?!=))")  # so `?a=1&copy=2` stays as it is
 _TAG_NAME = re.compile(f"<[^{SPACE}/>]+")
 _ATTRIBUTE = re.compile(
     f"""([^{SPACE}/>][^{SPACE}/>=]*)(?:[{SPACE}]*=[{SPACE}]*("[^"]*"|'[^']*'|[^{SPACE}>]*))?"""
@@ -74,23 +82,36 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
     """A page or a fragment, of which only the prose and the declared language and charset change."""
 
     def __init__(self, text: str, name: object, languages: Languages | None) -> None:
-        super().__init__(text, name)
         self.languages = languages
-        self.hidden: list[SourceRange] = []
-        self._start_tags: list[tuple[SourceRange, Token, str]] = []
+        self._begin(text, name)
         spans = list(self.ranges())
-        self._mark_prose(spans)
-        for span, token, tag in self._start_tags:
-            self._read_attributes(span, token, tag)
-        self._start_tags = []
+        self._outline = outlines.Outline(spans, text)
+        self._mark_prose(spans, _keep_language_names(spans, text))
+        while self._start_tags:
+            self._read_attributes(*self._start_tags.pop())
         _end_segments_at_breaks(spans)
-        self.find_segments(spans)
+        self.find_segments(self.without_syntax(spans))
+        self.skipped.sort()
+
+    def _begin(self, text: str, name: object) -> None:
+        super().__init__(text, name)
+        self.hidden: list[SourceRange] = []
+        self._start_tags: list[tuple[SourceRange, str]] = []
+
+    def misfits(self, translations: Sequence[Marked | None]) -> set[int]:
+        changes = self.changes(translations)
+        return outlines.misfits(self, changes, self._outline, lambda text: copy(self).outline_of(text))
+
+    def outline_of(self, text: str) -> outlines.Outline:
+        """Read another text by the same rules. That replaces this document's own, so call it on a copy."""
+        self._begin(text, self.name)
+        return outlines.Outline(self.ranges(), text)
 
     @classmethod
     def stated(cls, content: str, name: object) -> DeclaredLanguages:
         """The language of <body>, or else of <html>."""
         language = ""
-        for token in turbohtml.tokenize(source_ranges.hide_templates(content, _TEMPLATES)[0]):
+        for token in turbohtml.tokenize(templates.hide(content, _TEMPLATES)[0]):
             if token.type == TokenType.START_TAG and token.tag in ("html", "body"):
                 language = (token.attr("lang") or token.attr("xml:lang") or language).strip()
                 if token.tag == "body":
@@ -99,25 +120,39 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
 
     def ranges(self) -> Iterable[SourceRange]:
         """The whole text as ranges, in order. A format that contains HTML overrides this."""
-        view, self.hidden = source_ranges.hide_templates(self.text, _TEMPLATES)
+        view, self.hidden = templates.hide(self.text, _TEMPLATES)
         if view.startswith("<?xml"):
             self._declare_utf8(0, view.find(">"))
         return self.html_ranges(view, 0)
 
     def html_ranges(self, view: str, offset: int) -> Iterator[SourceRange]:
         """The ranges in `view`, which is the source from `offset` on with its templates hidden."""
-        spans: list[SourceRange] = []
+        for span in templates.reveal(self._token_ranges(view, offset), self.hidden, self.text):
+            if span.kind != "text":
+                if span.name == "template" and re.compile(_ICU_MESSAGE).match(self.text, span.start):
+                    self.skipped.append((self.line(span.start), "a plural or select in ICU's syntax"))
+                yield span
+                continue
+            # Outer space gets its own ranges, since in Markdown it may stand for the `>` of a quote.
+            source = view[span.start - offset : span.end - offset]
+            start = span.end - len(source.lstrip(SPACE))
+            bounds = [span.start, start, start + len(source.strip(SPACE)), span.end]
+            for start, end in pairwise(dict.fromkeys(bounds)):
+                yield from decoded(start, view[start - offset : end - offset], _ENTITY, unescape)
+
+    def _token_ranges(self, view: str, offset: int) -> Iterator[SourceRange]:
+        spans: list[SourceRange] = []  # those in a drawing, which becomes one range once it is closed
         drawings: list[int] = []  # where each open <svg> or <math> is in `spans`
         for token, start, end in _tokens(view.replace("\r", " "), offset):
-            span = SourceRange("anchor", start, end, token.tag or "")
+            span = SourceRange("anchor", start, end, sys.intern(token.tag or ""))
             if token.type == TokenType.TEXT:
                 span.kind = "text"
             elif token.type == TokenType.DOCTYPE:
                 span.kind, span.tag = "barrier", token.source or ""
             elif token.type in (TokenType.START_TAG, TokenType.END_TAG):
-                span.kind, span.tag = _kind(token), token.source or ""
+                span.kind, span.tag = _kind(token), sys.intern(token.source or "")
             if token.type == TokenType.START_TAG and (token.attrs or span.name == "html"):
-                self._start_tags.append((span, token, span.tag))
+                self._start_tags.append((span, span.tag))
             if span.name in ("svg", "math") and span.kind == "open":
                 drawings.append(len(spans))
             elif drawings and span.kind == "close" and span.name == spans[drawings[-1]].name:
@@ -128,49 +163,41 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
                 for part in inside:
                     part.translate_attributes = False
             spans.append(span)
-        for span in source_ranges.reveal(spans, self.hidden, self.text):
-            if span.kind != "text":
-                yield span
-                continue
-            # Outer space gets its own ranges, since in Markdown it may stand for the `>` of a quote.
-            source = view[span.start - offset : span.end - offset]
-            start = span.end - len(source.lstrip(SPACE))
-            bounds = [span.start, start, start + len(source.strip(SPACE)), span.end]
-            for start, end in pairwise(dict.fromkeys(bounds)):
-                yield SourceRange("text", start, end, text=unescape(view[start - offset : end - offset]))
+            if not drawings:
+                yield spans.pop()
+        yield from spans
 
     def write(self, slot: Slot, translation: Marked) -> str | None:
         return "".join(
-            _escape(one_line(part)) if isinstance(part, str) else self.source(slot, part)
+            _escape(one_line(part), slot.escapes) if isinstance(part, str) else self.source(slot, part)
             for part in translation
         )
 
-    def add_value(
-        self, start: int, view: str, decode: Callable[[str], str], write: source_ranges.Writer
-    ) -> None:
-        """Add a slot for text whose only markup can be templates, such as an attribute's value."""
-        slot = Slot(start, start + len(view), (), write)
-        parts: list[Inline] = []
-        for span in source_ranges.reveal([SourceRange("text", start, slot.end)], self.hidden, self.text):
+    def value_ranges(
+        self, start: int, view: str, escapes: re.Pattern[str], decode: Callable[[str], str]
+    ) -> Iterator[SourceRange]:
+        """The ranges of text whose only markup can be templates, such as an attribute's value."""
+        for span in templates.reveal([SourceRange("text", start, start + len(view))], self.hidden, self.text):
             if span.kind == "text":
-                parts.append(decode(one_line(view[span.start - start : span.end - start])))
+                yield from decoded(span.start, view[span.start - start : span.end - start], escapes, decode)
             else:
-                parts.append(Verbatim(len(slot.marks)))
-                slot.marks.append(span)
-        slot.content = joined(parts)
-        self.add_slot(slot)
+                yield span
 
-    def escape_value(self, prose: str, quote: str) -> str:
-        prose = _escape(prose).replace("\n", "&#10;")
-        return prose.replace("'", "&#39;") if quote == "'" else prose.replace('"', "&quot;")
+    def escape_value(self, escaped: str, quote: str) -> str:
+        """Prose that is escaped as text already, escaped for an attribute too."""
+        escaped = escaped.replace("\n", "&#10;")
+        return escaped.replace("'", "&#39;") if quote == "'" else escaped.replace('"', "&quot;")
 
     def _write_value(self, quote: str, slot: Slot, translation: Marked) -> str:
         value = "".join(
-            self.escape_value(p, quote) if isinstance(p, str) else self.source(slot, p) for p in translation
+            self.escape_value(_escape(part, slot.escapes), quote)
+            if isinstance(part, str)
+            else self.source(slot, part)
+            for part in translation
         )
         return value if quote else f'"{value}"'
 
-    def _mark_prose(self, spans: list[SourceRange]) -> None:
+    def _mark_prose(self, spans: list[SourceRange], language_links: set[int]) -> None:
         """Set `translate` and `translate_attributes` of each range.
 
         Only the standard's tree builder knows where an element ends, but its texts have no positions. So it
@@ -180,38 +207,48 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
         for number, span in enumerate(spans):
             is_text = span.kind == "text" and span.text.strip(SPACE)
             parts.append(f"\ue000{number}\ue001" if is_text else span.tag)
-            if span.tag:
-                tags[position] = span
+            if span.tag and span.tag[1] != "/":
+                tags[position] = number
             position += len(parts[-1])
+        skeleton = "".join(parts)
+        del parts
         is_page = any(span.name in ("html", "head", "body") for span in spans)
         # A fragment is parsed inside <template>, the only element that may hold anything, even a table row.
         parse = turbohtml.parse if is_page else partial(turbohtml.parse_fragment, context="template")
-        stack: list[tuple[turbohtml.Node, bool, bool]] = [
-            (parse("".join(parts), source_locations=True), True, False)
+        stack: list[tuple[Iterator[turbohtml.Node], bool, bool]] = [
+            (iter([parse(skeleton, source_locations=True)]), True, False)
         ]
         while stack:
-            node, translate, never = stack.pop()
+            siblings, translate, never = stack[-1]
+            if (node := next(siblings, None)) is None:
+                stack.pop()
+                continue
             if isinstance(node, Text):
                 for found in _NUMBERED_TEXT.findall(node.data):
                     spans[int(found)].translate = translate
-            elif isinstance(node, Element):
+                continue
+            if isinstance(node, Element):
                 location = node.source_location
-                tag = tags.get(location.start_tag.start_offset) if location else None
-                asked = self._asks_to_translate(node, tag if translate else None)
+                number = tags.get(location.start_tag.start_offset, -1) if location else -1
+                tag = spans[number] if number >= 0 else None
+                is_reported = translate and number not in language_links
+                asked = self._asks_to_translate(node, tag if is_reported else None)
                 attributes = not never and (translate if asked is None else asked)
                 never = never or node.tag in _NEVER_TRANSLATED
                 translate = attributes and not never and (node.tag not in _CODE or bool(asked))
+                if tag and tag.kind == "open" and _is_icon(node, spans[number + 1 : number + 5]):
+                    translate = False
                 if tag:
-                    tag.translate, tag.translate_attributes = translate, attributes
-            stack += [(child, translate, never) for child in node.children]
-        self.skipped.sort()
+                    tag.translate = translate and number not in language_links
+                    tag.translate_attributes = attributes
+            stack.append((iter(node.children), translate, never))
 
     def _asks_to_translate(self, element: Element, tag: SourceRange | None) -> bool | None:
         """Whether the element asks to be translated, or None if it does not say."""
         asked = element.attr("translate")
         if asked is not None and asked.lower() in ("", "yes", "no"):
             return asked.lower() != "no"
-        if any(map(_UNTRANSLATED_CLASS.fullmatch, (element.attr("class") or "").split())):
+        if "notranslate" in (element.attr("class") or "").split():
             return False
         language = element.attr("lang") or ""
         if self.languages and element.tag not in ("html", "body") and has_letters(language[:1]):
@@ -222,7 +259,8 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
             return False
         return None
 
-    def _read_attributes(self, span: SourceRange, token: Token, tag: str) -> None:
+    def _read_attributes(self, span: SourceRange, tag: str) -> None:
+        token = next(turbohtml.tokenize(tag))
         name_end = match.end() if (match := _TAG_NAME.match(tag)) else 0
         values: dict[str, tuple[int, int, str]] = {}
         for match in _ATTRIBUTE.finditer(tag, name_end):
@@ -235,9 +273,10 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
         if not span.translate_attributes:
             return
         for name, (start, end, quote) in values.items():
-            if _is_prose(token, name):
+            if _is_prose(token, name) or (span.name[:1].isupper() and name in _PROSE_PROPERTIES):
                 view = tag[start - span.start : end - span.start]
-                self.add_value(start, view, _decode_value, partial(self._write_value, quote))
+                spans = self.value_ranges(start, view, _ENTITY_IN_VALUE, _decode_value)
+                self.add_value(spans, partial(self._write_value, quote))
         if self.languages and span.translate:
             self._declare_language(self.languages[1], span, token, values, span.start + name_end)
 
@@ -247,7 +286,8 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
         settings: dict[str, str] = {name: language for name in ("lang", "xml:lang") if name in values}
         if span.name == "html":
             settings["lang"] = language
-            if (direction := _text_direction(language)) != (token.attr("dir") or "ltr").lower():
+            direction = "rtl" if is_right_to_left(language) else "ltr"
+            if direction != (token.attr("dir") or "ltr").lower():
                 settings["dir"] = direction
         added = "".join(f' {name}="{value}"' for name, value in settings.items() if token.attr(name) is None)
         if added:
@@ -265,10 +305,12 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
 def _tokens(view: str, offset: int, depth: int = 0) -> Iterator[tuple[Token, int, int]]:
     """Each token, with its start and end."""
     lines = [0, 0, *(match.end() for match in re.finditer("\n", view))]
-    tokens = list(turbohtml.tokenize(view, capture_source=True))
-    starts = [lines[token.line] + token.col for token in tokens]
+    placed = (
+        (token, lines[token.line] + token.col) for token in turbohtml.tokenize(view, capture_source=True)
+    )
     holds_markup = False
-    for token, start, end in zip(tokens, starts, [*starts[1:], len(view)], strict=False):
+    for (token, start), (_, end) in pairwise(chain(placed, [(None, len(view))])):
+        assert token
         if token.type != TokenType.TEXT:
             yield token, offset + start, offset + start + len(token.source or "")
         elif holds_markup and depth < 10:
@@ -291,6 +333,38 @@ def _kind(token: Token) -> source_ranges.RangeKind:
     return "open" if token.type == TokenType.START_TAG else "close"
 
 
+def _is_icon(element: Element, following: list[SourceRange]) -> bool:
+    """Whether the element shows a picture for the name in it. If so, that name becomes an anchor."""
+    names = [element.tag, *(element.attr("class") or "").split()]
+    if not any(map(_ICON.fullmatch, names)):
+        return False
+    words = [span for span in following if span.kind != "text" or span.text.strip(SPACE)]
+    if len(words) > 1 and _ICON_NAME.fullmatch(words[0].text) and words[1].kind == "close":
+        for span in following[: following.index(words[1])]:
+            span.kind = "anchor"
+        return True
+    return any(name.startswith("material-") for name in names)
+
+
+def _keep_language_names(spans: list[SourceRange], text: str) -> set[int]:
+    """Copy the names in a choice of languages, as each is for its own readers. Returns their tags' indices."""
+    links, doubtful = {}, {}
+    for number, tag in enumerate(spans):
+        if tag.name not in ("a", "option") or tag.kind == "close" or tag.tag.startswith("</"):
+            continue
+        inside = [span for span in spans[number + 1 : number + 5] if span.kind != "text" or span.text.strip()]
+        if len(inside) > 1 and inside[0].kind == "text" != inside[1].kind:
+            label, markup = inside[0], text[tag.start : tag.end] + text[inside[1].start : inside[1].end]
+            if names_its_language(label.text, markup):
+                links[number] = label
+            elif label.text == "English":  # The original's address often has no code.
+                doubtful[number] = label
+    links |= doubtful if links else {}
+    for label in links.values():
+        label.kind = "verbatim"
+    return set(links)
+
+
 def _end_segments_at_breaks(spans: list[SourceRange]) -> None:
     """A line break ends a segment, as in an address, unless the next word is in lower case."""
     continues = False
@@ -298,7 +372,7 @@ def _end_segments_at_breaks(spans: list[SourceRange]) -> None:
         if span.kind == "break" and not continues:
             span.kind = "barrier"
         if span.kind in ("break", "barrier", "verbatim") or (span.kind == "text" and span.text.strip()):
-            continues = span.text.lstrip()[:1].islower()
+            continues = span.kind == "text" and span.text.lstrip()[:1].islower()
 
 
 def _is_prose(token: Token, attribute: str) -> bool:
@@ -312,19 +386,12 @@ def _is_prose(token: Token, attribute: str) -> bool:
     return attribute in _PROSE_ATTRIBUTES or attribute == _PROSE_ATTRIBUTE_OF.get(token.tag or "")
 
 
-def _decode_value(source: str) -> str:
-    # An attribute has its own rules for entities, under which `?a=1&copy=2` stays as it is.
-    quoted = source.replace('"', "&quot;")
-    return next(turbohtml.tokenize(f'<a b="{quoted}">')).attr("b") or ""
+def _decode_value(entity: str) -> str:
+    # An attribute has its own rules for an entity that lacks its semicolon.
+    return next(turbohtml.tokenize(f'<a b="{entity}">')).attr("b") or ""
 
 
-def _text_direction(language: str) -> str:
-    try:
-        return Locale.parse(primary(language)).text_direction
-    except (UnknownLocaleError, ValueError):
-        return "ltr"
-
-
-def _escape(prose: str) -> str:
-    prose = escape(prose, quote=False).replace("\xa0", "&nbsp;")
-    return source_ranges.escape_templates(re.sub("[\0\r]", " ", prose))
+def _escape(prose: str, escapes: Mapping[str, str] | None) -> str:
+    """A brace could open a template's tag, and one from the source is never prose, so each is escaped."""
+    table = {"\0": " ", "\r": " ", "\xa0": "&nbsp;", "{": "&#123;", "}": "&#125;", **(escapes or {})}
+    return prose.translate(str.maketrans(table | {sign: escape(sign) for sign in "&<>"}))

@@ -1,16 +1,18 @@
 """What HTML and Markdown share: finding segments among the ranges of a source text, and replacing them.
 
-Everything outside a changed segment is copied from the source, and so is the markup inside one. The syntax of
-template engines is hidden from the parsers, and then revealed as ranges of its own.
+Everything outside a changed segment is copied from the source, and so is the markup inside one.
 """
 
 import re
+import string
+from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Literal
 
+from keras_transformer.documents.formats.prose import not_prose
 from keras_transformer.documents.segments import (
     Anchor,
     Close,
@@ -34,7 +36,7 @@ SPACE = " \t\n\r\f"
 _SPACES = re.compile(f"[{SPACE}\0]+")
 # Tags that only style words. Others, with no prose between them, are separate items, as links in a menu are.
 _STYLES = frozenset(["b", "big", "del", "em", "font", "i", "ins", "mark", "s", "small", "strong", "sup", "u"])
-_OPENS_TEMPLATE = re.compile(r"\{(?=[{%#:.]|\Z)|(?<=\$)\{")
+_ORDINARY = ".,-()!'\""
 
 
 @dataclass(slots=True)
@@ -84,6 +86,8 @@ class Slot:
     write: Writer
     marks: list[Node] = field(default_factory=list)  # by id
     tail: str = ""  # written after the translation
+    # Each sign that the source escapes, and how. Some program may read it as syntax, so it is escaped again.
+    escapes: Mapping[str, str] | None = None
 
 
 class SourceRangeDocument(Document):
@@ -92,9 +96,10 @@ class SourceRangeDocument(Document):
     def __init__(self, text: str, name: object) -> None:
         self.text, self.name = text, name
         self.skipped: list[tuple[int, str]] = []
-        self.line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
+        self.copied = 0  # how many pieces are no prose, such as code, formulas and templates' tags
+        self.line_starts = array("q", [0, *(match.end() for match in re.finditer("\n", text))])
         self.replacements: list[tuple[int, int, str]] = []  # changes to other text, such as a language code
-        self._slots: list[Slot] = []
+        self.slots: list[Slot] = []
         self._edits: list[tuple[int, int, str]] = []  # the edits of a render so far, last range first
 
     def line(self, position: int) -> int:
@@ -102,14 +107,37 @@ class SourceRangeDocument(Document):
 
     def add_slot(self, slot: Slot) -> None:
         if has_letters(visible(slot.content)):
-            self._slots.append(slot)
+            self.slots.append(slot)
+
+    def add_value(self, spans: Iterable[SourceRange], write: Writer) -> None:
+        """Add a slot for text that has no tags, such as an attribute's value."""
+        if not (nodes := list[Node](self.without_syntax(spans))):
+            return
+        slot = Slot(nodes[0].start, nodes[-1].end, (), write, escapes=self._escapes(nodes))
+        parts: list[Inline] = []
+        for node in nodes:
+            if node.kind == "text":
+                parts.append(one_line(node.text))
+            else:
+                parts.append(Verbatim(len(slot.marks)))
+                slot.marks.append(node)
+        slot.content = joined(parts)
+        self.add_slot(slot)
+
+    def without_syntax(self, spans: Iterable[SourceRange]) -> Iterator[SourceRange]:
+        """`spans`, with whatever is not recognisably prose cut out of their texts."""
+        for is_prose, group in groupby(spans, lambda span: span.kind == "text" and span.translate):
+            for span in _cut(list(group)) if is_prose else group:
+                is_code = span.kind == "verbatim" or span.name in ("template", "CodeBlock", "attributes")
+                self.copied += is_code or (not is_prose and span.kind == "text" and has_letters(span.text))
+                yield span
 
     def find_segments(self, spans: Iterable[SourceRange]) -> None:
         """Make slots of the running prose, and set `segments`. Any other slots must be added first."""
         for run in self._runs(spans):
             self._add_slots(run)
-        self._slots.sort(key=lambda slot: slot.start)
-        self.segments = [Segment(self.line(slot.start), slot.content) for slot in self._slots]
+        self.slots.sort(key=lambda slot: slot.start)
+        self.segments = [Segment(self.line(slot.start), slot.content) for slot in self.slots]
 
     def write(self, slot: Slot, translation: Marked) -> str | None:
         """The source text for a translation of running prose, or None if it cannot be written."""
@@ -123,23 +151,34 @@ class SourceRangeDocument(Document):
         return self._copy(node.start, node.end)
 
     def fits(self, index: int, translation: Marked) -> bool:
-        return self._written(self._slots[index], translation) is not None
+        return self._written(self.slots[index], translation) is not None
 
     def render(self, translations: Sequence[Marked | None]) -> str:
-        changes: list[tuple[int, int, str | tuple[Slot, Marked]]] = [*self.replacements]
-        for index, translation in self.changes(translations).items():
-            slot = self._slots[index]
-            changes.append((slot.start, slot.end, (slot, translation)))
+        changes = self.changes(translations)
+        return self.spliced(changes, [*self.replacements, *self.additions(changes)])[0]
+
+    def additions(self, changes: Mapping[int, Marked]) -> Iterable[tuple[int, int, str]]:
+        """Like `replacements`, but they depend on which segments change."""
+        return ()
+
+    def spliced(
+        self, changes: Mapping[int, Marked], others: Iterable[tuple[int, int, str]] = ()
+    ) -> tuple[str, list[tuple[int, int, str]]]:
+        """The text with these changes, and the outermost edits that made it, in order."""
+        waiting: list[tuple[int, int, str | int]] = [*others]
+        waiting += [(self.slots[index].start, self.slots[index].end, index) for index in changes]
         # Go backwards through the text, so that a slot is written after those inside it.
-        for start, end, change in sorted(changes, key=lambda change: (-change[0], change[1])):
-            written = change if isinstance(change, str) else self._written(*change)
+        for start, end, change in sorted(waiting, key=lambda change: (-change[0], change[1])):
+            written = (
+                change if isinstance(change, str) else self._written(self.slots[change], changes[change])
+            )
             if written is not None:
                 while self._edits and self._edits[-1][0] < end:
                     self._edits.pop()
                 self._edits.append((start, end, written))
-        text = self._copy(0, len(self.text))
-        self._edits = []
-        return text
+        text = self._copy(0, len(self.text) + 1)  # with anything that is added at the very end
+        edits, self._edits = self._edits[::-1], []
+        return text, edits
 
     def _written(self, slot: Slot, translation: Marked) -> str | None:
         if _unpaired_before(slot, translation) != _unpaired_before(slot, slot.content):
@@ -204,7 +243,7 @@ class SourceRangeDocument(Document):
             # `[words]` is also the link's label, so other words need the form `[words][label]`.
             slot.start, slot.end, slot.tail = link.open.end, link.end, link.close.text
         else:
-            kept = [index for index, node in enumerate(nodes) if not (_is_blank(node) or _is_anchor(node))]
+            kept = [index for index, node in enumerate(nodes) if not _stays_outside(node)]
             for node in nodes[: kept[0]] + nodes[kept[-1] + 1 :] if kept else nodes:
                 if node.kind == "element":
                     self._add_slots(node.children, node)
@@ -219,8 +258,16 @@ class SourceRangeDocument(Document):
             parts[0] = parts[0].lstrip(" ")
         if parts and isinstance(parts[-1], str):
             parts[-1] = parts[-1].rstrip(" ")
-        slot.content = joined(parts)
+        slot.content, slot.escapes = joined(parts), self._escapes(nodes)
         self.add_slot(slot)
+
+    def _escapes(self, nodes: list[Node]) -> dict[str, str] | None:
+        texts = list(_texts(nodes))
+        escapes = {span.text: self.text[span.start : span.end] for span in texts if _is_escaped_sign(span)}
+        if not escapes:
+            return None
+        bare = "".join(span.text for span in texts if not _is_escaped_sign(span))
+        return {sign: escape for sign, escape in escapes.items() if sign not in _ORDINARY or sign not in bare}
 
     def _inline(self, nodes: list[Node], marks: list[Node]) -> Iterator[Inline]:
         for node in nodes:
@@ -231,7 +278,7 @@ class SourceRangeDocument(Document):
             marks.append(node)
             if node.kind == "break":
                 yield from (" ", Anchor(number))
-            elif node.kind == "element" and node.open.translate and not _is_anchor(node):
+            elif node.kind == "element" and _holds_words(node):
                 yield from (Open(number), *self._inline(node.children, marks), Close(number))
             else:
                 yield Anchor(number) if _is_anchor(node) else Verbatim(number)
@@ -241,6 +288,59 @@ class SourceRangeDocument(Document):
 
 def one_line(prose: str) -> str:
     return _SPACES.sub(" ", prose)
+
+
+def decoded(
+    start: int, source: str, escapes: re.Pattern[str] | None, decode: Callable[[str], str]
+) -> Iterator[SourceRange]:
+    """`source` as texts, in which each of its `escapes` has a range of its own."""
+    done = 0
+    for match in escapes.finditer(source) if escapes else ():
+        if done < match.start():
+            yield SourceRange("text", start + done, start + match.start(), text=source[done : match.start()])
+        yield SourceRange("text", start + match.start(), start + match.end(), text=decode(match[0]))
+        done = match.end()
+    if done < len(source):
+        yield SourceRange("text", start + done, start + len(source), text=source[done:])
+
+
+def _cut(texts: list[SourceRange]) -> Iterator[SourceRange]:
+    """Neighbouring texts, with a range of its own for each piece that is not prose."""
+    # An escaped brace opens nothing, but like a backslash it belongs to no word.
+    shown = ["\\" if _is_escaped_sign(span) and span.text in "{}" else span.text for span in texts]
+    if not (pieces := not_prose("".join(shown))):
+        yield from texts
+        return
+    starts = [0, *accumulate(map(len, shown))]
+
+    def between(first: int, last: int) -> Iterator[SourceRange]:
+        for index in range(bisect_right(starts, first) - 1, bisect_left(starts, last)):
+            span, at = texts[index], starts[index]
+            start, end = max(first - at, 0), min(last - at, len(span.text))
+            if len(span.text) == span.end - span.start and start < end:
+                yield replace(span, start=span.start + start, end=span.start + end, text=span.text[start:end])
+            elif first <= at < last:  # An escape cannot be divided.
+                yield span
+
+    done = 0
+    for first, last, kind in pieces:
+        yield from between(done, first)
+        if inside := list(between(first, last)):
+            yield SourceRange(kind, inside[0].start, inside[-1].end, "name")
+        done = last
+    yield from between(done, starts[-1])
+
+
+def _is_escaped_sign(span: SourceRange) -> bool:
+    return len(span.text) == 1 < span.end - span.start and span.text in string.punctuation
+
+
+def _texts(nodes: list[Node]) -> Iterator[SourceRange]:
+    for node in nodes:
+        if node.kind == "element":
+            yield from _texts(node.children)
+        elif node.kind == "text":
+            yield node
 
 
 def _opener(opened: list[tuple[int, SourceRange]], close: SourceRange) -> int | None:
@@ -270,6 +370,23 @@ def _is_anchor(node: Node) -> bool:
     return all(child.kind != "element" and _is_anchor(child) for child in node.children)
 
 
+def _stays_outside(node: Node) -> bool:
+    """Whether a node at either end of a run is no part of its sentence."""
+    return _is_blank(node) or _is_anchor(node) or (node.kind == "verbatim" and node.name == "icon")
+
+
+def _holds_words(element: InlineElement) -> bool:
+    """Whether its tags go around words of the sentence. If not, it is copied as a whole."""
+    if not element.open.translate or _is_anchor(element):
+        return False
+    is_emphasis = element.open.markdown and element.open.name in _STYLES
+    return is_emphasis or _has_prose(element) or any(map(_is_number, _texts(element.children)))
+
+
+def _is_number(span: SourceRange) -> bool:
+    return span.translate and any(map(str.isdigit, span.text))
+
+
 def _has_prose(node: Node) -> bool:
     if node.kind == "element":
         return any(map(_has_prose, node.children))
@@ -292,60 +409,3 @@ def _unpaired_before(slot: Slot, content: Marked) -> dict[int, int]:
             node = slot.marks[part.id]
             count += node.kind in ("open", "close", "barrier")
     return layout
-
-
-def template_pattern(more_statements: Sequence[str], more_values: Sequence[str]) -> re.Pattern[str]:
-    """Matches the tags of Jinja, Liquid, Handlebars, Go and their like, and a format's own patterns.
-
-    A value is copied as a word of the sentence. No word may cross a statement, such as `{% else %}`.
-    """
-    statements = [
-        delimited(r"\{%-? *(?:comment|highlight)\b", r"\{%-? *end(?:comment|highlight) *-?%\}", "```"),
-        delimited(r"\{%", r"%\}", r"`|\n\s*\n"),
-        delimited(r"\{#(?=\s)", r"#\}"),
-        delimited(r"\{\{(?=[-~ ]*(?:[#/^!>%<]|(?:if|else|end|range|with|define|block)\b))", r"\}\}", "`"),
-        *more_statements,
-    ]
-    values = [delimited(r"\{\{(?!\{)", r"\}\}"), r"\{\{\{[^{}`\n]*\}\}\}", r"\$\{[^{}`\n]*\}", *more_values]
-    return re.compile(f"(?P<statement>{'|'.join(statements)})|{'|'.join(values)}", re.DOTALL | re.MULTILINE)
-
-
-def delimited(start: str, end: str, never: str = r"`|</|\n\s*\n") -> str:
-    """A pattern from `start` to `end`. It fails at the next `start`, so unclosed ones take linear time."""
-    return rf"{start}(?:(?!{start}|{never}).)*?{end}"
-
-
-def hide_templates(text: str, pattern: re.Pattern[str]) -> tuple[str, list[SourceRange]]:
-    """Mask each match with plain letters of the same length. Returns that text, and the matches' ranges."""
-    hidden = []
-
-    def mask(match: re.Match[str]) -> str:
-        hidden.append(SourceRange("barrier" if match["statement"] else "verbatim", *match.span(), "template"))
-        return "{" + "x" * (len(match[0]) - 2) + "}"
-
-    return pattern.sub(mask, text), hidden
-
-
-def reveal(spans: Iterable[SourceRange], hidden: list[SourceRange], view: str) -> Iterator[SourceRange]:
-    """Split the texts among `spans` around the `hidden` ranges. The parts take their prose from `view`."""
-    done = 0
-    for span in spans:
-        index = bisect_right(hidden, span.start, key=lambda found: found.end)
-        if span.kind != "text" or index == len(hidden) or hidden[index].start >= span.end:
-            yield span
-            continue
-        at = max(span.start, done)
-        while index < len(hidden) and (found := hidden[index]).start < span.end:
-            if found.start >= done:
-                if at < found.start:
-                    yield replace(span, start=at, end=found.start, text=view[at : found.start])
-                yield found
-                at = done = found.end
-            index += 1
-        if at < span.end:
-            yield replace(span, start=at, text=view[at : span.end])
-
-
-def escape_templates(prose: str) -> str:
-    """Escape each brace that could open a template's tag."""
-    return _OPENS_TEMPLATE.sub("&#123;", prose)
