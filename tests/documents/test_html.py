@@ -129,7 +129,7 @@ def test_deep_nesting_is_refused():
     assert len(read("<div>x" * 2000).segments) == 2000
 
 
-WORDS = ["one", "two\n three", "é😀", "&amp;", " &lt; ", "5", "A < b", "'"]
+WORDS = ["one", "two\n three", "é😀", "&amp;", " &lt; ", "5", " A < b", "'"]
 ATOMS = ["<br>", "<img src=a alt='a &quot;cat'>", "<!-- c -->", "<code>x</code>", "<u translate=no>No</u>"]
 
 

@@ -347,7 +347,7 @@ def _is_icon(element: Element, following: list[SourceRange]) -> bool:
 
 
 def _keep_language_names(spans: list[SourceRange], text: str) -> set[int]:
-    """Copy the names in a choice of languages, as each is for its own readers. Returns their tags' indices."""
+    """Copy the names in a choice of languages, as each is for its readers. Returns their tags' indices."""
     links, doubtful = {}, {}
     for number, tag in enumerate(spans):
         if tag.name not in ("a", "option") or tag.kind == "close" or tag.tag.startswith("</"):

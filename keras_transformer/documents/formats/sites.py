@@ -63,7 +63,7 @@ def site_of(path: Path) -> Site:
 
 
 def _mkdocs(root: Path, parts: tuple[str, ...]) -> Site | None:
-    if not (path := _first_file(root, "mkdocs.yml", "mkdocs.yaml")):
+    if not (path := _first_file(root, "mkdocs.yml", "mkdocs.yaml", "zensical.yml")):
         return None
     layers = [_settings(path)]
     while isinstance(parent := _get(layers[-1], "INHERIT"), str) and len(layers) < 10:
