@@ -382,3 +382,52 @@ def test_random_documents():
 def is_fixed(path, element):
     """Whether it must stay in the same containers. Bookmarks and deletions keep their order instead."""
     return element[0] not in ("bookmarkStart", "bookmarkEnd", "del", "delText")
+
+
+def body_of(body, languages, *translations):
+    document = DocxDocument(zipped(parts(body)), "a.docx", languages)
+    return docx.Document(io.BytesIO(document.render(translations))), document
+
+
+def names(element):
+    return [child.tag.rpartition("}")[2] for child in element]
+
+
+@pytest.mark.parametrize(
+    ("translation", "expected"),
+    [("Es war", ["E", "s war"]), ("„Él era", ["„É", "l era"]), (None, ["O", "nce upon"])],
+)
+def test_a_drop_cap_is_part_of_its_word(translation, expected):
+    body = p('<w:pPr><w:framePr w:dropCap="drop"/></w:pPr>', run("O")) + p(run("nce upon")) + p(run("End"))
+    new, document = body_of(body, ("en", "de"), translation and (translation,), ("Ende",))
+    assert document.segments[0].content == ("Once upon",)
+    assert [paragraph.text for paragraph in new.paragraphs] == [*expected, "Ende"]
+
+
+def test_arabic_runs_from_right_to_left():
+    paragraph = p(
+        '<w:pPr><w:keepNext/><w:jc w:val="center"/></w:pPr>', run("Open", BOLD + '<w:sz w:val="30"/>')
+    )
+    body = (
+        paragraph
+        + tag("tbl", tag("tblPr", "<w:tblW/>"), tag("tr", tag("tc", p())))
+        + tag("sectPr", "<w:docGrid/>")
+    )
+    new, _ = body_of(body, ("en", "arz"), ("افتح Open Office الآن.",))
+    [paragraph] = new.paragraphs
+    assert [(one.text, one.font.rtl) for one in paragraph.runs] == [
+        ("افتح ", True),
+        ("Open Office", None),
+        (" الآن.", True),
+    ]
+    assert names(paragraph.runs[0].element.rPr) == ["b", "bCs", "sz", "szCs", "rtl", "lang"]
+    assert names(paragraph.paragraph_format.element.pPr) == ["keepNext", "bidi", "jc"]
+    assert names(new.element.body.find(f".//{{{W}}}tblPr")) == ["bidiVisual", "tblW"]
+    assert names(new.element.body.sectPr) == ["bidi", "docGrid"]
+
+
+def test_english_from_arabic_runs_from_left_to_right():
+    new, _ = body_of(p("<w:pPr><w:bidi/></w:pPr>", run("افتح", "<w:bCs/><w:rtl/>")), ("ar", "en"), ("Open",))
+    [paragraph] = new.paragraphs
+    assert (paragraph.runs[0].font.rtl, paragraph.runs[0].bold) == (False, True)
+    assert paragraph.paragraph_format.element.pPr[0].get(f"{{{W}}}val") == "0"

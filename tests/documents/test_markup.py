@@ -286,3 +286,22 @@ def test_a_word_for_word_translation_moves_no_mark():
         text = re.sub(r"(<=\d+>)", r"\1 ", text)
         expected = text.upper().replace("{N}", "{n}")
         assert (one(text, shout) or "") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "said", "expected"),
+    [
+        ("Turn off <1>tracking</1>", "Schalte tracking aus.", "Schalte <1>tracking</1> aus"),
+        ("Help", "hilfe!", "Hilfe"),
+        ("Save as...", "Speichern unter.", "Speichern unter..."),
+        ("Name:", "Name", "Name:"),
+        ("Name:", "Nom :", "Nom :"),
+        ("Open", "開く。", "開く"),
+        ("Number", "Nr.", "Nr."),
+        ("It is off.", "Es ist aus.", "Es ist aus."),
+        ('Say "no."', 'Sag "nein".', 'Sag "nein".'),
+        ("ฝนตก", "It rains.", "It rains."),
+    ],
+)
+def test_a_label_is_not_made_a_sentence(text, said, expected):
+    assert one(text, lambda source: answer(said)) == expected

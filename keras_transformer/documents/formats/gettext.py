@@ -8,8 +8,7 @@ from keras_transformer.documents.formats import approvals
 from keras_transformer.documents.formats.access_keys import markers_of
 from keras_transformer.documents.formats.message_values import Values
 from keras_transformer.documents.formats.plurals import EVERYDAY, gettext_rule, gettext_samples, source_for
-from keras_transformer.documents.formats.po_messages import Msgid, PoMessage, outer_newlines
-from keras_transformer.documents.markup.placeholders import numbered
+from keras_transformer.documents.formats.po_messages import Msgid, PoMessage, can_reorder, outer_newlines
 from keras_transformer.documents.segments import (
     DeclaredLanguages,
     Document,
@@ -152,17 +151,23 @@ class PoDocument(Document):
 
     def _forms(self, entry: Entry) -> Iterator[tuple[Msgid, tuple[Sample, ...]]]:
         """For each msgstr, the text to translate and the number to do it with."""
-        singular, *others = (Msgid(source, self._markers, self._languages) for source in entry.sources)
+        reorders = any(flag in entry.flags for flag in ("c-format", "php-format")) and can_reorder(
+            entry.sources
+        )
+        singular, *others = (
+            Msgid(source, self._markers, self._languages, reorders) for source in entry.sources
+        )
         if not others:
             yield singular, ()
             return
         texts = {"one": singular, "other": others[0]}
-        counts = {name: len(numbered(form.text)) for name, form in texts.items()}
-        has_count = {"one": counts["one"] >= counts["other"], "other": bool(counts["other"])}
-        contents = [form.messages[0].content if form.messages else () for form in texts.values()]
+        in_singular, in_plural = (
+            form.messages[0].placeholders() if form.messages else [] for form in texts.values()
+        )
+        has_count = {"one": len(in_singular) >= len(in_plural), "other": bool(in_plural)}
         for numbers in self._numbers or Plurals(len(entry.targets)).numbers(EVERYDAY):
             name, numbers = source_for(numbers, lambda number: "one" if number == "1" else "other", has_count)
-            yield texts[name], gettext_samples(contents[0], contents[1], numbers, name == "other")
+            yield texts[name], gettext_samples(in_singular, in_plural, numbers, name == "other")
 
     def _is_valid(self, entry: Entry, source: str, target: str) -> bool:
         lone = [text.replace("%%", "").count("%") for text in (source, target)]

@@ -31,7 +31,7 @@ _MARK = re.compile(
         | '[{}][^'\s]*'                                 # quoted in ICU, and a placeholder elsewhere
         | \{\{[^{}]*\}\} | [$%]?\{[^{}]*\} | [{}] | \$t\((?:[^()]|\([^()]*\))*\)
         | %<\w+>[-+\#0]*\d*(?:\.\d+)?[a-zA-Z]\b         # Ruby
-        | \$\w+\$ | \$\d+\b(?![.,]\d) | \$\$            # Chrome
+        | (?<!\d)\$\w+\$ | (?<!\d)\$\d+\b(?![.,]\d) | \$\$            # Chrome
         | @(?:\.\w+)?:(?:\([\w.-]+\)|[\w.-]*\w)         # vue-i18n
         | (?<![\w:]):[a-z_]\w+\b:?                      # Laravel, and an emoji's name
         | &\#?\w+; | \ufffc )

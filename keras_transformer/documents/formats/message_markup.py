@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from keras_transformer.documents.formats.access_keys import find_key, with_key
+from keras_transformer.documents.markup.placeholders import COPIED
 from keras_transformer.documents.segments import (
     OBJECT,
     Anchor,
@@ -29,7 +30,8 @@ _TAG = "\ud801"  # holds the place of a format's tag or anchor, since decoded te
 _MARKUP = re.compile(
     r"""
       (?P<code> `[^`\n]{1,200}` | (?<![^\s"'“‘(])\\[nrt](?=[\s"'”’),.]) )
-    | (?P<sign>\*\*\*?|~~|(?<![\w*])\*)(?=[^\s*.])(?P<stressed>[^\n]{1,500}?)(?<=[^\s*])(?P=sign)
+    | (?P<sign>\*\*\*?|~~|(?<![\w*])\*)(?=[^\s*.])
+      (?P<stressed>[^\n]{1,500}?)(?<=[^\s*])(?P=sign)(?!(?<!\*\*)(?<=\*)\w)
     | !?\[(?P<linked>[^\[\]\n]{1,500})\]\((?:[^()\s]|\([^()\s]*\)){1,2000}(?:\ "[^"]*")?\)
     | \[(?P<name>[a-zA-Z]\w{0,20})(?:[=\ ][^\[\]]{0,500})?\](?P<enclosed>.{0,2000}?)\[/(?P=name)\]
     | (?P<colour> (?:§[a-fk-or] | §\d(?=[^\W\d]{2}|§) | \x1b\[[\d;]*m)+ )
@@ -68,7 +70,9 @@ class MessageText:
         if place is not None and text[place] in markers and text.count(text[place]) == 1:
             self._key = text[place : place + 2]
             text, atoms = text[:place] + text[place + 1 :], atoms[:place] + atoms[place + 1 :]
-        self._text, self._atoms = text, atoms
+        # The star of %-*s is no markup. An address is left to be seen, since it may end a link.
+        self._text = COPIED.sub(lambda one: one[0] if one[0][0] == "h" else OBJECT * len(one[0]), text)
+        self._atoms = atoms
         self._has_escapes = not _WINDOWS_PATH.search(text)
         self.content = joined(self._parts(0, len(text), 0))
         self._atoms = []

@@ -25,11 +25,12 @@ _FORMAL = re.compile(
 # A word is letters, perhaps joined to other words or to a number, with punctuation only around them.
 _PART = r"(?:[^\W\d_]|[\u0300-\u036f\u0590-\u0fff\u200c\u200d])++"
 _WORD = re.compile(
-    rf"[^\w/\\#@$.-]*+(?:\d*-)?{_PART}(?:(?:[-'’/&]|''|\(|\.(?=.\.)){_PART})*+(?:-?\d+)?[^\w/\\=]*+"
+    rf"[^\w/\\#@$.-]*+(?:\d+-)?{_PART}(?:(?:[-'’/&]|''|\(|\.(?=.\.)){_PART})*+(?:-?\d+)?[^\w/\\=]*+"
 )
 _UNSPACED_LETTER = re.compile(f"[{UNSPACED}]")
 _CAMEL_CASE = re.compile(r"[a-z]+[A-Z]\w*")
-_MARKUP = re.compile(rf"{COPIED.pattern}|<[^<>]*>|\]\([^()]*\)|\||§.|\\[nrt]|&#?\w+;")
+_MARKUP = re.compile(rf"{COPIED.pattern}|<[^<>]*>|\]\([^()]*\)|\[/?\w+(?:=[^\[\]]*)?\]|\||§.|\\[nrt]|&#?\w+;")
+_ACCESS_KEY = re.compile(r"~(?=\w)|\b_(?=[A-Z][a-z])|(?<=\b[A-Z])_(?=[a-z])")
 _KEY_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 # What the last word of a key says about its value.
 _TEXTS = {"text", "label", "title", "message", "caption", "description", "hint", "placeholder", "tooltip"}
@@ -92,13 +93,15 @@ class Values:
 
 
 def _has_words(text: str) -> bool:
-    """Whether at least half of what has letters in it are words, and not names, paths or measures."""
-    tokens = [token for token in _MARKUP.sub(" ", text).split() if any(map(str.isalpha, token))]
+    """Whether it has words, and not only names, paths or measures. A command line has few, and no capital."""
+    tokens = [
+        token for token in _MARKUP.sub(" ", _ACCESS_KEY.sub("", text)).split() if any(map(str.isalpha, token))
+    ]
     words = sum(
         bool(_UNSPACED_LETTER.search(token) or (_WORD.fullmatch(token) and not _CAMEL_CASE.fullmatch(token)))
         for token in tokens
     )
-    return words > 0 and (2 * words >= len(tokens) or (words > 1 and not text.islower()))
+    return words > 0 and (2 * words > len(tokens) or not text.islower())
 
 
 def _is_bare(text: str) -> bool:

@@ -4,18 +4,17 @@ A model writes the form that goes with the number that it reads. Polish has "1 p
 "5 plików", so "%d files" is translated once with 2 and once with 5.
 """
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from functools import cache
+from typing import NamedTuple
 
 from babel.core import Locale, UnknownLocaleError
 from babel.messages.plurals import PLURALS
 from babel.plural import PluralRule, to_gettext
 
-from keras_transformer.documents.markup.placeholders import copied_spans
-from keras_transformer.documents.segments import Marked, Sample, is_count, visible
+from keras_transformer.documents.segments import Sample, Verbatim, is_count
 from keras_transformer.languages.tags import Languages, primary
 
 CATEGORIES = ("zero", "one", "two", "few", "many", "other")
@@ -100,35 +99,39 @@ def source_for(
     return chosen, tuple(suited or numbers)[:_MOST_SAMPLES]
 
 
+class Placeholder(NamedTuple):
+    """A placeholder of a gettext message."""
+
+    spelling: str
+    in_content: str | Verbatim
+    following: list[str]  # the next two words
+
+
 def gettext_samples(
-    singular: Marked, plural: Marked, numbers: Numbers, for_plural: bool
+    singular: Sequence[Placeholder], plural: Sequence[Placeholder], numbers: Numbers, for_plural: bool
 ) -> tuple[Sample, ...]:
     """The sample for one of an entry's two texts. gettext does not say which placeholder is the count.
 
     It is the one that the singular lacks, or else the one before the word that changes.
     """
-    in_singular, in_plural = _following_words(singular), _following_words(plural)
-    ranks = {
-        place: (
-            place not in in_singular,
-            *(in_singular.get(place, [])[:count] != words[:count] for count in (1, 2)),
-            is_count(place[0]),
-        )
-        for place, words in in_plural.items()
-    }
+    in_singular, in_plural = _by_place(singular), _by_place(plural)
+    ranks = {}
+    for place, own in in_plural.items():
+        other = in_singular.get(place)
+        changes = (other is None or other.following[:count] != own.following[:count] for count in (1, 2))
+        ranks[place] = (other is None, *changes, is_count(own.spelling))
     best = max(ranks, key=ranks.__getitem__, default=None)
-    if best is None or not any(ranks[best]) or not numbers or not (for_plural or best in in_singular):
+    if best is None or not any(ranks[best]) or not numbers:
         return ()
-    return (Sample(*best, numbers),)
+    if (count := (in_plural if for_plural else in_singular).get(best)) is None:
+        return ()
+    return (Sample(count.in_content, best[1] if isinstance(count.in_content, str) else 0, numbers),)
 
 
-def _following_words(content: Marked) -> dict[tuple[str, int], list[str]]:
-    """The words after each placeholder, which is named by its text and its occurrence."""
-    text, seen, found = visible(content), Counter[str](), {}
-    spans = list(copied_spans(content))
-    starts = [*(start for start, _, _ in spans), len(text)]
-    for (_, end, placeholder), stop in zip(spans, starts[1:], strict=True):
-        if isinstance(placeholder, str) and placeholder != "%%" and not placeholder.startswith("http"):
-            found[placeholder, seen[placeholder]] = re.findall(r"\w+", text[end:stop])[:2]
-            seen[placeholder] += 1
+def _by_place(placeholders: Sequence[Placeholder]) -> dict[tuple[str, int], Placeholder]:
+    """Each placeholder by its spelling and its occurrence."""
+    seen, found = Counter[str](), {}
+    for placeholder in placeholders:
+        found[placeholder.spelling, seen[placeholder.spelling]] = placeholder
+        seen[placeholder.spelling] += 1
     return found

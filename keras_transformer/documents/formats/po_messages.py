@@ -4,11 +4,13 @@ import html
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 
 from keras_transformer.documents.formats import icu
 from keras_transformer.documents.formats.access_keys import find_key, with_key
 from keras_transformer.documents.formats.message_markup import MessageText, is_block_tag
+from keras_transformer.documents.formats.plurals import Placeholder
+from keras_transformer.documents.markup.placeholders import copied_spans
 from keras_transformer.documents.segments import (
     Anchor,
     Inline,
@@ -26,21 +28,29 @@ from keras_transformer.languages.tags import Languages
 _FULL_LINE = 50  # characters; a line this long has probably been wrapped
 
 _TAG = r"(?:</|(?<!%)<(?!PRI\w+>))(?:[A-Za-z][^<>\n]*+|\d+/?)>"
-_PLACEHOLDER = r"\{\{[^{}\n]*+\}\}|\{[^{}\n]*+\}|%\(\w+\)|%[-+#0-9.$*']{0,12}<PRI\w+>"
+_PLACEHOLDER = r"\{\{[^{}\n]*+\}\}|\{[^{}\n<]*+\}|%\(\w+\)|%[-+#0-9.$*']{0,12}<PRI\w+>"
 # Decoded text never holds a lone surrogate, so two of them around a number stand in for an ICU argument.
 _ARGUMENT = "\ud800{}\ud800"
+_VARIABLE = r"\$\(\w+\)|(?<!\d)\$\d(?![.,]?\d)"  # LibreOffice's
+_PRINTF = re.compile(
+    r"%%|%(?P<number>\d+\$)?(?P<rest>[-+#0']*\d*(?:\.\d+)?(?:<PRI\w+>|[hlLzjt]{0,2}[diouxXeEfgGcsp]))"
+)
 _CODE = "|".join(
     [
         _ARGUMENT.format(r"\d+"),
+        _VARIABLE,
         r"`[^`'\n]{1,200}[`']",  # also GNU's `quotes'
+        r"%%[sd](?![a-z])",  # a placeholder of a second round of formatting
         r"%<[^%\n]{0,200}%>",  # GCC's quotes
         r"(?<![\w+])[a-z]++://[^\s<>\"]*[\w/]",
         r"(?<![^\s(\[\"'“‘|])--?[A-Za-z][\w-]*+(?:\[?=[\w|-]++\]?)?",  # a command's option
-        r"(?<![^\s(\"'“‘])(?=\w*?[^\W_]_|_++[^\W_])\w++(?:\(\))?(?=[.,:;!?)\"'”’]*+(?:\s|$))",  # file_name
+        # A name such as file_name:
+        r"(?<![^\s(\"'“‘>])(?=\w*?[^\W_]_|_++[^\W_])\w++(?:\(\))?(?=[.,:;!?)\"'”’]*+(?:[\s<]|$))",
     ]
 )
+_LITERAL = r"<(?P<name>code|kbd|samp|style|script)\b[^<>]*+>[^<]*+</(?P=name)>|<![^<>]*+>"
 _TOKEN = re.compile(
-    rf"(?P<placeholder>{_PLACEHOLDER})|(?P<tag>{_TAG})|(?P<code>{_CODE})"
+    rf"(?P<placeholder>{_PLACEHOLDER})|{_LITERAL}|(?P<tag>{_TAG})|(?P<code>{_CODE})"
     r"|(?P<entity>&(?:[A-Za-z][\w.-]{1,40}|#\d{1,7}|#[xX][\da-fA-F]{1,6});)"
 )
 # Without a partner, these tags are anchors. Any other is a word to copy, as <file> is.
@@ -55,11 +65,17 @@ _JOINING_WORD = re.compile("a|an|and|as|at|by|for|from|in|is|not|of|on|or|that|t
 class Msgid:
     """A msgid and its `messages` to translate: the whole msgid, or each branch of its ICU plurals or selects.
 
+    If it `reorders`, its printf placeholders get numbers, so that a translation may reorder them.
     Raises ValueError, with the cause, if it has a plural or select but is not a valid ICU message.
     """
 
-    def __init__(self, text: str, markers: Collection[str], languages: Languages | None) -> None:
-        self.text = text
+    def __init__(
+        self, text: str, markers: Collection[str], languages: Languages | None, reorders: bool
+    ) -> None:
+        self.text, self._reorders = text, reorders
+        if reorders:
+            numbers = count(1)
+            text = _PRINTF.sub(lambda one: f"%{next(numbers)}${one['rest']}" if one["rest"] else one[0], text)
         self._icu = icu.parse(text.strip(), languages)
         self._arguments: list[icu.Part] = []
         texts = [text] if self._icu is None else [*map(self._as_text, icu.text_runs(self._icu))]
@@ -75,7 +91,7 @@ class Msgid:
             return self.text
         texts = map(PoMessage.render, self.messages, translations)
         if self._icu is None:
-            return next(texts)
+            return _without_needless_numbers(next(texts)) if self._reorders else next(texts)
         before, _, after = self.text.partition(self.text.strip())
         return before + icu.write(self._icu, map(self._as_parts, texts), "''" in self.text) + after
 
@@ -118,6 +134,19 @@ class PoMessage:
             for mark, own in marks.items()
             if isinstance(mark, Verbatim) and counts.get(own)
         )
+
+    def placeholders(self) -> list[Placeholder]:
+        text, spans, found = visible(self.content), list(copied_spans(self.content)), []
+        starts = [*(start for start, _, _ in spans), len(text)]
+        for (_, end, own), stop in zip(spans, starts[1:], strict=True):
+            if isinstance(own, str):
+                spelling = "" if own == "%%" or own.startswith("http") else own
+            else:
+                spelling = self._marks[own] if own in self._parsed else ""
+                spelling = spelling if re.fullmatch(_VARIABLE, spelling) else ""
+            if spelling:
+                found.append(Placeholder(spelling, own, re.findall(r"\w+", text[end:stop])[:2]))
+        return found
 
     def fits(self, translation: Marked) -> bool:
         """Whether a translation keeps the lines and columns, and adds no tag, entity or access key."""
@@ -189,6 +218,21 @@ class PoMessage:
         if _LINE_TAG.match(token[0]):
             return self._marks.add(Anchor, token[0])
         return self._marks.add(partial(Verbatim, is_count=token[0] in self._counts), token[0])
+
+
+def can_reorder(texts: Sequence[str]) -> bool:
+    """Whether an entry has several printf placeholders, all of which can be numbered and are not yet."""
+    found = [[one for one in _PRINTF.finditer(text) if one["rest"]] for text in texts]
+    if any("%" in _PRINTF.sub("", text) or icu.is_complex(text) for text in texts):
+        return False
+    return max(map(len, found)) > 1 and not any(one["number"] for own in found for one in own)
+
+
+def _without_needless_numbers(text: str) -> str:
+    numbers = [int(one["number"][:-1]) for one in _PRINTF.finditer(text) if one["number"]]
+    if numbers != sorted(numbers):
+        return text
+    return _PRINTF.sub(lambda one: f"%{one['rest']}" if one["rest"] else one[0], text)
 
 
 def outer_newlines(text: str) -> tuple[bool, bool, bool]:
