@@ -54,9 +54,9 @@ def test_examples_cover_the_words_that_the_best_match_lacks():
     alike = [
         (f"Open the {noun} in a new window", noun) for noun in ("file", "page", "link", "map", "note", "log")
     ]
-    memory = memory_of(*alike, ("No spreadsheet found", "Keine Tabelle gefunden"))
+    memory = memory_of(*alike, ("Print the spreadsheet in colour", "Tabelle farbig drucken"))
     found = memory.examples("Open the spreadsheet in a new window", EN_DE)
-    assert [one.source for one in found[:2]] == [alike[-1][0], "No spreadsheet found"]
+    assert [one.source for one in found[:2]] == [alike[-1][0], "Print the spreadsheet in colour"]
 
 
 def test_a_corrected_entry_does_not_return_where_its_correction_does_not_fit():
