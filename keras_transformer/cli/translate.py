@@ -39,8 +39,8 @@ from keras_transformer.documents.file import (
 from keras_transformer.documents.folders import Folder, SomeFailed
 from keras_transformer.documents.job import Job, summary
 from keras_transformer.documents.lines import TITLE
+from keras_transformer.documents.outputs import Outputs, Task
 from keras_transformer.documents.report import Report
-from keras_transformer.documents.updates.outputs import Outputs, Task
 from keras_transformer.documents.updates.record import file_digest, recording
 from keras_transformer.documents.updates.resuming import resuming
 from keras_transformer.documents.updates.reusing import Earlier
@@ -230,7 +230,7 @@ def _translate_document(job: Job, source: Input, kind: str, output: Path | None,
         if output and not is_stream(output):
             with recording(output.resolve(), False, job.settings if overwrite else None) as record:
                 outputs = Outputs(job, record)
-                outputs.translate(Task(".", source.file and source.file.path, output), show, source)
+                outputs.translate(Task(".", source.file.path if source.file else None, output), show, source)
             if outputs.counts["up to date"]:
                 logger.info(f"{output} is up to date")
             return

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from keras_transformer.documents.file import KINDS, PLAIN
 from keras_transformer.documents.job import Job
 from keras_transformer.documents.lines import TITLE
+from keras_transformer.documents.outputs import FileFailed, Outputs, Task
 from keras_transformer.documents.prose_files import is_dependency, is_prose, is_unsupported_prose
-from keras_transformer.documents.updates.outputs import FileFailed, Outputs, Task
 from keras_transformer.documents.updates.record import recording
 from keras_transformer.errors import UserError, listing
 from keras_transformer.progress import Progress, counted, logger

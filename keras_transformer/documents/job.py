@@ -36,7 +36,7 @@ class Translated(NamedTuple):
     """A file's translation."""
 
     data: bytes
-    texts: list[tuple[Text, Segment | None]]  # Prose that was skipped is in no segment.
+    texts: list[tuple[Text, Segment]]  # Prose that was skipped has an empty segment.
     copied: int = 0
 
 
@@ -148,7 +148,7 @@ class Job:
         approved: dict[str, str] = {}
 
         def lookup(source: str, context: str | None) -> str | None:
-            target = like.memory and like.memory.exact(source, like.direction.languages, context)
+            target = like.memory.exact(source, like.direction.languages, context) if like.memory else None
             if (target := earlier.approved(like, source, context, target)) is not None:
                 approved[source] = target
             return target
@@ -170,8 +170,9 @@ class Job:
             )
         )
         outcomes = fitted(document, [found.get(index, Outcome(None)) for index in range(len(segments))])
-        texts: list[tuple[Text, Segment | None]] = [
-            (Text(line, "", "", Origin.SOURCE, problem=reason), None) for line, reason in document.skipped
+        texts = [
+            (Text(line, "", "", Origin.SOURCE, problem=reason), Segment(line, ()))
+            for line, reason in document.skipped
         ]
         document.matches.update((index, one.match) for index, one in enumerate(outcomes) if one.match)
         for index in wanted:

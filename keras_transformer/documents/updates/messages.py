@@ -90,6 +90,8 @@ class JsonMerge(Merge):
         return segment.key not in self._kept
 
     def is_replaced(self, segment: Segment) -> bool:
+        if not segment.content:  # Of what was skipped, only the line is known.
+            return any(text.line == segment.line and text.origin is Origin.PERSON for text in self._texts)
         in_array = any(isinstance(step, int) for step in segment.key)
         return in_array and any(kept.covers(segment) for kept in self._arrays)
 
@@ -130,7 +132,7 @@ class JsonMerge(Merge):
         for path, leaf in new.leaves(key):
             source = self._source(path)
             if leaf.items is None:
-                self._state[path] = _Known(source and source.plain, leaf.plain)
+                self._state[path] = _Known(source.plain if source else None, leaf.plain)
             else:
                 self._array(path, None, leaf)
         return own.text if own and own.members is None and own.plain == new.plain else new.text
@@ -141,7 +143,7 @@ class JsonMerge(Merge):
             self._source(key) if new else None,
             own.head + own.text,
         )
-        now = source and source.plain
+        now = source.plain if source else None
         if new and new.text == own.text and key not in self._prose:  # It is a setting that both files share.
             self._state[key] = _Known(now, own.plain)
             return
@@ -197,7 +199,7 @@ class JsonMerge(Merge):
         text = "[" + ",".join(items) + (own if own and present else new).end + "]"
         is_persons, source = any(unit.is_edited for unit in units), self._sources.get(key)
         stored = [unit.as_record() for unit in units]
-        self._state[key] = _Known(source and source.plain, text, is_persons, units=stored)
+        self._state[key] = _Known(source.plain if source else None, text, is_persons, units=stored)
         return text
 
 

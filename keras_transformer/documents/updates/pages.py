@@ -100,7 +100,7 @@ class PageMerge(Merge):
     def _joined(self, units: list[Unit]) -> str:
         """The blocks' text, with the space mended between two that a merge has made neighbours."""
         pieces: list[str] = []
-        for previous, unit in pairwise([None, *units]):
+        for previous, unit in zip([None, *units], units, strict=False):
             gap, *parts = unit.text or ("",)
             if previous is None:
                 gap = gap if 0 in (unit.fresh, unit.present) else gap.lstrip("\n")

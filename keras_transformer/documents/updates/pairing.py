@@ -38,7 +38,7 @@ def partners(
             gaps[-1][0].extend(before)
             gaps[-1][1].extend(after)
     if moves:
-        waiting = defaultdict(deque[int])
+        waiting: dict[str, deque[int]] = defaultdict(deque)
         for index in (index for rows, _ in gaps for index in rows):
             waiting[old[index].words].append(index)
         for index in (index for _, columns in gaps for index in columns):

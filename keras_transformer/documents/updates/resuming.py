@@ -90,7 +90,7 @@ def request_digest(request: Request) -> str:
 
 def stored_translation(stored: dict[str, Any]) -> Translation:
     """The reverse of `dataclasses.asdict`."""
-    nested = {
+    nested: dict[str, Any] = {
         "alternatives": tuple(Hypothesis(**one) for one in stored["alternatives"]),
         "words": tuple(Word(**one) for one in stored["words"]),
         "warnings": tuple(stored["warnings"]),

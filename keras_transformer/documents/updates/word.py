@@ -37,7 +37,7 @@ class _Package:
             found = [match for match in map(_PART.fullmatch, archive.namelist()) if match]
             found.sort(key=lambda match: (_KINDS.index(match[1]), match[0]))
             self._parts = {match[0]: XmlFile(archive.read(match[0]), name) for match in found}
-        self.body = self._parts[found[0][0]].root.find("{*}body") if found else None
+        self.body: Element = self._parts[found[0][0]].root.find("{*}body") if found else None
         numbers = count(1)
         for match in found:
             root = self._parts[match[0]].root

@@ -179,7 +179,7 @@ class Outputs:
             texts = [
                 text._replace(line=merge.line(text.line))
                 for text, segment in translated.texts
-                if not (segment and merge.is_replaced(segment))
+                if not merge.is_replaced(segment)
             ]
             texts += merged.kept
             # What is set aside is in use no longer, so it is reported once.
