@@ -88,7 +88,10 @@ def judge(folder: Path, human: dict[tuple, list[str]], show: bool) -> Counter[st
             if all(ours):
                 keys = [sign for sign in "_&~" if source.count(sign) == theirs[-1].count(sign) == 1]
                 keys = [sign for sign in keys if re.search(rf"{sign}\w", source) and ";" not in source]
-                old, kept, new = (sorted(PLACEHOLDER.findall(one)) for one in (source, theirs[-1], ours[-1]))
+                old, kept, new = (
+                    sorted(PLACEHOLDER.findall(re.sub(r"%\d\$", "%", one)))
+                    for one in (source, theirs[-1], ours[-1])
+                )
                 found |= {
                     "with a key": bool(keys),
                     "key lost": any(len(re.findall(rf"{sign}\w", ours[-1])) != 1 for sign in keys),

@@ -64,6 +64,7 @@ def targets(kind, text):
             "<h1>WELCOME</h1><p>IT IS READY</p>",
         ),
         ("Load <code>mod_ssl on</code> now", ["Load X1 now"], "LOAD <code>mod_ssl on</code> NOW"),
+        ("<style>p {\n  a: b }</style> Go", ["X1 Go"], "<style>p {\n  a: b }</style> GO"),
         ("From %-*s to %-*s now", ["From X1 to X2 now"], "FROM %-*s TO %-*s NOW"),
         ("You have %<count>d houses", ["You have X1 houses"], "YOU HAVE %<count>d HOUSES"),
         ("Save ~As", ["Save As"], "SAVE ~AS"),
@@ -87,7 +88,7 @@ def test_a_menu_of_languages_stays(kind):
     names = ["Français", "English", "日本語", "German"]
     assert targets(kind, through(kind, holding(kind, *names))) == [*names[:3], "GERMAN"]
     assert opened(kind, holding(kind, *names))[1].copied == 3
-    assert targets(kind, through(kind, holding(kind, "English", "German"))) == ["ENGLISH", "GERMAN"]
+    assert targets(kind, through(kind, holding(kind, "English", "Indonesia"))) == ["ENGLISH", "INDONESIA"]
 
 
 def test_values_are_copied_and_counted():

@@ -27,7 +27,7 @@ from keras_transformer.languages.tags import Languages
 
 _MARK = re.compile(
     r"""
-      (?P<word> <(?P<code>code|kbd|samp|var|ICON)\b[^<>]*>[^<]*</(?P=code)>
+      (?P<word> <(?P<code>code|kbd|samp|var|style|script|ICON)\b[^<>]*>[^<]*</(?P=code)>
         | '[{}][^'\s]*'                                 # quoted in ICU, and a placeholder elsewhere
         | \{\{[^{}]*\}\} | [$%]?\{[^{}]*\} | [{}] | \$t\((?:[^()]|\([^()]*\))*\)
         | %<\w+>[-+\#0]*\d*(?:\.\d+)?[a-zA-Z]\b         # Ruby

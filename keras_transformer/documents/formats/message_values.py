@@ -1,10 +1,13 @@
 """Which of a catalogue's strings are prose. The others are values that a program reads, and are copied."""
 
+import pickle
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cache
+from pathlib import Path
 
-from babel import Locale, localedata
+from babel import localedata
 
 from keras_transformer.documents.markup.placeholders import COPIED
 from keras_transformer.documents.markup.word_alignment import UNSPACED
@@ -58,16 +61,14 @@ class Values:
         self._source = primary(languages[0]) if languages else "en"
         names = _own_names(self._source)
         # A menu of languages names each in itself. Only there does "English" stay as it is.
-        self._lists_languages = (
-            len({names.get(text.strip().lower()) for text in texts} - {None, self._source}) > 0
-        )
+        self._lists_languages = len({names.get(_folded(text)) for text in texts} - {None, self._source}) > 0
         worded = [text for text in texts if any(map(str.isalpha, text))]
         evident = sum(_has_words(text) and not _is_bare(text) for text in worded)
         self._are_messages = evident >= max(_MANY, _MOSTLY * len(worded))
 
     def is_fixed(self, text: str) -> bool:
         """Whether a string is the same in every language, although it was marked for translation."""
-        language = _own_names(self._source).get(text.strip().lower())
+        language = _own_names(self._source).get(_folded(text))
         if language and (language != self._source or self._lists_languages):
             return True
         return len(text) < 200 and bool(_FORMAL.fullmatch(text))
@@ -112,15 +113,21 @@ def _stems(words: Iterable[str]) -> set[str]:
     return {word.removesuffix("s") for word in words}
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip()).lower()
+
+
 @cache
 def _own_names(source: str) -> dict[str, str]:
-    """Each language by its name for itself, in small letters, unless the source language uses that too."""
-    codes = [code for code in localedata.locale_identifiers() if len(code) == 2]
-    names = {code: Locale(code).languages for code in codes}
-    usual = names.get(source, {})
-    own = {code: str(names[code].get(code, "")).lower() for code in codes}
-    return {
-        name: code
-        for code, name in own.items()
-        if len(name) > 1 and (code == source or name != str(usual.get(code, "")).lower())
-    }
+    """Each language by its name for itself. A name that the source language uses too counts as its own."""
+    own, usual = {}, set()
+    for code in localedata.locale_identifiers():
+        if len(code) == 2:
+            # Babel's loader would keep all these locales, which takes 100 MB.
+            data = pickle.loads(Path(localedata.resolve_locale_filename(code)).read_bytes())
+            own[_folded(data.get("languages", {}).get(code, ""))] = code
+            if code == source:
+                usual = {
+                    _folded(name) for kind in ("languages", "territories") for name in data[kind].values()
+                }
+    return {name: source if name in usual else code for name, code in own.items() if name}

@@ -153,7 +153,10 @@ class PoMessage:
         if not self._markup.fits(translation):
             return False
         old, new = visible(self._parsed), visible(self._markup.restored(translation))
-        if re.findall("[\n\t]", old) != re.findall("[\n\t]", new) or re.search("[\0\4\r\v\f]", new):
+        breaks = re.findall("[\n\t]", new)
+        if re.findall("[\n\t]", old) != breaks or len(breaks) != len(self._breaks):
+            return False
+        if re.search("[\0\4\r\v\f]", new):
             return False
         if self._key and new.count(self._key[0]) > old.count(self._key[0]):
             return False
@@ -181,7 +184,10 @@ class PoMessage:
 
     def _unwrapped(self, text: str) -> str:
         """Replace each line wrap with a space and each other break with a newline or tab. Record both."""
-        split = _BREAK.split(text)
+        # The layout inside code or a tag is part of that.
+        masked = _TOKEN.sub(lambda token: re.sub(r"\s", "_", token[0]), text)
+        edges = [0, *(edge for match in _BREAK.finditer(masked) for edge in match.span()), len(text)]
+        split = [text[start:end] for start, end in pairwise(edges)]
         lines, breaks = split[::2], split[1::2]
         result = [lines[0]]
         for index, ((above, line), between) in enumerate(zip(pairwise(lines), breaks, strict=True)):
