@@ -82,14 +82,17 @@ def links(site: dict[str, Any]) -> dict[tuple[str, str], bool]:
 
 def content(page: Any) -> Any:
     """The page without its menus, whose order may follow the titles."""
-    return (page.xpath("(//article)[1]") or page.xpath("//main") or [page])[0]
+    return (
+        page.xpath("//main//*[@class='content']") or page.xpath("//article") or page.xpath("//main") or [page]
+    )[0]
 
 
 def structure(element: Any) -> tuple:
     """The elements with their addresses and code. Inline siblings are sorted, as a sentence may swap them."""
     children = [structure(one) for one in element.iterchildren("*") if one.tag != "a" or one.keys() != ["id"]]
-    attributes = [element.get(name, "") for name in ("id", "class", "href", "src", "target")]
-    code = element.text_content() if element.tag in ("pre", "code") or "arithmatex" in attributes[1] else ""
+    attributes = [element.get(name, "") for name in ("class", "href", "src", "target")]
+    attributes += [element.get("id", "")] if re.fullmatch(r"h\d", element.tag) else []
+    code = element.text_content() if element.tag in ("pre", "code") or "arithmatex" in attributes[0] else ""
     blocks = [child for child in children if child[0] in BLOCKS or child[0] == "pre"]
     return element.tag, attributes, code, blocks, sorted(child for child in children if child not in blocks)
 

@@ -15,6 +15,7 @@ function html(node) {
   if (node.value !== undefined) return `<code class="script">${escape(node.value)}</code>`;
   const inside = (node.children ?? []).map(html).join("");
   if (node.type === "root") return inside;
+  if (node.tagName === "h1") delete node.properties.id; // as Docusaurus's theme does
   const given = node.attributes?.map((one) => [one.name ?? "spread", one.value?.value ?? one.value]);
   const attributes = (given ?? Object.entries(node.properties)).map(([key, value]) => ` ${key}="${escape(value)}"`);
   const name = node.tagName ?? (/^[a-z]/.test(node.name ?? "") ? node.name : `x-${node.name}`);

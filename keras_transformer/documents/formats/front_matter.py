@@ -10,7 +10,8 @@ from functools import partial
 import yaml
 
 from keras_transformer.documents.formats.sites import Site
-from keras_transformer.documents.formats.source_ranges import Slot, SourceRangeDocument, decoded, one_line
+from keras_transformer.documents.formats.slots import Slot, SourceRangeDocument
+from keras_transformer.documents.formats.source_ranges import decoded, one_line
 from keras_transformer.documents.segments import Marked, wrap
 
 TITLE_IN_ADDRESS = "the page's address is made from its title"

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from html import escape
+from itertools import pairwise
 
 import regex
 
@@ -22,9 +23,9 @@ _LOOSE_UNDERSCORE = re.compile(r"(?<![^\W_])_|_(?![^\W_])")
 
 @dataclass(frozen=True)
 class Heading:
-    """A heading of the source."""
+    """A heading of the source, or the title of a tab."""
 
-    level: int
+    level: int  # 0 for a tab
     start: int
     end: int  # where its id goes: after its words, or before the closing brace of its attributes
     words: str
@@ -45,6 +46,18 @@ def read_heading(level: int, spans: Sequence[SourceRange], text: str, site: Site
             heading, end=last.end - 1, words=_words(inner, text, site).strip(), has_attributes=True
         )
     return replace(heading, words=_words(spans, text, site))
+
+
+def read_tabs(spans: Sequence[SourceRange], text: str, site: Site) -> Iterator[Heading]:
+    """The title in each line such as `=== "Title"`, which lies between two barriers."""
+    barriers = [index for index, span in enumerate(spans) if span.kind == "barrier"]
+    for first, last in pairwise(barriers):
+        if (
+            first + 1 < last
+            and spans[first].name == "template"
+            and text.startswith("===", spans[first].start)
+        ):
+            yield read_heading(0, spans[first + 1 : last], text, site)
 
 
 def _words(spans: Sequence[SourceRange], text: str, site: Site) -> str:
@@ -117,20 +130,38 @@ def anchors(headings: Sequence[Heading], site: Site) -> Iterator[tuple[Heading, 
     """The headings that have no id of their own, each with its ids and whether it competes for them."""
     # With no known builder, a page must also work in MkDocs, whose rule sometimes gives another id.
     rules = [site] if site.builder or site.is_mdx else [site, Site("mkdocs", slugs="python")]
-    for heading, *found in zip(headings, *(_ids(headings, rule) for rule in rules), strict=True):
-        # Docusaurus gives a title no id, and would show the braces in the browser's tab.
-        if not heading.own_id and not (site.builder == "docusaurus" and heading.level == 1):
+    proper = [heading for heading in headings if heading.level]
+    ids = {}
+    for heading, *found in zip(proper, *(_ids(proper, rule) for rule in rules), strict=True):
+        ids[heading], competes = found[0]
+        # Docusaurus gives a title no id, and would show the braces in the browser's tab. A heading with no
+        # words is filled in by a plug-in, which may bring an id.
+        if heading.words and not heading.own_id and (site.builder, heading.level) != ("docusaurus", 1):
             others = [name for name, _ in found[1:] if heading.words.isascii()]
-            yield heading, [name for name in dict.fromkeys([found[0][0], *others]) if name], found[0][1]
+            yield heading, [name for name in dict.fromkeys([ids[heading], *others]) if name], competes
+    used, numbers, above = set(ids.values()), Counter[str](), ""
+    for heading in sorted(headings, key=lambda heading: heading.start):
+        if heading.level:
+            above = f"{ids[heading]}-" if site.tab_ids == "heading and title" else ""
+            continue
+        name = slug = above + _slug(heading.words, Site("mkdocs", slugs="pymdownx"))
+        while name in used:
+            numbers[slug] += 1
+            name = f"{slug}_{numbers[slug]}"
+        used.add(name)
+        yield heading, [name], False
 
 
 def written(heading: Heading, name: str, site: Site) -> str:
     """What gives `heading` this id, at its `end`."""
-    if not site.has_attributes:
+    if not (site.has_attributes and heading.level):
         return f'<a id="{escape(name)}"></a>'
     if site.builder != "hugo":  # The others look for emphasis before they read the id.
         name = _LOOSE_UNDERSCORE.sub(r"\\_", name)
+    # MkDocs's magiclink would take `#2021` for an issue.
+    attribute = f"id={name}" if site.builder == "mkdocs" and name[0].isdigit() else f"#{name}"
     if heading.has_attributes:
-        return f" #{name} "
+        return f" {attribute} "
     # MDX would run what is in bare braces, and for MkDocs's macros `{#` would begin a comment.
-    return {"docusaurus": rf" \{{#{name}}}", "mkdocs": f" {{ #{name} }}"}.get(site.builder, f" {{#{name}}}")
+    opening, closing = {"docusaurus": ("\\{", "}"), "mkdocs": ("{ ", " }")}.get(site.builder, ("{", "}"))
+    return f" {opening}{attribute}{closing}"

@@ -11,39 +11,13 @@ from itertools import chain, pairwise
 import turbohtml
 from turbohtml import Element, Text, Token, TokenType
 
-from keras_transformer.documents.formats import outlines, source_ranges, templates
-from keras_transformer.documents.formats.prose import names_its_language
-from keras_transformer.documents.formats.source_ranges import SPACE, Slot, SourceRange, decoded, one_line
+from keras_transformer.documents.formats import html_elements as elements
+from keras_transformer.documents.formats import outlines, templates
+from keras_transformer.documents.formats.slots import Slot, SourceRangeDocument
+from keras_transformer.documents.formats.source_ranges import SPACE, SourceRange, decoded, one_line
 from keras_transformer.documents.formats.templates import delimited
 from keras_transformer.documents.segments import DeclaredLanguages, Marked, has_letters
 from keras_transformer.languages.tags import Languages, is_right_to_left, primary
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# Any other element is inline, as in a browser.
-_BLOCKS = _names(
-    """address article aside audio base blockquote body button canvas caption center col colgroup datalist dd
-    details dialog dir div dl dt fieldset figcaption figure footer form frame frameset h1 h2 h3 h4 h5 h6 head
-    header hgroup hr html iframe legend li link listing main menu meta nav noembed noframes noscript object ol
-    optgroup option p plaintext pre rp rt script search section select style summary table tbody td template
-    textarea tfoot th thead title tr ul video xmp"""
-)
-_VOID = _names("area embed img input param source track wbr")
-_CODE = _names("code kbd listing pre samp tt var")
-_NEVER_TRANSLATED = _names("iframe math noembed noframes plaintext script style svg textarea xmp")
-_PROSE_ATTRIBUTES = _names(
-    """alt aria-description aria-label aria-placeholder aria-roledescription aria-valuetext placeholder
-    title"""
-)
-_PROSE_ATTRIBUTE_OF = {"optgroup": "label", "option": "label", "track": "label", "th": "abbr"}
-_PROSE_META = re.compile(r"(?:(?:og|twitter):)?(?:description|title|keywords|image:alt)")
-_PROSE_PROPERTIES = _names("caption description label subtitle summary")  # of a component in MDX
-# In an icon font, a word is the name of a picture.
-_ICON = re.compile(r"(?:[\w-]+-)?icons?|material-(?:icons|symbols)-[\w-]+")
-_ICON_NAME = re.compile(r"[a-z\d_-]+")
 
 _ICU_MESSAGE = r"\{\s*[\w.]+\s*,\s*(?:plural|select|selectordinal)\s*,"
 _BRANCHES = r"(?:[^{}]|\{" * 6 + "[^{}]*+" + r"\})*+" * 6
@@ -78,7 +52,7 @@ _LANGUAGE = re.compile(r"(?!und$|mul$|zxx$)[a-z]{2,}(?:[-_][a-z\d]+)*", re.IGNOR
 _NUMBERED_TEXT = re.compile("\ue000([0-9]+)\ue001")
 
 
-class HtmlDocument(source_ranges.SourceRangeDocument):
+class HtmlDocument(SourceRangeDocument):
     """A page or a fragment, of which only the prose and the declared language and charset change."""
 
     def __init__(self, text: str, name: object, languages: Languages | None) -> None:
@@ -86,11 +60,11 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
         self._begin(text, name)
         spans = list(self.ranges())
         self._outline = outlines.Outline(spans, text)
-        self._mark_prose(spans, _keep_language_names(spans, text))
+        self._mark_prose(spans, elements.keep_language_names(spans, text))
         while self._start_tags:
             self._read_attributes(*self._start_tags.pop())
         _end_segments_at_breaks(spans)
-        self.find_segments(self.without_syntax(spans))
+        self.find_segments(self.only_prose(spans))
         self.skipped.sort()
 
     def _begin(self, text: str, name: object) -> None:
@@ -150,7 +124,7 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
             elif token.type == TokenType.DOCTYPE:
                 span.kind, span.tag = "barrier", token.source or ""
             elif token.type in (TokenType.START_TAG, TokenType.END_TAG):
-                span.kind, span.tag = _kind(token), sys.intern(token.source or "")
+                span.kind, span.tag = elements.kind(token), sys.intern(token.source or "")
             if token.type == TokenType.START_TAG and (token.attrs or span.name == "html"):
                 self._start_tags.append((span, span.tag))
             if span.name in ("svg", "math") and span.kind == "open":
@@ -234,9 +208,9 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
                 is_reported = translate and number not in language_links
                 asked = self._asks_to_translate(node, tag if is_reported else None)
                 attributes = not never and (translate if asked is None else asked)
-                never = never or node.tag in _NEVER_TRANSLATED
-                translate = attributes and not never and (node.tag not in _CODE or bool(asked))
-                if tag and tag.kind == "open" and _is_icon(node, spans[number + 1 : number + 5]):
+                never = never or node.tag in elements.NEVER_TRANSLATED
+                translate = attributes and not never and (node.tag not in elements.CODE or bool(asked))
+                if tag and tag.kind == "open" and elements.is_icon(node, spans[number + 1 : number + 5]):
                     translate = False
                 if tag:
                     tag.translate = translate and number not in language_links
@@ -254,7 +228,7 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
         if self.languages and element.tag not in ("html", "body") and has_letters(language[:1]):
             if primary(language) == primary(self.languages[0]):
                 return None
-            if tag and element.tag not in _CODE:
+            if tag and element.tag not in elements.CODE:
                 self.skipped.append((self.line(tag.start), f'it is marked as lang="{language}"'))
             return False
         return None
@@ -273,7 +247,9 @@ class HtmlDocument(source_ranges.SourceRangeDocument):
         if not span.translate_attributes:
             return
         for name, (start, end, quote) in values.items():
-            if _is_prose(token, name) or (span.name[:1].isupper() and name in _PROSE_PROPERTIES):
+            if elements.is_prose(token, name) or (
+                span.name[:1].isupper() and name in elements.PROSE_PROPERTIES
+            ):
                 view = tag[start - span.start : end - span.start]
                 spans = self.value_ranges(start, view, _ENTITY_IN_VALUE, _decode_value)
                 self.add_value(spans, partial(self._write_value, quote))
@@ -323,48 +299,6 @@ def _tokens(view: str, offset: int, depth: int = 0) -> Iterator[tuple[Token, int
         )
 
 
-def _kind(token: Token) -> source_ranges.RangeKind:
-    if token.tag in _BLOCKS:
-        return "barrier"
-    if token.tag == "br":
-        return "break"
-    if token.tag in _VOID or (token.self_closing and token.tag in ("svg", "math")):
-        return "anchor"
-    return "open" if token.type == TokenType.START_TAG else "close"
-
-
-def _is_icon(element: Element, following: list[SourceRange]) -> bool:
-    """Whether the element shows a picture for the name in it. If so, that name becomes an anchor."""
-    names = [element.tag, *(element.attr("class") or "").split()]
-    if not any(map(_ICON.fullmatch, names)):
-        return False
-    words = [span for span in following if span.kind != "text" or span.text.strip(SPACE)]
-    if len(words) > 1 and _ICON_NAME.fullmatch(words[0].text) and words[1].kind == "close":
-        for span in following[: following.index(words[1])]:
-            span.kind = "anchor"
-        return True
-    return any(name.startswith("material-") for name in names)
-
-
-def _keep_language_names(spans: list[SourceRange], text: str) -> set[int]:
-    """Copy the names in a choice of languages, as each is for its readers. Returns their tags' indices."""
-    links, doubtful = {}, {}
-    for number, tag in enumerate(spans):
-        if tag.name not in ("a", "option") or tag.kind == "close" or tag.tag.startswith("</"):
-            continue
-        inside = [span for span in spans[number + 1 : number + 5] if span.kind != "text" or span.text.strip()]
-        if len(inside) > 1 and inside[0].kind == "text" != inside[1].kind:
-            label, markup = inside[0], text[tag.start : tag.end] + text[inside[1].start : inside[1].end]
-            if names_its_language(label.text, markup):
-                links[number] = label
-            elif label.text == "English":  # The original's address often has no code.
-                doubtful[number] = label
-    links |= doubtful if links else {}
-    for label in links.values():
-        label.kind = "verbatim"
-    return set(links)
-
-
 def _end_segments_at_breaks(spans: list[SourceRange]) -> None:
     """A line break ends a segment, as in an address, unless the next word is in lower case."""
     continues = False
@@ -373,17 +307,6 @@ def _end_segments_at_breaks(spans: list[SourceRange]) -> None:
             span.kind = "barrier"
         if span.kind in ("break", "barrier", "verbatim") or (span.kind == "text" and span.text.strip()):
             continues = span.kind == "text" and span.text.lstrip()[:1].islower()
-
-
-def _is_prose(token: Token, attribute: str) -> bool:
-    if token.tag == "meta":
-        name = token.attr("name") or token.attr("property") or ""
-        return attribute == "content" and bool(_PROSE_META.fullmatch(name.lower()))
-    if token.tag == "input" and attribute == "value":
-        return (token.attr("type") or "").lower() in ("button", "reset", "submit")
-    if token.tag in ("link", "style"):  # their title is the name of a style sheet
-        return False
-    return attribute in _PROSE_ATTRIBUTES or attribute == _PROSE_ATTRIBUTE_OF.get(token.tag or "")
 
 
 def _decode_value(entity: str) -> str:

@@ -19,7 +19,8 @@ from keras_transformer.documents.formats.front_matter import TITLE_IN_ADDRESS, F
 from keras_transformer.documents.formats.html import HtmlDocument
 from keras_transformer.documents.formats.markdown_extensions import EXPRESSION, Extensions
 from keras_transformer.documents.formats.markdown_syntax import EMPHASIS, Event, skip_to_end
-from keras_transformer.documents.formats.source_ranges import RangeKind, Slot, SourceRange, decoded, one_line
+from keras_transformer.documents.formats.slots import Slot
+from keras_transformer.documents.formats.source_ranges import RangeKind, SourceRange, decoded, one_line
 from keras_transformer.documents.segments import Close, Mark, Marked, Open, visible
 from keras_transformer.languages.tags import Languages
 
@@ -34,8 +35,9 @@ _INLINE = {*EMPHASIS, "Link", "Image", "Text", "SoftBreak", "InlineHtml", *_KIND
 _TITLE = re.compile(r"""\s(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)')\s*\)?\Z""")
 _ESCAPE_OR_ENTITY = re.compile(r"\\[!-/:-@\[-`{-~]|&#?\w+;")
 # CommonMark goes on with the paragraph at these lines, but other parsers see an item, a row or a definition.
-_NEW_BLOCK = re.compile(r"\s[ \t>]*(?:(?:[-*+|]|\d{1,9}[.)]|#{1,6})[ \t]+|\[[^\[\]\n^]+\]:[ \t].*)")
-_PARAMETER = re.compile(r'\s(?:alt|caption|description|label|subtitle|summary|title)="([^"\\\n]*)"')
+_NEW_BLOCK = re.compile(r"\s[ \t>]*(?:(?:[-*+|:]|\d{1,9}[.)]|#{1,6})[ \t]+|\[[^\[\]\n^]+\]:[ \t].*)")
+_DEFINITION = re.compile(r":[ \t]+")  # after a term that the parser did not take for one
+_PARAMETER = re.compile(r'\s(?:alt|caption|description|label|subtitle|summary|text|title)="([^"\\\n]*)"')
 _ABBREVIATION = re.compile(r"\*\[[^\]]+\]:[ \t]*(.+)")
 _IN_TAG = re.compile(rf"""("[^"]*"|'[^']*')|{EXPRESSION}""")
 _COMPONENT = re.compile(r"</?([A-Z][\w.]*)")
@@ -57,6 +59,8 @@ class MarkdownDocument(HtmlDocument):
         self._front.add_slots(self, self._site)
         self.hidden, self._html_view = found.hidden, found.view
         self._view, self._addresses = syntax.hide_addresses(found.view)
+        if self._site.builder == "mkdocs":
+            self._view = syntax.with_references_closed_up(self._view)
         self._html_blocks: list[tuple[int, int]] = []
         self._line_openers: set[int] = set()  # where prose could be misread as a block's syntax
         self._title_lines = set(map(self.line, found.title_ends))
@@ -66,17 +70,20 @@ class MarkdownDocument(HtmlDocument):
         self._read_definitions()
         stream = (syntax.mdx_events if self._site.is_mdx else syntax.events)(self._view, self._labels)
         spans = heapq.merge(self._read_events(stream), found.blocks, key=lambda span: span.start)
-        return _with_attributes(map(self._revealed, spans), self.text)
+        ranges = list(_with_attributes(map(self._revealed, spans), self.text))
+        if self._site.tab_ids:
+            self._headings += headings.read_tabs(ranges, self.text, self._site)
+        return ranges
 
     def _extensions(self, body: str) -> Extensions:
         """With no configuration to go by, the page's own syntax may show what it is written for."""
-        found = Extensions(body, self._site.is_mdx)
+        found = Extensions(body, self._site)
         if not self._site.builder and not self._site.is_mdx:
             if found.has_shortcodes or self._front.syntax == "toml":
                 self._site = sites.HUGO
             elif found.has_mdx:
                 self._site = replace(self._site, is_mdx=True)
-                return Extensions(body, is_mdx=True)
+                return Extensions(body, self._site)
         return found
 
     def write(self, slot: Slot, translation: Marked) -> str | None:
@@ -113,7 +120,7 @@ class MarkdownDocument(HtmlDocument):
                 for index in slots
                 if index in changes
             )
-            if is_reworded or competes or (slots and self._site.has_attributes):
+            if is_reworded or competes or (slots and heading.level and self._site.has_attributes):
                 wanted = [name for name in names if self._is_file or name in linked]
                 yield (
                     heading.end,
@@ -159,6 +166,10 @@ class MarkdownDocument(HtmlDocument):
                 found = self._inline_ranges(event, stream, done)
                 if heading is not None:
                     heading += found
+            if (event.name, event.side) == ("Paragraph", "Start") and (
+                term := _DEFINITION.match(self._view, at)
+            ):
+                found.append(SourceRange("barrier", at, term.end(), "line"))
             if opens_line and found:
                 self._line_openers.add(found[0].start)
             if event.name == "Heading":

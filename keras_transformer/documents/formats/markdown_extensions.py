@@ -10,6 +10,7 @@ from functools import cache
 
 from keras_transformer.documents.formats import templates
 from keras_transformer.documents.formats.prose import looks_like_code
+from keras_transformer.documents.formats.sites import Site
 from keras_transformer.documents.formats.source_ranges import RangeKind, SourceRange
 from keras_transformer.documents.formats.templates import delimited
 
@@ -31,7 +32,7 @@ _MODULE = rf"""(?<![\w.,]\n)^(?:
     | export[ ]+(?=default\s|[{{*]|(?:const|let|var)[ ].*=|(?:async[ ])?function.*\(|class[ ].*\{{)
     )(?:{EXPRESSION}|[^\n]|\n(?![ \t]*$)|\n\s*\n(?=[ \t)\]}}]))*+"""
 _CONTAINERS = r"^[ \t>]*+(?:(?:[-*+:]|\d{1,9}[.)])[ \t][ \t>]*+)*+"
-_INDENTING = r"(?:!!!|\?\?\?\+?)[ ]?(?=[a-zA-Z])|===[+!]*[ ](?=\")"  # MkDocs's admonitions and tabs
+_INDENTING = r"(?:!!!|\?\?\?\+?)[ ]*(?=[a-zA-Z])|===[+!]*[ ]+(?=\")"  # MkDocs's admonitions and tabs
 # A line that begins with a run of signs that Markdown does not have is some extension's, whichever that is.
 _MARKER = rf"""{_INDENTING} | :: | /// | %% | @@ | <<< | \+\+\+ | \^\^\^ | ;*-+8<-+
     | \*\[[^\]\n]+\]: | \[![\w-]+\](?![(\[]) | \[TOC\][ \t]*$"""
@@ -56,6 +57,7 @@ _TITLES = re.compile(
     re.VERBOSE,
 )
 _IS_ATTRIBUTE_LIST = re.compile(r"\\?\{\s*(?::|[.#][^\s.]|[\w-]+=(?!=))")
+_FLAG = re.compile(r"\{ +[\w-]+ +\}[ \t]*$", re.MULTILINE)  # an attribute without a value
 _SHORTCODE_NAME = re.compile(r"\{\{([<%])\s*(/?)\s*(\w[\w./-]*)")
 _CODE_NAME = re.compile(
     r"(?:\A|[-_/])(?:highlight|code(?:block)?|mermaid|[kl]atex|math|chart|plantuml|comment)(?:\Z|[-_])", re.I
@@ -64,10 +66,11 @@ _OPENS_BODY = re.compile(_INDENTING)
 
 
 @cache
-def _pattern(is_mdx: bool) -> re.Pattern[str]:
+def _pattern(is_mdx: bool, is_mkdocs: bool) -> re.Pattern[str]:
     never = "(?!)"
     # CommonMark reads HTML well enough, but not a component, nor an element that holds Markdown.
     tag = r"</?[A-Za-z][\w.:-]*" if is_mdx else r"</?[A-Z][a-z][\w.]*|<\w+(?=\s[^<>]*\bmarkdown[\s=>])"
+    tag += r"|</\w+(?=>[ \t]*$)" if is_mkdocs else ""  # There, Markdown goes on right after a closing tag.
     statements, values = (
         ([never], _VALUES) if is_mdx else (templates.STATEMENTS, [*templates.VALUES, *_VALUES])
     )
@@ -98,21 +101,21 @@ def _pattern(is_mdx: bool) -> re.Pattern[str]:
 class Extensions:
     """What a page has beyond CommonMark and GitHub's extensions."""
 
-    def __init__(self, text: str, is_mdx: bool) -> None:
+    def __init__(self, text: str, site: Site) -> None:
         self.hidden: list[SourceRange] = []  # what stands among the parser's text
         self.blocks: list[SourceRange] = []  # MDX's tags on lines of their own, which the view leaves blank
         self.labels: set[str] = set()  # those of link definitions, even where CommonMark allows none
         self.title_ends: list[int] = []  # A title ends with its line.
         self.has_shortcodes = self.has_mdx = False
-        self._text, self._is_mdx = text, is_mdx
-        self._partners = {} if is_mdx else dict(_paired_shortcodes(text))
+        self._text, self._is_mdx, self._is_mkdocs = text, site.is_mdx, site.builder == "mkdocs"
+        self._partners = {} if site.is_mdx else dict(_paired_shortcodes(text))
         self._closers = {closer for closer, _ in self._partners.values()}
         self._unclosed: dict[str, int] = {}  # for an ending that was searched in vain, up to where
         self._scan(0, len(text))
         self.view = self._masked()
 
     def _scan(self, at: int, end: int) -> None:
-        while match := _pattern(self._is_mdx).search(self._text, at, end):
+        while match := _pattern(self._is_mdx, self._is_mkdocs).search(self._text, at, end):
             at = self._read(match, end)
 
     def _hide(self, kind: RangeKind, start: int, end: int, name: str = "template") -> int:
@@ -132,7 +135,11 @@ class Extensions:
         if group == "code":
             return self._find(f"(?<!`){match[group]}(?!`)", end, limit, within_paragraph=True) or end
         if group == "comment":
-            return self._find(f"</{match['raw']}" if match["raw"] else "-->", end, limit) or end
+            closed = self._find(f"</{match['raw']}" if match["raw"] else "-->", end, limit)
+            # Only in CommonMark does a comment that begins a line make HTML of the rest of that line.
+            if closed and not match["raw"] and (self._is_mdx or self._is_mkdocs) and self._opens_line(start):
+                self._hide("barrier", start, closed)
+            return closed or end
         if group == "marker":
             return self._read_line(match.start(), start)
         if group == "shortcode":
@@ -201,11 +208,16 @@ class Extensions:
         return name[1] == "<" and not has_markup and looks_like_code(self._text[end:closer])
 
     def _read_braces(self, start: int, end: int) -> int:
-        if _IS_ATTRIBUTE_LIST.match(self._text, start):
+        is_flag = not self._is_mdx and _FLAG.match(self._text, start)
+        if is_flag or _IS_ATTRIBUTE_LIST.match(self._text, start):
             return self._hide("barrier", start, end, "attributes")
         if self._is_alone(start, end):
             return self._hide("barrier", start, end)
         return self._hide("anchor" if self._text.startswith("{/*", start) else "verbatim", start, end)
+
+    def _opens_line(self, start: int) -> bool:
+        before = self._text[max(start - 80, 0) : start].rpartition("\n")[2]
+        return bool(re.fullmatch(_CONTAINERS, before))
 
     def _is_alone(self, start: int, end: int, indent: int = 80) -> bool:
         """Whether nothing else is on its lines."""

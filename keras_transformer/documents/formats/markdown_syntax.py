@@ -29,6 +29,10 @@ _ADDRESS = re.compile(
     r"""(?<![^\W_])(?:https?://|www\.)(?:[^\s<>\[\]{}()`|"\\]|\([^\s<>\[\]{}()`|"\\]*\))+(?<![?!.,:;*_~'])"""
 )
 _FOOTNOTE = re.compile(r"\[\^[^\[\]]{1,999}\]")
+_REFERENCE = re.compile(
+    r"(?P<words>\[(?!\^)(?:[^\[\]]|\[[^\[\]]*+\])*+\])"
+    r"(?:\[[^\[\]]*+\]|(?P<gap> |\n[ \t]*)\[(?=[^\[\]^]++\](?![:(\[])))?"
+)
 _ATTRIBUTE_LIST = re.compile(r"\{[^{}]*\}\Z")
 
 _SPECIAL = r"""
@@ -138,6 +142,16 @@ def hide_addresses(text: str) -> tuple[str, list[SourceRange]]:
         return re.sub("[_*~$&]", "x", match[0])
 
     return _ADDRESS.sub(mask, text), found
+
+
+def with_references_closed_up(view: str) -> str:
+    """Python-Markdown allows a space or a line end in `[words] [label]`. This moves it into the label."""
+
+    def closed_up(match: re.Match[str]) -> str:
+        is_task = match["words"] in ("[ ]", "[x]", "[X]")
+        return f"{match['words']}[{' ' * len(match['gap'])}" if match["gap"] and not is_task else match[0]
+
+    return _REFERENCE.sub(closed_up, view)
 
 
 def label_key(label: str) -> str:

@@ -9,7 +9,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 
-from keras_transformer.documents.formats.source_ranges import SourceRange, SourceRangeDocument
+from keras_transformer.documents.formats.slots import SourceRangeDocument
+from keras_transformer.documents.formats.source_ranges import SourceRange
 from keras_transformer.documents.segments import Marked
 
 _CAREFUL_ROUNDS = 3

@@ -29,6 +29,7 @@ class Site:
     has_attributes: bool = False  # whether a heading's id can be given in braces
     has_icons: bool = False  # whether `:name:` becomes a picture, which adds nothing to an id
     has_dashes: bool = False  # whether `--` becomes a dash before the id is made
+    tab_ids: Literal["", "title", "heading and title"] = ""  # what a tab's id is made from, if from words
     title_in_address: Literal["never", "without a slug", "always"] = "never"
 
 
@@ -49,9 +50,9 @@ for _prefix in ("!", "tag:yaml.org,2002:python/"):
 
 def site_of(path: Path) -> Site:
     """The site that the page at `path` belongs to."""
-    path, site = path.absolute(), None
-    for root in path.resolve().parents:
-        parts = path.resolve().relative_to(root).parts
+    real, site = path.resolve(), None
+    for root in real.parents:
+        parts = real.relative_to(root).parts
         try:
             site = _mkdocs(root, parts) or _hugo(root, parts) or _docusaurus(root, parts)
             if site or (root / ".git").exists():
@@ -75,6 +76,8 @@ def _mkdocs(root: Path, parts: tuple[str, ...]) -> Site | None:
     separator, slugify = _get(extensions, "toc", "separator"), _get(extensions, "toc", "slugify")
     function, arguments = slugify if isinstance(slugify, tuple) else ("", None)
     slugs = "pymdownx" if "pymdownx" in function else "unicode" if "unicode" in function else "python"
+    tabs = _get(extensions, "tabbed")
+    tab_ids: Any = "heading and title" if _get(tabs, "combine_header_slug") in ("true", "True") else "title"
     is_post = "blog" in plugins and "posts" in parts
     return Site(
         "mkdocs",
@@ -83,6 +86,7 @@ def _mkdocs(root: Path, parts: tuple[str, ...]) -> Site | None:
         keeps_case="cased" in function or (function.endswith("slugs.slugify") and not _case(arguments)),
         has_attributes="attr_list" in extensions or "extra" in extensions,
         has_icons="emoji" in extensions,
+        tab_ids=tab_ids if _get(tabs, "slugify") else "",
         title_in_address="without a slug" if is_post else "never",
     )
 
