@@ -1,6 +1,7 @@
 """A glossary file: a JSON object, TBX or any corpus format, with terms for one direction or for several."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from keras_transformer.data.corpus_files import CorpusFile, is_blank, serves, su
 from keras_transformer.data.readers.report import Pair, ReadOptions, Report
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError, excerpt
-from keras_transformer.files.reading import InputFile, read_lines
+from keras_transformer.files.reading import InputFile, preview, read_lines
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages, describe_direction, named_direction
 from keras_transformer.progress import logger
@@ -62,7 +63,7 @@ def read_glossary(
         if corpus.row_languages and stored and not languages:
             corpus = ParallelCorpus.from_file(path, languages=stored, encoding=encoding, columns=columns)
     report = Report()
-    terms = _terms(path, corpus.read(report), report, has_homonyms=corpus.identity.startswith("TBX"))
+    terms = _terms(path, corpus.read(report), report, has_homonyms=_is_tbx(path))
     if not terms:
         raise UserError(f"{path} has no terms. Give two columns: a source term, and its translation.")
     return _announced(terms, corpus.languages, report)
@@ -93,7 +94,7 @@ class TermList:
             )
             # Read the other way, synonyms give one term several translations.
             is_turned = not any(all(map(serves, own, languages or own)) for own in self.directions)
-            has_homonyms = InputFile(self._path).suffix == ".tbx" or (is_turned and bool(self.directions))
+            has_homonyms = _is_tbx(self._path) or (is_turned and bool(self.directions))
             terms = _terms(self._path, pairs, report, has_homonyms)
             self._read[languages] = _announced(terms, languages, report) if terms else Glossary()
         return self._read[languages]
@@ -110,6 +111,10 @@ class TermList:
         if self._is_json:
             return _json_object(self._path, None).items()
         return (pair[:2] for pair in self._file.approved(languages, ReadOptions(), report))
+
+
+def _is_tbx(path: Path) -> bool:
+    return bool(re.search(r"<(?:martif|tbx)[\s>]", preview(InputFile.at(path).head())))
 
 
 def _terms(path: Path, pairs: Iterable[Pair], report: Report, has_homonyms: bool) -> dict[str, str]:

@@ -28,6 +28,7 @@ from keras_transformer.text.patterns import END, SHIELD, word_spans
 from keras_transformer.text.sentences import gap, whole_sentences
 
 _ROWS_PER_CALL = 1024  # The more rows an engine can sort by length, the less it pads.
+_RECALLED_CHARACTERS = 2**18  # Examples take many times the room of their texts, so no more are held at once.
 _TAG_BYTES = 256  # A part leaves this much room for the tag that a signature needs before it.
 _TO_LAST_CLAUSE = re.compile(r"(?s).*(?:[,;:]\s|[，、；])")
 _TO_LAST_SPACE = re.compile(r"(?s).*\s")
@@ -48,6 +49,9 @@ def _with_memory(
 ) -> list[Translation]:
     if all(request.memory is None for request in requests):
         return guess(engine, list(requests))
+    if len(requests) > 1 and sum(len(request.text) for request in requests) > _RECALLED_CHARACTERS:
+        halves = requests[: len(requests) // 2], requests[len(requests) // 2 :]
+        return [one for half in halves for one in _with_memory(engine, half, guess)]
     by_request = [recall(request._replace(text=well_formed(request.text))) for request in requests]
     parts = [part for own in by_request for part in own]
     asked = [row for row, part in enumerate(parts) if part.needs_search]

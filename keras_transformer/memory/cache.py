@@ -109,6 +109,7 @@ def _stored(home: Path, name: str, content: Content, fill: Callable[[Index], Non
             index = _successor(earlier, scratch)
             fill(index)
             index.store()
+            del index  # Windows cannot rename a folder whose files are open.
             for folder in earlier:
                 shutil.rmtree(folder, ignore_errors=True)
         index = Index(home / name)

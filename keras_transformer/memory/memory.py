@@ -5,7 +5,7 @@ import os
 import threading
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -71,6 +71,7 @@ class TranslationMemory:
         self._assumed: list[Languages] = []  # The direction of entries that state none, once it is known.
         self._lacking: set[Languages] = set()
         self._left_out: dict[str, set[int]] = {}
+        self._check: Callable[[], None] | None = None
         self._locks: dict[int, threading.Lock] = {}
 
     def lookup(
@@ -141,9 +142,15 @@ class TranslationMemory:
             left_out.setdefault(_normal(source), set()).add(pair_digest(_normal(source), _normal(target)))
         return view
 
+    def interruptible(self, check: Callable[[], None]) -> Self:
+        """A view that calls `check` before each lookup, which raises if the result is no longer wanted."""
+        view = copy.copy(self)
+        view._check = check  # noqa: SLF001
+        return view
+
     def indexes(self, languages: Languages | None) -> list[Index]:
         """Those for a direction, the oldest first. None stands for a model whose languages are not known."""
-        languages = languages or next(iter(self._held), None)
+        languages = languages or next(filter(None, [*self._assumed, *self._held]), None)
         if languages not in self._chosen:
             with self._lock():
                 if languages not in self._chosen:
@@ -258,6 +265,8 @@ class TranslationMemory:
 
     def _places(self, languages: Languages | None) -> Iterator[tuple[int, Index, int]]:
         """Each index, with its number and the newest date in those before it."""
+        if self._check:
+            self._check()
         newest = 0
         for number, index in enumerate(self.indexes(languages)):
             yield number, index, newest

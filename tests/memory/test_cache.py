@@ -9,9 +9,10 @@ import pytest
 
 from keras_transformer import ParallelCorpus, TranslationMemory
 from keras_transformer.data.generated import generated_pairs
+from keras_transformer.errors import UserError
 from keras_transformer.memory import cache, index
 from keras_transformer.memory.files import MemoryFiles
-from tests.memory.support import EN_DE, cache_folder, write  # noqa: F401
+from tests.memory.support import EN_DE, cache_folder, catalogue, message, write  # noqa: F401
 
 pytestmark = pytest.mark.quick
 
@@ -77,6 +78,14 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_index(table):
     write(table, f"{TABLE}{SOURCE}\tBesser.\n")
     memory.indexes(EN_DE)
     assert answer(write(table, TABLE)) == TARGET
+
+
+def test_a_fault_late_in_a_file_keeps_the_earlier_index(tmp_path, indexed):
+    good = catalogue(message("Save", "Sichern") + message("Open", "Öffnen"))
+    assert answer(path := write(tmp_path / "de.po", good), "Save") == "Sichern"
+    with pytest.raises(UserError, match="not valid gettext"):
+        answer(write(path, good + 'msgid "Close\nmsgstr "Zu"\n'), "Save")
+    assert (answer(write(path, good), "Open"), indexed) == ("Öffnen", ["Save", "Open"])
 
 
 def test_another_version_indexes_again(table, indexed, monkeypatch):

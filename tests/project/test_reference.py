@@ -59,6 +59,7 @@ INTERNAL = {
     "TranslationMemory.exact",
     "TranslationMemory.examples",
     "TranslationMemory.indexes",
+    "TranslationMemory.interruptible",
     "TranslationMemory.warn_if_lacking",
     "TranslationMemory.without_own",
     "Translator.bundle",

@@ -101,6 +101,15 @@ def test_sentences_of_one_row_do_not_count_against_the_batch_size(trained, files
         assert fetch(server.rest_address, PREDICT, {"instances": [BIRDS, BIRDS]}).status == 400
 
 
+def test_lookups_stop_at_the_deadline(trained, files):
+    text = f"{BIRDS} " * 1000
+    with serving(trained / "onnx", *files, rest_timeout_seconds=0.2) as server:
+        assert fetch(server.rest_address, PREDICT, {"instances": [text] * 500}).status == 504
+        began = time.process_time()
+        eventually(lambda: not server.service.in_progress)
+        assert time.process_time() - began < 5
+
+
 def test_a_change_counts_and_a_broken_one_does_not(server, files, caplog):
     memory, glossary = files
     write(memory, f"{MEMORY}{BIRDS}\tSie zählte zwei.\n")

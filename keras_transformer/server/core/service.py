@@ -23,7 +23,7 @@ from keras_transformer.server.core.config import Batching, Limits
 from keras_transformer.server.core.costs import is_quick
 from keras_transformer.server.core.metrics import Metrics
 from keras_transformer.server.core.servable import Call, Servable
-from keras_transformer.server.core.status import ServingError, invalid
+from keras_transformer.server.core.status import ServingError, cancelled, deadline_exceeded, invalid
 from keras_transformer.server.core.translating import TRANSLATING_SIGNATURES, ServedTranslator
 from keras_transformer.server.core.versions import Models
 from keras_transformer.server.core.wording import WordingFiles
@@ -38,6 +38,13 @@ class RequestContext:
     deadline: float  # The clock is `time.monotonic`.
     entrypoint: Literal["GRPC", "REST"]
     cancellation: Future[None]  # the transport cancels it when the client has gone
+
+    def check(self) -> None:
+        """Raise if the client has gone, or its deadline has passed."""
+        if time.monotonic() > self.deadline:  # gRPC reports this as a cancellation too.
+            raise deadline_exceeded()
+        if self.cancellation.cancelled():
+            raise cancelled()
 
 
 class Budget:
@@ -176,7 +183,7 @@ class Service:
             )
         engine = SignatureEngine(queue, servable.directions, takes_examples=takes_examples)
         count = partial(self.metrics.count_translation, name, version) if self._counts_texts else None
-        return ServedTranslator(engine, servable.search, self.files, count)
+        return ServedTranslator(engine, servable.search, self.files, count, context.check)
 
     def close(self) -> None:
         """Fail what is queued, cancel what is running, and unload the models."""

@@ -30,9 +30,11 @@ class ServedTranslator:
     search: SearchDefaults
     files: WordingFiles
     count: Callable[[Languages | None, Translation], None] | None
+    check: Callable[[], None]  # It raises once the client has gone, or its deadline has passed.
 
-    def wording(self, asked: LanguageRequest) -> Wording:
-        return self.files.wording(self.engine.directions.choose(asked).languages)
+    def wording(self, direction: Direction) -> Wording:
+        memory, glossary = self.files.wording(direction.languages)
+        return Wording(memory and memory.interruptible(self.check), glossary)
 
     def translate(
         self,
@@ -43,7 +45,8 @@ class ServedTranslator:
         **options: Any,
     ) -> list[Translation]:
         """`Translator.search`, for the routes that take text. A client's `terms` overrule the server's."""
-        memory, glossary = self.wording(asked)
+        direction = self.engine.directions.choose(asked)
+        memory, glossary = self.wording(direction)
         found = Translator.from_engine(self.engine).search(
             map(Prose, texts),  # A leading >>tag<< must not override the languages.
             memory=memory,
@@ -54,7 +57,7 @@ class ServedTranslator:
         )
         if self.count and not is_repeat:
             for one in found:
-                self.count(self.engine.directions.choose(asked).languages, one)
+                self.count(direction.languages, one)
         return found
 
     def predict(self, call: Call, run: Callable[[], Arrays]) -> Arrays:
@@ -101,7 +104,7 @@ class _WithWording(SignatureEngine):
         return [found[row] for row in range(len(requests))]
 
     def _with_wording(self, request: Request) -> Request:
-        memory, glossary = self.served.files.wording(request.direction.languages)
+        memory, glossary = self.served.wording(request.direction)
         if not request.options.sampling:  # A sample cannot be made to hold a term.
             request = request._replace(glossary=with_terms(request.glossary, glossary, request.text))
         return request._replace(memory=memory)

@@ -118,7 +118,10 @@ class _Watched:
                 wanted += [
                     found.languages for one in files.stated if (found := find_direction(one, directions))
                 ]
-        return files, default, {languages: files.read(languages) for languages in dict.fromkeys(wanted)}
+        read = {languages: files.read(languages) for languages in dict.fromkeys(wanted)}
+        if files.stated and models and not any(one.memory or one.glossary for one in read.values()):
+            logger.warning("No model has a direction of %s", ", ".join(map(str, self._paths)))
+        return files, default, read
 
 
 class WordingFiles:

@@ -1,7 +1,6 @@
 """The routes `/translate`, `/detect` and `/languages`."""
 
 import threading
-import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from keras_transformer.languages.tags import english_name
 from keras_transformer.server.core.http import HandlerPool, json_response, unguarded
 from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import RequestContext, Service
-from keras_transformer.server.core.status import ServingError, cancelled, deadline_exceeded, invalid
+from keras_transformer.server.core.status import ServingError, invalid
 from keras_transformer.server.core.translating import ServedTranslator
 from keras_transformer.server.libretranslate import detection
 from keras_transformer.server.libretranslate.detection import Detected
@@ -101,11 +100,7 @@ class CpuLock:
         self.__enter__()
 
     def check(self) -> None:
-        """Raise if the client has gone, or its deadline has passed."""
-        if self._context.cancellation.cancelled():
-            raise cancelled()
-        if time.monotonic() > self._context.deadline:
-            raise deadline_exceeded()
+        self._context.check()
 
 
 class _Api:

@@ -100,7 +100,7 @@ def plan(served: ServedTranslator, text: str, settings: Settings) -> dict[str, A
     """The text's direction and sentences, its unused terms, and the `:predict` call for all of it."""
     directions, glossary = served.engine.directions, settings.glossary
     direction, text = _directed(directions, text, settings.languages)
-    memory, sentences = served.files.wording(direction.languages).memory, []
+    memory, sentences = served.wording(direction).memory, []
     for unit in memory_units(text, direction, memory):
         is_approved = memory and memory.exact(unit, direction.languages)
         reserved = 0 if is_approved else MAX_TEXT_BYTES - _SENTENCE_BYTES
@@ -131,8 +131,8 @@ def translate(served: ServedTranslator, sentences: list[str], settings: Settings
         beam_size=beam_size,
         align=True,
     )
-    memory, glossary = served.wording(settings.languages)
     direction = served.engine.directions.choose(settings.languages)
+    memory, glossary = served.wording(direction)
     return [
         describe(sentence, one, _terms_in(sentence, with_terms(settings.glossary, glossary, sentence)))
         | {"match": _match(sentence, one, memory, direction)}
