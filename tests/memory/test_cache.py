@@ -82,7 +82,8 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_index(table):
 
 def test_a_fault_late_in_a_file_keeps_the_earlier_index(tmp_path, indexed):
     good = catalogue(message("Save", "Sichern") + message("Open", "Öffnen"))
-    assert answer(path := write(tmp_path / "de.po", good), "Save") == "Sichern"
+    path = write(tmp_path / "de.po", good)
+    assert answer(path, "Save") == "Sichern"
     with pytest.raises(UserError, match="not valid gettext"):
         answer(write(path, good + 'msgid "Close\nmsgstr "Zu"\n'), "Save")
     assert (answer(write(path, good), "Open"), indexed) == ("Öffnen", ["Save", "Open"])
