@@ -13,6 +13,7 @@ from keras_transformer.documents.lines import translate_lines
 from keras_transformer.documents.outcomes import Outcome, Translate, fitted, tagged, translate_segments
 from keras_transformer.documents.report import Origin, Report, Text
 from keras_transformer.documents.segments import Document, Segment
+from keras_transformer.documents.targets import for_model
 from keras_transformer.documents.translating import open_document
 from keras_transformer.documents.updates.record import digest
 from keras_transformer.documents.updates.reusing import Asked, Earlier
@@ -67,11 +68,14 @@ class Job:
     report: Report = field(default_factory=Report)
 
     def __post_init__(self) -> None:
-        self.asked = for_command(self.directions, self.asked, self.languages, bool(self.glossary))
+        offered = for_model(self.asked, self.directions)
+        checked = for_command(self.directions, offered, self.languages, bool(self.glossary))
+        # A document can be given Latin letters, whichever the model writes.
+        self.asked = checked if offered == self.asked else checked._replace(target=self.asked.target)
         self._warned = False
         # If no input can change the direction, the glossary is checked now.
-        if all(self.asked) or not self.directions.has_choice:
-            self._request("", self.directions.choose(self.asked))
+        if all(checked) or not self.directions.has_choice:
+            self._request("", self.directions.choose(checked))
 
     @cached_property
     def model(self) -> str:
@@ -145,13 +149,10 @@ class Job:
         progress: ShowProgress,
     ) -> Translated:
         segments = document.segments
-        approved: dict[str, str] = {}
 
         def lookup(source: str, context: str | None) -> str | None:
             target = like.memory.exact(source, like.direction.languages, context) if like.memory else None
-            if (target := earlier.approved(like, source, context, target)) is not None:
-                approved[source] = target
-            return target
+            return earlier.approved(like, source, context, target)
 
         filled = document.approve(lookup)
         wanted = [
@@ -175,6 +176,14 @@ class Job:
             for line, reason in document.skipped
         ]
         document.matches.update((index, one.match) for index, one in enumerate(outcomes) if one.match)
+        texts += [
+            (
+                Text(segments[index].line, tagged(segments[index].content), text, Origin.MEMORY, 1.0),
+                segments[index],
+            )
+            for index, text in filled.items()
+            if is_wanted(segments[index])
+        ]
         for index in wanted:
             segment, outcome = segments[index], outcomes[index]
             source, translation = tagged(segment.content), tagged(outcome.content or ())

@@ -122,9 +122,9 @@ class Document:
     def declare(self, language: str) -> None:
         """Record the target language that was chosen for the file, if its header leaves that open."""
 
-    def approve(self, lookup: Lookup) -> set[int]:
-        """Fill whole messages with what `lookup` has for them. Returns the segments that need no model."""
-        return set()
+    def approve(self, lookup: Lookup) -> dict[int, str]:
+        """Fill whole messages with what `lookup` has for them. Returns those texts, by their segments."""
+        return {}
 
     def fits(self, index: int, translation: Marked) -> bool:
         """Whether the file stays valid with `translation` in place of the segment at `index`."""

@@ -243,7 +243,7 @@ def test_keys():
 
 def approved(kind, text, memory, languages=("en", "de")):
     file, document = opened(kind, text, languages)
-    needless = document.approve(lambda source, context: memory.get(source))
+    needless = set(document.approve(lambda source, context: memory.get(source)))
     return needless, file.render(document, [None] * len(document.segments)).decode()
 
 

@@ -25,6 +25,7 @@ from keras_transformer.languages.tags import Languages, compatible, normal_tag, 
 _NO_LANGUAGE = ("", "C", "LANGUAGE", "LL", "ll", "ll_CC", "xx", "xx_XX")  # what templates have
 _OTHER_CHARSET = re.compile(r"(?<=charset=)(?!utf-8)[\w-]+", re.IGNORECASE)
 _SCRIPTS = {"latin": "Latn", "Latn": "Latn", "ijekavianlatin": "Latn", "cyrillic": "Cyrl"}  # as in sr@latin
+_FROM_MEMORY, _FROM_MODEL = "#. From the translation memory", "#. From the model, with a"
 _CONTENT_TYPE = "text/plain; charset=UTF-8"
 
 
@@ -94,8 +95,8 @@ class PoDocument(Document):
         if fields:
             self._entries[index] = replace(entry, lines=_with_fields(entry, fields))
 
-    def approve(self, lookup: Lookup) -> set[int]:
-        needless: set[int] = set()
+    def approve(self, lookup: Lookup) -> dict[int, str]:
+        filled: dict[int, str] = {}
         for wanted in self._wanted.values():
             entry, sources = wanted.entry, [form.text for form in wanted.forms]
             # A memory has one translation of msgid_plural, and does not say which of several forms it is.
@@ -104,8 +105,8 @@ class PoDocument(Document):
             targets = [lookup(source, entry.context) or "" for source in sources]
             if all(self._is_valid(entry, *pair) for pair in zip(sources, targets, strict=True)):
                 wanted.given, wanted.approved = targets, True
-                needless.update(wanted.indices)
-        return needless
+                filled |= dict.fromkeys(wanted.indices, "\n".join(targets))
+        return filled
 
     def fits(self, index: int, translation: Marked) -> bool:
         """A new % or brace breaks a string that is flagged as a format, even one with no placeholder."""
@@ -204,12 +205,14 @@ def _filled(entry: Entry, texts: Sequence[str], match: float) -> list[str]:
         earlier = [line.strip()[2:].strip() for line in head if line.lstrip().startswith("#|")]
         notes = [f"# {line}" for line in ("Earlier:", *earlier, *map(str.strip, entry.lines[start:stop]))]
     if match >= 1:
-        notes.append("#. From the translation memory")
+        notes.append(_FROM_MEMORY)
     elif match:
-        notes.append(f"#. From the model, with a {approvals.percent(match)}% match in the memory")
+        notes.append(f"{_FROM_MODEL} {approvals.percent(match)}% match in the memory")
     place = next((index for index, line in enumerate(head) if re.match(r"\s*#[.:,|]", line)), first)
     # With its #| lines, the entry would look stale to the next run.
-    kept = [line for line in head[place:] if not line.lstrip().startswith(("#,", "#|"))]
+    kept = [
+        line for line in head[place:] if not line.lstrip().startswith(("#,", "#|", _FROM_MEMORY, _FROM_MODEL))
+    ]
     flags = [flag for flag in entry.flags if flag and flag != "fuzzy"]
     if match < 1:
         flags.insert(0, "fuzzy")

@@ -75,8 +75,8 @@ class JsonDocument(Document):
         locales = (string.text for string in read_strings(content, name)[0] if _is_locale(string))
         return DeclaredLanguages(next(locales, None))
 
-    def approve(self, lookup: Lookup) -> set[int]:
-        needless: set[int] = set()
+    def approve(self, lookup: Lookup) -> dict[int, str]:
+        filled: dict[int, str] = {}
         for value in self._values:
             source = value.message.text
             target = None if value.is_shared else lookup(source, None)
@@ -84,8 +84,8 @@ class JsonDocument(Document):
                 continue
             if value.message.icu is not None or references(source) == references(target):
                 value.approved = target
-                needless.update(value.indices)
-        return needless
+                filled |= dict.fromkeys(value.indices, target)
+        return filled
 
     def fits(self, index: int, translation: Marked) -> bool:
         value = self._owners[index]

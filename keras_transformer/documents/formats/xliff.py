@@ -78,13 +78,17 @@ class XliffDocument(Document):
         source, target = _single_language(sources, "source", name), _single_language(targets, "target", name)
         return DeclaredLanguages(source, target)
 
-    def approve(self, lookup: Lookup) -> set[int]:
+    def approve(self, lookup: Lookup) -> dict[int, str]:
         for place, entry in enumerate(self._untranslated):
             source = entry.source.text or ""
             target = None if len(entry.source) else lookup(source, None)
             if target is not None and approvals.is_valid(source, target, self._languages):
                 self._approved[place] = target
-        return {index for place in self._approved for index in self._untranslated[place].indices}
+        return {
+            index: text
+            for place, text in self._approved.items()
+            for index in self._untranslated[place].indices
+        }
 
     def fits(self, index: int, translation: Marked) -> bool:
         """False if a program that shows the target would find new markup in it, or codes out of order."""
