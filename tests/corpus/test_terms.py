@@ -89,6 +89,11 @@ def test_rows_of_one_direction_are_turned_for_its_reverse_and_refused_for_anothe
         terms(path, "fr")
 
 
+def test_one_row_or_an_unknown_code_does_not_hide_the_languages(tmp_path):
+    assert terms(saved(tmp_path / "one.csv", ROWS[:1]), "de") == {"helmet": "Schutzhelm"}
+    assert terms(saved(tmp_path / "rare.csv", [*ROWS, ("rake", "kope", "en", "haw")]), "de") == GERMAN
+
+
 def test_a_column_for_each_language(tmp_path):
     path = saved(
         tmp_path / "a.csv", [("fr", "en", "de"), ("bêche", "spade", "Spaten"), ("", "rake", "Harke")]

@@ -58,6 +58,7 @@ _WEAK_ROLES = {"text": "source", "sentence": "source", "reference": "target"}
 _FILLERS = {"text", "texte", "texto", "sentence", "sentences", "segment", "string", "term", "phrase", "words"}
 # These are language codes, but more often they head a column of keys or time stamps.
 _KEY_HEADINGS = {"id", "no", "nr", "ts", "cat"}
+_ID_HEADINGS = {*_KEY_HEADINGS, "key", "name", "context"}
 # A cell is not prose if it has no letters, or is a licence notice or an identifier such as menu_open.
 _NOT_PROSE = re.compile(r"[\W\d_]*|CC[- ]BY.*|(?=[!-~]+$)(.*[\d_].*|.*\w[./]\w.*)")
 
@@ -93,7 +94,14 @@ def find_header(sample: Sequence[Record], options: ReadOptions) -> int | None:
             below = rows[place + 1 :]
             two = list(named)[:2]
             repeated = below and all(below[0][index : index + 1] == [cells[index]] for index in two)
-            if repeated or (len(cells) > 3 and all(holds_codes(below, index) for index in two)):
+            is_lone_row = (
+                not below and len(cells) == 4 and two == [2, 3] and _folded(cells[0]) not in _ID_HEADINGS
+            )
+            if (
+                repeated
+                or is_lone_row
+                or (len(cells) > 3 and all(holds_codes(below, index) for index in two))
+            ):
                 return None  # it is not a header: every row has the two language codes
             # "Source" and "Target", or the languages' names, can stand above their codes.
             named_below = _named_columns(below, options, first=False)

@@ -32,8 +32,9 @@ class RowLanguages(NamedTuple):
 
 
 def holds_codes(rows: Sequence[Sequence[str]], index: int) -> bool:
+    """Most will do, or one rare or mistyped code would let all languages' rows mix."""
     cells = [row[index] for row in rows if index < len(row) and row[index].strip()]
-    return bool(cells) and all(map(known_tag, cells))
+    return 2 * sum(bool(known_tag(cell)) for cell in cells) > len(cells)
 
 
 def language_columns(
