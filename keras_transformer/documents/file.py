@@ -5,16 +5,15 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 from importlib import import_module
-from typing import Any, AnyStr
+from typing import Any
 
 from keras_transformer.documents.formats.subtitles import TIMING
+from keras_transformer.documents.limits import check_markup, within_length
 from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked
 from keras_transformer.errors import UserError
 from keras_transformer.files.gettext import declared_charset, looks_like_catalogue
 from keras_transformer.files.reading import BYTE_ORDER_MARKS, decode, line_batches, line_end, preview
 from keras_transformer.languages.tags import Languages
-
-MAX_DOCUMENT = 100_000_000  # characters, or bytes of XLIFF and DOCX; unlike plain text, it is held in memory
 
 KINDS = {
     **dict.fromkeys([".html", ".htm", ".xhtml"], "HTML"),
@@ -108,12 +107,12 @@ class DocumentFile:
     ) -> "DocumentFile":
         """Read a file of the `kind` that `document_kind` returned."""
         if kind in _READ_AS_BYTES:
-            return cls(kind, b"".join(_within_limit(chunks, name, "bytes")), name)
+            return cls(kind, b"".join(within_length(kind, chunks, name)), name)
         chunks = iter(chunks)
         head = next(chunks, b"")
         declared = declared_charset(head) if kind == "PO" else None
         decoded = decode(itertools.chain([head], chunks), name, encoding, declared)
-        pieces = _within_limit(decoded, name, "characters")
+        pieces = within_length(kind, decoded, name)
         lines = list(itertools.chain.from_iterable(line_batches(pieces, name)))
         if pieces and pieces[-1].endswith(("\n", "\r")):
             lines.append("")
@@ -124,7 +123,7 @@ class DocumentFile:
 
     @classmethod
     def from_text(cls, kind: str, text: str, name: object) -> "DocumentFile":
-        _within_limit([text], name, "characters")
+        within_length(kind, [text], name)
         mark = "\ufeff" if text.startswith("\ufeff") else ""
         return cls(kind, re.sub("\r\n?", "\n", text.removeprefix(mark)), name, mark, line_end(text))
 
@@ -140,6 +139,8 @@ class DocumentFile:
         return self._format().stated(self.content, self.name)
 
     def _format(self) -> Any:
+        """The class that parses the content, once that is known to fit in memory."""
+        check_markup(self.kind, self.content, self.name)
         module, name = _CLASSES[self.kind]
         return getattr(import_module(f"keras_transformer.documents.formats.{module}"), name)
 
@@ -149,16 +150,6 @@ class DocumentFile:
         if isinstance(result, bytes):
             return result
         return (self._mark + result.replace("\n", self._line_end)).encode(errors="replace")
-
-
-def _within_limit(pieces: Iterable[AnyStr], name: object, unit: str) -> list[AnyStr]:
-    kept, size = [], 0
-    for piece in pieces:
-        kept.append(piece)
-        size += len(piece)
-        if size > MAX_DOCUMENT:
-            raise UserError(f"{name} is longer than the limit of {MAX_DOCUMENT:,} {unit}. Split it.")
-    return kept
 
 
 def check_supported(name: object, suffix: str) -> None:

@@ -72,6 +72,11 @@ def test_only_the_prose_and_the_language_of_a_page_change():
         ("<a title='See ?a=1&copy=2 &amp; R&copyD' aria-label=Close></a>", ["See $ & R&copyD", "Close"]),
         ("Hi {{ a < b }} ${c}{% if x > 1 %}one{% else %}two{% endif %}", ["Hi $ $", "one", "two"]),
         ("<p>Hi <?= $a->b ?><?php echo_all('<p>x</p>'); ?><% if a %>you", ["Hi $", "you"]),
+        ("<p><mat-icon>delete</mat-icon> Remove it</p><b class=icon>New here</b>", ["Remove it", "New here"]),
+        ('Hi {{ names|join("</b>, <b>") }} too', ["Hi $ too"]),
+        ("@if (a < b) { Come in. } @else { Go away. }", ["Come in.", "Go away."]),
+        ("<a hreflang=fr lang=fr>Français</a> <a hreflang=en>English</a> <a hreflang=de>Help</a>", ["Help"]),
+        ("<select><option value=zh-CN>简体中文<option value=de>German</select>", ["German"]),
         ('<img alt="Of {{ _("me") }}" {% if a %}hidden{% endif %}>', ["Of $"]),
     ],
 )
@@ -92,6 +97,8 @@ def test_an_attribute_inside_a_moved_tag_is_translated():
     [
         ("<html><meta charset=ISO-8859-1>", "de", '<html lang="de"><meta charset=utf-8>'),
         ("<HTML LANG='en-GB'><p lang=en>", "ar", "<HTML dir=\"rtl\" LANG='ar'><p lang=ar>"),
+        *[("<html>", tag, f'<html lang="{tag}" dir="rtl">') for tag in ("pbt", "arz", "acm", "pa-PK")],
+        ("<html dir=rtl>", "kas-Deva", '<html lang="kas-Deva" dir=ltr>'),
         ('<html lang="{{ lang }}"><meta charset="UTF-8">', "de", None),
         (
             "<?xml encoding='cp1252'?><meta http-equiv=Content-Type content='text/html; charset=cp1252'>",
@@ -121,6 +128,32 @@ def test_a_translation_opens_no_template():
     assert (
         written == "[[ b ]] [% c %] $[d] [name] [".replace("[", "&#123;").replace("]", "&#125;") + "{{ a }}"
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "&#123;&#123; user.name &#125;&#125;",
+        "&#91;% INCLUDE 1 %&#93;",
+        "&#91;&#91;A&#93;&#93;",
+        "jo&#64;a.org",
+    ],
+)
+def test_what_was_escaped_stays_escaped(text):
+    assert shouted(read(f"<p title='a {text}'>write {text} here")) == f"<p title='A {text}'>WRITE {text} HERE"
+
+
+def test_translations_that_make_a_template_together_are_found():
+    page = read("<p>One<p>Two<p>Three<p>Four")
+    translations = [("Eins",), ("Zwei [%",), ("Drei %]",), ("Vier",)]
+    assert all(page.fits(index, one) for index, one in enumerate(translations))
+    assert page.misfits(translations) == {1}
+
+
+def test_a_language_in_a_menu_is_not_reported_but_a_plural_is():
+    assert read("<a lang=fr href=/fr/>Français</a>", ("en", "de")).skipped == []
+    page = read("You have {n, plural, =0 {no mail} other {{{n}} mails}} now")
+    assert (shown(page), page.skipped) == (["You have $ now"], [(1, "a plural or select in ICU's syntax")])
 
 
 def test_deep_nesting_is_refused():

@@ -1,12 +1,14 @@
 """Telling documents apart, keeping how they were saved, and translating HTML and Markdown in strings."""
 
+import io
 import re
+import zipfile
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from keras_transformer.documents import file as documents
+from keras_transformer.documents import limits
 from keras_transformer.documents.file import DocumentFile, check_output_kind, document_kind
 from keras_transformer.documents.job import Job
 from keras_transformer.documents.translating import translate_markup
@@ -145,9 +147,38 @@ def test_a_page_is_read_in_the_charset_that_it_declares():
 
 @pytest.mark.parametrize("kind", ["HTML", "DOCX"])
 def test_a_document_past_the_limit_is_not_read_to_its_end(monkeypatch, kind):
-    monkeypatch.setattr(documents, "MAX_DOCUMENT", 1000)
+    monkeypatch.setattr(limits, "MAX_CHARACTERS", 1000)
+    monkeypatch.setitem(limits.MAX_BYTES, "DOCX", 1000)
     with pytest.raises(UserError, match="limit of 1,000"):
         DocumentFile.read(kind, iter(lambda: b"line\n", None), "doc")
+
+
+def word_file(xml):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("word/document.xml", xml)
+    return data.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "piece", "count"),
+    [
+        ("HTML", b"<tr><td>1</td><td>a</td></tr>", 90_000),
+        ("Markdown", b"|a|b|\n", 110_000),
+        ("JSON", b'"a": "b",', 130_000),
+        ("PO", b'\nmsgid "a"\nmsgstr ""', 160_000),
+        ("SRT", SRT.encode(), 310_000),
+        ("WebVTT", SRT.encode(), 310_000),
+        ("XLIFF", b"<unit><source>a</source></unit>", 160_000),
+        ("DOCX", b"<w:p><w:r><w:t>a</w:t></w:r></w:p>", 340_000),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_more_markup_than_memory_holds_is_refused_before_it_is_parsed(kind, piece, count):
+    file = DocumentFile.read(kind, [word_file(piece * count) if kind == "DOCX" else piece * count], "doc")
+    for parse in (file.stated, file.open):
+        with pytest.raises(UserError, match=r"doc has [\d,]+ .*, more than the limit of [\d,]+\. Split it"):
+            parse()
 
 
 def test_strings_share_batches_and_each_gets_its_own_result(capsys):

@@ -1,8 +1,11 @@
 """Markdown files. markdown-it, a parser that the product does not use, says what they mean."""
 
 import random
+import time
+import tomllib
 
 import pytest
+import yaml
 from markdown_it import MarkdownIt
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
@@ -126,6 +129,179 @@ def test_what_cannot_be_written_does_not_fit():
     assert document.fits(0, ("x ", Verbatim(1), " ", Verbatim(0)))
     assert not document.fits(0, touching)
     assert document.render([touching]) == "a `b` and `c`"
+
+
+@pytest.mark.parametrize(
+    ("markdown", "segments"),
+    [
+        ("::: garden.tools\n    options:\n      heading: the house\n\nText", ["Text"]),
+        ("::: tip Good to know\nText\n:::", ["Good to know", "Text"]),
+        ("*[SLA]: Service level\n*[FAQ]: Questions", ["Service level", "Questions"]),
+        ("Text\n\n:material-check: Go on :tada: now", ["Text", "Go on $ now"]),
+        ("%% some plug-in's line\nText\n@@include(a b)", ["Text"]),
+        ("--8<--\nsome file\n--8<--\n\nText", ["Text"]),
+        ("$$\na\n= b\n\n- c\n$$\n\nText", ["Text"]),
+        ("Get [get-tool.py](a) from [example.org](b) now", ["Get $ from $ now"]),
+        ("Call run(), a=b, std::sort or useState, e.g. (twice).", ["Call $, $, $ or $, e.g. (twice)."]),
+        ("Ask @anna-smith about garden/tools#4 and/or file(s)", ["Ask $ about $ and/or file(s)"]),
+        ("See [the class][garden.Tool] and {name} now", ["See <the class> and $ now"]),
+        ("[English](README.md) | [Français](README.fr.md) | [Help](help.md)", ["Help"]),
+        (
+            "{{< tab >}}\nname: oak\nage: 3\n{{< /tab >}}\n{{< tab >}}\nIt is old.\n{{< /tab >}}",
+            ["It is old."],
+        ),
+        ('{{< card link="a" title="A *big* tree" >}}', ["A <big> tree"]),
+        ("Text\n\nimport A from 'a'\n\n<A>\n\n    Indented\n\n</A>", ["Text", "Indented"]),
+        ("Term|Meaning\n:--|:--\noak|A tree", ["Term", "Meaning", "oak", "A tree"]),
+        ("Use this to\nexport default values", ["Use this to export default values"]),
+        ("---\n\nNo settings here.\n\n---\nText", ["No settings here.", "Text"]),
+    ],
+)
+def test_only_what_is_recognisably_prose_is_offered(markdown, segments):
+    document = read(markdown)
+    assert shown(document) == segments
+    assert not document.skipped
+
+
+def test_what_is_copied_is_counted():
+    assert read("Run `ls` in ~/docs.\n\n```\ncode\n```\n\n{% end %}").copied == 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"\{name\}",
+        r"\<button\>",
+        r"\:smile\:",
+        r"jo\@example.org",
+        r"\#12",
+        r"5\$ 6\$",
+        "&#91;&#91;1&#93;&#93;",
+    ],
+)
+def test_what_was_escaped_stays_escaped(text):
+    assert shouted(read(f"write {text} here")) == f"WRITE {text} HERE"
+
+
+@pytest.mark.parametrize("new", ["Achtung: kalt", "no", "2024-01-01", '\'s "geht" \\ #1', "[a] & *b", "- x"])
+@pytest.mark.parametrize(
+    "value", ["A b", "'A ''b'''", '"A \\"b\\" \\u00e9"', ">-\n  A\n  b", "|-\n  A b", "A\n  b # why"]
+)
+def test_a_title_in_yaml_is_read_back_as_its_translation(value, new):
+    document = read(f"---\n\nslug: a-b\ntitle: {value}\ntags: [Trees]\n---\n")
+    settings = yaml.safe_load(document.render([(new,)])[4:-4])
+    assert settings == {"slug": "a-b", "title": new, "tags": ["Trees"]}
+
+
+@pytest.mark.parametrize("value", ['"A \\"b\\""', '"A b" # why', '"""\\\n  A \\\n  b"""'])
+def test_a_title_in_toml_is_read_back_as_its_translation(value):
+    document = read(f"+++\ntitle = {value}\n[menu]\ntitle = 'Key'\n+++\n")
+    settings = tomllib.loads(document.render([('Der "Baum" \\ da',)])[4:-4])
+    assert settings == {"title": 'Der "Baum" \\ da', "menu": {"title": "Key"}}
+
+
+def test_front_matter_that_cannot_be_read_is_copied_and_reported():
+    document = read("---\ntitle: a: b\n---\nc")
+    assert shouted(document) == "---\ntitle: a: b\n---\nC"
+    assert document.skipped == [(1, "the front matter cannot be read")]
+
+
+def in_site(folder, files, page, text):
+    for name, content in {**files, page: text}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+    return MarkdownDocument(text, str(folder / page), None)
+
+
+ATTRIBUTES = "markdown_extensions: [attr_list]"
+
+
+@pytest.mark.parametrize(
+    ("files", "page", "ending"),
+    [
+        ({}, "a.md", '<a id="tea--cake"></a><a id="tea-cake"></a>'),
+        ({}, "a.mdx", '<a id="tea--cake"></a>'),
+        ({"mkdocs.yml": "site_name: a"}, "docs/a.md", '<a id="tea-cake"></a>'),
+        ({"mkdocs.yml": "]"}, "docs/a.md", '<a id="tea-cake"></a>'),
+        ({"mkdocs.yml": ATTRIBUTES}, "README.md", '<a id="tea--cake"></a><a id="tea-cake"></a>'),
+        ({"mkdocs.yml": "INHERIT: b.yml\ndocs_dir: en", "b.yml": ATTRIBUTES}, "en/a.md", " { #tea-cake }"),
+        (
+            {"mkdocs.yml": "markdown_extensions: {extra: , toc: {separator: _}}"},
+            "docs/a.md",
+            " { #tea_cake }",
+        ),
+        ({"hugo.toml": ""}, "content/a.md", " {#tea--cake}"),
+        (
+            {"config/_default/hugo.yaml": "markup: {goldmark: {parser: {autoIDType: blackfriday}}}"},
+            "content/a.md",
+            " {#tea-cake}",
+        ),
+        ({"website/docusaurus.config.ts": ""}, "docs/a.md", " \\{#tea--cake}"),
+    ],
+)
+def test_a_heading_keeps_its_id_in_the_syntax_of_its_site(tmp_path, files, page, ending):
+    document = in_site(tmp_path, files, page, "## Tea & cake")
+    assert document.render([("Kaffee",)]) == f"## Kaffee{ending}"
+    assert document.render([None]) == "## Tea & cake"
+
+
+def test_words_that_a_snippet_may_define_as_a_link_are_copied(tmp_path):
+    files = {"mkdocs.yml": "markdown_extensions: [pymdownx.snippets]"}
+    assert shouted(in_site(tmp_path, files, "docs/a.md", "see [the shed] now")) == "SEE [the shed] NOW"
+
+
+def test_a_string_gets_only_the_ids_that_it_links_to():
+    written = read("# One\n\n# Two\n\n[1](#two)").render([("Eins",), ("Zwei",)])
+    assert written == '# Eins\n\n# Zwei<a id="two"></a>\n\n[1](#two)'
+
+
+@pytest.mark.parametrize(
+    ("files", "page", "text", "is_left"),
+    [
+        ({"hugo.toml": "permalinks.posts = '/:title/'"}, "content/posts/a.md", "title: Old\nslug: a", True),
+        ({"hugo.toml": "permalinks.page.posts = '/:slug/'"}, "content/posts/a.md", "title: Old", True),
+        ({"hugo.toml": "permalinks.posts = '/:slug/'"}, "content/posts/a.md", "title: Old\nslug: a", False),
+        ({"hugo.toml": "permalinks.posts = '/:title/'"}, "content/docs/a.md", "title: Old", False),
+        ({"mkdocs.yml": "plugins: [blog]"}, "docs/blog/posts/a.md", "title: Old", True),
+        ({"mkdocs.yml": "plugins: [blog]"}, "docs/blog/posts/a.md", "date: 1\n---\n# Old\n", True),
+    ],
+)
+def test_a_title_that_gives_the_page_its_address_is_left(tmp_path, files, page, text, is_left):
+    document = in_site(tmp_path, files, page, f"---\n{text}\n---\n")
+    assert ("Old" in shouted(document)) == bool(document.skipped) == is_left
+
+
+def test_a_translation_that_changes_the_structure_is_found_among_the_others():
+    document = read("Zero\n\nSee www.example.org now\n\nTwo")
+    translations = [("Null",), ("Siehe", Verbatim(0)), ("Zwei",)]
+    assert document.fits(1, translations[1])
+    assert document.misfits(translations) == {1}
+
+
+UNCLOSED = [
+    "{ ",
+    "{{< a >}} ",
+    "{{ ' ",
+    "<A b=' ",
+    "<!-- ",
+    "` `` ",
+    "```a\n",
+    "$$a\n",
+    "\\[\n",
+    "\\( ",
+    "[a] [",
+]
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.mdx"])
+@pytest.mark.parametrize("piece", UNCLOSED)
+def test_syntax_that_is_never_closed_takes_linear_time(name, piece):
+    def seconds(count):
+        start = time.process_time()
+        MarkdownDocument(f"Text\n\n{piece * count}", name, None)
+        return time.process_time() - start
+
+    assert seconds(4000) < 20 * seconds(500) + 0.3
 
 
 def test_deep_nesting_is_refused():

@@ -17,6 +17,7 @@ from keras_transformer.documents.formats.sites import Site
 from keras_transformer.documents.formats.source_ranges import SourceRange
 
 _OWN_ID = re.compile(r"""(?:\{:?|\{/\*|<!--|\s)\s*(?:#|id=["']?)([^\s"'}\\]+)""")
+_CLOSING_SIGNS = re.compile(r"[ \t]+#+")
 _DIRECTIVE = re.compile(r"(?<!:):[^\W_](?:[\w-]*[^\W_])?+(?!:)")
 _LOOSE_UNDERSCORE = re.compile(r"(?<![^\W_])_|_(?![^\W_])")
 
@@ -45,6 +46,8 @@ def read_heading(level: int, spans: Sequence[SourceRange], text: str, site: Site
         return replace(
             heading, end=last.end - 1, words=_words(inner, text, site).strip(), has_attributes=True
         )
+    if site.builder == "hugo" and site.has_attributes and (signs := _CLOSING_SIGNS.match(text, last.end)):
+        heading = replace(heading, end=signs.end())
     return replace(heading, words=_words(spans, text, site))
 
 

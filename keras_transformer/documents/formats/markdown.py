@@ -71,6 +71,8 @@ class MarkdownDocument(HtmlDocument):
         stream = (syntax.mdx_events if self._site.is_mdx else syntax.events)(self._view, self._labels)
         spans = heapq.merge(self._read_events(stream), found.blocks, key=lambda span: span.start)
         ranges = list(_with_attributes(map(self._revealed, spans), self.text))
+        if self._site.has_snippets:
+            ranges = _with_possible_labels(ranges)
         if self._site.tab_ids:
             self._headings += headings.read_tabs(ranges, self.text, self._site)
         return ranges
@@ -339,6 +341,17 @@ def _with_attributes(spans: Iterable[SourceRange], text: str) -> Iterator[Source
         last = span
     if last:
         yield last
+
+
+def _with_possible_labels(spans: list[SourceRange]) -> list[SourceRange]:
+    """Copy `[words]` that the page does not define, since those very words may be a label in another file."""
+    kept: list[SourceRange] = []
+    for span in spans:
+        kept.append(span)
+        is_bracket = span.text == "]" and span.end == span.start + 1
+        if is_bracket and len(kept) > 2 and kept[-3].text == "[" and kept[-2].kind == "text":
+            kept[-3:] = [SourceRange("verbatim", kept[-3].start, span.end, "name")]
+    return kept
 
 
 def _unquoted(source: str) -> str:

@@ -80,7 +80,7 @@ def _pattern(is_mdx: bool, is_mkdocs: bool) -> re.Pattern[str]:
               (?P<fence>`{{3,}}(?=[^`\n]*$)|~{{3,}})
             | (?P<marker>{_MARKER})
             | (?P<formula>{_FORMULA})
-            | (?P<colon>:[\w-]++(?!:))  # The parser would take it for a definition.
+            | (?P<colon>:\w[\w-]*+(?!:))  # The parser would take it for a definition.
             | \[(?P<label>[^\[\]\n^]+)\]:[ \t]
         )
         | (?=[`\\<{{\[:$])(?:

@@ -42,7 +42,7 @@ _SPECIAL = r"""
     | :(?=[a-z][\w+-]*:) | (?<=\^)\^ | (?<==)=(?=\w) | (?<=\+)\+(?=\w)    # icons, and MkDocs's marks and keys
 """
 # `(~5)`, ` $5` and `[sic]` are usually harmless. _STRICT, which escapes them too, is tried next.
-_LIGHT = re.compile(rf"(?P<plain>\[\w[\w .,]+\](?![(\[:]|\Z)) | (?<=[^ (])[$~] | {_SPECIAL}", re.VERBOSE)
+_LIGHT = re.compile(rf"(?P<plain>\[-?\w[\w .,-]+\](?![(\[:]|\Z)) | (?<=[^ (])[$~] | {_SPECIAL}", re.VERBOSE)
 _STRICT = re.compile(rf"(?P<plain>(?!)) | [$~*_] | {_SPECIAL}", re.VERBOSE)
 _DIRECTIVE = re.compile(r":(?=[^\W\d_])")  # For Docusaurus, `:word` is one.
 # The last character of a match would make a block of the line, in Markdown or in some extension.

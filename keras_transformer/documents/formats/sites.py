@@ -29,6 +29,7 @@ class Site:
     has_attributes: bool = False  # whether a heading's id can be given in braces
     has_icons: bool = False  # whether `:name:` becomes a picture, which adds nothing to an id
     has_dashes: bool = False  # whether `--` becomes a dash before the id is made
+    has_snippets: bool = False  # whether another file may define the page's links
     tab_ids: Literal["", "title", "heading and title"] = ""  # what a tab's id is made from, if from words
     title_in_address: Literal["never", "without a slug", "always"] = "never"
 
@@ -86,6 +87,7 @@ def _mkdocs(root: Path, parts: tuple[str, ...]) -> Site | None:
         keeps_case="cased" in function or (function.endswith("slugs.slugify") and not _case(arguments)),
         has_attributes="attr_list" in extensions or "extra" in extensions,
         has_icons="emoji" in extensions,
+        has_snippets="snippets" in extensions,
         tab_ids=tab_ids if _get(tabs, "slugify") else "",
         title_in_address="without a slug" if is_post else "never",
     )
