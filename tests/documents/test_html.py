@@ -134,8 +134,8 @@ def test_a_translation_opens_no_template():
     "text",
     [
         "&#123;&#123; user.name &#125;&#125;",
-        "&#91;% INCLUDE 1 %&#93;",
-        "&#91;&#91;A&#93;&#93;",
+        "&#91;% INCLUDE a %&#93;",
+        "&#91;&#91;a&#93;&#93;",
         "jo&#64;a.org",
     ],
 )

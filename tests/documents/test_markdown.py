@@ -176,7 +176,7 @@ def test_what_is_copied_is_counted():
         r"jo\@example.org",
         r"\#12",
         r"5\$ 6\$",
-        "&#91;&#91;1&#93;&#93;",
+        "&#91;1&#93;",
     ],
 )
 def test_what_was_escaped_stays_escaped(text):

@@ -28,8 +28,8 @@ _PROSE_KEY = re.compile(
     re.IGNORECASE,
 )
 _TOML_STRING = re.compile(
-    r"""^[ \t]*(?P<key>[\w-]+)[ \t]*=[ \t]*(?P<quote>"{3}|'{3}|"|')"""
-    r"""(?P<value>(?:(?<!')\\"|\\\\|.)*?)(?P=quote)(?=[ \t]*(?:\#[^\n]*)?$)""",
+    r"^[ \t]*(?P<key>[\w-]+)[ \t]*=[ \t]*"
+    r"""(?:"{3}((?:\\.|"(?!"")|[^"\\])*+)"{3}|"((?:\\.|[^"\\\n])*+)"|'{3}(.*?)'{3}|'([^'\n]*+)')""",
     re.DOTALL | re.MULTILINE,
 )
 _PARAGRAPH = re.compile(r"\S(?:.*\S)?(?:[ \t]*\n[ \t]*\S(?:.*\S)?)*")
@@ -110,7 +110,7 @@ class FrontMatter:
     def _toml_values(self, source: str, offset: int) -> Iterator[_Value]:
         settings = tomllib.loads(source)
         self.keys = {key.lower() for key in settings}
-        seen = set()  # A later table may have the same key.
+        seen: set[str] = set()  # A later table may have the same key.
         for match in _TOML_STRING.finditer(source):
             key = match["key"]
             if (
@@ -119,8 +119,8 @@ class FrontMatter:
                 and tomllib.loads(match[0])[key] == settings.get(key)
             ):
                 seen.add(key)
-                start, end = match.span("value")
-                yield _Value(key, offset + start, offset + end, '"' if '"' in match["quote"] else "literal")
+                start, end = match.span(match.lastindex or 0)
+                yield _Value(key, offset + start, offset + end, '"' if match[0][-1] == '"' else "literal")
 
 
 def _unescaped(escape: str) -> str:

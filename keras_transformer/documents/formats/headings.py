@@ -134,7 +134,7 @@ def anchors(headings: Sequence[Heading], site: Site) -> Iterator[tuple[Heading, 
     # With no known builder, a page must also work in MkDocs, whose rule sometimes gives another id.
     rules = [site] if site.builder or site.is_mdx else [site, Site("mkdocs", slugs="python")]
     proper = [heading for heading in headings if heading.level]
-    ids = {}
+    ids: dict[Heading, str] = {}
     for heading, *found in zip(proper, *(_ids(proper, rule) for rule in rules), strict=True):
         ids[heading], competes = found[0]
         # Docusaurus gives a title no id, and would show the braces in the browser's tab. A heading with no

@@ -60,7 +60,8 @@ def is_icon(element: Element, following: list[SourceRange]) -> bool:
 
 def keep_language_names(spans: list[SourceRange], text: str) -> set[int]:
     """Copy the names in a choice of languages, as each is for its readers. Returns their tags' indices."""
-    links, doubtful = {}, {}
+    links: dict[int, SourceRange] = {}
+    doubtful: dict[int, SourceRange] = {}
     for number, tag in enumerate(spans):
         if tag.name not in ("a", "option") or tag.kind == "close" or tag.tag.startswith("</"):
             continue

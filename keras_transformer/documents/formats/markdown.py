@@ -224,7 +224,8 @@ class MarkdownDocument(HtmlDocument):
         return [self._link_range(event, stream, done)]
 
     def _text_ranges(self, event: Event, done: int) -> list[SourceRange]:
-        start, end, found = event.start, event.end, []
+        start, end = event.start, event.end
+        found: list[SourceRange] = []
         if self._view[start:end] != event.data:
             return [SourceRange("text", start, end, text=event.data)]
         # The range of an escaped character leaves out its backslash.
@@ -329,7 +330,7 @@ class MarkdownDocument(HtmlDocument):
 
 def _with_attributes(spans: Iterable[SourceRange], text: str) -> Iterator[SourceRange]:
     """Join a list such as `{ .button }` to the link, picture or code that it touches, to move with it."""
-    last = None
+    last: SourceRange | None = None
     for span in spans:
         touches = last and last.end == span.start and last.kind in ("close", "verbatim")
         if last and touches and span.name == "attributes":

@@ -125,7 +125,7 @@ class Extensions:
 
     def _read(self, match: re.Match[str], limit: int) -> int:
         """Deal with one match. Returns where to go on."""
-        group, end = match.lastgroup, match.end()
+        group, end = match.lastgroup or "", match.end()
         start = match.start(group or 0)
         if group == "fence":
             ending = rf"(?m)^[ \t>]{{0,{start - match.start() + 3}}}{match[group]}+[ \t]*$"
@@ -260,7 +260,7 @@ class Extensions:
 
 def _paired_shortcodes(text: str) -> Iterator[tuple[int, tuple[int, int]]]:
     """The start of each shortcode that has a closing one, with the start and end of that."""
-    opened = defaultdict(list)
+    opened: dict[str, list[int]] = defaultdict(list)
     for match in re.finditer(_SHORTCODE, text):
         if not (name := _SHORTCODE_NAME.match(match[0])):
             continue

@@ -13,7 +13,8 @@ Piece = tuple[int, int, Literal["verbatim", "barrier"]]
 # Syntax is written in ASCII, so a token ends at a space, a typographic sign, or a letter of another script.
 _PIECE = re.compile(
     r"""
-      (?P<whole> `[^`]+` | \{(?:[^{}]|\{[^{}]*\})*+\} | !?\[[^\[\]]*\]\([^()]*\) )
+      (?P<whole> `[^`]+` | \{(?:[^{}]|\{[^{}]*\})*+\} | !?\[[^\[\]]*\]\([^()]*\)
+        | \[%[^\[\]]*%\] | \[\[[^\[\]]*\]\] | <[?%][^<>]*> )
     | (?P<edge> [{}] | (?<!\S)(?:==|\^\^)(?=[^\s=^]) | (?<=[^\s=^])(?:==|\^\^)(?=[.,;:!?)]*(?:\s|\Z)) )
     | (?:(?!(?<=[^\s=^])(?:==|\^\^)[.,;:!?)]*(?:\s|\Z))[!-z|~À-ÖØ-öø-ɏ])+
     """,

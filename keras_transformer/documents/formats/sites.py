@@ -51,7 +51,8 @@ for _prefix in ("!", "tag:yaml.org,2002:python/"):
 
 def site_of(path: Path) -> Site:
     """The site that the page at `path` belongs to."""
-    real, site = path.resolve(), None
+    real = path.resolve()
+    site: Site | None = None
     for root in real.parents:
         parts = real.relative_to(root).parts
         try:
