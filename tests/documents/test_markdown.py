@@ -250,6 +250,11 @@ def test_words_that_a_snippet_may_define_as_a_link_are_copied(tmp_path):
     assert shouted(in_site(tmp_path, files, "docs/a.md", "see [the shed] now")) == "SEE [the shed] NOW"
 
 
+def test_a_rule_under_an_admonition_makes_no_heading(tmp_path):
+    document = in_site(tmp_path, {}, "a.mdx", ":::tip\nOne\n:::\n---\n")
+    assert document.render([("Eins",)]) == ":::tip\nEins\n:::\n---\n"
+
+
 def test_a_string_gets_only_the_ids_that_it_links_to():
     written = read("# One\n\n# Two\n\n[1](#two)").render([("Eins",), ("Zwei",)])
     assert written == '# Eins\n\n# Zwei<a id="two"></a>\n\n[1](#two)'

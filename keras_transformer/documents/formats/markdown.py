@@ -186,6 +186,8 @@ class MarkdownDocument(HtmlDocument):
             yield from found
 
     def _add_heading(self, event: Event, spans: list[SourceRange]) -> None:
+        if self._view[event.start] != "#" and (spans[-1].kind, spans[-1].name) == ("barrier", "template"):
+            return  # A rule under a line such as `:::` underlines nothing.
         level = int(str(event.data["level"])[-1])
         is_title = level == 1 and not self._headings and "title" not in self._front.keys
         self._headings.append(headings.read_heading(level, spans, self.text, self._site))
