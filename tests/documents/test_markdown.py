@@ -116,6 +116,8 @@ def test_ordinary_prose_gets_no_backslashes(text):
         ("a **b**", ("x", Open(0), "„y“", Close(0), "z"), "x<strong>„y“</strong>z"),
         ("a [b](c)", ("Los!", Open(0), "y", Close(0)), "Los\\![y](c)"),
         ("a[^1] b\n\n[^1]: 2", (Anchor(0), ": x"), "[^1]&#58; x\n\n[^1]: 2"),
+        ("@anna file", (Verbatim(0), "-Datei"), "@anna Datei"),
+        ("www.a.de page", (Verbatim(0), "-Seite"), "www.a.de Seite"),
         ("a\\\nb", ("x", Anchor(0), " - y"), "x\\\n\\- y"),
     ],
 )
@@ -253,6 +255,11 @@ def test_words_that_a_snippet_may_define_as_a_link_are_copied(tmp_path):
 def test_a_rule_under_an_admonition_makes_no_heading(tmp_path):
     document = in_site(tmp_path, {}, "a.mdx", ":::tip\nOne\n:::\n---\n")
     assert document.render([("Eins",)]) == ":::tip\nEins\n:::\n---\n"
+
+
+def test_an_issue_that_moves_to_the_front_begins_no_heading(tmp_path):
+    document = in_site(tmp_path, {"mkdocs.yml": ""}, "docs/a.md", "- Fixed #12")
+    assert document.render([(Verbatim(0), " behoben")]) == "- &#32;#12 behoben"
 
 
 def test_a_string_gets_only_the_ids_that_it_links_to():

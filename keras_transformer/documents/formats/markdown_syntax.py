@@ -170,7 +170,7 @@ def write_inline(
     Whether `_` or `*` is emphasis depends on the characters beside it, which a translation changes. `source`
     gives a mark's text, and `view` the same as the parser is to see it.
     """
-    parts = _tidy(translation, marks)
+    parts = _tidy(translation, marks, view)
     ways = [(_LIGHT, ""), (_LIGHT, "*"), (_STRICT, "*")]
     if around.site.builder != "hugo":  # By default, Hugo leaves HTML out.
         ways += [(_LIGHT, "html"), (_STRICT, "html")]
@@ -185,7 +185,9 @@ def write_inline(
                 after = texts[index + 1] if index + 1 < len(parts) else around.after
                 texts[index] = _escape(part, special, before, after, around)
         if _parses(parts, texts, marks, around):
-            return "".join(
+            # For MkDocs even `#12` begins a heading, and with a backslash it would not link to its issue.
+            is_guarded = around.site.builder == "mkdocs" and around.opens_line and texts[0].startswith("#")
+            return ("&#32;" if is_guarded else "") + "".join(
                 text if isinstance(part, str) else _mark_text(part, marks, source, style)
                 for part, text in zip(parts, texts, strict=True)
             )
@@ -208,7 +210,15 @@ def _name(part: Inline, marks: Sequence[Node]) -> str:
     return "" if isinstance(part, str) else getattr(marks[part.id], "name", "")
 
 
-def _tidy(translation: Marked, marks: Sequence[Node]) -> Marked:
+def _is_linked(part: Inline, marks: Sequence[Node], view: Callable[[Mark], str]) -> bool:
+    """Whether it is an address, a mention or an issue, whose link would take in a word that touches it."""
+    name = _name(part, marks)
+    return name == "address" or (
+        name == "name" and not isinstance(part, str) and bool({"@", "#"} & {*view(part)})
+    )
+
+
+def _tidy(translation: Marked, marks: Sequence[Node], view: Callable[[Mark], str]) -> Marked:
     """`translation` without the spaces that would change its meaning: inside emphasis, and around a line."""
     parts: list[Inline] = []
     for part in translation:
@@ -227,8 +237,8 @@ def _tidy(translation: Marked, marks: Sequence[Node]) -> Marked:
     for index, part in enumerate(tidy):
         if isinstance(part, str):
             part = one_line(part)
-            if index and _name(tidy[index - 1], marks) == "address":  # which would take in what touches it
-                part = re.sub(r"\A-(?=\w)|\A(?=[^\s.,;:!?)])", " ", part)
+            if index and _is_linked(tidy[index - 1], marks, view):
+                part = re.sub(r"\A-(?=\w)|\A(?=\w)", " ", part)
             part = part.lstrip(" ") if index == 0 or ends_line[index - 1] else part
             tidy[index] = part.rstrip(" ") if index == len(tidy) - 1 or ends_line[index + 1] else part
     return joined(tidy)
