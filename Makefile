@@ -23,7 +23,7 @@ demo: install
 check: lint
 	$(PYTEST) -m quick
 
-test: .venv/test.done $(SERVING_WHEELS) lint
+test: .venv/test.done .venv/node/done .venv/hugo/done $(SERVING_WHEELS) lint
 	$(PYTEST)
 
 # Checks that this machine's GPUs are found, that their update equals the CPU's, and how training scales.
@@ -86,6 +86,17 @@ $(BIN)/python:
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[test]'
 	@touch $@
+
+# The real readers of translated sites and messages. Without npm or micromamba, their tests are skipped.
+.venv/node/done: tests/documents/package.json | $(BIN)/python
+	mkdir -p $(@D) && cp $< $(@D)
+	if command -v npm >/dev/null; then \
+		npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel error && touch $@; fi
+
+# Debian 12's Hugo is too old: it gives a heading that has a link another id.
+.venv/hugo/done: | $(BIN)/python
+	if command -v micromamba >/dev/null; then \
+		rm -rf $(@D) && micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge hugo=0.162.1 && touch $@; fi
 
 # TensorFlow at the image's version, for tests/server/test_image_version.py. Its other dependencies are .venv's.
 $(SERVING_WHEELS): | $(BIN)/python

@@ -10,7 +10,6 @@ from keras_transformer.files.reading import BYTE_ORDER_MARKS, MAX_DEPTH, decode,
 
 Element = Any  # lxml's element class is private
 
-MAX_TAGS = 5_000_000  # in one document; each takes about 200 bytes of memory
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 XML_SPACE = "{http://www.w3.org/XML/1998/namespace}space"
 
@@ -38,7 +37,6 @@ class XmlFile:
     """A parsed file's `root`, with its declaration, line ends and byte-order mark for writing it back."""
 
     def __init__(self, data: bytes, name: object) -> None:
-        check_tag_count(data.count(b"<"), name)
         text = "".join(decode([data], name, remedy="Save the file as UTF-8."))
         self._mark = "\ufeff" if data.startswith(BYTE_ORDER_MARKS) else ""
         self._line_end = line_end(text)
@@ -86,11 +84,6 @@ def local_name(name: object) -> str:
 def xml_text(text: str) -> str:
     """`text` without the characters that XML forbids."""
     return _NO_CHARACTER.sub("\ufffd", _CONTROL.sub(" ", text))
-
-
-def check_tag_count(count: int, name: object) -> None:
-    if count > MAX_TAGS:
-        raise UserError(f"{name} has more than the limit of {MAX_TAGS:,} XML tags. Split it.")
 
 
 def not_well_formed(name: object, line: int, problem: str, at_end: bool) -> UserError:

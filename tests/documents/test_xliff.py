@@ -10,7 +10,6 @@ import pytest
 
 from keras_transformer.documents.formats.xliff import XliffDocument
 from keras_transformer.errors import UserError
-from keras_transformer.files import xml_files
 from tests.corpus.support import xliff1_file, xliff2_file
 from tests.documents.rewordings import backwards, rendered, scrambled, shouted, shown
 
@@ -249,12 +248,6 @@ def test_a_dtd_is_not_read(tmp_path):
     assert filled(doctype + one("a")) == doctype + filled(one("a"))
     with pytest.raises(UserError, match="entity 'e'"):
         opened(doctype + one("&e;"))
-
-
-def test_too_many_tags(monkeypatch):
-    monkeypatch.setattr(xml_files, "MAX_TAGS", 9)
-    with pytest.raises(UserError, match="limit of 9 XML tags"):
-        opened(one("a"))
 
 
 def test_languages():

@@ -22,7 +22,7 @@ from keras_transformer.documents.formats.docx_paragraphs import Field, Paragraph
 from keras_transformer.documents.segments import DeclaredLanguages, Document, Marked, Segment, has_letters
 from keras_transformer.errors import UserError
 from keras_transformer.files.reading import MAX_EXPANSION
-from keras_transformer.files.xml_files import Element, XmlFile, check_tag_count, local_name, xml_text
+from keras_transformer.files.xml_files import Element, XmlFile, local_name, xml_text
 from keras_transformer.languages.tags import Languages, is_right_to_left, normal_tag, primary
 
 MAX_UNPACKED = 500_000_000  # bytes
@@ -48,7 +48,6 @@ class DocxDocument(Document):
         self._turns = was != now
         self._entries, self._members = _unpack(data, name)
         self._parts = self._find_parts()
-        check_tag_count(sum(self._members[part].count(b"<") for part in self._parts), name)
         self.segments: list[Segment] = []
         self.skipped: list[tuple[int, str]] = []
         self._counts: list[int] = []  # how many segments each part has

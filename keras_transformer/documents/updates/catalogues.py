@@ -45,6 +45,10 @@ class CatalogueMerge(Merge):
     has_keys = True
 
     def __init__(self, source: DocumentFile, present: DocumentFile | None, state: Any) -> None:
+        # This also refuses a file past the limits, before all of it is parsed.
+        wanted, own = source.stated().target, present.stated().target if present else None
+        if present and wanted and own and not compatible(wanted, own):
+            raise UserError(f"{source.name} is for {wanted:.40}, but {present.name} is for {own:.40}.")
         self._known = {tuple(key): _Known(*stored) for key, stored in state or []}
         self._sources = self.messages(source)
         self._present = self.messages(present) if present else {}
@@ -54,9 +58,6 @@ class CatalogueMerge(Merge):
         self._is_in_place = present is not None and present.content == source.content
         if present is None:
             return
-        wanted, own = source.stated().target, present.stated().target
-        if wanted and own and not compatible(wanted, own):
-            raise UserError(f"{source.name} is for {wanted:.40}, but {present.name} is for {own:.40}.")
         # The model's earlier translations are made again, mostly from the record, so that a new term or
         # entry of the memory counts. These are in a source that is filled in place, or kept for their notes.
         given = self._sources | {key: self._present[key] for key in self._kept if key in self._sources}
