@@ -46,8 +46,8 @@ class Selection(NamedTuple):
     prefers_end: tf.Tensor  # whether ending is likelier than each of its continuations
 
 
-Step = Callable[[tf.Tensor, Any], tuple[tf.Tensor, Any]]  # ids [N, 1] and cache to [N, V] and the next cache
-Select = Callable[[Beams, tf.Tensor], Selection]  # from the log-probabilities [N, V] of the next token
+Step = Callable[[tf.Tensor, Any], tuple[Any, Any]]  # ids [N, 1] and cache to [N, V] and the next cache
+Select = Callable[[Beams, Any], Selection]  # from a step's first result, which only this function reads
 
 
 def beam_search(

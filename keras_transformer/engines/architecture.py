@@ -117,10 +117,7 @@ class _Writer:
             x, present = self._self_attention(f"decoder.layers.{index}.self_attention", x, mask, past)
             for (part, width), value in zip(widths.items(), present, strict=True):
                 graph.output(f"present_{part}_{index}", value, "B", self._groups, "E", width)
-            aligns = index == self._decoder_layers[-2:][0]  # The layer before the last aligns best.
-            x = self._cross_attention(
-                f"decoder.layers.{index}.cross_attention", x, memory, memory_mask, aligns
-            )
+            x = self._cross_attention(index, x, memory, memory_mask)
             x = self._feed_forward(f"decoder.layers.{index}.feed_forward", x)
         x = self._final_norm("decoder", x)
         graph.output("states", x, "B", "Q", self._d_model)
@@ -204,25 +201,25 @@ class _Writer:
         partners = op("Gather", x, rotation(self._d_k)[1].astype("int64"), axis=3)
         return op("Reshape", op("Add", op("Mul", x, cosines), op("Mul", partners, sines)), [0, 0, -1])
 
-    def _cross_attention(self, name: str, x: Value, memory: list[Value], mask: Value, aligns: bool) -> Value:
-        op = self._op
+    def _cross_attention(self, index: int, x: Value, memory: list[Value], mask: Value) -> Value:
+        op, name = self._op, f"decoder.layers.{index}.cross_attention"
         (queries,) = self._project(name, self._branch(name, x), {"query": self._d_k})
+        # Whoever aligns words computes the weights from these, so that no step pays for that.
+        self._graph.output(f"queries_{index}", queries, "B", "Q", self._heads * self._d_k)
         grouped = self._groups < self._heads
 
         def by(heads: int, x: Value) -> Value:
             """A group's heads as one, with all their queries, or back again."""
             return op("Reshape", x, [0, heads, -1, 0]) if grouped else x
 
-        # One operator for all of equation 1 is quicker, but it hides the weights, and needs equal heads.
-        if aligns or grouped or self._d_k != self._d_v:
+        # One operator for all of equation 1 is quicker, but it needs equal heads.
+        if grouped or self._d_k != self._d_v:
             queries = by(self._groups, self._split_heads(queries, self._d_k))
             scores = op("FusedMatMul", queries, memory[0], transB=1, alpha=self._d_k**-0.5)
             weights = op("Softmax", op("Add", by(self._heads, scores), mask))
             heads = by(self._heads, op("MatMul", by(self._groups, weights), memory[1]))
             heads = op("Transpose", heads, perm=[0, 2, 1, 3])
             heads = op("Reshape", heads, [0, 0, self._heads * self._d_v])
-            if aligns:
-                self._graph.output("attention", weights, "B", self._heads, "Q", "S")
         else:
             heads = op("MultiHeadAttention", queries, *memory, "", "", mask, num_heads=self._heads)
         return self._residual(name, x, self._attention_output(name, heads))

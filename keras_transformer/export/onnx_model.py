@@ -11,6 +11,7 @@ import safetensors.numpy
 from keras_transformer import artifacts
 from keras_transformer.artifacts import Arrays
 from keras_transformer.engines.cpu.engine import CpuEngine
+from keras_transformer.engines.cpu.onnx.builder import with_locations, with_queries, write_graphs
 from keras_transformer.engines.cpu.onnx.network import Graph, Graphs
 from keras_transformer.engines.shortlist import LEAST_PIECES, sample_pairs
 from keras_transformer.errors import UserError
@@ -32,8 +33,6 @@ def export_onnx(
     change_directions: bool = False,
 ) -> Path:
     """Write the next version. Unless it is exact, `check` sees it beside the exact model, and may refuse."""
-    from keras_transformer.engines.cpu.onnx.builder import write_graphs  # Only writing needs `onnx`.
-
     new = NewVersion(base_path, artifacts.Kind.ONNX, info.directions, change_directions)
     graphs = write_graphs(info, weights, "float32")
     if fast and info.config.output_size < LEAST_PIECES:
@@ -68,8 +67,6 @@ def _typical_states(info: ModelInfo, exact: CpuEngine) -> np.ndarray:
 
 
 def _serialize(info: ModelInfo, graphs: Graphs) -> dict[str, bytes]:
-    from keras_transformer.engines.cpu.onnx.builder import with_locations
-
     stored = safetensors.numpy.save({**graphs.encoder.weights, **graphs.decoder.weights})
     # A safetensors file is the length of its header, that header in JSON, and then the plain arrays.
     start = 8 + int.from_bytes(stored[:8], "little")
@@ -93,6 +90,7 @@ def load_onnx(version: Path) -> tuple[ModelInfo, Graphs, str]:
             Path(name).stem: artifacts.read_checked(version / name, manifest["files"][name]) for name in names
         }
         arrays = safetensors.numpy.load(files.pop("weights"))
+        files["decoder"] = with_queries(files["decoder"])
         encoder, decoder = (
             Graph(files[role], {name: arrays[name] for name in manifest["weights"][role]})
             for role in Graphs._fields

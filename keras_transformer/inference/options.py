@@ -19,8 +19,7 @@ MAX_SOURCE_PIECES = 512
 MAX_OUTPUT_PIECES = 1024
 MAX_TEXT_BYTES = 32_768  # The limit on a text, a target prefix, and a row's glossary or examples.
 MAX_ALIGNED_WORDS = 4096
-MAX_TERMS = 16  # The most glossary terms in one sentence.
-MAX_TERM_PIECES = 32  # The most subwords in a term's translation.
+MAX_TERM_PIECES = 32  # The most subwords in a term that the search is made to place.
 
 LEAST_TEMPERATURE = 1e-4  # A lower temperature is raised to this, since sampling divides by it.
 

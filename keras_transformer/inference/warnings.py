@@ -9,16 +9,21 @@ from collections import Counter
 from dataclasses import replace
 
 import regex
+from rapidfuzz.distance import Levenshtein
 
 from keras_transformer.inference.options import MAX_TEXT_BYTES
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import WARNINGS, Translation
-from keras_transformer.text.glossary import MAX_TERM_WORDS, Glossary
+from keras_transformer.languages.tags import primary
+from keras_transformer.text.glossary import MAX_TERM_WORDS, Glossary, Term
+from keras_transformer.text.negation import LANGUAGES, negations
 from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN, Rules
 from keras_transformer.text.sentences import whole_sentences
 from keras_transformer.text.stand_ins import clean, is_plain, mark
+from keras_transformer.text.terms import IN_COMPOUND, places_of
 from keras_transformer.text.units import with_kept_units
 
+_CLOSE_MATCH = 0.6  # An example with this share of a text's words may have been copied whole.
 _SPAN = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
 _DIGITS = re.compile(r"\d+")
 _NUMBER = re.compile(r"\d+(?:[.,:'’]\d+|\s\d{3}\b)*")
@@ -39,9 +44,8 @@ def with_warnings(found: Translation, request: Request, rules: Rules | None) -> 
     if not is_plain(text, patterns):
         # Capitals that the model cannot read are no loss in text that is translated in small letters.
         marked, output = mark(text, patterns, in_capitals=True), clean(output, patterns)
-    terms, marked = _take_terms(marked, glossary)
-    folded = _squeezed(output) if terms else ""
-    unused = any(folded.count(_squeezed(term)) < count for term, count in terms.items())
+    terms, marked = _take_terms(marked, glossary, direction.source)
+    unused = any(_uses(term, output, direction.target) < count for term, count in terms.items())
     found_wrong = {
         "cut": found.truncated,
         "characters": any(span not in output for span in _SPAN.findall(marked))
@@ -49,21 +53,29 @@ def with_warnings(found: Translation, request: Request, rules: Rules | None) -> 
         "term": unused or _has_overlong_term(text, glossary),
         "number": _lacks_a_number(_SPAN.sub(" ", marked), output)
         or with_kept_units(text, output, direction.source, direction.target) != text,
+        "match": _follows_a_different_text(text, found.text, request),
         "untranslated": _is_unchanged(text, found.text),
     }
     codes = tuple(code for code in WARNINGS if found_wrong.get(code))
     return replace(found, warnings=codes) if codes else found
 
 
-def _take_terms(marked: str, glossary: Glossary) -> tuple[Counter[str], str]:
-    """The translations that the glossary calls for, and the text without their source terms."""
-    terms: Counter[str] = Counter()
+def _take_terms(marked: str, glossary: Glossary, language: str | None) -> tuple[Counter[Term], str]:
+    """The terms that the glossary calls for, and the text without their sources."""
+    terms: Counter[Term] = Counter()
     rest, done = [], 0
-    for start, end, term in glossary.find(marked):
-        terms[term.target] += 1
+    for start, end, term, _ in glossary.find(marked, language):
+        terms[term] += 1
         rest.append(marked[done:start])
         done = end
     return terms, " ".join([*rest, marked[done:]])
+
+
+def _uses(term: Term, output: str, language: str | None) -> int:
+    """How often the output has the term's translation: in any form and case, or inside a compound."""
+    part, small = _squeezed(regex.sub(*IN_COMPOUND, term.target)), output.lower()
+    places = places_of(term._replace(target=term.target.lower()), small, language)
+    return _squeezed(output).count(part) + sum(part not in _squeezed(small[slice(*span)]) for span in places)
 
 
 def _has_overlong_term(text: str, glossary: Glossary) -> bool:
@@ -74,6 +86,29 @@ def _has_overlong_term(text: str, glossary: Glossary) -> bool:
 
 def _squeezed(text: str) -> str:
     return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _follows_a_different_text(text: str, output: str, request: Request) -> bool:
+    """Whether the output has the negations of a close example, or one of its names, and not the text's."""
+    if not request.examples:
+        return False
+    words, written = _WORD.findall(text), _WORD.findall(output)
+    similarity, source, target = max(
+        (Levenshtein.normalized_similarity(words, _WORD.findall(pair[0])), *pair) for pair in request.examples
+    )
+    if similarity < _CLOSE_MATCH:
+        return False
+    knows_negations = primary(request.direction.target or "") in LANGUAGES
+    is_alike = negations(output) == negations(target) if knows_negations else written == _WORD.findall(target)
+    if is_alike and negations(text) != negations(source):
+        return True
+    others = _WORD.findall(source)
+    has_stale = any(
+        one[0].isupper() and one not in words and one in target and one in written for one in others
+    )
+    return has_stale and any(
+        one[0].isupper() and one not in others and one not in output for one in words[1:]
+    )
 
 
 def _lacks_letters(text: str, output: str) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 import regex
 
 from keras_transformer.languages.tags import primary
-from keras_transformer.text.patterns import INVISIBLE, SPACE, TERM_BOUNDARIES
+from keras_transformer.text.patterns import INVISIBLE, SHIELD, SPACE, TERM_BOUNDARIES
 from keras_transformer.text.tokenizer import LANGUAGE_TOKEN, Tokenizer
 
 OPEN, CLOSE = "\x02", "\x03"
@@ -87,11 +87,12 @@ CAPITALS = (
     rf"{_NOT_SMALL}\p{{Lu}}(?:\p{{Lu}}{{3}}|\p{{Lu}}?,?[ '’]\p{{Lu}}{{2}}|\p{{Lu}} \p{{Lu}}){_NOT_SMALL}"
 )
 ENGLISH_I = r"( )i([ ',!?]|\.?$)"
-TIDYING = (
-    (rf"{CLOSE}([ /·.:-]?){OPEN}", r"\1"),  # neighbours share a stand-in
-    (rf"([\p{{L}}\p{{N}}\p{{M}}_]){OPEN}", rf"\1 {OPEN}"),  # which must be a word of its own
-    (rf"{CLOSE}([\p{{L}}\p{{N}}_])", rf"{CLOSE} \1"),
+SETTING_APART = (  # A stand-in must be a word of its own.
+    (rf"([\p{{L}}\p{{N}}\p{{M}}_{SHIELD}{CLOSE}]){OPEN}", rf"\1 {OPEN}"),
+    (rf"{CLOSE}([\p{{L}}\p{{N}}_{SHIELD}])", rf"{CLOSE} \1"),
 )
+TIDYING = ((rf"{CLOSE}([ /·.:-]?){OPEN}", r"\1"), *SETTING_APART)  # Neighbours share a stand-in.
+PLACE_MARKS = tuple(chr(0xFDD0 + number) for number in range(len(STAND_INS)))  # No text has these characters.
 CLOSING_UP = rf"({STAND_IN}) ([.,](?: |$))", r"\1\2"  # web text teaches a space after an address
 # "X1-Seite" is good German for a name, but would change an address.
 ADDRESS = r"(?s).*(?:[/@\\]|\w\.[A-Za-z]).*"

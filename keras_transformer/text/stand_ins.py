@@ -2,18 +2,30 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from keras_transformer.text import protection
 from keras_transformer.text.glossary import Glossary
-from keras_transformer.text.patterns import compiled, matches, word, word_spans
+from keras_transformer.text.patterns import SHIELD, compiled, matches, one_line, word, word_spans
 from keras_transformer.text.protection import CLOSE, FILLER, OPEN, STAND_INS, Rules
+from keras_transformer.text.terms import (
+    COPIED,
+    MOST_TRIED,
+    NO_WORDS,
+    PLAIN,
+    Attempt,
+    Attempts,
+    Wanted,
+    in_its_case,
+)
 
 _MARKS = re.compile(f"[{OPEN}{CLOSE}]")
 _STAND_IN = re.compile(f"({protection.STAND_IN})", re.ASCII)
+_FROM_PLACE_MARKS = str.maketrans(
+    dict(zip(protection.PLACE_MARKS, STAND_INS, strict=True)) | {OPEN: "", CLOSE: ""}
+)
 _SMALL_LETTER = re.compile("[a-z]")
 
 
@@ -22,9 +34,9 @@ class Protected(NamedTuple):
 
     text: str  # It is empty if the sentence is to be copied whole.
     originals: Sequence[str] = ()  # What each stand-in turns into.
-    terms: Sequence[str] = ()  # The glossary's translations, which the search must place.
+    terms: Sequence[Wanted] = ()  # The glossary's terms that have no stand-in.
     capitals: bool = False
-    copied: bool = False
+    copied: bool = False  # If it is one term, its only original takes its place.
     crowded: bool = False  # It has more spans than there are stand-ins, so the last took in some words.
     outline: str = ""  # If it has stand-ins, the user's words with a `FILLER` for each word of a span.
     unstressed: str = ""  # If the user wrote some words in capitals, `text` without those.
@@ -49,14 +61,17 @@ class Protected(NamedTuple):
         missing = map(_outline, left.values()) if outline else left.values()
         return " ".join(["".join(parts), *missing]).strip(" ")
 
-    def with_stand_ins(self, prefix: str, rules: Rules) -> str:
-        """A target prefix as the model would write it."""
-        if not (prefix and self.originals):
-            return prefix
-        parts = _parts(mark(prefix, rules))
-        stand_ins = dict(reversed([*zip(self.originals, STAND_INS, strict=False)]))
-        parts[1::2] = [stand_ins.get(span, span) for span in parts[1::2]]
-        return "".join(parts)
+    def with_stand_ins(self, translation: str, rules: Rules) -> str:
+        """A translation, or its start, as the model would write it: the reverse of `restore`."""
+        if not (translation and self.originals):
+            return translation
+        text = clean(translation, rules)
+        # The longest goes first, since it may hold another. A mark keeps each place until all are found.
+        for number in sorted(range(len(self.originals)), key=lambda one: -len(self.originals[one].encode())):
+            text = text.replace(self.originals[number], OPEN + protection.PLACE_MARKS[number] + CLOSE, 1)
+        for pattern, replacement in protection.SETTING_APART:
+            text = compiled(pattern).sub(replacement, text)
+        return text.translate(_FROM_PLACE_MARKS)
 
     def _by_stand_in(self) -> dict[str, str]:
         return dict(zip(STAND_INS, self.originals, strict=False))
@@ -84,11 +99,20 @@ def mark(text: str, rules: Rules, in_capitals: bool = False) -> str:
 
 
 def protect(
-    sentence: str, rules: Rules | None, glossary: Glossary, writable: str, recase: bool, english: bool
+    sentence: str,
+    rules: Rules | None,
+    glossary: Glossary,
+    writable: str,
+    recase: bool,
+    language: str | None,
+    attempts: Attempts,
 ) -> Protected:
-    """Without `rules`, the only stand-ins are those for glossary terms that do not match `writable`.
+    """Without `rules`, the only stand-ins are those for glossary terms.
 
-    `recase` allows text in capitals to be translated as ordinary text.
+    Args:
+        writable: the pattern of a term that the model can spell.
+        recase: whether text in capitals may be translated as ordinary text.
+        attempts: how each term is to be tried, by its number, if not plainly. See text/terms.py.
     """
     if not glossary and (rules is None or is_plain(sentence, rules)):
         return Protected(sentence)
@@ -104,34 +128,41 @@ def protect(
 
     # Two versions, which differ where a term gets a stand-in: with its source, and with its translation.
     with_sources, with_targets, terms, done = "", "", [], 0
-    found = list(glossary.find(marked))
-    counts = Counter(one.term.target for one in found)
-    for start, end, (_, target) in found:
-        source = _MARKS.sub("", marked[start:end])
-        if len(source) == end - start and matches(writable, target):
-            terms.append(target)
-            # The search would put a repeated term anywhere. Shown in the source, it is copied to its place.
-            if counts[target] == 1 or not (matches(word(), source) and matches(word(), target)):
-                continue
+    for number, (start, end, term, is_inflected) in enumerate(glossary.find(marked, language)):
+        source, attempt = _MARKS.sub("", marked[start:end]), attempts.get(number, Attempt())
+        is_first, has_spans = matches(NO_WORDS, marked[:start]), len(source) < end - start
+        form = term._replace(target=attempt.form or term.target)
+        target = in_its_case(form, source, is_first, in_capitals=False)
+        copy = _MARKS.sub(" ", in_its_case(form, source, is_first, capitals and not has_spans))
+        if is_first and matches(NO_WORDS, marked[end:]) and not (is_inflected or lead) and recase:
+            return Protected("", [one_line(marked[:start] + copy + marked[end:])], copied=True)
+        is_too_hard = attempt.force >= COPIED or (attempt.force > PLAIN and not matches(writable, target))
+        if has_spans or is_too_hard or number >= MOST_TRIED:
+            source, target = OPEN + source + CLOSE, OPEN + copy + CLOSE
         else:
-            source, target = OPEN + source + CLOSE, OPEN + _MARKS.sub(" ", target) + CLOSE
+            terms.append(Wanted(number, attempt, (0, 0), term, is_inflected, target))
+            target = SHIELD + source + SHIELD  # These marks keep its place through the next steps.
         with_sources += marked[done:start] + source
         with_targets += marked[done:start] + target
         done = end
-    if rules and not (lead or found) and matches(protection.WORDLESS, marked):
+    if rules and not (lead or done) and matches(protection.WORDLESS, marked):
         return Protected("", copied=True)
     sources, parts = (_parts(version + marked[done:]) for version in (with_sources, with_targets))
     if crowded := len(parts) > 2 * len(STAND_INS) + 1:
         last = slice(2 * len(STAND_INS) - 1, -1)
         sources[last], parts[last] = ["".join(sources[last])], ["".join(parts[last])]
 
-    originals = parts[1::2]
+    originals = [span.replace(SHIELD, "") for span in parts[1::2]]
     parts[1::2], sources[1::2] = STAND_INS[: len(originals)], map(_outline, sources[1::2])
     if capitals:
         parts[::2] = map(str.lower, parts[::2])
-    text = _sentence_case("".join(parts), english) if capitals else "".join(parts)
+    text = _sentence_case("".join(parts), protection.is_english(language)) if capitals else "".join(parts)
+    parts = (lead + text).split(SHIELD)
+    ends = list(accumulate(map(len, parts)))
+    spans = [] if crowded else zip(ends[::2], ends[1::2], strict=False)  # The last stand-in may hide some.
+    terms = [one._replace(span=span) for one, span in zip(terms, spans, strict=False)]
     outline = lead + "".join(sources) if originals else ""
-    return Protected(lead + text, originals, terms, capitals, crowded=crowded, outline=outline)
+    return Protected("".join(parts), originals, terms, capitals, crowded=crowded, outline=outline)
 
 
 def model_words(outline: str, count: int) -> list[int]:

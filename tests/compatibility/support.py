@@ -197,6 +197,11 @@ def step_keras_model(model, rows):
     }
 
 
+def with_word_counts(found):
+    """`outputs` without the words' origins. Their rule has improved, but a SavedModel holds its own."""
+    return {**found, "aligned_to": list(map(len, found["aligned_to"]))}
+
+
 def outputs(translator, sources, targets, sampler=None):
     """One use of each signature. A `sampler` draws the samples in place of the translator."""
     ranked = translator.search(sources, n_best=2, align=True)

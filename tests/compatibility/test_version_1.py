@@ -22,8 +22,10 @@ def recorded(part):
     return support.recorded(FIXTURE / part)
 
 
-def assert_translates_as(translator, wanted, sampler=None):
+def assert_translates_as(translator, wanted, sampler=None, is_saved_model=False):
     found = outputs(translator, RUN["sources"], RUN["targets"], sampler)
+    if not is_saved_model:
+        found, wanted = map(support.with_word_counts, (found, wanted))
     assert found == {**wanted, "log_probabilities": pytest.approx(wanted["log_probabilities"], rel=1e-4)}
 
 
@@ -92,7 +94,7 @@ def test_the_export_opens_as_it_did(exports, tmp_path):
 
 def test_the_export_is_served_as_it_was(address):
     with Client(address, "savedmodel-1") as client:
-        assert_translates_as(client, recorded("export"))
+        assert_translates_as(client, recorded("export"), is_saved_model=True)
 
 
 @pytest.mark.parametrize("part", ["", "own_model", "adapters"])

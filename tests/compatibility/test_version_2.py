@@ -16,6 +16,7 @@ from keras_transformer import Client, Translator
 from keras_transformer.engines.cpu.engine import CpuEngine
 from keras_transformer.engines.cpu.onnx.builder import write_graphs
 from keras_transformer.export.onnx_model import load_onnx
+from keras_transformer.inference.requests import Request
 from keras_transformer.inference.signatures import UNSET
 from keras_transformer.languages.directions import Directions, stored_directions
 from keras_transformer.models.stored import read_folder
@@ -49,11 +50,13 @@ def assert_gives(found, wanted):
     assert found == {**wanted, "log_probabilities": pytest.approx(wanted["log_probabilities"], rel=1e-4)}
 
 
-def assert_translates_as_it_did(translator, samples=True):
+def assert_translates_as_it_did(translator, samples=True, is_saved_model=False):
     wanted, found = recorded("trained")["outputs"], outputs(translator, *tagged_pairs())
     assert translator.directions == [("en", "de"), ("de", "en")]
     if not samples:  # the engines draw differently
         del wanted["samples"], found["samples"]
+    if not is_saved_model:
+        found, wanted = map(support.with_word_counts, (found, wanted))
     assert_gives(found, wanted)
 
 
@@ -77,7 +80,19 @@ def test_a_run_with_muon_variations_and_back_translations_resumes_as_it_did(tmp_
 @pytest.mark.parametrize("kind", ["savedmodel", "onnx"])
 def test_an_export_is_served_as_it_was(address, kind):
     with Client(address, f"{kind}-2") as client:
-        assert_translates_as_it_did(client, samples=kind == "savedmodel")
+        assert_translates_as_it_did(client, samples=kind == "savedmodel", is_saved_model=kind == "savedmodel")
+
+
+def test_an_onnx_export_aligns_and_takes_examples_as_its_model_does_today(tmp_path):
+    shutil.unpack_archive(FIXTURE / "exports/onnx.tar.xz", tmp_path, filter="data")
+    (version,) = (path.parent for path in tmp_path.rglob("decoder.onnx"))
+    export, model = (Translator.load(path, engine="onnx") for path in (version, FIXTURE / "trained/run"))
+    assert outputs(export, *tagged_pairs())["aligned_to"] == outputs(model, *tagged_pairs())["aligned_to"]
+    plain = Request("She has two birds.", model.engine.directions.default)
+    requests = [plain, plain._replace(examples=(("She has ten birds.", "Ihr Dorf hat zehn."),))]
+    found, wanted = ([one.score for one in each.engine.translate(requests)] for each in (export, model))
+    assert found == pytest.approx(wanted, abs=1e-4)
+    assert found[1] != pytest.approx(found[0], abs=0.01)
 
 
 @pytest.mark.parametrize("engine", ["tensorflow", "onnx"])

@@ -14,6 +14,9 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataReque
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from keras_transformer import Client, Translator
+from keras_transformer.inference.options import SearchOptions
+from keras_transformer.inference.requests import Request
+from keras_transformer.inference.signatures import EXAMPLE_LINE, example_lines
 from keras_transformer.server.app import Server
 from tests.decoding.support import LONG, SHORT, log_probs, run_signature
 from tests.model.support import small_model
@@ -190,7 +193,42 @@ def test_terms_appear_where_their_source_does_and_nowhere_else(way):
     assert "counted" in found[0].text
     assert [one.text for one in found[1:]] == [plain[1], f"{plain[1]} {found[0].text}"]
     assert way.translate([SHORT], glossary={"birds": "Vögel"}) == plain[:1]
-    assert way.search([SHORT], glossary={"birds": "q z " * 30})[0].truncated
+    assert "q z " * 29 in way.search([SHORT], glossary={"birds": "q z " * 30})[0].text
+
+
+def test_a_term_matches_and_comes_out_inflected_and_a_whole_message_is_its_translation(way):
+    plain = way.translate([SHORT])
+    assert way.translate([SHORT], glossary={"bird": "Vogel", "count": "zählen"}) == plain
+    assert "Katze" in way.translate([SHORT], glossary={"bird": "Katze"})[0]
+    terms = {"cancel": "abbrechen", "Save %s": "%s sichern", "_Open": "Ö_ffnen", "quit": "Ende der Sitzung"}
+    found = way.search(
+        ["Cancel", "cancel…", "CANCEL", "Save %s", "_Open", "Quit"], glossary=terms, align=True
+    )
+    assert [one.text for one in found[:5]] == [
+        "Abbrechen",
+        "abbrechen…",
+        "ABBRECHEN",
+        "%s sichern",
+        "Ö_ffnen",
+    ]
+    assert [(word.source_start, word.source_end) for word in found[5].words] == [(0, 4)] * 3
+    assert {one.warnings for one in found} == {()}
+
+
+def test_examples_guide_the_search_and_a_poor_one_changes_nothing(way):
+    def found(text, *examples, **options):
+        request = Request(text, way.engine.directions.default, SearchOptions(**options), examples=examples)
+        return way.engine.translate([request, request._replace(examples=())])
+
+    text, poor = "The village has ten inhabitants.", ("Can you send two letters by May 4?", "Das Haus.")
+    near = "The village has nine inhabitants.", "Das Dorf hat neun Einwohner!"
+    for options in {}, {"beam_size": 2}:
+        guided, alone = found(text, poor, near, **options)
+        assert (guided.text, alone.text) == ("Das Dorf hat zehn Einwohner!", "Das Dorf hat zehn Einwohner.")
+    same, alone = found(text, poor)
+    assert (same.text, same.score) == (alone.text, pytest.approx(alone.score, abs=1e-5))
+    guided, _ = found(f"{SHORT} {text}", (f"{near[0]} {poor[0]}", f"{near[1]} {poor[1]}"))
+    assert guided.text == "Sie hat zwei Vögel gezählt. Das Dorf hat zehn Einwohner!"
 
 
 def test_a_term_is_used_at_each_occurrence_and_one_past_a_limit_is_reported(way):
@@ -198,10 +236,9 @@ def test_a_term_is_used_at_each_occurrence_and_one_past_a_limit_is_reported(way)
     for term in "Katzen", "wilde Katzen":
         [found] = way.search([text], glossary={"birds": term})
         assert (found.text.count(term), "term" in found.warnings) == (2, False)
-    with pytest.warns(UserWarning, match=r"texts\[1\], a glossary term is not used"):
-        way.translate(["dog", SHORT], glossary={"birds": "q z " * 30})
     long_source = " ".join(["two"] * 13)
-    assert "term" in way.search([long_source], glossary={long_source: "viele"})[0].warnings
+    with pytest.warns(UserWarning, match=r"texts\[1\], a glossary term is not used"):
+        way.translate(["dog", long_source], glossary={long_source: "viele"})
 
 
 def test_what_must_be_copied_comes_out_once_from_a_model_that_never_learnt_to_copy(way):
@@ -442,10 +479,10 @@ def test_options_out_of_range_are_clamped(server, translator):
     assert abs(found["scores"]).max() <= 1e9
 
 
-def test_a_term_one_piece_too_long_is_reported_in_any_script(way, translator):
+def test_a_term_that_is_too_long_to_be_forced_is_still_used(way, translator):
     term = "犬" * 11
     assert len(translator.tokenizer.encode([term])[0]) == 1 + 33  # the space, which is dropped, and the bytes
-    assert way.search([SHORT], glossary={"birds": term})[0].truncated
+    assert term in way.search([SHORT], glossary={"birds": term})[0].text
 
 
 def test_both_exports_declare_the_same_signatures(servers):
@@ -492,6 +529,7 @@ def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, 
                 b"",
                 b"",
                 b"the\tKatze",
+                b"bird\tHaus\nvillage\tDorf",
                 b"on\tHaus\nhas\tzehn Tage",
                 b"\tprotect=off",
                 "dvořák\tD\nX1\tY".encode(),
@@ -503,6 +541,13 @@ def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, 
         name: values[draw.choices(range(len(values)), k=len(texts))] for name, values in choices.items()
     }
     inputs["text"] = np.array([text.encode() for text in texts], object)
+    pairs = [*zip(plain, lines(trained / "test.de"), strict=True), *zip(odd * 4, odd[::-1] * 4, strict=True)]
+    pairs += [
+        ("She has not counted two birds.", "Sie hat… nicht."),
+        ("The www.a.org has X1", "X1 hat www.a.org"),
+    ] * 9
+    for row in range(0, len(texts), 2):
+        inputs["glossary"][row] += b"\n" + example_lines(draw.choices(pairs, k=12), EXAMPLE_LINE).encode()
     wanted, found = (run_signature(engines(name), "beam_search", inputs, n_best=3) for name in EXPORTS)
     assert found.keys() == wanted.keys()
     for name, values in wanted.items():

@@ -3,7 +3,8 @@ import json
 import tensorflow as tf
 
 from keras_transformer.data.glossaries import read_glossary
-from keras_transformer.engines.tensorflow.text import find_terms
+from keras_transformer.engines.tensorflow.glossary import TermFinder
+from keras_transformer.engines.tensorflow.inflection import Inflector
 from keras_transformer.text.glossary import Glossary
 from tests.decoding.support import SHORT
 from tests.support import command
@@ -26,15 +27,58 @@ def test_which_terms_a_sentence_calls_for():
         ("hot dog", 1, ["chien"]),
     ]
     sentences, rows, wanted = zip(*cases, strict=True)
-    *_, terms, owners = (
-        part.numpy() for part in find_terms(*map(tf.constant, (sentences, rows, glossaries)))
+    found = TermFinder(Inflector([])).find(
+        *map(tf.constant, (sentences, rows, glossaries, [-1] * len(cases)))
     )
+    terms, owners = found.targets.numpy(), found.owners.numpy()
     assert [[term.decode() for term in terms[owners == index]] for index in range(len(cases))] == list(wanted)
     for sentence, row, terms in cases:
         found = Glossary(line.split("\t") for line in glossaries[row].split("\n") if "\t" in line).find(
             sentence
         )
         assert [one.term.target for one in found] == terms
+
+
+def test_a_dictionary_form_matches_its_inflected_forms_and_no_other_word():
+    cases = [
+        ("en", "item=Eintrag", "Items, ITEMS, item's, itemize", "Items ITEMS item"),
+        (
+            "en",
+            "entry=Eintrag;box=Feld;mouse=Maus;ID=Kennung",
+            "entries boxes mice IDs ids",
+            "entries boxes mice IDs",
+        ),
+        ("en", "note=Notiz;not=nicht;new=neu;car=Auto", "notes, news, cares, card", "notes"),
+        (
+            "en",
+            "stop=anhalten;copy=kopieren;book=Buch",
+            "stopped copied booking books",
+            "stopped copied books",
+        ),
+        ("en", "user setting=Einstellung;settings dialog=Dialog", "user settings", "user settings"),
+        (
+            "de",
+            "Traum=dream;speichern=save;sprechen=talk",
+            "Träume gespeichert sprach Trauma",
+            "Träume gespeichert sprach",
+        ),
+        ("de", "roter Hund=red dog", "des roten Hundes", "roten Hundes"),
+        ("fr", "journal=log;fermer=close", "journaux fermée journée", "journaux fermée"),
+        ("ru", "папка=folder", "в папке, папа", "папке"),
+        ("fi", "item=kohde", "items item", "item"),
+    ]
+    languages, entries, texts, wanted = zip(*cases, strict=True)
+    lines = [one.replace("=", "\t").replace(";", "\n") for one in entries]
+    inflector = Inflector(languages)
+    numbers = list(map(inflector.number, languages))
+    found = TermFinder(inflector).find(*map(tf.constant, (texts, list(range(len(cases))), lines, numbers)))
+    for row, text in enumerate(texts):
+        spans = zip(*(side[found.owners == row].numpy() for side in found[:2]), strict=True)
+        assert b" ".join(text.encode()[start:end] for start, end in spans).decode() == wanted[row]
+        glossary = Glossary(line.split("\t") for line in lines[row].split("\n")).for_text(text)
+        assert (
+            " ".join(text[one.start : one.end] for one in glossary.find(text, languages[row])) == wanted[row]
+        )
 
 
 def test_the_command_takes_a_termbase_as_it_was_saved(trained, tmp_path):

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from keras_transformer import Tokenizer, Translator
 from keras_transformer.engines.tensorflow import stand_ins as in_graph
+from keras_transformer.engines.tensorflow.glossary import TermFinder
+from keras_transformer.engines.tensorflow.inflection import Inflector
 from keras_transformer.errors import UserError
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import Translation
@@ -16,6 +18,7 @@ from keras_transformer.languages.directions import Directions
 from keras_transformer.text import stand_ins
 from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.protection import rules_for
+from keras_transformer.text.terms import MOST_TRIED, Attempt
 from tests.support import command
 
 PANGRAM = "The quick brown fox jumps over the lazy dog, 0123456789 % & / : = $ #."
@@ -36,7 +39,7 @@ def parse_glossary(lines):
 
 
 def protect(text, rules, glossary=""):
-    return stand_ins.protect(text, rules, parse_glossary(glossary), rules.writable, recase=True, english=True)
+    return stand_ins.protect(text, rules, parse_glossary(glossary), rules.writable, True, "en", {})
 
 
 @pytest.mark.parametrize(
@@ -102,7 +105,7 @@ def test_the_graph_takes_the_same_steps(rules):
         "\xad",
         "\x02",
     ]
-    words += [".", "-", "I", "ß", "e\u0301", "{a}, " * 15, "\n"]
+    words += [".", "-", "I", "ß", "dogs", "e\u0301", "{a}, " * 15, "\n"]
     texts = [
         "".join(one + draw.choice(["", " ", " "]) for one in draw.choices(words, k=draw.randrange(7)))
         for _ in range(400)
@@ -111,26 +114,45 @@ def test_the_graph_takes_the_same_steps(rules):
     rows, wanted = draw.choices(range(4), k=len(texts)), draw.choices([True, True, False], k=len(texts))
     drafts = [" ".join(draw.choices(["X1", "X2", "X3-a", ".", "ja", "Z9"], k=4)) for _ in texts]
 
-    @tf.function(autograph=False)
-    def run(texts, wanted, glossaries, drafts):
-        yes = tf.ones_like(wanted)
-        found, terms = in_graph.protect(texts, wanted, yes, yes, rules, glossaries)
-        return found, terms, found.restore(drafts)[:, 0], found.lacks_stand_ins(drafts)[:, 0]
+    tried = [
+        [Attempt(draw.randrange(4), draw.choice(["", "form"])) for _ in range(MOST_TRIED)] for _ in texts
+    ]
+    finder = TermFinder(Inflector(["en"]))
 
-    given = in_graph.Glossaries(tf.constant(glossaries), tf.constant(rows))
-    outputs = run(tf.constant(texts), tf.constant(wanted), given, tf.constant(drafts)[:, None])
-    found, terms, restored, lacking = tf.nest.map_structure(lambda x: x.numpy(), outputs)
+    @tf.function(autograph=False)
+    def run(texts, wanted, drafts):
+        yes = tf.ones_like(wanted)
+        attempts = (tf.constant([[one[side] for one in own] for own in tried]) for side in (0, 1))
+        english = tf.zeros_like(rows)
+        given = in_graph.Glossaries(
+            finder, tf.constant(glossaries), tf.constant(rows), english, in_graph.Attempts(*attempts)
+        )
+        found, terms = in_graph.protect(texts, wanted, yes, yes, rules, given)
+        restored, lacking = found.restore(drafts)[:, 0], found.lacks_stand_ins(drafts)[:, 0]
+        return found, terms, restored, lacking, found.with_stand_ins(restored, rules)
+
+    outputs = run(tf.constant(texts), tf.constant(wanted), tf.constant(drafts)[:, None])
+    found, terms, restored, lacking, undone = tf.nest.map_structure(lambda x: x.numpy(), outputs)
     for i, text in enumerate(texts):
-        own_rules = rules if wanted[i] and text.strip() else None
+        own_rules, glossary = (
+            rules if wanted[i] and text.strip() else None,
+            parse_glossary(glossaries[rows[i]]),
+        )
         ours = stand_ins.protect(
-            text, own_rules, parse_glossary(glossaries[rows[i]]), rules.writable, True, True
+            text, own_rules, glossary, rules.writable, True, "en", dict(enumerate(tried[i]))
         )
         assert (found.text[i].decode(), found.copied[i], found.crowded[i]) == (
             ours.text,
             ours.copied,
             ours.crowded,
         )
-        assert [term.decode() for term in terms.targets[terms.owners == i]] == list(ours.terms)
+        columns = (
+            column[terms.owners == i] for column in (terms.numbers, terms.starts, terms.ends, terms.written)
+        )
+        assert list(zip(*columns, strict=True)) == [
+            (one.number, *one.span, one.written.encode()) for one in ours.terms
+        ]
+        assert undone[i].decode() == ours.with_stand_ins(restored[i].decode(), rules)
         assert (restored[i].decode(), lacking[i]) == (
             ours.restore(drafts[i]),
             ours.lacks_stand_ins(drafts[i]),
@@ -161,6 +183,8 @@ def test_the_graph_takes_the_same_steps(rules):
         ("Mr. Dvořák came.", "Herr Dvoák kam.", ("characters",)),
         ("A house, a HOUSE.", "Ein Gebäude, ein GEBÄUDE.", ()),
         ("A house, a house.", "Ein Gebäude, ein Haus.", ("term",)),
+        ("Two houses.", "In zwei Gebäuden.", ()),
+        ("Two houses.", "Zwei Häuser.", ("term",)),
         ("At www.a.org/house now", "Jetzt auf www.a.org/house", ()),
     ],
 )

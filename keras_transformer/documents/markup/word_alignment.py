@@ -1,8 +1,9 @@
 """Word alignment: which source word each word of a translation comes from.
 
 The model's attention gives a first alignment, which is wrong in regular ways. Punctuation attracts attention.
-An article attends to the word that it leads up to: both words of "einem grünen" attend to "green", and none
-to "a". This file corrects those errors, using shared spellings and the source words that have no link.
+A word with no counterpart, such as "de" in "mesures de sécurité", shares its neighbour's. In a small model an
+article attends to the word that it leads up to: both words of "einem grünen" attend to "green", and none to
+"a". This file corrects those errors, using shared spellings and the source words that have no link.
 """
 
 import re
@@ -170,7 +171,7 @@ def _choose_main_words(
         sure = [place for place in places if target[place].evidence >= Evidence.SAME]
         if sure:
             main = max(sure, key=lambda place: (target[place].evidence, place))
-        elif len(unlinked) == len(places) - 1:
+        elif len(unlinked) == len(places) - 1 and not _ends_in_a_particle([target[one] for one in places]):
             main = places[-1]
         else:
             main = max(
@@ -187,6 +188,11 @@ def _choose_main_words(
         ]
         for place, before in zip(earlier, unlinked, strict=False):
             links[place], target[place].evidence = before, Evidence.MAIN
+
+
+def _ends_in_a_particle(words: Sequence[Token]) -> bool:
+    """Whether the last is short, as "de" is, and follows a word that is too long to be an article."""
+    return len(words[-1].text) < _MIN_COGNATE and any(len(word.text) > _MAX_ARTICLE for word in words)
 
 
 def _is_hyphenated(text: Sequence[Token], first: int) -> bool:

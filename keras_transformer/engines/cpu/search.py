@@ -5,12 +5,14 @@ The first step has one hypothesis in each row, and later steps have K.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_transformer.engines.architecture import BLOCK
 from keras_transformer.engines.cpu.constraints import Constraints, TokenFilter, select_with_terms
+from keras_transformer.engines.cpu.guidance import Example, Guide
 from keras_transformer.engines.cpu.onnx.network import Cache
 from keras_transformer.inference.options import HORIZON, IMPOSSIBLE
 
@@ -36,6 +38,7 @@ class SentenceSearch:
     penalty_length_cap: int  # Past this length, the length penalty favours no further tokens.
     constraints: Constraints | None
     terms: list[list[int]]  # The translation must hold these.
+    examples: dict[Example, float]  # These guide it. Each has its base for a log vote.
     finished: list[Finished] = field(default_factory=list)  # The K best, best first.
     score_ceiling: float = np.inf  # Only lower scores may still join those.
     done: bool = False
@@ -60,7 +63,11 @@ class SentenceSearch:
 
 
 def search(
-    cache: Cache, sentences: list[SentenceSearch], tokens: TokenFilter, check: Callable[[], None]
+    cache: Cache,
+    sentences: list[SentenceSearch],
+    tokens: TokenFilter,
+    guide: Guide | None,
+    check: Callable[[], None],
 ) -> None:
     """Fill in each sentence's `finished`. They share a beam size, and all have terms or none has.
 
@@ -75,7 +82,7 @@ def search(
     while sentences:
         check()
         batch, width, length = history.shape
-        log_probs = cache.step(newest)
+        log_probs = cache.step(newest, partial(guide.mix, history) if guide else None)
         endings = so_far + log_probs[:, :, tokens.eos_id]
         tokens.apply(history, log_probs, endings, [sentence.max_length for sentence in sentences])
         free: Any = True  # Whether the constraints let a row end.
@@ -118,6 +125,8 @@ def search(
             rows = np.flatnonzero([not sentence.done for sentence in sentences])
             sentences = [sentences[row] for row in rows]
             history, so_far, newest = history[rows], best[rows], newest[rows]
+            if guide:
+                guide.keep(rows)
         if sentences:
             cache.reorder(parents, rows)
 

@@ -1,14 +1,13 @@
-"""From a sentence and its request to what the search needs, and from what it found to texts and words."""
+"""From a sentence and its request to what the search needs, and from what it found to texts."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
-from itertools import accumulate
-
-import numpy as np
 
 from keras_transformer.engines.architecture import BLOCK
 from keras_transformer.engines.cpu.constraints import Constraints, Prefix, Sampling, Strictness, TokenFilter
+from keras_transformer.engines.cpu.guidance import Example, chosen, sentence_pairs
 from keras_transformer.engines.cpu.search import SentenceSearch
+from keras_transformer.engines.guidance import MOST_PIECES
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
@@ -16,28 +15,29 @@ from keras_transformer.inference.options import (
     MAX_BEAM_SIZE,
     MAX_SOURCE_PIECES,
     MAX_TERM_PIECES,
-    MAX_TERMS,
     SamplingOptions,
     SearchDefaults,
     natural_length,
     target_limit,
 )
 from keras_transformer.inference.requests import Request
-from keras_transformer.inference.results import Hypothesis, Word
+from keras_transformer.inference.results import Hypothesis
 from keras_transformer.languages.directions import NO_PROMPT, Direction, TaskPrompt
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text.casing import recased
-from keras_transformer.text.patterns import SPACE, UNSPACED, matches, one_line, word_spans
+from keras_transformer.text.glossary import Glossary
+from keras_transformer.text.negation import negations
+from keras_transformer.text.patterns import SPACE, UNSPACED, matches, one_line
 from keras_transformer.text.protection import (
     HAS_UNKNOWN_SIGN,
     UNKNOWN,
-    is_english,
     rules_for,
     small_letters,
     stand_in_ids,
     suffix_ids,
 )
-from keras_transformer.text.stand_ins import Protected, model_words, protect
+from keras_transformer.text.stand_ins import Protected, protect
+from keras_transformer.text.terms import FORCED, Attempts
 from keras_transformer.text.tokenizer import Tokenizer
 
 
@@ -65,7 +65,7 @@ class Searcher:
         self.defaults = SearchDefaults(**info.search)
         self.source = TextEncoder(info.tokenizer, info.config.most_pieces(MAX_SOURCE_PIECES))
         self.target = TextEncoder(info.target_tokenizer, target_limit(info))
-        self.rules, self._bos_id = rules_for(info.tokenizer, info.target_tokenizer), info.config.bos_id
+        self.rules, self._config = rules_for(info.tokenizer, info.target_tokenizer), info.config
         tokenizer, size = info.target_tokenizer, -(-info.config.output_size // BLOCK) * BLOCK
         self._pieces, self._never_written = tokenizer.pieces, tokenizer.never_written(size)
         self.tokens = TokenFilter(tokenizer.never_chosen(size), tokenizer.blank(size), info.config.eos_id)
@@ -74,45 +74,63 @@ class Searcher:
         asked = request.options.protect
         return self.defaults.protects(request.direction.languages) if asked is None else asked
 
-    def protect(self, sentence: str, request: Request) -> Protected:
+    def protect(self, sentence: str, request: Request, attempts: Attempts) -> Protected:
         rules = self.rules if self.protects(request) and one_line(sentence) else None
-        recase, english = not request.target_prefix, is_english(request.direction.source)
-        found = protect(sentence, rules, request.glossary, self.rules.writable, recase, english)
+        recase, language = not request.target_prefix, request.direction.source
+        found = protect(sentence, rules, request.glossary, self.rules.writable, recase, language, attempts)
         if not (rules and recase) or found.capitals:
             return found
         text, unstressed = recased(found.text, self.source.tokenizer, bool(request.direction.prompt.prefix))
         return found._replace(text=text, unstressed=unstressed)
 
+    def examples(self, request: Request) -> list[Example]:
+        """The request's examples as the model reads them. One in capitals would teach it to write those."""
+        if not request.examples or request.options.sampling:
+            return []
+        found, prompt, plain = [], request.direction.prompt, request._replace(glossary=Glossary())
+        for text, translation in sentence_pairs(request):
+            protected = self.protect(text, plain, {})
+            source = self.source.encode(protected.text, prompt)
+            target = self.target.encode(protected.with_stand_ins(translation, self.rules))
+            fits = 0 < len(source) <= min(self.source.limit, MOST_PIECES)
+            if fits and 0 < len(target) <= min(self.target.limit, MOST_PIECES) and not protected.capitals:
+                whole = (*prompt.target_ids(target), self._config.eos_id)
+                found.append(Example(tuple(source), whole, negations(protected.text)))
+        return found
+
     def prepare(
-        self, sentence: Protected, request: Request, strict: bool = False
+        self,
+        text: str,
+        sentence: Protected,
+        request: Request,
+        examples: Sequence[Example],
+        strict: bool = False,
     ) -> tuple[SentenceSearch, bool]:
-        """The sentence's search, and whether some of the sentence, its prefix or its terms was left out.
+        """The search for `text`, which stands for `sentence`, and whether some of the input was left out.
 
         A `strict` search must place the stand-ins, and may not write the unknown subword.
         """
         options, prompt = request.options, request.direction.prompt
-        ids = self.source.encode(sentence.text, prompt)
-        source = ids[: self.source.limit]
+        ids = self.source.encode(text, prompt)
+        source, prompt_length = ids[: self.source.limit], self.source.prompt_length(prompt)
         prefix, prefix_lost = self._prefix(sentence.with_stand_ins(request.target_prefix, self.rules))
-        term_ids, term_lost = self._terms(sentence.terms)
+        term_ids = self._terms([one.written for one in sentence.terms if one.attempt.force == FORCED])
         if strict:
             term_ids += filter(None, self._strictness.stand_ins[: len(sentence.originals)])
         in_terms, in_prefix = sum(map(len, term_ids)), len(prefix.ids) if prefix else 0
         limit = min(
             options.max_length or len(source) + EXTRA_LENGTH + in_terms + in_prefix, self.target.limit
         )
-        natural = (
-            natural_length(len(source) - self.source.prompt_length(prompt), in_terms) if term_ids else limit
-        )
+        natural = natural_length(len(source) - prompt_length, in_terms) if term_ids else limit
 
         beam_size = 1 if options.sampling else options.beam_size or self.defaults.beam_size
-        sampling = _sampling(options.sampling, sentence.text) if options.sampling and not strict else None
+        sampling = _sampling(options.sampling, text) if options.sampling and not strict else None
         constraints = Constraints(
             options.no_repeat_ngram or 0, prefix, sampling, self._strictness if strict else None
         )
         search = SentenceSearch(
             source,
-            starts=[self._bos_id, *prompt.target_ids([])],
+            starts=[self._config.bos_id, *prompt.target_ids([])],
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
             beam_size=MAX_BEAM_SIZE if term_ids else beam_size,
             n_best=min(options.n_best, beam_size),
@@ -121,8 +139,9 @@ class Searcher:
             penalty_length_cap=min(natural, limit),
             constraints=constraints if any(constraints) else None,
             terms=term_ids,
+            examples=chosen(text, source[prompt_length:], examples, prompt_length),
         )
-        return search, len(ids) > len(source) or prefix_lost or term_lost or sentence.crowded
+        return search, len(ids) > len(source) or prefix_lost or sentence.crowded
 
     def alternatives(self, search: SentenceSearch, request: Request) -> list[Hypothesis]:
         """At least one. Different subwords can spell the same text, which then counts once."""
@@ -168,15 +187,16 @@ class Searcher:
         then = [index for index, piece in enumerate(self._pieces) if piece.startswith(stem)]
         return Prefix(whole, then), len(ids) < len(typed)
 
-    def _terms(self, terms: Sequence[str]) -> tuple[list[list[int]], bool]:
+    def _terms(self, terms: Sequence[str]) -> list[list[int]]:
+        """One that is too long to be forced is left out. It is then missed, and gets a stand-in."""
         kept = []
         for term in terms:
             [ids] = self.target.tokenizer.encode_words([one_line(term)])
             if ids and self._pieces[ids[0]] == b" " and matches(rf"(?s)[{UNSPACED}].*", term):
                 del ids[0]  # In a script without spaces, a term need not follow one.
-            if len(ids) <= MAX_TERM_PIECES:
+            if 0 < len(ids) <= MAX_TERM_PIECES:
                 kept.append(ids)
-        return [ids for ids in kept[:MAX_TERMS] if ids], len(kept[:MAX_TERMS]) < len(terms)
+        return kept
 
     def _writable(self, ids: list[int]) -> list[int]:
         return [one for one in ids if not self._never_written[one]]
@@ -186,57 +206,3 @@ def _sampling(options: SamplingOptions, sentence: str) -> Sampling:
     temperature, top_p = (1.0 if one is None else one for one in (options.temperature, options.top_p))
     key = f"{options.seed or 0} {one_line(sentence)}"
     return Sampling(max(temperature, LEAST_TEMPERATURE), options.top_k or 0, top_p, key)
-
-
-def describe_words(
-    source: Tokenizer,
-    target: Tokenizer,
-    prompt: TaskPrompt,
-    texts: tuple[str, str],
-    protected: Protected,
-    target_outline: str,
-    ids: list[int],
-    log_probs: np.ndarray,
-    attention: np.ndarray,
-) -> list[Word]:
-    """Each translated word's confidence, and the source word that its subwords attended to most.
-
-    Args:
-        texts: the user's sentence, and its translation as the user gets it.
-        protected: that sentence as the model got it. All words of a span count as their stand-in.
-        ids: the translation's pieces. `log_probs` `[T]` are theirs, as is `attention` `[T, S]`.
-    """
-    source_spans, target_spans = word_spans(texts[0]) or [(0, 0)], word_spans(texts[1])
-    prepared, ends = source.piece_ends(prompt.prefix + one_line(protected.text))
-    ends = ends if prompt.source_mark is None else [0, *ends]  # A mark overlaps no word.
-    ends = ends[: attention.shape[1] - 1]  # The last column is the end mark's.
-    in_source = _overlap(prepared, ends)[:, len(word_spans(prompt.prefix)) :]
-    spelled = [target.pieces[one] for one in ids]
-    in_target = _overlap(b"".join(spelled).decode(errors="replace"), list(accumulate(map(len, spelled))))
-
-    in_source = _columns(in_source, model_words(protected.outline, len(source_spans)))
-    in_target = _columns(in_target, model_words(target_outline, len(target_spans)))
-    confidences = np.exp(log_probs @ in_target).tolist()
-    strongest: list[int] = (in_target.T @ attention[:, : len(ends)] @ in_source).argmax(axis=1).tolist()
-    return [
-        Word(start, end, *source_spans[best], confidence)
-        for (start, end), best, confidence in zip(target_spans, strongest, confidences, strict=True)
-    ]
-
-
-def _overlap(text: str, ends: list[int]) -> np.ndarray:
-    """1.0 where a piece overlaps a word, `[pieces, words]`. The pieces' `ends` are offsets in bytes."""
-    bytes_before = list(accumulate((len(character.encode()) for character in text), initial=0))
-    # A word takes in the space before it, which may be a piece of its own.
-    pieces, words = np.array([0, *ends]), np.array([0, *(bytes_before[end] for _, end in word_spans(text))])
-    return ((pieces[:-1, None] < words[1:]) & (pieces[1:, None] > words[:-1])).astype("float32")
-
-
-def copied_words(sentence: str, copy: str) -> list[Word]:
-    pairs = zip(word_spans(copy), word_spans(sentence), strict=False)
-    return [Word(*span, *source_span, 1.0) for span, source_span in pairs]
-
-
-def _columns(overlap: np.ndarray, words: list[int]) -> np.ndarray:
-    """Normalising a text may, rarely, change its number of words."""
-    return np.pad(overlap, ((0, 0), (0, len(words))))[:, words]

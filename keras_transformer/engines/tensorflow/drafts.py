@@ -1,29 +1,32 @@
-"""From sentences to drafts, with the second attempts of text/coverage.py and text/units.py.
+"""From sentences to drafts, with the second attempts of text/terms.py, text/coverage.py and text/units.py.
 
 Every attempt is a turn of one loop, so that the graph holds the search only once.
 """
 
 import re
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_transformer.engines.tensorflow.casing import recased
+from keras_transformer.engines.tensorflow.alignment import Aligner
 from keras_transformer.engines.tensorflow.chunks import take_rows
+from keras_transformer.engines.tensorflow.guidance import Examples, choose
 from keras_transformer.engines.tensorflow.parts import Parts, characters, indices, matches, replace
+from keras_transformer.engines.tensorflow.protector import Protector
 from keras_transformer.engines.tensorflow.scorer import Scorer
-from keras_transformer.engines.tensorflow.searcher import Found, RowOptions, Searcher
-from keras_transformer.engines.tensorflow.stand_ins import Glossaries, Protected, protect
+from keras_transformer.engines.tensorflow.searcher import Found, Guidance, RowOptions, Searcher
+from keras_transformer.engines.tensorflow.stand_ins import Attempts, Protected, Wanted
+from keras_transformer.engines.tensorflow.terms import TermChecker, with_terms_shown
 from keras_transformer.engines.tensorflow.text import clauses, halved, one_line
-from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder
+from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.units import with_kept_units
 from keras_transformer.engines.tensorflow.wrapping import unwrapped
 from keras_transformer.inference.options import SearchDefaults, trusted_length
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text import coverage
 from keras_transformer.text.patterns import END
-from keras_transformer.text.protection import is_english, rules_for, small_letters
+from keras_transformer.text.protection import small_letters
 from keras_transformer.text.sentences import LEAD
 
 
@@ -44,26 +47,50 @@ class _Progress(NamedTuple):
     cuts_left: tf.Tensor
     label: tf.Tensor
     reworded: tf.Tensor  # If it is not "", the next attempt translates the label and this.
+    attempts: Attempts
+
+
+class Controls(NamedTuple):
+    """The texts' glossaries and examples. A graph that takes neither has none of their ops."""
+
+    glossaries: tf.Tensor
+    examples: Examples
+
+
+class _Searched(NamedTuple):
+    """Sentences after a search for each."""
+
+    protected: Protected
+    given: tf.Tensor  # The protected text with the terms that are shown.
+    found: Found
+    lacks_terms: tf.Tensor
+    attempts: Attempts  # These are the next ones where it lacks terms.
 
 
 class Drafter:
     """What `CpuEngine` does between splitting and restoring."""
 
     def __init__(
-        self, info: ModelInfo, source: SourceEncoder, target: TextEncoder, searcher: Searcher, scorer: Scorer
+        self,
+        info: ModelInfo,
+        source: SourceEncoder,
+        target: TextEncoder,
+        searcher: Searcher,
+        scorer: Scorer,
+        aligner: Aligner,
     ) -> None:
         self._info, self._source, self._target = info, source, target
         self._searcher, self._scorer, self._directions = searcher, scorer, source.directions
-        self._rules, self._eos_id = rules_for(info.tokenizer, info.target_tokenizer), info.config.eos_id
+        self.protector, self._eos_id = Protector(info, source, target), info.config.eos_id
+        self._checker = TermChecker(self.protector.finder, aligner, scorer, self._directions)
         self._protects = any(map(SearchDefaults(**info.search).protects, self._directions.targets))
 
     def draft(
-        self, sentences: Parts, paragraphs: RowOptions, has_glossary: bool, constrained: bool
+        self, sentences: Parts, paragraphs: RowOptions, controls: Controls | None, constrained: bool
     ) -> Drafts:
         """`paragraphs` has the options of each row of `sentences`. A sentence may become several."""
         texts, count = sentences.values, tf.size(sentences.values)
-        lines = paragraphs.glossary if has_glossary else None
-        if lines is None and not self._protects:
+        if controls is None and not self._protects:
             options = _options(paragraphs, texts, sentences.rows)
             protected = _with_leads(options, Protected.plain(_for_model(options)))
             source = self._source.prompted(protected.text, options.direction)
@@ -74,7 +101,7 @@ class Drafter:
         def attempt(firsts: Drafts, drafts: Drafts, progress: _Progress) -> tuple[Drafts, Drafts, _Progress]:
             pending, is_first_turn = indices(progress.pending), progress.cuts_left[0] >= coverage.MOST_CUTS
             own, own_progress = take_rows((drafts, progress), pending)
-            own, own_progress = self._attempt(own, own_progress, paragraphs, lines, constrained)
+            own, own_progress = self._attempt(own, own_progress, paragraphs, controls, constrained)
             found, own_found = Found.of_one_width(drafts.found, own.found, self._eos_id)
             drafts, progress = tf.nest.map_structure(
                 lambda old, new: tf.tensor_scatter_nd_update(old, pending[:, None], new),
@@ -91,7 +118,14 @@ class Drafter:
         state = (
             blank,
             blank,
-            _Progress(tf.range(count), everything, tf.fill([count], coverage.MOST_CUTS), nothing, nothing),
+            _Progress(
+                tf.range(count),
+                everything,
+                tf.fill([count], coverage.MOST_CUTS),
+                nothing,
+                nothing,
+                Attempts.plain(count),
+            ),
         )
         shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
         firsts, drafts, progress = tf.while_loop(
@@ -122,16 +156,16 @@ class Drafter:
         old: Drafts,
         progress: _Progress,
         paragraphs: RowOptions,
-        lines: tf.Tensor | None,
+        controls: Controls | None,
         constrained: bool,
     ) -> tuple[Drafts, _Progress]:
         options, label = _options(paragraphs, old.text, old.row), progress.label
         is_second = tf.not_equal(progress.reworded, "")
-        protected, terms = self._protect(options, None if lines is None else Glossaries(lines, old.row))
-        text = tf.where(is_second, progress.reworded, protected.text)
+        searched = self._search_with_terms(options, old.row, progress, controls, constrained)
+        protected, given, found = searched[:3]
+        text = tf.where(is_second, progress.reworded, given)
         options = options._replace(text=tf.strings.join([label, text]))
         source = self._source.prompted(options.text, options.direction)
-        found = self._search(options, source, protected, terms, constrained)
 
         # Whoever limits the length, draws a sample or forbids splitting wants the model as it is.
         checked = options.split & options.protect & (source.lengths > 0)
@@ -144,12 +178,12 @@ class Drafter:
         incomplete |= self._scorer.is_uncovered(
             one_line(text), label, options.direction, found.best_ids, suspect
         )
-        kept = with_kept_units(protected.text, best, checked, options.direction, self._directions)
-        swapped = tf.not_equal(kept, protected.text)
+        kept = with_kept_units(given, best, checked, options.direction, self._directions)
+        swapped = tf.not_equal(kept, given)
 
         found = found._replace(ranked=found.ranked._replace(truncated=incomplete))
         has_label = tf.equal(label, "") | matches(best, f"(?s){re.escape(coverage.LABEL)}.*")
-        is_better = is_second & ~incomplete & ~swapped & has_label
+        is_better = is_second & ~incomplete & ~swapped & has_label & ~searched.lacks_terms
         found = tf.cond(
             tf.reduce_any(is_second),
             lambda: self._after_second(old.found, found, label, is_second, is_better),
@@ -165,34 +199,82 @@ class Drafter:
             progress.cuts_left - 1,
             tf.where(again & incomplete, coverage.LABEL, ""),
             tf.where(again, one_line(kept), ""),
+            Attempts(*(tf.where(again[:, None], one, tf.zeros_like(one)) for one in searched.attempts)),
         )
 
-    def _protect(self, options: RowOptions, glossaries: Glossaries | None) -> tuple[Protected, Any]:
-        recase = tf.equal(options.target_prefix, "")
-        english = self._directions.of_source(options.direction, is_english)
-        protected, terms = protect(
-            _for_model(options), options.protect, recase, english, self._rules, glossaries
-        )
-        text, unstressed = recased(
-            protected.text,
-            options.protect & recase & ~protected.capitals,
-            tf.not_equal(self._source.prefixes(options.direction), ""),
-            self._source.tokenizer,
-            self._info.tokenizer.costs,
-        )
-        return _with_leads(
-            options, protected._replace(text=text, unstressed=unstressed)
-        ), terms if glossaries else None
+    def _search_with_terms(
+        self,
+        options: RowOptions,
+        rows: tf.Tensor,
+        progress: _Progress,
+        controls: Controls | None,
+        constrained: bool,
+    ) -> _Searched:
+        """Search, and again with more force for each term that is not used. A second attempt has one turn."""
+        texts, is_second = _for_model(options), tf.not_equal(progress.reworded, "")
+        none, eos_id = tf.zeros_like(is_second), self._eos_id
+
+        def search(protected: Protected, given: tf.Tensor, terms: Wanted | None, wanted: tf.Tensor) -> Found:
+            own = options._replace(text=progress.label + tf.where(is_second, progress.reworded, given))
+            return self._search(own, rows, protected, terms, controls, wanted, constrained)
+
+        if controls is None:
+            protected = _with_leads(options, self.protector.protect(texts, options))
+            found = search(protected, protected.text, None, ~none)
+            return _Searched(protected, protected.text, found, none, progress.attempts)
+
+        def turn(wanted: tf.Tensor, old: _Searched) -> tuple[tf.Tensor, _Searched]:
+            protected, terms = self.protector.with_terms(
+                texts, options, controls.glossaries, rows, old.attempts
+            )
+            given = with_terms_shown(protected.text, terms)
+            found = Found.where(wanted, search(protected, given, terms, wanted), old.found, eos_id)
+            lacks, attempts = self._checker.next_attempts(
+                protected.text,
+                options.direction,
+                found.ranked.translations[:, 0],
+                found.best_ids,
+                take_rows(terms, indices(tf.gather(wanted, terms.owners))),
+                old.attempts,
+            )
+            again = lacks & ~is_second
+            attempts = Attempts(
+                *(tf.where(again[:, None], *pair) for pair in zip(attempts, old.attempts, strict=True))
+            )
+            lacks = tf.where(wanted, lacks, old.lacks_terms)
+            return again, _Searched(_with_leads(options, protected), given, found, lacks, attempts)
+
+        blank = Found.blank(tf.size(texts), 0, eos_id)
+        state = ~none, _Searched(Protected.plain(texts), texts, blank, none, progress.attempts)
+        shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
+        return tf.while_loop(lambda wanted, _: tf.reduce_any(wanted), turn, state, shapes)[1]
 
     def _search(
-        self, options: RowOptions, source: Encoded, protected: Protected, terms: Any, constrained: bool
+        self,
+        options: RowOptions,
+        rows: tf.Tensor,
+        protected: Protected,
+        terms: Wanted | None,
+        controls: Controls | None,
+        wanted: tf.Tensor,
+        constrained: bool,
     ) -> Found:
+        source, guidance = self._source.prompted(options.text, options.direction), None
         if constrained:
-            options = options._replace(
-                target_prefix=protected.with_stand_ins(options.target_prefix, self._rules)
+            prefixes = self.protector.with_stand_ins(protected.originals, options.target_prefix)
+            options = options._replace(target_prefix=prefixes)
+        if controls:
+            ids, skipped = (
+                source.ids[:, : self._source.limit].to_tensor(-1),
+                self._source.prompt_lengths(options.direction),
+            )
+            guidance = Guidance(
+                controls.examples, choose(controls.examples, options.text, ids, skipped, rows)
             )
         term_ids = self._searcher.encode_terms(terms, tf.size(options.text))
-        found = self._searcher.search_protected(options, source, constrained, term_ids, protected)
+        found = self._searcher.search_protected(
+            options, source, constrained, term_ids, protected, guidance, wanted
+        )
         letters_of = partial(small_letters, self._info.target_tokenizer)
         if not any(map(letters_of, self._directions.targets)):
             return found
@@ -244,10 +326,9 @@ def is_lead(texts: tf.Tensor, split: tf.Tensor) -> tf.Tensor:
 
 
 def _options(paragraphs: RowOptions, texts: tf.Tensor, rows: tf.Tensor) -> RowOptions:
-    """Each sentence's. A glossary may be large, so it is not repeated for each."""
-    return take_rows(paragraphs._replace(glossary=tf.zeros_like(paragraphs.glossary)), rows)._replace(
-        text=texts
-    )
+    """Each sentence's. A glossary and examples may be large, so they are not repeated for each."""
+    nothing = tf.zeros_like(paragraphs.glossary)
+    return take_rows(paragraphs._replace(glossary=nothing, examples=nothing), rows)._replace(text=texts)
 
 
 def _for_model(options: RowOptions) -> tf.Tensor:

@@ -7,11 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.artifacts import Arrays
+from keras_transformer.engines.tensorflow.alignment import Aligner, copied_words, no_words
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
 from keras_transformer.engines.tensorflow.directions import Tagged
-from keras_transformer.engines.tensorflow.drafts import Drafter, is_lead
-from keras_transformer.engines.tensorflow.parts import any_by, characters, following
-from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer, copied_words, no_words
+from keras_transformer.engines.tensorflow.drafts import Controls, Drafter, is_lead
+from keras_transformer.engines.tensorflow.guidance import Examples, sentence_pairs
+from keras_transformer.engines.tensorflow.parts import Parts, any_by, characters, following, matches, replace
+from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer
 from keras_transformer.engines.tensorflow.searcher import Ranked, RowOptions, Searcher
 from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
 from keras_transformer.engines.tensorflow.text import (
@@ -35,21 +37,24 @@ from keras_transformer.inference.options import (
     trusted_length,
 )
 from keras_transformer.inference.requests import RunOptions
-from keras_transformer.inference.signatures import INPUT_TYPES, PROTECT_LINES, SIGNATURES, UNSET
+from keras_transformer.inference.signatures import EXAMPLE_LINE, INPUT_TYPES, PROTECT_LINES, SIGNATURES, UNSET
 from keras_transformer.models.store import Bundle
 
 Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
 
 _TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # This much text is split and tokenised at a time.
-_TYPES = {**INPUT_TYPES, "protect": "bool", "direction": "int32"}
+_TYPES = {**INPUT_TYPES, "protect": "bool", "align": "bool", "direction": "int32"}
 
 
 class Features(NamedTuple):
     """The optional parts of a search. One that is off is not traced, so it costs no time at all."""
 
     constraints: bool = False  # n-gram blocking, a target prefix, sampling
-    glossary: bool = False  # A glossary may also turn protection on.
+    glossary: bool = False  # A glossary may also turn protection on, and hold examples.
     align: bool = False
+
+
+_ALL_FEATURES = Features(constraints=True, glossary=True, align=True)
 
 
 class TranslationGraph:
@@ -67,9 +72,15 @@ class TranslationGraph:
         target = self.source.tokenizer if shared else in_graph(info.target_tokenizer)
         self.target = TextEncoder(target, info.config, target_limit(info))
         self._directions = self.source.directions
-        self._searcher = Searcher(info, self._step, self.source, self.target)
         self._scorer = Scorer(bundle.model, self.source, self.target)
-        self._drafter = Drafter(info, self.source, self.target, self._searcher, self._scorer)
+        self._searcher = Searcher(info, self._step, self._scorer, self.source, self.target)
+        self._aligner = Aligner(self._scorer, self.source, self.target, info.config.eos_id)
+        self._drafter = Drafter(info, self.source, self.target, self._searcher, self._scorer, self._aligner)
+        specs = [
+            *(tf.TensorSpec([None], kind) for kind in ("string", "bool", "int32")),
+            tf.TensorSpec([], "bool"),
+        ]
+        self._split = tf.function(self._split_sentences, input_signature=specs, autograph=False)
         self._traced: dict[Features, Callable] = {}
         self.signatures = {
             name: _signature(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
@@ -79,7 +90,9 @@ class TranslationGraph:
         if signature == "beam_search":  # That signature would trace and compute all features, wanted or not.
             constrained = np.any(inputs["no_repeat_ngram"] > 0) or any(inputs["target_prefix"])
             features = Features(bool(constrained), any(inputs["glossary"]), options.align)
-            found = self._search({**inputs, "n_best": options.n_best}, features)
+            found = self._search({**inputs, "n_best": options.n_best, "align": True}, features)
+        elif signature == "with_examples":
+            found = _best_only(self._search(inputs, Features(glossary=True)))
         else:
             found = self.signatures[signature](inputs)
         return {name: value.numpy() for name, value in found.items()}
@@ -93,11 +106,11 @@ class TranslationGraph:
         return _best_only(self._search(inputs, Features()))
 
     def with_examples(self, inputs: Tensors) -> Tensors:
-        return _best_only(self._search(inputs, Features()))
+        """It shares the graph of `beam_search`. A graph of its own would make an export far larger."""
+        return _best_only(self._search(inputs, _ALL_FEATURES))
 
     def beam_search(self, inputs: Tensors) -> Tensors:
-        features = Features(constraints=True, glossary=True, align=True)
-        return self._search({**inputs, "n_best": MAX_BEAM_SIZE}, features)
+        return self._search({**inputs, "n_best": MAX_BEAM_SIZE, "align": True}, _ALL_FEATURES)
 
     def sample(self, inputs: Tensors) -> Tensors:
         temperature = tf.maximum(_clamp("temperature", inputs["temperature"], 1.0), LEAST_TEMPERATURE)
@@ -138,7 +151,7 @@ class TranslationGraph:
 
     def _search_rows(self, options: RowOptions, features: Features) -> Tensors:
         options, batch = self._within_range(options), tf.size(options.text)
-        strings = ("text", "target_prefix", "glossary")
+        strings = ("text", "target_prefix", "glossary", "examples")
         sizes = tf.reduce_max([tf.strings.length(getattr(options, name)) for name in strings], axis=0)
 
         def run(rows: tf.Tensor) -> _Paragraphs:
@@ -186,18 +199,27 @@ class TranslationGraph:
     def _translate_paragraphs(self, options: RowOptions, features: Features) -> "_Paragraphs":
         """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
         count = tf.size(options.text)
-        languages = self._directions.sources, self._directions.source(options.direction)
-        sentences = split_sentences(options.text, options.split, self._is_too_long, *languages)
+        sentences, controls = self._split(options.text, options.split, options.direction, True), None
+        if features.glossary:
+            lines = options.examples + replace(
+                options.glossary, rf"(?m)^(?:{EXAMPLE_LINE}(.*\n?)|.*\n?)", r"\1"
+            )
+            controls = Controls(options.glossary, self._examples(lines, options))
         texts, rows, protected, (found, ids, lost) = self._drafter.draft(
-            sentences, options, features.glossary, features.constraints
+            sentences, options, controls, features.constraints
         )
         split, direction = tf.gather(options.split, rows), tf.gather(options.direction, rows)
         # Signs and line breaks come back only where the text is split.
         if_split, drafts = tf.where(split, texts, ""), found.translations
-        copies = one_line(tf.where(split, unwrapped(texts), texts))
-        parts = tf.where(
-            protected.copied[:, None], copies[:, None], protected.restore(with_signs(if_split, drafts))
-        )
+        copies, signs = one_line(tf.where(split, unwrapped(texts), texts)), if_split
+        if (
+            controls
+        ):  # An ellipsis that the source lacks comes from an example, and is written as it is there.
+            has_sign = tf.gather(matches(lines, r"(?s)(?:.*\n)?[^\t\n]*\t[^\t\n]*….*"), rows)
+            signs = tf.where(has_sign & split & ~matches(texts, r"(?s).*\.\.\..*"), "…" + texts, signs)
+        is_copy = protected.copied & tf.equal(protected.originals[:, 0], "")
+        parts = tf.where(is_copy[:, None], copies[:, None], protected.restore(with_signs(signs, drafts)))
+        parts = tf.where(protected.copied[:, None], with_signs(if_split, parts), parts) if controls else parts
         parts = with_gaps(
             texts, wrapped_like(if_split, parts), split, tf.not_equal(rows, following(rows, -1))
         )
@@ -209,17 +231,18 @@ class TranslationGraph:
             before = tf.cumsum(characters(strings), exclusive=True)
             return before - tf.gather(tf.math.unsorted_segment_min(before, rows, count), rows)
 
-        words = no_words()
-        if features.align:
+        def describe() -> Table:
             pair = tuple(tf.where(split, blank_margins(side), side) for side in (texts, parts[:, 0]))
             starts = offsets(texts), offsets(pair[1])
             outlines = protected.outline, protected.restore(drafts[:, :1], outline=True)[:, 0]
             tables = (
-                self._scorer.describe_words(source, direction, ids, protected.text, pair, outlines, starts),
+                self._aligner.describe_words(protected.text, direction, ids, pair, outlines, starts),
                 copied_words(protected.copied, pair, starts),
             )
             words = Table(*(tf.concat(columns, axis=0) for columns in zip(*tables, strict=True))).by_row()
-            words = words._replace(rows=tf.gather(rows, words.rows))
+            return words._replace(rows=tf.gather(rows, words.rows))
+
+        words = tf.cond(tf.reduce_any(options.align), describe, no_words) if features.align else no_words()
         not_blank = tf.math.unsorted_segment_sum(tf.cast(source.lengths > 0, "float32"), rows, count)
         joined = Ranked(
             tf.strings.unsorted_segment_join(parts, rows, count),
@@ -229,8 +252,27 @@ class TranslationGraph:
         )
         return _Paragraphs(joined, words)
 
-    def _is_too_long(self, sentences: tf.Tensor) -> tf.Tensor:
-        return self.source.encode(unwrapped(sentences)).ids.row_lengths() > trusted_length(self._info)
+    def _split_sentences(
+        self, texts: tf.Tensor, wanted: tf.Tensor, direction: tf.Tensor, halve: tf.Tensor
+    ) -> Parts:
+        """Without `halve`, no sentence is too long."""
+
+        def is_too_long(sentences: tf.Tensor) -> tf.Tensor:
+            lengths = self.source.encode(unwrapped(sentences)).ids.row_lengths()
+            return halve & (lengths > trusted_length(self._info))
+
+        return split_sentences(
+            texts, wanted, is_too_long, self._directions.sources, self._directions.source(direction)
+        )
+
+    def _examples(self, lines: tf.Tensor, options: RowOptions) -> Examples:
+        def split(texts: tf.Tensor, rows: tf.Tensor) -> Parts:
+            return self._split(texts, *take_rows((options.split, options.direction), rows), False)
+
+        def read() -> Examples:
+            return self._drafter.protector.examples(*sentence_pairs(lines, split), options)
+
+        return tf.cond(tf.reduce_any(matches(lines, r"(?s).*\t.*")), read, Examples.none)
 
 
 class _Paragraphs(NamedTuple):

@@ -136,6 +136,19 @@ def transpose_as_integers(layer: MultiHeadAttention) -> None:
     wrap_method(layer, "_swap_heads_and_positions", swap)
 
 
+def record_states(model: AnyLayer) -> list[tf.Tensor]:
+    """A list to which each later call of a `Transformer` adds its decoder's output `[B, T, D]`."""
+    recorded: list[tf.Tensor] = []
+
+    def call(original: Callable, *args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        recorded.append(found[0] if isinstance(found, tuple) else found)  # With a cache, that is second.
+        return found
+
+    wrap_method(model.decoder, "call", call)  # type: ignore[attr-defined]
+    return recorded
+
+
 def record_weights(layer: MultiHeadAttention) -> list[tf.Tensor]:
     """A list to which each later call of `layer` adds its attention weights `[B, H, T, S]`.
 

@@ -8,6 +8,8 @@ from keras_transformer.text.protection import OPEN
 
 replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
 
+_COMPARED_BYTES = 256  # Only so much of a part is looked for at every place, which bounds the memory.
+
 
 class Parts(NamedTuple):
     """The parts of `count` texts, in one list."""
@@ -66,6 +68,42 @@ def following(values: tf.Tensor, filler: object, by: int = 1) -> tf.Tensor:
 
 def indices(wanted: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.where(wanted)[:, 0], "int32")
+
+
+def places_in_rows(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """For each of the sorted `rows`, of which there are `count`, how many equal ones come before it."""
+    places = tf.range(tf.size(rows))
+    return places - tf.gather(tf.math.unsorted_segment_min(places, rows, count), rows)
+
+
+def first_places(texts: tf.Tensor, parts: tf.Tensor) -> tf.Tensor:
+    """The byte at which each text first has its part, or -1. An empty part is nowhere."""
+    sizes = tf.strings.length(parts)
+    counts = tf.where(sizes > 0, tf.maximum(tf.strings.length(texts) - sizes + 1, 0), 0)
+    places = tf.ragged.range(counts, row_splits_dtype="int32")
+    rows, starts = places.value_rowids(), places.values
+    # All bytes go in one string, so that no text is copied for each of its places.
+    joined, offsets = tf.strings.reduce_join(texts), tf.cumsum(tf.strings.length(texts), exclusive=True)
+    heads = tf.strings.substr(parts, 0, _COMPARED_BYTES)
+    windows = tf.strings.substr(
+        joined, tf.gather(offsets, rows) + starts, tf.gather(tf.strings.length(heads), rows)
+    )
+    first = tf.math.unsorted_segment_min(
+        starts, tf.where(tf.equal(windows, tf.gather(heads, rows)), rows, -1), tf.size(texts)
+    )
+    first = tf.where(first < counts, first, 0)
+    return tf.where((counts > 0) & tf.equal(tf.strings.substr(texts, first, sizes), parts), first, -1)
+
+
+def with_spans_replaced(
+    texts: tf.Tensor, owners: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor, values: tf.Tensor
+) -> tf.Tensor:
+    """Each of `values` replaces some bytes of the text that owns it. They are in order, and apart."""
+    done = tf.where(tf.equal(owners, following(owners, -1, -1)), following(ends, 0, -1), 0)
+    pieces = tf.strings.join([tf.strings.substr(tf.gather(texts, owners), done, starts - done), values])
+    last_end = tf.maximum(tf.math.unsorted_segment_max(ends, owners, tf.size(texts)), 0)
+    rest = tf.strings.substr(texts, last_end, tf.strings.length(texts) - last_end)
+    return tf.strings.join([tf.strings.unsorted_segment_join(pieces, owners, tf.size(texts)), rest])
 
 
 def look_up(table: dict[str, int], keys: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""What the model makes of a translation that is given: its probability, and where its words come from."""
+"""What the model makes of a translation that is given: its probability, states and attention."""
 
 import warnings
 from typing import NamedTuple
@@ -6,22 +6,21 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.casing import with_stress
-from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
-from keras_transformer.engines.tensorflow.kernels import engine_copy, record_weights
+from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
+from keras_transformer.engines.tensorflow.kernels import engine_copy, record_states, record_weights
 from keras_transformer.engines.tensorflow.parts import Parts, any_by, indices
 from keras_transformer.engines.tensorflow.step import log_probabilities
-from keras_transformer.engines.tensorflow.text import clauses, halved, valid_utf8, words
+from keras_transformer.engines.tensorflow.text import clauses, halved
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder
 from keras_transformer.errors import Adapted
 from keras_transformer.inference.options import IMPOSSIBLE
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.text.coverage import LEAST_LOSS, LEAST_PIECES, LOSS_PER_DOUBT
 from keras_transformer.text.patterns import END
-from keras_transformer.text.protection import FILLER, HAS_UNKNOWN, UNKNOWN
-
-Sides = tuple[tf.Tensor, tf.Tensor]  # The source's tensor, and the target's.
+from keras_transformer.text.protection import HAS_UNKNOWN, UNKNOWN
 
 _BUDGET = 2_048  # The most positions in a chunk. Each has a full row of logits.
+_EXAMPLES_BUDGET = 512  # A search's examples differ in length, so smaller chunks have less padding.
 
 
 class PairScores(NamedTuple):
@@ -32,9 +31,19 @@ class PairScores(NamedTuple):
     truncated: tf.Tensor
 
 
-def no_words() -> Table:
-    """A table of words has five numbers for each: start, end, source start, source end and confidence."""
-    return Table(tf.zeros([0], "int32"), tf.zeros([0, 5]))
+class _Entries(NamedTuple):
+    """What guidance needs of a pass."""
+
+    log_probs: tf.Tensor
+    states: tf.Tensor
+
+
+class _Read(NamedTuple):
+    """What one pass gives."""
+
+    log_probs: tf.Tensor  # [B, T]
+    states: tf.Tensor  # [B, T, D]
+    links: tf.Tensor  # [B, T - 1, S] if they were asked for, and else empty
 
 
 class Scorer:
@@ -43,41 +52,103 @@ class Scorer:
     def __init__(self, model: Transformer, source: SourceEncoder, target: TextEncoder) -> None:
         self._model, self._config, self._source, self._target = model, model.config, source, target
         ids = tf.TensorSpec([None, None], "int32")
-        self._read = tf.function(self._whole_pass, input_signature=[ids, ids, ids], autograph=False)
+        texts, numbers = tf.TensorSpec([None], "string"), tf.TensorSpec([None], "int32")
+        # Each is traced once, and shared by all signatures.
+        self._read = tf.function(self._whole_pass, input_signature=[ids, ids, ids, numbers], autograph=False)
+        self.score = tf.function(self._score, input_signature=[texts, texts, numbers], autograph=False)
+        self.entries = tf.function(self._entries, input_signature=[ids, ids, numbers], autograph=False)
 
     def _whole_pass(
-        self, source: tf.Tensor, starts: tf.Tensor, target: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each target token's log-probability `[B, T]`, and its attention over the source `[B, T, S]`.
+        self, source: tf.Tensor, starts: tf.Tensor, target: tf.Tensor, skipped: tf.Tensor
+    ) -> _Read:
+        """`starts` are what the decoder reads before the target.
 
-        `starts` are what the decoder reads before the target.
+        `skipped` are the lengths of the sources' prompts. It is empty if no links are wanted.
         """
-        model = engine_copy(self._model)
-        # The layer before the last aligns best (Garg et al. 2019).
-        recorded = record_weights(model.decoder.layers[-2:][0].cross_attention)
+        model, config = engine_copy(self._model), self._config
+        recorded = [record_weights(layer.cross_attention) for layer in model.decoder.layers]
+        states = record_states(model)
         shifted, first = tf.concat([starts, target[:, :-1]], axis=1), tf.shape(starts)[1] - 1
         logits = model((source, shifted), training=False)[:, first:]
-        log_probs = tf.gather(log_probabilities(logits, self._config), target, batch_dims=2)
-        if recorded:
-            attention = tf.reduce_mean(tf.cast(recorded[-1], "float32"), axis=1)[:, first:]
-        else:
+        log_probs = tf.gather(log_probabilities(logits, config), target, batch_dims=2)
+        if not all(recorded):
             name = model.attention_class.__name__
             message = f"{name} gives no attention weights, so every word is aligned to the source's first."
             warnings.warn(message, Adapted, stacklevel=1)
-            attention = tf.zeros([*tf.unstack(tf.shape(target)), tf.shape(source)[1]])
-        return tf.where(tf.equal(target, self._config.pad_id), 0.0, log_probs), attention
+
+        def links() -> tf.Tensor:
+            is_text = (tf.range(tf.shape(source)[1]) >= skipped[:, None]) & tf.not_equal(
+                source, config.eos_id
+            )
+            is_written = tf.not_equal(target[:, :-1], config.eos_id)
+            if not all(recorded):
+                return tf.zeros([*tf.unstack(tf.shape(is_written)), tf.shape(source)[1]])
+            attention = tf.cast(tf.stack([own[-1] for own in recorded], axis=1), "float32")[:, :, :, first:]
+            return _piece_links(
+                tf.where(is_text[:, None, None, None], attention, 0.0), len(recorded), is_written
+            )
+
+        return _Read(
+            tf.where(tf.equal(target, config.pad_id), 0.0, log_probs),
+            tf.cast(states[-1], "float32")[:, first:],
+            tf.cond(tf.size(skipped) > 0, links, lambda: tf.zeros([0, 0, 0])),
+        )
 
     def _read_rows(
         self, source: Encoded, direction: tf.Tensor, rows: tf.Tensor, target: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    ) -> tf.Tensor:
+        """The log-probabilities of `target`, which has only those rows."""
         starts = self._source.decoder_starts(tf.gather(direction, rows))
-        return self._read(self._source.padded(source, rows), starts, target)
+        return self._read(self._source.padded(source, rows), starts, target, rows[:0]).log_probs
 
-    def score(self, texts: tf.Tensor, targets: tf.Tensor, direction: tf.Tensor) -> PairScores:
+    def links(self, source: Encoded, direction: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The log-probabilities and links of translations, whose `ids` are padded with the end mark."""
+        target = tf.pad(ids, [[0, 0], [0, 1]], constant_values=self._config.eos_id)
+        padded, starts = (
+            self._source.padded(source, tf.range(tf.size(direction))),
+            self._source.decoder_starts(direction),
+        )
+        found = self._read(padded, starts, target, self._source.prompt_lengths(direction))
+        return found.log_probs[:, :-1], found.links
+
+    def _entries(self, sources: tf.Tensor, targets: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Examples' subwords with their end marks, and the log-probability and state of each.
+
+        Both sides are padded with -1, as are the subwords. A row with no source is not read.
+        """
+        lengths = [tf.reduce_sum(tf.cast(ids >= 0, "int32"), axis=1) for ids in (sources, targets)]
+        count, width, config = tf.size(direction), tf.reduce_max(lengths[1]) + 1, self._config
+
+        def ended(ids: tf.Tensor, own: tf.Tensor, filler: int) -> tf.Tensor:
+            columns = tf.range(tf.reduce_max(own) + 1)
+            ids = tf.pad(ids, [[0, 0], [0, 1]])[:, : tf.size(columns)]
+            return tf.where(
+                columns < own[:, None], ids, tf.where(columns > own[:, None], filler, config.eos_id)
+            )
+
+        def run(rows: tf.Tensor) -> _Entries:
+            source, target = (
+                ended(*take_rows(side, rows), config.pad_id)
+                for side in zip((sources, targets), lengths, strict=True)
+            )
+            found = self._read(
+                source, self._source.decoder_starts(tf.gather(direction, rows)), target, rows[:0]
+            )
+            padding = [[0, 0], [0, width - tf.shape(target)[1]], [0, 0]]
+            return _Entries(tf.pad(found.log_probs, padding[:2]), tf.pad(found.states, padding))
+
+        blank, is_real = (
+            _Entries(tf.zeros([count, width]), tf.zeros([count, width, config.d_model])),
+            lengths[0] > 0,
+        )
+        found = in_chunks(run, blank, tf.maximum(*lengths) + 1, _EXAMPLES_BUDGET, wanted=is_real)
+        return tf.where(is_real[:, None], ended(targets, lengths[1], -1), -1), *found
+
+    def _score(self, texts: tf.Tensor, targets: tf.Tensor, direction: tf.Tensor) -> PairScores:
         source, target = self._source.prompted(texts, direction), self._target.encode(targets)
 
         def run(rows: tf.Tensor) -> tf.Tensor:
-            log_probs, _ = self._read_rows(source, direction, rows, self._target.padded(target, rows))
+            log_probs = self._read_rows(source, direction, rows, self._target.padded(target, rows))
             return tf.reduce_sum(log_probs, axis=1)
 
         sizes = tf.maximum(source.lengths, target.lengths) + 1
@@ -109,7 +180,7 @@ class Scorer:
                 length = tf.gather(lengths, chunk)[:, None]
                 columns = tf.range(tf.reduce_max(length) + 1)
                 target = tf.where(columns > length, pad_id, target[:, : tf.size(columns)])
-                return tf.reduce_sum(self._read_rows(source, own_direction, chunk, target)[0], axis=1)
+                return tf.reduce_sum(self._read_rows(source, own_direction, chunk, target), axis=1)
 
             sizes, is_read = (
                 tf.maximum(source.lengths, lengths) + 1,
@@ -135,7 +206,7 @@ class Scorer:
             own_direction = tf.gather(direction, tf.gather(rows, twice))
             source = self._source.prompted(tf.concat(take_rows([texts, unstressed], rows), 0), own_direction)
             target = self._target.padded(self._target.encode(own), twice)
-            log_probs, _ = self._read_rows(source, own_direction, tf.range(tf.size(twice)), target)
+            log_probs = self._read_rows(source, own_direction, tf.range(tf.size(twice)), target)
             with_all, without = tf.split(log_probs, 2)
             ends, width = (
                 tf.cast(self._target.tokenizer.piece_ends(own)[1].to_tensor(), "int32"),
@@ -184,98 +255,15 @@ class Scorer:
         [flat] = tf.while_loop(lambda flat: tf.reduce_any(unfinished(flat)), choose_first, [flat])
         return tf.reshape(flat, tf.shape(translations))
 
-    def describe_words(
-        self,
-        source: Encoded,
-        direction: tf.Tensor,
-        ids: tf.Tensor,
-        read: tf.Tensor,
-        texts: Sides,
-        outlines: Sides,
-        offsets: Sides,
-    ) -> Table:
-        """Each translated word's confidence, and the source word that it attended to most, by sentence.
 
-        Args:
-            ids: each sentence's translation, padded with the end mark.
-            read: the sentences as the model got them.
-            texts: the user's sentences, and their translations as the user gets them.
-            outlines: those texts, with fillers for copied words. All words of a span count as their stand-in.
-            offsets: where the texts start in their paragraphs.
-        """
-        lengths = tf.reduce_sum(tf.cast(tf.not_equal(ids, self._config.eos_id), "int32"), axis=1)
-
-        def run(rows: tf.Tensor) -> Table:
-            own_read, own_texts, own_outlines, own_offsets = take_rows((read, texts, outlines, offsets), rows)
-            target = tf.gather(ids, rows)[:, : tf.reduce_max(tf.gather(lengths, rows))]
-            log_probs, attention = self._read_rows(source, direction, rows, target)
-            source_spans, target_spans = map(_spans, own_texts, own_offsets)
-            in_source = self._source_overlap(own_read, tf.gather(direction, rows), tf.shape(attention)[2])
-            in_source = _columns(in_source, own_outlines[0], source_spans)
-            in_target = _columns(self._target_overlap(target), own_outlines[1], target_spans)
-
-            confidences = tf.exp(tf.reduce_sum(in_target * log_probs[:, :, None], axis=1))
-            between_words = tf.matmul(in_target, attention @ in_source, transpose_a=True)
-            strongest = tf.argmax(between_words, axis=2, output_type="int32")
-            spans = tf.concat([target_spans, tf.gather(source_spans, strongest, batch_dims=1)], axis=2)
-            numbers = tf.concat([tf.cast(spans, "float32"), confidences[:, :, None]], axis=2)
-            real = tf.cast(tf.where(target_spans[:, :, 1] > target_spans[:, :, 0]), "int32")
-            return Table(real[:, 0], tf.gather_nd(numbers, real))
-
-        sizes = tf.maximum(source.lengths, lengths)
-        return in_chunks(run, no_words(), sizes, _BUDGET, wanted=lengths > 0).by_row()
-
-    def _source_overlap(self, texts: tf.Tensor, direction: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-        """A mark overlaps no word, and the prefix's words are left out."""
-        prepared, ends = self._source.tokenizer.piece_ends(self._source.prepare(texts, direction))
-        ends = tf.pad(tf.cast(ends.to_tensor(), "int32"), [[0, 0], [1, width]])
-        marked = self._source.marks(direction)[:, None] >= 0
-        overlap = _overlap(prepared, tf.where(marked, ends[:, :width], ends[:, 1 : width + 1]))
-        in_prefix = tf.cast(words(self._source.prefixes(direction))[0].row_lengths(), "int32")
-        count = tf.shape(overlap)[2]
-        columns = tf.minimum(tf.range(count) + in_prefix[:, None], count)
-        return tf.gather(tf.pad(overlap, [[0, 0], [0, 0], [0, 1]]), columns, axis=2, batch_dims=1)
-
-    def _target_overlap(self, ids: tf.Tensor) -> tf.Tensor:
-        spelled = self._target.tokenizer.spell(ids)
-        texts = valid_utf8(tf.strings.reduce_join(spelled, axis=1))
-        return _overlap(texts, tf.cumsum(tf.strings.length(spelled), axis=1))
-
-
-def _overlap(texts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
-    """1.0 where a piece overlaps a word, `[B, pieces, words]`. `ends` `[B, pieces]` are offsets in bytes."""
-    word_ends = tf.cast(words(texts)[2].to_tensor(), "int32")
-    # A word takes in the space before it, which may be a piece of its own.
-    starts, word_starts = (tf.pad(x, [[0, 0], [1, 0]])[:, :-1] for x in (ends, word_ends))
-    overlap = (starts[:, :, None] < word_ends[:, None]) & (ends[:, :, None] > word_starts[:, None])
-    return tf.cast(overlap, "float32")
-
-
-def copied_words(copied: tf.Tensor, texts: Sides, offsets: Sides) -> Table:
-    """Each word of a sentence that was `copied` whole, aligned to itself."""
-    rows = indices(copied)
-
-    def describe() -> Table:
-        source_spans, spans = map(_spans, *take_rows((texts, offsets), rows))
-        numbers = tf.cast(tf.concat([spans, source_spans, tf.ones_like(spans[:, :, :1])], axis=2), "float32")
-        real = tf.cast(tf.where(spans[:, :, 1] > spans[:, :, 0]), "int32")
-        return Table(tf.gather(rows, real[:, 0]), tf.gather_nd(numbers, real))
-
-    return tf.cond(tf.size(rows) > 0, describe, no_words)
-
-
-def _columns(overlap: tf.Tensor, outlines: tf.Tensor, spans: tf.Tensor) -> tf.Tensor:
-    """`overlap` with one column for each of `spans`. Normalising may, rarely, change the number of words."""
-    count = tf.shape(spans)[1]
-    outlined = tf.pad(words(outlines)[0].to_tensor(), [[0, 0], [0, count]], constant_values="")[:, :count]
-    indices = tf.maximum(tf.cumsum(tf.cast(tf.not_equal(outlined, FILLER), "int32"), axis=1) - 1, 0)
-    return tf.gather(tf.pad(overlap, [[0, 0], [0, 0], [0, count]]), indices, axis=2, batch_dims=1)
-
-
-def _spans(texts: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:
-    """Each word's start and end in characters, `[B, words + 1, 2]`. Padding is empty."""
-    in_bytes = tf.stack([part.to_tensor() for part in words(texts)[1:]], axis=2)
-    in_bytes = tf.pad(in_bytes, [[0, 0], [0, 1], [0, 0]])
-    flat = tf.cast(tf.reshape(in_bytes, [tf.size(texts), -1]), "int32")
-    counts = tf.strings.length(tf.strings.substr(texts[:, None], tf.zeros_like(flat), flat), "UTF8_CHAR")
-    return tf.reshape(counts, [tf.size(texts), -1, 2]) + offsets[:, None, None]
+def _piece_links(attention: tf.Tensor, layers: int, is_written: tf.Tensor) -> tf.Tensor:
+    """As in engines/cpu/alignment.py, from `[B, layers, H, T + 1, S]`. `is_written` is `[B, T]`."""
+    real = tf.cast(is_written, "float32")[:, :, None]
+    upper = tf.reduce_mean(attention[:, layers // 2 :, :, :-1], axis=2)
+    first = real * tf.reduce_mean(upper / (tf.reduce_sum(upper, axis=3, keepdims=True) + 1e-9), axis=1)
+    count = tf.maximum(tf.reduce_sum(real, axis=1, keepdims=True), 1.0)
+    telling = real * (first - tf.reduce_sum(first, axis=1, keepdims=True) / count)
+    reading, writing = attention[:, :, :, 1:], attention[:, :, :, :-1]
+    gains = tf.reduce_sum((reading - writing) * telling[:, None, None], axis=[3, 4], keepdims=True)
+    total = tf.reduce_sum(first * telling, axis=[1, 2], keepdims=True) + 1e-4
+    return first + tf.reduce_sum(tf.maximum(gains, 0.0) * reading, axis=[1, 2]) / total

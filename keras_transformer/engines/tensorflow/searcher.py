@@ -1,7 +1,7 @@
 """Sentences to their translations: the model, the search and each sentence's options, brought together."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,10 @@ from keras_transformer.decoding.constraints import (
     select_with_terms,
 )
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
-from keras_transformer.engines.tensorflow.stand_ins import GlossaryTerms, Protected
+from keras_transformer.engines.tensorflow.guidance import Chosen, Examples, Guide
+from keras_transformer.engines.tensorflow.parts import indices
+from keras_transformer.engines.tensorflow.scorer import Scorer
+from keras_transformer.engines.tensorflow.stand_ins import Protected, Wanted
 from keras_transformer.engines.tensorflow.step import DecoderStep
 from keras_transformer.engines.tensorflow.text import one_line
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder
@@ -27,7 +30,6 @@ from keras_transformer.inference.options import (
     IMPOSSIBLE,
     MAX_BEAM_SIZE,
     MAX_TERM_PIECES,
-    MAX_TERMS,
     natural_length,
 )
 from keras_transformer.models.stored import ModelInfo
@@ -40,9 +42,11 @@ from keras_transformer.text.protection import (
     stand_in_ids,
     suffix_ids,
 )
+from keras_transformer.text.terms import FORCED
 
 _BUDGET = 32_768  # The most cached positions in a chunk. For the base model they take 800 MB.
 _PREFIXED_ROWS = 32  # The most rows with a prefix in a chunk, as each scans the whole vocabulary.
+_GUIDED_ROWS = 32  # Likewise with examples, as each holds their states.
 
 
 class RowOptions(NamedTuple):
@@ -57,6 +61,8 @@ class RowOptions(NamedTuple):
     split: tf.Tensor
     protect: tf.Tensor
     glossary: tf.Tensor
+    examples: tf.Tensor
+    align: tf.Tensor
     no_repeat_ngram: tf.Tensor
     target_prefix: tf.Tensor
     temperature: tf.Tensor
@@ -79,11 +85,11 @@ class Ranked(NamedTuple):
         return cls(tf.fill(shape, ""), tf.zeros(shape), tf.ones([rows], "int32"), tf.zeros([rows], "bool"))
 
 
-class Terms(NamedTuple):
-    """The glossary's target terms that each sentence's translation must hold."""
+class Guidance(NamedTuple):
+    """All texts' examples, and those that each sentence has taken."""
 
-    ids: tf.Tensor  # [sentences, terms, pieces], padded with -1
-    lost: tf.Tensor  # Whether a term had to be left out.
+    examples: Examples
+    chosen: Chosen
 
 
 class _Typed(NamedTuple):
@@ -126,9 +132,9 @@ class Searcher:
     """Turns each sentence's options into the arguments of `search`, and its result into texts."""
 
     def __init__(
-        self, info: ModelInfo, step: DecoderStep, source: SourceEncoder, target: TextEncoder
+        self, info: ModelInfo, step: DecoderStep, scorer: Scorer, source: SourceEncoder, target: TextEncoder
     ) -> None:
-        self._step, self._source, self._target = step, source, target
+        self._step, self._scorer, self._source, self._target = step, scorer, source, target
         self._config, tokenizer = info.config, info.target_tokenizer
         self._has_letters = lambda language: bool(small_letters(tokenizer, language))
         size = self._config.output_size
@@ -143,9 +149,16 @@ class Searcher:
         self._strictness = Strictness(tokenizer.unknown_id, endings.reshape(-1, longest), is_suffix)
 
     def search_protected(
-        self, options: RowOptions, source: Encoded, constrained: bool, terms: Terms, protected: Protected
+        self,
+        options: RowOptions,
+        source: Encoded,
+        constrained: bool,
+        terms: tf.Tensor,
+        protected: Protected,
+        guidance: Guidance | None,
+        wanted: tf.Tensor,
     ) -> Found:
-        """Search, and search again, strictly, where the best translation is faulty.
+        """Search the `wanted` sentences, and again, strictly, where the best translation is faulty.
 
         The two are passes of one loop, so that the graph holds the search only once.
         """
@@ -160,42 +173,40 @@ class Searcher:
         def one_pass(strict: tf.Tensor, wanted: tf.Tensor, found: Found) -> tuple:
             own_terms = tf.cond(strict, lambda: self._with_stand_ins(terms, protected), lambda: terms)
             own = options._replace(temperature=tf.where(strict, 0.0, options.temperature))
-            new = self.search(own, source, constrained, own_terms, wanted, strict)
+            new = self.search(own, source, constrained, own_terms, guidance, wanted, strict)
             is_faulty = faulty(new.ranked)
             ranked = _only(new.ranked, ~is_faulty | tf.equal(tf.range(MAX_BEAM_SIZE), 0))
             merged = Found.where(wanted, new._replace(ranked=ranked), found, eos_id)
             return tf.constant(True), wanted & is_faulty[:, 0] & ~strict, merged
 
         count, eos_id = tf.size(options.text), self._config.eos_id
-        state = (
-            tf.constant(False),
-            source.lengths > 0,
-            Found.blank(count, 0, eos_id)._replace(lost=terms.lost),
-        )
+        state = tf.constant(False), wanted & (source.lengths > 0), Found.blank(count, 0, eos_id)
         shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
         found = tf.while_loop(lambda _, wanted, __: tf.reduce_any(wanted), one_pass, state, shapes)[-1]
         return found._replace(lost=found.lost | protected.crowded)
 
-    def _with_stand_ins(self, terms: Terms, protected: Protected) -> Terms:
+    def _with_stand_ins(self, terms: tf.Tensor, protected: Protected) -> tf.Tensor:
         stand_ins = tf.where(tf.not_equal(protected.originals, "")[:, :, None], self._stand_in_ids, -1)
-        longest = tf.maximum(tf.shape(terms.ids)[2], self._stand_in_ids.shape[1])
+        longest = tf.maximum(tf.shape(terms)[2], self._stand_in_ids.shape[1])
         both = [
             tf.pad(ids, [[0, 0], [0, 0], [0, longest - tf.shape(ids)[2]]], constant_values=-1)
-            for ids in (terms.ids, stand_ins)
+            for ids in (terms, stand_ins)
         ]
-        return terms._replace(ids=tf.concat(both, axis=1))
+        return tf.concat(both, axis=1)
 
     def search(
         self,
         options: RowOptions,
         source: Encoded,
         constrained: bool,
-        terms: Terms | None,
+        terms: tf.Tensor | None,
+        guidance: Guidance | None = None,
         wanted: tf.Tensor | None = None,
         strict: tf.Tensor | None = None,
     ) -> Found:
         """`options` are each sentence's, within range. Their constraints count only if `constrained`.
 
+        `terms` `[sentences, terms, pieces]`, padded with -1, are what each translation must hold.
         Only the `wanted` sentences are searched, by default all that are not blank. `strict` is one flag.
         """
         beam_size, limit, cut = options.beam_size, source.lengths + EXTRA_LENGTH, source.cut
@@ -205,13 +216,17 @@ class Searcher:
             limit, cut = limit + tf.reduce_sum(tf.cast(typed.ids >= 0, "int32"), axis=1), cut | typed.lost
             least_size = tf.where(tf.equal(typed.stem, ""), 0, _BUDGET // _PREFIXED_ROWS)
         if terms is not None:
-            pieces = tf.reduce_sum(tf.cast(terms.ids >= 0, "int32"), axis=[1, 2])
-            limit, cut = limit + pieces, cut | terms.lost
+            pieces = tf.reduce_sum(tf.cast(terms >= 0, "int32"), axis=[1, 2])
+            limit += pieces
             natural = natural_length(source.lengths - self._source.prompt_lengths(options.direction), pieces)
             penalty_length_cap = tf.where(pieces > 0, natural, penalty_length_cap)
             # Each degree of progress through the terms needs its share of the beam, so take the widest.
             beam_size = tf.where(pieces > 0, MAX_BEAM_SIZE, beam_size)
             groups = tf.where(pieces > 0, 0, groups)
+        if guidance:
+            is_guided = guidance.chosen.places[:, 0] >= 0
+            groups = 2 * groups + tf.cast(is_guided, "int32")
+            least_size = tf.where(is_guided, _BUDGET // _GUIDED_ROWS, least_size)
         limit = tf.minimum(tf.where(options.max_length > 0, options.max_length, limit), self._target.limit)
         options = options._replace(max_length=limit, n_best=tf.minimum(options.n_best, options.beam_size))
         longest, eos_id = tf.reduce_max(limit), self._config.eos_id
@@ -219,13 +234,16 @@ class Searcher:
         def run(rows: tf.Tensor) -> Found:
             own = take_rows(options, rows)
             constraints = None if typed is None else self._constraints(own, take_rows(typed, rows))
-            own_terms = None if terms is None else _without_padding(tf.gather(terms.ids, rows))
+            own_terms = None if terms is None else _without_padding(tf.gather(terms, rows))
+            select: Any = partial(self._select, own.max_length, constraints, own_terms, strict)
+            if guidance:
+                select = partial(_select_with_votes, select, self._guide(guidance, rows, own.direction))
             cache = self._step.new_cache(self._source.padded(source, rows))
             *earlier, start_ids = tf.unstack(self._source.decoder_starts(own.direction), axis=1)
             for ids in earlier:
                 _, cache = self._step(ids[:, None], cache)
             finished = beam_search.search(
-                self._step,
+                self._step.with_states if guidance else self._step,
                 cache,
                 start_ids,
                 eos_id=eos_id,
@@ -235,7 +253,7 @@ class Searcher:
                 n_best=own.n_best,
                 penalty_length_cap=tf.gather(penalty_length_cap, rows),
                 horizon=HORIZON,
-                select=partial(self._select, own.max_length, constraints, own_terms, strict),
+                select=select,
             )
             padding = [[0, 0], [0, longest - tf.shape(finished.ids)[2]]]
             best_ids = tf.pad(finished.ids[:, 0], padding, constant_values=eos_id)
@@ -245,6 +263,20 @@ class Searcher:
         sizes = tf.maximum(beam_size * tf.maximum(limit, source.lengths), least_size)
         wanted = source.lengths > 0 if wanted is None else wanted
         return in_chunks(run, blank, sizes, _BUDGET, wanted=wanted, groups=groups)._replace(lost=cut)
+
+    def _guide(self, guidance: Guidance, rows: tf.Tensor, direction: tf.Tensor) -> Guide:
+        """Read the examples of a chunk's sentences. All of those have some, or none has."""
+        places, bases = take_rows(guidance.chosen, rows)
+
+        def read() -> Guide:
+            flat, each = tf.reshape(places, [-1]), tf.shape(places)[1]
+            sides = take_rows(guidance.examples[:2], tf.maximum(flat, 0))
+            sources, targets = (tf.where(flat[:, None] >= 0, ids, -1) for ids in sides)
+            own_direction = tf.gather(direction, tf.range(tf.size(flat)) // each)
+            ids, log_probs, states = self._scorer.entries(sources, targets, own_direction)
+            return Guide.of(ids, log_probs, states, bases)
+
+        return tf.cond(places[0, 0] >= 0, read, Guide.none)
 
     def _select(
         self,
@@ -311,24 +343,22 @@ class Searcher:
 
         return tf.cond(tf.reduce_any(tf.not_equal(texts, "")), encode, none)
 
-    def encode_terms(self, found: GlossaryTerms | None, count: tf.Tensor) -> Terms:
-        """The ids of the terms that each of `count` sentences must hold."""
-        none = Terms(tf.zeros([count, 0, 0], "int32"), tf.zeros([count], "bool"))
-        if found is None:
+    def encode_terms(self, wanted: Wanted | None, count: tf.Tensor) -> tf.Tensor:
+        """The ids of the terms that are forced on each of `count` sentences, unless they are too long."""
+        none = tf.zeros([count, 0, 0], "int32")
+        if wanted is None:
             return none
-        terms, owners = found
+        terms, owners = take_rows((wanted.written, wanted.owners), indices(tf.equal(wanted.force, FORCED)))
 
-        def encode() -> Terms:
+        def encode() -> tf.Tensor:
             ids = self._target.tokenizer.encode_words(one_line(terms))
             ids = tf.pad(ids[:, : MAX_TERM_PIECES + 2].to_tensor(-1), [[0, 0], [0, 1]], constant_values=-1)
             # In a script without spaces, a term need not follow one.
             unspaced = tf.strings.regex_full_match(terms, rf"(?s)[{UNSPACED}].*")
             unspaced &= tf.equal(self._target.tokenizer.spell(ids[:, 0]), " ")
             ids = tf.where(unspaced[:, None], ids[:, 1:], ids[:, :-1])
-            lost = tf.reduce_any(ids[:, MAX_TERM_PIECES:] >= 0, axis=1)
-            kept = tf.RaggedTensor.from_value_rowids(ids[~lost], owners[~lost], count, validate=False)
-            lost = tf.math.unsorted_segment_sum(tf.cast(lost, "int32"), owners, count) > 0
-            return Terms(kept[:, :MAX_TERMS].to_tensor(-1), lost | (kept.row_lengths() > MAX_TERMS))
+            kept = take_rows((ids, owners), indices(tf.reduce_all(ids[:, MAX_TERM_PIECES:] < 0, axis=1)))
+            return tf.RaggedTensor.from_value_rowids(*kept, count, validate=False).to_tensor(-1)
 
         return tf.cond(tf.size(terms) > 0, encode, lambda: none)
 
@@ -349,6 +379,13 @@ class Searcher:
         order = tf.gather(order, tf.minimum(tf.range(MAX_BEAM_SIZE), count[:, None] - 1), batch_dims=1)
         texts, scores = (tf.gather(x, order, batch_dims=1) for x in (texts, finished.scores))
         return Ranked(texts, scores, count, finished.cut[:, 0] | ~kept[:, 0])
+
+
+def _select_with_votes(
+    select: beam_search.Select, guide: Guide, beams: Beams, found: tuple[tf.Tensor, tf.Tensor]
+) -> Selection:
+    """`found` are a step's log-probabilities and states."""
+    return select(beams, tf.cond(tf.size(guide.ids) > 0, lambda: guide.mix(beams, *found), lambda: found[0]))
 
 
 def _only(ranked: Ranked, kept: tf.Tensor) -> Ranked:

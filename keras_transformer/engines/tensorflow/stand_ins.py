@@ -8,11 +8,33 @@ from typing import NamedTuple
 import tensorflow as tf
 import tensorflow_text
 
-from keras_transformer.engines.tensorflow.parts import Parts, matches, replace
-from keras_transformer.engines.tensorflow.text import Occurrences, find_terms, one_line
+from keras_transformer.engines.tensorflow.chunks import take_rows
+from keras_transformer.engines.tensorflow.glossary import Occurrences, TermFinder
+from keras_transformer.engines.tensorflow.parts import (
+    Parts,
+    any_by,
+    cut_at,
+    first_places,
+    indices,
+    look_up,
+    matches,
+    places_in_rows,
+    replace,
+    with_spans_replaced,
+)
+from keras_transformer.engines.tensorflow.text import one_line
 from keras_transformer.text import protection
-from keras_transformer.text.patterns import SPACE, word
-from keras_transformer.text.protection import CLOSE, FILLER, MARKED, OPEN, STAND_INS, Rules
+from keras_transformer.text.patterns import SHIELD, SPACE, word
+from keras_transformer.text.protection import CLOSE, FILLER, MARKED, OPEN, PLACE_MARKS, STAND_INS, Rules
+from keras_transformer.text.terms import (
+    COPIED,
+    HAS_SMALL_LETTER,
+    MOST_TRIED,
+    NO_WORDS,
+    PLAIN,
+    STARTS_BIG,
+    STARTS_SMALL,
+)
 
 # A glossary that holds only the line that sets `protect` has no term.
 _HAS_A_TERM = rf"(?s)(?:.*\n)?[^\t\n]+\t[^\t\n]*[^{SPACE}].*"
@@ -24,7 +46,7 @@ class Protected(NamedTuple):
     text: tf.Tensor  # It is empty if the sentence is to be copied whole.
     originals: tf.Tensor  # [sentences, len(STAND_INS)]: what each stand-in turns into, padded with ""
     capitals: tf.Tensor
-    copied: tf.Tensor
+    copied: tf.Tensor  # If it is one term, its only original takes its place.
     crowded: tf.Tensor
     outline: tf.Tensor
     unstressed: tf.Tensor
@@ -84,32 +106,72 @@ class Protected(NamedTuple):
 
         return tf.cond(tf.reduce_any(tf.not_equal(self.originals[:, 0], "")), put_back, lambda: cased)
 
-    def with_stand_ins(self, prefixes: tf.Tensor, rules: Rules) -> tf.Tensor:
-        """Each sentence's target prefix as the model would write it."""
-        wanted = tf.not_equal(prefixes, "") & tf.not_equal(self.originals[:, 0], "")
+    def with_stand_ins(self, translations: tf.Tensor, rules: Rules) -> tf.Tensor:
+        """Each sentence's translation, or its start, as the model would write it."""
+        wanted = tf.not_equal(translations, "") & tf.not_equal(self.originals[:, 0], "")
 
         def rewrite() -> tf.Tensor:
-            parts = _Parts.around_spans(_mark(_clean(prefixes, rules), rules.copied))
-            same = tf.equal(parts.values[:, None], tf.gather(self.originals, parts.rows))
-            stand_ins = tf.gather(tf.constant(STAND_INS), _first_true(same))
-            spans = tf.where(tf.reduce_any(same, axis=1), stand_ins, parts.values)
-            return tf.where(wanted, parts.join(parts.values, spans), prefixes)
+            originals = tf.where(wanted[:, None], self.originals, "")
+            sizes, order = tf.math.top_k(tf.strings.length(originals), len(STAND_INS))
 
-        return tf.cond(tf.reduce_any(wanted), rewrite, lambda: prefixes)
+            def mark_next(turn: tf.Tensor, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                number = order[:, turn]
+                starts = first_places(texts, tf.gather(originals, number, batch_dims=1))
+                marks = tf.gather([OPEN + mark + CLOSE for mark in PLACE_MARKS], number)
+                rows = indices(starts >= 0)
+                spans = take_rows((starts, starts + sizes[:, turn], marks), rows)
+                return turn + 1, with_spans_replaced(texts, rows, *spans)
+
+            turns = tf.reduce_sum(tf.cast(tf.reduce_any(sizes > 0, axis=0), "int32"))
+            state, shapes = (0, _clean(translations, rules)), (tf.TensorShape([]), tf.TensorShape([None]))
+            _, texts = tf.while_loop(lambda turn, _: turn < turns, mark_next, state, shapes)
+            for pattern, replacement in protection.SETTING_APART:
+                texts = replace(texts, pattern, replacement)
+            parts = Parts.around(replace(texts, f"[{OPEN}{CLOSE}]", ""), f"[{''.join(PLACE_MARKS)}]")
+            number = look_up({mark: number for number, mark in enumerate(PLACE_MARKS)}, parts.values)
+            stand_ins = tf.gather(tf.constant(STAND_INS), tf.maximum(number, 0))
+            return tf.where(wanted, parts.join(parts.values, stand_ins), translations)
+
+        return tf.cond(tf.reduce_any(wanted), rewrite, lambda: translations)
+
+
+class Attempts(NamedTuple):
+    """How each sentence's terms are tried, by their numbers. Both are `[sentences, MOST_TRIED]`."""
+
+    forces: tf.Tensor
+    forms: tf.Tensor
+
+    @classmethod
+    def plain(cls, count: tf.Tensor) -> "Attempts":
+        return cls(tf.fill([count, MOST_TRIED], PLAIN), tf.fill([count, MOST_TRIED], ""))
 
 
 class Glossaries(NamedTuple):
-    """Sentence i has the glossary `lines[rows[i]]`."""
+    """Sentence i has the glossary `lines[rows[i]]`, and its `language` is a number of the `finder`'s."""
 
+    finder: TermFinder
     lines: tf.Tensor
     rows: tf.Tensor
+    language: tf.Tensor
+    attempts: Attempts
 
 
-class GlossaryTerms(NamedTuple):
-    """The terms that the search must place, and the sentence of each."""
+class Wanted(NamedTuple):
+    """The terms that the model is to write, in one list. text/terms.py explains the fields."""
 
-    targets: tf.Tensor
     owners: tf.Tensor
+    numbers: tf.Tensor
+    force: tf.Tensor
+    starts: tf.Tensor  # It is in characters, as is `ends`.
+    ends: tf.Tensor
+    sources: tf.Tensor
+    targets: tf.Tensor
+    written: tf.Tensor
+    is_inflected: tf.Tensor
+
+    @classmethod
+    def none(cls) -> "Wanted":
+        return cls(*(tf.zeros([0], kind) for kind in [*["int32"] * 5, *["string"] * 3, "bool"]))
 
 
 def protect(
@@ -119,8 +181,8 @@ def protect(
     english: tf.Tensor,
     rules: Rules,
     glossaries: Glossaries | None,
-) -> tuple[Protected, GlossaryTerms]:
-    """A sentence whose protection is not `wanted` has stand-ins only for terms that the model cannot write.
+) -> tuple[Protected, Wanted]:
+    """A sentence whose protection is not `wanted` has stand-ins only for glossary terms.
 
     `recase` says where text in capitals may be translated as ordinary text.
     """
@@ -128,11 +190,12 @@ def protect(
     needed = matches(sentences, rf"(?s).*(?:{rules.anything}).*") | ~matches(sentences, "(?s).*[a-z].*")
     needed &= wanted
     if glossaries:
-        needed |= tf.gather(matches(glossaries.lines, _HAS_A_TERM), glossaries.rows)
-    no_terms = GlossaryTerms(tf.zeros([0], "string"), tf.zeros([0], "int32"))
+        has_terms = tf.gather(matches(glossaries.lines, _HAS_A_TERM), glossaries.rows)
+        needed |= has_terms
+    no_terms = Wanted.none()
     plain, count = Protected.plain(sentences), tf.size(sentences)
 
-    def run() -> tuple[Protected, GlossaryTerms]:
+    def run() -> tuple[Protected, Wanted]:
         rests = tf.where(wanted, replace(sentences, rules.lead, ""), sentences) if rules.lead else sentences
         sizes = tf.strings.length(sentences) - tf.strings.length(rests)
         leads = tf.strings.substr(sentences, tf.zeros_like(sizes), sizes)
@@ -144,11 +207,17 @@ def protect(
         marked = with_sources = with_targets = tf.where(capitals, in_capitals, tf.where(wanted, usual, bare))
         copied, terms = wanted & tf.equal(leads, "") & matches(marked, protection.WORDLESS), no_terms
         if glossaries:
-            found = find_terms(marked, glossaries.rows, glossaries.lines)
-            with_sources, with_targets, terms = _with_terms(marked, found, rules)
-            copied &= tf.equal(
-                tf.math.unsorted_segment_sum(tf.ones_like(found.owners), found.owners, count), 0
+            finder, lines, rows, language, attempts = glossaries
+            found = finder.find(tf.where(has_terms, marked, ""), rows, lines, language)
+            with_sources, with_targets, terms, is_one_term = _with_terms(
+                marked, found, attempts, capitals, rules
             )
+            is_one_term &= recase & tf.equal(leads, "")
+            as_one_span = tf.strings.join(
+                [OPEN, one_line(replace(with_targets[1], f"[{OPEN}{CLOSE}]", "")), CLOSE]
+            )
+            with_targets = tf.where(is_one_term, as_one_span, with_targets[0])
+            copied &= ~any_by(found.owners >= 0, found.owners, count)
 
         sources, _ = _Parts.around_spans(with_sources).within_limit()
         parts, crowded = _Parts.around_spans(with_targets).within_limit()
@@ -162,7 +231,12 @@ def protect(
         )
         text = parts.join(texts, tf.gather(tf.constant(STAND_INS), numbers))
         text = tf.where(capitals, _sentence_case(text, english), text)
-        text = tf.where(copied, "", tf.where(needed, tf.strings.join([leads, text]), sentences))
+        text = tf.strings.join([leads, text])
+        if glossaries:
+            copied, originals = copied | is_one_term, replace(originals, SHIELD, "")
+            terms = _with_places(terms, text, ~crowded & ~is_one_term)
+            text = replace(text, SHIELD, "")
+        text = tf.where(copied, "", tf.where(needed, text, sentences))
         outline = tf.strings.join([leads, sources.join(sources.values, _outline(sources.values))])
         originals = tf.where(needed[:, None], originals, "")
         return Protected(
@@ -184,33 +258,55 @@ def _mark(texts: tf.Tensor, copied: str) -> tf.Tensor:
 
 
 def _with_terms(
-    marked: tf.Tensor, found: Occurrences, rules: Rules
-) -> tuple[tf.Tensor, tf.Tensor, GlossaryTerms]:
-    """Make a span of each term that needs a stand-in, with its source in it, and again with its target."""
-    as_found = tf.strings.substr(tf.gather(marked, found.owners), found.starts, found.ends - found.starts)
-    sources = replace(as_found, f"[{OPEN}{CLOSE}]", "")
-    placed = tf.equal(sources, as_found) & matches(found.targets, rules.writable)
-    terms = GlossaryTerms(found.targets[placed], found.owners[placed])
+    marked: tf.Tensor, found: Occurrences, attempts: Attempts, capitals: tf.Tensor, rules: Rules
+) -> tuple[tf.Tensor, tuple[tf.Tensor, tf.Tensor], Wanted, tf.Tensor]:
+    """Make a span of each term that needs a stand-in, and put `SHIELD` around each other.
 
-    # The search would put a repeated term anywhere. Shown in the source, it is copied to its place.
-    _, which = tf.unique(tf.strings.join([tf.as_string(found.owners), found.targets], " "))
-    counts = tf.math.unsorted_segment_sum(tf.ones_like(which), which, tf.size(which))
-    shown = (tf.gather(counts, which) > 1) & matches(sources, word()) & matches(found.targets, word())
-    starts, ends, targets, owners, sources, bare = (
-        column[shown | ~placed] for column in (*found, sources, placed)
+    Returns the sentences with the terms' sources; with the translations in the spans, and with those of all
+    terms; the terms that have no span, still without their places; and whether a sentence is just one term.
+    """
+    starts, ends, _, _, is_inflected, owners = found
+    as_found = tf.strings.substr(tf.gather(marked, owners), starts, ends - starts)
+    sources, numbers = replace(as_found, f"[{OPEN}{CLOSE}]", ""), places_in_rows(owners, tf.size(marked))
+    slots, is_tried = tf.stack([owners, tf.minimum(numbers, MOST_TRIED - 1)], axis=1), numbers < MOST_TRIED
+    force, forms = (tf.gather_nd(part, slots) for part in attempts)
+    forms = tf.where(is_tried & tf.not_equal(forms, ""), forms, found.targets)
+
+    from_words, to_words = (
+        tf.strings.length(replace(marked, one, "")) for one in (f"^{NO_WORDS}", f"{NO_WORDS}$")
+    )
+    is_first = starts <= tf.gather(tf.strings.length(marked) - from_words, owners)
+    is_all = is_first & (ends >= tf.gather(to_words, owners)) & ~is_inflected
+    initials, rests = cut_at(forms, tf.ones_like(owners))
+    is_big = is_first & matches(sources, STARTS_BIG) & matches(forms, STARTS_SMALL)
+    written = tf.where(is_big, tf.strings.join([tf.strings.upper(initials, "utf-8"), rests]), forms)
+    has_spans = tf.not_equal(sources, as_found)
+    in_capitals = tf.gather(capitals, owners) & ~has_spans & matches(found.sources, HAS_SMALL_LETTER)
+    copies = replace(
+        tf.where(in_capitals, tf.strings.upper(forms, "utf-8"), written), f"[{OPEN}{CLOSE}]", " "
     )
 
-    follows = tf.equal(owners, tf.concat([[-1], owners], axis=0)[:-1])
-    done = tf.where(follows, tf.concat([[0], ends], axis=0)[:-1], 0)
-    before = tf.strings.substr(tf.gather(marked, owners), done, starts - done)
-    last_end = tf.maximum(tf.math.unsorted_segment_max(ends, owners, tf.size(marked)), 0)
-    rest = tf.strings.substr(marked, last_end, tf.strings.length(marked) - last_end)
+    is_copied = (
+        has_spans | ~is_tried | (force >= COPIED) | ((force > PLAIN) & ~matches(written, rules.writable))
+    )
+    with_sources, with_targets, with_all = (
+        with_spans_replaced(marked, owners, starts, ends, values)
+        for values in (
+            tf.where(is_copied, OPEN + sources + CLOSE, sources),
+            tf.where(is_copied, OPEN + copies + CLOSE, SHIELD + sources + SHIELD),
+            copies,
+        )
+    )
+    terms = Wanted(owners, numbers, force, starts, ends, found.sources, found.targets, written, is_inflected)
+    is_one_term = any_by(is_all, owners, tf.size(marked))
+    return with_sources, (with_targets, with_all), take_rows(terms, indices(~is_copied)), is_one_term
 
-    def rebuilt(spans: tf.Tensor) -> tf.Tensor:
-        pieces = tf.strings.join([before, tf.where(bare, spans, tf.strings.join([OPEN, spans, CLOSE]))])
-        return tf.strings.join([tf.strings.unsorted_segment_join(pieces, owners, tf.size(marked)), rest])
 
-    return rebuilt(sources), rebuilt(replace(targets, f"[{OPEN}{CLOSE}]", " ")), terms
+def _with_places(terms: Wanted, texts: tf.Tensor, kept: tf.Tensor) -> Wanted:
+    """The terms of the sentences that are `kept`, at the places that `SHIELD` marks in their `texts`."""
+    parts = Parts.split(tf.where(kept, texts, ""), SHIELD)
+    starts, ends = take_rows(parts.bounds("UTF8_CHAR"), indices(parts.is_span))
+    return take_rows(terms, indices(tf.gather(kept, terms.owners)))._replace(starts=starts, ends=ends)
 
 
 class _Parts(Parts):

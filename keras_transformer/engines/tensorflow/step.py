@@ -15,6 +15,7 @@ from keras_transformer.engines.tensorflow.kernels import (
     engine_copy,
     in_bfloat16,
     on_eigen,
+    record_states,
     transpose_as_integers,
     use_product,
     with_table,
@@ -56,12 +57,19 @@ class DecoderStep:
             for layer in self._model.decoder.layers:
                 self._tune(layer, frozen is not None)
 
+        self._states = record_states(self._model)
+
         # Each is traced once, and shared by all signatures.
         ids = tf.TensorSpec([None, None], "int32")
         self.new_cache = tf.function(self._new_cache, input_signature=[ids], autograph=False)
         self._traced_step: Callable | None = None
 
     def __call__(self, ids: tf.Tensor, cache: Any) -> tuple[tf.Tensor, Any]:
+        (log_probs, _), cache = self.with_states(ids, cache)
+        return log_probs, cache
+
+    def with_states(self, ids: tf.Tensor, cache: Any) -> tuple[tuple[tf.Tensor, tf.Tensor], Any]:
+        """A step whose log-probabilities come with the decoder's output `[N, D]`."""
         if self._traced_step is None:
             specs = tf.nest.map_structure(
                 lambda x, shape: tf.TensorSpec(shape, x.dtype), cache, cache_shapes(cache)
@@ -70,9 +78,10 @@ class DecoderStep:
             self._traced_step = tf.function(self._step, input_signature=signature, autograph=False)
         return self._traced_step(ids, cache)
 
-    def _step(self, ids: tf.Tensor, cache: Any) -> tuple[tf.Tensor, Any]:
+    def _step(self, ids: tf.Tensor, cache: Any) -> tuple[tuple[tf.Tensor, tf.Tensor], Any]:
         logits, cache = self._model.decode(ids, cache=cache, training=False)
-        return log_probabilities(tf.squeeze(logits, 1), self._model.config), cache
+        states = tf.cast(tf.squeeze(self._states.pop(), 1), "float32")
+        return (log_probabilities(tf.squeeze(logits, 1), self._model.config), states), cache
 
     def _new_cache(self, source: tf.Tensor) -> Any:
         """Encodes a few rows at a time: in a batch of real sentences, half of all positions are padding."""

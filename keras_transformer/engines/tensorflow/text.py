@@ -1,7 +1,6 @@
-"""Lines, words, sentences and glossary terms, as TensorFlow ops."""
+"""Lines, words and sentences, as TensorFlow ops."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import tensorflow as tf
 import tensorflow_text
@@ -10,9 +9,7 @@ from keras_transformer.engines.tensorflow.parts import Parts, characters, cut_at
 from keras_transformer.engines.tensorflow.wrapping import shield_continued_lines
 from keras_transformer.text import patterns
 from keras_transformer.text import sentences as rules
-from keras_transformer.text.glossary import MAX_TERM_WORDS
-from keras_transformer.text.patterns import BREAK, END, INVISIBLE, SHIELD, SPACE, UNSPACED
-from keras_transformer.text.protection import CLOSE, OPEN
+from keras_transformer.text.patterns import BREAK, END, SHIELD, SPACE, UNSPACED
 
 _NOWHERE = 2**62
 _PLACES = 2**20  # This is more than a text has characters.
@@ -126,72 +123,3 @@ def with_gaps(
     breaks = matches(gaps, rf"(?s).*[{rules.BREAK_OR_TAB}].*") & keep_breaks
     space = tf.where(last[:, None] | matches(translations, rules.NEEDS_NO_SPACE), "", " ")
     return tf.strings.join([translations, tf.where(breaks[:, None], gaps[:, None], space)])
-
-
-class Occurrences(NamedTuple):
-    """Where source terms stand, in bytes, with their translations and their sentences."""
-
-    starts: tf.Tensor
-    ends: tf.Tensor
-    targets: tf.Tensor
-    owners: tf.Tensor
-
-
-def find_terms(marked: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor) -> Occurrences:
-    """As in text/glossary.py. Sentence i has the glossary `glossaries[rows[i]]`."""
-    lines = tf.strings.split(glossaries, "\n")
-    sources = tensorflow_text.normalize_utf8(tf.strings.regex_replace(lines.values, r"(?s)\t.*", ""), "NFC")
-    targets = one_line(tf.strings.regex_replace(lines.values, r"(?s)^[^\t]*\t?([^\t]*).*", r"\1"))
-    spelled = tf.strings.reduce_join(_words(sources)[0], axis=1, separator=" ")
-    keys = tf.strings.join([tf.as_string(lines.value_rowids()), spelled], " ")
-    keys = tf.where(tf.equal(targets, ""), "", keys)
-
-    # Every run of words is looked up at once. One that crosses a sentence's end holds a line break.
-    found, word_starts, word_ends = _words(marked)
-    owners, count, ahead = (
-        tf.cast(found.value_rowids(), "int32"),
-        tf.size(found.values),
-        tf.range(MAX_TERM_WORDS),
-    )
-    places = tf.minimum(tf.range(count)[:, None] + ahead, count)
-    inside = tf.equal(tf.gather(tf.pad(owners, [[0, 1]], constant_values=-1), places), owners[:, None])
-    following = tf.where(inside, tf.gather(tf.concat([found.values, [""]], 0), places), "\n")
-    runs = [tf.as_string(tf.gather(rows, owners))]
-    for word in tf.unstack(following, MAX_TERM_WORDS, axis=1):
-        runs.append(tf.strings.join([runs[-1], word], " "))
-    as_written = tf.reshape(tf.stack(runs[1:], axis=1), [-1])
-    distinct, ids = tf.unique(tf.concat([keys, as_written, tf.strings.lower(as_written, "utf-8")], 0))
-    terms = tf.size(keys)
-    term_of = tf.math.unsorted_segment_min(tf.range(terms), ids[:terms], tf.size(distinct))
-    exact, lowered = tf.unstack(tf.reshape(tf.gather(term_of, ids[terms:]), [2, count, MAX_TERM_WORDS]), 2)
-    matches = tf.where(exact < terms, exact, lowered)
-
-    lengths = tf.reduce_max(tf.where(matches < terms, ahead + 1, 0), axis=1)
-    behind = tf.gather(tf.pad(lengths, [[MAX_TERM_WORDS, 0]]), tf.range(count)[:, None] + ahead)
-    firsts = tf.where((lengths > 0) & tf.reduce_all(behind <= MAX_TERM_WORDS - ahead, axis=1))[:, 0]
-    lengths, owners = tf.gather(lengths, firsts), tf.gather(owners, firsts)
-    chosen = tf.gather(tf.gather(matches, firsts), lengths - 1, batch_dims=1)
-    starts = tf.cast(tf.gather(word_starts.values, firsts), "int32")
-    ends = tf.cast(tf.gather(word_ends.values, tf.cast(firsts, "int32") + lengths - 1), "int32")
-    return _outside_spans(marked, Occurrences(starts, ends, tf.gather(targets, chosen), owners))
-
-
-def _outside_spans(marked: tf.Tensor, found: Occurrences) -> Occurrences:
-    """Each with the marks of its spans, and without those that begin or end inside one."""
-    # All sentences' bytes in one row, each sentence followed by a space.
-    joined = tf.strings.join([" ", tf.strings.reduce_join(marked, separator=" "), " "])
-    places = tf.range(tf.strings.length(joined))
-    data = tf.strings.substr(joined, places, tf.ones_like(places))
-    opens, closes = (tf.cast(tf.equal(data, mark), "int32") for mark in (OPEN, CLOSE))
-    depth = tf.cumsum(opens - closes, exclusive=True)
-    offsets = 1 + tf.gather(tf.cumsum(tf.strings.length(marked) + 1, exclusive=True), found.owners)
-    starts = found.starts - tf.gather(opens, offsets + found.starts - 1)
-    ends = found.ends + tf.gather(closes, offsets + found.ends)
-    outside = tf.equal(tf.gather(depth, offsets + starts) + tf.gather(depth, offsets + ends), 0)
-    return Occurrences(*(column[outside] for column in found._replace(starts=starts, ends=ends)))
-
-
-def _words(texts: tf.Tensor) -> tuple[tf.RaggedTensor, ...]:
-    found, starts, ends = words(texts, patterns.TERM_BOUNDARIES)
-    spelled = tf.strings.regex_replace(tf.strings.regex_replace(found.values, "’", "'"), f"[{INVISIBLE}]", "")
-    return found.with_values(spelled), starts, ends

@@ -208,6 +208,23 @@ def quantize(matrix: np.ndarray, axis: int, levels: int) -> tuple[np.ndarray, np
     return np.rint(scaled, out=scaled).astype("int8"), scales
 
 
+def with_queries(decoder: bytes) -> bytes:
+    """The decoder's graph with the outputs `queries_0` and so on, which earlier releases left inside it."""
+    model = _onnx.ModelProto.FromString(decoder)
+    graph = model.graph
+    if any(output.name == "queries_0" for output in graph.output):
+        return decoder
+    makers = {name: node for node in graph.node for name in node.output}
+    for node in list(graph.node):
+        if len(node.input) > 1 and node.input[1].startswith("memory_keys_"):
+            queries, name = node.input[0], node.input[1].replace("memory_keys", "queries")
+            while makers[queries].op_type in ("Reshape", "Transpose"):  # These only split it into heads.
+                queries = makers[queries].input[0]
+            graph.node.add(op_type="Identity", input=[queries], output=[name])
+            graph.output.add(name=name, type=_tensor_type("float32", ("B", "Q", "width")))
+    return model.SerializeToString()
+
+
 def with_locations(graph: bytes, file: str, ranges: dict[str, tuple[int, ...]]) -> bytes:
     """`graph`, saying at which bytes of `file` each weight is, so that any ONNX tool can open it."""
     model = _onnx.ModelProto.FromString(graph)

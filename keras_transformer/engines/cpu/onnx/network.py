@@ -1,5 +1,6 @@
 """The two graphs in ONNX Runtime's sessions, and the key/value cache that passes between steps."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,7 @@ class Network:
         self.decoder = _Session(graphs.decoder, threads)
         self.past = [name for name in self.decoder.inputs if name.startswith("past_")]
         self.present = [name.replace("past_", "present_") for name in self.past]
+        self.queries = [f"queries_{index}" for index in range(len(self.past) // 2)]
 
     def encode(self, sources: list[list[int]]) -> tuple[Arrays, np.ndarray]:
         """The memory's keys and values by their names, and its mask `[B, 1, 1, S]`. Adds the end marks."""
@@ -64,13 +66,18 @@ class Network:
         return dict(zip(self.encoder.outputs, self.encoder.run(None, inputs), strict=True)), mask
 
     def read(self, sources: list[list[int]], targets: list[list[int]], output: str) -> tuple[np.ndarray, ...]:
-        """One pass over whole targets: their ids' log-probabilities `[B, T]`, and another of the outputs."""
+        """One pass over whole targets: their ids' log-probabilities `[B, T]`, and one more output.
+
+        That is the decoder's `states` `[B, T, D]`, or its `attention` `[B, T, layers, H, S]`.
+        """
         cache, config = Cache(self, sources), self.config
         wanted, _ = padded(targets, config.pad_id)
         ids = np.pad(wanted[:, :-1], ((0, 0), (1, 0)), constant_values=config.bos_id)
         causal = _as_mask(np.tri(ids.shape[1], dtype=bool))
         mask = np.tile(causal, (len(ids), 1, 1))
-        log_probs, other = cache.run(ids, np.arange(ids.shape[1]), mask, wanted, ["log_probs", output])
+        names = self.queries if output == "attention" else [output]
+        log_probs, *others = cache.run(ids, np.arange(ids.shape[1]), mask, wanted, ["log_probs", *names])
+        other = cache.attention(others) if output == "attention" else others[0]
         return np.take_along_axis(log_probs, wanted[:, :, None], axis=2)[:, :, 0], other
 
 
@@ -86,15 +93,25 @@ class Cache:
         self._positions = np.zeros((len(sources), 0), "int64")  # Each entry's position.
         self._takes = set(network.decoder.inputs)
 
-    def step(self, ids: np.ndarray) -> np.ndarray:
-        """Each hypothesis's newest id `[B, K]` to the next one's log-probabilities `[B, K, V]`."""
+    def step(
+        self, ids: np.ndarray, mix: Callable[[np.ndarray, np.ndarray], None] | None = None
+    ) -> np.ndarray:
+        """Each hypothesis's newest id `[B, K]` to the next one's log-probabilities `[B, K, V]`.
+
+        `mix` may change those in place, and also gets the decoder's states `[B, K, D]`.
+        """
         (batch, beam_size), entries = ids.shape, self._ancestor_mask.shape[2]
         mask = np.empty((batch, beam_size, entries + beam_size), "float32")
         mask[:, :, :entries], mask[:, :, entries:] = self._ancestor_mask, _ITSELF[:beam_size, :beam_size]
         # Where constraints leave too few tokens, an impossible hypothesis may hold an id past the vocabulary.
         ids = np.minimum(ids, self._network.config.output_size - 1)
-        positions, outputs = np.array([self._length] * beam_size), ["log_probs", *self._network.present]
-        log_probs, *self._past = self.run(ids, positions, mask, self._network.config.eos_id, outputs)
+        positions, outputs = (
+            np.array([self._length] * beam_size),
+            ["log_probs", "states", *self._network.present],
+        )
+        log_probs, states, *self._past = self.run(ids, positions, mask, self._network.config.eos_id, outputs)
+        if mix:
+            mix(log_probs, states)
         self._ancestor_mask, self._length = mask, self._length + 1
         self._new_entries += beam_size - 1
         return log_probs
@@ -118,6 +135,18 @@ class Cache:
         if "wanted" in self._takes:
             inputs["wanted"] = np.full(ids.shape, wanted)
         return self._network.decoder.run(outputs, inputs)
+
+    def attention(self, queries: list[np.ndarray]) -> np.ndarray:
+        """Equation 1's weights `[B, Q, layers, H, S]`, from each layer's queries `[B, Q, H * d_k]`."""
+        heads, scores = self._network.config.num_heads, []
+        for index, own in enumerate(queries):
+            keys = self._memory[f"memory_keys_{index}"]
+            keys = keys.repeat(heads // keys.shape[1], axis=1)
+            own = own.reshape(*own.shape[:2], heads, -1).swapaxes(1, 2)
+            scores.append(own @ keys.swapaxes(2, 3) * keys.shape[3] ** -0.5 + self._memory_mask)
+        stacked = np.stack(scores, axis=1)
+        weights = np.exp(stacked - stacked.max(axis=-1, keepdims=True))
+        return (weights / weights.sum(axis=-1, keepdims=True)).transpose(0, 3, 1, 2, 4)
 
     def reorder(self, parents: np.ndarray, rows: np.ndarray | None) -> None:
         """Go on with a new beam, and if given only with those `rows`. `parents` counts across rows."""
