@@ -4,6 +4,7 @@ import pytest
 
 from keras_transformer import Client, Translator
 from keras_transformer.inference.results import Hypothesis, Translation, Word
+from keras_transformer.languages.directions import Directions
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.keys import Keys
 from keras_transformer.server.playground.sentences import describe, read_typed_glossary
@@ -51,6 +52,17 @@ def test_an_unfinished_or_repeated_line_is_left_out(line):
     glossary, notes = read_typed_glossary(f"dog = Hund\n\n{line}")
     assert list(glossary.terms) == [("dog", "Hund")]
     assert [note[:18] for note in notes] == ["Line 3 is left out"]
+
+
+def test_a_term_is_found_in_any_form(server):
+    assert plan(server, "She has two dogs.", glossary="dog = Hund\ncat = Katze")["unmatched"] == ["cat"]
+    found = describe(
+        "x",
+        unsure_of("Zwei alte Häuser"),
+        [Term("house", "Haus")],
+        Directions(("en", "de")).default,
+    )
+    assert [word["text"] for word in found["words"] if word["term"]] == ["Häuser"]
 
 
 def test_neither_terms_nor_punctuation_are_doubtful():

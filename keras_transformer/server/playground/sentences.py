@@ -26,11 +26,13 @@ from keras_transformer.text.patterns import Span, word_spans
 from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN
 from keras_transformer.text.sentences import gap
 from keras_transformer.text.stand_ins import mark
+from keras_transformer.text.terms import places_of
 
 # A word's probability is the product of its subwords', and synonyms share it, so most right words are far
 # from certain: nine lines in ten have a word under 0.5.
 DOUBTFUL = 0.02
 _SENTENCE_BYTES = 1000  # text without full stops must also come in short requests
+_UNKNOWN = Directions().default
 _ARROW = r"[-=]+>|[→⇒]"
 # The least ambiguous separator is tried first, so that a term may hold another, as in `a=b => c`.
 _SEPARATORS = (rf"(?<!\S)(?:{_ARROW})(?!\S)", r"\t", r"(?<!\S)=(?!\S)", _ARROW, r"=")
@@ -53,19 +55,20 @@ def read_typed_glossary(typed: str) -> tuple[Glossary, list[str]]:
     return Glossary(terms.values()), notes
 
 
-def _terms_in(sentence: str, glossary: Glossary) -> list[Term]:
-    found = glossary.find(mark(sentence, FOR_ANY_MODEL)) if glossary else []
+def _terms_in(sentence: str, glossary: Glossary, direction: Direction) -> list[Term]:
+    found = glossary.find(mark(sentence, FOR_ANY_MODEL), direction.source) if glossary else []
     return list(dict.fromkeys(one.term for one in found))
 
 
-def _places(terms: list[Term], translation: str) -> list[Span]:
-    """Find the terms' translations, ignoring case and spaces, and preferring whole words."""
+def _places(terms: list[Term], translation: str, language: str | None) -> list[Span]:
+    """Find the terms' translations in any form, ignoring case and spaces, and preferring whole words."""
     edges = {edge for span in word_spans(translation) for edge in span}
     spans: list[Span] = []
     for term in terms:
         pattern = r"\s*".join(map(re.escape, "".join(term.target.split())))
         found = [match.span() for match in re.finditer(pattern, translation, re.IGNORECASE)]
-        spans += [span for span in found if edges.issuperset(span)] or found
+        whole = [span for span in found if edges.issuperset(span)] + places_of(term, translation, language)
+        spans += whole or found
     return spans
 
 
@@ -107,7 +110,7 @@ def plan(served: ServedTranslator, text: str, settings: Settings) -> dict[str, A
         sentences += in_parts(unit, False, direction.source, reserved)
     if len(sentences) > 1 and not served.search.split:
         sentences = in_parts(text, True, direction.source)
-    used = {term for sentence in sentences for term in _terms_in(sentence, glossary)}
+    used = {term for sentence in sentences for term in _terms_in(sentence, glossary, direction)}
     tag = directions.tag(direction)
     rows = [tag + part for part in in_parts(text, False, direction.source, len(tag))]
     return {
@@ -133,11 +136,12 @@ def translate(served: ServedTranslator, sentences: list[str], settings: Settings
     )
     direction = served.engine.directions.choose(settings.languages)
     memory, glossary = served.wording(direction)
-    return [
-        describe(sentence, one, _terms_in(sentence, with_terms(settings.glossary, glossary, sentence)))
-        | {"match": _match(sentence, one, memory, direction)}
-        for sentence, one in zip(sentences, found, strict=True)
-    ]
+    described = []
+    for sentence, one in zip(sentences, found, strict=True):
+        terms = _terms_in(sentence, with_terms(settings.glossary, glossary, sentence), direction)
+        match = _match(sentence, one, memory, direction)
+        described.append(describe(sentence, one, terms, direction) | {"match": match})
+    return described
 
 
 def _match(
@@ -150,10 +154,12 @@ def _match(
     return {"similarity": found.match, "entries": [[one.source, one.target] for one in nearest]}
 
 
-def describe(sentence: str, found: Translation, terms: list[Term]) -> dict[str, Any]:
+def describe(
+    sentence: str, found: Translation, terms: list[Term], direction: Direction = _UNKNOWN
+) -> dict[str, Any]:
     """One translation, for the page. Words go as strings, since JavaScript counts characters differently."""
     text, words, done = found.text.rstrip(), [], 0
-    forced = _places(terms, text)
+    forced = _places(terms, text, direction.target)
     names = _names(sentence)
     for word, span in _with_spans_whole(sentence, text, found.words):
         written = text[word.start : word.end]
@@ -178,7 +184,8 @@ def describe(sentence: str, found: Translation, terms: list[Term]) -> dict[str, 
         "gap": gap(sentence, text, keep_breaks=True, last=False),
         "alternatives": [{"text": one.text.strip(), "score": one.score} for one in found.alternatives],
         "warnings": [
-            {"code": code, "message": _message(code, sentence, found, terms)} for code in found.warnings
+            {"code": code, "message": _message(code, sentence, found, terms, direction)}
+            for code in found.warnings
         ],
     }
 
@@ -214,7 +221,7 @@ def _names(sentence: str) -> set[str]:
     }
 
 
-def _message(code: str, sentence: str, found: Translation, terms: list[Term]) -> str:
+def _message(code: str, sentence: str, found: Translation, terms: list[Term], direction: Direction) -> str:
     message = f"{WARNINGS[code][0].upper()}{WARNINGS[code][1:]}."
     if code != "term":
         return message
@@ -223,9 +230,7 @@ def _message(code: str, sentence: str, found: Translation, terms: list[Term]) ->
         " → ".join(term)
         for term in terms
         if "term"
-        in with_warnings(
-            bare, Request(sentence, Directions().default, glossary=Glossary([term])), None
-        ).warnings
+        in with_warnings(bare, Request(sentence, direction, glossary=Glossary([term])), None).warnings
     ]
     return f"{message} Unused: {'; '.join(unused)}" if unused else message
 
