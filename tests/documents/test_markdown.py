@@ -155,6 +155,9 @@ def test_what_cannot_be_written_does_not_fit():
         ('{{< card link="a" title="A *big* tree" >}}', ["A <big> tree"]),
         ("Text\n\nimport A from 'a'\n\n<A>\n\n    Indented\n\n</A>", ["Text", "Indented"]),
         ("Term|Meaning\n:--|:--\noak|A tree", ["Term", "Meaning", "oak", "A tree"]),
+        ("/// caption\nTerm | Meaning\n--- | ---\noak | A tree\n///", ["Term", "Meaning", "oak", "A tree"]),
+        ("a. One\nb. Two\n\nii) Three", ["One", "Two", "Three"]),
+        ("> [!warning | inline] Title\n> Text", ["Title", "Text"]),
         ("Use this to\nexport default values", ["Use this to export default values"]),
         ("---\n\nNo settings here.\n\n---\nText", ["No settings here.", "Text"]),
     ],
@@ -260,6 +263,12 @@ def test_a_rule_under_an_admonition_makes_no_heading(tmp_path):
 def test_an_issue_that_moves_to_the_front_begins_no_heading(tmp_path):
     document = in_site(tmp_path, {"mkdocs.yml": ""}, "docs/a.md", "- Fixed #12")
     assert document.render([(Verbatim(0), " behoben")]) == "- &#32;#12 behoben"
+
+
+@pytest.mark.parametrize("own", ["{#a}", "{: #\\6.0 }", '{ .wide id="a" }'])
+def test_a_heading_with_its_own_id_gets_no_other(tmp_path, own):
+    document = in_site(tmp_path, {"mkdocs.yml": ATTRIBUTES}, "docs/a.md", f"# One {own}")
+    assert document.render([("Eins",)]) == f"# Eins {own}"
 
 
 def test_a_string_gets_only_the_ids_that_it_links_to():

@@ -16,7 +16,7 @@ import regex
 from keras_transformer.documents.formats.sites import Site
 from keras_transformer.documents.formats.source_ranges import SourceRange
 
-_OWN_ID = re.compile(r"""(?:\{:?|\{/\*|<!--|\s)\s*(?:#|id=["']?)([^\s"'}\\]+)""")
+_OWN_ID = re.compile(r"""(?:\{:?|\{/\*|<!--|\s)\s*(?:#|id=["']?)([^\s"'}]+)""")
 _CLOSING_SIGNS = re.compile(r"[ \t]+#+")
 _DIRECTIVE = re.compile(r"(?<!:):[^\W_](?:[\w-]*[^\W_])?+(?!:)")
 _LOOSE_UNDERSCORE = re.compile(r"(?<![^\W_])_|_(?![^\W_])")
@@ -41,7 +41,7 @@ def read_heading(level: int, spans: Sequence[SourceRange], text: str, site: Site
     source = text[last.start : last.end]
     is_comment = site.builder == "docusaurus" and source.startswith(("{/*", "<!--"))
     if (last.name == "attributes" or is_comment) and (match := _OWN_ID.search(source)):
-        return replace(heading, own_id=match[1])
+        return replace(heading, own_id=match[1].replace("\\", ""))
     if last.name == "attributes" and text[last.start - 1] == " " and site.has_attributes:
         return replace(
             heading, end=last.end - 1, words=_words(inner, text, site).strip(), has_attributes=True

@@ -34,9 +34,11 @@ _KINDS: dict[str, RangeKind] = {
 _INLINE = {*EMPHASIS, "Link", "Image", "Text", "SoftBreak", "InlineHtml", *_KINDS}
 _TITLE = re.compile(r"""\s(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)')\s*\)?\Z""")
 _ESCAPE_OR_ENTITY = re.compile(r"\\[!-/:-@\[-`{-~]|&#?\w+;")
-# CommonMark goes on with the paragraph at these lines, but other parsers see an item, a row or a definition.
-_NEW_BLOCK = re.compile(r"\s[ \t>]*(?:(?:[-*+|:]|\d{1,9}[.)]|#{1,6})[ \t]+|\[[^\[\]\n^]+\]:[ \t].*)")
-_DEFINITION = re.compile(r":[ \t]+")  # after a term that the parser did not take for one
+# CommonMark sees prose in these, but other parsers see an item such as `a.` or `iv.`, a row, or a definition.
+_ITEM = re.compile(r"(?::|(?:[a-zA-Z#]|[ivx]{2,5}|[IVX]{2,5})[.)])[ \t]+")
+_NEW_BLOCK = re.compile(
+    rf"\s[ \t>]*(?:{_ITEM.pattern}|(?:[-*+|]|\d{{1,9}}[.)]|#{{1,6}})[ \t]+|\[[^\[\]\n^]+\]:[ \t].*)"
+)
 _PARAMETER = re.compile(r'\s(?:alt|caption|description|label|subtitle|summary|text|title)="([^"\\\n]*)"')
 _ABBREVIATION = re.compile(r"\*\[[^\]]+\]:[ \t]*(.+)")
 _IN_TAG = re.compile(rf"""("[^"]*"|'[^']*')|{EXPRESSION}""")
@@ -168,10 +170,8 @@ class MarkdownDocument(HtmlDocument):
                 found = self._inline_ranges(event, stream, done)
                 if heading is not None:
                     heading += found
-            if (event.name, event.side) == ("Paragraph", "Start") and (
-                term := _DEFINITION.match(self._view, at)
-            ):
-                found.append(SourceRange("barrier", at, term.end(), "line"))
+            if (event.name, event.side) == ("Paragraph", "Start") and (item := _ITEM.match(self._view, at)):
+                found.append(SourceRange("barrier", at, item.end(), "line"))
             if opens_line and found:
                 self._line_openers.add(found[0].start)
             if event.name == "Heading":

@@ -35,7 +35,7 @@ _CONTAINERS = r"^[ \t>]*+(?:(?:[-*+:]|\d{1,9}[.)])[ \t][ \t>]*+)*+"
 _INDENTING = r"(?:!!!|\?\?\?\+?)[ ]*(?=[a-zA-Z])|===[+!]*[ ]+(?=\")"  # MkDocs's admonitions and tabs
 # A line that begins with a run of signs that Markdown does not have is some extension's, whichever that is.
 _MARKER = rf"""{_INDENTING} | :: | /// | %% | @@ | <<< | \+\+\+ | \^\^\^ | ;*-+8<-+
-    | \*\[[^\]\n]+\]: | \[![\w-]+\](?![(\[]) | \[TOC\][ \t]*$"""
+    | \*\[[^\]\n]+\]: | \[!\w[^\[\]\n]*\](?![(\[]) | \[TOC\][ \t]*$"""
 _FORMULA = "|".join(
     [
         r"\$\$(?:(?!\$\$|```)(?s:.))*+\$\$(?=[ \t]*$)",
@@ -53,7 +53,7 @@ _TITLES = re.compile(
     | :::+[ ]?[\w-]+(?:[ ]+"(.*)"|\[(.*)\](?:\{{.*\}})?|[ ]+([^{{\s].*))
     | :::+\{{[\w-]+\}}[ ]+(.+)
     | ///+[ ]?(?!html\b)[\w-]+[ ]*\|[ ]*(.+)
-    | \[![\w-]+\][+-]?[ ]+(.+)""",
+    | \[!\w[^\[\]\n]*\][+-]?[ ]+(.+)""",
     re.VERBOSE,
 )
 _IS_ATTRIBUTE_LIST = re.compile(r"\\?\{\s*(?::|[.#][^\s.]|[\w-]+=(?!=))")
@@ -103,7 +103,7 @@ class Extensions:
 
     def __init__(self, text: str, site: Site) -> None:
         self.hidden: list[SourceRange] = []  # what stands among the parser's text
-        self.blocks: list[SourceRange] = []  # MDX's tags on lines of their own, which the view leaves blank
+        self.blocks: list[SourceRange] = []  # lines that end a paragraph, which the view leaves blank
         self.labels: set[str] = set()  # those of link definitions, even where CommonMark allows none
         self.title_ends: list[int] = []  # A title ends with its line.
         self.has_shortcodes = self.has_mdx = False
@@ -186,6 +186,9 @@ class Extensions:
             end = settings.end() if settings else end
         elif re.fullmatch("-+8<-+", line):  # The names of files to include follow, up to another such line.
             end = self._find(rf"(?m)^[ \t>]*{line}[ \t]*$", end, len(text)) or end
+        if line.startswith((":::", "///")) and not title:
+            self.blocks.append(SourceRange("barrier", start, end, "template"))
+            return end
         return self._hide("barrier", start, end)
 
     def _read_shortcode(self, start: int, end: int) -> int:
@@ -228,12 +231,14 @@ class Extensions:
     def _masked(self) -> str:
         if self._is_mdx:
             self._set_blocks_apart()
+        self.blocks.sort(key=lambda span: span.start)
+        blank = {span.start for span in self.blocks}
         parts, done = [], 0
         for span in sorted([*self.hidden, *self.blocks], key=lambda span: span.start):
             if span.name == "fence":
                 continue
             mask = templates.mask(span.end - span.start)
-            if span.name == "tag" and span.kind == "barrier":
+            if span.start in blank:
                 mask = " " * len(mask)
             elif span.kind == "barrier" and _OPENS_BODY.match(self._text, span.start):
                 mask = (

@@ -25,8 +25,8 @@ _PLAIN_TEXT = re.compile(
 )  # most text, which needs no closer look
 _OPENING, _CLOSING = "([\"'*", ".,;:!?)]\"'*"
 _WORDS = re.compile(r"""(?:[^\W_]|[-'/&,;!?"()%+#$.:*]|\[\d+\]?)+""")
-# `#12` is no number, but a link to an issue.
-_NUMBER = re.compile(r"(?!#)[~<>=]{0,2}[^A-Za-z^_\\|]*")
+# `#12` and `!12` are no numbers, but links to an issue and a merge request.
+_NUMBER = re.compile(r"(?![#!])[~<>=]{0,2}[^A-Za-z^_\\|]*")
 # These have only the signs of words, but are names.
 _NAME = re.compile(
     r"""(?<!\.\.)\.[A-Za-z]{2} | :[A-Za-z:/] | \w\#\d      # example.org, std::sort, tools#4
