@@ -139,6 +139,10 @@ def translate(
     output = None if str(output) == "-" else output
     source = _source(file, output, exclude or [])
     _check_written_files(file, output, report, [*filter(None, [glossary]), *(memory or [])], overwrite)
+    if overwrite and isinstance(source, Input) and output and source.is_same_as(output):
+        logger.warning(
+            f"{output} is filled in place, so its translations are the source's own, and they stay."
+        )
     if columns and not (glossary or memory):
         raise UserError("--columns describes a --glossary or a --memory. Give one, or drop it.")
     sampling = _given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)

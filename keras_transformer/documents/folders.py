@@ -38,6 +38,7 @@ class Folder:
             raise UserError(f"{output} cannot be written. Give -o another path.")
         self._files: list[Path] = []  # These lists and this set hold paths relative to the folder.
         self._left_out: list[Path] = []
+        self._other_languages: list[Path] = []
         self._failed: list[Path] = []
         self._copied: set[Path] = set()  # the files and folders that are copied, whatever they hold
         self._unreadable: list[OSError] = []
@@ -126,6 +127,10 @@ class Folder:
                 is_document = (
                     relative not in self._copied and is_readable and is_prose(path, self._source, sources)
                 )
+                if is_document and job.is_for_another_language(path):
+                    self._copied.add(relative)
+                    self._other_languages.append(relative)
+                    is_document = False
                 (documents if is_document else others).append(task)
         return documents, others
 
@@ -152,6 +157,8 @@ class Folder:
             name for name in copied if is_unsupported_prose(name) and Path(name) not in self._copied
         ]:
             logger.warning(f"copied untranslated, as the format is not supported: {listing(refused)}")
+        if self._other_languages:
+            logger.info(f"copied, as catalogues for other languages: {listing(self._other_languages)}")
         if self._left_out:
             logger.warning(f"left out, as hidden, a link or not a file: {listing(self._left_out)}")
         counts = outputs.counts

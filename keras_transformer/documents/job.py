@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from keras_transformer import __version__
 from keras_transformer.data.glossaries import GlossaryFile
-from keras_transformer.documents.file import STATE_NO_LANGUAGE, DocumentFile
+from keras_transformer.documents.file import KINDS, STATE_NO_LANGUAGE, DocumentFile
 from keras_transformer.documents.lines import translate_lines
 from keras_transformer.documents.outcomes import Outcome, Translate, fitted, tagged, translate_segments
 from keras_transformer.documents.report import Origin, Report, Text
@@ -24,7 +25,7 @@ from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import Hypothesis, Translation, warning_codes
 from keras_transformer.languages.choosing import for_command, for_text
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest
-from keras_transformer.languages.tags import Languages
+from keras_transformer.languages.tags import Languages, compatible
 from keras_transformer.memory.files import MemoryFiles
 from keras_transformer.progress import logger
 from keras_transformer.text.glossary import Glossary
@@ -120,6 +121,18 @@ class Job:
             )
         like = self._request("", direction)
         return Opened(direction.languages, partial(self._document, file, document, like, earlier, is_wanted))
+
+    def is_for_another_language(self, path: Path) -> bool:
+        """Whether a folder's file is a catalogue for a language that is not asked for, or not offered."""
+        kind = KINDS.get(path.suffix.lower())
+        if kind not in ("PO", "XLIFF") or not self.directions.languages:
+            return False
+        try:
+            target = DocumentFile.read(kind, Input(path).chunks(), path, self.encoding).stated().target
+        except UserError:  # Translating it names the damage.
+            return False
+        offered = self.directions.find(for_model(LanguageRequest(self.asked.source, target), self.directions))
+        return bool(target and not (offered and compatible(target, self.asked.target or target)))
 
     def lines(
         self, source: Input, show_progress: bool = True
@@ -244,7 +257,10 @@ def _as_translation(outcome: Outcome) -> Translation:
 
 def summary(texts: list[Text], copied: int, new: int | None = None) -> str:
     """What became of a file's texts, in a line. Only so many are `new`, if some came from the record."""
-    counts = Counter(text.origin for text in texts)
+    counts = Counter(
+        Origin.SOURCE if "untranslated" in text.warnings and text.translation == text.source else text.origin
+        for text in texts
+    )
     new = counts[Origin.MODEL] if new is None else min(new, counts[Origin.MODEL])
     more = {
         "translated before": counts[Origin.MODEL] - new,

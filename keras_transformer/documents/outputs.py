@@ -15,14 +15,17 @@ from typing import NamedTuple
 from keras_transformer import atomic
 from keras_transformer.documents.file import KINDS, DocumentFile, document_kind
 from keras_transformer.documents.job import TEXT, Job, ShowProgress, summary
+from keras_transformer.documents.limits import MAX_CHARACTERS
 from keras_transformer.documents.report import Origin, Review, Text
 from keras_transformer.documents.updates.merge import Merge, Merged
+from keras_transformer.documents.updates.pages import likeness
 from keras_transformer.documents.updates.record import Entry, Record, digest, file_digest, json_bytes
 from keras_transformer.documents.updates.reusing import Earlier
 from keras_transformer.errors import UserError
-from keras_transformer.files.reading import Input
+from keras_transformer.files.reading import Input, preview
 from keras_transformer.progress import logger
 
+_SAME_PAGE = 0.5  # the share of its lines that a page must keep to count as moved
 _MERGES = {
     **dict.fromkeys(["Markdown", "HTML", "SRT", "WebVTT", TEXT], ("pages", "PageMerge")),
     "JSON": ("messages", "JsonMerge"),
@@ -119,14 +122,38 @@ class Outputs:
 
     def follow_renames(self, vanished: list[Task], tasks: list[Task]) -> None:
         """Move the translation of a source that has moved, so that people's edits go with it."""
-        by_source = {self._record.entries[old.name].source: old for old in vanished if old.output.is_file()}
-        for task in tasks if by_source else ():
-            is_new = task.name not in self._record.entries and not os.path.lexists(task.output)
-            if is_new and task.source and (old := by_source.pop(file_digest(task.source) or "", None)):
-                entry = replace(self._record.entries[old.name], source_path=self._path(task))
+        entries = self._record.entries
+        left = [old for old in vanished if old.output.is_file()]
+        by_source = {entries[old.name].source: old for old in left}
+        # A move often changes a page's links. Only an edited one is worth finding by its likeness.
+        edited = [
+            old
+            for old in left
+            if _is_page(old)
+            and entries[old.name].state
+            and not _is_ours(entries[old.name], file_digest(old.output))
+        ]
+        for task in tasks if left else ():
+            if (
+                task.name in entries
+                or os.path.lexists(task.output)
+                or not os.access(task.source or "", os.R_OK)
+            ):
+                continue
+            assert task.source
+            found = by_source.get(file_digest(task.source) or "")
+            rivals = [old for old in edited if old.output.suffix == task.output.suffix]
+            if rivals and not found and task.source.stat().st_size <= MAX_CHARACTERS:
+                text = preview(task.source.read_bytes())
+                shares = {old: likeness(entries[old.name].state, text) for old in rivals}
+                found = max(
+                    (old for old in rivals if shares[old] >= _SAME_PAGE), key=shares.__getitem__, default=None
+                )
+            if found and found.output.is_file():
+                entry = replace(entries[found.name], source_path=self._path(task))
                 with self._record.writing(task.name, entry, task.output):
                     _make_folders(task)
-                    old.output.rename(task.output)
+                    found.output.rename(task.output)
 
     def remove(self, task: Task) -> None:
         """Delete the output of a source that is gone, unless someone has changed it."""
@@ -238,6 +265,10 @@ class Outputs:
         if task.source is None:
             return "-"
         return Path(os.path.relpath(task.source.absolute(), self._record.path.parent)).as_posix()
+
+
+def _is_page(task: Task) -> bool:
+    return _MERGES[KINDS.get(task.output.suffix.lower(), TEXT)][0] == "pages"
 
 
 def _is_ours(entry: Entry | None, present: str | None) -> bool:

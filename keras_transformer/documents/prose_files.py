@@ -2,14 +2,12 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
-
-from babel import localedata
 
 from keras_transformer.documents.file import KINDS, PLAIN
 from keras_transformer.files.reading import preview
-from keras_transformer.languages.tags import primary
+from keras_transformer.languages.tags import ending_language, primary
 
 _DEPENDENCIES = re.compile(
     r"node_modules|bower_components|vendor|_vendor|third[_-]party|site-packages|__pycache__|.*\.(?:egg|dist)-info"
@@ -27,7 +25,7 @@ _OTHER_DOCUMENT = re.compile(
 _HEAD = 1 << 16  # the bytes by which a file is judged
 _JSON_VALUE = re.compile(r'("(?:[^"\\\n]|\\.)*+")(\s*:)?|//[^\n]*|-?\d[\d.eE+-]*|true|false|null')
 _WORD = re.compile(r"[\"'(“„«¿¡]*[^\W\d_]+(?:['’-][^\W\d_]+)*[.,:;!?…\"')”“»]*")
-_CODE = re.compile(r"\w\(|\w=|[{};]\s*$|^\s*(?:#|//)")
+_CODE = re.compile(r"\w\(|\w=|[{};]\s*$|^\s*(?:#|//)|\S(?: {3}|\t)")  # or a table's columns
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u3400-\u9fff]{2}")
 
 
@@ -79,7 +77,7 @@ def _holds_messages(path: Path, within: Path, sources: Collection[str]) -> bool:
     names = [within.resolve().name, *path.relative_to(within).parts[:-1], path.stem]
     has_place = path.suffix.lower() == ".arb" or any(map(_MESSAGE_FOLDER.fullmatch, names))
     wanted = {primary(source) for source in sources}
-    languages = {*_languages(names[-1]), *_languages(names[-2])}
+    languages = {primary(tag) for name in names[-2:] if (tag := ending_language(name))}
     is_source = bool(languages & wanted if wanted else languages)
     if has_place and languages and not is_source:
         return False  # It is one of the translations that lie beside the source.
@@ -92,13 +90,6 @@ def _holds_messages(path: Path, within: Path, sources: Collection[str]) -> bool:
     if is_source:
         return is_all_text or 2 * phrases > len(values)
     return is_all_text and 5 * phrases >= 4 * len(values) > 0
-
-
-def _languages(name: str) -> Iterator[str]:
-    """The language that a name ends with, as `en`, `app_en` and `messages.pt-BR` do."""
-    match = re.search(r"(?:\A|[._-])([a-z]{2})(?:[_-](?:[A-Z]{2}|[A-Z][a-z]{3}))?\Z", name)
-    if match and localedata.exists(match[1]):
-        yield primary(match[1])
 
 
 def _is_version(text: str) -> bool:

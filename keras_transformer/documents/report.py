@@ -87,7 +87,7 @@ class Report:
             if self.is_whole:
                 self._rows.append((f"{name}:{text.line}" if text.line else str(name), text))
             for message in text.messages() if not is_old or text.review or self._is_strict else ():
-                if (text.line, message) not in said:
+                if not text.line or (text.line, message) not in said:
                     said.add((text.line, message))
                     logger.warning(
                         f"{name}, {unit} {text.line}: {message}" if text.line else f"{name}: {message}"

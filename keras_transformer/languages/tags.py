@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, lru_cache
 
+from babel import localedata
 from babel.core import Locale, get_global
 
 from keras_transformer.errors import UserError, argument, listing
@@ -199,6 +200,12 @@ def named_direction(file_name: str) -> Languages | None:
         if known_tag(source) and known_tag(target) and source != target:
             return short_tags(source, target)
     return None
+
+
+def ending_language(name: str) -> str | None:
+    """The language that a name ends with, as `de`, `app_de` and `messages.pt-BR` do."""
+    match = re.search(r"(?:\A|[._-])(([a-z]{2})(?:[_-](?:[A-Z]{2}|[A-Z][a-z]{3}))?)\Z", name)
+    return match[1] if match and localedata.exists(match[2]) else None
 
 
 def only_languages(name: object, units: Sequence[Collection[str]], source: str | None = None) -> Languages:

@@ -244,9 +244,9 @@ def test_each_file_of_a_folder_chooses_for_itself(run):
     write(
         {f"in/{code}.po": catalogue(f"Language: {code}") for code in ("fr", "ja", "pl")} | {"in/a.txt": "a."}
     )
-    with pytest.raises(UserError, match=r"1 file failed.*ja\.po"):
-        run("in", "-o", "out")
+    assert "catalogues for other languages: ja.po" in run("in", "-o", "out").stderr
     ends = {name: text.splitlines()[-1] for name, text in read("out").items()}
+    assert ends.pop("ja.po") == 'msgstr ""'
     assert ends == {"a.txt": "A. en de", "fr.po": 'msgstr "GO en fr"', "pl.po": 'msgstr "GO en pl"'}
 
 

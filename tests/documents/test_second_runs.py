@@ -149,16 +149,113 @@ def test_rewrapping_the_output_or_saving_it_on_windows_is_no_edit(edited):
             ),
             "1\n00:00:01,000 --> 00:00:02,000\nWAIT.\n\n2\n00:00:05,000 --> 00:00:06,000\nGeh heim.\n",
         ),
+        (
+            "md",
+            "Big name | Use\n---|---\nA dog | It runs\nA cat | It sleeps\n",
+            ("IT RUNS", "Er läuft"),
+            ("sleeps\n", "purrs\nA bird | It sings\n"),
+            "BIG NAME | USE\n---|---\nA DOG | Er läuft\nA CAT | IT PURRS\nA BIRD | IT SINGS\n",
+        ),
+        (
+            "md",
+            "Of dogs.\n\nThe dog runs.\n\nOf cats.\n\nThe cat sleeps.\n",
+            (
+                "OF DOGS.\n\nTHE DOG RUNS.\n\nOF CATS.\n\nTHE CAT SLEEPS.",
+                "OF CATS.\n\nTHE CAT SLEEPS.\n\nOF DOGS.\n\nTHE DOG RUNS.",
+            ),
+            ("sleeps.", "sleeps on.\n\nIt purrs."),
+            "OF CATS.\n\nTHE CAT SLEEPS ON.\n\nIT PURRS.\n\nOF DOGS.\n\nTHE DOG RUNS.\n",
+        ),
+        (
+            "md",
+            "* It is *very* big.\n",
+            ("* IT IS *VERY*", "- IT IS _VERY_"),
+            ("big", "small"),
+            "- IT IS *VERY* SMALL.\n",
+        ),
+        (
+            "html",
+            '<p><img alt="A red house"></p>\n',
+            ('<img alt="A RED HOUSE">', '\n  <img alt="A RED HOUSE" />\n'),
+            ("red", "blue"),
+            '<p><img alt="A BLUE HOUSE"></p>\n',
+        ),
     ],
-    ids=["cells", "code", "one line of HTML", "retimed cue"],
+    ids=[
+        "cells",
+        "code",
+        "one line of HTML",
+        "retimed cue",
+        "bare rows",
+        "reordered",
+        "formatted",
+        "formatted HTML",
+    ],
 )
 def test_edits_and_changes_beside_each_other_both_count(runs, suffix, source, edits, changes, result):
     write({f"a.{suffix}": source})
     runs(f"a.{suffix}", "-o", f"de.{suffix}")
     edit(f"de.{suffix}", *edits)
     edit(f"a.{suffix}", *changes)
-    runs(f"a.{suffix}", "-o", f"de.{suffix}", "--strict")
-    assert Path(f"de.{suffix}").read_text() == result
+    for _ in range(2):
+        runs.report(f"a.{suffix}", "-o", f"de.{suffix}", "--strict")
+        assert Path(f"de.{suffix}").read_text() == result
+
+
+def test_a_space_at_the_end_of_its_line_ends_a_review(edited):
+    edit("a.md", "A second", "No second")
+    edited(*RUN, "--strict", status=3)
+    edit("de.md", "folgt.", "folgt. ")
+    edited(*RUN, "--strict")
+
+
+def test_a_text_whose_source_is_gone_leaves_no_tag_open(runs):
+    block = '<div>\n<p>\n</p>\n<sup>With thanks to:</sup>\n<a href="b">\n<div>\n</div>\n</a>\n</div>\n\n'
+    write({"a.md": f"It is big.\n\n{block}It is red.\n"})
+    runs(*RUN)
+    edit("de.md", "WITH THANKS TO:", "Dank an:")
+    edit("a.md", block, "")
+    for _ in range(2):
+        runs(*RUN, "--strict", "--report", "report.jsonl", status=3)
+        assert Path("de.md").read_text().split() == [
+            "IT",
+            "IS",
+            "BIG.",
+            "<sup>Dank",
+            "an:</sup>",
+            "IT",
+            "IS",
+            "RED.",
+        ]
+        assert "BIG.\n\n" in Path("de.md").read_text()
+
+
+def test_a_split_cue_moves_with_the_source_and_the_cues_count_on(runs):
+    def cues(*timed):
+        cue = "{}\n00:00:{:02},000 --> 00:00:{:02},000\n{}\n"
+        return "\n".join(cue.format(number, *one) for number, one in enumerate(timed, 1))
+
+    write({"a.srt": cues((1, 5, "Go home now, and sleep."), (7, 8, "Why?"))})
+    runs("a.srt", "-o", "de.srt")
+    write({"de.srt": cues((1, 3, "GO HOME NOW, AND"), (3, 5, "Schlaf."), (7, 8, "WHY?"))})
+    write({"a.srt": cues((1, 2, "Hello."), (11, 15, "Go home now, and sleep."), (17, 18, "Why?"))})
+    for _ in range(2):
+        runs.report("a.srt", "-o", "de.srt")
+        wanted = cues((1, 2, "HELLO."), (11, 13, "GO HOME NOW, AND"), (13, 15, "Schlaf."), (17, 18, "WHY?"))
+        assert Path("de.srt").read_text() == wanted
+
+
+def test_edits_follow_a_page_that_moves_and_changes(runs):
+    write({"en/a.md": PAGE})
+    runs("en", "-o", "de")
+    edit("de/a.md", "A SECOND ONE FOLLOWS.", "Meins.")
+    Path("en/a.md").unlink()
+    write({"en/guide/b.md": PAGE.replace("is all", "is it"), "en/c.md": "Another page.\n"})
+    runs("en", "-o", "de", "--strict")
+    assert (
+        read("de").keys() == {"guide/b.md", "c.md"}
+        and "Meins.\n\nAND THAT IS IT." in read("de")["guide/b.md"]
+    )
 
 
 def test_a_warning_counts_in_every_run_until_its_text_is_edited(runs):
@@ -274,7 +371,7 @@ def test_word_keeps_edited_paragraphs_and_a_backup(runs):
         document = docx.Document()
         for text in texts:
             document.add_paragraph(text)
-        document.add_table(1, 1).cell(0, 0).text = "In a cell"
+        document.add_table(1, 2).cell(0, 0).text = "In a cell"
         document.save("a.docx")
 
     save("The first one.", "The second one.", "The third one.")
@@ -284,6 +381,10 @@ def test_word_keeps_edited_paragraphs_and_a_backup(runs):
     document.paragraphs[1].add_run("zweite").bold = True
     document.paragraphs[2].insert_paragraph_before("Eine Anmerkung.")
     document.tables[0].cell(0, 0).text = "In einer Zelle"
+    document.tables[0].cell(0, 1).text = "War leer"
+    for cell, text in zip(document.tables[0].add_row().cells, ["Neue", "Zeile"], strict=True):
+        cell.text = text
+    document.add_paragraph("Am Ende.")
     document.save("de.docx")
     saved = Path("de.docx").read_bytes()
     runs("a.docx", "-o", "de.docx")
@@ -292,8 +393,17 @@ def test_word_keeps_edited_paragraphs_and_a_backup(runs):
     runs("a.docx", "-o", "de.docx", "--strict")
     document = docx.Document("de.docx")
     texts = [paragraph.text for paragraph in document.paragraphs]
-    assert texts == ["A NEW START.", "THE FIRST ONE.", "Der zweite", "Eine Anmerkung.", "THE LAST ONE."]
-    assert document.paragraphs[2].runs[1].bold and document.tables[0].cell(0, 0).text == "In einer Zelle"
+    assert texts == [
+        "A NEW START.",
+        "THE FIRST ONE.",
+        "Der zweite",
+        "Eine Anmerkung.",
+        "THE LAST ONE.",
+        "Am Ende.",
+    ]
+    assert document.paragraphs[2].runs[1].bold
+    rows = [[cell.text for cell in row.cells] for row in document.tables[0].rows]
+    assert rows == [["In einer Zelle", "War leer"], ["Neue", "Zeile"]]
     assert Path("de.edited-1.docx").read_bytes() == saved
 
 
@@ -311,6 +421,9 @@ REPOSITORY = {
     "node_modules/left/README.md": "It pads on the left.\n",
     "env/pyvenv.cfg": "home = /usr\n",
     "env/notes.md": "It is an environment.\n",
+    "docs/prices.txt": "Brand name       Price\nHonda Civic      cheap\n",
+    "po/fr.po": 'msgid ""\nmsgstr "Language: fr\\n"\n\nmsgid "Go on"\nmsgstr ""\n',
+    "po/ar.po": 'msgid "Go on"\nmsgstr ""\n',
     "build.sh": "echo hello there\n",
 }
 PROSE = {

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from keras_transformer.documents.formats import approvals
 from keras_transformer.documents.formats.access_keys import markers_of
@@ -20,7 +21,7 @@ from keras_transformer.documents.segments import (
 )
 from keras_transformer.errors import UserError
 from keras_transformer.files.gettext import Entry, Plurals, read_entries, statement
-from keras_transformer.languages.tags import Languages, compatible, normal_tag, primary
+from keras_transformer.languages.tags import Languages, compatible, ending_language, normal_tag, primary
 
 _NO_LANGUAGE = ("", "C", "LANGUAGE", "LL", "ll", "ll_CC", "xx", "xx_XX")  # what templates have
 _OTHER_CHARSET = re.compile(r"(?<=charset=)(?!utf-8)[\w-]+", re.IGNORECASE)
@@ -78,7 +79,12 @@ class PoDocument(Document):
     @classmethod
     def stated(cls, text: str, name: object) -> DeclaredLanguages:
         header = next((entry.header for entry in read_entries(text.split("\n"), name) if entry.header), {})
-        return DeclaredLanguages(_language(header, "x-source-language"), _language(header, "language"))
+        source, target = _language(header, "x-source-language"), _language(header, "language")
+        # An older catalogue has its language only in its name. One named for the source is a template.
+        path = PurePath(str(name))
+        named = ending_language(path.stem) if path.suffix == ".po" else None
+        is_template = named is None or named != path.stem or compatible(named, source or "en")
+        return DeclaredLanguages(source, target or (None if is_template else named))
 
     def declare(self, language: str) -> None:
         """Fill in what a template's header leaves open: its language, plural forms and charset."""

@@ -20,6 +20,7 @@ _MOSTLY = 0.7
 _FORMAL = re.compile(
     r"""
       \#[0-9a-fA-F]{3,8} | (?:rgb|hsl)a?\([^()]*\) | [a-z]{2,3}-[A-Z]{2} | ltr | rtl
+    | translator[-_]credits                                                            # GNOME hides this one
     | (?:(?:[yY]{2,4}|M{1,4}|[dD]{1,4}|E{3,4}|[Hh]{1,2}|mm|ss|a)(?:[ ,./:-]+|\Z)){2,}    # a date's format
     | (?:[\w '"-]+,\s*)+(?:sans-serif|serif|monospace|cursive|system-ui)               # a list of fonts
     """,

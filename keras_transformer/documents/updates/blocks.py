@@ -8,7 +8,7 @@ which finds what to translate anew. People's text follows its source block, wher
 import html
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from keras_transformer.documents.updates.pairing import Paragraph, partners
 Parts = tuple[str, ...]
 
 _SPACE = re.compile("[ \t\n]+")  # A no-break space is a typographer's choice, so it counts as text.
+_AROUND_SYNTAX = re.compile(r" ?(?:/(?=>))?([<>|]) ?|(-{3,})")
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -39,21 +40,21 @@ class Unit:
     machine: Parts | None  # the translation that a person started from, or else the latest
     text: Parts | None  # None if a person deleted the block
     review: Review | None = None
-    # These two are not stored. They are its places among the source's blocks and the present output's.
-    fresh: int | None = None
-    present: int | None = None
+    place: int | None = None  # among the source's blocks
+    # The rest is not stored.
+    present: int | None = None  # its place in the present output
+    earlier_source: Parts | None = None
 
     @classmethod
     def from_record(cls, stored: list[Any]) -> "Unit":
-        if len(stored) == 2:
-            return cls(tuple(stored[0]), tuple(stored[1]), tuple(stored[1]))
-        source, machine, text = (None if parts is None else tuple(parts) for parts in stored[:3])
-        return cls(source, machine, text, stored[3] and Review(stored[3]))
+        place, *versions = stored[:4]
+        source, text, *machine = (None if parts is None else tuple(parts) for parts in versions)
+        review = Review(stored[4]) if machine and stored[4] else None
+        return cls(source, machine[0] if machine else text, text, review, place)
 
     def as_record(self) -> list[Any]:
-        if self.text == self.machine and not self.review:
-            return [self.source, self.text]
-        return [self.source, self.machine, self.text, self.review]
+        is_plain = self.text == self.machine and not self.review
+        return [self.place, self.source, self.text, *([] if is_plain else [self.machine, self.review])]
 
     @property
     def is_edited(self) -> bool:
@@ -62,67 +63,91 @@ class Unit:
 
 
 def merged(
-    before: Sequence[Unit], present: Sequence[Block], sources: Sequence[Block], machine: Sequence[Block]
+    before: Sequence[Unit],
+    present: Sequence[Block],
+    sources: Sequence[Block],
+    machine: Sequence[Block],
+    moves: bool = True,
 ) -> list[Unit]:
-    """The new output's units, in order. `machine` has the translation of each of the `sources`."""
-    units = _with_edits(before, present)
+    """The new output's units, in order. `machine` has the translation of each of the `sources`.
+
+    Without `moves`, a block that a person has moved counts as deleted and added.
+    """
+    units = _with_edits(before, present, moves)
     known = [number for number, unit in enumerate(units) if unit.source is not None]
-    found = partners(
+    known.sort(key=lambda number: (units[number].place is None, units[number].place))
+    found, moved = partners(
         [_paragraph(units[number].source or ()) for number in known],
         [_paragraph(block.parts) for block in sources],
         moves=True,
-        exact={place for place, number in enumerate(known) if units[number].review is Review.REMOVED},
+        exact={index for index, number in enumerate(known) if units[number].review is Review.REMOVED},
     )
-    places = {known[place]: index for index, place in found.items()}
+    updated = [
+        _updated(units[known[found[place]]], source.parts, new.parts)
+        if place in found
+        else Unit(source.parts, new.parts, new.parts)
+        for place, (source, new) in enumerate(zip(sources, machine, strict=True))
+    ]
+    places = {known[index]: place for place, index in found.items()}
 
     # What has no place in the source stays behind the block that it followed, or else before the next one.
     behind: dict[int, list[Unit]] = defaultdict(list)
     leading: list[Unit] = []
     homeless = leading
     for number, unit in enumerate(units):
-        if number in places:
+        if unit.text is not None and number in places:
             homeless = behind[places[number]]
         elif unit.text is not None and unit.is_edited:
-            homeless.append(replace(unit, review=Review.REMOVED if unit.source else None))
+            homeless.append(replace(unit, review=Review.REMOVED if unit.source else None, place=None))
+    staying = [
+        places[number]
+        for number, unit in enumerate(units)
+        if number in places and places[number] not in moved and None not in (unit.text, unit.place)
+    ]
+    order = _order(staying, len(sources))
     first = next(iter(behind), 0)
-
     result = [] if sources else leading
-    for index, (source, new) in enumerate(zip(sources, machine, strict=True)):
-        unit = Unit(source.parts, new.parts, new.parts)
-        if index in found:
-            unit = _updated(units[known[found[index]]], source.parts, new.parts)
-        result += [*(leading if index == first else []), replace(unit, fresh=index), *behind.get(index, [])]
+    for place in order:
+        result += [*(leading if place == first else []), replace(updated[place], place=place), *behind[place]]
     return result
 
 
-def _with_edits(before: Sequence[Unit], present: Sequence[Block]) -> list[Unit]:
-    """The units, with the text that the output has now."""
+def _order(staying: list[int], count: int) -> list[int]:
+    """The source's places in the output's order. One that is new or has moved follows its predecessor."""
+    stays = set(staying)
+    runs: dict[int | None, list[int]] = {None: (run := [])}
+    for place in range(count):
+        if place in stays:
+            runs[place] = run = []
+        run.append(place)
+    return [place for start in [None, *staying] for place in runs[start]]
+
+
+def _with_edits(before: Sequence[Unit], present: Sequence[Block], moves: bool) -> list[Unit]:
+    """The units with the text that the output has now, in its order, and then those that it lacks."""
     shown = [number for number, unit in enumerate(before) if unit.text is not None]
-    found = partners(
+    found, _ = partners(
         [_paragraph(before[number].text or ()) for number in shown],
         [_paragraph(block.parts) for block in present],
+        moves=moves,
     )
     units: list[Unit] = []
-    done = 0
     for index, block in enumerate(present):
-        if index not in found:
-            units.append(Unit(None, None, block.parts, present=index))
-            continue
-        number = shown[found[index]]
-        units += _deleted(before[done:number])
-        unit, done = replace(before[number], text=block.parts, present=index), number + 1
-        if unit.review and block.parts[1:] != (before[number].text or ())[1:]:  # Any edit ends a review.
-            is_own = unit.review is Review.REMOVED
-            unit = Unit(None, None, block.parts, present=index) if is_own else replace(unit, review=None)
+        added = Unit(None, None, block.parts, present=index)
+        old = before[shown[found[index]]] if index in found else added
+        unit = replace(old, text=block.parts, present=index)
+        if old.review and "".join(block.parts[1:]) != "".join(
+            (old.text or ())[1:]
+        ):  # Any edit ends a review.
+            unit = added if old.review is Review.REMOVED else replace(unit, review=None)
         units.append(unit)
-    return [*units, *_deleted(before[done:])]
-
-
-def _deleted(units: Sequence[Unit]) -> Iterator[Unit]:
-    """Deleting a text whose source has changed asks for the model's translation, so it is forgotten."""
-    for unit in units:
-        if unit.source is not None and unit.review in (None, Review.RESTORED):
-            yield Unit(unit.source, unit.machine, None)
+    # Deleting a text whose source has changed asks for the model's translation, so such a unit is forgotten.
+    left = {shown[index] for index in found.values()}
+    return units + [
+        Unit(unit.source, unit.machine, None, place=unit.place)
+        for number, unit in enumerate(before)
+        if number not in left and unit.source is not None and unit.review in (None, Review.RESTORED)
+    ]
 
 
 def _updated(unit: Unit, source: Parts, fresh: Parts) -> Unit:
@@ -147,8 +172,8 @@ def _updated(unit: Unit, source: Parts, fresh: Parts) -> Unit:
         text.append(own)
     # Whole parts are stored where they are known, so that the next merge can tell the cells apart again.
     if "".join(text) == "".join(machine) == "".join(fresh):
-        return Unit(source, fresh, fresh, review, present=unit.present)
-    return Unit(source, tuple(machine), tuple(text), review, present=unit.present)
+        machine = text = list(fresh)
+    return Unit(source, tuple(machine), tuple(text), review, None, unit.present, unit.source)
 
 
 class KeptBlocks:
@@ -159,14 +184,14 @@ class KeptBlocks:
         self._words: dict[int, list[set[str]]] = defaultdict(list)  # those of each such source, by line
         line = sources[0].line if sources else 1
         for unit in units:
-            line = line if unit.fresh is None else sources[unit.fresh].line
+            line = line if unit.place is None else sources[unit.place].line
             is_own = _differ(unit.text, unit.machine, 2)
             if unit.text is not None and (unit.is_edited or unit.review):
                 source, text = ("".join(parts[1:]).strip() for parts in (unit.source or (), unit.text))
                 origin = Origin.PERSON if unit.is_edited else Origin.MODEL
                 self.texts.append(Text(line, source, text, origin, review=unit.review))
-            if is_own and unit.fresh is not None:
-                whole = "".join(sources[unit.fresh].parts[1:])
+            if is_own and unit.place is not None:
+                whole = "".join(sources[unit.place].parts[1:])
                 words = set(_WORD.findall(f"{whole} {html.unescape(whole)}"))
                 for covered in range(line, line + whole.count("\n") + 1):
                     self._words[covered].append(words)
@@ -181,7 +206,7 @@ def sources_of(machine: Sequence[Block], sources: Sequence[Block]) -> list[Block
     """The source of each translated block. One that seems to have none stands for its own source."""
     if len(machine) == len(sources):
         return list(sources)
-    found = partners(*([_outline(block.parts) for block in side] for side in (sources, machine)))
+    found, _ = partners(*([_outline(block.parts) for block in side] for side in (sources, machine)))
     paired, line = [], 1
     for index, block in enumerate(machine):
         paired.append(sources[found[index]] if index in found else Block(line, block.parts))
@@ -208,4 +233,7 @@ def _differ(first: Parts | None, second: Parts | None, start: int) -> bool:
 
 
 def _squeezed(text: str) -> str:
-    return _SPACE.sub(" ", text).strip(" ")
+    """Without what a formatter changes: spacing, escapes, a row's outer bars, and the choice of a marker."""
+    text = _SPACE.sub(" ", text).replace("_", "*").replace("\\", "")
+    text = _AROUND_SYNTAX.sub(lambda match: match[1] or match[2][0], text).strip(" |")
+    return re.sub(r"\A[-+](?= |\Z)", "*", text)

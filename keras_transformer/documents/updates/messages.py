@@ -189,8 +189,14 @@ class JsonMerge(Merge):
             before = [Unit.from_record(stored) for stored in known.units] if present else []
         else:  # With no record, each item translates the source's at its place, unless it is a copy or empty.
             before = [
-                Unit(source.parts, item.parts if item.parts[3:4] == ('""',) else source.parts, item.parts)
-                for source, item in zip(sources, present, strict=False)
+                Unit(
+                    source.parts,
+                    item.parts if item.parts[3:4] == ('""',) else source.parts,
+                    item.parts,
+                    None,
+                    place,
+                )
+                for place, (source, item) in enumerate(zip(sources, present, strict=False))
             ]
         units = blocks.merged(before, present, sources, machine)
         self._arrays.append(kept := KeptBlocks(units, sources))

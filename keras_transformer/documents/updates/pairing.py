@@ -4,11 +4,14 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from rapidfuzz import fuzz, process
 from rapidfuzz.distance import Indel, Levenshtein
 
 _SIMILAR = 0.55  # Two unrelated sentences of one language have about 0.4 of their letters in common.
 _BAND = 40  # Partners are sought only this far from where they are expected, so that time stays linear.
 _COMPARED = 1000  # characters
+_MOVED = 80  # percent; a paragraph that has both moved and changed must be this similar
+_MOST_PAIRS = 100_000  # With more than this, such paragraphs are not sought.
 
 
 class Paragraph(NamedTuple):
@@ -20,10 +23,10 @@ class Paragraph(NamedTuple):
 
 def partners(
     old: Sequence[Paragraph], new: Sequence[Paragraph], *, moves: bool = False, exact: Collection[int] = ()
-) -> dict[int, int]:
-    """For each index in `new` that has one, its partner in `old`. Those in `exact` pair only if unchanged.
+) -> tuple[dict[int, int], set[int]]:
+    """For each index in `new` that has one, its partner in `old`, and those of them that have moved.
 
-    Partners keep their order, apart from unchanged paragraphs that have moved, if `moves` allows that.
+    Without `moves`, all keep their order. The paragraphs of `old` in `exact` pair only if they are unchanged.
     """
     numbers: dict[str, int] = {}
     coded = [[numbers.setdefault(one.words, len(numbers)) for one in side] for side in (old, new)]
@@ -37,22 +40,32 @@ def partners(
         else:
             gaps[-1][0].extend(before)
             gaps[-1][1].extend(after)
+    moved: dict[int, int] = {}
     if moves:
         waiting: dict[str, deque[int]] = defaultdict(deque)
         for index in (index for rows, _ in gaps for index in rows):
             waiting[old[index].words].append(index)
         for index in (index for _, columns in gaps for index in columns):
             if queue := waiting[new[index].words]:
-                found[index] = queue.popleft()
-    taken = {*found.values(), *exact}
+                moved[index] = queue.popleft()
+    taken = {*moved.values(), *exact}
+    gaps = [
+        ([one for one in rows if one not in taken], [one for one in columns if one not in moved])
+        for rows, columns in gaps
+    ]
     for rows, columns in gaps:
-        rows, columns = (
-            [one for one in rows if one not in taken],
-            [one for one in columns if one not in found],
-        )
         pairs = _most_similar([old[one] for one in rows], [new[one] for one in columns])
         found.update((columns[column], rows[row]) for row, column in pairs)
-    return found
+    taken.update(found.values())
+    gone = {one: old[one].words[:_COMPARED] for rows, _ in gaps for one in rows if one not in taken}
+    come = [one for _, columns in gaps for one in columns if one not in found]
+    for index in come if moves and len(gone) * len(come) <= _MOST_PAIRS else ():
+        if best := process.extractOne(
+            new[index].words[:_COMPARED], gone, scorer=fuzz.ratio, score_cutoff=_MOVED
+        ):
+            moved[index] = best[2]
+            del gone[best[2]]
+    return found | moved, set(moved)
 
 
 def _most_similar(old: list[Paragraph], new: list[Paragraph]) -> Iterator[tuple[int, int]]:

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from keras_transformer import atomic
 from keras_transformer.artifacts import Format
 from keras_transformer.errors import UserError
+from keras_transformer.progress import logger
 
 FORMAT = Format("keras-transformer record")
 SUFFIX = ".keras-transformer"
@@ -96,7 +97,7 @@ class Record:
         self.trusted: set[str] = set()  # the files to update, and not to overwrite
         self._announced: dict[str, Entry] = {}  # The run ended before it could say that it had written these.
         self._length = 0  # the bytes of the whole lines
-        self._is_tidy = self._is_marked = True
+        self.is_tidy = self._is_marked = True
         self._file: BinaryIO | None = None
         self._last_afresh: str | None = None
         self._mode = 0o666
@@ -151,7 +152,7 @@ class Record:
     def finish(self) -> None:
         """Write the record anew, without what only an unfinished run needs."""
         self.close()
-        if self._is_tidy:
+        if self.is_tidy:
             return
         if not self.entries:
             self.path.unlink(missing_ok=True)
@@ -177,7 +178,7 @@ class Record:
             self._file.truncate(self._length)
             lines += [] if self._length else [FORMAT.stamp({})]
             lines += [] if self._is_marked else [{"afresh": self._afresh}]
-            self._is_tidy = False
+            self.is_tidy = False
         self._file.write(b"".join(map(json_bytes, [*lines, line])))
         self._file.flush()
         if sync:
@@ -211,7 +212,7 @@ class Record:
                 self._length += len(line)
 
     def _take(self, line: dict[str, Any]) -> None:
-        self._is_tidy &= "file" in line and "announced" not in line
+        self.is_tidy &= "file" in line and "announced" not in line
         if "file" in line:
             name, is_announced = line.pop("file"), line.pop("announced", False)
             self._announced[name] = entry = Entry(**line)
@@ -248,5 +249,9 @@ def recording(output: Path, is_folder: bool, afresh: str | None) -> Iterator[Rec
         try:
             yield record
             record.finish()
+        except BaseException:
+            if not record.is_tidy:
+                logger.info(f"{output} is unfinished. The same command goes on from here.")
+            raise
         finally:
             record.close()

@@ -71,7 +71,9 @@ class WordMerge(Merge):
         new, present = _Package(fresh, self.file.name), _Package(present_data, self.file.name)
         sources = blocks.sources_of(new.blocks, _Package(self.file.content, self.file.name).blocks)
         before = [Unit.from_record(stored) for stored in self._state["units"]]
-        units = blocks.merged(before, present.blocks if self._present else [], sources, new.blocks)
+        units = blocks.merged(
+            before, present.blocks if self._present else [], sources, new.blocks, moves=False
+        )
         self._kept = KeptBlocks(units, sources)
         written, needs_backup = self._state["written"], False
         if self._present and digest(fresh) == self._state["fresh"] and _are_all_present(units):
@@ -92,33 +94,79 @@ def _are_all_present(units: list[Unit]) -> bool:
 
 
 def _with_edits(new: _Package, present: _Package, units: list[Unit]) -> bytes:
-    # For each kind of part, these are its first paragraph and the latest one that has been placed.
-    first = {block.parts[0]: one for block, one in zip(new.blocks[::-1], new.paragraphs[::-1], strict=True)}
-    last: dict[str, Element] = {}
-    deleted = []
+    # For each paragraph of the present output that has one, its counterpart in the new file.
+    placed: dict[Element, Element] = {}
+    added: set[Element] = set()
     for unit in units:
-        counterpart = None if unit.fresh is None else new.paragraphs[unit.fresh]
-        kind = (unit.text or unit.machine or ("",))[0]
-        placed = counterpart
-        if unit.text is None:
-            deleted.append(counterpart)
-        elif unit.is_edited and unit.present is not None:
-            placed = _adapted(present.paragraphs[unit.present], counterpart)
-            if counterpart is not None:
-                counterpart.addprevious(placed)
-                counterpart.getparent().remove(counterpart)
-            elif kind in last:
-                last[kind].addnext(placed)
-            elif kind == "document":
-                new.body.insert(0, placed)
-            elif kind in first:
-                first[kind].addprevious(placed)
-            else:
-                continue  # The new file has no such part, so only the backup has this paragraph.
-        last[kind] = placed
-    for paragraph in deleted:
-        _remove(paragraph)
+        if unit.text is None or unit.present is None:
+            continue
+        own = present.paragraphs[unit.present]
+        if unit.place is None:
+            added.add(own)
+            continue
+        placed[own] = counterpart = new.paragraphs[unit.place]
+        if unit.is_edited:
+            placed[own] = _adapted(own, counterpart)
+            counterpart.getparent().replace(counterpart, placed[own])
+    known, previous = set(placed), dict[str, Element]()
+    for own, block in zip(present.paragraphs, present.blocks, strict=True):
+        if own in added and own not in placed:
+            _add(own, previous.get(block.parts[0]), placed, known, new)
+        if own in placed:
+            previous[block.parts[0]] = placed[own]
+    for unit in units:
+        if unit.text is None and unit.place is not None:
+            _remove(new.paragraphs[unit.place])
     return new.to_bytes()
+
+
+def _add(
+    own: Element, after: Element | None, placed: dict[Element, Element], known: set[Element], new: _Package
+) -> None:
+    """Add a person's paragraph, or the whole cell, row or table that came with it, and note it as `placed`.
+
+    A note or a comment of theirs has no place, since its reference has none. Only the backup has it.
+    """
+    whole = own
+    for outer in own.iterancestors("{*}tc", "{*}tr", "{*}tbl", "{*}footnote", "{*}endnote", "{*}comment"):
+        if not known.isdisjoint(outer.iter(own.tag)):
+            break
+        whole = outer
+    if local_name(whole.tag) in ("footnote", "endnote", "comment"):
+        return
+    adapted = _adapted(whole, None)
+    # A neighbour under the same parent shows where that parent is in the new file.
+    neighbours = (
+        (side, inner, sibling)
+        for side in (True, False)
+        for sibling in whole.itersiblings(preceding=side)
+        for inner in list(sibling.iter(own.tag))[:: -1 if side else 1]
+        if inner in placed
+    )
+    is_before, inner, sibling = next(neighbours, (True, None, None))
+    outer = [] if inner is None else [placed[inner], *placed[inner].iterancestors()]
+    depth = 0 if inner is None else [inner, *inner.iterancestors()].index(sibling)
+    if depth < len(outer) and outer[depth].tag == sibling.tag:
+        beside = outer[depth]
+        following = beside.getnext() if is_before else beside.getprevious()
+        if (
+            local_name(whole.tag) == "tc"
+            and following is not None
+            and following.tag == whole.tag
+            and not _text(following)
+        ):
+            following.getparent().replace(following, adapted)  # They filled an empty cell.
+        else:
+            (beside.addnext if is_before else beside.addprevious)(adapted)
+    else:
+        adapted = adapted if local_name(whole.tag) in ("p", "tbl") else _adapted(whole := own, None)
+        if after is not None:
+            [after, *after.iterancestors("{*}tbl")][-1].addnext(adapted)
+        elif local_name(own.getroottree().getroot().tag) == "document":
+            new.body.insert(0, adapted)
+        else:
+            return
+    placed.update(zip(whole.iter(own.tag), adapted.iter(own.tag), strict=False))
 
 
 def _remove(paragraph: Element) -> None:
