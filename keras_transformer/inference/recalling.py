@@ -138,7 +138,7 @@ def as_translation(part: Recalled, others: Translation | None, aligned: Translat
     request, text = part.request, part.approved or ""
     guesses = [one for one in (others.alternatives if others else ()) if one.text.strip() != text.strip()]
     alternatives = (Hypothesis(text, 0.0), *guesses)[: request.options.n_best]
-    words = _words(text, request, aligned) if aligned else ()
+    words = words_of(text, request, aligned) if aligned else ()
     found = Translation(text, 0.0, False, alternatives, words, match=1.0)
     if not request.glossary:
         return found
@@ -147,7 +147,7 @@ def as_translation(part: Recalled, others: Translation | None, aligned: Translat
     return replace(found, warnings=tuple(code for code in checked.warnings if code == "term"))
 
 
-def _words(text: str, request: Request, aligned: Translation) -> tuple[Word, ...]:
+def words_of(text: str, request: Request, aligned: Translation) -> tuple[Word, ...]:
     """The words of `text`. One that the model could not spell comes from the source as a whole."""
     spans = word_spans(text)
     own, read = (

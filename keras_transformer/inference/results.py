@@ -10,8 +10,7 @@ import numpy as np
 from keras_transformer.errors import Adapted
 
 WARNINGS = {
-    "cut": "the model has left out or made up some of it, or something is cut short at a limit, such as 512 "
-    "subwords for a text that is not split, or max_length for a sentence's translation",
+    "cut": "the model has left out or made up some of it, or it is cut short at a limit on length",
     "characters": "some characters that the model cannot read or copy are missing from the translation",
     "term": "a glossary term is not used: its source has more than 12 words, or an approved translation "
     "lacks it",

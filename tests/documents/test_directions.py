@@ -254,11 +254,10 @@ def test_what_looks_like_a_tag_inside_a_document_is_text(run, monkeypatch):
     model = Translator.from_engine(SignatureEngine(Signer(), Directions(PAIRS[0], groups=OFFERED.groups)))
     monkeypatch.setattr(command, "_local_engine", lambda *arguments: model.engine)
     page = "<p>\ufeff&gt;&gt;fr&lt;&lt; go</p><p>&gt;&gt;fr&lt;&lt; on</p>"
-    run(stdin=page)
-    model.search([page], format="html")
-    tag = ">>en:de<< "
-    assert any(">>fr<<" in text for text in model.engine.run.texts)
-    assert all(text.startswith(tag) for text in model.engine.run.texts if ">>" in text)
+    outputs = [run(stdin=page).stdout, model.search([page], format="html")[0].text]
+    assert [text.count("&gt;&gt;fr&lt;&lt;") for text in outputs] == [2, 2]
+    texts = model.engine.run.texts
+    assert texts and not any(text.lstrip("\ufeff").startswith(">>fr<<") for text in texts)
 
 
 def test_strings_of_markup_each_have_their_direction(model):
