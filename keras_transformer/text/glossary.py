@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from keras_transformer.errors import UserError
@@ -77,11 +77,7 @@ class Glossary:
         """
         if not self:
             return self
-        words = set(_WORD.findall(compiled(f"[{INVISIBLE}]").sub("", unicodedata.normalize("NFC", text))))
-        folded, forms = (
-            _folded(text),
-            {_folded(form) for word in words for form in forms_in_any_language(word)},
-        )
+        folded, forms = _folded(text), set[str]().union(*map(_folded_forms, set(_plain_words(text))))
         found = [
             term
             for own, term in self._by_folded_words
@@ -139,9 +135,8 @@ class Glossary:
     @cached_property
     def _by_folded_words(self) -> list[tuple[list[str], Term]]:
         """A term's longest word is first, since it rules the term out soonest."""
-        return [
-            (sorted(map(_folded, term.words or [""]), key=len, reverse=True), term) for term in self.terms
-        ]
+        split = ((_plain_words(term.source) or [""], term) for term in self.terms)
+        return [(sorted(map(_folded, words), key=len, reverse=True), term) for words, term in split]
 
     @cached_property
     def _messages(self) -> list[tuple[str, Term]]:
@@ -174,6 +169,17 @@ def _as_in_document(term: Term, text: str) -> Iterator[Term]:
 def _placeholders(text: str) -> list[str]:
     """Text, placeholder, text, ..., text."""
     return compiled(PLACEHOLDER).sub(lambda found: OPEN + found[0] + OPEN, text).split(OPEN)
+
+
+def _plain_words(text: str) -> list[str]:
+    """Its runs of letters and digits. This is far quicker than `word_spans`."""
+    text = unicodedata.normalize("NFC", text)
+    return _WORD.findall(text if text.isprintable() else compiled(f"[{INVISIBLE}]").sub("", text))
+
+
+@lru_cache(maxsize=4096)
+def _folded_forms(word: str) -> frozenset[str]:
+    return frozenset(map(_folded, forms_in_any_language(word)))
 
 
 def _folded(text: str) -> str:

@@ -5,7 +5,7 @@ too much, such as "note" and "not". engines/tensorflow/inflection.py does the sa
 """
 
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import regex
@@ -18,8 +18,8 @@ Changes = tuple[tuple[tuple[str, str], ...], ...]  # Steps, each with patterns a
 _DOUBLED = "; ".join(f"{letter}: {letter * 2}ed {letter * 2}ing" for letter in "bdglmnprt")
 _ENGLISH_VERBS = f"e: ed ing; -: ed ing; y: ied; {_DOUBLED}"
 _RULES = {
-    "en": "-: s; s: ses; x: xes; z: zes; ch: ches; sh: shes; o: oes; y: ies; f: ves; fe: ves; is: es; "
-    "ex: ices; ix: ices; man: men; child: children; mouse: mice; foot: feet; tooth: teeth",
+    "en": "-: s; s: ses; x: xes; z: zes; ch: ches; sh: shes; o: oes; y: ies; lf: lves; is: es; ex: ices; "
+    "ix: ices; leaf: leaves; knife: knives; man: men; child: children; mouse: mice; foot: feet; tooth: teeth",
     "de": "-: e n s en es er em ern ens; s: sse ssen sses; in: innen; um: en; er: e en em es; e: er es em; "
     "en: e t st et est te ten ete eten ter tes tem end ende enden; n: t te ten e st",
     "nl": "-: s en e n; en: t te ten de den d; f: ven; s: zen",
@@ -66,6 +66,7 @@ LONGEST_ENDING = 10
 # These only look inflected.
 UNINFLECTED = "(?i)news|goods|means|does|its|this|thus|has|was|thing|being|string|seed|feed|need|evening"
 LONG_ENOUGH = r".{3,}|\p{Lu}."  # A shorter dictionary form would be found by chance.
+_IS_LONG_ENOUGH = regex.compile(LONG_ENOUGH).fullmatch
 # An English noun and its verb are often spelled alike, so "booking" is a form of "book" only if that entry's
 # translation is a verb too.
 INFINITIVE = r"(?:.* )?\p{Ll}+(?:[elr]n|[aei]r|re|rse|ть|ти|ться|ć|[aei]t)(?: .*)?"
@@ -129,9 +130,18 @@ def dictionary_forms(word: str, language: str | None) -> list[Form]:
     return list(_rewritten(word, endings(language), INNER_CHANGES if is_german(language) else ()))
 
 
-@lru_cache(maxsize=4096)
-def forms_in_any_language(word: str) -> frozenset[str]:
-    return frozenset(form.text for language in _RULES for form in dictionary_forms(word, language))
+def forms_in_any_language(word: str) -> set[str]:
+    """These include the word's `dictionary_forms`, whatever its language."""
+    return {form.text for form in _rewritten(word, _all_endings(), INNER_CHANGES)}
+
+
+@cache
+def _all_endings() -> dict[str, list[Form]]:
+    found: dict[str, set[Form]] = {}
+    for language in _RULES:
+        for ending, forms in endings(language).items():
+            found.setdefault(ending, set()).update(forms)
+    return {ending: list(forms) for ending, forms in found.items()}
 
 
 def inflected_forms(term: str, language: str | None) -> list[str]:
@@ -154,7 +164,7 @@ def _rewritten(word: str, table: dict[str, list[Form]], steps: Changes) -> Itera
         forms = [Form(version)] if version != word else []
         for cut in range(len(version), max(len(version) - LONGEST_ENDING, 0) - 1, -1):
             forms += (Form(version[:cut] + text, verb) for text, verb in table.get(version[cut:].lower(), ()))
-        yield from (form for form in forms if regex.fullmatch(LONG_ENOUGH, form.text))
+        yield from (form for form in forms if _IS_LONG_ENOUGH(form.text))
 
 
 def _parsed(rules: str) -> Iterator[tuple[str, str]]:

@@ -48,7 +48,7 @@ def test_a_dictionary_form_matches_its_inflected_forms_and_no_other_word():
             "entries boxes mice IDs ids",
             "entries boxes mice IDs",
         ),
-        ("en", "note=Notiz;not=nicht;new=neu;car=Auto", "notes, news, cares, card", "notes"),
+        ("en", "note=Notiz;not=nicht;new=neu;safe=sicher", "notes, news, saves", "notes"),
         (
             "en",
             "stop=anhalten;copy=kopieren;book=Buch",
