@@ -11,6 +11,8 @@ import tensorflow as tf
 from keras_transformer import Translator
 from keras_transformer.engines.tensorflow.directions import GraphDirections
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.inference.options import SearchOptions
+from keras_transformer.inference.requests import Request
 from keras_transformer.inference.signatures import directions_answer, read_directions_answer
 from keras_transformer.languages.directions import (
     Directions,
@@ -152,6 +154,22 @@ CONTROLS = [
     {"target_prefix": "Wir ha", "align": True},
     {"split": False, "protect": False},
 ]
+
+
+@pytest.mark.parametrize("kind", ["source prompts", "target marks"])
+def test_examples_are_read_in_each_rows_own_direction(models, kind):
+    engines = [models(kind, engine).engine for engine in ENGINES]
+    offered, examples = engines[0].directions, (("She has counted ten birds.", "Wir haben zehn Vögel."),)
+    requests = [
+        Request(SHORT, offered.choose(LanguageRequest(*pair)), SearchOptions(align=True), examples=own)
+        for pair in offered.pairs()[:3]
+        for own in (examples, ())
+    ]
+    found, wanted = (engine.translate(requests) for engine in engines)
+    for one, other in zip(found, wanted, strict=True):
+        assert (one.text, one.score) == (other.text, pytest.approx(other.score, abs=1e-3))
+        assert [word.source_start for word in one.words] == [word.source_start for word in other.words]
+    assert found[0].score != pytest.approx(found[1].score, abs=1e-2)
 
 
 @pytest.mark.parametrize("kind", ["source prompts", "target marks"])
