@@ -8,6 +8,8 @@ from itertools import count
 from statistics import fmean
 from typing import NamedTuple
 
+from babel import Locale, localedata
+
 from keras_transformer.documents.markup.translating import MarkedTranslation, translate_marked
 from keras_transformer.documents.report import Origin
 from keras_transformer.documents.segments import (
@@ -25,6 +27,7 @@ from keras_transformer.documents.segments import (
 )
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import Translation, warning_codes
+from keras_transformer.languages.tags import primary
 from keras_transformer.text.sentences import whole_sentences
 
 _TAG = re.compile(r"(</?\d+/?>)")
@@ -66,12 +69,20 @@ def translate_segments(segments: Sequence[Segment], like: Request, translate: Tr
 def _approved(segment: Segment, like: Request) -> Marked | None:
     """The memory's translation with the marks where its translator put them, if it has them all."""
     marks = {_tag(part): part for part in segment.content if not isinstance(part, str)}
-    if like.memory is None or not marks or segment.samples or _TAG.search(visible(segment.content)):
+    if like.memory is None or not marks or _TAG.search(visible(segment.content)):
+        return None
+    if segment.samples and _has_several_plurals(like.direction.target):  # An entry does not say which it is.
         return None
     target = like.memory.exact(tagged(segment.content), like.direction.languages)
     content = joined(marks.get(piece, piece) for piece in _TAG.split(target or ""))
     is_whole = _nesting(content) == _nesting(segment.content) and not _TAG.search(visible(content))
     return content if is_whole else None
+
+
+def _has_several_plurals(language: str | None) -> bool:
+    """French has the form "many" only for millions."""
+    code = primary(language or "")
+    return not localedata.exists(code) or bool(Locale(code).plural_form.tags - {"one", "many"})
 
 
 def _nesting(content: Marked) -> Counter[tuple[Inline, ...]]:

@@ -7,9 +7,11 @@ Nor does one that a translation memory has approved, unless its alignment or alt
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, groupby
 from statistics import fmean
 
+from keras_transformer.inference.amending import without_copies, without_misleading
 from keras_transformer.inference.options import (
     MAX_ALIGNED_WORDS,
     MAX_BEAM_SIZE,
@@ -17,12 +19,10 @@ from keras_transformer.inference.options import (
     SearchDefaults,
 )
 from keras_transformer.inference.recalling import (
-    Recalled,
     aligning,
     as_translation,
     mean_match,
     recall,
-    words_of,
 )
 from keras_transformer.inference.requests import Engine, Request
 from keras_transformer.inference.results import Hypothesis, PairScore, Translation, Word, warning_codes
@@ -30,14 +30,14 @@ from keras_transformer.inference.warnings import with_warnings
 from keras_transformer.languages.detection import foreign_language
 from keras_transformer.languages.directions import Directions
 from keras_transformer.languages.tags import primary
-from keras_transformer.text.copying import is_copy, is_translation
 from keras_transformer.text.glossary import well_formed
 from keras_transformer.text.patterns import END, SHIELD, word_spans
 from keras_transformer.text.sentences import gap, whole_sentences
 
+Guess = Callable[[Engine, list[Request]], list[Translation]]
+
 _ROWS_PER_CALL = 1024  # The more rows an engine can sort by length, the less it pads.
 _RECALLED_CHARACTERS = 2**18  # Examples take many times the room of their texts, so no more are held at once.
-_COPY_BEAM = 12
 _TAG_BYTES = 256  # A part leaves this much room for the tag that a signature needs before it.
 _TO_LAST_CLAUSE = re.compile(r"(?s).*(?:[,;:]\s|[，、；])")
 _TO_LAST_SPACE = re.compile(r"(?s).*\s")
@@ -50,12 +50,10 @@ def translate(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
 
 def translate_as_given(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     """For the rows of a signature: what their memory has not approved goes to the engine as it is."""
-    return _with_memory(engine, requests, _in_calls)
+    return _with_memory(engine, requests, _guided)
 
 
-def _with_memory(
-    engine: Engine, requests: Sequence[Request], guess: Callable[[Engine, list[Request]], list[Translation]]
-) -> list[Translation]:
+def _with_memory(engine: Engine, requests: Sequence[Request], guess: Guess) -> list[Translation]:
     if all(request.memory is None for request in requests):
         return guess(engine, list(requests))
     if len(requests) > 1 and sum(len(request.text) for request in requests) > _RECALLED_CHARACTERS:
@@ -79,7 +77,7 @@ def _with_memory(
 def _checked(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     by_request = [_as_parts(request, engine.directions) for request in requests]
     wanted = [part for own in by_request for part, language in own if not language]
-    found = _in_calls(engine, wanted)
+    found = _guided(engine, wanted)
     narrow = [
         row
         for row, (part, one) in enumerate(zip(wanted, found, strict=True))
@@ -87,7 +85,8 @@ def _checked(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     ]
     for row, one in zip(narrow, _in_calls(engine, [_widened(wanted[row]) for row in narrow]), strict=True):
         found[row] = one
-    found = _without_copies(engine, wanted, found)
+    for row, sentences in without_copies(partial(_in_calls, engine), wanted, found).items():
+        found[row] = _joined([text for text, _ in sentences], [one for _, one in sentences])
     checked = (with_warnings(one, part, engine.rules) for part, one in zip(wanted, found, strict=True))
     return [
         _joined(
@@ -98,55 +97,10 @@ def _checked(engine: Engine, requests: Sequence[Request]) -> list[Translation]:
     ]
 
 
-def _without_copies(engine: Engine, requests: list[Request], found: list[Translation]) -> list[Translation]:
-    """Where the model has copied a sentence, the best hypothesis of a wider beam that translates it."""
-    apart = {row: own for row, pair in enumerate(zip(requests, found, strict=True)) if (own := _apart(*pair))}
-    sentences = [one for own in apart.values() for one in own]
-    several = iter(_in_calls(engine, [one for own in apart.values() if len(own) > 1 for one in own]))
-    results = [found[row] if len(own) == 1 else next(several) for row, own in apart.items() for _ in own]
-    copied = [
-        index
-        for index, one in enumerate(sentences)
-        if is_copy(one.text, results[index].text, one.direction.languages)
-    ]
-    wide = [
-        one._replace(options=replace(one.options, beam_size=_COPY_BEAM, n_best=_COPY_BEAM, align=False))
-        for one in map(sentences.__getitem__, copied)
-    ]
-    chosen: dict[int, Hypothesis] = {}
-    for index, others in zip(copied, _in_calls(engine, wide), strict=True):
-        if better := [one for one in others.alternatives if is_translation(sentences[index].text, one.text)]:
-            chosen[index] = better[0]
-            results[index] = Translation(better[0].text, better[0].score, False, (better[0],))
-    read = {index: Recalled(sentences[index], one.text) for index, one in chosen.items()}
-    read = {index: part for index, part in read.items() if part.request.options.align}
-    for (index, part), aligned in zip(
-        read.items(), _in_calls(engine, [*map(aligning, read.values())]), strict=True
-    ):
-        is_spelt = aligned.text == chosen[index].text  # Then the confidences are the model's too.
-        words = aligned.words if is_spelt else words_of(chosen[index].text, part.request, aligned)
-        results[index] = replace(results[index], words=words)
-    found, done = list(found), 0
-    for row, own in apart.items():
-        places, done = range(done, done + len(own)), done + len(own)
-        if not chosen.keys().isdisjoint(places):
-            found[row] = _joined([one.text for one in own], [results[index] for index in places])
-    return found
-
-
-def _apart(request: Request, found: Translation) -> list[Request]:
-    """A request for each of its sentences, if one was copied and the options allow a second attempt."""
-    options, languages = request.options, request.direction.languages
-    is_bound = request.target_prefix or options.sampling or options.max_length or options.n_best > 1
-    if is_bound or not options.split or options.protect is False or not languages:
-        return []
-    sentences = whole_sentences(request.text, languages[0])
-    if "".join(sentences) != request.text or not any(
-        is_copy(one, found.text, languages) for one in sentences
-    ):
-        return []
-    starts = accumulate(map(len, sentences), initial=request.start)
-    return [request._replace(text=one, start=start) for one, start in zip(sentences, starts, strict=False)]
+def _guided(engine: Engine, requests: list[Request]) -> list[Translation]:
+    found = _in_calls(engine, requests)
+    amended = without_misleading(engine, partial(_in_calls, engine), requests, found)
+    return [amended.get(row, one) for row, one in enumerate(found)]
 
 
 def _in_calls(engine: Engine, requests: list[Request]) -> list[Translation]:

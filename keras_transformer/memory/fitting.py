@@ -27,6 +27,7 @@ _NUMBERED_PRINTF = re.compile(r"%(\d{1,3})\$(.+)")
 _BARE_FIELD = re.compile(r"\{(?:[!:].*)?\}")
 _NAMED_TAG = re.compile(r"<[A-Za-z]")
 _SEPARATOR = re.compile(r"\D")
+_HALF_OF_DAY = re.compile(r"(?i)(?<=\d)\s?[ap]\.?m\b")
 _BREAK = re.compile(r"[\n\r\t]")
 _BEFORE_A_WORD = re.compile(r"\s*[^\W\d_]")
 
@@ -121,7 +122,11 @@ class _Fitting:
         first = self._source.values[indices[0]]
         all_same = len({new[index] for index in indices}) == 1
         if first.is_number:
-            if not all_same or len(spans) != len(indices):
+            # The entry does not show whether its translator turns 6 p.m. into 18.
+            is_hour = _HALF_OF_DAY.match(self._source.text, first.end) and not _HALF_OF_DAY.search(
+                self._target.text
+            )
+            if is_hour or not all_same or len(spans) != len(indices):
                 return []
             numbers = [self._number(first.text, span, new[indices[0]]) for span in spans]
             return list(zip(indices, spans, numbers, strict=True)) if all(numbers) else []

@@ -167,6 +167,7 @@ class Branch:
 def references(text: str) -> list[str]:
     """What a framework replaces in a message with no plural or select, and the bars between forms, sorted."""
     words = [match[0] for match in _MARK.finditer(text) if match["word"] and match[0][0] not in "&<"]
+    words = [word.strip("'") for word in words]  # A translator writes '{name}' with other quotes.
     return sorted([*words, *"|" * (len(_forms(text)) // 2)])
 
 
