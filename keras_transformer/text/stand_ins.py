@@ -15,6 +15,7 @@ from keras_transformer.text.terms import (
     MOST_TRIED,
     NO_WORDS,
     PLAIN,
+    STARTS_BIG,
     Attempt,
     Attempts,
     Wanted,
@@ -136,7 +137,9 @@ def protect(
         copy = _MARKS.sub(" ", in_its_case(form, source, is_first, capitals and not has_spans))
         if is_first and matches(NO_WORDS, marked[end:]) and not (is_inflected or lead) and recase:
             return Protected("", [one_line(marked[:start] + copy + marked[end:])], copied=True)
-        is_too_hard = attempt.force >= COPIED or (attempt.force > PLAIN and not matches(writable, target))
+        # A model steers around a name that it cannot spell, as from "Österreich" to "die Österreicher".
+        must_spell = attempt.force > PLAIN or matches(STARTS_BIG, term.source)
+        is_too_hard = attempt.force >= COPIED or (must_spell and not matches(writable, target))
         if has_spans or is_too_hard or number >= MOST_TRIED:
             source, target = OPEN + source + CLOSE, OPEN + copy + CLOSE
         else:

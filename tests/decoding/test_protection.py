@@ -110,7 +110,7 @@ def test_the_graph_takes_the_same_steps(rules):
         "".join(one + draw.choice(["", " ", " "]) for one in draw.choices(words, k=draw.randrange(7)))
         for _ in range(400)
     ]
-    glossaries = ["", "dog\tHund\nDvořák\tD", "hot dog\tx\x07y\nthe\tdie", "\tprotect=off\n"]
+    glossaries = ["", "dog\tHund\nDvořák\tD", "hot dog\tx\x07y\nthe\tdie\nI\t\x07", "\tprotect=off\n"]
     rows, wanted = draw.choices(range(4), k=len(texts)), draw.choices([True, True, False], k=len(texts))
     drafts = [" ".join(draw.choices(["X1", "X2", "X3-a", ".", "ja", "Z9"], k=4)) for _ in texts]
 

@@ -286,9 +286,8 @@ def _with_terms(
         tf.where(in_capitals, tf.strings.upper(forms, "utf-8"), written), f"[{OPEN}{CLOSE}]", " "
     )
 
-    is_copied = (
-        has_spans | ~is_tried | (force >= COPIED) | ((force > PLAIN) & ~matches(written, rules.writable))
-    )
+    must_spell = (force > PLAIN) | matches(found.sources, STARTS_BIG)
+    is_copied = has_spans | ~is_tried | (force >= COPIED) | (must_spell & ~matches(written, rules.writable))
     with_sources, with_targets, with_all = (
         with_spans_replaced(marked, owners, starts, ends, values)
         for values in (
