@@ -183,7 +183,7 @@ def test_a_client_sends_its_near_matches_and_keeps_its_exact_ones(export_server)
     with relay_to(export_server("onnx")) as relay, Client(relay.address, "ende") as client:
         found = client.search([BIRDS, NEAR], memory=memory_of((BIRDS, APPROVED)))
     assert (found[0].text, [one.match for one in found]) == (APPROVED, [1, pytest.approx(5 / 6)])
-    sent = next(one for one in relay.requests if "examples" in getattr(one, "inputs", ()))
+    sent = next(one for one in relay.requests[::-1] if "examples" in getattr(one, "inputs", ()))
     assert sent.model_spec.signature_name == "with_examples"
     assert [sent.inputs[name].string_val for name in ("text", "examples")] == [
         [NEAR.encode()],
