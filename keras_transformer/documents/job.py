@@ -108,8 +108,10 @@ class Job:
         if file.kind == TEXT:
             lines = str(file.content).removesuffix("\n").split("\n") if file.content else []
             requests = [one for batch in self._requests([lines], str(file.name)) for one in batch]
-            usual = self.directions.find(self.asked)
-            return Opened(usual and usual.languages, partial(self._text, file, requests, earlier))
+            used = {request.direction.languages for request in requests if request.text.strip()}
+            return Opened(
+                used.pop() if len(used) == 1 else None, partial(self._text, file, requests, earlier)
+            )
         direction, document = open_document(file, self.directions, self.asked, logger.warning, self.languages)
         if self.directions.has_choice:
             logger.info(f"{file.name}: {direction.source} to {direction.target}")
@@ -131,8 +133,13 @@ class Job:
             target = DocumentFile.read(kind, Input(path).chunks(), path, self.encoding).stated().target
         except UserError:  # Translating it names the damage.
             return False
-        offered = self.directions.find(for_model(LanguageRequest(self.asked.source, target), self.directions))
-        return bool(target and not (offered and compatible(target, self.asked.target or target)))
+        if target is None:
+            return False
+        try:
+            self.directions.choose(for_model(LanguageRequest(self.asked.source, target), self.directions))
+        except UserError:
+            return True
+        return not compatible(target, self.asked.target or target)
 
     def lines(
         self, source: Input, show_progress: bool = True

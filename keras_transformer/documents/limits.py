@@ -19,7 +19,7 @@ MAX_BYTES = {"XLIFF": 50_000_000, "DOCX": 100_000_000}
 class _Limit(NamedTuple):
     """The most of these `signs` that a document may have."""
 
-    count: int
+    most: int
     signs: Sequence[str]
     what: str
 
@@ -56,9 +56,9 @@ def check_markup(kind: str, content: str | bytes, name: object) -> None:
     else:
         pieces = _xml_parts(content, name) if kind == "DOCX" else [content]
         count = sum(piece.count(sign.encode()) for piece in pieces for sign in limit.signs)
-    if count > limit.count:
+    if count > limit.most:
         raise UserError(
-            f"{name} has {count:,} {limit.what}, more than the limit of {limit.count:,}. Split it."
+            f"{name} has {count:,} {limit.what}, more than the limit of {limit.most:,}. Split it."
         )
 
 

@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import platformdirs
-import tantivy
 
 from keras_transformer import __version__
 from keras_transformer.atomic import taking_turns, write_bytes
@@ -93,7 +93,7 @@ def record_of(origin: object, content: Content, make: Callable[[], Any]) -> Any:
 
 def _name(*parts: object) -> str:
     """Another release neither opens this one's indexes nor builds on them."""
-    return _digest([FORMAT_VERSION, __version__, tantivy.__version__, *parts])
+    return _digest([FORMAT_VERSION, __version__, version("tantivy"), *parts])
 
 
 def _stored(home: Path, name: str, content: Content, fill: Callable[[Index], None]) -> Index:

@@ -38,7 +38,8 @@ class MemoryFiles(TranslationMemory):
         grouped = [[path] for path in named] if len(named) <= _MOST_GROUPS else [named[:-1], named[-1:]]
         self._groups = [_Group(own, options) for own in grouped]
         self.files = [file for group in self._groups for file in group.files]
-        self._held += dict.fromkeys(one for file in self.files for one in file.directions or [None])
+        unstated: list[Languages | None] = [None]
+        self._held += dict.fromkeys(one for file in self.files for one in file.directions or unstated)
         self._assumed += [whole_tags(languages)] if languages else []
         digests = [group.content.digest for group in self._groups]
         self.fingerprint = hashlib.sha256(repr([digests, self._assumed]).encode()).hexdigest()[:32]

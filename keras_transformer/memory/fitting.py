@@ -173,7 +173,7 @@ class _Fitting:
             return pair.place if self._same_wording else pair.place == (0, form.size)
 
         for by_name in (True, False):
-            waiting = defaultdict(list)
+            waiting: dict[object, list[TagPair]] = defaultdict(list)
             for pair in reversed(self._text.tags):
                 if pair not in found.values():
                     waiting[place(self._text, pair), by_name and pair.opening.text].append(pair)

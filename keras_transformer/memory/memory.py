@@ -60,7 +60,8 @@ class TranslationMemory:
 
     def __init__(self, corpus: ParallelCorpus | Sequence[ParallelCorpus] = ()) -> None:
         by_direction: dict[Languages | None, list[ParallelCorpus]] = {}
-        for one in corpus if isinstance(corpus, list | tuple) else [corpus]:
+        corpora: Any = corpus if isinstance(corpus, list | tuple) else [corpus]
+        for one in corpora:
             check_corpus(one)
             languages = one.row_languages or likely_languages(one)
             by_direction.setdefault(languages and whole_tags(languages), []).append(one)
@@ -137,7 +138,8 @@ class TranslationMemory:
     def without_own(self, pairs: Iterable[tuple[str, str]]) -> Self:
         """A view for a test: the source of each pair does not find that pair, though other texts do."""
         view = copy.copy(self)
-        view._left_out = left_out = {}  # noqa: SLF001
+        view._left_out = {}  # noqa: SLF001
+        left_out = view._left_out  # noqa: SLF001
         for source, target in pairs:
             left_out.setdefault(_normal(source), set()).add(pair_digest(_normal(source), _normal(target)))
         return view

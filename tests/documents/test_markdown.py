@@ -13,6 +13,7 @@ from mdit_py_plugins.footnote import footnote_plugin
 from keras_transformer.documents.formats.markdown import MarkdownDocument
 from keras_transformer.documents.segments import Anchor, Close, Open, Verbatim
 from keras_transformer.errors import UserError
+from tests.documents.stand_in_models import contents
 from tests.documents.web_pages import body, characters, prose, scrambled, shouted, shown, structure, visible
 
 pytestmark = pytest.mark.quick
@@ -388,3 +389,17 @@ def test_any_translation_of_a_random_document_keeps_its_structure_and_stays_text
         written = [one if ok else own for one, ok, own in zip(translations, fits, contents, strict=True)]
         assert characters([*visible(new), *prose(contents)]) == characters([*visible(old), *prose(written)])
     assert sum(fitting) > 0.95 * len(fitting)
+
+
+@pytest.mark.parametrize(
+    ("page", "prose"),
+    [
+        (
+            "Use [intelfx/pure](https://example.com/intelfx/pure) and/or this.\n",
+            ["Use [V] and/or this."],
+        ),
+        ("/// html | pre\nSome words.\n\nMore words.\n///\n\nThe end.\n", ["The end."]),
+    ],
+)
+def test_a_name_in_a_link_and_a_block_of_preformatted_text_are_copied(page, prose):
+    assert contents("Markdown", page) == prose

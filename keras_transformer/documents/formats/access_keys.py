@@ -42,7 +42,7 @@ def find_key(prose: str, markers: Collection[str]) -> int | None:
 
 def with_key(parts: Sequence[Inline], marked_key: str) -> list[Inline]:
     """Mark the source's key in the translation, as an initial if possible, or else another letter."""
-    marker, key = marked_key
+    marker, key = marked_key[0], marked_key[1]
     places = [
         (letter.lower() != key.lower(), not letter.isascii(), offset > match.start(), index, offset)
         for index, part in enumerate(parts)

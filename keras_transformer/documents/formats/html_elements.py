@@ -68,7 +68,9 @@ def keep_language_names(spans: list[SourceRange], text: str) -> set[int]:
         inside = [span for span in spans[number + 1 : number + 5] if span.kind != "text" or span.text.strip()]
         if len(inside) > 1 and inside[0].kind == "text" != inside[1].kind:
             label, markup = inside[0], text[tag.start : tag.end] + text[inside[1].start : inside[1].end]
-            if names_its_language(label.text, markup):
+            if "/" in label.text and " " not in label.text and label.text in markup:
+                label.kind = "verbatim"  # It is a part of its address, as `owner/repository` is.
+            elif names_its_language(label.text, markup):
                 links[number] = label
             elif label.text == "English":  # The original's address often has no code.
                 doubtful[number] = label

@@ -180,7 +180,9 @@ class Extensions:
             self._scan(*title.span(title.lastindex or 0))
             self.title_ends.append(end)
             start = title.end(title.lastindex or 0)
-        if line.startswith((":::", "///")) and line.strip(":/"):
+        if code := re.fullmatch(r"(///+) ?html *\| *(?:pre|code|script|style|textarea)\b.*", line):
+            end = self._find(rf"(?m)^[ \t>]*{code[1]}[ \t]*$", end, len(text)) or end
+        elif line.startswith((":::", "///")) and line.strip(":/"):
             deeper = rf"(?:[ \t]*\n)+[ \t]{{{text.index(line[0], line_start) - line_start + 1},}}"
             settings = re.compile(rf"{deeper}[a-z_][\w-]*:(?![^ \n]).*(?:{deeper}\S.*)*").match(text, end)
             end = settings.end() if settings else end

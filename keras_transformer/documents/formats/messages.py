@@ -140,8 +140,8 @@ class JsonDocument(Document):
             has_several = is_ordinal or len(everyday_forms(self._languages[1])) > 2
             for name, (source, numbers) in plan.items():
                 new_key = None if name in forms else stem + name
-                own = (new_key, forms[source], numbers, has_several and sources.count(source) > 1)
-                plans.setdefault(forms.get(name, other).path, []).append(own)
+                planned = (new_key, forms[source], numbers, has_several and sources.count(source) > 1)
+                plans.setdefault(forms.get(name, other).path, []).append(planned)
         return plans
 
     def _add(

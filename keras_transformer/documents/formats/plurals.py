@@ -40,7 +40,8 @@ def _forms(language: str, ordinal: bool) -> dict[str, Numbers]:
     """The language's CLDR categories, each with its numbers. Empty if the language is not known."""
     if (rule := _rule(language, ordinal)) is None:
         return {}
-    everyday, rare = defaultdict(list), defaultdict(list)
+    everyday: dict[str, list[str]] = defaultdict(list)
+    rare: dict[str, list[str]] = defaultdict(list)
     for number in (*EVERYDAY, *_RARE):
         (rare if number in _RARE else everyday)[rule(Decimal(number))].append(number)
     found = rare | everyday

@@ -115,7 +115,8 @@ def merged(
 def _order(staying: list[int], count: int) -> list[int]:
     """The source's places in the output's order. One that is new or has moved follows its predecessor."""
     stays = set(staying)
-    runs: dict[int | None, list[int]] = {None: (run := [])}
+    run: list[int] = []
+    runs: dict[int | None, list[int]] = {None: run}
     for place in range(count):
         if place in stays:
             runs[place] = run = []

@@ -146,7 +146,7 @@ def _add(
     is_before, inner, sibling = next(neighbours, (True, None, None))
     outer = [] if inner is None else [placed[inner], *placed[inner].iterancestors()]
     depth = 0 if inner is None else [inner, *inner.iterancestors()].index(sibling)
-    if depth < len(outer) and outer[depth].tag == sibling.tag:
+    if sibling is not None and depth < len(outer) and outer[depth].tag == sibling.tag:
         beside = outer[depth]
         following = beside.getnext() if is_before else beside.getprevious()
         if (

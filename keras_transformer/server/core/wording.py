@@ -47,25 +47,25 @@ class _Memories:
                 raise UserError(f"{paths[0]} is no longer a corpus.")
 
 
-class _Glossaries:
-    """The glossary files as they were read once. A later file's term overrules an earlier one's."""
+class _Glossary:
+    """A glossary file as it was read once."""
 
     def __init__(self, paths: Sequence[Path], default: Languages | None) -> None:
-        self._lists = [TermList(path, default) for path in reversed(paths)]
-        self.stated = [one for terms in self._lists for one in terms.directions]
+        self._terms = TermList(paths[0], default)
+        self.stated = self._terms.directions
 
     def read(self, languages: Languages | None) -> Wording:
-        return Wording(None, Glossary(term for one in self._lists for term in one.terms(languages).terms))
+        return Wording(None, self._terms.terms(languages))
 
-    def check_against(self, earlier: "_Glossaries") -> None:
+    def check_against(self, earlier: "_Glossary") -> None:
         """Any glossary that can be read will do."""
 
 
 class _Watched:
-    """The files of one flag, and the last reading of them that succeeded."""
+    """The memory's files or one glossary, and the last reading of them that succeeded."""
 
     def __init__(
-        self, kind: type[_Memories | _Glossaries], paths: Sequence[Path], models: Mapping[str, Directions]
+        self, kind: type[_Memories | _Glossary], paths: Sequence[Path], models: Mapping[str, Directions]
     ) -> None:
         self._kind, self._paths = kind, paths
         self._seen = self._tried = self._state(models)
@@ -106,7 +106,7 @@ class _Watched:
 
     def _read(
         self, models: Mapping[str, Directions]
-    ) -> tuple[_Memories | _Glossaries, Languages | None, dict[Languages | None, Wording]]:
+    ) -> tuple[_Memories | _Glossary, Languages | None, dict[Languages | None, Wording]]:
         """Read all that is likely to be asked for now, so that no client waits for it or finds a fault."""
         default = _default(models)
         files = self._kind(self._paths, default)
@@ -137,30 +137,33 @@ class WordingFiles:
         self._memories = (
             _Watched(_Memories, list(map(Path, memory_files)), models()) if memory_files else None
         )
-        self._glossaries = (
-            _Watched(_Glossaries, list(map(Path, glossary_files)), models()) if glossary_files else None
-        )
+        # Each is watched by itself, so that a broken one holds back no other. A later file's terms win.
+        self._glossaries = [_Watched(_Glossary, [Path(path)], models()) for path in reversed(glossary_files)]
+        self._joined: dict[Languages | None, tuple[int, Glossary]] = {}  # with their edition
+        self._watched = [*filter(None, [self._memories]), *self._glossaries]
         # Each has a thread, so that a changed term never waits for a large memory.
-        for watched in filter(None, (self._memories, self._glossaries)):
+        for watched in self._watched:
             threading.Thread(target=self._follow, args=(watched,), name="wording", daemon=True).start()
 
     def __bool__(self) -> bool:
-        return bool(self._memories or self._glossaries)
+        return bool(self._watched)
 
     @property
     def edition(self) -> int:
         """It grows with each change, so that a page knows when its translations are out of date."""
-        return sum(one.readings for one in (self._memories, self._glossaries) if one)
+        return sum(one.readings for one in self._watched)
 
     @property
     def has_memory(self) -> bool:
         return self._memories is not None
 
     def wording(self, languages: Languages | None) -> Wording:
-        return Wording(
-            self._memories.wording(languages).memory if self._memories else None,
-            self._glossaries.wording(languages).glossary if self._glossaries else Glossary(),
-        )
+        edition = self.edition
+        if languages not in self._joined or self._joined[languages][0] != edition:
+            terms = (term for one in self._glossaries for term in one.wording(languages).glossary.terms)
+            self._joined[languages] = edition, Glossary(terms)
+        memory = self._memories.wording(languages).memory if self._memories else None
+        return Wording(memory, self._joined[languages][1])
 
     def close(self) -> None:
         self._closing.set()
