@@ -15,8 +15,7 @@ WARNINGS = {
     "term": "a glossary term is not used: its source has more than 12 words, or an approved translation "
     "lacks it",
     "number": "a number in the text, or its unit, is missing from the translation",
-    "match": "the translation follows a near match of the memory where the text differs from it, in a "
-    "negation or a name",
+    "match": "the translation follows a near match of the memory where the text differs from it",
     "untranslated": "a sentence is not translated: the model copied it, or it is in another language",
     "tag": "a tag that was around words, such as a link, is around none in the translation",
 }

@@ -14,7 +14,8 @@ from rapidfuzz.distance import Levenshtein
 from keras_transformer.inference.options import MAX_TEXT_BYTES
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.results import WARNINGS, Translation
-from keras_transformer.languages.tags import primary
+from keras_transformer.languages.tags import Languages, primary
+from keras_transformer.text.copying import is_copy
 from keras_transformer.text.glossary import MAX_TERM_WORDS, Glossary, Term
 from keras_transformer.text.negation import LANGUAGES, negations
 from keras_transformer.text.protection import CLOSE, FOR_ANY_MODEL, OPEN, Rules
@@ -31,6 +32,7 @@ _TIME = re.compile(r"(?i)(?:(?<=\d)| )[ap]\.?m\b")
 _CLOCK = re.compile(r"\d\d?:\d\d")
 _WORD = re.compile(r"[^\W\d_]+")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_HYPHENED_NAME = re.compile(r"[a-z\d]+(?:-[a-z\d]+)+")  # oh-my-zsh
 _NAME = regex.compile(
     r"\p{Lu}[\w.'’-]*(?: (?:\p{Ll}{2,3} ){0,2}\p{Lu}[\w'’-]{2,}){1,3}"
 )  # Ursula von der Leyen
@@ -54,7 +56,7 @@ def with_warnings(found: Translation, request: Request, rules: Rules | None) -> 
         "number": _lacks_a_number(_SPAN.sub(" ", marked), output)
         or with_kept_units(text, output, direction.source, direction.target) != text,
         "match": _follows_a_different_text(text, found.text, request),
-        "untranslated": _is_unchanged(text, found.text),
+        "untranslated": _is_unchanged(text, found.text, direction.languages),
     }
     codes = tuple(code for code in WARNINGS if found_wrong.get(code))
     return replace(found, warnings=codes) if codes else found
@@ -89,7 +91,7 @@ def _squeezed(text: str) -> str:
 
 
 def _follows_a_different_text(text: str, output: str, request: Request) -> bool:
-    """Whether the output has the negations of a close example, or one of its names, and not the text's."""
+    """Whether the output has a close example's words, negations or names, though the text differs."""
     if not request.examples:
         return False
     words, written = _WORD.findall(text), _WORD.findall(output)
@@ -98,6 +100,8 @@ def _follows_a_different_text(text: str, output: str, request: Request) -> bool:
     )
     if similarity < _CLOSE_MATCH:
         return False
+    if written == _WORD.findall(target) and _has_another_word(words, _WORD.findall(source)):
+        return True
     knows_negations = primary(request.direction.target or "") in LANGUAGES
     is_alike = negations(output) == negations(target) if knows_negations else written == _WORD.findall(target)
     if is_alike and negations(text) != negations(source):
@@ -109,6 +113,15 @@ def _follows_a_different_text(text: str, output: str, request: Request) -> bool:
     return has_stale and any(
         one[0].isupper() and one not in others and one not in output for one in words[1:]
     )
+
+
+def _has_another_word(words: list[str], others: list[str]) -> bool:
+    """Whether a word stands in place of another. A plural, a short word or a new spelling does not count."""
+    own, theirs = (
+        {word.lower().removesuffix("s") for word in side if len(word) > 3} for side in (words, others)
+    )
+    new, gone = own - theirs, theirs - own
+    return bool(gone) and any(all(Levenshtein.distance(word, old) > 1 for old in gone) for word in new)
 
 
 def _lacks_letters(text: str, output: str) -> bool:
@@ -145,14 +158,17 @@ def _digits(number: str) -> str:
     return "".join(str(int(one)) for one in number if one.isdecimal()).lstrip("0")
 
 
-def _is_unchanged(text: str, output: str) -> bool:
+def _is_unchanged(text: str, output: str, languages: Languages | None) -> bool:
     """Whether a sentence is in the output as it was. A word or a name may well be its own translation."""
     text, output = (unicodedata.normalize("NFKC", one) for one in (text, output))
-    output = "".join(output.split())
+    unspaced = "".join(output.split())
     for sentence in map(str.strip, whole_sentences(text)):
-        if sentence and "".join(sentence.split()) in output:
+        if is_copy(sentence, output, languages):
+            return True
+        if sentence and "".join(sentence.split()) in unspaced:
             words = _WORD.findall(_SPAN.sub(" ", mark(sentence, FOR_ANY_MODEL)))
-            if len(words) > 1 and not _NAME.fullmatch(sentence):
+            is_name = _NAME.fullmatch(sentence) or _HYPHENED_NAME.fullmatch(sentence)
+            if len(words) > 1 and not is_name:
                 return True
             if any(len(word) > 5 and word.lower() == word.upper() for word in words):
                 return True  # A script without case or spaces writes several words as one.

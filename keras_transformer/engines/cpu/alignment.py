@@ -72,7 +72,7 @@ def describe_words(
     confidences = np.exp(log_probs @ in_target).tolist()
     between_words = np.pad(in_target.T @ links @ in_source, ((0, 0), (0, 1)))
     return [
-        Word(start, end, *source_spans[best], confidence)
+        Word(start, end, source_spans[best][0], source_spans[best][1], confidence)
         for (start, end), best, confidence in zip(
             target_spans, between_words.argmax(axis=1).tolist(), confidences, strict=True
         )

@@ -56,7 +56,8 @@ def chosen(
     if max(percents.values(), default=0) < guidance.LEAST_SIMILARITY:
         return {}
     left = {example: set(_with_pairs(example.source[prompt_length:])) for example in percents}
-    uncovered, found = _with_pairs(own), {}
+    uncovered = _with_pairs(own)
+    found: dict[Example, float] = {}
     size = len(uncovered)
     while left and len(found) < guidance.MOST_READ:
         worths = {

@@ -39,7 +39,7 @@ class Examples(NamedTuple):
             usable &= ~side.cut & (side.lengths > 0) & (side.lengths <= rules.MOST_PIECES)
         kept = indices(usable)
         ids = [side.ids[:, : rules.MOST_PIECES].to_tensor(-1) for side in (source, target)]
-        found = take_rows(cls(*ids, negations(texts), rows), kept)
+        found = take_rows(cls(ids[0], ids[1], negations(texts), rows), kept)
         spelled = tf.as_string(tf.concat([found.rows[:, None], found.sources, found.targets], axis=1))
         distinct, which = tf.unique(tf.strings.reduce_join(spelled, axis=1, separator=" "))
         return take_rows(
@@ -184,7 +184,8 @@ class Guide(NamedTuple):
     @classmethod
     def none(cls) -> "Guide":
         numbers, vectors = tf.zeros([0, 0]), tf.zeros([0, 0, 0])
-        return cls(*[tf.zeros([0, 0], "int32")] * 3, numbers, numbers, vectors, vectors, vectors)
+        ids = tf.zeros([0, 0], "int32")
+        return cls(ids, ids, ids, numbers, numbers, vectors, vectors, vectors)
 
     @classmethod
     def of(cls, ids: tf.Tensor, log_probs: tf.Tensor, states: tf.Tensor, bases: tf.Tensor) -> "Guide":

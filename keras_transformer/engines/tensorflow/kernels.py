@@ -145,7 +145,7 @@ def record_states(model: AnyLayer) -> list[tf.Tensor]:
         recorded.append(found[0] if isinstance(found, tuple) else found)  # With a cache, that is second.
         return found
 
-    wrap_method(model.decoder, "call", call)  # type: ignore[attr-defined]
+    wrap_method(model.decoder, "call", call)
     return recorded
 
 

@@ -29,7 +29,12 @@ class Protector:
         self._without_terms, self._with_terms, self._recased, self.with_stand_ins = (
             tf.function(function, input_signature=specs, autograph=False)
             for function, specs in (
-                (lambda *given: self._protect(*given, None)[0], sentences),
+                (
+                    lambda texts, wanted, recase, direction: self._protect(
+                        texts, wanted, recase, direction, None
+                    )[0],
+                    sentences,
+                ),
                 (self._protect_with_terms, [*sentences, *glossaries]),
                 (self._recase, [_TEXTS, _FLAGS, _NUMBERS]),
                 (self._put_stand_ins, [_TEXT_TABLE, _TEXTS]),
