@@ -8,6 +8,8 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := $(PIP) --constraint constraints.txt
 CHECK_VENV := $(BIN)/python $(IS_SUPPORTED) || { echo ".venv needs Python 3.11 to 3.13. Delete it, and run make again." >&2; exit 1; }
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+NATIVE := keras_transformer/engines/cpu/native
+KERNELS := $(NATIVE)/_kernels.abi3.so
 
 # TF Serving's version and flags are those of serving/Dockerfile.
 SERVING_VERSION := $(shell sed -n 's|^FROM tensorflow/serving:||p' serving/Dockerfile)
@@ -15,20 +17,24 @@ SERVING_FLAGS := $(shell grep -o '"--[^"]*"' serving/Dockerfile)
 SERVING_WHEELS := .venv/tensorflow-$(SERVING_VERSION)/done
 IMAGE ?= tensorflow/serving:$(SERVING_VERSION)
 
-.PHONY: demo check test lint format install protocol-test gpu-test serving-wheels
+.PHONY: demo check test lint format install protocol-test gpu-test arm-test serving-wheels
 
 demo: install
 	$(BIN)/keras-transformer demo
 
-check: lint
+check: lint $(KERNELS)
 	$(PYTEST) -m quick
 
-test: .venv/test.done .venv/node/done .venv/hugo/done $(SERVING_WHEELS) lint
+test: .venv/test.done .venv/node/done .venv/hugo/done $(SERVING_WHEELS) lint $(KERNELS)
 	$(PYTEST)
 
 # Checks that this machine's GPUs are found, that their update equals the CPU's, and how training scales.
 gpu-test: .venv/check.done
 	$(BIN)/python pipelines/gpu_test.py
+
+# The native kernels on an emulated Arm processor. The script says what it needs.
+arm-test: .venv/check.done
+	tests/arm.sh
 
 # $(call test-image,MODELS,FLAGS,TESTS) starts the image on a folder of models, and runs tests against it.
 define test-image
@@ -62,7 +68,7 @@ format: .venv/check.done
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-install: .venv/install.done
+install: .venv/install.done $(KERNELS)
 
 serving-wheels: $(SERVING_WHEELS)
 
@@ -76,6 +82,10 @@ $(BIN)/python:
 	@echo "Installing into .venv. TensorFlow is large, so this takes a few minutes."
 	$(INSTALL) --editable .
 	@touch $@
+
+# pip builds the kernels too. This builds them again when they have changed, and passes without a compiler.
+$(KERNELS): $(wildcard setup.py $(NATIVE)/c/*) | .venv/install.done
+	$(BIN)/python setup.py --quiet build_ext --inplace --force
 
 .venv/check.done: setup.cfg constraints.txt | $(BIN)/python
 	@$(CHECK_VENV)

@@ -286,15 +286,22 @@ def check_model_manifest(manifest: Record, folder: Path) -> None:
                 raise wrong(f"files.{role}", other, "an object with a name and a sha256")
 
 
-def read_model(folder: Path) -> tuple[Record, dict[str, bytes]]:
-    """A model folder's manifest, and the checked content of each file by its role."""
-    manifest = read_manifest(folder)
-    entries = manifest["files"].items()
+def read_model(
+    folder: Path, open_weights: Callable[[Path, str], Any] | None = None
+) -> tuple[Record, dict[str, Any]]:
+    """A model folder's manifest, and the checked content of each file by its role.
+
+    `open_weights` takes the place of `read_checked` for the weights.
+    """
+    manifest, readers = read_manifest(folder), {"weights": open_weights or read_checked}
     try:
-        return manifest, {role: read_checked(folder / one["name"], one["sha256"]) for role, one in entries}
+        return manifest, {
+            role: readers.get(role, read_checked)(folder / one["name"], one["sha256"])
+            for role, one in manifest["files"].items()
+        }
     except FileNotFoundError as error:
         if read_manifest(folder) != manifest:  # training has just saved a better model
-            return read_model(folder)
+            return read_model(folder, open_weights)
         raise Damaged(f"{error.filename} is missing. Copy the whole model folder again.") from None
 
 
@@ -317,9 +324,13 @@ def damaged_manifest(folder: Path, cause: Exception | str) -> Damaged:
 
 def read_checked(path: Path, sha256: str) -> bytes:
     content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != sha256:
-        raise Damaged(f"{path} is damaged: its hash is not the manifest's. Copy it again.")
+    check_hash(path, hashlib.sha256(content).hexdigest(), sha256)
     return content
+
+
+def check_hash(path: Path, found: str, wanted: str) -> None:
+    if found != wanted:
+        raise Damaged(f"{path} is damaged: its hash is not the manifest's. Copy it again.")
 
 
 def _why_no_model(folder: Path) -> str:

@@ -36,7 +36,7 @@ def refuse_inherited_tensorflow() -> None:
     """A fork does not copy TensorFlow's threads, so its next op would wait for them for ever."""
     if _inherited_tensorflow:
         raise UserError(
-            "TensorFlow cannot run in a process that was forked after it had started. Use the ONNX engine, "
+            "TensorFlow cannot run in a process that was forked after it had started. Use another engine, "
             "as Translator.load does, or start workers with multiprocessing.get_context('spawn')."
         )
 

@@ -33,7 +33,7 @@ def export(
     quantization: Literal["float32", "bfloat16", "int8"] | None = flag(
         "--quantization", "int8 for onnx and ctranslate2. bfloat16 for a fast SavedModel, which may pick it."
     ),
-    fast: bool = flag("--fast", "Trade a little exactness for speed, and print the cost in BLEU.", False),
+    fast: bool = flag("--fast", "A SavedModel that trades exactness for speed. It prints the cost.", False),
     change_directions: bool = flag(
         "--change-directions", "Even if it drops a direction of the last version, or its default.", False
     ),
@@ -47,10 +47,9 @@ def export(
         raise UserError(
             "--quantization bfloat16 is for a SavedModel, and needs --fast. The other formats take int8."
         )
-    if fast and kind == "ctranslate2":
-        raise UserError("--fast is for a SavedModel or ONNX. For CTranslate2, there is --quantization int8.")
-    inexact = ["int8"] if kind == "onnx" and quantization == "int8" else []
-    inexact += ["--fast"] if fast else []
+    if fast and kind != "savedmodel":
+        raise UserError("--fast is for a SavedModel. For ONNX and CTranslate2, there is --quantization int8.")
+    inexact = "--fast" if fast else "int8" if (kind, quantization) == ("onnx", "int8") else ""
     if selection.given and not inexact:
         raise UserError(
             "A corpus only serves to measure --fast, or int8 in ONNX. Add one, or drop the corpus."
@@ -61,15 +60,13 @@ def export(
     hide_gpus()
     info, weights = read_folder(model)
     pairs, language = _test_pairs(model, info, selection) if inexact else ([], None)
-    check = partial(check_cost, pairs=pairs, language=language, name=" with ".join(inexact))
+    check = partial(check_cost, pairs=pairs, language=language, name=inexact)
     count = len(info.directions.pairs())
     logger.info(f"Exporting {model}, with {count:,} directions." if count > 1 else f"Exporting {model}.")
     if kind == "onnx":
         from keras_transformer.export.onnx_model import export_onnx
 
-        print(
-            export_onnx(info, weights, base_path, quantization or "float32", fast, check, change_directions)
-        )
+        print(export_onnx(info, weights, base_path, quantization or "float32", check, change_directions))
         return
     import_frameworks()
     from keras_transformer.models.store import in_keras

@@ -24,10 +24,10 @@ corpus_flag = functools.partial(flag, rich_help_panel="Corpus")
 AnyModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model folder, an export or HOST:PORT/NAME.")
 ]
-EngineName = Literal["auto", "onnx", "tensorflow"]
+EngineName = Literal["auto", "native", "onnx", "tensorflow"]
 Quantization = Literal["float32", "int8"]
 _engine_flag = functools.partial(flag, rich_help_panel="Engine")
-ENGINE = _engine_flag("--engine", "auto is ONNX, the faster one, wherever it can run the model.", "auto")
+ENGINE = _engine_flag("--engine", "auto is the fastest one that can run the model.", "auto")
 QUANTIZATION = _engine_flag("--quantization", "int8 is faster still, at a small cost in quality.")
 THREADS = _engine_flag("--threads N", "By default, one for each core.", min=1)
 TO = flag("--to LANG", "The target language, for a model with several directions.")

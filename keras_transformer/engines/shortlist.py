@@ -2,8 +2,7 @@
 
 The estimate is a low-rank copy of the output layer (after Shim et al. 2017, SVD-softmax). Unlike a table of
 likely translations, it needs no corpus, rules no piece out, and never depends on the batch's other rows.
-On ONNX Runtime it gains little: the output layer is about a fifth of a step, and picking the shortlist takes
-much of that back.
+Only the SavedModel uses it.
 """
 
 import random

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import safetensors.numpy
@@ -19,6 +19,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.hyperparameters import inner_width
 from keras_transformer.languages.directions import Directions
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.tensor_file import Deferred, open_tensors
 from keras_transformer.models.trained_on import known_length, with_trusted_length
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -35,19 +36,6 @@ _SEARCH_CHECKS: dict[str, Callable[[str, object], None]] = {
     "protect": check_flag,
     "trusted_length": check_size,
 }
-
-
-@dataclass(frozen=True)
-class Deferred:
-    """A float32 array that is loaded each time that NumPy asks for it, and so takes no memory in between."""
-
-    shape: tuple[int, ...]
-    load: Callable[[], np.ndarray]
-
-    dtype = np.dtype("float32")
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.load(), dtype)
 
 
 Weights: TypeAlias = Mapping[str, np.ndarray | Deferred]
@@ -128,19 +116,23 @@ class ModelInfo:
         return settings, files
 
 
-def read_folder(folder: Path) -> tuple[ModelInfo, Arrays]:
-    """The folder's content, checked so that any engine can build the model."""
-    manifest, files = artifacts.read_model(folder)
+def open_folder(folder: Path) -> tuple[ModelInfo, Weights]:
+    """The folder's content, checked so that any engine can build the model. Weights are read on use."""
+    manifest, files = artifacts.read_model(folder, open_tensors)
     info = ModelInfo.parse(manifest, files, folder)
     try:
-        weights = safetensors.numpy.load(files["weights"])
-        check_shapes(info.config, weights, stock_attention=info.attention == STOCK_ATTENTION)
-    except (safetensors.SafetensorError, UserError) as error:
+        check_shapes(info.config, files["weights"], stock_attention=info.attention == STOCK_ATTENTION)
+    except UserError as error:
         raise artifacts.damaged_manifest(folder, error) from None
-    return with_trusted_length(info, folder), weights
+    return with_trusted_length(info, folder), files["weights"]
 
 
-def check_shapes(config: TransformerConfig, weights: Arrays, stock_attention: bool = True) -> None:
+def read_folder(folder: Path) -> tuple[ModelInfo, Arrays]:
+    info, weights = open_folder(folder)
+    return info, {name: np.asarray(one) for name, one in weights.items()}
+
+
+def check_shapes(config: TransformerConfig, weights: Weights, stock_attention: bool = True) -> None:
     """Refuse weights that do not fit the config. Those inside a user's attention class are not checked."""
     unused = {name for name in weights if stock_attention or not _IN_ATTENTION.search(name)}
     for name, shape in weight_shapes(config):

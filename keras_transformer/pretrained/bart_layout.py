@@ -21,7 +21,8 @@ from keras_transformer.hyperparameters import GELU_TANH, sinusoid_table, sinusoi
 from keras_transformer.languages.directions import Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import known_tag
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.stored import Deferred, weight_shapes
+from keras_transformer.models.stored import weight_shapes
+from keras_transformer.models.tensor_file import Deferred
 from keras_transformer.pretrained.languages import (
     M2M_100,
     MBART_50,

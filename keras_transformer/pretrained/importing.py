@@ -14,7 +14,8 @@ from keras_transformer.artifacts import Kind, Record, holds_run, kind_of, weight
 from keras_transformer.errors import Adapted, UserError, argument, either
 from keras_transformer.languages.directions import Directions, Group, LanguageRequest, TaskPrompt
 from keras_transformer.languages.tags import Languages, normal_tag, short_tags
-from keras_transformer.models.stored import STOCK_ATTENTION, Deferred, ModelInfo
+from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
+from keras_transformer.models.tensor_file import Deferred
 from keras_transformer.pretrained.bart_layout import read_bart, read_m2m, read_marian, read_mbart
 from keras_transformer.pretrained.languages import describe, usual_direction
 from keras_transformer.pretrained.published import CONFIG, Imported, PublishedModel

@@ -21,7 +21,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.files.reading import read_text
 from keras_transformer.languages.directions import Group, LanguageRequest, TaskPrompt
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.stored import Deferred
+from keras_transformer.models.tensor_file import Deferred
 from keras_transformer.pretrained.tensors import Tensors, read_h5, read_safetensors, read_torch
 from keras_transformer.text.tokenizer import Tokenizer
 

@@ -12,7 +12,8 @@ from keras_transformer.hyperparameters import GELU_TANH
 from keras_transformer.languages.directions import Group, TaskPrompt
 from keras_transformer.languages.tags import Languages, named_language
 from keras_transformer.models.config import TransformerConfig
-from keras_transformer.models.stored import Deferred, weight_shapes
+from keras_transformer.models.stored import weight_shapes
+from keras_transformer.models.tensor_file import Deferred
 from keras_transformer.pretrained.languages import language_names
 from keras_transformer.pretrained.published import Imported, PublishedModel
 from keras_transformer.pretrained.tensors import TensorSource, map_weights, tied_name

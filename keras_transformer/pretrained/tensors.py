@@ -21,7 +21,7 @@ import numpy as np
 from safetensors import safe_open
 
 from keras_transformer.errors import UserError
-from keras_transformer.models.stored import Deferred
+from keras_transformer.models.tensor_file import Deferred
 
 Loaders: TypeAlias = dict[str, Callable[[], np.ndarray]]  # each reads its tensor on demand
 

@@ -10,7 +10,7 @@ import keras
 from keras_transformer.data.corpus import ParallelCorpus, check_corpus, direction_of
 from keras_transformer.data.encoded import EncodedCorpus
 from keras_transformer.engines.cpu.engine import CpuEngine
-from keras_transformer.engines.cpu.onnx.builder import write_graphs
+from keras_transformer.engines.cpu.loading import cpu_model
 from keras_transformer.errors import UserError, either
 from keras_transformer.evaluation.scores import CorpusScores, asking_for, bleu_metric, score, translate_all
 from keras_transformer.layers.attention import MultiHeadAttention
@@ -73,7 +73,7 @@ def validate(
 
 
 def _quickest(translator: Translator) -> Translator:
-    """The ONNX engine, unless the model has a user's own code or TensorFlow has a GPU."""
+    """The CPU engine, unless the model has a user's own code or TensorFlow has a GPU."""
     model = translator.model
     if type(model) is not Transformer or model.attention_class is not MultiHeadAttention:
         return translator
@@ -83,7 +83,7 @@ def _quickest(translator: Translator) -> Translator:
         if tf.config.list_logical_devices("GPU"):
             return translator
     info = translator.bundle.info
-    return Translator.from_engine(CpuEngine(info, write_graphs(info, plain_weights(model), "float32")))
+    return Translator.from_engine(CpuEngine(info, cpu_model(info, plain_weights(model))))
 
 
 class DivergenceProbe:

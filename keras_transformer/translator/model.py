@@ -20,7 +20,7 @@ from keras_transformer.inference.options import (
 from keras_transformer.inference.requests import Engine
 from keras_transformer.inference.results import Attention
 from keras_transformer.languages.directions import Directions, TaskPrompt
-from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, read_folder
+from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, open_folder
 from keras_transformer.runtime import (
     limit_tensorflow_threads,
     refuse_inherited_tensorflow,
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from keras_transformer.models.store import Bundle
     from keras_transformer.models.transformer import Transformer
 
-ENGINES = ("auto", "onnx", "tensorflow")
+ENGINES = ("auto", "native", "onnx", "tensorflow")
 
 
 class Translator(TextMethods):
@@ -96,14 +96,14 @@ class Translator(TextMethods):
         """Open a folder that `train` or `save` wrote, or an export: a version, or a base path's highest.
 
         Args:
-            engine: "onnx", which is fast; "tensorflow", which runs the Keras `model`; or "auto", which is
-                ONNX where that can run the model, until `model` is asked for.
-            quantization: "int8" makes the ONNX engine multiply in 8 bits, at a small cost in quality.
+            engine: "native", our compiled kernels; "onnx", ONNX Runtime; "tensorflow", which runs the Keras
+                `model`; or "auto", which is the first of those that can run it, until `model` is asked for.
+            quantization: "int8" makes the first two multiply in 8 bits, at a small cost in quality.
             threads: how many to compute on. By default, one for each core.
         """
         path = highest_version(Path(folder))
-        if choose_engine(path, engine, quantization, threads) == "onnx":
-            translator = cls._on_cpu_engine(path, quantization, threads)
+        if choose_engine(path, engine, quantization, threads) == "cpu":
+            translator = cls._on_cpu_engine(path, engine, quantization, threads)
             translator._may_switch = engine == "auto" and quantization != "int8"  # noqa: SLF001
             if translator._may_switch and kind_of(path) is Kind.MODEL and _in_strategy_scope():  # noqa: SLF001
                 translator.model  # noqa: B018, since the variables must be made inside the scope
@@ -121,24 +121,26 @@ class Translator(TextMethods):
         return cls.from_bundle(store.load(path))
 
     @classmethod
-    def _on_cpu_engine(cls, path: Path, quantization: str | None, threads: int | None) -> "Translator":
+    def _on_cpu_engine(
+        cls, path: Path, engine: str, quantization: str | None, threads: int | None
+    ) -> "Translator":
         from keras_transformer.engines.cpu.engine import CpuEngine
 
         manifest = None
         if kind_of(path) is Kind.ONNX:
             from keras_transformer.export.onnx_model import load_onnx
 
-            info, graphs, written_in = load_onnx(path)
+            info, model, written_in = load_onnx(path, engine)
             if quantization not in (None, written_in):
                 raise UserError(
                     f"{path} is an export in {written_in}. For {quantization}, export the model again."
                 )
         else:
-            from keras_transformer.engines.cpu.onnx.builder import write_graphs
+            from keras_transformer.engines.cpu.loading import cpu_model
 
-            manifest, (info, weights) = read_manifest(path), read_folder(path)
-            graphs = write_graphs(info, weights, quantization or "float32")
-        translator = cls.from_engine(CpuEngine(info, graphs, threads))
+            manifest, (info, weights) = read_manifest(path), open_folder(path)
+            model = cpu_model(info, weights, quantization or "float32", engine)
+        translator = cls.from_engine(CpuEngine(info, model, threads))
         translator._stored, translator._folder = info, (path.absolute(), manifest)  # noqa: SLF001
         return translator
 
@@ -218,7 +220,7 @@ class Translator(TextMethods):
         """The Keras model. From now on, translations come from its weights as they are at each call."""
         if self._stored and not self._may_switch:
             raise UserError(
-                "This translator runs on the ONNX engine, which would not see a change to a Keras model. "
+                "This translator has its own weights, and would not see a change to a Keras model. "
                 "Load the model folder without `engine` and `quantization`."
             )
         model = self.bundle.model
@@ -295,16 +297,16 @@ class Translator(TextMethods):
 
 
 def _unpickled(info: ModelInfo, weights: Arrays) -> Translator:
-    """A live model's copy. It starts on the ONNX engine, which also runs in a worker that was forked."""
+    """A live model's copy. It starts on the CPU engine, which also runs in a worker that was forked."""
     if info.attention != STOCK_ATTENTION:
         require_keras()
         from keras_transformer.models.store import in_keras
 
         return Translator.from_bundle(in_keras(info, weights))
     from keras_transformer.engines.cpu.engine import CpuEngine
-    from keras_transformer.engines.cpu.onnx.builder import write_graphs
+    from keras_transformer.engines.cpu.loading import cpu_model
 
-    translator = Translator.from_engine(CpuEngine(info, write_graphs(info, weights, "float32")))
+    translator = Translator.from_engine(CpuEngine(info, cpu_model(info, weights)))
     vars(translator).update(_stored=info, _unpickled=weights, _may_switch=True)
     return translator
 
@@ -315,24 +317,24 @@ def _in_strategy_scope() -> bool:
 
 
 def choose_engine(path: Path, engine: str, quantization: str | None, threads: int | None) -> str:
-    """Check the arguments of `Translator.load` for one version, and return "onnx" or "tensorflow"."""
+    """Check the arguments of `Translator.load` for one version, and return "cpu" or "tensorflow"."""
     check_choice("engine", engine, ENGINES)
     if quantization is not None:
         check_choice("quantization", quantization, ("float32", "int8"))
     if threads is not None:
         check_size("threads", threads)
-    kind, needs_onnx = kind_of(path), engine == "onnx" or quantization == "int8"
+    kind, needs_cpu = kind_of(path), engine in ("native", "onnx") or quantization == "int8"
     if kind is Kind.SAVED_MODEL:
-        if needs_onnx:
+        if needs_cpu:
             raise UserError(f"{path} is a SavedModel, which only TensorFlow runs. Name its model folder.")
         return "tensorflow"
-    if engine == "tensorflow" and (kind is Kind.ONNX or needs_onnx):
+    if engine == "tensorflow" and (kind is Kind.ONNX or needs_cpu):
         what = f"{path}, an ONNX export" if kind is Kind.ONNX else "int8"
-        raise UserError(f"The TensorFlow engine cannot run {what}. Use the ONNX engine.")
+        raise UserError(f"The TensorFlow engine cannot run {what}. Use the native or the ONNX engine.")
     if kind is Kind.ONNX:
-        return "onnx"
+        return "cpu"
     stock = read_manifest(path).get("attention") == STOCK_ATTENTION
-    return "onnx" if needs_onnx or (engine == "auto" and stock) else "tensorflow"
+    return "cpu" if needs_cpu or (engine == "auto" and stock) else "tensorflow"
 
 
 def _check_labels(languages: object, prefix: object) -> None:

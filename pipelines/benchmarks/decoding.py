@@ -6,6 +6,8 @@ Each contestant lives in a process of its own, with all cores, and gets the same
 They take turns, so that a slow minute slows them all. Tokens are those of each one's own output, under the
 model's tokenizer. CTranslate2 runs twice, with all threads on a batch and with a part of the batch on each
 thread, and the faster counts. The SavedModel runs in a TF1 session, as TF Serving runs it.
+
+On a busy machine, use --one-thread. Our CPU engine and CTranslate2 then get one, and processor time counts.
 """
 
 import argparse
@@ -19,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,20 +32,24 @@ from training import processor
 
 from keras_transformer import ParallelCorpus, Translator
 from keras_transformer.languages.directions import stored_directions
+from keras_transformer.models.stored import open_folder
 
 Engine = Callable[[list[str], int], list[str]]  # texts and beam size to translations
 LONGEST = 256
+TURNS = 4  # of each contestant, for each row of the table
 COMMAND = [sys.executable, "-m", "keras_transformer"]
 CONTESTANTS = [
-    *("ONNX float32", "ONNX int8", "ONNX int8 --fast"),
+    *("native float32", "native int8"),
+    *("ONNX float32", "ONNX int8"),
     *("CTranslate2 float32", "CTranslate2 int8"),
     *("SavedModel float32", "SavedModel float32 --fast"),
 ]
 IN_PARTS = " with inter_threads"
 
 
-def onnx(folder: Path) -> Engine:
-    translator = Translator.load(folder, engine="tensorflow")
+def cpu_engine(folder: Path, engine: str, threads: int) -> Engine:
+    warnings.simplefilter("ignore")  # A warning about a translation would be printed inside the table.
+    translator = Translator.load(folder, engine=engine, threads=threads)
     return lambda texts, beam: translator.translate(texts, beam_size=beam, split=False)
 
 
@@ -61,15 +68,13 @@ def saved_model(folder: Path) -> Engine:
     return lambda texts, beam: [text.decode() for text in sessions[beam](texts)]
 
 
-def ctranslate2(folder: Path, prefix: str, alpha: float, workers: int) -> Engine:
+def ctranslate2(folder: Path, prefix: str, alpha: float, workers: int, cores: int) -> Engine:
     sys.modules["torch"] = None  # which it would import, for its converters, and count in its memory
     import ctranslate2
     from sentencepiece import SentencePieceProcessor
 
     source, target = (SentencePieceProcessor(str(folder / f"{side}.spm")) for side in ("source", "target"))
-    engine = ctranslate2.Translator(
-        str(folder), inter_threads=workers, intra_threads=os.cpu_count() // workers
-    )
+    engine = ctranslate2.Translator(str(folder), inter_threads=workers, intra_threads=cores // workers)
 
     def translate(texts: list[str], beam: int) -> list[str]:
         pieces = source.encode([prefix + text for text in texts], out_type=str)
@@ -101,23 +106,25 @@ def transformers(name: str, prefix: str) -> Engine:
 def contestant(pipe: Connection, load: Callable[..., Engine], *setup: object) -> None:
     engine = load(*setup)
     while work := pipe.recv():
-        batches, beam = work
+        batches, beam, clock = work
         times, texts = [], []
         for batch in batches:
-            start = time.perf_counter()
+            start = clock()
             texts += engine(batch, beam)
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
         pipe.send((times, texts))
     status = Path("/proc/self/status")  # on Linux, getrusage would count the parent's peak
     peak = status.read_text().split("VmHWM:")[1].split()[0] if status.exists() else None
     pipe.send(int(peak) * 1024 if peak else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
-def prepare(args: argparse.Namespace, work: Path) -> tuple[dict[str, tuple], Callable[[list[str]], int]]:
+def prepare(
+    args: argparse.Namespace, work: Path, cores: int = os.cpu_count()
+) -> tuple[dict[str, tuple], Callable[[list[str]], int]]:
     """Each contestant's loader and its arguments, and a counter of tokens."""
     manifest, loaded = (
         json.loads((args.model / "manifest.json").read_bytes()),
-        Translator.load(args.model, engine="onnx"),
+        open_folder(args.model)[0],
     )
     prefix, alpha = stored_directions(args.model).default.prompt.prefix, manifest["search"]["length_penalty"]
 
@@ -137,16 +144,22 @@ def prepare(args: argparse.Namespace, work: Path) -> tuple[dict[str, tuple], Cal
     for name in args.only:
         engine, precision, *flags = name.split()
         flags.append(f"--quantization={precision}")
-        if engine == "ONNX":
-            contestants[name] = onnx, export(name, "--format=onnx", *flags)
+        if engine in ("native", "ONNX"):
+            contestants[name] = (
+                cpu_engine,
+                export(f"ONNX {precision}", "--format=onnx", *flags),
+                engine.lower(),
+                cores,
+            )
         elif engine == "SavedModel":
             for beam in args.beams:
                 export(f"{name}/{beam}", *flags, model=with_beam(beam))
             contestants[name] = saved_model, work / name
         else:
             folder = export(name, "--format=ctranslate2", *flags)
-            contestants[name] = ctranslate2, folder, prefix, alpha, 1
-            contestants[name + IN_PARTS] = ctranslate2, folder, prefix, alpha, os.cpu_count()
+            contestants[name] = ctranslate2, folder, prefix, alpha, 1, cores
+            if cores > 1:
+                contestants[name + IN_PARTS] = ctranslate2, folder, prefix, alpha, cores, cores
     if args.transformers:
         contestants["transformers float32"] = transformers, args.transformers, prefix
     return contestants, lambda texts: sum(len(ids) + 1 for ids in loaded.target_tokenizer.encode(texts))
@@ -161,31 +174,41 @@ def launch(setup: tuple) -> Connection:
     return pipe
 
 
-def take_turns(pipes: dict, beams: dict, sources: Sequence[str], batch: int, turn: int) -> tuple[dict, dict]:
+def take_turns(
+    pipes: dict,
+    beams: dict,
+    sources: Sequence[str],
+    batch: int,
+    turn: int,
+    clock: Callable = time.perf_counter,
+) -> tuple[dict, dict]:
     """Each contestant's seconds for every batch, and its translations. A turn has `turn` batches."""
     batches = [list(sources[first : first + batch]) for first in range(0, len(sources), batch)]
     times, texts = {name: [] for name in pipes}, {name: [] for name in pipes}
     for name, pipe in pipes.items():
-        pipe.send(([batches[0][:2]], beams[name]))  # untimed
+        pipe.send(([batches[0][:2]], beams[name], clock))  # untimed
         pipe.recv()
     for first, name in itertools.product(range(0, len(batches), turn), pipes):
         time.sleep(0.25)  # until the last contestant's threads have stopped spinning
-        pipes[name].send((batches[first : first + turn], beams[name]))
+        pipes[name].send((batches[first : first + turn], beams[name], clock))
         new_times, new_texts = pipes[name].recv()
         times[name] += new_times
         texts[name] += new_texts
     return times, texts
 
 
-def race(pipes: dict[str, Connection], pairs: list, batch: int, beam: int, count: Callable) -> None:
+def race(
+    pipes: dict[str, Connection], pairs: list, batch: int, beam: int, count: Callable, clock: Callable
+) -> None:
     sources, references = zip(*pairs, strict=True)
-    times, texts = take_turns(pipes, dict.fromkeys(pipes, beam), sources, batch, turn=max(1, 8 // batch))
+    turn = -(-len(sources) // (batch * TURNS))
+    times, texts = take_turns(pipes, dict.fromkeys(pipes, beam), sources, batch, turn, clock)
     speeds = {name: count(texts[name]) / sum(times[name]) for name in pipes}
     for name, speed in speeds.items():
         median, slow = np.percentile(times[name], [50, 95])
         bleu = sacrebleu.corpus_bleu(texts[name], [references]).score
         peer = f"CTranslate2 {name.split()[1]}"
-        ratio = f"{speed / max(speeds[peer], speeds[peer + IN_PARTS]):.2f}" if peer in speeds else "-"
+        ratio = f"{speed / max(speeds[peer], speeds.get(peer + IN_PARTS, 0)):.2f}" if peer in speeds else "-"
         figures = f"{speed:,.0f} | {ratio} | {1000 * median:,.0f} | {1000 * slow:,.0f} | {bleu:.1f}"
         print(f"| {beam} | {batch} | {name} | {figures} |", flush=True)
 
@@ -202,22 +225,24 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS[:-1])
     parser.add_argument("--exports", type=Path, metavar="FOLDER", help="keep MODEL's exports here, for reuse")
+    parser.add_argument("--one-thread", action="store_true")
     args = parser.parse_args()
+    cores, clock = (1, time.process_time) if args.one_thread else (os.cpu_count(), time.perf_counter)
     pairs = list(ParallelCorpus.from_files(args.source, args.target))
     with tempfile.TemporaryDirectory() as work:
-        contestants, count = prepare(args, args.exports or Path(work))
+        contestants, count = prepare(args, args.exports or Path(work), cores)
         pipes, ready = {}, {}
         for name, setup in contestants.items():
             began = time.perf_counter()
             pipes[name] = launch(setup)
-            pipes[name].send(([[pairs[0][0]]], args.beams[0]))
+            pipes[name].send(([[pairs[0][0]]], args.beams[0], clock))
             pipes[name].recv()
             ready[name] = time.perf_counter() - began
-        print(f"\n{os.cpu_count()} cores of {processor()}. The peer is CTranslate2 at the same precision.\n")
+        print(f"\n{cores} cores of {processor()}. The peer is CTranslate2 at the same precision.\n")
         print("| Beam | Batch | Contestant | Tokens a second | Ratio to peer | Median ms | 95th ms | BLEU |")
         print("|---|---|---|---|---|---|---|---|")
         for beam, (batch, lines) in itertools.product(args.beams, zip((1, 32), args.lines, strict=True)):
-            race(pipes, pairs[:: max(1, len(pairs) // lines)][:lines], batch, beam, count)
+            race(pipes, pairs[:: max(1, len(pairs) // lines)][:lines], batch, beam, count, clock)
         print("\n| Contestant | Seconds to the first translation | Peak MB |\n|---|---|---|")
         for name, pipe in pipes.items():
             pipe.send(None)

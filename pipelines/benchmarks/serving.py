@@ -7,6 +7,7 @@ same sentences as one list. Then requests arrive at random (Poisson), at shares 
 reached. Last, one client's calls are paired with calls of the same export in this process.
 
 With --against VERSION, it only compares the server on the SavedModel with the server on that ONNX export.
+If MODEL is itself a version of an ONNX export, it only compares its server with `Translator.translate`.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from load import Outcome, Served
 from training import processor
 
 from keras_transformer import Translator
+from keras_transformer.artifacts import Kind, kind_of
 
 
 def row(name: str, outcomes: list[Outcome], rate: float) -> None:
@@ -35,8 +37,8 @@ def closed_loop(name: str, server: Served, texts: list[str], clients: int) -> fl
     return rate
 
 
-def offline(model: Path, texts: list[str]) -> float:
-    translator = Translator.load(model, engine="tensorflow")
+def offline(model: Path, texts: list[str], engine: str = "tensorflow") -> float:
+    translator = Translator.load(model, engine=engine)
     translator.translate(texts[:4])  # untimed: it traces the graph
     began = time.perf_counter()
     translator.translate(texts)
@@ -103,12 +105,18 @@ def main() -> None:
     texts = load.sample(every, args.lines)
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        version = load.exported(args.model, args.export, work)
+        is_onnx = kind_of(args.model) is Kind.ONNX
+        version = args.model.absolute() if is_onnx else load.exported(args.model, args.export, work)
         (work / "base").mkdir()
         (work / "base" / "1").symlink_to(version)
         print(f"\n{os.cpu_count()} cores of {processor()}, shared by the server and its clients\n")
         print("| Load | Sentences a second | Median ms | 95th ms | 99th ms | Requests |")
         print("|---|---|---|---|---|---|")
+        if is_onnx:
+            with load.serve(work / "base", work / "log") as server:
+                served = closed_loop("ONNX export", server, texts, args.clients)
+            print(f"\nThe server gives {served / offline(version, texts, 'auto'):.0%} of offline.")
+            return
         if args.against:
             (work / "onnx").mkdir()
             (work / "onnx" / "1").symlink_to(args.against.absolute())

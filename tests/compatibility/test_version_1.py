@@ -75,11 +75,15 @@ def test_the_tokenizers_file_gives_the_ids_that_it_did():
     assert Tokenizer.load(FIXTURE / "later/tokenizer.json").encode(RUN["sources"]) == RUN["ids"]
 
 
-def test_the_onnx_exports_translate_as_they_did(tmp_path):
+@pytest.mark.parametrize("engine", ["auto", "onnx"])
+def test_the_onnx_exports_translate_as_they_did(tmp_path, engine):
     shutil.unpack_archive(FIXTURE / "onnx/versions.tar.xz", tmp_path, filter="data")
-    assert_translates_as(Translator.load(tmp_path / "1"), recorded("onnx")["1"])
+    assert_translates_as(Translator.load(tmp_path / "1", engine=engine), recorded("onnx")["1"])
     # Processors round int8 differently, by enough to change a rank or a draw.
-    found, wanted = outputs(Translator.load(tmp_path), RUN["sources"], RUN["targets"]), recorded("onnx")["2"]
+    found, wanted = (
+        outputs(Translator.load(tmp_path, engine=engine), RUN["sources"], RUN["targets"]),
+        recorded("onnx")["2"],
+    )
     assert found["log_probabilities"] == pytest.approx(wanted["log_probabilities"], rel=0.02)
 
 

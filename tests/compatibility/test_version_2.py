@@ -14,7 +14,7 @@ from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServic
 
 from keras_transformer import Client, Translator
 from keras_transformer.engines.cpu.engine import CpuEngine
-from keras_transformer.engines.cpu.onnx.builder import write_graphs
+from keras_transformer.engines.cpu.loading import cpu_model
 from keras_transformer.export.onnx_model import load_onnx
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.signatures import UNSET
@@ -121,12 +121,12 @@ def with_untagged(found, untagged):
     return found | {field: untagged[field] + found[field][len(TEXTS) :] for field in fields}
 
 
-def t5_outputs(translator, info, graphs):
+def t5_outputs(translator, info, model):
     """Version 2 gave T5 the ids of an untagged text with no prefix. Such a text is now put into German."""
     assert translator.languages == ("en", "de")
     found, german = short_outputs(translator, FAMILIES["t5"]), short_outputs(translator, [">>de<< "])
     assert_gives(with_untagged(found, {field: rows[len(TEXTS) :] for field, rows in german.items()}), found)
-    unprompted = CpuEngine(dataclasses.replace(info, directions=Directions()), graphs)
+    unprompted = CpuEngine(dataclasses.replace(info, directions=Directions()), model)
     return with_untagged(found, short_outputs(Translator.from_engine(unprompted), []))
 
 
@@ -135,7 +135,7 @@ def test_a_model_of_each_family_translates_as_it_did(stored, name):
     translator = Translator.load(stored / name, engine="tensorflow" if name == "own-attention" else "onnx")
     if name == "t5":
         info, weights = read_folder(stored / name)
-        found = t5_outputs(translator, info, write_graphs(info, weights, "float32"))
+        found = t5_outputs(translator, info, cpu_model(info, weights))
     else:
         found = short_outputs(translator, FAMILIES[name])
     assert_gives(found, recorded("families")[name]["text"])
@@ -195,11 +195,12 @@ def test_a_finished_run_knows_its_corpus_files_and_reads_the_same_pairs(stored, 
 
 
 @pytest.mark.parametrize("name", [name for name in recorded("later_exports") if "onnx" in name])
-def test_an_imported_models_onnx_export_translates_as_it_did(exports, name):
+@pytest.mark.parametrize("engine", ["auto", "onnx"])
+def test_an_imported_models_onnx_export_translates_as_it_did(exports, name, engine):
     wanted = recorded("later_exports")[name]
-    translator = Translator.load(exports / name)
+    translator = Translator.load(exports / name, engine=engine)
     if name.startswith("t5"):
-        found = t5_outputs(translator, *load_onnx(exports / name / "1")[:2])
+        found = t5_outputs(translator, *load_onnx(exports / name / "1", engine)[:2])
     else:
         found = short_outputs(translator, wanted["tags"])
     if "int8" in name or "fast" in name:  # both use int8, which processors round differently

@@ -1,4 +1,4 @@
-"""One behaviour on both engines: in Python, as exports, and through a server and `Client`."""
+"""One behaviour on every engine: in Python, as exports, and through a server and `Client`."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ from keras_transformer.inference.options import SearchOptions
 from keras_transformer.inference.requests import Request
 from keras_transformer.inference.signatures import EXAMPLE_LINE, example_lines
 from keras_transformer.server.app import Server
+from tests.decoding.networks import INSTRUCTION_SETS, NETWORKS, load
 from tests.decoding.support import LONG, SHORT, log_probs, run_signature
 from tests.model.support import small_model
 from tests.server.support import connect
@@ -28,7 +29,7 @@ EXPORTS = {"tensorflow": "export", "onnx": "onnx"}
 
 @pytest.fixture(scope="module")
 def engines(trained, translator):
-    return {"tensorflow": translator, "onnx": Translator.load(trained / "model", engine="onnx")}.get
+    return functools.cache(lambda name: translator if name == "tensorflow" else load(trained / "model", name))
 
 
 @pytest.fixture(scope="module")
@@ -49,33 +50,38 @@ def server(servers, served_engine):
     return servers(served_engine)
 
 
+# A server runs an ONNX export as `auto` does: on the kernels, if they are built.
 WAYS = [
-    pytest.param(f"{engine} {how}", marks=[pytest.mark.quick] if engine == "onnx" else [])
-    for engine in EXPORTS
-    for how in ("engine", "export", "client")
+    *(f"{engine} {how}" for engine in EXPORTS for how in ("engine", "export", "client")),
+    *(f"{name} engine" for name in INSTRUCTION_SETS),
 ]
 
 
-@pytest.fixture(scope="module", params=WAYS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(one, marks=[] if "tensorflow" in one else [pytest.mark.quick]) for one in WAYS],
+)
 def way(request, trained, engines, servers):
-    """The trained model, in each of the six ways in which it can be run."""
+    """The trained model, in each of the ways in which it can be run."""
     engine, how = request.param.split()
     if how == "client":
         with Client(servers(engine).address, "ende") as client:
             yield client
     else:
-        yield engines(engine) if how == "engine" else Translator.load(trained / EXPORTS[engine])
+        yield (
+            engines(engine) if how == "engine" else Translator.load(trained / EXPORTS[engine], engine=engine)
+        )
 
 
-@pytest.fixture(params=EXPORTS)
+@pytest.fixture(params=["tensorflow", *NETWORKS])
 def on_engine(request, tmp_path):
     """Puts a translator that a test has made on each engine."""
 
     def reloaded(translator):
         translator.save(tmp_path)
-        return Translator.load(tmp_path, engine="onnx")
+        return load(tmp_path, request.param)
 
-    return reloaded if request.param == "onnx" else lambda translator: translator
+    return (lambda translator: translator) if request.param == "tensorflow" else reloaded
 
 
 def test_blank_in_blank_out_in_place(way):
@@ -307,7 +313,7 @@ def test_a_text_of_any_length_is_translated_whole(way):
 
 
 def test_what_is_cut_or_doubtful_is_a_python_warning_that_names_the_row(way):
-    with pytest.warns(UserWarning, match=r"texts\[1\], .* something is cut short.* 512 subwords"):
+    with pytest.warns(UserWarning, match=r"texts\[1\], .* is cut short at a limit on length"):
         way.translate([SHORT, f"{SHORT} " * 100], split=False, beam_size=1, max_length=20)
     assert way.search(["She has counted 918273 birds."], max_length=3)[0].warnings == ("cut", "number")
 
@@ -422,7 +428,9 @@ def test_samples_follow_the_models_distribution(translator, on_engine, temperatu
 
 
 def test_grpc_gives_what_python_gives(server, served_engine, trained, engines):
-    translator = engines(served_engine)
+    translator = (
+        engines(served_engine) if served_engine == "tensorflow" else Translator.load(trained / "model")
+    )
     texts = [*lines(trained / "test.en"), " "]
     with Client(server.address, "ende") as client:
         assert client.translate(texts) == translator.translate(texts)
@@ -548,11 +556,13 @@ def test_the_engines_give_the_same_outputs_for_mixed_texts_and_options(engines, 
     ] * 9
     for row in range(0, len(texts), 2):
         inputs["glossary"][row] += b"\n" + example_lines(draw.choices(pairs, k=12), EXAMPLE_LINE).encode()
-    wanted, found = (run_signature(engines(name), "beam_search", inputs, n_best=3) for name in EXPORTS)
-    assert found.keys() == wanted.keys()
-    for name, values in wanted.items():
-        assert found[name].dtype == values.dtype
-        if values.dtype == "float32":
-            np.testing.assert_allclose(found[name], values, atol=2e-3, err_msg=name)
-        else:
-            np.testing.assert_array_equal(found[name], values, err_msg=name)
+    wanted = run_signature(engines("tensorflow"), "beam_search", inputs, n_best=3)
+    for network in NETWORKS:
+        found = run_signature(engines(network), "beam_search", inputs, n_best=3)
+        assert found.keys() == wanted.keys()
+        for name, values in wanted.items():
+            assert found[name].dtype == values.dtype
+            if values.dtype == "float32":
+                np.testing.assert_allclose(found[name], values, atol=2e-3, err_msg=f"{name} on {network}")
+            else:
+                np.testing.assert_array_equal(found[name], values, err_msg=f"{name} on {network}")

@@ -15,10 +15,12 @@ GERMAN = "Sie hat zwei Vögel gezählt."
 FORKING = f"""
 import multiprocessing, os, sys
 from keras_transformer import Translator
-from keras_transformer.engines.cpu import workers
+from keras_transformer.engines.cpu.native import network as native
+from keras_transformer.engines.cpu.onnx import network as onnx
 
-workers.WIDE = 1  # so that a session has threads of its own, as a large model's has
-translator = Translator.load(sys.argv[1], engine=sys.argv[2], threads=2 if sys.argv[2] == "auto" else None)
+onnx.WIDE = native._BYTES_WORTH_SHARING = 1  # so that a batch has several threads, as a large model's has
+on_cpu = sys.argv[2] != "tensorflow"
+translator = Translator.load(sys.argv[1], engine=sys.argv[2], threads=2 if on_cpu else None)
 
 def inherited(count):
     try:
@@ -26,20 +28,21 @@ def inherited(count):
     except ValueError as error:
         return str(error)[:50]
 
-if sys.argv[2] == "auto":
+if on_cpu:
     inherited(1), inherited(40)
 with multiprocessing.get_context("fork").Pool(2) as pool:
     print(pool.map_async(inherited, [1, 40]).get(60))
     print(pool.apply_async(translator.translate, [[{SHORT!r}]]).get(60), flush=True)
-if sys.argv[2] == "auto":
+if on_cpu:
     if not os.fork():
         sys.exit(0)  # which frees the sessions, unlike a worker's exit
     print(os.wait()[1])
 """
 
 
-def test_it_translates_after_a_fork_and_the_child_can_exit(trained):
-    printed = python("-c", FORKING, trained / "model", "auto", fresh=True).stdout.splitlines()
+@pytest.mark.parametrize("engine", ["auto", "onnx"])
+def test_it_translates_after_a_fork_and_the_child_can_exit(trained, engine):
+    printed = python("-c", FORKING, trained / "model", engine, fresh=True).stdout.splitlines()
     assert printed == [str([{GERMAN}] * 2), str([GERMAN]), "0"]
 
 
@@ -49,9 +52,10 @@ def test_tensorflow_says_at_once_that_it_cannot_but_its_pickle_works(trained):
 
 
 @pytest.mark.quick
-def test_a_pickle_needs_no_folder(trained, tmp_path):
+@pytest.mark.parametrize("engine", ["auto", "onnx"])
+def test_a_pickle_needs_no_folder(trained, tmp_path, engine):
     folder = shutil.copytree(trained / "model", tmp_path / "model")
-    pickled = pickle.dumps(Translator.load(folder))
+    pickled = pickle.dumps(Translator.load(folder, engine=engine))
     shutil.rmtree(folder)
     assert pickle.loads(pickled).translate([SHORT]) == [GERMAN]
 

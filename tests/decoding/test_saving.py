@@ -184,7 +184,7 @@ def test_a_runs_model_is_shared_without_its_text(trained, tmp_path):
 def export(base_path, directions, **options):
     info, weights = read_folder(MODEL)
     info = dataclasses.replace(info, directions=directions)
-    return export_onnx(info, weights, base_path, "float32", False, None, **options).name
+    return export_onnx(info, weights, base_path, "float32", None, **options).name
 
 
 @pytest.mark.parametrize(

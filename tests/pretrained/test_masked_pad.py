@@ -43,18 +43,16 @@ def total(marian, target_ids, masked=None):
 
 
 @pytest.mark.parametrize(
-    ("engine", "tolerance"), [("tensorflow", 1e-3), ("onnx", 1e-3), ("int8", 0.5), ("shortlist", 0.5)]
+    ("engine", "tolerance"), [("tensorflow", 1e-3), ("onnx", 1e-3), ("auto", 1e-3), ("int8", 0.5)]
 )
-def test_scores_and_search(marian, engine, tolerance, tmp_path, monkeypatch):
+def test_scores_and_search(marian, engine, tolerance, tmp_path):
     folder, theirs, tokenizer = marian
-    if engine in ("tensorflow", "onnx"):
-        ours = Translator.load(folder, engine=engine)
-    else:
-        monkeypatch.setattr(onnx_model, "LEAST_PIECES", 0)
-        options = ("int8", False) if engine == "int8" else ("float32", True)
+    if engine == "int8":
         ours = Translator.load(
-            onnx_model.export_onnx(*read_folder(folder), tmp_path, *options, lambda *_: None)
+            onnx_model.export_onnx(*read_folder(folder), tmp_path, "int8", lambda *_: None)
         )
+    else:
+        ours = Translator.load(folder, engine=engine)
     wanted = total(marian, tokenizer(text_target=TARGET).input_ids)
     assert_allclose(ours.score([TEXT], [TARGET])[0].log_probability, wanted, atol=tolerance)
 

@@ -49,8 +49,12 @@ def site(once):
     """A folder into which the package was installed from a wheel. Its dependencies are the tests' own."""
 
     def make(folder):
-        shutil.copytree(ROOT / "keras_transformer", folder / "source/keras_transformer")
-        for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copytree(
+            ROOT / "keras_transformer",
+            folder / "source/keras_transformer",
+            ignore=shutil.ignore_patterns("*.so"),
+        )
+        for name in ("setup.cfg", "setup.py", "MANIFEST.in", "pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / name, folder / "source")
         python("-m", "build", "--wheel", "--no-isolation", "--outdir", folder, folder / "source")
         wheels = folder.glob("*.whl")

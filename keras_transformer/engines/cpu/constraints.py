@@ -18,7 +18,12 @@ class TokenFilter:
     def __init__(self, forbidden: np.ndarray, blank: np.ndarray, eos_id: int) -> None:
         """`forbidden` and `blank` are `[V]`. The end mark is forbidden, since ending is weighed apart."""
         self._forbidden_ids, self._blank, self.eos_id = np.flatnonzero(forbidden), blank, eos_id
-        self._blank_ids = np.flatnonzero(blank)
+        self.forbidden, self._blank_ids = np.array(forbidden, bool), np.flatnonzero(blank)
+
+    def forbids_blanks(self, history: np.ndarray, least_limit: int) -> bool:
+        """Whether `apply` may forbid more after `history` than it always does, and than ending at once."""
+        length = history.shape[2]
+        return least_limit < 2 if length == 0 else length == 1 and bool(self._blank[history].any())
 
     def apply(
         self, history: np.ndarray, log_probs: np.ndarray, endings: np.ndarray, limits: list[int]

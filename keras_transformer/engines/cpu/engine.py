@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_transformer.engines.cpu import alignment
 from keras_transformer.engines.cpu.guidance import Example
-from keras_transformer.engines.cpu.onnx.network import Graphs
+from keras_transformer.engines.cpu.network import CpuModel
 from keras_transformer.engines.cpu.runner import Runner
 from keras_transformer.engines.cpu.searcher import Searcher
 from keras_transformer.engines.cpu.sentence import Sentence, finished, is_lead, joined, without_margins
@@ -37,15 +37,15 @@ from keras_transformer.text.wrapping import unwrapped
 class CpuEngine:
     """An `Engine`, which any number of threads may call at once."""
 
-    def __init__(self, info: ModelInfo, graphs: Graphs, threads: int | None = None) -> None:
+    def __init__(self, info: ModelInfo, model: CpuModel, threads: int | None = None) -> None:
         self._searcher, self._trusted_length = Searcher(info), trusted_length(info)
         self._source, self._target = self._searcher.source, self._searcher.target
         self.info, self.directions, self.rules = info, info.directions, self._searcher.rules
-        self.runner = Runner(graphs, info.config, self._searcher.tokens, threads)
+        self.runner = Runner(model, info.config, self._searcher.tokens, threads)
         self.pool = self.runner.pool
 
     def __reduce__(self) -> tuple:
-        return CpuEngine, (self.info, self.pool.graphs, self.pool.asked_threads)
+        return CpuEngine, (self.info, self.pool.model, self.pool.asked_threads)
 
     def translate(self, requests: Sequence[Request], run: RunOptions = UNHURRIED) -> list[Translation]:
         urgency = Urgency(run)
@@ -273,7 +273,8 @@ class CpuEngine:
 
     def _restore_stress(self, sentences: list[Sentence], urgency: Urgency) -> None:
         """In the best draft, a word that comes from one in capitals gets capitals."""
-        sentences = [one for one in sentences if one.ids]
+        if not (sentences := [one for one in sentences if one.ids]):
+            return
         targets = [self._target.encode(one.drafts[0].text)[: self._target.limit] for one in sentences]
         found = (
             self._read(sentences, targets, urgency, list(map(self._source_ids, sentences, texts)))
@@ -307,6 +308,8 @@ class CpuEngine:
 
         The source is the protected text, without the terms that the search was shown.
         """
+        if not sentences:
+            return []
         prompts = [one.request.direction.prompt for one in sentences]
         searches = [
             replace(one.search, source=self._source_ids(one, one.protected.text)) for one in sentences

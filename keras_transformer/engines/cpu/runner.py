@@ -9,9 +9,9 @@ import numpy as np
 from keras_transformer.engines.cpu.alignment import piece_links
 from keras_transformer.engines.cpu.constraints import TokenFilter
 from keras_transformer.engines.cpu.guidance import Entries, Example, Guide
-from keras_transformer.engines.cpu.onnx.network import Cache, Graphs, Network
+from keras_transformer.engines.cpu.network import WIDE, Check, CpuModel, Network
 from keras_transformer.engines.cpu.search import SentenceSearch, search
-from keras_transformer.engines.cpu.workers import WIDE, BatchPool, Check, Urgency, in_batches
+from keras_transformer.engines.cpu.workers import BatchPool, Urgency, in_batches
 from keras_transformer.inference.requests import UNHURRIED
 from keras_transformer.languages.directions import TaskPrompt
 from keras_transformer.models.config import TransformerConfig
@@ -26,16 +26,19 @@ class Runner:
     """Puts similar rows into batches of a size that suits the model, and gives those to its `pool`."""
 
     def __init__(
-        self, graphs: Graphs, config: TransformerConfig, tokens: TokenFilter, threads: int | None
+        self, model: CpuModel, config: TransformerConfig, tokens: TokenFilter, threads: int | None
     ) -> None:
-        self.pool, self._tokens = BatchPool(graphs, config, threads), tokens
+        self.pool, self._tokens = BatchPool(model, threads), tokens
         # A larger batch makes matrix products no faster, and pushes a wide model's cache out of the CPU's.
         self._most_hypotheses = 128 if config.d_model < WIDE else 64
 
     def search(self, searches: list[SentenceSearch], urgency: Urgency) -> None:
+        if not searches:
+            return
+
         def work(network: Network, batch: list[SentenceSearch], check: Check) -> None:
             guide = _read_examples(network, batch, check) if batch[0].examples else None
-            search(Cache(network, [one.source for one in batch]), batch, self._tokens, guide, check)
+            search(network.start([one.source for one in batch], check), batch, self._tokens, guide, check)
 
         def kind(one: SentenceSearch) -> tuple[int, bool, bool]:
             return one.beam_size, bool(one.terms), bool(one.examples)
@@ -64,6 +67,8 @@ class Runner:
 
         `digest` takes a pair's index and that second output, and returns the little that is to be kept.
         """
+        if not sources:
+            return []
         found: list[Any] = [None] * len(sources)
 
         def work(network: Network, rows: list[int], check: Check) -> None:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_transformer.engines.architecture import BLOCK
 from keras_transformer.engines.cpu.constraints import Constraints, TokenFilter, select_with_terms
 from keras_transformer.engines.cpu.guidance import Example, Guide
-from keras_transformer.engines.cpu.onnx.network import Cache
+from keras_transformer.engines.cpu.network import Cache, Check, Chooser
+from keras_transformer.engines.weights import BLOCK
 from keras_transformer.inference.options import HORIZON, IMPOSSIBLE
 
 
@@ -62,73 +62,129 @@ class SentenceSearch:
         self.done = self.done or settled >= self.n_best or length >= self.max_length
 
 
+class _Step(NamedTuple):
+    """What may become of a batch's hypotheses: ending here, or going on."""
+
+    history: np.ndarray  # [B, K, t], without the start mark
+    endings: np.ndarray  # [B, K]: their log-probabilities with the end mark.
+    may_end: np.ndarray
+    best: np.ndarray  # [B, beam]: the next beam's log-probabilities.
+    parents: np.ndarray  # They count across rows.
+    ids: np.ndarray
+    # Which hypotheses would rather end than go on. It is needed only where a sentence is at its limit.
+    prefers_end: Callable[[int], np.ndarray] | None = None
+
+
 def search(
     cache: Cache,
     sentences: list[SentenceSearch],
     tokens: TokenFilter,
     guide: Guide | None,
-    check: Callable[[], None],
+    check: Check,
 ) -> None:
     """Fill in each sentence's `finished`. They share a beam size, and all have terms or none has.
 
     `check` is called before each step, and stops the search by raising.
     """
-    beam_size, constrained = sentences[0].beam_size, any(sentence.constraints for sentence in sentences)
-    history = np.zeros((len(sentences), 1, 0), "int64")  # [B, K, t], without the start mark
+    is_plain = not (guide or sentences[0].terms or any(sentence.constraints for sentence in sentences))
+    chooser = cache if isinstance(cache, Chooser) else None
+    history = np.zeros((len(sentences), 1, 0), "int64")
     so_far = np.zeros((len(sentences), 1), "float32")
     *earlier, newest = np.array([sentence.starts for sentence in sentences]).T[:, :, None]
     for ids in earlier:
         cache.step(ids)
     while sentences:
         check()
-        batch, width, length = history.shape
-        log_probs = cache.step(newest, partial(guide.mix, history) if guide else None)
-        endings = so_far + log_probs[:, :, tokens.eos_id]
-        tokens.apply(history, log_probs, endings, [sentence.max_length for sentence in sentences])
-        free: Any = True  # Whether the constraints let a row end.
-        if constrained:
-            rows_of = zip(sentences, history, log_probs, endings - so_far, strict=True)
-            free = np.array(
-                [[not sentence.constraints or sentence.constraints.apply(*own)] for sentence, *own in rows_of]
-            )
-
-        if sentences[0].terms:
-            best, parents, newest, may_end = _select_with_terms(
-                sentences, history, so_far, log_probs, endings
-            )
+        limit = min(sentence.max_length for sentence in sentences)
+        if chooser and is_plain and history.shape[2] < limit and not tokens.forbids_blanks(history, limit):
+            step = _plain_step(chooser, sentences, tokens, history, so_far, newest, limit)
         else:
-            best, parents, newest = likeliest(so_far, log_probs, beam_size)
-            may_end = endings >= best[:, -1:]
-
-        # Hypotheses that end here compete with those that finished earlier.
-        for row, (sentence, ends) in enumerate(zip(sentences, (may_end & free).tolist(), strict=True)):
-            if length >= sentence.max_length:
-                prefers_end = endings[row] >= so_far[row] + log_probs[row].max(axis=1)
-                for k in range(width):
-                    sentence.finish(
-                        history[row, k].tolist(), float(endings[row, k]), not (ends[k] and prefers_end[k])
-                    )
-            elif any(ends):
-                for k in np.flatnonzero(ends).tolist():
-                    sentence.finish(history[row, k].tolist(), float(endings[row, k]), cut=False)
-            if sentence.finished or length >= sentence.max_length:
-                sentence.settle(length, float(best[row, 0]))
+            log_probs = cache.step(newest, partial(guide.mix, history) if guide else None)
+            step = _constrained_step(log_probs, sentences, tokens, history, so_far)
+        _finish(sentences, step)
 
         # The others grow by a token.
-        parents = parents + np.arange(0, batch * width, width)[:, None]
-        history = np.concatenate(
-            [history.reshape(batch * width, length)[parents], newest[:, :, None]], axis=2
-        )
-        so_far, rows = best, None
-        # Removing rows copies the whole cache, so wait until 1/8 of the batch is done.
-        if 8 * sum(sentence.done for sentence in sentences) >= batch:
-            rows = np.flatnonzero([not sentence.done for sentence in sentences])
-            sentences = [sentences[row] for row in rows]
-            history, so_far, newest = history[rows], best[rows], newest[rows]
+        batch, width, length = step.history.shape
+        pasts = step.history.reshape(batch * width, length).take(step.parents, axis=0)
+        history = np.concatenate([pasts, step.ids[:, :, None]], axis=2)
+        so_far, newest, rows = step.best, step.ids, None
+        # On ONNX Runtime, removing rows copies the whole cache, so wait until 1/8 of the batch is done.
+        done = sum(sentence.done for sentence in sentences)
+        if done == batch:
+            return
+        if done and (chooser or 8 * done >= batch):
+            rows = np.array([row for row, sentence in enumerate(sentences) if not sentence.done])
+            sentences = [sentence for sentence in sentences if not sentence.done]
+            history, so_far, newest = (part.take(rows, axis=0) for part in (history, so_far, newest))
             if guide:
                 guide.keep(rows)
-        if sentences:
-            cache.reorder(parents, rows)
+        cache.reorder(step.parents, rows)
+
+
+def _plain_step(
+    cache: Chooser,
+    sentences: list[SentenceSearch],
+    tokens: TokenFilter,
+    history: np.ndarray,
+    so_far: np.ndarray,
+    newest: np.ndarray,
+    limit: int,
+) -> _Step:
+    """If no rule needs the log-probabilities, the network chooses, and passes over steps with no ending."""
+    batch, width, length = history.shape
+    # A sentence that has a finished hypothesis may be settled at any step.
+    is_watched = length == 0 or any(sentence.finished for sentence in sentences)
+    most_unseen = 0 if is_watched else limit - 1 - length
+    unseen, endings, best, parents, ids = cache.advance(
+        newest, so_far, sentences[0].beam_size, tokens.forbidden, most_unseen
+    )
+    if unseen:
+        history = cache.history(length + unseen).reshape(batch, width, -1)
+    if length == 0:
+        endings[:] = IMPOSSIBLE
+    return _Step(history, endings, endings >= best[:, -1:], best, parents, ids)
+
+
+def _constrained_step(
+    log_probs: np.ndarray,
+    sentences: list[SentenceSearch],
+    tokens: TokenFilter,
+    history: np.ndarray,
+    so_far: np.ndarray,
+) -> _Step:
+    endings = so_far + log_probs[:, :, tokens.eos_id]
+    tokens.apply(history, log_probs, endings, [sentence.max_length for sentence in sentences])
+    free: Any = True  # Whether the constraints let a row end.
+    if any(sentence.constraints for sentence in sentences):
+        rows_of = zip(sentences, history, log_probs, endings - so_far, strict=True)
+        free = np.array(
+            [[not sentence.constraints or sentence.constraints.apply(*own)] for sentence, *own in rows_of]
+        )
+    if sentences[0].terms:
+        best, parents, ids, may_end = _select_with_terms(sentences, history, so_far, log_probs, endings)
+    else:
+        best, parents, ids = likeliest(so_far, log_probs, sentences[0].beam_size)
+        may_end = endings >= best[:, -1:]
+
+    def prefers_end(row: int) -> np.ndarray:
+        return endings[row] >= so_far[row] + log_probs[row].max(axis=1)
+
+    parents = parents + np.arange(0, so_far.size, so_far.shape[1])[:, None]
+    return _Step(history, endings, may_end & free, best, parents, ids, prefers_end)
+
+
+def _finish(sentences: list[SentenceSearch], step: _Step) -> None:
+    """Hypotheses that end at this step compete with those that finished earlier."""
+    length = step.history.shape[2]
+    for row, (sentence, ends) in enumerate(zip(sentences, step.may_end.tolist(), strict=True)):
+        at_limit = length >= sentence.max_length
+        if at_limit or True in ends:
+            by_choice = step.may_end[row] & step.prefers_end(row) if at_limit and step.prefers_end else ends
+            for k, log_prob in enumerate(step.endings[row].tolist()):
+                if at_limit or ends[k]:
+                    sentence.finish(step.history[row, k].tolist(), log_prob, cut=not by_choice[k])
+        if sentence.finished or at_limit:
+            sentence.settle(length, step.best.item(row, 0))
 
 
 def likeliest(so_far: np.ndarray, log_probs: np.ndarray, count: int) -> tuple[np.ndarray, ...]:

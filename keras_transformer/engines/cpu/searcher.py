@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import cache, cached_property
 
-from keras_transformer.engines.architecture import BLOCK
 from keras_transformer.engines.cpu.constraints import Constraints, Prefix, Sampling, Strictness, TokenFilter
 from keras_transformer.engines.cpu.guidance import Example, chosen, sentence_pairs
 from keras_transformer.engines.cpu.search import SentenceSearch
 from keras_transformer.engines.guidance import MOST_PIECES
+from keras_transformer.engines.weights import whole_blocks
 from keras_transformer.hyperparameters import EXTRA_LENGTH
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
@@ -66,7 +66,7 @@ class Searcher:
         self.source = TextEncoder(info.tokenizer, info.config.most_pieces(MAX_SOURCE_PIECES))
         self.target = TextEncoder(info.target_tokenizer, target_limit(info))
         self.rules, self._config = rules_for(info.tokenizer, info.target_tokenizer), info.config
-        tokenizer, size = info.target_tokenizer, -(-info.config.output_size // BLOCK) * BLOCK
+        tokenizer, size = info.target_tokenizer, whole_blocks(info.config.output_size)
         self._pieces, self._never_written = tokenizer.pieces, tokenizer.never_written(size)
         self.tokens = TokenFilter(tokenizer.never_chosen(size), tokenizer.blank(size), info.config.eos_id)
 

@@ -10,14 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
-from keras_transformer.engines.cpu.onnx.network import Graphs, Network
+from keras_transformer.engines.cpu.network import Check, CpuModel, Network
 from keras_transformer.inference.requests import RunOptions
-from keras_transformer.models.config import TransformerConfig
 
-# From this d_model on, a step's time goes to its matrix products, and not to dispatching operators.
-WIDE = 256
 Item = TypeVar("Item")
-Check = Callable[[], None]  # It raises if the work is no longer wanted.
 
 
 class Closed(Exception):
@@ -41,16 +37,17 @@ class Urgency:
 class BatchPool:
     """Gives a lone batch all threads, and several batches a thread each, so that no thread waits."""
 
-    def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int | None) -> None:
+    def __init__(self, model: CpuModel, threads: int | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.asked_threads, self.threads = threads, threads or cores or 1
-        # A narrow model's products are over before a second thread could help.
-        self._threads_when_alone = self.threads if config.d_model >= WIDE else 1
-        self.graphs: Graphs | None = graphs
-        self._config, self._calls = config, 0
+        self._threads_when_alone = self.threads if model.gains_from_threads else 1
+        # Batches that run side by side would rather share threads than take a second copy of the weights.
+        self._threads_in_company = self._threads_when_alone if model.has_fixed_threads else 1
+        self.model: CpuModel | None = model
+        self._calls = 0
         self._networks: dict[int, Network] = {}
         self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(self.threads, "onnx")
+        self._pool = ThreadPoolExecutor(self.threads, "batches")
         _pools.add(self)
 
     def restart_after_fork(self) -> None:
@@ -59,17 +56,17 @@ class BatchPool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._networks))
         usable = not self._calls and 1 in self._networks
         self._networks, self._calls = {1: self._networks[1]} if usable else {}, 0
-        self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(self.threads, "onnx")
+        self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(self.threads, "batches")
 
     def prepare(self) -> None:
         """Do now what the first calls would otherwise wait for."""
-        for threads in (1, self._threads_when_alone):
+        for threads in (self._threads_in_company, self._threads_when_alone):
             self._network(threads)
 
     def close(self) -> None:
         """End all work at its next step, and free the weights."""
         with self._lock:
-            self.graphs, self._networks = None, {}
+            self.model, self._networks = None, {}
 
     def run(
         self, work: Callable[[Network, list[Item], Check], None], batches: list[list[Item]], urgency: Urgency
@@ -80,7 +77,7 @@ class BatchPool:
         over = False
 
         def check() -> None:
-            if self.graphs is None or over:
+            if self.model is None or over:
                 raise Closed
             urgency.check()
 
@@ -89,7 +86,7 @@ class BatchPool:
             work(self._network(threads), batch, check)
 
         # The shared pool takes batches in turn, so long work has one of its own.
-        pool = ThreadPoolExecutor(self.threads, "onnx-long") if urgency.background else self._pool
+        pool = ThreadPoolExecutor(self.threads, "long-batches") if urgency.background else self._pool
         try:
             with self._lock:
                 self._calls += 1
@@ -97,7 +94,7 @@ class BatchPool:
             if alone:
                 run_batch(self._threads_when_alone, batches[0])
             else:
-                list(pool.map(run_batch, [1] * len(batches), batches))
+                list(pool.map(run_batch, [self._threads_in_company] * len(batches), batches))
         finally:
             over = True
             with self._lock:
@@ -106,12 +103,12 @@ class BatchPool:
                 pool.shutdown(cancel_futures=True)
 
     def _network(self, threads: int) -> Network:
-        """A session's number of threads is fixed, so each way has its own, made when it is first needed."""
+        """It is made when it is first needed."""
         with self._lock:
-            if self.graphs is None:
+            if self.model is None:
                 raise Closed
             if threads not in self._networks:
-                self._networks[threads] = Network(self.graphs, self._config, threads)
+                self._networks[threads] = self.model.network(threads)
             return self._networks[threads]
 
 

@@ -83,8 +83,8 @@ class OnnxRunner:
     """Runs an ONNX export under the SavedModel's signatures, so that no client can tell the two apart."""
 
     def __init__(self, folder: Path, threads: int | None) -> None:
-        info, graphs, _ = load_onnx(folder)
-        self._engine = CpuEngine(info, graphs, threads)
+        info, model, _ = load_onnx(folder)
+        self._engine = CpuEngine(info, model, threads)
         self._engine.pool.prepare()
         self.signatures = messages.SignatureDefMap()
         outputs = {**OUTPUTS, DIRECTIONS: {DIRECTIONS: ("string",)}}

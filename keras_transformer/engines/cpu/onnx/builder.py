@@ -1,26 +1,34 @@
-"""Writing a model's ONNX graphs node by node, with their matrix products in float32 or int8."""
+"""The model's operations in those of ONNX Runtime, with their matrix products in float32 or int8.
+
+Beside the usual shapes, a step has Q queries in each row, and E entries in its cache, the new ones included.
+Masks here are added to the scores: 0 lets a query attend, and -1e9 does not. Exports hold these graphs, so
+their inputs and outputs are part of a stored format.
+
+A small model's step is mostly the cost of starting its operators, so their number matters. A large one's
+products and attention wait for memory.
+"""
 
 from collections.abc import Callable
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 import numpy as np
 
 from keras_transformer.artifacts import Arrays
-from keras_transformer.engines.architecture import Value, describe
-from keras_transformer.engines.cpu.onnx.network import Graph, Graphs
-from keras_transformer.errors import UserError
-from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo
+from keras_transformer.engines.architecture import Heads, Positions, describe
+from keras_transformer.engines.cpu.onnx.graph import TYPES, Graphs, GraphWriter, Value
+from keras_transformer.engines.weights import (
+    BLOCK,
+    OUTPUT,
+    SPARE,
+    Array,
+    Matrix,
+    TrainedWeights,
+    input_step,
+)
+from keras_transformer.hyperparameters import rotation
+from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.stored import Weights
 
-_CONTRIB = "com.microsoft"  # The domain of ONNX Runtime's own operators.
-_CONTRIB_OPERATORS = ("FusedMatMul", "MatMulIntegerToFloat", "MultiHeadAttention")
-_OPSETS = {"": 23, _CONTRIB: 1}
-_IR_VERSION = 11
-_ATTRIBUTES = {int: ("i", "INT"), float: ("f", "FLOAT"), list: ("ints", "INTS"), bytes: ("s", "STRING")}
-# Processors without VNNI add two products of a byte and a weight in 16 bits. With 8-bit weights, that
-# can overflow.
-_WEIGHT_LEVELS = 63
 # Keras's activations that are one operator, with the attributes that give Keras's default constants.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     **{name: (name.title(), {}) for name in ("relu", "gelu", "celu", "elu", "selu", "mish", "tanh")},
@@ -38,125 +46,55 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _load_messages() -> Any:
-    """The `onnx` package's message classes alone. Importing all of it would add a second to every start."""
-    package: Any = find_spec("onnx")
-    spec: Any = PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations)
-    module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-_onnx = _load_messages()
-_TYPES = {"float32": _onnx.TensorProto.FLOAT}
-_TYPES |= {name: _onnx.TensorProto.DataType.Value(name.upper()) for name in ("int8", "uint8", "int64")}
-
-
-def write_graphs(
-    info: ModelInfo, weights: Arrays, quantization: str, states: np.ndarray | None = None
-) -> Graphs:
-    """With `states`, typical outputs of the decoder `[n, D]`, only a shortlist of the logits is exact."""
-    if info.attention != STOCK_ATTENTION:
-        raise UserError(
-            f"The ONNX engine cannot run your attention class {info.attention!r}. Use the TensorFlow engine."
-        )
+def write_graphs(config: TransformerConfig, weights: Weights, quantization: str) -> Graphs:
     shared: Arrays = {}
-    encoder, decoder = (GraphBuilder(shared, quantization == "int8") for _ in range(2))
-    describe(encoder, decoder, info.config, weights, states)
+    encoder, decoder = GraphBuilder(shared), GraphBuilder(shared)
+    describe(encoder, decoder, config, TrainedWeights(config, weights, quantization))
     return Graphs(encoder.finish(), decoder.finish())
 
 
-class GraphBuilder:
-    """The `Builder` for ONNX. Weights stay outside the graph, which can hold only 2 GB.
+class GraphBuilder(GraphWriter):
+    """The `Builder` for ONNX."""
 
-    Graphs with the same `shared` dict keep one array for each name.
-    """
+    def embed(self, table: Matrix, factor: float, positions: Positions) -> Value:
+        op = self.op
+        ids, places = self.input("ids", "int64", "B", "Q"), self.input("positions", "int64", "Q")
+        self._mask = self.input("mask", "float32", "B", 1, "Q", "E")
+        x = op("Gather", self.weight(table.name, table.kernel.T), ids)
+        if table.scales is not None:
+            scales = op("Gather", self.weight(f"{table.name}.scales", table.scales[:, None]), ids)
+            x = op("Mul", op("Cast", x, to=TYPES["float32"]), scales)
+        if factor != 1:
+            x = op("Mul", x, factor)
+        if positions.encodings:
+            x = op("Add", x, op("Gather", self.weight(*positions.encodings), places))
+        self._rotation = [op("Gather", self.weight(*one), places) for one in positions.rotation or ()]
+        if positions.biases:
+            reach = len(positions.biases.values) // 2
+            keys = op("Unsqueeze", self.input("key_positions", "int64", "B", "E"), [1])
+            offsets = op("Clip", op("Sub", keys, op("Unsqueeze", places, [1])), -reach, reach)
+            picked = op("Gather", self.weight(*positions.biases), op("Add", offsets, reach))
+            self._mask = op("Add", self._mask, op("Transpose", picked, perm=[0, 3, 1, 2]))
+        return x
 
-    def __init__(self, shared: Arrays, quantized: bool) -> None:
-        self._shared, self.quantized = shared, quantized
-        opsets = [{"domain": domain, "version": version} for domain, version in _OPSETS.items()]
-        self._model = _onnx.ModelProto(
-            ir_version=_IR_VERSION, opset_import=opsets, graph={"name": "transformer"}
-        )
-        self._graph = self._model.graph
-        self._weights: Arrays = {}
+    def normalize(self, x: Value, gamma: Array, beta: Array | None, epsilon: float) -> Value:
+        weights = [self.weight(*one) for one in (gamma, beta) if one]
+        return self.op("LayerNormalization" if beta else "RMSNormalization", x, *weights, epsilon=epsilon)
 
-    def input(self, name: str, dtype: str, *shape: int | str) -> Value:
-        self._graph.input.add(name=name, type=_tensor_type(dtype, shape))
-        return name
-
-    def output(self, name: str, value: Value, *shape: int | str) -> None:
-        self._graph.node.add(op_type="Identity", input=[value], output=[name])
-        self._graph.output.add(name=name, type=_tensor_type("float32", shape))
-
-    def weight(self, name: str, array: np.ndarray) -> Value:
-        if name not in self._weights:
-            self._weights[name] = self._shared.setdefault(name, np.ascontiguousarray(array))
-            place = [{"key": "location", "value": "weights"}]
-            self._initializer(name, array, data_location="EXTERNAL", external_data=place)
-        return name
-
-    def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
-        """Add a node. An input that is no `Value` is a small constant."""
-        return self.ops(kind, 1, *inputs, **attributes)[0]
-
-    def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[Value]:
-        """Add a node with `count` outputs."""
-        outputs = [f"{kind}_{len(self._graph.node)}_{index}" for index in range(count)]
-        names = [one if isinstance(one, Value) else self._constant(one) for one in inputs]
-        domain = _CONTRIB if kind in _CONTRIB_OPERATORS else ""
-        node = self._graph.node.add(op_type=kind, domain=domain, input=names, output=outputs)
-        for name, value in attributes.items():
-            field, type_name = _ATTRIBUTES[type(value)]
-            node.attribute.add(name=name, type=type_name, **{field: value})
-        return outputs
-
-    def _constant(self, value: Any) -> Value:
-        name = f"c{len(self._graph.initializer)}"
-        array = np.asarray(value, "float32" if isinstance(value, float) else None)
-        self._initializer(name, array, raw_data=array.tobytes())
-        return name
-
-    def _initializer(self, name: str, array: np.ndarray, **content: Any) -> None:
-        self._graph.initializer.add(
-            name=name, dims=array.shape, data_type=_TYPES[array.dtype.name], **content
-        )
-
-    def product(
-        self, name: str, x: Value, kernel: np.ndarray, bias: np.ndarray | None, signed: bool = True
-    ) -> Value:
-        """x kernel + bias. Without `signed`, x is known not to be negative."""
-        if self.quantized:
-            y = self._int8_product(name, x, kernel, signed)
+    def product(self, x: Value, matrix: Matrix) -> Value:
+        name, kernel = matrix.name, self.weight(f"{matrix.name}.kernel", matrix.kernel)
+        if matrix.scales is None:
+            y = self.op("MatMul", x, kernel)
         else:
-            y = self.op("MatMul", x, self.weight(f"{name}.kernel", kernel))
-        return y if bias is None else self.op("Add", y, self.weight(f"{name}.bias", bias))
-
-    def _int8_product(self, name: str, x: Value, kernel: np.ndarray, signed: bool) -> Value:
-        """Each column of the kernel has a scale of its own, and so has each row of x.
-
-        ONNX Runtime's ready-made operators take one scale for all of x. With those, a sentence's translation
-        would depend on its neighbours in the batch. `MatMulNBits` does not, but is slower for batches.
-        """
-        integers, scales = quantize(kernel, axis=0, levels=_WEIGHT_LEVELS)
-        step, zero = (1 / 127, np.uint8(128)) if signed else (1 / 255, np.uint8(0))
-        largest = self.op("ReduceMax", self.op("Abs", x) if signed else x, [-1])
-        # A row of zeros gives NaN here, then some integer, and at the end 0 again.
-        as_bytes = self.op("QuantizeLinear", self.op("Div", x, largest), step, zero)
-        weights = self.weight(f"{name}.kernel", integers)
-        columns = self.weight(f"{name}.scales", scales[0] * step)
-        return self.op("MatMulIntegerToFloat", as_bytes, weights, largest, columns, zero)
-
-    def rows(self, name: str, table: np.ndarray, ids: Value) -> Value:
-        """table[ids], from a table that is stored in int8 if the products are."""
-        if not self.quantized:
-            return self.op("Gather", self.weight(name, table), ids)
-        if name not in self._shared:
-            self._shared[name], self._shared[f"{name}.scales"] = quantize(table, axis=1, levels=127)
-        integers, scales = (
-            self.op("Gather", self.weight(one, self._shared[one]), ids) for one in (name, f"{name}.scales")
-        )
-        return self.op("Mul", self.op("Cast", integers, to=_TYPES["float32"]), scales)
+            # ONNX Runtime's ready-made operators take one scale for all of x. `MatMulNBits` takes one for
+            # each row, but is slower for batches.
+            zero = np.uint8(128 if matrix.signed else 0)
+            largest = self.op("ReduceMax", self.op("Abs", x) if matrix.signed else x, [-1])
+            # A row of zeros gives NaN here, then some integer, and at the end 0 again.
+            as_bytes = self.op("QuantizeLinear", self.op("Div", x, largest), input_step(matrix.signed), zero)
+            columns = self.weight(f"{name}.scales", matrix.scales)
+            y = self.op("MatMulIntegerToFloat", as_bytes, kernel, largest, columns, zero)
+        return y if matrix.bias is None else self.op("Add", y, self.weight(f"{name}.bias", matrix.bias))
 
     def activate(self, name: str, x: Value, width: int) -> Value:
         """Keras's activation of that name, on x `[B, Q, width]`."""
@@ -190,48 +128,80 @@ class GraphBuilder:
         }
         return formulas[name]()
 
-    def finish(self) -> Graph:
-        return Graph(self._model.SerializeToString(), self._weights)
+    def add(self, x: Value, update: Value) -> Value:
+        return self.op("Add", x, update)
+
+    def multiply(self, x: Value, other: Value) -> Value:
+        return self.op("Mul", x, other)
+
+    def self_attention(self, joined: Value, heads: Heads, layer: int | None) -> Value:
+        projected = self.ops("Split", 3, joined, list(heads.widths), axis=2)
+        if self._rotation:
+            projected[:2] = (self._rotate(x, heads.d_k) for x in projected[:2])
+        past = [] if layer is None else self._cache_inputs("past", "P", heads, layer)
+        sizes = {"q_num_heads": heads.heads, "kv_num_heads": heads.groups}
+        y, *present = self.ops("Attention", 1 + len(past), *projected, self._mask, *past, **sizes)
+        for (part, width), value in zip(_parts(heads), present, strict=False):
+            self.output(f"present_{part}_{layer}", value, "B", heads.groups, "E", width)
+        return y
+
+    def remember(self, joined: Value, heads: Heads, layer: int) -> None:
+        projected = self.ops("Split", 2, joined, list(heads.widths[1:]), axis=2)
+        for (part, width), x in zip(_parts(heads), projected, strict=True):
+            self.output(f"memory_{part}_{layer}", self._split_heads(x, width), "B", heads.groups, "Q", width)
+
+    def cross_attention(self, queries: Value, heads: Heads, layer: int) -> Value:
+        op, memory = self.op, self._cache_inputs("memory", "S", heads, layer)
+        mask = self.input("memory_mask", "float32", "B", 1, "Q", "S")
+        # Whoever aligns words computes the weights from these, so that no step pays for that.
+        self.output(f"queries_{layer}", queries, "B", "Q", heads.widths[0])
+        grouped = heads.groups < heads.heads
+        # One operator for all of equation 1 is quicker, but it needs equal heads.
+        if not grouped and heads.d_k == heads.d_v:
+            return op("MultiHeadAttention", queries, *memory, "", "", mask, num_heads=heads.heads)
+
+        def by(count: int, x: Value) -> Value:
+            """A group's heads as one, with all their queries, or back again."""
+            return op("Reshape", x, [0, count, -1, 0]) if grouped else x
+
+        queries = by(heads.groups, self._split_heads(queries, heads.d_k))
+        scores = op("FusedMatMul", queries, memory[0], transB=1, alpha=heads.d_k**-0.5)
+        weights = op("Softmax", op("Add", by(heads.heads, scores), mask))
+        y = by(heads.heads, op("MatMul", by(heads.groups, weights), memory[1]))
+        return op("Reshape", op("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, heads.heads * heads.d_v])
+
+    def predict(self, states: Value, matrix: Matrix) -> None:
+        (width, size), spare = matrix.kernel.shape, -matrix.kernel.shape[1] % BLOCK
+        self.output("states", states, "B", "Q", width)
+        if matrix.name != OUTPUT and matrix.bias is None and not spare:
+            # The table is used as it is stored, since a transposed copy would delay the start.
+            logits = self.op("FusedMatMul", states, self.weight(matrix.name, matrix.kernel.T), transB=1)
+        else:
+            _, kernel, scales, bias, _ = matrix
+            if spare:
+                kernel = np.pad(kernel, ((0, 0), (0, spare)))
+                scales = None if scales is None else np.pad(scales, (0, spare))
+                bias = np.zeros(size, "float32") if bias is None else bias
+                bias = np.pad(bias, (0, spare), constant_values=SPARE)
+            logits = self.product(states, Matrix(OUTPUT, kernel, scales, bias))
+        self.output("log_probs", self.op("LogSoftmax", logits), "B", "Q", "V")
+
+    def _cache_inputs(self, kind: str, length: str, heads: Heads, layer: int) -> list[Value]:
+        return [
+            self.input(f"{kind}_{part}_{layer}", "float32", "B", heads.groups, length, width)
+            for part, width in _parts(heads)
+        ]
+
+    def _rotate(self, x: Value, d_k: int) -> Value:
+        """`rotate` of layers/positions.py, on `[B, Q, heads * d_k]`."""
+        op, (cosines, sines) = self.op, self._rotation
+        x = op("Reshape", x, [0, 0, -1, d_k])
+        partners = op("Gather", x, rotation(d_k)[1].astype("int64"), axis=3)
+        return op("Reshape", op("Add", op("Mul", x, cosines), op("Mul", partners, sines)), [0, 0, -1])
+
+    def _split_heads(self, x: Value, width: int) -> Value:
+        return self.op("Transpose", self.op("Reshape", x, [0, 0, -1, width]), perm=[0, 2, 1, 3])
 
 
-def _tensor_type(dtype: str, shape: tuple[int | str, ...]) -> dict[str, Any]:
-    """A size that varies is given by its letter."""
-    dims = [{"dim_param": size} if isinstance(size, str) else {"dim_value": size} for size in shape]
-    return {"tensor_type": {"elem_type": _TYPES[dtype], "shape": {"dim": dims}}}
-
-
-def quantize(matrix: np.ndarray, axis: int, levels: int) -> tuple[np.ndarray, np.ndarray]:
-    """Integers from -levels to levels, and the scales that they share along `axis`."""
-    largest = np.maximum(matrix.max(axis, keepdims=True), -matrix.min(axis, keepdims=True))
-    scales = np.maximum(largest / levels, np.float32(1e-30))
-    scaled = matrix / scales
-    return np.rint(scaled, out=scaled).astype("int8"), scales
-
-
-def with_queries(decoder: bytes) -> bytes:
-    """The decoder's graph with the outputs `queries_0` and so on, which earlier releases left inside it."""
-    model = _onnx.ModelProto.FromString(decoder)
-    graph = model.graph
-    if any(output.name == "queries_0" for output in graph.output):
-        return decoder
-    makers = {name: node for node in graph.node for name in node.output}
-    for node in list(graph.node):
-        if len(node.input) > 1 and node.input[1].startswith("memory_keys_"):
-            queries, name = node.input[0], node.input[1].replace("memory_keys", "queries")
-            while makers[queries].op_type in ("Reshape", "Transpose"):  # These only split it into heads.
-                queries = makers[queries].input[0]
-            graph.node.add(op_type="Identity", input=[queries], output=[name])
-            graph.output.add(name=name, type=_tensor_type("float32", ("B", "Q", "width")))
-    return model.SerializeToString()
-
-
-def with_locations(graph: bytes, file: str, ranges: dict[str, tuple[int, ...]]) -> bytes:
-    """`graph`, saying at which bytes of `file` each weight is, so that any ONNX tool can open it."""
-    model = _onnx.ModelProto.FromString(graph)
-    for tensor in model.graph.initializer:
-        if tensor.external_data:
-            start, end = ranges[tensor.name]
-            del tensor.external_data[:]
-            for key, value in {"location": file, "offset": start, "length": end - start}.items():
-                tensor.external_data.add(key=key, value=str(value))
-    return model.SerializeToString()
+def _parts(heads: Heads) -> list[tuple[str, int]]:
+    return [("keys", heads.d_k), ("values", heads.d_v)]

@@ -1,60 +1,75 @@
 """The two graphs in ONNX Runtime's sessions, and the key/value cache that passes between steps."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import onnxruntime
 
 from keras_transformer.artifacts import Arrays
+from keras_transformer.engines.cpu import network as interface
+from keras_transformer.engines.cpu.network import WIDE, Check, Mix
+from keras_transformer.engines.cpu.onnx.graph import Graph, Graphs
 from keras_transformer.inference.options import IMPOSSIBLE, MAX_BEAM_SIZE
 from keras_transformer.models.config import TransformerConfig
+from keras_transformer.models.tensor_file import Deferred
 
 _PRUNE_AFTER = 32  # A row of the cache is pruned once it has this many new entries.
 
 
-class Graph(NamedTuple):
-    """A serialised ONNX model, and the weights that it names."""
+class OnnxModel:
+    """The `CpuModel` for ONNX Runtime. Sessions copy their weights, so it keeps only a way to get those."""
 
-    model: bytes
-    weights: Arrays
+    has_fixed_threads = True
 
+    def __init__(self, config: TransformerConfig, graphs: Callable[[], Graphs]) -> None:
+        self._config, self._graphs, self.gains_from_threads = config, graphs, config.d_model >= WIDE
 
-class Graphs(NamedTuple):
-    """A Transformer as engines/architecture.py describes it."""
-
-    encoder: Graph
-    decoder: Graph
+    def network(self, threads: int) -> "Network":
+        return Network(self._graphs, self._config, threads)
 
 
 class _Session:
     """One graph, ready to run. Any number of threads may call it at once."""
 
-    def __init__(self, graph: Graph, threads: int) -> None:
+    def __init__(self, graph: Graph, threads: int, tables: dict[str, onnxruntime.OrtValue]) -> None:
+        """Sessions that have the same `tables` share those."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         options.enable_mem_pattern = False  # It plans for shapes that recur, and ours change at every step.
         # By default an idle thread spins for so long that it takes a core from the other graph's threads.
         options.add_session_config_entry("session.intra_op.spin_duration_us", "500")
-        # The session reads these in place, so they must live as long as it does.
-        self._weights = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, graph.weights.values()))
-        options.add_external_initializers(list(graph.weights), self._weights)
+        weights = {name: tables.get(name) or _as_value(one) for name, one in graph.weights.items()}
+        # The session copies these and repacks the matrices, so they need not outlive this call.
+        options.add_external_initializers(list(weights), list(weights.values()))
+        for name in weights:
+            if name.endswith("embedding.table"):  # It reads these in place.
+                options.add_initializer(name, tables.setdefault(name, weights[name]))
+        self._tables = tables
         self._session = onnxruntime.InferenceSession(graph.model, options, ["CPUExecutionProvider"])
         self.inputs = [one.name for one in self._session.get_inputs()]
         self.outputs = [one.name for one in self._session.get_outputs()]
         self.run = self._session.run
 
 
+def _as_value(array: np.ndarray | Deferred) -> onnxruntime.OrtValue:
+    return onnxruntime.OrtValue.ortvalue_from_numpy(np.asarray(array))
+
+
 class Network:
     """The model, on `threads` threads."""
 
-    def __init__(self, graphs: Graphs, config: TransformerConfig, threads: int) -> None:
+    def __init__(self, graphs: Callable[[], Graphs], config: TransformerConfig, threads: int) -> None:
         self.config = config
-        self.encoder = _Session(graphs.encoder, threads)
-        self.decoder = _Session(graphs.decoder, threads)
+        tables: dict[str, onnxruntime.OrtValue] = {}
+        waiting = list(graphs())  # Each graph's arrays are freed as soon as its session has them.
+        self.decoder = _Session(waiting.pop(), threads, tables)
+        self.encoder = _Session(waiting.pop(), threads, tables)
         self.past = [name for name in self.decoder.inputs if name.startswith("past_")]
         self.present = [name.replace("past_", "present_") for name in self.past]
         self.queries = [f"queries_{index}" for index in range(len(self.past) // 2)]
+
+    def start(self, sources: list[list[int]], check: Check = lambda: None) -> "Cache":
+        return Cache(self, sources)
 
     def encode(self, sources: list[list[int]]) -> tuple[Arrays, np.ndarray]:
         """The memory's keys and values by their names, and its mask `[B, 1, 1, S]`. Adds the end marks."""
@@ -66,10 +81,6 @@ class Network:
         return dict(zip(self.encoder.outputs, self.encoder.run(None, inputs), strict=True)), mask
 
     def read(self, sources: list[list[int]], targets: list[list[int]], output: str) -> tuple[np.ndarray, ...]:
-        """One pass over whole targets: their ids' log-probabilities `[B, T]`, and one more output.
-
-        That is the decoder's `states` `[B, T, D]`, or its `attention` `[B, T, layers, H, S]`.
-        """
         cache, config = Cache(self, sources), self.config
         wanted, _ = padded(targets, config.pad_id)
         ids = np.pad(wanted[:, :-1], ((0, 0), (1, 0)), constant_values=config.bos_id)
@@ -81,8 +92,8 @@ class Network:
         return np.take_along_axis(log_probs, wanted[:, :, None], axis=2)[:, :, 0], other
 
 
-class Cache:
-    """The decoder's state for one batch. As in layers/cache.py, a sentence's hypotheses share one row."""
+class Cache(interface.Cache):
+    """As in layers/cache.py, a sentence's hypotheses share one row."""
 
     def __init__(self, network: Network, sources: list[list[int]]) -> None:
         self._network, self._length, self._new_entries = network, 0, 0
@@ -93,13 +104,7 @@ class Cache:
         self._positions = np.zeros((len(sources), 0), "int64")  # Each entry's position.
         self._takes = set(network.decoder.inputs)
 
-    def step(
-        self, ids: np.ndarray, mix: Callable[[np.ndarray, np.ndarray], None] | None = None
-    ) -> np.ndarray:
-        """Each hypothesis's newest id `[B, K]` to the next one's log-probabilities `[B, K, V]`.
-
-        `mix` may change those in place, and also gets the decoder's states `[B, K, D]`.
-        """
+    def step(self, ids: np.ndarray, mix: Mix | None = None) -> np.ndarray:
         (batch, beam_size), entries = ids.shape, self._ancestor_mask.shape[2]
         mask = np.empty((batch, beam_size, entries + beam_size), "float32")
         mask[:, :, :entries], mask[:, :, entries:] = self._ancestor_mask, _ITSELF[:beam_size, :beam_size]
@@ -149,7 +154,6 @@ class Cache:
         return (weights / weights.sum(axis=-1, keepdims=True)).transpose(0, 3, 1, 2, 4)
 
     def reorder(self, parents: np.ndarray, rows: np.ndarray | None) -> None:
-        """Go on with a new beam, and if given only with those `rows`. `parents` counts across rows."""
         self._ancestor_mask = self._ancestor_mask.reshape(-1, self._ancestor_mask.shape[2])[parents]
         if rows is not None:
             self._memory = {name: part[rows] for name, part in self._memory.items()}
