@@ -68,6 +68,11 @@ def known_names(language: str | None) -> dict[str, Name]:
     return known
 
 
+@cache
+def _first_words(language: str | None) -> set[str]:
+    return {word for name in known_names(language) for word in re.findall(r"[^\W\d_]+", name)[:1]}
+
+
 def _name(unit: int, count: int, length: str, language: str | None) -> str:
     try:
         locale = Locale.parse(primary(language or ""))
@@ -88,6 +93,9 @@ def _found(text: str, language: str | None) -> Iterator[tuple[int, int, Name]]:
 
 def with_kept_units(sentence: str, translation: str, source: str | None, target: str | None) -> str:
     """The sentence with the target language's name for each unit that the translation has swapped."""
+    # Python's own matcher starts far faster than RE2, and most sentences have no unit's word.
+    if _first_words(source).isdisjoint(re.findall(r"[^\W\d_]+", sentence.lower())):
+        return sentence
     if not compiled(NUMBER).search(sentence) or not (found := list(_found(sentence, source))):
         return sentence
     ours, theirs = ({name.unit for *_, name in each} for each in (found, _found(translation, target)))

@@ -47,8 +47,13 @@ class Strictness(NamedTuple):
 
     def apply(self, history: np.ndarray, log_probs: np.ndarray) -> None:
         log_probs[:, self.unknown_id] = IMPOSSIBLE
+        last_ids = {ids[-1] for ids in self.stand_ins if ids}
         for past, own in zip(history.tolist(), log_probs, strict=True):
-            if any(past[-len(ids) :] == ids for ids in self.stand_ins if ids):
+            if (
+                past
+                and past[-1] in last_ids
+                and any(past[-len(ids) :] == ids for ids in self.stand_ins if ids)
+            ):
                 own[self.suffix_ids] = IMPOSSIBLE
 
 
@@ -126,7 +131,8 @@ def select_with_terms(
     `likeliest` `[hypotheses, K]` holds each one's likeliest tokens. Returns the new beam's log-probabilities,
     parents and ids, and whether each old hypothesis holds all `terms`.
     """
-    candidates, complete = [], []
+    candidates: list[tuple[float, int, int, int]] = []
+    complete = []
     for parent, (past, tokens) in enumerate(zip(history.tolist(), likeliest.tolist(), strict=True)):
         # A term that is listed twice must occur twice. Only its next occurrence can be under way.
         shortfall = [terms[: c + 1].count(term) - _occurrences(past, term) for c, term in enumerate(terms)]
@@ -143,12 +149,18 @@ def select_with_terms(
             for term in missing
         ]
         forced = [max(depth, key=depth.__getitem__) for depth in depths]
-        for token in dict.fromkeys(tokens + forced):
+        tried = list(dict.fromkeys(tokens + forced))
+        banks = {}
+        for token in set().union(*depths):
             # Its bank counts the tokens of its whole terms, and of the one that it is furthest into.
             reached = [(depth.get(token, 0), len(term)) for depth, term in zip(depths, missing, strict=True)]
             whole = sum(size for depth, size in reached if depth == size)
-            bank = placed + whole + max((depth for depth, size in reached if depth < size), default=0)
-            candidates.append((float(so_far[parent] + log_probs[parent, token]), parent, token, bank))
+            banks[token] = placed + whole + max((depth for depth, size in reached if depth < size), default=0)
+        totals = (so_far[parent] + log_probs[parent, tried]).tolist()
+        candidates += [
+            (total, parent, token, banks.get(token, placed))
+            for total, token in zip(totals, tried, strict=True)
+        ]
 
     # The likeliest stays. Then come each bank's best, the fuller bank first, then each one's second.
     candidates.sort(key=lambda candidate: -candidate[0])
