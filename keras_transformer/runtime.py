@@ -14,9 +14,7 @@ from keras_transformer.errors import UserError
 _CUSOLVER = "libcusolver.so.11"
 _M_ARENA_MAX = -8  # This is its value in malloc.h.
 _HEAPS = 256  # This is more than a server's usual number of threads.
-_NO_KERAS = (
-    "This needs Keras, which is not installed. Install the whole package, or translate on the ONNX engine."
-)
+_NO_KERAS = "This needs Keras, which is not installed. Install the whole package. Translating needs no Keras."
 
 
 _inherited_tensorflow = False

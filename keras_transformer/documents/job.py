@@ -270,7 +270,7 @@ def summary(texts: list[Text], copied: int, new: int | None = None) -> str:
     )
     new = counts[Origin.MODEL] if new is None else min(new, counts[Origin.MODEL])
     more = {
-        "translated before": counts[Origin.MODEL] - new,
+        "reused": counts[Origin.MODEL] - new,
         "from the memory": counts[Origin.MEMORY],
         "kept as people wrote them": counts[Origin.PERSON],
         "copied as not prose": copied,

@@ -21,6 +21,7 @@ from keras_transformer.errors import UserError
 from keras_transformer.models.weights import plain_weights
 from tests.decoding.networks import network
 from tests.decoding.support import SHORT, run_signature
+from tests.documents.test_update_sequences import FORMATS
 from tests.model.support import NearbyAttention, small_model
 from tests.support import ROOT, command, lines, python
 
@@ -166,6 +167,14 @@ def test_the_commands_work_with_only_what_the_runtime_install_has(trained, trans
 
     assert run("translate", trained / "model", stdin=SHORT).stdout == translator.translate([SHORT])[0] + "\n"
     assert run("translate", trained / "model", "--sample", stdin=SHORT).stdout.strip()
+    (pages := tmp_path / "en").mkdir()
+    for name, make in FORMATS.items():
+        content = make([(1, SHORT)])
+        (pages / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    (memory := tmp_path / "memory.tsv").write_text("A dog runs.\tEin Hund läuft.\n")
+    said = run("translate", trained / "model", pages, "-o", tmp_path / "de", "--memory", memory).stderr
+    assert f"{len(FORMATS)} files translated" in said
+    tmp_path /= "export"
     assert json.loads(run("evaluate", trained / "model", *corpus, "--json").stdout)["bleu"] > 50
     run("export", trained / "model", tmp_path, "--format=onnx", "--quantization=int8", *corpus)
     assert len(run("score", tmp_path, *corpus).stdout.split()) == 100

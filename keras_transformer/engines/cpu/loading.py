@@ -15,6 +15,13 @@ def takes_native(engine: str) -> bool:
     return engine == "native" or (engine == "auto" and library.is_built())
 
 
+def fastest_engine() -> str:
+    """What "auto" takes on this machine, in words."""
+    if library.is_built():
+        return f"the native kernels ({library.chosen_instruction_set()})"
+    return "ONNX Runtime, since the native kernels are not built"
+
+
 def cpu_model(
     info: stored.ModelInfo, weights: stored.Weights, quantization: str = "float32", engine: str = "auto"
 ) -> CpuModel:

@@ -3,6 +3,7 @@
 Only the runners and `Loader` know what kind of export a version is.
 """
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -17,6 +18,7 @@ from grpc import StatusCode
 
 from keras_transformer.artifacts import NO_MANIFEST, Arrays, Kind, kind_of, model_manifest_in
 from keras_transformer.engines.cpu.engine import CpuEngine
+from keras_transformer.engines.cpu.loading import fastest_engine
 from keras_transformer.engines.cpu.workers import Closed
 from keras_transformer.export.onnx_model import load_onnx
 from keras_transformer.inference.options import SearchDefaults
@@ -34,6 +36,8 @@ from keras_transformer.protocol.messages import DType, Message, parse_tensor, sh
 from keras_transformer.server.core.config import Limits
 from keras_transformer.server.core.costs import row_costs
 from keras_transformer.server.core.status import ServingError, cancelled, invalid, unloaded
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -86,6 +90,7 @@ class OnnxRunner:
         info, model, _ = load_onnx(folder)
         self._engine = CpuEngine(info, model, threads)
         self._engine.pool.prepare()
+        logger.info("%s runs on %s", folder, fastest_engine())
         self.signatures = messages.SignatureDefMap()
         outputs = {**OUTPUTS, DIRECTIONS: {DIRECTIONS: ("string",)}}
         for name, inputs in {**SIGNATURES, DIRECTIONS: ("text",)}.items():

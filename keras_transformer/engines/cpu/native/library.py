@@ -42,7 +42,10 @@ class Model(ctypes.Structure):
 def _extension() -> Any:
     try:
         module = import_module("keras_transformer.engines.cpu.native._kernels")
-    except ImportError:
+    except ModuleNotFoundError:
+        return None
+    except ImportError as error:
+        logger.warning(f"The native kernels are built, but do not load ({error}). Install again.")
         return None
     # A clone may have changed since its build, and older kernels would misread what they are given.
     sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))
@@ -60,7 +63,7 @@ def kernels() -> Any:
     if not is_built():
         raise UserError(
             "The native kernels are not built. They need GCC or Clang, and Python's headers: install those, "
-            "and then this package again. Or use the ONNX engine."
+            "and then this package again. Or load the model with the ONNX engine."
         )
     return _extension()
 
