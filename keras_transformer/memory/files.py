@@ -75,8 +75,10 @@ class _Group:
             for own, found in zip(self._candidates, surveyed, strict=True)
             if isinstance(found, list)
         ]
-        if others := [path for _, own in listed for path in own]:
-            logger.info(f"The memory passes over what is no corpus: {listing(others)}.")
+        for folder, (_, others) in zip(paths, listed, strict=True):
+            if others:
+                names = listing(path.relative_to(folder) for path in others)
+                logger.info(f"In {folder}, these hold no translations for the memory: {names}.")
         for problem in surveyed:
             if problem and isinstance(problem, str):
                 logger.warning(f"The memory passes over a file. {problem}")
