@@ -8,6 +8,11 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := $(PIP) --constraint constraints.txt
 CHECK_VENV := $(BIN)/python $(IS_SUPPORTED) || { echo ".venv needs Python 3.11 to 3.13. Delete it, and run make again." >&2; exit 1; }
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+# TensorFlow keeps gigabytes of each area's graphs until its process ends, so the tests run in four turns.
+CONFORMANCE := tests/decoding/test_conformance.py
+WITHOUT_GRAPHS := tests/corpus tests/documents tests/memory
+DECODING := tests/decoding tests/project
+MODELS := tests/model tests/pictures tests/training
 NATIVE := keras_transformer/engines/cpu/native
 KERNELS := $(NATIVE)/_kernels.abi3.so
 
@@ -26,7 +31,10 @@ check: lint $(KERNELS)
 	$(PYTEST) -m quick
 
 test: .venv/test.done .venv/node/done .venv/hugo/done $(SERVING_WHEELS) lint $(KERNELS)
-	$(PYTEST)
+	$(PYTEST) $(CONFORMANCE) $(WITHOUT_GRAPHS)
+	$(PYTEST) $(DECODING) --ignore=$(CONFORMANCE)
+	$(PYTEST) $(MODELS)
+	$(PYTEST) $(addprefix --ignore=,$(WITHOUT_GRAPHS) $(DECODING) $(MODELS))
 
 # Checks that this machine's GPUs are found, that their update equals the CPU's, and how training scales.
 gpu-test: .venv/check.done
