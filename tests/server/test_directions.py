@@ -88,7 +88,7 @@ def test_the_translate_command(server, local):
     found = json.loads(command("translate", *flags, "--no-split", "--json", stdin=TEXT).stdout)
     assert (found["translation"], found["score"]) == (wanted.text, pytest.approx(wanted.score, abs=1e-4))
     page = command("translate", *flags[:3], "--to", "zh-TW", stdin=f"<html lang=de><p>{TEXT}")
-    assert page.stdout.startswith("<html lang=zh-hant>") and "de to zh-hant" in page.stderr
+    assert page.stdout.startswith("<html lang=zh-TW>") and "de to zh-hant" in page.stderr
 
 
 def test_score_takes_its_direction_from_the_flags_or_else_the_corpus(several, local, tmp_path):
