@@ -72,7 +72,8 @@ _IS_LONG_ENOUGH = regex.compile(LONG_ENOUGH).fullmatch
 INFINITIVE = r"(?:.* )?\p{Ll}+(?:[elr]n|[aei]r|re|rse|ть|ти|ться|ć|[aei]t)(?: .*)?"
 
 # German also inflects inside a word. These undo that, one after the other.
-_PARTICLES = "ab|an|auf|aus|bei|dar|ein|fest|fort|her|herunter|hin|hinzu|hoch|mit|nach|um|vor|weg|zu|zurück"
+# A longer particle comes before one that it begins with, since the first that fits is taken.
+_PARTICLES = "ab|an|auf|aus|bei|dar|ein|fest|fort|herunter|her|hinzu|hin|hoch|mit|nach|um|vor|weg|zurück|zu"
 INNER_CHANGES: Changes = (
     ((rf"^(?i:({_PARTICLES})(?:ge|zu)|ge)(\pL{{4}})", r"\1\2"),),
     (("ä", "a"), ("ö", "o"), ("ü", "u")),

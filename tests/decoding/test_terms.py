@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from keras_transformer.engines.cpu.alignment import piece_links
-from keras_transformer.text.glossary import Glossary
+from keras_transformer.text.glossary import Glossary, Term
 from keras_transformer.text.inflection import inflected_forms
 from keras_transformer.text.patterns import word_spans
 from keras_transformer.text.protection import FOR_ANY_MODEL
 from keras_transformer.text.stand_ins import protect
-from keras_transformer.text.terms import COPIED, SHOWN, Attempt, unused, with_terms_shown
+from keras_transformer.text.terms import COPIED, SHOWN, Attempt, places_of, unused, with_terms_shown
 
 pytestmark = pytest.mark.quick
 
@@ -74,3 +74,16 @@ def test_heads_that_look_at_a_subwords_origin_as_they_read_it_outvote_the_upper_
     with_reader = np.stack([np.stack([reading, stuck], 1), np.stack([writing, writing], 1)], 1)
     assert piece_links(with_reader).argmax(axis=1).tolist() == [2, 0, 1, 4, 3]
     assert piece_links(with_reader[:, [1, 1]]).argmax(axis=1).tolist() == [2, 1, 1, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("verb", "sentence"),
+    [
+        ("hinzufügen", "Fügen Sie die Datei hinzu."),
+        ("hinzufügen", "Wir haben sie hinzugefügt."),
+        ("herunterladen", "Laden Sie sie herunter."),
+        ("zurücksetzen", "Setzen Sie es zurück."),
+    ],
+)
+def test_a_verb_is_found_whose_particle_begins_with_another(verb, sentence):
+    assert len(places_of(Term("verb", verb), sentence, "de")) == 1
