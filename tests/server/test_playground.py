@@ -226,12 +226,10 @@ def test_a_model_that_is_no_export_of_ours(page):
 
 
 def test_a_warning_follows_its_sentence_and_is_not_copied(page):
-    long_term = " ".join(["Quixotisch"] * 20)
-    translate(
-        page, "She has counted two birds. He has one dog. She has counted ten birds.", f"dog = {long_term}"
-    )
-    warning = page.locator(".warning.term")
-    assert warning.text_content().endswith(f"Unused: dog → {long_term}")
+    long_term = " ".join(["dog"] * 13)
+    text = f"She has counted two birds. He has one {long_term}. She has counted ten birds."
+    translate(page, text, f"{long_term} = Rudel")
+    assert "more than 12 words" in page.locator(".warning.term").text_content(timeout=20_000)
     order = page.locator("#translation > *").evaluate_all("all => all.map(one => one.classList[0])")
     assert order == ["sentence", "sentence", *["warning"] * (len(order) - 3), "sentence"]
     assert copied(page) == " ".join(texts(page, ".sentence"))
