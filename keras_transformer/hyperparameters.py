@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_transformer.checks import check_choice, check_flag, check_rate, check_size
+from keras_transformer.checks import check_amount, check_choice, check_flag, check_rate, check_size
 from keras_transformer.errors import UserError
 
 EXTRA_LENGTH = 50  # section 6.1: the output is at most the input's length + 50
+ROTARY_BASE = 10000.0  # Su et al. 2021 keep the base of the paper's sinusoids
 
 POSITION_KINDS = ("sinusoidal", "learned", "sines_then_cosines", "fairseq")
 NORMS = ("post", "pre", "absent")
@@ -42,6 +43,7 @@ class LayerOptions:
     window: int | None = None
     num_key_value_heads: int | None = None
     gated: bool = False
+    rotary_base: float = ROTARY_BASE
 
     def __post_init__(self) -> None:
         for name in ("d_ff", "num_heads"):
@@ -53,6 +55,7 @@ class LayerOptions:
             check_rate(name, getattr(self, name))
         for name in ("rms_norm", "use_bias", "gated"):
             check_flag(name, getattr(self, name))
+        check_amount("rotary_base", self.rotary_base)
         check_choice("norm", self.norm, NORMS)
         check_choice("activation", self.activation, (*ACTIVATIONS, GELU_TANH))
         key_value_heads(self.num_heads, self.num_key_value_heads)
@@ -72,7 +75,13 @@ class LayerOptions:
 
     def layer_options(self) -> dict[str, Any]:
         """The fields of this class, without those that a model's config adds."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(LayerOptions)}
+        names = (field.name for field in dataclasses.fields(LayerOptions))
+        return without_default_base({name: getattr(self, name) for name in names})
+
+
+def without_default_base(settings: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases, and subclasses written for them, refuse `rotary_base`, so its default is left out."""
+    return {name: value for name, value in settings.items() if name != "rotary_base" or value != ROTARY_BASE}
 
 
 def key_value_heads(num_heads: int, num_key_value_heads: int | None) -> int:
@@ -94,12 +103,13 @@ def inner_width(d_ff: int, activation: str) -> int:
     return d_ff // 2 if activation == "glu" else d_ff
 
 
-def rotation(d_k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def rotation(d_k: int, base: float = ROTARY_BASE) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each dimension under rotary positions: its rate, the index of its partner, and that one's sign."""
     if d_k % 2:
         raise UserError(f"Rotary positions turn pairs of dimensions, so a head's keys cannot be {d_k} wide.")
-    rates, is_first, _ = sinusoids_of("sinusoidal", d_k)
-    return rates, np.arange(d_k, dtype="int32") ^ 1, np.where(is_first, -1, 1).astype("float32")
+    dimensions = np.arange(d_k, dtype="int32")
+    rates = float(base) ** (-2 * (dimensions // 2) / d_k)
+    return rates.astype("float32"), dimensions ^ 1, np.where(dimensions % 2, 1, -1).astype("float32")
 
 
 def sinusoids_of(kind: str, d_model: int) -> tuple[np.ndarray, np.ndarray, int]:

@@ -125,7 +125,7 @@ class _Writer(Generic[Value]):
         if kind in ("relative", "absent"):
             return Positions(biases=biases)
         if kind == "rotary":
-            rates, _, signs = rotation(self._heads.d_k)
+            rates, _, signs = rotation(self._heads.d_k, config.rotary_base)
             angles = np.arange(_POSITIONS, dtype="float32")[:, None, None] * rates
             tables = Array("rotary.cosines", np.cos(angles)), Array("rotary.sines", np.sin(angles) * signs)
             return Positions(rotation=tables, biases=biases)

@@ -144,7 +144,7 @@ def _describe(bundle: store.Bundle, output_bias: np.ndarray) -> Any:
     if config.positions == "rotary":  # `from_config` does not offer these.
         for layer in (*spec.encoder.layer, *spec.decoder.layer):
             layer.self_attention = specs.attention_spec.MultiHeadAttentionSpec(
-                self_attention=True, rms_norm=config.rms_norm, rotary_dim=d_k
+                self_attention=True, rms_norm=config.rms_norm, rotary_dim=d_k, rotary_base=config.rotary_base
             )
     spec.encoder.embeddings[0].weight = _array(model.embedding.table)
     spec.decoder.embeddings.weight = _array(model.output_embedding.table)

@@ -12,9 +12,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.checks import check_flag, check_size
+from keras_transformer.checks import check_amount, check_flag, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import key_value_heads, rotation
+from keras_transformer.hyperparameters import ROTARY_BASE, key_value_heads, rotation, without_default_base
 from keras_transformer.layers.cache import AttentionCache
 from keras_transformer.layers.common import (
     Positions,
@@ -130,6 +130,7 @@ class MultiHeadBase(LayerWithProjections):
         *,
         num_key_value_heads: int | None = None,
         rotary: bool = False,
+        rotary_base: float = ROTARY_BASE,
         output_shape: int | Sequence[int] | None = None,
         activity_regularizer: Any = None,
         **kwargs: Any,
@@ -147,6 +148,7 @@ class MultiHeadBase(LayerWithProjections):
                 (section 4), and time and memory are linear in length.
             num_key_value_heads: if given, groups of heads share their keys and values (Ainslie et al. 2023).
             rotary: whether to rotate queries and keys by their positions (Su et al. 2021).
+            rotary_base: the pair of dimensions i turns by position / rotary_base^(2i / d_k).
             output_shape: the shape of each position's output; as wide as the query if not given.
         """
         for name, remedy in _NOT_OFFERED.items():
@@ -167,7 +169,8 @@ class MultiHeadBase(LayerWithProjections):
         check_flag("rotary", rotary)
         if rotary:
             rotation(key_dim)  # raises for an odd width
-        self.rotary = rotary
+        check_amount("rotary_base", rotary_base)
+        self.rotary, self.rotary_base = rotary, rotary_base
         sizes = output_shape if isinstance(output_shape, Sequence | None) else [output_shape]
         self._output_sizes = tuple(sizes or ())
         for size in self._output_sizes:
@@ -228,7 +231,7 @@ class MultiHeadBase(LayerWithProjections):
         return y
 
     def _rotate_if_rotary(self, x: Tensor, positions: Tensor) -> Tensor:
-        return rotate(x, positions) if self.rotary else x
+        return rotate(x, positions, self.rotary_base) if self.rotary else x
 
     def _repeat_if_grouped(self, x: Tensor) -> Tensor:
         """Give each head a copy of its group's keys or values."""
@@ -255,6 +258,7 @@ class MultiHeadBase(LayerWithProjections):
         return {
             **super().get_config(),
             **{name: getattr(self, name) for name in names},
+            **without_default_base({"rotary_base": self.rotary_base}),
             "dropout": self.dot_product.dropout.rate,
             "scale": self.dot_product.scale,
             "output_shape": list(self._output_sizes) or None,

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_transformer.checks import check_flag, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import LayerOptions, check_buckets
+from keras_transformer.hyperparameters import LayerOptions, check_buckets, without_default_base
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.layers.base import DenseOptions, LayerWithProjections
 from keras_transformer.layers.common import Positions, Shape, Tensor, arange, take_options, takes_options_of
@@ -74,6 +74,7 @@ class TransformerBlock(LayerWithProjections):
             num_key_value_heads: if given, groups of heads share their keys and values.
             gated: whether the feed-forward network multiplies its activations by a second projection.
             rotary: whether self-attention rotates its queries and keys by their positions.
+            rotary_base: the pair of dimensions i then turns by position / rotary_base^(2i / d_k).
 
         The initialisers, regularisers and constraints apply to every projection, as in Keras's `Dense`.
         """
@@ -99,6 +100,7 @@ class TransformerBlock(LayerWithProjections):
             use_bias=options.use_bias,
             window=options.window if is_self_attention else None,
             rotary=self.rotary and is_self_attention,
+            **without_default_base({"rotary_base": options.rotary_base} if is_self_attention else {}),
             num_key_value_heads=options.num_key_value_heads,
             **vars(self._dense_options),
             dtype=self.dtype_policy,

@@ -87,13 +87,13 @@ class RelativeBias(keras.layers.Layer):
         return ops.transpose(ops.take(self.table, buckets, axis=0), (0, 3, 1, 2))
 
 
-def rotate(x: Tensor, positions: Tensor) -> Tensor:
-    """Rotary positions (Su et al. 2021): rotate each (x[2i], x[2i + 1]) by position / 10000^(2i / d).
+def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
+    """Rotary positions (Su et al. 2021): rotate each (x[2i], x[2i + 1]) by position / base^(2i / d).
 
     `x` is `[B, H, T, d]`, and `positions` `[B or 1, T]`. The product of a query and a key that are rotated
     like this depends on their positions only through the distance between them.
     """
-    rates, partners, signs = rotation(x.shape[-1])
+    rates, partners, signs = rotation(x.shape[-1], base)
     angles = ops.cast(positions, "float32")[:, None, :, None] * rates
     cosines, sines = ops.cast(ops.cos(angles), x.dtype), ops.cast(ops.sin(angles) * signs, x.dtype)
     return x * cosines + ops.take(x, partners, axis=-1) * sines

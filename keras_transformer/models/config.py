@@ -11,6 +11,7 @@ from keras_transformer.hyperparameters import (
     check_buckets,
     rotation,
     sinusoids_of,
+    without_default_base,
 )
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -75,6 +76,10 @@ class TransformerConfig(LayerOptions):
         check_choice("preset", name, PRESETS)
         check_names(overrides, [field.name for field in dataclasses.fields(cls)], "model setting")
         return cls(**{"vocab_size": VOCAB_SIZES[name], **PRESETS[name], **overrides})
+
+    def as_record(self) -> dict[str, Any]:
+        """The fields as they are stored."""
+        return without_default_base(dataclasses.asdict(self))
 
     @property
     def output_size(self) -> int:

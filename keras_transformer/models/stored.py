@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -105,7 +105,7 @@ class ModelInfo:
         """The manifest's settings, and the content of each file by its role."""
         settings = {
             **self.directions.as_record(),
-            "config": asdict(self.config),
+            "config": self.config.as_record(),
             "attention": self.attention,
             "search": {name: value for name, value in self.search.items() if value is not None},
             "history": {"parent": None, **self.history},

@@ -301,7 +301,7 @@ class Transformer(SequenceModel):
         trained_on = self.fit_record.trained_on
         return {
             "format_version": TRANSFORMER_FORMAT.version,
-            "config": dataclasses.asdict(self.config),
+            "config": self.config.as_record(),
             "attention": attention_name(self.attention_class),
             "seed": self.seed,
             "name": self.name,

@@ -162,6 +162,7 @@ class Plan:
         plain = dataclasses.replace(self, tokenizers=hashes, directions=None)  # type: ignore[arg-type]
         fields = dataclasses.asdict(plain)
         fields["routes"] = fields.pop("corpus_languages")  # run.json keeps the field's older name
+        fields["config"] = self.config.as_record()
         return fields | self.directions.as_record()
 
     @classmethod

@@ -17,11 +17,11 @@ def positional_encoding(length, d_model):
     return encoding
 
 
-def rotated(x):
+def rotated(x, base):
     """Su et al. 2021, equation 15: a rotation matrix for each position and each pair of dimensions."""
     turned = np.empty_like(x)
     for position, i in np.ndindex(len(x), x.shape[1] // 2):
-        angle, pair = position / 10000 ** (2 * i / x.shape[1]), slice(2 * i, 2 * i + 2)
+        angle, pair = position / base ** (2 * i / x.shape[1]), slice(2 * i, 2 * i + 2)
         turned[position, pair] = [[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]] @ x[
             position, pair
         ]
@@ -47,7 +47,7 @@ def logits(config, weights, source, decoder_input):
         for head, q in enumerate(np.split(linear(x, f"{name}.query_dense"), config.num_heads, -1)):
             k, v = (part[head * groups // config.num_heads] for part in (keys, values))
             if config.positions == "rotary" and name.endswith("self_attention"):
-                q, k = rotated(q), rotated(k)
+                q, k = rotated(q, config.rotary_base), rotated(k, config.rotary_base)
             scores = q @ k.T / np.sqrt(q.shape[-1])
             if causal:
                 scores[np.triu_indices(len(q), 1)] = -np.inf

@@ -56,6 +56,7 @@ RECENT = {
     "untied": {"tie_embeddings": False},
 }
 RECENT["all"] = {name: value for option in RECENT.values() for name, value in option.items()} | {"d_k": 4}
+RECENT["all"]["rotary_base"] = 7.0
 
 
 def small_model(seed=0, attention=None, dtype=None, **overrides):

@@ -16,7 +16,13 @@ from tests.model.support import randomise
 RNG = np.random.default_rng(0)
 QUERY, VALUE, KEY = (RNG.normal(size=(2, *shape)).astype("float32") for shape in [(4, 6), (5, 7), (5, 9)])
 X, SIZES = (2, 3, 8), {"d_ff": 12, "num_heads": 2, "dropout": 0.0}
-RECENT = {"rotary": True, "num_key_value_heads": 1, "gated": True, "kernel_initializer": "he_normal"}
+RECENT = {
+    "rotary": True,
+    "rotary_base": 7,
+    "num_key_value_heads": 1,
+    "gated": True,
+    "kernel_initializer": "he_normal",
+}
 
 # Each layer's arguments, the shape of its input, that of its output, and how many weights it has.
 CASES = {
@@ -128,6 +134,8 @@ def converted(*inputs, **arguments):
         (lambda: layers.MultiHeadAttention(2, 4, seed=0), "takes seed"),
         (lambda: layers.MultiHeadAttention(3, 4, num_key_value_heads=2), "must divide num_heads"),
         (lambda: layers.MultiHeadAttention(2, 3, rotary=True), "cannot be 3 wide"),
+        (lambda: layers.MultiHeadAttention(2, 4, rotary=True, rotary_base=0), "rotary_base is 0"),
+        (lambda: layers.Decoder(rotary=True, rotary_base="1e5"), "rotary_base is '1e5'"),
         (lambda: converted(), "no weights yet"),
         (lambda: converted(QUERY, VALUE, use_gate=True), "takes use_gate"),
         (lambda: converted(QUERY[None], QUERY[None]), "takes attention_axes"),

@@ -202,7 +202,9 @@ def test_a_newer_keras_file_is_refused():
 
 def test_what_is_stored_lists_every_option():
     for model in small_model(), small_model(**RECENT["all"], scale_embeddings=False, embedding_norm=True):
-        assert model.get_config()["config"] == dataclasses.asdict(model.config)
+        stored = model.get_config()["config"]
+        assert {"rotary_base": 10000, **stored} == dataclasses.asdict(model.config)
+        assert ("rotary_base" in stored) == (model.config.positions == "rotary")  # earlier releases refuse it
         assert model.encoder.get_config().items() >= model.config.layer_options().items()
 
 

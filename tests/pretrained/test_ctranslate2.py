@@ -79,7 +79,7 @@ def test_every_family_passes_the_comparison_and_a_misplaced_tensor_does_not(
         bundle = Translator(model, translator.tokenizer).bundle
     elif family == "recent":
         options = {"gated": True, "tie_embeddings": False, "activation": "silu", "positions": "rotary"}
-        model = small_model(vocab_size=400, **options)
+        model = small_model(vocab_size=400, d_k=8, d_v=8, rotary_base=7, **options)
         bundle = Translator(model, translator.tokenizer).bundle
     else:
         getattr(models, family)(tmp_path / family)
@@ -162,6 +162,8 @@ def test_each_direction_of_a_trained_model_translates_the_same(trained, translat
     ],
 )
 def test_what_it_cannot_run_is_refused(translator, tmp_path, options, message):
-    bundle = Translator(small_model(vocab_size=400, **options), translator.tokenizer).bundle
+    bundle = Translator(
+        small_model(vocab_size=400, d_k=8, d_v=8, rotary_base=7, **options), translator.tokenizer
+    ).bundle
     with pytest.raises(UserError, match=message):
         export_ctranslate2(bundle, tmp_path, "float32")

@@ -50,6 +50,7 @@ INTERNAL = {
     "Transformer.output_embedding",
     "Transformer.output_table",
     "Transformer.skipped_updates",
+    "TransformerConfig.as_record",
     "TransformerConfig.head_widths",
     "TransformerConfig.layer_options",
     "TransformerConfig.masks_pad",
