@@ -1,6 +1,6 @@
 """Our lossless tokenizer, those of imported models, and readable labels for their subwords ("pieces").
 
-engines/tensorflow/tokenizer.py encodes and decodes in the same way inside a graph.
+layers/graph_tokenizer.py encodes and decodes in the same way inside a graph.
 """
 
 import base64

@@ -8,8 +8,8 @@ from keras_transformer import Translator
 from keras_transformer.engines.tensorflow import casing as casing_in_graph
 from keras_transformer.engines.tensorflow import units as units_in_graph
 from keras_transformer.engines.tensorflow.directions import GraphDirections
-from keras_transformer.engines.tensorflow.tokenizer import in_graph
 from keras_transformer.languages.directions import Directions
+from keras_transformer.layers.graph_tokenizer import in_graph
 from keras_transformer.text.casing import recased
 from keras_transformer.text.units import with_kept_units
 

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from keras_transformer import Tokenizer
 from keras_transformer.data.generated import generated_pairs
-from keras_transformer.engines.tensorflow.tokenizer import GraphTokenizer
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.layers.graph_tokenizer import GraphTokenizer
 from keras_transformer.text.bpe import Sample
 
 pytestmark = pytest.mark.quick

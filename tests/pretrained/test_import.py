@@ -13,8 +13,8 @@ import transformers
 from numpy.testing import assert_allclose
 
 from keras_transformer import Client, Translator
-from keras_transformer.engines.tensorflow.tokenizer import in_graph
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.layers.graph_tokenizer import in_graph
 from keras_transformer.server.app import Server
 from tests.decoding.allow_list import forbidden_ops
 from tests.pretrained import models

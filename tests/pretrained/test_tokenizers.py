@@ -16,8 +16,8 @@ import tokenizers
 import transformers
 
 from keras_transformer import Tokenizer
-from keras_transformer.engines.tensorflow.tokenizer import in_graph
 from keras_transformer.errors import UserError
+from keras_transformer.layers.graph_tokenizer import in_graph
 from keras_transformer.text.bpe import ALPHABET
 from keras_transformer.text.tokenizer import BytePairTokenizer, PublishedTokenizer, labels
 from keras_transformer.training.vocabulary_extension import with_marks

@@ -5,8 +5,9 @@ import tensorflow as tf
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
 from keras_transformer.engines.tensorflow.parts import indices
 from keras_transformer.engines.tensorflow.scorer import Scorer
-from keras_transformer.engines.tensorflow.text import valid_utf8, words
+from keras_transformer.engines.tensorflow.text import words
 from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder
+from keras_transformer.layers.graph_tokenizer import valid_utf8
 from keras_transformer.text.protection import FILLER
 
 Sides = tuple[tf.Tensor, tf.Tensor]  # The source's tensor, and the target's.

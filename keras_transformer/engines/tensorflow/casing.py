@@ -12,7 +12,7 @@ from keras_transformer.engines.tensorflow.parts import (
     matches,
     replace,
 )
-from keras_transformer.engines.tensorflow.tokenizer import GraphTokenizer
+from keras_transformer.layers.graph_tokenizer import GraphTokenizer
 from keras_transformer.text import casing as rules
 from keras_transformer.text.protection import STAND_IN
 

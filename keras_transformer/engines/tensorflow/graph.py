@@ -19,11 +19,10 @@ from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOpti
 from keras_transformer.engines.tensorflow.text import (
     one_line,
     split_sentences,
-    valid_utf8,
     with_gaps,
     with_signs,
 )
-from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder, in_graph
+from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.wrapping import blank_margins, unwrapped, wrapped_like
 from keras_transformer.inference.options import (
     IMPOSSIBLE,
@@ -38,6 +37,7 @@ from keras_transformer.inference.options import (
 )
 from keras_transformer.inference.requests import RunOptions
 from keras_transformer.inference.signatures import EXAMPLE_LINE, INPUT_TYPES, PROTECT_LINES, SIGNATURES, UNSET
+from keras_transformer.layers.graph_tokenizer import in_graph, valid_utf8
 from keras_transformer.models.store import Bundle
 
 Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs

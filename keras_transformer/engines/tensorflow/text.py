@@ -15,11 +15,6 @@ _NOWHERE = 2**62
 _PLACES = 2**20  # This is more than a text has characters.
 
 
-def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
-    """Bytes that are no UTF-8 become U+FFFD."""
-    return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
-
-
 def one_line(texts: tf.Tensor) -> tf.Tensor:
     spaced = tf.strings.regex_replace(texts, rf"[{BREAK}]+", " ")
     return tf.strings.regex_replace(spaced, patterns.OUTER_SPACE, "")
