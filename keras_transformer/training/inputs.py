@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 Fingerprint = dict[str, list[dict[str, Any]]]  # the name and hashes of each input, by kind of input
 
+# A run records the version of the rules that turn its files into pairs, and keeps it, since it may have to
+# prepare them again. Version 1 takes a file's pairs as they are, and only cleans them. Version 2 gives them
+# as a document would, looks for mistakes, and holds out whole files.
+PREPARATION = 2
+
 _TEXT_KINDS = ("monolingual", "back-translated")  # such an input's `read_as` is only its encoding
 _NAMED_ENCODING = re.compile(r"(?<=, encoding=)'[^']*'(?=, columns=)")  # as in `ParallelCorpus.identity`
 

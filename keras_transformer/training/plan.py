@@ -20,7 +20,7 @@ from keras_transformer.languages.tags import Languages
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.text.tokenizer import Tokenizer, load_tokenizer
 from keras_transformer.training.corpus_languages import CorpusLanguages
-from keras_transformer.training.inputs import Fingerprint, Inputs, Role, TrainingCorpus, contents
+from keras_transformer.training.inputs import PREPARATION, Fingerprint, Inputs, Role, TrainingCorpus, contents
 from keras_transformer.training.recipe import Recipe, Settings
 from keras_transformer.training.synthetic_pairs import BACK_TRANSLATED_TAG
 
@@ -111,6 +111,7 @@ class Plan:
     parent_competes: bool = True  # whether the parent stays the model if it validates best
     first_new_ids: list[int] | None = None  # each side's first id that fine-tuning added, if it added any
     finished: dict[str, Any] | None = None  # the step at which the run ended, and its best result
+    preparation: int = PREPARATION  # the version of the rules by which its pairs are prepared
 
     def encoding(self, languages: Languages | None = None) -> Encoding:
         """How to tokenise pairs in that direction, or in the default one."""
@@ -175,7 +176,7 @@ class Plan:
             "corpus_languages": record["routes"] and CorpusLanguages.from_record(record["routes"]),
         }
         others = record.keys() - Directions().as_record().keys() - {"routes"}
-        return cls(**{name: record[name] for name in others} | parsed)
+        return cls(**{"preparation": 1} | {name: record[name] for name in others} | parsed)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Plan":
