@@ -28,7 +28,7 @@ from keras_transformer.cli.options import (
 )
 from keras_transformer.cli.startup import import_frameworks, open_model, server_of
 from keras_transformer.cli.streams import check_output, json_line, open_output, utf8_stdout
-from keras_transformer.data.selection import CorpusSelection, TestSet
+from keras_transformer.data.selection import CorpusSelection, TestSet, all_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import check_attention_texts
 from keras_transformer.inference.results import match_kind
@@ -65,6 +65,7 @@ def evaluate(
     """Score a model's translations with sacreBLEU and chrF, and say go or no-go against another's."""
     if max_drop is not None and (against is None or not math.isfinite(max_drop)):
         raise UserError("--max-drop takes a number of BLEU points, and needs --against OTHER.")
+    from keras_transformer.documents.corpora.model_text import scored_pairs
     from keras_transformer.evaluation.scores import (
         asking_for,
         bleu_metric,
@@ -85,24 +86,29 @@ def evaluate(
     # itself without the memory.
     baseline = _open_baseline(against, model, selection) if against else None
     own, others = candidate.directions, baseline.directions if baseline else []
-    test_sets = selection.test_sets(own, split)
-    baseline_asked = [same_direction(one.languages, own, others, str(against)) for one in test_sets]
-    search = {"beam_size": beam, "length_penalty": length_penalty}
+    test_sets = [
+        (all_pairs(corpora, scored_pairs), two) for corpora, two in selection.test_corpora(own, split)
+    ]
+    baseline_asked = [same_direction(languages, own, others, str(against)) for _, languages in test_sets]
     results = []
-    for test_set, asked in zip(test_sets, baseline_asked, strict=True):
-        sources, references = zip(*test_set.pairs, strict=True)
-        bleu, direction = bleu_metric(test_set.target, references, tokenize), _choice(test_set, own)
+    for (scored, languages), asked in zip(test_sets, baseline_asked, strict=True):
+        pairs = [(one.source, one.target) for one in scored]
+        sources, references = zip(*pairs, strict=True)
+        bleu = bleu_metric(languages[1] if languages else None, references, tokenize)
+        direction = languages if len(own) > 1 else None
+        search: dict[str, Any] = {"beam_size": beam, "length_penalty": length_penalty}
+        search["split"] = not all(one.is_whole for one in scored)
         title = f"Translating{' ' + ' to '.join(direction) if direction else ''} with"
         theirs = baseline and translate_all(
             baseline, sources, f"{title} {against}", **search, **asking_for(asked)
         )
-        others_only = memory and memory.without_own(test_set.pairs)
+        others_only = memory and memory.without_own([one.original for one in scored], sources)
         found = search_all(
             candidate, sources, f"{title} {model}", memory=others_only, **search, **asking_for(direction)
         )
         ours, kinds = [one.text for one in found], Counter(map(match_kind, found))
         matches = {kind: kinds[kind] for kind in ("exact", "near")} if memory else None
-        comparison = compare(test_set.pairs, ours, theirs, bleu, max_drop or 0.0) if theirs else None
+        comparison = compare(pairs, ours, theirs, bleu, max_drop or 0.0) if theirs else None
         results.append(_Result(direction, score_translations(ours, references, bleu), comparison, matches))
 
     go = all(one.comparison.go for one in results if one.comparison)

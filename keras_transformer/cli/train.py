@@ -34,16 +34,20 @@ _valid_flag = partial(flag, rich_help_panel="Validation (by default, a slice of 
 
 @with_corpus_flags
 def corpus(
-    selection: CorpusSelection, split: str = corpus_flag("--split NAME", "The split of a --dataset.", "train")
+    selection: CorpusSelection,
+    split: str = corpus_flag("--split NAME", "The split of a --dataset.", "train"),
+    raw: bool = flag("--raw", "Print the pairs as the files have them, with their markup.", False),
 ) -> None:
-    """Print a corpus's pairs as they are read, as JSON Lines. What was skipped, and why, goes to stderr."""
+    """Print a corpus's pairs as a model gets them, as JSON Lines. What was skipped goes to stderr."""
+    from keras_transformer.documents.corpora.model_text import training_pairs
+
     if selection.dataset:
         import_frameworks()
     with utf8_stdout() as stdout:
         for parallel in selection.open(split):
             report = Report()
             count = blank = first_blank = 0
-            for pair in parallel.read(report):
+            for pair in parallel.read(report) if raw else training_pairs(parallel, report):
                 stdout.write(json_line({"source": pair.source, "target": pair.target}))
                 count += 1
                 if not (pair.source and pair.target):

@@ -10,7 +10,15 @@ from typing import Any
 from keras_transformer.checks import check_size
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, encode_temporarily
 from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, open_file, read_pairs
-from keras_transformer.data.readers.report import Approved, Pair, Reader, ReadOptions, Report, ReviewedReader
+from keras_transformer.data.readers.report import (
+    Approved,
+    Holds,
+    Pair,
+    Reader,
+    ReadOptions,
+    Report,
+    ReviewedReader,
+)
 from keras_transformer.errors import UserError, argument
 from keras_transformer.files.reading import BYTE_ORDER_MARKS, InputFile, check_encoding
 from keras_transformer.languages.choosing import find_direction
@@ -135,6 +143,10 @@ class ParallelCorpus:
     def read(self, report: Report) -> Iterator[Pair]:
         """The pairs with their line numbers. What the file holds besides is counted in `report`."""
         return read_pairs(self._reader, report)
+
+    def by_file(self, report: Report) -> Iterator[tuple[Holds, Iterator[Pair]]]:
+        """Like `read`, with what kind of text each file holds."""
+        yield getattr(self._reader, "holds", "text"), self.read(report)
 
     def approved(self, report: Report) -> Iterator[Approved]:
         """The pairs that a translation memory takes, exactly as the file has them."""

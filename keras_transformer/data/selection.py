@@ -1,11 +1,11 @@
 """From the files and names that a user gave to corpora: their direction, and validation and test sets."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages, direction_of, likely_languages
 from keras_transformer.data.readers.report import Report
@@ -23,6 +23,8 @@ from keras_transformer.languages.tags import (
     whole_tags,
 )
 from keras_transformer.progress import counted, logger
+
+Item = TypeVar("Item")
 
 
 class TestSet(NamedTuple):
@@ -193,11 +195,23 @@ class CorpusSelection:
             return None
 
     def test_sets(self, directions: Sequence[Languages], split: str = "test") -> list[TestSet]:
-        """Pairs to measure a model of those `directions` on, in order and with none cleaned away."""
+        """Pairs to measure a model of those `directions` on, in order and as the files have them."""
+        sets = [
+            TestSet([pair[:2] for pair in all_pairs(corpora, ParallelCorpus.read)], languages)
+            for corpora, languages in self.test_corpora(directions, split)
+        ]
+        for pairs, languages in (one for one in sets if one.languages and len(directions) > 1):
+            logger.info(f"Reading {counted(len(pairs), 'pair')}{describe_direction(languages)}.")
+        return sets
+
+    def test_corpora(
+        self, directions: Sequence[Languages], split: str = "test"
+    ) -> list[tuple[list[ParallelCorpus], Languages | None]]:
+        """The corpora that make up each test set, and its direction."""
         if len(directions) < 2:
             stored = directions[0] if directions else None
             found = self.open_for(stored, split)
-            return [TestSet(_all_pairs(found), declared_languages(found) or stored)]
+            return [(found, declared_languages(found) or stored)]
         offered = offering(directions)
 
         def direction(corpus: ParallelCorpus) -> Languages | None:
@@ -211,11 +225,7 @@ class CorpusSelection:
             return None
 
         corpora = self._offered_only(self.open(split, directions, several="all"), offered)
-        runs = [(languages, list(own)) for languages, own in itertools.groupby(corpora, direction)]
-        sets = [TestSet(_all_pairs(own), languages) for languages, own in runs]
-        for pairs, languages in (one for one in sets if one.languages):
-            logger.info(f"Reading {counted(len(pairs), 'pair')}{describe_direction(languages)}.")
-        return sets
+        return [(list(own), languages) for languages, own in itertools.groupby(corpora, direction)]
 
     @staticmethod
     def _offered_only(found: list[ParallelCorpus], offered: Directions) -> Iterator[ParallelCorpus]:
@@ -229,11 +239,14 @@ class CorpusSelection:
                 logger.info(f"Note: leaving out {name}, which the model does not translate.")
 
 
-def _all_pairs(corpora: Sequence[ParallelCorpus]) -> list[tuple[str, str]]:
-    pairs: list[tuple[str, str]] = []
+def all_pairs(
+    corpora: Sequence[ParallelCorpus], read: Callable[[ParallelCorpus, Report], Iterable[Item]]
+) -> list[Item]:
+    """What `read` gives of each corpus. It says what was skipped, and raises if that is everything."""
+    pairs: list[Item] = []
     for corpus in corpora:
         report = Report()
-        pairs += (pair[:2] for pair in corpus.read(report))
+        pairs += read(corpus, report)
         for line in report.lines():
             logger.info(f"{corpus.name}: {line}")
     if not pairs:

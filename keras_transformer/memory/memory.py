@@ -25,6 +25,7 @@ from keras_transformer.memory.forms import Form
 from keras_transformer.memory.index import Entry, Index, pair_digest
 from keras_transformer.progress import tracked
 from keras_transformer.text.glossary import well_formed
+from keras_transformer.text.sentences import whole_sentences
 
 NEARLY = 0.99  # The highest similarity of a match that is not exact, as when only a capital differs.
 _JUST_NOW = 2**62  # The date of an added entry, which is newer than any file's.
@@ -135,13 +136,18 @@ class TranslationMemory:
             for similarity, _, entry in (near[index] for index in chosen)
         ]
 
-    def without_own(self, pairs: Iterable[tuple[str, str]]) -> Self:
-        """A view for a test: the source of each pair does not find that pair, though other texts do."""
+    def without_own(self, pairs: Sequence[tuple[str, str]], texts: Sequence[str] = ()) -> Self:
+        """A view for a test: the source of each pair does not find that pair, though other texts do.
+
+        `texts` are what is translated in place of each source. Neither they nor their sentences find it.
+        """
         view = copy.copy(self)
         view._left_out = {}  # noqa: SLF001
         left_out = view._left_out  # noqa: SLF001
-        for source, target in pairs:
-            left_out.setdefault(_normal(source), set()).add(pair_digest(_normal(source), _normal(target)))
+        for (source, target), text in zip(pairs, texts or [source for source, _ in pairs], strict=True):
+            digest = pair_digest(_normal(source), _normal(target))
+            for asked in {source, text, *whole_sentences(text)}:
+                left_out.setdefault(_normal(asked), set()).add(digest)
         return view
 
     def interruptible(self, check: Callable[[], None]) -> Self:

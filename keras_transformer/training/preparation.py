@@ -8,25 +8,35 @@ import itertools
 import json
 import shutil
 import zlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import Spool, clean, one_line, read_exclusions
+from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.encoded import EncodedCorpus, encode_corpus
 from keras_transformer.data.readers.report import Pair, Report
+from keras_transformer.documents.corpora.model_text import in_every_form, in_usual_case, training_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.languages.tags import Languages, describe_direction
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import counted, logger, tracked
 from keras_transformer.text.bpe import Sample
 from keras_transformer.training.corpus_languages import CorpusLanguages
-from keras_transformer.training.inputs import Inputs, Role, TrainingCorpus, differing_kind, file_hash
+from keras_transformer.training.inputs import (
+    PREPARATION,
+    Inputs,
+    Role,
+    TrainingCorpus,
+    differing_kind,
+    file_hash,
+)
 from keras_transformer.training.plan import Plan
 from keras_transformer.training.synthetic_pairs import SyntheticPairs
 
 Pairs = list[tuple[str, str]]
+Read = Callable[[ParallelCorpus, Report], Iterator[Pair]]
 
 _MAX_HELD_OUT = 10_000  # the pairs of each corpus that are kept for scoring
 _SAMPLE_SIZE = 500_000  # the most pairs that a vocabulary is learnt from
@@ -106,17 +116,27 @@ class PreparedData:
 
 
 def read_and_clean(
-    inputs: Inputs, holdout: float, scratch: Path, languages: CorpusLanguages | None = None
+    inputs: Inputs,
+    holdout: float,
+    scratch: Path,
+    languages: CorpusLanguages | None = None,
+    version: int = PREPARATION,
 ) -> CleanedData:
     """Read each corpus once, and make any synthetic ones. `holdout` is the share of pairs to validate on."""
+    read = training_pairs if version > 1 else ParallelCorpus.read
     corpora = inputs.training_corpora(languages)
     synthetic = SyntheticPairs(inputs, corpora, scratch)
-    validation = _read_validation(inputs, languages)
+    validation = _read_validation(inputs, languages, read)
     several = bool(languages and languages.has_several_directions)
     exclude: dict[str, Iterable[tuple[str, str]]] = {_IN_VALIDATION: validation.all_pairs()}
+    if version > 1:  # A set may keep markup that a corpus loses, since each is judged by itself.
+        as_given = (pair for corpus in inputs.validation for pair in corpus if all(pair))
+        exclude[_IN_VALIDATION] = [*validation.all_pairs(), *in_every_form(as_given)]
     for path in inputs.exclude:
         reason = _unique_name(f"excluded by {path.name}", exclude)
         exclude[reason] = read_exclusions(path, inputs.languages, inputs.encoding, each_text=several)
+        if version > 1:
+            exclude[reason] = in_every_form(exclude[reason])
 
     given = [corpus for corpus in corpora if corpus.role is Role.GIVEN]
     directions = {corpus.languages for corpus in given}
@@ -130,7 +150,7 @@ def read_and_clean(
         sample = samples.setdefault(corpus.languages, Sample(_SAMPLE_SIZE // len(directions)))
         report = Report()
         held: list[tuple[int, str, str]] = []
-        pairs = clean(tracked(corpus.origin.read(report), f"Reading {corpus.name}"), report, exclude)
+        pairs = clean(tracked(read(corpus.origin, report), f"Reading {corpus.name}"), report, exclude)
         spools[corpus] = Spool(corpus.name, scratch, _hold_out(pairs, share, held, report), report, sample)
         if held and (corpus.origin in inputs.hold_out_of or corpus.languages in unvalidated):
             held_pairs = [entry[1:] for entry in sorted(held, reverse=True)]
@@ -147,10 +167,10 @@ def read_and_clean(
     return CleanedData({corpus: spools[corpus] for corpus in corpora}, validation, sampled, withheld)
 
 
-def _read_validation(inputs: Inputs, languages: CorpusLanguages | None) -> ValidationSets:
+def _read_validation(inputs: Inputs, languages: CorpusLanguages | None, read: Read) -> ValidationSets:
     sets = ValidationSets(bool(languages and languages.both_ways))
     for index, corpus in enumerate(inputs.validation):
-        pairs = [pair for pair in corpus if all(pair)]
+        pairs = [pair[:2] for pair in read(corpus, Report()) if all(pair[:2])]
         if not pairs:
             raise UserError(f"The validation set {corpus.name} has no pairs.")
         sets.add(corpus.name, languages.validation[index] if languages else None, pairs)
@@ -183,6 +203,8 @@ def write_prepared(cleaned: CleanedData, plan: Plan, folder: Path) -> PreparedDa
         for index, (corpus, spool) in enumerate(cleaned.corpora.items()):
             pairs = tracked(spool.drain(), f"Tokenising {spool.name}", spool.count)
             encoding, path = plan.encoding_of(corpus), scratch / f"corpus-{index}"
+            if spool.report.has_markup and plan.recipe.protect is not False and plan.directions.languages:
+                pairs = in_usual_case(pairs, encoding.source, cleaned.withheld)
             if not (kept := len(encode_corpus(pairs, encoding, path, spool.report, cleaned.withheld))):
                 raise spool.nothing_left()
             headline = f"{spool.name}: {counted(kept, 'pair')} to train on."
@@ -206,7 +228,9 @@ def find_or_prepare(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) ->
         return prepared
     if folder == fallback and folder.exists():
         logger.info(f"The tokenised corpus in {folder} is damaged or out of date, and is prepared again.")
-    cleaned = read_and_clean(inputs, plan.recipe.holdout, fallback.parent, plan.corpus_languages)
+    cleaned = read_and_clean(
+        inputs, plan.recipe.holdout, fallback.parent, plan.corpus_languages, plan.preparation
+    )
     return write_prepared(cleaned, plan, fallback)
 
 

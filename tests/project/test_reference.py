@@ -32,6 +32,7 @@ INTERNAL = {
     "Bert.skipped_updates",
     "Dropout.seek",
     "ParallelCorpus.approved",
+    "ParallelCorpus.by_file",
     "ParallelCorpus.read",
     "Tokenizer.blank",
     "Tokenizer.characters",

@@ -3,12 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from keras_transformer.errors import UserError, excerpt
 from keras_transformer.languages.tags import Languages
 
 RawPair = tuple[str, str, int]  # source and target exactly as the file has them, and their line
+
+# What a file's pairs are: a program's messages with their markup, the prose of documents as a model gets it,
+# or text of which nothing is known.
+Holds = Literal["messages", "pages", "text"]
 
 
 class NoPairs(UserError):
@@ -64,6 +68,7 @@ class Report:
 
     def __init__(self) -> None:
         self.skipped: Counter[str] = Counter()
+        self.has_markup = False  # whether some pairs were read as a document's messages or pages
         self._examples: dict[str, str] = {}
         self._notes: list[str] = []
 

@@ -253,6 +253,7 @@ class PoCorpus:
     """A catalogue's finished translations as pairs, one for each plural form."""
 
     kind = "PO"
+    holds = "messages"
 
     def __init__(self, file: InputFile, options: ReadOptions) -> None:
         self._file, self._encoding = file, options.encoding

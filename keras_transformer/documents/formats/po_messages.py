@@ -85,6 +85,12 @@ class Msgid:
             if isinstance(part, icu.Argument) and (part.numbers or is_count(part.source))
         }
         self.messages = [PoMessage(one, markers, counts) for one in texts]
+        self.has_key = any(message.has_key for message in self.messages)
+
+    def spelling(self, message: "PoMessage", mark: Verbatim) -> str:
+        """The text that a mark of one of its `messages` stands for."""
+        parts = self._as_parts(message.spelling(mark))
+        return "".join(part.source if isinstance(part, icu.Argument) else str(part) for part in parts)
 
     def render(self, translations: Sequence[Marked]) -> str:
         if self._icu is None and list(translations) == [message.content for message in self.messages]:
@@ -134,6 +140,14 @@ class PoMessage:
             for mark, own in marks.items()
             if isinstance(mark, Verbatim) and counts.get(own)
         )
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self._key)
+
+    def spelling(self, mark: Verbatim) -> str:
+        parts = self._markup.restored((mark,))
+        return "".join(part if isinstance(part, str) else self._marks[part] for part in parts)
 
     def placeholders(self) -> list[Placeholder]:
         text, spans, found = visible(self.content), list(copied_spans(self.content)), []

@@ -1,7 +1,7 @@
 """The placeholders and addresses in a text, which its translation must repeat exactly."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from keras_transformer.documents.markup.word_alignment import UNSPACED
 from keras_transformer.documents.segments import OBJECT, Marked, Verbatim, visible
@@ -37,13 +37,17 @@ def copied_spans(content: Marked) -> Iterator[Copied]:
 
 
 def numbered(text: str) -> list[str]:
-    """A text's placeholders, sorted. Those that are filled in order get their number: `%s` is `%1$s`."""
-    found, number = [], 0
-    for placeholder in COPIED.findall(text):
+    """A text's placeholders, sorted and `with_numbers`."""
+    found = with_numbers(COPIED.findall(text))
+    return sorted(one for one in found if not one.startswith("http") and one != "%%")
+
+
+def with_numbers(placeholders: Iterable[str]) -> Iterator[str]:
+    """Those that are filled in order get their number: `%s` is `%1$s`."""
+    number = 0
+    for placeholder in placeholders:
         if is_positional(placeholder):
             number += 1
             own = f"%{number}$" if placeholder[0] == "%" else f"{{{number - 1}"
             placeholder = own + placeholder[1:]
-        if not placeholder.startswith("http") and placeholder != "%%":
-            found.append(placeholder)
-    return sorted(found)
+        yield placeholder

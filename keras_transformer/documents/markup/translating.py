@@ -32,7 +32,7 @@ from keras_transformer.inference.results import Translation, warning_codes
 
 _PERCENTAGE = re.compile(r"\d\s%-?[^\W\d]{3}")  # "5 %-Hürde" is no placeholder
 _SPACED_LETTERS = re.compile(rf"[^\W{UNSPACED}]+")
-_STAND_IN = re.compile(rf"(?<![^\W_{UNSPACED}])X\d{{1,3}}(?![^\W_{UNSPACED}])")
+STAND_IN = re.compile(rf"(?<![^\W_{UNSPACED}])X\d{{1,3}}(?![^\W_{UNSPACED}])")
 # A number as any language writes it: 1.5 may be 1,5, and 1000000 may be in groups.
 _NUMBER = re.compile(rf"(?<![^\W_{UNSPACED}])\d+(?:[.,]\d+|[ \xa0\u202f]000\b)*")
 _LETTER = re.compile(r"[^\W\d_]")
@@ -61,6 +61,13 @@ class MarkedTranslation(NamedTuple):
     inputs: tuple[str, ...]  # what the model was given for it
     problem: str
     results: list[Translation]  # what the model answered
+
+
+class ModelText(NamedTuple):
+    """The lines that a model gets of a segment, and what each stand-in in them stands for, by its name."""
+
+    lines: list[str]
+    originals: dict[str, str]
 
 
 class _StandIn(NamedTuple):
@@ -96,6 +103,13 @@ def translate_marked(segments: Sequence[Segment], translate: Translate) -> list[
     ]
 
 
+def model_text(content: Marked, spelling: Callable[[Verbatim], str]) -> ModelText:
+    """What `translate_marked` would give the model. `spelling` gives the text of a Verbatim."""
+    plain = _PlainSegment(joined(part for part in content if isinstance(part, str | Verbatim)), (), 0)
+    originals = {name: own if isinstance(own, str) else spelling(own) for name, own in plain.originals()}
+    return ModelText([line for line, _ in plain.inputs], originals)
+
+
 def _ask(texts: Iterable["_PlainSegment"], answers: dict[str, Translation], translate: Translate) -> None:
     """Add the model's answer for each line of `texts` to `answers`. Only some need their words aligned."""
     wanted: dict[str, bool] = {}
@@ -123,6 +137,9 @@ class _PlainSegment:
         self._marks = _shift_marks(marks, copied, self._stand_ins)
         self._lines = list(self._lines_with_words())
         self.inputs = list(self._inputs())
+
+    def originals(self) -> Iterator[tuple[str, str | Verbatim]]:
+        return ((stand_in.name, stand_in.original) for stand_in in self._stand_ins)
 
     def _lines_with_words(self) -> Iterator[tuple[int, int]]:
         """The start and end of each line that goes to the model, without outer dashes, notes or bullets."""
@@ -312,7 +329,7 @@ def _find_stand_ins(stand_ins: list[_StandIn], translation: str) -> list[tuple[i
     waiting = defaultdict(list)
     for stand_in in reversed(stand_ins):
         waiting[stand_in.name].append(stand_in)
-    matches = sorted([*_STAND_IN.finditer(translation), *_NUMBER.finditer(translation)], key=re.Match.start)
+    matches = sorted([*STAND_IN.finditer(translation), *_NUMBER.finditer(translation)], key=re.Match.start)
     named = [(match, name) for match in matches if (name := _digits(match[0])) in waiting]
     if Counter(name for _, name in named) != Counter(stand_in.name for stand_in in stand_ins):
         raise _Unusable(LOST)
