@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -175,6 +175,17 @@ class Directions:
         """Each source and target, the default first."""
         offered = ((s, t) for group in self.groups for s in group.sources for t in group.targets if s != t)
         return list(dict.fromkeys([*([self.languages] if self.languages else []), *offered]))
+
+    def only(self, pairs: Iterable[Languages]) -> "Directions":
+        """Without any direction but these, which must include the default. A tag for another is refused."""
+        wanted = set(pairs)
+        groups = (
+            Group({source: prompt}, targets)
+            for group in self.groups
+            for source, prompt in group.sources.items()
+            if (targets := {name: one for name, one in group.targets.items() if (source, name) in wanted})
+        )
+        return replace(self, groups=tuple(groups))
 
     def choose(self, asked: LanguageRequest) -> Direction:
         """The direction that a user means. It is an error if the model has none such."""

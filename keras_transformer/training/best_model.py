@@ -17,6 +17,7 @@ from keras_transformer.data.batching import Batches
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.errors import Adapted, UserError, either
+from keras_transformer.languages.tags import Languages
 from keras_transformer.models import store
 from keras_transformer.models.lora import merge_adapters
 from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, check_shapes, read_folder
@@ -75,6 +76,7 @@ class BestModel:
             self._load(initial)
         self._probe = DivergenceProbe(self._model, data.corpora, plan.marked)
         self.result: Result | None = None  # the result of the folder's model, once that is known
+        self.before: Result | None = None  # the parent's result
 
     def has_diverged(self, weights: Arrays) -> bool:
         self._load(weights)
@@ -105,9 +107,22 @@ class BestModel:
 
     def save(self, weights: Arrays, result: Result) -> None:
         self._load(weights)
-        self._translator.bundle.history["scores"] = result
-        store.save(self._folder.root, self._translator.bundle)
+        bundle = self._translator.bundle
+        bundle.history["scores"] = result
+        if worse := self.worse_than_parent(result):
+            directions = bundle.directions.only(set(bundle.directions.pairs()) - set(worse))
+            bundle = dataclasses.replace(bundle, directions=directions)
+        store.save(self._folder.root, bundle)
         self.result = result
+
+    def worse_than_parent(self, result: Result) -> list[Languages]:
+        """The directions that are validated but not trained, and score lower. They are not offered."""
+        if not (self.before and self._plan.corpus_languages):
+            return []
+        now, then = result["validation"], self.before["validation"]
+        measures = "bleu", "chrf"  # BLEU alone is 0 for any translation of very short texts
+        worse = (self._languages[name] for name in now if any(now[name][m] < then[name][m] for m in measures))
+        return [one for one in dict.fromkeys(worse) if one not in self._plan.corpus_languages.trained]
 
     def _score_stored(self, step: int) -> Result | None:
         """Score the model that an earlier command left.
@@ -190,6 +205,7 @@ def starting_point(plan: Plan, folder: RunFolder, best_model: BestModel, initial
         folder.checkpointed.touch()  # release 0.1.0 did not write this file
     start = checkpoints.newest_good(folder.checkpoints)
     state = start.state if start else RunState()
+    best_model.before = state.before
     if plan.finished and plan.finished["step"] == state.step:
         state.best = plan.finished["best"]  # the best may be an average, made after the checkpoint
     if start and best_model.has_diverged(start.weights):

@@ -36,6 +36,7 @@ from keras_transformer.training import checkpoints
 from keras_transformer.training.best_model import BestModel, Result, Samples, is_better, summary
 from keras_transformer.training.checkpoints import Checkpoint, RunState
 from keras_transformer.training.cluster import Cluster
+from keras_transformer.training.corpus_languages import describe_directions
 from keras_transformer.training.plan import Plan, RunFolder
 from keras_transformer.training.recipe import Recipe
 from keras_transformer.training.validation import SkippedSteps, diverged
@@ -236,6 +237,7 @@ class RunWriter:
         """
         weights = read_weights(model)
         self._state.before = self._score(weights, "Before fine-tuning", competes=self._plan.parent_competes)
+        self._best_model.before = self._state.before
 
     def save(self, model: Transformer) -> None:
         recipe = self._plan.recipe
@@ -251,6 +253,11 @@ class RunWriter:
             weights, steps = checkpoints.average(paths)
             if steps:
                 self._score(weights, f"The mean of the last {len(steps)} checkpoints", averaged=steps)
+        if worse := state.best and self._best_model.worse_than_parent(state.best):
+            logger.info(
+                f"The model no longer offers {describe_directions(worse)}, where it validates worse than its "
+                "parent. To keep a direction, add a corpus of it."
+            )
         dataclasses.replace(self._plan, finished={"step": state.step, "best": state.best}).write(self._folder)
 
     def _score(self, weights: Arrays, title: str, competes: bool = True, **notes: Any) -> Result:

@@ -35,6 +35,10 @@ class CorpusLanguages:
         return list(dict.fromkeys(self._with_reverses(self.training)))
 
     @property
+    def validated(self) -> list[Languages]:
+        return list(dict.fromkeys(self._with_reverses(self.validation)))
+
+    @property
     def has_several_directions(self) -> bool:
         return len(self.trained) > 1
 

@@ -196,11 +196,14 @@ def tune_directions(
         logger.info(_replaced(parent.languages))
     if added:
         logger.info(f"Adding to the parent's directions: {describe_directions(added)}.")
-    if others := [pair for pair in parent.pairs() if parent.has_choice and pair not in languages.trained]:
-        named = describe_directions(others) if len(others) <= 5 else f"{len(others):,} other directions"
+    # Training wears down what it does not practise, so only a validation set can vouch for another direction.
+    directions = directions.only([*languages.trained, *languages.validated])
+    kept = set(directions.pairs())
+    if parent.has_choice and (lost := [pair for pair in parent.pairs() if pair not in kept]):
+        named = describe_directions(lost) if len(lost) <= 5 else f"{len(lost):,} other directions"
         logger.info(
-            f"The default becomes {describe_directions(languages.trained[:1])}. Still on offer, but with no "
-            f"corpus and so likely to get worse: {named}."
+            f"The model will no longer offer {named}, which would get worse. To keep a direction, add a "
+            "corpus of it, or a validation set on which it must do no worse than the parent."
         )
     return TunedDirections(directions, languages, not added)
 

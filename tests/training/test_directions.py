@@ -172,9 +172,9 @@ def test_a_fine_tuned_model_gains_a_direction_even_under_lora(model, train, tmp_
     corpus = tables(tmp_path, ("de", "en"), count=100)
     log = train(*corpus, "--from", model, "--steps", 3, small=False, lora_rank=2, tokens=128, **QUICK)
     assert "Adding to the parent's directions: de to en" in log
-    assert "likely to get worse: en to de, en to fr" in log
+    assert "no longer offer en to de, en to fr" in log
     parent, child = Translator.load(model), Translator.load(tmp_path / "model")
-    assert child.directions == [("de", "en"), ("en", "de"), ("en", "fr")]
+    assert child.directions == [("de", "en")]
     assert child.bundle.history["scores"]["step"] == 3  # the parent never learnt it, so cannot stay
     assert decoded(tmp_path / "model")[0][0] == {">>en<<"}
     train(*corpus, "--from", model, "--steps", 6, small=False)
@@ -184,6 +184,18 @@ def test_a_fine_tuned_model_gains_a_direction_even_under_lora(model, train, tmp_
     third = read_weights(child.model)["embedding.table"]
     assert np.array_equal(sixth[:-1], before)
     assert not np.array_equal(sixth[-1], third[-1])
+
+
+@pytest.mark.filterwarnings("ignore:The corpus is too small")
+@pytest.mark.parametrize(("rate", "stays"), [(1e-9, True), (0.03, False)])
+def test_an_untrained_direction_stays_only_if_it_validates_no_worse(model, train, tmp_path, rate, stays):
+    (tmp_path / "valid").mkdir()
+    (_, french) = tables(tmp_path / "valid", ("en", "fr"), count=4)
+    words = *tables(tmp_path, ("de", "en"), count=100), "--valid-corpus", french, "--from", model
+    log = train(*words, "--steps", 2, small=False, peak_rate=rate, tokens=128, beam_size=1)
+    assert ("no longer offers en to fr" not in log) == stays
+    wanted = [("de", "en"), ("en", "fr")] if stays else [("de", "en")]
+    assert Translator.load(tmp_path / "model").directions == wanted
 
 
 @pytest.mark.parametrize(

@@ -72,29 +72,12 @@ def test_sources_that_begin_with_their_task_get_no_second_prefix(bundle):
         (T5, "en:fr", {"en:fr": TaskPrompt(FRENCH)}),
         (Directions(None, TaskPrompt(GERMAN)), "en:fr", {"en:fr": TaskPrompt(FRENCH)}),
         (T5, "en:fr en:de", {"en:fr": TaskPrompt(FRENCH), "en:de": TaskPrompt(GERMAN)}),
-        (T5_ALL, "en:fr", {"en:fr": TaskPrompt(FRENCH), "en:de": TaskPrompt(GERMAN)}),
-        (
-            T5_ALL,
-            "es:de",
-            {
-                "es:de": TaskPrompt("translate Spanish to German: "),
-                "en:de": TaskPrompt(GERMAN),
-                "en:fr": TaskPrompt(FRENCH),
-            },
-        ),
+        (T5_ALL, "en:fr", {"en:fr": TaskPrompt(FRENCH)}),
+        (T5_ALL, "es:de", {"es:de": TaskPrompt("translate Spanish to German: ")}),
         (T5_ALL, "?", {}),
         (Directions(("en", "de")), "en:fr", {"en:fr": TaskPrompt()}),
         (Directions(("en", "de")), "en:fr en:de", {"en:fr": TaskPrompt("", NEW), "en:de": TaskPrompt()}),
-        (
-            OPUS,
-            "en:es it:fr",
-            {
-                "en:es": TaskPrompt("", NEW),
-                "en:de": TaskPrompt("", 400),
-                "en:fr": TaskPrompt("", 401),
-                "it:fr": TaskPrompt("", 401),
-            },
-        ),
+        (OPUS, "en:es it:fr", {"en:es": TaskPrompt("", NEW), "it:fr": TaskPrompt("", 401)}),
         (BART, "en:de en:fr", {"en:de": TaskPrompt("", NEW, 400), "en:fr": TaskPrompt("", NEW + 1, 400)}),
     ],
 )
@@ -113,6 +96,12 @@ def test_a_model_that_marks_both_sides_gets_one_tag_for_both(bundle):
     assert prompts == [TaskPrompt("", 400, 402), TaskPrompt("", NEW, 401), TaskPrompt("", 401, NEW)]
     assert not tuning.parent_competes
     assert tuned(bundle, NLLB, "de:en").parent_competes
+
+
+def test_a_tag_for_a_direction_that_was_not_trained_is_refused_and_a_grandchild_marks_both_sides(bundle):
+    child = tuned(bundle, NLLB, "en:de").directions
+    assert child.read(">>zh-hant<< A dog.") == (None, "A dog.")
+    assert tuned(bundle, child, "ko:de").directions.default.prompt == TaskPrompt("", NEW, 401)
 
 
 @pytest.mark.parametrize(
