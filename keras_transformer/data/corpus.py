@@ -162,7 +162,7 @@ class ParallelCorpus:
         target_tokenizer: Tokenizer | None = None,
         seed: int = 0,
     ) -> Any:
-        """Shuffled batches of about `tokens` tokens for `Transformer.fit`, one pass an epoch."""
+        """Shuffled batches of about `tokens` tokens, for `fit` or to iterate over, one pass an epoch."""
         return packed_batches(self, tokenizer, target_tokenizer, tokens, seed)
 
     def dataset(
@@ -232,7 +232,7 @@ def packed_batches(
     directions: Directions | None = None,
 ) -> Any:
     """`ParallelCorpus.batches`, with the prompt that a model of those `directions` takes for this corpus."""
-    from keras_transformer.data.batching import Batches  # this loads Keras
+    from keras_transformer.data.padded import CorpusBatches  # this loads Keras
 
     check_corpus(corpus)
     check_size("tokens", tokens, smallest=2)
@@ -240,7 +240,8 @@ def packed_batches(
     prompt = direction_of(corpus, directions or Directions()).prompt
     encoding = replace(_encoding(source, target, tokens), prompt=prompt)
     encoded = encode_temporarily(corpus, encoding)
-    batches = Batches([encoded], tokens, seed, marked=prompt.target_mark is not None)
+    batches = CorpusBatches(encoded, tokens, seed, marked=prompt.target_mark is not None)
+    batches.lacks_special_ids = isinstance(source, PublishedTokenizer)
     batches.trained_on = _trained_on(corpus, encoded, encoding)
     if directions is None:  # `fit` will warn if the model expects a prefix or tags
         batches.unprompted_source = source.decode([encoded.source.sentence(0)])[0]

@@ -193,7 +193,10 @@ class Translator(TextMethods):
         """`corpus.batches`, with this translator's tokenizers, prefix and language tags, for `model.fit`."""
         from keras_transformer.data.corpus import packed_batches
 
-        return packed_batches(corpus, self.tokenizer, self.target_tokenizer, tokens, seed, self._directions)
+        batches = packed_batches(
+            corpus, self.tokenizer, self.target_tokenizer, tokens, seed, self._directions
+        )
+        return batches.for_model((self._stored or self.bundle.model).config)
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write a model folder, atomically. Other files in it are left alone.
