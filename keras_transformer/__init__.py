@@ -26,6 +26,7 @@ _HOMES = {
     "Translator": "translator",
     "WarmupSchedule": "optimization.schedules",
     "beam_search": "decoding.beam_search",
+    "sample": "decoding.sampling",
     "train": "training.run",
 }
 __all__ = list(_HOMES)
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from keras_transformer.client import Client as Client
     from keras_transformer.data.corpus import ParallelCorpus as ParallelCorpus
     from keras_transformer.decoding.beam_search import beam_search as beam_search
+    from keras_transformer.decoding.sampling import sample as sample
     from keras_transformer.memory.memory import TranslationMemory as TranslationMemory
     from keras_transformer.models.config import TransformerConfig as TransformerConfig
     from keras_transformer.models.transformer import Transformer as Transformer

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.decoding.beam_search import Beams, Selection
+from keras_transformer.decoding.sampling import draw
 from keras_transformer.inference.options import IMPOSSIBLE, RANGES
 
 _LONGEST_NGRAM = int(RANGES["no_repeat_ngram"][1])
@@ -147,23 +148,7 @@ def _sampled(beams: Beams, candidates: Candidates, sampling: Sampling) -> Candid
     # The end token is one more column, after the vocabulary.
     log_probs = tf.concat([candidates.log_probs, candidates.end_log_probs[:, None]], axis=1)
     size = tf.shape(log_probs)[1]
-    probs = tf.nn.softmax(log_probs / temperature[:, None])
-    narrowed = (top_k > 0) | (top_p < 1)
-
-    def likeliest_only() -> tf.Tensor:
-        count = tf.where(top_k > 0, tf.minimum(top_k, size), size)
-        ranked = tf.math.top_k(probs, tf.reduce_max(count)).values
-        ranked = tf.where(tf.range(tf.shape(ranked)[1]) < count[:, None], ranked, 0.0)
-        enough = top_p[:, None] * tf.reduce_sum(ranked, axis=1, keepdims=True)
-        needed = (tf.cumsum(ranked, axis=1, exclusive=True) < enough) & (ranked > 0)
-        least = tf.reduce_min(tf.where(needed, ranked, ranked[:, :1]), axis=1, keepdims=True)
-        return tf.where((probs >= least) | ~narrowed[:, None], probs, 0.0)
-
-    kept = tf.cond(tf.reduce_any(narrowed), likeliest_only, lambda: probs)
-    cumulative = tf.cumsum(tf.cast(kept, "float64"), axis=1)
-    seed = tf.strings.join([key, tf.as_string(tf.shape(beams.ids)[2])], " ")
-    uniform = (tf.cast(tf.strings.to_hash_bucket_fast(seed, 2**48), "float64") + 0.5) / 2**48
-    drawn = tf.reduce_sum(tf.cast(cumulative < uniform[:, None] * cumulative[:, -1:], "int32"), axis=1)
+    drawn = draw(log_probs, temperature, top_k, top_p, key, tf.shape(beams.ids)[2])
     only_drawn = tf.where(tf.equal(drawn[:, None], tf.range(size - 1)), candidates.log_probs, IMPOSSIBLE)
     return candidates._replace(log_probs=only_drawn, may_end=tf.equal(drawn, size - 1))
 

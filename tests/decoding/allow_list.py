@@ -25,6 +25,8 @@ RegexSplitWithOffsets StringLower Tanh WordpieceTokenizeWithOffsets
 """
 # What only byte-level BPE uses.
 ALLOWED += "DecodeRaw UnicodeEncode"
+# What only `sample` without a seed uses.
+ALLOWED += " RandomUniformInt"
 
 
 def forbidden_ops(version):
