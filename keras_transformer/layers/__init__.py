@@ -2,7 +2,7 @@
 
 Read them in the paper's order: encoder.py and decoder.py, the residual block in blocks.py, attention.py,
 feed_forward.py, embedding.py and positions.py. base.py holds what Keras needs of them, and cache.py what
-decoding needs.
+decoding needs. text.py turns strings into ids.
 
 Shapes, here and in the rest of the package:
 
@@ -21,6 +21,7 @@ from keras_transformer.layers.encoder import Encoder, EncoderLayer
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.normalization import LayerNormalization
 from keras_transformer.layers.positions import PositionalEncoding
+from keras_transformer.layers.text import TextTokenizer
 
 __all__ = [
     "Decoder",
@@ -33,5 +34,6 @@ __all__ = [
     "MultiHeadAttention",
     "PositionalEncoding",
     "ScaledDotProductAttention",
+    "TextTokenizer",
     "TokenEmbedding",
 ]

@@ -50,7 +50,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", layers.__all__)
+@pytest.mark.parametrize("name", [name for name in layers.__all__ if name != "TextTokenizer"])
 def test_keras_own_layer_test_passes(name):
     arguments, input_shape, output_shape, weights = CASES[name]
     testing.TestCase().run_layer_test(
