@@ -157,10 +157,11 @@ class Cache(NamedTuple):
             layers = list(map(LayerCache, own, cross))
 
         def finish(outputs: Tensor) -> tuple[Tensor, "Cache"]:
+            by_hypothesis = ops.reshape(sees, (batch, beam_size, count, ops.shape(sees)[2]))
             return ops.reshape(outputs, ops.shape(inputs)), self._replace(
                 length=self.length + count,
                 positions=all_positions,
-                ancestor_mask=sees[:, count - 1 :: count],  # what each hypothesis's last query sees
+                ancestor_mask=by_hypothesis[:, :, -1],  # what each hypothesis's last query sees
                 past=tuple(one.result() for one in own),
             )
 
