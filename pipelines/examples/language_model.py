@@ -1,69 +1,75 @@
-"""A decoder-only language model, which completes a prompt with the key/value cache.
+"""A language model from text to text: trained on all GPUs, exported, and called over gRPC.
 
-    python pipelines/examples/language_model.py "3 times 7 is"
-    python pipelines/examples/language_model.py "A man" --text train.en --steps 2000
-
-Without --text, it learns the multiplication table. Its layers are those of recent language models: rotary
-positions, grouped queries, a gated feed-forward network and RMS normalisation before each sub-layer.
+python pipelines/examples/language_model.py models/table "3 times 7 is"
+python pipelines/examples/language_model.py models/captions "A man" --text train.en --steps 2000
 """
 
 import argparse
+import re
+import subprocess
+import sys
 from pathlib import Path
 
+import grpc
 import keras
-import numpy as np
+import tensorflow as tf
+from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
-from keras_transformer import SequenceLoss, Tokenizer, WarmupSchedule, beam_search
-from keras_transformer.layers import Decoder, TokenEmbedding
+from keras_transformer import SequenceLoss, Tokenizer, WarmupSchedule, sample
+from keras_transformer.layers import Decoder, TextTokenizer, TokenEmbedding
 
-D_MODEL, BATCH_SIZE, LONGEST = 64, 32, 40
-BOS, EOS = 2, 3  # `Tokenizer` keeps these ids free, and 0 for padding
+BOS, EOS = 2, 3  # `Tokenizer` keeps these ids free, and 0 for padding.
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("base_path", type=Path, help="a new folder")
+parser.add_argument("prompts", nargs="+")
+parser.add_argument("--text", type=Path, help="one sentence a line; by default, the multiplication table")
+parser.add_argument("--steps", type=int, default=600)
+args = parser.parse_args()
+if args.base_path.exists():
+    parser.error(f"{args.base_path} exists already.")
+keras.utils.set_random_seed(0)
 
+table = [f"{a} times {b} is {a * b}." for a in range(10) for b in range(10)]
+texts = args.text.read_text(encoding="utf-8-sig").splitlines() if args.text else table
+tokenizer = Tokenizer.train(texts, vocab_size=2000 if args.text else 280)
+to_rows = TextTokenizer(tokenizer, bos_id=BOS, eos_id=EOS, max_length=64)
+to_prompts = TextTokenizer(tokenizer, bos_id=BOS, max_length=512, padding_side="left")
+rows = tf.data.Dataset.from_tensor_slices(texts).shuffle(len(texts)).repeat().batch(32).map(to_rows)
 
-class LanguageModel(keras.Model):
-    def __init__(self, vocab_size: int) -> None:
-        super().__init__()
-        self.embed = TokenEmbedding(vocab_size, D_MODEL)
-        recent = {"rotary": True, "num_key_value_heads": 2, "gated": True, "activation": "silu"}
-        self.decoder = Decoder(2, d_ff=128, num_heads=4, dropout=0.0, norm="pre", rms_norm=True, **recent)
-
-    def call(self, ids):
-        return self.embed(self.decoder(self.embed(ids)), reverse=True)
-
-    def step(self, ids, cache):
-        """The next ids `[N, T]` to the logits `[N, V]` of what follows them."""
-        y, cache = self.decoder(self.embed(ids), cache=cache)
-        return self.embed(y, reverse=True)[:, -1], cache
-
-    def complete(self, prompt: list[int]) -> list[int]:
-        ids, cache = np.array([[BOS, *prompt]], "int32"), self.decoder.new_cache(batch_size=1)
-        if prompt:
-            _, cache = self.step(ids[:, :-1], cache)
-        found, _ = beam_search(self.step, cache, ids[:, -1], eos_id=EOS, max_length=LONGEST)
-        return prompt + [one for one in found[0, 0].numpy().tolist() if one != EOS]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("prompts", nargs="+", metavar="PROMPT")
-    parser.add_argument("--text", type=Path, help="one sentence a line, in UTF-8")
-    parser.add_argument("--steps", type=int, default=600)
-    args = parser.parse_args()
-    keras.utils.set_random_seed(0)
-
-    table = [f"{a} times {b} is {a * b}." for a in range(10) for b in range(10)]
-    texts = args.text.read_text(encoding="utf-8-sig").splitlines() if args.text else table
-    tokenizer = Tokenizer.train(texts, vocab_size=2000 if args.text else 280)
-    rows = [[BOS, *ids, EOS][:LONGEST] for ids in tokenizer.encode(texts)]
-    rows = keras.utils.pad_sequences(rows, padding="post")
-    rows = rows[np.random.default_rng(0).integers(len(rows), size=args.steps * BATCH_SIZE)]
-
-    model = LanguageModel(tokenizer.vocab_size)
-    schedule = WarmupSchedule(D_MODEL, max(1, args.steps // 10), peak_rate=0.005, total_steps=args.steps)
+with tf.distribute.MirroredStrategy().scope():
+    embed, inputs = TokenEmbedding(tokenizer.vocab_size, 64), keras.Input([None], dtype="int32")
+    decoder = Decoder(2, d_ff=128, num_heads=4, dropout=0.0, norm="pre", rotary=True, gated=True)
+    model = keras.Model(inputs, embed(decoder(embed(inputs)), reverse=True))
+    schedule = WarmupSchedule(64, max(1, args.steps // 10), peak_rate=0.005, total_steps=args.steps)
     model.compile(keras.optimizers.Adam(schedule), SequenceLoss(label_smoothing=0.0))
-    model.fit(rows[:, :-1], rows[:, 1:], batch_size=BATCH_SIZE)
-    print(*tokenizer.decode([model.complete(ids) for ids in tokenizer.encode(args.prompts)]), sep="\n")
+model.fit(rows.map(lambda ids: (ids[:, :-1], ids[:, 1:])), steps_per_epoch=args.steps, shuffle=False)
 
 
-if __name__ == "__main__":
-    main()
+def step(ids, cache):  # The next ids [N, T] give the logits [N, V] of what follows them.
+    y, cache = decoder(embed(ids), cache=cache)
+    return embed(y[:, -1:], reverse=True)[:, 0], cache
+
+
+def complete(text):
+    ids = tf.pad(to_prompts(text), [[0, 0], [1, 0]])  # A step needs a position, even before an empty prompt.
+    _, cache = step(ids[:, :-1], decoder.new_cache(tf.shape(ids)[0]))
+    drawn = sample(step, cache, ids[:, -1], EOS, max_length=64, top_p=0.7)
+    return {"text": to_prompts(tf.concat([ids, drawn], axis=1), reverse=True)}
+
+
+archive = keras.export.ExportArchive()
+archive.track(to_prompts)
+archive.add_endpoint("serving_default", complete, [tf.TensorSpec([None], tf.string, name="text")])
+archive.write_out(str(args.base_path / "1"), verbose=False)
+
+request = predict_pb2.PredictRequest(model_spec={"name": "default"})
+request.inputs["text"].CopyFrom(tf.make_tensor_proto(args.prompts))
+serve = sys.executable, "-m", "keras_transformer", "serve", f"--model_base_path={args.base_path}", "--port=0"
+with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
+    try:
+        announced = (re.search(r"over gRPC at ([\d.]+:\d+)", line) for line in server.stderr)
+        with grpc.insecure_channel(next(filter(None, announced))[1]) as channel:
+            response = prediction_service_pb2_grpc.PredictionServiceStub(channel).Predict(request, timeout=60)
+    finally:
+        server.terminate()
+print(*(text.decode() for text in response.outputs["text"].string_val), sep="\n")

@@ -21,9 +21,12 @@ def test_the_sorting_example_learns():
     assert float(re.search(r"unseen rows: ([\d.]+)%", printed)[1]) > 70
 
 
-def test_the_language_model_completes_the_multiplication_table():
-    printed = python(ROOT / "pipelines/examples/language_model.py", "3 times 7 is", "9 times 6 is").stdout
-    assert printed.splitlines()[-2:] == ["3 times 7 is 21.", "9 times 6 is 54."]
+def test_the_language_model_completes_the_multiplication_table_over_grpc(tmp_path):
+    example, prompts = ROOT / "pipelines/examples/language_model.py", ("3 times 7 is", "9 times 6", "")
+    *_, first, second, free = python(example, tmp_path / "table", *prompts).stdout.splitlines()
+    assert (first, second) == ("3 times 7 is 21.", "9 times 6 is 54.")
+    assert free in [f"{a} times {b} is {a * b}." for a in range(10) for b in range(10)]
+    assert len(example.read_text().splitlines()) < 80
 
 
 def test_the_frames_example_learns_and_is_served(tmp_path):
