@@ -20,9 +20,10 @@ KERNELS := $(NATIVE)/_kernels.abi3.so
 SERVING_VERSION := $(shell sed -n 's|^FROM tensorflow/serving:||p' serving/Dockerfile)
 SERVING_FLAGS := $(shell grep -o '"--[^"]*"' serving/Dockerfile)
 SERVING_WHEELS := .venv/tensorflow-$(SERVING_VERSION)/done
+SERVING_LOADER := .venv/tensorflow-$(SERVING_VERSION)/loader
 IMAGE ?= tensorflow/serving:$(SERVING_VERSION)
 
-.PHONY: demo check test lint format install protocol-test gpu-test arm-test serving-wheels
+.PHONY: demo check test lint format install protocol-test gpu-test arm-test serving-loader
 
 demo: install
 	$(BIN)/keras-transformer demo
@@ -30,7 +31,7 @@ demo: install
 check: lint $(KERNELS)
 	$(PYTEST) -m quick
 
-test: .venv/test.done .venv/node/done .venv/hugo/done $(SERVING_WHEELS) lint $(KERNELS)
+test: .venv/test.done .venv/node/done .venv/hugo/done $(SERVING_LOADER) lint $(KERNELS)
 	$(PYTEST) $(CONFORMANCE) $(WITHOUT_GRAPHS)
 	$(PYTEST) $(DECODING) --ignore=$(CONFORMANCE)
 	$(PYTEST) $(MODELS)
@@ -78,7 +79,7 @@ format: .venv/check.done
 
 install: .venv/install.done $(KERNELS)
 
-serving-wheels: $(SERVING_WHEELS)
+serving-loader: $(SERVING_LOADER)
 
 $(BIN)/python:
 	@$(PYTHON) $(IS_SUPPORTED) || { echo "TensorFlow 2.21 needs Python 3.11 to 3.13." \
@@ -116,9 +117,18 @@ $(KERNELS): $(wildcard setup.py $(NATIVE)/c/*) | .venv/install.done
 	if command -v micromamba >/dev/null; then \
 		rm -rf $(@D) && micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge hugo=0.162.1 && touch $@; fi
 
-# TensorFlow at the image's version, for tests/server/test_image_version.py. Its other dependencies are .venv's.
+# TensorFlow at the image's version, for its C++ headers and libraries.
 $(SERVING_WHEELS): | $(BIN)/python
 	rm -rf $(@D)
 	$(PIP) --no-deps --no-compile --target $(@D) \
 		tensorflow~=$(SERVING_VERSION) tensorflow-text~=$(SERVING_VERSION)
 	@touch $@
+
+# Runs an export as TF Serving does. Without Linux and a C++ compiler, its tests are skipped.
+# The wheel is built with NDEBUG, which its headers must see too. -fPIC and -fvisibility-inlines-hidden keep
+# the libraries on their own data and inline functions, which the program's copies would otherwise replace.
+$(SERVING_LOADER): tests/server/loader.cc $(SERVING_WHEELS)
+	if [ "$$(uname)" = Linux ] && command -v $(CXX) >/dev/null; then \
+		$(CXX) -std=c++17 -O2 -DNDEBUG -fPIC -fvisibility-inlines-hidden -Wall $< -o $@ \
+			-isystem $(@D)/tensorflow/include -L$(@D)/tensorflow -Wl,-rpath,'$$ORIGIN/tensorflow' \
+			-l:libtensorflow_cc.so.2 -l:libtensorflow_framework.so.2; fi

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 from tests.support import ROOT
 
@@ -9,4 +10,10 @@ SERVING = ROOT / "serving"
 DOCKERFILE = (SERVING / "Dockerfile").read_text().replace("\\\n", "")
 VERSION = re.search("^FROM tensorflow/serving:(.*)", DOCKERFILE, re.MULTILINE)[1]
 FLAGS = json.loads(re.search("^CMD (.*)", DOCKERFILE, re.MULTILINE)[1])
+ENVIRONMENT = dict(
+    setting.split("=", 1)
+    for line in re.findall("^ENV (.*)", DOCKERFILE, re.MULTILINE)
+    for setting in shlex.split(line)
+)
 WHEELS = ROOT / ".venv" / f"tensorflow-{VERSION}"
+LOADER = WHEELS / "loader"
