@@ -36,9 +36,9 @@ MEMORY = flag("--memory F", "Approved translations: any corpus file or folder. R
 
 # Each flag is listed under the field of `CorpusSelection` that it sets.
 CORPUS_FLAGS = {
-    "source": corpus_flag("--source F", "Source text, one sentence a line."),
-    "target": corpus_flag("--target F", "Its translation, line for line."),
-    "files": corpus_flag("--corpus F", "TSV, CSV, XLSX, JSON Lines, TMX, XLIFF, PO or a zip. Repeatable."),
+    "source": corpus_flag("--source F", "Source text, a sentence a line, or a document, a folder or a glob."),
+    "target": corpus_flag("--target F", "Its translation."),
+    "files": corpus_flag("--corpus F", "A table, TMX, XLIFF, PO, MO, a zip, a folder or a glob. Repeatable."),
     "dataset": corpus_flag("--dataset NAME", "A TensorFlow Datasets name."),
     "languages": corpus_flag("--languages SRC TGT", "Such as: en de. By default, what the files declare."),
     "encoding": corpus_flag("--encoding NAME", "Overrides the detected encoding. Such as: cp1252."),

@@ -19,6 +19,7 @@ from keras_transformer.data.generated import write_generated
 from keras_transformer.data.readers.report import Report
 from keras_transformer.data.selection import CorpusSelection
 from keras_transformer.errors import UserError
+from keras_transformer.files.folders import names_several
 from keras_transformer.languages.directions import Directions, stored_directions
 from keras_transformer.languages.tags import describe_direction
 from keras_transformer.progress import counted, logger
@@ -44,11 +45,15 @@ def corpus(
     if selection.dataset:
         import_frameworks()
     with utf8_stdout() as stdout:
-        for parallel in selection.open(split):
+        has_folder = any(map(names_several, selection.files or ()))
+        opened = selection.open(split, several="all" if has_folder else "refuse")
+        are_mixed = has_folder and len({one.languages for one in opened}) > 1
+        for parallel in opened:
+            languages = {"languages": parallel.languages} if are_mixed else {}
             report = Report()
             count = blank = first_blank = 0
             for pair in parallel.read(report) if raw else training_pairs(parallel, report):
-                stdout.write(json_line({"source": pair.source, "target": pair.target}))
+                stdout.write(json_line({"source": pair.source, "target": pair.target} | languages))
                 count += 1
                 if not (pair.source and pair.target):
                     blank, first_blank = blank + 1, first_blank or pair.line

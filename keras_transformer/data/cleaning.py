@@ -14,6 +14,7 @@ from keras_transformer.data.encoded import chunks
 from keras_transformer.data.readers.corpora import is_plain_text
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.errors import UserError
+from keras_transformer.files.folders import names_several
 from keras_transformer.files.reading import InputFile, read_lines
 from keras_transformer.languages.tags import Languages
 from keras_transformer.text.bpe import Sample
@@ -32,14 +33,15 @@ def clean(
     pairs: Iterable[Pair],
     report: Report,
     exclude: Mapping[str, Iterable[tuple[str, str]]] = MappingProxyType({}),
+    seen: set[int] | None = None,
 ) -> Iterator[Pair]:
     """The pairs fit to train on, each side on one line. The others are counted in `report`.
 
     `exclude` maps a reason to the pairs to drop for it, in either direction. An excluded pair with one blank
-    side drops every pair that has its other side.
+    side drops every pair that has its other side. `seen` has the hashes of the pairs kept so far.
     """
     banned_pairs, banned_sides = _index(exclude)
-    seen: set[int] = set()
+    seen = set() if seen is None else seen
     for pair in pairs:
         source, target, line = pair
         if not (source.isprintable() and target.isprintable()):
@@ -98,8 +100,7 @@ def read_exclusions(
 
     With `each_text`, a corpus's texts in every language are excluded one by one, as such lines are.
     """
-    file = InputFile.at(path)
-    if is_plain_text(file, encoding):
+    if not names_several(path) and is_plain_text(file := InputFile.at(path), encoding):
         return [(line, "") for line in read_lines(file.unzipped(), encoding)]
     if each_text:
         corpora = ParallelCorpus.all_from_file(path, encoding=encoding)
@@ -113,13 +114,13 @@ def _flaw(source: str, target: str) -> str | None:
         return "blank on one or both sides"
     if len(source) > MAX_CHARACTERS or len(target) > MAX_CHARACTERS:
         return f"longer than {MAX_CHARACTERS:,} characters"
-    first, second = _length(source), _length(target)
+    first, second = length_in_letters(source), length_in_letters(target)
     if first > MAX_RATIO * second + _RATIO_SLACK or second > MAX_RATIO * first + _RATIO_SLACK:
         return f"lengths mismatched, with a ratio above {MAX_RATIO}"
     return None
 
 
-def _length(text: str) -> float:
+def length_in_letters(text: str) -> float:
     """The length in Latin letters, roughly."""
     if text.isascii() or not _DENSE.search(text):
         return len(text)

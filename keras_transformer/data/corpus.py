@@ -1,15 +1,16 @@
 """A parallel corpus, read lazily from wherever it is kept."""
 
-import codecs
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from keras_transformer.checks import check_size
+from keras_transformer.checks import as_path, check_size
+from keras_transformer.data.corpus_folders import open_folder
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, encode_temporarily
-from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, open_file, read_pairs
+from keras_transformer.data.readers.collection import Collection
+from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, as_pairs, open_file
 from keras_transformer.data.readers.report import (
     Approved,
     Holds,
@@ -17,10 +18,13 @@ from keras_transformer.data.readers.report import (
     Reader,
     ReadOptions,
     Report,
-    ReviewedReader,
+    approved_pairs,
+    holds,
+    row_languages,
 )
-from keras_transformer.errors import UserError, argument
-from keras_transformer.files.reading import BYTE_ORDER_MARKS, InputFile, check_encoding
+from keras_transformer.errors import UserError, argument, either
+from keras_transformer.files.folders import names_several, short_name
+from keras_transformer.files.reading import InputFile, check_encoding
 from keras_transformer.languages.choosing import find_direction
 from keras_transformer.languages.directions import Direction, Directions, LanguageRequest
 from keras_transformer.languages.tags import (
@@ -54,7 +58,7 @@ class ParallelCorpus:
         self.files = files
         self.languages = reader.languages
         # A table's rows may name their languages. That stays out of `identity`, which stored runs compare.
-        self.row_languages: Languages | None = getattr(getattr(reader, "by_row", None), "stated", None)
+        self.row_languages = row_languages(reader)
         encoding = check_encoding(options.encoding) if options.encoding else None
         # Together with the files' content, this determines the pairs. A run stores it as `read_as` and
         # compares it on resuming, so not one character of it may change.
@@ -67,9 +71,16 @@ class ParallelCorpus:
     def from_files(
         cls, source: _Path, target: _Path, *, languages: Languages | None = None, encoding: str | None = None
     ) -> "ParallelCorpus":
-        """Two text files, plain or compressed, in which line N of one translates line N of the other."""
+        """Two text files, in which line N of one translates line N of the other.
+
+        Or else two documents, which are paired by their structure, or two folders or globs of either.
+        """
+        from keras_transformer.documents.corpora.translations import open_translations
+
+        options, paths = _options(languages, encoding), (as_path(source), as_path(target))
+        if found := open_translations(*paths, options):
+            return cls._of(found, " + ".join(map(short_name, paths)), options)
         first, second = InputFile.at(source), InputFile.at(target)
-        options = _options(languages, encoding)
         name = f"{first.path.name} + {second.path.name}"
         return cls(ParallelText(first, second, options), name, (first.path, second.path), options)
 
@@ -82,28 +93,32 @@ class ParallelCorpus:
         encoding: str | None = None,
         columns: Sequence[str | int] | None = None,
     ) -> "ParallelCorpus":
-        """A TSV, CSV, XLSX, JSON Lines, TMX, XLIFF, TBX or PO file, or a zip.
+        """A TSV, CSV, XLSX, JSON Lines, TMX, XLIFF, TBX, PO or MO file, a zip, or a folder or glob of such.
 
         `columns` picks the source and target of a table or of JSON Lines, by name or by number from 1.
         """
-        file = InputFile.at(path)
-        options = _options(languages, encoding, columns)
-        try:
-            reader = open_file(file, options)
-        except UserError as error:
-            if isinstance(error, SeveralLanguages) or not (encoding and _is_misread(file, encoding)):
-                raise
+        path, options = as_path(path), _options(languages, encoding, columns)
+        if not names_several(path):
+            return cls(open_file(InputFile.at(path), options), path.name, (path,), options)
+        from keras_transformer.documents.corpora.translations import open_site
+
+        if not (found := open_folder(path, options) or open_site(path, options)):
             raise UserError(
-                f"{file} is Unicode, and does not open with {argument('encoding', encoding)}. Leave that "
-                "out, even to resume a run that was started with it: each file's encoding is detected."
-            ) from error
-        return cls(reader, file.path.name, (file.path,), options)
+                f"{path} has no corpus in it, such as a TMX, XLIFF, PO, MO or TSV file, and no documents "
+                "whose paths name two languages. For a folder and its translation, use "
+                f"{either('from_files', '--source and --target')}."
+            )
+        return cls._of(found, short_name(path), options)
+
+    @classmethod
+    def _of(cls, files: Collection, name: str, options: ReadOptions) -> "ParallelCorpus":
+        return cls(files, name, tuple(path for part in files.parts for path in part.paths), options)
 
     @classmethod
     def all_from_file(
         cls, path: _Path, *, source: str | None = None, encoding: str | None = None
     ) -> list["ParallelCorpus"]:
-        """A corpus from the source to each other language of a file. A bilingual file gives one.
+        """A corpus from the source to each other language of a file or a folder. Two languages give one.
 
         `source` is by default the language that the file declares as its source, or else its first.
         """
@@ -142,17 +157,29 @@ class ParallelCorpus:
 
     def read(self, report: Report) -> Iterator[Pair]:
         """The pairs with their line numbers. What the file holds besides is counted in `report`."""
-        return read_pairs(self._reader, report)
+        return as_pairs(self._reader.rows(report))
 
     def by_file(self, report: Report) -> Iterator[tuple[Holds, Iterator[Pair]]]:
         """Like `read`, with what kind of text each file holds."""
-        yield getattr(self._reader, "holds", "text"), self.read(report)
+        if isinstance(self._reader, Collection):
+            return ((kind, as_pairs(rows)) for kind, rows in self._reader.by_file(report))
+        return iter([(holds(self._reader), self.read(report))])
+
+    @property
+    def file_names(self) -> list[str]:
+        """Of a corpus of many files or of documents, each one's path inside its folder. Otherwise none."""
+        return [part.name for part in self._reader.parts] if isinstance(self._reader, Collection) else []
+
+    def split_files(self) -> tuple["ParallelCorpus", "ParallelCorpus"] | None:
+        """Of a corpus of many files, most of them, and a few to hold out."""
+        if not (isinstance(self._reader, Collection) and (split := self._reader.split())):
+            return None
+        most, few = (self._of(own, self.name, ReadOptions()) for own in split)
+        return most, few
 
     def approved(self, report: Report) -> Iterator[Approved]:
         """The pairs that a translation memory takes, exactly as the file has them."""
-        if isinstance(self._reader, ReviewedReader):
-            return self._reader.approved(report)
-        return (Approved(source, target) for source, target, _ in self._reader.rows(report))
+        return approved_pairs(self._reader, report)
 
     def batches(
         self,
@@ -203,19 +230,6 @@ class ParallelCorpus:
 
     def __repr__(self) -> str:
         return f"<ParallelCorpus {self.name}>"
-
-
-def _is_misread(file: InputFile, encoding: str) -> bool:
-    """Whether `encoding` is a legacy one, and the file begins in Unicode that is more than ASCII."""
-    if check_encoding(encoding).startswith("utf"):
-        return False
-    head = file.head()
-    if head.startswith(BYTE_ORDER_MARKS):
-        return True
-    try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
-    except UnicodeDecodeError:
-        return False
 
 
 def check_corpus(corpus: object) -> None:

@@ -1,23 +1,34 @@
 """The corpus files that a path stands for, the languages that each has, and reading one in any direction."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_transformer.data.corpus import ParallelCorpus, likely_languages
-from keras_transformer.data.readers.report import Approved, NoPairs, ReadOptions, Report
+from keras_transformer.data.readers.corpora import ParallelText, open_file
+from keras_transformer.data.readers.report import (
+    Approved,
+    NoPairs,
+    Reader,
+    ReadOptions,
+    Report,
+    approved_pairs,
+    row_languages,
+)
 from keras_transformer.errors import UserError
-from keras_transformer.files.reading import COMPRESSED_SUFFIX, InputFile, preview
+from keras_transformer.files.folders import files_of, is_glob, names_several
+from keras_transformer.files.reading import COMPRESSED_SUFFIX, InputFile, check_encoding, preview
 from keras_transformer.languages.tags import (
     Languages,
     SeveralLanguages,
     compatible,
+    ending_language,
     in_another_script,
     known_tag,
+    named_direction,
     normal_tag,
     spellings,
     usual_script,
@@ -25,7 +36,9 @@ from keras_transformer.languages.tags import (
 )
 
 # In a folder, only these names are corpora. A .txt or a .json file is more often a document.
-_EXPORTS = (".tmx", ".tbx", ".po", ".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff", ".zip")
+_COMPILED = (".mo", ".gmo")
+_CATALOGUES = (".po", *_COMPILED)
+_EXPORTS = (*_CATALOGUES, ".tmx", ".tbx", ".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff", ".zip")
 _TABLES = (".tsv", ".csv", ".xlsx", ".xlsm", ".jsonl", ".ndjson")
 _SCRIPTS = {"latin": "-latn", "cyrillic": "-cyrl"}  # as in sr@latin.po
 
@@ -41,17 +54,30 @@ class CorpusFile(NamedTuple):
         sources, targets = map(self._serving, wanted)
         return any(source != target for source in sources for target in targets)
 
-    def approved(self, wanted: Languages | None, options: ReadOptions, report: Report) -> Iterator[Approved]:
-        """Its pairs in a direction that it `reaches`, or as it has them if it states no languages."""
+    def reading(self, wanted: Languages | None) -> tuple[Languages | None, bool]:
+        """For a direction that it `reaches`: the languages to `open` it with, and whether to turn it."""
         if wanted and len(self.directions) > 1:
             source, target = (own[0] if len(own := self._serving(tag)) == 1 else tag for tag in wanted)
-            with suppress(NoPairs):
-                yield from _open(self.paths, options, (source, target)).approved(report)
-            return
-        pairs = _open(self.paths, options).approved(report)
-        if wanted and self.directions and not all(map(serves, self.directions[0], wanted)):
-            pairs = (pair._replace(source=pair.target, target=pair.source) for pair in pairs)
-        yield from pairs
+            return (source, target), False
+        return None, bool(wanted and self.directions and not all(map(serves, self.directions[0], wanted)))
+
+    def open(self, options: ReadOptions, languages: Languages | None = None) -> Reader:
+        options, files = replace(options, languages=languages), list(map(InputFile.at, self.paths))
+        if options.encoding:
+            check_encoding(options.encoding)
+        if len(files) == 2:
+            return ParallelText(files[0], files[1], options)
+        if options.columns:
+            with suppress(UserError):  # They may be meant for another table.
+                return open_file(files[0], options)
+        return open_file(files[0], replace(options, columns=None))
+
+    def approved(self, wanted: Languages | None, options: ReadOptions, report: Report) -> Iterator[Approved]:
+        """Its pairs in a direction that it `reaches`, or as it has them if it states no languages."""
+        languages, is_reversed = self.reading(wanted)
+        with suppress(*[NoPairs] if languages else []):
+            for pair in approved_pairs(self.open(options, languages), report):
+                yield pair._replace(source=pair.target, target=pair.source) if is_reversed else pair
 
     def _serving(self, wanted: str) -> list[str]:
         return [tag for tag in dict.fromkeys(sum(self.directions, ())) if serves(tag, wanted)]
@@ -69,18 +95,22 @@ def serves(held: str, wanted: str) -> bool:
 
 
 def corpus_paths(path: Path) -> tuple[list[tuple[Path, ...]], list[Path]]:
-    """The file, or what may be corpora in the folder and below it, and the folder's other files.
+    """The file, or what may be corpora among the files of a folder or a glob, and the other files.
 
     Tables come last, since that is where people keep corrections, and a later entry overrules an earlier one.
     """
-    if not path.is_dir():
+    if not names_several(path):
         return [(InputFile.at(path).path,)], []
     found: list[tuple[Path, ...]] = []
     others: list[Path] = []
     halves = defaultdict[Path, list[Path]](list)
-    for file in _files_in(path):
+    listed = files_of(path)
+    sources = {file.with_suffix("") for file in listed if file.suffix == ".po"}
+    for file in listed:
         name = Path(COMPRESSED_SUFFIX.sub("", file.name).lower())
-        if name.suffix in _EXPORTS + _TABLES:
+        if name.suffix in _COMPILED and file.with_suffix("") in sources:
+            continue  # It has the same entries as its source, or older ones.
+        if name.suffix in _EXPORTS + _TABLES or (is_glob(path) and name.suffix == path.suffix == ".txt"):
             found.append((file,))
         elif known_tag(name.suffix[1:]):
             halves[file.with_name(name.stem)].append(file)
@@ -96,16 +126,8 @@ def corpus_paths(path: Path) -> tuple[list[tuple[Path, ...]], list[Path]]:
     return sorted(found, key=lambda paths: (InputFile(paths[0]).suffix in _TABLES, paths)), sorted(others)
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
-    """Without hidden ones, and those with which an office program locks a file."""
-
-    def refuse(error: OSError) -> None:
-        raise UserError(f"{error.filename} cannot be read: {error.strerror}.")
-
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files = (Path(parent, name) for name in sorted(names) if not name.startswith((".", "~$")))
-        yield from filter(Path.is_file, files)
+def is_catalogue(path: Path) -> bool:
+    return InputFile(path).suffix in _CATALOGUES
 
 
 def is_blank(path: Path) -> bool:
@@ -115,33 +137,24 @@ def is_blank(path: Path) -> bool:
 def survey(paths: tuple[Path, ...], options: ReadOptions) -> CorpusFile:
     """Open it far enough to know its languages. It is an error if it is no corpus."""
     try:
-        corpus = _open(paths, options)
+        reader = CorpusFile(paths, []).open(options)
     except SeveralLanguages as several:
         return CorpusFile(paths, several.directions())
-    languages = corpus.row_languages or likely_languages(corpus)
-    if InputFile(paths[0]).suffix == ".po":
+    languages = row_languages(reader) or reader.languages or named_direction(paths[0].name)
+    if is_catalogue(paths[0]):
         languages = _with_locale(paths[0], languages)
     return CorpusFile(paths, [whole_tags(languages)] if languages else [])
 
 
 def _with_locale(catalogue: Path, stated: Languages | None) -> Languages | None:
     """A catalogue's name or place tells what its header may not: de.po, sr@latin/LC_MESSAGES/app.po."""
+    stem = Path(InputFile(catalogue).plain_name).stem
     in_locale = catalogue.parent.name == "LC_MESSAGES"
-    name, _, variant = (catalogue.parent.parent.name if in_locale else catalogue.stem).partition("@")
+    name, _, variant = (catalogue.parent.parent.name if in_locale else stem).partition("@")
+    # WordPress has admin-de_DE.po. Without a region, how-to.po would pass for Tongan.
+    if not known_tag(name) and (ending := ending_language(name)) and not re.search("-[a-z]{2}$", name):
+        name = ending
     if not (stated or known_tag(name) not in (None, "en")):
         return None
     source, target = whole_tags(stated or ("en", name))
     return source, target + _SCRIPTS.get(variant, "")
-
-
-def _open(
-    paths: tuple[Path, ...], options: ReadOptions, languages: Languages | None = None
-) -> ParallelCorpus:
-    if len(paths) == 2:
-        return ParallelCorpus.from_files(paths[0], paths[1], encoding=options.encoding)
-    if options.columns:
-        with suppress(UserError):  # They may be meant for another table.
-            return ParallelCorpus.from_file(
-                paths[0], languages=languages, encoding=options.encoding, columns=options.columns
-            )
-    return ParallelCorpus.from_file(paths[0], languages=languages, encoding=options.encoding)

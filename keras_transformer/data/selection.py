@@ -232,7 +232,7 @@ class CorpusSelection:
         """A file of several languages may have more than the model, as long as one pair fits."""
         fitting = [one for one in found if one.languages and find_direction(one.languages, offered)]
         for corpus in found:
-            if corpus in fitting or all(one.files != corpus.files for one in fitting):
+            if corpus in fitting or all(one.name != corpus.name for one in fitting):
                 yield corpus
             else:
                 name = corpus.name + describe_direction(corpus.languages)

@@ -1,8 +1,10 @@
 """Cutting a pair of paragraphs into pairs of sentences, since a model is given one sentence at a time."""
 
-import math
 import re
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from keras_transformer.languages.tags import Languages
 from keras_transformer.text.sentences import whole_sentences
@@ -35,6 +37,10 @@ def sentence_pairs(source: str, target: str, languages: Languages | None) -> lis
     return list(zip(sources, targets, strict=True)) if correspond(sources, targets) else [(source, target)]
 
 
+def count_sentences(text: str) -> int:
+    return len(whole_sentences(text)) if _MAY_END.search(text) else 1
+
+
 def correspond(sources: Sequence[str], targets: Sequence[str]) -> bool:
     """Whether the parts of a text and of its translation go together one by one.
 
@@ -51,8 +57,8 @@ def correspond(sources: Sequence[str], targets: Sequence[str]) -> bool:
     )
 
 
-def deviation(source: int, target: int, ratio: float) -> float:
+def deviation(source: Any, target: Any, ratio: float) -> Any:
     """How far two lengths are from the usual `ratio` of a target's to a source's, in standard deviations."""
     # Lengths are compared in the script with more characters, to which the variance applies.
     first, second = source * max(ratio, 1), target / min(ratio, 1)
-    return abs(first - second) / math.sqrt(_VARIANCE * max(first + second, 2) / 2)
+    return abs(first - second) / np.sqrt(_VARIANCE * (first + second + 1) / 2)

@@ -1,4 +1,4 @@
-"""The entries of a gettext catalogue (a PO file), read one at a time.
+"""The entries of a gettext catalogue (a PO file or a compiled one), read one at a time.
 
 polib and Babel load a whole catalogue and rewrite its layout. A corpus must be streamed, and a translated
 catalogue must keep the lines of every entry that we do not fill.
@@ -6,11 +6,12 @@ catalogue must keep the lines of every entry that we do not fill.
 
 import gettext
 import re
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from keras_transformer.errors import UserError
-from keras_transformer.files.reading import MAX_LINE, too_long
+from keras_transformer.errors import UserError, argument
+from keras_transformer.files.reading import COMPILED_CATALOGUE, MAX_LINE, too_long
 
 _MAX_PLURAL_FORMS = 20
 _STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
@@ -144,8 +145,47 @@ def _parse(lines: list[str], first: int, name: object) -> Entry:
     targets = tuple(text for keyword, text in texts if keyword.startswith("msgstr"))
     if sources[0]:
         return Entry(lines, line, sources, targets, tuple(flags), context=dict(texts).get("msgctxt"))
-    fields = (field.partition(":") for field in targets[0].splitlines())
-    return Entry(lines, line, (), targets, header={key.lower(): value.strip() for key, _, value in fields})
+    return Entry(lines, line, (), targets, header=_header_fields(targets[0]))
+
+
+def _header_fields(text: str) -> dict[str, str]:
+    fields = (field.partition(":") for field in text.splitlines())
+    return {key.lower(): value.strip() for key, _, value in fields}
+
+
+def compiled_entries(data: bytes, name: object, encoding: str | None = None) -> Iterator[Entry]:
+    """The entries of a .mo file. Each one's `line` is its number.
+
+    Python's gettext keeps no msgid_plural, and Babel refuses a header with an unusual date or locale.
+    """
+    order = "<" if data.startswith(COMPILED_CATALOGUE[0]) else ">"
+
+    def string(table: int, number: int) -> bytes:
+        length, start = struct.unpack_from(f"{order}2I", data, table + 8 * number)
+        if start + length > len(data) or length > MAX_LINE:
+            raise struct.error
+        return data[start : start + length]
+
+    try:
+        if not data.startswith(COMPILED_CATALOGUE):
+            raise struct.error
+        count, originals, translations = struct.unpack_from(f"{order}3I", data, 8)
+        for number in range(count):
+            msgid, msgstr = string(originals, number), string(translations, number)
+            if not msgid:  # Entries are sorted, so the header comes first.
+                declared = re.search(rb"charset=(?!CHARSET)([\w-]+)", msgstr)
+                encoding = encoding or (declared[1].decode() if declared else None)
+                yield Entry([], number, header=_header_fields(msgstr.decode("ascii", "replace")))
+                continue
+            context, _, sources = msgid.decode(encoding or "utf-8").rpartition("\4")
+            targets = msgstr.decode(encoding or "utf-8").split("\0")
+            yield Entry([], number, tuple(sources.split("\0")), tuple(targets), context=context or None)
+    except struct.error:
+        raise UserError(f"{name} is damaged, or is no compiled gettext catalogue. Make it again.") from None
+    except (LookupError, UnicodeError):
+        raise UserError(
+            f"{name} is not in {encoding or 'UTF-8'}. Name its encoding with {argument('encoding')}."
+        ) from None
 
 
 def _unescape(string: str, name: object, line: int) -> str:

@@ -32,6 +32,7 @@ _CHUNK = 1 << 18
 _PIPE_CHUNK = 1 << 16
 
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+COMPILED_CATALOGUE = (b"\xde\x12\x04\x95", b"\x95\x04\x12\xde")  # how a .mo file begins, in each byte order
 COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz)$", re.IGNORECASE)
 # The first bytes choose the decompressor, because a browser may unpack a download and keep its name.
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -44,7 +45,6 @@ _UNSUPPORTED = {
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and pass the files inside",
     rb"7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd": "a 7z, RAR or Zstandard archive. Unpack it first",
     rb"%PDF-\d": "a PDF. Save its text as a plain text file",
-    rb"\xde\x12\x04\x95|\x95\x04\x12\xde": "a compiled gettext catalogue. Pass the .po file it was made from",
     rb"PAR1\x15": "a Parquet file. Convert it to JSON Lines or CSV",
 }
 _PACKAGING = re.compile(r"(^|/)(__MACOSX/|\.|(README|LICEN[CS]E|COPYING|_about)[^/]*$)", re.IGNORECASE)
@@ -299,6 +299,8 @@ def _to_line_end(chunk: bytes, start: int, rest: Iterator[bytes]) -> bytes:
 
 def _choose_encoding(sample: bytes, name: object, encoding: str | None, remedy: str) -> str:
     """`encoding`, or else the detected one. Only Unicode is certain, so another guess gets a warning."""
+    if sample.startswith(COMPILED_CATALOGUE):
+        raise UserError(f"{name} is a compiled gettext catalogue. Pass the .po file it was made from.")
     found = _detect(sample)
     codec = encoding or found
     if not codec:

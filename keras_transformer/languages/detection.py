@@ -31,6 +31,7 @@ _CLOSE = [
 ]
 # Leaving a sentence untranslated is a loss too, so the detector must give another language this probability.
 _CERTAIN = 0.9
+_LEAST_WORDS = 10
 
 _loading = threading.Lock()
 
@@ -43,6 +44,15 @@ def foreign_language(sentence: str, languages: Collection[str]) -> str | None:
     found = probabilities(sentence)
     other = likeliest_other(found, own)
     return other if found[other] > _CERTAIN else None
+
+
+def clear_language(text: str) -> str | None:
+    """The language of a longer text, unless there is any doubt."""
+    if len(_WORD.findall(text[:_SAMPLE])) < _LEAST_WORDS:
+        return None
+    found = probabilities(text)
+    best = max(found, key=found.__getitem__)
+    return best if best != _NO_LANGUAGE and found[best] > _CERTAIN else None
 
 
 def _looks_foreign(sentence: str, own: set[str]) -> bool:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from keras_transformer.checks import as_path
-from keras_transformer.data.corpus_files import CorpusFile, corpus_paths, is_blank, survey
+from keras_transformer.data.corpus_files import CorpusFile, corpus_paths, is_blank, is_catalogue, survey
 from keras_transformer.data.readers.report import ReadOptions, Report
 from keras_transformer.errors import UserError, listing
+from keras_transformer.files.folders import names_several, root_of
 from keras_transformer.languages.tags import Languages, describe_direction, whole_tags
 from keras_transformer.memory import cache
 from keras_transformer.memory.index import Index
@@ -67,7 +68,7 @@ class _Group:
         self._candidates = [own for found, _ in listed for own in found]
         self._named = {(path,) for path in paths}
         # A catalogue's folder may tell its language.
-        places = [own[0].absolute().parts[-3:] if own[0].suffix == ".po" else () for own in self._candidates]
+        places = [own[0].absolute().parts[-3:] if is_catalogue(own[0]) else () for own in self._candidates]
         self.content = cache.Content([path for own in self._candidates for path in own], [options, places])
         surveyed = cache.record_of(self._origin, self.content, self._survey)
         self.files = [
@@ -77,13 +78,15 @@ class _Group:
         ]
         for folder, (_, others) in zip(paths, listed, strict=True):
             if others:
-                names = listing(path.relative_to(folder) for path in others)
+                names = listing(path.relative_to(root_of(folder)) for path in others)
                 logger.info(f"In {folder}, these hold no translations for the memory: {names}.")
         for problem in surveyed:
             if problem and isinstance(problem, str):
                 logger.warning(f"The memory passes over a file. {problem}")
         for path in paths:
-            if path.is_dir() and not any(file.paths[0].is_relative_to(path) for file in self.files):
+            if names_several(path) and not any(
+                file.paths[0].is_relative_to(root_of(path)) for file in self.files
+            ):
                 raise UserError(f"{path} has no corpus in it, such as a TMX, XLIFF, PO or TSV file.")
 
     def index(self, files: list[CorpusFile], languages: Languages | None) -> Index:

@@ -27,8 +27,9 @@ from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.progress import logger
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, RunState
+from keras_transformer.training.held_out import Pairs
 from keras_transformer.training.plan import Plan, RunFolder
-from keras_transformer.training.preparation import Pairs, PreparedData
+from keras_transformer.training.preparation import PreparedData
 from keras_transformer.training.recipe import RATE_NAMES, SEARCH_NAMES, pick
 from keras_transformer.training.validation import DivergenceProbe, remedy, validate
 from keras_transformer.translator import Translator

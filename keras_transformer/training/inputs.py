@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from keras_transformer.data.corpus import ParallelCorpus, declared_languages
 from keras_transformer.errors import UserError, argument, either
+from keras_transformer.files.folders import files_of, names_several, short_name
 from keras_transformer.files.reading import InputFile, check_encoding
 from keras_transformer.languages.tags import Languages, describe_direction, short_tags
 from keras_transformer.training.corpus_languages import CorpusLanguages
@@ -135,7 +136,7 @@ class Inputs:
         return {
             "training": [_fingerprint(corpus) for corpus in self.corpora],
             "validation": [_fingerprint(corpus) for corpus in self.validation],
-            "excluded": list(map(_of_file, self.exclude)),
+            "excluded": [_of_files(path) if names_several(path) else _of_file(path) for path in self.exclude],
             # Empty kinds are left out, because the keys go into the stored `data_key`.
             **{kind: entries for kind, entries in synthetic.items() if entries},
         }
@@ -157,6 +158,9 @@ def differing_kind(recorded: Fingerprint, data: Fingerprint) -> str | None:
         if len(then.get(kind, ())) != len(now.get(kind, ())):
             return kind
         for (was, old_hashes), (read_as, hashes) in zip(then.get(kind, ()), now.get(kind, ()), strict=True):
+            was = was and was.replace(
+                "languages=('c', ", "languages=('en', "
+            )  # as a release read gettext's C
             if hashes != old_hashes or read_as not in (was, _without_encoding(kind, was)):
                 return kind
     return None
@@ -185,6 +189,10 @@ def _fingerprint(corpus: ParallelCorpus) -> dict[str, Any]:
 
 def _of_file(path: Path) -> dict[str, Any]:
     return {"name": path.name, "sha256": [file_hash(path)]}
+
+
+def _of_files(path: Path) -> dict[str, Any]:
+    return {"name": short_name(path), "sha256": list(map(file_hash, files_of(path)))}
 
 
 def file_hash(path: Path) -> str:

@@ -19,11 +19,11 @@ from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.corpus_languages import CorpusLanguages, find_corpus_languages
 from keras_transformer.training.fine_tuning import Parent
+from keras_transformer.training.held_out import Pairs
 from keras_transformer.training.inputs import Fingerprint, Inputs, contents, differing_kind, names_encoding
 from keras_transformer.training.plan import Plan, RunFolder
 from keras_transformer.training.preparation import (
     CleanedData,
-    Pairs,
     PreparedData,
     read_and_clean,
     write_prepared,

@@ -3,12 +3,10 @@
 Between the two, the run learns or extends its vocabulary from a sample of the cleaned pairs.
 """
 
-import heapq
-import itertools
 import json
 import shutil
-import zlib
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,14 +14,17 @@ from keras_transformer import artifacts, atomic
 from keras_transformer.data.cleaning import Spool, clean, one_line, read_exclusions
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.encoded import EncodedCorpus, encode_corpus
+from keras_transformer.data.mistakes import Screen, check_two_sides
 from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.documents.corpora.model_text import in_every_form, in_usual_case, training_pairs
-from keras_transformer.errors import UserError
-from keras_transformer.languages.tags import Languages, describe_direction
+from keras_transformer.errors import UserError, listing
+from keras_transformer.files.folders import short_name
+from keras_transformer.languages.tags import Languages
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import counted, logger, tracked
 from keras_transformer.text.bpe import Sample
 from keras_transformer.training.corpus_languages import CorpusLanguages
+from keras_transformer.training.held_out import HeldOut, Pairs, ValidationSets, unique_name
 from keras_transformer.training.inputs import (
     PREPARATION,
     Inputs,
@@ -35,34 +36,11 @@ from keras_transformer.training.inputs import (
 from keras_transformer.training.plan import Plan
 from keras_transformer.training.synthetic_pairs import SyntheticPairs
 
-Pairs = list[tuple[str, str]]
-Read = Callable[[ParallelCorpus, Report], Iterator[Pair]]
+Exclusions = dict[str, Iterable[tuple[str, str]]]
 
-_MAX_HELD_OUT = 10_000  # the pairs of each corpus that are kept for scoring
+_MOST_SETS = 3  # More corpora of one direction than this share a validation set.
 _SAMPLE_SIZE = 500_000  # the most pairs that a vocabulary is learnt from
 _IN_VALIDATION = "also in the validation set"
-
-
-class ValidationSets:
-    """Each set's pairs, and its languages if the model has several directions, by the set's name."""
-
-    def __init__(self, both_ways: bool) -> None:
-        self._both_ways = both_ways
-        self.pairs: dict[str, Pairs] = {}
-        self.languages: dict[str, Languages] = {}
-
-    def add(self, name: str, languages: Languages | None, pairs: Pairs) -> None:
-        sets = [(languages, pairs)]
-        if languages and self._both_ways:
-            sets.append((languages[::-1], [pair[::-1] for pair in pairs]))
-        for direction, own in sets:
-            title = _unique_name(name + describe_direction(direction), self.pairs)
-            self.pairs[title] = own
-            if direction:
-                self.languages[title] = direction
-
-    def all_pairs(self) -> Pairs:
-        return list(itertools.chain(*self.pairs.values()))
 
 
 class CleanedData(NamedTuple):
@@ -122,21 +100,15 @@ def read_and_clean(
     languages: CorpusLanguages | None = None,
     version: int = PREPARATION,
 ) -> CleanedData:
-    """Read each corpus once, and make any synthetic ones. `holdout` is the share of pairs to validate on."""
-    read = training_pairs if version > 1 else ParallelCorpus.read
+    """Read each corpus once, and make any synthetic ones. `holdout` is the share of pairs to validate on.
+
+    `version` is that of the rules: see `PREPARATION`.
+    """
     corpora = inputs.training_corpora(languages)
     synthetic = SyntheticPairs(inputs, corpora, scratch)
-    validation = _read_validation(inputs, languages, read)
+    validation = _read_validation(inputs, languages, version)
     several = bool(languages and languages.has_several_directions)
-    exclude: dict[str, Iterable[tuple[str, str]]] = {_IN_VALIDATION: validation.all_pairs()}
-    if version > 1:  # A set may keep markup that a corpus loses, since each is judged by itself.
-        as_given = (pair for corpus in inputs.validation for pair in corpus if all(pair))
-        exclude[_IN_VALIDATION] = [*validation.all_pairs(), *in_every_form(as_given)]
-    for path in inputs.exclude:
-        reason = _unique_name(f"excluded by {path.name}", exclude)
-        exclude[reason] = read_exclusions(path, inputs.languages, inputs.encoding, each_text=several)
-        if version > 1:
-            exclude[reason] = in_every_form(exclude[reason])
+    exclude = _exclusions(inputs, validation, several, version)
 
     given = [corpus for corpus in corpora if corpus.role is Role.GIVEN]
     directions = {corpus.languages for corpus in given}
@@ -144,21 +116,36 @@ def read_and_clean(
     # Held-out sources are removed from every corpus, even one with its own validation set. Otherwise a pair
     # that is in two corpora would be both validated and trained on.
     share = holdout if inputs.hold_out_of or unvalidated else 0.0
+    validated = [one for one in given if one.origin in inputs.hold_out_of or one.languages in unvalidated]
     spools = {}
     samples: dict[Languages | None, Sample[tuple[str, str]]] = {}
+    held: dict[tuple[str, object, Languages | None], HeldOut] = defaultdict(
+        HeldOut
+    )  # by name, owner, direction
     for corpus in given:
         sample = samples.setdefault(corpus.languages, Sample(_SAMPLE_SIZE // len(directions)))
-        report = Report()
-        held: list[tuple[int, str, str]] = []
-        pairs = clean(tracked(read(corpus.origin, report), f"Reading {corpus.name}"), report, exclude)
-        spools[corpus] = Spool(corpus.name, scratch, _hold_out(pairs, share, held, report), report, sample)
-        if held and (corpus.origin in inputs.hold_out_of or corpus.languages in unvalidated):
-            held_pairs = [entry[1:] for entry in sorted(held, reverse=True)]
-            validation.add(f"{corpus.origin.name} (held out)", corpus.languages, held_pairs)
+        reading = _Reading(corpus, inputs.languages, sample.items, exclude, version)
+        alike = sum(one.languages == corpus.languages for one in validated)
+        name, owner = (
+            (f"{alike} corpora", None) if version > 1 and alike > _MOST_SETS else (corpus.origin.name, corpus)
+        )
+        own = held[f"{name} (held out)", owner, corpus.languages] if corpus in validated else HeldOut()
+        split = corpus.origin.split_files() if version > 1 and share and corpus in validated else None
+        most, few = split or (corpus.origin, None)
+        pairs = own.take(reading.pairs(most), share, reading.report)
+        spools[corpus] = Spool(corpus.name, scratch, pairs, reading.report, sample)
+        if few:
+            reading.hold_out(few, held[f"{name} (whole files held out)", owner, corpus.languages])
+    if version > 1:
+        validation.turn_like({direction: sample.items for direction, sample in samples.items()})
+    for (name, _, direction), own in held.items():
+        if held_pairs := own.pairs:
+            validation.add(name, direction, held_pairs)
     for corpus in corpora:
         if corpus.role is Role.REVERSED:
             swapped = (Pair(target, source, line) for source, target, line in spools[corpus.origin])
             spools[corpus] = Spool(corpus.name, scratch, swapped, Report())
+            spools[corpus].report.has_markup = spools[corpus.origin].report.has_markup
     spools |= synthetic.make(spools, samples, exclude | {_IN_VALIDATION: validation.all_pairs()})
 
     # With several directions, a validated sentence may return on the other side, or beside a third language.
@@ -167,33 +154,63 @@ def read_and_clean(
     return CleanedData({corpus: spools[corpus] for corpus in corpora}, validation, sampled, withheld)
 
 
-def _read_validation(inputs: Inputs, languages: CorpusLanguages | None, read: Read) -> ValidationSets:
+class _Reading:
+    """One of the user's corpora on its way to training. `earlier` are pairs of other corpora like it."""
+
+    def __init__(
+        self,
+        corpus: TrainingCorpus,
+        default: Languages | None,
+        earlier: Pairs,
+        exclude: Exclusions,
+        version: int,
+    ) -> None:
+        self._name, self._exclude = corpus.name, exclude
+        self.report = Report()
+        languages = corpus.origin.languages or corpus.languages or default
+        self._screen = Screen(corpus.origin, languages, earlier, self.report) if version > 1 else None
+        self._seen: set[int] = set()
+
+    def pairs(self, files: ParallelCorpus) -> Iterator[Pair]:
+        report, screen = self.report, self._screen
+        found = training_pairs(files, report, screen) if screen else files.read(report)
+        yield from clean(tracked(found, f"Reading {self._name}"), report, self._exclude, self._seen)
+        if screen:
+            screen.finish()
+
+    def hold_out(self, files: ParallelCorpus, held: HeldOut) -> None:
+        """Give `held` those pairs of `files` that the others lack, such as a program's own messages."""
+        before = len(self._seen)
+        held.take_all(self.pairs(files))
+        self.report.note(
+            f"Held out {counted(len(self._seen) - before, 'pair')} of whole files, to show how new ones "
+            f"would be translated: {listing(files.file_names)}"
+        )
+
+
+def _read_validation(inputs: Inputs, languages: CorpusLanguages | None, version: int) -> ValidationSets:
     sets = ValidationSets(bool(languages and languages.both_ways))
     for index, corpus in enumerate(inputs.validation):
-        pairs = [pair[:2] for pair in read(corpus, Report()) if all(pair[:2])]
-        if not pairs:
+        if version > 1:
+            check_two_sides(corpus)
+        found = training_pairs(corpus, Report()) if version > 1 else corpus.read(Report())
+        if not (pairs := [(source, target) for source, target, _ in found if source and target]):
             raise UserError(f"The validation set {corpus.name} has no pairs.")
         sets.add(corpus.name, languages.validation[index] if languages else None, pairs)
     return sets
 
 
-def _hold_out(
-    pairs: Iterable[Pair], share: float, held: list[tuple[int, str, str]], report: Report
-) -> Iterator[Pair]:
-    """Yield the pairs to train on, and push those that are held out onto the heap `held`.
-
-    A hash of the source text decides, so a pair stays held out as the corpus grows.
-    """
-    threshold = share * 2**32
-    for pair in pairs:
-        # Similar sentences have related CRC-32s. Multiplying by a large odd number scatters them.
-        rank = zlib.crc32(pair.source.encode(errors="replace")) * 0x9E3779B1 % 2**32
-        if rank >= threshold:
-            yield pair
-            continue
-        report.skip("held out for validation", pair)
-        keep = heapq.heappush if len(held) < _MAX_HELD_OUT else heapq.heappushpop
-        keep(held, (-rank, pair.source, pair.target))
+def _exclusions(inputs: Inputs, validation: ValidationSets, each_text: bool, version: int) -> Exclusions:
+    """The pairs that no corpus may train on, by the reason to report."""
+    exclude: Exclusions = {_IN_VALIDATION: (pair for one in inputs.validation for pair in one if all(pair))}
+    for path in inputs.exclude:
+        reason = unique_name(f"excluded by {short_name(path)}", exclude)
+        exclude[reason] = read_exclusions(path, inputs.languages, inputs.encoding, each_text)
+    if version == 1:
+        return exclude | {_IN_VALIDATION: validation.all_pairs()}
+    # A file may keep markup that a corpus loses, since each is judged by itself.
+    forms = {reason: in_every_form(pairs) for reason, pairs in exclude.items()}
+    return {**forms, _IN_VALIDATION: forms[_IN_VALIDATION] + validation.all_pairs()}
 
 
 def write_prepared(cleaned: CleanedData, plan: Plan, folder: Path) -> PreparedData:
@@ -238,8 +255,3 @@ def _checksums(folder: Path) -> dict[str, str]:
     patterns = "corpus-*/*.ids", "corpus-*/*.lengths", "validation-*.jsonl"
     paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
     return {path.relative_to(folder).as_posix(): file_hash(path) for path in paths}
-
-
-def _unique_name(name: str, taken: Container[str]) -> str:
-    candidates = (name if number == 1 else f"{name} #{number}" for number in itertools.count(1))
-    return next(candidate for candidate in candidates if candidate not in taken)

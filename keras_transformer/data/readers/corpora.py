@@ -1,5 +1,6 @@
 """Recognises a corpus's format, by content first and by name second, and reads parallel text."""
 
+import codecs
 import itertools
 import re
 from collections import defaultdict
@@ -16,12 +17,20 @@ from keras_transformer.data.readers.tables import (
     find_separator,
 )
 from keras_transformer.data.readers.termbase import Tbx
-from keras_transformer.data.readers.translation_memory import PoCorpus, Tmx, Xliff
+from keras_transformer.data.readers.translation_memory import MoCorpus, PoCorpus, Tmx, Xliff
 from keras_transformer.errors import UserError, argument, listing
 from keras_transformer.files.gettext import looks_like_catalogue
-from keras_transformer.files.reading import InputFile, preview, read_lines
+from keras_transformer.files.reading import (
+    BYTE_ORDER_MARKS,
+    COMPILED_CATALOGUE,
+    InputFile,
+    check_encoding,
+    preview,
+    read_lines,
+)
 from keras_transformer.languages.tags import (
     Languages,
+    SeveralLanguages,
     known_tag,
     matching,
     missing_languages,
@@ -38,6 +47,7 @@ _BY_SUFFIX: dict[str, _OpenReader] = {
     ".xliff": Xliff,
     ".po": PoCorpus,
     ".pot": PoCorpus,
+    ".mo": MoCorpus,
     ".json": JsonLines,
     ".jsonl": JsonLines,
     ".ndjson": JsonLines,
@@ -48,15 +58,37 @@ _ROOT = re.compile(rf"<(?:\w+:)?({'|'.join(_BY_ROOT)})[\s>]")
 
 def open_file(file: InputFile, options: ReadOptions) -> Reader:
     """The reader for a corpus in one file."""
-    file, reader = _identify(file)
-    if reader is None:
-        raise UserError(f"{file} is empty. Check that it was saved or exported in full.")
-    return reader(file, options)
+    try:
+        inner, reader = _identify(file)
+        if reader is None:
+            raise UserError(f"{inner} is empty. Check that it was saved or exported in full.")
+        return reader(inner, options)
+    except UserError as error:
+        encoding = options.encoding
+        if isinstance(error, SeveralLanguages) or not (encoding and _is_misread(file, encoding)):
+            raise
+        raise UserError(
+            f"{file} is Unicode, and does not open with {argument('encoding', encoding)}. Leave that "
+            "out, even to resume a run that was started with it: each file's encoding is detected."
+        ) from error
 
 
-def read_pairs(reader: Reader, report: Report) -> Iterator[Pair]:
+def _is_misread(file: InputFile, encoding: str) -> bool:
+    """Whether `encoding` is a legacy one, and the file begins in Unicode that is more than ASCII."""
+    if check_encoding(encoding).startswith("utf"):
+        return False
+    head = file.head()
+    if head.startswith(BYTE_ORDER_MARKS):
+        return True
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
+    except UnicodeDecodeError:
+        return False
+
+
+def as_pairs(rows: Iterable[RawPair]) -> Iterator[Pair]:
     """A reader's pairs, in NFC and without surrounding space."""
-    for source, target, line in reader.rows(report):
+    for source, target, line in rows:
         yield Pair(normalize("NFC", source).strip(), normalize("NFC", target).strip(), line)
 
 
@@ -83,6 +115,8 @@ def _identify(file: InputFile) -> tuple[InputFile, _OpenReader | None]:
         if names & {"content.xml", "word/document.xml"}:
             raise UserError(f"{file} is an OpenDocument or Word file. Save its table as .xlsx or .csv.")
         return _identify(members[0]) if len(members) == 1 else (file, ZippedText)
+    if file.head().startswith(COMPILED_CATALOGUE):
+        return file, MoCorpus
     text = next(filter(None, (preview(chunk).lstrip() for chunk in file.chunks())), "")
     if not text:
         return file, None
@@ -110,7 +144,7 @@ class ParallelText:
         self._files = source.unzipped(), target.unzipped()
         self._encoding = options.encoding
         self._aligned = False
-        self.languages = options.languages or _named_languages(*self._files)
+        self.languages = options.languages or named_languages(*self._files)
 
     def rows(self, report: Report) -> Iterator[RawPair]:
         # Count before the first pair is given out, since any pair may be misaligned if the counts differ.
@@ -135,7 +169,7 @@ class ParallelText:
         return count, last
 
 
-def _named_languages(source: InputFile, target: InputFile) -> tuple[str, str] | None:
+def named_languages(source: InputFile, target: InputFile) -> tuple[str, str] | None:
     """The languages in names such as train.en and train.de.gz, or en.txt and de.txt."""
     first, second = (
         known_tag(file.plain_name.lower().removesuffix(".txt").rpartition(".")[2])

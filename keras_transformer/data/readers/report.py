@@ -63,18 +63,35 @@ class ReviewedReader(Protocol):
         """Like `rows`, but without what still awaits review."""
 
 
+def holds(reader: Reader) -> Holds:
+    return getattr(reader, "holds", "text")
+
+
+def row_languages(reader: Reader) -> Languages | None:
+    """The languages that a table's rows name."""
+    return getattr(getattr(reader, "by_row", None), "stated", None)
+
+
+def approved_pairs(reader: Reader, report: "Report") -> Iterator[Approved]:
+    """The pairs that a translation memory takes, exactly as the file has them."""
+    if isinstance(reader, ReviewedReader):
+        return reader.approved(report)
+    return (Approved(source, target) for source, target, _ in reader.rows(report))
+
+
 class Report:
     """Notes for the user, and how many pairs were skipped for each reason, with the first as an example."""
 
     def __init__(self) -> None:
         self.skipped: Counter[str] = Counter()
+        self.file = ""  # which of several files is being read
         self.has_markup = False  # whether some pairs were read as a document's messages or pages
         self._examples: dict[str, str] = {}
         self._notes: list[str] = []
 
     def skip(self, reason: str, example: Pair | tuple[str, str] | str) -> None:
         if reason not in self._examples:
-            self._examples[reason] = _describe(example)
+            self._examples[reason] = (f"{self.file}, " if self.file else "") + _describe(example)
         self.skipped[reason] += 1
 
     def note(self, text: str) -> None:

@@ -14,7 +14,7 @@ from keras_transformer.data.readers.report import Approved, NoPairs, Pair, RawPa
 from keras_transformer.data.readers.xml_units import read_units
 from keras_transformer.errors import UserError, argument, excerpt, listing
 from keras_transformer.files import xliff_dialects as dialects
-from keras_transformer.files.gettext import Entry, Plurals, declared_charset, read_entries
+from keras_transformer.files.gettext import Entry, Plurals, compiled_entries, declared_charset, read_entries
 from keras_transformer.files.reading import InputFile, read_lines
 from keras_transformer.files.xml_files import (
     XML_LANG,
@@ -260,7 +260,7 @@ class PoCorpus:
         header = next((entry.header for entry in self._entries()), None) or {}
         self._plurals = Plurals.declared(header) or Plurals()
         source, target = header.get("x-source-language") or "en", header.get("language", "").partition("@")[0]
-        source = "en" if source in ("C", "POSIX") else source
+        source = "en" if source.partition(".")[0].upper() in ("C", "POSIX") else source
         self._date = _seconds(header.get("po-revision-date"))
         self.languages = wanted = options.languages
         self._backwards = False
@@ -302,3 +302,12 @@ class PoCorpus:
             return [(source, entry.targets[0]) for source in entry.sources]
         plurals = replace(self._plurals, count=len(entry.targets))
         return [(plurals.pick(entry.sources, form), target) for form, target in enumerate(entry.targets)]
+
+
+class MoCorpus(PoCorpus):
+    """A compiled catalogue. Its entries may be anywhere in the file, so that is read whole."""
+
+    kind = "MO"
+
+    def _entries(self) -> Iterator[Entry]:
+        return compiled_entries(b"".join(self._file.chunks()), self._file, self._encoding)

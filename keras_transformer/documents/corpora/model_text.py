@@ -9,7 +9,7 @@ Ordinary prose stays as it is. A corpus may be many joined end to end, so each s
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -30,6 +30,8 @@ from keras_transformer.text.glossary import Glossary
 from keras_transformer.text.patterns import matches
 from keras_transformer.text.protection import FOR_ANY_MODEL
 from keras_transformer.text.tokenizer import Tokenizer
+
+_Screen = Callable[[list[Pair]], list[Pair]]
 
 _STRETCH = 2000  # pairs
 _SHARE_WITH_MARKUP = 0.02
@@ -52,10 +54,13 @@ class ScoredPair(NamedTuple):
     is_whole: bool  # whether it is to be translated as one sentence, as the lines of a published test set are
 
 
-def training_pairs(corpus: ParallelCorpus, report: Report) -> Iterator[Pair]:
-    """The pairs to train on, before cleaning. What is changed or left out is counted in `report`."""
+def training_pairs(corpus: ParallelCorpus, report: Report, screen: _Screen = list) -> Iterator[Pair]:
+    """The pairs to train on, before cleaning. What is changed or left out is counted in `report`.
+
+    `screen` gets each stretch as the file has it, and returns the pairs to go on with.
+    """
     changed = cut = 0
-    for pairs, markers, has_markup in _stretches(corpus, report):
+    for pairs, markers, has_markup in _stretches(corpus, report, screen):
         if not (has_markup or are_paragraphs(pairs)):
             yield from pairs
             continue
@@ -63,7 +68,7 @@ def training_pairs(corpus: ParallelCorpus, report: Report) -> Iterator[Pair]:
         for pair in pairs:
             try:
                 lines = _lines(pair, markers, is_strict=True)
-            except _Unfit as reason:
+            except Unfit as reason:
                 report.skip(str(reason), pair)
                 continue
             found = [one for line in lines for one in sentence_pairs(*line, corpus.languages)]
@@ -87,7 +92,7 @@ def scored_pairs(corpus: ParallelCorpus, report: Report) -> Iterator[ScoredPair]
         for pair in pairs:
             try:
                 lines = _lines(pair, markers, is_strict=False)
-            except _Unfit as reason:
+            except Unfit as reason:
                 report.skip(str(reason), pair)
                 continue
             changed += lines != [pair[:2]]
@@ -117,7 +122,7 @@ def in_every_form(pairs: Iterable[TextPair]) -> list[TextPair]:
     for source, target in found[:]:
         text, translation = source or target, target or source
         forms = sentence_pairs(text, translation, None)
-        with suppress(_Unfit):
+        with suppress(Unfit):
             lines = _lines(Pair(text, translation, 0), markers, is_strict=False)
             sentences = (one for line in lines for one in sentence_pairs(*line, None))
             forms += [one for sentence in sentences if (one := _protected(*sentence))]
@@ -134,7 +139,7 @@ def _note_changes(report: Report, changed: int) -> None:
         )
 
 
-class _Unfit(Exception):
+class Unfit(Exception):
     """A pair is of no use. The message says why."""
 
 
@@ -146,9 +151,9 @@ class _Stretch(NamedTuple):
     has_markup: bool  # or had, before its reader took that away
 
 
-def _stretches(corpus: ParallelCorpus, report: Report) -> Iterator[_Stretch]:
+def _stretches(corpus: ParallelCorpus, report: Report, screen: _Screen = list) -> Iterator[_Stretch]:
     for holds, pairs in corpus.by_file(report):
-        for stretch in chunks(pairs, _STRETCH):
+        for stretch in filter(None, map(screen, chunks(pairs, _STRETCH))):
             if holds == "messages" or (holds == "text" and _has_markup(stretch)):
                 yield _Stretch(stretch, markers_of(pair.source for pair in stretch), True)
             else:
@@ -191,13 +196,13 @@ def _lines(pair: Pair, markers: Collection[str] | None, is_strict: bool) -> list
             target = Form.of_target(target, Form.of_source(source, target)).text
         theirs = _message(target, source, markers)
     except ValueError:
-        raise _Unfit("it is not a valid ICU message") from None
+        raise Unfit("it is not a valid ICU message") from None
     sources, targets = _branches(ours), _branches(theirs)
     if len(sources) != len(targets):  # The last branch is `other`, which every language has.
         sources, targets = sources[-1:], targets[-1:]
     lines = [line for two in zip(sources, targets, strict=True) for line in paired_lines(*two, is_strict)]
     if not lines:
-        raise _Unfit(_WORDLESS)
+        raise Unfit(_WORDLESS)
     return lines
 
 
@@ -229,7 +234,7 @@ def paired_lines(source: ModelText, target: ModelText, is_strict: bool = False) 
         bare = re.escape(source.originals[name].strip("`'") or name)
         text, found = re.subn(rf"(?<!\w){bare}(?!\w)", name, "\n".join(targets), count=1)
         if is_strict and not found:
-            raise _Unfit(_UNMATCHED)
+            raise Unfit(_UNMATCHED)
         targets = text.split("\n")
     if len(targets) > 1 and correspond(source.lines, targets):
         return list(zip(source.lines, targets, strict=True))
