@@ -54,6 +54,7 @@ _BEYOND_ASCII = re.compile(rb"[\0\x1b\x80-\xff](?<!\x1b(?!\$))")  # This is thre
 _OPENING = 4096  # the bytes in which chardet looks for the charset that HTML or XML declares
 # chardet's statistics use only this many bytes. In a longer sample, one bad byte would rule out UTF-8.
 _SAMPLE = 16_384
+_LEAST_UTF8 = 4  # characters; fewer may be valid by chance
 # Runs have stored these encodings under other names, which they compare on resuming.
 _STORED_NAMES = {"iso8859-1": "cp1252", "euc_kr": "cp949", "gb2312": "gb18030", "utf-8-sig": "utf-8"}
 # A lone CR is a stray one if its line goes on to end in LF.
@@ -274,6 +275,8 @@ def decode(
             sample = (opening + chunk[:start])[:_OPENING] + chunk[start:]
             codec = _choose_encoding(sample, name, encoding, remedy)
             decoder = decoder if encoding else codecs.getincrementaldecoder(codec)()
+        elif detected and not encoding and not codec.lower().startswith("utf") and _is_mostly_utf8(chunk):
+            raise UserError(f"{name} begins in {codec}, but after line {line - 1} it is in UTF-8. {remedy}")
         opening += chunk[: max(_OPENING - len(opening), 0)]
         try:
             text = decoder.decode(chunk, final=not chunk)
@@ -317,11 +320,23 @@ def _detect(sample: bytes) -> str | None:
     """The encoding of `sample`, or None if it is not text."""
     import chardet
 
+    if _is_mostly_utf8(
+        sample
+    ):  # A stray byte is then refused with its line, and does not garble all the rest.
+        return "utf-8"
     # With the DOS, Macintosh and mainframe code pages as rivals, short files in cp1252 are misread.
     eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
     return chardet.detect(
         sample, encoding_era=eras, max_bytes=_SAMPLE, prefer_superset=True, compat_names=False
     )["encoding"]
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    """Whether most of what is not ASCII is valid UTF-8, which in another encoding is rare."""
+    text = data.decode(errors="replace")
+    invalid = text.count("\ufffd")
+    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    return valid >= max(4 * invalid, _LEAST_UTF8) and b"\0" not in data
 
 
 def _count_lines(text: str) -> int:

@@ -158,3 +158,11 @@ def test_a_tilde_is_home_or_else_part_of_the_name(tmp_path, monkeypatch):
     for name in ("~$train.en", "train.de"):
         (tmp_path / name).write_text("a\n")
     assert list(ParallelCorpus.from_files("~$train.en", "~/train.de")) == [("a", "a")]
+
+
+def test_one_line_in_latin_1_does_not_garble_a_file_in_utf_8(tmp_path):
+    stray, german = "Café\n".encode("latin-1"), "Die Tür ist schön.\n".encode()
+    with pytest.raises(UserError, match="line 3: byte 0xE9 is not valid UTF-8"):
+        list(parallel(tmp_path, german * 2 + stray + german * 9, "a\n" * 12))
+    with pytest.raises(UserError, match=r"after line \d+ it is in UTF-8"):
+        list(parallel(tmp_path, stray + b"Only ASCII here.\n" * 20_000 + german * 9, "a\n" * 20_010))
