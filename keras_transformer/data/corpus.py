@@ -177,6 +177,16 @@ class ParallelCorpus:
         most, few = (self._of(own, self.name, ReadOptions()) for own in split)
         return most, few
 
+    def as_translated(self) -> "ParallelCorpus":
+        """The pairs as `train` gets them. Without languages they may not be prose, and stay as they are."""
+        from keras_transformer.documents.corpora.model_text import ForTraining
+
+        return (
+            ParallelCorpus(ForTraining(self), self.name, self.files, ReadOptions())
+            if self.languages
+            else self
+        )
+
     def approved(self, report: Report) -> Iterator[Approved]:
         """The pairs that a translation memory takes, exactly as the file has them."""
         return approved_pairs(self._reader, report)
@@ -215,7 +225,7 @@ class ParallelCorpus:
             )
         config = config or TransformerConfig()
         encoding = _encoding(tokenizer, target_tokenizer, config.position_limit or MAX_LENGTH)
-        encoded = encode_temporarily(self, encoding)
+        encoded = encode_temporarily(self.as_translated(), encoding)
         dataset = bucketed(encoded, batch_size, config, seed)
         dataset.trained_on = _trained_on(self, encoded, encoding)
         return dataset
@@ -253,7 +263,7 @@ def packed_batches(
     check_size("seed", seed, smallest=0)
     prompt = direction_of(corpus, directions or Directions()).prompt
     encoding = replace(_encoding(source, target, tokens), prompt=prompt)
-    encoded = encode_temporarily(corpus, encoding)
+    encoded = encode_temporarily(corpus.as_translated(), encoding)
     batches = CorpusBatches(encoded, tokens, seed, marked=prompt.target_mark is not None)
     batches.lacks_special_ids = isinstance(source, PublishedTokenizer)
     batches.trained_on = _trained_on(corpus, encoded, encoding)

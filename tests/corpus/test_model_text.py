@@ -94,6 +94,13 @@ def test_title_case_is_learnt_as_the_engine_gives_it():
     assert list(in_usual_case(pairs, tokenizer)) == [Pair("Open the new file", "Die Neue Datei", 1), pairs[1]]
 
 
+def test_batches_for_fit_have_the_same_text_if_the_languages_are_known():
+    tokenizer = Tokenizer.train(["Open the file", "Die Datei öffnen"] * 20, 300)
+    for languages, wanted in (("en", "de"), "Open the file"), (None, "_Open the file"):
+        corpus = ParallelCorpus.from_pairs([("_Open the file", "Die Datei ö_ffnen")], languages=languages)
+        assert corpus.batches(tokenizer).unprompted_source == wanted
+
+
 def test_a_plural_in_icu_syntax_gives_its_branches(tmp_path):
     pair = "{n, plural, one {# file} other {# files}}", "{n, plural, one {# Datei} other {# Dateien}}"
     corpus = ParallelCorpus.from_file(catalogue(tmp_path, [pair]))

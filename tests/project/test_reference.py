@@ -32,6 +32,7 @@ INTERNAL = {
     "Bert.skipped_updates",
     "Dropout.seek",
     "ParallelCorpus.approved",
+    "ParallelCorpus.as_translated",
     "ParallelCorpus.by_file",
     "ParallelCorpus.file_names",
     "ParallelCorpus.read",

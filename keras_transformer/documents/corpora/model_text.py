@@ -84,6 +84,18 @@ def training_pairs(corpus: ParallelCorpus, report: Report, screen: _Screen = lis
         report.note(f"Cut {counted(cut, 'pair')} into sentences or lines.")
 
 
+class ForTraining:
+    """A reader of a corpus's `training_pairs`."""
+
+    kind = "pairs for training"
+
+    def __init__(self, corpus: ParallelCorpus) -> None:
+        self._corpus, self.languages = corpus, corpus.languages
+
+    def rows(self, report: Report) -> Iterator[Pair]:
+        return training_pairs(self._corpus, report)
+
+
 def scored_pairs(corpus: ParallelCorpus, report: Report) -> Iterator[ScoredPair]:
     """The pairs to score a model on. Its engine cuts them into sentences and protects them itself."""
     changed = 0
