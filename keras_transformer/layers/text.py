@@ -128,7 +128,7 @@ class TextTokenizer(keras.layers.Layer):
         if self.max_length is not None:
             lengths = tf.minimum(lengths, self.max_length - self._marks)
         longest = tf.maximum(tf.reduce_max(lengths), 0) + self._marks  # An empty batch has no maximum.
-        width = self.max_length if self.pad_to_max_length else longest
+        width: Tensor = self.max_length if self.pad_to_max_length else longest
 
         # Each cell's place among its row's pieces. The start token is at -1, and the end token after them.
         places = tf.range(width)[None] - int(self.bos_id is not None)

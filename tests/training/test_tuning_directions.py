@@ -136,6 +136,9 @@ def test_the_decoder_reads_a_target_mark_and_is_not_scored_on_it(bundle):
     assert source[0, : len(german) + 2].tolist() == [401, *german, config.eos_id]
     assert shifted[0, : len(english) + 2].tolist() == [config.bos_id, 400, *english]
     assert target[0, : len(english) + 2].tolist() == [config.pad_id, *english, config.eos_id]
+    [((_, padded_shifted), padded_target)] = translator.batches(corpus)
+    for padded, packed in (padded_shifted, shifted), (padded_target, target):
+        assert padded[0, : len(english) + 2].tolist() == packed[0, : len(english) + 2].tolist()
 
 
 @pytest.mark.filterwarnings("ignore::keras_transformer.errors.Adapted")
