@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from keras_transformer.checks import as_texts, check_flag, check_size
 from keras_transformer.errors import UserError
-from keras_transformer.hyperparameters import LayerOptions
+from keras_transformer.hyperparameters import LayerOptions, without_default_base
 
 PAD, UNK, CLS, SEP, MASK = MARKS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
@@ -53,8 +54,13 @@ class BertConfig(LayerOptions):
                 "The next-sentence head needs the pooler and two segments: set next_sentence=False."
             )
 
+    def as_record(self) -> dict[str, Any]:
+        """The fields as they are stored."""
+        return without_default_base(dataclasses.asdict(self))
 
-SETTINGS = tuple(field.name for field in dataclasses.fields(BertConfig))
+
+# BERT's positions are learned, so it has no rotary base to set.
+SETTINGS = tuple(field.name for field in dataclasses.fields(BertConfig) if field.name != "rotary_base")
 
 
 def _names(labels: object) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """A Bert as a numbered SavedModel version that takes text, as TF Serving loads it."""
 
-import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
@@ -47,7 +46,7 @@ def export_saved_model(
             signatures[name] = tf.function(run, input_signature=specs, autograph=False)
     # Track the bare variables: a TF1 Session cannot restore those that are reached through a Keras model.
     resources = [wordpiece.table, *(weight.value for weight in bert.weights)]
-    manifest = {"max_length": max_length, "config": dataclasses.asdict(bert.config)}
+    manifest = {"max_length": max_length, "config": bert.config.as_record()}
     new = NewVersion(base_path, artifacts.Kind.SAVED_MODEL, directions=None)
     return write_version(new, signatures, resources, artifacts.BERT_EXPORT_FORMAT.stamp(manifest))
 

@@ -1,6 +1,5 @@
 """BERT (section 3 of its paper), from the Transformer's encoder."""
 
-import dataclasses
 import random
 import warnings
 from collections.abc import Iterable, Sequence
@@ -114,7 +113,7 @@ class Bert(BertTrainer):
 
     def with_labels(self, labels: Sequence[str]) -> "Bert":
         """A copy whose only head is a new classifier for `labels`."""
-        settings = {**dataclasses.asdict(self.config), "labels": labels}
+        settings = {**self.config.as_record(), "labels": labels}
         copy = Bert(self.vocabulary, seed=self.seed, dtype=self.dtype_policy, **settings)
         ours = named_weights(self)
         for name, weight in named_weights(copy).items():
@@ -238,7 +237,7 @@ class Bert(BertTrainer):
     def get_config(self) -> dict[str, Any]:
         return {
             "format_version": artifacts.BERT_FORMAT.version,
-            **dataclasses.asdict(self.config),
+            **self.config.as_record(),
             "labels": list(self.config.labels),
             "seed": self.seed,
             "name": self.name,

@@ -132,7 +132,7 @@ def test_layers_spell_out_their_options_and_keep_each(layer):
     changed = {"norm": "pre", "activation": "gelu", "rms_norm": True, "use_bias": False, "num_heads": 2}
     changed |= {"d_model": 4, "d_ff": 5, "d_k": 6, "d_v": 7, "window": 8, "norm_epsilon": 0.01}
     changed |= {"dropout": 0.2, "attention_dropout": 0.3, "activation_dropout": 0.4}
-    changed |= {"num_key_value_heads": 1, "gated": True}
+    changed |= {"num_key_value_heads": 1, "gated": True, "rotary_base": 9.0}
     assert changed.keys() == vars(LayerOptions()).keys()
     assert layer(**changed).get_config().items() >= changed.items()
 
