@@ -20,6 +20,8 @@ from keras_transformer.layers.common import (
     spell_out_call,
 )
 
+MASKED_SCORE = -1e9  # with the paper's -inf, a fully masked row would be NaN
+
 
 @register
 class ScaledDotProductAttention(DotProductBase):
@@ -167,7 +169,7 @@ def _masked_softmax(scores: Tensor, mask: Tensor | None, bias: Tensor | None) ->
     if bias is not None:
         scores = scores + ops.cast(bias, scores.dtype)
     if mask is not None:
-        scores = ops.where(mask, scores, -1e9)  # with the paper's -inf, a fully masked row would be NaN
+        scores = ops.where(mask, scores, MASKED_SCORE)
     # Keras takes a softmax over one element for a mistake, and warns.
     return ops.ones_like(scores) if scores.shape[-1] == 1 else ops.softmax(scores)
 

@@ -6,6 +6,7 @@ gradient. Here each chunk's gradient is taken as soon as its logits are known, s
 
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import keras
@@ -14,9 +15,9 @@ from keras import ops
 from keras_transformer.layers.common import Tensor
 from keras_transformer.layers.embedding import nan_if_no_id
 from keras_transformer.optimization import keras_compat
-from keras_transformer.optimization.losses import SequenceLoss, cross_entropy, per_token, real_tokens
-from keras_transformer.optimization.metrics import TokenAccuracy, is_highest
-from keras_transformer.optimization.step import BatchLoss, Objective, has_own_output
+from keras_transformer.optimization.losses import SequenceLoss, output_loss, per_token, real_tokens
+from keras_transformer.optimization.metrics import TokenAccuracy
+from keras_transformer.optimization.step import BatchLoss, Objective, has_own_output, is_ours
 
 MOST_LOGITS = 2**25  # the size of a chunk: 134 MB, which is enough to keep a GPU busy
 
@@ -28,15 +29,28 @@ class Hits(NamedTuple):
 
 
 class ChunkedObjective(Objective):
-    """`Objective`, in chunks if the logits are many and nothing of the user's needs to see them."""
+    """`Objective`, in chunks if the logits are many and nothing of the user's needs to see them.
+
+    On a CPU it uses the kernels of cpu_kernels.py.
+    """
+
+    def network(self, training: bool) -> keras.Model:
+        kernels = self._cpu_kernels() if training else None
+        if kernels is None:
+            return self.model
+        copy = _lean_copy(self.model)
+        kernels.install(copy)
+        return copy
 
     def forward(self, data: Any, training: bool) -> BatchLoss:
         model = self.model
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        chunks = self._chunks(y) if training else 1
-        if chunks == 1:
+        chunks, kernels = self._chunks(y) if training else 0, self._cpu_kernels()
+        if chunks < (1 if kernels else 2):  # without the kernels, a single chunk would gain nothing
             return super().forward(data, training)
-        hidden = _up_to_output_layer(model)(x, training=True)
+        network = self.network(training) if kernels else _lean_copy(model)
+        keras_compat.replace_part(network, "logits", lambda x: x)
+        hidden = network(x, training=True)
         loss, count = model.loss, ops.sum(real_tokens(y, model.config.pad_id))
         ignored = -1 if loss.pad_id is None else loss.pad_id
         weights = real_tokens(y, loss.pad_id) * nan_if_no_id("targets", y, model.config.output_size, ignored)
@@ -47,7 +61,8 @@ class ChunkedObjective(Objective):
         table = ops.cast(model.output_table, model.compute_dtype)
         bias = ops.cast(model.output_bias, "float32") if model.config.output_bias else None
         arguments = ops.cast(hidden, table.dtype), table, bias, y, weights * scale
-        total, right = _in_chunks(*arguments, loss.label_smoothing, chunks)
+        chunk_loss = kernels.output_loss if kernels else output_loss
+        total, right = _in_chunks(chunk_loss, *arguments, loss.label_smoothing, chunks)
         penalty = sum(ops.sum(ops.cast(one, "float32")) for one in model.losses)  # regularisers add these
         return BatchLoss(total / scale + penalty * count, count, y, Hits(right), sample_weight)
 
@@ -58,7 +73,17 @@ class ChunkedObjective(Objective):
         for metric in keras_compat.compiled_metrics(self.model)[0]:
             metric.add_hits(batch.targets, batch.predictions.right)
 
+    def _cpu_kernels(self) -> ModuleType | None:
+        """The module, if it suits this step. A user's subclass may need more than the kernels give."""
+        is_stock = is_ours(type(self.model)) and self.model.dtype_policy.name == "float32"
+        if not (is_stock and keras_compat.in_tensorflow_xla() and keras_compat.has_only_cpus()):
+            return None
+        from keras_transformer.optimization import cpu_kernels  # it imports TensorFlow
+
+        return cpu_kernels
+
     def _chunks(self, targets: Any) -> int:
+        """How many chunks the logits make, or 0 if something needs them whole."""
         model, shape = self.model, tuple(getattr(targets, "shape", [None]))
         metrics, weighted_metrics = keras_compat.compiled_metrics(model)
         is_plain = (
@@ -68,17 +93,16 @@ class ChunkedObjective(Objective):
             and model.variable_dtype == "float32"
         )
         if not is_plain or weighted_metrics or self.r_drop or keras_compat.has_loss_weights(model):
-            return 1
+            return 0
         # Under `keras.distribution` the rows lie on several devices, and a chunk would cut across them.
-        if None in shape or has_own_output(model) or keras.distribution.distribution():
-            return 1
+        if not all(shape) or has_own_output(model) or keras.distribution.distribution():
+            return 0
         return max(1, math.ceil(math.prod(shape) * model.config.output_size / MOST_LOGITS))
 
 
-def _up_to_output_layer(model: keras.Model) -> keras.Model:
-    """A stand-in for `model` that gives the decoder's output, and keeps less for the backward pass."""
+def _lean_copy(model: keras.Model) -> keras.Model:
+    """A stand-in for `model` that keeps less for the backward pass."""
     copy = keras_compat.copy_sharing_weights(model)
-    keras_compat.replace_part(copy, "logits", lambda x: x)
     for layer in (*copy.encoder.layers, *copy.decoder.layers):
         inner = getattr(getattr(layer, "feed_forward", None), "inner", None)
         if getattr(inner, "activation", None) is keras.activations.relu:
@@ -99,6 +123,7 @@ def _lean_relu(x: Tensor) -> tuple[Tensor, Callable]:
 
 
 def _in_chunks(
+    chunk_loss: Callable,
     hidden: Tensor,
     table: Tensor,
     bias: Tensor | None,
@@ -126,18 +151,14 @@ def _in_chunks(
     def add_chunk(index: Tensor, found: tuple) -> tuple:
         total, right, d_xs, d_table, d_bias = found
         x, label, share = (ops.take(one, index, axis=0) for one in (xs, labels, shares))
-        logits = ops.cast(ops.matmul(x, ops.transpose(matrix)), "float32")
-        logits = logits if bias is None else logits + offsets
-        losses, gradient = cross_entropy(label, logits, smoothing)
-        d_logits = gradient(share)
-        d_bias = d_bias if bias is None else d_bias + ops.sum(d_logits, axis=0)
-        d_logits, here = ops.cast(d_logits, x.dtype), ops.reshape(index, (1, 1))
+        new = chunk_loss(x, matrix, None if bias is None else offsets, label, share, smoothing)
+        here = ops.reshape(index, (1, 1))
         return (
-            total + ops.sum(losses * share),
-            ops.scatter_update(right, here, is_highest(label, logits)[None]),
-            ops.scatter_update(d_xs, here, ops.matmul(d_logits, matrix)[None]),
-            d_table + ops.cast(ops.matmul(ops.transpose(d_logits), x), "float32"),
-            d_bias,
+            total + ops.sum(new.losses * share),
+            ops.scatter_update(right, here, new.right[None]),
+            ops.scatter_update(d_xs, here, new.d_x[None]),
+            d_table + new.d_table,
+            d_bias if bias is None else d_bias + new.d_bias,
         )
 
     # Use a loop op, because the compiler would be free to run an unrolled loop's chunks all at once.

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -70,6 +70,35 @@ def cross_entropy(labels: Tensor, logits: Tensor, smoothing: float) -> tuple[Ten
         return (exponentials * (1 / total) - ops.where(is_label, 1 - smoothing + share, share)) * weights
 
     return top + ops.log(total) - expected, gradient
+
+
+class OutputLoss(NamedTuple):
+    """The output layer and the loss at N positions, and the gradients of the losses' weighted sum."""
+
+    losses: Tensor  # `[N, 1]`
+    right: Tensor  # `[N, 1]`, from `is_highest`
+    d_x: Tensor
+    d_table: Tensor
+    d_bias: Tensor | None
+
+
+def output_loss(
+    x: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor, weights: Tensor, smoothing: float
+) -> OutputLoss:
+    """The cross-entropy of `x @ tableᵀ + bias`, for `x` `[N, D]`, and `labels` and `weights` `[N, 1]`."""
+    logits = ops.cast(ops.matmul(x, ops.transpose(table)), "float32")
+    logits = logits if bias is None else logits + bias
+    losses, gradient = cross_entropy(labels, logits, smoothing)
+    d_logits = gradient(weights)
+    d_bias = None if bias is None else ops.sum(d_logits, axis=0)
+    d_logits = ops.cast(d_logits, x.dtype)
+    d_table = ops.cast(ops.matmul(ops.transpose(d_logits), x), "float32")
+    return OutputLoss(losses, is_highest(labels, logits), ops.matmul(d_logits, table), d_table, d_bias)
+
+
+def is_highest(labels: Tensor, logits: Tensor) -> Tensor:
+    """1.0 where the label's logit is the highest, `[..., 1]`. argmax would be slow under XLA on a CPU."""
+    return ops.cast(logit_of(labels, logits) >= ops.max(logits, axis=-1, keepdims=True), "float32")
 
 
 def logit_of(labels: Tensor, logits: Tensor) -> Tensor:

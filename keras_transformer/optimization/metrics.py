@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_transformer.layers.common import Tensor, register
 from keras_transformer.optimization.keras_compat import mark_higher_is_better
-from keras_transformer.optimization.losses import logit_of, per_token, real_tokens
+from keras_transformer.optimization.losses import is_highest, per_token, real_tokens
 
 
 @register
@@ -32,8 +32,3 @@ class TokenAccuracy(keras.metrics.Mean):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "pad_id": self.pad_id}
-
-
-def is_highest(labels: Tensor, logits: Tensor) -> Tensor:
-    """1.0 where the label's logit is the highest, `[..., 1]`. argmax would be slow under XLA on a CPU."""
-    return ops.cast(logit_of(labels, logits) >= ops.max(logits, axis=-1, keepdims=True), "float32")

@@ -9,12 +9,13 @@ import keras
 from keras import ops
 
 from keras_transformer.layers.common import Tensor
-from keras_transformer.optimization.keras_compat import PartialAdam, Update, adam_moments
+from keras_transformer.optimization.keras_compat import PartialAdam, Update, adam_moments, has_only_cpus
 from keras_transformer.optimization.schedules import PAPER_ADAM
 
 _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # a x + b x^3 + c x^5, repeated, takes a singular value to about 1
 _ITERATIONS = 5
+_LONGER_RUNS = 2, 3  # the same iterations, for `_newton_schulz`
 _ADAM_RMS = 0.2  # the size of Adam's usual update. Matching it lets both share one rate (Liu et al. 2025)
 
 
@@ -48,11 +49,34 @@ class Muon(PartialAdam):
 
 def orthogonalized(x: Tensor) -> Tensor:
     """Each matrix of `[N, A, B]` with its singular values brought near 1, by Newton-Schulz iteration."""
+    plain = (1,) * _ITERATIONS
+    if not has_only_cpus():  # a GPU wants one large batch, and rounds its products too much for longer runs
+        return _newton_schulz(x, plain)
+    runs = _LONGER_RUNS if max(x.shape[1:]) >= 2 * min(x.shape[1:]) else plain
+    return ops.map(lambda matrix: _newton_schulz(matrix, runs), x)  # one matrix at a time stays in the cache
+
+
+def _newton_schulz(x: Tensor, runs: Sequence[int]) -> Tensor:
+    """Each iteration multiplies X by a polynomial F in its Gram matrix G, which is on the shorter side.
+
+    The next G is F G F, so a run of several iterations needs X only at its start and its end. That saves
+    work for an oblong X, but rounding errors grow along a run.
+    """
     a, b, c = _QUINTIC
-    is_wide = x.shape[1] <= x.shape[2]  # the Gram matrix is taken on the shorter side
-    x = x / (ops.sqrt(ops.sum(ops.square(x), axis=(1, 2), keepdims=True)) + 1e-7)
-    for _ in range(_ITERATIONS):
-        gram = ops.einsum("nik,njk->nij" if is_wide else "nki,nkj->nij", x, x)
-        factor = b * gram + c * ops.matmul(gram, gram)
-        x = a * x + (ops.matmul(factor, x) if is_wide else ops.matmul(x, factor))
+    is_wide = x.shape[-2] <= x.shape[-1]
+    identity = ops.eye(min(x.shape[-2:]), dtype=x.dtype)
+    x = x / (ops.sqrt(ops.sum(ops.square(x), axis=(-2, -1), keepdims=True)) + 1e-7)
+
+    def polynomial(gram: Tensor) -> Tensor:
+        return a * identity + b * gram + c * ops.matmul(gram, gram)
+
+    for length in runs:
+        transposed = ops.swapaxes(x, -1, -2)
+        gram = ops.matmul(x, transposed) if is_wide else ops.matmul(transposed, x)
+        product = factor = polynomial(gram)
+        for _ in range(length - 1):
+            gram = ops.matmul(factor, ops.matmul(gram, factor))
+            factor = polynomial(gram)
+            product = ops.matmul(factor, product) if is_wide else ops.matmul(product, factor)
+        x = ops.matmul(product, x) if is_wide else ops.matmul(x, product)
     return x

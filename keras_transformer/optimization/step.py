@@ -48,18 +48,22 @@ class Objective:
             ignored = getattr(loss, "pad_id", None), getattr(loss, "ignore_class", None)
             check_ids("target ids", y, config.output_size, ignored)
 
+    def network(self, training: bool) -> keras.Model:
+        """What `forward` calls. A subclass may give a faster copy of the model."""
+        return self.model
+
     def forward(self, data: Any, training: bool) -> BatchLoss:
         """Run the model on this replica's share of a batch."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if y is None:
             raise UserError("The data has no targets. Give ((source_ids, decoder_input_ids), target_ids).")
         real = real_tokens(y, self.model.config.pad_id)
-        count = ops.sum(real)
+        count, network = ops.sum(real), self.network(training)
         if training and self.r_drop:  # two passes with different dropout, run as one batch
             doubled = keras.tree.map_structure(lambda ids: ops.concatenate([ids, ids]), x)
-            passes = ops.split(self.model(doubled, training=True), 2)
+            passes = ops.split(network(doubled, training=True), 2)
         else:
-            passes = [self.model(x, training=training)]
+            passes = [network(x, training=training)]
         # The mask makes Keras's own losses and metrics skip padding too.
         passes = [with_keras_mask(logits, ops.cast(real, "bool")) for logits in passes]
         totals = [self.summed_loss(x, y, logits, sample_weight, training, count) for logits in passes]

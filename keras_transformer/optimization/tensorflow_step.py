@@ -86,10 +86,12 @@ class TensorFlowSteps:
         return skipped + tf.cast(~finite, "int64"), logs
 
     def _accumulate(self, data: Any, earlier: Sums | None) -> tuple[Sums, Logs]:
-        sums = self._run(self._graph(self._gradients, compiled=True), data, earlier)
+        sums = self._run(self._graph(self._gradients, compiled=True), data)
+        if earlier is not None:  # this is a function of its own, so that the gradients compile only once
+            sums = self._run(self._graph(self._add, compiled=True), earlier, sums)
         return sums, self.model.get_metrics_result()
 
-    def _gradients(self, data: Any, earlier: Sums | None) -> Sums:
+    def _gradients(self, data: Any) -> Sums:
         with tf.GradientTape() as tape:
             batch = self.objective.forward(data, training=True)
             scaled, factor = self.objective.scaled_loss(batch)
@@ -100,7 +102,10 @@ class TensorFlowSteps:
         if self._replicated:  # one vector needs only one all-reduce
             sums = [tf.concat([tf.reshape(tf.cast(one, sums[0].dtype), [-1]) for one in sums], 0)]
         self.objective.update_metrics(batch)
-        return sums if earlier is None else list(map(tf.add, earlier, sums))
+        return sums
+
+    def _add(self, earlier: Sums, sums: Sums) -> Sums:
+        return list(map(tf.add, earlier, sums))
 
     def _update(self, device: str, sums: Sums) -> Tensor:
         """Update that device's variables, unless the gradient is not finite. Returns whether it was."""

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from keras_transformer import SequenceLoss
 from keras_transformer.errors import UserError
 from keras_transformer.models.weights import named_weights
+from keras_transformer.optimization import muon
 from keras_transformer.optimization.muon import orthogonalized
 from keras_transformer.training import checkpoints
 from keras_transformer.training.recipe import Recipe
@@ -75,7 +76,7 @@ def test_jax_makes_the_same_updates(tmp_path):
     assert_allclose(np.load(tmp_path / "weights.npy"), by_keras("muon"), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16), (16, 24)])
 def test_each_matrix_keeps_its_singular_vectors_and_gets_values_near_one(shape):
     matrices = np.random.default_rng(0).normal(size=(3, *shape)) * np.reshape([1e-3, 1e3, 0], (3, 1, 1))
     found = orthogonalized(keras.ops.convert_to_tensor(matrices, "float32")).numpy()
@@ -94,3 +95,13 @@ def test_a_run_keeps_its_optimizer_and_stores_no_velocity_for_a_matrix(train, co
     assert {name for name in names if f"velocity/{name}" not in stored} == {n for n in names if "kernel" in n}
     with pytest.raises(UserError, match="optimizer=muon, not adam"):
         train(*corpus, "--steps", 4, optimizer="adam", holdout=0)
+
+
+@pytest.mark.parametrize("shape", [(32, 128), (128, 32)])
+def test_a_cpu_and_a_gpu_orthogonalise_alike_even_if_the_rank_is_low(shape, monkeypatch):
+    rng = np.random.default_rng(0)
+    left, right = rng.normal(size=(2, shape[0], 32)), rng.normal(size=(2, 32, shape[1]))
+    matrices = keras.ops.convert_to_tensor(left * 0.5 ** np.arange(32) @ right, "float32")
+    on_a_cpu = orthogonalized(matrices)
+    monkeypatch.setattr(muon, "has_only_cpus", lambda: False)
+    assert_allclose(on_a_cpu, orthogonalized(matrices), atol=1e-4)
