@@ -1,8 +1,9 @@
-"""Training speed beside PyTorch's `nn.Transformer`: real target tokens a second.
+"""Training speed beside PyTorch's `nn.Transformer` and OpenNMT-tf: real target tokens a second.
 
     python pipelines/benchmarks/training.py train.en train.de [--preset base --precision bfloat16]
 
-All contestants get the same text, vocabulary, architecture, precision, loss, optimizer and token budget.
+All contestants get the same text, vocabulary, architecture, precision, loss, optimizer and token budget,
+unless their names say otherwise. OpenNMT-tf takes part if --opennmt names its Python; see opennmt_peer.py.
 Each lives in a process of its own; they take turns, so that a slow minute slows them all.
 """
 
@@ -10,10 +11,13 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import json
 import multiprocessing
 import os
 import platform
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -22,6 +26,7 @@ from typing import Any
 from unittest import mock
 
 from keras_transformer import ParallelCorpus, Tokenizer
+from keras_transformer.progress import counted
 
 Train = Callable[[int], int]  # takes that many steps, and returns the real target tokens that they held
 
@@ -32,11 +37,17 @@ def ours(
     tokenizer: Tokenizer,
     replicas: int = 0,
     packed: bool = True,
+    muon: bool = False,
 ) -> Train:
-    """Our model. `replicas=1` mirrors it on all devices, and a larger number on that many logical CPUs."""
+    """Our model. `replicas=1` mirrors it on all devices, and a larger number on that many logical CPUs.
+
+    `muon` takes the step that `train` does with `tiny`, which also has rotary positions.
+    """
     import keras
 
     from keras_transformer import Transformer, TransformerConfig
+    from keras_transformer.training.recipe import Recipe
+    from keras_transformer.training.run import make_optimizer
 
     scope: Any = contextlib.nullcontext()
     if replicas:
@@ -51,9 +62,12 @@ def ours(
     if not packed:  # as many pairs as hold the same number of real tokens
         data = corpus.dataset(tokenizer, round(len(corpus) / len(data))).repeat()
     policy = "float32" if args.precision == "float32" else f"mixed_{args.precision}"
+    config = config | {"positions": "rotary"} if muon else config
     with scope:
         model = Transformer(TransformerConfig(**config), dtype=keras.DTypePolicy(policy))
-        model.compile()
+        model.compile(make_optimizer(model, Recipe(optimizer="muon", weight_decay=0.1)) if muon else None)
+        if muon:
+            model.optimizer.learning_rate = 0.003
 
     def train(steps: int) -> int:
         model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0)
@@ -62,22 +76,51 @@ def ours(
     return train
 
 
+def on_second_corpus(args: argparse.Namespace, config: dict[str, Any], _: Tokenizer) -> Train:
+    source, target = args.second_corpus
+    tokenizer = Tokenizer.train(ParallelCorpus.from_files(source, target), config["vocab_size"])
+    other = argparse.Namespace(**vars(args) | {"source": source, "target": target})
+    return ours(other, config, tokenizer, muon=True)
+
+
+def encoded_sides(args: argparse.Namespace, tokenizer: Tokenizer) -> list[list[list[int]]]:
+    return list(map(tokenizer.encode, zip(*ParallelCorpus.from_files(args.source, args.target), strict=True)))
+
+
 def pytorch(args: argparse.Namespace, config: dict[str, Any], tokenizer: Tokenizer, compiled: bool) -> Train:
     from pytorch_peer import trainer
 
-    sources, targets = zip(*ParallelCorpus.from_files(args.source, args.target), strict=True)
-    pairs = list(zip(tokenizer.encode(sources), tokenizer.encode(targets), strict=True))
+    pairs = list(zip(*encoded_sides(args, tokenizer), strict=True))
     return trainer(config, pairs, args.tokens, args.precision, compiled)
+
+
+def opennmt(args: argparse.Namespace, config: dict[str, Any], tokenizer: Tokenizer) -> Train:
+    folder = Path(args.scratch)
+    (folder / "config.json").write_text(json.dumps(config | {"tokens": args.tokens}))
+    for name, side in zip(("source", "target"), encoded_sides(args, tokenizer), strict=True):
+        (folder / name).write_text("".join(" ".join(map(str, ids)) + "\n" for ids in side))
+    # It inherits the variables with which we make TensorFlow reuse its memory, and gains by them too.
+    command = [args.opennmt, Path(__file__).with_name("opennmt_peer.py"), folder]
+    peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def train(steps: int) -> int:
+        print(steps, file=peer.stdin, flush=True)
+        return int(peer.stdout.readline())
+
+    return train
 
 
 CONTESTANTS = {
     "fit": ours,
+    "fit with Muon": functools.partial(ours, muon=True),
+    "fit with Muon, second corpus": on_second_corpus,
     "fit, MirroredStrategy": functools.partial(ours, replicas=1),
     "fit, two CPU replicas": functools.partial(ours, replicas=2),
     "fit on dataset": functools.partial(ours, packed=False),
     "PyTorch eager": lambda *setup: pytorch(*setup, compiled=False),
     "PyTorch eager, malloc tuned": lambda *setup: pytorch(*setup, compiled=False),
     "PyTorch compiled": lambda *setup: pytorch(*setup, compiled=True),
+    "OpenNMT-tf": opennmt,
 }
 
 # We make TensorFlow reuse freed memory. PyTorch has no such switch on a CPU, but glibc's malloc has these.
@@ -116,11 +159,20 @@ def main() -> None:
     parser.add_argument("--warm-up", type=int, default=50, help="untimed steps, in which all compile")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=30, help="in each round")
-    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS)
+    parser.add_argument("--opennmt", metavar="PYTHON")
+    parser.add_argument("--second-corpus", nargs=2, metavar=("SOURCE", "TARGET"))
     args = parser.parse_args()
+    needs = {"OpenNMT-tf": args.opennmt, "fit with Muon, second corpus": args.second_corpus}
+    if lacking := [name for name in args.only or () if not needs.get(name, True)]:
+        parser.error(f"{lacking[0]} needs --opennmt or --second-corpus.")
+    args.only = args.only or [name for name in CONTESTANTS if needs.get(name, True)]
+    with tempfile.TemporaryDirectory() as args.scratch:
+        report(args, race(args))
 
-    import keras
 
+def race(args: argparse.Namespace) -> dict[str, list[float]]:
+    """Each contestant's speed in each round."""
     from keras_transformer import TransformerConfig
 
     config = TransformerConfig.preset(args.preset)
@@ -148,11 +200,17 @@ def main() -> None:
         )
     for pipe in pipes.values():
         pipe.send(0)
+    return speeds
+
+
+def report(args: argparse.Namespace, speeds: dict[str, list[float]]) -> None:
+    import keras
 
     print(
         f"\n{args.preset}, {args.precision}, {args.tokens} tokens a batch, {keras.backend.backend()} backend"
     )
-    print(f"{os.cpu_count()} cores of {processor()}\n")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    print(f"{counted(cores, 'core')} of {processor()}\n")
     print("| Contestant | Target tokens a second (median) | First row's ratio to it: median (range) |")
     print("|---|---|---|")
     for name, found in speeds.items():
