@@ -36,7 +36,7 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= _EXAMPLE_WIDTH else text[:_EXAMPLE_WIDTH] + "...")
 
 
-def listing(choices: Iterable[object]) -> str:
+def listing(choices: Iterable[object], most: int = _MAX_LISTED) -> str:
     """The first few `choices`, for a message."""
     names = [f"{choice!s:.80}" for choice in choices]
-    return ", ".join(names[:_MAX_LISTED]) + (", ..." if len(names) > _MAX_LISTED else "")
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")

@@ -38,7 +38,7 @@ MEMORY = flag("--memory F", "Approved translations: any corpus file or folder. R
 CORPUS_FLAGS = {
     "source": corpus_flag("--source F", "Source text, a sentence a line, or a document, a folder or a glob."),
     "target": corpus_flag("--target F", "Its translation."),
-    "files": corpus_flag("--corpus F", "A table, TMX, XLIFF, PO, MO, a zip, a folder or a glob. Repeatable."),
+    "files": corpus_flag("--corpus F", "A table, TMX, XLIFF, PO, MO, a folder or a quoted glob. Repeatable."),
     "dataset": corpus_flag("--dataset NAME", "A TensorFlow Datasets name."),
     "languages": corpus_flag("--languages SRC TGT", "Such as: en de. By default, what the files declare."),
     "encoding": corpus_flag("--encoding NAME", "Overrides the detected encoding. Such as: cp1252."),

@@ -79,7 +79,7 @@ def open_folder(path: Path, options: ReadOptions) -> Collection | None:
 
 def passed_over(reason: str, files: Sequence[Path], root: Path) -> list[str]:
     """A note on these files, if there are any."""
-    names = listing(file.relative_to(root) for file in files[:_NAMED]) + (", ..." if files[_NAMED:] else "")
+    names = listing((file.relative_to(root) for file in files), _NAMED)
     return [f"Passed over {counted(len(files), 'file')} for {reason}: {names}"] if files else []
 
 

@@ -182,9 +182,10 @@ class _Reading:
         """Give `held` those pairs of `files` that the others lack, such as a program's own messages."""
         before = len(self._seen)
         held.take_all(self.pairs(files))
+        names = files.file_names
         self.report.note(
-            f"Held out {counted(len(self._seen) - before, 'pair')} of whole files, to show how new ones "
-            f"would be translated: {listing(files.file_names)}"
+            f"Held out {counted(len(self._seen) - before, 'pair')} in {counted(len(names), 'whole file')}, "
+            f"to show how new files fare: {listing(names, most=5)}"
         )
 
 

@@ -124,7 +124,7 @@ def test_whole_files_are_held_out_beside_a_slice(prepare, tmp_path):
     sliced, whole = map(set, sets.values())
     assert whole in map(set, files)
     assert sorted([*pairs, *sliced, *whole]) == sorted([*PAIRS, ("Stop", "Halt")])
-    assert "Held out 20 pairs of whole files" in "".join(report.lines())
+    assert "Held out 20 pairs in 1 whole file" in "".join(report.lines())
     assert prepare(ParallelCorpus.from_file(folder))[1] == {}
 
 

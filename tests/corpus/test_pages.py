@@ -145,6 +145,8 @@ def test_files_without_a_partner_are_counted_and_not_guessed(tmp_path):
         "Passed over 1 file for having no translation: news.md",
         "Passed over 1 file for having no source: impressum.md",
     ]
+    write(tmp_path / "en/pcm/a.md", ENGLISH), write(tmp_path / "de/copy.md", GERMAN)  # pcm is Pidgin
+    assert list(ParallelCorpus.from_files(tmp_path / "en", tmp_path / "de")) == PAIRS
     with pytest.raises(UserError, match="has a translation in"):
         ParallelCorpus.from_files(tmp_path / "en/n*", tmp_path / "de/i*")
 

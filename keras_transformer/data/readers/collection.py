@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 
 # Shares of a corpus's bytes. Whole files are held out until they make up the first, and never more than the
 # second. If each file is larger than that, the smallest is taken, unless it exceeds the third.
-_ENOUGH, _AT_MOST, _ONE_AT_MOST = 0.025, 0.05, 0.21
+_ENOUGH, _AT_MOST, _ONE_AT_MOST = 0.025, 0.07, 0.21
 
 
 class Part(NamedTuple):

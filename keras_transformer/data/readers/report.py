@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from keras_transformer.errors import UserError, excerpt
 from keras_transformer.languages.tags import Languages
+from keras_transformer.progress import counted
 
 RawPair = tuple[str, str, int]  # source and target exactly as the file has them, and their line
 
@@ -88,6 +89,7 @@ class Report:
         self.has_markup = False  # whether some pairs were read as a document's messages or pages
         self._examples: dict[str, str] = {}
         self._notes: list[str] = []
+        self._tallies: Counter[str] = Counter()
 
     def skip(self, reason: str, example: Pair | tuple[str, str] | str) -> None:
         if reason not in self._examples:
@@ -98,11 +100,20 @@ class Report:
         if text not in self._notes:
             self._notes.append(text)
 
+    def tally(self, note: str) -> None:
+        """Count a pair towards a note, in which {} stands for how many there were."""
+        self._tallies[note] += 1
+
     def lines(self) -> list[str]:
-        return self._notes + [
-            f"Skipped {count:,}: {reason}. For example, {self._examples[reason]}"
-            for reason, count in self.skipped.items()
-        ]
+        tallies = [note.format(counted(count, "pair")) for note, count in self._tallies.items()]
+        return (
+            self._notes
+            + tallies
+            + [
+                f"Skipped {count:,}: {reason}. For example, {self._examples[reason]}"
+                for reason, count in self.skipped.items()
+            ]
+        )
 
 
 def _describe(example: Pair | tuple[str, str] | str) -> str:

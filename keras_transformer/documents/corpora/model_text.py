@@ -23,7 +23,6 @@ from keras_transformer.documents.formats.po_messages import Msgid
 from keras_transformer.documents.markup.placeholders import numbered, with_numbers
 from keras_transformer.documents.markup.translating import STAND_IN, ModelText, model_text
 from keras_transformer.memory.forms import Form
-from keras_transformer.progress import counted
 from keras_transformer.text import stand_ins
 from keras_transformer.text.casing import TITLE_CASE, recased
 from keras_transformer.text.glossary import Glossary
@@ -41,6 +40,8 @@ _TAG = re.compile(r"</[A-Za-z\d][\w:-]*>|<[A-Za-z\d][^<>]*/>|<br>")
 _SMALL_NAME = re.compile(r"\b[a-z]\w*_\w+")
 _NO_TERMS = Glossary({})
 
+_CHANGED = "As in a document, the model gets {} without keys and tags, and with X1, X2 for what it must copy."
+_CUT = "Cut {} into sentences or lines."
 _WORDLESS = "it has no words for the model"
 _UNMATCHED = "its target lacks a placeholder or some code"
 
@@ -59,7 +60,6 @@ def training_pairs(corpus: ParallelCorpus, report: Report, screen: _Screen = lis
 
     `screen` gets each stretch as the file has it, and returns the pairs to go on with.
     """
-    changed = cut = 0
     for pairs, markers, has_markup in _stretches(corpus, report, screen):
         if not (has_markup or are_paragraphs(pairs)):
             yield from pairs
@@ -72,16 +72,15 @@ def training_pairs(corpus: ParallelCorpus, report: Report, screen: _Screen = lis
                 report.skip(str(reason), pair)
                 continue
             found = [one for line in lines for one in sentence_pairs(*line, corpus.languages)]
-            cut += len(found) > 1
+            if len(found) > 1:
+                report.tally(_CUT)
             if has_markup:
                 found = [one for sentence in found if (one := _protected(*sentence))]
-                changed += bool(found) and " ".join(source for source, _ in found) != pair.source
+                if found and " ".join(source for source, _ in found) != pair.source:
+                    report.tally(_CHANGED)
             if not found:
                 report.skip(_WORDLESS, pair)
             yield from (Pair(source, target, pair.line) for source, target in found)
-    _note_changes(report, changed)
-    if cut:
-        report.note(f"Cut {counted(cut, 'pair')} into sentences or lines.")
 
 
 class ForTraining:
@@ -98,7 +97,6 @@ class ForTraining:
 
 def scored_pairs(corpus: ParallelCorpus, report: Report) -> Iterator[ScoredPair]:
     """The pairs to score a model on. Its engine cuts them into sentences and protects them itself."""
-    changed = 0
     for pairs, markers, has_markup in _stretches(corpus, report):
         is_whole = not (has_markup or are_paragraphs(pairs))
         for pair in pairs:
@@ -107,9 +105,9 @@ def scored_pairs(corpus: ParallelCorpus, report: Report) -> Iterator[ScoredPair]
             except Unfit as reason:
                 report.skip(str(reason), pair)
                 continue
-            changed += lines != [pair[:2]]
+            if lines != [pair[:2]]:
+                report.tally(_CHANGED)
             yield from (ScoredPair(source, target, pair[:2], is_whole) for source, target in lines)
-    _note_changes(report, changed)
 
 
 def in_usual_case(pairs: Iterable[Pair], tokenizer: Tokenizer, kept: Container[str] = ()) -> Iterator[Pair]:
@@ -141,14 +139,6 @@ def in_every_form(pairs: Iterable[TextPair]) -> list[TextPair]:
         others = dict.fromkeys(form for form in forms if form != (text, translation))
         found += (form if source and target else (form[0], "") for form in others)
     return found
-
-
-def _note_changes(report: Report, changed: int) -> None:
-    if changed:
-        report.note(
-            f"As in a document, the model gets {counted(changed, 'pair')} without access keys and tags, "
-            "and with X1, X2 and so on for what it must copy."
-        )
 
 
 class Unfit(Exception):
@@ -238,7 +228,8 @@ def paired_lines(source: ModelText, target: ModelText, is_strict: bool = False) 
     if not source.lines:
         return []
     names = _names_in_source(source, target)
-    targets = [STAND_IN.sub(lambda one: names.get(one[0], one[0]), line) for line in target.lines]
+    lines = target.lines or [" ".join(target.originals)]  # It may be all code, as <Kein Name> seems to be.
+    targets = [STAND_IN.sub(lambda one: names.get(one[0], one[0]), line) for line in lines]
     whole = " ".join(source.lines), " ".join(targets)
     lacking = set(STAND_IN.findall(whole[0])) - set(STAND_IN.findall(whole[1]))
     for name in sorted(lacking & source.originals.keys()):

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from babel import localedata
+
 from keras_transformer.data.corpus_folders import only_direction, passed_over
 from keras_transformer.data.readers.collection import Collection, Part
 from keras_transformer.data.readers.corpora import ParallelText
@@ -33,7 +35,7 @@ from keras_transformer.languages.tags import (
 from keras_transformer.progress import counted, tracked
 
 # A language's code as a folder, or as the last part of a name: de/, index.de.md, README_pt-BR.md, train.de.
-_CODE = r"([a-zA-Z]{2}(?:[-_](?:[a-zA-Z]{2}|[A-Za-z][a-z]{3}))?)"
+_CODE = r"([a-zA-Z]{2,3}(?:[-_](?:[a-zA-Z]{2}|[A-Za-z][a-z]{3}))?)"
 _MARKS = [
     re.compile(rf"(?:^|(?<=/)|[._]){_CODE}(?=\.[A-Za-z]{{2,8}}$)"),
     re.compile(rf"(?:^|(?<=/)){_CODE}/"),
@@ -139,7 +141,7 @@ def _texts(path: Path) -> list[Path]:
 
     def is_text(file: Path) -> bool:
         suffix = InputFile(file).suffix
-        return bool(kind_of(file) or suffix in PLAIN or (known_tag(suffix[1:]) and suffix not in _PROGRAMS))
+        return bool(kind_of(file) or suffix in PLAIN or (_language(suffix[1:]) and suffix not in _PROGRAMS))
 
     if not names_several(path):
         return [path]
@@ -147,10 +149,18 @@ def _texts(path: Path) -> list[Path]:
     return [file for file in files_of(path) if is_text(file) or file.suffix == path.suffix != ""]
 
 
+def _language(name: str) -> str | None:
+    """Three letters count only for a language that has no shorter code, such as hsb, so est/ is none."""
+    code = re.split("[-_]", name)[0]
+    if len(code) == 3:
+        return normal_tag(name) if code.isalpha() and code.islower() and localedata.exists(code) else None
+    return known_tag(name)
+
+
 def _marks(name: str, patterns: Iterable[re.Pattern[str]] = _MARKS) -> Iterator[tuple[str, str]]:
     """Each language that a path may name, and the path without it."""
     for match in (match for pattern in patterns for match in pattern.finditer(name)):
-        if tag := known_tag(match[1]):
+        if tag := _language(match[1]):
             yield tag, name[: match.start()] + name[match.end() :]
 
 
@@ -196,9 +206,7 @@ def _named_language(path: Path, other: Path, files: Sequence[Path]) -> str | Non
     )
     endings = Counter(tag for file in files for tag in dict(_marks(COMPRESSED_SUFFIX.sub("", file.name))))
     named = [tag for tag, count in endings.most_common(1) if 2 * count > len(files)]
-    folders = [
-        tag for part in reversed(own) if part not in others and len(part) != 3 and (tag := known_tag(part))
-    ]
+    folders = [tag for part in reversed(own) if part not in others and (tag := _language(part))]
     return next(iter([*folders, *named]), None)
 
 
