@@ -1,6 +1,6 @@
 """Batches by token count (section 5.1). Each is a function of the seed and the batch's number.
 
-`Batches` packs several pairs into each row, so that all batches have one shape and almost no padding.
+`Batches` packs several pairs into each row, so that batches have few shapes and almost no padding.
 `bucketed` gives one pair a row, for Keras models that know nothing of packing.
 """
 
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, IdPair, Ids
+from keras_transformer.data.packing import PackedRows, packed_rows, row_widths, widest_row
 from keras_transformer.data.variations import VariedRows
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
@@ -29,6 +30,9 @@ class Batches(BatchSource):
 
     Each corpus supplies a share of the rows in proportion to its weight, or without weights to its size.
     If the corpora are `marked`, each target starts with a language tag, which the loss ignores.
+
+    Long pairs get batches of wider rows, which are spread evenly among the others. The widths suit a model of
+    that `d_model`, unless `one_width` makes all rows as wide as the longest pair.
     """
 
     trained_on: TrainedOn | None = None  # what `fit` records with the model
@@ -40,6 +44,8 @@ class Batches(BatchSource):
         seed: int = 0,
         weights: Sequence[float] | None = None,
         marked: bool = False,
+        d_model: int = 128,
+        one_width: bool = False,
     ) -> None:
         self._marked = marked
         sides = [side for corpus in corpora for side in (corpus.source, corpus.target)]
@@ -47,33 +53,37 @@ class Batches(BatchSource):
         self._largest_ids = [
             max(int(side.ids.max(initial=0)) for side in sides[first::2]) for first in (0, 1)
         ]
-        self.width = _row_width(self._longest, max(side.lengths.mean() + 1 for side in sides), tokens)
-        self._seed = seed
-        self._streams = [PackedRows(corpus, self.width, seed + index) for index, corpus in enumerate(corpora)]
+        self._corpora, self._seed = corpora, seed
+        widths = [widest_row(corpora, tokens)] if one_width else row_widths(corpora, tokens, d_model)
+        pairs = sum(map(len, corpora))
+        streams = [
+            packed_rows(corpus, widths, seed + index, fewest_tokens=tokens * len(corpus) // pairs)
+            for index, corpus in enumerate(corpora)
+        ]
+        # A corpus's passes, in proportion to the others'. They are all 1 without weights.
+        sizes = [sum(len(rows) * width for rows, width in zip(own, widths, strict=True)) for own in streams]
+        passes = [Fraction(weight) / size for weight, size in zip(weights or sizes, sizes, strict=True)]
+        by_width = zip(widths, zip(*streams, strict=True), strict=True)
+        self._shapes = [_Shape(width, tokens, rows, passes) for width, rows in by_width if any(rows)]
         self._varied: list[VariedRows] = []
         self._varied_share = Fraction(0)
-        self._weights = [Fraction(weight) for weight in weights or map(len, self._streams)]
-        self._rows_per_pass = sum(map(len, self._streams))
-        self._count = math.ceil(self._rows_per_pass / (tokens // self.width))
-        self.rows = math.ceil(self._rows_per_pass / self._count)
         self.model_config = TransformerConfig()
 
     def __len__(self) -> int:
-        return self._count
+        return sum(shape.count for shape in self._shapes)
 
     @property
     def mean_tokens(self) -> float:
         """The mean number of target tokens in a batch, without padding."""
-        per_row = [(rows.corpus.target.lengths + 1).sum() / len(rows) for rows in self._streams]
-        mean_per_row = float(np.average(per_row, weights=list(map(float, self._weights))))
-        return mean_per_row * self._rows_per_pass / len(self)
+        weights = [float(shape.weight) for shape in self._shapes]
+        return float(np.average([shape.mean_tokens for shape in self._shapes], weights=weights))
 
     def vary(self, share: float, encodings: Sequence[Encoding]) -> None:
         """Give that share of each corpus's rows to variations of its pairs. Each has its encoding."""
         self._varied_share = Fraction(str(share))
         self._varied = [
-            VariedRows(rows.corpus, encoding, self.width, self._seed + index)
-            for index, (rows, encoding) in enumerate(zip(self._streams, encodings, strict=True))
+            VariedRows(corpus, encoding, self._seed + index)
+            for index, (corpus, encoding) in enumerate(zip(self._corpora, encodings, strict=True))
         ]
 
     def for_model(self, config: TransformerConfig) -> "Batches":
@@ -93,11 +103,13 @@ class Batches(BatchSource):
 
     def batch(self, number: int, part: int = 0, parts: int = 1) -> Batch:
         config = self.model_config
-        shape = (math.ceil(self.rows / parts), self.width)
-        source, target, shifted = (np.full(shape, config.pad_id, "int32") for _ in range(3))
-        source_segments, target_segments = np.zeros(shape, "int32"), np.zeros(shape, "int32")
-        for row, place in enumerate(self._rows_of(number)[part::parts]):
-            sources, targets = zip(*self._row(*place), strict=True)
+        [(index, number_in_shape)] = _taken([shape.weight for shape in self._shapes], number, number + 1)
+        shape = self._shapes[index]
+        size = math.ceil(shape.rows / parts), shape.width
+        source, target, shifted = (np.full(size, config.pad_id, "int32") for _ in range(3))
+        source_segments, target_segments = np.zeros(size, "int32"), np.zeros(size, "int32")
+        for row, place in enumerate(shape.rows_of(number_in_shape)[part::parts]):
+            sources, targets = zip(*self._row(shape, *place), strict=True)
             _fill(source[row], source_segments[row], sources, config.eos_id)
             _fill(target[row], target_segments[row], targets, config.eos_id)
         # The decoder's input is the target shifted right, with a start token where each segment begins.
@@ -109,27 +121,54 @@ class Batches(BatchSource):
             target[starts] = config.pad_id
         return (source, shifted, source_segments, target_segments), target
 
-    def _row(self, corpus: int, number: int) -> list[IdPair]:
+    def _row(self, shape: "_Shape", corpus: int, number: int) -> list[IdPair]:
         """Varied rows are inserted evenly between the real ones, so no real pair is lost."""
+        rows = shape.streams[corpus]
         before, after = int(number * self._varied_share), int((number + 1) * self._varied_share)
         if after > before:
-            return self._varied[corpus].row(before)
-        return self._streams[corpus].row(number - before)
+            return self._varied[corpus].row(before, rows, shape.width)
+        return rows.row(number - before)
 
-    def _rows_of(self, number: int) -> list[tuple[int, int]]:
-        """The rows of batch `number`, each as its corpus's index and its number in that corpus."""
+
+class _Shape:
+    """The batches whose rows have one width. `streams` has each corpus's rows, of which it may have none."""
+
+    def __init__(
+        self, width: int, tokens: int, streams: Sequence[PackedRows], passes: Sequence[Fraction]
+    ) -> None:
+        self.width, self.streams = width, streams
+        self._weights = [len(rows) * count for rows, count in zip(streams, passes, strict=True)]
+        self._rows_per_pass = sum(map(len, streams))
+        self.count = math.ceil(self._rows_per_pass / (tokens // width))  # the batches in a pass
+        self.rows = math.ceil(self._rows_per_pass / self.count)
+        self.weight = sum(self._weights) * Fraction(self.count, self._rows_per_pass)  # among the shapes
+
+    @property
+    def mean_tokens(self) -> float:
+        per_row = [rows.target_tokens / max(len(rows), 1) for rows in self.streams]
+        mean_per_row = float(np.average(per_row, weights=list(map(float, self._weights))))
+        return mean_per_row * self._rows_per_pass / self.count
+
+    def rows_of(self, number: int) -> list[tuple[int, int]]:
+        """The rows of this shape's batch `number`, each as its corpus's index and its number there."""
         # Spreading a pass evenly over its batches avoids a nearly empty last one.
-        before, after = (self._shares(n * self._rows_per_pass // self._count) for n in (number, number + 1))
-        spans = enumerate(zip(before, after, strict=True))
-        return [(corpus, row) for corpus, span in spans for row in range(*span)]
+        start, stop = (n * self._rows_per_pass // self.count for n in (number, number + 1))
+        return _taken(self._weights, start, stop)
 
-    def _shares(self, rows: int) -> list[int]:
-        """How many of the first `rows` rows each corpus supplies. No share falls as `rows` grows."""
-        shares = []
-        for index, weight in enumerate(self._weights):
-            shares.append(int(rows * weight / sum(self._weights[index:])))
-            rows -= shares[-1]
-        return shares
+
+def _taken(weights: Sequence[Fraction], start: int, stop: int) -> list[tuple[int, int]]:
+    """Items `start` to `stop` of a mix of several series, each as its series' index and its number there."""
+    spans = enumerate(zip(_shares(weights, start), _shares(weights, stop), strict=True))
+    return [(series, number) for series, span in spans for number in range(*span)]
+
+
+def _shares(weights: Sequence[Fraction], items: int) -> list[int]:
+    """How many of the first `items` each series supplies. No share falls as `items` grows."""
+    shares = []
+    for index, weight in enumerate(weights):
+        shares.append(int(items * weight / sum(weights[index:])) if weight else 0)
+        items -= shares[-1]
+    return shares
 
 
 def tempered(corpora: Sequence[EncodedCorpus], directions: Sequence[object], temperature: float) -> list[int]:
@@ -148,16 +187,6 @@ def tempered(corpora: Sequence[EncodedCorpus], directions: Sequence[object], tem
     ]
 
 
-def _row_width(longest: int, mean: float, tokens: int) -> int:
-    """The tokens in a row: about three mean sentences, since narrow rows pack badly and wide ones are slow.
-
-    Among the next multiples of 8, prefer one that leaves at most 1/32 of a batch's `tokens` unused.
-    """
-    narrowest = min(tokens, max(longest, round(3 * mean)))
-    widths = [width for width in range(narrowest, min(tokens, narrowest + 16) + 1) if width % 8 == 0]
-    return min(widths or [narrowest], key=lambda width: (tokens % width > tokens // 32, width))
-
-
 def _fill(ids: np.ndarray, segments: np.ndarray, sentences: Sequence[Ids], eos_id: int) -> None:
     """Write `sentences` into a row, each with its end token. Segments are numbered from 1."""
     at = 0
@@ -166,73 +195,6 @@ def _fill(ids: np.ndarray, segments: np.ndarray, sentences: Sequence[Ids], eos_i
         ids[at:end], ids[end] = sentence, eos_id
         segments[at : end + 1] = segment
         at = end + 1
-
-
-class PackedRows:
-    """An endless series of one corpus's packed rows, shuffled anew for each epoch."""
-
-    def __init__(self, corpus: EncodedCorpus, width: int, seed: int) -> None:
-        self.corpus = corpus
-        self._seed = seed
-        row_of = pack(corpus.source.lengths + 1, corpus.target.lengths + 1, width, seed)
-        # Row r holds the pairs _pairs[_bounds[r] : _bounds[r + 1]].
-        self._pairs = np.argsort(row_of, kind="stable")
-        self._bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
-        self._order = -1, np.empty(0, "int64")  # the latest epoch, and its order of rows
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def row(self, number: int) -> list[IdPair]:
-        epoch, index = divmod(number, len(self))
-        cached_epoch, order = self._order
-        if cached_epoch != epoch:
-            order = np.random.default_rng([self._seed, epoch]).permutation(len(self))
-            self._order = epoch, order
-        pairs = self._pairs[self._bounds[order[index]] : self._bounds[order[index] + 1]]
-        return list(map(self.corpus.pair, pairs.tolist()))
-
-
-def pack(source_sizes: np.ndarray, target_sizes: np.ndarray, width: int, seed: int) -> np.ndarray:
-    """The row, from 0, that each pair goes into. Neither side of a row holds more than `width` tokens.
-
-    This is best-fit decreasing for many rows at once: in each round, every open row takes one of the largest
-    pairs that still fit it.
-    """
-    sizes = np.maximum(source_sizes, target_sizes)
-    shuffled = np.random.default_rng(seed).permutation(len(sizes))
-    by_size = shuffled[np.argsort(sizes[shuffled], kind="stable")]
-    left = np.bincount(sizes, minlength=width + 1)  # how many pairs of each size have no row yet
-    starts = np.cumsum(left) - left
-    row_of = np.empty(len(sizes), "int64")
-    rows = 0
-    while left.any():
-        # Opening an eighth of the rows still needed leaves small pairs for filling the later ones.
-        count = max(1, int(left @ np.arange(width + 1)) // width // 8)
-        source_room, target_room = np.full(count, width), np.full(count, width)
-        waiting = np.arange(count)
-        while len(waiting):
-            room = np.minimum(source_room, target_room)[waiting]
-            served = []
-            for space in np.unique(room):
-                takers = waiting[room == space]
-                while len(takers) and (size := _largest(left, space)):
-                    some, takers = takers[: left[size]], takers[left[size] :]
-                    left[size] -= len(some)
-                    pairs = by_size[starts[size] + left[size] :][: len(some)]
-                    row_of[pairs] = rows + some
-                    source_room[some] -= source_sizes[pairs]
-                    target_room[some] -= target_sizes[pairs]
-                    served.append(some)
-            waiting = np.concatenate(served) if served else waiting[:0]
-        rows += count
-    return row_of
-
-
-def _largest(left: np.ndarray, space: int) -> int:
-    """The largest size that is left and fits, or 0."""
-    sizes = np.flatnonzero(left[: space + 1])
-    return int(sizes[-1]) if len(sizes) else 0
 
 
 def bucketed(corpus: EncodedCorpus, batch_size: int, config: TransformerConfig, seed: int) -> Any:

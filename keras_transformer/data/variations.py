@@ -13,6 +13,7 @@ import numpy as np
 import regex
 
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, IdPair
+from keras_transformer.data.packing import PackedRows
 from keras_transformer.text.protection import STAND_IN, STAND_INS
 
 TextPair = tuple[str, str]
@@ -113,14 +114,15 @@ def _address(rng: Random) -> str:
 class VariedRows:
     """An endless series of rows of one corpus's pairs, which are varied and tokenised as they are drawn."""
 
-    def __init__(self, corpus: EncodedCorpus, encoding: Encoding, width: int, seed: int) -> None:
-        self._corpus, self._encoding, self._width, self._seed = corpus, encoding, width, seed
-        self._draws = 2 + int(2 * width / (1 + corpus.target.lengths.mean()))  # twice what would fill a row
+    def __init__(self, corpus: EncodedCorpus, encoding: Encoding, seed: int) -> None:
+        self._corpus, self._encoding, self._seed = corpus, encoding, seed
 
-    def row(self, number: int) -> list[IdPair]:
-        rng = Random(f"{self._seed} {number}")
-        drawn = [self._corpus.pair(rng.randrange(len(self._corpus))) for _ in range(self._draws)]
-        row, room = [], np.full(2, self._width)
+    def row(self, number: int, like: PackedRows, width: int) -> list[IdPair]:
+        """A row of that `width`, drawn from the pairs that are in the rows `like` it."""
+        rng, members = Random(f"{self._seed} {number}"), like.members
+        draws = 2 + int(2 * width * len(members) / like.target_tokens)  # twice what would fill a row
+        drawn = [self._corpus.pair(members[rng.randrange(len(members))]) for _ in range(draws)]
+        row, room = [], np.full(2, width)
         for pair in (self._varied(one, rng) for one in drawn):
             sizes = np.add(list(map(len, pair)), 1)
             if (sizes <= np.minimum(room, self._encoding.max_length)).all():

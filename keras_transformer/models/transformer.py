@@ -281,7 +281,7 @@ class Transformer(SequenceModel):
         """Keras's `compile`. What is left out is the paper's: Adam with warm-up, label smoothing, accuracy.
 
         A model that is narrower than the paper's base model warms up sooner; see `default_adam`.
-        `jit_compile="auto"` uses XLA for `corpus.batches`, which have one shape; True uses it always.
+        `jit_compile="auto"` uses XLA for `corpus.batches`, which have few shapes; True uses it always.
         `r_drop` weighs the disagreement of two passes with different dropout (Liang et al. 2021).
         """
         config = self.config

@@ -23,11 +23,11 @@ class TensorFlowSteps:
     XLA compiles the first and the last part. It cannot compile the all-reduce between them.
     """
 
-    def __init__(self, objective: Objective, jit_compile: bool | str, one_shape: Callable[[], bool]) -> None:
+    def __init__(self, objective: Objective, jit_compile: bool | str, few_shapes: Callable[[], bool]) -> None:
         self.objective, self.model = objective, objective.model
         self.strategy = self.model.distribute_strategy
         self._jit_compile = jit_compile
-        self._one_shape = one_shape  # it is a function because the answer depends on each `fit`'s data
+        self._few_shapes = few_shapes  # it is a function because the answer depends on each `fit`'s data
         self._replicated = self.strategy.num_replicas_in_sync > 1
         self.pending = 0  # batches since the last update
         self.skipped = tf.zeros((), "int64")  # updates left out because their gradient was not finite
@@ -56,18 +56,19 @@ class TensorFlowSteps:
         return batches
 
     def _uses_xla(self) -> bool:
-        # XLA compiles anew for every shape, so "auto" gives it the batches only if all have the same one.
-        return self._one_shape() if self._jit_compile == "auto" else bool(self._jit_compile)
+        # XLA compiles anew for every shape, so "auto" gives it the batches only if they have few.
+        return self._few_shapes() if self._jit_compile == "auto" else bool(self._jit_compile)
 
     def _graph(self, method: Callable, compiled: bool = False) -> Callable:
         """`method` as a cached tf.function. `compiled` marks those that XLA can compile."""
         if self.model.run_eagerly:
             return method
-        xla = self._uses_xla()
-        key = method.__name__, xla
+        # A few shapes are traced one by one, since the loss is taken in chunks only if its size is known.
+        xla, any_shape = self._uses_xla(), not self._few_shapes()
+        key = method.__name__, xla, any_shape
         if key not in self._graphs:
             self._graphs[key] = tf.function(
-                method, jit_compile=compiled and xla, autograph=False, reduce_retracing=True
+                method, jit_compile=compiled and xla, autograph=False, reduce_retracing=any_shape
             )
         return self._graphs[key]
 

@@ -49,7 +49,7 @@ def without_autotuning(dataset: Any) -> Any:
 
 
 class BatchSource(ABC):
-    """An endless, numbered series of batches of one shape. `len` of them make one pass over the data."""
+    """An endless, numbered series of batches of a few shapes. `len` of them make one pass over the data."""
 
     unprompted_source: str | None = None  # the first source text, if no `Translator` added its prefix or tags
 
@@ -96,12 +96,13 @@ class BatchSource(ABC):
             @tf.autograph.experimental.do_not_convert
             def as_tensors(index: tf.Tensor) -> Any:
                 found = tf.numpy_function(share, [index], [array.dtype for array in arrays])
-                shaped = map(tf.ensure_shape, found, (array.shape for array in arrays))
+                shaped = map(tf.ensure_shape, found, ([None] * array.ndim for array in arrays))
                 return tf.nest.pack_sequence_as(sample, list(shaped))
 
             # Avoid `from_generator`: it makes malloc return freed memory to the system at once, in the whole
-            # process, which slows every step.
-            return without_autotuning(tf.data.Dataset.range(2**62).map(as_tensors).prefetch(2 * local))
+            # process, which slows every step. `repeat` tells the strategy not to look out for a last batch.
+            numbers = tf.data.Dataset.range(2**62).repeat()
+            return without_autotuning(numbers.map(as_tensors).prefetch(2 * local))
 
         return strategy.distribute_datasets_from_function(dataset, _input_options(strategy))
 
@@ -156,7 +157,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
         self._xla = jit_compile
         self._objective = self._objective_class(self, r_drop)
         self._steps: Any = None
-        self._fixed_shape = False
+        self._few_shapes = False
         self._train_gate, self._test_gate = self._gate("train"), self._gate("evaluate")
         # Keras's gradient accumulation fails on replicas, and weighs batches equally instead of by their
         # tokens. Turn it off, and note the number for our step.
@@ -205,7 +206,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
             layer_seed = zlib.crc32(f"{self.seed} {index}".encode()) >> 1  # 31 bits fit an int32
             layer.seek(layer_seed, batches_done)
 
-        self._fixed_shape, self._train_gate = isinstance(x, BatchSource), self._gate("train", x)
+        self._few_shapes, self._train_gate = isinstance(x, BatchSource), self._gate("train", x)
         if isinstance(x, BatchSource):
             steps = kwargs.get("steps_per_epoch") or len(x)
             kwargs.update(x=self._feed(x, start=batches_done), steps_per_epoch=steps, shuffle=False)
@@ -284,7 +285,7 @@ class SequenceModel(keras_compat.SampleBuiltModel):
             if training_backend() == "tensorflow":
                 from keras_transformer.optimization.tensorflow_step import TensorFlowSteps
 
-                self._steps = TensorFlowSteps(self._objective, self._xla, lambda: self._fixed_shape)
+                self._steps = TensorFlowSteps(self._objective, self._xla, lambda: self._few_shapes)
             else:
                 from keras_transformer.optimization.jax_step import JaxSteps
 

@@ -14,6 +14,7 @@ import filelock
 from keras_transformer import artifacts, atomic
 from keras_transformer.data.batching import Batches, tempered
 from keras_transformer.data.encoded import EncodedCorpus, Encoding
+from keras_transformer.data.packing import PACKING
 from keras_transformer.errors import UserError, either
 from keras_transformer.languages.directions import Directions, LanguageRequest
 from keras_transformer.languages.tags import Languages
@@ -112,6 +113,7 @@ class Plan:
     first_new_ids: list[int] | None = None  # each side's first id that fine-tuning added, if it added any
     finished: dict[str, Any] | None = None  # the step at which the run ended, and its best result
     preparation: int = PREPARATION  # the version of the rules by which its pairs are prepared
+    packing: int = PACKING  # likewise for those by which they are packed into rows
 
     def encoding(self, languages: Languages | None = None) -> Encoding:
         """How to tokenise pairs in that direction, or in the default one."""
@@ -147,7 +149,15 @@ class Plan:
         if not weights and len(set(directions)) > 1:
             weights = tempered(encoded, directions, recipe.temperature)
         tokens = recipe.tokens // recipe.accumulate
-        batches = Batches(encoded, tokens, recipe.seed, weights, marked=self.marked)
+        batches = Batches(
+            encoded,
+            tokens,
+            recipe.seed,
+            weights,
+            self.marked,
+            self.config.d_model,
+            one_width=self.packing == 1,
+        )
         if self.directions.languages:  # pairs with no languages may not be prose at all
             batches.vary(recipe.augment, list(map(self.encoding_of, corpora)))
         return batches
@@ -176,7 +186,7 @@ class Plan:
             "corpus_languages": record["routes"] and CorpusLanguages.from_record(record["routes"]),
         }
         others = record.keys() - Directions().as_record().keys() - {"routes"}
-        return cls(**{"preparation": 1} | {name: record[name] for name in others} | parsed)
+        return cls(**{"preparation": 1, "packing": 1} | {name: record[name] for name in others} | parsed)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Plan":

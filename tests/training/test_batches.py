@@ -1,17 +1,21 @@
 import random
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_transformer import ParallelCorpus, Tokenizer
-from keras_transformer.data.batching import Batches, pack
+from keras_transformer.data.batching import Batches
+from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.data.generated import generated_pairs
+from keras_transformer.data.packing import pack
 from keras_transformer.errors import Adapted, UserError
-from tests.model.support import NearbyAttention, flat_weights, small_model
+from tests.model.support import NearbyAttention, flat_weights, small_model, two_replicas
 
 PAIRS = generated_pairs(600)
+LONG = [tuple(map(" ".join, zip(*PAIRS[start : start + 12], strict=True))) for start in range(0, 60, 12)]
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +26,10 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def batches(tokenizer):
     return ParallelCorpus.from_pairs(PAIRS).batches(tokenizer, tokens=512)
+
+
+def encoded(tokenizer, pairs):
+    return encode_temporarily(ParallelCorpus.from_pairs(pairs), Encoding(tokenizer, tokenizer, 512))
 
 
 def unpacked(batch):
@@ -79,10 +87,52 @@ def test_a_packed_pair_has_the_logits_that_it_has_alone(batches, options):
 
 def test_corpora_mix_by_weight(tokenizer):
     small, large = PAIRS[:50], PAIRS[50:]
-    encoded = [ParallelCorpus.from_pairs(p).batches(tokenizer)._streams[0].corpus for p in (small, large)]
-    mixed = Batches(encoded, 512, weights=[3, 1])
+    mixed = Batches([encoded(tokenizer, small), encoded(tokenizer, large)], 512, weights=[3, 1])
     seen = [pair for number in range(100) for pair in texts(tokenizer, mixed.batch(number))]
     assert sum(pair in small for pair in seen) / len(seen) == pytest.approx(0.75, abs=0.03)
+
+
+@pytest.mark.parametrize("long", [1, 5])
+def test_long_pairs_widen_only_their_own_batches_and_a_pass_still_holds_each_pair_once(tokenizer, long):
+    pairs = [*PAIRS, *LONG[:long]]
+    mixed, short = (Batches([encoded(tokenizer, some)], 512) for some in (pairs, PAIRS))
+    count, narrow = len(mixed), short.batch(0)[1].shape[1]
+    for first in (0, count):
+        found = [mixed.batch(number) for number in range(first, first + count)]
+        assert Counter(pair for batch in found for pair in texts(tokenizer, batch)) == Counter(pairs)
+    targets = [target for _, target in found]
+    assert len({target.shape for target in targets}) == 2
+    assert sum(target.shape[1] > 1.5 * narrow for target in targets) <= long
+    assert all(128 < np.count_nonzero(target) <= target.size <= 512 for target in targets)
+    assert mixed.mean_tokens == pytest.approx(np.mean(list(map(np.count_nonzero, targets))))
+
+
+def test_weights_and_variations_hold_when_one_corpus_has_all_the_long_pairs(tokenizer):
+    first = [*PAIRS[:50], *LONG]
+    mixed = Batches([encoded(tokenizer, first), encoded(tokenizer, PAIRS[50:])], 512, weights=[1, 3])
+    found = [mixed.batch(number) for number in range(100)]
+    assert len({target.shape for _, target in found}) > 1
+    tokens = Counter()
+    for batch in found:
+        for pair, (_, _, target, _) in zip(texts(tokenizer, batch), unpacked(batch), strict=True):
+            tokens[pair in first] += len(target)
+    assert tokens[True] / tokens.total() == pytest.approx(0.25, abs=0.03)
+    mixed.vary(0.5, [Encoding(tokenizer, tokenizer, 512)] * 2)
+    assert [mixed.batch(number)[1].shape for number in range(20)] == [one[1].shape for one in found[:20]]
+
+
+def test_replicas_make_one_devices_updates_from_batches_of_several_shapes(tokenizer):
+    mixed = Batches([encoded(tokenizer, [*PAIRS[:200], LONG[0]])], 512)
+    assert len({mixed.batch(number)[1].shape for number in range(len(mixed))}) == 2
+
+    def weights(scope):
+        with scope:
+            model = small_model(vocab_size=400, use_bias=False, rms_norm=True)
+            model.compile("sgd", jit_compile=False)
+        model.fit(mixed, verbose=0)
+        return flat_weights(model)
+
+    assert_allclose(weights(two_replicas().scope()), weights(nullcontext()), atol=1e-5)
 
 
 def test_two_fits_equal_one_longer_fit(batches):
