@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import tensorflow_datasets as tfds
 
-from keras_transformer.data.readers.corpora import ParallelText, read_pairs
+from keras_transformer.data.readers.corpora import ParallelText, as_pairs
 from keras_transformer.data.readers.report import ReadOptions, Report
 from keras_transformer.errors import UserError, argument
 from keras_transformer.files.reading import InputFile
@@ -172,7 +172,7 @@ class Multi30k(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
     def _generate_examples(self, source: Path, target: Path) -> Iterator[tuple[int, dict[str, str]]]:
         languages = self.builder_config.name.split("-")
         text = ParallelText(InputFile.at(source), InputFile.at(target), ReadOptions())
-        for index, pair in enumerate(read_pairs(text, Report())):
+        for index, pair in enumerate(as_pairs(text.rows(Report()))):
             yield index, dict(zip(languages, pair[:2], strict=True))
 
 
