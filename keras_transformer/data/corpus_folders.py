@@ -114,7 +114,7 @@ def _surveyed(
     candidates: Sequence[tuple[Path, ...]], options: ReadOptions
 ) -> tuple[list[CorpusFile], list[str]]:
     """The files that open, and a note on each that does not."""
-    files, notes = [], []
+    files, notes = list[CorpusFile](), list[str]()
     with Progress("Opening files", len(candidates)) as shown:
         for done, paths in enumerate(candidates):
             shown.update(done)

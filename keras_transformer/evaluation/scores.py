@@ -94,12 +94,13 @@ def translate_all(model: Translator, sources: Sequence[str], title: str, **optio
 
 def search_all(model: Translator, sources: Sequence[str], title: str, **options: Any) -> list[Translation]:
     """Translate each line, by default whole. Lines of similar length go together, which is faster."""
+    options.setdefault("split", False)
     found: dict[int, Translation] = {}
     by_length = sorted(range(len(sources)), key=lambda row: len(sources[row]))
     with Progress(title, len(sources)) as shown:
         for number, rows in enumerate(chunks(by_length, _AT_ONCE)):
             shown.update(_AT_ONCE * number)
-            own = model.search([sources[row] for row in rows], **{"split": False} | options)
+            own = model.search([sources[row] for row in rows], **options)
             found.update(zip(rows, own, strict=True))
     return [found[row] for row in range(len(sources))]
 

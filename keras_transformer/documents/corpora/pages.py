@@ -122,7 +122,7 @@ def _array_of(key: Key) -> Key | None:
 
 def _items(messages: dict[Key, JsonString]) -> dict[Key | None, set[int]]:
     """The places that each outermost array has."""
-    items = defaultdict(set)
+    items: dict[Key | None, set[int]] = defaultdict(set)
     for key in messages:
         if (array := _array_of(key)) is not None:
             items[array].add(int(key[len(array)]))
