@@ -186,7 +186,8 @@ class Plan:
             "corpus_languages": record["routes"] and CorpusLanguages.from_record(record["routes"]),
         }
         others = record.keys() - Directions().as_record().keys() - {"routes"}
-        return cls(**{"preparation": 1, "packing": 1} | {name: record[name] for name in others} | parsed)
+        if_missing: dict[str, Any] = {"preparation": 1, "packing": 1}
+        return cls(**if_missing | {name: record[name] for name in others} | parsed)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Plan":
