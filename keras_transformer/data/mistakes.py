@@ -31,7 +31,8 @@ _MISALIGNED = "among lines that do not translate each other"
 
 
 def check_two_sides(corpus: ParallelCorpus) -> None:
-    if len(corpus.files) == 2 and filecmp.cmp(*corpus.files, shallow=False):
+    are_sides = len(corpus.files) == 2 and len(corpus.file_names) < 2
+    if are_sides and filecmp.cmp(*corpus.files, shallow=False):
         raise UserError(f"{corpus.name} has the same text on both sides. Name its translation as the target.")
 
 

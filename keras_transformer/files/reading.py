@@ -22,6 +22,7 @@ from typing import IO, Any
 
 from keras_transformer.checks import as_path
 from keras_transformer.errors import UserError, argument, either
+from keras_transformer.files.charsets import detect, is_mostly_utf8
 from keras_transformer.progress import logger
 
 MAX_LINE = 10_000_000  # characters; also the largest field, entry or unit
@@ -52,9 +53,6 @@ _PACKAGING = re.compile(r"(^|/)(__MACOSX/|\.|(README|LICEN[CS]E|COPYING|_about)[
 # Other bytes mean the same in every encoding that is detected. UTF-16 has NULs, and ISO 2022 has ESC $.
 _BEYOND_ASCII = re.compile(rb"[\0\x1b\x80-\xff](?<!\x1b(?!\$))")  # This is three times as fast as `|`.
 _OPENING = 4096  # the bytes in which chardet looks for the charset that HTML or XML declares
-# chardet's statistics use only this many bytes. In a longer sample, one bad byte would rule out UTF-8.
-_SAMPLE = 16_384
-_LEAST_UTF8 = 4  # characters; fewer may be valid by chance
 # Runs have stored these encodings under other names, which they compare on resuming.
 _STORED_NAMES = {"iso8859-1": "cp1252", "euc_kr": "cp949", "gb2312": "gb18030", "utf-8-sig": "utf-8"}
 # A lone CR is a stray one if its line goes on to end in LF.
@@ -275,7 +273,7 @@ def decode(
             sample = (opening + chunk[:start])[:_OPENING] + chunk[start:]
             codec = _choose_encoding(sample, name, encoding, remedy)
             decoder = decoder if encoding else codecs.getincrementaldecoder(codec)()
-        elif detected and not encoding and not codec.lower().startswith("utf") and _is_mostly_utf8(chunk):
+        elif detected and not encoding and not codec.lower().startswith("utf") and is_mostly_utf8(chunk):
             raise UserError(f"{name} begins in {codec}, but after line {line - 1} it is in UTF-8. {remedy}")
         opening += chunk[: max(_OPENING - len(opening), 0)]
         try:
@@ -304,7 +302,7 @@ def _choose_encoding(sample: bytes, name: object, encoding: str | None, remedy: 
     """`encoding`, or else the detected one. Only Unicode is certain, so another guess gets a warning."""
     if sample.startswith(COMPILED_CATALOGUE):
         raise UserError(f"{name} is a compiled gettext catalogue. Pass the .po file it was made from.")
-    found = _detect(sample)
+    found = detect(sample)
     codec = encoding or found
     if not codec:
         raise UserError(f"{name} is not a text file. {remedy}")
@@ -316,36 +314,13 @@ def _choose_encoding(sample: bytes, name: object, encoding: str | None, remedy: 
     return codec
 
 
-def _detect(sample: bytes) -> str | None:
-    """The encoding of `sample`, or None if it is not text."""
-    import chardet
-
-    if _is_mostly_utf8(
-        sample
-    ):  # A stray byte is then refused with its line, and does not garble all the rest.
-        return "utf-8"
-    # With the DOS, Macintosh and mainframe code pages as rivals, short files in cp1252 are misread.
-    eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
-    return chardet.detect(
-        sample, encoding_era=eras, max_bytes=_SAMPLE, prefer_superset=True, compat_names=False
-    )["encoding"]
-
-
-def _is_mostly_utf8(data: bytes) -> bool:
-    """Whether most of what is not ASCII is valid UTF-8, which in another encoding is rare."""
-    text = data.decode(errors="replace")
-    invalid = text.count("\ufffd")
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    return valid >= max(4 * invalid, _LEAST_UTF8) and b"\0" not in data
-
-
 def _count_lines(text: str) -> int:
     return text.count("\n") or text.count("\r")
 
 
 def preview(head: bytes) -> str:
     """The start of a file, decoded well enough to tell its format: only the ASCII is sure to be right."""
-    found = _detect(head[:_OPENING]) if b"\0" in head[:_OPENING] else None  # only UTF-16 and UTF-32 need it
+    found = detect(head[:_OPENING]) if b"\0" in head[:_OPENING] else None  # only UTF-16 and UTF-32 need it
     return head.decode(found or "utf-8", "replace").lstrip("\ufeff")
 
 

@@ -32,7 +32,7 @@ from keras_transformer.text.tokenizer import Tokenizer
 
 _Screen = Callable[[list[Pair]], list[Pair]]
 
-_STRETCH = 2000  # pairs
+_STRETCH, _SAMPLE = 2000, 500  # pairs, and the most of those by which a stretch is judged
 _SHARE_WITH_MARKUP = 0.02
 _MAX_CHARACTERS = 5000  # Cleaning drops a longer text.
 _MAY_HAVE_MARKUP = re.compile(r"[<&_~%{$`\\*\[§\0-\x1f♪♫]|://|  |(?<!\w)-|^[–—•>]")
@@ -60,26 +60,21 @@ def training_pairs(corpus: ParallelCorpus, report: Report, screen: _Screen = lis
 
     `screen` gets each stretch as the file has it, and returns the pairs to go on with.
     """
-    for pairs, markers, has_markup in _stretches(corpus, report, screen):
-        if not (has_markup or are_paragraphs(pairs)):
-            yield from pairs
+    for stretch in _stretches(corpus, report, screen):
+        if stretch.is_as_given:
+            yield from stretch.pairs
             continue
-        report.has_markup |= has_markup
-        for pair in pairs:
-            try:
-                lines = _lines(pair, markers, is_strict=True)
-            except Unfit as reason:
-                report.skip(str(reason), pair)
-                continue
+        report.has_markup |= stretch.has_markup
+        for pair, lines in stretch.lines(report, is_strict=True):
             found = [one for line in lines for one in sentence_pairs(*line, corpus.languages)]
             if len(found) > 1:
                 report.tally(_CUT)
-            if has_markup:
+            if stretch.has_markup:
                 found = [one for sentence in found if (one := _protected(*sentence))]
-                if found and " ".join(source for source, _ in found) != pair.source:
+                if not found:
+                    report.skip(_WORDLESS, pair)
+                elif " ".join(source for source, _ in found) != pair.source:
                     report.tally(_CHANGED)
-            if not found:
-                report.skip(_WORDLESS, pair)
             yield from (Pair(source, target, pair.line) for source, target in found)
 
 
@@ -97,17 +92,11 @@ class ForTraining:
 
 def scored_pairs(corpus: ParallelCorpus, report: Report) -> Iterator[ScoredPair]:
     """The pairs to score a model on. Its engine cuts them into sentences and protects them itself."""
-    for pairs, markers, has_markup in _stretches(corpus, report):
-        is_whole = not (has_markup or are_paragraphs(pairs))
-        for pair in pairs:
-            try:
-                lines = _lines(pair, markers, is_strict=False)
-            except Unfit as reason:
-                report.skip(str(reason), pair)
-                continue
+    for stretch in _stretches(corpus, report):
+        for pair, lines in stretch.lines(report, is_strict=False):
             if lines != [pair[:2]]:
                 report.tally(_CHANGED)
-            yield from (ScoredPair(source, target, pair[:2], is_whole) for source, target in lines)
+            yield from (ScoredPair(*line, pair[:2], stretch.is_as_given) for line in lines)
 
 
 def in_usual_case(pairs: Iterable[Pair], tokenizer: Tokenizer, kept: Container[str] = ()) -> Iterator[Pair]:
@@ -151,15 +140,24 @@ class _Stretch(NamedTuple):
     pairs: list[Pair]
     markers: Collection[str] | None  # those of its access keys, or None if it has no markup to take away
     has_markup: bool  # or had, before its reader took that away
+    is_as_given: bool  # whether it is ordinary prose, a sentence a pair
+
+    def lines(self, report: Report, is_strict: bool) -> Iterator[tuple[Pair, list[TextPair]]]:
+        for pair in self.pairs:
+            try:
+                yield pair, _lines(pair, self.markers, is_strict)
+            except Unfit as reason:
+                report.skip(str(reason), pair)
 
 
 def _stretches(corpus: ParallelCorpus, report: Report, screen: _Screen = list) -> Iterator[_Stretch]:
     for holds, pairs in corpus.by_file(report):
-        for stretch in filter(None, map(screen, chunks(pairs, _STRETCH))):
-            if holds == "messages" or (holds == "text" and _has_markup(stretch)):
-                yield _Stretch(stretch, markers_of(pair.source for pair in stretch), True)
+        for own in filter(None, map(screen, chunks(pairs, _STRETCH))):
+            sample = own[:: len(own) // _SAMPLE + 1]
+            if holds == "messages" or (holds == "text" and _has_markup(sample)):
+                yield _Stretch(own, markers_of(pair.source for pair in own), True, False)
             else:
-                yield _Stretch(stretch, None, holds == "pages")
+                yield _Stretch(own, None, holds == "pages", holds == "text" and not are_paragraphs(sample))
 
 
 def _has_markup(pairs: Sequence[Pair]) -> bool:
