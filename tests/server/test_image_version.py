@@ -15,7 +15,12 @@ from keras_transformer.inference.signatures import DIRECTIONS, SIGNATURES, direc
 from tests.bert.support import SECONDS, TEXTS, small_bert
 from tests.decoding.support import run_signature
 from tests.server.image import LOADER, VERSION, WHEELS
-from tests.server.loader import Loader, Refused, assert_a_deadline_stops_the_search
+from tests.server.loader import (
+    Loader,
+    Refused,
+    assert_a_deadline_stops_the_search,
+    share_done_after_a_deadline,
+)
 from tests.server.support import request, write_warmup
 from tests.server.translations import assert_same, columns
 from tests.support import unavailable
@@ -175,3 +180,15 @@ def test_an_attribute_of_a_later_tensorflow_is_noticed(toy):
     with pytest.raises(AssertionError, match="NodeDef mentions attr"), Loader(toy) as loader:
         loader.predict("serving_default", WORDS)
         loader.predict("other", WORDS)
+
+
+def test_a_run_that_outlasts_its_deadline_is_noticed(tmp_path):
+    """One op cannot be stopped, so this run gets its error only when its work is done."""
+
+    def one_long_op(text):
+        side = 1000 * tf.size(text) - 999  # The warm-up, with one text, is quick.
+        return tf.linalg.svd(tf.random.stateless_normal([side, side], [1, 2]), compute_uv=False)
+
+    with Loader(save_toy(tmp_path, one_long_op)) as loader:
+        assert share_done_after_a_deadline(loader, "serving_default", WORDS) > 0.5  # and not a fifth
+        loader.predict("other", {"text": WORDS["text"][:1]})
