@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, IdPair, Ids
-from keras_transformer.data.packing import PackedRows, packed_rows, row_widths, widest_row
+from keras_transformer.data.packing import PACKING, PackedRows, packed_rows, row_widths, widest_row
 from keras_transformer.data.variations import VariedRows
 from keras_transformer.errors import UserError
 from keras_transformer.models.config import TransformerConfig
@@ -32,7 +32,7 @@ class Batches(BatchSource):
     If the corpora are `marked`, each target starts with a language tag, which the loss ignores.
 
     Long pairs get batches of wider rows, which are spread evenly among the others. The widths suit a model of
-    that `d_model`, unless `one_width` makes all rows as wide as the longest pair.
+    that `d_model`, and `packing` is the version of the rules, which a resumed run must keep.
     """
 
     trained_on: TrainedOn | None = None  # what `fit` records with the model
@@ -45,7 +45,7 @@ class Batches(BatchSource):
         weights: Sequence[float] | None = None,
         marked: bool = False,
         d_model: int = 128,
-        one_width: bool = False,
+        packing: int = PACKING,
     ) -> None:
         self._marked = marked
         sides = [side for corpus in corpora for side in (corpus.source, corpus.target)]
@@ -54,10 +54,10 @@ class Batches(BatchSource):
             max(int(side.ids.max(initial=0)) for side in sides[first::2]) for first in (0, 1)
         ]
         self._corpora, self._seed = corpora, seed
-        widths = [widest_row(corpora, tokens)] if one_width else row_widths(corpora, tokens, d_model)
+        widths = [widest_row(corpora, tokens)] if packing == 1 else row_widths(corpora, tokens, d_model)
         pairs = sum(map(len, corpora))
         streams = [
-            packed_rows(corpus, widths, seed + index, fewest_tokens=tokens * len(corpus) // pairs)
+            packed_rows(corpus, widths, seed + index, tokens * len(corpus) // pairs, tightly=packing > 1)
             for index, corpus in enumerate(corpora)
         ]
         # A corpus's passes, in proportion to the others'. They are all 1 without weights.

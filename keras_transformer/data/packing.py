@@ -11,17 +11,19 @@ import numpy as np
 
 from keras_transformer.data.encoded import EncodedCorpus, IdPair
 
-PACKING = 2  # In version 1, all rows were as wide as the longest pair.
+PACKING = 2  # In version 1, all rows were as wide as the longest pair, and `pack` filled them.
 
 _MOST_WIDTHS = 3  # each makes a shape of batch, which XLA must compile
 _SMALLEST_SAVING = 0.035  # the share of the time that a further width must save
 _COSTLY_WIDTH = 3.5  # in a row of this many times d_model, attention takes as long as the rest of a step
+_WIDEST_TIGHT_ROW = 128  # `pack_tightly` takes longer by the square of the width, and gains less
 
 
 def widest_row(corpora: Sequence[EncodedCorpus], tokens: int) -> int:
     """The width that holds any pair, and about three mean sentences, since narrow rows pack badly."""
-    sides = [side for corpus in corpora for side in (corpus.source, corpus.target)]
-    return _rounded(max(1 + max(int(side.lengths.max()) for side in sides), _narrowest_row(corpora)), tokens)
+    sides = _sides(corpora)
+    longest, mean = max(int(one.max()) for one in sides) + 1, max(one.mean() for one in sides) + 1
+    return _rounded(max(longest, round(3 * mean)), tokens)
 
 
 def row_widths(corpora: Sequence[EncodedCorpus], tokens: int, d_model: int) -> list[int]:
@@ -44,7 +46,8 @@ def row_widths(corpora: Sequence[EncodedCorpus], tokens: int, d_model: int) -> l
         return seconds
 
     steps = range(_narrowest_row(corpora), widest, max(8, widest // 32))
-    choices = sorted({width for step in steps if (width := _rounded(step, tokens)) < widest}, reverse=True)
+    rounded = {_rounded(step, tokens) for step in steps}
+    choices = sorted((width for width in rounded if width < widest and above[width]), reverse=True)
     best = [widest]
     for count in range(1, min(_MOST_WIDTHS, len(choices) + 1)):
         widths = min(([widest, *some] for some in itertools.combinations(choices, count)), key=cost)
@@ -54,7 +57,12 @@ def row_widths(corpora: Sequence[EncodedCorpus], tokens: int, d_model: int) -> l
 
 
 def _narrowest_row(corpora: Sequence[EncodedCorpus]) -> int:
-    return round(3 * max(side.lengths.mean() + 1 for one in corpora for side in (one.source, one.target)))
+    """Two mean sentences fill a row well if lengths vary, since a long one then finds a short one."""
+    return max(round((2 if one.std() > one.mean() / 4 else 3) * (one.mean() + 1)) for one in _sides(corpora))
+
+
+def _sides(corpora: Sequence[EncodedCorpus]) -> list[np.ndarray]:
+    return [side.lengths for corpus in corpora for side in (corpus.source, corpus.target)]
 
 
 def _rounded(width: int, tokens: int) -> int:
@@ -91,7 +99,7 @@ class PackedRows:
 
 
 def packed_rows(
-    corpus: EncodedCorpus, widths: Sequence[int], seed: int, fewest_tokens: int
+    corpus: EncodedCorpus, widths: Sequence[int], seed: int, fewest_tokens: int, tightly: bool
 ) -> list[PackedRows]:
     """The corpus's rows for each of the falling `widths`. Each pair is in one of them, and some may be empty.
 
@@ -100,7 +108,10 @@ def packed_rows(
     left, found = np.arange(len(corpus)), []
     for width, narrower in zip(widths, [*widths[1:], 0], strict=True):
         sizes = corpus.source.lengths[left] + 1, corpus.target.lengths[left] + 1
-        row_of = pack(*sizes, width, seed, narrower, fewest_rows=fewest_tokens // width)
+        if tightly and not narrower and width <= _WIDEST_TIGHT_ROW:
+            row_of = pack_tightly(*sizes, width, seed)
+        else:
+            row_of = pack(*sizes, width, seed, narrower, fewest_rows=fewest_tokens // width)
         found.append(PackedRows(corpus, left[row_of >= 0], row_of[row_of >= 0], seed))
         left = left[row_of < 0]
     return found
@@ -155,3 +166,36 @@ def _largest(left: np.ndarray, space: int) -> int:
     """The largest size that is left and fits, or 0."""
     sizes = np.flatnonzero(left[: space + 1])
     return int(sizes[-1]) if len(sizes) else 0
+
+
+def pack_tightly(source_sizes: np.ndarray, target_sizes: np.ndarray, width: int, seed: int) -> np.ndarray:
+    """As `pack`, but a pair with a long source is evened out by one with a long target, and the reverse.
+
+    The main side is the one with more tokens. A row takes a pair whose main side is the largest that fits. Of
+    those, it takes the one that comes nearest to leaving as much room on the other side, but not less.
+    """
+    other, main = sorted((source_sizes, target_sizes), key=np.sum)
+    kinds = main.astype("int64") * (width + 1) + other
+    shuffled = np.random.default_rng(seed).permutation(len(kinds))
+    by_kind = shuffled[np.argsort(kinds[shuffled], kind="stable")]
+    counts = np.bincount(kinds, minlength=(width + 1) ** 2)
+    left, starts = (one.reshape(width + 1, -1) for one in (counts, np.cumsum(counts) - counts))
+    row_of = np.empty(len(kinds), "int64")
+    rows = 0
+    while left.any():
+        count = max(1, int(left.sum(axis=1) @ np.arange(width + 1)) // width // 8)
+        waiting = {(width, width): [rows + np.arange(count)]}  # the open rows, by their room on each side
+        while waiting:
+            room, other_room = max(waiting)
+            takers = np.concatenate(waiting.pop((room, other_room)))
+            fitting = left[: room + 1, : other_room + 1]
+            while len(takers) and (size := _largest(fitting.any(axis=1), room)):
+                even = max(0, other_room - (room - size))
+                other_size = _largest(fitting[size], even) or int(np.flatnonzero(fitting[size])[0])
+                kind = size, other_size
+                some, takers = takers[: left[kind]], takers[left[kind] :]
+                left[kind] -= len(some)
+                row_of[by_kind[starts[kind] + left[kind] :][: len(some)]] = some
+                waiting.setdefault((room - size, other_room - other_size), []).append(some)
+        rows += count
+    return row_of

@@ -156,7 +156,7 @@ class Plan:
             weights,
             self.marked,
             self.config.d_model,
-            one_width=self.packing == 1,
+            self.packing,
         )
         if self.directions.languages:  # pairs with no languages may not be prose at all
             batches.vary(recipe.augment, list(map(self.encoding_of, corpora)))

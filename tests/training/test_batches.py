@@ -10,7 +10,7 @@ from keras_transformer import ParallelCorpus, Tokenizer
 from keras_transformer.data.batching import Batches
 from keras_transformer.data.encoded import Encoding, encode_temporarily
 from keras_transformer.data.generated import generated_pairs
-from keras_transformer.data.packing import pack
+from keras_transformer.data.packing import pack, pack_tightly
 from keras_transformer.errors import Adapted, UserError
 from tests.model.support import NearbyAttention, flat_weights, small_model, two_replicas
 
@@ -45,14 +45,20 @@ def texts(tokenizer, batch):
     return [tuple(tokenizer.decode([source, target])) for source, _, target, _ in unpacked(batch)]
 
 
+@pytest.mark.parametrize("packer", [pack, pack_tightly])
 @pytest.mark.parametrize("seed", range(10))
-def test_packing_places_every_pair_and_overfills_no_row(seed):
+def test_packing_places_every_pair_and_overfills_no_row(seed, packer):
     rng = np.random.default_rng(seed)
     width = int(rng.integers(2, 90))
     sizes = rng.integers(1, width + 1, (2, int(rng.integers(1, 3000))))
-    rows = pack(*sizes, width, seed)
+    rows = packer(*sizes, width, seed)
     assert np.bincount(rows).min() > 0
     assert max(np.bincount(rows, side).max() for side in sizes) <= width
+
+
+def test_tight_packing_evens_out_the_two_sides():
+    sizes = np.repeat([[12, 8], [8, 12]], 500, axis=1)  # a row of 20 holds one pair of each kind
+    assert pack_tightly(*sizes, 20, 0).max() + 1 == 500
 
 
 def test_each_pass_holds_every_pair_once_in_a_new_order_with_little_padding(tokenizer, batches):
