@@ -205,13 +205,13 @@ def for_one_device(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Op
 
 
 class PartialAdam(keras.optimizers.Adam):
-    """Adam, except for the weights that a subclass `takes`. Those have a momentum, but no velocity."""
+    """Adam's state, for a subclass that makes the update. The weights that it `takes` have no velocity."""
 
     def takes(self, weight: keras.Variable) -> bool:
         raise NotImplementedError
 
     def update_together(self, updates: Sequence[Update], learning_rate: Any) -> None:
-        """Update all of those weights. Keras's public `update_step` sees only one at a time."""
+        """Update all weights. Keras's public `update_step` sees only one at a time."""
         raise NotImplementedError
 
     def add_variable_from_reference(self, reference_variable: Any, name: str, **options: Any) -> Any:
@@ -220,10 +220,7 @@ class PartialAdam(keras.optimizers.Adam):
         return super().add_variable_from_reference(reference_variable, name, **options)
 
     def _backend_update_step(self, gradients: list, weights: list, learning_rate: Any) -> None:
-        updates = list(zip(gradients, weights, strict=True))
-        self.update_together([one for one in updates if self.takes(one[1])], learning_rate)
-        if rest := [one for one in updates if not self.takes(one[1])]:
-            super()._backend_update_step(*zip(*rest, strict=True), learning_rate)
+        self.update_together(list(zip(gradients, weights, strict=True)), learning_rate)
 
 
 def adam_moments(

@@ -20,9 +20,10 @@ _ADAM_RMS = 0.2  # the size of Adam's usual update. Matching it lets both share 
 
 
 class Muon(PartialAdam):
-    """`keras.optimizers.Muon`'s update, but all matrices of one shape are orthogonalised as one batch.
+    """`keras.optimizers.Muon`'s update, but all weights of one shape are updated as one batch.
 
-    It is for our train step only, which gives every device the summed gradient.
+    That is far fewer ops to trace and compile. It is for our train step only, which gives every device
+    the summed gradient.
     """
 
     def __init__(self, matrices: Sequence[keras.Variable], learning_rate: Any, **options: Any) -> None:
@@ -33,18 +34,36 @@ class Muon(PartialAdam):
         return id(weight) in self._matrix_ids
 
     def update_together(self, updates: Sequence[Update], learning_rate: Tensor) -> None:
-        by_shape = defaultdict(list)
+        groups = defaultdict(list)
         for gradient, weight in updates:
-            momentum, _ = adam_moments(self, weight)
-            moved = _MOMENTUM * momentum + gradient
-            self.assign(momentum, moved)
-            by_shape[tuple(weight.shape)].append((weight, gradient + _MOMENTUM * moved))  # Nesterov momentum
-        for shape, group in by_shape.items():
-            weights, directions = zip(*group, strict=True)
-            size = learning_rate * _ADAM_RMS * math.sqrt(max(shape))
-            steps = ops.unstack(size * orthogonalized(ops.stack(directions)))
+            groups[self.takes(weight), tuple(weight.shape)].append((gradient, weight))
+        for (is_matrix, _), group in groups.items():
+            gradients, weights = zip(*group, strict=True)
+            rule = self._muon_steps if is_matrix else self._adam_steps
+            steps = ops.unstack(learning_rate * rule(ops.stack(gradients), weights))
             for weight, step in zip(weights, steps, strict=True):
                 self.assign_sub(weight, step)
+
+    def _muon_steps(self, gradients: Tensor, weights: Sequence[keras.Variable]) -> Tensor:
+        momenta = [adam_moments(self, weight)[0] for weight in weights]
+        moved = self._moved(momenta, _MOMENTUM, gradients)
+        directions = gradients + _MOMENTUM * moved  # Nesterov momentum
+        return _ADAM_RMS * math.sqrt(max(weights[0].shape)) * orthogonalized(directions)
+
+    def _adam_steps(self, gradients: Tensor, weights: Sequence[keras.Variable]) -> Tensor:
+        momenta, velocities = zip(*(adam_moments(self, weight) for weight in weights), strict=True)
+        mean = self._moved(momenta, self.beta_1, (1 - self.beta_1) * gradients)
+        square = self._moved(velocities, self.beta_2, (1 - self.beta_2) * ops.square(gradients))
+        count = ops.cast(self.iterations + 1, gradients.dtype)
+        unbiasing = ops.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
+        return unbiasing * mean / (ops.sqrt(square) + self.epsilon)
+
+    def _moved(self, averages: Sequence[keras.Variable], decay: float, additions: Tensor) -> Tensor:
+        """Set each of the `averages` to `decay` times itself plus its addition, and return them, stacked."""
+        moved = decay * ops.stack([average.value for average in averages]) + additions
+        for average, value in zip(averages, ops.unstack(moved), strict=True):
+            self.assign(average, value)
+        return moved
 
 
 def orthogonalized(x: Tensor) -> Tensor:

@@ -187,6 +187,7 @@ def race(args: argparse.Namespace) -> dict[str, list[float]]:
         pipes[name].send(args.warm_up)
     for pipe in pipes.values():
         pipe.recv()
+    print("All have warmed up.", flush=True)
 
     speeds: dict[str, list[float]] = {name: [] for name in pipes}
     for number in range(args.rounds):
