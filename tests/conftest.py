@@ -19,7 +19,7 @@ sys.dont_write_bytecode = False  # see PYTHONDONTWRITEBYTECODE in support.py
 
 # On a tiny model, TensorFlow's graph optimiser takes about half of a function's first call and gains nothing.
 # So tests go without it, but for these. Servers, and the programs that tests start, still use it.
-OPTIMISED = {"test_step_graph.py", "test_kernels.py", "test_export.py", "test_image_version.py"}
+OPTIMISED = {"test_step_graph.py", "test_export.py", "test_image_version.py"}
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -162,7 +162,7 @@ class Bert(BertTrainer):
                 "KERAS_BACKEND=tensorflow."
             )
         from keras_transformer.bert.export import export_saved_model
-        from keras_transformer.engines.tensorflow.kernels import engine_copy
+        from keras_transformer.engines.tensorflow.recording import engine_copy
 
         plain: Bert = engine_copy(plain_model(self))
         wordpiece, max_length = self._load_wordpiece(), self._length(max_length)

@@ -30,10 +30,9 @@ def export(
     base_path: Annotated[Path, typer.Argument(metavar="BASE_PATH", help="The folder of numbered versions.")],
     selection: CorpusSelection,
     kind: Literal["savedmodel", "onnx", "ctranslate2"] = flag("--format", default="savedmodel"),
-    quantization: Literal["float32", "bfloat16", "int8"] | None = flag(
-        "--quantization", "int8 for onnx and ctranslate2. bfloat16 for a fast SavedModel, which may pick it."
+    quantization: Literal["float32", "int8"] = flag(
+        "--quantization", "int8 is for onnx and ctranslate2.", "float32"
     ),
-    fast: bool = flag("--fast", "A SavedModel that trades exactness for speed. It prints the cost.", False),
     change_directions: bool = flag(
         "--change-directions", "Even if it drops a direction of the last version, or its default.", False
     ),
@@ -43,30 +42,22 @@ def export(
         raise UserError(
             "--quantization int8 is for --format ctranslate2 or onnx. A SavedModel cannot have it."
         )
-    if quantization == "bfloat16" and not (fast and kind == "savedmodel"):
-        raise UserError(
-            "--quantization bfloat16 is for a SavedModel, and needs --fast. The other formats take int8."
-        )
-    if fast and kind != "savedmodel":
-        raise UserError("--fast is for a SavedModel. For ONNX and CTranslate2, there is --quantization int8.")
-    inexact = "--fast" if fast else "int8" if (kind, quantization) == ("onnx", "int8") else ""
+    inexact = (kind, quantization) == ("onnx", "int8")
     if selection.given and not inexact:
-        raise UserError(
-            "A corpus only serves to measure --fast, or int8 in ONNX. Add one, or drop the corpus."
-        )
+        raise UserError("A corpus only serves to measure int8 in ONNX. Ask for that, or drop the corpus.")
     from keras_transformer.evaluation.scores import check_cost
 
-    # A GPU rounds products to TF32, which would change a shortlist and use up the checks' tolerance.
+    # A GPU rounds products to TF32, which would use up the checks' tolerance.
     hide_gpus()
     info, weights = read_folder(model)
     pairs, language = _test_pairs(model, info, selection) if inexact else ([], None)
-    check = partial(check_cost, pairs=pairs, language=language, name=inexact)
+    check = partial(check_cost, pairs=pairs, language=language)
     count = len(info.directions.pairs())
     logger.info(f"Exporting {model}, with {count:,} directions." if count > 1 else f"Exporting {model}.")
     if kind == "onnx":
         from keras_transformer.export.onnx_model import export_onnx
 
-        print(export_onnx(info, weights, base_path, quantization or "float32", check, change_directions))
+        print(export_onnx(info, weights, base_path, quantization, check, change_directions))
         return
     import_frameworks()
     from keras_transformer.models.store import in_keras
@@ -76,12 +67,12 @@ def export(
     if kind == "ctranslate2":
         from keras_transformer.export.ctranslate2_model import export_ctranslate2
 
-        print(export_ctranslate2(bundle, base_path, quantization or "float32", change_directions))
+        print(export_ctranslate2(bundle, base_path, quantization, change_directions))
     else:
         require_decoding()
         from keras_transformer.export.saved_model import export_saved_model
 
-        print(export_saved_model(bundle, base_path, check if fast else None, quantization, change_directions))
+        print(export_saved_model(bundle, base_path, change_directions))
 
 
 def _test_pairs(model: Path, info: ModelInfo, selection: CorpusSelection) -> tuple[list, str | None]:

@@ -16,6 +16,8 @@ from keras_transformer.checks import check_amount, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import IMPOSSIBLE
 
+_WIDEST_BLOCK = 128
+
 
 class Finished(NamedTuple):
     """Each row's K best finished hypotheses, best first."""
@@ -44,6 +46,15 @@ class Selection(NamedTuple):
     end_log_probs: tf.Tensor  # of each old hypothesis, if it ends here
     may_end: tf.Tensor  # whether it may end here; the length limit ends it even so
     prefers_end: tf.Tensor  # whether ending is likelier than each of its continuations
+
+
+class _Limits(NamedTuple):
+    """The options of the rows that are still in the batch."""
+
+    max_length: tf.Tensor
+    penalty_length_cap: tf.Tensor
+    alpha: tf.Tensor
+    n_best: tf.Tensor
 
 
 Step = Callable[[tf.Tensor, Any], tuple[Any, Any]]  # ids [N, 1] and cache to [N, V] and the next cache
@@ -128,33 +139,36 @@ def search(
     cap = max_length if penalty_length_cap is None else tf.minimum(penalty_length_cap, max_length)
     select = select or partial(_select_likeliest, eos_id)
 
-    def advance(beams: Beams, newest: tf.Tensor, cache: Any, results: Finished) -> tuple:
-        batch, _, length = tf.unstack(tf.shape(beams.ids))
-        own_limit, own_cap, own_alpha, own_n_best = (
-            tf.gather(option, beams.rows) for option in (max_length, cap, alpha, n_best)
-        )
-        log_probs, cache = step(tf.reshape(newest, [-1, 1]), cache)
-        selection = select(beams, log_probs)
+    def until_rows_leave(beams: Beams, newest: tf.Tensor, cache: Any, results: Finished) -> tuple:
+        """The steps that share one batch. Whatever depends only on that is worked out once."""
+        limits = _Limits(*(tf.gather(option, beams.rows) for option in (max_length, cap, alpha, n_best)))
+        batch, shortest = tf.size(beams.rows), tf.reduce_min(limits.max_length)
+        firsts = tf.range(batch)[:, None] * beam_size
 
-        # Hypotheses that end here compete with those that finished earlier.
-        penalty = _length_penalty(tf.minimum(length, own_cap), own_alpha)
-        finished = _add_finished(beams, selection, penalty, length >= own_limit, eos_id)
+        def advance(
+            beams: Beams, newest: tf.Tensor, cache: Any, is_ending: tf.Tensor, goes_on: tf.Tensor
+        ) -> tuple:
+            length = tf.shape(beams.ids)[2]
+            log_probs, cache = step(tf.reshape(newest, [-1, 1]), cache)
+            selection = select(beams, log_probs)
 
-        # The others grow by a token.
-        parents = selection.parents + tf.range(batch)[:, None] * beam_size
-        history = tf.gather(tf.reshape(beams.ids, [batch * beam_size, length]), parents)
-        ids = tf.concat([history, selection.ids[:, :, None]], axis=2)
-        cache = _reorder(cache, parents)
+            # Hypotheses that end here compete with those that finished earlier. Most steps come before any.
+            is_ending |= tf.reduce_any(selection.may_end) | (length >= shortest)
+            finished, ceiling, goes_on = tf.cond(
+                is_ending,
+                lambda: _settle(beams, selection, length, limits, horizon, eos_id),
+                lambda: (beams.finished, beams.score_ceiling, goes_on),
+            )
 
-        # A log-probability can only fall, so a live hypothesis does best by going on at no further cost.
-        longest = own_cap if horizon is None else tf.minimum(own_cap, length + 1 + horizon)
-        best_possible = selection.log_probs[:, 0] / _length_penalty(longest, own_alpha)
-        ceiling = _score_ceiling(finished.scores, best_possible, own_n_best, length >= own_limit)
+            # The others grow by a token.
+            history = tf.gather(beams.ids, selection.parents, batch_dims=1)
+            ids = tf.concat([history, tf.expand_dims(selection.ids, 2)], axis=2)
+            beams = Beams(beams.rows, ids, selection.log_probs, finished, ceiling)
+            return beams, selection.ids, _reorder(cache, selection.parents + firsts), is_ending, goes_on
 
-        beams = Beams(
-            beams.rows, ids, selection.log_probs, finished, tf.minimum(beams.score_ceiling, ceiling)
-        )
-        return _retire_done_rows(beams, selection.ids, cache, results)
+        state = beams, newest, cache, tf.reduce_any(beams.finished.scores > IMPOSSIBLE), tf.constant(True)
+        state = tf.while_loop(lambda *state: state[-1], advance, state, (*shapes[:3], *_any_size(state[3:])))
+        return _retire_done_rows(*state[:3], results)
 
     # Each row starts with K empty hypotheses. Only one is possible, or all K would choose alike.
     batch = tf.size(start_ids)
@@ -174,25 +188,39 @@ def search(
     newest, cache = zeros + start_ids[:, None], _reorder(cache, zeros + tf.range(batch)[:, None])
     shapes = _any_size(beams), _any_size(newest), cache_shapes(cache), _any_size(nothing)
     state = beams, newest, cache, nothing
-    return tf.while_loop(lambda beams, *_: tf.size(beams.rows) > 0, advance, state, shapes)[-1]
+    return tf.while_loop(lambda beams, *_: tf.size(beams.rows) > 0, until_rows_leave, state, shapes)[-1]
 
 
 def likeliest_children(beams: Beams, log_probs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Each hypothesis's K likeliest continuations `[B, K, K]`: their log-probabilities and last ids."""
     batch, beam_size = tf.unstack(tf.shape(beams.log_probs))
-    best, ids = tf.math.top_k(log_probs, tf.minimum(beam_size, tf.shape(log_probs)[1]))
-    shape = [batch, beam_size, -1]
-    return beams.log_probs[:, :, None] + tf.reshape(best, shape), tf.reshape(ids, shape)
+    best, ids = _top_k(log_probs, beam_size)
+    shape = tf.stack([batch, beam_size, -1])
+    return tf.expand_dims(beams.log_probs, 2) + tf.reshape(best, shape), tf.reshape(ids, shape)
+
+
+def _top_k(values: tf.Tensor, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """TensorFlow's own takes five times as long as a maximum, so it gets only the k best blocks."""
+    size = values.shape[1] or 0
+    block = max(width for width in range(1, _WIDEST_BLOCK + 1) if size % width == 0)
+    if size < _WIDEST_BLOCK**2 // 8 or block < 8:
+        return tf.math.top_k(values, tf.minimum(k, tf.shape(values)[1]))
+    blocks = tf.reshape(values, [-1, size // block, block])
+    chosen = tf.math.top_k(tf.reduce_max(blocks, axis=2), tf.minimum(k, size // block)).indices
+    left = tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [tf.shape(values)[0], -1])
+    best, places = tf.math.top_k(left, tf.minimum(k, size))
+    return best, tf.gather(chosen, places // block, batch_dims=1) * block + places % block
 
 
 def most_likely(children: tf.Tensor, ids: tf.Tensor, end_log_probs: tf.Tensor) -> Selection:
     """The K best of `likeliest_children`. A hypothesis may end if its ending would be among them."""
     batch, beam_size, each = tf.unstack(tf.shape(children))
-    log_probs, best = tf.math.top_k(tf.reshape(children, [batch, -1]), beam_size)
+    by_row = tf.stack([batch, -1])
+    log_probs, best = tf.math.top_k(tf.reshape(children, by_row), beam_size)
     return Selection(
         log_probs,
         parents=best // each,
-        ids=tf.gather(tf.reshape(ids, [batch, -1]), best, batch_dims=1),
+        ids=tf.gather(tf.reshape(ids, by_row), best, batch_dims=1),
         end_log_probs=end_log_probs,
         may_end=end_log_probs >= log_probs[:, -1:],
         prefers_end=end_log_probs >= children[:, :, 0],
@@ -210,25 +238,38 @@ def _length_penalty(length: tf.Tensor, alpha: tf.Tensor) -> tf.Tensor:
     return tf.pow((5.0 + tf.cast(length + 1, "float32")) / 6.0, alpha)
 
 
+def _settle(
+    beams: Beams, selection: Selection, length: tf.Tensor, limits: _Limits, horizon: int | None, eos_id: int
+) -> tuple[Finished, tf.Tensor, tf.Tensor]:
+    """The finished hypotheses, the score ceiling, and whether the batch goes on with the same rows."""
+    at_limit, cap = length >= limits.max_length, limits.penalty_length_cap
+    penalty = _length_penalty(tf.minimum(length, cap), limits.alpha)
+    finished = _add_finished(beams, selection, penalty, at_limit[:, None], eos_id)
+
+    # A log-probability can only fall, so a live hypothesis does best by going on at no further cost.
+    longest = cap if horizon is None else tf.minimum(cap, length + 1 + horizon)
+    best_possible = selection.log_probs[:, 0] / _length_penalty(longest, limits.alpha)
+    ceiling = _score_ceiling(finished.scores, best_possible, limits.n_best, at_limit)
+    ceiling = tf.minimum(beams.score_ceiling, ceiling)
+
+    # Removing rows copies the whole cache, so wait until 1/8 of the batch is done.
+    return finished, ceiling, 8 * tf.reduce_sum(tf.cast(ceiling <= IMPOSSIBLE, "int32")) < tf.size(ceiling)
+
+
 def _add_finished(
     beams: Beams, selection: Selection, penalty: tf.Tensor, at_limit: tf.Tensor, eos_id: int
 ) -> Finished:
-    ends = selection.may_end | at_limit[:, None]
-
-    def merge() -> Finished:
-        scores = selection.end_log_probs / penalty[:, None]
-        counts = ends & (selection.end_log_probs > IMPOSSIBLE / 2) & (scores < beams.score_ceiling[:, None])
-        padding = [[0, 0], [0, 0], [0, tf.shape(beams.finished.ids)[2] - tf.shape(beams.ids)[2]]]
-        new = Finished(
-            tf.pad(beams.ids, padding, constant_values=eos_id),
-            tf.where(counts, scores, IMPOSSIBLE),
-            at_limit[:, None] & ~(selection.may_end & selection.prefers_end),
-        )
-        both = Finished(*(tf.concat(pair, axis=1) for pair in zip(beams.finished, new, strict=True)))
-        best = tf.math.top_k(both.scores, tf.shape(scores)[1]).indices
-        return Finished(*(tf.gather(part, best, batch_dims=1) for part in both))
-
-    return tf.cond(tf.reduce_any(ends), merge, lambda: beams.finished)
+    scores, ends = selection.end_log_probs / penalty[:, None], selection.may_end | at_limit
+    counts = ends & (selection.end_log_probs > IMPOSSIBLE / 2) & (scores < beams.score_ceiling[:, None])
+    padding = [[0, 0], [0, 0], [0, tf.shape(beams.finished.ids)[2] - tf.shape(beams.ids)[2]]]
+    new = Finished(
+        tf.pad(beams.ids, padding, constant_values=eos_id),
+        tf.where(counts, scores, IMPOSSIBLE),
+        at_limit & ~(selection.may_end & selection.prefers_end),
+    )
+    both = Finished(*(tf.concat(pair, axis=1) for pair in zip(beams.finished, new, strict=True)))
+    best = tf.math.top_k(both.scores, tf.shape(scores)[1]).indices
+    return Finished(*(tf.gather(part, best, batch_dims=1) for part in both))
 
 
 def _score_ceiling(
@@ -248,21 +289,15 @@ def _score_ceiling(
 def _retire_done_rows(beams: Beams, newest: tf.Tensor, cache: Any, results: Finished) -> tuple:
     """Move the rows that are done from the batch to `results`."""
     done = beams.score_ceiling <= IMPOSSIBLE
-
-    def retire() -> tuple:
-        going, staying = (tf.cast(tf.where(rows)[:, 0], "int32") for rows in (done, ~done))
-        places = tf.gather(beams.rows, going)[:, None]
-        with_them = tf.nest.map_structure(
-            lambda result, part: tf.tensor_scatter_nd_update(result, places, tf.gather(part, going)),
-            results,
-            beams.finished,
-        )
-        rest = tf.nest.map_structure(lambda x: tf.gather(x, staying), (beams, newest))
-        return *rest, _keep_rows(cache, staying, tf.shape(newest)[1]), with_them
-
-    # Removing rows copies the whole cache, so wait until 1/8 of the batch is done.
-    enough = 8 * tf.reduce_sum(tf.cast(done, "int32")) >= tf.size(done)
-    return tf.cond(enough, retire, lambda: (beams, newest, cache, results))
+    going, staying = (tf.cast(tf.where(rows)[:, 0], "int32") for rows in (done, ~done))
+    places = tf.gather(beams.rows, going)[:, None]
+    with_them = tf.nest.map_structure(
+        lambda result, part: tf.tensor_scatter_nd_update(result, places, tf.gather(part, going)),
+        results,
+        beams.finished,
+    )
+    rest = tf.nest.map_structure(lambda x: tf.gather(x, staying), (beams, newest))
+    return *rest, _keep_rows(cache, staying, tf.shape(newest)[1]), with_them
 
 
 def _reorder(cache: Any, parents: tf.Tensor) -> Any:

@@ -33,22 +33,31 @@ class TokenFilter(NamedTuple):
     blank: np.ndarray  # [V]
     eos_id: int
 
-    def apply(self, beams: Beams, log_probs: tf.Tensor, max_length: tf.Tensor) -> Candidates:
-        """`max_length` has a value for each row of the caller's batch."""
-        end_log_probs, length = log_probs[:, self.eos_id], tf.shape(beams.ids)[2]
-        allowed = log_probs + np.where(self.forbidden, IMPOSSIBLE, 0.0).astype("float32")
-        candidates = Candidates(allowed, end_log_probs, tf.ones_like(end_log_probs, "bool"))
+    def apply(self, log_probs: tf.Tensor) -> Candidates:
+        end_log_probs = tf.gather(log_probs, self.eos_id, axis=1)
+        allowed = tf.nn.bias_add(log_probs, np.where(self.forbidden, IMPOSSIBLE, 0.0).astype("float32"))
+        return Candidates(allowed, end_log_probs, tf.ones_like(end_log_probs, "bool"))
 
-        def without_blank_start() -> Candidates:
-            # One blank may come first, as a space does before a rare character. Then text must follow.
+    def is_at_start(self, beams: Beams) -> tf.Tensor:
+        """Whether `without_blank_start` has anything to do."""
+        return tf.shape(beams.ids)[2] < 2
+
+    def without_blank_start(self, beams: Beams, candidates: Candidates, max_length: tf.Tensor) -> Candidates:
+        """One blank may come first, as a space does before a rare character. Then text must follow.
+
+        `max_length` has a value for each row of the caller's batch.
+        """
+
+        def forbid() -> Candidates:
             nothing_yet = tf.reduce_all(tf.gather(self.blank, _hypotheses(beams)), axis=1)
-            last_chance = nothing_yet & ((length > 0) | (_per_hypothesis(max_length, beams) < 2))
+            is_last = (tf.size(beams.ids) > 0) | (_per_hypothesis(max_length, beams) < 2)
+            is_forbidden = (nothing_yet & is_last)[:, None] & self.blank
             return candidates._replace(
-                log_probs=tf.where(last_chance[:, None] & self.blank, IMPOSSIBLE, allowed),
-                end_log_probs=tf.where(nothing_yet, IMPOSSIBLE, end_log_probs),
+                log_probs=tf.where(is_forbidden, IMPOSSIBLE, candidates.log_probs),
+                end_log_probs=tf.where(nothing_yet, IMPOSSIBLE, candidates.end_log_probs),
             )
 
-        return tf.cond(length < 2, without_blank_start, lambda: candidates)
+        return tf.cond(self.is_at_start(beams), forbid, lambda: candidates)
 
 
 class Strictness(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from keras_transformer.engines.weights import Array, Matrix, Weights
-from keras_transformer.hyperparameters import inner_width, rotation, sinusoid_table
+from keras_transformer.hyperparameters import inner_width, rotation, sinusoid_table, sinusoids_of
 from keras_transformer.inference.options import MAX_OUTPUT_PIECES
 from keras_transformer.models.config import TransformerConfig
 
@@ -37,6 +37,8 @@ class Positions(NamedTuple):
     encodings: Array | None = None  # They are added to the embeddings, `[positions, D]`.
     rotation: tuple[Array, Array] | None = None  # Cosines and signed sines, `[positions, 1, d_k]`.
     biases: Array | None = None  # They are added to self-attention's scores, as `Weights.biases` describes.
+    # For a builder that computes sinusoids or a rotation itself, this is what `sinusoids_of` gives.
+    waves: tuple[np.ndarray, np.ndarray, int] | None = None
 
 
 class Builder(Protocol[Value]):
@@ -73,8 +75,8 @@ class Builder(Protocol[Value]):
 def describe(
     encoder: Builder[Value], decoder: Builder[Value], config: TransformerConfig, weights: Weights
 ) -> None:
-    _Writer(encoder, config, weights).encoder()
-    _Writer(decoder, config, weights).decoder()
+    Writer(encoder, config, weights).encoder()
+    Writer(decoder, config, weights).decoder()
 
 
 def heads_of(config: TransformerConfig) -> Heads:
@@ -82,8 +84,8 @@ def heads_of(config: TransformerConfig) -> Heads:
     return Heads(config.num_heads, groups, *config.head_widths(config.d_model))
 
 
-class _Writer(Generic[Value]):
-    """Each `name` is a layer's path among the model's weights."""
+class Writer(Generic[Value]):
+    """Gives a builder a stack's operations. Each `name` is a layer's path among the model's weights."""
 
     def __init__(self, builder: Builder[Value], config: TransformerConfig, weights: Weights) -> None:
         self._builder, self._config, self._weights = builder, config, weights
@@ -128,12 +130,12 @@ class _Writer(Generic[Value]):
             rates, _, signs = rotation(self._heads.d_k, config.rotary_base)
             angles = np.arange(_POSITIONS, dtype="float32")[:, None, None] * rates
             tables = Array("rotary.cosines", np.cos(angles)), Array("rotary.sines", np.sin(angles) * signs)
-            return Positions(rotation=tables, biases=biases)
+            return Positions(rotation=tables, biases=biases, waves=(rates, signs < 0, 0))
         if kind == "learned":
             encodings = self._weights.array(f"{side}_positions.table", config.max_positions, self._d_model)
-        else:
-            encodings = Array("sinusoids", sinusoid_table(kind, self._d_model, _POSITIONS))
-        return Positions(encodings, biases=biases)
+            return Positions(encodings, biases=biases)
+        encodings = Array("sinusoids", sinusoid_table(kind, self._d_model, _POSITIONS))
+        return Positions(encodings, biases=biases, waves=sinusoids_of(kind, self._d_model))
 
     def _self_attention(self, name: str, x: Value, layer: int | None) -> Value:
         joined = self._project(name, self._branch(name, x), "query", "key", "value")

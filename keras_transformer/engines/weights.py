@@ -135,15 +135,12 @@ class TrainedWeights(Weights):
         return self.table(table, config.output_size)._replace(bias=bias)
 
     def biases(self, stack: str) -> Array:
-        config, reach = self._config, MAX_OUTPUT_PIECES
-        offsets, biases = np.arange(-reach, reach + 1), np.zeros((2 * reach + 1, 1), "float32")
-        if config.positions == "relative":
-            table = self._get(f"{stack}.relative_bias.table", config.relative_buckets, config.num_heads)
-            far = config.max_distance
-            buckets = distance_buckets(config.relative_buckets, far, causal=stack == "decoder")
-            biases = table[buckets[np.clip(offsets, -far, far) + far]]
-        biases[np.abs(offsets) > (config.window or reach)] = IMPOSSIBLE
-        return Array(f"{stack}.biases", biases)
+        config = self._config
+        buckets, window = by_offset(config, stack)
+        if buckets is None:
+            return Array(f"{stack}.biases", window)
+        table = self._get(f"{stack}.relative_bias.table", config.relative_buckets, config.num_heads)
+        return Array(f"{stack}.biases", np.where(window < 0, window, table[buckets]))
 
 
 class ExportedWeights(Weights):
@@ -196,6 +193,17 @@ class ExportedWeights(Weights):
     def biases(self, stack: str) -> Array:
         columns = self._config.num_heads if self._config.positions == "relative" else 1
         return self.array(f"{stack}.biases", 2 * MAX_OUTPUT_PIECES + 1, columns)
+
+
+def by_offset(config: TransformerConfig, stack: str) -> tuple[np.ndarray | None, np.ndarray]:
+    """For each offset of a key: its bucket under T5's positions, and what a window adds `[offsets, 1]`."""
+    offsets, far = np.arange(-MAX_OUTPUT_PIECES, MAX_OUTPUT_PIECES + 1), config.max_distance
+    is_far = np.abs(offsets[:, None]) > (config.window or MAX_OUTPUT_PIECES)
+    window = np.where(is_far, IMPOSSIBLE, 0).astype("float32")
+    if config.positions != "relative":
+        return None, window
+    buckets = distance_buckets(config.relative_buckets, far, causal=stack == "decoder")
+    return buckets[np.clip(offsets, -far, far) + far], window
 
 
 def whole_blocks(size: int) -> int:

@@ -42,7 +42,7 @@ CONTESTANTS = [
     *("native float32", "native int8"),
     *("ONNX float32", "ONNX int8"),
     *("CTranslate2 float32", "CTranslate2 int8"),
-    *("SavedModel float32", "SavedModel float32 --fast"),
+    "SavedModel float32",
 ]
 IN_PARTS = " with inter_threads"
 
@@ -142,8 +142,8 @@ def prepare(
 
     contestants: dict[str, tuple] = {}
     for name in args.only:
-        engine, precision, *flags = name.split()
-        flags.append(f"--quantization={precision}")
+        engine, precision = name.split()
+        flags = [f"--quantization={precision}"]
         if engine in ("native", "ONNX"):
             contestants[name] = (
                 cpu_engine,
@@ -223,7 +223,7 @@ def main() -> None:
     parser.add_argument(
         "--lines", type=int, nargs=2, default=[32, 160], help="evenly spaced, at batch 1 and 32"
     )
-    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS[:-1])
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     parser.add_argument("--exports", type=Path, metavar="FOLDER", help="keep MODEL's exports here, for reuse")
     parser.add_argument("--one-thread", action="store_true")
     args = parser.parse_args()

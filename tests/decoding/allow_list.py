@@ -6,12 +6,12 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 # here only once that is known to be true of it too.
 ALLOWED = """
 Add AddV2 All Any AsString Assert AssignVariableOp BatchMatMulV2 BiasAdd Bitcast BroadcastTo Cast ConcatV2
-Const Cos Cumsum DenseBincount DisableCopyOnRead EditDistance Equal Erfc Exp ExpandDims Fill FloorDiv FloorMod
-GatherNd GatherV2 Greater GreaterEqual HashTableV2 Identity IdentityN If Less LessEqual Log LogSoftmax
-LogicalAnd LogicalNot LogicalOr LookupTableFindV2 LookupTableImportV2 MatMul Max Maximum Mean
-MergeV2Checkpoints Min Minimum Mul Neg NoOp NormalizeUTF8 NotEqual OnesLike Pack Pad PadV2 PartitionedCall
-Placeholder Pow Prod RaggedGather RaggedRange RaggedTensorToTensor Range ReadVariableOp RealDiv ReduceJoin
-Relu Reshape RestoreV2 Rsqrt SaveV2 Select SelectV2 SentencepieceOp SentencepieceTokenizeOp
+Const Cos Cumsum DenseBincount DeviceIndex DisableCopyOnRead EditDistance Equal Erfc Exp ExpandDims Fill
+FloorDiv FloorMod GatherNd GatherV2 Greater GreaterEqual HashTableV2 Identity IdentityN If Less LessEqual Log
+LogSoftmax LogicalAnd LogicalNot LogicalOr LookupTableFindV2 LookupTableImportV2 MatMul Max Maximum Mean
+MergeV2Checkpoints Min Minimum Mul Neg NoOp NormalizeUTF8 NotEqual OneHot OnesLike Pack Pad PadV2
+PartitionedCall Placeholder Pow Prod RaggedGather RaggedRange RaggedTensorToTensor Range ReadVariableOp
+RealDiv ReduceJoin Relu Reshape RestoreV2 Rsqrt SaveV2 Select SelectV2 SentencepieceOp SentencepieceTokenizeOp
 SentencepieceTokenizeWithOffsetsOp Shape ShardedFilename Sigmoid Sin Size Softmax Split SplitV Square Squeeze
 StatefulPartitionedCall StatelessIf StatelessWhile StaticRegexFullMatch StaticRegexReplace StridedSlice
 StringJoin StringLength StringSplitV2 StringToHashBucketFast StringToNumber StringUpper Sub Substr Sum

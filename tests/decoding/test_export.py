@@ -11,7 +11,7 @@ from keras_transformer.evaluation.scores import check_cost
 from keras_transformer.inference.results import Translation
 from tests.decoding.allow_list import forbidden_ops
 from tests.model.support import RECENT, small_model, two_replicas
-from tests.support import command, lines, python
+from tests.support import lines, python
 
 
 def test_it_uses_only_ops_that_tf_serving_has(trained):
@@ -70,15 +70,8 @@ def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained
     assert len(list(tf.data.TFRecordDataset(str(extra / "tf_serving_warmup_requests")))) == 6
 
 
-def test_a_fast_export_says_what_it_costs_and_stays_close(trained, translator, tmp_path):
-    log = command("export", trained / "model", tmp_path, "--fast", "--quantization", "bfloat16").stderr
-    assert "--fast changes BLEU by" in log
-    assert "on 100 lines" in log
-    assert forbidden_ops(tmp_path / "1") == set()
+def test_an_approximation_that_strays_far_is_refused(trained, translator):
     texts = lines(trained / "test.en")
-    pairs = list(zip(Translator.load(tmp_path / "1").search(texts), translator.search(texts), strict=True))
-    assert sum(fast.text == exact.text for fast, exact in pairs) >= 95
-    assert 1e-4 < max(abs(fast.score - exact.score) for fast, exact in pairs) < 0.2
 
     class Broken:
         directions, rules = translator.engine.directions, None

@@ -29,10 +29,7 @@ from tests.support import ROOT, command, lines, python
 def test_an_int8_export_says_what_it_costs_and_equals_int8_from_the_folder(trained, translator, tmp_path):
     log = command("export", trained / "model", tmp_path, "--format=onnx", "--quantization=int8").stderr
     assert "changes BLEU by" in log
-    assert (
-        "--fast is for a SavedModel"
-        in command("export", trained / "model", tmp_path, "--format=onnx", "--fast", status=1).stderr
-    )
+    assert "on 100 lines" in log
     texts = lines(trained / "test.en")
     exported, exact = Translator.load(tmp_path).search(texts), translator.search(texts)
     assert exported == Translator.load(trained / "model", quantization="int8").search(texts)

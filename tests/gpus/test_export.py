@@ -1,13 +1,10 @@
-"""An export is the same whether or not a GPU is visible."""
+"""An export is the same whatever the machine that writes it: its GPU, cores, kernels and settings."""
 
 import hashlib
 
 import pytest
-import tensorflow as tf
+from numpy._core._multiarray_umath import __cpu_dispatch__
 
-from keras_transformer.engines.tensorflow import kernels
-from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
-from tests.model.support import small_model
 from tests.support import python
 
 EXPORT = """
@@ -25,6 +22,9 @@ if device != "CPU:0":  # the second CPU stands in for the GPU that would hold th
     for name, kind in ("logical", tf.config.LogicalDevice), ("physical", tf.config.PhysicalDevice):
         function = f"list_{name}_devices"
         setattr(tf.config, function, with_gpu(getattr(tf.config, function), kind("/device:GPU:0", "GPU")))
+    tf.config.threading.set_intra_op_parallelism_threads(3)
+    tf.config.threading.set_inter_op_parallelism_threads(5)
+    tf.config.optimizer.set_experimental_options({"constant_folding": False})
 with tf.device(device):
     translator = Translator.load(model, engine="tensorflow")
 translator.export(base_path)
@@ -52,33 +52,17 @@ def digests(version):
 
 
 def test_translator_export_writes_the_same_bytes(trained, tmp_path):
-    for name, device in ("without", "CPU:0"), ("with", "CPU:1"):
-        python("-c", EXPORT, trained / "model", tmp_path / name, device)
+    older_cpu = {"ONEDNN_MAX_CPU_ISA": "AVX2", "NPY_DISABLE_CPU_FEATURES": " ".join(__cpu_dispatch__)}
+    python("-c", EXPORT, trained / "model", tmp_path / "without", "CPU:0", TF_ENABLE_ONEDNN_OPTS=1)
+    python("-c", EXPORT, trained / "model", tmp_path / "with", "CPU:1", TF_ENABLE_ONEDNN_OPTS=0, **older_cpu)
     found, wanted = digests(tmp_path / "with/1"), digests(tmp_path / "without/1")
     assert "saved_model.pb" in found
     assert found == wanted
 
 
-@pytest.mark.parametrize("one_dnn", [False, True])
-def test_only_the_engine_in_this_process_drops_the_cpus_layout_for_a_gpu(one_dnn, monkeypatch):
-    monkeypatch.setattr(kernels, "has_onednn", lambda: one_dnn)
-    model = small_model()
-
-    def layout(frozen, gpus):
-        monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: gpus)
-        step = DecoderStep(model, frozen)  # the tuning gives layers methods of their own
-        return [sorted(vars(layer)) for layer in parts(step._model)], len(step.variables)
-
-    assert layout(InferenceOptions(), ["GPU:0"]) == layout(InferenceOptions(), [])
-    assert layout(None, ["GPU:0"]) != layout(None, [])
-
-
-def parts(model):
-    for layer in model.decoder.layers:
-        yield from (layer.self_attention, layer.self_attention.dot_product, layer.feed_forward.inner)
-
-
-@pytest.mark.parametrize("flags", [["--fast"], ["--format", "ctranslate2"]], ids=lambda flags: flags[-1])
-def test_the_command_fits_and_checks_on_the_cpu(flags, trained, tmp_path):
+@pytest.mark.parametrize(
+    "flags", [["--format", "savedmodel"], ["--format", "ctranslate2"]], ids=lambda flags: flags[-1]
+)
+def test_the_command_works_on_the_cpu(flags, trained, tmp_path):
     words = "export", trained / "model", tmp_path, *flags
     assert python("-c", VISIBLE_TO_THE_COMMAND, *words, CUDA_VISIBLE_DEVICES=0).stdout == "-1 cpu\n"

@@ -7,7 +7,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 from keras_transformer import layers
-from keras_transformer.engines.tensorflow.kernels import record_weights
+from keras_transformer.engines.tensorflow.recording import record_weights
 from keras_transformer.errors import UserError
 from tests.model.support import NearbyAttention, randomise
 from tests.support import python

@@ -9,7 +9,7 @@ import transformers
 from numpy.testing import assert_allclose
 
 from keras_transformer import TransformerConfig, Translator
-from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
+from keras_transformer.engines.tensorflow.network import KerasNetwork, StockNetwork
 from keras_transformer.export import onnx_model
 from keras_transformer.export.ctranslate2_model import export_ctranslate2
 from keras_transformer.models.stored import read_folder
@@ -63,13 +63,13 @@ def test_scores_and_search(marian, engine, tolerance, tmp_path):
     assert_allclose(found.score, wanted, atol=tolerance)
 
 
-def test_a_fast_step_masks_it_and_the_keras_model_does_not(marian):
+@pytest.mark.parametrize("network", [KerasNetwork, StockNetwork])
+def test_a_step_masks_it_and_the_keras_model_does_not(marian, network):
     model, (_, theirs, tokenizer) = Translator.load(marian[0]).model, marian
     assert_allclose(*models.logits_of_both(model, theirs), atol=1e-3)
-    states = np.random.default_rng(0).normal(size=(200, 16)).astype("float32")
-    step = DecoderStep(model, InferenceOptions(states=states))
-    found, _ = step(tf.constant([[model.config.bos_id]]), step.new_cache([tokenizer(TEXT).input_ids]))
-    assert_allclose(np.max(found), log_probs(marian, [0]).max(), atol=0.5)
+    step, cache = network(model).start(tf.constant([tokenizer(TEXT).input_ids]))
+    found, _ = step(tf.constant([[model.config.bos_id]]), cache)
+    assert_allclose(np.max(found.log_probs), log_probs(marian, [0]).max(), atol=1e-3)
 
 
 def test_ctranslate2(marian, tmp_path):

@@ -4,18 +4,16 @@ import json
 import shutil
 from contextlib import ExitStack
 
-import numpy as np
 import pytest
 from google.protobuf.json_format import MessageToDict
 
 from keras_transformer import Client, Translator
 from keras_transformer.client import api
 from keras_transformer.errors import UserError
-from keras_transformer.export import saved_model
 from keras_transformer.server.app import Server
 from keras_transformer.server.core.config import Batching
 from keras_transformer.visualization.attention import attention_page
-from tests.decoding.multilingual import SOURCE_PROMPTS, TARGET_PROMPTS, multilingual
+from tests.decoding.multilingual import SOURCE_PROMPTS
 from tests.decoding.multilingual import english_in_every_direction as english_in_every_direction
 from tests.server.plain_http import BASE, answer
 from tests.server.relay import relay_to
@@ -168,11 +166,3 @@ def test_attention_is_drawn_for_the_chosen_direction(several, tmp_path):
     command("attention", several / "model", TEXT, "-o", tmp_path / "a.html", "--from", "de", "--to", "fr")
     wanted = Translator.load(several / "model").attention(f">>de:fr<< {TEXT}")
     assert (tmp_path / "a.html").read_bytes() == attention_page(wanted)
-
-
-def test_a_shortlist_is_fitted_on_states_that_have_read_the_marks(translator, monkeypatch):
-    monkeypatch.setattr(saved_model, "sample_pairs", lambda *_: ([[1, 50, 60]], [[2, 70]]))
-    bundle = multilingual(translator, TARGET_PROMPTS).bundle
-    model, config = bundle.model, bundle.model.config
-    logits = model((np.array([[1, 50, 60, config.eos_id]]), np.array([[config.bos_id, 2, 70]])))
-    np.testing.assert_allclose(model.logits(saved_model.typical_states(bundle)), logits[0], atol=1e-4)

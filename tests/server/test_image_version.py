@@ -10,7 +10,6 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_transformer import Translator
-from keras_transformer.export import saved_model
 from keras_transformer.inference.signatures import DIRECTIONS, SIGNATURES, directions_answer
 from tests.bert.support import SECONDS, TEXTS, small_bert
 from tests.decoding.support import run_signature
@@ -58,20 +57,6 @@ def test_an_imported_model(tmp_path):
     imported = Translator.from_pretrained(tmp_path / "marian")
     with Loader(imported.export(tmp_path / "export")) as loader:
         assert_equal_to_python(loader, imported)
-
-
-def test_a_fast_export_in_bfloat16_with_a_shortlist(translator, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(saved_model, "LEAST_PIECES", 0)  # this vocabulary is too small to get a shortlist
-    fast = []
-    version = saved_model.export_saved_model(
-        translator.bundle,
-        tmp_path / "fast",
-        lambda _exact, model: fast.append(Translator.from_engine(model)),
-        "bfloat16",
-    )
-    assert "shortlist" in capsys.readouterr().err
-    with Loader(version) as loader:
-        assert_equal_to_python(loader, *fast, tolerance=0.02)
 
 
 def test_a_bert(tmp_path):

@@ -3,10 +3,9 @@
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
-from keras_transformer.engines.tensorflow.parts import indices
+from keras_transformer.engines.tensorflow.parts import counted, indices, padded, traced
 from keras_transformer.engines.tensorflow.scorer import Scorer
 from keras_transformer.engines.tensorflow.text import words
-from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder
 from keras_transformer.layers.graph_tokenizer import valid_utf8
 from keras_transformer.text.protection import FILLER
 
@@ -23,18 +22,16 @@ def no_words() -> Table:
 class Aligner:
     """Links the words of sentences to those of their translations."""
 
-    def __init__(self, scorer: Scorer, source: SourceEncoder, target: TextEncoder, eos_id: int) -> None:
-        self._scorer, self._source, self._target, self._eos_id = scorer, source, target, eos_id
-        texts, numbers = tf.TensorSpec([None], "string"), tf.TensorSpec([None], "int32")
-        specs = [texts, numbers, tf.TensorSpec([None, None], "int32"), (texts, texts), (texts, texts)]
-        self.word_links = tf.function(self._word_links, input_signature=specs, autograph=False)
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._source, self._target = scorer, scorer.source, scorer.target
+        self.word_links, self._eos_id = traced(self._word_links), scorer.source.config.eos_id
 
     def sizes(self, read: tf.Tensor, direction: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """What each sentence counts for in a chunk."""
         return tf.maximum(self._source.prompted(read, direction).lengths, self._lengths(ids))
 
     def _lengths(self, ids: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.cast(tf.not_equal(ids, self._eos_id), "int32"), axis=1)
+        return counted(tf.not_equal(ids, self._eos_id), axis=1)
 
     def _word_links(
         self, read: tf.Tensor, direction: tf.Tensor, ids: tf.Tensor, texts: Sides, outlines: Sides
@@ -115,7 +112,7 @@ def copied_words(copied: tf.Tensor, texts: Sides, offsets: Sides) -> Table:
     def describe() -> Table:
         source_spans, spans = map(_spans, *take_rows((texts, offsets), rows))
         # A term's translation may have more words than the sentence.
-        last = tf.reduce_sum(tf.cast(source_spans[:, :, 1] > source_spans[:, :, 0], "int32"), axis=1) - 1
+        last = counted(source_spans[:, :, 1] > source_spans[:, :, 0], axis=1) - 1
         places = tf.maximum(tf.minimum(tf.range(tf.shape(spans)[1]), last[:, None]), 0)
         source_spans = tf.gather(source_spans, places, batch_dims=1)
         numbers = tf.cast(tf.concat([spans, source_spans, tf.ones_like(spans[:, :, :1])], axis=2), "float32")
@@ -128,7 +125,7 @@ def copied_words(copied: tf.Tensor, texts: Sides, offsets: Sides) -> Table:
 def _columns(overlap: tf.Tensor, outlines: tf.Tensor, texts: tf.Tensor) -> tf.Tensor:
     """`overlap` with a column for each word of `texts`, and a spare. Normalising may lose a word."""
     count = tf.cast(tf.reduce_max(words(texts)[0].row_lengths()), "int32") + 1
-    outlined = tf.pad(words(outlines)[0].to_tensor(), [[0, 0], [0, count]], constant_values="")[:, :count]
+    outlined = padded(words(outlines)[0].to_tensor(), count, "")[:, :count]
     indices = tf.maximum(tf.cumsum(tf.cast(tf.not_equal(outlined, FILLER), "int32"), axis=1) - 1, 0)
     return tf.gather(tf.pad(overlap, [[0, 0], [0, 0], [0, count]]), indices, axis=2, batch_dims=1)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from keras_transformer.engines.tensorflow.parts import indices
+from keras_transformer.engines.tensorflow.parts import counted, indices, order_of
 
 Outputs = TypeVar("Outputs")
 
@@ -18,7 +18,7 @@ class Table(NamedTuple):
 
     def by_row(self) -> "Table":
         """Sorted by row. A row's own entries keep their order."""
-        return take_rows(self, tf.argsort(self.rows, stable=True))
+        return take_rows(self, order_of(self.rows))
 
 
 def take_rows(tensors: Outputs, rows: tf.Tensor) -> Outputs:
@@ -35,7 +35,7 @@ def in_chunks(
     groups: tf.Tensor | None = None,
     most_rows: int = 256,
 ) -> Outputs:
-    """Replace rows of `defaults`, a tensor or a named tuple of tensors and `Table`s, by `run(row_indices)`.
+    """Replace rows of `defaults`, a tensor or a tuple of tensors and `Table`s, by `run(row_indices)`.
 
     Args:
         sizes: each row's. A chunk's rows times its largest size stay within `budget`, unless it is one row.
@@ -44,14 +44,14 @@ def in_chunks(
     """
     groups = tf.zeros_like(sizes) if groups is None else groups
     rows = indices(sizes > 0 if wanted is None else wanted)
-    for key in (sizes, groups):
-        rows = tf.gather(rows, tf.argsort(tf.gather(key, rows), stable=True))
+    keys = tf.cast(groups, "int64") * 2**32 + tf.cast(sizes, "int64")
+    rows = tf.gather(rows, order_of(tf.gather(keys, rows)))
 
     def next_chunk(start: tf.Tensor, outputs: Outputs) -> tuple[tf.Tensor, Outputs]:
         ahead = rows[start : start + most_rows]
         group, size = tf.gather(groups, ahead), tf.gather(sizes, ahead)
         fits = tf.equal(group, group[0]) & (tf.range(1, tf.size(ahead) + 1) * size <= budget)
-        chunk = ahead[: tf.maximum(1, tf.reduce_sum(tf.cast(fits, "int32")))]
+        chunk = ahead[: tf.maximum(1, counted(fits))]
         return start + tf.size(chunk), _fill_in(outputs, run(chunk), chunk)
 
     shapes = (
@@ -68,5 +68,6 @@ def _fill_in(outputs: Any, found: Any, chunk: tf.Tensor) -> Any:
         rows = tf.concat([outputs.rows, tf.gather(chunk, found.rows)], axis=0)
         return Table(rows, tf.concat([outputs.values, found.values], axis=0))
     if isinstance(outputs, tuple):
-        return type(outputs)(*(_fill_in(*pair, chunk) for pair in zip(outputs, found, strict=True)))
+        parts = (_fill_in(*pair, chunk) for pair in zip(outputs, found, strict=True))
+        return getattr(outputs, "_make", tuple)(parts)
     return tf.tensor_scatter_nd_update(outputs, chunk[:, None], found)

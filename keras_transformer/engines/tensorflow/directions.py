@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_transformer.engines.tensorflow.parts import look_up
+from keras_transformer.engines.tensorflow.parts import look_up, replace
 from keras_transformer.languages.directions import REGION, TAG, Directions, TaskPrompt
 from keras_transformer.languages.tags import spellings
 
@@ -51,10 +51,10 @@ class GraphDirections:
         zeros = tf.zeros_like(texts, "int32")
         if not self.several:
             return Tagged(texts, zeros, zeros, tf.cast(zeros, "bool"))
-        rests = tf.strings.regex_replace(texts, TAG, "", replace_global=False)
+        rests = replace(texts, TAG, "", replace_global=False)
         tags = tf.strings.substr(texts, zeros, tf.strings.length(texts) - tf.strings.length(rests))
-        source = _index(tf.strings.regex_replace(tags, TAG, r"\1"), self._directions.sources)
-        target = _index(tf.strings.regex_replace(tags, TAG, r"\2"), self._directions.targets)
+        source = _index(replace(tags, TAG, r"\1"), self._directions.sources)
+        target = _index(replace(tags, TAG, r"\2"), self._directions.targets)
         known = (source >= 0) & (target >= 0)
         direction = tf.gather(self._completed, tf.where(known, source * len(self.targets) + target, 0))
         direction = tf.where(known, direction, -1)
@@ -91,7 +91,7 @@ def _index(names: tf.Tensor, languages: tuple[str, ...]) -> tf.Tensor:
     """The index of the language that each name spells: one past the last for "", and -1 if there is none."""
     known = {name: languages.index(language) for name, language in spellings(languages).items()}
     known[""] = len(languages)
-    names = tf.strings.regex_replace(tf.strings.lower(names, "utf-8"), "_", "-")
-    found = look_up(known, tf.concat([names, tf.strings.regex_replace(names, *REGION)], axis=0))
+    names = replace(tf.strings.lower(names, "utf-8"), "_", "-")
+    found = look_up(known, tf.concat([names, replace(names, *REGION)], axis=0))
     as_written, in_any_region = tf.split(found, 2)
     return tf.where(as_written >= 0, as_written, in_any_region)

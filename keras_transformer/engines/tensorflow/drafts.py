@@ -11,18 +11,25 @@ import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.alignment import Aligner
 from keras_transformer.engines.tensorflow.chunks import take_rows
-from keras_transformer.engines.tensorflow.guidance import Examples, choose
-from keras_transformer.engines.tensorflow.parts import Parts, characters, indices, matches, replace
+from keras_transformer.engines.tensorflow.guidance import Examples
+from keras_transformer.engines.tensorflow.parts import (
+    Parts,
+    characters,
+    indices,
+    loop,
+    matches,
+    order_of,
+    replace,
+)
 from keras_transformer.engines.tensorflow.protector import Protector
 from keras_transformer.engines.tensorflow.scorer import Scorer
-from keras_transformer.engines.tensorflow.searcher import Found, Guidance, RowOptions, Searcher
-from keras_transformer.engines.tensorflow.stand_ins import Attempts, Protected, Wanted
-from keras_transformer.engines.tensorflow.terms import TermChecker, with_terms_shown
+from keras_transformer.engines.tensorflow.searcher import Found, RowOptions, Searcher
+from keras_transformer.engines.tensorflow.stand_ins import Attempts, Protected
+from keras_transformer.engines.tensorflow.terms import Drafted, TermChecker, with_terms_shown
 from keras_transformer.engines.tensorflow.text import clauses, halved, one_line
-from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.units import with_kept_units
 from keras_transformer.engines.tensorflow.wrapping import unwrapped
-from keras_transformer.inference.options import SearchDefaults, trusted_length
+from keras_transformer.inference.options import trusted_length
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text import coverage
 from keras_transformer.text.patterns import END
@@ -50,13 +57,6 @@ class _Progress(NamedTuple):
     attempts: Attempts
 
 
-class Controls(NamedTuple):
-    """The texts' glossaries and examples. A graph that takes neither has none of their ops."""
-
-    glossaries: tf.Tensor
-    examples: Examples
-
-
 class _Searched(NamedTuple):
     """Sentences after a search for each."""
 
@@ -70,43 +70,25 @@ class _Searched(NamedTuple):
 class Drafter:
     """What `CpuEngine` does between splitting and restoring."""
 
-    def __init__(
-        self,
-        info: ModelInfo,
-        source: SourceEncoder,
-        target: TextEncoder,
-        searcher: Searcher,
-        scorer: Scorer,
-        aligner: Aligner,
-    ) -> None:
+    def __init__(self, info: ModelInfo, searcher: Searcher, scorer: Scorer, aligner: Aligner) -> None:
+        source, target = scorer.source, scorer.target
         self._info, self._source, self._target = info, source, target
         self._searcher, self._scorer, self._directions = searcher, scorer, source.directions
         self.protector, self._eos_id = Protector(info, source, target), info.config.eos_id
         self._checker = TermChecker(self.protector.finder, aligner, scorer, self._directions)
-        self._protects = any(map(SearchDefaults(**info.search).protects, self._directions.targets))
 
-    def draft(
-        self, sentences: Parts, paragraphs: RowOptions, controls: Controls | None, constrained: bool
-    ) -> Drafts:
+    def draft(self, sentences: Parts, paragraphs: RowOptions, examples: Examples) -> Drafts:
         """`paragraphs` has the options of each row of `sentences`. A sentence may become several."""
         texts, count = sentences.values, tf.size(sentences.values)
-        if controls is None and not self._protects:
-            options = _options(paragraphs, texts, sentences.rows)
-            protected = _with_leads(options, Protected.plain(_for_model(options)))
-            source = self._source.prompted(protected.text, options.direction)
-            return Drafts(
-                texts, sentences.rows, protected, self._searcher.search(options, source, constrained, None)
-            )
 
         def attempt(firsts: Drafts, drafts: Drafts, progress: _Progress) -> tuple[Drafts, Drafts, _Progress]:
             pending, is_first_turn = indices(progress.pending), progress.cuts_left[0] >= coverage.MOST_CUTS
             own, own_progress = take_rows((drafts, progress), pending)
-            own, own_progress = self._attempt(own, own_progress, paragraphs, controls, constrained)
-            found, own_found = Found.of_one_width(drafts.found, own.found, self._eos_id)
+            own, own_progress = self._attempt(own, own_progress, paragraphs, examples)
             drafts, progress = tf.nest.map_structure(
                 lambda old, new: tf.tensor_scatter_nd_update(old, pending[:, None], new),
-                (drafts._replace(found=found), progress),
-                (own._replace(found=own_found), own_progress),
+                (self._as_wide_as(drafts, own), progress),
+                (self._as_wide_as(own, drafts), own_progress),
             )
             firsts = tf.cond(is_first_turn, lambda: own._replace(text=texts), lambda: firsts)
             parts = Parts.split(drafts.text, END)  # A sentence that is to be cut has the place marked.
@@ -114,54 +96,38 @@ class Drafter:
             return firsts, drafts._replace(text=parts.values), progress
 
         nothing, everything = tf.zeros_like(texts), tf.ones([count], "bool")
-        blank = Drafts(texts, sentences.rows, Protected.plain(texts), Found.blank(count, 1, self._eos_id))
-        state = (
-            blank,
-            blank,
-            _Progress(
-                tf.range(count),
-                everything,
-                tf.fill([count], coverage.MOST_CUTS),
-                nothing,
-                nothing,
-                Attempts.plain(count),
-            ),
-        )
-        shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
-        firsts, drafts, progress = tf.while_loop(
-            lambda *state: tf.reduce_any(state[2].pending), attempt, state, shapes
+        options, cuts = paragraphs.of_sentences(texts, sentences.rows), tf.fill([count], coverage.MOST_CUTS)
+        blank = Drafts(texts, sentences.rows, Protected.plain(texts), Found.blank(options))
+        progress = _Progress(tf.range(count), everything, cuts, nothing, nothing, Attempts.plain(count))
+        firsts, drafts, progress = loop(
+            lambda *state: tf.reduce_any(state[2].pending), attempt, blank, blank, progress
         )
         was_cut = tf.size(drafts.text) > count
         drafts = tf.cond(was_cut, lambda: self._better_parts(firsts, drafts, progress.origin), lambda: drafts)
         return self._with_stress(drafts, tf.gather(paragraphs.direction, drafts.row))
 
+    def _as_wide_as(self, drafts: Drafts, other: Drafts) -> Drafts:
+        return drafts._replace(found=drafts.found.widened(other.found.width, self._eos_id))
+
     def _better_parts(self, firsts: Drafts, parts: Drafts, origin: tf.Tensor) -> Drafts:
         """The parts of each sentence, or its first draft where too much of those is uncovered."""
         count = tf.size(firsts.text)
-        sizes = tf.where(parts.found.ranked.truncated, characters(parts.text), 0)
+        sizes = tf.where(parts.found.truncated, characters(parts.text), 0)
         uncovered = tf.cast(tf.math.unsorted_segment_sum(sizes, origin, count), "float64")
         stands = uncovered > coverage.MOST_UNCOVERED * tf.cast(characters(firsts.text), "float64")
-        found = Found.of_one_width(firsts.found, parts.found, self._eos_id)
         both = tf.nest.map_structure(
-            lambda *columns: tf.concat(columns, 0),
-            firsts._replace(found=found[0]),
-            parts._replace(found=found[1]),
+            lambda *columns: tf.concat(columns, 0), self._as_wide_as(firsts, parts), parts
         )
         kept = indices(tf.concat([stands, ~tf.gather(stands, origin)], 0))
         origins = tf.gather(tf.concat([tf.range(count), origin], 0), kept)
-        return take_rows(both, tf.gather(kept, tf.argsort(origins, stable=True)))
+        return take_rows(both, tf.gather(kept, order_of(origins)))
 
     def _attempt(
-        self,
-        old: Drafts,
-        progress: _Progress,
-        paragraphs: RowOptions,
-        controls: Controls | None,
-        constrained: bool,
+        self, old: Drafts, progress: _Progress, paragraphs: RowOptions, examples: Examples
     ) -> tuple[Drafts, _Progress]:
-        options, label = _options(paragraphs, old.text, old.row), progress.label
+        options, label = paragraphs.of_sentences(old.text, old.row), progress.label
         is_second = tf.not_equal(progress.reworded, "")
-        searched = self._search_with_terms(options, old.row, progress, controls, constrained)
+        searched = self._search_with_terms(options, old.row, progress, paragraphs.glossary, examples)
         protected, given, found = searched[:3]
         text = tf.where(is_second, progress.reworded, given)
         options = options._replace(text=tf.strings.join([label, text]))
@@ -171,9 +137,9 @@ class Drafter:
         checked = options.split & options.protect & (source.lengths > 0)
         checked &= tf.equal(options.max_length, 0) & tf.equal(options.temperature, 0)
         pieces = source.lengths - self._source.prompt_lengths(options.direction)
-        is_long, best = 2 * pieces > trusted_length(self._info), found.ranked.translations[:, 0]
+        is_long, best = 2 * pieces > trusted_length(self._info), found.translations[:, 0]
         stops_short = is_long & matches(options.text, coverage.FINISHED) & matches(best, coverage.UNFINISHED)
-        incomplete = found.ranked.truncated | (checked & stops_short)
+        incomplete = found.truncated | (checked & stops_short)
         suspect = checked & ~incomplete & (is_second | self._is_suspect(options, found))
         incomplete |= self._scorer.is_uncovered(
             one_line(text), label, options.direction, found.best_ids, suspect
@@ -181,7 +147,7 @@ class Drafter:
         kept = with_kept_units(given, best, checked, options.direction, self._directions)
         swapped = tf.not_equal(kept, given)
 
-        found = found._replace(ranked=found.ranked._replace(truncated=incomplete))
+        found = found._replace(truncated=incomplete)
         has_label = tf.equal(label, "") | matches(best, f"(?s){re.escape(coverage.LABEL)}.*")
         is_better = is_second & ~incomplete & ~swapped & has_label & ~searched.lacks_terms
         found = tf.cond(
@@ -207,36 +173,36 @@ class Drafter:
         options: RowOptions,
         rows: tf.Tensor,
         progress: _Progress,
-        controls: Controls | None,
-        constrained: bool,
+        glossaries: tf.Tensor,
+        examples: Examples,
     ) -> _Searched:
         """Search, and again with more force for each term that is not used. A second attempt has one turn."""
         texts, is_second = _for_model(options), tf.not_equal(progress.reworded, "")
-        none, eos_id = tf.zeros_like(is_second), self._eos_id
-
-        def search(protected: Protected, given: tf.Tensor, terms: Wanted | None, wanted: tf.Tensor) -> Found:
-            own = options._replace(text=progress.label + tf.where(is_second, progress.reworded, given))
-            return self._search(own, rows, protected, terms, controls, wanted, constrained)
-
-        if controls is None:
-            protected = _with_leads(options, self.protector.protect(texts, options))
-            found = search(protected, protected.text, None, ~none)
-            return _Searched(protected, protected.text, found, none, progress.attempts)
+        none, direction = tf.zeros_like(is_second), options.direction
 
         def turn(wanted: tf.Tensor, old: _Searched) -> tuple[tf.Tensor, _Searched]:
-            protected, terms = self.protector.with_terms(
-                texts, options, controls.glossaries, rows, old.attempts
+            protected, terms = self.protector.protect(
+                options._replace(text=texts), glossaries, rows, old.attempts
             )
-            given = with_terms_shown(protected.text, terms)
-            found = Found.where(wanted, search(protected, given, terms, wanted), old.found, eos_id)
-            lacks, attempts = self._checker.next_attempts(
-                protected.text,
-                options.direction,
-                found.ranked.translations[:, 0],
-                found.best_ids,
-                take_rows(terms, indices(tf.gather(wanted, terms.owners))),
-                old.attempts,
+            has_terms = tf.size(terms.owners) > 0
+            given = tf.cond(
+                has_terms, lambda: with_terms_shown(protected.text, terms), lambda: protected.text
             )
+            own = options._replace(
+                text=progress.label + tf.where(is_second, progress.reworded, given),
+                target_prefix=self.protector.with_stand_ins(protected, options.target_prefix),
+            )
+            found = self._searcher.search_protected(
+                own, terms, protected, (examples, rows), wanted, old.found
+            )
+            found = self._with_capitals(own, found)
+
+            def check() -> tuple[tf.Tensor, Attempts]:
+                drafted = Drafted(protected.text, direction, found.translations[:, 0], found.best_ids)
+                tried = take_rows(terms, indices(tf.gather(wanted, terms.owners)))
+                return self._checker.next_attempts(drafted, tried, old.attempts)
+
+            lacks, attempts = tf.cond(has_terms, check, lambda: (none, old.attempts))
             again = lacks & ~is_second
             attempts = Attempts(
                 *(tf.where(again[:, None], *pair) for pair in zip(attempts, old.attempts, strict=True))
@@ -244,45 +210,16 @@ class Drafter:
             lacks = tf.where(wanted, lacks, old.lacks_terms)
             return again, _Searched(_with_leads(options, protected), given, found, lacks, attempts)
 
-        blank = Found.blank(tf.size(texts), 0, eos_id)
-        state = ~none, _Searched(Protected.plain(texts), texts, blank, none, progress.attempts)
-        shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
-        return tf.while_loop(lambda wanted, _: tf.reduce_any(wanted), turn, state, shapes)[1]
+        blank = _Searched(Protected.plain(texts), texts, Found.blank(options), none, progress.attempts)
+        return loop(lambda wanted, _: tf.reduce_any(wanted), turn, ~none, blank)[1]
 
-    def _search(
-        self,
-        options: RowOptions,
-        rows: tf.Tensor,
-        protected: Protected,
-        terms: Wanted | None,
-        controls: Controls | None,
-        wanted: tf.Tensor,
-        constrained: bool,
-    ) -> Found:
-        source, guidance = self._source.prompted(options.text, options.direction), None
-        if constrained:
-            prefixes = self.protector.with_stand_ins(protected.originals, options.target_prefix)
-            options = options._replace(target_prefix=prefixes)
-        if controls:
-            ids, skipped = (
-                source.ids[:, : self._source.limit].to_tensor(-1),
-                self._source.prompt_lengths(options.direction),
-            )
-            guidance = Guidance(
-                controls.examples, choose(controls.examples, options.text, ids, skipped, rows)
-            )
-        term_ids = self._searcher.encode_terms(terms, tf.size(options.text))
-        found = self._searcher.search_protected(
-            options, source, constrained, term_ids, protected, guidance, wanted
-        )
+    def _with_capitals(self, options: RowOptions, found: Found) -> Found:
         letters_of = partial(small_letters, self._info.target_tokenizer)
         if not any(map(letters_of, self._directions.targets)):
             return found
         letters = self._directions.of_target(options.direction, letters_of)
-        chosen = self._scorer.choose_letters(
-            options.text, found.ranked.translations, options.direction, letters
-        )
-        return found._replace(ranked=found.ranked._replace(translations=chosen))
+        chosen = self._scorer.choose_letters(options.text, found.translations, options.direction, letters)
+        return found._replace(translations=chosen)
 
     def _is_suspect(self, options: RowOptions, found: Found) -> tf.Tensor:
         sources, direction = one_line(options.text), options.direction
@@ -290,13 +227,11 @@ class Drafter:
         usual_ratio /= self._directions.of_source(direction, coverage.usual_length)
         written, given = (
             tf.cast(tf.maximum(characters(texts), 1), "float32")
-            for texts in (found.ranked.translations[:, 0], sources)
+            for texts in (found.translations[:, 0], sources)
         )
         oddness = tf.math.log(written / (given * usual_ratio))
         length = tf.reduce_sum(tf.cast(tf.not_equal(found.best_ids, self._eos_id), "float32"), axis=1)
-        mean_log_prob = (
-            found.ranked.scores[:, 0] * ((6 + length) / 6) ** options.length_penalty / (length + 1)
-        )
+        mean_log_prob = found.scores[:, 0] * ((6 + length) / 6) ** options.length_penalty / (length + 1)
         doubt = tf.where(matches(sources, coverage.HAS_DOUBTFUL_END), coverage.DOUBTFUL_END, 0.0)
         return tf.maximum(oddness, -oddness) - coverage.DOUBT * mean_log_prob + doubt > coverage.SUSPECT
 
@@ -304,31 +239,27 @@ class Drafter:
         self, old: Found, new: Found, label: tf.Tensor, is_second: tf.Tensor, is_better: tf.Tensor
     ) -> Found:
         """A second attempt counts, without its label, only where it `is_better`."""
-        bare = replace(new.ranked.translations, f"^{re.escape(coverage.LABEL)}", "", replace_global=False)
-        texts = tf.where(tf.equal(label, "")[:, None], new.ranked.translations, bare)
+        bare = replace(new.translations, f"^{re.escape(coverage.LABEL)}", "", replace_global=False)
+        texts = tf.where(tf.equal(label, "")[:, None], new.translations, bare)
         ids = self._target.encode(texts[:, 0]).ids[:, : self._target.limit].to_tensor(self._eos_id)
-        better = Found(new.ranked._replace(translations=texts), ids, old.lost)
-        return Found.where(is_second, Found.where(is_better, better, old, self._eos_id), new, self._eos_id)
+        options = new._replace(translations=texts, best_ids=ids, lost=old.lost), old, new
+        widest = tf.reduce_max([one.width for one in options])
+        choice = tf.where(is_better, 0, tf.where(is_second, 1, 2))
+        return tf.nest.map_structure(
+            lambda *each: tf.gather(tf.stack(each, axis=1), choice, batch_dims=1),
+            *(one.widened(widest, self._eos_id) for one in options),
+        )
 
     def _with_stress(self, drafts: Drafts, direction: tf.Tensor) -> Drafts:
-        ranked, protected = drafts.found.ranked, drafts.protected
-        best = self._scorer.restore_stress(
-            protected.text, protected.unstressed, direction, ranked.translations[:, 0]
-        )
+        texts, protected = drafts.found.translations, drafts.protected
+        best = self._scorer.restore_stress(protected.text, protected.unstressed, direction, texts[:, 0])
         # The last alternative repeats, so the best may stand in several columns.
-        is_best = tf.equal(ranked.translations, ranked.translations[:, :1])
-        ranked = ranked._replace(translations=tf.where(is_best, best[:, None], ranked.translations))
-        return drafts._replace(found=drafts.found._replace(ranked=ranked))
+        texts = tf.where(tf.equal(texts, texts[:, :1]), best[:, None], texts)
+        return drafts._replace(found=drafts.found._replace(translations=texts))
 
 
 def is_lead(texts: tf.Tensor, split: tf.Tensor) -> tf.Tensor:
     return split & matches(texts, LEAD)
-
-
-def _options(paragraphs: RowOptions, texts: tf.Tensor, rows: tf.Tensor) -> RowOptions:
-    """Each sentence's. A glossary and examples may be large, so they are not repeated for each."""
-    nothing = tf.zeros_like(paragraphs.glossary)
-    return take_rows(paragraphs._replace(glossary=nothing, examples=nothing), rows)._replace(text=texts)
 
 
 def _for_model(options: RowOptions) -> tf.Tensor:
@@ -343,4 +274,4 @@ def _with_leads(options: RowOptions, protected: Protected) -> Protected:
 def _cut(texts: tf.Tensor, wanted: tf.Tensor, is_long: tf.Tensor) -> tf.Tensor:
     """Put `END` between the halves of each `wanted` sentence that has several clauses, or is long."""
     has_clauses = tf.not_equal(clauses(texts), texts)
-    return halved(texts, wanted & (has_clauses | is_long), only_clauses=has_clauses)
+    return halved(texts, wanted & (has_clauses | is_long), has_clauses)

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
-from keras_transformer.engines.tensorflow.kernels import record_weights
+from keras_transformer.engines.tensorflow.recording import record_weights
 from keras_transformer.engines.tensorflow.tokenizer import Encoded
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import MAX_ATTENTION_PIECES, check_attention_length
@@ -33,7 +33,10 @@ class GraphEngine:
         """It is made once, and again when `enable_lora` or `quantize` has given the model other variables."""
         variables = self._bundle.model.weights
         if self._traced is None or list(map(id, variables)) != list(map(id, self._traced[0])):
-            self._traced = variables, TranslationGraph(self._bundle)
+            self._traced = (
+                variables,
+                TranslationGraph(self._bundle, bool(tf.config.list_logical_devices("GPU"))),
+            )
         return self._traced[1]
 
     def translate(self, requests: Sequence[Request], run: RunOptions = UNHURRIED) -> list[Translation]:

@@ -1,5 +1,6 @@
 """Finding a glossary's terms in sentences, as text/glossary.py does."""
 
+from functools import partial
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -7,7 +8,7 @@ import tensorflow_text
 
 from keras_transformer.engines.tensorflow.chunks import take_rows
 from keras_transformer.engines.tensorflow.inflection import Inflector
-from keras_transformer.engines.tensorflow.parts import indices, matches
+from keras_transformer.engines.tensorflow.parts import first_by, indices, matches, padded, replace, traced
 from keras_transformer.engines.tensorflow.text import one_line, words
 from keras_transformer.text import patterns
 from keras_transformer.text.glossary import MAX_TERM_WORDS
@@ -32,18 +33,15 @@ class TermFinder:
 
     def __init__(self, inflector: Inflector) -> None:
         self.inflector = inflector
-        specs = [tf.TensorSpec([None], kind) for kind in ("string", "int32", "string", "int32")]
-        self.find = tf.function(
-            lambda *given: _find(inflector, *given), input_signature=specs, autograph=False
-        )
+        self.find = traced(partial(_find, inflector))
 
 
 def _find(
     inflector: Inflector, marked: tf.Tensor, rows: tf.Tensor, glossaries: tf.Tensor, language: tf.Tensor
 ) -> Occurrences:
     lines = tf.strings.split(glossaries, "\n")
-    sources = tensorflow_text.normalize_utf8(tf.strings.regex_replace(lines.values, r"(?s)\t.*", ""), "NFC")
-    targets = one_line(tf.strings.regex_replace(lines.values, r"(?s)^[^\t]*\t?([^\t]*).*", r"\1"))
+    sources = tensorflow_text.normalize_utf8(replace(lines.values, r"(?s)\t.*", ""), "NFC")
+    targets = one_line(replace(lines.values, r"(?s)^[^\t]*\t?([^\t]*).*", r"\1"))
     in_terms = _words(sources)[0]
     labels = tf.where(tf.equal(targets, ""), "-", tf.as_string(lines.value_rowids()))  # No row has "-".
     keys = tf.strings.join([labels, tf.strings.reduce_join(in_terms, axis=1, separator=" ")], " ")
@@ -66,7 +64,7 @@ def _find(
     plain = _dictionary_forms(
         inflector, found.values, tf.gather(language, owners), own_labels, tf.concat(known, 0)
     )
-    versions = tf.pad(tf.stack([found.values, plain]), [[0, 0], [0, 1]], constant_values="")
+    versions = padded(tf.stack([found.values, plain]), 1, "")
     runs = [tf.stack([own_labels, own_labels])]
     for word in tf.unstack(
         tf.where(inside, tf.gather(versions, places, axis=1), "\n"), MAX_TERM_WORDS, axis=2
@@ -75,7 +73,7 @@ def _find(
     with_case = tf.reshape(tf.stack(runs[1:], axis=2), [-1])
     distinct, ids = tf.unique(tf.concat([keys, with_case, tf.strings.lower(with_case, "utf-8")], 0))
     terms = tf.size(keys)
-    term_of = tf.math.unsorted_segment_min(tf.range(terms), ids[:terms], tf.size(distinct))
+    term_of = first_by(ids[:terms], tf.size(distinct))
     exact, lowered = tf.unstack(tf.reshape(tf.gather(term_of, ids[terms:]), [2, 2, count, MAX_TERM_WORDS]), 2)
     as_written, inflected = tf.unstack(tf.where(exact < terms, exact, lowered), 2)
     entries = tf.where(as_written < terms, as_written, inflected)
@@ -104,9 +102,7 @@ def _dictionary_forms(
     forms, needs_verb, owners = inflector.dictionary_forms(texts, language)
     _, ids = tf.unique(tf.concat([known, _key(tf.gather(labels, owners), forms, needs_verb)], 0))
     is_known = ids[tf.size(known) :] <= tf.reduce_max(ids[: tf.size(known)])
-    first = tf.math.unsorted_segment_min(
-        tf.range(tf.size(forms)), tf.where(is_known, owners, -1), tf.size(texts)
-    )
+    first = first_by(tf.where(is_known, owners, -1), tf.size(texts))
     return tf.gather(
         tf.concat([forms, texts], 0), tf.minimum(first, tf.size(forms) + tf.range(tf.size(texts)))
     )
@@ -129,5 +125,5 @@ def _outside_spans(marked: tf.Tensor, found: Occurrences) -> Occurrences:
 
 def _words(texts: tf.Tensor) -> tuple[tf.RaggedTensor, ...]:
     found, starts, ends = words(texts, patterns.TERM_BOUNDARIES)
-    spelled = tf.strings.regex_replace(tf.strings.regex_replace(found.values, "’", "'"), f"[{INVISIBLE}]", "")
+    spelled = replace(replace(found.values, "’", "'"), f"[{INVISIBLE}]", "")
     return found.with_values(spelled), starts, ends

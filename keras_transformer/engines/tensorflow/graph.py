@@ -3,19 +3,27 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.engines.tensorflow.alignment import Aligner, copied_words, no_words
 from keras_transformer.engines.tensorflow.chunks import Table, in_chunks, take_rows
 from keras_transformer.engines.tensorflow.directions import Tagged
-from keras_transformer.engines.tensorflow.drafts import Controls, Drafter, is_lead
+from keras_transformer.engines.tensorflow.drafts import Drafter, is_lead
 from keras_transformer.engines.tensorflow.guidance import Examples, sentence_pairs
-from keras_transformer.engines.tensorflow.parts import Parts, any_by, characters, following, matches, replace
+from keras_transformer.engines.tensorflow.network import KerasNetwork, StockNetwork, is_stock
+from keras_transformer.engines.tensorflow.one_thread import on_one_thread
+from keras_transformer.engines.tensorflow.parts import (
+    Parts,
+    any_by,
+    characters,
+    following,
+    matches,
+    replace,
+    traced,
+)
 from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer
-from keras_transformer.engines.tensorflow.searcher import Ranked, RowOptions, Searcher
-from keras_transformer.engines.tensorflow.step import DecoderStep, InferenceOptions
+from keras_transformer.engines.tensorflow.searcher import Found, RowOptions, Searcher
 from keras_transformer.engines.tensorflow.text import (
     one_line,
     split_sentences,
@@ -44,80 +52,63 @@ Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
 
 _TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # This much text is split and tokenised at a time.
 _TYPES = {**INPUT_TYPES, "protect": "bool", "align": "bool", "direction": "int32"}
-
-
-class Features(NamedTuple):
-    """The optional parts of a search. One that is off is not traced, so it costs no time at all."""
-
-    constraints: bool = False  # n-gram blocking, a target prefix, sampling
-    glossary: bool = False  # A glossary may also turn protection on, and hold examples.
-    align: bool = False
-
-
-_ALL_FEATURES = Features(constraints=True, glossary=True, align=True)
+_WORDS = "alignments", "confidences"
 
 
 class TranslationGraph:
-    """The signatures as `tf.function`s.
+    """The signatures as `tf.function`s. They share one search, and read the model's weights at each call.
 
-    Without `frozen`, it reads the model's weights as they are at each call.
+    With `only_on_gpu`, nothing is in the form that is quick on a CPU.
     """
 
-    def __init__(self, bundle: Bundle, frozen: InferenceOptions | None = None) -> None:
+    def __init__(self, bundle: Bundle, only_on_gpu: bool = False) -> None:
         self._model, self._defaults = bundle.model, SearchDefaults(**bundle.search)
-        self._step = DecoderStep(bundle.model, frozen)
+        network = (StockNetwork if is_stock(bundle.model) and not only_on_gpu else KerasNetwork)(bundle.model)
         info = self._info = bundle.info
         self.source = SourceEncoder(info)
         shared = info.target_tokenizer == info.tokenizer
         target = self.source.tokenizer if shared else in_graph(info.target_tokenizer)
         self.target = TextEncoder(target, info.config, target_limit(info))
         self._directions = self.source.directions
-        self._scorer = Scorer(bundle.model, self.source, self.target)
-        self._searcher = Searcher(info, self._step, self._scorer, self.source, self.target)
-        self._aligner = Aligner(self._scorer, self.source, self.target, info.config.eos_id)
-        self._drafter = Drafter(info, self.source, self.target, self._searcher, self._scorer, self._aligner)
-        specs = [
-            *(tf.TensorSpec([None], kind) for kind in ("string", "bool", "int32")),
-            tf.TensorSpec([], "bool"),
-        ]
-        self._split = tf.function(self._split_sentences, input_signature=specs, autograph=False)
-        self._traced: dict[Features, Callable] = {}
+        self._scorer = Scorer(network, self.source, self.target)
+        self._searcher = Searcher(info, network, self._scorer)
+        self._aligner = Aligner(self._scorer)
+        self._drafter = Drafter(info, self._searcher, self._scorer, self._aligner)
+        self._split, compiled = traced(self._split_sentences), traced if only_on_gpu else on_one_thread
+        self._searched, self.score = compiled(self._search_rows), compiled(self._score)
+        self.best_pieces = compiled(self._best_pieces)
         self.signatures = {
             name: _signature(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
         }
 
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
-        if signature == "beam_search":  # That signature would trace and compute all features, wanted or not.
-            constrained = np.any(inputs["no_repeat_ngram"] > 0) or any(inputs["target_prefix"])
-            features = Features(bool(constrained), any(inputs["glossary"]), options.align)
-            found = self._search({**inputs, "n_best": options.n_best, "align": True}, features)
-        elif signature == "with_examples":
-            found = _best_only(self._search(inputs, Features(glossary=True)))
+        given = {name: tf.constant(value, INPUT_TYPES[name]) for name, value in inputs.items()}
+        if signature == "beam_search":  # That signature gives all alternatives and words, wanted or not.
+            found = self._search({**given, "n_best": options.n_best, "align": options.align})
+            found = {name: found[name] for name in found if options.align or name not in _WORDS}
         else:
-            found = self.signatures[signature](inputs)
+            found = getattr(self, signature)(given)
         return {name: value.numpy() for name, value in found.items()}
 
     def resources(self) -> list[Any]:
         """What a SavedModel must track. Keras's wrappers would not load in a TF1 session, as TF Serving's."""
         tokenizers = self.source.tokenizer, self.target.tokenizer
-        return [*tokenizers, *self._step.variables, *(weight.value for weight in self._model.weights)]
+        return [*tokenizers, *(weight.value for weight in self._model.weights)]
 
     def serving_default(self, inputs: Tensors) -> Tensors:
-        return _best_only(self._search(inputs, Features()))
+        return _best_only(self._search(inputs))
 
-    def with_examples(self, inputs: Tensors) -> Tensors:
-        """It shares the graph of `beam_search`. A graph of its own would make an export far larger."""
-        return _best_only(self._search(inputs, _ALL_FEATURES))
+    with_examples = serving_default
 
     def beam_search(self, inputs: Tensors) -> Tensors:
-        return self._search({**inputs, "n_best": MAX_BEAM_SIZE, "align": True}, _ALL_FEATURES)
+        return self._search({**inputs, "n_best": MAX_BEAM_SIZE, "align": True})
 
     def sample(self, inputs: Tensors) -> Tensors:
         temperature = tf.maximum(_clamp("temperature", inputs["temperature"], 1.0), LEAST_TEMPERATURE)
         inputs = {**inputs, "temperature": temperature, "beam_size": 1}
-        return _best_only(self._search(inputs, Features(constraints=True)))
+        return _best_only(self._search(inputs))
 
-    def score(self, inputs: Tensors) -> Tensors:
+    def _score(self, inputs: Tensors) -> Tensors:
         pairs = inputs["text"], inputs["target"]
         sizes = tf.maximum(*map(tf.strings.length, pairs))
 
@@ -133,23 +124,20 @@ class TranslationGraph:
         found = in_chunks(run, blank, sizes, _TEXT_BUDGET, wanted=sizes >= 0, most_rows=1024)
         return found._replace(truncated=found.truncated | (sizes > MAX_TEXT_BYTES))._asdict()
 
-    @tf.function(input_signature=[tf.TensorSpec([1], "string"), tf.TensorSpec([1], "int32")], autograph=False)
-    def best_pieces(self, texts: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _best_pieces(self, texts: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids of one whole text's translation, with the stored settings, and whether it was cut."""
         options = self._within_range(_row_options({"text": texts, "direction": direction}))
-        found = self._searcher.search(options, self.source.prompted(texts, direction), False, None)
-        return found.best_ids, found.ranked.truncated | found.lost
+        no_terms, guidance = tf.zeros([1, 0, 1], "int32"), (Examples.none(), direction)
+        found = self._searcher.search(
+            options, no_terms, guidance, options.split, tf.constant(False), Found.blank(options)
+        )
+        return found.best_ids, found.truncated | found.lost
 
-    def _search(self, inputs: dict[str, Any], features: Features) -> Tensors:
+    def _search(self, inputs: dict[str, Any]) -> Tensors:
         """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
-        if features not in self._traced:
-            specs = RowOptions(*(tf.TensorSpec([None], _TYPES[name]) for name in RowOptions._fields))
-            self._traced[features] = tf.function(
-                lambda options: self._search_rows(options, features), input_signature=[specs], autograph=False
-            )
-        return self._traced[features](_row_options(inputs))
+        return self._searched(_row_options(inputs))
 
-    def _search_rows(self, options: RowOptions, features: Features) -> Tensors:
+    def _search_rows(self, options: RowOptions) -> Tensors:
         options, batch = self._within_range(options), tf.size(options.text)
         strings = ("text", "target_prefix", "glossary", "examples")
         sizes = tf.reduce_max([tf.strings.length(getattr(options, name)) for name in strings], axis=0)
@@ -159,24 +147,27 @@ class TranslationGraph:
             own = own._replace(**{name: _bounded(getattr(own, name)) for name in strings})
             tagged = self._directions.read(own.text)
             own = self._with_defaults(own._replace(text=tagged.text, direction=tagged.direction))
-            found = self._translate_paragraphs(own, features)
+            found = self._translate_paragraphs(own)
             return found.after_tags(tagged) if self._directions.several else found
 
-        blank, wanted = _Paragraphs(Ranked.blank(batch), no_words()), tf.not_equal(options.text, "")
-        found, words = in_chunks(run, blank, sizes, _TEXT_BUDGET, wanted=wanted, most_rows=1024)
-        real = tf.range(MAX_BEAM_SIZE) < found.count[:, None]
+        blank, wanted = _Paragraphs(*Found.blank(options)[:4], no_words()), tf.not_equal(options.text, "")
+        found = in_chunks(run, blank, sizes, _TEXT_BUDGET, wanted=wanted, most_rows=1024)
+        ranks, words = tf.range(MAX_BEAM_SIZE), found.words
+        real, columns = ranks < found.count[:, None], tf.minimum(ranks, tf.shape(found.scores)[1] - 1)
         outputs = {
-            "translations": tf.where(real, found.translations, ""),
-            "scores": tf.where(real, found.scores, IMPOSSIBLE),
+            "translations": tf.where(real, tf.gather(found.translations, columns, axis=1), ""),
+            "scores": tf.where(real, tf.gather(found.scores, columns, axis=1), IMPOSSIBLE),
             "count": found.count,
             "truncated": found.truncated | (sizes > MAX_TEXT_BYTES),
         }
-        if features.align:
+
+        def by_row() -> tf.Tensor:
             rows, values = words.by_row()
             ragged = tf.RaggedTensor.from_value_rowids(values, rows, batch, validate=False)
-            padded = ragged[:, :MAX_ALIGNED_WORDS].to_tensor(-1.0)
-            outputs.update(alignments=tf.cast(padded[:, :, :4], "int32"), confidences=padded[:, :, 4])
-        return outputs
+            return ragged[:, :MAX_ALIGNED_WORDS].to_tensor(-1.0)
+
+        numbers = tf.cond(tf.size(words.rows) > 0, by_row, lambda: tf.zeros([batch, 0, 5]))
+        return outputs | {"alignments": tf.cast(numbers[:, :, :4], "int32"), "confidences": numbers[:, :, 4]}
 
     def _within_range(self, options: RowOptions) -> RowOptions:
         """Clamp each number, and replace a negative one by its default."""
@@ -191,35 +182,28 @@ class TranslationGraph:
         split &= tf.not_equal(one_line(options.text), "")
         protects = self._directions.of_target(options.direction, self._defaults.protects)
         on, off = (
-            tf.strings.regex_full_match(options.glossary, f"(?s)(?:.*\n)?{PROTECT_LINES[asked]}(?:\n.*)?")
+            matches(options.glossary, f"(?s)(?:.*\n)?{PROTECT_LINES[asked]}(?:\n.*)?")
             for asked in (True, False)
         )
         return options._replace(split=split, protect=(on | protects) & ~off)
 
-    def _translate_paragraphs(self, options: RowOptions, features: Features) -> "_Paragraphs":
+    def _translate_paragraphs(self, options: RowOptions) -> "_Paragraphs":
         """Split, translate, rejoin. Alternative k joins each sentence's k-th, and its score is their mean."""
         count = tf.size(options.text)
-        sentences, controls = self._split(options.text, options.split, options.direction, True), None
-        if features.glossary:
-            lines = options.examples + replace(
-                options.glossary, rf"(?m)^(?:{EXAMPLE_LINE}(.*\n?)|.*\n?)", r"\1"
-            )
-            controls = Controls(options.glossary, self._examples(lines, options))
-        texts, rows, protected, (found, ids, lost) = self._drafter.draft(
-            sentences, options, controls, features.constraints
-        )
+        sentences = self._split(options.text, options.split, options.direction, tf.constant(True))
+        lines = options.examples + replace(options.glossary, rf"(?m)^(?:{EXAMPLE_LINE}(.*\n?)|.*\n?)", r"\1")
+        examples = self._examples(lines, options)
+        texts, rows, protected, found = self._drafter.draft(sentences, options, examples)
         split, direction = tf.gather(options.split, rows), tf.gather(options.direction, rows)
         # Signs and line breaks come back only where the text is split.
         if_split, drafts = tf.where(split, texts, ""), found.translations
-        copies, signs = one_line(tf.where(split, unwrapped(texts), texts)), if_split
-        if (
-            controls
-        ):  # An ellipsis that the source lacks comes from an example, and is written as it is there.
-            has_sign = tf.gather(matches(lines, r"(?s)(?:.*\n)?[^\t\n]*\t[^\t\n]*….*"), rows)
-            signs = tf.where(has_sign & split & ~matches(texts, r"(?s).*\.\.\..*"), "…" + texts, signs)
+        copies = one_line(tf.where(split, unwrapped(texts), texts))
+        # An ellipsis that the source lacks comes from an example, and is written as it is there.
+        has_sign = tf.gather(matches(lines, r"(?s)(?:.*\n)?[^\t\n]*\t[^\t\n]*….*"), rows)
+        signs = tf.where(has_sign & split & ~matches(texts, r"(?s).*\.\.\..*"), "…" + texts, if_split)
         is_copy = protected.copied & tf.equal(protected.originals[:, 0], "")
         parts = tf.where(is_copy[:, None], copies[:, None], protected.restore(with_signs(signs, drafts)))
-        parts = tf.where(protected.copied[:, None], with_signs(if_split, parts), parts) if controls else parts
+        parts = tf.where(protected.copied[:, None], with_signs(if_split, parts), parts)
         parts = with_gaps(
             texts, wrapped_like(if_split, parts), split, tf.not_equal(rows, following(rows, -1))
         )
@@ -236,21 +220,23 @@ class TranslationGraph:
             starts = offsets(texts), offsets(pair[1])
             outlines = protected.outline, protected.restore(drafts[:, :1], outline=True)[:, 0]
             tables = (
-                self._aligner.describe_words(protected.text, direction, ids, pair, outlines, starts),
+                self._aligner.describe_words(
+                    protected.text, direction, found.best_ids, pair, outlines, starts
+                ),
                 copied_words(protected.copied, pair, starts),
             )
             words = Table(*(tf.concat(columns, axis=0) for columns in zip(*tables, strict=True))).by_row()
             return words._replace(rows=tf.gather(rows, words.rows))
 
-        words = tf.cond(tf.reduce_any(options.align), describe, no_words) if features.align else no_words()
+        words = tf.cond(tf.reduce_any(options.align), describe, no_words)
         not_blank = tf.math.unsorted_segment_sum(tf.cast(source.lengths > 0, "float32"), rows, count)
-        joined = Ranked(
+        return _Paragraphs(
             tf.strings.unsorted_segment_join(parts, rows, count),
             tf.math.unsorted_segment_sum(found.scores, rows, count) / tf.maximum(not_blank, 1)[:, None],
             tf.math.unsorted_segment_max(found.count, rows, count),
-            any_by(found.truncated | lost, rows, count),
+            any_by(found.truncated | found.lost, rows, count),
+            words,
         )
-        return _Paragraphs(joined, words)
 
     def _split_sentences(
         self, texts: tf.Tensor, wanted: tf.Tensor, direction: tf.Tensor, halve: tf.Tensor
@@ -267,7 +253,9 @@ class TranslationGraph:
 
     def _examples(self, lines: tf.Tensor, options: RowOptions) -> Examples:
         def split(texts: tf.Tensor, rows: tf.Tensor) -> Parts:
-            return self._split(texts, *take_rows((options.split, options.direction), rows), False)
+            return self._split(
+                texts, *take_rows((options.split, options.direction), rows), tf.constant(False)
+            )
 
         def read() -> Examples:
             return self._drafter.protector.examples(*sentence_pairs(lines, split), options)
@@ -278,18 +266,18 @@ class TranslationGraph:
 class _Paragraphs(NamedTuple):
     """The result for some of a request's rows."""
 
-    ranked: Ranked
+    translations: tf.Tensor
+    scores: tf.Tensor
+    count: tf.Tensor
+    truncated: tf.Tensor
     words: Table
 
     def after_tags(self, tagged: Tagged) -> "_Paragraphs":
         """Places in the source count the tag, and a row whose direction is refused has no result."""
-        ranked, words = self
-        scores = tf.where(tagged.refused[:, None], IMPOSSIBLE, ranked.scores)
-        shifts = tf.cast(tf.gather(tagged.start, words.rows), "float32")[:, None] * [0, 0, 1, 1, 0]
-        return _Paragraphs(
-            ranked._replace(scores=scores, truncated=ranked.truncated | tagged.refused),
-            words._replace(values=words.values + shifts),
-        )
+        scores = tf.where(tagged.refused[:, None], IMPOSSIBLE, self.scores)
+        shifts = tf.cast(tf.gather(tagged.start, self.words.rows), "float32")[:, None] * [0, 0, 1, 1, 0]
+        words = self.words._replace(values=self.words.values + shifts)
+        return self._replace(scores=scores, truncated=self.truncated | tagged.refused, words=words)
 
 
 def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> Any:

@@ -1,6 +1,7 @@
 """The steps of engines/guidance.py as TensorFlow ops. engines/cpu/guidance.py is easier to read."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -8,7 +9,16 @@ import tensorflow as tf
 from keras_transformer.decoding.beam_search import Beams
 from keras_transformer.engines import guidance as rules
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
-from keras_transformer.engines.tensorflow.parts import Parts, indices, matches, places_in_rows, replace
+from keras_transformer.engines.tensorflow.parts import (
+    Parts,
+    counted,
+    first_by,
+    indices,
+    matches,
+    places_in_rows,
+    replace,
+    sizes_by,
+)
 from keras_transformer.engines.tensorflow.tokenizer import Encoded
 from keras_transformer.inference.options import IMPOSSIBLE
 from keras_transformer.text import negation
@@ -42,9 +52,7 @@ class Examples(NamedTuple):
         found = take_rows(cls(ids[0], ids[1], negations(texts), rows), kept)
         spelled = tf.as_string(tf.concat([found.rows[:, None], found.sources, found.targets], axis=1))
         distinct, which = tf.unique(tf.strings.reduce_join(spelled, axis=1, separator=" "))
-        return take_rows(
-            found, tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(distinct))
-        )
+        return take_rows(found, first_by(which, tf.size(distinct)))
 
 
 class Chosen(NamedTuple):
@@ -52,6 +60,9 @@ class Chosen(NamedTuple):
 
     places: tf.Tensor  # Their indices among the `Examples`, padded with -1.
     bases: tf.Tensor  # Their bases for a log vote.
+
+
+Guidance = tuple[Examples, tf.Tensor]  # All texts' examples, and the text that each sentence belongs to.
 
 
 def sentence_pairs(
@@ -63,7 +74,7 @@ def sentence_pairs(
     found, rows = take_rows((found, rows), indices(places_in_rows(rows, parts.count) < rules.MAX_EXAMPLES))
     sides = [replace(found, r"(?s)^([^\t]*)\t([^\t]*).*", group) for group in (r"\1", r"\2")]
     both = split(tf.concat(sides, 0), tf.tile(rows, [2]))
-    counts = tf.math.unsorted_segment_sum(tf.ones_like(both.rows), both.rows, both.count)
+    counts = sizes_by(both.rows, both.count)
     marked = both.rejoin(both.values, END)
     both = Parts.split(
         tf.where(tf.tile(tf.equal(*tf.split(counts, 2)), [2]), marked, replace(marked, END, "")), END
@@ -80,20 +91,24 @@ def negations(texts: tf.Tensor) -> tf.Tensor:
     return tf.strings.length(replace(spaced, negation.NEGATION, r"\0.")) - tf.strings.length(spaced)
 
 
-@tf.function(
-    input_signature=[
-        Examples(*(tf.TensorSpec([None] * rank, "int32") for rank in (2, 2, 1, 1))),
-        tf.TensorSpec([None], "string"),
-        *(tf.TensorSpec([None] * rank, "int32") for rank in (2, 1, 1)),
-    ],
-    autograph=False,
-)
-def choose(
-    examples: Examples, texts: tf.Tensor, ids: tf.Tensor, prompt_lengths: tf.Tensor, rows: tf.Tensor
+def choose(guidance: Guidance, texts: tf.Tensor, source: Encoded, prompt_lengths: tf.Tensor) -> Chosen:
+    shape = tf.stack([tf.size(texts), rules.MOST_READ])
+    none = Chosen(tf.fill(shape, -1), tf.zeros(shape))
+    chosen = partial(_choose, *guidance, texts, source, prompt_lengths, none)
+    return tf.cond(tf.size(guidance[0].rows) > 0, chosen, lambda: none)
+
+
+def _choose(
+    examples: Examples,
+    rows: tf.Tensor,
+    texts: tf.Tensor,
+    source: Encoded,
+    prompt_lengths: tf.Tensor,
+    none: Chosen,
 ) -> Chosen:
-    """For sentences with these `ids`, padded with -1, which belong to the texts `rows`."""
+    ids, lengths = source.ids[:, : tf.reduce_max(source.lengths)].to_tensor(-1), source.lengths
     count = tf.reduce_max(tf.concat([rows, examples.rows], 0)) + 1
-    counts = tf.math.unsorted_segment_sum(tf.ones_like(examples.rows), examples.rows, count)
+    counts = sizes_by(examples.rows, count)
     firsts, counts = take_rows((tf.cumsum(counts, exclusive=True), counts), rows)
 
     def run(chunk: tf.Tensor) -> Chosen:
@@ -114,13 +129,11 @@ def choose(
         places, bases = (tf.gather(one, tf.maximum(best, 0), batch_dims=1) for one in (places, bases))
         return Chosen(tf.where(best < 0, -1, places), bases)
 
-    shape, lengths = [tf.size(rows), rules.MOST_READ], _lengths(ids)
-    none = Chosen(tf.fill(shape, -1), tf.zeros(shape))
     return in_chunks(run, none, lengths, _COMPARED_AT_ONCE, wanted=(counts > 0) & (lengths > prompt_lengths))
 
 
 def _lengths(ids: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.cast(ids >= 0, "int32"), axis=-1)
+    return counted(ids >= 0)
 
 
 def _without_prompts(ids: tf.Tensor, skipped: tf.Tensor) -> tf.Tensor:
@@ -158,7 +171,7 @@ def _most_worth(own: tf.Tensor, others: tf.Tensor, percents: tf.Tensor, is_left:
     has = tf.reduce_any(tf.equal(own[:, :, :, None], others[:, :, None]), axis=3)
     uncovered, columns, chosen = own >= 0, tf.range(tf.shape(others)[1]), []
     for _ in range(rules.MOST_READ):
-        covered = tf.reduce_sum(tf.cast(has & uncovered, "int32"), axis=2)
+        covered = counted(has & uncovered, axis=2)
         worths = tf.where(
             is_left, 100 * covered // _lengths(own) + rules.SIMILARITY_WORTH * percents // 100, -1
         )
@@ -192,7 +205,7 @@ class Guide(NamedTuple):
         """From each example's `ids` `[B * MOST_READ, T]`, padded with -1, and the `Chosen` ones' `bases`."""
         columns, count = tf.range(tf.shape(ids)[1]), tf.shape(bases)[0]
         is_earlier = tf.equal(ids[:, :, None], ids[:, None]) & (columns[:, None] > columns)
-        earlier = tf.reduce_sum(tf.cast(is_earlier, "int32"), axis=2)
+        earlier = counted(is_earlier, axis=2)
         bases = tf.broadcast_to(tf.reshape(bases, [-1, 1]), tf.shape(ids))
         ids, earlier, log_probs, bases = (
             tf.reshape(x, [count, -1]) for x in (ids, earlier, log_probs, bases)
@@ -228,7 +241,7 @@ class Guide(NamedTuple):
         places = tf.stack([hypotheses + 0 * ids[:, :, None], ids[:, :, None] + 0 * hypotheses], axis=3)
         own = tf.gather_nd(log_probs, places)
         falls = tf.math.log(1 + tf.maximum(before[:, :, None] - own, 0.0))
-        written = tf.reduce_sum(tf.cast(tf.equal(ids[:, :, None, None], beams.ids[:, None]), "int32"), axis=3)
+        written = counted(tf.equal(ids[:, :, None, None], beams.ids[:, None]), axis=3)
         repeats = tf.cast(tf.maximum(written - earlier[:, :, None], 0), "float32")
         votes = tf.exp(
             bases[:, :, None] + rules.BY_STATE * cosines - rules.BY_FALL * falls - rules.BY_REPEAT * repeats

@@ -1,6 +1,7 @@
 """Texts as lists of parts, and other small tools for strings in a graph."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
@@ -50,6 +51,24 @@ class Parts(NamedTuple):
         return starts, starts + lengths
 
 
+def for_any_size(function: Any, arguments: tuple) -> Any:
+    """The trace of a `tf.function` for tensors of these types and ranks."""
+    specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None] * x.shape.rank, x.dtype), arguments)
+    return function.get_concrete_function(*specs)
+
+
+def traced(function: Callable) -> Callable:
+    """A function of tensors that the graph holds once, however many places call it."""
+    compiled = tf.function(function, autograph=False)
+    return lambda *arguments: for_any_size(compiled, arguments)(*arguments)
+
+
+def loop(goes_on: Callable, turn: Callable, *state: Any) -> Any:
+    """`tf.while_loop` over tensors whose sizes may change."""
+    shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
+    return tf.while_loop(goes_on, turn, state, shapes)
+
+
 def characters(texts: tf.Tensor) -> tf.Tensor:
     return tf.strings.length(texts, "UTF8_CHAR")
 
@@ -70,10 +89,32 @@ def indices(wanted: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.where(wanted)[:, 0], "int32")
 
 
+def order_of(keys: tf.Tensor) -> tf.Tensor:
+    """A stable `argsort`, in fewer ops."""
+    return tf.math.top_k(-keys, tf.size(keys)).indices
+
+
+def counted(flags: tf.Tensor, axis: int | list[int] | None = -1) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(flags, "int32"), axis)
+
+
+def padded(values: tf.Tensor, count: tf.Tensor | int, filler: object = 0) -> tf.Tensor:
+    """`[rows, columns]` with `count` more columns."""
+    return tf.pad(values, [[0, 0], [0, count]], constant_values=filler)
+
+
+def first_by(groups: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """The index of the first member of each of `count` groups, or a huge one. A negative group is none."""
+    return tf.math.unsorted_segment_min(tf.range(tf.size(groups)), groups, count)
+
+
+def sizes_by(groups: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(tf.ones_like(groups), groups, count)
+
+
 def places_in_rows(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     """For each of the sorted `rows`, of which there are `count`, how many equal ones come before it."""
-    places = tf.range(tf.size(rows))
-    return places - tf.gather(tf.math.unsorted_segment_min(places, rows, count), rows)
+    return tf.range(tf.size(rows)) - tf.gather(first_by(rows, count), rows)
 
 
 def first_places(texts: tf.Tensor, parts: tf.Tensor) -> tf.Tensor:

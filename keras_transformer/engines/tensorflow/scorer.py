@@ -1,20 +1,26 @@
 """What the model makes of a translation that is given: its probability, states and attention."""
 
-import warnings
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.casing import with_stress
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
-from keras_transformer.engines.tensorflow.kernels import engine_copy, record_states, record_weights
-from keras_transformer.engines.tensorflow.parts import Parts, any_by, indices
-from keras_transformer.engines.tensorflow.step import log_probabilities
+from keras_transformer.engines.tensorflow.network import Network
+from keras_transformer.engines.tensorflow.parts import (
+    Parts,
+    any_by,
+    counted,
+    first_by,
+    indices,
+    matches,
+    padded,
+    replace,
+    traced,
+)
 from keras_transformer.engines.tensorflow.text import clauses, halved
 from keras_transformer.engines.tensorflow.tokenizer import Encoded, SourceEncoder, TextEncoder
-from keras_transformer.errors import Adapted
 from keras_transformer.inference.options import IMPOSSIBLE
-from keras_transformer.models.transformer import Transformer
 from keras_transformer.text.coverage import LEAST_LOSS, LEAST_PIECES, LOSS_PER_DOUBT
 from keras_transformer.text.patterns import END
 from keras_transformer.text.protection import HAS_UNKNOWN, UNKNOWN
@@ -31,13 +37,6 @@ class PairScores(NamedTuple):
     truncated: tf.Tensor
 
 
-class _Entries(NamedTuple):
-    """What guidance needs of a pass."""
-
-    log_probs: tf.Tensor
-    states: tf.Tensor
-
-
 class _Read(NamedTuple):
     """What one pass gives."""
 
@@ -49,14 +48,9 @@ class _Read(NamedTuple):
 class Scorer:
     """Reads a source and a whole target in one pass of the model, as training does."""
 
-    def __init__(self, model: Transformer, source: SourceEncoder, target: TextEncoder) -> None:
-        self._model, self._config, self._source, self._target = model, model.config, source, target
-        ids = tf.TensorSpec([None, None], "int32")
-        texts, numbers = tf.TensorSpec([None], "string"), tf.TensorSpec([None], "int32")
-        # Each is traced once, and shared by all signatures.
-        self._read = tf.function(self._whole_pass, input_signature=[ids, ids, ids, numbers], autograph=False)
-        self.score = tf.function(self._score, input_signature=[texts, texts, numbers], autograph=False)
-        self.entries = tf.function(self._entries, input_signature=[ids, ids, numbers], autograph=False)
+    def __init__(self, network: Network, source: SourceEncoder, target: TextEncoder) -> None:
+        self._network, self._config, self.source, self.target = network, source.config, source, target
+        self._read, self.score = traced(self._whole_pass), traced(self._score)
 
     def _whole_pass(
         self, source: tf.Tensor, starts: tf.Tensor, target: tf.Tensor, skipped: tf.Tensor
@@ -65,32 +59,23 @@ class Scorer:
 
         `skipped` are the lengths of the sources' prompts. It is empty if no links are wanted.
         """
-        model, config = engine_copy(self._model), self._config
-        recorded = [record_weights(layer.cross_attention) for layer in model.decoder.layers]
-        states = record_states(model)
-        shifted, first = tf.concat([starts, target[:, :-1]], axis=1), tf.shape(starts)[1] - 1
-        logits = model((source, shifted), training=False)[:, first:]
-        log_probs = tf.gather(log_probabilities(logits, config), target, batch_dims=2)
-        if not all(recorded):
-            name = model.attention_class.__name__
-            message = f"{name} gives no attention weights, so every word is aligned to the source's first."
-            warnings.warn(message, Adapted, stacklevel=1)
+        config, first = self._config, tf.shape(starts)[1] - 1
+        found = self._network.read(source, tf.concat([starts, target[:, :-1]], axis=1))
+        log_probs = tf.gather(found.log_probs[:, first:], target, batch_dims=2)
 
         def links() -> tf.Tensor:
-            is_text = (tf.range(tf.shape(source)[1]) >= skipped[:, None]) & tf.not_equal(
-                source, config.eos_id
-            )
+            is_text = tf.not_equal(source, config.eos_id)
+            is_text &= tf.range(tf.shape(source)[1]) >= skipped[:, None]
             is_written = tf.not_equal(target[:, :-1], config.eos_id)
-            if not all(recorded):
+            if not found.attention:
                 return tf.zeros([*tf.unstack(tf.shape(is_written)), tf.shape(source)[1]])
-            attention = tf.cast(tf.stack([own[-1] for own in recorded], axis=1), "float32")[:, :, :, first:]
-            return _piece_links(
-                tf.where(is_text[:, None, None, None], attention, 0.0), len(recorded), is_written
-            )
+            attention = tf.cast(found.attention(), "float32")[:, :, :, first:]
+            layers = config.num_decoder_layers or config.num_layers
+            return _piece_links(tf.where(is_text[:, None, None, None], attention, 0.0), layers, is_written)
 
         return _Read(
             tf.where(tf.equal(target, config.pad_id), 0.0, log_probs),
-            tf.cast(states[-1], "float32")[:, first:],
+            found.states[:, first:],
             tf.cond(tf.size(skipped) > 0, links, lambda: tf.zeros([0, 0, 0])),
         )
 
@@ -98,57 +83,51 @@ class Scorer:
         self, source: Encoded, direction: tf.Tensor, rows: tf.Tensor, target: tf.Tensor
     ) -> tf.Tensor:
         """The log-probabilities of `target`, which has only those rows."""
-        starts = self._source.decoder_starts(tf.gather(direction, rows))
-        return self._read(self._source.padded(source, rows), starts, target, rows[:0]).log_probs
+        starts = self.source.decoder_starts(tf.gather(direction, rows))
+        return self._read(self.source.padded(source, rows), starts, target, rows[:0]).log_probs
 
     def links(self, source: Encoded, direction: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The log-probabilities and links of translations, whose `ids` are padded with the end mark."""
-        target = tf.pad(ids, [[0, 0], [0, 1]], constant_values=self._config.eos_id)
-        padded, starts = (
-            self._source.padded(source, tf.range(tf.size(direction))),
-            self._source.decoder_starts(direction),
-        )
-        found = self._read(padded, starts, target, self._source.prompt_lengths(direction))
+        target = padded(ids, 1, self._config.eos_id)
+        sources = self.source.padded(source, tf.range(tf.size(direction)))
+        starts = self.source.decoder_starts(direction)
+        found = self._read(sources, starts, target, self.source.prompt_lengths(direction))
         return found.log_probs[:, :-1], found.links
 
-    def _entries(self, sources: tf.Tensor, targets: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def entries(self, sources: tf.Tensor, targets: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Examples' subwords with their end marks, and the log-probability and state of each.
 
         Both sides are padded with -1, as are the subwords. A row with no source is not read.
         """
-        lengths = [tf.reduce_sum(tf.cast(ids >= 0, "int32"), axis=1) for ids in (sources, targets)]
+        lengths = [counted(ids >= 0, axis=1) for ids in (sources, targets)]
         count, width, config = tf.size(direction), tf.reduce_max(lengths[1]) + 1, self._config
 
-        def ended(ids: tf.Tensor, own: tf.Tensor, filler: int) -> tf.Tensor:
-            columns = tf.range(tf.reduce_max(own) + 1)
-            ids = tf.pad(ids, [[0, 0], [0, 1]])[:, : tf.size(columns)]
-            return tf.where(
-                columns < own[:, None], ids, tf.where(columns > own[:, None], filler, config.eos_id)
-            )
-
-        def run(rows: tf.Tensor) -> _Entries:
+        def run(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             source, target = (
-                ended(*take_rows(side, rows), config.pad_id)
+                self._ended(*take_rows(side, rows), config.pad_id)
                 for side in zip((sources, targets), lengths, strict=True)
             )
             found = self._read(
-                source, self._source.decoder_starts(tf.gather(direction, rows)), target, rows[:0]
+                source, self.source.decoder_starts(tf.gather(direction, rows)), target, rows[:0]
             )
             padding = [[0, 0], [0, width - tf.shape(target)[1]], [0, 0]]
-            return _Entries(tf.pad(found.log_probs, padding[:2]), tf.pad(found.states, padding))
+            return tf.pad(found.log_probs, padding[:2]), tf.pad(found.states, padding)
 
-        blank, is_real = (
-            _Entries(tf.zeros([count, width]), tf.zeros([count, width, config.d_model])),
-            lengths[0] > 0,
-        )
+        blank, is_real = (tf.zeros([count, width]), tf.zeros([count, width, config.d_model])), lengths[0] > 0
         found = in_chunks(run, blank, tf.maximum(*lengths) + 1, _EXAMPLES_BUDGET, wanted=is_real)
-        return tf.where(is_real[:, None], ended(targets, lengths[1], -1), -1), *found
+        return tf.where(is_real[:, None], self._ended(targets, lengths[1], -1), -1), *found
+
+    def _ended(self, ids: tf.Tensor, lengths: tf.Tensor, filler: int) -> tf.Tensor:
+        """Each row's first ids, then the end mark, then the `filler`."""
+        columns, ends = tf.range(tf.reduce_max(lengths) + 1), lengths[:, None]
+        marks = tf.where(columns > ends, filler, self._config.eos_id)
+        return tf.where(columns < ends, padded(ids, 1)[:, : tf.size(columns)], marks)
 
     def _score(self, texts: tf.Tensor, targets: tf.Tensor, direction: tf.Tensor) -> PairScores:
-        source, target = self._source.prompted(texts, direction), self._target.encode(targets)
+        source, target = self.source.prompted(texts, direction), self.target.encode(targets)
 
         def run(rows: tf.Tensor) -> tf.Tensor:
-            log_probs = self._read_rows(source, direction, rows, self._target.padded(target, rows))
+            log_probs = self._read_rows(source, direction, rows, self.target.padded(target, rows))
             return tf.reduce_sum(log_probs, axis=1)
 
         sizes = tf.maximum(source.lengths, target.lengths) + 1
@@ -163,29 +142,24 @@ class Scorer:
 
         def run() -> tf.Tensor:
             rows = indices(wanted)
-            own, count = tf.gather(texts, rows), tf.size(rows)
-            spans = Parts.split(tf.concat([halved(own, tf.ones_like(own, "bool")), clauses(own)], 0), END)
+            own, count, every = tf.gather(texts, rows), tf.size(rows), tf.ones_like(rows, "bool")
+            spans = Parts.split(tf.concat([halved(own, every, ~every), clauses(own)], 0), END)
             whole, (starts, ends) = tf.gather(own, spans.rows % count), spans.bounds()
             heads = tf.strings.substr(whole, tf.zeros_like(starts), starts)
             versions = tf.concat([own, heads + tf.strings.substr(whole, ends, tf.strings.length(whole))], 0)
             owners = tf.concat([tf.range(count), spans.rows % count], 0)
             own_labels, own_direction, own_ids = take_rows((labels, direction, ids), tf.gather(rows, owners))
-            source = self._source.prompted(own_labels + versions, own_direction)
+            source = self.source.prompted(own_labels + versions, own_direction)
             removed = tf.gather(source.lengths, owners) - source.lengths
             tested = (removed >= LEAST_PIECES) & tf.not_equal(versions, "")
-            lengths = tf.reduce_sum(tf.cast(tf.not_equal(own_ids, eos_id), "int32"), axis=1)
+            lengths = counted(tf.not_equal(own_ids, eos_id), axis=1)
 
             def total(chunk: tf.Tensor) -> tf.Tensor:
-                target = tf.pad(tf.gather(own_ids, chunk), [[0, 0], [0, 1]], constant_values=eos_id)
-                length = tf.gather(lengths, chunk)[:, None]
-                columns = tf.range(tf.reduce_max(length) + 1)
-                target = tf.where(columns > length, pad_id, target[:, : tf.size(columns)])
+                target = self._ended(*take_rows((own_ids, lengths), chunk), pad_id)
                 return tf.reduce_sum(self._read_rows(source, own_direction, chunk, target), axis=1)
 
-            sizes, is_read = (
-                tf.maximum(source.lengths, lengths) + 1,
-                tested | (tf.range(tf.size(owners)) < count),
-            )
+            sizes = tf.maximum(source.lengths, lengths) + 1
+            is_read = tested | (tf.range(tf.size(owners)) < count)
             totals = in_chunks(total, tf.zeros(tf.shape(owners)), sizes, _BUDGET, wanted=is_read)
             with_all = tf.gather(totals, owners)
             least_loss = tf.minimum(
@@ -204,15 +178,13 @@ class Scorer:
         def run(rows: tf.Tensor) -> tf.Tensor:
             own, twice = tf.gather(translations, rows), tf.tile(tf.range(tf.size(rows)), [2])
             own_direction = tf.gather(direction, tf.gather(rows, twice))
-            source = self._source.prompted(tf.concat(take_rows([texts, unstressed], rows), 0), own_direction)
-            target = self._target.padded(self._target.encode(own), twice)
+            source = self.source.prompted(tf.concat(take_rows([texts, unstressed], rows), 0), own_direction)
+            target = self.target.padded(self.target.encode(own), twice)
             log_probs = self._read_rows(source, own_direction, tf.range(tf.size(twice)), target)
             with_all, without = tf.split(log_probs, 2)
-            ends, width = (
-                tf.cast(self._target.tokenizer.piece_ends(own)[1].to_tensor(), "int32"),
-                tf.shape(target)[1],
-            )
-            return with_stress(own, tf.pad(ends, [[0, 0], [0, width]])[:, :width], with_all - without)
+            ends = tf.cast(self.target.tokenizer.piece_ends(own)[1].to_tensor(), "int32")
+            width = tf.shape(target)[1]
+            return with_stress(own, padded(ends, width)[:, :width], with_all - without)
 
         # A subword has a byte or more.
         sizes = tf.maximum(tf.strings.length(texts), tf.strings.length(translations))
@@ -230,21 +202,19 @@ class Scorer:
         owners = tf.range(tf.size(flat)) // width
 
         def unfinished(flat: tf.Tensor) -> tf.Tensor:
-            return tf.strings.regex_full_match(flat, HAS_UNKNOWN) & tf.not_equal(
-                tf.gather(letters, owners), ""
-            )
+            return matches(flat, HAS_UNKNOWN) & tf.not_equal(tf.gather(letters, owners), "")
 
         def choose_first(flat: tf.Tensor) -> list[tf.Tensor]:
             places = indices(unfinished(flat))
             drafts, sentences = take_rows((flat, owners), places)
             distinct, which = tf.unique(tf.strings.join([tf.as_string(sentences), drafts], " "))
-            firsts = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(distinct))
+            firsts = first_by(which, tf.size(distinct))
             drafts, sentences = take_rows((drafts, sentences), firsts)
 
-            tried = tf.strings.split(tf.strings.regex_replace(tf.gather(letters, sentences), ".", r"\0 "))
+            tried = tf.strings.split(replace(tf.gather(letters, sentences), ".", r"\0 "))
             drafts, sentences = take_rows((drafts, sentences), tried.value_rowids())
-            before = tf.strings.regex_replace(drafts, f"(?s){UNKNOWN}.*", "")
-            after = tf.strings.regex_replace(drafts, f"(?s)^.*?{UNKNOWN}", "", replace_global=False)
+            before = replace(drafts, f"(?s){UNKNOWN}.*", "")
+            after = replace(drafts, f"(?s)^.*?{UNKNOWN}", "", replace_global=False)
             small = tf.strings.join([before, tried.values, after])
             capital = tf.strings.join([before, tf.strings.upper(tried.values, "utf-8"), after])
             totals = self.score(tf.gather(texts, sentences), small, tf.gather(direction, sentences))

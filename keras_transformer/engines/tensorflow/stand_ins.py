@@ -13,10 +13,13 @@ from keras_transformer.engines.tensorflow.glossary import Occurrences, TermFinde
 from keras_transformer.engines.tensorflow.parts import (
     Parts,
     any_by,
+    counted,
     cut_at,
+    first_by,
     first_places,
     indices,
     look_up,
+    loop,
     matches,
     places_in_rows,
     replace,
@@ -53,16 +56,8 @@ class Protected(NamedTuple):
 
     @classmethod
     def plain(cls, sentences: tf.Tensor) -> "Protected":
-        no = tf.zeros_like(sentences, "bool")
-        return cls(
-            sentences,
-            tf.fill([tf.size(sentences), len(STAND_INS)], ""),
-            no,
-            no,
-            no,
-            sentences,
-            tf.zeros_like(sentences),
-        )
+        no, originals = tf.zeros_like(sentences, "bool"), tf.fill([tf.size(sentences), len(STAND_INS)], "")
+        return cls(sentences, originals, no, no, no, sentences, tf.zeros_like(sentences))
 
     def lacks_stand_ins(self, translations: tf.Tensor) -> tf.Tensor:
         """Whether each of `translations` `[sentences, N]` lacks one of its sentence's stand-ins."""
@@ -122,9 +117,10 @@ class Protected(NamedTuple):
                 spans = take_rows((starts, starts + sizes[:, turn], marks), rows)
                 return turn + 1, with_spans_replaced(texts, rows, *spans)
 
-            turns = tf.reduce_sum(tf.cast(tf.reduce_any(sizes > 0, axis=0), "int32"))
-            state, shapes = (0, _clean(translations, rules)), (tf.TensorShape([]), tf.TensorShape([None]))
-            _, texts = tf.while_loop(lambda turn, _: turn < turns, mark_next, state, shapes)
+            turns = counted(tf.reduce_any(sizes > 0, axis=0))
+            _, texts = loop(
+                lambda turn, _: turn < turns, mark_next, tf.constant(0), _clean(translations, rules)
+            )
             for pattern, replacement in protection.SETTING_APART:
                 texts = replace(texts, pattern, replacement)
             parts = Parts.around(replace(texts, f"[{OPEN}{CLOSE}]", ""), f"[{''.join(PLACE_MARKS)}]")
@@ -180,7 +176,7 @@ def protect(
     recase: tf.Tensor,
     english: tf.Tensor,
     rules: Rules,
-    glossaries: Glossaries | None,
+    glossaries: Glossaries,
 ) -> tuple[Protected, Wanted]:
     """A sentence whose protection is not `wanted` has stand-ins only for glossary terms.
 
@@ -189,10 +185,9 @@ def protect(
     wanted &= tf.not_equal(one_line(sentences), "")
     needed = matches(sentences, rf"(?s).*(?:{rules.anything}).*") | ~matches(sentences, "(?s).*[a-z].*")
     needed &= wanted
-    if glossaries:
-        has_terms = tf.gather(matches(glossaries.lines, _HAS_A_TERM), glossaries.rows)
-        needed |= has_terms
-    no_terms = Wanted.none()
+    finder, lines, rows, language, attempts = glossaries
+    has_terms = tf.gather(matches(lines, _HAS_A_TERM), rows)
+    needed |= has_terms
     plain, count = Protected.plain(sentences), tf.size(sentences)
 
     def run() -> tuple[Protected, Wanted]:
@@ -204,21 +199,22 @@ def protect(
         cleaned = _clean(rests, rules)
         usual, in_capitals = (_mark(cleaned, one) for one in (rules.copied, rules.copied_in_capitals))
         capitals = wanted & recase & matches(in_capitals, protection.CAPITALS)
-        marked = with_sources = with_targets = tf.where(capitals, in_capitals, tf.where(wanted, usual, bare))
-        copied, terms = wanted & tf.equal(leads, "") & matches(marked, protection.WORDLESS), no_terms
-        if glossaries:
-            finder, lines, rows, language, attempts = glossaries
-            found = finder.find(tf.where(has_terms, marked, ""), rows, lines, language)
-            with_sources, with_targets, terms, is_one_term = _with_terms(
-                marked, found, attempts, capitals, rules
-            )
-            is_one_term &= recase & tf.equal(leads, "")
-            as_one_span = tf.strings.join(
-                [OPEN, one_line(replace(with_targets[1], f"[{OPEN}{CLOSE}]", "")), CLOSE]
-            )
-            with_targets = tf.where(is_one_term, as_one_span, with_targets[0])
-            copied &= ~any_by(found.owners >= 0, found.owners, count)
+        marked = tf.where(capitals, in_capitals, tf.where(wanted, usual, bare))
+        is_wordless = wanted & tf.equal(leads, "") & matches(marked, protection.WORDLESS)
 
+        def mark_terms() -> tuple:
+            found = finder.find(tf.where(has_terms, marked, ""), rows, lines, language)
+            with_sources, targets, terms, is_one_term = _with_terms(marked, found, attempts, capitals, rules)
+            is_one_term &= recase & tf.equal(leads, "")
+            as_one_span = OPEN + one_line(replace(targets[1], f"[{OPEN}{CLOSE}]", "")) + CLOSE
+            copied = is_wordless & ~any_by(found.owners >= 0, found.owners, count)
+            return with_sources, tf.where(is_one_term, as_one_span, targets[0]), terms, is_one_term, copied
+
+        with_sources, with_targets, terms, is_one_term, copied = tf.cond(
+            tf.reduce_any(has_terms),
+            mark_terms,
+            lambda: (marked, marked, Wanted.none(), has_terms, is_wordless),
+        )
         sources, _ = _Parts.around_spans(with_sources).within_limit()
         parts, crowded = _Parts.around_spans(with_targets).within_limit()
         numbers = tf.minimum(parts.places // 2, len(STAND_INS) - 1)
@@ -232,18 +228,16 @@ def protect(
         text = parts.join(texts, tf.gather(tf.constant(STAND_INS), numbers))
         text = tf.where(capitals, _sentence_case(text, english), text)
         text = tf.strings.join([leads, text])
-        if glossaries:
-            copied, originals = copied | is_one_term, replace(originals, SHIELD, "")
-            terms = _with_places(terms, text, ~crowded & ~is_one_term)
-            text = replace(text, SHIELD, "")
-        text = tf.where(copied, "", tf.where(needed, text, sentences))
+        copied, originals = copied | is_one_term, replace(originals, SHIELD, "")
+        terms = _with_places(terms, text, ~crowded & ~is_one_term)
+        text = tf.where(copied, "", tf.where(needed, replace(text, SHIELD, ""), sentences))
         outline = tf.strings.join([leads, sources.join(sources.values, _outline(sources.values))])
         originals = tf.where(needed[:, None], originals, "")
         return Protected(
             text, originals, capitals & ~copied, copied, crowded & needed & ~copied, outline, plain.unstressed
         ), terms
 
-    return tf.cond(tf.reduce_any(needed), run, lambda: (plain, no_terms))
+    return tf.cond(tf.reduce_any(needed), run, lambda: (plain, Wanted.none()))
 
 
 def _clean(texts: tf.Tensor, rules: Rules) -> tf.Tensor:
@@ -328,9 +322,7 @@ class _Parts(Parts):
         is_end = tf.equal(self.places, tf.gather(ends, self.rows))
         starts = (self.places <= last_span) | is_end
         groups = tf.cumsum(tf.cast(starts, "int32")) - 1
-        values = tf.strings.unsorted_segment_join(
-            self.values, groups, tf.reduce_sum(tf.cast(starts, "int32"))
-        )
+        values = tf.strings.unsorted_segment_join(self.values, groups, counted(starts))
         return _Parts(values, self.rows[starts], self.places[starts], self.count), ends > last_span + 1
 
     def stand_in_numbers(self) -> tf.Tensor:
@@ -339,7 +331,7 @@ class _Parts(Parts):
     def first_places(self) -> tf.Tensor:
         """For each text and stand-in, the index of the first part that is it. Too large if there is none."""
         slots = tf.where(self.is_span, self.rows * len(STAND_INS) + self.stand_in_numbers(), -1)
-        first = tf.math.unsorted_segment_min(tf.range(tf.size(slots)), slots, self.count * len(STAND_INS))
+        first = first_by(slots, self.count * len(STAND_INS))
         return tf.reshape(first, [self.count, len(STAND_INS)])
 
 

@@ -11,11 +11,15 @@ from keras_transformer.engines.tensorflow.glossary import TermFinder
 from keras_transformer.engines.tensorflow.parts import (
     any_by,
     characters,
+    counted,
     cut_at,
+    first_by,
     first_places,
     indices,
     matches,
+    padded,
     replace,
+    sizes_by,
     with_spans_replaced,
 )
 from keras_transformer.engines.tensorflow.scorer import Scorer
@@ -36,7 +40,7 @@ def _in_bytes(texts: tf.Tensor, terms: Wanted) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.strings.length(cut_at(own, terms.starts)[0]), tf.strings.length(cut_at(own, terms.ends)[0])
 
 
-class _Drafted(NamedTuple):
+class Drafted(NamedTuple):
     """Sentences with their stand-ins, and their best drafts."""
 
     texts: tf.Tensor
@@ -52,29 +56,11 @@ class TermChecker:
         self, finder: TermFinder, aligner: Aligner, scorer: Scorer, directions: GraphDirections
     ) -> None:
         self._finder, self._aligner, self._scorer, self._directions = finder, aligner, scorer, directions
-        # It is traced once, whichever searches call it.
-        self._traced: tf.types.experimental.GenericFunction | None = None
 
     def next_attempts(
-        self,
-        texts: tf.Tensor,
-        direction: tf.Tensor,
-        translations: tf.Tensor,
-        ids: tf.Tensor,
-        terms: Wanted,
-        attempts: Attempts,
+        self, drafted: Drafted, terms: Wanted, attempts: Attempts
     ) -> tuple[tf.Tensor, Attempts]:
         """Whether each translation lacks one of the `terms`, and `attempts` with more force there."""
-        arguments = _Drafted(texts, direction, translations, ids), terms, attempts
-        if self._traced is None:
-            specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None] * x.shape.rank, x.dtype), arguments)
-            self._traced = tf.function(self._next_attempts, input_signature=specs, autograph=False)
-        traced, none = self._traced, (tf.zeros_like(texts, "bool"), attempts)
-        return tf.cond(tf.size(terms.owners) > 0, lambda: traced(*arguments), lambda: none)
-
-    def _next_attempts(
-        self, drafted: _Drafted, terms: Wanted, attempts: Attempts
-    ) -> tuple[tf.Tensor, Attempts]:
         count = tf.size(drafted.texts)
 
         def run(rows: tf.Tensor) -> tf.Tensor:
@@ -98,11 +84,11 @@ class TermChecker:
         forms = tf.cond(tf.size(needs_form) > 0, with_forms, lambda: attempts.forms)
         return tf.reduce_any(unused, axis=1), Attempts(attempts.forces + tf.cast(unused, "int32"), forms)
 
-    def _language(self, drafted: _Drafted, terms: Wanted) -> tf.Tensor:
+    def _language(self, drafted: Drafted, terms: Wanted) -> tf.Tensor:
         direction = tf.gather(drafted.direction, terms.owners)
         return self._directions.of_target(direction, self._finder.inflector.number)
 
-    def _likeliest_forms(self, drafted: _Drafted, terms: Wanted) -> tf.Tensor:
+    def _likeliest_forms(self, drafted: Drafted, terms: Wanted) -> tf.Tensor:
         forms, _, owners = self._finder.inflector.inflected_forms(
             terms.targets, self._language(drafted, terms)
         )
@@ -111,12 +97,10 @@ class TermChecker:
         sources = tf.gather(tf.strings.substr(texts, starts, ends - starts), owners)
         totals = self._scorer.score(sources, forms, tf.gather(direction, owners)).log_probability
         is_best = totals >= tf.gather(tf.math.unsorted_segment_max(totals, owners, tf.size(texts)), owners)
-        best = tf.math.unsorted_segment_min(
-            tf.range(tf.size(forms)), tf.where(is_best, owners, -1), tf.size(texts)
-        )
+        best = first_by(tf.where(is_best, owners, -1), tf.size(texts))
         return tf.gather(forms, tf.minimum(best, tf.size(forms) - 1))
 
-    def _unused(self, drafted: _Drafted, terms: Wanted) -> tf.Tensor:
+    def _unused(self, drafted: Drafted, terms: Wanted) -> tf.Tensor:
         sides, language = (drafted.texts, drafted.translations), self._language(drafted, terms)
         _, links = self._aligner.word_links(drafted.texts, drafted.direction, drafted.ids, sides, sides)
         links, sources, spans = take_rows((links, *map(byte_spans, sides)), terms.owners)
@@ -135,17 +119,15 @@ class TermChecker:
             _overlaps(tf.gather(spans, found.owners), found.starts, found.ends), found.owners, count
         )
 
-        written = tf.gather(
-            tf.pad(words(sides[1])[0].to_tensor(), [[0, 0], [0, 1]], constant_values=""), terms.owners
-        )
+        written = tf.gather(padded(words(sides[1])[0].to_tensor(), 1, ""), terms.owners)
         is_compound = ~is_whole & _compounds_with(terms.targets, written, language >= 0)
         is_compound &= tf.not_equal(terms.force, rules.FORCED)[:, None]
-        uses = tf.math.unsorted_segment_sum(tf.ones_like(found.owners), found.owners, count)
-        uses += tf.reduce_sum(tf.cast(is_compound, "int32"), axis=1)
+        uses = sizes_by(found.owners, count)
+        uses += counted(is_compound, axis=1)
         is_compound &= (other >= rules.OTHER_SHARE * own) | (language < 0)[:, None]
         is_own = (own >= rules.OWN_SHARE * other) | (terms.force > PLAIN)[:, None]
         _, same = tf.unique(tf.strings.join([tf.as_string(terms.owners), terms.targets], " "))
-        needed = tf.gather(tf.math.unsorted_segment_sum(tf.ones_like(same), same, count), same)
+        needed = tf.gather(sizes_by(same, count), same)
         return (uses < needed) | ~tf.reduce_any((is_whole | is_compound) & is_own, axis=1)
 
 

@@ -3,9 +3,17 @@
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
-import tensorflow_text
+from tensorflow_text.python.ops.regex_split_ops import gen_regex_split_ops
 
-from keras_transformer.engines.tensorflow.parts import Parts, characters, cut_at, matches, replace
+from keras_transformer.engines.tensorflow.parts import (
+    Parts,
+    characters,
+    cut_at,
+    loop,
+    matches,
+    replace,
+    traced,
+)
 from keras_transformer.engines.tensorflow.wrapping import shield_continued_lines
 from keras_transformer.text import patterns
 from keras_transformer.text import sentences as rules
@@ -16,14 +24,16 @@ _PLACES = 2**20  # This is more than a text has characters.
 
 
 def one_line(texts: tf.Tensor) -> tf.Tensor:
-    spaced = tf.strings.regex_replace(texts, rf"[{BREAK}]+", " ")
-    return tf.strings.regex_replace(spaced, patterns.OUTER_SPACE, "")
+    spaced = replace(texts, rf"[{BREAK}]+", " ")
+    return replace(spaced, patterns.OUTER_SPACE, "")
 
 
 def words(texts: tf.Tensor, single: str = UNSPACED) -> tuple[tf.RaggedTensor, ...]:
     """Each text's words, with their starts and ends in bytes."""
     word = patterns.word(single)
-    return tuple(tensorflow_text.regex_split_with_offsets(texts, rf"{word}|(?s:.)", word))
+    # The public function would add some hundred ops that check the result.
+    *columns, splits = gen_regex_split_ops.regex_split_with_offsets(texts, rf"({word}|(?s:.))", f"({word})")
+    return tuple(tf.RaggedTensor.from_row_splits(column, splits, validate=False) for column in columns)
 
 
 def split_sentences(
@@ -54,11 +64,12 @@ def split_sentences(
 
         has_long = tf.reduce_any(long)
         return tf.cond(
-            has_long, lambda: parts.rejoin(halved(parts.values, long), END), lambda: marked
+            has_long,
+            lambda: parts.rejoin(halved(parts.values, long, tf.zeros_like(long)), END),
+            lambda: marked,
         ), has_long
 
-    shapes = tf.TensorShape([None]), tf.TensorShape([])
-    marked, _ = tf.while_loop(lambda _, has_cut: has_cut, halve, (marked, tf.constant(True)), shapes)
+    marked, _ = loop(lambda _, has_cut: has_cut, halve, marked, tf.constant(True))
     return Parts.split(marked, END)
 
 
@@ -67,15 +78,9 @@ def clauses(sentences: tf.Tensor) -> tf.Tensor:
     return _mark(sentences, [cut[:2] for cut in rules.CLAUSES], END)
 
 
-def halved(sentences: tf.Tensor, wanted: tf.Tensor, only_clauses: tf.Tensor | bool = False) -> tf.Tensor:
+@traced
+def halved(sentences: tf.Tensor, wanted: tf.Tensor, only_clauses: tf.Tensor) -> tf.Tensor:
     """With `END` between the halves of each that is `wanted`."""
-    return _halved(sentences, wanted, wanted & only_clauses)
-
-
-@tf.function(
-    input_signature=[tf.TensorSpec([None], kind) for kind in ("string", "bool", "bool")], autograph=False
-)
-def _halved(sentences: tf.Tensor, wanted: tf.Tensor, only_clauses: tf.Tensor) -> tf.Tensor:
     count, sizes = tf.size(sentences), characters(sentences)
     for_clauses, for_others = (tf.where(own, sentences, "") for own in (wanted, wanted & ~only_clauses))
     marked = [

@@ -25,7 +25,7 @@ class TextEncoder:
     """One side of a model: from text to ids, of which the model takes `limit`."""
 
     def __init__(self, tokenizer: GraphTokenizer, config: TransformerConfig, limit: int) -> None:
-        self.tokenizer, self.limit, self._config = tokenizer, limit, config
+        self.tokenizer, self.limit, self.config = tokenizer, limit, config
 
     def encode(self, texts: tf.Tensor) -> Encoded:
         """The texts must be valid UTF-8."""
@@ -39,7 +39,7 @@ class TextEncoder:
         starts, lengths = (tf.gather(x, rows)[:, None] for x in (encoded.ids.row_starts(), encoded.lengths))
         columns = tf.range(tf.reduce_max(lengths) + 1)[None]
         marks = tf.size(encoded.ids.values) + tf.cast(columns > lengths, "int32")
-        values = tf.concat([encoded.ids.values, [self._config.eos_id, self._config.pad_id]], axis=0)
+        values = tf.concat([encoded.ids.values, [self.config.eos_id, self.config.pad_id]], axis=0)
         return tf.gather(values, tf.where(columns < lengths, starts + columns, marks))
 
 
@@ -85,7 +85,7 @@ class SourceEncoder(TextEncoder):
 
     def decoder_starts(self, direction: tf.Tensor) -> tf.Tensor:
         """What the decoder reads before it writes, `[B, 1 or 2]`: the start mark, and any target's mark."""
-        starts = [tf.fill(tf.shape(direction), self._config.bos_id)]
+        starts = [tf.fill(tf.shape(direction), self.config.bos_id)]
         if self.directions.default.prompt.target_mark is not None:
             starts.append(self.directions.of_prompt(direction, lambda prompt: prompt.target_mark))
         return tf.stack(starts, axis=1)

@@ -9,8 +9,10 @@ from keras_transformer.engines.tensorflow.parts import (
     cut_at,
     following,
     indices,
+    loop,
     matches,
     replace,
+    sizes_by,
 )
 from keras_transformer.text import wrapping as rules
 from keras_transformer.text.patterns import OUTER_SPACE, SHIELD, SPACE
@@ -73,7 +75,7 @@ def _continued(lines: tf.Tensor, begins_paragraph: tf.Tensor) -> tf.Tensor:
     begins |= matches(lines, rules.BEGINS_A_SENTENCE)
     ends = any_by(matches(next_lines, rules.ENDS_A_SENTENCE), chains, count) | item_goes_on
     is_sure = any_by(small & (hangs | is_full), chains, count)
-    sizes = tf.math.unsorted_segment_sum(tf.ones_like(chains), chains, count)
+    sizes = sizes_by(chains, count)
     is_wide = tf.cast(3 * lengths >= 2 * tf.gather(longest, tf.maximum(chains, 0)), "int32")
     is_short, is_even = (
         sizes <= rules.MOST_RAGGED,
@@ -119,8 +121,7 @@ def wrapped_like(sentences: tf.Tensor, translations: tf.Tensor) -> tf.Tensor:
         return later, tf.where(wanted, longer, done), tf.where(wanted, replace(tail, "^ +", ""), rest)
 
     state = replace(sentences, OUTER_SPACE, ""), tf.zeros_like(translations), translations
-    shapes = tuple(tf.TensorShape([None] * one.shape.rank) for one in state)
-    _, done, rest = tf.while_loop(
-        lambda sentences, *_: tf.reduce_any(matches(sentences, _HAS_BREAK)), first_line, state, shapes
+    _, done, rest = loop(
+        lambda sentences, *_: tf.reduce_any(matches(sentences, _HAS_BREAK)), first_line, *state
     )
     return tf.strings.join([done, rest])

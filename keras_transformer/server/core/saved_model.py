@@ -48,6 +48,13 @@ class SessionRunner:
                 meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
         except tf.errors.OpError as error:
             raise _graph_error(error) from None
+        # Such a graph would hold one of the pool's threads, and a cancellation needs one that is free.
+        self._has_one_thread = any(
+            node.attr["executor_type"].s
+            for function in meta_graph.graph_def.library.function
+            for node in function.node_def
+            if "executor_type" in node.attr
+        )
         self.signatures = SignatureDefMap()
         for name, signature in meta_graph.signature_def.items():
             # TensorFlow's message classes are not ours, so the signature is copied through its bytes.
@@ -70,7 +77,7 @@ class SessionRunner:
             raise unloaded()
         # Background work runs on the calling thread, since a long loop would hold one of the shared pool's.
         session_options = tf.compat.v1.RunOptions(
-            inter_op_thread_pool=_THIS_THREAD if options.background else 0
+            inter_op_thread_pool=_THIS_THREAD if options.background or self._has_one_thread else 0
         )
         if options.timeout is not None:
             session_options.timeout_in_ms = max(1, math.ceil(options.timeout * 1000))
