@@ -167,7 +167,7 @@ def check_cost(
     fast: Engine,
     pairs: Sequence[tuple[str, str | None]],
     language: str | None,
-    name: str = "--fast",
+    name: str = "int8",
 ) -> None:
     """Say what `fast`, under that `name`, costs. Without references, say how far it strays from `exact`."""
     sources, references = zip(*pairs[:_MOST_LINES], strict=True)

@@ -354,10 +354,10 @@ def load_tokenizer(model: bytes) -> Tokenizer:
     return PublishedTokenizer(model) if model.startswith(b"{") else Tokenizer(model)
 
 
-def sample_texts(tokenizer: Tokenizer, count: int = 32, commonest: int | None = 2000) -> list[str]:
+def sample_texts(tokenizer: Tokenizer, count: int = 32) -> list[str]:
     """Strings of the vocabulary's own words, to try a model of any language on when there is no corpus."""
     spelled = [piece.decode(errors="ignore") for piece in tokenizer.pieces]
-    words = [word for word in spelled if word.startswith(" ") and word.strip()][:commonest] or ["a"]
+    words = [word for word in spelled if word.startswith(" ") and word.strip()][:2000] or ["a"]
     rng = random.Random(0)
     return ["".join(rng.choices(words, k=rng.randint(1, 12))).strip() for _ in range(count)]
 
