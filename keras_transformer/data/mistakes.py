@@ -32,7 +32,7 @@ _MISALIGNED = "among lines that do not translate each other"
 
 def check_two_sides(corpus: ParallelCorpus) -> None:
     are_sides = len(corpus.files) == 2 and len(corpus.file_names) < 2
-    if are_sides and filecmp.cmp(*corpus.files, shallow=False):
+    if are_sides and filecmp.cmp(corpus.files[0], corpus.files[1], shallow=False):
         raise UserError(f"{corpus.name} has the same text on both sides. Name its translation as the target.")
 
 
