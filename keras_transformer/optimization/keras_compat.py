@@ -79,6 +79,33 @@ def change_class(layer: keras.Layer, cls: type) -> None:
     layer.__class__ = cls
 
 
+def has_only_cpus() -> bool:
+    """Whether the backend has no accelerator to compute on."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.default_backend() == "cpu"
+    import tensorflow as tf
+
+    return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
+
+def in_tensorflow_xla() -> bool:
+    """Whether TensorFlow is tracing a function that XLA will compile."""
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def as_written(x: Any) -> Any:
+    """`x`, but TensorFlow's XLA does not rearrange the ops before it with those after it."""
+    from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
+
+    return xla_optimization_barrier([x])[0]
+
+
 class SampleBuiltModel(keras.Model):
     """A model whose optimizer, loss and metrics are built from a made-up batch, not from the data.
 
