@@ -11,9 +11,11 @@ import json
 import math
 import os
 import signal
+import statistics
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -44,6 +46,8 @@ from keras_transformer.visualization.curves import learning_curves
 
 _LOG_EVERY = 20  # the steps between two rows of metrics.jsonl
 _LONGEST_UNSAVED = 600  # the most seconds between checkpoints: `save_every` can take days on a slow machine
+_TIMED_STEPS = 500  # the time of a step is the mean of this many, so it follows a machine that gets busier
+_COMPILING = 10  # a step that takes this many times the usual has compiled
 
 
 class TimeBudget:
@@ -55,8 +59,8 @@ class TimeBudget:
     def __init__(self, recipe: Recipe, d_model: int, seconds_spent: float) -> None:
         self.recipe, self._d_model = recipe, d_model
         self._origin = time.monotonic() - seconds_spent
-        self._first: tuple[int, float] | None = None  # a step and its time, once compiling is over
-        self._paused = 0.0
+        self._step_began: float | None = None  # unknown for the first step, which compiles
+        self._recent: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._longest_pause = 0.0
         self.step_seconds = 0.0
         self.last_step = recipe.steps or 100 * recipe.warmup_steps  # a guess, until a step has been timed
@@ -67,15 +71,18 @@ class TimeBudget:
 
     def pause(self, seconds: float) -> None:
         """Record time that went into validation or saving, which does not count as a step's."""
-        self._paused += seconds
+        if self._step_began is not None:
+            self._step_began += seconds
         self._longest_pause = max(self._longest_pause, seconds)
 
     def stepped(self, step: int) -> None:
         """Update the estimates, now that `step` is done."""
-        if self._first is None:
-            self._first = step, self.seconds - self._paused
-        elif step > self._first[0]:
-            self.step_seconds = (self.seconds - self._paused - self._first[1]) / (step - self._first[0])
+        if self._step_began is not None:
+            self._recent.append(self.seconds - self._step_began)
+            # The first batch of each further width compiles too, and says nothing of the steps to come.
+            usual = statistics.median_low(self._recent)
+            self.step_seconds = statistics.fmean(one for one in self._recent if one <= _COMPILING * usual)
+        self._step_began = self.seconds
         if self.recipe.minutes is not None:
             total = 60 * self.recipe.minutes
             # Keep time for the two validations that end a run: of the last weights, and of their average.

@@ -110,8 +110,9 @@ def test_minutes_fit_the_decay_to_the_time(monkeypatch):
     budget, rates = callback.TimeBudget(settings, 16, 0), []
     while len(rates) < budget.last_step:
         rates.append(budget.rate(len(rates)))
-        now[0] += 40 if len(rates) == 1 else 0.5  # the first step compiles
+        now[0] += 40 if len(rates) in (1, 30) else 0.5  # the first batch of each width compiles
         budget.stepped(len(rates))
+        assert budget.step_seconds == (0.5 if len(rates) > 1 else 0)
     assert 560 < now[0] <= 600
     assert (np.argmax(rates), max(rates)) == (49, pytest.approx(1))
     assert rates[-1] < 0.002
