@@ -111,7 +111,9 @@ class TextTokenizer(keras.layers.Layer):
 
         _check_inputs(inputs.dtype.name, inputs.shape.rank, reverse)
         if reverse:
-            return self._in_graph.decode(tf.cast(inputs, "int32"))
+            # A plain cast would wrap a huge id around, into the vocabulary.
+            ids = tf.clip_by_value(tf.cast(inputs, "int64"), -1, tf.int32.max)
+            return self._in_graph.decode(tf.cast(ids, "int32"))
         ids = self._encode(tf.reshape(inputs, [-1]))
         ids = tf.reshape(ids, tf.concat([tf.shape(inputs), tf.shape(ids)[1:]], axis=0))
         ids.set_shape(inputs.shape.concatenate(self.compute_output_shape(())))
@@ -123,6 +125,8 @@ class TextTokenizer(keras.layers.Layer):
 
         from keras_transformer.layers.graph_tokenizer import valid_utf8
 
+        if self.max_length is not None:
+            texts = self._without_far_ends(texts, self.max_length)
         pieces = self._in_graph.encode(valid_utf8(texts)).with_row_splits_dtype("int32")
         lengths = pieces.row_lengths()[:, None]
         if self.max_length is not None:
@@ -141,6 +145,23 @@ class TextTokenizer(keras.layers.Layer):
             if mark is not None:
                 ids = tf.where(tf.equal(places, place), int(mark), ids)
         return ids
+
+    def _without_far_ends(self, texts: Tensor, max_length: int) -> Tensor:
+        """Cuts long texts well after their last kept id. Tokenising needs hundreds of bytes for each byte."""
+        import tensorflow as tf
+
+        from keras_transformer.layers.graph_tokenizer import valid_utf8
+
+        size = min(4096 + 64 * max_length, tf.int32.max)
+        is_long = tf.strings.length(texts) > size
+
+        def cut() -> Tensor:
+            starts = tf.where(is_long, tf.strings.substr(texts, 0, size), "")
+            # A cut changes the ids next to it, and an imported tokenizer may make few ids of many spaces.
+            counts = self._in_graph.encode(valid_utf8(starts)).row_lengths()
+            return tf.where(counts > 2 * max_length + 32, starts, texts)
+
+        return tf.cond(tf.reduce_any(is_long), cut, lambda: texts)
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None = None) -> None:
         """As in Keras, the embedding makes the mask."""

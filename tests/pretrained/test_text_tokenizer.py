@@ -15,6 +15,7 @@ from keras_transformer import Tokenizer, sample
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import UserError
 from keras_transformer.layers import Encoder, TextTokenizer, TokenEmbedding
+from keras_transformer.layers.graph_tokenizer import in_graph
 from keras_transformer.server.app import Server
 from keras_transformer.text.tokenizer import BytePairTokenizer, PublishedTokenizer
 from tests.decoding.allow_list import forbidden_ops
@@ -144,6 +145,26 @@ def test_marks_limit_and_padding(ours, side):
     assert strings(layer(layer(texts[:2]), reverse=True)) == texts[:2]
 
 
+@pytest.mark.parametrize("kind", ["ours", "marian", "bart"])
+def test_a_long_text_keeps_its_first_ids_and_its_end_is_never_tokenised(kinds, kind, monkeypatch):
+    tokenizer, pad_id = kinds[kind]
+    texts = ["A dog runs. " * 2000, "Vögel 🦜 " * 2000, "A" + " " * 9000 + "dog runs.", "A dog", ""]
+    layer = TextTokenizer(tokenizer, max_length=8)
+    wanted = padded([ids[:8] for ids in tokenizer.encode(texts)], pad_id)
+    assert_array_equal(tf.function(layer, autograph=False)(tf.constant(texts)), wanted)
+
+    sizes, graph_class = [], type(in_graph(tokenizer))
+    encode = graph_class.encode
+
+    def recording(self, texts):
+        sizes.extend(map(len, texts.numpy()))
+        return encode(self, texts)
+
+    monkeypatch.setattr(graph_class, "encode", recording)
+    assert_array_equal(layer(texts[:2]), wanted[:2])
+    assert max(sizes) < 5000
+
+
 def test_it_takes_any_rank_and_any_container(ours):
     layer, texts = TextTokenizer(ours), ["A dog", "", "Zwei Vögel singen.", "b"]
     wanted = padded(ours.encode(texts))
@@ -152,7 +173,7 @@ def test_it_takes_any_rank_and_any_container(ours):
     assert layer([]).shape == (0, 0)
     assert layer(wanted.reshape(2, 2, -1), reverse=True).shape == (2, 2)
     assert strings(layer(ours.encode(texts), reverse=True)) == texts
-    assert layer([-1, *wanted[0].tolist(), 9999], reverse=True) == texts[0]
+    assert layer([-1, *wanted[0].tolist(), 9999, 2**32 + 300], reverse=True) == texts[0]
     dataset = tf.data.Dataset.from_tensor_slices(texts)
     for batches in dataset.batch(4).map(layer), dataset.map(layer).padded_batch(4):
         assert_array_equal(batches.get_single_element(), wanted)
@@ -163,7 +184,9 @@ def test_a_classifier_learns_from_strings_on_two_replicas_and_exports(ours, tmp_
     texts, labels = np.array(PAIRS, object).ravel(), np.tile([0.0, 1.0], len(PAIRS))
     with two_replicas().scope():
         text = keras.Input((), dtype="string", name="text")
-        x = Encoder(1, d_ff=16, num_heads=2)(TokenEmbedding(400, 16)(TextTokenizer(ours)(text)))
+        x = Encoder(1, d_ff=16, num_heads=2)(
+            TokenEmbedding(400, 16)(TextTokenizer(ours, max_length=64)(text))
+        )
         model = keras.Model(text, keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x)))
         model.compile(keras.optimizers.Adam(0.02), keras.losses.BinaryCrossentropy(from_logits=True))
     model.fit(texts, labels, epochs=2, verbose=0)
