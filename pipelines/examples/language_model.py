@@ -21,7 +21,7 @@ from keras_transformer.layers import Decoder, TextTokenizer, TokenEmbedding
 BOS, EOS = 2, 3  # `Tokenizer` keeps these ids free, and 0 for padding.
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("base_path", type=Path, help="a new folder")
-parser.add_argument("prompts", nargs="+")
+parser.add_argument("prompts", nargs="+", help="texts to go on from; each is cut after 511 subwords")
 parser.add_argument("--text", type=Path, help="one sentence a line; by default, the multiplication table")
 parser.add_argument("--steps", type=int, default=600)
 args = parser.parse_args()
@@ -30,7 +30,10 @@ if args.base_path.exists():
 keras.utils.set_random_seed(0)
 
 table = [f"{a} times {b} is {a * b}." for a in range(10) for b in range(10)]
-texts = args.text.read_text(encoding="utf-8-sig").splitlines() if args.text else table
+lines = args.text.read_text(encoding="utf-8-sig").split("\n") if args.text else table
+texts = [line for line in lines if line.strip()]
+if not texts:
+    parser.error(f"{args.text} has no text.")
 tokenizer = Tokenizer.train(texts, vocab_size=2000 if args.text else 280)
 to_rows = TextTokenizer(tokenizer, bos_id=BOS, eos_id=EOS, max_length=64)
 to_prompts = TextTokenizer(tokenizer, bos_id=BOS, max_length=512, padding_side="left")
@@ -51,6 +54,7 @@ def step(ids, cache):  # The next ids [N, T] give the logits [N, V] of what foll
 
 
 def complete(text):
+    text = tf.strings.regex_replace(text, " +$", "")  # A space belongs to the subword that follows it.
     ids = tf.pad(to_prompts(text), [[0, 0], [1, 0]])  # A step needs a position, even before an empty prompt.
     _, cache = step(ids[:, :-1], decoder.new_cache(tf.shape(ids)[0]))
     drawn = sample(step, cache, ids[:, -1], EOS, max_length=64, top_p=0.7)

@@ -22,7 +22,7 @@ def test_the_sorting_example_learns():
 
 
 def test_the_language_model_completes_the_multiplication_table_over_grpc(tmp_path):
-    example, prompts = ROOT / "pipelines/examples/language_model.py", ("3 times 7 is", "9 times 6", "")
+    example, prompts = ROOT / "pipelines/examples/language_model.py", ("3 times 7 is", "9 times 6 ", "")
     *_, first, second, free = python(example, tmp_path / "table", *prompts).stdout.splitlines()
     assert (first, second) == ("3 times 7 is 21.", "9 times 6 is 54.")
     assert free in [f"{a} times {b} is {a * b}." for a in range(10) for b in range(10)]
