@@ -120,7 +120,7 @@ def _per_row(
     known = tf.get_static_value(value) if tf.is_tensor(value) else value
     if known is not None:
         for one in np.ravel(np.asarray(known, object)).tolist():
-            check(name, one)
+            check(name, one.item() if isinstance(one, np.generic) else one)
     if not tf.is_tensor(value):
         value = tf.constant(np.asarray(value, dtype))
     if dtype == "int64" and not value.dtype.is_integer:

@@ -97,6 +97,7 @@ def test_the_narrowest_settings_are_greedy_through_a_decoders_cache(options):
         ({"top_k": 0.9}, "top_k is 0.9"),
         ({"top_p": -0.1}, "top_p is -0.1"),
         ({"top_p": 40}, "at most 1"),
+        ({"top_p": np.float32(40)}, "top_p is 40.0;"),
         ({"seed": 0.5}, "seed is 0.5"),
         ({"seed": 2**63}, "below 2"),
         ({"max_length": 0}, "max_length is 0"),
