@@ -32,13 +32,23 @@ class JaxSteps:
         self.skipped: Tensor = 0  # updates left out because their gradient was not finite
         self._sums: Any = None  # the gradients and the real tokens, summed since the last update
         jit = jax.jit if model.jit_compile else lambda function, **_: function
-        self._compiled_train = jit(self._train, donate_argnums=(0, 2), static_argnums=3)
+        self._compiled_whole_step = jit(self._whole_step, donate_argnums=0)
+        self._compiled_gradients = jit(self._gradients, donate_argnums=0)
+        self._compiled_add = jit(lambda *sums: jax.tree.map(jnp.add, *sums), donate_argnums=0)
+        self._compiled_update = jit(self._update, donate_argnums=0)
         self._compiled_test = jit(self._test)
 
     def train(self, state: tuple, iterator: Iterator) -> tuple[Logs, tuple]:
-        data = next(iterator)
-        self.pending = (self.pending + 1) % batches_per_update(self.model)
-        logs, state, self._sums, skipped = self._compiled_train(state, data, self._sums, self.pending == 0)
+        data, skipped = next(iterator), 0
+        if batches_per_update(self.model) == 1:
+            logs, state, skipped = self._compiled_whole_step(state, data)
+        else:  # the parts are compiled apart, so that the gradients compile only once for each shape
+            self.pending = (self.pending + 1) % batches_per_update(self.model)
+            logs, state, sums = self._compiled_gradients(state, data)
+            self._sums = sums if self._sums is None else self._compiled_add(self._sums, sums)
+            if not self.pending:
+                state, skipped = self._compiled_update(state, self._sums)
+                self._sums = None
         self.skipped += skipped
         return logs, state
 
@@ -46,7 +56,11 @@ class JaxSteps:
         logs, metrics = self._compiled_test(state, next(iterator))
         return logs, (*state[:2], metrics)
 
-    def _train(self, state: tuple, data: Any, earlier: Any, update: bool) -> tuple[Logs, tuple, Any, Tensor]:
+    def _whole_step(self, state: tuple, data: Any) -> tuple[Logs, tuple, Tensor]:
+        logs, state, sums = self._gradients(state, data)
+        return logs, *self._update(state, sums)
+
+    def _gradients(self, state: tuple, data: Any) -> tuple[Logs, tuple, Any]:
         model = self.model
         weights, others, slots, metrics = state
 
@@ -61,19 +75,17 @@ class JaxSteps:
 
         gradients, (factor, tokens, logs, (others, metrics)) = jax.grad(scaled_loss, has_aux=True)(weights)
         sums = [gradient * factor for gradient in gradients], tokens
-        if earlier is not None:
-            sums = jax.tree.map(jnp.add, earlier, sums)
-        if not update:
-            return logs, (weights, others, slots, metrics), sums, 0
-        weights, slots, finite = self._update(weights, slots, *sums)
-        return logs, (weights, others, slots, metrics), None, 1 - finite
+        return logs, (weights, others, slots, metrics), sums
 
-    def _update(self, weights: Values, slots: Values, gradients: Values, tokens: Tensor) -> tuple:
+    def _update(self, state: tuple, sums: Any) -> tuple[tuple, Tensor]:
+        """The new state, and 1 if the update was skipped."""
+        (weights, others, slots, metrics), (gradients, tokens) = state, sums
         model, finite = self.model, jnp.isfinite(step.checksum(gradients))
         with self._scope(weights, [], slots, []) as scope:
             self.objective.update_if(finite, inner_optimizer(model), gradients, tokens)
             step.adjust_loss_scale(model.optimizer, finite)
-        return _read(scope, model.trainable_variables), _read(scope, model.optimizer.variables), finite
+        weights, slots = _read(scope, model.trainable_variables), _read(scope, model.optimizer.variables)
+        return (weights, others, slots, metrics), 1 - finite
 
     def _test(self, state: tuple, data: Any) -> tuple[Logs, Values]:
         weights, others, metrics = state

@@ -63,8 +63,8 @@ class TensorFlowSteps:
         """`method` as a cached tf.function. `compiled` marks those that XLA can compile."""
         if self.model.run_eagerly:
             return method
-        # A few shapes are traced one by one, since the loss is taken in chunks only if its size is known.
-        xla, any_shape = self._uses_xla(), not self._few_shapes()
+        # Training traces a few shapes one by one, since it takes the loss in chunks only at a known size.
+        xla, any_shape = self._uses_xla(), method == self._test or not self._few_shapes()
         key = method.__name__, xla, any_shape
         if key not in self._graphs:
             self._graphs[key] = tf.function(

@@ -25,6 +25,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
+
 from keras_transformer import ParallelCorpus, Tokenizer
 from keras_transformer.progress import counted
 
@@ -132,12 +134,19 @@ TUNED_MALLOC = {
 }
 
 
-def contestant(name: str, pipe: Connection, *setup: Any) -> None:
-    train = CONTESTANTS[name](*setup)
+def cpu_seconds() -> float:
+    """The time that this process and its children have computed for."""
+    own = psutil.Process()
+    return sum(sum(one.cpu_times()[:2]) for one in (own, *own.children()))
+
+
+def contestant(name: str, pipe: Connection, args: argparse.Namespace, *setup: Any) -> None:
+    train = CONTESTANTS[name](args, *setup)
+    clock = cpu_seconds if args.cpu_time else time.perf_counter
     while steps := pipe.recv():
-        start = time.perf_counter()
+        start = clock()
         tokens = train(steps)
-        pipe.send(tokens / (time.perf_counter() - start))
+        pipe.send(tokens / (clock() - start))
 
 
 def processor() -> str:
@@ -160,6 +169,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=30, help="in each round")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS)
+    parser.add_argument("--cpu-time", action="store_true", help="for one core that other work shares")
     parser.add_argument("--opennmt", metavar="PYTHON")
     parser.add_argument("--second-corpus", nargs=2, metavar=("SOURCE", "TARGET"))
     args = parser.parse_args()

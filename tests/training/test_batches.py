@@ -2,6 +2,7 @@ import random
 from collections import Counter
 from contextlib import nullcontext
 
+import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -150,6 +151,20 @@ def test_two_fits_equal_one_longer_fit(batches):
         return flat_weights(model)
 
     assert_array_equal(weights(2, 3), weights(5))
+
+
+def test_validation_on_many_lengths_is_not_traced_for_each_beside_packed_batches(tokenizer, batches):
+    traces = []
+
+    def loss(y_true, y_pred):
+        traces.append(1)
+        return keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
+
+    model = small_model(vocab_size=400, use_bias=False, rms_norm=True)
+    model.compile("sgd", loss, jit_compile=False)
+    lengths = ParallelCorpus.from_pairs(PAIRS[:12]).dataset(tokenizer, 1)
+    model.fit(batches, steps_per_epoch=1, validation_data=lengths, verbose=0)
+    assert len(traces) <= 5
 
 
 def test_what_does_not_fit_is_named(tokenizer, batches):
