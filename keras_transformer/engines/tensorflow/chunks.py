@@ -52,22 +52,19 @@ def in_chunks(
         group, size = tf.gather(groups, ahead), tf.gather(sizes, ahead)
         fits = tf.equal(group, group[0]) & (tf.range(1, tf.size(ahead) + 1) * size <= budget)
         chunk = ahead[: tf.maximum(1, counted(fits))]
-        return start + tf.size(chunk), _fill_in(outputs, run(chunk), chunk)
+        return start + tf.size(chunk), put_rows(outputs, run(chunk), chunk)
 
-    shapes = (
-        tf.TensorShape([]),
-        tf.nest.map_structure(lambda x: tf.TensorShape([None, *x.shape[1:]]), defaults),
-    )
-    return tf.while_loop(
-        lambda start, _: start < tf.size(rows), next_chunk, (0, defaults), shapes, parallel_iterations=1
-    )[1]
+    shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None, *x.shape[1:]]), defaults)
+    state, shapes = (0, defaults), (tf.TensorShape([]), shapes)
+    return tf.while_loop(lambda i, _: i < tf.size(rows), next_chunk, state, shapes, parallel_iterations=1)[1]
 
 
-def _fill_in(outputs: Any, found: Any, chunk: tf.Tensor) -> Any:
+def put_rows(outputs: Any, found: Any, chunk: tf.Tensor) -> Any:
+    """The `outputs` with what was `found` for the rows `chunk`."""
     if isinstance(outputs, Table):
         rows = tf.concat([outputs.rows, tf.gather(chunk, found.rows)], axis=0)
         return Table(rows, tf.concat([outputs.values, found.values], axis=0))
     if isinstance(outputs, tuple):
-        parts = (_fill_in(*pair, chunk) for pair in zip(outputs, found, strict=True))
+        parts = (put_rows(*pair, chunk) for pair in zip(outputs, found, strict=True))
         return getattr(outputs, "_make", tuple)(parts)
     return tf.tensor_scatter_nd_update(outputs, chunk[:, None], found)

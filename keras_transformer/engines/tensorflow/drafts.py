@@ -10,8 +10,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_transformer.engines.tensorflow.alignment import Aligner
-from keras_transformer.engines.tensorflow.chunks import take_rows
+from keras_transformer.engines.tensorflow.casing import recased
+from keras_transformer.engines.tensorflow.chunks import put_rows, take_rows
+from keras_transformer.engines.tensorflow.glossary import TermFinder
 from keras_transformer.engines.tensorflow.guidance import Examples
+from keras_transformer.engines.tensorflow.inflection import Inflector
 from keras_transformer.engines.tensorflow.parts import (
     Parts,
     characters,
@@ -20,11 +23,11 @@ from keras_transformer.engines.tensorflow.parts import (
     matches,
     order_of,
     replace,
+    traced,
 )
-from keras_transformer.engines.tensorflow.protector import Protector
 from keras_transformer.engines.tensorflow.scorer import Scorer
 from keras_transformer.engines.tensorflow.searcher import Found, RowOptions, Searcher
-from keras_transformer.engines.tensorflow.stand_ins import Attempts, Protected
+from keras_transformer.engines.tensorflow.stand_ins import Attempts, Glossaries, Protected, Wanted, protect
 from keras_transformer.engines.tensorflow.terms import Drafted, TermChecker, with_terms_shown
 from keras_transformer.engines.tensorflow.text import clauses, halved, one_line
 from keras_transformer.engines.tensorflow.units import with_kept_units
@@ -33,7 +36,7 @@ from keras_transformer.inference.options import trusted_length
 from keras_transformer.models.stored import ModelInfo
 from keras_transformer.text import coverage
 from keras_transformer.text.patterns import END
-from keras_transformer.text.protection import small_letters
+from keras_transformer.text.protection import is_english, rules_for, small_letters
 from keras_transformer.text.sentences import LEAD
 
 
@@ -57,16 +60,6 @@ class _Progress(NamedTuple):
     attempts: Attempts
 
 
-class _Searched(NamedTuple):
-    """Sentences after a search for each."""
-
-    protected: Protected
-    given: tf.Tensor  # The protected text with the terms that are shown.
-    found: Found
-    lacks_terms: tf.Tensor
-    attempts: Attempts  # These are the next ones where it lacks terms.
-
-
 class Drafter:
     """What `CpuEngine` does between splitting and restoring."""
 
@@ -74,23 +67,24 @@ class Drafter:
         source, target = scorer.source, scorer.target
         self._info, self._source, self._target = info, source, target
         self._searcher, self._scorer, self._directions = searcher, scorer, source.directions
-        self.protector, self._eos_id = Protector(info, source, target), info.config.eos_id
-        self._checker = TermChecker(self.protector.finder, aligner, scorer, self._directions)
+        self._rules, self._eos_id = rules_for(info.tokenizer, info.target_tokenizer), info.config.eos_id
+        self._finder = TermFinder(Inflector([*self._directions.sources, *self._directions.targets]))
+        self._checker = TermChecker(self._finder, aligner, scorer, self._directions)
+        self._protected = traced(self._protect)
+        self._with_stand_ins = traced(lambda protected, texts: protected.with_stand_ins(texts, self._rules))
 
     def draft(self, sentences: Parts, paragraphs: RowOptions, examples: Examples) -> Drafts:
         """`paragraphs` has the options of each row of `sentences`. A sentence may become several."""
         texts, count = sentences.values, tf.size(sentences.values)
 
         def attempt(firsts: Drafts, drafts: Drafts, progress: _Progress) -> tuple[Drafts, Drafts, _Progress]:
-            pending, is_first_turn = indices(progress.pending), progress.cuts_left[0] >= coverage.MOST_CUTS
-            own, own_progress = take_rows((drafts, progress), pending)
-            own, own_progress = self._attempt(own, own_progress, paragraphs, examples)
-            drafts, progress = tf.nest.map_structure(
-                lambda old, new: tf.tensor_scatter_nd_update(old, pending[:, None], new),
-                (self._as_wide_as(drafts, own), progress),
-                (self._as_wide_as(own, drafts), own_progress),
-            )
-            firsts = tf.cond(is_first_turn, lambda: own._replace(text=texts), lambda: firsts)
+            pending = indices(progress.pending)
+            own, before = take_rows((drafts, progress), pending)
+            own, after = self._attempt(own, before, paragraphs, examples)
+            firsts, drafts = (self._as_wide_as(one, own) for one in (firsts, drafts))
+            own, uncut = self._as_wide_as(own, drafts), indices(before.cuts_left >= coverage.MOST_CUTS)
+            drafts, progress = put_rows((drafts, progress), (own, after), pending)
+            firsts = put_rows(firsts, *take_rows((own, before.origin), uncut))._replace(text=texts)
             parts = Parts.split(drafts.text, END)  # A sentence that is to be cut has the place marked.
             drafts, progress = take_rows((drafts, progress), parts.rows)
             return firsts, drafts._replace(text=parts.values), progress
@@ -106,6 +100,32 @@ class Drafter:
         drafts = tf.cond(was_cut, lambda: self._better_parts(firsts, drafts, progress.origin), lambda: drafts)
         return self._with_stress(drafts, tf.gather(paragraphs.direction, drafts.row))
 
+    def examples(
+        self, sources: tf.Tensor, targets: tf.Tensor, rows: tf.Tensor, options: RowOptions
+    ) -> Examples:
+        """`options` are those of the texts that `rows` counts. An example in capitals is left out."""
+        own, no_terms = options.of_sentences(sources, rows), tf.zeros_like(options.glossary)
+        found, _ = self._protected(own, no_terms, rows, Attempts.plain(tf.size(rows)))
+        source = self._source.prompted(found.text, own.direction)
+        target = self._target.encode(self._with_stand_ins(found, targets))
+        return Examples.of(source, target, found.text, rows, ~found.capitals)
+
+    def _protect(
+        self, options: RowOptions, lines: tf.Tensor, rows: tf.Tensor, attempts: Attempts
+    ) -> tuple[Protected, Wanted]:
+        """Sentence i has the glossary `lines[rows[i]]`. One with a target prefix keeps its case."""
+        direction, recase = options.direction, tf.equal(options.target_prefix, "")
+        english = self._directions.of_source(direction, is_english)
+        language = self._directions.of_source(direction, self._finder.inflector.number)
+        glossaries = Glossaries(self._finder, lines, rows, language, attempts)
+        found, terms = protect(options.text, options.protect, recase, english, self._rules, glossaries)
+        wanted = options.protect & recase & ~found.capitals
+        after_prefix = tf.not_equal(self._source.prefixes(direction), "")
+        text, unstressed = recased(
+            found.text, wanted, after_prefix, self._source.tokenizer, self._info.tokenizer.costs
+        )
+        return found._replace(text=text, unstressed=unstressed), terms
+
     def _as_wide_as(self, drafts: Drafts, other: Drafts) -> Drafts:
         return drafts._replace(found=drafts.found.widened(other.found.width, self._eos_id))
 
@@ -115,9 +135,7 @@ class Drafter:
         sizes = tf.where(parts.found.truncated, characters(parts.text), 0)
         uncovered = tf.cast(tf.math.unsorted_segment_sum(sizes, origin, count), "float64")
         stands = uncovered > coverage.MOST_UNCOVERED * tf.cast(characters(firsts.text), "float64")
-        both = tf.nest.map_structure(
-            lambda *columns: tf.concat(columns, 0), self._as_wide_as(firsts, parts), parts
-        )
+        both = tf.nest.map_structure(lambda *columns: tf.concat(columns, 0), firsts, parts)
         kept = indices(tf.concat([stands, ~tf.gather(stands, origin)], 0))
         origins = tf.gather(tf.concat([tf.range(count), origin], 0), kept)
         return take_rows(both, tf.gather(kept, order_of(origins)))
@@ -125,19 +143,35 @@ class Drafter:
     def _attempt(
         self, old: Drafts, progress: _Progress, paragraphs: RowOptions, examples: Examples
     ) -> tuple[Drafts, _Progress]:
+        """Search once. A first attempt that lacks a term is repeated with more force, and not checked."""
         options, label = paragraphs.of_sentences(old.text, old.row), progress.label
-        is_second = tf.not_equal(progress.reworded, "")
-        searched = self._search_with_terms(options, old.row, progress, paragraphs.glossary, examples)
-        protected, given, found = searched[:3]
+        is_second, is_copy = tf.not_equal(progress.reworded, ""), is_lead(old.text, options.split)
+        plain = options._replace(
+            text=tf.where(is_copy, "", tf.where(options.split, unwrapped(old.text), old.text))
+        )
+        protected, terms = self._protected(plain, paragraphs.glossary, old.row, progress.attempts)
+        protected, has_terms = (
+            protected._replace(copied=protected.copied | is_copy),
+            tf.size(terms.owners) > 0,
+        )
+        given = tf.cond(has_terms, lambda: with_terms_shown(protected.text, terms), lambda: protected.text)
         text = tf.where(is_second, progress.reworded, given)
-        options = options._replace(text=tf.strings.join([label, text]))
-        source = self._source.prompted(options.text, options.direction)
+        prefixes = self._with_stand_ins(protected, options.target_prefix)
+        options = options._replace(text=label + text, target_prefix=prefixes)
+        found = self._searcher.search(options, terms, protected, (examples, old.row))
+        found = self._with_capitals(options, found)
+
+        best = found.translations[:, 0]
+        drafted = Drafted(protected.text, options.direction, best, found.best_ids)
+        check = partial(self._checker.next_attempts, drafted, terms, progress.attempts)
+        lacks_terms, attempts = tf.cond(has_terms, check, lambda: (tf.zeros_like(is_copy), progress.attempts))
+        repeats, source = lacks_terms & ~is_second, self._source.prompted(options.text, options.direction)
 
         # Whoever limits the length, draws a sample or forbids splitting wants the model as it is.
-        checked = options.split & options.protect & (source.lengths > 0)
+        checked = options.split & options.protect & (source.lengths > 0) & ~repeats
         checked &= tf.equal(options.max_length, 0) & tf.equal(options.temperature, 0)
         pieces = source.lengths - self._source.prompt_lengths(options.direction)
-        is_long, best = 2 * pieces > trusted_length(self._info), found.translations[:, 0]
+        is_long = 2 * pieces > trusted_length(self._info)
         stops_short = is_long & matches(options.text, coverage.FINISHED) & matches(best, coverage.UNFINISHED)
         incomplete = found.truncated | (checked & stops_short)
         suspect = checked & ~incomplete & (is_second | self._is_suspect(options, found))
@@ -149,7 +183,7 @@ class Drafter:
 
         found = found._replace(truncated=incomplete)
         has_label = tf.equal(label, "") | matches(best, f"(?s){re.escape(coverage.LABEL)}.*")
-        is_better = is_second & ~incomplete & ~swapped & has_label & ~searched.lacks_terms
+        is_better = is_second & ~incomplete & ~swapped & has_label & ~lacks_terms
         found = tf.cond(
             tf.reduce_any(is_second),
             lambda: self._after_second(old.found, found, label, is_second, is_better),
@@ -161,57 +195,12 @@ class Drafter:
         again = checked & ~is_second & ~is_cut & (incomplete | swapped)
         return Drafts(texts, old.row, protected, found), _Progress(
             progress.origin,
-            is_cut | again,
-            progress.cuts_left - 1,
+            is_cut | again | repeats,
+            progress.cuts_left - tf.cast(~repeats, "int32"),
             tf.where(again & incomplete, coverage.LABEL, ""),
             tf.where(again, one_line(kept), ""),
-            Attempts(*(tf.where(again[:, None], one, tf.zeros_like(one)) for one in searched.attempts)),
+            Attempts(*(tf.where(is_cut[:, None], tf.zeros_like(one), one) for one in attempts)),
         )
-
-    def _search_with_terms(
-        self,
-        options: RowOptions,
-        rows: tf.Tensor,
-        progress: _Progress,
-        glossaries: tf.Tensor,
-        examples: Examples,
-    ) -> _Searched:
-        """Search, and again with more force for each term that is not used. A second attempt has one turn."""
-        texts, is_second = _for_model(options), tf.not_equal(progress.reworded, "")
-        none, direction = tf.zeros_like(is_second), options.direction
-
-        def turn(wanted: tf.Tensor, old: _Searched) -> tuple[tf.Tensor, _Searched]:
-            protected, terms = self.protector.protect(
-                options._replace(text=texts), glossaries, rows, old.attempts
-            )
-            has_terms = tf.size(terms.owners) > 0
-            given = tf.cond(
-                has_terms, lambda: with_terms_shown(protected.text, terms), lambda: protected.text
-            )
-            own = options._replace(
-                text=progress.label + tf.where(is_second, progress.reworded, given),
-                target_prefix=self.protector.with_stand_ins(protected, options.target_prefix),
-            )
-            found = self._searcher.search_protected(
-                own, terms, protected, (examples, rows), wanted, old.found
-            )
-            found = self._with_capitals(own, found)
-
-            def check() -> tuple[tf.Tensor, Attempts]:
-                drafted = Drafted(protected.text, direction, found.translations[:, 0], found.best_ids)
-                tried = take_rows(terms, indices(tf.gather(wanted, terms.owners)))
-                return self._checker.next_attempts(drafted, tried, old.attempts)
-
-            lacks, attempts = tf.cond(has_terms, check, lambda: (none, old.attempts))
-            again = lacks & ~is_second
-            attempts = Attempts(
-                *(tf.where(again[:, None], *pair) for pair in zip(attempts, old.attempts, strict=True))
-            )
-            lacks = tf.where(wanted, lacks, old.lacks_terms)
-            return again, _Searched(_with_leads(options, protected), given, found, lacks, attempts)
-
-        blank = _Searched(Protected.plain(texts), texts, Found.blank(options), none, progress.attempts)
-        return loop(lambda wanted, _: tf.reduce_any(wanted), turn, ~none, blank)[1]
 
     def _with_capitals(self, options: RowOptions, found: Found) -> Found:
         letters_of = partial(small_letters, self._info.target_tokenizer)
@@ -260,15 +249,6 @@ class Drafter:
 
 def is_lead(texts: tf.Tensor, split: tf.Tensor) -> tf.Tensor:
     return split & matches(texts, LEAD)
-
-
-def _for_model(options: RowOptions) -> tf.Tensor:
-    texts = tf.where(options.split, unwrapped(options.text), options.text)
-    return tf.where(is_lead(options.text, options.split), "", texts)
-
-
-def _with_leads(options: RowOptions, protected: Protected) -> Protected:
-    return protected._replace(copied=protected.copied | is_lead(options.text, options.split))
 
 
 def _cut(texts: tf.Tensor, wanted: tf.Tensor, is_long: tf.Tensor) -> tf.Tensor:

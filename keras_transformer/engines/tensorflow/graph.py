@@ -24,12 +24,8 @@ from keras_transformer.engines.tensorflow.parts import (
 )
 from keras_transformer.engines.tensorflow.scorer import PairScores, Scorer
 from keras_transformer.engines.tensorflow.searcher import Found, RowOptions, Searcher
-from keras_transformer.engines.tensorflow.text import (
-    one_line,
-    split_sentences,
-    with_gaps,
-    with_signs,
-)
+from keras_transformer.engines.tensorflow.stand_ins import Protected, Wanted
+from keras_transformer.engines.tensorflow.text import one_line, split_sentences, with_gaps, with_signs
 from keras_transformer.engines.tensorflow.tokenizer import SourceEncoder, TextEncoder
 from keras_transformer.engines.tensorflow.wrapping import blank_margins, unwrapped, wrapped_like
 from keras_transformer.inference.options import (
@@ -75,7 +71,7 @@ class TranslationGraph:
         self._aligner = Aligner(self._scorer)
         self._drafter = Drafter(info, self._searcher, self._scorer, self._aligner)
         self._split, compiled = traced(self._split_sentences), traced if only_on_gpu else on_one_thread
-        self._searched, self.score = compiled(self._search_rows), compiled(self._score)
+        self._search, self.score = compiled(self._search_rows), compiled(self._score)
         self.best_pieces = compiled(self._best_pieces)
         self.signatures = {
             name: _signature(getattr(self, name), inputs) for name, inputs in SIGNATURES.items()
@@ -84,7 +80,7 @@ class TranslationGraph:
     def run(self, signature: str, inputs: Arrays, options: RunOptions) -> Arrays:
         given = {name: tf.constant(value, INPUT_TYPES[name]) for name, value in inputs.items()}
         if signature == "beam_search":  # That signature gives all alternatives and words, wanted or not.
-            found = self._search({**given, "n_best": options.n_best, "align": options.align})
+            found = self._search(_row_options(given, n_best=options.n_best, align=options.align))
             found = {name: found[name] for name in found if options.align or name not in _WORDS}
         else:
             found = getattr(self, signature)(given)
@@ -96,17 +92,16 @@ class TranslationGraph:
         return [*tokenizers, *(weight.value for weight in self._model.weights)]
 
     def serving_default(self, inputs: Tensors) -> Tensors:
-        return _best_only(self._search(inputs))
+        return _best_only(self._search(_row_options(inputs)))
 
     with_examples = serving_default
 
     def beam_search(self, inputs: Tensors) -> Tensors:
-        return self._search({**inputs, "n_best": MAX_BEAM_SIZE, "align": True})
+        return self._search(_row_options(inputs, n_best=MAX_BEAM_SIZE, align=True))
 
     def sample(self, inputs: Tensors) -> Tensors:
         temperature = tf.maximum(_clamp("temperature", inputs["temperature"], 1.0), LEAST_TEMPERATURE)
-        inputs = {**inputs, "temperature": temperature, "beam_size": 1}
-        return _best_only(self._search(inputs))
+        return _best_only(self._search(_row_options(inputs, temperature=temperature, beam_size=1)))
 
     def _score(self, inputs: Tensors) -> Tensors:
         pairs = inputs["text"], inputs["target"]
@@ -127,17 +122,13 @@ class TranslationGraph:
     def _best_pieces(self, texts: tf.Tensor, direction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids of one whole text's translation, with the stored settings, and whether it was cut."""
         options = self._within_range(_row_options({"text": texts, "direction": direction}))
-        no_terms, guidance = tf.zeros([1, 0, 1], "int32"), (Examples.none(), direction)
         found = self._searcher.search(
-            options, no_terms, guidance, options.split, tf.constant(False), Found.blank(options)
+            options, Wanted.none(), Protected.plain(texts), (Examples.none(), direction)
         )
         return found.best_ids, found.truncated | found.lost
 
-    def _search(self, inputs: dict[str, Any]) -> Tensors:
-        """The outputs of the `beam_search` signature. Inputs that are left out take their defaults."""
-        return self._searched(_row_options(inputs))
-
     def _search_rows(self, options: RowOptions) -> Tensors:
+        """The outputs of the `beam_search` signature."""
         options, batch = self._within_range(options), tf.size(options.text)
         strings = ("text", "target_prefix", "glossary", "examples")
         sizes = tf.reduce_max([tf.strings.length(getattr(options, name)) for name in strings], axis=0)
@@ -258,7 +249,7 @@ class TranslationGraph:
             )
 
         def read() -> Examples:
-            return self._drafter.protector.examples(*sentence_pairs(lines, split), options)
+            return self._drafter.examples(*sentence_pairs(lines, split), options)
 
         return tf.cond(tf.reduce_any(matches(lines, r"(?s).*\t.*")), read, Examples.none)
 
@@ -300,9 +291,9 @@ def _signature(method: Callable[[Tensors], Tensors], names: tuple[str, ...]) -> 
     return tf.function(signature, input_signature=[specs], autograph=False)
 
 
-def _row_options(inputs: dict[str, Any]) -> RowOptions:
-    """`inputs` holds `text`, and any other options as one value or one a row."""
-    values = {**{name: UNSET[kind] for name, kind in _TYPES.items()}, "split": True, **inputs}
+def _row_options(inputs: Tensors, **others: Any) -> RowOptions:
+    """`inputs` holds `text`. Any other option has one value or one a row, or else takes its default."""
+    values = {**{name: UNSET[kind] for name, kind in _TYPES.items()}, "split": True, **inputs, **others}
     return RowOptions(
         *(tf.broadcast_to(values[name], tf.shape(inputs["text"])) for name in RowOptions._fields)
     )

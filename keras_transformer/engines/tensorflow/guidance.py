@@ -94,25 +94,21 @@ def negations(texts: tf.Tensor) -> tf.Tensor:
 def choose(guidance: Guidance, texts: tf.Tensor, source: Encoded, prompt_lengths: tf.Tensor) -> Chosen:
     shape = tf.stack([tf.size(texts), rules.MOST_READ])
     none = Chosen(tf.fill(shape, -1), tf.zeros(shape))
-    chosen = partial(_choose, *guidance, texts, source, prompt_lengths, none)
+    chosen = partial(_choose, guidance, texts, source, prompt_lengths, none)
     return tf.cond(tf.size(guidance[0].rows) > 0, chosen, lambda: none)
 
 
 def _choose(
-    examples: Examples,
-    rows: tf.Tensor,
-    texts: tf.Tensor,
-    source: Encoded,
-    prompt_lengths: tf.Tensor,
-    none: Chosen,
+    guidance: Guidance, texts: tf.Tensor, source: Encoded, prompts: tf.Tensor, none: Chosen
 ) -> Chosen:
+    examples, rows = guidance
     ids, lengths = source.ids[:, : tf.reduce_max(source.lengths)].to_tensor(-1), source.lengths
     count = tf.reduce_max(tf.concat([rows, examples.rows], 0)) + 1
     counts = sizes_by(examples.rows, count)
     firsts, counts = take_rows((tf.cumsum(counts, exclusive=True), counts), rows)
 
     def run(chunk: tf.Tensor) -> Chosen:
-        own_firsts, own_counts, skipped = take_rows((firsts, counts, prompt_lengths), chunk)
+        own_firsts, own_counts, skipped = take_rows((firsts, counts, prompts), chunk)
         columns = tf.range(tf.reduce_max(own_counts))
         is_real = columns < own_counts[:, None]
         places = own_firsts[:, None] + tf.where(is_real, columns, 0)
@@ -129,16 +125,12 @@ def _choose(
         places, bases = (tf.gather(one, tf.maximum(best, 0), batch_dims=1) for one in (places, bases))
         return Chosen(tf.where(best < 0, -1, places), bases)
 
-    return in_chunks(run, none, lengths, _COMPARED_AT_ONCE, wanted=(counts > 0) & (lengths > prompt_lengths))
-
-
-def _lengths(ids: tf.Tensor) -> tf.Tensor:
-    return counted(ids >= 0)
+    return in_chunks(run, none, lengths, _COMPARED_AT_ONCE, wanted=(counts > 0) & (lengths > prompts))
 
 
 def _without_prompts(ids: tf.Tensor, skipped: tf.Tensor) -> tf.Tensor:
     """`[sentences, E, S]` without each sentence's first ids, and no wider than it must be."""
-    columns = tf.minimum(tf.range(tf.reduce_max(_lengths(ids))) + skipped[:, None], tf.shape(ids)[2])
+    columns = tf.minimum(tf.range(tf.reduce_max(counted(ids >= 0))) + skipped[:, None], tf.shape(ids)[2])
     return tf.gather(tf.pad(ids, [[0, 0], [0, 0], [0, 1]], constant_values=-1), columns, axis=2, batch_dims=1)
 
 
@@ -153,7 +145,7 @@ def _similarities(own: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
     distances = tf.edit_distance(
         *(tf.SparseTensor(*sparse(one)) for one in (repeated, others)), normalize=False
     )
-    longer = tf.maximum(_lengths(own), _lengths(others))
+    longer = tf.maximum(counted(own >= 0), counted(others >= 0))
     return 100 * (longer - tf.cast(tf.reshape(distances, tf.shape(longer)), "int32")) // longer
 
 
@@ -173,7 +165,7 @@ def _most_worth(own: tf.Tensor, others: tf.Tensor, percents: tf.Tensor, is_left:
     for _ in range(rules.MOST_READ):
         covered = counted(has & uncovered, axis=2)
         worths = tf.where(
-            is_left, 100 * covered // _lengths(own) + rules.SIMILARITY_WORTH * percents // 100, -1
+            is_left, 100 * covered // counted(own >= 0) + rules.SIMILARITY_WORTH * percents // 100, -1
         )
         worth, best = tf.math.top_k(worths)  # Of equal ones, it takes the first.
         chosen.append(tf.where(worth >= rules.LEAST_WORTH, best, -1))

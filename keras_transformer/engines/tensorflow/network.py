@@ -8,13 +8,7 @@ import tensorflow as tf
 
 from keras_transformer.decoding.beam_search import Step
 from keras_transformer.engines.architecture import Writer
-from keras_transformer.engines.tensorflow.builder import (
-    Memory,
-    TensorBuilder,
-    Tensors,
-    Tokens,
-    with_table,
-)
+from keras_transformer.engines.tensorflow.builder import Memory, TensorBuilder, Tensors, Tokens, with_table
 from keras_transformer.engines.tensorflow.parts import indices, traced
 from keras_transformer.engines.tensorflow.recording import engine_copy, record_weights
 from keras_transformer.errors import Adapted

@@ -69,9 +69,8 @@ def on_one_thread(function: Callable) -> Callable:
         if not (functions := rewritten(concrete)):
             return concrete(*arguments)
         given = [*tf.nest.flatten(arguments), *concrete.captured_inputs]
-        run = partial(
-            tf.raw_ops.StatefulPartitionedCall, args=given, Tout=[x.dtype for x in concrete.outputs]
-        )
+        types = [output.dtype for output in concrete.outputs]
+        run = partial(tf.raw_ops.StatefulPartitionedCall, args=given, Tout=types)
         on_gpu, on_cpu = (partial(run, f=one.name.decode()) for one in functions[-2:])
         on_cpu = partial(on_cpu, executor_type="SINGLE_THREADED_EXECUTOR", config_proto=_UNOPTIMISED)
         if tf.executing_eagerly():
@@ -123,7 +122,9 @@ class _Library:
             return self._call(name, node.attr["f"].func.name, given)
         if node.op in _LOOPS:
             condition, body = (self._rewritten(node.attr[key].func.name, False) for key in ("cond", "body"))
-            return [self._loop(name, condition, body, given)]
+            loop = self._loop(name, condition, body, given)
+            loop.attr["parallel_iterations"].i = node.attr["parallel_iterations"].i or 10
+            return [loop]
         if node.op in _BRANCHES and node.attr["Tcond"].type == _BOOL:
             then, otherwise = (node.attr[key].func.name for key in ("then_branch", "else_branch"))
             flag, *given = given
@@ -182,20 +183,16 @@ class _Library:
         effects = [names[name] for name in effects]
         signature = {
             "input_arg": [{"name": _argument(index), "type": kind} for index, kind in enumerate(inputs)],
-            "output_arg": [
-                {"name": name, "type": kind} for name, kind in zip(returned, outputs, strict=True)
-            ],
+            "output_arg": [{"name": f"out{index}", "type": kind} for index, kind in enumerate(outputs)],
             "control_output": effects,
             "is_stateful": True,
         }
         attrs["_tf_data_function"] = AttrValue(b=True)  # Grappler leaves such a function as it is.
         control = dict(zip(effects, effects, strict=True))
         new = FunctionDef(signature=signature, node_def=nodes, ret=returned, control_ret=control, attr=attrs)
-        name = new.signature.name = (
-            f"f{hashlib.sha256(new.SerializeToString(deterministic=True)).hexdigest()[:14]}"
-        )
-        self.written[name] = new
-        return name
+        new.signature.name = "f" + hashlib.sha256(new.SerializeToString(deterministic=True)).hexdigest()[:14]
+        self.written[new.signature.name] = new
+        return new.signature.name
 
 
 def _tidied(function: FunctionDef, arguments: list[str]) -> tuple[list[NodeDef], list[str], list[str]]:
@@ -223,9 +220,8 @@ def _tidied(function: FunctionDef, arguments: list[str]) -> tuple[list[NodeDef],
 
 
 def _types(function: FunctionDef) -> tuple[list[int], list[int]]:
-    return [one.type for one in function.signature.input_arg], [
-        one.type for one in function.signature.output_arg
-    ]
+    signature = function.signature
+    return [one.type for one in signature.input_arg], [one.type for one in signature.output_arg]
 
 
 def _argument(index: int) -> str:
@@ -242,6 +238,5 @@ def _node(name: str, op: str, inputs: Any, **attrs: AttrValue) -> NodeDef:
 
 def _constant(name: str, kind: int, **values: list) -> NodeDef:
     """A scalar, by default zero."""
-    return _node(
-        name, "Const", [], dtype=AttrValue(type=kind), value=AttrValue(tensor={"dtype": kind, **values})
-    )
+    value = AttrValue(tensor={"dtype": kind, **values})
+    return _node(name, "Const", [], dtype=AttrValue(type=kind), value=value)

@@ -1,6 +1,5 @@
 """Sentences to their translations: the model, the search and each sentence's options, brought together."""
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from keras_transformer.decoding.constraints import (
 )
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
 from keras_transformer.engines.tensorflow.guidance import Chosen, Examples, Guidance, Guide, choose
-from keras_transformer.engines.tensorflow.network import Network, Output
+from keras_transformer.engines.tensorflow.network import Network
 from keras_transformer.engines.tensorflow.parts import counted, indices, loop, matches, padded
 from keras_transformer.engines.tensorflow.scorer import Scorer
 from keras_transformer.engines.tensorflow.stand_ins import Protected, Wanted
@@ -142,26 +141,22 @@ class Searcher:
         is_suffix = np.isin(np.arange(size), suffix_ids(tokenizer))
         self._strictness = Strictness(tokenizer.unknown_id, endings.reshape(-1, longest), is_suffix)
 
-    def search_protected(
-        self,
-        options: RowOptions,
-        terms: Wanted,
-        protected: Protected,
-        guidance: Guidance,
-        wanted: tf.Tensor,
-        found: Found,
-    ) -> Found:
-        """Search the `wanted` sentences, and again, strictly, where the best translation is faulty.
+    def search(self, options: RowOptions, terms: Wanted, protected: Protected, guidance: Guidance) -> Found:
+        """Search each sentence, and again, strictly, where the best translation is faulty.
 
         The two are passes of one loop, so that the graph holds the search only once.
         """
         has_letters = self._source.directions.of_target(options.direction, self._has_letters)[:, None]
         term_ids = self._encode_terms(terms, tf.size(options.text))
 
+        def with_stand_ins() -> tf.Tensor:
+            used = tf.not_equal(protected.originals, "")[:, :, None]
+            return tf.concat([term_ids, tf.where(used, self._stand_in_ids, -1)], axis=1)
+
         def one_pass(strict: tf.Tensor, wanted: tf.Tensor, found: Found) -> tuple:
-            own_terms = tf.cond(strict, lambda: self._with_stand_ins(term_ids, protected), lambda: term_ids)
+            own_terms = tf.cond(strict, with_stand_ins, lambda: term_ids)
             own = options._replace(temperature=tf.where(strict, 0.0, options.temperature))
-            found = self.search(own, own_terms, guidance, wanted, strict, found)
+            found = self._search_once(own, own_terms, guidance, wanted, strict, found)
             texts, width = found.translations, tf.shape(found.scores)[1]
             lost = tf.where(has_letters, matches(texts, HAS_UNKNOWN_SIGN), matches(texts, HAS_UNKNOWN))
             is_faulty = (lost & options.protect[:, None]) | protected.lacks_stand_ins(texts)
@@ -169,14 +164,11 @@ class Searcher:
             found = found.only((~is_faulty | (ranks < 1)) & (ranks < found.count[:, None]), width)
             return tf.constant(True), wanted & is_faulty[:, 0] & ~strict, found
 
-        found = loop(lambda *state: tf.reduce_any(state[1]), one_pass, tf.constant(False), wanted, found)[2]
+        state = tf.constant(False), tf.ones_like(options.split), Found.blank(options)
+        found = loop(lambda _, wanted, __: tf.reduce_any(wanted), one_pass, *state)[2]
         return found._replace(lost=found.lost | protected.crowded)
 
-    def _with_stand_ins(self, terms: tf.Tensor, protected: Protected) -> tf.Tensor:
-        stand_ins = tf.where(tf.not_equal(protected.originals, "")[:, :, None], self._stand_in_ids, -1)
-        return tf.concat([terms, stand_ins], axis=1)
-
-    def search(
+    def _search_once(
         self,
         options: RowOptions,
         terms: tf.Tensor,
@@ -209,10 +201,8 @@ class Searcher:
 
         def run(rows: tf.Tensor) -> Found:
             own = take_rows(options, rows)
-            constraints = self._constraints(own, take_rows(typed, rows))
             own_terms = _without_padding(tf.gather(terms, rows))
             guide = self._guide(guidance[0], take_rows(chosen, rows), own.direction)
-            is_usual = ~(constraints.any_in_use() | strict | (tf.size(own_terms) + tf.size(guide.ids) > 0))
             step, cache = self._network.start(self._source.padded(source, rows))
             *earlier, start_ids = tf.unstack(self._source.decoder_starts(own.direction), axis=1)
             for ids in earlier:
@@ -228,7 +218,7 @@ class Searcher:
                 n_best=own.n_best,
                 penalty_length_cap=tf.gather(penalty_length_cap, rows),
                 horizon=HORIZON,
-                select=partial(self._select, own.max_length, constraints, own_terms, guide, strict, is_usual),
+                select=self._selector(own, take_rows(typed, rows), own_terms, guide, strict),
             )
             return self._as_texts(finished, own, tf.shape(found.scores)[1]).widened(found.width, eos_id)
 
@@ -251,41 +241,36 @@ class Searcher:
 
         return tf.cond(places[0, 0] >= 0, read, Guide.none)
 
-    def _select(
-        self,
-        max_length: tf.Tensor,
-        constraints: Constraints,
-        terms: tf.Tensor,
-        guide: Guide,
-        strict: tf.Tensor,
-        is_usual: tf.Tensor,
-        beams: Beams,
-        output: Output,
-    ) -> Selection:
+    def _selector(
+        self, options: RowOptions, typed: _Typed, terms: tf.Tensor, guide: Guide, strict: tf.Tensor
+    ) -> beam_search.Select:
         """The usual step passes one `cond`, which has all other cases on its far side."""
-        shape, own = tf.shape(beams.log_probs), output.log_probs
+        constraints, has_terms = self._constraints(options, typed), tf.size(terms) > 0
+        is_constrained, is_guided = constraints.any_in_use(), tf.size(guide.ids) > 0
+        is_usual = ~(is_constrained | is_guided | has_terms | strict)
 
-        def children(left: Candidates) -> tuple[tf.Tensor, ...]:
-            endings = beams.log_probs + tf.reshape(left.end_log_probs, shape)
+        def children(beams: Beams, left: Candidates) -> tuple[tf.Tensor, ...]:
+            endings = beams.log_probs + tf.reshape(left.end_log_probs, tf.shape(beams.log_probs))
             return *beam_search.likeliest_children(beams, left.log_probs), endings
 
-        def usual() -> Selection:
-            return beam_search.most_likely(*children(self._filter.apply(own)))
-
-        def unusual() -> Selection:
-            mixed = tf.cond(tf.size(guide.ids) > 0, lambda: guide.mix(beams, own, output.states), lambda: own)
-            free = self._filter.without_blank_start(beams, self._filter.apply(mixed), max_length)
-            kept = tf.cond(constraints.any_in_use(), lambda: constraints.apply(beams, free), lambda: free)
+        def unusual(beams: Beams, log_probs: tf.Tensor, states: tf.Tensor) -> Selection:
+            mixed = tf.cond(is_guided, lambda: guide.mix(beams, log_probs, states), lambda: log_probs)
+            free = self._filter.without_blank_start(beams, self._filter.apply(mixed), options.max_length)
+            kept = tf.cond(is_constrained, lambda: constraints.apply(beams, free), lambda: free)
             left = tf.cond(strict, lambda: self._strictness.apply(beams, kept), lambda: kept)
-            best = children(left)
-            selection = tf.cond(
-                tf.size(terms) > 0,
+            best = children(beams, left)
+            found = tf.cond(
+                has_terms,
                 lambda: select_with_terms(beams, *best, left.log_probs, tf.gather(terms, beams.rows)),
                 lambda: beam_search.most_likely(*best),
             )
-            return selection._replace(may_end=selection.may_end & tf.reshape(kept.may_end, shape))
+            return found._replace(may_end=found.may_end & tf.reshape(kept.may_end, tf.shape(found.may_end)))
 
-        return tf.cond(is_usual & ~self._filter.is_at_start(beams), usual, unusual)
+        return lambda beams, output: tf.cond(
+            is_usual & ~self._filter.is_at_start(beams),
+            lambda: beam_search.most_likely(*children(beams, self._filter.apply(output.log_probs))),
+            lambda: unusual(beams, output.log_probs, output.states),
+        )
 
     def _constraints(self, options: RowOptions, typed: _Typed) -> Constraints:
         given = tf.not_equal(typed.stem, "")

@@ -64,9 +64,9 @@ class Protected(NamedTuple):
         wanted = tf.not_equal(self.originals, "")
 
         def look() -> tf.Tensor:
-            parts = _Parts.around_stand_ins(tf.reshape(translations, [-1]))
-            found = tf.reshape(parts.first_places() < tf.size(parts.values), [*_shape(translations), -1])
-            return tf.reduce_any(wanted[:, None] & ~found, axis=2)
+            parts = _Parts.around(tf.reshape(translations, [-1]), protection.STAND_IN)
+            places = tf.reshape(parts.first_places(), [tf.shape(wanted)[0], -1, len(STAND_INS)])
+            return tf.reduce_any(wanted[:, None] & (places >= tf.size(parts.values)), axis=2)
 
         return tf.cond(tf.reduce_any(wanted), look, lambda: tf.zeros_like(translations, "bool"))
 
@@ -79,9 +79,11 @@ class Protected(NamedTuple):
         )
 
         def put_back() -> tf.Tensor:
-            sentences, width = _shape(cased)
+            sentences, width = tf.unstack(tf.shape(cased))
             originals = tf.gather(self.originals, tf.range(sentences * width) // width)
-            parts = _Parts.around_stand_ins(replace(tf.reshape(cased, [-1]), *protection.CLOSING_UP))
+            parts = _Parts.around(
+                replace(tf.reshape(cased, [-1]), *protection.CLOSING_UP), protection.STAND_IN
+            )
             first_places, number = parts.first_places(), parts.stand_in_numbers()
             own = tf.stack([parts.rows, number], axis=1)
             is_first = parts.is_span & tf.equal(tf.gather_nd(first_places, own), tf.range(tf.size(number)))
@@ -311,10 +313,6 @@ class _Parts(Parts):
             marked = replace(marked, pattern, replacement)
         return cls.split(replace(marked, CLOSE, OPEN), OPEN)
 
-    @classmethod
-    def around_stand_ins(cls, translations: tf.Tensor) -> "_Parts":
-        return cls.around(translations, protection.STAND_IN)
-
     def within_limit(self) -> tuple["_Parts", tf.Tensor]:
         """The last stand-in's span takes in those after it. Also says for which texts it had to."""
         last_span = 2 * len(STAND_INS) - 1
@@ -326,23 +324,13 @@ class _Parts(Parts):
         return _Parts(values, self.rows[starts], self.places[starts], self.count), ends > last_span + 1
 
     def stand_in_numbers(self) -> tf.Tensor:
-        return _first_true(tf.equal(self.values[:, None], tf.constant(STAND_INS)))
+        return tf.maximum(look_up({one: number for number, one in enumerate(STAND_INS)}, self.values), 0)
 
     def first_places(self) -> tf.Tensor:
         """For each text and stand-in, the index of the first part that is it. Too large if there is none."""
         slots = tf.where(self.is_span, self.rows * len(STAND_INS) + self.stand_in_numbers(), -1)
         first = first_by(slots, self.count * len(STAND_INS))
         return tf.reshape(first, [self.count, len(STAND_INS)])
-
-
-def _first_true(table: tf.Tensor) -> tf.Tensor:
-    """The index along the last axis, or the last index if there is none."""
-    size = tf.shape(table)[-1]
-    return tf.reduce_min(tf.where(table, tf.range(size), size - 1), axis=-1)
-
-
-def _shape(matrix: tf.Tensor) -> list[tf.Tensor]:
-    return tf.unstack(tf.shape(matrix), 2)
 
 
 def _outline(spans: tf.Tensor) -> tf.Tensor:
