@@ -28,16 +28,13 @@ class Aligner:
 
     def sizes(self, read: tf.Tensor, direction: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """What each sentence counts for in a chunk."""
-        return tf.maximum(self._source.prompted(read, direction).lengths, self._lengths(ids))
-
-    def _lengths(self, ids: tf.Tensor) -> tf.Tensor:
-        return counted(tf.not_equal(ids, self._eos_id), axis=1)
+        return tf.maximum(self._source.prompted(read, direction).lengths, counted(ids != self._eos_id))
 
     def _word_links(
         self, read: tf.Tensor, direction: tf.Tensor, ids: tf.Tensor, texts: Sides, outlines: Sides
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Each translated word's confidence, and its links to the source's. Each side has a spare word."""
-        target = ids[:, : tf.reduce_max(self._lengths(ids))]
+        target = ids[:, : tf.reduce_max(counted(ids != self._eos_id))]
         log_probs, links = self._scorer.links(self._source.prompted(read, direction), direction, target)
         in_source = _columns(self._source_overlap(read, direction, tf.shape(links)[2]), outlines[0], texts[0])
         in_target = _columns(self._target_overlap(target), outlines[1], texts[1])
@@ -75,7 +72,7 @@ class Aligner:
             return Table(real[:, 0], tf.gather_nd(numbers, real))
 
         sizes = self.sizes(read, direction, ids)
-        return in_chunks(run, no_words(), sizes, BUDGET, wanted=self._lengths(ids) > 0).by_row()
+        return in_chunks(run, no_words(), sizes, BUDGET, wanted=counted(ids != self._eos_id) > 0).by_row()
 
     def _source_overlap(self, texts: tf.Tensor, direction: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
         """A mark overlaps no word, and the prefix's words are left out."""

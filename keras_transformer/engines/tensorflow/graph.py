@@ -48,7 +48,6 @@ Tensors = dict[str, tf.Tensor]  # a signature's inputs or outputs
 
 _TEXT_BUDGET = 4 * MAX_TEXT_BYTES  # This much text is split and tokenised at a time.
 _TYPES = {**INPUT_TYPES, "protect": "bool", "align": "bool", "direction": "int32"}
-_WORDS = "alignments", "confidences"
 
 
 class TranslationGraph:
@@ -67,8 +66,7 @@ class TranslationGraph:
         self.target = TextEncoder(target, info.config, target_limit(info))
         self._directions = self.source.directions
         self._scorer = Scorer(network, self.source, self.target)
-        self._searcher = Searcher(info, network, self._scorer)
-        self._aligner = Aligner(self._scorer)
+        self._searcher, self._aligner = Searcher(info, network, self._scorer), Aligner(self._scorer)
         self._drafter = Drafter(info, self._searcher, self._scorer, self._aligner)
         self._split, compiled = traced(self._split_sentences), traced if only_on_gpu else on_one_thread
         self._search, self.score = compiled(self._search_rows), compiled(self._score)
@@ -81,7 +79,8 @@ class TranslationGraph:
         given = {name: tf.constant(value, INPUT_TYPES[name]) for name, value in inputs.items()}
         if signature == "beam_search":  # That signature gives all alternatives and words, wanted or not.
             found = self._search(_row_options(given, n_best=options.n_best, align=options.align))
-            found = {name: found[name] for name in found if options.align or name not in _WORDS}
+            if not options.align:
+                del found["alignments"], found["confidences"]
         else:
             found = getattr(self, signature)(given)
         return {name: value.numpy() for name, value in found.items()}
