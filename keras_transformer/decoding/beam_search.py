@@ -168,7 +168,7 @@ def search(
 
         state = beams, newest, cache, tf.reduce_any(beams.finished.scores > IMPOSSIBLE), tf.constant(True)
         state = tf.while_loop(lambda *state: state[-1], advance, state, (*shapes[:3], *_any_size(state[3:])))
-        return _retire_done_rows(*state[:3], results)
+        return _retire_done_rows(state[0], state[1], state[2], results)
 
     # Each row starts with K empty hypotheses. Only one is possible, or all K would choose alike.
     batch = tf.size(start_ids)

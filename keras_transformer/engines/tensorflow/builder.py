@@ -90,7 +90,8 @@ class TensorBuilder:
         past: tuple[KeyValues, ...] = (),
     ) -> None:
         self._heads, self._tokens, self._memory, self._past = heads_of(config), tokens, memory, past
-        self._mask, self._rotation = tokens.mask, None
+        self._mask = tokens.mask
+        self._rotation: tuple[tf.Tensor, tf.Tensor] | None = None
         self._shape = cache(lambda *sizes: tf.stack([tokens.batch, *sizes]))
         self.kept: list[KeyValues] = []  # Each layer's of the memory, or of the past with the new tokens.
         self.cross_weights: list[tf.Tensor] = []  # Each is `[B, Q, H, 1, S]`.
@@ -153,7 +154,7 @@ class TensorBuilder:
 
     def cross_attention(self, queries: list[tf.Tensor], heads: Heads, layer: int) -> tf.Tensor:
         assert self._memory
-        output, weights = self._attend(*queries, *self._memory.projected[layer], self._memory.mask)
+        output, weights = self._attend(queries[0], *self._memory.projected[layer], self._memory.mask)
         self.cross_weights.append(weights)
         return output
 

@@ -84,7 +84,7 @@ class StockNetwork:
     def start(self, source: tf.Tensor) -> tuple[Step, Any]:
         weights, memory = Tensors(self._config, self._variables), self._encode(source)
 
-        def step(ids: tf.Tensor, cache: Cache) -> tuple[Output, Cache]:
+        def step(ids: tf.Tensor, cache: Any) -> tuple[Output, Any]:
             batch, beam_size, _ = tf.unstack(tf.shape(cache.ancestor_mask))
             own = tf.one_hot(tf.broadcast_to(tf.range(beam_size), [batch, beam_size]), beam_size, True, False)
             ancestors, newest = tf.concat([cache.ancestor_mask, own], axis=2), tf.reshape(cache.length, [1])
@@ -93,10 +93,10 @@ class StockNetwork:
             tokens = Tokens(batch, tf.reshape(ids, [-1]), newest, newest, positions, mask)
             builder = TensorBuilder(self._config, tokens, memory=cache.memory, past=cache.past)
             Writer(builder, self._config, weights).decoder()
-            longer = Cache(cache.length + 1, positions, ancestors, tuple(builder.kept), cache.memory)
+            longer = cache._make([cache.length + 1, positions, ancestors, tuple(builder.kept), cache.memory])
             return _output(self._config, builder.logits, builder.states), longer
 
-        past = (tuple(x[:, :, :, :0] for x in memory.projected[0]),) * len(memory.projected)
+        past: Any = (tuple(x[:, :, :, :0] for x in memory.projected[0]),) * len(memory.projected)
         return step, Cache(tf.constant(0), tf.range(0), tf.cast(source[:, None, :0], "bool"), past, memory)
 
     def read(self, source: tf.Tensor, target: tf.Tensor) -> Output:

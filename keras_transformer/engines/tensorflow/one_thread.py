@@ -14,13 +14,13 @@ from functools import cache, partial
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.eager.context import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 
 from keras_transformer.engines.tensorflow.parts import for_any_size
-
-AttrValue, NodeDef = tf.compat.v1.AttrValue, tf.compat.v1.NodeDef
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _BRANCHES, _LOOPS = ("If", "StatelessIf"), ("While", "StatelessWhile")

@@ -249,7 +249,7 @@ class Searcher:
         is_constrained, is_guided = constraints.any_in_use(), tf.size(guide.ids) > 0
         is_usual = ~(is_constrained | is_guided | has_terms | strict)
 
-        def children(beams: Beams, left: Candidates) -> tuple[tf.Tensor, ...]:
+        def children(beams: Beams, left: Candidates) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             endings = beams.log_probs + tf.reshape(left.end_log_probs, tf.shape(beams.log_probs))
             return *beam_search.likeliest_children(beams, left.log_probs), endings
 
