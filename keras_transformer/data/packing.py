@@ -189,7 +189,7 @@ def pack_tightly(source_sizes: np.ndarray, target_sizes: np.ndarray, width: int,
             room, other_room = max(waiting)
             takers = np.concatenate(waiting.pop((room, other_room)))
             fitting = left[: room + 1, : other_room + 1]
-            while len(takers) and (size := _largest(fitting.any(axis=1), room)):
+            while len(takers) and (size := _largest(fitting.sum(axis=1), room)):
                 even = max(0, other_room - (room - size))
                 other_size = _largest(fitting[size], even) or int(np.flatnonzero(fitting[size])[0])
                 kind = size, other_size
