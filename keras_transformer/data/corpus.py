@@ -10,7 +10,13 @@ from keras_transformer.checks import as_path, check_size
 from keras_transformer.data.corpus_folders import open_folder
 from keras_transformer.data.encoded import EncodedCorpus, Encoding, encode_temporarily
 from keras_transformer.data.readers.collection import Collection
-from keras_transformer.data.readers.corpora import GivenPairs, ParallelText, as_pairs, open_file
+from keras_transformer.data.readers.corpora import (
+    GivenPairs,
+    ParallelText,
+    as_pairs,
+    check_is_lines,
+    open_file,
+)
 from keras_transformer.data.readers.report import (
     Approved,
     Holds,
@@ -81,6 +87,8 @@ class ParallelCorpus:
         if found := open_translations(*paths, options):
             return cls._of(found, " + ".join(map(short_name, paths)), options)
         first, second = InputFile.at(source), InputFile.at(target)
+        for file in second, first:
+            check_is_lines(file.unzipped())
         name = f"{first.path.name} + {second.path.name}"
         return cls(ParallelText(first, second, options), name, (first.path, second.path), options)
 

@@ -48,6 +48,7 @@ class CorpusFile(NamedTuple):
 
     paths: tuple[Path, ...]
     directions: list[Languages]  # from its own source to each other language; none if it does not say
+    is_empty: bool = False  # whether it is known to have no translation
 
     def reaches(self, wanted: Languages) -> bool:
         """Whether it has both languages, in whichever roles."""

@@ -8,7 +8,14 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
-from keras_transformer.data.corpus_files import CorpusFile, corpus_paths, is_blank, serves, survey
+from keras_transformer.data.corpus_files import (
+    CorpusFile,
+    corpus_paths,
+    is_blank,
+    is_catalogue,
+    serves,
+    survey,
+)
 from keras_transformer.data.readers.collection import Collection, Part
 from keras_transformer.data.readers.report import ReadOptions, Report
 from keras_transformer.errors import UserError, argument, listing
@@ -47,6 +54,8 @@ def open_folder(path: Path, options: ReadOptions) -> Collection | None:
     """The files that have `options.languages`, or else their only direction. None if there is no corpus."""
     root, (candidates, others) = root_of(path), corpus_paths(path)
     files, notes = _surveyed(candidates, replace(options, languages=None))
+    notes += passed_over("having no translations", [one.paths[0] for one in files if one.is_empty], root)
+    files = [one for one in files if not one.is_empty]
     if not files:
         if notes:
             raise UserError("\n  ".join([f"{path} has no corpus that can be read.", *notes]))
@@ -93,6 +102,13 @@ def only_direction(name: object, directions: Sequence[Languages]) -> Languages |
     spelled = {tag: f"{tag}-{usual_script(tag)}" if tag in divided else tag for tag in tags}
     names = distinct_tags([(spelled[source], spelled[target]) for source, target in set(directions)])
     names = {tag: names[own] if serves(tag, names[own]) else own for tag, own in spelled.items()}
+    # The direction into es reads es_AR and es_MX too, so they are no directions of their own.
+    targets = {target for source, target in directions if primary(source) != primary(target)}
+    names |= {
+        tag: names[primary(tag)]
+        for tag in targets
+        if primary(tag) in targets and serves(tag, names[primary(tag)])
+    }
     found: list[Languages] = []
     for two, _ in Counter((names[source], names[target]) for source, target in directions).most_common():
         found += [] if two[::-1] in found else [two]
@@ -129,7 +145,13 @@ def _surveyed(
 @lru_cache(maxsize=100_000)
 def _survey(paths: tuple[Path, ...], options: ReadOptions, states: object) -> CorpusFile | None:
     """Each direction of a folder asks for all its files again. `states` tell whether they have changed."""
-    return None if is_blank(paths[0]) else survey(paths, options)
+    if is_blank(paths[0]):
+        return None
+    file = survey(paths, options)
+    if is_catalogue(paths[0]):  # Projects keep templates, and languages that nobody has begun.
+        with suppress(UserError):  # Reading its pairs will say what is wrong with it.
+            return file._replace(is_empty=next(file.open(options).rows(Report()), None) is None)
+    return file
 
 
 def _languages_shown(file: CorpusFile, options: ReadOptions) -> Languages | None:

@@ -156,3 +156,21 @@ def test_a_folder_with_no_corpus_is_refused(tmp_path):
     save(tmp_path / "README.md", "# Hello\n")
     with pytest.raises(UserError, match="has no corpus in it"):
         read(tmp_path)
+
+
+def test_a_language_that_nobody_has_begun_is_no_direction(tmp_path):
+    catalogue(tmp_path / "de.po", [("Open", "Öffnen")], "de")
+    catalogue(tmp_path / "ur.po", [("Open", "")], "ur")
+    catalogue(tmp_path / "en.po", [("Open", "")], "")
+    pairs, report = read_reported(tmp_path)
+    assert pairs == [("Open", "Öffnen")]
+    assert "Passed over 2 files for having no translations: en.po, ur.po" in report.lines()
+
+
+def test_regions_beside_their_language_are_read_once(tmp_path):
+    for locale in ("es", "es_AR", "es_MX.UTF-8"):
+        catalogue(tmp_path / f"{locale}.po", [("Open", locale)], locale)
+    assert [(one.languages, len(one)) for one in ParallelCorpus.all_from_file(tmp_path)] == [
+        (("en", "es"), 3)
+    ]
+    assert read(tmp_path, languages=("en", "es_MX")) == [("Open", "es_MX.UTF-8")]

@@ -182,3 +182,41 @@ def test_globs_of_lines_are_one_corpus(tmp_path):
         write(tmp_path / name, text)
     corpus = ParallelCorpus.from_files(tmp_path / "*.en", tmp_path / "*.de")
     assert (list(corpus), corpus.languages) == ([("Yes", "Ja"), ("No", "Nein")], ("en", "de"))
+
+
+def test_a_language_takes_in_each_of_its_regions_but_no_other_script(tmp_path):
+    texts = {"en": "Close", "de-CH": "Schliessen", "de-DE": "Schließen", "zh-CN": "关闭", "zh-TW": "關閉"}
+    for name, text in texts.items():
+        write(tmp_path / f"{name}.json", json.dumps({"close": text}))
+    for wanted, names in {"de": ["de-CH", "de-DE"], "de-DE": ["de-DE"], "zh": ["zh-CN"]}.items():
+        assert read(tmp_path, languages=("en", wanted)) == [("Close", texts[name]) for name in names]
+
+
+def test_a_code_after_a_hyphen_is_a_language_if_the_texts_show_that(tmp_path):
+    write(tmp_path / "README.md", ENGLISH), write(tmp_path / "README-de.md", GERMAN)
+    write(tmp_path / "user.md", ENGLISH), write(tmp_path / "user-id.md", ENGLISH[1:])
+    assert (read(tmp_path), ParallelCorpus.from_file(tmp_path).languages) == (PAIRS, ("en", "de"))
+
+
+def test_the_wrong_folders_are_refused(tmp_path):
+    for language, text in {"cs": "# Začínáme", "en": ENGLISH, "de": GERMAN}.items():
+        write(tmp_path / language / "a.md", text)
+    with pytest.raises(UserError, match="holds several languages: cs, en"):
+        ParallelCorpus.from_files(tmp_path, tmp_path / "de")
+    assert list(ParallelCorpus.from_files(tmp_path, tmp_path / "de", languages=("en", "de"))) == PAIRS
+    with pytest.raises(UserError, match="Swap the two"):
+        ParallelCorpus.from_files(tmp_path / "de", tmp_path / "en", languages=("en", "de"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "advice"),
+    [
+        ("app.po", 'msgid "Yes"\nmsgstr "{}"\n', "has both languages"),
+        ("strings.xml", '<resources>\n<string name="yes">{}</string>\n</resources>\n', "Export the messages"),
+        ("app.properties", "yes={}\n", "Export the messages"),
+    ],
+)
+def test_catalogues_of_equally_many_lines_are_no_parallel_text(tmp_path, name, text, advice):
+    write(tmp_path / "en" / name, text.format("Yes")), write(tmp_path / "de" / name, text.format("Ja"))
+    with pytest.raises(UserError, match=advice):
+        ParallelCorpus.from_files(tmp_path / "en" / name, tmp_path / "de" / name)

@@ -18,7 +18,7 @@ from keras_transformer.data.readers.tables import (
 )
 from keras_transformer.data.readers.termbase import Tbx
 from keras_transformer.data.readers.translation_memory import MoCorpus, PoCorpus, Tmx, Xliff
-from keras_transformer.errors import UserError, argument, listing
+from keras_transformer.errors import UserError, argument, either, listing
 from keras_transformer.files.gettext import looks_like_catalogue
 from keras_transformer.files.reading import (
     BYTE_ORDER_MARKS,
@@ -53,6 +53,7 @@ _BY_SUFFIX: dict[str, _OpenReader] = {
     ".ndjson": JsonLines,
 }
 _BY_ROOT: dict[str, _OpenReader] = {"tmx": Tmx, "xliff": Xliff, "martif": Tbx, "tbx": Tbx}
+_KEYED = (".properties", ".strings", ".resx", ".ftl", ".yml", ".yaml")  # messages in one language
 _ROOT = re.compile(rf"<(?:\w+:)?({'|'.join(_BY_ROOT)})[\s>]")
 
 
@@ -99,6 +100,22 @@ def is_plain_text(file: InputFile, encoding: str | None) -> bool:
         return reader is None
     separator = find_separator(file, ReadOptions(encoding=encoding))
     return separator is None or (separator != "\t" and file.suffix not in TABLE_SUFFIXES)
+
+
+def check_is_lines(file: InputFile) -> None:
+    """Two catalogues may have equally many lines, and their keys and syntax would then pass for pairs."""
+    text = preview(file.head()).lstrip()
+    is_xml = text.startswith("<?xml") or (text.startswith("<") and file.suffix == ".xml")
+    if looks_like_catalogue(text) or file.suffix in (".po", ".mo") or (is_xml and _ROOT.search(text)):
+        raise UserError(
+            f"{file} is no text of a sentence a line. A translated file of its kind has both languages: "
+            f"read that alone, with {either('from_file', '--corpus')}."
+        )
+    if is_xml or file.suffix in _KEYED:
+        raise UserError(
+            f"{file} is no text of a sentence a line, and its format cannot be paired by key. "
+            "Export the messages as XLIFF, PO or JSON."
+        )
 
 
 def _identify(file: InputFile) -> tuple[InputFile, _OpenReader | None]:

@@ -259,7 +259,8 @@ class PoCorpus:
         self._file, self._encoding = file, options.encoding
         header = next((entry.header for entry in self._entries()), None) or {}
         self._plurals = Plurals.declared(header) or Plurals()
-        source, target = header.get("x-source-language") or "en", header.get("language", "").partition("@")[0]
+        source = header.get("x-source-language") or "en"
+        target = re.split("[.@]", header.get("language", ""))[0]  # without the rest of zh_TW.Big5 or sr@latin
         source = "en" if source.partition(".")[0].upper() in ("C", "POSIX") else source
         self._date = _seconds(header.get("po-revision-date"))
         self.languages = wanted = options.languages

@@ -61,7 +61,8 @@ class Pages:
         for side, (name, blocks) in enumerate([("source", sources), ("target", targets)]):
             paired = {match[side] for match in found}
             for block in (block for index, block in enumerate(blocks) if index not in paired):
-                report.skip(_NO_PARTNER.format(name), f"line {block.line}: {excerpt(block.prose)}")
+                place = f"line {block.line}" if side else f"line {block.line} of its source"
+                report.skip(_NO_PARTNER.format(name), f"{place}: {excerpt(block.prose)}")
         for source, target in ((sources[row], targets[column]) for row, column in found):
             whole = Pair(source.prose, target.prose, target.line)
             if self._is_untranslated(source.prose, target.prose):
@@ -93,7 +94,8 @@ class Messages(Pages):
             # An array's items have only their places, which mean nothing once one is added.
             target = targets.get(key) if ours[_array_of(key)] == theirs[_array_of(key)] else None
             if not target:
-                report.skip(_NO_PARTNER.format("source"), f"line {source.line}: {excerpt(source.text)}")
+                reason = _NO_PARTNER.format("source") if key in targets else _UNTRANSLATED
+                report.skip(reason, f"line {source.line} of its source: {excerpt(source.text)}")
             elif self._is_untranslated(source.text, target.text):
                 report.skip(_UNTRANSLATED, Pair(source.text, target.text, target.line))
             else:

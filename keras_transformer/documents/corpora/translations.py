@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from babel import localedata
 
+from keras_transformer.data.corpus_files import serves
 from keras_transformer.data.corpus_folders import only_direction, passed_over
 from keras_transformer.data.readers.collection import Collection, Part
 from keras_transformer.data.readers.corpora import ParallelText
@@ -18,7 +19,7 @@ from keras_transformer.data.readers.report import Reader, ReadOptions
 from keras_transformer.documents.corpora.blocks import Block
 from keras_transformer.documents.corpora.pages import kind_of, open_pair, read_blocks
 from keras_transformer.documents.file import PLAIN
-from keras_transformer.errors import UserError, either
+from keras_transformer.errors import UserError, either, listing
 from keras_transformer.files.folders import files_of, names_several, root_of
 from keras_transformer.files.reading import COMPRESSED_SUFFIX, InputFile
 from keras_transformer.languages.detection import clear_language, foreign_language
@@ -44,6 +45,7 @@ _MARKS = [
 _AFTER_HYPHEN = re.compile(rf"-{_CODE}(?=\.\w+$)")  # This counts only for a known language: see how-to.md.
 _PROGRAMS = (".ts", ".pl", ".sh", ".cs", ".so", ".ps", ".ml", ".am", ".mk", ".rm", ".as", ".sv", ".tt")
 _SAMPLE_FILES = 8
+_MOSTLY = 0.8  # A folder is one of several languages if this share of its files lies under their codes.
 # A renamed page and its source share this many landmarks, and this share, of those that so few pages have.
 _LEAST_SHARED, _LEAST_SHARE, _MOST_PAGES = 4, 0.5, 3
 
@@ -60,9 +62,12 @@ class _Side(NamedTuple):
 
     def key(self, file: Path) -> str:
         """The same for a file and its translation."""
+        return _with_kind(self.unmarked(file), file)
+
+    def unmarked(self, file: Path) -> str:
+        """Its name without this side's language."""
         name = self.name(file)
-        own = (rest for tag, rest in _marks(name, [*_MARKS, _AFTER_HYPHEN]) if self.has(tag))
-        return _with_kind(next(own, name), file)
+        return next((rest for tag, rest in _marks(name, [*_MARKS, _AFTER_HYPHEN]) if self.has(tag)), name)
 
     def has(self, tag: str) -> bool:
         return bool(self.language and compatible(tag, self.language))
@@ -89,14 +94,17 @@ def open_translations(source: Path, target: Path, options: ReadOptions) -> Colle
         ours = sorted(set(ours) - set(theirs))
     elif set(ours) < set(theirs):
         theirs = sorted(set(theirs) - set(ours))
-    languages = options.languages or (None, None)
-    sides = [
-        _Side(root_of(path), files, language or _named_language(path, other, files))
-        for path, other, files, language in zip(
-            (source, target), (target, source), (ours, theirs), languages, strict=True
+    named = _named_language(source, target, ours), _named_language(target, source, theirs)
+    languages = options.languages or named
+    if options.languages and any(map(kind_of, ours)) and _are_swapped(named, options.languages):
+        raise UserError(
+            f"The direction is {languages[0]} to {languages[1]}, but by their paths the source {source} is "
+            f"in {named[0]} and the target {target} in {named[1]}. Swap the two."
         )
-    ]
-    first, second = map(_without_other_languages, sides)
+    first, second = (
+        _without_other_languages(_Side(root_of(path), files, language))
+        for path, files, language in zip((source, target), (ours, theirs), languages, strict=True)
+    )
     return _paired(first, second, options, by_name=names_several(source)) or _refuse(source, target)
 
 
@@ -115,17 +123,28 @@ def open_site(path: Path, options: ReadOptions) -> Collection | None:
     wanted = options.languages or only_direction(path, [(first, tag) for tag in by_language if tag != first])
     if not wanted:
         return None
-    sides = []
-    for language in whole_tags(wanted):
-        tags = (
-            [language]
-            if language in by_language
-            else [tag for tag in by_language if compatible(tag, language)]
-        )
-        if not tags:
-            raise missing_languages(path, wanted, by_language)
-        sides.append(_Side(root, by_language[tags[0]], tags[0]))
-    return _paired(sides[0], sides[1], replace(options, languages=wanted), by_name=True)
+    source, target = whole_tags(wanted)
+    sources = [source] if source in by_language else _serving(by_language, source)[:1]
+    targets = _serving([tag for tag in by_language if tag not in sources], target)
+    if not (sources and targets):
+        raise missing_languages(path, wanted, by_language)
+    ours = _Side(root, by_language[sources[0]], sources[0])
+    files = [file for tag in targets for file in by_language[tag]]
+    theirs = _Side(root, files, targets[0] if len(targets) == 1 else target)
+    return _paired(ours, theirs, replace(options, languages=wanted), by_name=True)
+
+
+def _serving(tags: Iterable[str], wanted: str) -> list[str]:
+    """As with catalogues, de stands for de-DE and de-CH together, while pt-BR stands only for itself."""
+    found = [tag for tag in tags if compatible(tag, wanted)]
+    if "-" in wanted and wanted in found:
+        return [wanted]
+    return [tag for tag in found if serves(tag, wanted)] or found[:1]
+
+
+def _are_swapped(named: Sequence[str | None], wanted: Languages) -> bool:
+    source, target = map(primary, wanted)
+    return source != target and [tag and primary(tag) for tag in named] == [target, source]
 
 
 def _refuse(source: Path, target: Path) -> Collection:
@@ -179,6 +198,8 @@ def _by_language(site: _Side) -> dict[str, list[Path]]:
     for file in site.files:
         for tag, rest in [("", site.name(file)), *_marks(site.name(file))]:
             versions[_with_kind(rest, file)].setdefault(tag, file)
+    for key, own in _after_hyphens(site, versions):
+        versions[key] = own | versions[key]
     found: dict[str, list[Path]] = defaultdict(list)
     for tag, file in (one for own in versions.values() if len(own) > 1 for one in own.items()):
         found[tag].append(file)
@@ -191,11 +212,35 @@ def _by_language(site: _Side) -> dict[str, list[Path]]:
     return dict(found)
 
 
+def _after_hyphens(
+    site: _Side, versions: dict[str, dict[str, Path]]
+) -> Iterator[tuple[str, dict[str, Path]]]:
+    """The versions of each page that are named as README-de.md is.
+
+    user-id.md is no Indonesian user.md, so there must be three of them, or texts in two languages.
+    """
+    found: dict[str, dict[str, Path]] = defaultdict(dict)
+    for file in filter(kind_of, site.files):
+        for tag, rest in _marks(site.name(file), [_AFTER_HYPHEN]):
+            found[_with_kind(rest, file)].setdefault(tag, file)
+    for key, own in found.items():
+        files = [*own.values(), *filter(None, [versions.get(key, {}).get("")])]
+        if len(own) > 2 or (
+            len(files) > 1 and len({_shown_language([one], None) for one in files} - {None}) > 1
+        ):
+            yield key, own
+
+
 def _without_other_languages(side: _Side) -> _Side:
     """The source's folder may also hold fr/ and index.ja.md."""
     found = _by_language(side)
     others = {file for tag, files in found.items() if tag and not side.has(tag) for file in files}
     is_clear = "" in found or any(map(side.has, found))
+    if not (is_clear or side.language) and len(found) > 1 and len(others) > _MOSTLY * len(side.files):
+        raise UserError(
+            f"{side.root} holds several languages: {listing(sorted(found))}. Name the folder of one, or read "
+            f"them all with {either('all_from_file', '--corpus')}."
+        )
     return side._replace(files=[file for file in side.files if file not in others]) if is_clear else side
 
 
@@ -267,11 +312,12 @@ def _open(source: Path, target: Path, options: ReadOptions) -> Reader:
 def _same_names(source: _Side, target: _Side) -> dict[Path, Path]:
     """The source of each target that has one of the same name, apart from their languages."""
     # Of index.md and index.en.md, the one that names the language comes last, and wins.
-    sources, targets = (
-        {side.key(file): file for file in sorted(side.files, key=lambda file: len(file.name))}
-        for side in (source, target)
-    )
-    return {file: sources[key] for key, file in targets.items() if sources.get(key, file) != file}
+    sources = {source.key(file): file for file in sorted(source.files, key=lambda file: len(file.name))}
+    # A source may have a translation for each region.
+    marked = {file: target.key(file) for file in target.files if target.unmarked(file) != target.name(file)}
+    taken = set(marked.values())
+    targets = marked | {file: key for file in target.files if (key := target.key(file)) not in taken}
+    return {file: sources[key] for file, key in targets.items() if sources.get(key, file) != file}
 
 
 def _left(source: _Side, target: _Side, pairs: dict[Path, Path]) -> tuple[_Side, _Side]:
