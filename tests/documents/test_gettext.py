@@ -114,6 +114,18 @@ def test_an_underscore_in_a_word_marks_a_key_in_a_catalogue_that_has_such_keys()
     ]
 
 
+def test_the_words_of_a_catalogue_tell_a_name_from_a_key():
+    known = "_File", "Name", "Pass the word", "Password"
+    wanted = {
+        "Invalid file_name": "Invalid [V]",
+        "No theme in module_path: %s": "No theme in [V]: %s",
+        "Show pass_word": "Show password",
+        "Send pass_word to %s": "Send password to %s",
+        "Use hard_ware": "Use hardware",
+    }
+    assert contents("PO", catalogue(*known, *wanted))[len(known) :] == list(wanted.values())
+
+
 @pytest.mark.parametrize(
     ("message", "template", "expected"),
     [

@@ -13,12 +13,24 @@ _MARKED_WORD = re.compile(
 )
 _NOT_A_WORD = r"\{\{[^{}\n]*+\}\}|\{[^{}\n]*+\}|[%$]\S*+|§.|\[/?\w+\]|\]\([^()]*\)|&#?\w+;"
 _WORD_OR_CODE = re.compile(rf"{_NOT_A_WORD}|(?<!\S)(?=\S*[\\@]|\S*/\S*[/.]\w)\S+|(?P<word>[^\W_]+)")
+_PLAIN_WORD = re.compile(r"\b_?([^\W\d_]+)\b")
+_NO_LABEL = re.compile(r"%[a-z(\d]|\w\.$")  # A placeholder or a full stop suggests a report to the user.
 
 
-def markers_of(texts: Iterable[str]) -> set[str]:
+class Markers(set[str]):
+    """The markers of a catalogue's keys. Its `words` tell the key in fi_le from the name file_name."""
+
+    words: Collection[str] = ()
+
+
+def markers_of(texts: Iterable[str]) -> Markers:
     """Which of _, & and ~ a catalogue's messages clearly use to mark a key, as in _File."""
+    texts = list(texts)
     matches = (match for text in texts for match in _MARKED_WORD.finditer(text))
-    return {match[2] for match in matches if not match[1] and match[3].istitle()}
+    markers = Markers(match[2] for match in matches if not match[1] and match[3].istitle())
+    if "_" in markers:
+        markers.words = {word for text in texts for word in _PLAIN_WORD.findall(text.lower())}
+    return markers
 
 
 def find_key(prose: str, markers: Collection[str]) -> int | None:
@@ -37,7 +49,18 @@ def find_key(prose: str, markers: Collection[str]) -> int | None:
         return place if marker in markers or (marker == "&" and first.isupper()) else None
     if not first.isupper() or not after.islower():
         return None
+    if marker == "_" and _is_name(
+        before, after, prose, markers.words if isinstance(markers, Markers) else ()
+    ):
+        return None
     return place if marker == "&" or marker in markers or (len(before) == 1 and before.isupper()) else None
+
+
+def _is_name(before: str, after: str, prose: str, words: Collection[str]) -> bool:
+    """Whether the parts around a _ make none of the `words`, and either are two or stand in no label."""
+    if not before.islower() or min(len(before), len(after)) < 2 or before + after in words:
+        return False
+    return (before in words and after in words) or bool(_NO_LABEL.search(prose))
 
 
 def with_key(parts: Sequence[Inline], marked_key: str) -> list[Inline]:
