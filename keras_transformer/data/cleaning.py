@@ -3,7 +3,8 @@
 import pickle
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from hashlib import blake2b
 from pathlib import Path
 from types import MappingProxyType
@@ -60,6 +61,18 @@ def clean(
         else:
             seen.add(key)
             yield pair
+
+
+def exclusion_test(exclude: Mapping[str, Iterable[tuple[str, str]]]) -> Callable[[tuple[str, str]], bool]:
+    """A function that says whether `clean` would drop a pair as excluded. It reads `exclude` on first use."""
+    index = cache(partial(_index, exclude))
+
+    def is_excluded(pair: tuple[str, str]) -> bool:
+        pairs, sides = index()
+        source, target = map(one_line, pair)
+        return _key(source, target) in pairs or _key(source) in sides or _key(target) in sides
+
+    return is_excluded
 
 
 class Spool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from keras_transformer import artifacts, atomic
-from keras_transformer.data.cleaning import Spool, clean, one_line, read_exclusions
+from keras_transformer.data.cleaning import Spool, clean, exclusion_test, one_line, read_exclusions
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.encoded import EncodedCorpus, encode_corpus
 from keras_transformer.data.mistakes import Screen, check_two_sides
@@ -173,7 +173,8 @@ class _Reading:
 
     def pairs(self, files: ParallelCorpus) -> Iterator[Pair]:
         report, screen = self.report, self._screen
-        found = training_pairs(files, report, screen) if screen else files.read(report)
+        is_excluded = exclusion_test(self._exclude)
+        found = training_pairs(files, report, screen, is_excluded) if screen else files.read(report)
         yield from clean(tracked(found, f"Reading {self._name}"), report, self._exclude, self._seen)
         if screen:
             screen.finish()

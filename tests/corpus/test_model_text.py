@@ -9,6 +9,7 @@ from keras_transformer.data.readers.report import Pair, Report
 from keras_transformer.data.sentence_pairs import sentence_pairs
 from keras_transformer.documents.corpora.model_text import in_usual_case, scored_pairs, training_pairs
 from keras_transformer.documents.formats.gettext import PoDocument
+from keras_transformer.documents.formats.plurals import gettext_rule
 from keras_transformer.documents.markup.translating import translate_marked
 from keras_transformer.engines.cpu.searcher import Searcher
 from keras_transformer.training.inputs import Inputs
@@ -104,7 +105,62 @@ def test_batches_for_fit_have_the_same_text_if_the_languages_are_known():
 def test_a_plural_in_icu_syntax_gives_its_branches(tmp_path):
     pair = "{n, plural, one {# file} other {# files}}", "{n, plural, one {# Datei} other {# Dateien}}"
     corpus = ParallelCorpus.from_file(catalogue(tmp_path, [pair]))
-    assert trained_on(corpus) == [("X1 file", "X1 Datei"), ("X1 files", "X1 Dateien")]
+    assert trained_on(corpus) == [("1 file", "1 Datei"), ("2 files", "2 Dateien")]
+
+
+def test_icu_branches_are_paired_by_their_category(tmp_path):
+    source = "{n, plural, one {# file} other {# files}}"
+    target = "{n, plural, many {# plików} few {# pliki} one {# plik} other {# pliku}}"
+    assert trained_on(ParallelCorpus.from_pairs([(source, target), ("%s", "%s")], languages=("en", "pl")))[
+        :3
+    ] == [*(("1 file", "1 plik"), ("2 files", "2 pliki"), ("5 files", "5 plików"))]
+
+
+def plurals(path, language, sources, targets):
+    header = f'msgid ""\nmsgstr "Language: {language}\\nPlural-Forms: {gettext_rule(language)}\\n"\n\n'
+    forms = "".join(f'msgstr[{form}] "{text}"\n' for form, text in enumerate(targets))
+    return save(path, header + 'msgid "{}"\nmsgid_plural "{}"\n'.format(*sources) + forms)
+
+
+@pytest.mark.parametrize(
+    ("language", "sources", "targets", "wanted"),
+    [
+        (
+            "pl",
+            ("%s has %d file", "%s has %d files"),
+            [f"%2$d {word} ma %1$s" for word in ("plik", "pliki", "plików")],
+            ["1 plik ma X1", "2 pliki ma X1", "5 plików ma X1"],
+        ),
+        (
+            "ru",
+            ("One file", "%d files"),
+            ["%d файл", "%d файла", "%d файлов"],
+            ["21 файл", "2 файла", "5 файлов"],
+        ),
+        ("de", ("One file", "%d files"), ["Eine Datei", "%d Dateien"], ["Eine Datei", "2 Dateien"]),
+    ],
+)
+def test_a_plural_form_is_learnt_with_the_number_that_translate_gives(
+    tmp_path, language, sources, targets, wanted
+):
+    template = plurals(tmp_path / "new.po", language, sources, [""] * len(targets)).read_text()
+    asked = []
+
+    def translate(texts, align):
+        asked.extend(texts)
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        translate_marked(PoDocument(template, "new.po", ("en", language)).segments, translate)
+    corpus = ParallelCorpus.from_file(plurals(tmp_path / "old.po", language, sources, targets))
+    assert trained_on(corpus) == list(zip(asked, wanted, strict=True))
+
+
+def test_a_plural_form_that_is_excluded_or_loses_its_number_is_not_learnt(tmp_path):
+    path = plurals(tmp_path / "pl.po", "pl", ("%d file", "%d files"), ["plik", "%d pliki", "%d plików"])
+    inputs = Inputs([ParallelCorpus.from_file(path)], exclude=[save(tmp_path / "secret.txt", "%d pliki\n")])
+    [spool] = read_and_clean(inputs, 0, tmp_path).corpora.values()
+    assert [pair[:2] for pair in spool.drain()] == [("5 files", "5 plików")]
 
 
 def test_prose_stays_as_it_is_even_before_messages():

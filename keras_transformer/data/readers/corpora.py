@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from unicodedata import normalize
 
-from keras_transformer.data.readers.report import Pair, RawPair, Reader, ReadOptions, Report
+from keras_transformer.data.readers.report import Pair, PluralPair, RawPair, Reader, ReadOptions, Report
 from keras_transformer.data.readers.tables import (
     TABLE_SUFFIXES,
     DelimitedText,
@@ -89,8 +89,13 @@ def _is_misread(file: InputFile, encoding: str) -> bool:
 
 def as_pairs(rows: Iterable[RawPair]) -> Iterator[Pair]:
     """A reader's pairs, in NFC and without surrounding space."""
-    for source, target, line in rows:
-        yield Pair(normalize("NFC", source).strip(), normalize("NFC", target).strip(), line)
+    for row in rows:
+        pair = Pair(normalize("NFC", row[0]).strip(), normalize("NFC", row[1]).strip(), row[2])
+        if isinstance(row, PluralPair):
+            pair = PluralPair.of(
+                pair, tuple(normalize("NFC", one).strip() for one in row.sources), row.numbers
+            )
+        yield pair
 
 
 def is_plain_text(file: InputFile, encoding: str | None) -> bool:

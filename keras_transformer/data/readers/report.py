@@ -28,6 +28,19 @@ class Pair(NamedTuple):
     line: int
 
 
+class PluralPair(Pair):
+    """One form of a message with a plural. It unpacks and compares like any other pair."""
+
+    sources: tuple[str, ...] = ()  # the singular and the plural
+    numbers: tuple[str, ...] = ()  # those that take this form
+
+    @classmethod
+    def of(cls, pair: RawPair, sources: tuple[str, ...], numbers: tuple[str, ...]) -> "PluralPair":
+        form = cls(*pair)
+        form.sources, form.numbers = sources, numbers
+        return form
+
+
 class Approved(NamedTuple):
     """A pair as a translation memory takes it. Its inline codes are numbered tags: <1>words</1>, <2/>."""
 

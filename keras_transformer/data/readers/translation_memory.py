@@ -6,11 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from keras_transformer.data.readers.inline_codes import tagged_texts, text_of
-from keras_transformer.data.readers.report import Approved, NoPairs, Pair, RawPair, ReadOptions, Report
+from keras_transformer.data.readers.report import (
+    Approved,
+    NoPairs,
+    Pair,
+    PluralPair,
+    RawPair,
+    ReadOptions,
+    Report,
+)
 from keras_transformer.data.readers.xml_units import read_units
 from keras_transformer.errors import UserError, argument, excerpt, listing
 from keras_transformer.files import xliff_dialects as dialects
@@ -32,6 +40,7 @@ from keras_transformer.languages.tags import (
 
 _SAMPLE_UNITS = 2000
 _MAX_TAGS = 100
+_COUNTS = (*map(str, range(1, 200)), "0", "1000000")  # enough to show each plural form of any language
 _CONTEXT_TYPE = re.compile(r"(?:x-)?(?:gettext-|po-)?(?:context|msgctxt)", re.IGNORECASE)
 _MACHINES = ("MT!", "AT!")  # Trados writes these as the author of a machine translation.
 _UNREVIEWED = "not yet reviewed"
@@ -273,24 +282,38 @@ class PoCorpus:
                 raise missing_languages(file, wanted, (source, target))
 
     def rows(self, report: Report) -> Iterator[RawPair]:
-        return ((source, target, entry.line) for source, target, entry in self._finished(report))
+        for source, target, entry, form in self._finished(report):
+            pair = source, target, entry.line
+            if len(entry.sources) == 1 or self._backwards or len(entry.targets) != self._plurals.count:
+                yield pair
+            else:
+                yield PluralPair.of(pair, entry.sources, self._numbers[form])
+
+    @cached_property
+    def _numbers(self) -> list[tuple[str, ...]]:
+        """The numbers for each of an entry's `_forms`."""
+        return (Plurals() if self._plurals.count == 1 else self._plurals).numbers(_COUNTS)
 
     def approved(self, report: Report) -> Iterator[Approved]:
-        for source, target, entry in self._finished(report):
+        for source, target, entry, _ in self._finished(report):
             # Of several plurals, none is the translation of msgid_plural for every number.
             if len(entry.targets) <= 2 or entry.sources[0] in (source, target):
                 yield Approved(source, target, entry.context or "", self._date)
 
-    def _finished(self, report: Report) -> Iterator[tuple[str, str, Entry]]:
+    def _finished(self, report: Report) -> Iterator[tuple[str, str, Entry, int]]:
         for entry in self._entries():
             if entry.obsolete:
                 report.skip("obsolete", f"line {entry.line}")
             elif entry.sources and "fuzzy" in entry.flags and any(entry.targets):
                 report.skip("fuzzy", Pair(entry.sources[0], entry.targets[0], entry.line))
             else:
-                for source, target in self._forms(entry):
+                for form, (source, target) in enumerate(self._forms(entry)):
                     if source.strip() and target.strip():
-                        yield (target, source, entry) if self._backwards else (source, target, entry)
+                        yield (
+                            (target, source, entry, form)
+                            if self._backwards
+                            else (source, target, entry, form)
+                        )
                     else:
                         report.skip("untranslated", Pair(source, target, entry.line))
 

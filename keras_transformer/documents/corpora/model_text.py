@@ -2,7 +2,8 @@
 
 `translate` takes a message's access key and tags away, gives the model each line by itself, and puts X1, X2
 and so on in place of whatever must be copied. The engine then does the same for names and paths, sentence by
-sentence. The same code runs here on each source, and its target is changed to match.
+sentence. The count of a plural form is a number of that form. The same code runs here on each source, and
+its target is changed to match.
 
 Ordinary prose stays as it is. A corpus may be many joined end to end, so each stretch is judged by itself.
 """
@@ -16,12 +17,15 @@ from typing import NamedTuple
 
 from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.data.encoded import chunks
-from keras_transformer.data.readers.report import Pair, Report
+from keras_transformer.data.readers.report import Pair, PluralPair, Report
 from keras_transformer.data.sentence_pairs import TextPair, are_paragraphs, correspond, sentence_pairs
+from keras_transformer.documents.formats import icu
 from keras_transformer.documents.formats.access_keys import markers_of
-from keras_transformer.documents.formats.po_messages import Msgid
+from keras_transformer.documents.formats.po_messages import Msgid, plural_form
 from keras_transformer.documents.markup.placeholders import numbered, with_numbers
 from keras_transformer.documents.markup.translating import STAND_IN, ModelText, model_text
+from keras_transformer.documents.segments import Sample
+from keras_transformer.languages.tags import Languages
 from keras_transformer.memory.forms import Form
 from keras_transformer.text import stand_ins
 from keras_transformer.text.casing import TITLE_CASE, recased
@@ -38,6 +42,7 @@ _MAX_CHARACTERS = 5000  # Cleaning drops a longer text.
 _MAY_HAVE_MARKUP = re.compile(r"[<&_~%{$`\\*\[§\0-\x1f♪♫]|://|  |(?<!\w)-|^[–—•>]")
 _TAG = re.compile(r"</[A-Za-z\d][\w:-]*>|<[A-Za-z\d][^<>]*/>|<br>")
 _SMALL_NAME = re.compile(r"\b[a-z]\w*_\w+")
+_NUMBER = re.compile(r"(?<![\dX])\d+(?:\.\d+)?")
 _NO_TERMS = Glossary({})
 
 _CHANGED = "As in a document, the model gets {} without keys and tags, and with X1, X2 for what it must copy."
@@ -55,10 +60,16 @@ class ScoredPair(NamedTuple):
     is_whole: bool  # whether it is to be translated as one sentence, as the lines of a published test set are
 
 
-def training_pairs(corpus: ParallelCorpus, report: Report, screen: _Screen = list) -> Iterator[Pair]:
+def training_pairs(
+    corpus: ParallelCorpus,
+    report: Report,
+    screen: _Screen = list,
+    is_excluded: Callable[[TextPair], bool] | None = None,
+) -> Iterator[Pair]:
     """The pairs to train on, before cleaning. What is changed or left out is counted in `report`.
 
-    `screen` gets each stretch as the file has it, and returns the pairs to go on with.
+    `screen` gets each stretch as the file has it, and returns the pairs to go on with. A plural form that
+    `is_excluded` gets no number, since `in_every_form` has it with none, and cleaning must recognise it.
     """
     for stretch in _stretches(corpus, report, screen):
         if stretch.is_as_given:
@@ -66,6 +77,10 @@ def training_pairs(corpus: ParallelCorpus, report: Report, screen: _Screen = lis
             continue
         report.has_markup |= stretch.has_markup
         for pair, lines in stretch.lines(report, is_strict=True):
+            if is_excluded and stretch.markers is not None and _has_plural(pair):
+                plain = _as_sentences(pair, stretch.markers)
+                if any(map(is_excluded, plain)):
+                    lines = plain
             found = [one for line in lines for one in sentence_pairs(*line, corpus.languages)]
             if len(found) > 1:
                 report.tally(_CUT)
@@ -121,13 +136,23 @@ def in_every_form(pairs: Iterable[TextPair]) -> list[TextPair]:
     for source, target in found[:]:
         text, translation = source or target, target or source
         forms = sentence_pairs(text, translation, None)
-        with suppress(Unfit):
-            lines = _lines(Pair(text, translation, 0), markers, is_strict=False)
-            sentences = (one for line in lines for one in sentence_pairs(*line, None))
-            forms += [one for sentence in sentences if (one := _protected(*sentence))]
+        forms += _as_sentences(Pair(text, translation, 0), markers)
         others = dict.fromkeys(form for form in forms if form != (text, translation))
         found += (form if source and target else (form[0], "") for form in others)
     return found
+
+
+def _as_sentences(pair: Pair, markers: Collection[str]) -> list[TextPair]:
+    """What the model would get of a message whose languages are not known."""
+    with suppress(Unfit):
+        lines = _lines(pair, markers, None, is_strict=False)
+        sentences = (one for line in lines for one in sentence_pairs(*line, None))
+        return [one for sentence in sentences if (one := _protected(*sentence))]
+    return []
+
+
+def _has_plural(pair: Pair) -> bool:
+    return isinstance(pair, PluralPair) or icu.is_complex(pair.source)
 
 
 class Unfit(Exception):
@@ -141,11 +166,12 @@ class _Stretch(NamedTuple):
     markers: Collection[str] | None  # those of its access keys, or None if it has no markup to take away
     has_markup: bool  # or had, before its reader took that away
     is_as_given: bool  # whether it is ordinary prose, a sentence a pair
+    languages: Languages | None = None  # which decide on a message's plural forms
 
     def lines(self, report: Report, is_strict: bool) -> Iterator[tuple[Pair, list[TextPair]]]:
         for pair in self.pairs:
             try:
-                yield pair, _lines(pair, self.markers, is_strict)
+                yield pair, _lines(pair, self.markers, self.languages, is_strict)
             except Unfit as reason:
                 report.skip(str(reason), pair)
 
@@ -155,7 +181,7 @@ def _stretches(corpus: ParallelCorpus, report: Report, screen: _Screen = list) -
         for own in filter(None, map(screen, chunks(pairs, _STRETCH))):
             sample = own[:: len(own) // _SAMPLE + 1]
             if holds == "messages" or (holds == "text" and _has_markup(sample)):
-                yield _Stretch(own, markers_of(pair.source for pair in own), True, False)
+                yield _Stretch(own, markers_of(pair.source for pair in own), True, False, corpus.languages)
             else:
                 yield _Stretch(own, None, holds == "pages", holds == "text" and not are_paragraphs(sample))
 
@@ -183,7 +209,9 @@ def _has_keys(source: str, target: str) -> bool:
     return is_inside and Form.of_target(target, form).key is not None and source != target
 
 
-def _lines(pair: Pair, markers: Collection[str] | None, is_strict: bool) -> list[TextPair]:
+def _lines(
+    pair: Pair, markers: Collection[str] | None, languages: Languages | None, is_strict: bool
+) -> list[TextPair]:
     """Each line that the model gets of a source, with its part of the target."""
     source, target = pair[:2]
     if markers is None or not (source and target) or max(len(source), len(target)) > _MAX_CHARACTERS:
@@ -191,13 +219,19 @@ def _lines(pair: Pair, markers: Collection[str] | None, is_strict: bool) -> list
     if not (_MAY_HAVE_MARKUP.search(source) or _MAY_HAVE_MARKUP.search(target)):
         return [(source, target)]
     try:
-        ours = _message(source, target, markers)
+        ours = _message(source, target, markers, languages)
+        samples: tuple[Sample, ...] = ()
+        if languages and isinstance(pair, PluralPair) and pair.numbers:
+            singular, plural = (_message(pair.sources[end], target, markers, languages) for end in (0, -1))
+            ours, samples = plural_form(singular, plural, pair.numbers)
+            source = ours.text
         if ours.has_key:  # A translator may put the key anywhere, even where it looks like a name's _.
             target = Form.of_target(target, Form.of_source(source, target)).text
-        theirs = _message(target, source, markers)
+        # In ICU's syntax, both sides get the branches of the target language, in the same order.
+        theirs = _message(target, source, markers, languages and (languages[1], languages[1]))
     except ValueError:
         raise Unfit("it is not a valid ICU message") from None
-    sources, targets = _branches(ours), _branches(theirs)
+    sources, targets = _branches(ours, samples if languages else None), _branches(theirs, None)
     if len(sources) != len(targets):  # The last branch is `other`, which every language has.
         sources, targets = sources[-1:], targets[-1:]
     lines = [line for two in zip(sources, targets, strict=True) for line in paired_lines(*two, is_strict)]
@@ -206,15 +240,21 @@ def _lines(pair: Pair, markers: Collection[str] | None, is_strict: bool) -> list
     return lines
 
 
-def _message(text: str, other: str, markers: Collection[str]) -> Msgid:
+def _message(text: str, other: str, markers: Collection[str], languages: Languages | None) -> Msgid:
     """A name such as file_name that the other side repeats has no key."""
     if "_" in text and any(name in other for name in _SMALL_NAME.findall(text)):
         markers = set(markers) - {"_"}
-    return Msgid(text, markers, None, reorders=False)
+    return Msgid(text, markers, languages, reorders=False)
 
 
-def _branches(message: Msgid) -> list[ModelText]:
-    return [model_text(branch.content, partial(message.spelling, branch)) for branch in message.messages]
+def _branches(message: Msgid, samples: Sequence[Sample] | None) -> list[ModelText]:
+    """A count gets the number of its ICU branch or of `samples`, but a stand-in if those are None."""
+    return [
+        model_text(
+            one.content, partial(message.spelling, one), () if samples is None else one.samples or samples
+        )
+        for one in message.messages
+    ]
 
 
 def paired_lines(source: ModelText, target: ModelText, is_strict: bool = False) -> list[TextPair]:
@@ -229,8 +269,8 @@ def paired_lines(source: ModelText, target: ModelText, is_strict: bool = False) 
     lines = target.lines or [" ".join(target.originals)]  # It may be all code, as <Kein Name> seems to be.
     targets = [STAND_IN.sub(lambda one: names.get(one[0], one[0]), line) for line in lines]
     whole = " ".join(source.lines), " ".join(targets)
-    lacking = set(STAND_IN.findall(whole[0])) - set(STAND_IN.findall(whole[1]))
-    for name in sorted(lacking & source.originals.keys()):
+    ours, theirs = ({*STAND_IN.findall(side), *_NUMBER.findall(side)} for side in whole)
+    for name in sorted((ours - theirs) & source.originals.keys()):
         # The target may have it as plain text, as in "-v-Option" or without the quotes around code.
         bare = re.escape(source.originals[name].strip("`'") or name)
         text, found = re.subn(rf"(?<!\w){bare}(?!\w)", name, "\n".join(targets), count=1)

@@ -8,8 +8,14 @@ from pathlib import PurePath
 from keras_transformer.documents.formats import approvals
 from keras_transformer.documents.formats.access_keys import markers_of
 from keras_transformer.documents.formats.message_values import Values
-from keras_transformer.documents.formats.plurals import EVERYDAY, gettext_rule, gettext_samples, source_for
-from keras_transformer.documents.formats.po_messages import Msgid, PoMessage, can_reorder, outer_newlines
+from keras_transformer.documents.formats.plurals import EVERYDAY, gettext_rule
+from keras_transformer.documents.formats.po_messages import (
+    Msgid,
+    PoMessage,
+    can_reorder,
+    outer_newlines,
+    plural_form,
+)
 from keras_transformer.documents.segments import (
     DeclaredLanguages,
     Document,
@@ -167,14 +173,8 @@ class PoDocument(Document):
         if not others:
             yield singular, ()
             return
-        texts = {"one": singular, "other": others[0]}
-        in_singular, in_plural = (
-            form.messages[0].placeholders() if form.messages else [] for form in texts.values()
-        )
-        has_count = {"one": len(in_singular) >= len(in_plural), "other": bool(in_plural)}
         for numbers in self._numbers or Plurals(len(entry.targets)).numbers(EVERYDAY):
-            name, numbers = source_for(numbers, lambda number: "one" if number == "1" else "other", has_count)
-            yield texts[name], gettext_samples(in_singular, in_plural, numbers, name == "other")
+            yield plural_form(singular, others[0], numbers)
 
     def _is_valid(self, entry: Entry, source: str, target: str) -> bool:
         lone = [text.replace("%%", "").count("%") for text in (source, target)]

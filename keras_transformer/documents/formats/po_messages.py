@@ -9,7 +9,7 @@ from itertools import count, pairwise
 from keras_transformer.documents.formats import icu
 from keras_transformer.documents.formats.access_keys import find_key, with_key
 from keras_transformer.documents.formats.message_markup import MessageText, is_block_tag
-from keras_transformer.documents.formats.plurals import Placeholder
+from keras_transformer.documents.formats.plurals import Numbers, Placeholder, gettext_samples, source_for
 from keras_transformer.documents.markup.placeholders import copied_spans
 from keras_transformer.documents.segments import (
     Anchor,
@@ -238,6 +238,17 @@ class PoMessage:
         if _LINE_TAG.match(token[0]):
             return self._marks.add(Anchor, token[0])
         return self._marks.add(partial(Verbatim, is_count=token[0] in self._counts), token[0])
+
+
+def plural_form(singular: Msgid, plural: Msgid, numbers: Numbers) -> tuple[Msgid, tuple[Sample, ...]]:
+    """The text from which the form with these `numbers` is translated, and the number to do it with."""
+    in_singular, in_plural = (
+        form.messages[0].placeholders() if form.messages else [] for form in (singular, plural)
+    )
+    has_count = {"one": len(in_singular) >= len(in_plural), "other": bool(in_plural)}
+    name, numbers = source_for(numbers, lambda number: "one" if number == "1" else "other", has_count)
+    samples = gettext_samples(in_singular, in_plural, numbers, name == "other")
+    return (plural if name == "other" else singular), samples
 
 
 def can_reorder(texts: Sequence[str]) -> bool:

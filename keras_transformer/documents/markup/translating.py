@@ -103,9 +103,13 @@ def translate_marked(segments: Sequence[Segment], translate: Translate) -> list[
     ]
 
 
-def model_text(content: Marked, spelling: Callable[[Verbatim], str]) -> ModelText:
+def model_text(
+    content: Marked, spelling: Callable[[Verbatim], str], samples: Sequence[Sample] = ()
+) -> ModelText:
     """What `translate_marked` would give the model. `spelling` gives the text of a Verbatim."""
-    plain = _PlainSegment(joined(part for part in content if isinstance(part, str | Verbatim)), (), 0)
+    plain = _PlainSegment(joined(part for part in content if isinstance(part, str | Verbatim)), samples, 0)
+    if samples and len(dict(plain.originals())) < len(list(plain.originals())):
+        return model_text(content, spelling)  # Two counts have one number, which cannot name both.
     originals = {name: own if isinstance(own, str) else spelling(own) for name, own in plain.originals()}
     return ModelText([line for line, _ in plain.inputs], originals)
 
