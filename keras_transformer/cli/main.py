@@ -1,10 +1,12 @@
 """The `keras-transformer` command."""
 
+import os
 import sys
 import warnings
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from keras_transformer import __version__
 from keras_transformer.cli.evaluate import attention, evaluate, score
@@ -13,16 +15,34 @@ from keras_transformer.cli.options import flag
 from keras_transformer.cli.serve import ServeCommand, serve
 from keras_transformer.cli.train import corpus, demo, distill, train
 from keras_transformer.cli.translate import translate
-from keras_transformer.errors import Adapted, Audience, UserError
+from keras_transformer.errors import Adapted, Audience, UserError, listing
 from keras_transformer.progress import logger
 
 _RESUMES = "The same command again resumes the run."
 
+
+class _ReadsCorpora(TyperCommand):
+    """Explains the files that are left over when the shell has expanded a glob."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if extra := super().parse_args(ctx, args):
+            hint = " Put a glob in quotes, as in --corpus '*.po'." if all(map(os.path.exists, extra)) else ""
+            ctx.fail(f"Got unexpected extra arguments ({listing(extra)}).{hint}")
+        return []
+
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
-app.command("train", help=f"Train a translator. {_RESUMES}")(train)
-app.command("distill", help=f"Train a small, fast student on a teacher's translations. {_RESUMES}")(distill)
-for _command in (translate, evaluate, score, corpus, attention, export):
+app.command(cls=_ReadsCorpora, help=f"Train a translator. {_RESUMES}")(train)
+app.command(cls=_ReadsCorpora, help=f"Train a small, fast student on a teacher's translations. {_RESUMES}")(
+    distill
+)
+app.command()(translate)
+for _command in (evaluate, score, corpus):
+    app.command(cls=_ReadsCorpora)(_command)
+for _command in (attention, export):
     app.command()(_command)
 app.command(cls=ServeCommand)(serve)
 app.command("import")(import_)

@@ -37,6 +37,13 @@ def test_prints_pairs_in_utf8_and_skips_on_stderr_without_the_frameworks(tmp_pat
     assert not imported & {"keras", "tensorflow"}
 
 
+def test_a_glob_that_the_shell_expanded_is_explained(tmp_path):
+    result = run("--corpus", *(save(tmp_path / name, "en,de\nGo,Los\n") for name in ("a.csv", "b.csv")))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "quotes" in result.stderr
+    assert "quotes" not in run("--corpus", tmp_path / "a.csv", "stray").stderr.rpartition("import time")[2]
+
+
 def test_a_mistake_is_one_message(tmp_path):
     result = run("--source", save(tmp_path / "a", "1\n2\n3\n"), "--target", save(tmp_path / "b", "1\n2\n"))
     assert (result.returncode, result.stdout) == (1, "")
