@@ -1,11 +1,13 @@
 """A translator as a numbered SavedModel version, and running one in this process."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.context import FunctionCallOptions, context
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
@@ -35,7 +37,8 @@ def write_version(
     root.resources = resources
     with new.writing() as (scratch, version):
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(root, str(scratch), signatures, options)
+        with _fixed_call_settings():
+            tf.saved_model.save(root, str(scratch), signatures, options)
         extra = scratch / "assets.extra"
         extra.mkdir()
         (extra / artifacts.MANIFEST).write_bytes(artifacts.to_json(manifest))
@@ -44,6 +47,17 @@ def write_version(
                 record = _warm_up(name, tf.nest.flatten(function.input_signature))
                 writer.write(record.SerializeToString(deterministic=True))  # A map's order would vary.
     return version
+
+
+@contextmanager
+def _fixed_call_settings() -> Iterator[None]:
+    """TensorFlow would write this process's devices, threads and optimiser settings into every call op."""
+    before, fixed = context().function_call_options, tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    context().function_call_options = FunctionCallOptions(config_proto=fixed)
+    try:
+        yield
+    finally:
+        context().function_call_options = before
 
 
 def _warm_up(signature: str, specs: list[tf.TensorSpec]) -> PredictionLog:
