@@ -18,6 +18,7 @@ from keras_transformer.cli.translate import translate
 from keras_transformer.errors import Adapted, Audience, UserError, listing
 from keras_transformer.progress import logger
 
+_DISTILLS = "Train a small, fast student on a teacher's translations."
 _RESUMES = "The same command again resumes the run."
 
 
@@ -35,10 +36,8 @@ class _ReadsCorpora(TyperCommand):
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
-app.command(cls=_ReadsCorpora, help=f"Train a translator. {_RESUMES}")(train)
-app.command(cls=_ReadsCorpora, help=f"Train a small, fast student on a teacher's translations. {_RESUMES}")(
-    distill
-)
+app.command("train", cls=_ReadsCorpora, help=f"Train a translator. {_RESUMES}")(train)
+app.command("distill", cls=_ReadsCorpora, help=f"{_DISTILLS} {_RESUMES}")(distill)
 app.command()(translate)
 for _command in (evaluate, score, corpus):
     app.command(cls=_ReadsCorpora)(_command)

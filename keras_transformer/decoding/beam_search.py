@@ -347,7 +347,8 @@ def _check_arguments(start_ids: Any, eos_id: int, max_length: Any, beam_size: An
         check_size("beam_size", beam_size)
     if not tf.is_tensor(alpha):
         check_amount("length_penalty", alpha, zero=True)
-    if (limits := tf.get_static_value(max_length)) is not None:
+    limits = tf.get_static_value(max_length)  # AutoGraph cannot convert `:=` in a condition.
+    if limits is not None:
         for limit in np.ravel(limits).tolist():
             check_size("max_length", limit)
     start_ids = tf.convert_to_tensor(start_ids)
