@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
+from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
 from keras_transformer.artifacts import Arrays
 from keras_transformer.inference.requests import RunOptions
@@ -45,7 +46,7 @@ class SessionRunner:
         self._session = tf.compat.v1.Session(graph=graph, config=config)
         try:
             with graph.as_default():
-                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+                meta_graph = SavedModelLoader(str(folder)).load(self._session, ["serve"])
         except tf.errors.OpError as error:
             raise _graph_error(error) from None
         # Such a graph would hold one of the pool's threads, and a cancellation needs one that is free.
