@@ -54,7 +54,7 @@ def test_a_high_first_loss_and_float16s_first_skips_are_no_divergence(train, cor
     train(*corpus, "--steps", 1, holdout=0, out="parent")
     parent = Translator.load(tmp_path / "parent")
     gain = parent.model.decoder.final_norm.gamma
-    gain.assign(gain * 300)  # sure of every wrong answer, and with gradients that overflow at first
+    gain.assign(gain * 1000)  # sure of every wrong answer, and with gradients that overflow at first
     parent.save(tmp_path / "sure")
     tuning = ["--from", tmp_path / "sure", "--steps", 6]
     settings = {"tokens": 64, "valid_size": 2, "beam_size": 1, "precision": "float16"}
