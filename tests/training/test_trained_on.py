@@ -16,7 +16,7 @@ from tests.model.support import small_model
 from tests.support import write_pairs
 
 SHORT = generated_pairs(60)
-LONG = [tuple(" ".join([text] * 5) for text in pair) for pair in SHORT]
+LONG = [tuple(", ".join([text.rstrip(".")] * 5) for text in pair) for pair in SHORT]  # one sentence each
 
 
 @pytest.fixture(scope="module")
