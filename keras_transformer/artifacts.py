@@ -92,12 +92,17 @@ def _with_no_routes(record: Record) -> Record:
     return {**_with_one_direction(record), "routes": None, "parent_competes": True, "first_new_ids": None}
 
 
+def _with_the_first_rules(record: Record) -> Record:
+    """Up to version 2, a run took its pairs as they were, and packed them into rows of one width."""
+    return {**record, "preparation": 1, "packing": 1, "cuts_paragraphs": False}
+
+
 MODEL_FORMAT = Format("keras-transformer model", (_with_one_direction, _with_a_default))
 EXPORT_FORMAT = Format("keras-transformer export")
 ONNX_FORMAT = Format("keras-transformer onnx export")
 BERT_EXPORT_FORMAT = Format("keras-transformer bert export")
 TOKENIZER_FORMAT = Format("keras-transformer tokenizer")
-RUN_FORMAT = Format(migrations=(_with_no_routes,))
+RUN_FORMAT = Format(migrations=(_with_no_routes, _with_the_first_rules))
 CHECKPOINT_FORMAT = Format()
 RECIPE_FORMAT = Format(version_if_missing=1)
 TRANSFORMER_FORMAT = Format(version_if_missing=1)  # its config in a `.keras` file

@@ -185,15 +185,13 @@ class ParallelCorpus:
         most, few = (self._of(own, self.name, ReadOptions()) for own in split)
         return most, few
 
-    def as_translated(self) -> "ParallelCorpus":
+    def as_translated(self, split: bool = True) -> "ParallelCorpus":
         """The pairs as `train` gets them. Without languages they may not be prose, and stay as they are."""
         from keras_transformer.documents.corpora.model_text import ForTraining
 
-        return (
-            ParallelCorpus(ForTraining(self), self.name, self.files, ReadOptions())
-            if self.languages
-            else self
-        )
+        if not self.languages:
+            return self
+        return ParallelCorpus(ForTraining(self, split), self.name, self.files, ReadOptions())
 
     def approved(self, report: Report) -> Iterator[Approved]:
         """The pairs that a translation memory takes, exactly as the file has them."""
@@ -262,6 +260,7 @@ def packed_batches(
     tokens: int,
     seed: int,
     directions: Directions | None = None,
+    split: bool = True,
 ) -> Any:
     """`ParallelCorpus.batches`, with the prompt that a model of those `directions` takes for this corpus."""
     from keras_transformer.data.padded import CorpusBatches  # this loads Keras
@@ -271,7 +270,7 @@ def packed_batches(
     check_size("seed", seed, smallest=0)
     prompt = direction_of(corpus, directions or Directions()).prompt
     encoding = replace(_encoding(source, target, tokens), prompt=prompt)
-    encoded = encode_temporarily(corpus.as_translated(), encoding)
+    encoded = encode_temporarily(corpus.as_translated(split), encoding)
     batches = CorpusBatches(encoded, tokens, seed, marked=prompt.target_mark is not None)
     batches.lacks_special_ids = isinstance(source, PublishedTokenizer)
     batches.trained_on = _trained_on(corpus, encoded, encoding)

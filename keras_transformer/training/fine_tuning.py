@@ -92,7 +92,7 @@ class Parent:
         if parent.directions.has_choice and not (tuned.directions.languages or "split" in given):
             # T5 reads its task from the start of the text, so later sentences would lose it.
             recipe = replace(recipe, split=False)
-        cleaned = read_and_clean(inputs, recipe.holdout, scratch, tuned.corpus_languages)
+        cleaned = read_and_clean(inputs, recipe.holdout, scratch, tuned.corpus_languages, cut=recipe.split)
         sources, targets = zip(*chain(*cleaned.samples.values()), strict=True)
         if recipe.both_ways:
             sources = targets = sources + targets

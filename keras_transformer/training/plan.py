@@ -114,6 +114,7 @@ class Plan:
     finished: dict[str, Any] | None = None  # the step at which the run ended, and its best result
     preparation: int = PREPARATION  # the version of the rules by which its pairs are prepared
     packing: int = PACKING  # likewise for those by which they are packed into rows
+    cuts_paragraphs: bool = True  # the setting `split` when the pairs were prepared; a resume may change that
 
     def encoding(self, languages: Languages | None = None) -> Encoding:
         """How to tokenise pairs in that direction, or in the default one."""
@@ -186,8 +187,7 @@ class Plan:
             "corpus_languages": record["routes"] and CorpusLanguages.from_record(record["routes"]),
         }
         others = record.keys() - Directions().as_record().keys() - {"routes"}
-        if_missing: dict[str, Any] = {"preparation": 1, "packing": 1}
-        return cls(**if_missing | {name: record[name] for name in others} | parsed)
+        return cls(**{name: record[name] for name in others} | parsed)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Plan":

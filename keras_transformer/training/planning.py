@@ -54,6 +54,7 @@ def plan_new_run(
     """Make the plan and prepare the data, and write both to the folder."""
     make_plan = parent.plan if parent else _plan_from_scratch
     plan, cleaned = make_plan(inputs, given, folder.training, cluster)
+    plan = dataclasses.replace(plan, cuts_paragraphs=plan.recipe.split)
     if given.get("augment") and not plan.directions.languages:
         option = argument("languages", "SRC", "TGT")
         raise UserError(f"augment varies text in a human language. Name the corpus's, with {option}.")
@@ -76,7 +77,8 @@ def _plan_from_scratch(
         languages.check_validation(inputs.validation, offering(languages.trained))
     else:
         languages = None
-    cleaned = read_and_clean(inputs, given.get("holdout", Recipe.holdout), scratch, languages)
+    holdout, cut = given.get("holdout", Recipe.holdout), given.get("split", Recipe.split)
+    cleaned = read_and_clean(inputs, holdout, scratch, languages, cut=cut)
     count = sum(spool.count for spool in cleaned.corpora.values())
     preset = given.get("preset") or ("student" if inputs.teacher else None)
     if not preset:

@@ -99,14 +99,15 @@ def read_and_clean(
     scratch: Path,
     languages: CorpusLanguages | None = None,
     version: int = PREPARATION,
+    cut: bool = True,
 ) -> CleanedData:
     """Read each corpus once, and make any synthetic ones. `holdout` is the share of pairs to validate on.
 
-    `version` is that of the rules: see `PREPARATION`.
+    `version` is that of the rules: see `PREPARATION`. Without `cut`, paragraphs stay whole.
     """
     corpora = inputs.training_corpora(languages)
     synthetic = SyntheticPairs(inputs, corpora, scratch)
-    validation = _read_validation(inputs, languages, version)
+    validation = _read_validation(inputs, languages, version, cut)
     several = bool(languages and languages.has_several_directions)
     exclude = _exclusions(inputs, validation, several, version)
 
@@ -119,16 +120,14 @@ def read_and_clean(
     validated = [one for one in given if one.origin in inputs.hold_out_of or one.languages in unvalidated]
     spools = {}
     samples: dict[Languages | None, Sample[tuple[str, str]]] = {}
-    held: dict[tuple[str, object, Languages | None], HeldOut] = defaultdict(
-        HeldOut
-    )  # by name, owner, direction
+    # A held-out set is known by its name, its owner and its direction.
+    held: dict[tuple[str, object, Languages | None], HeldOut] = defaultdict(HeldOut)
     for corpus in given:
         sample = samples.setdefault(corpus.languages, Sample(_SAMPLE_SIZE // len(directions)))
-        reading = _Reading(corpus, inputs.languages, sample.items, exclude, version)
+        reading = _Reading(corpus, inputs.languages, sample.items, exclude, version, cut)
         alike = sum(one.languages == corpus.languages for one in validated)
-        name, owner = (
-            (f"{alike} corpora", None) if version > 1 and alike > _MOST_SETS else (corpus.origin.name, corpus)
-        )
+        is_shared = version > 1 and alike > _MOST_SETS
+        name, owner = (f"{alike} corpora", None) if is_shared else (corpus.origin.name, corpus)
         own = held[f"{name} (held out)", owner, corpus.languages] if corpus in validated else HeldOut()
         split = corpus.origin.split_files() if version > 1 and share and corpus in validated else None
         most, few = split or (corpus.origin, None)
@@ -164,8 +163,9 @@ class _Reading:
         earlier: Pairs,
         exclude: Exclusions,
         version: int,
+        cut: bool,
     ) -> None:
-        self._name, self._exclude = corpus.name, exclude
+        self._name, self._exclude, self._cut = corpus.name, exclude, cut
         self.report = Report()
         languages = corpus.origin.languages or corpus.languages or default
         self._screen = Screen(corpus.origin, languages, earlier, self.report) if version > 1 else None
@@ -174,7 +174,9 @@ class _Reading:
     def pairs(self, files: ParallelCorpus) -> Iterator[Pair]:
         report, screen = self.report, self._screen
         is_excluded = exclusion_test(self._exclude)
-        found = training_pairs(files, report, screen, is_excluded) if screen else files.read(report)
+        found = (
+            training_pairs(files, report, screen, is_excluded, self._cut) if screen else files.read(report)
+        )
         yield from clean(tracked(found, f"Reading {self._name}"), report, self._exclude, self._seen)
         if screen:
             screen.finish()
@@ -190,12 +192,14 @@ class _Reading:
         )
 
 
-def _read_validation(inputs: Inputs, languages: CorpusLanguages | None, version: int) -> ValidationSets:
+def _read_validation(
+    inputs: Inputs, languages: CorpusLanguages | None, version: int, cut: bool
+) -> ValidationSets:
     sets = ValidationSets(bool(languages and languages.both_ways))
     for index, corpus in enumerate(inputs.validation):
         if version > 1:
             check_two_sides(corpus)
-        found = training_pairs(corpus, Report()) if version > 1 else corpus.read(Report())
+        found = training_pairs(corpus, Report(), cut=cut) if version > 1 else corpus.read(Report())
         if not (pairs := [(source, target) for source, target, _ in found if source and target]):
             raise UserError(f"The validation set {corpus.name} has no pairs.")
         sets.add(corpus.name, languages.validation[index] if languages else None, pairs)
@@ -248,7 +252,12 @@ def find_or_prepare(inputs: Inputs, plan: Plan, folder: Path, fallback: Path) ->
     if folder == fallback and folder.exists():
         logger.info(f"The tokenised corpus in {folder} is damaged or out of date, and is prepared again.")
     cleaned = read_and_clean(
-        inputs, plan.recipe.holdout, fallback.parent, plan.corpus_languages, plan.preparation
+        inputs,
+        plan.recipe.holdout,
+        fallback.parent,
+        plan.corpus_languages,
+        plan.preparation,
+        plan.cuts_paragraphs,
     )
     return write_prepared(cleaned, plan, fallback)
 

@@ -43,7 +43,8 @@ class BleuCallback(keras.callbacks.Callback):
         if not isinstance(translator, Translator):
             raise UserError("BleuCallback takes a Translator, as from Translator(model, tokenizer).")
         check_corpus(corpus)
-        self._translator, self._pairs = translator, [pair for pair in corpus.as_translated() if all(pair)]
+        pairs = corpus.as_translated(translator.bundle.search.get("split", True))
+        self._translator, self._pairs = translator, [pair for pair in pairs if all(pair)]
         if not self._pairs:
             raise UserError(f"The validation set {corpus.name} has no pairs.")
         directions = translator.bundle.directions

@@ -193,9 +193,9 @@ class Translator(TextMethods):
         """`corpus.batches`, with this translator's tokenizers, prefix and language tags, for `model.fit`."""
         from keras_transformer.data.corpus import packed_batches
 
-        batches = packed_batches(
-            corpus, self.tokenizer, self.target_tokenizer, tokens, seed, self._directions
-        )
+        tokenizers = self.tokenizer, self.target_tokenizer
+        split = (self._stored or self.bundle).search.get("split", True)
+        batches = packed_batches(corpus, *tokenizers, tokens, seed, self._directions, split)
         return batches.for_model((self._stored or self.bundle.model).config)
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:

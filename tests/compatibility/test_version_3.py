@@ -6,6 +6,7 @@ import pytest
 
 from keras_transformer import Translator
 from keras_transformer.artifacts import model_manifest_in
+from tests.compatibility.make_run_3 import RUN_3, hash_of_batches
 from tests.compatibility.support import VERSION_3, recorded, tagged_pairs
 
 
@@ -19,3 +20,8 @@ def test_a_model_with_a_trusted_length_and_its_export_score_as_they_did(tmp_path
     assert translator.directions == [("en", "de"), ("de", "en")]
     found = [pair.log_probability for pair in translator.score(*tagged_pairs())]
     assert found == pytest.approx(wanted["log_probabilities"], rel=1e-4)
+
+
+def test_a_run_prepares_and_packs_its_pairs_as_it_did(tmp_path):
+    shutil.unpack_archive(RUN_3, tmp_path, filter="data")
+    assert hash_of_batches(tmp_path) == (tmp_path / "batches.txt").read_text()

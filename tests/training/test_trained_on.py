@@ -11,6 +11,7 @@ from keras_transformer import ParallelCorpus, Tokenizer, Transformer, Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.models.stored import read_folder
 from keras_transformer.models.trained_on import TrainedOn, length_of_sources
+from keras_transformer.training.preparation import PreparedData
 from keras_transformer.training.vocabulary_extension import with_marks
 from tests.model.support import small_model
 from tests.support import write_pairs
@@ -89,6 +90,22 @@ def test_fit_tells_translators_made_before_and_after_it(tokenizer, tmp_path, fee
         translator.save(tmp_path / str(index))
         assert stored_length(tmp_path / str(index)) == percentile(tokenizer, LONG) > 40
     assert Translator(model, tokenizer, languages=("en", "de-ch")).languages == ("en", "de-ch")
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_model_that_does_not_split_paragraphs_learns_them_whole(train, tmp_path, split):
+    pairs = [tuple(f"{text} {text}" for text in pair) for pair in dict.fromkeys(SHORT)]
+    words = *write_pairs(tmp_path / "paragraphs", pairs), "--steps", 1
+    train(*words, holdout=0, split=split)
+    shutil.rmtree(tmp_path / "model/training/data")
+    train(*words, split=not split)  # A run that prepares its pairs again gets the same ones.
+    translator, [corpus] = (
+        Translator.load(tmp_path / "model"),
+        PreparedData(tmp_path / "model/training/data").corpora,
+    )
+    assert translator.tokenizer.decode([corpus.source.sentence(0)]) == [(SHORT if split else pairs)[0][0]]
+    batches = translator.batches(ParallelCorpus.from_pairs(pairs, languages=("en", "de")))
+    assert sum(len(targets) for _, targets in batches) == len(pairs) * (1 if split else 2)
 
 
 def test_a_translators_batches_do_not_count_its_prefix(tokenizer):

@@ -65,11 +65,13 @@ def training_pairs(
     report: Report,
     screen: _Screen = list,
     is_excluded: Callable[[TextPair], bool] | None = None,
+    cut: bool = True,
 ) -> Iterator[Pair]:
     """The pairs to train on, before cleaning. What is changed or left out is counted in `report`.
 
     `screen` gets each stretch as the file has it, and returns the pairs to go on with. A plural form that
     `is_excluded` gets no number, since `in_every_form` has it with none, and cleaning must recognise it.
+    A model that does not split paragraphs must learn them whole, which it does without `cut`.
     """
     for stretch in _stretches(corpus, report, screen):
         if stretch.is_as_given:
@@ -81,7 +83,9 @@ def training_pairs(
                 plain = _as_sentences(pair, stretch.markers)
                 if any(map(is_excluded, plain)):
                     lines = plain
-            found = [one for line in lines for one in sentence_pairs(*line, corpus.languages)]
+            found = (
+                [one for line in lines for one in sentence_pairs(*line, corpus.languages)] if cut else lines
+            )
             if len(found) > 1:
                 report.tally(_CUT)
             if stretch.has_markup:
@@ -98,11 +102,11 @@ class ForTraining:
 
     kind = "pairs for training"
 
-    def __init__(self, corpus: ParallelCorpus) -> None:
-        self._corpus, self.languages = corpus, corpus.languages
+    def __init__(self, corpus: ParallelCorpus, cut: bool) -> None:
+        self._corpus, self._cut, self.languages = corpus, cut, corpus.languages
 
     def rows(self, report: Report) -> Iterator[Pair]:
-        return training_pairs(self._corpus, report)
+        return training_pairs(self._corpus, report, cut=self._cut)
 
 
 def scored_pairs(corpus: ParallelCorpus, report: Report) -> Iterator[ScoredPair]:
