@@ -140,9 +140,8 @@ class Screen:
                 "its source: look for a missing or extra line before there"
             )
         are_sentences = len(rows) >= _WINDOW and np.expm1(np.median(own)) >= _LEAST_LENGTH
-        if (
-            self._is_translation and are_sentences and own.min() > 0
-        ):  # A blank line says nothing by its length.
+        # A blank line says nothing by its length.
+        if self._is_translation and are_sentences and own.min() > 0:
             return "the two sides are unrelated: check that they belong together, and have the same order"
         return None
 

@@ -6,6 +6,7 @@ queries and E keys. Masks here are added to the scores.
 The products have the forms that Eigen's kernels run fastest, since one_thread.py leaves oneDNN out.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -91,7 +92,7 @@ class TensorBuilder:
     ) -> None:
         self._heads, self._tokens, self._memory, self._past = heads_of(config), tokens, memory, past
         self._mask = tokens.mask
-        self._rotation: tuple[tf.Tensor, tf.Tensor] | None = None
+        self._rotation: Callable[[tf.Tensor], tf.Tensor] | None = None
         self._shape = cache(lambda *sizes: tf.stack([tokens.batch, *sizes]))
         self.kept: list[KeyValues] = []  # Each layer's of the memory, or of the past with the new tokens.
         self.cross_weights: list[tf.Tensor] = []  # Each is `[B, Q, H, 1, S]`.
@@ -101,13 +102,10 @@ class TensorBuilder:
         x = x if factor == 1 else x * factor
         if positions.waves:
             rates, is_first, start = positions.waves
-            angles = (
-                tf.expand_dims(tf.cast(tokens.positions + start if start else tokens.positions, "float32"), 1)
-                * rates
-            )
+            places = tf.cast(tokens.positions + start if start else tokens.positions, "float32")
+            angles = tf.expand_dims(places, 1) * rates
             if positions.rotation:
-                turn = tf.cos(angles), tf.sin(angles) * np.where(is_first, -1, 1).astype("float32")
-                self._rotation = tf.expand_dims(turn[0], 1), tf.expand_dims(turn[1], 1)
+                self._rotation = _rotation(tf.cos(angles), tf.sin(angles) * np.where(is_first, -1, 1))
             else:
                 x += tf.where(is_first, tf.sin(angles), tf.cos(angles))
         elif positions.encodings:
@@ -142,7 +140,7 @@ class TensorBuilder:
     def self_attention(self, joined: list[tf.Tensor], heads: Heads, layer: int | None) -> tf.Tensor:
         queries, keys, values = joined
         if self._rotation:
-            queries, keys = (self._rotate(x, *self._rotation) for x in (queries, keys))
+            queries, keys = map(self._rotation, (queries, keys))
         both = self._by_head(keys), self._by_head(values)
         if layer is not None and self._past:
             both = tuple(tf.concat(pair, axis=3) for pair in zip(self._past[layer], both, strict=True))
@@ -179,11 +177,27 @@ class TensorBuilder:
         packing = self._tokens.packing
         return tf.reshape(tf.gather(x, packing[0]) if packing else x, self._shape(*sizes))
 
-    def _rotate(self, x: tf.Tensor, cosines: tf.Tensor, sines: tf.Tensor) -> tf.Tensor:
-        """`rotate` of layers/positions.py."""
-        width, d_k = x.shape[1], self._heads.d_k
-        x = tf.reshape(x, [-1, width // d_k, d_k])
-        return tf.reshape(x * cosines + tf.gather(x, np.arange(d_k) ^ 1, axis=2) * sines, [-1, width])
+
+def _rotation(cosines: tf.Tensor, sines: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
+    """`rotate` of layers/positions.py, from `[N, d_k]`. A product swaps the pairs faster than a gather."""
+    d_k = cosines.shape[1]
+    same = np.eye(d_k, dtype="float32")
+    swap = same[np.arange(d_k) ^ 1]
+
+    def times(x: tf.Tensor, matrix: tf.Tensor, *shape: int) -> tf.Tensor:
+        return tf.reshape(tf.matmul(tf.reshape(x, [-1, d_k]), matrix), [-1, *shape])
+
+    if cosines.shape[0] == 1:  # A step's tokens have one position, so one matrix turns them all.
+        matrix = cosines * same + sines * swap
+        return lambda x: times(x, matrix, x.shape[1])
+    cosines, sines = tf.expand_dims(cosines, 1), tf.expand_dims(sines, 1)
+
+    def rotate(x: tf.Tensor) -> tf.Tensor:
+        by_head = x.shape[1] // d_k, d_k
+        turned = tf.reshape(x, [-1, *by_head]) * cosines + times(x, swap, *by_head) * sines
+        return tf.reshape(turned, [-1, x.shape[1]])
+
+    return rotate
 
 
 def _with_bias(x: tf.Tensor, matrix: Matrix) -> tf.Tensor:

@@ -33,10 +33,8 @@ class GraphEngine:
         """It is made once, and again when `enable_lora` or `quantize` has given the model other variables."""
         variables = self._bundle.model.weights
         if self._traced is None or list(map(id, variables)) != list(map(id, self._traced[0])):
-            self._traced = (
-                variables,
-                TranslationGraph(self._bundle, bool(tf.config.list_logical_devices("GPU"))),
-            )
+            has_gpu = bool(tf.config.list_logical_devices("GPU"))
+            self._traced = variables, TranslationGraph(self._bundle, only_on_gpu=has_gpu)
         return self._traced[1]
 
     def translate(self, requests: Sequence[Request], run: RunOptions = UNHURRIED) -> list[Translation]:
