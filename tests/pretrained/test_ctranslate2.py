@@ -162,8 +162,6 @@ def test_each_direction_of_a_trained_model_translates_the_same(trained, translat
     ],
 )
 def test_what_it_cannot_run_is_refused(translator, tmp_path, options, message):
-    bundle = Translator(
-        small_model(vocab_size=400, d_k=8, d_v=8, rotary_base=7, **options), translator.tokenizer
-    ).bundle
+    bundle = Translator(small_model(vocab_size=400, **options), translator.tokenizer).bundle
     with pytest.raises(UserError, match=message):
         export_ctranslate2(bundle, tmp_path, "float32")
