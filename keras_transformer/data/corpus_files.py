@@ -76,9 +76,12 @@ class CorpusFile(NamedTuple):
     def approved(self, wanted: Languages | None, options: ReadOptions, report: Report) -> Iterator[Approved]:
         """Its pairs in a direction that it `reaches`, or as it has them if it states no languages."""
         languages, is_reversed = self.reading(wanted)
-        with suppress(*[NoPairs] if languages else []):
+        try:
             for pair in approved_pairs(self.open(options, languages), report):
                 yield pair._replace(source=pair.target, target=pair.source) if is_reversed else pair
+        except NoPairs:
+            if not languages:  # A file of several languages may have no pair in just these two.
+                raise
 
     def _serving(self, wanted: str) -> list[str]:
         return [tag for tag in dict.fromkeys(sum(self.directions, ())) if serves(tag, wanted)]

@@ -163,27 +163,23 @@ def compare(
 
 
 def check_cost(
-    exact: Engine,
-    fast: Engine,
-    pairs: Sequence[tuple[str, str | None]],
-    language: str | None,
-    name: str = "int8",
+    exact: Engine, in_int8: Engine, pairs: Sequence[tuple[str, str | None]], language: str | None
 ) -> None:
-    """Say what `fast`, under that `name`, costs. Without references, say how far it strays from `exact`."""
+    """Say what the engine `in_int8` costs. Without references, say how far it strays from `exact`."""
     sources, references = zip(*pairs[:_MOST_LINES], strict=True)
     wanted, exact_seconds = timed_translations(Translator.from_engine(exact), sources, "Translating exactly")
-    found, seconds = timed_translations(Translator.from_engine(fast), sources, f"Translating with {name}")
+    found, seconds = timed_translations(Translator.from_engine(in_int8), sources, "Translating with int8")
     bleu = bleu_metric(language, wanted)
     agreement = 100.0 if found == wanted else score(found, wanted, bleu).bleu
     if agreement < _LEAST_AGREEMENT:
-        raise UserError(f"{name} scores BLEU {agreement:.1f} against the exact model, so was not written.")
+        raise UserError(f"int8 scores BLEU {agreement:.1f} against the exact model, so was not written.")
     if references[0] is None:
         logger.info(
-            f"On {len(sources)} strings of the vocabulary's words, {name} scores BLEU {agreement:.1f} "
+            f"On {len(sources)} strings of the vocabulary's words, int8 scores BLEU {agreement:.1f} "
             "against the exact model. Give --source and --target, or --corpus, for its cost on real text."
         )
     else:
         before, after = (score(texts, references, bleu).bleu for texts in (wanted, found))
         change = f"{after - before:+.2f}, from {before:.2f} to {after:.2f}"
-        logger.info(f"{name} changes BLEU by {change}, on {counted(len(sources), 'line')}.")
+        logger.info(f"int8 changes BLEU by {change}, on {counted(len(sources), 'line')}.")
     logger.info(f"Here it ran at {exact_seconds / seconds:.2f} times the speed.")

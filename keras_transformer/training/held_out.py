@@ -71,9 +71,8 @@ class HeldOut:
             keep = heapq.heappush if len(self._heap) < _MAX_HELD_OUT else heapq.heappushpop
             keep(self._heap, (-rank, pair.source, pair.target))
 
-    def take_all(self, pairs: Iterable[Pair]) -> "HeldOut":
+    def take_all(self, pairs: Iterable[Pair]) -> None:
         list(self.take(pairs, 1.0, Report()))
-        return self
 
 
 def unique_name(name: str, taken: Container[str]) -> str:

@@ -13,6 +13,7 @@ from keras_transformer.engines.cpu.engine import CpuEngine
 from keras_transformer.engines.cpu.loading import cpu_model
 from keras_transformer.errors import UserError, either
 from keras_transformer.evaluation.scores import CorpusScores, asking_for, bleu_metric, score, translate_all
+from keras_transformer.inference.options import SearchDefaults
 from keras_transformer.layers.attention import MultiHeadAttention
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.models.transformer import Transformer
@@ -43,7 +44,7 @@ class BleuCallback(keras.callbacks.Callback):
         if not isinstance(translator, Translator):
             raise UserError("BleuCallback takes a Translator, as from Translator(model, tokenizer).")
         check_corpus(corpus)
-        pairs = corpus.as_translated(translator.bundle.search.get("split", True))
+        pairs = corpus.as_translated(SearchDefaults(**translator.bundle.search).split)
         self._translator, self._pairs = translator, [pair for pair in pairs if all(pair)]
         if not self._pairs:
             raise UserError(f"The validation set {corpus.name} has no pairs.")

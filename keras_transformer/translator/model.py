@@ -194,7 +194,7 @@ class Translator(TextMethods):
         from keras_transformer.data.corpus import packed_batches
 
         tokenizers = self.tokenizer, self.target_tokenizer
-        split = (self._stored or self.bundle).search.get("split", True)
+        split = SearchDefaults(**(self._stored or self.bundle).search).split
         batches = packed_batches(corpus, *tokenizers, tokens, seed, self._directions, split)
         return batches.for_model((self._stored or self.bundle.model).config)
 
