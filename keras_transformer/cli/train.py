@@ -190,7 +190,7 @@ def demo(
     from keras_transformer.training.run import run_training
     from keras_transformer.translator import Translator
 
-    given = recipe.gather(None, {"preset": "tiny", "minutes": minutes, "valid_size": 300})
+    given = recipe.gather(None, {"minutes": minutes, "valid_size": 300})
     out = out or next(path for n in itertools.count(1) if not (path := Path("demo", str(n))).exists())
     model_folder, base_path = out / "model", out / "export"
     if not selection.given:

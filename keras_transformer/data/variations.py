@@ -4,7 +4,7 @@ Real input often looks like that, and corpora seldom do.
 """
 
 import string
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from random import Random
@@ -40,6 +40,9 @@ class Variations:
                 for word in _WORD.findall(text.lower()):
                     uses[word] |= 1 << self._size
             self._size += 1
+        self._counts = [
+            Counter({word: bits.bit_count() for word, bits in uses.items()}) for uses in self._uses
+        ]
 
     def vary(self, pair: TextPair, rng: Random) -> TextPair:
         """One variation, at random. Where it does not apply, the pair stays as it is."""
@@ -88,13 +91,15 @@ class Variations:
 
     def _dice(self, source: str, target: str) -> float:
         """Dice's coefficient: how nearly the two words occur in the same pairs."""
-        one, other = self._uses[0].get(source, 0), self._uses[1].get(target, 0)
-        if one.bit_count() > max(_MIN_USES, _MAX_SHARE * self._size):
+        one, other = self._counts[0][source], self._counts[1][target]
+        if one > _MIN_USES and one > _MAX_SHARE * self._size:
             return 0.0
         if source == target and (len(source) > 3 or source.isdecimal()):  # a name or a number
             return 1.0
-        together = (one & other).bit_count()
-        return 2 * together / (one.bit_count() + other.bit_count()) if together >= _MIN_USES else 0.0
+        if one < _MIN_USES or other < _MIN_USES:
+            return 0.0
+        together = (self._uses[0][source] & self._uses[1][target]).bit_count()
+        return 2 * together / (one + other) if together >= _MIN_USES else 0.0
 
 
 def _single_words(text: str) -> dict[str, tuple[int, int]]:

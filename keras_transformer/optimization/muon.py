@@ -23,11 +23,12 @@ class Muon(PartialAdam):
     """`keras.optimizers.Muon`'s update, but all weights of one shape are updated as one batch.
 
     That is far fewer ops to trace and compile. It is for our train step only, which gives every device
-    the summed gradient.
+    the summed gradient. The weights that are left to Adam get `adam_factor` times the rate.
     """
 
-    def __init__(self, matrices: Sequence[keras.Variable], learning_rate: Any, **options: Any) -> None:
-        super().__init__(learning_rate, **PAPER_ADAM, **options)
+    def __init__(self, matrices: Sequence[keras.Variable], adam_factor: float, **options: Any) -> None:
+        super().__init__(**PAPER_ADAM | options)
+        self._adam_factor = adam_factor
         self._matrix_ids = frozenset(map(id, matrices))
 
     def takes(self, weight: keras.Variable) -> bool:
@@ -56,7 +57,7 @@ class Muon(PartialAdam):
         square = self._moved(velocities, self.beta_2, (1 - self.beta_2) * ops.square(gradients))
         count = ops.cast(self.iterations + 1, gradients.dtype)
         unbiasing = ops.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
-        return unbiasing * mean / (ops.sqrt(square) + self.epsilon)
+        return self._adam_factor * unbiasing * mean / (ops.sqrt(square) + self.epsilon)
 
     def _moved(self, averages: Sequence[keras.Variable], decay: float, additions: Tensor) -> Tensor:
         """Set each of the `averages` to `decay` times itself plus its addition, and return them, stacked."""

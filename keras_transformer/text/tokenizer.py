@@ -125,9 +125,10 @@ class Tokenizer:
         return [self._decode([int(piece) for piece in row]) for row in rows]
 
     def _decode(self, ids: list[int]) -> str:
-        if wrong := [piece for piece in ids if not 0 <= piece < self.vocab_size]:
-            raise UserError(f"The id {wrong[0]} is outside the vocabulary of {self.vocab_size} pieces.")
-        spelled = b"".join(self.pieces[piece] for piece in ids)
+        pieces, size = self.pieces, self.vocab_size
+        if wrong := [piece for piece in ids if not 0 <= piece < size]:
+            raise UserError(f"The id {wrong[0]} is outside the vocabulary of {size} pieces.")
+        spelled = b"".join([pieces[piece] for piece in ids])
         return self._restore(spelled.decode(errors="replace"))
 
     def _restore(self, text: str) -> str:

@@ -24,6 +24,7 @@ from keras_transformer.models.stored import STOCK_ATTENTION, ModelInfo, check_sh
 from keras_transformer.models.trained_on import length_of_sources
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights
+from keras_transformer.optimization.trainer import training_backend
 from keras_transformer.progress import logger
 from keras_transformer.training import checkpoints
 from keras_transformer.training.checkpoints import Checkpoint, RunState
@@ -45,9 +46,9 @@ _SAMPLES = 4  # translations of each validation set that TensorBoard shows
 class BestModel:
     """Scores weights, and makes the best of them the folder's model.
 
-    It scores with a float32 model of its own on one device, which is traced only once and gives the same
-    scores however training is distributed. `initial` has the parent's weights, if there is a parent,
-    and `parents_length` is then its `trusted_length`.
+    It scores with a float32 model of its own on one device, which gives the same scores however training is
+    distributed. `initial` has the parent's weights, if there is a parent, and `parents_length` is then its
+    `trusted_length`.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class BestModel:
     ) -> None:
         self._plan, self._folder = plan, folder
         self._model = Transformer(plan.config, dtype="float32")
-        self._model.compile("sgd")  # `evaluate` needs an optimizer, and this one has no state to allocate
+        # `evaluate` needs an optimizer, and SGD has no state to allocate. On TensorFlow, tracing would take
+        # longer than it saves in a short run's few validations.
+        self._model.compile("sgd", run_eagerly=training_backend() == "tensorflow")
         settings = dataclasses.asdict(plan.recipe)
         sources = [(corpus.source.ids, corpus.source.lengths) for corpus in data.corpora]
         length = length_of_sources(sources, plan.tokenizers[0], plan.directions.prefixes)

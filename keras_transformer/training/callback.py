@@ -61,7 +61,7 @@ class TimeBudget:
         self._origin = time.monotonic() - seconds_spent
         self._step_began: float | None = None  # unknown for the first step, which compiles
         self._recent: deque[float] = deque(maxlen=_TIMED_STEPS)
-        self._longest_pause = 0.0
+        self._validation_seconds = 0.0  # those of the latest, since a better model translates faster
         self.step_seconds = 0.0
         self.last_step = recipe.steps or 100 * recipe.warmup_steps  # a guess, until a step has been timed
 
@@ -69,11 +69,17 @@ class TimeBudget:
     def seconds(self) -> float:
         return time.monotonic() - self._origin
 
-    def pause(self, seconds: float) -> None:
+    def pause(self, seconds: float, validated: bool) -> None:
         """Record time that went into validation or saving, which does not count as a step's."""
         if self._step_began is not None:
             self._step_began += seconds
-        self._longest_pause = max(self._longest_pause, seconds)
+        if validated:
+            self._validation_seconds = seconds
+
+    def validates_at(self, step: int) -> bool:
+        """Whether to validate before the end. With `minutes`, steps are a better use of the last stretch."""
+        every = self.recipe.validate_every
+        return step % every == 0 and (self.recipe.minutes is None or self.last_step - step >= every // 2)
 
     def stepped(self, step: int) -> None:
         """Update the estimates, now that `step` is done."""
@@ -85,8 +91,8 @@ class TimeBudget:
         self._step_began = self.seconds
         if self.recipe.minutes is not None:
             total = 60 * self.recipe.minutes
-            # Keep time for the two validations that end a run: of the last weights, and of their average.
-            reserve = 2 * self._longest_pause or min(total / 10, 30)
+            # Keep time for the validations that end a run: of the last weights, and of any average.
+            reserve = min(2, self.recipe.average) * self._validation_seconds or min(total / 20, 30)
             left = total - self.seconds - reserve
             if left <= 0:
                 self.last_step = step
@@ -95,7 +101,7 @@ class TimeBudget:
 
     @property
     def _seconds_per_step(self) -> float:
-        return self.step_seconds + self._longest_pause / self.recipe.validate_every
+        return self.step_seconds + self._validation_seconds / self.recipe.validate_every
 
     def seconds_left(self, step: int) -> float:
         return (self.last_step - step) * self._seconds_per_step
@@ -168,14 +174,14 @@ class TrainingCallback(keras.callbacks.Callback):
         self._skipped.count(self.model, state.step, last)
         self._report(logs, last)
         began = time.monotonic()
-        validates = last or state.step % self._recipe.validate_every == 0
+        validates = last or budget.validates_at(state.step)
         # Do not save amid skipped steps: a run that resumed there would forget how many came before.
         due = (state.step % self._recipe.save_every == 0 or overdue) and not self._skipped.in_a_row
         saves = bool(due or stopping)
         if validates or saves or self._skipped.in_a_row == 1:
             last = self._cluster.from_chief(lambda: self._write(validates, saves, last))
         state.seconds = budget.seconds
-        budget.pause(time.monotonic() - began)
+        budget.pause(time.monotonic() - began, validates)
         if stopping and not last:
             self.stopped_by = signal.SIGINT if interrupted else signal.SIGTERM
         self.model.stop_training = last or bool(stopping)

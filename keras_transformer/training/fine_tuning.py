@@ -58,7 +58,7 @@ class Parent:
     def settings(self, given: Settings, cluster: Cluster) -> tuple[Recipe, TransformerConfig]:
         """Complete `given` with the defaults for fine-tuning. Raises if a setting does not fit the model."""
         bundle, config, has_gpu = self.bundle, self.bundle.model.config, cluster.has_gpu
-        for name, value in pick(given, ("preset", *SIZE_NAMES)).items():
+        for name, value in pick(given, ("preset", "init_scale", *SIZE_NAMES)).items():
             if value != getattr(config, name, None):
                 raise UserError(f"In fine-tuning, the parent model fixes {name}. Leave it out.")
         config = replace(config, **pick(given, RATE_NAMES))

@@ -14,7 +14,7 @@ from keras_transformer.models import store
 from keras_transformer.models.config import TransformerConfig
 from keras_transformer.progress import logger
 from keras_transformer.text.tokenizer import Tokenizer
-from keras_transformer.training import checkpoints
+from keras_transformer.training import checkpoints, sizing
 from keras_transformer.training import recipe as recipes
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.corpus_languages import CorpusLanguages, find_corpus_languages
@@ -42,7 +42,8 @@ from keras_transformer.training.vocabulary_extension import with_marks
 
 # These settings shaped the weights or the prepared data. Any other may change when a run resumes.
 _FIXED = (
-    *("preset", "seed", "max_length", "holdout", "both_ways", "optimizer", "freeze", "lora_rank", "prefix"),
+    *("preset", "seed", "init_scale", "max_length", "holdout", "both_ways", "optimizer"),
+    *("freeze", "lora_rank", "prefix"),
     *SIZE_NAMES,
 )
 _MAX_LANGUAGES = 4  # more do not enlarge the default vocabulary, or the output layer would dwarf the rest
@@ -79,12 +80,9 @@ def _plan_from_scratch(
         languages = None
     holdout, cut = given.get("holdout", Recipe.holdout), given.get("split", Recipe.split)
     cleaned = read_and_clean(inputs, holdout, scratch, languages, cut=cut)
-    count = sum(spool.count for spool in cleaned.corpora.values())
     preset = given.get("preset") or ("student" if inputs.teacher else None)
-    if not preset:
-        preset = recipes.choose_preset(count, cluster.has_gpu)
-        logger.info(f"Chose the preset {preset} for {count:,} pairs on {cluster}.")
-    recipe, asked = _from_preset(preset, given, cluster)
+    chosen = {"preset": preset} if preset else _chosen_settings(cleaned, given, cluster)
+    recipe, asked = _from_preset(chosen["preset"], given | chosen, cluster)
 
     if languages and "vocab_size" not in given:
         # A preset's vocabulary is for two languages. With fewer subwords for each, sentences would grow.
@@ -108,6 +106,17 @@ def _plan_from_scratch(
     return Plan(
         recipe, config, tokenizers, asked_sizes, inputs.fingerprint, weights, directions, languages
     ), cleaned
+
+
+def _chosen_settings(cleaned: CleanedData, given: Settings, cluster: Cluster) -> Settings:
+    count = sum(spool.count for spool in cleaned.corpora.values())
+    size = sizing.CorpusSize.of(count, list(chain(*cleaned.samples.values())))
+    chosen = sizing.choose_settings(size, given, cluster)
+    others = ", ".join(f"{name}={value}" for name, value in chosen.items() if name != "preset")
+    logger.info(
+        f"Chose the preset {chosen['preset']} for {count:,} pairs on {cluster}{others and ', with '}{others}."
+    )
+    return chosen
 
 
 def _from_preset(preset: str, given: Settings, cluster: Cluster) -> tuple[Recipe, TransformerConfig]:

@@ -19,7 +19,7 @@ from keras_transformer.models.config import TransformerConfig
 Settings = dict[str, Any]
 
 _MAX_RECIPE_BYTES = 1 << 20  # a corpus that is named by mistake must not be read whole
-_MAY_BE_ZERO = ("holdout", "augment", "weight_decay", "r_drop", "length_penalty")
+_MAY_BE_ZERO = ("holdout", "augment", "weight_decay", "r_drop", "length_penalty", "beta_1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,11 @@ class Recipe:
     both_ways: bool = False
     temperature: float = 5.0  # this balances several directions, which the paper lacks; see `tempered`
     augment: float = 0.0  # the share of rows that hold varied pairs
+    init_scale: float = 1.0  # this multiplies a new model's random weights
     optimizer: str = "adam"
+    beta_1: float = 0.9
+    beta_2: float = 0.98
+    adam_factor: float = 1.0  # the rate of the weights that Muon leaves to Adam, as a multiple of its own
     weight_decay: float = 0.0
     peak_rate: float | None = None
     warmup_steps: int = 4000
@@ -79,8 +83,8 @@ class Recipe:
         if self.steps is None and self.minutes is None:
             raise UserError(f"Give {argument('steps')} or {argument('minutes')}.")
         checks.check_size("tokens per accumulated batch", self.tokens // self.accumulate, smallest=8)
-        checks.check_rate("holdout", self.holdout)
-        checks.check_rate("augment", self.augment)
+        for name in ("holdout", "augment", "beta_1", "beta_2"):
+            checks.check_rate(name, getattr(self, name))
         checks.check_choice("optimizer", self.optimizer, ("adam", "muon"))
         checks.check_choice("decay", self.decay, ("inverse_sqrt", "linear"))
         checks.check_choice("precision", self.precision, ("float32", "bfloat16", "float16"))
@@ -88,18 +92,19 @@ class Recipe:
 
 
 AUGMENT = 0.05  # the default `augment` of every recipe but the paper's
-_SHORT_RUN = {"augment": AUGMENT, "decay": "linear", "beam_size": 5, "length_penalty": 1.0}
+_SHORT_RUN = {
+    **{"optimizer": "muon", "weight_decay": 0.1, "beta_1": 0.8, "beta_2": 0.998, "adam_factor": 2.0},
+    **{"init_scale": 0.5, "positions": "rotary", "warmup_steps": 100, "decay": "linear"},
+    **{"augment": AUGMENT, "beam_size": 5, "length_penalty": 1.0},
+}
 RECIPES: dict[str, Settings] = {
     "tiny": {
         **_SHORT_RUN,
-        **{"optimizer": "muon", "weight_decay": 0.1, "positions": "rotary"},
-        **{"steps": 4000, "tokens": 2048, "peak_rate": 0.012, "warmup_steps": 100},
-        **{"save_every": 100, "validate_every": 500},
+        **{"steps": 4000, "tokens": 2048, "peak_rate": 0.012, "save_every": 100, "validate_every": 500},
     },
     "small": {
         **_SHORT_RUN,
-        **{"steps": 10_000, "tokens": 8192, "peak_rate": 0.003, "warmup_steps": 600},
-        **{"save_every": 200, "validate_every": 1000},
+        **{"steps": 10_000, "tokens": 8192, "peak_rate": 0.007, "save_every": 200, "validate_every": 1000},
     },
     "base": {},
     "big": {"steps": 300_000, "save_every": 600, "average": 20},  # the paper saved every ten minutes
@@ -145,13 +150,6 @@ def model_config(preset: str, given: Settings) -> TransformerConfig:
     with suppress(UserError):
         config = TransformerConfig.preset(preset, **pick(RECIPES[preset] | given, MODEL_NAMES))
     return config
-
-
-def choose_preset(pairs: int, has_gpu: bool) -> str:
-    """The largest model that the corpus can fill and the hardware can finish."""
-    if pairs < (20_000 if has_gpu else 200_000):
-        return "tiny"
-    return "base" if has_gpu and pairs >= 1_000_000 else "small"
 
 
 def complete(given: Settings, defaults: Settings, devices: int, has_gpu: bool, precision: str) -> Recipe:

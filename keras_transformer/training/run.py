@@ -269,6 +269,9 @@ def _compiled_model(plan: Plan, start: Checkpoint, cluster: Cluster) -> Transfor
         model = Transformer(plan.config, seed=recipe.seed, dtype=policy)
         if plan.parent and not start.state.step:
             assign_weights(named_weights(model), start.weights)
+        elif recipe.init_scale != 1:
+            for matrix in (weight for weight in model.weights if weight.ndim == 2):
+                matrix.assign(recipe.init_scale * matrix.numpy())
         choose_trainable_weights(model, plan)
         model.compile(make_optimizer(model, recipe), jit_compile=recipe.xla, r_drop=recipe.r_drop)
     build_compiled_state(model)
@@ -284,11 +287,14 @@ def make_optimizer(model: Transformer, recipe: Recipe) -> keras.optimizers.Optim
     matrices = [one for name, one in weights.items() if "kernel" in name.rpartition(".")[2]]
     options = {
         "learning_rate": 0.0,  # the callback sets the rate of each step
+        "beta_1": recipe.beta_1,
+        "beta_2": recipe.beta_2,
         "weight_decay": recipe.weight_decay or None,
         "global_clipnorm": recipe.clip_norm,
         "gradient_accumulation_steps": recipe.accumulate if recipe.accumulate > 1 else None,
     }
-    optimizer = Muon(matrices, **options) if recipe.optimizer == "muon" else paper_adam(**options)
+    is_muon = recipe.optimizer == "muon"
+    optimizer = Muon(matrices, recipe.adam_factor, **options) if is_muon else paper_adam(**options)
     decayed = set(map(id, matrices))
     optimizer.exclude_from_weight_decay([one for one in weights.values() if id(one) not in decayed])
     return optimizer

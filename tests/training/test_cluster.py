@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_transformer import runtime
 from keras_transformer.errors import Adapted, UserError
-from keras_transformer.training import recipe
+from keras_transformer.training import sizing
 from keras_transformer.training.cluster import Cluster
 from tests.model.test_updates import worker_configs
 
@@ -68,6 +68,6 @@ def test_an_unseen_gpu_is_reported_before_a_preset_is_chosen(train, corpus, monk
         raise InterruptedError
 
     monkeypatch.setattr(runtime, "unseen_gpu_warning", lambda: "No GPU is seen.")
-    monkeypatch.setattr(recipe, "choose_preset", stop)
+    monkeypatch.setattr(sizing, "choose_settings", stop)
     with pytest.warns(Adapted, match="No GPU is seen"), pytest.raises(InterruptedError):
         train(*corpus, small=False)

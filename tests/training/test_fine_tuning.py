@@ -84,6 +84,7 @@ def test_an_imported_model_keeps_its_prefix_and_gains_what_it_cannot_spell(tune,
     [
         ({"d_model": 32}, "fixes d_model"),
         ({"preset": "big"}, "fixes preset"),
+        ({"init_scale": 0.5}, "fixes init_scale"),
         ({"freeze": "encodr"}, "mean 'encoder'"),
     ],
 )

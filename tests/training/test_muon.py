@@ -27,9 +27,9 @@ MODEL = {"use_bias": False, "tie_embeddings": False}
 
 
 @functools.cache
-def by_keras(name):
+def by_keras(name, adam_factor=1, **betas):
     """The weights after a few steps, with one of Keras's optimizers for the kernels and Adam for the rest."""
-    model, adam = small_model(**MODEL), {"beta_1": 0.9, "beta_2": 0.98, "epsilon": 1e-9}
+    model, adam = small_model(**MODEL), {"beta_1": 0.9, "beta_2": 0.98, "epsilon": 1e-9} | betas
     if name == "muon":
         own = keras.optimizers.Muon(RATE, weight_decay=DECAY)
     else:
@@ -37,7 +37,7 @@ def by_keras(name):
     kernels = [weight for weight in model.weights if weight.name == "kernel"]
     rest = [weight for weight in model.weights if weight.name != "kernel"]
     assert {tuple(one.shape) for one in kernels} == {(8, 8), (8, 12), (12, 8)}
-    parts = (own, kernels), (keras.optimizers.Adam(RATE, **adam), rest)
+    parts = (own, kernels), (keras.optimizers.Adam(adam_factor * RATE, **adam), rest)
     for _ in range(STEPS):
         with tf.GradientTape() as tape:
             loss = SequenceLoss()(Y, model(X))
@@ -46,10 +46,11 @@ def by_keras(name):
     return flat_weights(model)
 
 
-def fitted(name, replicas=1, accumulate=1, xla=False):
+def fitted(name, replicas=1, accumulate=1, xla=False, **settings):
     with two_replicas().scope() if replicas == 2 else contextlib.nullcontext():
         model = small_model(**MODEL)
-        optimizer = make_optimizer(model, Recipe(optimizer=name, weight_decay=DECAY, accumulate=accumulate))
+        recipe = Recipe(optimizer=name, weight_decay=DECAY, accumulate=accumulate, **settings)
+        optimizer = make_optimizer(model, recipe)
         optimizer.learning_rate = RATE
         model.compile(optimizer, jit_compile=xla)
     x = tuple(np.tile(ids, (STEPS, 1)) for ids in X)
@@ -65,6 +66,12 @@ def test_every_replica_ends_where_kerass_optimizers_do(name, options):
     for replica in range(options.get("replicas", 1)):
         copies = (getattr(weight.value, "values", [weight.value])[replica] for weight in model.weights)
         assert_allclose(np.concatenate(list(map(np.ravel, copies))), wanted, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "more"), [("muon", {"adam_factor": 2.0}), ("adam", {})])
+def test_a_recipe_sets_adams_betas_and_its_rate_beside_muon(name, more):
+    settings = {"beta_1": 0.5, "beta_2": 0.7, **more}
+    assert_allclose(flat_weights(fitted(name, **settings)), by_keras(name, **settings), atol=4e-5, rtol=0)
 
 
 def test_jax_makes_the_same_updates(tmp_path):

@@ -118,6 +118,25 @@ def test_minutes_fit_the_decay_to_the_time(monkeypatch):
     assert rates[-1] < 0.002
 
 
+@pytest.mark.parametrize("average", [1, 5])
+def test_minutes_leave_time_for_the_last_validations_and_no_more(average, monkeypatch):
+    now, validated = [0.0], []
+    monkeypatch.setattr(callback.time, "monotonic", lambda: now[0])
+    budget = callback.TimeBudget(
+        recipe.Recipe(steps=None, minutes=10, validate_every=500, average=average), 16, 0
+    )
+    step = 0
+    while step < budget.last_step:
+        step, now[0] = step + 1, now[0] + 0.5
+        budget.stepped(step)
+        validated += [step] * budget.validates_at(step)
+        seconds = 8 if validated[-1:] == [step] else 0.001
+        now[0] += seconds
+        budget.pause(seconds, seconds == 8)
+    assert validated == [500]  # step 1,000 is too near the end
+    assert 599 < now[0] + 8 * min(2, average) <= 600
+
+
 def test_jax_trains_without_tensorflow_and_tensorflow_translates(tmp_path):
     corpus = write_pairs(tmp_path / "train", generated_pairs(3000))
     script = """

@@ -34,12 +34,15 @@ class Urgency:
             raise TimeoutError("The deadline passed before the work was done.")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class BatchPool:
     """Gives a lone batch all threads, and several batches a thread each, so that no thread waits."""
 
     def __init__(self, model: CpuModel, threads: int | None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.asked_threads, self.threads = threads, threads or cores or 1
+        self.asked_threads, self.threads = threads, threads or usable_cores()
         self._threads_when_alone = self.threads if model.gains_from_threads else 1
         # Batches that run side by side would rather share threads than take a second copy of the weights.
         self._threads_in_company = self._threads_when_alone if model.has_fixed_threads else 1
