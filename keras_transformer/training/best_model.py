@@ -27,6 +27,7 @@ from keras_transformer.models.weights import assign_weights, named_weights
 from keras_transformer.optimization.trainer import training_backend
 from keras_transformer.progress import logger
 from keras_transformer.training import checkpoints
+from keras_transformer.training.blending import blended
 from keras_transformer.training.checkpoints import Checkpoint, RunState
 from keras_transformer.training.held_out import Pairs
 from keras_transformer.training.plan import Plan, RunFolder
@@ -36,7 +37,8 @@ from keras_transformer.training.validation import DivergenceProbe, remedy, valid
 from keras_transformer.translator import Translator
 
 Scores = dict[str, dict[str, float]]  # {set: {"loss": ..., "bleu": ..., "chrf": ...}}
-Result = dict[str, Any]  # {"step": ..., "validation": scores}; a mean of checkpoints adds "averaged": steps
+# {"step": ..., "validation": scores}. A mean of checkpoints adds "averaged", and a blend "parent_share".
+Result = dict[str, Any]
 Samples = list[tuple[str, str, str]]  # source, reference, translation
 Candidate = tuple[Result, Arrays, str]  # a result without its scores, the weights, and where they are from
 
@@ -54,7 +56,7 @@ class BestModel:
     def __init__(
         self, plan: Plan, folder: RunFolder, data: PreparedData, initial: Arrays, parents_length: int = 0
     ) -> None:
-        self._plan, self._folder = plan, folder
+        self._plan, self._folder, self.initial = plan, folder, initial
         self._model = Transformer(plan.config, dtype="float32")
         # `evaluate` needs an optimizer, and SGD has no state to allocate. On TensorFlow, tracing would take
         # longer than it saves in a short run's few validations.
@@ -273,7 +275,7 @@ def _rebuild(plan: Plan, folder: RunFolder, best_model: BestModel, state: RunSta
     def was_reported(result: Result | None) -> bool:
         if result is None or reported is None:
             return False
-        return (result["step"], result.get("averaged")) == (reported["step"], reported.get("averaged"))
+        return all(result.get(key) == reported.get(key) for key in ("step", "averaged", "parent_share"))
 
     best: Result | None = None
     candidates = _intact_weights(plan, folder, reported, state) or _other_candidates(
@@ -325,7 +327,12 @@ def _other_candidates(
         yield {"step": 0}, initial, "the parent model"
     for step, path in files.items():
         if checkpoint := Checkpoint.read(path):
-            yield {"step": step}, checkpoint.weights, f"the checkpoint of step {step:,}"
+            label: Result = {"step": step}
+            weights = checkpoint.weights
+            if initial and reported and reported["step"] == step and (share := reported.get("parent_share")):
+                weights = blended(merge_adapters(weights), initial, share, plan)
+                label |= {"parent_share": share}
+            yield label, weights, f"the checkpoint of step {step:,}"
     last = checkpoints.to_average(folder.checkpoints, plan.recipe.save_every, plan.recipe.average)
     averaged = (reported or {}).get("averaged")
     earlier = [path for step, path in files.items() if isinstance(averaged, list) and step in averaged]

@@ -34,8 +34,16 @@ from keras_transformer.models.weights import read_weights
 from keras_transformer.optimization.schedules import WarmupSchedule
 from keras_transformer.optimization.step import inner_optimizer
 from keras_transformer.progress import Progress, clock, counted, logger
-from keras_transformer.training import checkpoints
-from keras_transformer.training.best_model import BestModel, Result, Samples, is_better, summary
+from keras_transformer.training import blending, checkpoints
+from keras_transformer.training.best_model import (
+    BestModel,
+    Result,
+    Samples,
+    is_better,
+    read_best_model,
+    recorded_result,
+    summary,
+)
 from keras_transformer.training.checkpoints import Checkpoint, RunState
 from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.corpus_languages import describe_directions
@@ -91,8 +99,9 @@ class TimeBudget:
         self._step_began = self.seconds
         if self.recipe.minutes is not None:
             total = 60 * self.recipe.minutes
-            # Keep time for the validations that end a run: of the last weights, and of any average.
-            reserve = min(2, self.recipe.average) * self._validation_seconds or min(total / 20, 30)
+            # Keep time for the validations that end a run: of the last weights, any average and any blends.
+            validations = min(2, self.recipe.average) + 2 * bool(self.recipe.parent_share)
+            reserve = validations * self._validation_seconds or min(total / 20, 30)
             left = total - self.seconds - reserve
             if left <= 0:
                 self.last_step = step
@@ -266,12 +275,37 @@ class RunWriter:
             weights, steps = checkpoints.average(paths)
             if steps:
                 self._score(weights, f"The mean of the last {len(steps)} checkpoints", averaged=steps)
+        if recipe.parent_share and self._plan.parent_competes and self._best_model.sets:
+            self._blend()
         if worse := state.best and self._best_model.worse_than_parent(state.best):
             logger.info(
                 f"The model no longer offers {describe_directions(worse)}, where it validates worse than its "
                 "parent. To keep a direction, add a corpus of it."
             )
         dataclasses.replace(self._plan, finished={"step": state.step, "best": state.best}).write(self._folder)
+
+    def _blend(self) -> None:
+        """Blend the folder's model with the parent, by `parent_share` or half of it, if that costs little."""
+        best_model, state = self._best_model, self._state
+        info, weights = read_best_model(self._folder.root)
+        tuned, before = recorded_result(info.history), state.before
+        if tuned and "parent_share" in tuned:  # an earlier command blended it, and nothing has beaten it
+            state.best = tuned
+        elif tuned and before and blending.gain(tuned, before) > 0:
+            lost = set(best_model.worse_than_parent(tuned))
+            for share in self._plan.recipe.parent_share, self._plan.recipe.parent_share / 2:
+                blend = blending.blended(weights, best_model.initial, share, self._plan)
+                result = {**tuned, "validation": best_model.score(blend)[0], "parent_share": share}
+                title = f"With {share:.0%} of the parent's weights, for general text: {summary(result)}"
+                if (
+                    blending.keeps_gain(result, tuned, before)
+                    and set(best_model.worse_than_parent(result)) <= lost
+                ):
+                    best_model.save(blend, result)
+                    state.best = result
+                    logger.info(f"{title} (kept).")
+                    return
+                logger.info(f"{title} (too low to keep).")
 
     def _score(self, weights: Arrays, title: str, competes: bool = True, **notes: Any) -> Result:
         """Score `weights` and log the result. If they compete and win, they become the folder's model."""

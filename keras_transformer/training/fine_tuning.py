@@ -77,6 +77,7 @@ class Parent:
             "save_every": 250,
             "validate_every": 250,
             "average": 1,
+            "parent_share": 0.3,
             "valid_size": 3000 if has_gpu else 200,
         }
         return recipes.complete(given, defaults, cluster.devices, has_gpu, cluster.best_precision), config

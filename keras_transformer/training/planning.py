@@ -67,10 +67,10 @@ def plan_new_run(
 def _plan_from_scratch(
     inputs: Inputs, given: Settings, scratch: Path, cluster: Cluster
 ) -> tuple[Plan, CleanedData]:
-    if given.get("freeze") or given.get("lora_rank") or given.get("prefix"):
-        option = either("`parent`", "--from")
+    if any(pick(given, ("parent_share", "prefix", "freeze", "lora_rank")).values()):
         raise UserError(
-            f"prefix, freeze and lora_rank are for fine-tuning. Name the model to tune with {option}."
+            "parent_share, prefix, freeze and lora_rank are for fine-tuning. "
+            f"Name the model to tune with {either('`parent`', '--from')}."
         )
     both_ways = given.get("both_ways", False)
     languages = find_corpus_languages(inputs.corpora, inputs.validation, both_ways, Directions())

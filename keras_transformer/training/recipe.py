@@ -19,7 +19,7 @@ from keras_transformer.models.config import TransformerConfig
 Settings = dict[str, Any]
 
 _MAX_RECIPE_BYTES = 1 << 20  # a corpus that is named by mistake must not be read whole
-_MAY_BE_ZERO = ("holdout", "augment", "weight_decay", "r_drop", "length_penalty", "beta_1")
+_MAY_BE_ZERO = ("holdout", "augment", "weight_decay", "r_drop", "length_penalty", "beta_1", "parent_share")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,7 @@ class Recipe:
     protect: bool | None = None
     freeze: str | None = None  # the parts not to train, separated by commas
     lora_rank: int | None = None
+    parent_share: float = 0.0  # see blending.py
     prefix: str | None = None  # this replaces the parent's prefix
 
     def __post_init__(self) -> None:
@@ -83,7 +84,7 @@ class Recipe:
         if self.steps is None and self.minutes is None:
             raise UserError(f"Give {argument('steps')} or {argument('minutes')}.")
         checks.check_size("tokens per accumulated batch", self.tokens // self.accumulate, smallest=8)
-        for name in ("holdout", "augment", "beta_1", "beta_2"):
+        for name in ("holdout", "augment", "beta_1", "beta_2", "parent_share"):
             checks.check_rate(name, getattr(self, name))
         checks.check_choice("optimizer", self.optimizer, ("adam", "muon"))
         checks.check_choice("decay", self.decay, ("inverse_sqrt", "linear"))

@@ -216,12 +216,14 @@ class _Run:
         """Train until the run is over. Returns 0, or the number of the signal that stopped it earlier."""
         plan, state, cluster, writer = self.plan, self.start.state, self._cluster, self._writer
         model = _compiled_model(plan, self.start, cluster)
+        budget = TimeBudget(plan.recipe, plan.config.d_model, state.seconds + time.monotonic() - started)
         if plan.parent and not state.step:
+            began = time.monotonic()
             cluster.from_chief(lambda: writer.validate_parent(model) if writer else None)
+            budget.pause(time.monotonic() - began, validated=True)
         batches = plan.batches(self._inputs, self.data.corpora)
         if cluster.is_chief:
             logger.info(_announcement(model, plan.recipe, state, cluster))
-        budget = TimeBudget(plan.recipe, plan.config.d_model, state.seconds + time.monotonic() - started)
         tokens = batches.mean_tokens * plan.recipe.accumulate
         callback = TrainingCallback(state, budget, cluster, writer, tokens)
         with callback.watching():

@@ -20,8 +20,10 @@ _CORES_EXPONENT = 0.8  # small matrices do not keep many cores busy
 _COST = {"tiny": 1, "small": 5, "base": 30}  # of a token, by the multiply-adds
 
 _FEWEST_PAIRS = {"base": 1_000_000, "small": 20_000}  # a smaller corpus cannot fill the model
-_FEWEST_TOKENS = {"base": 1e9, "small": 1e7}  # with fewer, a smaller model would get further in the time
+_FEWEST_TOKENS = {"base": 1e9, "small": 3e6}  # with fewer, a smaller model would get further in the time
 _LARGE_FOR_A_CPU = 200_000  # with no time given, only this many pairs justify the hours that `small` takes
+_FEWEST_STEPS = 2000
+_BATCH_OF_A_SHORT_RUN = 4096  # with fewer tokens, Muon's update would take much of `small`'s step
 
 _BYTES_PER_TOKEN = 4
 _USES_OF_A_SUBWORD = 100  # a rarer subword is learnt badly (Gowda and May 2020)
@@ -51,9 +53,13 @@ def choose_settings(corpus: CorpusSize, given: Settings, cluster: Cluster) -> Se
         return {"preset": preset}
     settings = RECIPES[preset] | given
     batch = settings["tokens"]
-    steps = settings["steps"] or _tokens_in(settings["minutes"], preset, cluster) / batch
+    tokens = _tokens_in(settings["minutes"], preset, cluster) if settings.get("minutes") else None
+    if tokens and tokens / batch < _FEWEST_STEPS and "tokens" not in given:
+        batch = min(batch, _BATCH_OF_A_SHORT_RUN)
+    steps = tokens / batch if tokens else settings["steps"]
     chosen = {
         "preset": preset,
+        **({} if batch == settings["tokens"] else {"tokens": batch}),
         "vocab_size": min(VOCAB_SIZES[preset], _largest_vocabulary(corpus)),
         "dropout": _dropout(epochs=steps * batch / corpus.tokens),
         # Decay acts over about 1 / (rate * weight_decay) steps, which should be a small part of the run.

@@ -1,4 +1,6 @@
 import json
+import re
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -9,6 +11,8 @@ from keras_transformer import Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.models.weights import read_weights
+from keras_transformer.training.best_model import BestModel
+from keras_transformer.training.blending import blended
 from tests.model.support import randomise, small_model, uneven_batch
 from tests.pretrained import models
 from tests.support import write_pairs
@@ -48,6 +52,50 @@ def test_frozen_parts_stay_and_the_rest_learns_the_new_style(tune, trained, tran
         json.loads((folder / "model/manifest.json").read_text()) for folder in (tmp_path, trained)
     )
     assert child["history"]["parent"]["sha256"] == parent["files"]["weights"]["sha256"]
+
+
+def test_the_model_moves_back_towards_its_parent_as_far_as_validation_allows(
+    tune, translator, tmp_path, monkeypatch
+):
+    def moved(out):
+        return changed(tmp_path / out, translator)
+
+    def bleu(self, weights):
+        """This stands for a model that gains 10 points, and loses none within 20% of its way."""
+        distance = np.linalg.norm(weights[name] - start)
+        farthest.append(max(distance, *farthest))
+        value = 50 + 10 * min(1, distance / farthest[-1] / 0.8) ** 4
+        return {one: {"loss": 1.0, "bleu": float(value), "chrf": 50.0} for one in self.sets}, []
+
+    name, farthest = "embedding.table", [1e-9]
+    start = read_weights(translator.model)[name]
+    monkeypatch.setattr(BestModel, "score", bleu)
+    assert "parent's weights" not in tune("--steps", 3, out="whole", freeze="encoder", parent_share=0)
+    log = tune("--steps", 3, freeze="encoder")
+    assert re.search(r"With 30% .*too low to keep.*\nWith 15% .*\(kept\)", log)
+
+    def check():
+        assert (
+            moved("model").keys() == moved("whole").keys()
+        )  # so the frozen weights are exactly as they were
+        for key, change in moved("whole").items():
+            assert_allclose(moved("model")[key], 0.85 * change, atol=3e-7)
+
+    check()
+    # A run that was killed before it recorded its end must not blend twice.
+    record = tmp_path / "model/training/run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"finished": None}))
+    tune("--steps", 3)
+    check()
+    next((tmp_path / "model").glob("weights-*")).unlink()
+    assert "is lost" not in tune("--steps", 3)
+    check()
+
+
+def test_a_blend_keeps_the_rows_of_new_subwords_as_trained(translator):
+    plan = SimpleNamespace(config=translator.model.config, first_new_ids=[2, 2])
+    trained, parent = ({"embedding.table": np.full((3, 1), value)} for value in (1.0, 0.0))
+    assert blended(trained, parent, 0.25, plan)["embedding.table"].ravel().tolist() == [0.75, 0.75, 1]
 
 
 def test_lora_resumes_and_is_merged_into_an_ordinary_model(tune, translator, tmp_path):

@@ -30,8 +30,8 @@ def chosen(pairs, cluster=CPU, **given):
     [
         (30_000, CPU, {}, "tiny"),
         (300_000, CPU, {}, "small"),
-        (300_000, CPU, {"minutes": 60}, "tiny"),
-        (30_000, CPU, {"minutes": 300}, "small"),
+        (300_000, CPU, {"minutes": 20}, "tiny"),
+        (30_000, CPU, {"minutes": 60}, "small"),
         (5000, CPU, {"minutes": 300}, "tiny"),
         (5000, GPU, {}, "tiny"),
         (30_000, GPU, {}, "small"),
@@ -54,7 +54,14 @@ def test_dropout_grows_with_the_epochs_and_weight_decay_shrinks_with_the_steps()
     assert [run["dropout"] for run in runs] == [0, 0, 0.1, 0.2, 0.3]
     assert [run["weight_decay"] for run in runs] == [0.4, 0.25, 0.1, 0.1, 0.1]
     assert chosen(30_000, steps=3500, tokens=512)["dropout"] == 0
-    assert chosen(30_000, minutes=5)["dropout"] < chosen(30_000, minutes=60)["dropout"]
+    assert chosen(30_000, minutes=5)["dropout"] < chosen(30_000, minutes=20)["dropout"]
+
+
+def test_a_short_run_of_small_gets_smaller_batches():
+    assert [chosen(30_000, minutes=minutes).get("tokens") for minutes in (5, 60, 600)] == [None, 4096, None]
+    own = chosen(30_000, minutes=60, tokens=8192)
+    assert "tokens" not in own
+    assert own["weight_decay"] > chosen(30_000, minutes=60)["weight_decay"]
 
 
 def test_the_users_settings_are_not_chosen():

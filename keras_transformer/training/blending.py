@@ -1,0 +1,33 @@
+"""The end of fine-tuning: the weights move part of the way back to the parent's (Wortsman et al. 2022).
+
+That restores most of what was lost on general text, of which a run has none to train or validate on.
+"""
+
+import statistics
+
+from keras_transformer.artifacts import Arrays, Record
+from keras_transformer.training.plan import Plan
+from keras_transformer.training.vocabulary_extension import vocabulary_weights
+
+_KEPT_GAIN = 0.85  # a blend must keep this much of what the run gained in validation BLEU
+
+
+def blended(weights: Arrays, parent: Arrays, share: float, plan: Plan) -> Arrays:
+    """`weights` with that `share` of the parent's. The rows of new subwords stay as they were trained."""
+    # In this form, a frozen weight stays exactly as it is.
+    blend = {name: array + share * (parent[name] - array) for name, array in weights.items()}
+    if plan.first_new_ids:
+        for name, side in vocabulary_weights(plan.config).items():
+            first = plan.first_new_ids[side]
+            blend[name][first:] = weights[name][first:]
+    return blend
+
+
+def gain(result: Record, before: Record) -> float:
+    """How far a validation `result` is above the parent's, in mean BLEU."""
+    now, then = result["validation"], before["validation"]
+    return statistics.fmean(now[name]["bleu"] - then[name]["bleu"] for name in now)
+
+
+def keeps_gain(blend: Record, tuned: Record, before: Record) -> bool:
+    return gain(blend, before) >= _KEPT_GAIN * gain(tuned, before)
