@@ -9,7 +9,8 @@ from keras_transformer.artifacts import Arrays, Record
 from keras_transformer.training.plan import Plan
 from keras_transformer.training.vocabulary_extension import vocabulary_weights
 
-_KEPT_GAIN = 0.85  # a blend must keep this much of what the run gained in validation BLEU
+_KEPT_GAIN = 0.85  # a blend must keep this much of what the run gained on validation, by BLEU and by chrF
+_SMALLEST_GAIN = 1.0  # below this much BLEU, chance would decide whether a blend keeps the gain
 
 
 def blended(weights: Arrays, parent: Arrays, share: float, plan: Plan) -> Arrays:
@@ -23,11 +24,17 @@ def blended(weights: Arrays, parent: Arrays, share: float, plan: Plan) -> Arrays
     return blend
 
 
-def gain(result: Record, before: Record) -> float:
-    """How far a validation `result` is above the parent's, in mean BLEU."""
-    now, then = result["validation"], before["validation"]
-    return statistics.fmean(now[name]["bleu"] - then[name]["bleu"] for name in now)
+def has_clear_gain(tuned: Record, before: Record) -> bool:
+    return _gain(tuned, before, "bleu") >= _SMALLEST_GAIN
 
 
 def keeps_gain(blend: Record, tuned: Record, before: Record) -> bool:
-    return gain(blend, before) >= _KEPT_GAIN * gain(tuned, before)
+    return all(
+        _gain(blend, before, one) >= _KEPT_GAIN * _gain(tuned, before, one) for one in ("bleu", "chrf")
+    )
+
+
+def _gain(result: Record, before: Record, measure: str) -> float:
+    """How far a validation `result` is above the parent's, in the mean over the sets."""
+    now, then = result["validation"], before["validation"]
+    return statistics.fmean(now[name][measure] - then[name][measure] for name in now)

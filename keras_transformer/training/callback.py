@@ -291,7 +291,7 @@ class RunWriter:
         tuned, before = recorded_result(info.history), state.before
         if tuned and "parent_share" in tuned:  # an earlier command blended it, and nothing has beaten it
             state.best = tuned
-        elif tuned and before and blending.gain(tuned, before) > 0:
+        elif tuned and before and blending.has_clear_gain(tuned, before):
             lost = set(best_model.worse_than_parent(tuned))
             for share in self._plan.recipe.parent_share, self._plan.recipe.parent_share / 2:
                 blend = blending.blended(weights, best_model.initial, share, self._plan)
@@ -305,7 +305,7 @@ class RunWriter:
                     state.best = result
                     logger.info(f"{title} (kept).")
                     return
-                logger.info(f"{title} (too low to keep).")
+                logger.info(f"{title} (not kept: it loses too much of the gain).")
 
     def _score(self, weights: Arrays, title: str, competes: bool = True, **notes: Any) -> Result:
         """Score `weights` and log the result. If they compete and win, they become the folder's model."""

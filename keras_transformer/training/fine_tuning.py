@@ -42,6 +42,7 @@ from keras_transformer.training.vocabulary_extension import (
 
 _RELATIVE_RATE = 0.003  # the rate divided by a typical weight: 1e-4 for weights of 0.03, 1e-3 for T5's 0.3
 _LORA_FACTOR = 3  # LoRA needs a higher rate, as an adapter starts at zero and has few directions to move in
+_DROPOUT = 0.1
 _CHECKED_PAIRS = 100  # this many pairs of a corpus show whether its sources begin with a task
 
 
@@ -61,7 +62,8 @@ class Parent:
         for name, value in pick(given, ("preset", "init_scale", *SIZE_NAMES)).items():
             if value != getattr(config, name, None):
                 raise UserError(f"In fine-tuning, the parent model fixes {name}. Leave it out.")
-        config = replace(config, **pick(given, RATE_NAMES))
+        # A parent that trained briefly has no dropout, but fine-tuning may repeat a small corpus many times.
+        config = replace(config, **{"dropout": config.dropout or _DROPOUT} | pick(given, RATE_NAMES))
 
         # Adam moves a weight by about the learning rate, so the rate follows the weights' size.
         kernels = [array for name, array in self._weights.items() if name.endswith(".kernel")]

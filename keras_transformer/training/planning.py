@@ -97,6 +97,11 @@ def _plan_from_scratch(
     else:
         source, target = _bilingual_vocabulary(cleaned.samples[None], *sizes)
         directions = Directions(inputs.languages)
+        if not inputs.languages and given.get("protect") is None:
+            option = either("`languages`", "--languages")
+            logger.info(
+                f"The model will copy links and placeholders only if you name its languages, with {option}."
+            )
     source = with_marks(source, tags)
     config = dataclasses.replace(
         asked, vocab_size=source.vocab_size, target_vocab_size=target.vocab_size if target else None

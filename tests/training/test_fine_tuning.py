@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import keras
@@ -12,7 +13,9 @@ from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.models.weights import read_weights
 from keras_transformer.training.best_model import BestModel
-from keras_transformer.training.blending import blended
+from keras_transformer.training.blending import blended, has_clear_gain, keeps_gain
+from keras_transformer.training.cluster import Cluster
+from keras_transformer.training.fine_tuning import Parent
 from tests.model.support import randomise, small_model, uneven_batch
 from tests.pretrained import models
 from tests.support import write_pairs
@@ -72,7 +75,7 @@ def test_the_model_moves_back_towards_its_parent_as_far_as_validation_allows(
     monkeypatch.setattr(BestModel, "score", bleu)
     assert "parent's weights" not in tune("--steps", 3, out="whole", freeze="encoder", parent_share=0)
     log = tune("--steps", 3, freeze="encoder")
-    assert re.search(r"With 30% .*too low to keep.*\nWith 15% .*\(kept\)", log)
+    assert re.search(r"With 30% .*not kept.*\nWith 15% .*\(kept\)", log)
 
     def check():
         assert (
@@ -90,6 +93,25 @@ def test_the_model_moves_back_towards_its_parent_as_far_as_validation_allows(
     next((tmp_path / "model").glob("weights-*")).unlink()
     assert "is lost" not in tune("--steps", 3)
     check()
+
+
+def test_chance_does_not_choose_a_blend():
+    def result(bleu, chrf):
+        return {"validation": {"set": {"bleu": bleu, "chrf": chrf}}}
+
+    before, tuned = result(1, 14), result(6, 24)
+    assert has_clear_gain(tuned, before)
+    assert not has_clear_gain(result(1.1, 18), before)
+    assert keeps_gain(result(5.5, 23), tuned, before)
+    assert not keeps_gain(result(7, 21), tuned, before)
+
+
+def test_a_parent_without_dropout_is_fine_tuned_with_some(trained):
+    parent = Parent(trained / "model")
+    for own, given, wanted in (0.0, {}, 0.1), (0.3, {}, 0.3), (0.0, {"dropout": 0.0}, 0.0):
+        model = SimpleNamespace(config=replace(parent.bundle.model.config, dropout=own))
+        parent.bundle = SimpleNamespace(model=model, search={})
+        assert parent.settings(given, Cluster())[1].dropout == wanted
 
 
 def test_a_blend_keeps_the_rows_of_new_subwords_as_trained(translator):
