@@ -1,4 +1,4 @@
-"""The end of fine-tuning: the weights move part of the way back to the parent's (Wortsman et al. 2022).
+"""The end of fine-tuning: the weights move part of the way back to the parent's.
 
 That restores most of what was lost on general text, of which a run has none to train or validate on.
 """

@@ -63,7 +63,8 @@ class Parent:
             if value != getattr(config, name, None):
                 raise UserError(f"In fine-tuning, the parent model fixes {name}. Leave it out.")
         # A parent that trained briefly has no dropout, but fine-tuning may repeat a small corpus many times.
-        config = replace(config, **{"dropout": config.dropout or _DROPOUT} | pick(given, RATE_NAMES))
+        config = replace(config, dropout=config.dropout or _DROPOUT)
+        config = replace(config, **pick(given, RATE_NAMES))
 
         # Adam moves a weight by about the learning rate, so the rate follows the weights' size.
         kernels = [array for name, array in self._weights.items() if name.endswith(".kernel")]

@@ -26,7 +26,7 @@ _FEWEST_STEPS = 2000
 _BATCH_OF_A_SHORT_RUN = 4096  # with fewer tokens, Muon's update would take much of `small`'s step
 
 _BYTES_PER_TOKEN = 4
-_USES_OF_A_SUBWORD = 100  # a rarer subword is learnt badly (Gowda and May 2020)
+_USES_OF_A_SUBWORD = 100  # a rarer subword is learnt badly
 _RESERVED = 270  # a vocabulary's entries for bytes, special tokens and tags
 _FEWEST_MERGES = 500
 _EPOCHS_WITHOUT_DROPOUT = 4
