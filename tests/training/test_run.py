@@ -203,3 +203,11 @@ def test_the_wmt14_recipes_are_the_papers(name, steps, average):
 )
 def test_every_recipe_is_valid(path):
     assert recipe.gather(path)
+
+
+def test_a_run_says_when_its_model_will_lack_protection(train, tmp_path):
+    table = tmp_path / "pairs.tsv"
+    table.write_text("".join(f"{source}\t{target}\n" for source, target in generated_pairs(100)))
+    words = "--corpus", table, "--steps", 1
+    assert "only if you name its languages" in train(*words, holdout=0)
+    assert "name its languages" not in train(*words, "--languages", "en", "de", out="named", holdout=0)
