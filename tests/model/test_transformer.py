@@ -180,8 +180,10 @@ def test_a_compiled_model_goes_on_in_a_new_process_as_if_it_had_not_stopped(tmp_
     model.save(tmp_path / "model.keras")
     before = flat_weights(model)
     script = """
-import json, keras
+import json, keras, tensorflow as tf
 from tests.model.support import flat_weights, uneven_batch
+# The test's own process has no graph optimiser, which would round differently.
+tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 model = keras.models.load_model("model.keras")
 model.fit(*uneven_batch(), epochs=2, shuffle=False, verbose=0)
 print(json.dumps([flat_weights(model).tolist(), type(model.encoder.layers[0].self_attention).__name__]))
