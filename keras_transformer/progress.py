@@ -79,8 +79,8 @@ def tracked(items: Iterable[Item], title: str, total: int | None = None) -> Iter
             yield item
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.15g} {noun}{'s' * (number != 1)}"
 
 
 def clock(seconds: float) -> str:

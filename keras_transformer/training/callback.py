@@ -291,21 +291,21 @@ class RunWriter:
         tuned, before = recorded_result(info.history), state.before
         if tuned and "parent_share" in tuned:  # an earlier command blended it, and nothing has beaten it
             state.best = tuned
-        elif tuned and before and blending.has_clear_gain(tuned, before):
-            lost = set(best_model.worse_than_parent(tuned))
-            for share in self._plan.recipe.parent_share, self._plan.recipe.parent_share / 2:
-                blend = blending.blended(weights, best_model.initial, share, self._plan)
-                result = {**tuned, "validation": best_model.score(blend)[0], "parent_share": share}
-                title = f"With {share:.0%} of the parent's weights, for general text: {summary(result)}"
-                if (
-                    blending.keeps_gain(result, tuned, before)
-                    and set(best_model.worse_than_parent(result)) <= lost
-                ):
-                    best_model.save(blend, result)
-                    state.best = result
-                    logger.info(f"{title} (kept).")
-                    return
-                logger.info(f"{title} (not kept: it loses too much of the gain).")
+            return
+        if not (tuned and before and blending.has_clear_gain(tuned, before)):
+            return
+        lost = set(best_model.worse_than_parent(tuned))
+        for share in self._plan.recipe.parent_share, self._plan.recipe.parent_share / 2:
+            blend = blending.blended(weights, best_model.initial, share, self._plan)
+            result = {**tuned, "validation": best_model.score(blend)[0], "parent_share": share}
+            title = f"With {share:.0%} of the parent's weights, for general text: {summary(result)}"
+            keeps_directions = set(best_model.worse_than_parent(result)) <= lost
+            if keeps_directions and blending.keeps_gain(result, tuned, before):
+                best_model.save(blend, result)
+                state.best = result
+                logger.info(f"{title} (kept).")
+                return
+            logger.info(f"{title} (not kept: it loses too much of the gain).")
 
     def _score(self, weights: Arrays, title: str, competes: bool = True, **notes: Any) -> Result:
         """Score `weights` and log the result. If they compete and win, they become the folder's model."""

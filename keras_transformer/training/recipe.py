@@ -61,7 +61,7 @@ class Recipe:
     protect: bool | None = None
     freeze: str | None = None  # the parts not to train, separated by commas
     lora_rank: int | None = None
-    parent_share: float = 0.0  # see blending.py
+    parent_share: float = 0.0  # the parent's share of a fine-tuned model's final weights
     prefix: str | None = None  # this replaces the parent's prefix
 
     def __post_init__(self) -> None:

@@ -304,11 +304,7 @@ def make_optimizer(model: Transformer, recipe: Recipe) -> keras.optimizers.Optim
 
 def _announcement(model: Transformer, recipe: Recipe, state: RunState, cluster: Cluster) -> str:
     trained = sum((w.shape[0] - frozen_rows(w)) * math.prod(w.shape[1:]) for w in model.trainable_weights)
-    length = (
-        counted(recipe.steps, "step")
-        if recipe.steps
-        else f"{recipe.minutes:g} minute{'s' * (recipe.minutes != 1)}"
-    )
+    length = counted(recipe.steps, "step") if recipe.steps else counted(recipe.minutes or 0, "minute")
     parts = f" in {recipe.accumulate} parts" if recipe.accumulate > 1 else ""
     sentences = [f"Resuming from step {state.step:,}."] if state.step else []
     sentences.append(

@@ -14,15 +14,15 @@ from keras_transformer.training.cluster import Cluster
 from keras_transformer.training.recipe import RECIPES, Settings
 
 # The speeds are rough on purpose. Timing a step would cost a compilation, and make the choice irreproducible.
-_CORE_SPEED = 4500  # the tokens a second on which `tiny` trains
-_GPU_SPEED = 150_000  # for any preset, as a small model waits for its batches
+_CORE_SPEED = 4500  # `tiny` trains on this many tokens a second, on one core
+_GPU_SPEED = 150_000  # this is for any preset, since building the batches limits a small model
 _CORES_EXPONENT = 0.8  # small matrices do not keep many cores busy
-_COST = {"tiny": 1, "small": 5, "base": 30}  # of a token, by the multiply-adds
+_COST = {"tiny": 1, "small": 5, "base": 30}  # the multiply-adds of a token, relative to `tiny`'s
 
 _FEWEST_PAIRS = {"base": 1_000_000, "small": 20_000}  # a smaller corpus cannot fill the model
 _FEWEST_TOKENS = {"base": 1e9, "small": 3e6}  # with fewer, a smaller model would get further in the time
 _LARGE_FOR_A_CPU = 200_000  # with no time given, only this many pairs justify the hours that `small` takes
-_FEWEST_STEPS = 2000
+_FEWEST_STEPS = 2000  # a run that would have fewer steps gets smaller batches
 _BATCH_OF_A_SHORT_RUN = 4096  # with fewer tokens, Muon's update would take much of `small`'s step
 
 _BYTES_PER_TOKEN = 4
@@ -52,19 +52,17 @@ def choose_settings(corpus: CorpusSize, given: Settings, cluster: Cluster) -> Se
     if preset == "base":  # it stays the paper's
         return {"preset": preset}
     settings = RECIPES[preset] | given
-    batch = settings["tokens"]
-    tokens = _tokens_in(settings["minutes"], preset, cluster) if settings.get("minutes") else None
-    if tokens and tokens / batch < _FEWEST_STEPS and "tokens" not in given:
-        batch = min(batch, _BATCH_OF_A_SHORT_RUN)
-    steps = tokens / batch if tokens else settings["steps"]
-    chosen = {
-        "preset": preset,
-        **({} if batch == settings["tokens"] else {"tokens": batch}),
-        "vocab_size": min(VOCAB_SIZES[preset], _largest_vocabulary(corpus)),
-        "dropout": _dropout(epochs=steps * batch / corpus.tokens),
-        # Decay acts over about 1 / (rate * weight_decay) steps, which should be a small part of the run.
-        "weight_decay": round(min(0.4, max(0.1, 300 / steps)), 2),
-    }
+    chosen: Settings = {"preset": preset}
+    batch, steps = settings["tokens"], settings["steps"]
+    if settings.get("minutes"):
+        tokens = _tokens_in(settings["minutes"], preset, cluster)
+        if "tokens" not in given and batch > _BATCH_OF_A_SHORT_RUN and tokens / batch < _FEWEST_STEPS:
+            batch = chosen["tokens"] = _BATCH_OF_A_SHORT_RUN
+        steps = tokens / batch
+    chosen["vocab_size"] = min(VOCAB_SIZES[preset], _largest_vocabulary(corpus))
+    chosen["dropout"] = _dropout(epochs=steps * batch / corpus.tokens)
+    # Decay acts over about 1 / (rate * weight_decay) steps, which should be a small part of the run.
+    chosen["weight_decay"] = round(min(0.4, max(0.1, 300 / steps)), 2)
     return {name: value for name, value in chosen.items() if name not in given}
 
 
