@@ -102,10 +102,12 @@ def test_overload_is_retried_with_growing_waits_until_the_deadline(relay, clock,
 
 
 def test_a_retry_has_only_the_time_that_is_left(relay, clock):
-    relay.refusals = [StatusCode.RESOURCE_EXHAUSTED]
-    clock.sleep = lambda _: clock.waits.append(PATIENCE)
+    # gRPC rounds a deadline up, so a prompt server can meet even one of 0 seconds. The relay therefore
+    # holds the retry, for longer than the time that is left but not for the whole timeout.
+    relay.refusals, timeout = [StatusCode.RESOURCE_EXHAUSTED], 2 * PATIENCE
+    clock.sleep = lambda _: (clock.waits.append(timeout - 0.2), relay.answering.clear())
     with (
-        Client(relay.address, "ende", timeout=PATIENCE) as client,
+        Client(relay.address, "ende", timeout=timeout) as client,
         pytest.raises(UserError, match="did not answer"),
     ):
         client.translate(["a"])
