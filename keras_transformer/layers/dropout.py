@@ -14,6 +14,17 @@ from keras_transformer.layers.common import Shape, Tensor, register
 _WORD, _INDEX = ("uint32", "int64") if keras.backend.backend() == "tensorflow" else ("int32", "int32")
 
 
+def dropped(inputs: Tensor, state: Tensor, replica: Tensor, rate: float) -> Tensor:
+    """`inputs` under the mask of that `state`, which is (seed, step), and scaled to keep their mean."""
+    seed, step = ops.unstack(ops.cast(state, _WORD), 2)
+    stream = _mix(_mix(seed) + ops.cast(replica, _WORD))
+    key = _mix(stream + _mix(step))
+    index = ops.reshape(ops.cast(ops.arange(ops.size(inputs), dtype=_INDEX), _WORD), ops.shape(inputs))
+    noise = _mix(ops.bitwise_xor(index * _word(0x9E3779B1), key))  # uniform over 32 bits
+    keep = _at_least(noise, int(rate * 2**32) - 2**31)
+    return ops.where(keep, inputs * (1 / (1 - rate)), ops.zeros((), inputs.dtype))
+
+
 @register
 class Dropout(keras.layers.Layer):
     """Like Keras's own, but each tf.distribute replica draws its own mask, and a resumed run can seek.
@@ -21,6 +32,8 @@ class Dropout(keras.layers.Layer):
     The mask is an integer hash of each element's index, which XLA fuses into the neighbouring
     arithmetic: no tensor of random numbers is ever stored.
     """
+
+    _dropped = staticmethod(dropped)  # the train step may compile this on its own
 
     def __init__(self, rate: float, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -40,13 +53,7 @@ class Dropout(keras.layers.Layer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         if not training or not self.rate:
             return inputs
-        seed, step = ops.unstack(ops.cast(self.seed_generator.next(), _WORD), 2)
-        stream = _mix(_mix(seed) + ops.cast(_replica_id(), _WORD))
-        key = _mix(stream + _mix(step))
-        index = ops.reshape(ops.cast(ops.arange(ops.size(inputs), dtype=_INDEX), _WORD), ops.shape(inputs))
-        noise = _mix(ops.bitwise_xor(index * _word(0x9E3779B1), key))  # uniform over 32 bits
-        keep = _at_least(noise, int(self.rate * 2**32) - 2**31)
-        return ops.where(keep, inputs * (1 / (1 - self.rate)), ops.zeros((), inputs.dtype))
+        return self._dropped(inputs, state=self.seed_generator.next(), replica=_replica_id(), rate=self.rate)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

@@ -36,6 +36,7 @@ class PositionalEncoding(keras.layers.Layer):
             self.table = self.add_weight(
                 shape=(self.max_positions, input_shape[-1]),
                 initializer=keras.initializers.RandomNormal(stddev=0.5**0.5),
+                autocast=False,  # a row's gradient is a long sum, which needs float32
                 name="table",
             )
 
@@ -76,7 +77,8 @@ class RelativeBias(keras.layers.Layer):
         super().__init__(**kwargs)
         self.max_distance = max_distance
         self._bucket_of = distance_buckets(buckets, max_distance, causal)
-        self.table = self.add_weight(shape=(buckets, num_heads), initializer="zeros", name="table")
+        # A bucket's gradient is a long sum, which needs float32.
+        self.table = self.add_weight((buckets, num_heads), "zeros", autocast=False, name="table")
         self.built = True
 
     def call(self, queries: Tensor, keys: Tensor) -> Tensor:
@@ -84,7 +86,8 @@ class RelativeBias(keras.layers.Layer):
         offsets = on_device(keys)[:, None, :] - on_device(queries)[:, :, None]
         offsets = ops.clip(offsets, -self.max_distance, self.max_distance)
         buckets = ops.take(on_device(self._bucket_of), offsets + self.max_distance)
-        return ops.transpose(ops.take(self.table, buckets, axis=0), (0, 3, 1, 2))
+        biases = ops.cast(ops.take(self.table, buckets, axis=0), self.compute_dtype)
+        return ops.transpose(biases, (0, 3, 1, 2))
 
 
 def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:

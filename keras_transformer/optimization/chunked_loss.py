@@ -31,16 +31,20 @@ class Hits(NamedTuple):
 class ChunkedObjective(Objective):
     """`Objective`, in chunks if the logits are many and nothing of the user's needs to see them.
 
-    On a CPU it uses the kernels of cpu_kernels.py.
+    On a CPU it uses the kernels of cpu_kernels.py, or of cpu_bfloat16.py.
     """
 
     def network(self, training: bool) -> keras.Model:
         kernels = self._cpu_kernels() if training else None
         if kernels is None:
             return self.model
-        copy = _lean_copy(self.model)
-        kernels.install(copy)
-        return copy
+        # Outside XLA, a plain ReLU is part of the product before it, and keeps no input.
+        copy = keras_compat.copy_sharing_weights if self.in_parts else _lean_copy
+        return copy(self.model, kernels.install)
+
+    def is_faster_in_parts(self) -> bool:
+        is_stock = is_ours(type(self.model)) and self.model.dtype_policy.name == "mixed_bfloat16"
+        return is_stock and keras_compat.cpu_multiplies_bfloat16()
 
     def forward(self, data: Any, training: bool) -> BatchLoss:
         model = self.model
@@ -75,10 +79,14 @@ class ChunkedObjective(Objective):
 
     def _cpu_kernels(self) -> ModuleType | None:
         """The module, if it suits this step. A user's subclass may need more than the kernels give."""
+        if self.in_parts:
+            from keras_transformer.optimization import cpu_bfloat16  # both modules import TensorFlow
+
+            return cpu_bfloat16
         is_stock = is_ours(type(self.model)) and self.model.dtype_policy.name == "float32"
         if not (is_stock and keras_compat.in_tensorflow_xla() and keras_compat.has_only_cpus()):
             return None
-        from keras_transformer.optimization import cpu_kernels  # it imports TensorFlow
+        from keras_transformer.optimization import cpu_kernels
 
         return cpu_kernels
 
@@ -100,9 +108,9 @@ class ChunkedObjective(Objective):
         return max(1, math.ceil(math.prod(shape) * model.config.output_size / MOST_LOGITS))
 
 
-def _lean_copy(model: keras.Model) -> keras.Model:
+def _lean_copy(model: keras.Model, alter: Callable | None = None) -> keras.Model:
     """A stand-in for `model` that keeps less for the backward pass."""
-    copy = keras_compat.copy_sharing_weights(model)
+    copy = keras_compat.copy_sharing_weights(model, alter)
     for layer in (*copy.encoder.layers, *copy.decoder.layers):
         inner = getattr(getattr(layer, "feed_forward", None), "inner", None)
         if getattr(inner, "activation", None) is keras.activations.relu:

@@ -25,43 +25,46 @@ from keras_transformer.optimization.losses import OutputLoss
 
 
 def install(layer: keras.Layer) -> None:
-    """Put the kernels into a `copy_sharing_weights` of a float32 layer, and into all layers inside it."""
+    """Put the kernels into a `copy_sharing_weights` of a float32 layer."""
     if type(layer) is LayerNormalization:
-        replace_part(layer, "call", partial(_normalized, layer))
+        replace_part(layer, "call", partial(call_norm, normalized, layer))
     elif type(layer) is FeedForward and not layer.outer.quantization_mode:
         replace_part(layer.outer, "call", partial(_narrowed, layer.outer))
     elif type(layer) is MultiHeadAttention:
         if layer.rotary:
-            replace_part(layer, "_rotate_if_rotary", partial(_rotated, layer.rotary_base))
+            replace_part(layer, "_rotate_if_rotary", partial(rotated, base=layer.rotary_base))
         if not layer.dot_product.dropout.rate:
             wrap_method(layer, "attend", partial(_attended, layer.dot_product.scale))
-    for name, part in list(vars(layer).items()):
-        for one in part if name == "layers" else [part]:
-            if isinstance(one, keras.Layer):
-                install(one)
 
 
-def _normalized(layer: LayerNormalization, inputs: Tensor) -> Tensor:
-    """`LayerNormalization.call`."""
+def call_norm(kernel: Callable, layer: LayerNormalization, inputs: Tensor) -> Tensor:
+    """`LayerNormalization.call`, by a `kernel` like `normalized`."""
+    weights = [layer.gamma] if layer.rms else [layer.gamma, layer.beta]
+    return kernel(inputs, *map(tf.convert_to_tensor, weights), epsilon=layer.epsilon)
+
+
+def normalized(inputs: Tensor, gamma: Tensor, beta: Tensor | None = None, *, epsilon: float) -> Tensor:
+    """Layer normalisation, which is by the root mean square if there is no `beta`."""
+    rms = beta is None
 
     @tf.custom_gradient
     def normalize(x: Tensor, gamma: Tensor) -> tuple[Tensor, Callable]:
         averaging = as_written(tf.fill([x.shape[1], 1], 1 / x.shape[1]))
-        x = x if layer.rms else x - x @ averaging
-        scale = tf.math.rsqrt(tf.square(x) @ averaging + layer.epsilon)
+        x = x if rms else x - x @ averaging
+        scale = tf.math.rsqrt(tf.square(x) @ averaging + epsilon)
         unit = x * scale
 
         def backward(upstream: Tensor) -> tuple[Tensor, Tensor]:
             weighted, along_unit = gamma[:, None] * averaging, upstream * unit
             d_x = upstream * gamma - unit * (along_unit @ weighted)
-            d_x = d_x if layer.rms else d_x - upstream @ weighted
+            d_x = d_x if rms else d_x - upstream @ weighted
             return d_x * scale, tf.reduce_sum(along_unit, 0)
 
         return unit * gamma, backward
 
     def with_beta(x: Tensor) -> Tensor:
-        y = normalize(x, tf.convert_to_tensor(layer.gamma))
-        return y if layer.rms else tf.nn.bias_add(y, layer.beta)
+        y = normalize(x, gamma)
+        return y if rms else tf.nn.bias_add(y, beta)
 
     return position_wise(with_beta, inputs)
 
@@ -85,7 +88,7 @@ def _wide_by_narrow(wide: Tensor, narrow: Tensor) -> Tensor:
     return tf.transpose(as_written(tf.matmul(narrow, wide, transpose_a=True)))
 
 
-def _rotated(base: float, x: Tensor, positions: Tensor) -> Tensor:
+def rotated(x: Tensor, positions: Tensor, base: float) -> Tensor:
     """`rotate`, whose gradient is the opposite rotation.
 
     A product spreads each angle's sine and cosine over its two dimensions. That makes XLA store them once for
@@ -114,11 +117,7 @@ def _attended(
 
     @tf.custom_gradient
     def attention(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Callable]:
-        scores = tf.matmul(query, key, transpose_b=True)
-        scores = scores if mask is None else tf.where(mask, scores, MASKED_SCORE)
-        top = tf.reduce_max(scores, -1, keepdims=True)
-        exponentials = tf.exp(scores - top)
-        factor = tf.where(top <= MASKED_SCORE, 0.0, 1 / tf.reduce_sum(exponentials, -1, keepdims=True))
+        exponentials, factor = softmax_factors(tf.matmul(query, key, transpose_b=True), mask)
         output = (exponentials @ value) * factor
 
         def backward(upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,6 +130,16 @@ def _attended(
         return output, backward
 
     return attention(query * query.shape[-1] ** -0.5 if scale else query, key, value), None
+
+
+def softmax_factors(scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The exponentials, and the factor that makes them weights: 0 for a query whose keys are all masked."""
+    scores = scores if mask is None else tf.where(mask, scores, MASKED_SCORE)
+    top = tf.reduce_max(scores, -1, keepdims=True)
+    exponentials = tf.exp(scores - top)
+    return exponentials, tf.where(
+        top <= MASKED_SCORE, 0.0, 1 / tf.reduce_sum(exponentials, -1, keepdims=True)
+    )
 
 
 def output_loss(

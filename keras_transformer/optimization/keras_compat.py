@@ -1,4 +1,4 @@
-"""Private names of Keras and TensorFlow, and the ways in which we alter a layer that is already built.
+"""Private names of Keras, TensorFlow and NumPy, and the ways in which we alter a layer that is already built.
 
 setup.cfg caps Keras at the minor version that this was tested with.
 """
@@ -45,18 +45,21 @@ def dequantized_kernel(dense: keras.layers.Dense) -> Any:
     return dense._kernel if quantized is None else quantized.dequantize("float32")
 
 
-def copy_sharing_weights(layer: AnyLayer) -> AnyLayer:
+def copy_sharing_weights(layer: AnyLayer, alter: Callable[[keras.Layer], None] | None = None) -> AnyLayer:
     """A copy of a built layer and of all its sub-layers that uses the same variables.
 
     The copy is for calling only. Its parts may be replaced, with `replace_part`, and `layer` stays as it is.
+    `alter` is called with the copy of each layer, to do that.
     """
     copy = object.__new__(type(layer))
     vars(copy).update(vars(layer))
     for name, part in vars(layer).items():
         if isinstance(part, keras.Layer):
-            replace_part(copy, name, copy_sharing_weights(part))
+            replace_part(copy, name, copy_sharing_weights(part, alter))
         elif name == "layers":
-            replace_part(copy, name, [copy_sharing_weights(one) for one in part])
+            replace_part(copy, name, [copy_sharing_weights(one, alter) for one in part])
+    if alter:
+        alter(copy)
     return copy
 
 
@@ -88,6 +91,16 @@ def has_only_cpus() -> bool:
     import tensorflow as tf
 
     return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether TensorFlow computes on a CPU, and its products use that one's instructions for bfloat16."""
+    if keras.backend.backend() != "tensorflow" or not has_only_cpus():
+        return False
+    from numpy._core._multiarray_umath import __cpu_features__
+    from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+
+    return __cpu_features__.get("AVX512BF16", False) and IsMklEnabled()
 
 
 def in_tensorflow_xla() -> bool:

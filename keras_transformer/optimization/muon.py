@@ -23,11 +23,19 @@ class Muon(PartialAdam):
     """`keras.optimizers.Muon`'s update, but all weights of one shape are updated as one batch.
 
     That is far fewer ops to trace and compile. It is for our train step only, which gives every device
-    the summed gradient. The weights that are left to Adam get `adam_factor` times the rate.
+    the summed gradient. The embeddings get `adam_factor` times the rate. `in_bfloat16`
+    orthogonalises in that type, as Muon's authors do.
     """
 
-    def __init__(self, matrices: Sequence[keras.Variable], adam_factor: float, **options: Any) -> None:
+    def __init__(
+        self,
+        matrices: Sequence[keras.Variable],
+        adam_factor: float,
+        in_bfloat16: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__(**PAPER_ADAM | options)
+        self.in_bfloat16 = in_bfloat16
         self._adam_factor = adam_factor
         self._matrix_ids = frozenset(map(id, matrices))
 
@@ -49,7 +57,7 @@ class Muon(PartialAdam):
         momenta = [adam_moments(self, weight)[0] for weight in weights]
         moved = self._moved(momenta, _MOMENTUM, gradients)
         directions = gradients + _MOMENTUM * moved  # Nesterov momentum
-        return _ADAM_RMS * math.sqrt(max(weights[0].shape)) * orthogonalized(directions)
+        return _ADAM_RMS * math.sqrt(max(weights[0].shape)) * orthogonalized(directions, self.in_bfloat16)
 
     def _adam_steps(self, gradients: Tensor, weights: Sequence[keras.Variable]) -> Tensor:
         momenta, velocities = zip(*(adam_moments(self, weight) for weight in weights), strict=True)
@@ -57,7 +65,9 @@ class Muon(PartialAdam):
         square = self._moved(velocities, self.beta_2, (1 - self.beta_2) * ops.square(gradients))
         count = ops.cast(self.iterations + 1, gradients.dtype)
         unbiasing = ops.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
-        return self._adam_factor * unbiasing * mean / (ops.sqrt(square) + self.epsilon)
+        # At a higher rate, biases and norms switch off every ReLU of a layer, which then never learns again.
+        factor = self._adam_factor if len(weights[0].shape) > 1 else 1.0
+        return factor * unbiasing * mean / (ops.sqrt(square) + self.epsilon)
 
     def _moved(self, averages: Sequence[keras.Variable], decay: float, additions: Tensor) -> Tensor:
         """Set each of the `averages` to `decay` times itself plus its addition, and return them, stacked."""
@@ -67,9 +77,12 @@ class Muon(PartialAdam):
         return moved
 
 
-def orthogonalized(x: Tensor) -> Tensor:
+def orthogonalized(x: Tensor, in_bfloat16: bool = False) -> Tensor:
     """Each matrix of `[N, A, B]` with its singular values brought near 1, by Newton-Schulz iteration."""
     plain = (1,) * _ITERATIONS
+    x = x / (ops.sqrt(ops.sum(ops.square(x), axis=(-2, -1), keepdims=True)) + 1e-7)
+    if in_bfloat16:
+        return ops.cast(_newton_schulz(ops.cast(x, "bfloat16"), plain), x.dtype)
     if not has_only_cpus():  # a GPU wants one large batch, and rounds its products too much for longer runs
         return _newton_schulz(x, plain)
     runs = _LONGER_RUNS if max(x.shape[1:]) >= 2 * min(x.shape[1:]) else plain
@@ -85,7 +98,6 @@ def _newton_schulz(x: Tensor, runs: Sequence[int]) -> Tensor:
     a, b, c = _QUINTIC
     is_wide = x.shape[-2] <= x.shape[-1]
     identity = ops.eye(min(x.shape[-2:]), dtype=x.dtype)
-    x = x / (ops.sqrt(ops.sum(ops.square(x), axis=(-2, -1), keepdims=True)) + 1e-7)
 
     def polynomial(gram: Tensor) -> Tensor:
         return a * identity + b * gram + c * ops.matmul(gram, gram)

@@ -36,6 +36,7 @@ class Objective:
     def __init__(self, model: keras.Model, r_drop: float) -> None:
         self.model = model
         self.r_drop = r_drop
+        self.in_parts = False  # the step sets this if it leaves it to `forward` to compile parts of itself
 
     def check(self, data: Any) -> None:
         """Refuse one replica's share of a batch if it holds a number that is no id."""
@@ -51,6 +52,10 @@ class Objective:
     def network(self, training: bool) -> keras.Model:
         """What `forward` calls. A subclass may give a faster copy of the model."""
         return self.model
+
+    def is_faster_in_parts(self) -> bool:
+        """Whether XLA should compile only parts of `forward`, and not the whole of it."""
+        return False
 
     def forward(self, data: Any, training: bool) -> BatchLoss:
         """Run the model on this replica's share of a batch."""

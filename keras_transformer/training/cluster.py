@@ -17,6 +17,7 @@ from tensorboard import compat  # its `tf` has TensorFlow's error classes even w
 from keras_transformer import runtime
 from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import Adapted, UserError
+from keras_transformer.optimization.keras_compat import cpu_multiplies_bfloat16
 from keras_transformer.optimization.trainer import training_backend
 
 Value = TypeVar("Value")
@@ -52,8 +53,11 @@ class Cluster:
             self._find_jax_devices()
         if warning := runtime.too_new_gpu_warning() if self.has_gpu else runtime.unseen_gpu_warning():
             warnings.warn(warning, Adapted, stacklevel=2)
-        # GPUs have bfloat16 in hardware from compute capability 8 on.
-        self.best_precision = "bfloat16" if self.has_gpu and min(self._capabilities) >= 8 else "float32"
+
+    def best_precision(self, xla: bool) -> str:
+        """bfloat16 where it is in hardware: from a GPU's compute capability 8 on, or with a CPU's kernels."""
+        has_bfloat16 = min(self._capabilities) >= 8 if self.has_gpu else xla and cpu_multiplies_bfloat16()
+        return "bfloat16" if has_bfloat16 else "float32"
 
     def _find_tensorflow_devices(self) -> None:
         import tensorflow as tf

@@ -83,7 +83,8 @@ class Parent:
             "parent_share": 0.3,
             "valid_size": 3000 if has_gpu else 200,
         }
-        return recipes.complete(given, defaults, cluster.devices, has_gpu, cluster.best_precision), config
+        precision = cluster.best_precision(given.get("xla", Recipe.xla))
+        return recipes.complete(given, defaults, cluster.devices, has_gpu, precision), config
 
     def plan(
         self, inputs: Inputs, given: Settings, scratch: Path, cluster: Cluster

@@ -81,7 +81,7 @@ def _plan_from_scratch(
     holdout, cut = given.get("holdout", Recipe.holdout), given.get("split", Recipe.split)
     cleaned = read_and_clean(inputs, holdout, scratch, languages, cut=cut)
     preset = given.get("preset") or ("student" if inputs.teacher else None)
-    chosen = {"preset": preset} if preset else _chosen_settings(cleaned, given, cluster)
+    chosen, epoch_tokens = ({"preset": preset}, None) if preset else _chosen_settings(cleaned, given, cluster)
     recipe, asked = _from_preset(chosen["preset"], given | chosen, cluster)
 
     if languages and "vocab_size" not in given:
@@ -108,12 +108,14 @@ def _plan_from_scratch(
     )
     tokenizers, weights = (source, target or source), list(inputs.weights or ()) or None
     asked_sizes = recipes.vocabulary_sizes(asked)
-    return Plan(
-        recipe, config, tokenizers, asked_sizes, inputs.fingerprint, weights, directions, languages
-    ), cleaned
+    plan = Plan(recipe, config, tokenizers, asked_sizes, inputs.fingerprint, weights, directions, languages)
+    return dataclasses.replace(plan, epoch_tokens=epoch_tokens), cleaned
 
 
-def _chosen_settings(cleaned: CleanedData, given: Settings, cluster: Cluster) -> Settings:
+def _chosen_settings(
+    cleaned: CleanedData, given: Settings, cluster: Cluster
+) -> tuple[Settings, float | None]:
+    """What suits the corpus and the run, and `Plan.epoch_tokens`."""
     count = sum(spool.count for spool in cleaned.corpora.values())
     size = sizing.CorpusSize.of(count, list(chain(*cleaned.samples.values())))
     chosen = sizing.choose_settings(size, given, cluster)
@@ -121,12 +123,13 @@ def _chosen_settings(cleaned: CleanedData, given: Settings, cluster: Cluster) ->
     logger.info(
         f"Chose the preset {chosen['preset']} for {count:,} pairs on {cluster}{others and ', with '}{others}."
     )
-    return chosen
+    return chosen, size.tokens if "dropout" in chosen else None
 
 
 def _from_preset(preset: str, given: Settings, cluster: Cluster) -> tuple[Recipe, TransformerConfig]:
-    defaults = {"preset": preset, **pick(recipes.RECIPES[preset], RECIPE_NAMES)}
-    recipe = recipes.complete(given, defaults, cluster.devices, cluster.has_gpu, cluster.best_precision)
+    defaults = recipes.preset_defaults(preset, given)
+    precision = cluster.best_precision(given.get("xla", Recipe.xla))
+    recipe = recipes.complete(given, defaults, cluster.devices, cluster.has_gpu, precision)
     return recipe, recipes.model_config(preset, given)
 
 
@@ -201,12 +204,18 @@ def recorded_plan(inputs: Inputs, parent: Parent | None, given: Settings, folder
     return plan
 
 
-def resumed_plan(recorded: Plan, inputs: Inputs, given: Settings) -> Plan:
-    """The recorded plan with this command's settings and weights."""
+def resumed_plan(recorded: Plan, inputs: Inputs, given: Settings, cluster: Cluster) -> Plan:
+    """The recorded plan with this command's settings and weights, and the dropout that its length needs."""
+    recipe, rates = dataclasses.replace(recorded.recipe, **pick(given, RECIPE_NAMES)), pick(given, RATE_NAMES)
+    epoch_tokens = None if "dropout" in given else recorded.epoch_tokens
+    if epoch_tokens and pick(_changes(recorded, given), ("steps", "minutes", "tokens")):
+        needed = sizing.choose_dropout(epoch_tokens, dataclasses.asdict(recipe), cluster)
+        rates["dropout"] = max(recorded.config.dropout, needed)
     return dataclasses.replace(
         recorded,
-        recipe=dataclasses.replace(recorded.recipe, **pick(given, RECIPE_NAMES)),
-        config=dataclasses.replace(recorded.config, **pick(given, RATE_NAMES)),
+        recipe=recipe,
+        config=dataclasses.replace(recorded.config, **rates),
+        epoch_tokens=epoch_tokens,
         weights=list(inputs.weights) if inputs.weights else recorded.weights,
     )
 
@@ -215,6 +224,7 @@ def record_changes(
     recorded: Plan, plan: Plan, parent: Parent | None, given: Settings, folder: RunFolder, cluster: Cluster
 ) -> None:
     """Store a resumed run's `plan`. Say which settings changed, and which earlier ones still hold."""
+    given = given | ({"dropout": plan.config.dropout} if plan.config != recorded.config else {})
     changes = _changes(recorded, given)
     # The folder's model gets new search defaults now, since a better model may never replace it.
     if (search := pick(changes, SEARCH_NAMES)) and folder.has_model:

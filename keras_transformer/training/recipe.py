@@ -41,7 +41,7 @@ class Recipe:
     optimizer: str = "adam"
     beta_1: float = 0.9
     beta_2: float = 0.98
-    adam_factor: float = 1.0  # the rate of the weights that Muon leaves to Adam, as a multiple of its own
+    adam_factor: float = 1.0  # with Muon, the rate of the embeddings, as a multiple of the other weights'
     weight_decay: float = 0.0
     peak_rate: float | None = None
     warmup_steps: int = 4000
@@ -111,6 +111,12 @@ RECIPES: dict[str, Settings] = {
     "big": {"steps": 300_000, "save_every": 600, "average": 20},  # the paper saved every ten minutes
 }
 RECIPES["student"] = {**RECIPES["tiny"], "beam_size": 1}
+# Adam alone learns badly at Muon's rates, and keeps the paper's moments and initial weights.
+_ADAM = {"beta_1": Recipe.beta_1, "beta_2": Recipe.beta_2, "init_scale": Recipe.init_scale}
+_WITH_ADAM = {
+    **dict.fromkeys(("tiny", "student"), _ADAM | {"peak_rate": 0.005, "warmup_steps": 200}),
+    "small": _ADAM | {"peak_rate": 0.003, "warmup_steps": 600},
+}
 
 RATE_NAMES = ("dropout", "attention_dropout", "activation_dropout", "label_smoothing")
 SEARCH_NAMES = tuple(field.name for field in dataclasses.fields(SearchDefaults))
@@ -142,6 +148,12 @@ def pick(settings: Settings, names: Iterable[str]) -> Settings:
 
 def vocabulary_sizes(config: TransformerConfig) -> Settings:
     return pick(dataclasses.asdict(config), ("vocab_size", "target_vocab_size"))
+
+
+def preset_defaults(preset: str, given: Settings) -> Settings:
+    """The preset's settings for a `Recipe`, which depend on the optimizer."""
+    for_adam = _WITH_ADAM.get(preset, {}) if given.get("optimizer") == "adam" else {}
+    return {"preset": preset, **pick(RECIPES[preset], RECIPE_NAMES), **for_adam}
 
 
 def model_config(preset: str, given: Settings) -> TransformerConfig:

@@ -20,7 +20,7 @@ from keras_transformer.data.corpus import ParallelCorpus
 from keras_transformer.errors import UserError, argument, either
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.models.weights import assign_weights, named_weights
-from keras_transformer.optimization.keras_compat import build_compiled_state
+from keras_transformer.optimization.keras_compat import build_compiled_state, cpu_multiplies_bfloat16
 from keras_transformer.optimization.muon import Muon
 from keras_transformer.optimization.schedules import paper_adam
 from keras_transformer.optimization.step import frozen_rows
@@ -176,7 +176,7 @@ class _Run:
         parent = Parent(inputs.parent) if inputs.parent else None
         self._stack.enter_context(folder.claimed())
         if recorded := planning.recorded_plan(inputs, parent, given, folder):
-            plan = planning.resumed_plan(recorded, inputs, given)
+            plan = planning.resumed_plan(recorded, inputs, given, cluster)
             data = find_or_prepare(inputs, plan, folder.data, folder.data)
         else:
             plan, data = planning.plan_new_run(inputs, parent, given, folder, cluster)
@@ -296,7 +296,10 @@ def make_optimizer(model: Transformer, recipe: Recipe) -> keras.optimizers.Optim
         "gradient_accumulation_steps": recipe.accumulate if recipe.accumulate > 1 else None,
     }
     is_muon = recipe.optimizer == "muon"
-    optimizer = Muon(matrices, recipe.adam_factor, **options) if is_muon else paper_adam(**options)
+    in_bfloat16 = recipe.precision == "bfloat16" and cpu_multiplies_bfloat16()
+    optimizer = (
+        Muon(matrices, recipe.adam_factor, in_bfloat16, **options) if is_muon else paper_adam(**options)
+    )
     decayed = set(map(id, matrices))
     optimizer.exclude_from_weight_decay([one for one in weights.values() if id(one) not in decayed])
     return optimizer

@@ -11,16 +11,17 @@ from typing import NamedTuple
 from keras_transformer.engines.cpu.workers import usable_cores
 from keras_transformer.models.config import VOCAB_SIZES
 from keras_transformer.training.cluster import Cluster
-from keras_transformer.training.recipe import RECIPES, Settings
+from keras_transformer.training.recipe import RECIPES, Recipe, Settings
 
 # The speeds are rough on purpose. Timing a step would cost a compilation, and make the choice irreproducible.
 _CORE_SPEED = 4500  # `tiny` trains on this many tokens a second, on one core
+_BFLOAT16_CORE_SPEED = 12_500  # and on this many, on one that multiplies bfloat16 in hardware
 _GPU_SPEED = 150_000  # this is for any preset, since building the batches limits a small model
 _CORES_EXPONENT = 0.8  # small matrices do not keep many cores busy
-_COST = {"tiny": 1, "small": 5, "base": 30}  # the multiply-adds of a token, relative to `tiny`'s
+_COST = {"tiny": 1, "small": 3.5, "base": 30}  # the time that a token takes, relative to `tiny`'s
 
 _FEWEST_PAIRS = {"base": 1_000_000, "small": 20_000}  # a smaller corpus cannot fill the model
-_FEWEST_TOKENS = {"base": 1e9, "small": 3e6}  # with fewer, a smaller model would get further in the time
+_FEWEST_TOKENS = {"base": 1e9, "small": 4e6}  # with fewer, a smaller model would get further in the time
 _LARGE_FOR_A_CPU = 200_000  # with no time given, only this many pairs justify the hours that `small` takes
 _FEWEST_STEPS = 2000  # a run that would have fewer steps gets smaller batches
 _BATCH_OF_A_SHORT_RUN = 4096  # with fewer tokens, Muon's update would take much of `small`'s step
@@ -51,16 +52,15 @@ def choose_settings(corpus: CorpusSize, given: Settings, cluster: Cluster) -> Se
     preset = _preset(corpus, given, cluster)
     if preset == "base":  # it stays the paper's
         return {"preset": preset}
-    settings = RECIPES[preset] | given
     chosen: Settings = {"preset": preset}
-    batch, steps = settings["tokens"], settings["steps"]
-    if settings.get("minutes"):
-        tokens = _tokens_in(settings["minutes"], preset, cluster)
-        if "tokens" not in given and batch > _BATCH_OF_A_SHORT_RUN and tokens / batch < _FEWEST_STEPS:
-            batch = chosen["tokens"] = _BATCH_OF_A_SHORT_RUN
-        steps = tokens / batch
+    settings = RECIPES[preset] | given | chosen
+    batch, tokens = settings["tokens"], _tokens_of_run(settings, cluster)
+    is_short = settings.get("minutes") and tokens / batch < _FEWEST_STEPS
+    if is_short and "tokens" not in given and batch > _BATCH_OF_A_SHORT_RUN:
+        batch = chosen["tokens"] = _BATCH_OF_A_SHORT_RUN
+    steps = tokens / batch
     chosen["vocab_size"] = min(VOCAB_SIZES[preset], _largest_vocabulary(corpus))
-    chosen["dropout"] = _dropout(epochs=steps * batch / corpus.tokens)
+    chosen["dropout"] = choose_dropout(corpus.tokens, settings, cluster)
     # Decay acts over about 1 / (rate * weight_decay) steps, which should be a small part of the run.
     chosen["weight_decay"] = round(min(0.4, max(0.1, 300 / steps)), 2)
     return {name: value for name, value in chosen.items() if name not in given}
@@ -70,7 +70,7 @@ def _preset(corpus: CorpusSize, given: Settings, cluster: Cluster) -> str:
     """The largest model that the corpus can fill and the time can train."""
     for preset, fewest_pairs in _FEWEST_PAIRS.items():
         if given.get("minutes"):
-            has_time = _tokens_in(given["minutes"], preset, cluster) >= _FEWEST_TOKENS[preset]
+            has_time = _tokens_of_run(given | {"preset": preset}, cluster) >= _FEWEST_TOKENS[preset]
         else:
             has_time = cluster.has_gpu or (preset == "small" and corpus.pairs >= _LARGE_FOR_A_CPU)
         if has_time and corpus.pairs >= fewest_pairs:
@@ -78,10 +78,16 @@ def _preset(corpus: CorpusSize, given: Settings, cluster: Cluster) -> str:
     return "tiny"
 
 
-def _tokens_in(minutes: float, preset: str, cluster: Cluster) -> float:
+def _tokens_of_run(settings: Settings, cluster: Cluster) -> float:
+    if not settings.get("minutes"):
+        return settings["steps"] * settings["tokens"]
+    seconds = 60 * settings["minutes"]
     if cluster.has_gpu:
-        return 60 * minutes * _GPU_SPEED * cluster.devices
-    return 60 * minutes * _CORE_SPEED * usable_cores() ** _CORES_EXPONENT * cluster.workers / _COST[preset]
+        return seconds * _GPU_SPEED * cluster.devices
+    best = cluster.best_precision(settings.get("xla", Recipe.xla))
+    in_bfloat16 = settings.get("precision", best) == best == "bfloat16"
+    speed = (_BFLOAT16_CORE_SPEED if in_bfloat16 else _CORE_SPEED) * usable_cores() ** _CORES_EXPONENT
+    return seconds * speed * cluster.workers / _COST[settings["preset"]]
 
 
 def _largest_vocabulary(corpus: CorpusSize) -> int:
@@ -90,7 +96,8 @@ def _largest_vocabulary(corpus: CorpusSize) -> int:
     return 100 * math.ceil((_RESERVED + corpus.characters + merges) / 100)
 
 
-def _dropout(epochs: float) -> float:
+def choose_dropout(epoch_tokens: float, settings: Settings, cluster: Cluster) -> float:
     """Dropout slows learning, and pays once pairs repeat: 0.1 at 12 epochs, 0.2 at 36, and at most 0.3."""
+    epochs = _tokens_of_run(settings, cluster) / epoch_tokens
     tenths = math.log(max(1, epochs / _EPOCHS_WITHOUT_DROPOUT), 3)
     return min(0.3, round(2 * tenths) / 20)

@@ -67,7 +67,8 @@ def ours(
     config = config | {"positions": "rotary"} if muon else config
     with scope:
         model = Transformer(TransformerConfig(**config), dtype=keras.DTypePolicy(policy))
-        model.compile(make_optimizer(model, Recipe(optimizer="muon", weight_decay=0.1)) if muon else None)
+        recipe = Recipe(optimizer="muon", weight_decay=0.1, precision=args.precision)
+        model.compile(make_optimizer(model, recipe) if muon else None)
         if muon:
             model.optimizer.learning_rate = 0.003
 
@@ -76,6 +77,10 @@ def ours(
         return int(model.metrics[0].count.numpy())  # the mean loss is over real target tokens
 
     return train
+
+
+def in_float32(args: argparse.Namespace, config: dict[str, Any], tokenizer: Tokenizer) -> Train:
+    return ours(argparse.Namespace(**vars(args) | {"precision": "float32"}), config, tokenizer, muon=True)
 
 
 def on_second_corpus(args: argparse.Namespace, config: dict[str, Any], _: Tokenizer) -> Train:
@@ -115,6 +120,7 @@ def opennmt(args: argparse.Namespace, config: dict[str, Any], tokenizer: Tokeniz
 CONTESTANTS = {
     "fit": ours,
     "fit with Muon": functools.partial(ours, muon=True),
+    "fit with Muon, in float32": in_float32,
     "fit with Muon, second corpus": on_second_corpus,
     "fit, MirroredStrategy": functools.partial(ours, replicas=1),
     "fit, two CPU replicas": functools.partial(ours, replicas=2),
@@ -154,7 +160,8 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())
     flags = next((line.split() for line in lines if line.startswith("flags")), [])
-    kinds = {"avx512_vnni": "AVX-512 and VNNI", "avx512f": "AVX-512", "avx2": "AVX2"}
+    kinds = {"avx512_bf16": "AVX-512 and bfloat16"}
+    kinds |= {"avx512_vnni": "AVX-512 and VNNI", "avx512f": "AVX-512", "avx2": "AVX2"}
     return next((f"{name} with {kind}" for flag, kind in kinds.items() if flag in flags), name)
 
 
@@ -176,6 +183,7 @@ def main() -> None:
     needs = {"OpenNMT-tf": args.opennmt, "fit with Muon, second corpus": args.second_corpus}
     if lacking := [name for name in args.only or () if not needs.get(name, True)]:
         parser.error(f"{lacking[0]} needs --opennmt or --second-corpus.")
+    needs["fit with Muon, in float32"] = args.precision != "float32"
     args.only = args.only or [name for name in CONTESTANTS if needs.get(name, True)]
     with tempfile.TemporaryDirectory() as args.scratch:
         report(args, race(args))

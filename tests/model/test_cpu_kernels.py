@@ -38,7 +38,7 @@ def used(monkeypatch):
     def watch(name, kernel):
         monkeypatch.setattr(cpu_kernels, name, lambda *a, **k: names.add(name) or kernel(*a, **k))
 
-    for name in ("_normalized", "_narrowed", "_rotated", "_attended", "output_loss"):
+    for name in ("normalized", "_narrowed", "rotated", "_attended", "output_loss"):
         watch(name, getattr(cpu_kernels, name))
     return names
 
@@ -66,9 +66,9 @@ def test_the_kernels_make_the_layers_own_update(case, used):
         weight.assign_sub(tf.convert_to_tensor(gradient))
 
     weights, history = stepped(model, jit_compile=True)
-    assert used >= {"_normalized", "_narrowed", "output_loss"}
+    assert used >= {"normalized", "_narrowed", "output_loss"}
     assert ("_attended" in used) == ("attention" not in options)
-    assert ("_rotated" in used) == (case == "recent")
+    assert ("rotated" in used) == (case == "recent")
     assert_allclose(weights, flat_weights(wanted), atol=1e-5, rtol=0)
     assert history["loss"] == [pytest.approx(float(loss), abs=1e-5)]
     assert_allclose(model(X), wanted(X), atol=1e-3)  # the model itself has kept its own methods

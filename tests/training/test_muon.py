@@ -35,13 +35,15 @@ def by_keras(name, adam_factor=1, **betas):
     else:
         own = keras.optimizers.AdamW(RATE, weight_decay=DECAY, **adam)
     kernels = [weight for weight in model.weights if weight.name == "kernel"]
-    rest = [weight for weight in model.weights if weight.name != "kernel"]
+    tables = [weight for weight in model.weights if weight.name != "kernel" and weight.ndim == 2]
+    norms = [weight for weight in model.weights if weight.ndim == 1]
     assert {tuple(one.shape) for one in kernels} == {(8, 8), (8, 12), (12, 8)}
-    parts = (own, kernels), (keras.optimizers.Adam(adam_factor * RATE, **adam), rest)
+    optimizers = own, keras.optimizers.Adam(adam_factor * RATE, **adam), keras.optimizers.Adam(RATE, **adam)
+    parts = [kernels, tables, norms]
     for _ in range(STEPS):
         with tf.GradientTape() as tape:
             loss = SequenceLoss()(Y, model(X))
-        for (optimizer, weights), gradients in zip(parts, tape.gradient(loss, [kernels, rest]), strict=True):
+        for optimizer, weights, gradients in zip(optimizers, parts, tape.gradient(loss, parts), strict=True):
             optimizer.apply(list(map(tf.convert_to_tensor, gradients)), weights)
     return flat_weights(model)
 
@@ -69,7 +71,7 @@ def test_every_replica_ends_where_kerass_optimizers_do(name, options):
 
 
 @pytest.mark.parametrize(("name", "more"), [("muon", {"adam_factor": 2.0}), ("adam", {})])
-def test_a_recipe_sets_adams_betas_and_its_rate_beside_muon(name, more):
+def test_a_recipe_sets_adams_betas_and_the_embeddings_rate_beside_muon(name, more):
     settings = {"beta_1": 0.5, "beta_2": 0.7, **more}
     assert_allclose(flat_weights(fitted(name, **settings)), by_keras(name, **settings), atol=4e-5, rtol=0)
 
@@ -83,15 +85,16 @@ def test_jax_makes_the_same_updates(tmp_path):
     assert_allclose(np.load(tmp_path / "weights.npy"), by_keras("muon"), atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize(("in_bfloat16", "rounding"), [(False, 1e-4), (True, 0.03)])
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16), (16, 24)])
-def test_each_matrix_keeps_its_singular_vectors_and_gets_values_near_one(shape):
+def test_each_matrix_keeps_its_singular_vectors_and_gets_values_near_one(shape, in_bfloat16, rounding):
     matrices = np.random.default_rng(0).normal(size=(3, *shape)) * np.reshape([1e-3, 1e3, 0], (3, 1, 1))
-    found = orthogonalized(keras.ops.convert_to_tensor(matrices, "float32")).numpy()
+    found = orthogonalized(keras.ops.convert_to_tensor(matrices, "float32"), in_bfloat16).numpy()
     assert not found[2].any()
     for matrix, result in zip(matrices[:2], found, strict=False):
         left, _, right = np.linalg.svd(matrix, full_matrices=False)
         values = left.T @ result @ right.T
-        assert_allclose(values, np.diag(values.diagonal()), atol=1e-4)
+        assert_allclose(values, np.diag(values.diagonal()), atol=rounding)
         assert_allclose(values.diagonal(), 1, atol=0.35)
 
 

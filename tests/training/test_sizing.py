@@ -12,8 +12,9 @@ from keras_transformer.models.stored import read_folder
 from keras_transformer.training import recipe, sizing
 from keras_transformer.training.sizing import CorpusSize
 
-CPU = SimpleNamespace(has_gpu=False, devices=1, workers=1)
-GPU = SimpleNamespace(has_gpu=True, devices=1, workers=1)
+CPU = SimpleNamespace(has_gpu=False, devices=1, workers=1, best_precision=lambda xla: "float32")
+FAST_CPU = SimpleNamespace(has_gpu=False, devices=1, workers=1, best_precision=lambda xla: "bfloat16")
+GPU = SimpleNamespace(has_gpu=True, devices=1, workers=1, best_precision=lambda xla: "bfloat16")
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +32,8 @@ def chosen(pairs, cluster=CPU, **given):
         (30_000, CPU, {}, "tiny"),
         (300_000, CPU, {}, "small"),
         (300_000, CPU, {"minutes": 20}, "tiny"),
+        (300_000, FAST_CPU, {"minutes": 20}, "small"),
+        (300_000, FAST_CPU, {"minutes": 20, "precision": "float32"}, "tiny"),
         (30_000, CPU, {"minutes": 60}, "small"),
         (5000, CPU, {"minutes": 300}, "tiny"),
         (5000, GPU, {}, "tiny"),
@@ -92,6 +95,34 @@ def test_a_run_says_what_it_chose_and_keeps_that_when_it_is_extended(train, corp
     log, settings = run(2)
     assert "Kept from an earlier start: weight_decay=0.4, dropout=0.0" in log
     assert settings == (0, 0.4)
+
+
+def test_an_extended_run_gets_the_dropout_of_its_new_length_until_the_user_sets_one(
+    train, corpus, tmp_path, monkeypatch
+):
+    # One step is then four epochs.
+    monkeypatch.setattr(CorpusSize, "of", lambda *_: CorpusSize(100, 64, 100))
+
+    def run(steps, **settings):
+        sizes = {"num_layers": 1, "d_model": 16, "tokens": 256, "holdout": 0}
+        log = train(*corpus, "--steps", steps, small=False, **sizes, **settings)
+        return log, json.loads((tmp_path / "model/training/run.json").read_text())["config"]["dropout"]
+
+    assert run(1)[1] == 0
+    log, dropout = run(3)
+    assert dropout == 0.1 and "Changed for the rest of the run: steps=3, dropout=0.1." in log
+    assert run(4, dropout=0.0)[1] == run(9)[1] == 0
+
+
+@pytest.mark.parametrize(("preset", "rate", "warmup"), [("tiny", 0.005, 200), ("small", 0.003, 600)])
+def test_adam_gets_rates_of_its_own(preset, rate, warmup):
+    def settings(**given):
+        found = recipe.complete(given, recipe.preset_defaults(preset, given), 1, False, "float32")
+        return found.peak_rate, found.warmup_steps, found.beta_1
+
+    assert settings(optimizer="adam") == (rate, warmup, 0.9)
+    assert settings(optimizer="adam", peak_rate=0.1) == (0.1, warmup, 0.9)
+    assert settings() == settings(optimizer="muon") == (recipe.RECIPES[preset]["peak_rate"], 100, 0.8)
 
 
 def test_init_scale_multiplies_the_random_weights_alone(train, corpus, tmp_path):
