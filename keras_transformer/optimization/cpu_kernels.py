@@ -137,9 +137,8 @@ def softmax_factors(scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor
     scores = scores if mask is None else tf.where(mask, scores, MASKED_SCORE)
     top = tf.reduce_max(scores, -1, keepdims=True)
     exponentials = tf.exp(scores - top)
-    return exponentials, tf.where(
-        top <= MASKED_SCORE, 0.0, 1 / tf.reduce_sum(exponentials, -1, keepdims=True)
-    )
+    total = tf.reduce_sum(exponentials, -1, keepdims=True)
+    return exponentials, tf.where(top <= MASKED_SCORE, 0.0, 1 / total)
 
 
 def output_loss(

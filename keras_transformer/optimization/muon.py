@@ -23,8 +23,8 @@ class Muon(PartialAdam):
     """`keras.optimizers.Muon`'s update, but all weights of one shape are updated as one batch.
 
     That is far fewer ops to trace and compile. It is for our train step only, which gives every device
-    the summed gradient. The embeddings get `adam_factor` times the rate. `in_bfloat16`
-    orthogonalises in that type, as Muon's authors do.
+    the summed gradient. The embeddings get `adam_factor` times the rate. `in_bfloat16` is for a CPU that
+    multiplies that type in hardware, and has the matrices orthogonalised in it.
     """
 
     def __init__(

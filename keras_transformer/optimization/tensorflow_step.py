@@ -87,10 +87,8 @@ class TensorFlowSteps:
         return skipped + tf.cast(~finite, "int64"), logs
 
     def _accumulate(self, data: Any, earlier: Sums | None) -> tuple[Sums, Logs]:
-        objective = self.objective
-        objective.in_parts = (
-            not self.model.run_eagerly and self._uses_xla() and objective.is_faster_in_parts()
-        )
+        objective, compiles = self.objective, self._uses_xla() and not self.model.run_eagerly
+        objective.in_parts = compiles and objective.is_faster_in_parts()
         sums = self._run(self._graph(self._gradients, compiled=not objective.in_parts), data)
         if earlier is not None:  # this is a function of its own, so that the gradients compile only once
             sums = self._run(self._graph(self._add, compiled=True), earlier, sums)
@@ -130,7 +128,8 @@ class TensorFlowSteps:
         # does that take longer than it saves.
         is_lone_cpu = keras_compat.own_strategy(self.model) is None and _is_host(device)
         xla = self._uses_xla() or (self._jit_compile == "auto" and not is_lone_cpu)
-        xla = xla and not getattr(inner_optimizer(self.model), "in_bfloat16", False)  # see cpu_bfloat16.py
+        # On a CPU, XLA would widen Muon's products to float32 again.
+        xla = xla and not getattr(inner_optimizer(self.model), "in_bfloat16", False)
         key = method.__name__, device, xla
         if key not in self._graphs:
             traced = tf.function(method, autograph=False).get_concrete_function(sums)
