@@ -19,6 +19,7 @@ from keras_transformer.artifacts import Arrays
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.optimization.keras_compat import cpu_multiplies_bfloat16
 from keras_transformer.optimization.trainer import training_backend
+from keras_transformer.training.recipe import Recipe, Settings
 
 Value = TypeVar("Value")
 
@@ -54,9 +55,12 @@ class Cluster:
         if warning := runtime.too_new_gpu_warning() if self.has_gpu else runtime.unseen_gpu_warning():
             warnings.warn(warning, Adapted, stacklevel=2)
 
-    def best_precision(self, xla: bool) -> str:
-        """bfloat16 where it is in hardware: from a GPU's compute capability 8 on, or with a CPU's kernels."""
-        has_bfloat16 = min(self._capabilities) >= 8 if self.has_gpu else xla and cpu_multiplies_bfloat16()
+    def best_precision(self, settings: Settings) -> str:
+        """bfloat16 if the devices multiply it in hardware, and otherwise float32."""
+        if self.has_gpu:
+            has_bfloat16 = min(self._capabilities) >= 8
+        else:  # the kernels that make it safe on a CPU need XLA
+            has_bfloat16 = settings.get("xla", Recipe.xla) and cpu_multiplies_bfloat16()
         return "bfloat16" if has_bfloat16 else "float32"
 
     def _find_tensorflow_devices(self) -> None:

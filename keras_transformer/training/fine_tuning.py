@@ -83,7 +83,7 @@ class Parent:
             "parent_share": 0.3,
             "valid_size": 3000 if has_gpu else 200,
         }
-        precision = cluster.best_precision(given.get("xla", Recipe.xla))
+        precision = cluster.best_precision(given)
         return recipes.complete(given, defaults, cluster.devices, has_gpu, precision), config
 
     def plan(

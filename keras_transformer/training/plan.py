@@ -115,7 +115,7 @@ class Plan:
     preparation: int = PREPARATION  # the version of the rules by which its pairs are prepared
     packing: int = PACKING  # likewise for those by which they are packed into rows
     cuts_paragraphs: bool = True  # the setting `split` when the pairs were prepared; a resume may change that
-    epoch_tokens: float | None = None  # the corpus's size, for as long as it is for `train` to choose dropout
+    epoch_tokens: float | None = None  # this sets an extended run's dropout; None unless `train` chose that
 
     def encoding(self, languages: Languages | None = None) -> Encoding:
         """How to tokenise pairs in that direction, or in the default one."""

@@ -115,7 +115,7 @@ def _plan_from_scratch(
 def _chosen_settings(
     cleaned: CleanedData, given: Settings, cluster: Cluster
 ) -> tuple[Settings, float | None]:
-    """What suits the corpus and the run, and `Plan.epoch_tokens`."""
+    """The settings that suit the corpus and the run, and the tokens of an epoch if dropout is among them."""
     count = sum(spool.count for spool in cleaned.corpora.values())
     size = sizing.CorpusSize.of(count, list(chain(*cleaned.samples.values())))
     chosen = sizing.choose_settings(size, given, cluster)
@@ -128,7 +128,7 @@ def _chosen_settings(
 
 def _from_preset(preset: str, given: Settings, cluster: Cluster) -> tuple[Recipe, TransformerConfig]:
     defaults = recipes.preset_defaults(preset, given)
-    precision = cluster.best_precision(given.get("xla", Recipe.xla))
+    precision = cluster.best_precision(given)
     recipe = recipes.complete(given, defaults, cluster.devices, cluster.has_gpu, precision)
     return recipe, recipes.model_config(preset, given)
 
@@ -224,7 +224,7 @@ def record_changes(
     recorded: Plan, plan: Plan, parent: Parent | None, given: Settings, folder: RunFolder, cluster: Cluster
 ) -> None:
     """Store a resumed run's `plan`. Say which settings changed, and which earlier ones still hold."""
-    given = given | ({"dropout": plan.config.dropout} if plan.config != recorded.config else {})
+    given = given | _changes(recorded, _settings(plan))  # some changes follow from the user's
     changes = _changes(recorded, given)
     # The folder's model gets new search defaults now, since a better model may never replace it.
     if (search := pick(changes, SEARCH_NAMES)) and folder.has_model:

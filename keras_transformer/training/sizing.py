@@ -11,7 +11,7 @@ from typing import NamedTuple
 from keras_transformer.engines.cpu.workers import usable_cores
 from keras_transformer.models.config import VOCAB_SIZES
 from keras_transformer.training.cluster import Cluster
-from keras_transformer.training.recipe import RECIPES, Recipe, Settings
+from keras_transformer.training.recipe import RECIPES, Settings
 
 # The speeds are rough on purpose. Timing a step would cost a compilation, and make the choice irreproducible.
 _CORE_SPEED = 4500  # `tiny` trains on this many tokens a second, on one core
@@ -84,7 +84,7 @@ def _tokens_of_run(settings: Settings, cluster: Cluster) -> float:
     seconds = 60 * settings["minutes"]
     if cluster.has_gpu:
         return seconds * _GPU_SPEED * cluster.devices
-    best = cluster.best_precision(settings.get("xla", Recipe.xla))
+    best = cluster.best_precision(settings)
     in_bfloat16 = settings.get("precision", best) == best == "bfloat16"
     speed = (_BFLOAT16_CORE_SPEED if in_bfloat16 else _CORE_SPEED) * usable_cores() ** _CORES_EXPONENT
     return seconds * speed * cluster.workers / _COST[settings["preset"]]

@@ -12,9 +12,9 @@ from keras_transformer.models.stored import read_folder
 from keras_transformer.training import recipe, sizing
 from keras_transformer.training.sizing import CorpusSize
 
-CPU = SimpleNamespace(has_gpu=False, devices=1, workers=1, best_precision=lambda xla: "float32")
-FAST_CPU = SimpleNamespace(has_gpu=False, devices=1, workers=1, best_precision=lambda xla: "bfloat16")
-GPU = SimpleNamespace(has_gpu=True, devices=1, workers=1, best_precision=lambda xla: "bfloat16")
+CPU = SimpleNamespace(has_gpu=False, devices=1, workers=1, best_precision=lambda _: "float32")
+FAST_CPU = SimpleNamespace(has_gpu=False, devices=1, workers=1, best_precision=lambda _: "bfloat16")
+GPU = SimpleNamespace(has_gpu=True, devices=1, workers=1, best_precision=lambda _: "bfloat16")
 
 
 @pytest.fixture(autouse=True)
