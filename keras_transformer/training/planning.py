@@ -205,10 +205,13 @@ def recorded_plan(inputs: Inputs, parent: Parent | None, given: Settings, folder
 
 
 def resumed_plan(recorded: Plan, inputs: Inputs, given: Settings, cluster: Cluster) -> Plan:
-    """The recorded plan with this command's settings and weights, and the dropout that its length needs."""
+    """The recorded plan with this command's settings and weights, and the defaults that follow them."""
     recipe, rates = dataclasses.replace(recorded.recipe, **pick(given, RECIPE_NAMES)), pick(given, RATE_NAMES)
     epoch_tokens = None if "dropout" in given else recorded.epoch_tokens
-    if epoch_tokens and pick(_changes(recorded, given), ("steps", "minutes", "tokens")):
+    changes = _changes(recorded, given)
+    if changes.get("xla") is False and "precision" not in given and recipe.precision == "bfloat16":
+        recipe = dataclasses.replace(recipe, precision=cluster.best_precision(given))
+    if epoch_tokens and pick(changes, ("steps", "minutes", "tokens")):
         needed = sizing.choose_dropout(epoch_tokens, dataclasses.asdict(recipe), cluster)
         rates["dropout"] = max(recorded.config.dropout, needed)
     return dataclasses.replace(

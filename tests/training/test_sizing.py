@@ -125,6 +125,12 @@ def test_adam_gets_rates_of_its_own(preset, rate, warmup):
     assert settings() == settings(optimizer="muon") == (recipe.RECIPES[preset]["peak_rate"], 100, 0.8)
 
 
+def test_a_run_on_a_cpu_leaves_bfloat16_when_xla_is_turned_off(train, corpus):
+    train(*corpus, "--steps", 1, xla=True, precision="bfloat16", holdout=0)
+    log = train(*corpus, "--steps", 2, xla=False, holdout=0)
+    assert "precision=float32" in log and "in float32 on 1 CPU" in log
+
+
 def test_init_scale_multiplies_the_random_weights_alone(train, corpus, tmp_path):
     def initial(scale):
         train(*corpus, "--steps", 1, out=str(scale), init_scale=scale, peak_rate=1e-9, holdout=0)
