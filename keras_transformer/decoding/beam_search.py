@@ -1,7 +1,8 @@
 """Beam search (section 6.1) over any step function, as one TensorFlow loop.
 
-Each of the B rows keeps K live hypotheses and, apart from them, its K best finished ones. A row's result
-depends on that row alone: limits and stopping are per row, and rows that are done leave the batch.
+Each of the B rows starts with one live hypothesis, and then keeps K. Apart from them, it keeps its K best
+finished ones. A row's result depends on that row alone: limits and stopping are per row, and rows that are
+done leave the batch.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from keras_transformer.checks import check_amount, check_size
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import IMPOSSIBLE
 
-_WIDEST_BLOCK = 128
+_BLOCK_WIDTHS, _LEAST_FOR_BLOCKS = range(8, 257), 2048
 
 
 class Finished(NamedTuple):
@@ -35,6 +36,11 @@ class Beams(NamedTuple):
     log_probs: tf.Tensor  # [B, K], best first
     finished: Finished
     score_ceiling: tf.Tensor  # [B]: only lower scores may still join `finished`. IMPOSSIBLE once done
+
+    @property
+    def size(self) -> tf.Tensor:
+        """K, even while a row has fewer live hypotheses."""
+        return tf.shape(self.finished.scores)[1]
 
 
 class Selection(NamedTuple):
@@ -74,7 +80,8 @@ def beam_search(
 
     Args:
         step: takes each hypothesis's newest id `[N, 1]` and the cache, and returns logits `[N, V]` and the
-            next cache. N falls as rows finish, so whatever differs by row must travel in the cache.
+            next cache. N is B at first, then up to B * K, and falls as rows finish, so whatever differs by
+            row must travel in the cache.
         cache: from `Decoder.new_cache(B)`, or tensors with one row each, or a tuple or dict of those.
         start_ids: `[B]`, the first input of each row.
         eos_id: the end mark.
@@ -142,13 +149,12 @@ def search(
     def until_rows_leave(beams: Beams, newest: tf.Tensor, cache: Any, results: Finished) -> tuple:
         """The steps that share one batch. Whatever depends only on that is worked out once."""
         limits = _Limits(*(tf.gather(option, beams.rows) for option in (max_length, cap, alpha, n_best)))
-        batch, shortest = tf.size(beams.rows), tf.reduce_min(limits.max_length)
-        firsts = tf.range(batch)[:, None] * beam_size
+        rows, shortest = tf.range(tf.size(beams.rows))[:, None], tf.reduce_min(limits.max_length)
 
         def advance(
             beams: Beams, newest: tf.Tensor, cache: Any, is_ending: tf.Tensor, goes_on: tf.Tensor
         ) -> tuple:
-            length = tf.shape(beams.ids)[2]
+            _, live, length = tf.unstack(tf.shape(beams.ids))
             log_probs, cache = step(tf.reshape(newest, [-1, 1]), cache)
             selection = select(beams, log_probs)
 
@@ -164,28 +170,26 @@ def search(
             history = tf.gather(beams.ids, selection.parents, batch_dims=1)
             ids = tf.concat([history, tf.expand_dims(selection.ids, 2)], axis=2)
             beams = Beams(beams.rows, ids, selection.log_probs, finished, ceiling)
-            return beams, selection.ids, _reorder(cache, selection.parents + firsts), is_ending, goes_on
+            return beams, selection.ids, _reorder(cache, selection.parents + rows * live), is_ending, goes_on
 
         state = beams, newest, cache, tf.reduce_any(beams.finished.scores > IMPOSSIBLE), tf.constant(True)
         state = tf.while_loop(lambda *state: state[-1], advance, state, (*shapes[:3], *_any_size(state[3:])))
         return _retire_done_rows(state[0], state[1], state[2], results)
 
-    # Each row starts with K empty hypotheses. Only one is possible, or all K would choose alike.
     batch = tf.size(start_ids)
-    zeros = tf.zeros([batch, beam_size], "int32")
     nothing = Finished(
         tf.fill([batch, beam_size, tf.maximum(tf.reduce_max(max_length), 0)], eos_id),
         tf.fill([batch, beam_size], IMPOSSIBLE),
-        tf.cast(zeros, "bool"),
+        tf.fill([batch, beam_size], False),
     )
     beams = Beams(
         tf.range(batch),
-        tf.zeros([batch, beam_size, 0], "int32"),
-        tf.where(zeros + tf.range(beam_size) > 0, IMPOSSIBLE, 0.0),
+        tf.zeros([batch, 1, 0], "int32"),
+        tf.zeros([batch, 1]),
         nothing,
         tf.fill([batch], -IMPOSSIBLE),
     )
-    newest, cache = zeros + start_ids[:, None], _reorder(cache, zeros + tf.range(batch)[:, None])
+    newest, cache = start_ids[:, None], _reorder(cache, tf.range(batch)[:, None])
     shapes = _any_size(beams), _any_size(newest), cache_shapes(cache), _any_size(nothing)
     state = beams, newest, cache, nothing
     return tf.while_loop(lambda beams, *_: tf.size(beams.rows) > 0, until_rows_leave, state, shapes)[-1]
@@ -193,17 +197,18 @@ def search(
 
 def likeliest_children(beams: Beams, log_probs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Each hypothesis's K likeliest continuations `[B, K, K]`: their log-probabilities and last ids."""
-    batch, beam_size = tf.unstack(tf.shape(beams.log_probs))
-    best, ids = _top_k(log_probs, beam_size)
-    shape = tf.stack([batch, beam_size, -1])
+    best, ids = _top_k(log_probs, beams.size)
+    shape = tf.concat([tf.shape(beams.log_probs), [-1]], axis=0)
     return tf.expand_dims(beams.log_probs, 2) + tf.reshape(best, shape), tf.reshape(ids, shape)
 
 
 def _top_k(values: tf.Tensor, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """TensorFlow's own takes five times as long as a maximum, so it gets only the k best blocks."""
     size = values.shape[1] or 0
-    block = max(width for width in range(1, _WIDEST_BLOCK + 1) if size % width == 0)
-    if size < _WIDEST_BLOCK**2 // 8 or block < 8:
+    # It then sees each block's maximum, and the values of k blocks. This makes them fewest at k = 4.
+    widths = (width for width in _BLOCK_WIDTHS if size % width == 0)
+    block = min(widths, key=lambda width: size / width + 4 * width, default=0)
+    if size < _LEAST_FOR_BLOCKS or not block:
         return tf.math.top_k(values, tf.minimum(k, tf.shape(values)[1]))
     blocks = tf.reshape(values, [-1, size // block, block])
     chosen = tf.math.top_k(tf.reduce_max(blocks, axis=2), tf.minimum(k, size // block)).indices
@@ -212,11 +217,11 @@ def _top_k(values: tf.Tensor, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return best, tf.gather(chosen, places // block, batch_dims=1) * block + places % block
 
 
-def most_likely(children: tf.Tensor, ids: tf.Tensor, end_log_probs: tf.Tensor) -> Selection:
+def most_likely(beams: Beams, children: tf.Tensor, ids: tf.Tensor, end_log_probs: tf.Tensor) -> Selection:
     """The K best of `likeliest_children`. A hypothesis may end if its ending would be among them."""
-    batch, beam_size, each = tf.unstack(tf.shape(children))
+    batch, live, each = tf.unstack(tf.shape(children))
     by_row = tf.stack([batch, -1])
-    log_probs, best = tf.math.top_k(tf.reshape(children, by_row), beam_size)
+    log_probs, best = tf.math.top_k(tf.reshape(children, by_row), tf.minimum(beams.size, live * each))
     return Selection(
         log_probs,
         parents=best // each,
@@ -230,7 +235,7 @@ def most_likely(children: tf.Tensor, ids: tf.Tensor, end_log_probs: tf.Tensor) -
 def _select_likeliest(eos_id: int, beams: Beams, log_probs: tf.Tensor) -> Selection:
     end_log_probs = beams.log_probs + tf.reshape(log_probs[:, eos_id], tf.shape(beams.log_probs))
     going_on = tf.where(tf.equal(tf.range(tf.shape(log_probs)[1]), eos_id), IMPOSSIBLE, log_probs)
-    return most_likely(*likeliest_children(beams, going_on), end_log_probs)
+    return most_likely(beams, *likeliest_children(beams, going_on), end_log_probs)
 
 
 def _length_penalty(length: tf.Tensor, alpha: tf.Tensor) -> tf.Tensor:
@@ -268,7 +273,7 @@ def _add_finished(
         at_limit & ~(selection.may_end & selection.prefers_end),
     )
     both = Finished(*(tf.concat(pair, axis=1) for pair in zip(beams.finished, new, strict=True)))
-    best = tf.math.top_k(both.scores, tf.shape(scores)[1]).indices
+    best = tf.math.top_k(both.scores, beams.size).indices
     return Finished(*(tf.gather(part, best, batch_dims=1) for part in both))
 
 

@@ -35,7 +35,9 @@ class TokenFilter(NamedTuple):
 
     def apply(self, log_probs: tf.Tensor) -> Candidates:
         end_log_probs = tf.gather(log_probs, self.eos_id, axis=1)
-        allowed = tf.nn.bias_add(log_probs, np.where(self.forbidden, IMPOSSIBLE, 0.0).astype("float32"))
+        # The mask is added after the other use of `log_probs`, so that TensorFlow can add it in place.
+        with tf.control_dependencies([end_log_probs]):
+            allowed = tf.nn.bias_add(log_probs, np.where(self.forbidden, IMPOSSIBLE, 0.0).astype("float32"))
         return Candidates(allowed, end_log_probs, tf.ones_like(end_log_probs, "bool"))
 
     def is_at_start(self, beams: Beams) -> tf.Tensor:
@@ -51,9 +53,13 @@ class TokenFilter(NamedTuple):
         def forbid() -> Candidates:
             nothing_yet = tf.reduce_all(tf.gather(self.blank, _hypotheses(beams)), axis=1)
             is_last = (tf.size(beams.ids) > 0) | (_per_hypothesis(max_length, beams) < 2)
-            is_forbidden = (nothing_yet & is_last)[:, None] & self.blank
+            needs_text = nothing_yet & is_last
             return candidates._replace(
-                log_probs=tf.where(is_forbidden, IMPOSSIBLE, candidates.log_probs),
+                log_probs=tf.cond(
+                    tf.reduce_any(needs_text),
+                    lambda: tf.where(needs_text[:, None] & self.blank, IMPOSSIBLE, candidates.log_probs),
+                    lambda: candidates.log_probs,
+                ),
                 end_log_probs=tf.where(nothing_yet, IMPOSSIBLE, candidates.end_log_probs),
             )
 
@@ -190,14 +196,14 @@ def select_with_terms(
         log_probs: `[N, V]`, the next token's log-probabilities.
         terms: `[B, C, L]`, padded with -1, for the rows that are still in the batch.
     """
-    batch, beam_size = tf.unstack(tf.shape(beams.log_probs))
+    batch = tf.size(beams.rows)
     met, begun = _progress(beams.ids, terms)
 
     # Beside the likeliest tokens, try the next token of each missing term, unless it is one of them.
     depths = tf.range(1, tf.shape(terms)[2] + 1)
     reached = tf.reduce_max(tf.where(begun, depths, 1), axis=-1, keepdims=True)
     forced = tf.reduce_sum(tf.where(tf.equal(depths, reached), tf.maximum(terms[:, None], 0), 0), axis=-1)
-    forced_log_probs = tf.gather(log_probs, tf.reshape(forced, [batch * beam_size, -1]), batch_dims=1)
+    forced_log_probs = tf.gather(log_probs, tf.reshape(forced, [tf.size(beams.log_probs), -1]), batch_dims=1)
     forced_totals = beams.log_probs[:, :, None] + tf.reshape(forced_log_probs, tf.shape(forced))
     totals = tf.concat([children, tf.where(begun[..., 0], forced_totals, IMPOSSIBLE)], axis=2)
     ids = tf.concat([ids, tf.where(begun[..., 0], forced, -1)], axis=2)  # [B, K, X]
@@ -211,7 +217,7 @@ def select_with_terms(
     whole = met[:, :, None] | tf.equal(depth, sizes)
     banks = tf.reduce_sum(tf.where(whole, sizes, 0), -1) + tf.reduce_max(tf.where(whole, 0, depth), -1)
 
-    best = _allocate(tf.reshape(totals, [batch, -1]), tf.reshape(banks, [batch, -1]), beam_size)
+    best = _allocate(tf.reshape(totals, [batch, -1]), tf.reshape(banks, [batch, -1]), beams.size)
     new_log_probs, new_ids = (
         tf.gather(tf.reshape(x, [batch, -1]), best, batch_dims=1) for x in (totals, ids)
     )
@@ -240,7 +246,7 @@ def _allocate(log_probs: tf.Tensor, banks: tf.Tensor, beam_size: tf.Tensor) -> t
     turn = tf.reduce_sum(tf.cast(ahead_in_bank, "int32"), axis=-1) * (tf.reduce_max(banks) + 1) - banks
     turn = tf.where(ranked > IMPOSSIBLE / 2, turn, 2**30)
     turn = tf.where(tf.equal(tf.range(count), 0), -(2**30), turn)
-    return tf.gather(order, tf.math.top_k(-turn, beam_size).indices, batch_dims=1)
+    return tf.gather(order, tf.math.top_k(-turn, tf.minimum(beam_size, count)).indices, batch_dims=1)
 
 
 def _progress(history: tf.Tensor, terms: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -74,7 +74,7 @@ def export_saved_model(bundle: Bundle, base_path: Path, change_directions: bool 
     new = NewVersion(base_path, Kind.SAVED_MODEL, bundle.directions, change_directions)
     with tf.device("CPU"):  # This places the weights that an export copies. The graph names no device.
         bundle = dataclasses.replace(bundle, model=plain_model(bundle.model))
-        graph = TranslationGraph(bundle)
+        graph = TranslationGraph(bundle, frozen=True)
     signatures = {**graph.signatures, DIRECTIONS: _directions_signature(bundle.directions)}
     manifest = store.export_manifest(bundle)
     return write_version(new, signatures, graph.resources(), manifest)

@@ -104,6 +104,8 @@ def transformers(name: str, prefix: str) -> Engine:
 
 
 def contestant(pipe: Connection, load: Callable[..., Engine], *setup: object) -> None:
+    # Importing the package has given TensorFlow a pool of memory, which it does not have in a server.
+    del os.environ["TF_CPU_ALLOCATOR_USE_BFC"]
     engine = load(*setup)
     while work := pipe.recv():
         batches, beam, clock = work

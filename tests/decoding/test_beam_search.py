@@ -133,6 +133,17 @@ def test_with_terms_a_wide_beam_finds_the_best_that_holds_them(terms):
             )
 
 
+def test_the_first_step_runs_once_for_each_row():
+    sizes = []
+
+    def counting(ids, cache):
+        sizes.append(len(ids))
+        return tf.zeros([len(ids), V]) - 9 * tf.one_hot(EOS, V), cache
+
+    beam_search(counting, None, [0, 2], EOS, max_length=2, beam_size=3)
+    assert sizes == [2, 6, 6]
+
+
 def test_more_alternatives_never_change_the_best_however_long_the_limit():
     one, four = (found(0, 4, n_best, longest=60) for n_best in (1, 4))
     assert [row[3][0] for row in one] == [row[3][0] for row in four]

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 
 import pytest
@@ -59,6 +60,21 @@ def test_with_all_recent_options_it_agrees_with_the_onnx_engine_on_ops_that_tf_s
     engines = Translator.load(version), Translator.load(tmp_path / "model", engine="onnx")
     for found, wanted in zip(*(one.search(texts, max_length=9) for one in engines), strict=True):
         assert (found.text, found.score) == (wanted.text, pytest.approx(wanted.score, abs=1e-4))
+
+
+def test_a_wide_model_holds_its_weights_once_and_agrees_with_the_onnx_engine(translator, tmp_path):
+    model = small_model(vocab_size=400, d_model=512, d_ff=520, num_layers=1)
+    wide = Translator(model, translator.tokenizer)
+    wide.save(tmp_path / "model")
+    with two_replicas().scope():
+        version = wide.export(tmp_path / "export")
+    assert forbidden_ops(version) == set()
+    stored = tf.train.list_variables(str(version / "variables/variables"))
+    assert sum(math.prod(shape) for _, shape in stored if shape) == model.count_params()
+    engines = Translator.load(version), Translator.load(tmp_path / "model", engine="onnx")
+    for texts in ["A dog."], ["A dog.", "She has counted two birds.", "May 4"]:
+        for found, wanted in zip(*(one.search(texts, max_length=9) for one in engines), strict=True):
+            assert (found.text, found.score) == (wanted.text, pytest.approx(wanted.score, abs=1e-4))
 
 
 def test_it_carries_the_models_manifest_and_a_warm_up_for_each_signature(trained, translator, tmp_path):

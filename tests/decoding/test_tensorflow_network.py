@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from keras_transformer import Transformer
-from keras_transformer.decoding.beam_search import Beams, likeliest_children
+from keras_transformer.decoding.beam_search import Beams, Finished, likeliest_children
 from keras_transformer.engines.tensorflow import builder
 from keras_transformer.engines.tensorflow.network import KerasNetwork, StockNetwork, is_stock
 from tests.model.support import RECENT, NearbyAttention, small_model
@@ -33,7 +33,8 @@ def test_a_table_of_any_length_multiplies_as_in_numpy(size, rows):
 def test_the_likeliest_tokens_of_a_vocabulary_of_any_size_are_those_of_numpy(size):
     values = RNG.permutation(4 * size).reshape(4, size).astype("float32")
     values[0, -4:] += 4 * size  # Here they share a block.
-    found, ids = likeliest_children(Beams(None, None, tf.zeros([1, 4]), None, None), tf.constant(values))
+    beams = Beams(None, None, tf.zeros([1, 4]), Finished(None, tf.zeros([1, 4]), None), None)
+    found, ids = likeliest_children(beams, tf.constant(values))
     np.testing.assert_array_equal(ids[0], np.argsort(-values)[:, :4])
     np.testing.assert_array_equal(found[0], -np.sort(-values)[:, :4])
 
@@ -41,9 +42,10 @@ def test_the_likeliest_tokens_of_a_vocabulary_of_any_size_are_those_of_numpy(siz
 @pytest.mark.parametrize("name", OPTIONS)
 def test_steps_and_a_whole_pass_give_what_the_model_gives(name, monkeypatch):
     monkeypatch.setattr(builder, "_SMALL_TABLE", 0 if name in ("t5", "bart") else 1000)
+    monkeypatch.setattr(builder, "_WIDE", 0)
     model, source, target = small_model(**OPTIONS[name]), tf.constant(SOURCE), tf.constant(TARGET)
     wanted, passes = tf.nn.log_softmax(model((SOURCE, TARGET))), []
-    for network in KerasNetwork(model), StockNetwork(model):
+    for network in KerasNetwork(model), StockNetwork(model), StockNetwork(model, frozen=True):
         step, cache = network.start(source)
         for position in range(TARGET.shape[1]):
             found, cache = step(target[:, position, None], cache)
@@ -51,7 +53,7 @@ def test_steps_and_a_whole_pass_give_what_the_model_gives(name, monkeypatch):
         passes.append(network.read(source, target))
         np.testing.assert_allclose(passes[-1].log_probs, wanted, atol=1e-4)
         np.testing.assert_allclose(passes[-1].states[:, -1], found.states, atol=1e-4)
-    np.testing.assert_allclose(*(one.attention() for one in passes), atol=1e-5)
+        np.testing.assert_allclose(passes[-1].attention(), passes[0].attention(), atol=1e-5)
 
 
 def test_a_model_with_anything_of_a_users_own_is_not_stock():

@@ -6,6 +6,7 @@ queries and E keys. Masks here are added to the scores.
 The products have the forms that Eigen's kernels run fastest, since one_thread.py leaves oneDNN out.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,22 +16,37 @@ import numpy as np
 import tensorflow as tf
 
 from keras_transformer.engines.architecture import Heads, Positions, heads_of
-from keras_transformer.engines.weights import OUTPUT, Array, Matrix, Weights, by_offset
+from keras_transformer.engines.weights import Array, Matrix, Weights, by_offset
 from keras_transformer.layers.feed_forward import keras_activation
 from keras_transformer.models.config import TransformerConfig
 
 KeyValues = tuple[tf.Tensor, tf.Tensor]  # Each is `[B, 1, H, E, width]`.
 
 _FEW_ROWS, _SMALL_TABLE = 5, 2**21
+_WIDE = 512  # With a narrower kernel, transposing the activations costs more than the faster product saves.
+_OF_A_STEP = re.compile(r"decoder\.(?!.*cross_attention\.(key|value)_dense).*\.kernel")
 _SLAB = 32_768  # This many weights stay in a core's cache while all rows are multiplied by them.
 
 
-class Tensors(Weights):
-    """A live model's weights, each read once and as Keras holds it. A projection is a list of matrices."""
+class Transposed(Matrix):
+    """Its kernel is `[outputs, inputs]`, as an embedding's table is."""
 
-    def __init__(self, config: TransformerConfig, variables: dict[str, keras.Variable]) -> None:
+
+def for_export(variables: dict[str, tf.Variable]) -> dict[str, tf.Variable]:
+    """Replaces the wide kernels of a step by transposed copies, which a few rows multiply much faster."""
+    found = dict(variables)
+    for name, one in variables.items():
+        if _OF_A_STEP.fullmatch(name) and min(one.shape) >= _WIDE:
+            found[f"{name}.transposed"] = tf.Variable(tf.transpose(found.pop(name)), trainable=False)
+    return found
+
+
+class Tensors(Weights):
+    """A model's variables, each read once. A projection is a list of matrices."""
+
+    def __init__(self, config: TransformerConfig, variables: dict[str, tf.Variable]) -> None:
         super().__init__(config, {}, "float32")
-        self._tensors = {name: tf.convert_to_tensor(one.value) for name, one in variables.items()}
+        self._tensors = {name: tf.convert_to_tensor(one) for name, one in variables.items()}
         # A small table repays its transposition within a few steps. The graph keeps only those that it uses.
         small = [name for name, x in self._tensors.items() if x.shape.num_elements() <= _SMALL_TABLE]
         self._turned = {name: tf.transpose(self._tensors[name]) for name in small if name.endswith(".table")}
@@ -42,7 +58,10 @@ class Tensors(Weights):
         return Matrix(name, self._get(name))
 
     def dense(self, name: str, inputs: int, outputs: int, signed: bool = True) -> Matrix:
-        return Matrix(name, self._get(f"{name}.kernel"), bias=self._get(f"{name}.bias"))
+        bias, transposed = self._get(f"{name}.bias"), self._get(f"{name}.kernel.transposed")
+        if transposed is not None:
+            return Transposed(name, transposed, bias=bias)
+        return Matrix(name, self._get(f"{name}.kernel"), bias=bias)
 
     def projection(self, attention: str, widths: dict[str, int]) -> Any:
         # Joined, they would be a second copy that training leaves behind, and the result must be split again.
@@ -51,8 +70,9 @@ class Tensors(Weights):
         ]
 
     def output(self, table: str) -> Matrix:
-        name, kernel = (OUTPUT, self._turned[table]) if table in self._turned else (table, self._get(table))
-        return Matrix(name, kernel, bias=self._get("output_bias"))
+        if table in self._turned:
+            return Matrix(table, self._turned[table], bias=self._get("output_bias"))
+        return Transposed(table, self._get(table), bias=self._get("output_bias"))
 
     def biases(self, stack: str) -> Array:
         buckets, window = by_offset(self._config, stack)
@@ -126,7 +146,8 @@ class TensorBuilder:
     def product(self, x: tf.Tensor, matrix: Matrix | list[Matrix]) -> Any:
         if isinstance(matrix, list):
             return [self.product(x, one) for one in matrix]
-        return _with_bias(tf.matmul(x, matrix.kernel), matrix)
+        x = with_table(x, matrix.kernel) if isinstance(matrix, Transposed) else tf.matmul(x, matrix.kernel)
+        return x if matrix.bias is None else tf.nn.bias_add(x, matrix.bias)
 
     def activate(self, name: str, x: tf.Tensor, width: int) -> tf.Tensor:
         return keras.activations.get(keras_activation(name))(x)
@@ -157,8 +178,7 @@ class TensorBuilder:
         return output
 
     def predict(self, states: tf.Tensor, matrix: Matrix) -> None:
-        multiply = tf.matmul if matrix.name == OUTPUT else with_table
-        self.states, self.logits = states, _with_bias(multiply(states, matrix.kernel), matrix)
+        self.states, self.logits = states, self.product(states, matrix)
 
     def _attend(self, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor) -> tuple:
         """Each query is a product of its own, since Eigen repacks its factors unless one is a vector."""
@@ -200,24 +220,21 @@ def _rotation(cosines: tf.Tensor, sines: tf.Tensor) -> Callable[[tf.Tensor], tf.
     return rotate
 
 
-def _with_bias(x: tf.Tensor, matrix: Matrix) -> tf.Tensor:
-    return x if matrix.bias is None else tf.nn.bias_add(x, matrix.bias)
-
-
 def with_table(x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-    """x tableᵀ, for `[N, D]` and a long `[V, D]`. Written plainly, it is up to ten times slower."""
+    """x tableᵀ, for `[N, D]` and `[V, D]`. Written plainly, it is up to ten times slower."""
     size, width = table.shape
     rows = min(size, max(1, _SLAB // width))
     whole = size // rows * rows
 
     def few() -> tf.Tensor:
-        slabs, each = tf.reshape(table[:whole], [-1, 1, rows, width]), tf.expand_dims(x, 1)
+        each = tf.expand_dims(x, 1)
+        slabs = tf.reshape(table if whole == size else table[:whole], [-1, 1, rows, width])
         found = tf.reshape(tf.transpose(tf.matmul(each, slabs, adjoint_b=True), [1, 0, 2, 3]), [-1, whole])
         if whole == size:
             return found
         return tf.concat([found, tf.squeeze(tf.matmul(each, table[None, whole:], adjoint_b=True), 1)], 1)
 
     def many() -> tf.Tensor:
-        return tf.transpose(tf.matmul(table, x, transpose_b=True))
+        return tf.transpose(tf.matmul(table, tf.transpose(x)))
 
     return tf.cond(tf.size(x) <= _FEW_ROWS * width, few, many)

@@ -53,12 +53,14 @@ _TYPES = {**INPUT_TYPES, "protect": "bool", "align": "bool", "direction": "int32
 class TranslationGraph:
     """The signatures as `tf.function`s. They share one search, and read the model's weights at each call.
 
-    With `only_on_gpu`, nothing is in the form that is quick on a CPU.
+    With `only_on_gpu`, nothing is in the form that is quick on a CPU. An export's graph is `frozen`: it need
+    not follow later changes of the weights.
     """
 
-    def __init__(self, bundle: Bundle, only_on_gpu: bool = False) -> None:
-        self._model, self._defaults = bundle.model, SearchDefaults(**bundle.search)
-        network = (StockNetwork if is_stock(bundle.model) and not only_on_gpu else KerasNetwork)(bundle.model)
+    def __init__(self, bundle: Bundle, only_on_gpu: bool = False, frozen: bool = False) -> None:
+        model, self._defaults = bundle.model, SearchDefaults(**bundle.search)
+        network = StockNetwork(model, frozen) if is_stock(model) and not only_on_gpu else KerasNetwork(model)
+        self._variables = network.variables
         info = self._info = bundle.info
         self.source = SourceEncoder(info)
         shared = info.target_tokenizer == info.tokenizer
@@ -88,7 +90,7 @@ class TranslationGraph:
     def resources(self) -> list[Any]:
         """What a SavedModel must track. Keras's wrappers would not load in a TF1 session, as TF Serving's."""
         tokenizers = self.source.tokenizer, self.target.tokenizer
-        return [*tokenizers, *(weight.value for weight in self._model.weights)]
+        return [*tokenizers, *self._variables.values()]
 
     def serving_default(self, inputs: Tensors) -> Tensors:
         return _best_only(self._search(_row_options(inputs)))

@@ -8,7 +8,14 @@ import tensorflow as tf
 
 from keras_transformer.decoding.beam_search import Step
 from keras_transformer.engines.architecture import Writer
-from keras_transformer.engines.tensorflow.builder import Memory, TensorBuilder, Tensors, Tokens, with_table
+from keras_transformer.engines.tensorflow.builder import (
+    Memory,
+    TensorBuilder,
+    Tensors,
+    Tokens,
+    for_export,
+    with_table,
+)
 from keras_transformer.engines.tensorflow.parts import indices, traced
 from keras_transformer.engines.tensorflow.recording import engine_copy, record_weights
 from keras_transformer.errors import Adapted
@@ -35,6 +42,7 @@ class KerasNetwork:
 
     def __init__(self, model: Transformer) -> None:
         self._model, self._config = model, model.config
+        self.variables = {str(index): weight.value for index, weight in enumerate(model.weights)}
 
     def start(self, source: tf.Tensor) -> tuple[Step, Any]:
         """A step function that gives an `Output`, and its first cache."""
@@ -75,14 +83,15 @@ class KerasNetwork:
 
 
 class StockNetwork:
-    """The same for a model that `is_stock`, in far fewer ops."""
+    """The same for a model that `is_stock`, in far fewer ops. If `frozen`, it may keep copies of weights."""
 
-    def __init__(self, model: Transformer) -> None:
-        self._config, self._variables = model.config, named_weights(model)
+    def __init__(self, model: Transformer, frozen: bool = False) -> None:
+        variables = {name: one.value for name, one in named_weights(model).items()}
+        self._config, self.variables = model.config, for_export(variables) if frozen else variables
         self._encode = traced(self._encoder)
 
     def start(self, source: tf.Tensor) -> tuple[Step, Any]:
-        weights, memory = Tensors(self._config, self._variables), self._encode(source)
+        weights, memory = Tensors(self._config, self.variables), self._encode(source)
 
         def step(ids: tf.Tensor, cache: Any) -> tuple[Output, Any]:
             batch, beam_size, _ = tf.unstack(tf.shape(cache.ancestor_mask))
@@ -105,7 +114,7 @@ class StockNetwork:
         mask = tf.where(positions[:, None, None, None] >= positions, 0.0, IMPOSSIBLE)
         tokens = Tokens(batch, ids, tf.tile(positions, [batch]), positions, positions, mask)
         builder = TensorBuilder(config, tokens, self._encode(source))
-        Writer(builder, config, Tensors(config, self._variables)).decoder()
+        Writer(builder, config, Tensors(config, self.variables)).decoder()
 
         def attention() -> tf.Tensor:
             shape = [len(builder.cross_weights), batch, length, config.num_heads, -1]
@@ -123,7 +132,7 @@ class StockNetwork:
         packing = tf.maximum(tf.cumsum(tf.cast(real, "int32")) - 1, 0), places
         tokens = Tokens(batch, tf.gather(ids, places), places % length, positions, positions, mask, packing)
         builder = TensorBuilder(self._config, tokens)
-        Writer(builder, self._config, Tensors(self._config, self._variables)).encoder()
+        Writer(builder, self._config, Tensors(self._config, self.variables)).encoder()
         return Memory(mask, tuple(builder.kept))
 
 

@@ -25,8 +25,7 @@ from keras_transformer.text.coverage import LEAST_LOSS, LEAST_PIECES, LOSS_PER_D
 from keras_transformer.text.patterns import END
 from keras_transformer.text.protection import HAS_UNKNOWN, UNKNOWN
 
-_BUDGET = 2_048  # The most positions in a chunk. Each has a full row of logits.
-_EXAMPLES_BUDGET = 512  # A search's examples differ in length, so smaller chunks have less padding.
+_BUDGET = 512  # The most positions in a chunk. Each has a full row of logits, even if it is padding.
 
 
 class PairScores(NamedTuple):
@@ -114,7 +113,7 @@ class Scorer:
             return tf.pad(found.log_probs, padding[:2]), tf.pad(found.states, padding)
 
         blank, is_real = (tf.zeros([count, width]), tf.zeros([count, width, config.d_model])), lengths[0] > 0
-        found = in_chunks(run, blank, tf.maximum(*lengths) + 1, _EXAMPLES_BUDGET, wanted=is_real)
+        found = in_chunks(run, blank, tf.maximum(*lengths) + 1, _BUDGET, wanted=is_real)
         return tf.where(is_real[:, None], self._ended(targets, lengths[1], -1), -1), *found
 
     def _ended(self, ids: tf.Tensor, lengths: tf.Tensor, filler: int) -> tf.Tensor:

@@ -18,7 +18,7 @@ from keras_transformer.decoding.constraints import (
 )
 from keras_transformer.engines.tensorflow.chunks import in_chunks, take_rows
 from keras_transformer.engines.tensorflow.guidance import Chosen, Examples, Guidance, Guide, choose
-from keras_transformer.engines.tensorflow.network import Network
+from keras_transformer.engines.tensorflow.network import Network, Output
 from keras_transformer.engines.tensorflow.parts import counted, indices, loop, matches, padded
 from keras_transformer.engines.tensorflow.scorer import Scorer
 from keras_transformer.engines.tensorflow.stand_ins import Protected, Wanted
@@ -244,33 +244,40 @@ class Searcher:
     def _selector(
         self, options: RowOptions, typed: _Typed, terms: tf.Tensor, guide: Guide, strict: tf.Tensor
     ) -> beam_search.Select:
-        """The usual step passes one `cond`, which has all other cases on its far side."""
+        """After the filter, the usual step passes one `cond`, which has all other cases on its far side."""
         constraints, has_terms = self._constraints(options, typed), tf.size(terms) > 0
         is_constrained, is_guided = constraints.any_in_use(), tf.size(guide.ids) > 0
-        is_usual = ~(is_constrained | is_guided | has_terms | strict)
+        is_usual = ~(is_constrained | has_terms | strict)
 
         def children(beams: Beams, left: Candidates) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             endings = beams.log_probs + tf.reshape(left.end_log_probs, tf.shape(beams.log_probs))
             return *beam_search.likeliest_children(beams, left.log_probs), endings
 
-        def unusual(beams: Beams, log_probs: tf.Tensor, states: tf.Tensor) -> Selection:
-            mixed = tf.cond(is_guided, lambda: guide.mix(beams, log_probs, states), lambda: log_probs)
-            free = self._filter.without_blank_start(beams, self._filter.apply(mixed), options.max_length)
+        def unusual(beams: Beams, allowed: Candidates) -> Selection:
+            free = self._filter.without_blank_start(beams, allowed, options.max_length)
             kept = tf.cond(is_constrained, lambda: constraints.apply(beams, free), lambda: free)
             left = tf.cond(strict, lambda: self._strictness.apply(beams, kept), lambda: kept)
             best = children(beams, left)
             found = tf.cond(
                 has_terms,
                 lambda: select_with_terms(beams, *best, left.log_probs, tf.gather(terms, beams.rows)),
-                lambda: beam_search.most_likely(*best),
+                lambda: beam_search.most_likely(beams, *best),
             )
             return found._replace(may_end=found.may_end & tf.reshape(kept.may_end, tf.shape(found.may_end)))
 
-        return lambda beams, output: tf.cond(
-            is_usual & ~self._filter.is_at_start(beams),
-            lambda: beam_search.most_likely(*children(beams, self._filter.apply(output.log_probs))),
-            lambda: unusual(beams, output.log_probs, output.states),
-        )
+        def select(beams: Beams, output: Output) -> Selection:
+            log_probs, states = output.log_probs, output.states
+            # Inside a branch the filter would copy its input, which the caller still holds.
+            allowed = self._filter.apply(
+                tf.cond(is_guided, lambda: guide.mix(beams, log_probs, states), lambda: log_probs)
+            )
+            return tf.cond(
+                is_usual & ~self._filter.is_at_start(beams),
+                lambda: beam_search.most_likely(beams, *children(beams, allowed)),
+                lambda: unusual(beams, allowed),
+            )
+
+        return select
 
     def _constraints(self, options: RowOptions, typed: _Typed) -> Constraints:
         given = tf.not_equal(typed.stem, "")
