@@ -55,6 +55,11 @@ def as_texts(texts: object, name: str = "texts") -> list[str]:
     return listed
 
 
+def well_formed(text: str) -> str:
+    """With `?` for each lone surrogate, which a Python string may hold but UTF-8 cannot."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def as_path(name: str | os.PathLike) -> Path:
     """A path with `~` expanded. `Path.expanduser` would raise for Excel's `~$memory.xlsx`."""
     return Path(os.path.expanduser(name))  # noqa: PTH111

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import accumulate, groupby
 from statistics import fmean
 
+from keras_transformer.checks import well_formed
 from keras_transformer.inference.amending import without_copies, without_misleading
 from keras_transformer.inference.options import (
     MAX_ALIGNED_WORDS,
@@ -30,7 +31,6 @@ from keras_transformer.inference.warnings import with_warnings
 from keras_transformer.languages.detection import foreign_language
 from keras_transformer.languages.directions import Directions
 from keras_transformer.languages.tags import primary
-from keras_transformer.text.glossary import well_formed
 from keras_transformer.text.patterns import END, SHIELD, word_spans
 from keras_transformer.text.sentences import gap, whole_sentences
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from rapidfuzz.distance import Levenshtein
 
-from keras_transformer.checks import check_size
+from keras_transformer.checks import check_size, well_formed
 from keras_transformer.data.corpus import ParallelCorpus, check_corpus, likely_languages
 from keras_transformer.data.corpus_files import serves
 from keras_transformer.data.readers.report import Approved, Report
@@ -24,7 +24,6 @@ from keras_transformer.memory.fitting import fitted
 from keras_transformer.memory.forms import Form
 from keras_transformer.memory.index import Entry, Index, pair_digest
 from keras_transformer.progress import tracked
-from keras_transformer.text.glossary import well_formed
 from keras_transformer.text.sentences import whole_sentences
 
 NEARLY = 0.99  # The highest similarity of a match that is not exact, as when only a capital differs.
@@ -315,7 +314,7 @@ def _fits(held: Languages | None, wanted: Languages | None) -> bool:
 
 
 def _normal(text: str) -> str:
-    return unicodedata.normalize("NFC", text if text.isascii() else well_formed(text)).strip()
+    return unicodedata.normalize("NFC", well_formed(text)).strip()
 
 
 def _checked(name: str, text: object) -> str:

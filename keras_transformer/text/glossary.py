@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from keras_transformer.checks import well_formed
 from keras_transformer.errors import UserError
 from keras_transformer.text.inflection import INFINITIVE, dictionary_forms, forms_in_any_language
 from keras_transformer.text.patterns import (
@@ -194,8 +195,3 @@ def _inside(marked: str, place: int) -> bool:
 def _words(text: str, spans: list[tuple[int, int]]) -> list[str]:
     words = [text[start:end].replace("’", "'") for start, end in spans]
     return words if text.isprintable() else [compiled(f"[{INVISIBLE}]").sub("", word) for word in words]
-
-
-def well_formed(text: str) -> str:
-    """With `?` for each lone surrogate, which a Python string may hold but UTF-8 cannot."""
-    return text.encode(errors="replace").decode()

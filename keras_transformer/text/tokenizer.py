@@ -21,7 +21,7 @@ import sentencepiece
 
 from keras_transformer import atomic
 from keras_transformer.artifacts import TOKENIZER_FORMAT, to_json
-from keras_transformer.checks import as_path, as_texts
+from keras_transformer.checks import as_path, as_texts, well_formed
 from keras_transformer.errors import UserError
 from keras_transformer.text import bpe
 from keras_transformer.text.bpe import SPACE_MARK, Merge, Sample
@@ -62,7 +62,7 @@ class Tokenizer:
         sample: Sample[Any] = Sample()
         sample.extend(corpus)
         texts = [text for item in sample.items for text in ([item] if isinstance(item, str) else item)]
-        return cls(bpe.learn_vocabulary([_escape(text) for text in texts], vocab_size))
+        return cls(bpe.learn_vocabulary([_escape(well_formed(text)) for text in texts], vocab_size))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one JSON file, atomically."""
@@ -94,7 +94,7 @@ class Tokenizer:
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         """The ids of each text, without start or end tokens."""
-        return self._encode(as_texts(texts))
+        return self._encode(list(map(well_formed, as_texts(texts))))
 
     def encode_words(self, texts: Iterable[str]) -> list[list[int]]:
         """The ids of each text where it follows a space, as a glossary's term does."""

@@ -52,6 +52,13 @@ def kinds(ours):
     }
 
 
+def test_half_a_surrogate_pair_counts_as_a_question_mark(ours, kinds):
+    for tokenizer, _ in kinds.values():
+        assert tokenizer.encode(["a \ud83e dog"]) == tokenizer.encode(["a ? dog"])
+    learnt = (Tokenizer.train([*PAIRS, (text, text)], ours.vocab_size) for text in ("\udc80a", "?a"))
+    assert len({one.serialized for one in learnt}) == 1
+
+
 def padded(rows, value=0, **options):
     return keras.utils.pad_sequences(rows, **{"padding": "post", **options}, value=value)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from keras_transformer.checks import well_formed
 from keras_transformer.engines.tensorflow.graph import TranslationGraph
 from keras_transformer.engines.tensorflow.recording import record_weights
 from keras_transformer.engines.tensorflow.tokenizer import Encoded
@@ -15,7 +16,6 @@ from keras_transformer.inference.results import Attention, PairScore, Translatio
 from keras_transformer.inference.signatures import SignatureEngine
 from keras_transformer.models.store import Bundle
 from keras_transformer.optimization.keras_compat import copy_sharing_weights
-from keras_transformer.text.glossary import well_formed
 from keras_transformer.text.protection import rules_for
 from keras_transformer.text.tokenizer import END, START, labels
 
