@@ -11,6 +11,15 @@ from keras_transformer.training.vocabulary_extension import vocabulary_weights
 
 _KEPT_GAIN = 0.85  # a blend must keep this much of what the run gained on validation, by BLEU and by chrF
 _SMALLEST_GAIN = 1.0  # below this much BLEU, chance would decide whether a blend keeps the gain
+_FEWEST_PAIRS = (
+    100  # fewer validation pairs can hide that a blend undoes a house style in every sixth sentence
+)
+
+
+def shares_to_try(parent_share: float, validation_pairs: int) -> list[float]:
+    """The whole share is tried only where validation can show what it costs."""
+    half = parent_share / 2
+    return [parent_share, half] if validation_pairs >= _FEWEST_PAIRS else [half]
 
 
 def blended(weights: Arrays, parent: Arrays, share: float, plan: Plan) -> Arrays:

@@ -295,7 +295,8 @@ class RunWriter:
         if not (tuned and before and blending.has_clear_gain(tuned, before)):
             return
         lost = set(best_model.worse_than_parent(tuned))
-        for share in self._plan.recipe.parent_share, self._plan.recipe.parent_share / 2:
+        pairs = sum(map(len, best_model.sets.values()))
+        for share in blending.shares_to_try(self._plan.recipe.parent_share, pairs):
             blend = blending.blended(weights, best_model.initial, share, self._plan)
             result = {**tuned, "validation": best_model.score(blend)[0], "parent_share": share}
             title = f"With {share:.0%} of the parent's weights, for general text: {summary(result)}"

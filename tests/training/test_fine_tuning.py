@@ -12,6 +12,7 @@ from keras_transformer import Translator
 from keras_transformer.data.generated import generated_pairs
 from keras_transformer.errors import Adapted, UserError
 from keras_transformer.models.weights import read_weights
+from keras_transformer.training import blending
 from keras_transformer.training.best_model import BestModel
 from keras_transformer.training.blending import blended, has_clear_gain, keeps_gain
 from keras_transformer.training.cluster import Cluster
@@ -50,7 +51,9 @@ def test_frozen_parts_stay_and_the_rest_learns_the_new_style(tune, trained, tran
         "decoder",
         "embedding",
     }
-    assert Translator.load(tmp_path / "model").translate(["She has counted two birds."])[0].endswith("!")
+    # A blend with 30% of the parent would lose the style in a sixth of these, which so few pairs do not show.
+    sources = ["She has counted two birds.", *(source for source, _ in generated_pairs(800)[600:])]
+    assert {text[-1] for text in Translator.load(tmp_path / "model").translate(sources)} == {"!"}
     child, parent = (
         json.loads((folder / "model/manifest.json").read_text()) for folder in (tmp_path, trained)
     )
@@ -73,6 +76,7 @@ def test_the_model_moves_back_towards_its_parent_as_far_as_validation_allows(
     name, farthest = "embedding.table", [1e-9]
     start = read_weights(translator.model)[name]
     monkeypatch.setattr(BestModel, "score", bleu)
+    monkeypatch.setattr(blending, "_FEWEST_PAIRS", 5)
     assert "parent's weights" not in tune("--steps", 3, out="whole", freeze="encoder", parent_share=0)
     log = tune("--steps", 3, freeze="encoder")
     assert re.search(r"With 30% .*not kept.*\nWith 15% .*\(kept\)", log)
