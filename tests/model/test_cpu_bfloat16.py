@@ -13,7 +13,11 @@ from keras_transformer.optimization import cpu_bfloat16, keras_compat
 from tests.model.support import RECENT, two_replicas
 
 # There are thousands of positions, since a sum that is kept in bfloat16 goes wrong only after hundreds.
-SOURCE, SHIFTED, Y = np.random.default_rng(0).integers(4, 12, (3, 128, 16), "int32")
+SOURCE, SHIFTED = np.random.default_rng(0).integers(4, 12, (2, 128, 16), "int32")
+# Sorted sources make order matter, and labels that follow from the source give gradients that do not cancel.
+# With random ones, the gradient of a position's bias is so small that rounding is a tenth of it.
+SOURCE.sort()
+Y = SOURCE.copy()
 SOURCE[::2, 11:] = SHIFTED[::3, 9:] = Y[::3, 9:] = 0
 # The second target sentence of a row has no source, so all its keys are masked.
 X = SOURCE, SHIFTED, np.sign(SOURCE), np.sign(Y) * np.repeat([1, 2], [12, 4]).astype("int32")

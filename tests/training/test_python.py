@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import sacrebleu
+import tensorflow as tf
 
 import keras_transformer
 from keras_transformer import BleuCallback, ParallelCorpus, Tokenizer, Translator
@@ -28,9 +29,12 @@ def t5(tmp_path_factory):
     return Translator.from_pretrained(folder, prefix="two:", languages=("en", "de"))
 
 
-def test_train_gives_the_commands_model_and_resumes_only_on_the_same_pairs(tmp_path):
+def test_train_gives_the_commands_model_and_resumes_only_on_the_same_pairs(tmp_path, short_runs):
+    # This process must run the command's own graph, traced and optimised for one device, to round as it does.
+    short_runs["run_eagerly"] = False
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
     settings = {**SMALL, **RECENT, "valid_size": 2, "max_length": 60}
-    settings["dropout"] = 0.0  # this process has two replicas, and each draws its own masks
+    settings["dropout"] = 0.1
     settings["use_bias"] = False  # a key's bias has no gradient but rounding, which Adam would follow
     flags = [f"--set={name}={str(value).lower()}" for name, value in settings.items()]
     files = write_pairs(tmp_path / "train", PAIRS[20:])
