@@ -189,7 +189,7 @@ def search(
         nothing,
         tf.fill([batch], -IMPOSSIBLE),
     )
-    newest, cache = start_ids[:, None], _reorder(cache, tf.range(batch)[:, None])
+    newest, cache = start_ids[:, None], tf.nest.map_structure(tf.convert_to_tensor, cache)
     shapes = _any_size(beams), _any_size(newest), cache_shapes(cache), _any_size(nothing)
     state = beams, newest, cache, nothing
     return tf.while_loop(lambda beams, *_: tf.size(beams.rows) > 0, until_rows_leave, state, shapes)[-1]

@@ -120,7 +120,7 @@ class TextMethods(ABC):
         target_language: Language = None,
         source_language: Language = None,
     ) -> list[Translation]:
-        """A random translation of each text, which depends only on that text and these options."""
+        """A random translation of each text, which depends only on it, these options and the engine."""
         options = SearchOptions(sampling=SamplingOptions(temperature, top_k, top_p, seed))
         _check_memory(memory)
         requests = self._requests(as_texts(texts), source_language, target_language, memory)

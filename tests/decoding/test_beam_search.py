@@ -11,6 +11,7 @@ from keras_transformer.decoding.beam_search import likeliest_children, search
 from keras_transformer.decoding.constraints import select_with_terms
 from keras_transformer.errors import UserError
 from keras_transformer.inference.options import HORIZON, IMPOSSIBLE
+from keras_transformer.layers import Decoder
 
 pytestmark = pytest.mark.quick
 
@@ -142,6 +143,18 @@ def test_the_first_step_runs_once_for_each_row():
 
     beam_search(counting, None, [0, 2], EOS, max_length=2, beam_size=3)
     assert sizes == [2, 6, 6]
+
+
+def test_a_cache_for_another_batch_is_named():
+    decoder = Decoder(1, d_ff=4, num_heads=1, d_model=V)
+    decoder(tf.zeros([1, 1, V]))
+
+    def decode(ids, cache):
+        states, cache = decoder(tf.one_hot(ids, V), cache=cache)
+        return states[:, 0], cache
+
+    with pytest.raises(UserError, match="for a batch of 1, but the inputs have 3 rows"):
+        beam_search(decode, decoder.new_cache(1), [0, 2, 3], EOS, max_length=2)
 
 
 def test_more_alternatives_never_change_the_best_however_long_the_limit():
