@@ -309,8 +309,3 @@ def json_response(document: object, status: int = 200) -> web.Response:
 
 def _error_response(error: ServingError) -> web.Response:
     return json_response({"error": error.message}, _HTTP_STATUS.get(error.code, 500))
-
-
-def valid_unicode(text: str) -> str:
-    """Replace lone surrogates, which JSON and paths can hold and protobuf cannot."""
-    return text.encode(errors="replace").decode()

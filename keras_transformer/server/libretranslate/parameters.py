@@ -13,9 +13,9 @@ from aiohttp.base_protocol import BaseProtocol
 from aiohttp.helpers import parse_mimetype
 from aiohttp.http import HttpProcessingError
 
+from keras_transformer.checks import well_formed
 from keras_transformer.inference.options import MAX_BEAM_SIZE
 from keras_transformer.server.core.config import Limits
-from keras_transformer.server.core.http import valid_unicode
 from keras_transformer.server.core.status import ServingError, invalid
 
 # Splitting text and parsing HTML cannot be interrupted. These limits keep each step to a few seconds.
@@ -150,7 +150,7 @@ def _texts(q: object, format: str, limits: Limits) -> list[str]:
         raise invalid(f"q has more texts than the limit of {limits.rows:,}. Send fewer at a time.")
     if not all(isinstance(text, str) for text in texts):
         raise invalid("q must be a string, or a list of strings.")
-    texts = list(map(valid_unicode, texts))
+    texts = list(map(well_formed, texts))
     most = min(limits.text_bytes, MAX_HTML_BYTES if format == "html" else MAX_TEXT_BYTES)
     if sum(len(text.encode()) for text in texts) > most:
         raise invalid(f"q is over the limit of {most:,} bytes of {format}. Send less at once.")

@@ -12,10 +12,11 @@ from typing import Any
 
 from aiohttp import web
 
+from keras_transformer.checks import well_formed
 from keras_transformer.inference.options import MAX_TEXT_BYTES, check_option
 from keras_transformer.languages.directions import LanguageRequest
 from keras_transformer.languages.tags import english_name
-from keras_transformer.server.core.http import HandlerPool, json_response, unguarded, valid_unicode
+from keras_transformer.server.core.http import HandlerPool, json_response, unguarded
 from keras_transformer.server.core.keys import Keys, bearer
 from keras_transformer.server.core.service import RequestContext, Service
 from keras_transformer.server.core.status import ServingError, invalid
@@ -128,7 +129,7 @@ def _translate(served: ServedTranslator, document: _Document) -> _Document:
         raise invalid("'sentences' must be a list of strings.")
     if len(given) > _MAX_SENTENCES or sum(map(len, given)) > MAX_TEXT_BYTES:
         raise invalid(f"Send at most {_MAX_SENTENCES} sentences and {MAX_TEXT_BYTES:,} characters at a time.")
-    return {"sentences": sentences.translate(served, list(map(valid_unicode, given)), _settings(document))}
+    return {"sentences": sentences.translate(served, list(map(well_formed, given)), _settings(document))}
 
 
 def _settings(document: _Document) -> sentences.Settings:
@@ -146,4 +147,4 @@ def _settings(document: _Document) -> sentences.Settings:
 def _string(document: _Document, name: str) -> str:
     if not isinstance(value := document.get(name), str | None):
         raise invalid(f"'{name}' must be a string.")
-    return valid_unicode(value or "")
+    return well_formed(value or "")

@@ -13,10 +13,11 @@ from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 from grpc import StatusCode
 
+from keras_transformer.checks import well_formed
 from keras_transformer.inference.signatures import DIRECTIONS
 from keras_transformer.protocol import messages
 from keras_transformer.protocol.messages import DType, Message, parse_tensor, to_tensor
-from keras_transformer.server.core.http import HandlerPool, json_response, valid_unicode
+from keras_transformer.server.core.http import HandlerPool, json_response
 from keras_transformer.server.core.keys import Keys
 from keras_transformer.server.core.servable import DEFAULT_SIGNATURE
 from keras_transformer.server.core.service import RequestContext, Service
@@ -88,7 +89,7 @@ async def _predict(service: Service, pool: HandlerPool, request: web.Request) ->
 def _prediction(service: Service, spec: Message, body: bytearray, context: RequestContext) -> web.Response:
     """Parse a call, wait for its answer and encode it. All three are slow, so the pool runs this."""
     document, most_rows = _parse_json(body), service.limits.rows
-    spec.signature_name = valid_unicode(document.get("signature_name") or DEFAULT_SIGNATURE)
+    spec.signature_name = well_formed(document.get("signature_name") or DEFAULT_SIGNATURE)
     with service.models.use(spec) as (_, servable):
         dtypes = servable.input_types(spec.signature_name)  # JSON has no dtypes
     if not dtypes:
@@ -110,9 +111,9 @@ def _model_spec(request: web.Request) -> Message:
     # A colon in a name or label must be written %3A. The router has decoded that, so look at the raw path.
     if request.rel_url.raw_path.count(":") != (1 if "verb" in found else 0):
         raise _malformed(request)
-    spec = messages.ModelSpec(name=valid_unicode(found["name"]))
+    spec = messages.ModelSpec(name=well_formed(found["name"]))
     if "label" in found:
-        spec.version_label = valid_unicode(found["label"])
+        spec.version_label = well_formed(found["label"])
     if "version" in found:
         try:
             spec.version.value = int(found["version"])
