@@ -205,7 +205,8 @@ def likeliest_children(beams: Beams, log_probs: tf.Tensor) -> tuple[tf.Tensor, t
 def _top_k(values: tf.Tensor, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """TensorFlow's own takes five times as long as a maximum, so it gets only the k best blocks."""
     size = values.shape[1] or 0
-    # It then sees each block's maximum, and the values of k blocks. This makes them fewest at k = 4.
+    # `top_k` reads one maximum for each block, and then k whole blocks. Choose the width at which that is the
+    # fewest values for the paper's beam of 4.
     widths = (width for width in _BLOCK_WIDTHS if size % width == 0)
     block = min(widths, key=lambda width: size / width + 4 * width, default=0)
     if size < _LEAST_FOR_BLOCKS or not block:

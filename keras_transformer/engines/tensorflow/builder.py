@@ -24,6 +24,7 @@ KeyValues = tuple[tf.Tensor, tf.Tensor]  # Each is `[B, 1, H, E, width]`.
 
 _FEW_ROWS, _SMALL_TABLE = 5, 2**21
 _WIDE = 512  # With a narrower kernel, transposing the activations costs more than the faster product saves.
+# A step uses all the decoder's kernels but those that project the memory, which run once for a sentence.
 _OF_A_STEP = re.compile(r"decoder\.(?!.*cross_attention\.(key|value)_dense).*\.kernel")
 _SLAB = 32_768  # This many weights stay in a core's cache while all rows are multiplied by them.
 
